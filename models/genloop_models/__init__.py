@@ -1,0 +1,1 @@
+"""Reading packages, analysing and rewriting graphs, and converting checkpoints. Internal."""

@@ -1,0 +1,43 @@
+"""Every error and warning that genloop raises on purpose."""
+
+import warnings
+
+
+class GenloopError(Exception):
+    """The base of genloop's errors. The message names the cause and the remedy."""
+
+
+class ArgumentError(GenloopError, ValueError):
+    """An argument is wrong. Nothing was changed."""
+
+
+class ModelError(GenloopError):
+    """A model's files are missing, damaged or unsupported."""
+
+
+class ProviderError(GenloopError):
+    """An execution provider is absent, cannot run the graph, or failed in a step."""
+
+
+class OutOfMemoryError(GenloopError, MemoryError):
+    """A request needs more memory than the device has free."""
+
+
+class BusyError(GenloopError):
+    """A generator or chat is already in use."""
+
+
+class GenloopWarning(UserWarning):
+    """Something in a package is suspect or was ignored."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, GenloopWarning, stacklevel=3)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"
