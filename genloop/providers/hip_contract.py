@@ -1,0 +1,137 @@
+"""What AMD's HIP provider can run, read from the source of ROCm/hip-ep at commit 6f33472.
+
+None of it was confirmed on an AMD GPU. Element types are spelt as NumPy spells them.
+"""
+
+from genloop_models.capabilities import Rule
+
+# Several kernels choose their type by element size, and would read bfloat16 as float16.
+DTYPES: frozenset[str] = frozenset({"float32", "float16"})
+
+# Erf and Sum are absent: they are converted only inside an inlined Gelu.
+_STANDARD = """
+    Abs Add And Attention AveragePool Cast CastLike Ceil Clip Compress Concat Constant
+    ConstantOfShape Conv ConvTranspose Cos CumSum Div Equal Exp Expand Flatten Gather
+    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
+    GreaterOrEqual Identity If LayerNormalization LeakyRelu Less LessOrEqual Log Loop
+    LpNormalization LpPool MatMul Max MaxPool Min Mod Mul Neg NonZero Not OneHot Or Pad Pow
+    RMSNormalization Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    Relu Reshape Resize RotaryEmbedding ScatterElements ScatterND Shape Sigmoid Sign
+    SimplifiedLayerNormalization Sin Size Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile
+    TopK Transpose Unsqueeze Where
+"""
+_CONTRIB = """
+    Attention BiasGelu CausalConvWithState FastGelu GatherBlockQuantized GroupQueryAttention
+    LinearAttention MatMulNBits MultiHeadAttention QMoE RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization
+"""
+OPERATORS: frozenset[str] = frozenset(_STANDARD.split()) | {
+    f"com.microsoft.{name}" for name in _CONTRIB.split()
+}
+
+_IGNORED = "is silently ignored"
+_MISREAD = "is silently misread"
+_REJECTED = "is rejected when the graph is compiled"
+_FAILS = "fails at run time without raising"
+_NEEDS_FLOAT16 = f"{_FAILS}: activations must be float16"
+
+_Value = int | float | str
+
+
+def _only(operator: str, attribute: str, default: _Value, consequence: str) -> Rule:
+    """The attribute must keep its default."""
+    return Rule(operator, consequence, attribute=attribute, allowed=(default,), default=default)
+
+
+def _without_inputs(operator: str, consequence: str, *positions: int) -> list[Rule]:
+    return [Rule(operator, consequence, input=position) for position in positions]
+
+
+def _not_typed(operator: str, position: int, consequence: str, *types: str) -> Rule:
+    return Rule(operator, consequence, input=position, input_types=types)
+
+
+_GQA = "com.microsoft.GroupQueryAttention"
+_GQA_RULES = [
+    _only(_GQA, "softcap", 0.0, _IGNORED),
+    _only(_GQA, "rotary_interleaved", 0, _IGNORED),
+    _only(_GQA, "sliding_window_cache", 0, _IGNORED),
+    _only(_GQA, "causal", 1, _IGNORED),
+    _only(_GQA, "qk_output", 0, _FAILS),
+    Rule(_GQA, _FAILS, attribute="k_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"),
+    Rule(_GQA, _FAILS, attribute="v_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"),
+    Rule(_GQA, _FAILS, attribute="kv_cache_bit_width", allowed=(0, 8), default=8),
+    Rule(_GQA, _FAILS, input=9),  # position_ids
+    *_without_inputs(_GQA, _REJECTED, 14, 15, 16),  # Q and K norm weights, query_seqlens
+    Rule(_GQA, _FAILS, output=3),
+]
+
+_ATTENTION_RULES = [
+    _only("Attention", "softcap", 0.0, _IGNORED),
+    _only("Attention", "left_window_size", -1, _IGNORED),
+    _only("Attention", "right_window_size", -1, _IGNORED),
+    _not_typed("Attention", 3, "is not supported: the mask must be additive", "bool"),
+    Rule("Attention", _REJECTED, input=6),  # nonpad_kv_seqlen
+    Rule("Attention", _REJECTED, output=3),
+]
+
+_ENCODER_ATTENTION = "com.microsoft.Attention"
+_MULTI_HEAD = "com.microsoft.MultiHeadAttention"
+_OTHER_ATTENTION_RULES = [
+    _only(_ENCODER_ATTENTION, "do_rotary", 0, _REJECTED),
+    _only(_ENCODER_ATTENTION, "unidirectional", 0, _REJECTED),
+    _only(_ENCODER_ATTENTION, "past_present_share_buffer", 0, _REJECTED),
+    *_without_inputs(_ENCODER_ATTENTION, _REJECTED, 3, 4, 5, 6),  # masks and the past
+    *_without_inputs(_MULTI_HEAD, _FAILS, 3, 4, 5),  # bias and masks
+    # A past works only in the fixed-size form that AMD prepares for Whisper.
+    *_without_inputs(_MULTI_HEAD, _FAILS, 6, 7),
+    _not_typed(_MULTI_HEAD, 0, _NEEDS_FLOAT16, "float32"),
+    Rule(_MULTI_HEAD, _FAILS, output=3),
+]
+
+_NBITS = "com.microsoft.MatMulNBits"
+_GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
+_QUANTISED_RULES = [
+    Rule(_NBITS, _FAILS, attribute="bits", allowed=(2, 3, 4, 8), default=4),
+    _only(_NBITS, "weight_prepacked", 0, _IGNORED),
+    _not_typed(_NBITS, 0, _NEEDS_FLOAT16, "float32"),
+    _not_typed(_NBITS, 3, _REJECTED, "float32"),  # zero_points
+    Rule(_NBITS, _FAILS, input=4),  # g_idx
+    Rule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
+]
+
+_QMOE = "com.microsoft.QMoE"
+_QMOE_RULES = [
+    Rule(_QMOE, _FAILS, attribute="swiglu_fusion", allowed=(1,), default=0),
+    Rule(_QMOE, _IGNORED, attribute="activation_type", allowed=("swiglu",), default="relu"),
+    _only(_QMOE, "expert_weight_bits", 4, _MISREAD),
+    _only(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
+    _only(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
+    _only(_QMOE, "quant_type", "int", _IGNORED),
+    _only(_QMOE, "swiglu_limit_after_activation", 0, _IGNORED),
+    _only(_QMOE, "use_sparse_mixer", 0, _IGNORED),
+    _not_typed(_QMOE, 0, _NEEDS_FLOAT16, "float32"),
+    *_without_inputs(_QMOE, _FAILS, 8, 9, 10, 13, 14),  # fc3 and router_weights
+    *_without_inputs(_QMOE, _IGNORED, *range(15, 21)),  # global and activation scales
+]
+
+_BYTES = ("bool", "int8", "uint8")
+_TYPE_RULES = [
+    *(_not_typed(name, 0, _FAILS, "float32") for name in ("ReduceMax", "ReduceMin", "ReduceProd")),
+    *(_not_typed(name, 0, _FAILS, *_BYTES) for name in ("Equal", "Gather", "Pad", "Tile")),
+    _not_typed("Where", 1, _FAILS, *_BYTES),
+    _not_typed("ReduceMean", 0, _FAILS, "int32", "int64"),
+    _not_typed("MatMul", 0, _MISREAD, "int32", "int64"),
+    _not_typed("TopK", 0, _MISREAD, "int32", "int64"),
+]
+
+RULES: tuple[Rule, ...] = (
+    *_GQA_RULES,
+    *_ATTENTION_RULES,
+    *_OTHER_ATTENTION_RULES,
+    *_QUANTISED_RULES,
+    *_QMOE_RULES,
+    Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
+    *_TYPE_RULES,
+    _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
+)
