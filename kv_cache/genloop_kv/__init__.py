@@ -1,1 +1,29 @@
-"""The KV-cache manager."""
+"""The KV-cache manager: buffers, windows, rewinds and batches, over any memory. Internal."""
+
+from genloop_kv.batch import seat_together
+from genloop_kv.block import Block, GroupSpec, TensorSpec
+from genloop_kv.cache import Cache, CacheStats, View
+from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
+from genloop_kv.pool import CacheTooLargeError, Pool
+from genloop_kv.retention import Full, GraphWindow, Retention, Window
+
+__all__ = [
+    "STORAGE_TYPES",
+    "Block",
+    "Buffer",
+    "Cache",
+    "CacheStats",
+    "CacheTooLargeError",
+    "Full",
+    "GraphWindow",
+    "GroupSpec",
+    "HostMemory",
+    "Memory",
+    "Pool",
+    "Retention",
+    "Rows",
+    "TensorSpec",
+    "View",
+    "Window",
+    "seat_together",
+]

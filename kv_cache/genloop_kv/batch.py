@@ -1,0 +1,48 @@
+"""Seating several sequences in the first slots of one block, for a batched decode step."""
+
+from collections.abc import Sequence
+
+from genloop_kv.block import Block
+from genloop_kv.cache import Cache
+
+
+def seat_together(caches: Sequence[Cache]) -> list[Cache]:
+    """Reserve one token in each in-place cache, and return the caches in slot order.
+
+    Those already seated keep their slots, so a join or a departure copies one sequence.
+    """
+    groups = range(len(caches[0].pool.groups))
+    blocks = [_block_for(caches, group) for group in groups]
+    for block in blocks:
+        for tenant in [tenant for tenant in block.tenants if tenant not in caches]:
+            tenant.park()
+    # Slots only ever move from beyond the batch into its holes, so nothing is overwritten.
+    seats: dict[int, Cache] = {}
+    for cache in caches:
+        for group, place in cache.places.items():
+            if place.block is blocks[group] and place.slot < len(caches):
+                seats[place.slot] = cache
+    waiting = (cache for cache in caches if cache not in seats.values())
+    order = [seats.get(slot) or next(waiting) for slot in range(len(caches))]
+    try:
+        for group, block in enumerate(blocks):
+            for slot, cache in enumerate(order):
+                place, start = cache.places.get(group), cache.start_before_step(group, 1)
+                if not place or (place.block, place.slot, place.start) != (block, slot, start):
+                    cache.move(group, block, slot, start)
+    except BaseException:
+        # A sequence seated in only some groups could lose its slot in the others.
+        for cache in caches:
+            cache.clear()
+        raise
+    return order
+
+
+def _block_for(caches: Sequence[Cache], group: int) -> Block:
+    length = max(cache.length for cache in caches) + 1
+    # One sequence speaks for every group, so that blocks of two earlier batches never mix.
+    seated = next((cache for cache in caches if cache.is_batched), None)
+    if seated and Cache.fits(seated.places[group].block, len(caches), length):
+        return seated.places[group].block
+    slots = 1 << (len(caches) - 1).bit_length()
+    return caches[0].take(group, slots, caches[0].pool.groups[group].retention.capacity(length))

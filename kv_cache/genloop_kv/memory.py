@@ -1,0 +1,86 @@
+"""The small allocator interface that providers implement, and its host form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# NumPy has no bfloat16: it is kept as 16-bit words, and its name is the type tag.
+STORAGE_TYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(np.uint16),
+    "int64": np.dtype(np.int64),
+    "int32": np.dtype(np.int32),
+    "bool": np.dtype(np.bool_),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A matrix on some device. Its memory is returned when the last reference goes."""
+
+    handle: Any
+    address: int
+    rows: int
+    width: int
+    dtype: str
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * STORAGE_TYPES[self.dtype].itemsize
+
+
+class Rows(NamedTuple):
+    """Runs of a buffer's rows, one per head: the first begins at `first`, each `pitch` apart."""
+
+    buffer: Buffer
+    first: int
+    pitch: int
+
+
+class Memory(Protocol):
+    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer: ...
+
+    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+        """Copy `runs` runs of `count` rows. Source and target do not overlap."""
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        """A host copy of the whole buffer."""
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        """Replace the whole buffer."""
+
+    def free_bytes(self) -> int | None:
+        """What can still be allocated, where that is known."""
+
+
+class HostMemory:
+    def __init__(self, free_bytes: Callable[[], int | None] = lambda: None) -> None:
+        self._free_bytes = free_bytes
+
+    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        # Zeroed pages cost nothing until touched. Vector loads favour whole cache lines.
+        size = rows * width * STORAGE_TYPES[dtype].itemsize
+        raw = np.zeros(size + 64, np.uint8)
+        skip = -raw.ctypes.data % 64
+        array = raw[skip : skip + size].view(STORAGE_TYPES[dtype]).reshape(rows, width)
+        return Buffer(array, raw.ctypes.data + skip, rows, width, dtype)
+
+    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+        for run in range(runs):
+            read, written = source.first + run * source.pitch, target.first + run * target.pitch
+            target.buffer.handle[written : written + count] = source.buffer.handle[
+                read : read + count
+            ]
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        return np.array(buffer.handle)
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        buffer.handle[...] = values.reshape(buffer.rows, buffer.width)
+
+    def free_bytes(self) -> int | None:
+        return self._free_bytes()

@@ -1,0 +1,68 @@
+"""A model's buffers: handing blocks out, keeping useful ones, and refusing what cannot fit."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from genloop_kv.block import Block, GroupSpec
+from genloop_kv.memory import Memory
+
+
+class CacheTooLargeError(MemoryError):
+    def __init__(self, needed: int, free: int) -> None:
+        super().__init__(f"{needed} bytes are needed and {free} are free")
+        self.needed, self.free = needed, free
+
+
+class Pool:
+    """Not thread-safe: the caller serialises everything that touches one pool."""
+
+    def __init__(self, groups: Sequence[GroupSpec], memory: Memory, spare_limit: int = 0) -> None:
+        self.groups, self.memory, self.spare_limit = tuple(groups), memory, spare_limit
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Asked to give up something idle when memory is short; says whether it did.
+        self.reclaim: Callable[[], bool] = lambda: False
+        self._spares: list[Block] = []
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(block.nbytes for block in self._spares)
+
+    def nbytes(self, length: int) -> int:
+        """What one sequence of this length holds."""
+        return sum(group.nbytes(length) for group in self.groups)
+
+    def require(self, nbytes: int) -> None:
+        """Make room, or refuse before allocating: unified memory does not fail gracefully."""
+        while (free := self.memory.free_bytes()) is not None and nbytes > free:
+            if self._spares:
+                del self._spares[0]
+            elif not self.reclaim():
+                raise CacheTooLargeError(nbytes, free)
+
+    def take(
+        self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False
+    ) -> tuple[Block, int]:
+        """A block, and the number of buffers that had to be allocated for it."""
+        for block in reversed([] if compact else self._spares):
+            if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
+                self._spares.remove(block)
+                return block, 0
+        self.require(spec.row_bytes * slots * capacity * (2 if spec.swap and not compact else 1))
+        block = Block(spec, self.memory, slots, capacity, compact)
+        return block, len(block.addresses)
+
+    def leave(self, block: Block, tenant: object) -> None:
+        if tenant not in block.tenants:
+            return
+        block.tenants.discard(tenant)
+        if block.worth_keeping and not block.tenants:
+            self._spares.append(block)
+            while self.spare_bytes > self.spare_limit:
+                del self._spares[0]
+
+    def close(self) -> None:
+        for cache in list(self.caches):
+            cache.clear()
+        self._spares.clear()
+        self.reclaim = lambda: False

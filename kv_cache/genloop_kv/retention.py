@@ -1,0 +1,86 @@
+"""Position arithmetic: which positions a buffer holds. No tensors are involved.
+
+A buffer holds positions `start` to `length - 1`, in order, from row 0.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Full:
+    """Every position is kept."""
+
+    granule: int = 256
+    limit: int | None = None  # No buffer needs more rows than the context has positions.
+    fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
+
+    def capacity(self, length: int) -> int:
+        """Four sizes per doubling: growth is logarithmic and at most a quarter lies unused."""
+        if self.fixed and self.limit is not None:
+            return self.limit
+        step = max(self.granule, 1 << max(length.bit_length() - 3, 0))
+        rows = max(-(-length // step), 1) * step
+        return rows if self.limit is None else max(min(rows, self.limit), length)
+
+    def start_before_step(self, start: int, length: int, new: int) -> int:
+        return 0
+
+    def start_after_step(self, start: int, length: int) -> int:
+        return 0
+
+    def can_resume(self, start: int, length: int) -> bool:
+        return start == 0
+
+
+@dataclass(frozen=True)
+class Window:
+    """The runtime evicts. A query sees `size` keys, itself included.
+
+    `slack` is the room for new rows after a move, and so the longest step. `margin` rows behind
+    the window survive a move, so that a short rewind is free even just after one.
+    """
+
+    size: int
+    slack: int
+    margin: int = 0
+
+    def capacity(self, length: int) -> int:
+        return self.size - 1 + self.margin + self.slack
+
+    def start_before_step(self, start: int, length: int, new: int) -> int:
+        if new > self.slack:
+            raise ValueError(f"A step of {new} tokens exceeds the window's slack of {self.slack}.")
+        if length + new - start <= self.capacity(length):
+            return start
+        return length - (self.size - 1 + self.margin)
+
+    def start_after_step(self, start: int, length: int) -> int:
+        return start
+
+    def can_resume(self, start: int, length: int) -> bool:
+        return start <= max(length - (self.size - 1), 0)
+
+
+@dataclass(frozen=True)
+class GraphWindow:
+    """The attention operator evicts (`sliding_window_cache=1`), by onnxruntime's formula."""
+
+    size: int
+    rows: int
+
+    def capacity(self, length: int) -> int:
+        return self.rows
+
+    def start_before_step(self, start: int, length: int, new: int) -> int:
+        return start
+
+    def start_after_step(self, start: int, length: int) -> int:
+        stride = self.rows - self.size + 1
+        return max(-(-(length - self.rows) // stride), 0) * stride
+
+    def can_resume(self, start: int, length: int) -> bool:
+        # The operator derives the layout from the length alone.
+        return start == self.start_after_step(start, length)
+
+
+Retention = Full | Window | GraphWindow

@@ -1,0 +1,136 @@
+"""The manager against a stand-in graph that writes token values and checks what it can see."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from genloop_kv import (
+    Cache,
+    CacheTooLargeError,
+    Full,
+    GroupSpec,
+    HostMemory,
+    Pool,
+    TensorSpec,
+    Window,
+    seat_together,
+)
+
+WINDOW, SLACK = 5, 3
+
+
+class StrictMemory(HostMemory):
+    def copy(self, source, target, count, runs):
+        def cells(rows):
+            return {rows.first + r * rows.pitch + i for r in range(runs) for i in range(count)}
+
+        assert source.buffer is not target.buffer or not cells(source) & cells(target)
+        super().copy(source, target, count, runs)
+
+
+def make_pool(swap=False, packed=False, memory=None):
+    groups = [
+        GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, packed),
+        GroupSpec((TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, packed),
+    ]
+    return Pool(groups, memory or StrictMemory(), spare_limit=2000)
+
+
+def forward(caches, histories, new_tokens):
+    new = len(new_tokens[0])
+    for group, view in enumerate(caches[0].views(new)):
+        view.block.worth_keeping = True
+        (tensor,) = view.block.spec.tensors
+
+        def bound(arena, rows, view=view, tensor=tensor):
+            shape = (len(caches), tensor.heads, rows, tensor.head_size)
+            return view.block.arenas[arena][0].handle.ravel()[: np.prod(shape)].reshape(shape)
+
+        past = bound(view.past_arena, view.past_rows)
+        present = bound(view.present_arena, view.present_rows)
+        heads = np.arange(tensor.heads)[:, None, None] * 1000
+        for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
+            rows = cache.rows(group)
+            assert cache.length == len(history)
+            assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
+            expected = np.array(history[len(history) - rows :])[:, None] + heads
+            assert (past[slot, :, :rows] == expected).all()
+            present[slot, :, :rows] = past[slot, :, :rows]
+            present[slot, :, rows : rows + new] = np.array(new_tokens[slot])[:, None] + heads
+    for cache, history, tokens in zip(caches, histories, new_tokens, strict=True):
+        cache.advance(new)
+        history.extend(tokens)
+
+
+def feed(cache, history, tokens):
+    for first in range(0, len(tokens), SLACK):
+        chunk = tokens[first : first + SLACK]
+        cache.reserve(len(chunk))
+        forward([cache], [history], [chunk])
+
+
+@pytest.mark.parametrize(("swap", "packed"), [(False, False), (True, False), (True, True)])
+@settings(max_examples=60)
+@given(st.integers(0, 1 << 30))
+def test_any_sequence_of_operations_keeps_the_right_rows(swap, packed, seed):
+    rng, pool = np.random.default_rng(seed), make_pool(swap, packed)
+    caches, histories = [Cache(pool) for _ in range(5)], [[] for _ in range(5)]
+    for _ in range(80):
+        index, other = rng.choice(5, 2, replace=False)
+        cache, history = caches[index], histories[index]
+        action = rng.choice(["feed", "batch", "batch", "rewind", "mark", "park", "fork", "reload"])
+        if action == "rewind":
+            wanted = int(rng.integers(len(history) + 1))
+            promised = cache.resume_point(wanted)
+            assert cache.rewind(wanted) == promised <= wanted
+            del history[promised:]
+        elif action == "mark" and history:
+            cache.checkpoint(byte_limit=600)
+            assert cache.stats().checkpoint_bytes <= 600
+        elif action == "park":
+            cache.park()
+        elif action == "fork":
+            cache.clear()
+            cache.copy_from(caches[other], int(rng.integers(len(histories[other]) + 1)))
+            history[:] = histories[other][: cache.length]
+        elif action == "reload" and history:
+            saved = {name: (start, rows) for name, start, rows in cache.export()}
+            assert cache.load(len(history), saved)
+        elif action == "batch" and not swap:
+            chosen = [caches[i] for i in rng.choice(5, rng.integers(2, 6), replace=False)]
+            order = seat_together(chosen)
+            tokens = rng.integers(1000, size=(len(order), 1)).tolist()
+            forward(order, [histories[caches.index(c)] for c in order], tokens)
+        else:
+            feed(cache, history, rng.integers(1000, size=rng.integers(1, 12)).tolist())
+        assert pool.spare_bytes <= pool.spare_limit
+    for cache, history in zip(caches, histories, strict=True):
+        feed(cache, history, [1])
+
+
+def test_a_checkpoint_spares_recomputing_from_the_start():
+    cache, history = Cache(make_pool()), []
+    feed(cache, history, list(range(30)))
+    assert cache.resume_point(20) == 0
+    cache.checkpoint(byte_limit=1 << 20)
+    feed(cache, history, list(range(30)))
+    assert [cache.resume_point(n) for n in (20, 29, 45, 59)] == [0, 29, 30, 59]
+
+
+def test_a_request_beyond_free_memory_is_refused_with_its_size():
+    cache = Cache(make_pool(memory=HostMemory(lambda: 100)))
+    with pytest.raises(CacheTooLargeError) as raised:
+        cache.reserve(1)
+    assert (raised.value.needed, raised.value.free) == (8 * 2 * 3 * 4, 100)
+
+
+def test_an_interrupted_move_leaves_an_empty_cache():
+    class Interrupted(HostMemory):
+        def copy(self, *arguments):
+            raise KeyboardInterrupt
+
+    cache = Cache(make_pool(memory=Interrupted()))
+    with pytest.raises(KeyboardInterrupt):
+        feed(cache, [], list(range(20)))
+    assert cache.length == cache.stats().nbytes == 0

@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from genloop_kv import Full, GraphWindow, Window
+
+
+@given(st.integers(1, 1 << 20))
+def test_full_capacity_covers_the_length_with_little_to_spare(length):
+    assert length <= Full().capacity(length) < max(length + 256, length * 1.25 + 1)
+
+
+def test_full_capacity_takes_few_values_and_respects_the_limit():
+    assert len({Full().capacity(length) for length in range(1, 1 << 18, 7)}) == 4 + 4 * 8
+    assert Full(limit=300).capacity(290) == 300
+    assert Full(limit=300, fixed=True).capacity(1) == 300
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 5), st.data())
+def test_a_window_always_holds_what_the_step_attends_to(size, slack, margin, data):
+    window, start, length = Window(size, slack, margin), 0, 0
+    for new in data.draw(st.lists(st.integers(1, slack), max_size=40)):
+        start = window.start_before_step(start, length, new)
+        assert 0 <= start <= max(length - size + 1 - margin, 0)
+        assert length + new - start <= window.capacity(length)
+        assert window.can_resume(start, max(length - margin, 0))
+        length += new
+
+
+def test_a_graph_window_follows_the_operators_formula():
+    window = GraphWindow(size=4, rows=6)
+    held = [length - window.start_after_step(0, length) for length in range(1, 14)]
+    assert held == [1, 2, 3, 4, 5, 6, 4, 5, 6, 4, 5, 6, 4]
+    assert [n for n in range(14) if window.can_resume(3, n)] == [7, 8, 9]
