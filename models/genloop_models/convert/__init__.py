@@ -1,0 +1,121 @@
+"""Converting safetensors checkpoints to ONNX packages, without PyTorch.
+
+Finding a cached conversion must be quick, so the graph libraries are imported only to convert.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from genloop_models import families, files
+from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.convert import oga_builder, staging
+from genloop_models.convert.checkpoint import INDEX, shard_names
+from genloop_models.convert.recipe import Recipe
+from genloop_models.errors import ModelError
+
+__all__ = ["Progress", "check_supported", "convert", "converted"]
+
+Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+
+
+def check_supported(config: dict[str, Any]) -> None:
+    """Refuse a model that cannot be converted, given only its `config.json`."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type in families.FAMILIES:
+        families.describe(config)
+    elif not oga_builder.is_installed():
+        raise ModelError(
+            f"genloop cannot convert a model of type {model_type!r}. It converts "
+            f"{', '.join(families.FAMILIES)}. For more, install onnxruntime-genai's model builder "
+            'with `pip install "genloop[builder]"`, or use a ready-made ONNX export.'
+        )
+
+
+def convert(
+    checkpoint: Path,
+    output: Path,
+    precision: Precision,
+    target: Capabilities,
+    progress: Progress | None = None,
+) -> Path:
+    """Write a package to `output`, a new or empty folder, which is then whole or untouched."""
+    recipe = Recipe.choose(precision, target)
+    with staging.explained_write_errors(output):
+        staging.require_vacant(output.resolve())
+        _convert(checkpoint, output.resolve(), recipe, progress, _fingerprint(checkpoint))
+    return output
+
+
+def converted(
+    checkpoint: Path, precision: Precision, target: Capabilities, progress: Progress | None = None
+) -> Path:
+    """The checkpoint's package in the cache, which is made on first use."""
+    recipe = Recipe.choose(precision, target)
+    fingerprint = _fingerprint(checkpoint)
+    # One shelf per checkpoint and recipe, holding only the conversion that is current.
+    shelf = files.cache_dir().resolve() / "converted"
+    shelf /= f"{precision}-{_digest(checkpoint.resolve(), recipe)}"
+    package = shelf / _digest(fingerprint, _converter_version())
+    if _is_present(package):
+        return package
+    with staging.explained_write_errors(shelf):
+        shelf.mkdir(parents=True, exist_ok=True)
+        with FileLock(shelf / "lock"):
+            if not _is_present(package):
+                for stale in filter(Path.is_dir, list(shelf.iterdir())):
+                    _discard(stale)
+                _convert(checkpoint, package, recipe, progress, fingerprint)
+    return package
+
+
+def _convert(
+    checkpoint: Path, output: Path, recipe: Recipe, progress: Progress | None, fingerprint: str
+) -> None:
+    config = files.read_json(checkpoint, "config.json")
+    check_supported(config)
+    with staging.staged_folder(output) as scratch:
+        if config["model_type"] in families.FAMILIES:
+            from genloop_models.convert.package import write_package
+
+            write_package(checkpoint, scratch, recipe, progress or (lambda done, total: None))
+        else:
+            oga_builder.write_package(checkpoint, scratch, recipe)
+        if _fingerprint(checkpoint) != fingerprint:
+            raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
+
+
+def _is_present(package: Path) -> bool:
+    names = ("genai_config.json", "model.onnx", "model.onnx.data")
+    return all((package / name).is_file() for name in names)
+
+
+def _discard(package: Path) -> None:
+    """Its config goes first, so that a package which is half deleted is never taken as whole."""
+    (package / "genai_config.json").unlink(missing_ok=True)
+    shutil.rmtree(package, ignore_errors=True)  # Windows keeps files that are in use.
+
+
+def _fingerprint(checkpoint: Path) -> str:
+    """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
+    files.package_file(checkpoint, "config.json")
+    names = [*staging.companion_files(checkpoint), *shard_names(checkpoint)]
+    names += [INDEX] if files.has_file(checkpoint, INDEX) else []
+    stats = {name: files.package_file(checkpoint, name).stat() for name in names}
+    # Copying can preserve the modification time, but not the change time.
+    return _digest(*((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
+
+
+def _converter_version() -> str:
+    """The converter's own source: unlike a version number, it cannot be forgotten."""
+    folders = (Path(__file__).parent, Path(families.__file__).parent)
+    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

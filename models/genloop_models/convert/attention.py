@@ -1,0 +1,215 @@
+"""A decoder's attention layers, with the inputs and outputs that they add to its graph.
+
+The forms are those of other exporters, so the same load-time rewrites apply to them.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.checkpoint import Checkpoint, Floats
+from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.weights import Matrix
+from genloop_models.families.architecture import Architecture, Layer, Rope
+
+_PAST, _TOTAL = "past_sequence_len", "total_sequence_len"
+_Pair = tuple[Value, Value]
+
+
+class Attention:
+    """GroupQueryAttention, or masked `Attention` where image tokens must look ahead."""
+
+    def __init__(self, graph: Blocks, model: Architecture) -> None:
+        self._graph = graph
+        self._model = model
+        self._mask = graph.input("attention_mask", np.int64, [BATCH, _TOTAL])
+        self._masked = bool(model.images and model.images.bidirectional)
+        # GroupQueryAttention rotates by itself, but only from tables with a row for every position.
+        # Gemma 4's would take 768 MiB, so where Q and K are apart anyway, angles are computed.
+        self._packed = not model.qk_norm and all(x.head_size % 16 == 0 for x in model.layers)
+        if not self._packed:
+            self._positions = graph.input("position_ids", np.int64, [BATCH, TOKENS])
+        if self._masked:
+            self._ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
+        self._ropes: dict[Rope, _Pair] = {}
+        self._biases: dict[int | None, Value] = {}
+        self._presents: dict[int, _Pair] = {}
+
+    def __call__(self, x: Value, index: int) -> Value:
+        graph, model, layer = self._graph, self._model, self._model.layers[index]
+        name = f"layers.{index}.self_attn"
+        sizes = {f"{name}.q_proj": model.heads * layer.head_size}
+        if layer.donor is None:
+            for projection in ("k_proj",) if layer.values_from_keys else ("k_proj", "v_proj"):
+                sizes[f"{name}.{projection}"] = layer.kv_heads * layer.head_size
+        projected = graph.linear(x, model.hidden_size, sizes, model.qkv_bias)
+        qkv = [projected]
+        if not self._packed:
+            qkv = self._prepare(projected, list(sizes.values()), name, layer)
+        attend = self._attend_masked if self._masked else self._attend_grouped
+        mixed = attend(qkv, index)
+        outputs = {f"{name}.o_proj": model.hidden_size}
+        return graph.linear(mixed, model.heads * layer.head_size, outputs, model.output_bias)
+
+    def _prepare(self, projected: Value, sizes: list[int], name: str, layer: Layer) -> list[Value]:
+        """Q, and K and V if the layer has its own, normalised and rotated."""
+        graph, model, head = self._graph, self._model, layer.head_size
+        if model.value_norm:  # All the heads at once; Q and K get their weights below.
+            parts = graph.split(self._norm_heads(projected, sum(sizes), head), sizes)
+        elif model.qk_norm:
+            qk, v = graph.split(projected, [sum(sizes[:2]), sizes[2]])
+            parts = [*graph.split(self._norm_heads(qk, sum(sizes[:2]), head), sizes[:2]), v]
+        else:
+            parts = graph.split(projected, sizes)
+        if len(parts) == 2:
+            parts.append(parts[1])
+        for place, norm in enumerate(("q_norm", "k_norm")[: len(parts)]):
+            part, heads = parts[place], sizes[place] // head
+            if model.qk_norm:
+                weight = graph.norm_weight(f"{name}.{norm}", head, graph.dtype, repeats=heads)
+                part = graph.op("Mul", part, weight)
+            parts[place] = graph.op("RotaryEmbedding", part, *self._rope(layer), num_heads=heads)
+        return parts
+
+    def _norm_heads(self, x: Value, width: int, head_size: int) -> Value:
+        heads = self._graph.op("Reshape", x, [0, 0, width // head_size, head_size])
+        return self._graph.op("Reshape", self._graph.norm(heads, None, head_size), [0, 0, width])
+
+    def _rope(self, layer: Layer) -> _Pair:
+        """Cosines and sines, shared by all the layers that turn alike."""
+        graph, rope = self._graph, layer.rope
+        if rope not in self._ropes:
+            if self._packed:
+                cos, sin = (self._rope_table(rope, function) for function in (np.cos, np.sin))
+            else:
+                positions = graph.op("Unsqueeze", graph.cast(self._positions, np.float32), [2])
+                angles = graph.op("Mul", positions, graph.constant(rope.frequencies, np.float32))
+                cos, sin = (
+                    graph.cast(graph.scaled(graph.op(op, angles), rope.amplitude), graph.dtype)
+                    for op in ("Cos", "Sin")
+                )
+            self._ropes[rope] = cos, sin
+        return self._ropes[rope]
+
+    def _rope_table(self, rope: Rope, function: np.ufunc) -> Value:
+        def compute(_: Checkpoint, start: int, stop: int) -> Floats:
+            positions = np.arange(start, stop, dtype=np.float32)
+            table: Floats = function(np.outer(positions, np.array(rope.frequencies, np.float32)))
+            return table * np.float32(rope.amplitude)
+
+        shape = self._model.context_length, len(rope.frequencies)
+        table = Matrix(f"rope.{len(self._ropes)}.{function.__name__}", *shape, compute)
+        return self._graph.floats(table, self._graph.dtype, *shape)
+
+    def _past(self, index: int) -> list[Value]:
+        layer = self._model.layers[index]
+        shape = (BATCH, layer.kv_heads, _PAST, layer.head_size)
+        return [
+            self._graph.input(f"past_key_values.{index}.{kind}", self._graph.dtype, shape)
+            for kind in ("key", "value")
+        ]
+
+    def _publish(self, index: int, keys: Value, values: Value) -> None:
+        layer = self._model.layers[index]
+        shape = (BATCH, layer.kv_heads, _TOTAL, layer.head_size)
+        self._graph.output(f"present.{index}.key", keys, shape)
+        self._graph.output(f"present.{index}.value", values, shape)
+        self._presents[index] = keys, values
+
+    def _attend_grouped(self, qkv: list[Value], index: int) -> Value:
+        graph, layer = self._graph, self._model.layers[index]
+        operands: list[Value | None]
+        if layer.donor is not None:
+            no_rows = graph.constant([0, layer.kv_heads * layer.head_size])
+            shape = graph.op("Concat", graph.shape(self._mask, 0), no_rows, axis=0)
+            nothing = graph.zeros(shape, graph.dtype)
+            operands = [qkv[0], nothing, nothing, *self._presents[layer.donor], *self._lengths]
+        elif self._packed:
+            operands = [qkv[0], None, None, *self._past(index), *self._lengths, *self._rope(layer)]
+        else:
+            operands = [*qkv, *self._past(index), *self._lengths]
+        mixed, keys, values = graph.ops(
+            3,
+            "com.microsoft.GroupQueryAttention",
+            *operands,
+            num_heads=self._model.heads,
+            kv_num_heads=layer.kv_heads,
+            scale=self._model.attention_scale,
+            local_window_size=layer.window or -1,
+            do_rotary=int(self._packed),
+        )
+        if layer.donor is None:
+            self._publish(index, keys, values)
+        return mixed
+
+    @cached_property
+    def _lengths(self) -> _Pair:
+        """Each row's last position, and the width of the mask."""
+        graph = self._graph
+        last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
+        total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)
+        return graph.cast(last, np.int32), graph.cast(total, np.int32)
+
+    def _attend_masked(self, qkv: list[Value], index: int) -> Value:
+        graph, layer = self._graph, self._model.layers[index]
+        attributes = {
+            "q_num_heads": self._model.heads,
+            "kv_num_heads": layer.kv_heads,
+            "scale": self._model.attention_scale,
+            "is_causal": 0,
+        }
+        bias = self._bias(layer.window)
+        if layer.donor is None:
+            mixed, *present = graph.ops(
+                3, "Attention", *qkv, bias, *self._past(index), **attributes
+            )
+            self._publish(index, *present)
+            return mixed
+        flat = [0, 0, layer.kv_heads * layer.head_size]
+        keys, values = (
+            graph.op("Reshape", graph.op("Transpose", cache, perm=[0, 2, 1, 3]), flat)
+            for cache in self._presents[layer.donor]
+        )
+        return graph.op("Attention", qkv[0], keys, values, bias, **attributes)
+
+    def _bias(self, window: int | None) -> Value:
+        """Zero where a query may see a key, and the lowest float elsewhere."""
+        graph = self._graph
+        if window not in self._biases:
+            queries, keys, _ = self._numbering
+            visible = graph.op("GreaterOrEqual", queries, keys)
+            if window is not None:
+                # An image may be longer than the window, which limits it too.
+                near = graph.op("Less", graph.op("Sub", queries, keys), window)
+                visible = graph.op("And", graph.op("Or", visible, self._same_image()), near)
+            present = graph.cast(graph.op("Unsqueeze", self._mask, [1]), np.bool_)
+            fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
+            bias = graph.op("Where", graph.op("And", present, visible), *fills)
+            self._biases[window] = graph.op("Unsqueeze", bias, [1])
+        return self._biases[window]
+
+    @cached_property
+    def _numbering(self) -> tuple[Value, Value, Value]:
+        """The queries' positions [B, S, 1], the keys' [B, 1, T], and the length of the past."""
+        graph = self._graph
+        positions = graph.op("CumSum", self._mask, 1)
+        total = graph.shape(self._mask, 1)
+        past = graph.op("Sub", total, graph.shape(self._ids, 1))
+        queries = graph.op("Unsqueeze", graph.op("Slice", positions, past, total, [1]), [2])
+        return queries, graph.op("Unsqueeze", positions, [1]), past
+
+    def _same_image(self) -> Value:
+        """Whether a query and a key are in one run of this step's image tokens."""
+        graph, images = self._graph, self._model.images
+        assert images is not None
+        is_image = graph.op("Equal", self._ids, images.token_id)
+        shifted = graph.op("Pad", graph.cast(is_image, np.int64), [0, 1, 0, 0], 0)
+        follows_image = graph.cast(graph.op("Slice", shifted, [0], [-1], [1]), np.bool_)
+        starts = graph.cast(graph.op("And", is_image, graph.op("Not", follows_image)), np.int64)
+        runs = graph.op("Where", is_image, graph.op("Sub", graph.op("CumSum", starts, 1), 1), -1)
+        padding = graph.op("Concat", [0], self._numbering[2], [0], [0], axis=0)
+        keys = graph.op("Unsqueeze", graph.op("Pad", runs, padding, -1), [1])
+        queries = graph.op("Unsqueeze", runs, [2])
+        same_run = graph.op("Equal", queries, keys)
+        return graph.op("And", same_run, graph.op("GreaterOrEqual", queries, 0))

@@ -1,0 +1,183 @@
+"""The parts that every graph is made of: projections, tables, norms and MLPs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from genloop_models.convert.graph import Graph, Value, dtype_of
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.weights import Matrix, WeightFile, stacked
+from genloop_models.families.architecture import Activation
+
+# By bits, in order of preference. A matrix whose rows no block divides stays in floats.
+_BLOCK_SIZES = {4: (32,), 8: (128, 64, 32)}
+_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
+
+
+class Blocks(Graph):
+    """A graph whose weights are named as in the checkpoint, and stored as the recipe says."""
+
+    def __init__(
+        self, name: str, weights: WeightFile, recipe: Recipe, epsilon: float, norm_offset: float = 0
+    ) -> None:
+        super().__init__(name)
+        self.weights = weights
+        self.recipe = recipe
+        self.dtype = np.dtype(recipe.dtype)
+        self._epsilon = epsilon
+        self._norm_offset = norm_offset
+
+    def floats(self, matrix: Matrix, dtype: DTypeLike, *shape: int) -> Value:
+        return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
+
+    def vector(self, name: str, size: int, factor: float = 1) -> Value:
+        """A vector of the checkpoint, kept in float32."""
+        source = self.weights.source(name, size)
+        scaled = replace(source, read=lambda *rows: source.read(*rows) * np.float32(factor))
+        return self.floats(scaled, np.float32, size)
+
+    def _block_size(self, matrix: Matrix) -> int | None:
+        sizes = _BLOCK_SIZES[self.recipe.bits] if self.recipe.bits else ()
+        return next((size for size in sizes if matrix.columns % size == 0), None)
+
+    def float_matmul(self, x: Value, matrix: Matrix) -> Value:
+        return self.op("MatMul", x, self._transposed(matrix, dtype_of(x)))
+
+    def _transposed(self, matrix: Matrix, dtype: DTypeLike) -> Value:
+        region = self.weights.floats(matrix, dtype, transposed=True)
+        return self.weight(matrix.name, region, [matrix.columns, matrix.rows])
+
+    def matmul(self, x: Value, matrix: Matrix) -> Value:
+        x = self.cast(x, self.dtype)
+        bits, block = self.recipe.bits, self._block_size(matrix)
+        if not (bits and block):
+            return self.float_matmul(x, matrix)
+        codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
+        grid = [matrix.rows, matrix.columns // block]
+        return self.op(
+            "com.microsoft.MatMulNBits",
+            x,
+            self.weight(f"{matrix.name}.codes", codes, [*grid, block * bits // 8]),
+            self.weight(f"{matrix.name}.scales", scales, grid),
+            K=matrix.columns,
+            N=matrix.rows,
+            bits=bits,
+            block_size=block,
+            accuracy_level=_INT8_ARITHMETIC if self.dtype == np.float32 else 0,
+        )
+
+    def linear(
+        self, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False
+    ) -> Value:
+        """Projections of one input, by name and size, done as one and left side by side."""
+        name = "+".join(outputs)
+        parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
+        y = self.matmul(x, stacked(f"{name}.weight", parts))
+        if not bias:
+            return y
+        biases = [self.weights.source(f"{n}.bias", size) for n, size in outputs.items()]
+        total = sum(outputs.values())
+        joined = Matrix(
+            f"{name}.bias", 1, total, lambda *rows: np.hstack([b.read(*rows) for b in biases])
+        )
+        return self.op("Add", y, self.floats(joined, self.dtype, total))
+
+    def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
+        """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""
+        bits, block = self.recipe.bits, self._block_size(table)
+        if bits and block:
+            codes, scales = self.weights.quantized(table, bits, block, self.dtype)
+            return self.op(
+                "com.microsoft.GatherBlockQuantized",
+                self.weight(f"{table.name}.rows", codes, [table.rows, table.columns * bits // 8]),
+                ids,
+                self.weight(f"{table.name}.scales", scales, [table.rows, table.columns // block]),
+                bits=bits,
+                block_size=block,
+                gather_axis=0,
+                quantize_axis=1,
+            )
+        if tied:
+            columns = self.op("Gather", self._transposed(table, self.dtype), ids, axis=1)
+            return self.op("Transpose", columns, perm=[1, 2, 0])
+        rows = self.floats(table, self.dtype, table.rows, table.columns)
+        return self.op("Gather", rows, ids, axis=0)
+
+    def norm_weight(self, name: str, size: int, dtype: DTypeLike, repeats: int = 1) -> Value:
+        source, offset = self.weights.source(f"{name}.weight", size), np.float32(self._norm_offset)
+        weight = Matrix(
+            source.name,
+            1,
+            size * repeats,
+            lambda *rows: np.tile(source.read(*rows) + offset, repeats),
+        )
+        return self.floats(weight, dtype, size * repeats)
+
+    def norm(self, x: Value, name: str | None, size: int) -> Value:
+        """RMS normalisation, with the named weight or with none."""
+        if name is None:
+            return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
+        return self.weighted_norm(x, self.norm_weight(name, size, dtype_of(x)))
+
+    def weighted_norm(self, x: Value, weight: Value) -> Value:
+        # The same as RMSNormalization, under the name that more providers know.
+        return self.op(
+            "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self._epsilon, stash_type=1
+        )
+
+    def add_and_norm(self, x: Value, y: Value, name: str, size: int) -> tuple[Value, Value]:
+        """The sum, and its norm."""
+        weight = self.norm_weight(name, size, dtype_of(x))
+        normed, mean, deviation, total = self.ops(
+            4, "com.microsoft.SkipSimplifiedLayerNormalization", x, y, weight, epsilon=self._epsilon
+        )
+        mean.name = deviation.name = ""
+        return total, normed
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        if activation == "silu":
+            return self.op("Mul", x, self.op("Sigmoid", x))
+        return self.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def gated(self, gate_and_up: Value, size: int, activation: Activation) -> Value:
+        gate, up = self.split(gate_and_up, [size, size])
+        return self.op("Mul", self.activate(gate, activation), up)
+
+    def mlp(
+        self, x: Value, name: str, width: int, size: int, activation: Activation, bias: bool
+    ) -> Value:
+        both = self.linear(x, width, {f"{name}.gate_proj": size, f"{name}.up_proj": size}, bias)
+        inner = self.gated(both, size, activation)
+        return self.linear(inner, size, {f"{name}.down_proj": width}, bias)
+
+
+class Residual:
+    """The residual stream. An addition waits for the next norm, so that one node does both."""
+
+    def __init__(self, graph: Blocks, start: Value, size: int) -> None:
+        self._graph = graph
+        self._value = start
+        self._size = size
+        self._waiting: Value | None = None
+
+    def add(self, branch: Value, norm: str | None = None) -> None:
+        """Add a branch, after normalising it in the stream's own type if a norm is named."""
+        branch = self._graph.cast(branch, dtype_of(self.total()))
+        self._waiting = self._graph.norm(branch, norm, self._size) if norm else branch
+
+    def norm(self, name: str) -> Value:
+        if self._waiting is None:
+            return self._graph.norm(self._value, name, self._size)
+        self._value, normed = self._graph.add_and_norm(self._value, self._waiting, name, self._size)
+        self._waiting = None
+        return normed
+
+    def total(self) -> Value:
+        if self._waiting is not None:
+            self._value, self._waiting = self._graph.op("Add", self._value, self._waiting), None
+        return self._value
+
+    def multiply(self, factor: Value) -> None:
+        self._value = self._graph.op("Mul", self.total(), factor)

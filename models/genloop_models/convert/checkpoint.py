@@ -1,0 +1,164 @@
+"""Reading a safetensors checkpoint a few rows at a time.
+
+The safetensors library maps whole shards, which counts towards the process's memory, and NumPy
+has no bfloat16 for it to return. The format is a JSON header followed by raw tensors.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop_models import files
+from genloop_models.errors import ModelError, warn
+
+Floats = NDArray[np.float32]
+
+INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_MAX_HEADER_BYTES = 100 << 20
+_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+# A tensor's name depends on the class that saved it. These reduce them all to one spelling.
+_RENAMES = (
+    (r"^(model\.|language_model\.)+", ""),
+    (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
+    (r"^embed_vision\.(?=patch_|pos_)", "vision_embedder."),
+)
+# Old checkpoints store their rope frequencies, and layers that share a cache may keep projections.
+_NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str  # As the checkpoint spells it.
+    shard: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def shard_names(folder: Path) -> list[str]:
+    if files.has_file(folder, _SINGLE_FILE):
+        return [_SINGLE_FILE]
+    if not files.has_file(folder, INDEX):
+        raise ModelError(
+            f"{folder} has neither {_SINGLE_FILE} nor {INDEX}. genloop converts only safetensors "
+            "checkpoints; transformers' save_pretrained writes one."
+        )
+    shards = files.read_json(folder, INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ModelError(
+            f"{folder / INDEX} needs a weight_map from tensors to file names. Download it again."
+        )
+    return sorted(set(shards.values()))
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._entries: dict[str, _Entry] = {}
+        for shard in shard_names(folder):
+            for entry in _read_header(files.package_file(folder, shard), folder / shard):
+                name = entry.name
+                for pattern, replacement in _RENAMES:
+                    name = re.sub(pattern, replacement, name)
+                if self._entries.setdefault(name, entry) is not entry:
+                    raise ModelError(
+                        f"{folder} holds the tensor {entry.name} twice. Check that {INDEX} lists "
+                        "the shards of only one model."
+                    )
+
+    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+        """Confirm that these tensors are here, in these shapes, before any time is spent."""
+        missing = [name for name in needed if name not in self._entries]
+        if missing:
+            raise ModelError(
+                f"{self._folder} lacks {len(missing)} of the tensors that its config.json calls "
+                f"for, first {missing[0]}. Download the whole checkpoint, or correct config.json."
+            )
+        for name, shape in needed.items():
+            entry = self._entries[name]
+            if entry.dtype not in _STORAGE:
+                raise ModelError(
+                    f"The tensor {entry.name} in {self._folder} is {entry.dtype}, not one of "
+                    f"{', '.join(_STORAGE)}. Convert the original float checkpoint instead."
+                )
+            if entry.shape != shape:
+                raise ModelError(
+                    f"The tensor {entry.name} in {self._folder} has shape {list(entry.shape)}, "
+                    f"but config.json calls for {list(shape)}. The two are not from one model."
+                )
+        unused = [
+            entry.name
+            for name, entry in self._entries.items()
+            if name.startswith("layers.") and name not in needed and not _NEEDLESS.search(name)
+        ]
+        if unused:
+            warn(
+                f"{self._folder} has {len(unused)} tensors for which its config.json has no place, "
+                f"first {unused[0]}. They were left out; check that config.json is this model's."
+            )
+
+    def rows(self, name: str, start: int, stop: int) -> Floats:
+        """Rows of a tensor, with every axis but the last taken as one."""
+        entry = self._entries[name]
+        storage = np.dtype(_STORAGE[entry.dtype])
+        stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
+        try:
+            with entry.shard.open("rb") as file:
+                file.seek(entry.offset + start * stored.shape[1] * storage.itemsize)
+                count = file.readinto(stored.data)
+        except OSError as cause:
+            raise ModelError(f"{entry.shard} cannot be read: {cause}") from None
+        if count != stored.nbytes:
+            raise ModelError(f"{entry.shard} became shorter while it was read. Try again.")
+        if entry.dtype == "BF16":  # The upper half of a float32.
+            widened: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
+            return widened.view(np.float32)
+        return stored.astype(np.float32, copy=False)
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether both matrices are here and hold different numbers."""
+        first, second = self._entries.get(name), self._entries.get(other)
+        if not (first and second and {first.dtype, second.dtype} <= set(_STORAGE)):
+            return False
+        if first.shape != second.shape or len(first.shape) != 2:
+            return True
+        count, step = first.shape[0], 1024
+        spans = ((start, min(start + step, count)) for start in range(0, count, step))
+        return any(not np.array_equal(self.rows(name, *s), self.rows(other, *s)) for s in spans)
+
+
+def _read_header(shard: Path, shown: Path) -> list[_Entry]:
+    size = shard.stat().st_size
+    with shard.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, _MAX_HEADER_BYTES))
+    try:
+        tensors = {k: v for k, v in json.loads(header).items() if k != "__metadata__"}
+        entries = [_entry(name, fields, shard, 8 + length) for name, fields in tensors.items()]
+        end = 8 + length + max((f["data_offsets"][1] for f in tensors.values()), default=0)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ModelError(
+            f"{shown} is not a safetensors file, or its header is damaged. Download it again."
+        ) from None
+    if size < end:
+        raise ModelError(
+            f"{shown} is truncated: it has {size:,} of {end:,} bytes. Download it again."
+        )
+    return entries
+
+
+def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> _Entry:
+    dtype, shape, (begin, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+        raise ValueError(name)
+    if dtype in _STORAGE and end - begin != math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize:
+        raise ValueError(name)
+    return _Entry(name, shard, dtype, tuple(shape), data_start + begin)

@@ -1,0 +1,106 @@
+"""The decoder's graph."""
+
+import numpy as np
+
+from genloop_models.convert import embedding
+from genloop_models.convert.attention import Attention
+from genloop_models.convert.blocks import Blocks, Residual
+from genloop_models.convert.experts import RoutedExperts
+from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.families.architecture import Architecture
+
+OWN_HEAD = "lm_head.weight"
+
+
+def build_decoder(graph: Blocks, model: Architecture) -> None:
+    embeddings, per_layer = _inputs(graph, model)
+    attention = Attention(graph, model)
+    start = graph.cast(embeddings, np.float32 if model.branch_norms else graph.dtype)
+    stream = Residual(graph, start, model.hidden_size)
+    for index in range(len(model.layers)):
+        name = graph.scope = f"layers.{index}"
+        attended = attention(stream.norm(f"{name}.input_layernorm"), index)
+        # The same name means the norm after attention in Gemma, and before the MLP in Llama.
+        if model.branch_norms:
+            stream.add(attended, f"{name}.post_attention_layernorm")
+            fed = _feed_forward(graph, model, stream, index, f"{name}.pre_feedforward_layernorm")
+            stream.add(fed, f"{name}.post_feedforward_layernorm")
+        else:
+            stream.add(attended)
+            stream.add(
+                _feed_forward(graph, model, stream, index, f"{name}.post_attention_layernorm")
+            )
+        if per_layer:
+            _add_layer_input(graph, model, stream, name, per_layer[index])
+        if model.layer_scalars:
+            stream.multiply(graph.vector(f"{name}.layer_scalar", 1))
+    graph.scope = "head"
+    logits = _head(graph, model, stream.norm("norm"))
+    graph.output("logits", logits, [BATCH, TOKENS, model.vocab_size], first=True)
+
+
+def _inputs(graph: Blocks, model: Architecture) -> tuple[Value, list[Value]]:
+    """The embeddings, and each layer's own input if the model has those."""
+    if model.images:
+        embeddings = graph.input("inputs_embeds", graph.dtype, [BATCH, TOKENS, model.hidden_size])
+    else:
+        ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
+        embeddings = embedding.embed_tokens(graph, model, ids)
+    if not model.per_layer_inputs:
+        return embeddings, []
+    if model.images:
+        shape = (BATCH, TOKENS, embedding.per_layer_width(model))
+        joined = graph.input("per_layer_inputs", graph.dtype, shape)
+    else:
+        joined = embedding.embed_per_layer(graph, model, ids, embeddings)
+    size = model.per_layer_inputs.size
+    # Not one Split: WebGPU allows a node only a few buffers.
+    starts = range(0, embedding.per_layer_width(model), size)
+    return embeddings, [graph.op("Slice", joined, [at], [at + size], [2]) for at in starts]
+
+
+def _feed_forward(
+    graph: Blocks, model: Architecture, stream: Residual, index: int, norm: str
+) -> Value:
+    name, width, size = f"layers.{index}", model.hidden_size, model.layers[index].mlp_size
+    dense = graph.mlp(
+        stream.norm(norm), f"{name}.mlp", width, size, model.activation, model.mlp_bias
+    )
+    if not model.experts:
+        return dense
+    routed = RoutedExperts(graph, model, name)(stream.total())
+    dense, routed = (
+        graph.norm(graph.cast(x, np.float32), f"{name}.post_feedforward_layernorm_{number}", width)
+        for number, x in ((1, dense), (2, routed))
+    )
+    return graph.op("Add", dense, routed)
+
+
+def _add_layer_input(
+    graph: Blocks, model: Architecture, stream: Residual, name: str, layer_input: Value
+) -> None:
+    assert model.per_layer_inputs is not None
+    width, size = model.hidden_size, model.per_layer_inputs.size
+    # The gate reads the stream without a norm, so it stays in the stream's wide type.
+    weight = graph.weights.source(f"{name}.per_layer_input_gate.weight", size, width)
+    total = stream.total()
+    project = graph.matmul if graph.dtype == np.float32 else graph.float_matmul
+    gate = graph.activate(project(total, weight), model.activation)
+    gated = graph.op("Mul", gate, graph.cast(layer_input, np.float32))
+    branch = project(
+        gated, graph.weights.source(f"{name}.per_layer_projection.weight", width, size)
+    )
+    stream.add(branch, f"{name}.post_per_layer_input_norm")
+
+
+def _head(graph: Blocks, model: Architecture, x: Value) -> Value:
+    if model.tied_head:
+        matrix = embedding.token_table(graph, model)
+    else:
+        matrix = graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size)
+    logits = graph.matmul(x, matrix)
+    if model.logit_cap is None:
+        return logits
+    return graph.scaled(
+        graph.op("Tanh", graph.scaled(logits, 1 / model.logit_cap)), model.logit_cap
+    )

@@ -1,0 +1,63 @@
+"""From token ids, and image features where there are any, to a decoder's inputs."""
+
+import numpy as np
+
+from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.weights import Matrix
+from genloop_models.families.architecture import Architecture, Images
+
+TOKEN_TABLE = "embed_tokens.weight"
+
+
+def token_table(graph: Blocks, model: Architecture) -> Matrix:
+    return graph.weights.source(TOKEN_TABLE, model.vocab_size, model.hidden_size)
+
+
+def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
+    rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
+    return graph.scaled(rows, model.embedding_scale)
+
+
+def per_layer_width(model: Architecture) -> int:
+    return len(model.layers) * model.per_layer_inputs.size if model.per_layer_inputs else 0
+
+
+def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: Value) -> Value:
+    """Every layer's own input, side by side: half from a table, half from the embeddings."""
+    assert model.per_layer_inputs is not None
+    size, width = model.per_layer_inputs.size, per_layer_width(model)
+    table = graph.weights.source(
+        "embed_tokens_per_layer.weight", model.per_layer_inputs.vocab_size, width
+    )
+    looked_up = graph.scaled(graph.lookup(ids, table), size**0.5)
+    # Scaled first, since the product of the unscaled embeddings could overflow float16.
+    x = graph.scaled(embeddings, model.hidden_size**-0.5)
+    x = graph.linear(x, model.hidden_size, {"per_layer_model_projection": width})
+    x = graph.op("Reshape", x, [0, 0, len(model.layers), size])
+    x = graph.op("Reshape", graph.norm(x, "per_layer_projection_norm", size), [0, 0, width])
+    return graph.scaled(graph.op("Add", x, looked_up), 0.5**0.5)
+
+
+def build_embedding(graph: Blocks, model: Architecture, images: Images) -> None:
+    """The graph that puts the rows of `image_features`, in order, in place of image tokens."""
+    ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
+    features = graph.input("image_features", graph.dtype, ["image_tokens", model.hidden_size])
+    is_image = graph.op("Equal", ids, images.token_id)
+    text_ids = graph.op("Where", is_image, images.pad_token_id, ids)
+
+    # Counted from 1 through the whole batch. Row 0 is a filler, so that there is always a row.
+    flat = graph.op("Reshape", graph.cast(is_image, np.int64), [-1])
+    numbers = graph.op("Reshape", graph.op("CumSum", flat, 0), graph.shape(ids))
+    filler = graph.constant(np.zeros((1, model.hidden_size)), graph.dtype)
+    rows = graph.op("Concat", filler, features, axis=0)
+    # The model may itself produce an image token, for which there are no features.
+    filled = graph.op("And", is_image, graph.op("Less", numbers, graph.shape(rows, 0)))
+    pictured = graph.op("Gather", rows, graph.op("Where", filled, numbers, 0), axis=0)
+    text = embed_tokens(graph, model, text_ids)
+    embeddings = graph.op("Where", graph.op("Unsqueeze", filled, [2]), pictured, text)
+
+    graph.output("inputs_embeds", embeddings, [BATCH, TOKENS, model.hidden_size])
+    if model.per_layer_inputs:
+        per_layer = embed_per_layer(graph, model, text_ids, embeddings)
+        graph.output("per_layer_inputs", per_layer, [BATCH, TOKENS, per_layer_width(model)])

@@ -1,0 +1,111 @@
+"""The files that tell a runtime, ours or onnxruntime-genai, how to drive the graphs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from genloop_models.families.architecture import Architecture
+from genloop_models.images import ImageSettings
+
+GRAPH_FILES = {"decoder": "model.onnx", "embedding": "embedding.onnx", "vision": "vision.onnx"}
+IMAGE_PROCESSOR = "image_processor.json"
+
+_SEARCH_KEYS: dict[str, tuple[type, ...]] = {
+    "do_sample": (bool,),
+    "repetition_penalty": (int, float),
+    "temperature": (int, float),
+    "top_k": (int,),
+    "top_p": (int, float),
+}
+_CACHE_NAMES = {
+    "inputs": {
+        "past_key_names": "past_key_values.%d.key",
+        "past_value_names": "past_key_values.%d.value",
+    },
+    "outputs": {"present_key_names": "present.%d.key", "present_value_names": "present.%d.value"},
+}
+
+
+def genai_config(
+    model: Architecture,
+    graphs: Mapping[str, ir.Model],
+    config: dict[str, Any],
+    generation: dict[str, Any],
+) -> dict[str, Any]:
+    """`config` and `generation` are the checkpoint's config.json and generation_config.json."""
+    parts = {part: _part(part, graph) for part, graph in graphs.items()}
+    for side, names in _CACHE_NAMES.items():
+        parts["decoder"][side] |= names
+    parts["decoder"] |= {
+        "hidden_size": model.hidden_size,
+        "head_size": model.layers[0].head_size,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.layers[0].kv_heads,
+        "num_hidden_layers": len(model.layers),
+    }
+    description = {
+        "type": model.model_type,
+        "vocab_size": model.vocab_size,
+        "context_length": model.context_length,
+        **_special_tokens([generation, config, config.get("text_config") or {}]),
+        **parts,
+    }
+    if model.images:
+        description["image_token_id"] = model.images.token_id
+        parts["vision"]["config_filename"] = IMAGE_PROCESSOR
+        # Otherwise onnxruntime-genai looks for the settings of an audio encoder.
+        description["speech"] = {"config_filename": ""}
+    search = {
+        "do_sample": False,
+        **{
+            k: generation[k]
+            for k, types in _SEARCH_KEYS.items()
+            if type(generation.get(k)) in types
+        },
+        "max_length": model.context_length,
+        "past_present_share_buffer": not (model.images and model.images.bidirectional),
+    }
+    return {"model": description, "search": search}
+
+
+def _part(part: str, model: ir.Model) -> dict[str, Any]:
+    inputs, outputs = (
+        {value.name: value.name for value in values if value.name and "." not in value.name}
+        for values in (model.graph.inputs, model.graph.outputs)
+    )
+    return {
+        "filename": GRAPH_FILES[part],
+        "session_options": {"provider_options": []},
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+def _special_tokens(sources: list[dict[str, Any]]) -> dict[str, int | list[int]]:
+    def declared(key: str) -> list[int]:
+        values = [source.get(key) for source in sources]
+        ids = [id_ for value in values for id_ in (value if isinstance(value, list) else [value])]
+        return list(dict.fromkeys(id_ for id_ in ids if type(id_) is int and id_ >= 0))
+
+    tokens: dict[str, int | list[int]] = {}
+    if stops := declared("eos_token_id"):
+        tokens["eos_token_id"] = stops
+    if starts := declared("bos_token_id"):
+        tokens["bos_token_id"] = starts[0]
+    if pads := declared("pad_token_id") or stops:
+        tokens["pad_token_id"] = pads[0]
+    return tokens
+
+
+def image_processor(settings: ImageSettings) -> dict[str, Any]:
+    sizes = {
+        "patch_size": settings.patch_size,
+        "max_soft_tokens": settings.max_soft_tokens,
+        "pooling_kernel_size": settings.pooling_kernel_size,
+    }
+    steps = (
+        {"name": "decode", "type": "DecodeImage", "attrs": {"color_space": "RGB"}},
+        {"name": "patches", "type": "Gemma4ImageTransform", "attrs": sizes},
+    )
+    return {"processor": {"name": "gemma4", "transforms": [{"operation": step} for step in steps]}}

@@ -1,0 +1,57 @@
+"""Converting other architectures with onnxruntime-genai's model builder, where it is installed."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from genloop_models import files
+from genloop_models.convert.checkpoint import Checkpoint
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.staging import companion_files
+from genloop_models.errors import ModelError
+
+_MODULES = ("onnxruntime_genai", "torch", "transformers")
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1", "PYTHONIOENCODING": "utf-8"}
+
+
+def is_installed() -> bool:
+    return all(find_spec(module) for module in _MODULES)
+
+
+def write_package(source: Path, output: Path, recipe: Recipe) -> None:
+    """Run the builder in a process of its own, which returns its memory when it ends."""
+    Checkpoint(source)  # With sound safetensors here, transformers will not unpickle anything.
+    companions = {name: files.package_file(source, name) for name in companion_files(source)}
+    # The builder takes the type of its activations from the provider that it is told of.
+    provider = "cpu" if recipe.dtype == "float32" else "cuda"
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        command += ["-i", str(source.absolute()), "-o", str(output), "-c", scratch]
+        command += ["-p", recipe.precision, "-e", provider]
+        command += ["--extra_options", "hf_remote=false", "hf_token=false"]
+        result = subprocess.run(
+            command,
+            cwd=scratch,
+            env=os.environ | _OFFLINE,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+        )
+    if result.returncode or not (output / "genai_config.json").is_file():
+        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        if f"[Errno {errno.ENOSPC}]" in lines[-1]:
+            raise OSError(errno.ENOSPC, lines[-1])
+        raise ModelError(
+            f"onnxruntime-genai's model builder could not convert {source}: {lines[-1]} "
+            "(a checkpoint's own code is never run). Use a ready-made ONNX export of this model."
+        )
+    for name, path in companions.items():
+        if not (output / name).exists():
+            shutil.copyfile(path, output / name)

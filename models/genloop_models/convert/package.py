@@ -1,0 +1,86 @@
+"""A whole conversion: check the checkpoint, build the graphs, then write everything."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from genloop_models import families, files
+from genloop_models.convert import genai_config
+from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.checkpoint import Checkpoint
+from genloop_models.convert.decoder import OWN_HEAD, build_decoder
+from genloop_models.convert.embedding import TOKEN_TABLE, build_embedding
+from genloop_models.convert.experts import choose_kernel
+from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.staging import companion_files, require_space
+from genloop_models.convert.vision import build_vision
+from genloop_models.convert.weights import WeightFile
+from genloop_models.errors import warn
+from genloop_models.families.architecture import Architecture, Images, VisionTower
+from genloop_models.images import ImageSettings
+
+
+def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
+    """The package's graphs by part, and the plan of the one weight file that they share."""
+    weights = WeightFile()
+    recipe = replace(recipe, experts=choose_kernel(model, recipe))
+    graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
+    build_decoder(graphs["decoder"], model)
+    if model.images:
+        graphs["embedding"] = Blocks("embedding", weights, recipe, model.norm_epsilon)
+        build_embedding(graphs["embedding"], model, model.images)
+        # An encoder is small and runs once per image, so 4 bits would save little.
+        finer = replace(recipe, precision="int8") if recipe.bits else recipe
+        graphs["vision"] = Blocks("vision", weights, finer, model.images.encoder.norm_epsilon)
+        build_vision(graphs["vision"], model, model.images.encoder)
+    return {part: graph.model() for part, graph in graphs.items()}, weights
+
+
+def write_package(
+    source: Path, output: Path, recipe: Recipe, progress: Callable[[int, int], None]
+) -> None:
+    config = files.read_json(source, "config.json")
+    model = families.describe(config)
+    checkpoint = Checkpoint(source)
+    # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
+    if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
+        model = replace(model, tied_head=False)
+    graphs, weights = build_graphs(model, recipe)
+    checkpoint.check(weights.needed)
+    if model.omitted:
+        warn(f"{model.omitted} is not converted: the package will read only text.")
+    require_space(output, weights.nbytes)
+
+    for name in companion_files(source):
+        shutil.copyfile(files.package_file(source, name), output / name)
+    generation = files.read_json(source, "generation_config.json")
+    description = genai_config.genai_config(model, graphs, config, generation)
+    _write_json(output / "genai_config.json", description)
+    if model.images:
+        processor = genai_config.image_processor(_image_settings(source, model.images))
+        _write_json(output / genai_config.IMAGE_PROCESSOR, processor)
+    for part, graph in graphs.items():
+        (output / genai_config.GRAPH_FILES[part]).write_bytes(
+            ir.to_proto(graph).SerializeToString()
+        )
+    weights.write(output / WEIGHT_FILE, checkpoint, progress)
+
+
+def _image_settings(source: Path, images: Images) -> ImageSettings:
+    """The encoder's weights fix the patches; only the number of tokens is the processor's."""
+    encoder = images.encoder
+    return replace(
+        ImageSettings.read(source),
+        patch_size=encoder.patch_size,
+        pooling_kernel_size=encoder.pooling if isinstance(encoder, VisionTower) else 1,
+    )
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

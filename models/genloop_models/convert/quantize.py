@@ -1,0 +1,75 @@
+"""Block quantisation in the layout of onnxruntime's MatMulNBits, without zero points."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from genloop_models.convert.checkpoint import Floats
+
+# Where a block's largest weight is tried on the 4-bit grid, whose last level is 8.
+_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
+_STRIP_ELEMENTS = 1 << 17  # The search passes over them many times, so they should stay in cache.
+
+
+def quantize(
+    rows: Floats, bits: int, block: int, scale_dtype: DTypeLike
+) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """Codes and scales such that a weight is close to `(code - 2**(bits - 1)) * scale`.
+
+    Each `block` consecutive weights of a row share a scale. Two 4-bit codes share a byte, the
+    first in its low half.
+    """
+    blocks = rows.reshape(-1, block)
+    codes: NDArray[np.uint8] = np.empty(blocks.shape, np.uint8)
+    scales = np.empty(len(blocks), scale_dtype)
+    middle = 1 << (bits - 1)
+    step = _STRIP_ELEMENTS // block
+    for start in range(0, len(blocks), step):
+        strip = slice(start, start + step)
+        # With a block in each column, NumPy reduces whole rows at a time, which is much faster.
+        weights = np.ascontiguousarray(blocks[strip].T)
+        scales[strip] = _int4_scales(weights) if bits == 4 else _peaks(weights) / -127
+        # From the scales as stored, so that their rounding adds no error.
+        levels = _levels(weights, _inverse(scales[strip].astype(np.float32)), middle)
+        levels += middle
+        codes[strip] = levels.astype(np.uint8).T
+    if bits == 4:
+        codes = codes[:, 0::2] | (codes[:, 1::2] << np.uint8(4))
+    return codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)
+
+
+def _peaks(weights: Floats) -> Floats:
+    """Each column's largest weight, with its sign."""
+    highest, lowest = weights.max(axis=0), weights.min(axis=0)
+    peaks: Floats = np.where(highest > -lowest, highest, lowest)
+    return peaks
+
+
+def _inverse(values: Floats) -> Floats:
+    result = np.zeros_like(values)
+    np.divide(1, values, out=result, where=np.abs(values) > 1e-30)
+    return result
+
+
+def _levels(weights: Floats, inverse_scales: Floats, middle: int) -> Floats:
+    levels = weights * inverse_scales
+    np.rint(levels, out=levels)
+    return np.clip(levels, -middle, middle - 1, out=levels)
+
+
+def _int4_scales(weights: Floats) -> Floats:
+    """For each column, the scale with the least squared error among a few roundings.
+
+    The grid runs from -8 to 7, so the scale's sign puts the largest weight on the longer side.
+    """
+    inverse_peaks = _inverse(_peaks(weights))
+    best_scales, best_fits = np.zeros_like(inverse_peaks), np.zeros_like(inverse_peaks)
+    for reach in _INT4_REACHES:
+        levels = _levels(weights, inverse_peaks * np.float32(-reach), 8)
+        overlap = np.einsum("ij,ij->j", levels, weights)
+        scales = overlap * _inverse(np.einsum("ij,ij->j", levels, levels))
+        fits = overlap * scales  # The squared length of the weights, less that of the error.
+        best_scales = np.where(fits > best_fits, scales, best_scales)
+        best_fits = np.maximum(fits, best_fits)
+    return best_scales

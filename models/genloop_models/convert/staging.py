@@ -1,0 +1,110 @@
+"""Making a package's folder appear whole or not at all."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from genloop_models import files
+from genloop_models.errors import ArgumentError, GenloopError, format_bytes
+
+_COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_ELSEWHERE = "choose another folder (GENLOOP_CACHE moves the cache)"
+
+
+def companion_files(checkpoint: Path) -> list[str]:
+    """The checkpoint's files that a package carries unchanged."""
+    return [name for name in _COMPANIONS if files.has_file(checkpoint, name)]
+
+
+def require_space(folder: Path, nbytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < nbytes:
+        raise GenloopError(
+            f"The disk is too full: the converted model needs {format_bytes(nbytes)}, and "
+            f"{format_bytes(free)} is free at {folder.parent.parent}. Free some space, use a "
+            f"smaller precision, or {_ELSEWHERE}."
+        )
+
+
+@contextmanager
+def explained_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise GenloopError(
+                f"The disk is full, so the converted model could not be written to {folder}. "
+                f"Free some space, use a smaller precision, or {_ELSEWHERE}."
+            ) from None
+        raise GenloopError(
+            f"The converted model could not be written to {folder}: {cause}. Correct that, or "
+            f"{_ELSEWHERE}."
+        ) from None
+
+
+def require_vacant(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ArgumentError(f"{output} exists and is not an empty folder. Name a new one.")
+    if os.path.ismount(output) or output == Path.cwd().resolve():
+        raise ArgumentError(
+            f"{output} is a mount point or the current folder, which cannot be replaced in one "
+            "step. Name a new folder inside it."
+        )
+
+
+@contextmanager
+def staged_folder(output: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `output` once the block has filled it without error."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(output)
+    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.part")
+    scratch.mkdir()
+    try:
+        with FileLock(scratch / "lock"):
+            package = scratch / "package"
+            package.mkdir()
+            yield package
+            for path in filter(Path.is_file, package.rglob("*")):
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            try:
+                if output.is_dir():
+                    output.rmdir()  # Windows does not rename over a folder, even an empty one.
+                package.rename(output)
+            except OSError:
+                require_vacant(output)  # Another conversion may have finished first.
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(output: Path) -> None:
+    """Delete what killed conversions left. A live one locks before it makes its `package`."""
+    for scratch in output.parent.glob(".*.part"):
+        if scratch.name.rsplit(".", 2)[0] != f".{output.name}":
+            continue
+        with suppress(OSError):  # A lock's Timeout is one too.
+            if (scratch / "package").is_dir():
+                with FileLock(scratch / "lock", timeout=0):
+                    shutil.rmtree(scratch / "package")
+                shutil.rmtree(scratch)

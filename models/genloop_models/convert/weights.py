@@ -1,0 +1,190 @@
+"""The package's weight file: laid out while the graphs are built, then filled piece by piece."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from genloop_models.convert.checkpoint import Checkpoint, Floats
+from genloop_models.convert.quantize import quantize
+from genloop_models.errors import ModelError
+
+# Peak memory is a small multiple of these two, whatever the size of the model.
+PIECE_ELEMENTS = 1 << 23
+_MAX_THREADS = 8
+# onnxruntime maps tensors from the file, which is fastest from the start of a page.
+_PAGE, _CACHE_LINE = 4096, 64
+
+_Writes = list[tuple[int, NDArray[Any]]]  # Offsets in the file, and what goes there.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Numbers that are not read until they are written. A projection has a row per output."""
+
+    name: str
+    rows: int
+    columns: int
+    read: Callable[[Checkpoint, int, int], Floats]
+
+    def part(self, start: int, rows: int) -> "Matrix":
+        def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
+            return self.read(checkpoint, start + first, start + stop)
+
+        return Matrix(f"{self.name}.{start}", rows, self.columns, read)
+
+
+def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
+    def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+        pieces = []
+        for part in parts:
+            if start < part.rows and stop > 0:
+                pieces.append(part.read(checkpoint, max(start, 0), min(stop, part.rows)))
+            start, stop = start - part.rows, stop - part.rows
+        return np.concatenate(pieces)
+
+    return Matrix(name, sum(part.rows for part in parts), parts[0].columns, read)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A tensor's place in the file."""
+
+    offset: int
+    nbytes: int
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class _Job:
+    matrix: Matrix
+    encode: Callable[[Floats, int], _Writes]  # Given some rows, and the index of the first.
+
+
+class WeightFile:
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
+        self._jobs: list[_Job] = []
+        self._stored: dict[tuple[object, ...], tuple[Region, ...]] = {}
+
+    def source(self, name: str, *shape: int) -> Matrix:
+        """A tensor of the checkpoint, with every axis but the last taken as one."""
+        self.needed[name] = shape
+        return Matrix(
+            name,
+            math.prod(shape[:-1]),
+            shape[-1] if shape else 1,
+            lambda checkpoint, start, stop: checkpoint.rows(name, start, stop),
+        )
+
+    def floats(self, matrix: Matrix, dtype: DTypeLike, transposed: bool = False) -> Region:
+        """Store a matrix as it is. One that is asked for again, as a tied head is, is shared."""
+        key = (matrix.name, np.dtype(dtype), transposed)
+        if key in self._stored:
+            return self._stored[key][0]
+        region = self._reserve(matrix.rows * matrix.columns, dtype)
+        width = region.dtype.itemsize
+
+        def encode(rows: Floats, start: int) -> _Writes:
+            if not transposed:
+                offset = region.offset + start * matrix.columns * width
+                return [(offset, rows.astype(dtype, copy=False))]
+            columns = _transposed(rows, dtype)
+            if len(rows) == matrix.rows:
+                return [(region.offset, columns)]
+            return [
+                (region.offset + (index * matrix.rows + start) * width, column)
+                for index, column in enumerate(columns)
+            ]
+
+        self._jobs.append(_Job(matrix, encode))
+        self._stored[key] = (region,)
+        return region
+
+    def quantized(
+        self, matrix: Matrix, bits: int, block: int, dtype: DTypeLike
+    ) -> tuple[Region, ...]:
+        """Store a matrix as codes, and scales of type `dtype`."""
+        key = (matrix.name, np.dtype(dtype), bits, block)
+        if key in self._stored:
+            return self._stored[key]
+        regions = (
+            self._reserve(matrix.rows * matrix.columns * bits // 8, np.uint8),
+            self._reserve(matrix.rows * matrix.columns // block, dtype),
+        )
+
+        def encode(rows: Floats, start: int) -> _Writes:
+            return [
+                (region.offset + start * (region.nbytes // matrix.rows), array)
+                for region, array in zip(regions, quantize(rows, bits, block, dtype), strict=True)
+            ]
+
+        self._jobs.append(_Job(matrix, encode))
+        self._stored[key] = regions
+        return regions
+
+    def _reserve(self, count: int, dtype: DTypeLike) -> Region:
+        nbytes = count * np.dtype(dtype).itemsize
+        offset = self.nbytes + -self.nbytes % (_PAGE if nbytes >= 16 * _PAGE else _CACHE_LINE)
+        self.nbytes = offset + nbytes
+        return Region(offset, nbytes, np.dtype(dtype))
+
+    def write(
+        self, path: Path, checkpoint: Checkpoint, progress: Callable[[int, int], None]
+    ) -> None:
+        threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        total = sum(region.nbytes for regions in self._stored.values() for region in regions)
+        done = 0
+        pending: deque[Future[_Writes]] = deque()
+        progress(done, total)
+        with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+
+            def write_oldest() -> None:
+                nonlocal done
+                for offset, array in pending.popleft().result():
+                    file.seek(offset)
+                    done += file.write(np.ascontiguousarray(array).data)
+                progress(done, total)
+
+            for job in self._jobs:
+                step = max(PIECE_ELEMENTS // job.matrix.columns, 1)
+                for start in range(0, job.matrix.rows, step):
+                    stop = min(start + step, job.matrix.rows)
+                    pending.append(pool.submit(partial(_encode, job, checkpoint, start, stop)))
+                    if len(pending) > threads:
+                        write_oldest()
+            while pending:
+                write_oldest()
+
+
+def _encode(job: _Job, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
+    rows = job.matrix.read(checkpoint, start, stop)
+    if not np.isfinite(rows).all():
+        raise ModelError(
+            f"The checkpoint's {job.matrix.name} holds NaN or infinity. Download it again."
+        )
+    try:
+        with np.errstate(over="raise"):
+            return job.encode(rows, start)
+    except FloatingPointError:
+        raise ModelError(
+            f"The checkpoint's {job.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "
+            "large for this precision. Convert to fp32."
+        ) from None
+
+
+def _transposed(rows: Floats, dtype: DTypeLike) -> NDArray[Any]:
+    """In strips that fit the processor's cache: several times faster than all at once."""
+    columns = np.empty(rows.shape[::-1], dtype)
+    for start in range(0, len(rows), 64):
+        columns[:, start : start + 64] = rows[start : start + 64].T
+    return columns

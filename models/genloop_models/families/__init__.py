@@ -1,0 +1,44 @@
+"""Model families: each reads a checkpoint's `config.json` into an `Architecture`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from genloop_models.errors import ModelError
+from genloop_models.families import gemma3, gemma4, llama
+from genloop_models.families.architecture import Architecture
+from genloop_models.families.config import Config
+
+FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "gemma3": gemma3.describe,
+    "gemma3_text": gemma3.describe,
+    "gemma4": gemma4.describe,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
+    "llama": llama.describe_llama,
+    "mistral": llama.describe_mistral,
+    "qwen2": llama.describe_qwen2,
+    "qwen3": llama.describe_qwen3,
+}
+_GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
+
+
+def describe(values: dict[str, Any]) -> Architecture:
+    """The model that a configuration defines. A setting that is not implemented is an error."""
+    config = Config(values)
+    family = FAMILIES[config.choice("model_type", FAMILIES)]
+    classes = config.strings("architectures")
+    if classes and not any(name.endswith(_GENERATING_CLASSES) for name in classes):
+        raise ModelError(
+            f"This checkpoint is a {classes[0]}, which does not generate text. "
+            "Choose a causal language model."
+        )
+    for section in (config, config.section("text_config")):
+        if section.has("quantization_config") or section.has("quantization"):
+            raise ModelError(
+                "This checkpoint's weights are already quantised (see config.json). Convert the "
+                "original float checkpoint instead: genloop quantises it."
+            )
+        section.require("is_causal", True)
+        section.require("rope_interleaved", False)
+    return family(config)

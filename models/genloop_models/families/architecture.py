@@ -1,0 +1,126 @@
+"""What a family says about a model. The converter builds its graphs from this alone."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from genloop_models.errors import ModelError
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's channels.
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    kv_heads: int
+    head_size: int
+    mlp_size: int
+    rope: Rope
+    window: int | None = None
+    donor: int | None = None  # The earlier layer whose cache this one reads, having none itself.
+    values_from_keys: bool = False  # One projection serves both.
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    routed: int  # For each token.
+    size: int
+
+
+@dataclass(frozen=True)
+class PerLayerInputs:
+    """A second embedding table, with a slice of each row for each layer."""
+
+    vocab_size: int
+    size: int
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    """A transformer over patches, whose outputs are averaged in squares."""
+
+    patch_size: int
+    pooling: int
+    positions: int
+    hidden_size: int
+    norm_epsilon: float
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_size: int
+    activation: Activation
+    rope: Rope  # Along one axis, for half of a head.
+    clipped: bool
+    standardized: bool
+
+
+@dataclass(frozen=True)
+class PatchProjection:
+    """No encoder: each large patch becomes one token by itself."""
+
+    patch_size: int
+    positions: int
+    hidden_size: int
+    norm_epsilon: float
+
+
+@dataclass(frozen=True)
+class Images:
+    encoder: VisionTower | PatchProjection
+    token_id: int
+    pad_token_id: int  # Looked up in place of an image token.
+    bidirectional: bool  # On sliding layers, the tokens of one image all see each other.
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str  # As onnxruntime-genai names it.
+    vocab_size: int
+    hidden_size: int
+    heads: int
+    layers: tuple[Layer, ...]
+    context_length: int
+    norm_epsilon: float
+    activation: Activation
+    tied_head: bool
+    attention_scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    value_norm: bool = False
+    norm_offset: float = 0.0  # Added to every stored norm weight.
+    # Each branch is normalised again before it joins the residual stream. The weights of those
+    # norms are large enough to take the stream beyond float16.
+    branch_norms: bool = False
+    layer_scalars: bool = False
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    per_layer_inputs: PerLayerInputs | None = None
+    experts: Experts | None = None
+    images: Images | None = None
+    omitted: str | None = None  # What the checkpoint can do and its conversion cannot.
+
+    def __post_init__(self) -> None:
+        for layer in self.layers:
+            if self.heads % layer.kv_heads:
+                raise ModelError(
+                    f"config.json gives {self.heads} attention heads, which is not a multiple of "
+                    f"its {layer.kv_heads} key/value heads."
+                )
+            if layer.head_size % 8:
+                raise ModelError(
+                    f"config.json gives a head size of {layer.head_size}; onnxruntime's attention "
+                    "needs a multiple of 8."
+                )
+        if self.experts and self.experts.routed > self.experts.count:
+            raise ModelError(
+                f"config.json routes each token to {self.experts.routed} experts, but has only "
+                f"{self.experts.count}."
+            )

@@ -1,0 +1,53 @@
+"""Gemma 3's language model. Published configurations leave most keys to these defaults."""
+
+from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.families.config import FULL, SLIDING, Config, every_nth_full
+from genloop_models.families.rope import read_rope
+
+
+def describe(root: Config) -> Architecture:
+    config = root.section("text_config") if root.has("text_config") else root
+    config.require("use_bidirectional_attention", False)
+    config.require("attn_logit_softcapping", None)
+    hidden_size = config.integer("hidden_size", 2304)
+    head_size = config.head_size(256)
+    context_length = config.integer("max_position_embeddings", 131072)
+    biased = config.flag("attention_bias")
+
+    def layer(kind: str) -> Layer:
+        rope = config.section("rope_parameters").section(kind)
+        if kind == SLIDING:
+            theta = config.number("rope_local_base_freq", 1e4)
+        else:
+            theta = config.number("rope_theta", 1e6)
+            rope = config.section("rope_scaling") if config.has("rope_scaling") else rope
+        return Layer(
+            kv_heads=config.integer("num_key_value_heads", 4),
+            head_size=head_size,
+            mlp_size=config.integer("intermediate_size", 9216),
+            rope=read_rope(rope, theta, head_size, context_length),
+            window=config.integer("sliding_window", 4096) if kind == SLIDING else None,
+        )
+
+    config.section("rope_parameters").allow_only((SLIDING, FULL))
+    pattern = every_nth_full(config.integer("sliding_window_pattern", 6), config.layer_count(26))
+    return Architecture(
+        model_type="gemma3_text",
+        vocab_size=config.integer("vocab_size", 262208),
+        hidden_size=hidden_size,
+        heads=config.integer("num_attention_heads", 8),
+        layers=tuple(map(layer, config.layer_types(pattern))),
+        context_length=context_length,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        tied_head=root.flag("tie_word_embeddings", True),
+        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        qkv_bias=biased,
+        output_bias=biased,
+        qk_norm=True,
+        norm_offset=1.0,
+        branch_norms=True,
+        embedding_scale=hidden_size**0.5,
+        logit_cap=config.optional_number("final_logit_softcapping"),
+        omitted="Gemma 3's vision encoder" if root.has("vision_config") else None,
+    )

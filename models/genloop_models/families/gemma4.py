@@ -1,0 +1,169 @@
+"""Gemma 4: E2B and E4B, the dense 12B ("unified") and 31B, and 26B-A4B with its experts."""
+
+from dataclasses import replace
+
+from genloop_models.families.architecture import (
+    Architecture,
+    Experts,
+    Images,
+    Layer,
+    PatchProjection,
+    PerLayerInputs,
+    Rope,
+    VisionTower,
+)
+from genloop_models.families.config import FULL, SLIDING, Config, every_nth_full
+from genloop_models.families.rope import base_frequencies, read_rope
+
+_DEFAULT_ROPES = {
+    SLIDING: {},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+}
+_MAX_EXPERTS = 4096
+
+
+def describe(root: Config) -> Architecture:
+    config = root.section("text_config") if root.has("text_config") else root
+    unified = "unified" in root.values["model_type"]
+    hidden_size = config.integer("hidden_size")
+    context_length = config.integer("max_position_embeddings", 262144 if unified else 131072)
+    biased = config.flag("attention_bias")
+    images = _images(root, config, unified)
+    return Architecture(
+        model_type="gemma4" if images else "gemma4_text",
+        vocab_size=config.integer("vocab_size", 262144),
+        hidden_size=hidden_size,
+        heads=config.integer("num_attention_heads", 8),
+        layers=_layers(config, context_length, window=1024 if unified else 512),
+        context_length=context_length,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        tied_head=root.flag("tie_word_embeddings", True),
+        attention_scale=1.0,
+        qkv_bias=biased,
+        output_bias=biased,
+        qk_norm=True,
+        value_norm=True,
+        branch_norms=True,
+        layer_scalars=True,
+        embedding_scale=hidden_size**0.5,
+        logit_cap=config.optional_number("final_logit_softcapping"),
+        per_layer_inputs=None if unified else _per_layer_inputs(config),
+        experts=_experts(config),
+        images=images,
+    )
+
+
+def _layers(config: Config, context_length: int, window: int) -> tuple[Layer, ...]:
+    types = config.layer_types(every_nth_full(6, config.layer_count()))
+    types[-1] = FULL  # Whatever the list says, in transformers too.
+    owners = len(types) - config.integer("num_kv_shared_layers", 0, low=0, high=len(types) - 1)
+    donors = {kind: index for index, kind in enumerate(types[:owners])}
+    if set(donors) != set(types):
+        raise config.error("num_kv_shared_layers", "a layer of each type to keep its own cache")
+    config.require("rope_scaling", None)
+    ropes = config.section("rope_parameters") if config.has("rope_parameters") else None
+    ropes = ropes or Config(_DEFAULT_ROPES)
+    ropes.allow_only(_DEFAULT_ROPES)
+
+    layers: list[Layer] = []
+    for index, kind in enumerate(types):
+        sliding = kind == SLIDING
+        kv_heads, head_size = _cache_shape(config, index, sliding)
+        layer = Layer(
+            kv_heads=kv_heads,
+            head_size=head_size,
+            mlp_size=config.integer("intermediate_size"),
+            rope=read_rope(ropes.section(kind), 1e4 if sliding else 1e6, head_size, context_length),
+            window=config.integer("sliding_window", window) if sliding else None,
+            values_from_keys=not sliding and config.flag("attention_k_eq_v"),
+        )
+        if index >= owners:
+            widening = 2 if config.flag("use_double_wide_mlp") else 1
+            donor = donors[kind]
+            layer = replace(layers[donor], donor=donor, mlp_size=layer.mlp_size * widening)
+        layers.append(layer)
+    return tuple(layers)
+
+
+def _cache_shape(config: Config, index: int, sliding: bool) -> tuple[int, int]:
+    """A layer's key/value heads and head size."""
+    kv_heads, head_size = config.integer("num_key_value_heads", 4), config.head_size(256)
+    # Newer versions of transformers write this in place of the `global` keys.
+    if config.has("per_layer_config"):
+        overrides = config.section("per_layer_config")
+        key = next((key for key in overrides.values if key == str(index).zfill(len(key))), "")
+        layer = overrides.section(key)
+        layer.allow_only(("num_key_value_heads", "head_dim"))
+        return layer.integer("num_key_value_heads", kv_heads), layer.head_size(head_size)
+    if sliding:
+        return kv_heads, head_size
+    if config.flag("attention_k_eq_v"):
+        kv_heads = config.integer("num_global_key_value_heads", kv_heads)
+    return kv_heads, config.head_size(512, "global_head_dim")
+
+
+def _per_layer_inputs(config: Config) -> PerLayerInputs | None:
+    size = config.integer("hidden_size_per_layer_input", 256, low=0)
+    if not size:
+        return None
+    return PerLayerInputs(config.integer("vocab_size_per_layer_input", 262144), size)
+
+
+def _experts(config: Config) -> Experts | None:
+    if not config.flag("enable_moe_block"):
+        return None
+    return Experts(
+        count=config.integer("num_experts", high=_MAX_EXPERTS),
+        routed=config.integer("top_k_experts"),
+        size=config.integer("moe_intermediate_size"),
+    )
+
+
+def _images(root: Config, text: Config, unified: bool) -> Images | None:
+    bidirectional = text.values.get("use_bidirectional_attention", "vision" if unified else None)
+    if bidirectional not in (None, "vision"):
+        raise text.error("use_bidirectional_attention", '"vision" or null')
+    if not root.has("vision_config"):
+        return None
+    config = root.section("vision_config")
+    return Images(
+        encoder=_patch_projection(config) if unified else _vision_tower(config),
+        token_id=root.integer("image_token_id", 258880, low=0),
+        pad_token_id=text.integer("pad_token_id", 0, low=0),
+        bidirectional=bidirectional is not None,
+    )
+
+
+def _patch_projection(config: Config) -> PatchProjection:
+    return PatchProjection(
+        patch_size=config.integer("patch_size", 16) * config.integer("pooling_kernel_size", 3),
+        positions=config.integer("mm_posemb_size", 1120),
+        hidden_size=config.integer("mm_embed_dim", 3840),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+    )
+
+
+def _vision_tower(config: Config) -> VisionTower:
+    head_size = config.head_size(64)
+    if head_size % 4:
+        raise config.error("head_dim", "a multiple of 4")
+    rope = config.section("rope_parameters")
+    rope.allow_only(("rope_type", "rope_theta"))
+    rope.choice("rope_type", ("default", "axial"), "axial")  # Two names for the same thing.
+    return VisionTower(
+        patch_size=config.integer("patch_size", 16),
+        pooling=config.integer("pooling_kernel_size", 3),
+        positions=config.integer("position_embedding_size", 10240),
+        hidden_size=config.integer("hidden_size", 768),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        layers=config.layer_count(16),
+        heads=config.integer("num_attention_heads", 12),
+        kv_heads=config.integer("num_key_value_heads", 12),
+        head_size=head_size,
+        mlp_size=config.integer("intermediate_size", 3072),
+        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        rope=Rope(tuple(base_frequencies(rope.number("rope_theta", 100), head_size // 2))),
+        clipped=config.flag("use_clipped_linears"),
+        standardized=config.flag("standardize"),
+    )

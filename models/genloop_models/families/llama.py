@@ -1,0 +1,88 @@
+"""Llama, and the families that differ from it only in windows, biases and norms."""
+
+from dataclasses import replace
+
+from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.families.config import FULL, SLIDING, Config
+from genloop_models.families.rope import read_rope
+
+
+def describe_llama(config: Config) -> Architecture:
+    biased = config.flag("attention_bias")
+    return replace(
+        _base(config, "llama", context_length=2048),
+        qkv_bias=biased,
+        output_bias=biased,
+        mlp_bias=config.flag("mlp_bias"),
+    )
+
+
+def describe_mistral(config: Config) -> Architecture:
+    model = _base(config, "mistral", context_length=131072, kv_heads=8)
+    return _with_windows(model, config, first_sliding=0)
+
+
+def describe_qwen2(config: Config) -> Architecture:
+    return replace(_qwen(config, "qwen2"), qkv_bias=True)
+
+
+def describe_qwen3(config: Config) -> Architecture:
+    biased = config.flag("attention_bias")
+    model = _qwen(config, "qwen3", head_size=128)
+    return replace(model, qk_norm=True, qkv_bias=biased, output_bias=biased)
+
+
+def _qwen(config: Config, model_type: str, head_size: int | None = None) -> Architecture:
+    config.require("dual_chunk_attention_config", None)
+    model = _base(config, model_type, context_length=32768, head_size=head_size)
+    if not config.flag("use_sliding_window"):
+        return model
+    return _with_windows(model, config, config.integer("max_window_layers", 28, low=0))
+
+
+def _with_windows(model: Architecture, config: Config, first_sliding: int) -> Architecture:
+    # Here a null differs from an absent key: it turns the window off.
+    if "sliding_window" in config.values and not config.has("sliding_window"):
+        return model
+    window = config.integer("sliding_window", 4096)
+    types = config.layer_types(
+        [SLIDING if index >= first_sliding else FULL for index in range(len(model.layers))]
+    )
+    layers = (
+        replace(layer, window=window if kind == SLIDING else None)
+        for layer, kind in zip(model.layers, types, strict=True)
+    )
+    return replace(model, layers=tuple(layers))
+
+
+def _base(
+    config: Config,
+    model_type: str,
+    context_length: int,
+    kv_heads: int | None = None,
+    head_size: int | None = None,
+) -> Architecture:
+    """The arguments are the family's defaults."""
+    config.require("partial_rotary_factor", 1)
+    hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    head_size = config.head_size(head_size or hidden_size // heads)
+    context_length = config.integer("max_position_embeddings", context_length)
+    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    layer = Layer(
+        kv_heads=config.integer("num_key_value_heads", kv_heads or heads),
+        head_size=head_size,
+        mlp_size=config.integer("intermediate_size"),
+        rope=read_rope(rope, config.number("rope_theta", 1e4), head_size, context_length),
+    )
+    return Architecture(
+        model_type=model_type,
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden_size,
+        heads=heads,
+        layers=(layer,) * config.layer_count(),
+        context_length=context_length,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        activation=config.activation("hidden_act", "silu"),
+        tied_head=config.flag("tie_word_embeddings"),
+        attention_scale=head_size**-0.5,
+    )

@@ -1,0 +1,103 @@
+"""Rotary position frequencies, and the ways in which models stretch them."""
+
+import math
+from collections.abc import Callable
+
+from genloop_models.families.architecture import Rope
+from genloop_models.families.config import Config
+
+# Given the settings, the unscaled frequencies, their base and the context length.
+_Scaling = Callable[[Config, list[float], float, int], Rope]
+_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rope(settings: Config, theta: float, head_size: int, context_length: int) -> Rope:
+    """`settings` is a `rope_parameters` or `rope_scaling` object; `theta` is its default base."""
+    kind = settings.choice(
+        "rope_type" if settings.has("rope_type") else "type", _SCALINGS, "default"
+    )
+    scaling, keys = _SCALINGS[kind]
+    settings.allow_only((*_COMMON_KEYS, *keys))
+    if kind != "proportional":
+        settings.require("partial_rotary_factor", 1)
+    theta = settings.number("rope_theta", theta)
+    if theta <= 1:
+        raise settings.error("rope_theta", "a base above 1")
+    return scaling(settings, base_frequencies(theta, head_size), theta, context_length)
+
+
+def base_frequencies(theta: float, size: int) -> list[float]:
+    return [theta ** (-channel / size) for channel in range(0, size, 2)]
+
+
+def _unscaled(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+    return Rope(tuple(frequencies))
+
+
+def _linear(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+    factor = settings.number("factor")
+    return Rope(tuple(frequency / factor for frequency in frequencies))
+
+
+def _proportional(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+    """Only the fastest pairs turn."""
+    turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
+    factor = settings.number("factor", 1)
+    return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
+
+
+def _slowed(frequency: float, factor: float, share: float) -> float:
+    """From the frequency itself at a share of 0 to frequency / factor at a share of 1."""
+    return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
+
+
+def _llama3(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+    """Pairs are slowed the more, the fewer turns they make over the original context."""
+    factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
+    few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    if many <= few:
+        raise settings.error("high_freq_factor", "more than low_freq_factor")
+    return Rope(
+        tuple(
+            _slowed(f, factor, (many - f * original / math.tau) / (many - few)) for f in frequencies
+        )
+    )
+
+
+def _yarn(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+    """Like Llama 3's, but blended by the pair's index, and with sharper attention."""
+    original = settings.number(_ORIGINAL, length)
+    factor = settings.number("factor", length / original)
+    pairs = len(frequencies)
+    first, last = (
+        pairs * math.log(original / math.tau / turns, theta)
+        for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
+    )
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    span = (last - first) or 1e-3
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    amplitude = gain(1)
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        amplitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    return Rope(
+        tuple(_slowed(f, factor, (pair - first) / span) for pair, f in enumerate(frequencies)),
+        settings.number("attention_factor", amplitude),
+    )
+
+
+_YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+_SCALINGS: dict[str, tuple[_Scaling, tuple[str, ...]]] = {
+    "default": (_unscaled, ()),
+    # It starts to scale only beyond the context length, where generation stops.
+    "dynamic": (_unscaled, ("factor", _ORIGINAL)),
+    "linear": (_linear, ("factor", _ORIGINAL)),
+    "llama3": (_llama3, ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor")),
+    "proportional": (_proportional, ("factor",)),
+    "yarn": (_yarn, ("factor", _ORIGINAL, *_YARN_KEYS)),
+}

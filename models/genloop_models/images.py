@@ -1,0 +1,220 @@
+"""Reading pictures, and cutting them into patches as Gemma 4's image processor does."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import io
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop_models import files
+from genloop_models.errors import ArgumentError, GenloopError, ModelError, format_bytes
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_FILE_BYTES = 64 << 20
+MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535  # JPEG's own limit. Resizing needs memory in proportion to the longer side.
+# Pillow reads many more, some by running other programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+_SETTING_LIMITS = {"patch_size": 256, "pooling_kernel_size": 16, "max_soft_tokens": 16_384}
+# Processor settings that `preprocess` takes for granted; a `resample` of 3 is bicubic.
+_FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False, "resample": 3}
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    patch_size: int = 16  # In pixels.
+    pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
+    max_soft_tokens: int = 280
+
+    @classmethod
+    def read(cls, folder: Path) -> ImageSettings:
+        """From a package's or a checkpoint's processor settings, with defaults for the rest."""
+        name, values = _processor_settings(folder)
+        for key, fixed in _FIXED_SETTINGS.items():
+            if values.get(key) not in (None, fixed):
+                raise ModelError(
+                    f"{folder / name} sets {key} to {values[key]}; only {fixed} is implemented."
+                )
+        sizes = {key: values[key] for key in _SETTING_LIMITS if values.get(key) is not None}
+        for key, size in sizes.items():
+            if type(size) is not int or not 1 <= size <= _SETTING_LIMITS[key]:
+                raise ModelError(
+                    f"In {folder / name}, {key} is {size!r}; it must be a whole number from 1 to "
+                    f"{_SETTING_LIMITS[key]}."
+                )
+        settings = cls(**sizes)
+        if settings.max_soft_tokens * settings.token_side**2 > MAX_PIXELS:
+            raise ModelError(f"{folder / name} asks for pictures of over {MAX_PIXELS:,} pixels.")
+        # The 12B model pools nothing: it reads each square of patches as one large patch.
+        if "Unified" in str(values.get("image_processor_type")):
+            return cls(settings.token_side, 1, settings.max_soft_tokens)
+        return settings
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.pooling_kernel_size
+
+
+def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
+    name = "image_processor.json"
+    match files.read_json(folder, name):
+        case {"processor": {"transforms": list(transforms)}}:
+            for transform in transforms:
+                match transform:
+                    case {"operation": {"type": "Gemma4ImageTransform", "attrs": dict(values)}}:
+                        return name, values
+    name = "processor_config.json"
+    match files.read_json(folder, name):
+        case {"image_processor": dict(values)}:
+            return name, values
+    name = "preprocessor_config.json"
+    return name, files.read_json(folder, name)
+
+
+def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
+    """An upright RGB picture, from a path, a file's bytes, a `data:` URL or a PIL image."""
+    try:
+        import PIL.Image
+    except ImportError:
+        raise GenloopError(
+            'Reading images needs Pillow. Install it with `pip install "genloop[images]"`.'
+        ) from None
+
+    origin, content = (
+        ("The image", source) if isinstance(source, PIL.Image.Image) else _read(source)
+    )
+    try:
+        if isinstance(content, bytes):
+            image: Image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
+        else:
+            image = content
+        # Opening has read only the header, so an enormous picture has cost nothing yet.
+        if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+            raise _bad_size(origin, f"is {image.width:,} by {image.height:,} pixels")
+        return _upright_rgb(image)
+    except GenloopError:
+        raise
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise _bad_size(origin, "has too many pixels") from None
+    except PIL.UnidentifiedImageError:
+        raise ArgumentError(
+            f"{origin} is damaged, or in none of these formats: {', '.join(FORMATS)}."
+        ) from None
+    except Exception as cause:  # Pillow's decoders raise many types for a damaged file.
+        raise ArgumentError(f"{origin} is damaged: {cause}") from None
+
+
+def _bad_size(origin: str, finding: str) -> ArgumentError:
+    return ArgumentError(
+        f"{origin} {finding}. An image must have from 1 to {MAX_PIXELS:,} pixels, and no side "
+        f"over {MAX_SIDE:,}: resize it."
+    )
+
+
+def _read(source: object) -> tuple[str, bytes]:
+    """What to call the source in a message, and its bytes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        origin, content = "The image", bytes(source)
+    elif isinstance(source, str) and source[:5].lower() == "data:":
+        origin, content = "The image in the data: URL", _decode_data_url(source)
+    elif isinstance(source, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source):
+        raise ArgumentError(
+            "genloop does not fetch images from URLs. Pass a file, or its content as a data: URL."
+        )
+    elif isinstance(source, str | os.PathLike):
+        origin, content = f"The image {str(source)[:200]}", _read_file(Path(source))
+    else:
+        raise ArgumentError(
+            "An image must be a path, bytes, a data: URL or a PIL image, not "
+            f"{type(source).__name__}."
+        )
+    if len(content) > MAX_FILE_BYTES:
+        raise ArgumentError(f"{origin} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
+    return origin, content
+
+
+def _read_file(path: Path) -> bytes:
+    shown = str(path)[:200]
+    try:
+        if not path.is_file():  # Reading a pipe or a device might never end.
+            raise ArgumentError(f"The image {shown} does not exist, or is not a file.")
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
+    except OSError as cause:
+        raise ArgumentError(f"The image {shown} cannot be read: {cause.strerror}.") from None
+
+
+def _decode_data_url(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    if header.lower().endswith(";base64"):
+        try:
+            return base64.b64decode(payload)
+        except (binascii.Error, ValueError):
+            pass
+    raise ArgumentError("An image's data: URL must read data:image/TYPE;base64,VALID-BASE64.")
+
+
+def _upright_rgb(image: Image) -> Image:
+    import PIL.Image
+    import PIL.ImageOps
+
+    upright = PIL.ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I;16"):  # Pillow would clip these greys to white.
+        upright = PIL.Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if upright.has_transparency_data:
+        page = PIL.Image.new("RGBA", upright.size, "white")
+        upright = PIL.Image.alpha_composite(page, upright.convert("RGBA"))
+    result = upright.convert("RGB")
+    result.info.clear()  # So that loading it again changes nothing.
+    return result
+
+
+def preprocess(
+    image: Image, settings: ImageSettings
+) -> tuple[NDArray[np.float32], NDArray[np.int64], int]:
+    """A vision encoder's `pixel_values` and `pixel_position_ids`, and the rows it will return.
+
+    Both arrays are a batch of one, padded to the patches of `max_soft_tokens` tokens.
+    """
+    image = load_image(image)
+    from PIL.Image import Resampling
+
+    across, down = _token_grid(*image.size, settings)
+    side, pooling = settings.patch_size, settings.pooling_kernel_size
+    columns, rows = across * pooling, down * pooling
+    pixels = np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))
+    patches = (
+        pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(rows * columns, -1)
+    )
+
+    capacity = settings.max_soft_tokens * pooling**2
+    values = np.zeros((1, capacity, patches.shape[1]), np.float32)
+    values[0, : len(patches)] = patches / np.float32(255)
+    positions = np.full((1, capacity, 2), -1, np.int64)
+    y, x = np.divmod(np.arange(len(patches)), columns)
+    positions[0, : len(patches)] = np.stack([x, y], axis=1)
+    return values, positions, across * down
+
+
+def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, int]:
+    """The most tokens across and down that keep the picture's shape and fit the budget."""
+    budget, side = settings.max_soft_tokens, settings.token_side
+    # In floats and in this order, to round exactly as transformers does.
+    zoom = math.sqrt(budget * side**2 / (width * height))
+    across, down = int(zoom * width / side), int(zoom * height / side)
+    if across and down:
+        return across, down
+    length = min(max(width, height) // min(width, height), budget)
+    return (length, 1) if width > height else (1, length)

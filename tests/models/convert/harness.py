@@ -1,0 +1,108 @@
+"""Running converted packages in onnxruntime alone, so that the runtime cannot mask a fault."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import safetensors.numpy
+
+from genloop_models.capabilities import Capabilities
+
+DATA = Path(__file__).parents[2] / "data"
+CHECKPOINTS = {
+    path.parent.name: path.parent
+    for folder in ("checkpoints", "families")
+    for path in sorted((DATA / folder).glob("*/config.json"))
+}
+CPU = Capabilities("cpu")
+GPU = Capabilities("gpu", activations="float16")
+TOLERANCE = 1e-3
+
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
+
+
+def session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def run(graph, feeds):
+    """Outputs by name, given whichever of `feeds` the graph takes."""
+    typed = {i.name: np.asarray(feeds[i.name], _DTYPES[i.type]) for i in graph.get_inputs()}
+    names = [output.name for output in graph.get_outputs()]
+    return dict(zip(names, graph.run(None, typed), strict=True))
+
+
+class PlainLoop:
+    def __init__(self, package):
+        self.model = json.loads((package / "genai_config.json").read_text())["model"]
+        self.graphs = {
+            part: session(package / self.model[part]["filename"])
+            for part in ("decoder", "embedding", "vision")
+            if part in self.model
+        }
+
+    def encode(self, pixel_values, pixel_position_ids):
+        feeds = {"pixel_values": pixel_values, "pixel_position_ids": pixel_position_ids}
+        return run(self.graphs["vision"], feeds)["image_features"]
+
+    def logits(self, *steps, features=None):
+        """At every position, as [batch, tokens, vocabulary]. Each step is [batch, tokens] ids."""
+        batch, length, results = len(steps[0]), 0, []
+        no_features = np.zeros((0, self.model["decoder"]["hidden_size"]))
+        feeds = {"image_features": no_features if features is None else features}
+        for past in self.graphs["decoder"].get_inputs():
+            if past.name.startswith("past_key_values"):
+                feeds[past.name] = np.zeros((batch, past.shape[1], 0, past.shape[3]))
+        for ids in steps:
+            start, length = length, length + len(ids[0])
+            feeds["input_ids"] = ids
+            feeds["position_ids"] = [range(start, length)] * batch
+            feeds["attention_mask"] = np.ones((batch, length))
+            if "embedding" in self.graphs:
+                feeds |= run(self.graphs["embedding"], feeds)
+            outputs = run(self.graphs["decoder"], feeds)
+            results.append(outputs.pop("logits").astype(np.float32))
+            feeds |= {k.replace("present", "past_key_values"): v for k, v in outputs.items()}
+            feeds["image_features"] = no_features
+        return np.concatenate(results, axis=1)
+
+    def replay(self, case, features=None):
+        """The logits that choose each of a case's tokens, which are fed back one at a time."""
+        steps = [[case["prompt_ids"]], *([[token]] for token in case["generated_ids"][:-1])]
+        return self.logits(*steps, features=features)[0, len(case["prompt_ids"]) - 1 :]
+
+
+def expected(folder):
+    """A folder's cases by name, and its arrays."""
+    cases = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["cases"]
+    with np.load(folder / "expected.npz") as arrays:
+        return {case["name"]: case for case in cases}, dict(arrays)
+
+
+def sample_logits(package):
+    """For one fixed text, in one step."""
+    ids = np.random.default_rng(0).integers(110, 500, (1, 40))
+    return PlainLoop(package).logits(ids)[0]
+
+
+def relative_error(actual, reference):
+    return float(np.linalg.norm(actual - reference) / np.linalg.norm(reference))
+
+
+def copy_of(name, parent):
+    return Path(shutil.copytree(CHECKPOINTS[name], parent / name, copy_function=shutil.copyfile))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(checkpoint, edit):
+    """`edit` maps all the tensors by name to new ones. NumPy cannot read a bfloat16 checkpoint."""
+    path = checkpoint / "model.safetensors"
+    tensors = safetensors.numpy.load(path.read_bytes())
+    path.write_bytes(safetensors.numpy.save(edit(tensors)))
