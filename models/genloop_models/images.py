@@ -8,7 +8,7 @@ import io
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ class ImageSettings:
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
     max_soft_tokens: int = 280
+    positions: int | None = None  # The patches along a side for which the encoder has embeddings.
 
     @classmethod
     def read(cls, folder: Path) -> ImageSettings:
@@ -54,12 +55,12 @@ class ImageSettings:
                     f"In {folder / name}, {key} is {size!r}; it must be a whole number from 1 to "
                     f"{_SETTING_LIMITS[key]}."
                 )
-        settings = cls(**sizes)
+        settings = cls(**sizes, positions=_encoder_positions(folder))
         if settings.max_soft_tokens * settings.token_side**2 > MAX_PIXELS:
             raise ModelError(f"{folder / name} asks for pictures of over {MAX_PIXELS:,} pixels.")
         # The 12B model pools nothing: it reads each square of patches as one large patch.
         if "Unified" in str(values.get("image_processor_type")):
-            return cls(settings.token_side, 1, settings.max_soft_tokens)
+            return replace(settings, patch_size=settings.token_side, pooling_kernel_size=1)
         return settings
 
     @property
@@ -81,6 +82,13 @@ def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
             return name, values
     name = "preprocessor_config.json"
     return name, files.read_json(folder, name)
+
+
+def _encoder_positions(folder: Path) -> int | None:
+    match files.read_json(folder, "config.json").get("vision_config"):
+        case {"position_embedding_size": int(count)} | {"mm_posemb_size": int(count)}:
+            return count
+    return None
 
 
 def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
@@ -214,7 +222,12 @@ def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, 
     # In floats and in this order, to round exactly as transformers does.
     zoom = math.sqrt(budget * side**2 / (width * height))
     across, down = int(zoom * width / side), int(zoom * height / side)
-    if across and down:
-        return across, down
-    length = min(max(width, height) // min(width, height), budget)
-    return (length, 1) if width > height else (1, length)
+    if not (across and down):
+        length = min(max(width, height) // min(width, height), budget)
+        across, down = (length, 1) if width > height else (1, length)
+    # Published encoders have positions to spare. transformers fails on one that does not.
+    room = settings.positions // settings.pooling_kernel_size if settings.positions else budget
+    longest = max(across, down)
+    if longest > room:
+        return max(across * room // longest, 1), max(down * room // longest, 1)
+    return across, down

@@ -67,7 +67,7 @@ class Attention:
         for place, norm in enumerate(("q_norm", "k_norm")[: len(parts)]):
             part, heads = parts[place], sizes[place] // head
             if model.qk_norm:
-                weight = graph.norm_weight(f"{name}.{norm}", head, graph.dtype, repeats=heads)
+                weight = graph.head_gains(f"{name}.{norm}", head, heads)
                 part = graph.op("Mul", part, weight)
             parts[place] = graph.op("RotaryEmbedding", part, *self._rope(layer), num_heads=heads)
         return parts

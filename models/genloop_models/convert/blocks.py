@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import DTypeLike
 
+from genloop_models.convert.balance import NormWeight
 from genloop_models.convert.graph import Graph, Value, dtype_of
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import Matrix, WeightFile, stacked
@@ -28,6 +29,7 @@ class Blocks(Graph):
         self.dtype = np.dtype(recipe.dtype)
         self._epsilon = epsilon
         self._norm_offset = norm_offset
+        self._gains: dict[Value, NormWeight] = {}  # The weight behind each norm's result.
 
     def floats(self, matrix: Matrix, dtype: DTypeLike, *shape: int) -> Value:
         return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
@@ -50,6 +52,8 @@ class Blocks(Graph):
         return self.weight(matrix.name, region, [matrix.columns, matrix.rows])
 
     def matmul(self, x: Value, matrix: Matrix) -> Value:
+        if x in self._gains:
+            self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
         bits, block = self.recipe.bits, self._block_size(matrix)
         if not (bits and block):
@@ -71,10 +75,16 @@ class Blocks(Graph):
     def linear(
         self, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False
     ) -> Value:
-        """Projections of one input, by name and size, done as one and left side by side."""
+        """Projections of one input, by name and size, done as one and left side by side.
+
+        If the input is a norm's result, nothing else may read it: see `NormWeight`.
+        """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
-        y = self.matmul(x, stacked(f"{name}.weight", parts))
+        matrix = stacked(f"{name}.weight", parts)
+        if self.recipe.bits == 4 and x in self._gains and self._block_size(matrix):
+            matrix = self._gains[x].balance(matrix)
+        y = self.matmul(x, matrix)
         if not bias:
             return y
         biases = [self.weights.source(f"{n}.bias", size) for n, size in outputs.items()]
@@ -105,21 +115,27 @@ class Blocks(Graph):
         rows = self.floats(table, self.dtype, table.rows, table.columns)
         return self.op("Gather", rows, ids, axis=0)
 
-    def norm_weight(self, name: str, size: int, dtype: DTypeLike, repeats: int = 1) -> Value:
+    def _gain(self, name: str, size: int, repeats: int = 1) -> Matrix:
         source, offset = self.weights.source(f"{name}.weight", size), np.float32(self._norm_offset)
-        weight = Matrix(
+        return Matrix(
             source.name,
             1,
             size * repeats,
             lambda *rows: np.tile(source.read(*rows) + offset, repeats),
         )
-        return self.floats(weight, dtype, size * repeats)
+
+    def head_gains(self, name: str, head_size: int, heads: int) -> Value:
+        """The weight of a norm over one head, repeated for every head."""
+        return self.floats(self._gain(name, head_size, heads), self.dtype, head_size * heads)
 
     def norm(self, x: Value, name: str | None, size: int) -> Value:
         """RMS normalisation, with the named weight or with none."""
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
-        return self.weighted_norm(x, self.norm_weight(name, size, dtype_of(x)))
+        gain = NormWeight(self._gain(name, size))
+        normed = self.weighted_norm(x, self.floats(gain.matrix, dtype_of(x), size))
+        self._gains[normed] = gain
+        return normed
 
     def weighted_norm(self, x: Value, weight: Value) -> Value:
         # The same as RMSNormalization, under the name that more providers know.
@@ -129,11 +145,13 @@ class Blocks(Graph):
 
     def add_and_norm(self, x: Value, y: Value, name: str, size: int) -> tuple[Value, Value]:
         """The sum, and its norm."""
-        weight = self.norm_weight(name, size, dtype_of(x))
+        gain = NormWeight(self._gain(name, size))
+        weight = self.floats(gain.matrix, dtype_of(x), size)
         normed, mean, deviation, total = self.ops(
             4, "com.microsoft.SkipSimplifiedLayerNormalization", x, y, weight, epsilon=self._epsilon
         )
         mean.name = deviation.name = ""
+        self._gains[normed] = gain
         return total, normed
 
     def activate(self, x: Value, activation: Activation) -> Value:

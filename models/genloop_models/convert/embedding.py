@@ -16,7 +16,12 @@ def token_table(graph: Blocks, model: Architecture) -> Matrix:
 
 def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
-    return graph.scaled(rows, model.embedding_scale)
+    if model.embedding_scale == 1:
+        return rows
+    # A vector, because onnxruntime folds a scalar into the per-layer projection that follows, and
+    # in float16 on the CPU its optimiser then crashes the process.
+    scale = np.full(model.hidden_size, model.embedding_scale)
+    return graph.op("Mul", rows, graph.constant(scale, graph.dtype))
 
 
 def per_layer_width(model: Architecture) -> int:
@@ -31,9 +36,8 @@ def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: 
         "embed_tokens_per_layer.weight", model.per_layer_inputs.vocab_size, width
     )
     looked_up = graph.scaled(graph.lookup(ids, table), size**0.5)
-    # Scaled first, since the product of the unscaled embeddings could overflow float16.
-    x = graph.scaled(embeddings, model.hidden_size**-0.5)
-    x = graph.linear(x, model.hidden_size, {"per_layer_model_projection": width})
+    x = graph.linear(embeddings, model.hidden_size, {"per_layer_model_projection": width})
+    x = graph.scaled(x, model.hidden_size**-0.5)
     x = graph.op("Reshape", x, [0, 0, len(model.layers), size])
     x = graph.op("Reshape", graph.norm(x, "per_layer_projection_norm", size), [0, 0, width])
     return graph.scaled(graph.op("Add", x, looked_up), 0.5**0.5)

@@ -9,27 +9,34 @@ from genloop_models.convert.checkpoint import Floats
 
 # Where a block's largest weight is tried on the 4-bit grid, whose last level is 8.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
-_STRIP_ELEMENTS = 1 << 17  # The search passes over them many times, so they should stay in cache.
+_GAIN_LIMIT = 4
+_STRIP_ELEMENTS = 1 << 16  # The search passes over them many times, so they should stay in cache.
 
 
 def quantize(
-    rows: Floats, bits: int, block: int, scale_dtype: DTypeLike
+    rows: Floats, bits: int, block: int, scale_dtype: DTypeLike, gains: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """Codes and scales such that a weight is close to `(code - 2**(bits - 1)) * scale`.
 
     Each `block` consecutive weights of a row share a scale. Two 4-bit codes share a byte, the
-    first in its low half.
+    first in its low half. `gains` is the weight of the norm that feeds the matrix, if one does.
     """
     blocks = rows.reshape(-1, block)
     codes: NDArray[np.uint8] = np.empty(blocks.shape, np.uint8)
     scales = np.empty(len(blocks), scale_dtype)
     middle = 1 << (bits - 1)
-    step = _STRIP_ELEMENTS // block
+    step = max(_STRIP_ELEMENTS // rows.shape[1], 1) * rows.shape[1] // block  # Whole rows.
+    importance = np.resize(
+        _importance(gains, rows.shape[1]), (min(step, len(blocks)), block)
+    ).T.copy()
     for start in range(0, len(blocks), step):
         strip = slice(start, start + step)
         # With a block in each column, NumPy reduces whole rows at a time, which is much faster.
         weights = np.ascontiguousarray(blocks[strip].T)
-        scales[strip] = _int4_scales(weights) if bits == 4 else _peaks(weights) / -127
+        if bits == 4:
+            scales[strip] = _int4_scales(weights, importance[:, : weights.shape[1]])
+        else:
+            scales[strip] = _peaks(weights) / -127
         # From the scales as stored, so that their rounding adds no error.
         levels = _levels(weights, _inverse(scales[strip].astype(np.float32)), middle)
         levels += middle
@@ -52,24 +59,43 @@ def _inverse(values: Floats) -> Floats:
     return result
 
 
-def _levels(weights: Floats, inverse_scales: Floats, middle: int) -> Floats:
+def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -> Floats:
     levels = weights * inverse_scales
     np.rint(levels, out=levels)
     return np.clip(levels, -middle, middle - 1, out=levels)
 
 
-def _int4_scales(weights: Floats) -> Floats:
-    """For each column, the scale with the least squared error among a few roundings.
+def _importance(gains: Floats | None, columns: int) -> Floats:
+    """What an error costs in each of a matrix's columns: the square of its input's likely size.
+
+    A gain is only a hint of that size, so its say is limited.
+    """
+    if gains is None or not (typical := np.median(np.abs(gains))):
+        return np.ones(columns, np.float32)
+    importance: Floats = np.clip(np.abs(gains) / typical, 1 / _GAIN_LIMIT, _GAIN_LIMIT) ** 2
+    return importance
+
+
+def _int4_scales(weights: Floats, importance: Floats) -> Floats:
+    """For each column, the scale with the least weighted squared error among a few roundings.
 
     The grid runs from -8 to 7, so the scale's sign puts the largest weight on the longer side.
     """
-    inverse_peaks = _inverse(_peaks(weights))
-    best_scales, best_fits = np.zeros_like(inverse_peaks), np.zeros_like(inverse_peaks)
+    peaks = _peaks(weights)
+    units = weights * _inverse(peaks)
+    # Large weights count for more. Plain least squares shrinks them, which in SmolLM2 costs more
+    # perplexity than the search gains.
+    costs = np.square(units)
+    costs += costs.mean(axis=0)
+    np.sqrt(costs, out=costs)
+    costs *= importance
+    best_scales, best_fits = np.zeros_like(peaks), np.zeros_like(peaks)
     for reach in _INT4_REACHES:
-        levels = _levels(weights, inverse_peaks * np.float32(-reach), 8)
-        overlap = np.einsum("ij,ij->j", levels, weights)
-        scales = overlap * _inverse(np.einsum("ij,ij->j", levels, levels))
+        levels = _levels(units, np.float32(-reach), 8)
+        weighted = levels * costs
+        overlap = np.einsum("ij,ij->j", weighted, units)
+        scales = overlap * _inverse(np.einsum("ij,ij->j", weighted, levels))
         fits = overlap * scales  # The squared length of the weights, less that of the error.
         best_scales = np.where(fits > best_fits, scales, best_scales)
         best_fits = np.maximum(fits, best_fits)
-    return best_scales
+    return best_scales * peaks

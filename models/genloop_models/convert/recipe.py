@@ -12,6 +12,7 @@ class Recipe:
     precision: Precision
     dtype: Literal["float32", "float16"]  # Of activations, and of weights that stay floats.
     experts: ExpertKernel
+    has_attention: bool  # Whether the provider runs ONNX's `Attention`.
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -27,8 +28,13 @@ class Recipe:
                 f"The {target.name} provider cannot compute in {dtype}. Choose another precision, "
                 f"such as {target.default_precision}."
             )
-        return cls(precision, dtype, target.experts)
+        return cls(precision, dtype, target.experts, _runs(target, "Attention"))
 
     @property
     def bits(self) -> int | None:
         return {"int8": 8, "int4": 4}.get(self.precision)
+
+
+def _runs(target: Capabilities, operator: str) -> bool:
+    banned = {rule.operator for rule in target.rules if rule.condition == "being used"}
+    return operator not in banned and (target.operators is None or operator in target.operators)

@@ -9,6 +9,7 @@ import numpy as np
 
 from genloop_models.convert.blocks import Blocks, Residual
 from genloop_models.convert.graph import BATCH, Value
+from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture, PatchProjection, VisionTower
 
 _PATCHES = "patches"
@@ -40,13 +41,11 @@ def _keep(graph: Blocks, rows: Value, wanted: Value, width: int) -> Value:
     return graph.op("Compress", flat, graph.op("Reshape", wanted, [-1]), axis=0)
 
 
-def _add_rows(graph: Blocks, x: Value, table: Value, *indices: Value) -> Value:
+def _add_rows(graph: Blocks, x: Value, table: Matrix, indices: Value) -> Value:
     """In float32, which is the type of the stream that this begins."""
-    total = graph.cast(x, np.float32)
-    for index in indices:
-        rows = graph.op("Gather", table, index, axis=0)
-        total = graph.op("Add", total, graph.cast(rows, np.float32))
-    return total
+    stored = graph.floats(table, graph.dtype, table.rows, table.columns)
+    rows = graph.op("Gather", stored, indices, axis=0)
+    return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
 
 
 def _project(graph: Blocks, encoder: PatchProjection, pixels: Value, x: Value, y: Value) -> Value:
@@ -61,10 +60,10 @@ def _project(graph: Blocks, encoder: PatchProjection, pixels: Value, x: Value, y
     weight = graph.weights.source(f"{name}.patch_dense.weight", width, values)
     hidden = graph.float_matmul(layer_norm(pixels, "patch_ln1", values), weight)
     hidden = graph.op("Add", hidden, graph.vector(f"{name}.patch_dense.bias", width))
-    source = graph.weights.source(f"{name}.pos_embedding", encoder.positions, 2, width)
-    table = graph.floats(source, graph.dtype, source.rows, width)
-    rows = graph.op("Mul", x, 2), graph.op("Add", graph.op("Mul", y, 2), 1)
-    hidden = _add_rows(graph, layer_norm(hidden, "patch_ln2", width), table, *rows)
+    hidden = layer_norm(hidden, "patch_ln2", width)
+    table = graph.weights.source(f"{name}.pos_embedding", encoder.positions, 2, width)
+    for axis, place in enumerate((x, y)):
+        hidden = _add_rows(graph, hidden, table, graph.op("Add", graph.op("Mul", place, 2), axis))
     return layer_norm(hidden, "pos_norm", width)
 
 
@@ -84,10 +83,10 @@ class _Tower:
         name = "vision_tower.patch_embedder"
         centred = graph.op("Sub", graph.scaled(pixels, 2), graph.constant(1, graph.dtype))
         weight = graph.weights.source(f"{name}.input_proj.weight", width, 3 * tower.patch_size**2)
-        source = graph.weights.source(f"{name}.position_embedding_table", 2, tower.positions, width)
-        table = graph.floats(source, graph.dtype, source.rows, width)
-        rows = self._x, graph.op("Add", self._y, tower.positions)
-        start = _add_rows(graph, graph.float_matmul(centred, weight), table, *rows)
+        start, count = graph.float_matmul(centred, weight), tower.positions
+        tables = graph.weights.source(f"{name}.position_embedding_table", 2, count, width)
+        for axis, place in enumerate((self._x, self._y)):
+            start = _add_rows(graph, start, tables.part(axis * count, count), place)
         stream = Residual(graph, start, width)
         for index in range(tower.layers):
             name = graph.scope = f"vision_tower.encoder.layers.{index}"
@@ -158,9 +157,30 @@ class _Tower:
             return graph.op("RotaryEmbedding", y, *self._rope, num_heads=heads)
 
         qkv = project("q", tower.heads), project("k", tower.kv_heads), project("v", tower.kv_heads)
-        counts = {"q_num_heads": tower.heads, "kv_num_heads": tower.kv_heads}
-        mixed = graph.op("Attention", *qkv, self._bias, scale=1.0, is_causal=0, **counts)
+        if graph.recipe.has_attention:
+            counts = {"q_num_heads": tower.heads, "kv_num_heads": tower.kv_heads}
+            mixed = graph.op("Attention", *qkv, self._bias, scale=1.0, is_causal=0, **counts)
+        else:
+            mixed = self._spelt_out_attention(*qkv)
         return self._linear(mixed, f"{name}.o_proj", tower.heads * head, tower.hidden_size)
+
+    def _spelt_out_attention(self, q: Value, k: Value, v: Value) -> Value:
+        graph, tower = self._graph, self._tower
+
+        def by_head(x: Value, heads: int, order: list[int]) -> Value:
+            x = graph.op("Reshape", x, [0, 0, heads, tower.head_size])
+            if heads < tower.heads:
+                shared = [index * heads // tower.heads for index in range(tower.heads)]
+                x = graph.op("Gather", x, shared, axis=2)
+            return graph.op("Transpose", x, perm=order)
+
+        rows, columns = [0, 2, 1, 3], [0, 2, 3, 1]
+        queries, keys = by_head(q, tower.heads, rows), by_head(k, tower.kv_heads, columns)
+        scores = graph.op("Add", graph.op("MatMul", queries, keys), self._bias)
+        shares = graph.op("Softmax", scores, axis=-1)
+        mixed = graph.op("MatMul", shares, by_head(v, tower.kv_heads, rows))
+        mixed = graph.op("Transpose", mixed, perm=rows)
+        return graph.op("Reshape", mixed, [0, 0, tower.heads * tower.head_size])
 
     def _pool(self, hidden: Value) -> Value:
         """The scaled mean of each square of patches, in reading order."""
@@ -173,8 +193,6 @@ class _Tower:
         squares = graph.op("Range", 0, graph.op("Div", patches, side**2), 1)
         member = graph.op("Equal", graph.op("Unsqueeze", squares, [0, 2]), square)
         sums = graph.op("MatMul", graph.cast(member, np.float32), hidden)
-        filled = graph.op("Less", graph.op("Unsqueeze", squares, [0]), self._square_count(square))
+        last = graph.op("ReduceMax", square, [2], keepdims=0)
+        filled = graph.op("GreaterOrEqual", last, squares)
         return graph.scaled(_keep(graph, sums, filled, width), width**0.5 / side**2)
-
-    def _square_count(self, square: Value) -> Value:
-        return self._graph.op("Add", self._graph.op("ReduceMax", square, [2], keepdims=0), 1)

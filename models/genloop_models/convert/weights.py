@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,11 @@ class Matrix:
     rows: int
     columns: int
     read: Callable[[Checkpoint, int, int], Floats]
+
+    def pieces(self) -> list[tuple[int, int]]:
+        """Ranges of rows that are small enough to hold in memory."""
+        step = max(PIECE_ELEMENTS // self.columns, 1)
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def part(self, start: int, rows: int) -> "Matrix":
         def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
@@ -66,13 +70,17 @@ class Region:
 @dataclass(frozen=True)
 class _Job:
     matrix: Matrix
-    encode: Callable[[Floats, int], _Writes]  # Given some rows, and the index of the first.
+    encode: Callable[
+        [Checkpoint, Floats, int], _Writes
+    ]  # Given some rows, and the index of the first.
 
 
 class WeightFile:
     def __init__(self) -> None:
         self.nbytes = 0
         self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
+        # By a matrix's name, the weight of the norm before it, which guides its quantisation.
+        self.input_gains: dict[str, Matrix] = {}
         self._jobs: list[_Job] = []
         self._stored: dict[tuple[object, ...], tuple[Region, ...]] = {}
 
@@ -94,7 +102,7 @@ class WeightFile:
         region = self._reserve(matrix.rows * matrix.columns, dtype)
         width = region.dtype.itemsize
 
-        def encode(rows: Floats, start: int) -> _Writes:
+        def encode(_: Checkpoint, rows: Floats, start: int) -> _Writes:
             if not transposed:
                 offset = region.offset + start * matrix.columns * width
                 return [(offset, rows.astype(dtype, copy=False))]
@@ -122,10 +130,13 @@ class WeightFile:
             self._reserve(matrix.rows * matrix.columns // block, dtype),
         )
 
-        def encode(rows: Floats, start: int) -> _Writes:
+        def encode(checkpoint: Checkpoint, rows: Floats, start: int) -> _Writes:
+            gains = self.input_gains.get(matrix.name)
+            hint = gains.read(checkpoint, 0, 1) if gains else None
+            arrays = quantize(rows, bits, block, dtype, hint)
             return [
                 (region.offset + start * (region.nbytes // matrix.rows), array)
-                for region, array in zip(regions, quantize(rows, bits, block, dtype), strict=True)
+                for region, array in zip(regions, arrays, strict=True)
             ]
 
         self._jobs.append(_Job(matrix, encode))
@@ -156,10 +167,8 @@ class WeightFile:
                 progress(done, total)
 
             for job in self._jobs:
-                step = max(PIECE_ELEMENTS // job.matrix.columns, 1)
-                for start in range(0, job.matrix.rows, step):
-                    stop = min(start + step, job.matrix.rows)
-                    pending.append(pool.submit(partial(_encode, job, checkpoint, start, stop)))
+                for start, stop in job.matrix.pieces():
+                    pending.append(pool.submit(_encode, job, checkpoint, start, stop))
                     if len(pending) > threads:
                         write_oldest()
             while pending:
@@ -174,7 +183,7 @@ def _encode(job: _Job, checkpoint: Checkpoint, start: int, stop: int) -> _Writes
         )
     try:
         with np.errstate(over="raise"):
-            return job.encode(rows, start)
+            return job.encode(checkpoint, rows, start)
     except FloatingPointError:
         raise ModelError(
             f"The checkpoint's {job.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "

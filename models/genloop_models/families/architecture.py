@@ -119,6 +119,12 @@ class Architecture:
                     f"config.json gives a head size of {layer.head_size}; onnxruntime's attention "
                     "needs a multiple of 8."
                 )
+        tower = self.images and self.images.encoder
+        if isinstance(tower, VisionTower) and tower.heads % tower.kv_heads:
+            raise ModelError(
+                f"config.json gives the vision encoder {tower.heads} attention heads, which is not "
+                f"a multiple of its {tower.kv_heads} key/value heads."
+            )
         if self.experts and self.experts.routed > self.experts.count:
             raise ModelError(
                 f"config.json routes each token to {self.experts.routed} experts, but has only "

@@ -104,5 +104,5 @@ def edit_json(path, **changes):
 def edit_tensors(checkpoint, edit):
     """`edit` maps all the tensors by name to new ones. NumPy cannot read a bfloat16 checkpoint."""
     path = checkpoint / "model.safetensors"
-    tensors = safetensors.numpy.load(path.read_bytes())
+    tensors = {k: v.copy() for k, v in safetensors.numpy.load(path.read_bytes()).items()}
     path.write_bytes(safetensors.numpy.save(edit(tensors)))
