@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["fp32", "fp16", "int8", "int4"]
+Condition = Literal["being used", "an inner axis", "an empty K and V", "a partial rotation"]
+ExpertKernel = Literal["grouped", "swiglu_int4", "dense"]
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,7 @@ class Rule:
 
     Operators of the `com.microsoft` domain are written `com.microsoft.Name`. The rule is broken
     by an `attribute` whose value is not in `allowed`, by using `input` or `output` (positions),
-    or, where `input_types` is given, by an `input` of one of those ONNX element types.
+    by an `input` of one of `input_types` where those are given, or by meeting `condition`.
     """
 
     operator: str
@@ -23,6 +25,7 @@ class Rule:
     input: int | None = None
     input_types: tuple[str, ...] = ()
     output: int | None = None
+    condition: Condition | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,22 @@ class Capabilities:
     # Conversion: the type of activations beside quantised weights, and the default precision.
     activations: Literal["float32", "float16"] = "float32"
     default_precision: Precision = "fp32"
+    # Conversion: how routed experts are computed. "grouped" needs splits whose sizes come from the
+    # data and may be zero; "swiglu_int4" is QMoE, for int4 only; "dense" runs every expert.
+    experts: ExpertKernel = "grouped"
     # Every operator that it runs, for a provider that takes the whole graph or nothing.
     operators: frozenset[str] | None = None
     rules: tuple[Rule, ...] = ()
+    # Attention is written as GroupQueryAttention, the fused form, within these limits. Beyond
+    # them it becomes the masked form, two MatMuls, for the types listed.
+    masked_dtypes: frozenset[str] = frozenset()
+    fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
+    fused_head_size: int | None = None
+    fused_group: int | None = None  # Query heads per KV head.
+    transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
+    packs_projections: bool = False
+    graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
+    static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
+    # Graph capture: the operators that replay correctly, and whether a fused window does.
+    captured_operators: frozenset[str] = frozenset()
+    captured_windows: bool = True

@@ -1,0 +1,80 @@
+"""Compiled packages: graphs as a provider exported them, with their cache plan stored beside.
+
+A compiled graph cannot be analysed, so the plan is part of the format. Version 1 of
+genloop_plan.json holds `version`, `provider`, `plan`, and `graphs`, each graph's file by role.
+"""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from genloop_models.config import Section
+from genloop_models.errors import ArgumentError, ModelError, ProviderError
+from genloop_models.files import has_file
+from genloop_models.layout import Graphs
+from genloop_models.package import Package
+from genloop_models.plan import Plan, from_json
+from genloop_models.prepared import Prepared, Settings, cached
+
+FILE = "genloop_plan.json"
+VERSION = 1
+
+
+def is_compiled(folder: Path) -> bool:
+    return has_file(folder, FILE)
+
+
+def write(folder: Path, plan: Plan, provider: str, graphs: dict[str, str]) -> None:
+    stored = {"version": VERSION, "provider": provider, "graphs": graphs, "plan": asdict(plan)}
+    (folder / FILE).write_text(json.dumps(stored, indent=1), "utf-8")
+
+
+def graphs_of(folder: Path) -> Graphs:
+    section = _stored(folder).section("graphs")
+    if not (decoder := section.get("decoder", str)):
+        raise section.error("decoder", "a file name")
+    return Graphs(
+        decoder, *(section.get(role, str) for role in ("prefill", "embedding", "vision", "images"))
+    )
+
+
+def stored_plan(folder: Path) -> Plan:
+    try:
+        return from_json(Plan, _stored(folder).values.get("plan"))
+    except ValueError as cause:
+        raise ModelError(f"{folder / FILE} is damaged: {cause}. Compile the model again.") from None
+
+
+def read(package: Package, settings: Settings) -> Prepared:
+    folder, plan = package.folder, stored_plan(package.folder)
+    if (provider := _stored(folder).get("provider", str)) != settings.target.name:
+        raise ProviderError(
+            f"{folder} was compiled for {provider}, not {settings.target.name}. Name that "
+            "provider, or load the original package."
+        )
+    if settings.cache_mode not in ("auto", *(group.update for group in plan.groups)):
+        raise ArgumentError(f"{folder} was not compiled for cache_mode={settings.cache_mode!r}.")
+
+    def build(scratch: Path | None) -> Prepared:
+        from genloop_models.graph.file import load_graph
+
+        names = {role: name for role, name in vars(package.graphs).items() if name}
+        files = {role: load_graph(folder, name) for role, name in names.items()}
+        data_files = tuple(data for file in files.values() for data in file.data_files)
+        return Prepared(plan, {role: file.serialise() for role, file in files.items()}, data_files)
+
+    if not plan.programs.keys() <= {role for role, name in vars(package.graphs).items() if name}:
+        raise ModelError(
+            f"{folder / FILE} does not name all of its graphs. Compile the model again."
+        )
+    return replace(cached(package, settings, build), plan=plan)
+
+
+def _stored(folder: Path) -> Section:
+    stored = Section.read(folder, FILE)
+    if (version := stored.count("version") or 0) > VERSION:
+        raise ModelError(
+            f"{folder / FILE} has format version {version}, from a newer genloop; this one reads "
+            f"up to version {VERSION}. Upgrade genloop."
+        )
+    return stored

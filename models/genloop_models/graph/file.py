@@ -1,0 +1,156 @@
+"""Loading a package's graph for editing, and serialising it with its weights left in place."""
+
+import math
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from genloop_models.errors import ModelError
+from genloop_models.files import package_file
+from genloop_models.graph.wire import read_without_weights
+from genloop_models.weights import DataFile, GraphBytes
+
+# Shapes and windows this small may be stored with the weights; proofs need their values.
+_CONSTANT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    name: str
+    model: ir.Model
+    data_files: tuple[DataFile, ...]
+    real_paths: dict[str, Path]  # By location. Empty where the weights were not asked for.
+
+    def serialise(self) -> GraphBytes:
+        # onnxruntime takes one folder for a graph's data, and refuses links that lead out of it.
+        proto = ir.to_proto(self.model)
+        external = list(_external_tensors(proto))
+        binaries = list(_context_binaries(proto))
+        parents = [path.parent for path in self.real_paths.values()]
+        root = Path(os.path.commonpath(parents)) if parents else Path()
+
+        def relative(location: str) -> str:
+            path = self.real_paths.get(location)
+            return path.relative_to(root).as_posix() if path else location
+
+        for tensor in external:
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = relative(entry.value)
+        for attribute in binaries:
+            attribute.s = relative(attribute.s.decode()).encode()
+        weight_bytes = sum(_size(tensor) for tensor in external)
+        compiled = any(node.op_type == "EPContext" for node in _nodes(proto))
+        content = proto.SerializeToString()
+        return GraphBytes(self.name, content, str(root), weight_bytes, compiled)
+
+
+def data_files(folder: Path, name: str) -> list[DataFile]:
+    return list(_read(folder, name)[1].values())
+
+
+def load_graph(folder: Path, name: str, weights: bool = True) -> GraphFile:
+    proto, files = _read(folder, name)
+    try:
+        present = {at: f for at, f in files.items() if weights or (folder / f.name).exists()}
+        paths = {location: file.check(folder) for location, file in present.items()}
+        for tensor in list(_external_tensors(proto)):
+            _inline_if_tiny(tensor, paths)
+        model = ir.from_proto(proto)
+    except (ValueError, TypeError, KeyError, ir.serde.SerdeError) as cause:
+        raise _damaged(folder / name, cause) from None
+    return GraphFile(name, model, tuple(files.values()), paths if weights else {})
+
+
+def _read(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, DataFile]]:
+    """The graph, and the files that it refers to, by location."""
+    try:
+        proto = read_without_weights(package_file(folder, name), posixpath.basename(name))
+        sizes = _needed_sizes(proto)
+    except (ValueError, TypeError, KeyError, DecodeError) as cause:
+        raise _damaged(folder / name, cause) from None
+    if not proto.graph.output or not proto.opset_import:
+        raise _damaged(folder / name, "it has no outputs or no operator set")
+    parent = posixpath.dirname(name)
+    return proto, {at: DataFile(posixpath.join(parent, at), size) for at, size in sizes.items()}
+
+
+def _damaged(path: Path, cause: object) -> ModelError:
+    return ModelError(
+        f"{path} is truncated or is not an ONNX graph: {cause}. Download or export it again."
+    )
+
+
+def _needed_sizes(proto: onnx.ModelProto) -> dict[str, int]:
+    sizes = {attribute.s.decode(): 0 for attribute in _context_binaries(proto)}
+    for tensor in _external_tensors(proto):
+        location, offset = _position(tensor)
+        sizes[location] = max(sizes.get(location, 0), offset + _size(tensor))
+    return sizes
+
+
+def _position(tensor: onnx.TensorProto) -> tuple[str, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    if len(entries) < len(tensor.external_data):
+        raise ValueError(f"the tensor {tensor.name!r} has two locations")
+    return entries["location"], int(entries.get("offset") or 0)
+
+
+def _size(tensor: onnx.TensorProto) -> int:
+    return -(-math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth // 8)
+
+
+def _inline_if_tiny(tensor: onnx.TensorProto, paths: dict[str, Path]) -> None:
+    location, offset = _position(tensor)
+    if _size(tensor) <= _CONSTANT_BYTES and location in paths:
+        with paths[location].open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(_size(tensor))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def _nested_graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        for graph in (*([attribute.g] if attribute.HasField("g") else []), *attribute.graphs):
+            yield graph
+            yield from _nested_graphs(graph.node)
+
+
+def _graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    outer = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    return [proto.graph, *_nested_graphs(outer)]
+
+
+def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for owner in (*_graphs(proto), *proto.functions):
+        yield from owner.node
+
+
+def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor stored in a file, wherever it hides: any of them could point elsewhere."""
+    graphs = _graphs(proto)
+    attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]
+    attributes += [
+        attribute for function in proto.functions for attribute in function.attribute_proto
+    ]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [tensor for a in attributes for tensor in (a.t, *a.tensors)]
+    tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+    return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def _context_binaries(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    for node in (node for node in _nodes(proto) if node.op_type == "EPContext"):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        binary, mode = attributes.get("ep_cache_context"), attributes.get("embed_mode")
+        if binary and binary.s and mode and mode.i == 0:
+            yield binary

@@ -1,0 +1,103 @@
+"""Small questions about a value: what made it, and is it a constant?"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+GQA = "com.microsoft.GroupQueryAttention"
+DTYPE_NAMES = {
+    ir.DataType.FLOAT: "float32",
+    ir.DataType.FLOAT16: "float16",
+    ir.DataType.BFLOAT16: "bfloat16",
+    ir.DataType.INT64: "int64",
+    ir.DataType.INT32: "int32",
+    ir.DataType.BOOL: "bool",
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class UnprovedError(Exception):
+    """A pattern does not hold. The message says why, for `inspect`."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UnprovedError(otherwise)
+
+
+def operator(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None or found.is_ref() else found.value
+
+
+def input_of(node: ir.Node | None, position: int) -> ir.Value | None:
+    return node.inputs[position] if node and position < len(node.inputs) else None
+
+
+def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and operator(node) in operators else None
+
+
+def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
+    """The value as it was before any run of these operators."""
+    while node := made_by(value, *operators):
+        value = node.inputs[0]
+    return value
+
+
+def constant(value: ir.Value | None) -> NDArray[Any] | None:
+    """A small constant's values. Weights are never read."""
+    value = before(value, "Identity")
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    if tensor is None or isinstance(tensor, ir.ExternalTensor):
+        return None
+    return np.asarray(tensor.numpy())
+
+
+def numbers(value: ir.Value | None) -> list[Any] | None:
+    array = constant(value)
+    return None if array is None else array.ravel().tolist()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    values = numbers(before(value, "Cast", "CastLike"))
+    return values[0] if values and len(values) == 1 else None
+
+
+def dims(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The declared shape, with -1 for what varies."""
+    if value is None:
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    shape = value.shape if tensor is None else tensor.shape
+    return None if shape is None else tuple(d if isinstance(d, int) else -1 for d in shape)
+
+
+def is_weight(value: ir.Value | None) -> bool:
+    """Whether it is fixed when the model loads."""
+    value = before(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
+    if value is None or value.is_graph_input():
+        return False
+    return value.is_initializer() or made_by(value, "Constant") is not None
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def is_empty(value: ir.Value | None) -> bool:
+    """Whether this is [batch, 0, width]."""
+    shape = made_by(
+        input_of(made_by(before(value, "Cast", "CastLike"), "ConstantOfShape"), 0), "Concat"
+    )
+    tail = [n for part in (shape.inputs[1:] if shape else ()) for n in numbers(part) or [None]]
+    return (len(tail) == 2 and tail[0] == 0) or (dims(value) or ())[1:2] == (0,)

@@ -1,0 +1,144 @@
+"""Fetching from the Hugging Face Hub only the files that a model needs."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from genloop_models.errors import GenloopError, ModelError
+from genloop_models.files import atomic_path, cache_dir
+
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
+
+# Given the repository's file names, and a function that downloads some and returns their folder,
+# a chooser downloads what it needs.
+Download = Callable[[list[str]], Path]
+Chooser = Callable[[list[str], Download], None]
+
+
+def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
+    """The folder of `owner/name[/folder][@revision]`, and the files there that were chosen.
+
+    Once fetched for a purpose, a model opens with no network call.
+    """
+    match = HUB_ID.fullmatch(hub_id)
+    assert match
+    repository, prefix, revision = match[1], match[2].lstrip("/"), match[3] or "main"
+    places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
+    key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
+    record = cache_dir() / "hub" / f"{key}.json"
+    with suppress(OSError, ValueError, TypeError):
+        snapshot, prefix_then, names = json.loads(record.read_text("utf-8"))
+        if _is_current(Path(snapshot), revision, [f"{prefix_then}{name}" for name in names]):
+            return Path(snapshot, prefix_then), names
+
+    with _explained(hub_id):
+        everything, offline = _list(repository, revision)
+        prefix = _package_prefix(hub_id, everything, prefix)
+        snapshot, chosen = Path(), set()
+
+        def download(wanted: list[str]) -> Path:
+            from huggingface_hub import hf_hub_download
+
+            nonlocal snapshot
+            for name in (name for name in wanted if name not in chosen):
+                # Every file comes from the commit of the first.
+                commit = snapshot.name or revision
+                path = hf_hub_download(
+                    repository, prefix + name, revision=commit, local_files_only=offline
+                )
+                snapshot = Path(path).parents[(prefix + name).count("/")]
+                chosen.add(name)
+            return snapshot / prefix
+
+        choose(
+            [name.removeprefix(prefix) for name in everything if name.startswith(prefix)], download
+        )
+    if not offline:
+        with suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_path(record) as scratch:
+                scratch.write_text(json.dumps([str(snapshot), prefix, sorted(chosen)]), "utf-8")
+    return snapshot / prefix, sorted(chosen)
+
+
+def _is_current(snapshot: Path, revision: str, names: list[str]) -> bool:
+    reference = snapshot.parent.parent / "refs" / revision
+    commit = reference.read_text("utf-8").strip() if reference.exists() else revision
+    return commit == snapshot.name and all((snapshot / name).exists() for name in names)
+
+
+def _list(repository: str, revision: str) -> tuple[list[str], bool]:
+    """The repository's files or, when the Hub is out of reach, those already downloaded."""
+    from huggingface_hub import HfApi, constants, errors
+
+    try:
+        return HfApi().list_repo_files(repository, revision=revision), False
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise
+    except Exception:
+        cached = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+        reference = cached / "refs" / revision
+        commit = reference.read_text("utf-8").strip() if reference.exists() else revision
+        snapshot = cached / "snapshots" / commit
+        if not snapshot.is_dir():
+            raise
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        return [path.relative_to(snapshot).as_posix() for path in files], True
+
+
+def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
+    """Repositories of OGA packages keep one per folder."""
+    prefix = f"{folder}/" if folder else ""
+    inside = [name for name in files if name.startswith(prefix)]
+    nested = [
+        n.removesuffix("genai_config.json") for n in inside if n.endswith("genai_config.json")
+    ]
+    at_top = (name.removeprefix(prefix).removeprefix("onnx/") for name in inside)
+    has_model = any("/" not in n and n.endswith((".onnx", ".safetensors")) for n in at_top)
+    if has_model or not nested or prefix in nested:
+        return prefix
+    if len(nested) == 1:
+        return nested[0]
+    choices = ", ".join(name.removeprefix(prefix).rstrip("/") for name in nested)
+    raise ModelError(f"{hub_id} holds several packages. Add one to the id, after a '/': {choices}.")
+
+
+@contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except GenloopError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{hub_id} is gated. Accept its licence on its page at https://huggingface.co, then "
+            "run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise ModelError(
+            f"{hub_id} is not a folder here, and was not found on the Hugging Face Hub. Check the "
+            "spelling; for a private model, run `hf auth login`."
+        ) from None
+    except errors.HfHubHTTPError as cause:
+        raise ModelError(
+            f"{hub_id} is not a folder here, and the Hugging Face Hub refused it with status "
+            f"{cause.response.status_code}. Check the id and your access to it, or try later."
+        ) from cause
+    except Exception as cause:
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "the disk is full. Free some space, or point HF_HOME at another disk"
+        elif isinstance(cause, PermissionError):
+            advice = f"{cause}. Point HF_HOME at a folder that you can write to"
+        else:
+            advice = (
+                f"the Hugging Face Hub cannot be reached ({type(cause).__name__}: {cause}). Check "
+                "the network and HF_HUB_OFFLINE, or give a local folder"
+            )
+        raise ModelError(f"{hub_id} could not be downloaded: {advice}.") from cause

@@ -1,0 +1,75 @@
+"""Which of a folder's or repository's files make up the model. Only names are looked at."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import get_args
+
+from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.errors import ArgumentError, ModelError
+
+GENAI_CONFIG = "genai_config.json"
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+_DECODER = re.compile(r"(onnx/)?(decoder_model_merged|model)(?:_(\w+))?\.onnx")
+# onnx-community's suffixes for each precision, by the type of the activations.
+_VARIANTS = {
+    "float32": {"int4": ["q4", "q4f16"], "int8": ["int8", "q8", "quantized", "uint8"]},
+    "float16": {"int4": ["q4f16", "q4"], "int8": ["int8", "q8", "quantized", "uint8"]},
+}
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """A package's graph files, relative to its folder."""
+
+    decoder: str
+    prefill: str | None = None  # The fixed-shape partner of a decode-only decoder.
+    embedding: str | None = None
+    vision: str | None = None
+    images: str | None = None  # In a compiled package, the decoder for bidirectional images.
+
+    def names(self) -> list[str]:
+        return [name for name in vars(self).values() if name]
+
+
+def has_checkpoint(files: Collection[str]) -> bool:
+    weights = any(name.endswith(".safetensors") and "/" not in name for name in files)
+    return weights and "config.json" in files
+
+
+def find_graphs(
+    files: Collection[str], precision: str | None, target: Capabilities
+) -> Graphs | None:
+    """The graphs of an optimum or onnx-community export, in the variant asked for."""
+    matches = sorted(filter(None, map(_DECODER.fullmatch, files)), key=lambda m: m[0], reverse=True)
+    variants = {match[3] or "fp32": match[0] for match in matches}
+    if not variants:
+        others = [name for name in files if name.endswith(".onnx") and "/" not in name]
+        if len(others) > 1:
+            raise ModelError(f"There are several graphs: {', '.join(others)}. Name the decoder's.")
+        return Graphs(others[0]) if others else None
+    suffixes = _VARIANTS[target.activations]
+    # Third-party quantisation is of unknown quality, so it is taken only when asked for or alone.
+    floats = ["fp32", "fp16"] if target.activations == "float32" else ["fp16", "fp32"]
+    default = [*floats, *suffixes["int4"], *suffixes["int8"], *variants]
+    for variant in suffixes.get(precision, [precision]) if precision else default:
+        if variant in variants:
+            return graphs_beside(variants[variant], files)
+    raise ArgumentError(
+        f"This model has no {precision!r} variant. Its variants are: {', '.join(sorted(variants))}."
+    )
+
+
+def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
+    """A decoder, with the embedding and vision graphs of its variant where it has them."""
+    match = _DECODER.fullmatch(decoder)
+    if not match or match[2] == "model":
+        return Graphs(decoder)
+
+    def part(stem: str) -> str | None:
+        suffixes = [f"_{match[3]}", ""] if match[3] else [""]
+        names = (f"{match[1] or ''}{stem}{suffix}.onnx" for suffix in suffixes)
+        return next((name for name in names if name in files), None)
+
+    return Graphs(decoder, embedding=part("embed_tokens"), vision=part("vision_encoder"))

@@ -1,0 +1,140 @@
+"""The frozen description of a decoder as it will be run: its cache, inputs and rewrites."""
+
+import dataclasses
+import types
+import typing
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+CacheMode = Literal["auto", "inplace", "swap"]
+# How image tokens see their own image: not at all, the rest of it, or all of it past any window.
+ImageView = Literal["causal", "ahead", "whole"]
+Role = Literal[
+    "input_ids",
+    "inputs_embeds",
+    "per_layer_inputs",
+    "attention_mask",
+    "position_ids",
+    "num_logits_to_keep",
+    "use_cache_branch",
+    "write_indices",  # Tokens before the step.
+    "nonpad_kv_seqlen",  # Tokens after it.
+    # The rest are added by rewrites, and count rows of a group's buffers.
+    "last_row",
+    "row_count",
+    "row_numbers",
+    "new_cells",
+    "first_visible",
+    "last_visible",
+    "logit_rows",
+]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A graph input that is not a cache tensor."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]  # As declared, with -1 for what varies.
+    group: int = 0
+    window: int | None = None
+    images: ImageView = "causal"
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    past: str
+    present: str
+    heads: int
+    head_size: int
+    dtype: str
+    flat: bool = False  # Shaped [batch, rows, width] and not [batch, heads, rows, head_size].
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Cache tensors that hold the same positions and are updated in the same way."""
+
+    update: Literal["inplace", "swap"]
+    retention: Literal["full", "window", "graph"]  # "graph": the operator itself evicts.
+    window: int | None = None
+    fixed_rows: int | None = None
+    packed: bool = False  # The graph takes exactly the rows in use.
+    read_whole: bool = False  # Unused rows are read and masked.
+    tensors: tuple[CacheTensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    group: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+    donor: int | None  # For a KV-shared layer, the layer whose cache it reads.
+    rewrites: tuple[str, ...]
+    reason: str  # Why it was left as exported.
+
+
+@dataclass(frozen=True)
+class Program:
+    """One graph over the plan's cache."""
+
+    feeds: tuple[Feed, ...]
+    logits: str
+    logits_dtype: str
+    # Its logits are for the rows that are asked for, for every row, or for the last only.
+    logit_rows: Literal["wanted", "all", "last"]
+    tokens: int | None = None  # The step length of a fixed-shape graph.
+    echoes: tuple[tuple[str, str], ...] = ()  # A further output, and the present that it repeats.
+    capturable: bool = False
+    score_heads: int = 0  # The most query heads that attend over a whole full-length buffer.
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: tuple[CacheGroup, ...]
+    layers: tuple[Layer, ...]
+    # "decoder" always; "images" if bidirectional images need their own; "prefill" in a pipeline.
+    programs: dict[str, Program]
+    vocab_size: int
+    position_limit: int | None
+    bidirectional_images: bool
+    batchable: bool
+    chunks_after_past: bool  # Whether a step may take several tokens once there is a past.
+    rewrites: tuple[str, ...]  # Those not tied to a layer.
+    warnings: tuple[str, ...]
+    problems: tuple[str, ...]  # Nodes that the provider would reject or miscompute.
+    image_problems: tuple[str, ...] = ()  # The same, in the graphs that only images need.
+
+
+def from_json(kind: type[T], value: Any) -> T:
+    """The inverse of `dataclasses.asdict`. Raises ValueError where the value does not fit."""
+    return typing.cast(T, _build(kind, value))
+
+
+_field_types = cache(typing.get_type_hints)
+
+
+def _build(kind: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        hints = _field_types(kind)
+        try:
+            return kind(**{name: _build(hints[name], item) for name, item in value.items()})
+        except (KeyError, TypeError) as cause:
+            raise ValueError(f"the fields of {kind.__name__} do not fit: {cause}") from None
+    if origin is tuple and isinstance(value, list):
+        return tuple(_build(arguments[0], item) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _build(arguments[1], item) for key, item in value.items()}
+    if origin is types.UnionType:
+        return None if value is None else _build(arguments[0], value)
+    if (origin is Literal and value in arguments) or type(value) is kind:
+        return value
+    raise ValueError(f"{value!r:.40} is not {kind}")
