@@ -1,1 +1,66 @@
-"""Text generation over ONNX decoders."""
+"""Text generation over ONNX decoders, on an in-place, window-bounded KV cache.
+
+The names in `__all__`, and `genloop.compat.genai`, are the public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from genloop.results import Chunk, Result, Score, Timings, TokenLogprob, ToolCall, Usage
+from genloop_models.errors import (
+    ArgumentError,
+    BusyError,
+    GenloopError,
+    GenloopWarning,
+    ModelError,
+    OutOfMemoryError,
+    ProviderError,
+)
+
+if TYPE_CHECKING:
+    from genloop.api.chat import Chat
+    from genloop.api.generator import Generator
+    from genloop.api.model import Model, generate, load, stream
+    from genloop.api.streams import Stream
+
+__version__ = "0.1.0"
+__all__ = [
+    "DEFAULT_MODEL",
+    "ArgumentError",
+    "BusyError",
+    "Chat",
+    "Chunk",
+    "Generator",
+    "GenloopError",
+    "GenloopWarning",
+    "Model",
+    "ModelError",
+    "OutOfMemoryError",
+    "ProviderError",
+    "Result",
+    "Score",
+    "Stream",
+    "Timings",
+    "TokenLogprob",
+    "ToolCall",
+    "Usage",
+    "generate",
+    "load",
+    "stream",
+]
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Imported on first use, so that the command line starts without NumPy or onnxruntime.
+_MODULES = {"Chat": "chat", "Generator": "generator", "Stream": "streams"}
+_MODULES |= dict.fromkeys(("Model", "generate", "load", "stream"), "model")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'genloop' has no attribute {name!r}")
+        return getattr(import_module(f"genloop.api.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

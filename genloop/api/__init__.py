@@ -1,0 +1,1 @@
+"""The public interface: loading, generating, chats and saved state."""

@@ -1,0 +1,1 @@
+"""One forward call: sessions, inputs, bindings and graph capture."""

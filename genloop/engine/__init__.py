@@ -1,0 +1,1 @@
+"""The one loop: prefill, decode, draft verification and batches."""

@@ -1,0 +1,1 @@
+"""Execution providers: what each can run, finding them, sessions and device memory."""

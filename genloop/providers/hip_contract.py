@@ -64,6 +64,8 @@ _GQA_RULES = [
     Rule(_GQA, _FAILS, input=9),  # position_ids
     *_without_inputs(_GQA, _REJECTED, 14, 15, 16),  # Q and K norm weights, query_seqlens
     Rule(_GQA, _FAILS, output=3),
+    Rule(_GQA, _MISREAD, condition="an empty K and V"),
+    Rule(_GQA, _MISREAD, condition="a partial rotation"),
 ]
 
 _ATTENTION_RULES = [
@@ -133,5 +135,6 @@ RULES: tuple[Rule, ...] = (
     *_QMOE_RULES,
     Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
     *_TYPE_RULES,
+    Rule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )

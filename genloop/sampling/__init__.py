@@ -1,0 +1,1 @@
+"""From logits to a token: options, penalties, constraints and the draw."""

@@ -177,12 +177,14 @@ class Cache:
         return True
 
     def clear(self, poisoned: bool = False) -> None:
-        """Hold nothing. Blocks that may hold non-finite rows are never used again."""
+        """Hold nothing. Blocks that may hold non-finite rows are never used again, by anyone."""
         self.length, self.checkpoints = 0, []
         places, self.places = self.places, {}
         for place in places.values():
             place.block.worth_keeping &= not poisoned
             self.pool.leave(place.block, self)
+            for neighbour in list(place.block.tenants) if poisoned else ():
+                neighbour.clear()
 
     @contextmanager
     def changing(self) -> Iterator[None]:

@@ -1,0 +1,187 @@
+"""A conversation: its messages, sent whole each turn. Prefix reuse spares recomputing them."""
+
+import io
+import json
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from genloop.api import saved
+from genloop.api.runtime import Runtime
+from genloop.api.streams import RUN_AHEAD, Stream, finish
+from genloop.results import Result
+from genloop.sampling.options import Options, flag
+from genloop.text.messages import normalise, with_images
+from genloop.text.template import Message
+from genloop.text.tools import json_copy, tool_schemas
+from genloop_models.errors import ArgumentError, BusyError, GenloopError
+from genloop_models.images import load_image
+
+Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Chat:
+    """Made by `Model.chat`. `messages` is in the OpenAI form, and may be edited between turns."""
+
+    def __init__(self, runtime: Runtime, system: str | None, tools: object, trim: bool) -> None:
+        runtime.rules.require_codec("a chat")
+        if not isinstance(system, str | None):
+            raise ArgumentError(f"system must be text, not {system!r:.60}.")
+        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.dropped_turns = 0  # Removed so far to fit the context, with `trim`.
+        self._runtime, self._tools, self._trim = (
+            runtime,
+            tool_schemas(tools or []),
+            flag("trim", trim),
+        )
+        self._starting = threading.Lock()
+        self._answering: weakref.ref[Stream] | None = None
+        self._last_prompt = runtime.engine.new_sequence()
+
+    def send(self, message: Turn, **options: Any) -> Result:
+        """Send text, content parts, a message, or several such as the replies of tools."""
+        return finish(self.stream(message, **options))
+
+    def stream(self, message: Turn, **options: Any) -> Stream:
+        """The turn joins `messages` when the stream ends or is closed, unless it gave nothing."""
+        with self._starting:
+            self._require_idle()
+            chosen = self._runtime.options({"tools": self._tools} | options)
+            turn = _as_messages(message)
+            turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
+            chosen = replace(chosen, images=())
+            messages, dropped = self._fit([*self.messages, *turn], chosen)
+            request = self._runtime.request(messages, chosen, RUN_AHEAD)
+
+            def record(result: Result | None) -> None:
+                self._answering = None
+                if result and (result.token_ids or result.finish_reason != "cancelled"):
+                    self.messages[:] = [*messages, assistant_message(result)]
+                    self.dropped_turns += dropped
+                    self._last_prompt = self._runtime.engine.new_sequence()
+                    self._last_prompt.extend(request.sequence.tokens, request.sequence.images)
+
+            stream = Stream(self._runtime.scheduler, request, record)
+            self._answering = weakref.ref(stream)
+            return stream
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the messages, their images and the cache, for `Model.restore_chat`."""
+        self._require_idle()
+        attachments: saved.Tensors = {}
+
+        def stored(image: Any) -> dict[str, str]:
+            arrays = dict(image) if isinstance(image, Mapping) else {"png": _png(image)}
+            names = {key: f"image/{len(attachments)}/{key}" for key in arrays}
+            attachments.update({names[key]: np.ascontiguousarray(arrays[key]) for key in arrays})
+            return names
+
+        messages = json_copy(_map_images(_with_loaded_images(self.messages), stored), "messages")
+        state = {"messages": messages, "tools": self._tools, "trim": self._trim}
+        with self._runtime.engine.working():
+            held, usable, _ = self._runtime.prefixes.best_for(self._last_prompt)
+            # A sequence that merely shares a beginning would put someone else's text in the file.
+            is_own = held and usable and held.tokens == self._last_prompt.tokens
+            saved.write(path, "chat", self._runtime, held if is_own else None, state, attachments)
+
+    @classmethod
+    def _restore(cls, runtime: Runtime, path: str | os.PathLike[str]) -> Self:
+        with saved.read(path, "chat", runtime) as (sequence, state, tensors):
+
+            def loaded(names: dict[str, str]) -> Any:
+                arrays = {key: tensors[name] for key, name in names.items()}
+                return load_image(arrays["png"].tobytes()) if "png" in arrays else arrays
+
+            chat = cls(runtime, None, state["tools"], state["trim"])
+            chat.messages = _map_images(state["messages"], loaded)
+            if sequence:
+                chat._last_prompt.extend(sequence.tokens, sequence.images)
+                runtime.prefixes.keep(sequence)
+            return chat
+
+    def _require_idle(self) -> None:
+        if self._answering and self._answering():
+            raise BusyError("This chat is still answering. Finish or close its stream first.")
+
+    def _fit(self, messages: list[Message], options: Options) -> tuple[list[Message], int]:
+        """Drop the oldest turns, never the system prompt, to leave room for an answer."""
+        context, dropped = self._runtime.context_length, 0
+        limit = context - min(options.max_new_tokens or 1024, context // 4)
+        while self._trim and len(self._runtime.prompter.encode(messages, options)[0]) > limit:
+            starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+            if len(starts) < 2:
+                break
+            # Going well below the limit lets the next few turns reuse this prefix.
+            limit = min(limit, context * 2 // 3)
+            systems = [message for message in messages[: starts[1]] if message["role"] == "system"]
+            messages, dropped = [*systems, *messages[starts[1] :]], dropped + 1
+        return messages, dropped
+
+
+def assistant_message(result: Result) -> Message:
+    message: Message = {"role": "assistant", "content": result.text}
+    if result.reasoning:
+        message["reasoning"] = result.reasoning
+    if result.tool_calls:
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                },
+            }
+            for call in result.tool_calls
+        ]
+    return message
+
+
+def _as_messages(turn: object) -> list[Message]:
+    if isinstance(turn, Mapping):
+        return [dict(turn)]
+    if not turn or not isinstance(turn, str | list | tuple):
+        raise ArgumentError(
+            f"A turn is text, content parts or messages, and not empty: {turn!r:.60}."
+        )
+    if not isinstance(turn, str) and all(
+        isinstance(item, Mapping) and "role" in item for item in turn
+    ):
+        return [dict(item) for item in turn]
+    return [{"role": "user", "content": turn if isinstance(turn, str) else list(turn)}]
+
+
+def _with_loaded_images(messages: list[Message]) -> list[Message]:
+    """History holds pictures, not paths, so that it does not change when files do."""
+    return _map_images(
+        messages, lambda image: image if isinstance(image, Mapping) else load_image(image)
+    )
+
+
+def _map_images(messages: list[Message], convert: Any) -> list[Message]:
+    images = iter(normalise(messages)[1])
+
+    def part(item: Any) -> Any:
+        is_image = isinstance(item, Mapping) and item.get("type") in ("image", "image_url")
+        return {"type": "image", "image": convert(next(images))} if is_image else item
+
+    return [
+        {**m, "content": [*map(part, m["content"])]}
+        if isinstance(m.get("content"), list | tuple)
+        else m
+        for m in messages
+    ]
+
+
+def _png(image: Any) -> Any:
+    content = io.BytesIO()
+    try:
+        image.save(content, "PNG")
+    except OSError as cause:
+        raise GenloopError(f"An image in the chat could not be stored: {cause}") from None
+    return np.frombuffer(content.getvalue(), np.uint8)

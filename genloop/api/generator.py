@@ -1,0 +1,162 @@
+"""Generation token by token, with rewinds."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.api import saved
+from genloop.api.prompts import token_ids
+from genloop.api.runtime import Runtime
+from genloop.engine import sequence as sequences
+from genloop.engine.generation import Generation
+from genloop.results import FinishReason
+from genloop.sampling.options import Options, whole_number
+from genloop_kv import Cache, CacheStats
+from genloop_models.errors import ArgumentError, BusyError, GenloopError
+
+
+class CacheView:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def stats(self) -> CacheStats:
+        """`nbytes` and `checkpoint_bytes` held now; `allocations` and `moved_bytes` so far."""
+        return self._cache.stats()
+
+
+class Generator:
+    """Made by `Model.generator`. Limits and penalties count from the last `append`."""
+
+    def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
+        self._runtime, self._sequence = runtime, sequence
+        self._generation = Generation(runtime.rules, options, sequence)
+        self._images = options.images
+        self._in_use = threading.Lock()
+        self._is_closed = self._is_stale = False
+        self.cache = CacheView(sequence.cache)
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._sequence.tokens)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self._is_stale and not self._in_use.locked():
+            self._refresh()
+        return self._generation.finish_reason
+
+    def append(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> None:
+        """Add tokens and compute them. If that fails, the generator is as it was."""
+        with self._using():
+            sequence, runtime = self._sequence, self._runtime
+            before = len(sequence.tokens), sequence.prompt_length
+            ids = _checked_ids(token_ids, runtime)
+            ids, images = runtime.prompter.place_images(ids, self._images, before[0])
+            runtime.prompter.require_fit(before[0] + len(ids))
+            runtime.engine.require_room(sequence, before[0] + len(ids))
+            self._is_stale = True
+            try:
+                sequence.extend(ids, images)
+                runtime.engine.logits(sequence)
+            except BaseException:
+                sequence.truncate(before[0])
+                sequence.prompt_length = before[1]
+                raise
+            self._images = ()
+
+    def logits(self) -> NDArray[np.float32]:
+        """The next token's logits, before any sampling option."""
+        with self._using():
+            self._require_tokens()
+            return self._runtime.engine.logits(self._sequence).copy()
+
+    def step(self) -> int:
+        """Pick a token, append it and return it."""
+        with self._using():
+            self._require_tokens()
+            self._refresh()
+            if reason := self._generation.finish_reason:
+                raise GenloopError(
+                    f"Generation has finished ({reason}). Append or rewind to go on."
+                )
+            while self._sequence.logits is None:
+                self._generation.step()
+            self._is_stale = True
+            token = self._generation.pick().token_ids[0]
+            self._is_stale = False
+            return token
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens. What the window has dropped is recomputed when needed."""
+        with self._using():
+            length = whole_number("length", length, 0, len(self._sequence.tokens))
+            self._refresh()
+            # Rewinding to the very end takes a finished answer as the prompt of a new one.
+            restarts = self._generation.finish_reason and length == len(self._sequence.tokens)
+            self._is_stale = True
+            self._sequence.truncate(length)
+            if restarts:
+                self._sequence.prompt_length = length
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokens, the cache, the options and the random stream, for `Model.restore`."""
+        with self._using():
+            generation = self._generation
+            state = saved.option_state(generation.options)
+            state["random"] = generation.random.bit_generator.state
+            saved.write(path, "generator", self._runtime, self._sequence, state)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._runtime.engine.release(self._sequence)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    @classmethod
+    def _restore(
+        cls, runtime: Runtime, path: str | os.PathLike[str], given: dict[str, Any]
+    ) -> Self:
+        with saved.read(path, "generator", runtime) as (sequence, state, _):
+            options = runtime.options(saved.restored_options(state, given))
+            generator = cls(runtime, options, sequence or runtime.engine.new_sequence())
+            if given.get("seed") is None:
+                generator._generation.random.bit_generator.state = state["random"]
+            return generator
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        if not self._in_use.acquire(blocking=False):
+            raise BusyError("This generator is in use. Give each thread a generator of its own.")
+        try:
+            if self._is_closed:
+                raise GenloopError("The generator is closed.")
+            self._runtime.engine.require_open()
+            yield
+        finally:
+            self._in_use.release()
+
+    def _refresh(self) -> None:
+        if self._is_stale:
+            self._generation.restart()
+            self._is_stale = False
+
+    def _require_tokens(self) -> None:
+        if not self._sequence.tokens:
+            raise ArgumentError("The generator has no tokens yet. Append a prompt first.")
+
+
+def _checked_ids(values: object, runtime: Runtime) -> list[int]:
+    if not (ids := token_ids(values, runtime.plan.vocab_size)):
+        raise ArgumentError("There are no tokens to append.")
+    return ids

@@ -1,0 +1,128 @@
+"""Choosing a device, and making a package run on it."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast, get_args
+
+from genloop.decoder.decoder import Decoder
+from genloop.progress import progress_bar
+from genloop.providers.device import HOST, Device, Tuning
+from genloop.providers.discovery import candidates, onnxruntime_wheels
+from genloop.providers.table import Provider
+from genloop.sampling.options import flag, whole_number
+from genloop_models import compiled
+from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
+from genloop_models.package import Package
+from genloop_models.plan import CacheMode
+from genloop_models.prepared import Prepared, Settings, prepare
+from genloop_models.source import Source, open_package
+
+logger = logging.getLogger("genloop")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    provider: str = "auto"
+    cache_mode: str = "auto"
+    rewrite: bool = True
+    prefill_chunk: int | None = None
+    threads: int | None = None
+    precision: str | None = None
+    device_id: int = 0
+    ep_library: Source | None = None
+    prefix_cache_bytes: int | None = None
+
+    def checked(self) -> "LoadOptions":
+        def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
+            value = getattr(self, name)
+            return None if value is None else whole_number(name, value, least, most)
+
+        if self.cache_mode not in get_args(CacheMode):
+            raise ArgumentError(
+                f"cache_mode must be auto, inplace or swap, not {self.cache_mode!r:.60}."
+            )
+        for name, kinds in (
+            ("provider", str),
+            ("precision", str | None),
+            ("ep_library", str | os.PathLike | None),
+        ):
+            if not isinstance(getattr(self, name), kinds):  # type: ignore[arg-type]
+                raise ArgumentError(f"{name} must be text, not {getattr(self, name)!r:.60}.")
+        return replace(
+            self,
+            provider=self.provider.lower(),
+            rewrite=flag("rewrite", self.rewrite),
+            prefill_chunk=count("prefill_chunk", 1),
+            threads=count("threads", 1, 1024),
+            device_id=count("device_id", 0) or 0,
+            prefix_cache_bytes=count("prefix_cache_bytes", 0),
+        )
+
+    def devices(self) -> Iterator[Device]:
+        return candidates(
+            self.provider, self.device_id, Path(self.ep_library) if self.ep_library else None
+        )
+
+    def settings(self, provider: Provider) -> Settings:
+        mode = (
+            "swap"
+            if self.cache_mode == "auto" and not provider.aliases_buffers
+            else self.cache_mode
+        )
+        return Settings(provider.capabilities, cast(CacheMode, mode), self.rewrite)
+
+    def tuning(self, package: Package, provider: Provider) -> Tuning:
+        options = (package.provider_options.get(name, {}) for name in provider.config_names)
+        return Tuning(
+            self.threads, package.session_options, {k: v for o in options for k, v in o.items()}
+        )
+
+
+def fetch_package(source: Source, options: LoadOptions, provider: Provider) -> Package:
+    with progress_bar("Converting", in_bytes=True) as report:
+        return open_package(source, options.precision, provider.capabilities, report)
+
+
+def open_decoder(source: Source, options: LoadOptions) -> tuple[Package, Prepared, Decoder]:
+    """On the first device that can run it. Only "auto" offers more than one."""
+    failures = []
+    for device in options.devices():
+        try:
+            package, prepared, decoder = _open_on(device, source, options)
+        except (ProviderError, OutOfMemoryError) as failure:
+            if options.provider != "auto" or options.ep_library or device is HOST:
+                raise
+            failures.append(f"Not using {device.provider.name}. {failure}")
+            continue
+        for message in (*failures, *prepared.plan.warnings):
+            warn(message)
+        logger.info("Running on %s (%s)", device.provider.name, device.description)
+        return package, prepared, decoder
+    raise ProviderError("\n".join(failures) or f"No provider has a device {options.device_id}.")
+
+
+def _open_on(
+    device: Device, source: Source, options: LoadOptions
+) -> tuple[Package, Prepared, Decoder]:
+    package, settings = (
+        fetch_package(source, options, device.provider),
+        options.settings(device.provider),
+    )
+    is_compiled = compiled.is_compiled(package.folder)
+    prepared = compiled.read(package, settings) if is_compiled else prepare(package, settings)
+    is_asked_for = options.provider != "auto" or options.ep_library
+    if any(graph.compiled for graph in prepared.graphs.values()) and not is_asked_for:
+        raise ArgumentError(
+            f"{package.folder} holds compiled code, which runs only if you name its provider: "
+            f"provider={device.provider.name!r}. Do so only if you trust where it came from."
+        )
+    if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
+        warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
+    return (
+        package,
+        prepared,
+        Decoder(prepared, device, options.tuning(package, device.provider), package.image_id),
+    )

@@ -1,0 +1,130 @@
+"""A loaded model's parts, put together. `Model` and the front ends are thin layers over this."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from genloop.api.loading import LoadOptions, open_decoder
+from genloop.api.prompts import Prompter
+from genloop.engine.engine import Engine
+from genloop.engine.generation import Generation, Rules
+from genloop.engine.layout import make_layout
+from genloop.engine.prefixes import PrefixStore
+from genloop.engine.request import Request
+from genloop.engine.scheduler import Scheduler
+from genloop.sampling.options import Options
+from genloop.text.codec import Codec
+from genloop_models.errors import ArgumentError, ModelError, warn
+from genloop_models.files import package_file
+from genloop_models.images import ImageSettings
+from genloop_models.prepared import file_signature, remembered
+from genloop_models.source import Source
+
+_UNDECLARED_CONTEXT = 32_768
+_IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
+
+
+class Runtime:
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        options = options.checked()
+        package, prepared, decoder = open_decoder(source, options)
+        self.package, self.plan, self.device = package, prepared.plan, decoder.device
+        self.weight_bytes = prepared.graphs["decoder"].weight_bytes
+        self._files = sorted(
+            {*package.graphs.names(), *(file.name for file in prepared.data_files)}
+        )
+        self.codec = Codec.find(package, self.plan.vocab_size)
+        limits = filter(None, (package.context_length, self.plan.position_limit))
+        self.context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
+        image_tokens = (
+            ImageSettings.read(package.folder).max_soft_tokens if decoder.has_vision else 0
+        )
+        layout = make_layout(
+            self.plan,
+            self.device.provider,
+            self.context_length,
+            options.prefill_chunk,
+            image_tokens,
+        )
+        idle_bytes = options.prefix_cache_bytes
+        if idle_bytes is None:
+            free = decoder.memory.free_bytes()
+            idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
+        self.engine = Engine(decoder, layout, idle_bytes)
+        self.prefixes = PrefixStore(self.engine)
+        self.scheduler = Scheduler(self.engine, self.prefixes)
+        self.rules = Rules(self.engine, self.codec, self._stop_ids(), package.max_length)
+        self.prompter = Prompter(package, self.rules)
+        try:
+            self.defaults = Options().updated(package.sampling, self.plan.vocab_size)
+        except ArgumentError as cause:
+            raise ModelError(
+                f"In generation_config.json or genai_config.json of {package.folder}: {cause}"
+            ) from None
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        self.engine.require_open()
+        options = self.defaults.updated(given, self.plan.vocab_size)
+        return replace(options, speculate=self._drafter(options.speculate))
+
+    def request(self, prompt: object, options: Options, run_ahead: int | None = None) -> Request:
+        """Checked and ready for the scheduler."""
+        asked_at = time.perf_counter()
+        ids, images = self.prompter.encode(prompt, options)
+        self.prompter.require_fit(len(ids))
+        sequence = self.engine.new_sequence()
+        sequence.extend(ids, images)
+        return Request(Generation(self.rules, options, sequence), run_ahead, asked_at)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the graphs' and weights' content, so that it survives a move but not a fine-tune."""
+        paths = [package_file(self.package.folder, name) for name in self._files]
+        return remembered(f"fingerprint {file_signature(paths)}", lambda: _hash_files(paths)).hex()
+
+    def close(self) -> None:
+        with self.engine.lock:
+            self.prefixes.clear()
+            self.engine.close()
+
+    def _stop_ids(self) -> frozenset[int]:
+        declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
+        stop_ids = frozenset(id_ for id_ in declared if id_ < self.plan.vocab_size)
+        if self.codec and not stop_ids:
+            warn(
+                f"{self.package.folder} declares no eos_token_id, and its tokenizer has no known "
+                "end marker, so answers run to their length limit. Add it to generation_config.json."
+            )
+        return stop_ids
+
+    def _drafter(self, speculate: object) -> object:
+        if (
+            speculate is None
+            or speculate is False
+            or (isinstance(speculate, str) and speculate == "ngram")
+        ):
+            return speculate or None
+        draft = getattr(speculate, "_runtime", None)
+        if not isinstance(draft, Runtime):
+            raise ArgumentError(
+                f"speculate must be 'ngram' or a loaded model, not {speculate!r:.60}."
+            )
+        if draft.plan.vocab_size != self.plan.vocab_size:
+            raise ArgumentError(
+                f"The draft model has {draft.plan.vocab_size:,} tokens and this one "
+                f"{self.plan.vocab_size:,}. A draft model must share the vocabulary."
+            )
+        draft.engine.require_open()
+        return draft.engine
+
+
+def _hash_files(paths: list[Path]) -> bytes:
+    digests = []
+    for path in paths:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).digest()

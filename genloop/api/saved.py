@@ -1,0 +1,176 @@
+"""Saved generators and chats: one safetensors file, tied to its model.
+
+Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
+`model` (a fingerprint), `state` (JSON) and `checksum`. The tensors are `tokens`, `cache/NAME` as
+[heads, rows, head_size], `features/N` for each image, and any that the state refers to.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from genloop.api.prompts import token_ids
+from genloop.api.runtime import Runtime
+from genloop.decoder.step import PlacedImage
+from genloop.engine.sequence import Sequence
+from genloop.sampling.options import Options
+from genloop_kv import STORAGE_TYPES
+from genloop_models.errors import ArgumentError, GenloopError
+from genloop_models.files import atomic_path
+
+VERSION = 1
+
+Tensors = dict[str, NDArray[Any]]
+
+
+def option_state(options: Options) -> dict[str, Any]:
+    """Functions and draft models cannot be stored. A draft model never changes the output."""
+    stored = {k: v for k, v in vars(options).items() if k not in ("logits_processors", "images")}
+    stored["speculate"] = options.speculate if isinstance(options.speculate, str) else None
+    return {"options": stored, "had_processors": bool(options.logits_processors)}
+
+
+def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if state["had_processors"] and given.get("logits_processors") is None:
+        raise ArgumentError(
+            "This generator was saved with logits_processors, which a file cannot hold. Pass them "
+            "to restore again, or pass logits_processors=[] to go on without."
+        )
+    return {**state["options"], **{key: value for key, value in given.items() if value is not None}}
+
+
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    runtime: Runtime,
+    sequence: Sequence | None,
+    state: Mapping[str, Any],
+    attachments: Tensors | None = None,
+) -> None:
+    tensors, layout = dict(attachments or {}), None
+    if sequence is not None:
+        with runtime.engine.working("to save the cache"):
+            exported = list(sequence.cache.export())
+            layout = {
+                "prompt_length": sequence.prompt_length,
+                "length": sequence.cache.length,
+                "trusted": min(sequence.trusted, sequence.cache.length),
+                "starts": {name: start for name, start, _ in exported},
+                "images": [[image.start, image.digest.hex()] for image in sequence.images],
+            }
+            tensors["tokens"] = np.array(sequence.tokens, np.int64)
+        tensors |= {f"cache/{name}": rows for name, _, rows in exported}
+        tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.images)}
+    text = json.dumps({**state, "sequence": layout})
+    metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
+    metadata |= {"state": text, "checksum": _checksum(text, tensors)}
+    try:
+        with atomic_path(_as_path(path)) as scratch:
+            safetensors.numpy.save_file(tensors, scratch, metadata)
+    except (OSError, safetensors.SafetensorError) as cause:
+        raise GenloopError(f"{path} could not be written, and is unchanged: {cause}") from None
+
+
+@contextmanager
+def read(
+    path: str | os.PathLike[str], kind: str, runtime: Runtime
+) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
+    """State that proves misshapen inside the block is reported as damage too."""
+    if not (file := _as_path(path)).is_file():
+        raise ArgumentError(f"{path} is not a file.")
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            metadata = opened.metadata() or {}
+            _check_header(metadata, kind, runtime, file)
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        if _checksum(metadata["state"], tensors) != metadata["checksum"]:
+            raise ValueError("its checksum does not match")
+        state = json.loads(metadata["state"])
+        layout = state["sequence"]
+        yield layout and _sequence(runtime, layout, tensors), state, tensors
+    except GenloopError:
+        raise
+    except Exception as cause:
+        raise ArgumentError(
+            f"{path} is truncated or damaged, or is no saved {kind}: {cause}. Save it again."
+        ) from cause
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise ArgumentError(f"path must name a file, not {path!r:.60}.")
+    return Path(path).expanduser()
+
+
+def _checksum(state: str, tensors: Tensors) -> str:
+    checksum = zlib.crc32(state.encode())
+    for name, values in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(values).ravel().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file: Path) -> None:
+    found = metadata.get("format", "")
+    if found != f"genloop.{kind}":
+        uses = {
+            "genloop.chat": "a chat: use restore_chat",
+            "genloop.generator": "a generator: use restore",
+        }
+        raise ArgumentError(
+            f"{file} is not a saved {kind}. It holds {uses.get(found, 'something else')}."
+        )
+    if int(metadata["version"]) > VERSION:
+        raise ArgumentError(
+            f"{file} has format version {metadata['version']}, from a newer genloop; this one reads "
+            f"up to version {VERSION}. Upgrade genloop."
+        )
+    if metadata["model"] != runtime.fingerprint:
+        raise ArgumentError(
+            f"{file} was saved from another model, or another precision, than "
+            f"{runtime.package.folder}. Load the model that it was saved from."
+        )
+
+
+def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> Sequence:
+    tokens = token_ids(tensors["tokens"], runtime.plan.vocab_size)
+    runtime.prompter.require_fit(len(tokens))
+    images = [
+        PlacedImage(start, tensors[f"features/{index}"], bytes.fromhex(digest))
+        for index, (start, digest) in enumerate(layout["images"])
+    ]
+    length, trusted, prompt_length = (layout[key] for key in ("length", "trusted", "prompt_length"))
+    counts = (
+        trusted,
+        prompt_length,
+        *(bound for image in images for bound in (image.start, image.end)),
+    )
+    if any(type(count) is not int or not 0 <= count <= len(tokens) for count in counts) or not (
+        type(length) is int and trusted <= length <= runtime.context_length
+    ):
+        raise ValueError("its lengths disagree")
+    sequence = runtime.engine.new_sequence()
+    sequence.extend(tokens, images)
+    sequence.prompt_length = prompt_length
+    rows = {}
+    for tensor in (tensor for group in runtime.engine.layout.groups for tensor in group.tensors):
+        start, values = layout["starts"].get(tensor.name), tensors.get(f"cache/{tensor.name}")
+        if values is None or type(start) is not int or start < 0:
+            continue
+        shape = tensor.heads, length - start, tensor.head_size
+        if (values.shape, values.dtype) == (shape, STORAGE_TYPES[tensor.dtype]):
+            rows[tensor.name] = start, values
+    # Rows saved under other load options may not suffice. The tokens always do.
+    with runtime.engine.working("to restore the cache"):
+        if trusted and sequence.cache.load(length, rows):
+            sequence.trusted = trusted
+    return sequence

@@ -1,0 +1,184 @@
+"""A package's graphs on one device, behind one forward call."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.encoders import Embedder, HostGraph, stored_as
+from genloop.decoder.runner import Runner, as_float32
+from genloop.decoder.step import Step
+from genloop.providers.device import HOST, Device, Tuning, describe_failure
+from genloop_kv import STORAGE_TYPES, CacheTooLargeError
+from genloop_models.errors import (
+    GenloopError,
+    ModelError,
+    OutOfMemoryError,
+    ProviderError,
+    format_bytes,
+)
+from genloop_models.prepared import Prepared
+
+_EMBEDDED = ("inputs_embeds", "per_layer_inputs")
+_TEXT_PROMPTS_BEFORE_SWITCHING_BACK = 4
+
+
+@contextmanager
+def explained_failures(doing: str) -> Iterator[None]:
+    """Turn what onnxruntime and the allocators raise into genloop's errors."""
+    try:
+        yield
+    except GenloopError:
+        raise
+    except CacheTooLargeError as cause:
+        raise OutOfMemoryError(
+            f"The KV cache needs {format_bytes(cause.needed)} more {doing}, and "
+            f"{format_bytes(cause.free)} is free. Use fewer tokens, or free some memory."
+        ) from None
+    except Exception as cause:
+        raise describe_failure(cause, doing, ProviderError) from cause
+
+
+def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
+    if problems:
+        more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise ProviderError(
+            f"The {device.provider.name} provider would reject or miscompute this graph:\n  "
+            + "\n  ".join(problems[:5])
+            + f"{more}\nLeave rewrites on, convert the checkpoint for this provider, or use another."
+        )
+
+
+class Decoder:
+    def __init__(
+        self, prepared: Prepared, device: Device, tuning: Tuning, image_id: int | None
+    ) -> None:
+        self.plan, self.device = prepared.plan, device
+        self._graphs, self._tuning = prepared.graphs, tuning
+        refuse_problems(self.plan.problems, device)
+        self._refuse_oversize()
+        if any(group.packed for group in self.plan.groups):
+            for name, value in device.provider.environment.items():
+                os.environ.setdefault(name, value)
+        self._runners: dict[str, Runner] = {}
+        self._variant, self._text_prompts = "decoder", 0
+        self._vision: HostGraph | None = None
+        self._embedder = self._load_embedder(image_id)
+        for role in self.plan.programs.keys() - {"images"}:
+            self.runner(role)
+        with explained_failures("to prepare the device's memory"):
+            self.memory = device.make_memory(device)
+
+    @property
+    def has_vision(self) -> bool:
+        return "vision" in self._graphs
+
+    def runner(self, role: str | None = None) -> Runner:
+        role = role or self._variant
+        if role not in self._runners:
+            program = self.plan.programs[role]
+            self._runners[role] = Runner(
+                self.plan, program, self._graphs[role], self.device, self._tuning
+            )
+        return self._runners[role]
+
+    def longest_step(self, length: int, wanted: int) -> int | None:
+        """The most tokens that the graphs take after `length`, if they set a limit."""
+        program = self.plan.programs.get("prefill", self.plan.programs["decoder"])
+        if (length and not self.plan.chunks_after_past) or (
+            wanted > 1 and program.logit_rows == "last"
+        ):
+            return 1
+        # A padded chunk must still end inside the cache.
+        if program.tokens and length + program.tokens > (self.plan.position_limit or np.inf):
+            return 1
+        return program.tokens
+
+    def pads_without_logits(self, new: int) -> bool:
+        """Whether a step of this length would have its only logits at a padding token."""
+        program = self.plan.programs.get("prefill", self.plan.programs["decoder"])
+        return program.logit_rows == "last" and 1 < new < (program.tokens or 0)
+
+    def forward(self, step: Step) -> NDArray[np.float32]:
+        """Write the step's rows to the caches. Returns logits, [batch, wanted, vocabulary]."""
+        new = step.tokens.shape[1]
+        if step.images and "images" in self.plan.programs:
+            self._switch_to("images")
+        runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
+        if padding := max((runner.program.tokens or 0) - new, 0):
+            # Later steps overwrite the padding's rows before anything attends to them.
+            step = replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"))
+        logits = runner.run(step, self._embed(step, runner), self.memory)
+        end = logits.shape[1] - (padding if runner.program.logit_rows == "all" else 0)
+        return (
+            logits if logits.shape[1] == step.wanted else logits[:, end - step.wanted : end].copy()
+        )
+
+    def note_prompt(self, has_images: bool) -> None:
+        """Return to the text graph once images look over. Switching reloads the weights."""
+        self._text_prompts = 0 if has_images else self._text_prompts + 1
+        if self._text_prompts >= _TEXT_PROMPTS_BEFORE_SWITCHING_BACK:
+            self._switch_to("decoder")
+
+    def encode_image(self, pixels: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
+        if self._vision is None:
+            refuse_problems(self.plan.image_problems, self.device)
+            graph = self._graphs["vision"]
+            session = self.device.session(graph, self._tuning)
+            self._vision = HostGraph(session, graph.name, {"pixel_values", "pixel_position_ids"})
+        outputs = self._vision.run({"pixel_values": pixels, "pixel_position_ids": positions})
+        features = as_float32(outputs[self._vision.outputs[0]])
+        return features.reshape(-1, features.shape[-1])
+
+    def close(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+        self._embedder = self._vision = None
+
+    def _switch_to(self, variant: str) -> None:
+        """Sessions cannot share weights, so one is closed before the other is made."""
+        if variant != self._variant:
+            previous, self._variant = self._runners.pop(self._variant, None), variant
+            if previous:
+                previous.close()
+
+    def _embed(self, step: Step, runner: Runner) -> dict[str, NDArray[Any]]:
+        outputs = self._embedder.embed(step) if self._embedder else {}
+        embedded = {}
+        for feed in (feed for feed in runner.program.feeds if feed.role in _EMBEDDED):
+            values = outputs[feed.role]
+            if values.dtype != STORAGE_TYPES[feed.dtype]:
+                values = stored_as(values, feed.dtype)
+            shape = (*values.shape[:2], *feed.shape[2:]) if feed.shape else values.shape
+            embedded[str(feed.role)] = values.reshape(shape)
+        return embedded
+
+    def _load_embedder(self, image_id: int | None) -> Embedder | None:
+        needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(_EMBEDDED)
+        graph, embedder = self._graphs.get("embedding"), None
+        if graph and needed:
+            on_host = self.device.provider.embeds_on_host
+            device, tuning = (HOST, Tuning(1)) if on_host else (self.device, self._tuning)
+            embedder = Embedder(device.session(graph, tuning), graph.name, image_id)
+        if missing := needed - set(embedder.outputs if embedder else ()):
+            raise ModelError(
+                f"{self._graphs['decoder'].name} takes {' and '.join(sorted(missing))}, which no "
+                "embedding graph in the package gives. Load the whole package."
+            )
+        return embedder
+
+    def _refuse_oversize(self) -> None:
+        """The CPU maps weights from their files; a device must hold them all."""
+        needed = sum(
+            self._graphs[role].weight_bytes for role in self.plan.programs if role != "images"
+        )
+        free = None if self.device is HOST else self.device.free_bytes()
+        if free is not None and needed > free:
+            raise OutOfMemoryError(
+                f"The weights take {format_bytes(needed)}, and {format_bytes(free)} is free on "
+                f"{self.device.description}. Use a lower precision, or free some memory."
+            )

@@ -1,0 +1,134 @@
+"""Running one graph over the cache."""
+
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.binding import Binding
+from genloop.decoder.capture import CapturedSteps, run_options
+from genloop.decoder.step import Step, fill
+from genloop.providers.device import Device, Tuning
+from genloop_kv import Buffer, Memory, View
+from genloop_models.errors import ProviderError
+from genloop_models.plan import Plan, Program
+from genloop_models.weights import GraphBytes
+
+logger = logging.getLogger("genloop")
+
+_KEPT_BINDINGS = 8
+_LONGEST_CAPTURED_STEP = 8
+_USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
+_NOT_A_NUMBER = {
+    "float32": np.float32("nan"),
+    "float16": np.float16("nan"),
+    "bfloat16": np.uint16(0x7FC0),
+}
+
+
+def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype == np.uint16:  # bfloat16 is the upper half of a float32.
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+class Runner:
+    def __init__(
+        self, plan: Plan, program: Program, graph: GraphBytes, device: Device, tuning: Tuning
+    ) -> None:
+        self.program, self._plan, self._device = program, plan, device
+        self.captured: CapturedSteps | None = None
+        capture = device.provider.capture if program.capturable else None
+        try:
+            self.session = device.session(graph, tuning, capture is not None)
+        except ProviderError as reason:
+            if not capture:
+                raise
+            logger.info("Decoding without graph capture: %s", reason)
+            self.session, capture = device.session(graph, tuning), None
+        self._on_host = self._host_inputs() if capture else set()
+        # A replay would miss any change to a value that is read on the host.
+        if capture and self._on_host <= {f.name for f in program.feeds if f.role == "row_count"}:
+            self.captured = CapturedSteps(self.session, capture)
+        self._uncaptured = run_options() if capture else None
+        self._bindings: OrderedDict[Hashable, tuple[Binding, int]] = OrderedDict()
+        self._logits: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    def run(
+        self, step: Step, embedded: Mapping[str, NDArray[Any]], memory: Memory
+    ) -> NDArray[np.float32]:
+        """[batch, rows, vocabulary], with as many rows as the program gives."""
+        batch, new = step.tokens.shape
+        rows = {"wanted": step.wanted, "all": new, "last": 1}[self.program.logit_rows]
+        views = step.caches[0].views(new)
+        key = batch, new, rows, *((view.block.addresses, *view[1:]) for view in views)
+
+        def inputs(frozen: bool) -> dict[str, NDArray[Any]]:
+            return {
+                feed.name: embedded[feed.role]
+                if feed.role in embedded
+                else fill(feed, step, views, frozen)
+                for feed in self.program.feeds
+            }
+
+        captured = self.captured.find(key) if self.captured is not None else None
+        binding, uses = self._bindings.get(key, (None, 0))
+        recurs = uses >= _USES_BEFORE_CAPTURE and new == rows <= _LONGEST_CAPTURED_STEP
+        if not captured and recurs and self.captured is not None and self.captured.make_room():
+            fixed = self._bind(views, batch, rows, memory)
+            fixed.fix_inputs(inputs(frozen=True), self._on_host)
+            captured = self.captured.add(key, fixed, [view.block for view in views])
+        if captured and self.captured is not None:
+            binding = captured.binding
+            self.captured.run(captured, inputs(frozen=True))
+        else:
+            binding = binding or self._bind(views, batch, rows, memory)
+            self._remember(key, binding, uses + 1)
+            self._run_uncaptured(binding, inputs(frozen=False), memory)
+        if new == 1 and self._device.location.kind != "cpu":
+            for view in views:
+                view.block.worth_keeping = True
+        return as_float32(memory.read(binding.logits)).reshape(batch, rows, -1)
+
+    def close(self) -> None:
+        if self.captured is not None:
+            self.captured.close()
+        self._bindings.clear()
+        del self.session, self.captured
+
+    def _run_uncaptured(
+        self, binding: Binding, inputs: Mapping[str, NDArray[Any]], memory: Memory
+    ) -> None:
+        binding.bind_inputs(inputs)
+        if self._device.provider.fails_silently:
+            # Otherwise a failed step would pass the previous step's logits off as its own.
+            logits = binding.logits
+            memory.write(logits, np.full((logits.rows, logits.width), _NOT_A_NUMBER[logits.dtype]))
+        self.session.run_with_iobinding(binding.io, self._uncaptured)
+
+    def _bind(self, views: Sequence[View], batch: int, rows: int, memory: Memory) -> Binding:
+        binding = Binding(self.session, self.program, memory, self._device.location)
+        binding.bind_cache(self._plan.groups, views, batch)
+        logits = self._logits.get(batch * rows) or memory.allocate(
+            batch * rows, self._plan.vocab_size, self.program.logits_dtype
+        )
+        self._logits[batch * rows] = logits
+        binding.bind_logits(logits, batch)
+        return binding
+
+    def _remember(self, key: Hashable, binding: Binding, uses: int) -> None:
+        """A binding holds addresses, not buffers, and is found only by the same addresses."""
+        self._bindings[key] = binding, uses
+        self._bindings.move_to_end(key)
+        # One with many rows of logits is worth keeping only for the step that follows it.
+        for old, (kept, _) in list(self._bindings.items())[:-1]:
+            if len(self._bindings) > _KEPT_BINDINGS or kept.logits.rows > 32:
+                del self._bindings[old]
+
+    def _host_inputs(self) -> set[str]:
+        inputs = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
+        return {entry.name for entry, memory in inputs if memory.name.lower().startswith("cpu")}

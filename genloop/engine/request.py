@@ -1,0 +1,61 @@
+"""An answer that the scheduler works on, and the chunks waiting for whoever asked for it."""
+
+import time
+from collections import deque
+
+from genloop.engine.generation import Generation
+from genloop.results import Chunk, Result, Timings, Usage
+
+
+class Request:
+    def __init__(self, generation: Generation, run_ahead: int | None, asked_at: float) -> None:
+        self.generation, self.sequence = generation, generation.sequence
+        self.run_ahead = run_ahead  # Unread chunks at which it pauses.
+        self.unread: deque[Chunk] = deque()
+        self.cached_tokens = 0
+        self.is_cancelled = False
+        self.error: BaseException | None = None
+        self.result: Result | None = None
+        self.prompt_tokens = self.sequence.prompt_length
+        self.asked_at = self.started_at = self._first_at = self._last_at = asked_at
+        self._chunks: list[Chunk] = []
+
+    @property
+    def is_over(self) -> bool:
+        return self.result is not None or self.error is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.run_ahead is not None and len(self.unread) >= self.run_ahead
+
+    def add(self, chunk: Chunk) -> None:
+        if chunk.token_ids:
+            self._last_at = time.perf_counter()
+            self._first_at = self._first_at if self._chunks else self._last_at
+        self._chunks.append(chunk)
+        self.unread.append(chunk)
+
+    def conclude(self) -> None:
+        """The result is the chunks, joined."""
+        chunks, last = self._chunks, self._chunks[-1]
+        token_ids = [token for chunk in chunks for token in chunk.token_ids]
+        computed = self.prompt_tokens - self.cached_tokens
+        timings = Timings(
+            self._first_at - self.asked_at,
+            _rate(computed, self._first_at - self.started_at),
+            _rate(len(token_ids) - 1, self._last_at - self._first_at),
+        )
+        self.result = Result(
+            "".join(chunk.text for chunk in chunks),
+            "".join(chunk.reasoning for chunk in chunks),
+            [call for chunk in chunks for call in chunk.tool_calls],
+            token_ids,
+            None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
+            last.finish_reason or "cancelled",
+            Usage(self.prompt_tokens, self.cached_tokens, len(token_ids)),
+            timings,
+        )
+
+
+def _rate(count: int, seconds: float) -> float:
+    return count / seconds if count > 0 and seconds > 0 else 0.0

@@ -1,0 +1,155 @@
+"""One device of one provider: making sessions that really run on it."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnxruntime as ort
+import psutil
+
+from genloop.providers.memory import Location
+from genloop.providers.table import PROVIDERS, Provider
+from genloop_kv import HostMemory, Memory
+from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError
+from genloop_models.weights import GraphBytes
+
+logger = logging.getLogger("genloop")
+
+_OUT_OF_MEMORY = re.compile(r"alloc.*(fail|memory)|fail.*alloc|out of memory|bad_alloc", re.I)
+# Shapes may be computed on the host. These may not.
+_HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
+_SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern")
+_COUNTS = ("intra_op_num_threads", "inter_op_num_threads", "log_severity_level")
+_LEVELS = {
+    name: getattr(ort.GraphOptimizationLevel, name)
+    for name in ort.GraphOptimizationLevel.__members__
+}
+
+
+def free_host_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]) -> GenloopError:
+    detail = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|cpp|h):\d+ ", "", str(cause))
+    if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(detail):
+        return OutOfMemoryError(
+            f"Memory ran out {doing}: {detail.strip():.300}. Use a shorter prompt, a smaller "
+            "prefill_chunk or a lower precision, or free some memory."
+        )
+    return error(f"onnxruntime failed {doing}: {detail.strip():.600}")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The caller's and the package's options for a session."""
+
+    threads: int | None = None
+    session: Mapping[str, str] = field(default_factory=dict)
+    provider: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Device:
+    provider: Provider
+    description: str
+    location: Location = field(default_factory=Location)
+    free_bytes: Callable[[], int | None] = free_host_bytes
+    # Called once a session exists: AMD's umbrella allocates nothing before then.
+    make_memory: Callable[["Device"], Memory] = lambda device: HostMemory(device.free_bytes)
+    ep_device: Any = None  # A plugin's.
+    options: Mapping[str, str] = field(default_factory=dict)  # These override a package's.
+    option_prefix: str = ""  # Where the provider reads its options from session entries instead.
+    is_hardware: bool = True
+
+    @property
+    def ort_name(self) -> str:
+        return str(self.ep_device.ep_name) if self.ep_device else self.provider.ort_name
+
+    def session(
+        self,
+        graph: GraphBytes,
+        tuning: Tuning,
+        capture: bool = False,
+        entries: Mapping[str, str] | None = None,
+    ) -> ort.InferenceSession:
+        """Raises rather than let any real work fall back to the CPU."""
+        on_host = self.provider is HOST.provider
+        settings = self._session_options(graph, tuning, entries or {})
+        options = {**self.provider.options, **tuning.provider}
+        if self.provider.capture:
+            options[self.provider.capture.option] = str(int(capture))
+        if self.option_prefix:
+            for key in options.keys() - {"profile"}:
+                settings.add_session_config_entry(self.option_prefix + key, options[key])
+            options = {}
+        options |= self.options
+        if not on_host:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        try:
+            if self.ep_device:
+                settings.add_provider_for_devices([self.ep_device], options)
+            providers = None if self.ep_device else [(self.ort_name, options)]
+            session = ort.InferenceSession(
+                graph.content, settings, providers, enable_fallback=False
+            )
+        except Exception as cause:
+            doing = f"to load {graph.name} on {self.provider.name}"
+            raise describe_failure(
+                cause, doing, ModelError if on_host else ProviderError
+            ) from cause
+        if not on_host:
+            self._refuse_fallback(session, graph.name)
+        return session
+
+    def _session_options(
+        self, graph: GraphBytes, tuning: Tuning, entries: Mapping[str, str]
+    ) -> ort.SessionOptions:
+        settings = ort.SessionOptions()
+        settings.log_severity_level = 4  # Failures are raised; logging them too would say it twice.
+        settings.enable_mem_pattern = False  # A pattern is kept for every shape ever seen.
+        config = {}
+        for key, value in tuning.session.items():
+            if key in _SWITCHES:
+                setattr(settings, key, value == "1")
+            elif key in _COUNTS and value.isdecimal():
+                setattr(settings, key, min(int(value), 4 if "log" in key else os.cpu_count() or 1))
+            elif key == "graph_optimization_level" and value in _LEVELS:
+                settings.graph_optimization_level = _LEVELS[value]
+            elif "." in key:
+                config[key] = value
+        if tuning.threads:
+            settings.intra_op_num_threads = tuning.threads
+        config["session.model_external_initializers_file_folder_path"] = graph.data_root
+        if graph.compiled:
+            config["ep.context_file_path"] = os.path.join(graph.data_root, "model.onnx")  # noqa: PTH118
+        for key, value in {**config, **self.provider.session_entries, **entries}.items():
+            settings.add_session_config_entry(key, value)
+        return settings
+
+    def _refuse_fallback(self, session: ort.InferenceSession, name: str) -> None:
+        if session.get_providers()[0] == HOST.ort_name:
+            raise ProviderError(
+                f"The {self.provider.name} provider did not start, usually because one of its "
+                f"libraries is missing. Install: {self.provider.install}."
+            )
+        left = {
+            node.op_type
+            for part in session.get_provider_graph_assignment_info()
+            if part.ep_name == HOST.ort_name
+            for node in part.get_nodes()
+        }
+        if heavy := sorted(filter(_HEAVY.search, left)):
+            raise ProviderError(
+                f"The {self.provider.name} provider cannot run {', '.join(heavy)} in {name}, which "
+                "would fall back to the CPU. Leave rewrites on, convert the checkpoint for this "
+                "provider, or choose provider='cpu'."
+            )
+        if left:
+            logger.debug("%s computes these on the host: %s", name, ", ".join(sorted(left)))
+
+
+HOST = Device(PROVIDERS["cpu"], "the CPU")

@@ -1,0 +1,191 @@
+"""Which devices there are. A provider that is named either opens or says what to install."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from genloop.providers import cuda_driver, hip_runtime, plugins
+from genloop.providers.device import HOST, Device, Tuning, free_host_bytes
+from genloop.providers.memory import AddressedMemory, GraphCopiedMemory, Location, copier_graph
+from genloop.providers.table import PLUGIN, PROVIDERS, Provider, for_this_version, provider_named
+from genloop_kv import Memory
+from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.weights import GraphBytes
+
+logger = logging.getLogger("genloop")
+
+_ORT_WHEELS = ("", "-gpu", "-migraphx", "-rocm", "-directml", "-openvino", "-webgpu", "-qnn")
+
+
+def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
+    """The device that is asked for or, for "auto", each one that opens, best first."""
+    if library and name not in PROVIDERS:
+        yield _open_by_library(library, device_id, None if name == "auto" else name)
+    elif name != "auto":
+        yield open_device(provider_named(name), device_id, library)
+    else:
+        for provider in PROVIDERS.values():
+            try:
+                device = open_device(provider, device_id, None)
+            except ProviderError as reason:
+                logger.debug("%s", reason)
+                continue
+            if device.is_hardware:
+                yield device
+
+
+def open_device(provider: Provider, device_id: int, library: Path | None) -> Device:
+    try:
+        return _OPENERS.get(provider.name, _open_plugin)(provider, device_id, library)
+    except ProviderError as reason:
+        advice = f" Install: {provider.install}." if provider.install else ""
+        raise ProviderError(
+            f"The {provider.name} provider is not available: {reason}.{advice} `genloop doctor` "
+            "shows what was found."
+        ) from reason
+
+
+def onnxruntime_wheels() -> dict[str, str]:
+    """Installed wheels that provide the `onnxruntime` module. More than one overwrite each other."""
+    names = (f"onnxruntime{suffix}" for suffix in _ORT_WHEELS)
+    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
+    if name is None and plugins.is_hip_library(library):
+        return open_device(PROVIDERS["hip"], device_id, library)
+    if name is None and "webgpu" in library.name.lower():
+        return open_device(PROVIDERS["webgpu"], device_id, library)
+    name = name or re.sub(r"^(lib)?(onnxruntime_providers_)?|(_plugin)?\..*$", "", library.name)
+    capabilities = replace(PLUGIN.capabilities, name=name)
+    provider = replace(PLUGIN, capabilities=capabilities, config_names=(name.lower(),))
+    return open_device(for_this_version(provider), device_id, library)
+
+
+def _open_cpu(provider: Provider, device_id: int, library: Path | None) -> Device:
+    if library:
+        raise ArgumentError("ep_library names a plugin, which provider='cpu' would not use.")
+    _pick([HOST], device_id)
+    return HOST
+
+
+def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Device:
+    if library:
+        ep_device = _pick(plugins.plugin_devices(library, provider.ort_name), device_id)
+    else:
+        _require_built_in(provider)
+        ep_device = None
+    name = _pick(cuda_driver.device_names(), device_id)
+    ort.preload_dlls()
+    return Device(
+        provider,
+        name,
+        Location("cuda", device_id),
+        lambda: cuda_driver.free_bytes(device_id),
+        _graph_copied_memory,
+        ep_device,
+        options={"device_id": str(device_id)},
+    )
+
+
+def _open_migraphx(provider: Provider, device_id: int, library: Path | None) -> Device:
+    if library:
+        return _open_plugin(provider, device_id, library)
+    _require_built_in(provider)
+    return Device(provider, f"AMD GPU {device_id}", options={"device_id": str(device_id)})
+
+
+def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> Device:
+    library = library or plugins.wheel_library("onnxruntime_ep_webgpu")
+    if not library:
+        raise ProviderError("its plugin is not installed")
+    device = _pick(plugins.plugin_devices(library, "webgpu"), device_id)
+    return Device(
+        provider,
+        _describe(device),
+        _location(device),
+        lambda: None,
+        _graph_copied_memory,
+        device,
+        is_hardware=plugins.is_gpu(device),
+    )
+
+
+def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Device:
+    library = library or plugins.find_hip_library()
+    if not library:
+        raise ProviderError(f"AMD's plugin was not found ({hip_runtime.status()})")
+    umbrella = plugins.is_umbrella(library)
+    devices = plugins.plugin_devices(library, "AMDGPUExecutionProvider" if umbrella else "hipgpu")
+    if not devices:
+        raise ProviderError(f"{library} found no AMD GPU ({hip_runtime.status()})")
+    device, hip = _pick(devices, device_id), hip_runtime.load()
+    hip = hip if hip and device_id < hip.device_count() else None
+
+    def free_bytes() -> int:
+        # Its buffers are pinned host memory, whatever the GPU reports.
+        return min(free_host_bytes(), hip.free_bytes(device_id)) if hip else free_host_bytes()
+
+    return Device(
+        provider,
+        hip.describe(device_id).name if hip else _describe(device),
+        _location(device),
+        free_bytes,
+        lambda opened: AddressedMemory(opened.location, free_bytes, hip),
+        device,
+        # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
+        options={"profile": "hip"} if umbrella else {},
+        option_prefix="ep.hipgpu.",
+    )
+
+
+def _open_plugin(provider: Provider, device_id: int, library: Path | None) -> Device:
+    assert library is not None
+    device = _pick(plugins.plugin_devices(library, provider.name), device_id)
+    return Device(provider, _describe(device), ep_device=device)
+
+
+_OPENERS: dict[str, Callable[[Provider, int, Path | None], Device]] = {
+    "cpu": _open_cpu,
+    "cuda": _open_cuda,
+    "hip": _open_hip,
+    "migraphx": _open_migraphx,
+    "webgpu": _open_webgpu,
+}
+
+
+def _require_built_in(provider: Provider) -> None:
+    if provider.ort_name not in ort.get_available_providers():
+        raise ProviderError(f"this build of onnxruntime {ort.__version__} lacks it")
+
+
+def _pick(devices: list[Any], index: int) -> Any:
+    if not devices:
+        raise ProviderError("it found no device")
+    if index >= len(devices):
+        raise ProviderError(f"device_id is {index}, but it has {len(devices)} device(s)")
+    return devices[index]
+
+
+def _describe(device: Any) -> str:
+    hardware = device.device
+    default = f"{hardware.vendor} {hardware.type.name}".strip()
+    return str(hardware.metadata.get("Description", default))
+
+
+def _location(device: Any) -> Location:
+    memory = device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+    if memory is None:
+        raise ProviderError("its plugin has no device memory")
+    return Location("gpu", memory.device_id, memory.device_vendor_id)
+
+
+def _graph_copied_memory(device: Device) -> Memory:
+    graph = GraphBytes("the row copier", copier_graph(), ".", 0, compiled=False)
+    return GraphCopiedMemory(device.location, device.free_bytes, device.session(graph, Tuning(1)))

@@ -1,0 +1,82 @@
+"""Finding and registering provider plugins."""
+
+import importlib
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from genloop_models.errors import ProviderError
+
+_WINDOWS = sys.platform == "win32"
+_UMBRELLA = "amdgpu-ep.dll" if _WINDOWS else "libamdgpu-ep.so"
+_DIRECT = "hipgpu.dll" if _WINDOWS else "libhipgpu.so"
+
+_lock = threading.Lock()
+_names: dict[Path, str] = {}
+
+
+def wheel_library(module: str) -> Path | None:
+    with suppress(ImportError, OSError, RuntimeError):
+        return Path(importlib.import_module(module).get_library_path())
+    return None
+
+
+def find_hip_library() -> Path | None:
+    """AMDGPU_EP_PATH, then AMD's wheel, then onnxruntime's own folder, where older wheels go."""
+    configured = os.environ.get("AMDGPU_EP_PATH")
+    if configured and not Path(configured).is_dir():
+        return Path(configured)
+    if not configured and (library := wheel_library("onnxruntime_ep_amdgpu")):
+        return library
+    folder = Path(configured) if configured else Path(ort.__file__).parent / "capi"
+    return next((folder / n for n in (_UMBRELLA, _DIRECT) if (folder / n).exists()), None)
+
+
+def is_hip_library(library: Path) -> bool:
+    return "hipgpu" in library.name.lower() or is_umbrella(library)
+
+
+def is_umbrella(library: Path) -> bool:
+    return "amdgpu" in library.name.lower()
+
+
+def plugin_devices(library: Path, name: str) -> list[Any]:
+    """The plugin's devices, GPUs first. It is registered once, under `name` if that is free."""
+    library = library.absolute()
+    if not library.is_file():
+        raise ProviderError(f"its library {library} does not exist")
+    with _lock:
+        if library not in _names and not _devices_of(library):
+            taken = {*_names.values(), *(device.ep_name for device in ort.get_ep_devices())}
+            name = f"{name}{len(taken)}" if name in taken else name
+            _expose_dll_folders(library)
+            try:
+                ort.register_execution_provider_library(name, str(library))
+            except Exception as cause:
+                raise ProviderError(f"its library {library} did not load: {cause}") from cause
+            _names[library] = name
+    return sorted(_devices_of(library), key=lambda device: not is_gpu(device))
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.device.type == ort.OrtHardwareDeviceType.GPU)
+
+
+def _devices_of(library: Path) -> list[Any]:
+    return [
+        d for d in ort.get_ep_devices() if Path(d.ep_metadata.get("library_path", "")) == library
+    ]
+
+
+def _expose_dll_folders(library: Path) -> None:
+    """Windows finds a plugin's own dependencies, and ROCm's wheels, only if told where they are."""
+    if sys.platform == "win32":
+        site = Path(ort.__file__).parent.parent
+        for folder in (library.parent, *site.glob("_rocm_sdk_*/bin")):
+            os.add_dll_directory(str(folder))
+            os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', '')}"

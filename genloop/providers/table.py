@@ -1,0 +1,189 @@
+"""Everything that differs between providers, as data. No other code tests a provider's name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import onnxruntime as ort
+
+from genloop.providers import hip_contract
+from genloop_models.capabilities import Capabilities, Rule
+from genloop_models.errors import ArgumentError
+
+ORT_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
+
+_GQA = "com.microsoft.GroupQueryAttention"
+_HALF_AND_SINGLE = frozenset({"float32", "float16"})
+_REPLAYED = frozenset(
+    """Add And Cast Concat Constant ConstantOfShape Div Equal Erf Expand Gather Gelu Gemm Greater
+    Identity LayerNormalization Less MatMul Mul Neg Pow RMSNormalization ReduceMean ReduceSum Relu
+    Reshape RotaryEmbedding ScatterND Shape Sigmoid SimplifiedLayerNormalization Slice Softmax Split
+    Sqrt Squeeze Sub Tanh TopK Transpose Unsqueeze Where""".split()
+) | {
+    f"com.microsoft.{name}"
+    for name in """BiasGelu FastGelu FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention
+    MatMulNBits MoE QMoE QuickGelu RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization""".split()
+}
+
+
+@dataclass(frozen=True)
+class Capture:
+    option: str  # The provider option that turns graph capture on.
+    limit: int  # Graphs held at once.
+    releases: bool  # Whether one can be released to make room.
+    per_thread: bool  # Whether a graph belongs to the thread that captured it.
+
+
+@dataclass(frozen=True)
+class Provider:
+    capabilities: Capabilities
+    ort_name: str
+    install: str = ""
+    config_names: tuple[str, ...] = ()  # What genai_config.json calls it, in lower case.
+    options: Mapping[str, str] = field(default_factory=dict)
+    session_entries: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)  # Needed by `Attention` nodes.
+    prefill_chunk: int = 1024
+    score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
+    growth_rows: int = 1024  # The least that a full cache grows by.
+    aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
+    ragged_batches: bool = True
+    fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
+    embeds_on_host: bool = False
+    capture: Capture | None = None
+
+    @property
+    def name(self) -> str:
+        return self.capabilities.name
+
+
+def _no_graph_windows(why: str) -> Rule:
+    return Rule(_GQA, why, attribute="sliding_window_cache", allowed=(0,), default=0)
+
+
+_CPU = Provider(
+    Capabilities(
+        "cpu",
+        default_precision="int8",
+        masked_dtypes=frozenset({"float32"}),
+        fused_group=3,
+        graph_window_slack=16,
+    ),
+    "CPUExecutionProvider",
+    config_names=("cpu",),
+    prefill_chunk=128,
+    score_bytes=128 << 20,
+    growth_rows=256,
+)
+
+_CUDA = Provider(
+    Capabilities(
+        "cuda",
+        dtypes=_HALF_AND_SINGLE | {"bfloat16"},
+        activations="float16",
+        default_precision="fp16",
+        masked_dtypes=_HALF_AND_SINGLE | {"bfloat16"},
+        fused_dtypes=frozenset({"float16", "bfloat16"}),
+        fused_head_size=256,
+        transposed_matmul=True,
+        packs_projections=True,
+        captured_operators=_REPLAYED,
+    ),
+    "CUDAExecutionProvider",
+    install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
+    config_names=("cuda",),
+    options={"use_tf32": "0"},  # TensorFloat-32 would cost float32 models three digits.
+    session_entries={"session.use_device_allocator_for_initializers": "1"},
+    score_bytes=768 << 20,
+    capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),
+)
+
+_WEBGPU = Provider(
+    Capabilities(
+        "webgpu",
+        activations="float16",
+        default_precision="fp16",
+        rules=(
+            _no_graph_windows("is rejected"),
+            Rule("Attention", "is not supported", condition="being used"),
+            Rule("TensorScatter", "is not supported", condition="being used"),
+        ),
+        masked_dtypes=_HALF_AND_SINGLE,
+        captured_operators=_REPLAYED,
+        captured_windows=False,  # Under capture, local_window_size is silently ignored.
+    ),
+    "WebGpuExecutionProvider",
+    install="pip install onnxruntime-ep-webgpu, and a Vulkan, Direct3D 12 or Metal driver",
+    config_names=("webgpu",),
+    options={"enableInt64": "1"},
+    prefill_chunk=256,
+    score_bytes=128 << 20,
+    growth_rows=256,
+    capture=Capture("enableGraphCapture", limit=16, releases=True, per_thread=False),
+)
+
+_HIP = Provider(
+    Capabilities(
+        "hip",
+        dtypes=hip_contract.DTYPES,
+        activations="float16",
+        default_precision="fp16",
+        experts="swiglu_int4",
+        operators=hip_contract.OPERATORS,
+        rules=hip_contract.RULES,
+    ),
+    "hipgpu",
+    install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "
+    "AMDGPU_EP_PATH or --ep-library to the provider's library",
+    config_names=("amdgpu", "morphizenep", "hip"),
+    session_entries={"session.disable_cpu_ep_fallback": "1"},
+    # Its cache of lengths, keyed by address, confuses layers whose pasts differ in length.
+    environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
+    ragged_batches=False,
+    fails_silently=True,
+    embeds_on_host=True,  # It allocates a null pointer for the empty image features of text.
+)
+
+# Of these nothing is assumed: the cache stays in host memory, on two buffers.
+PLUGIN = Provider(
+    Capabilities("plugin", experts="dense"),
+    "",
+    prefill_chunk=256,
+    aliases_buffers=False,
+    ragged_batches=False,
+    embeds_on_host=True,
+)
+
+_MIGRAPHX = replace(
+    PLUGIN,
+    capabilities=Capabilities(
+        "migraphx", activations="float16", default_precision="fp16", experts="dense"
+    ),
+    ort_name="MIGraphXExecutionProvider",
+    install="ROCm with MIGraphX; pip uninstall -y onnxruntime, then pip install onnxruntime-migraphx",
+    config_names=("migraphx",),
+)
+
+
+def for_this_version(provider: Provider) -> Provider:
+    capabilities = provider.capabilities
+    if ORT_VERSION < (1, 29):
+        unknown = _no_graph_windows(f"is unknown to onnxruntime {ort.__version__}")
+        capabilities = replace(capabilities, rules=(*capabilities.rules, unknown))
+    if ORT_VERSION < (1, 29):
+        # Several tokens after a past get silently wrong logits there.
+        capabilities = replace(capabilities, static_attention_chunks=False)
+    return replace(provider, capabilities=capabilities)
+
+
+# In the order in which "auto" tries them.
+PROVIDERS = {p.name: for_this_version(p) for p in (_HIP, _CUDA, _WEBGPU, _MIGRAPHX, _CPU)}
+
+
+def provider_named(name: object) -> Provider:
+    if not isinstance(name, str) or name.lower() not in PROVIDERS:
+        raise ArgumentError(
+            f"provider must be auto or one of {', '.join(PROVIDERS)}, not {name!r:.60}. For another "
+            "plugin, give its library as ep_library."
+        )
+    return PROVIDERS[name.lower()]

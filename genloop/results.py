@@ -1,0 +1,67 @@
+"""What generation returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default="", compare=False)  # For the tool_call_id of the reply.
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """From the model's own logits, before temperature, penalties or constraints."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # The likeliest token ids and their log-probabilities.
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # Prompt tokens that were reused and not computed.
+    generated_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    first_token_s: float
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one token adds. Text that may yet prove part of a marker comes with a later chunk."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    tool_calls: list[ToolCall]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Score:
+    token_ids: list[int]
+    logprobs: list[float]  # Of each token after the first, given those before it.
+    perplexity: float

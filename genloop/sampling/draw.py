@@ -1,0 +1,71 @@
+"""Drawing a token from logits. The vocabulary is never sorted."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.results import TokenLogprob
+from genloop.sampling.options import Options
+
+Logits = NDArray[np.float32]
+
+_FOLD = 64  # Logits per column when the vocabulary is folded to find its best few.
+_NEGLIGIBLE = 40  # A token this many nats below the best is rarer than the random stream resolves.
+
+
+def best(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` largest logits, in the order of the ids."""
+    columns = len(logits) // _FOLD
+    if count >= len(logits):
+        return np.arange(len(logits))
+    if count * 4 > columns:
+        return np.sort(logits.argpartition(-count)[-count:])
+    # The best tokens lie in the columns with the best maxima, which one fast pass finds.
+    maxima = logits[: columns * _FOLD].reshape(_FOLD, columns).max(axis=0)
+    ids = (
+        maxima.argpartition(-count)[-count:] + np.arange(0, columns * _FOLD, columns)[:, None]
+    ).ravel()
+    if len(logits) % _FOLD:
+        ids = np.concatenate([ids, np.arange(columns * _FOLD, len(logits))])
+    return np.sort(ids[logits[ids].argpartition(-count)[-count:]])
+
+
+def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
+    """Temperature, then top-k, top-p and min-p. None if no token has a finite logit."""
+    if options.temperature == 0 or options.top_k == 1 or options.top_p == 0:
+        token = int(logits.argmax())
+        return token if np.isfinite(logits[token]) else None
+    if options.top_k:
+        ids = best(logits, options.top_k)
+    else:
+        ids = np.flatnonzero(logits >= logits.max() - _NEGLIGIBLE * options.temperature)
+    scores = logits[ids].astype(np.float64)
+    if not len(ids) or not np.isfinite(top := scores.max()):
+        return None
+    weights = np.exp(np.maximum(scores - top, -1e4 * options.temperature) / options.temperature)
+    nucleus = options.top_p * weights.sum()
+    if options.min_p:
+        weights[weights < options.min_p] = 0
+    # Top-p by rejection: a token is in the nucleus if the likelier ones do not already fill it.
+    while True:
+        totals = weights.cumsum()
+        index = int(totals.searchsorted(random.random() * totals[-1], side="right"))
+        if options.top_p == 1:
+            return int(ids[index])
+        likelier = weights > weights[index]
+        if weights[likelier].sum() < nucleus:
+            return int(ids[index])
+        ids, weights = ids[likelier], weights[likelier]
+
+
+def log_normaliser(logits: Logits) -> NDArray[np.float64]:
+    """The logarithm of the sum of exponentials, along the last axis."""
+    top = logits.max(axis=-1, keepdims=True)
+    total: NDArray[np.float64] = np.exp(logits - top).sum(axis=-1, dtype=np.float64)
+    return np.asarray(np.log(total) + top[..., 0])
+
+
+def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+    normaliser = float(log_normaliser(logits))
+    ids = best(logits, alternatives).tolist() if alternatives else []
+    top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])
+    return TokenLogprob(token, float(logits[token]) - normaliser, top)

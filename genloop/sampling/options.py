@@ -1,0 +1,177 @@
+"""The options of a generation, checked once."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.text.tools import json_copy, tool_schemas
+from genloop_models.errors import ArgumentError
+
+LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]]
+
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    logits_processors: Sequence[LogitsProcessor] = ()
+    thinking: bool | None = None
+    tools: Sequence[dict[str, Any]] = ()
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    images: Sequence[Any] = ()
+    speculate: Any = None
+    raw: bool = False
+    allow_special_tokens: bool = False
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
+
+    def updated(self, given: Mapping[str, Any], vocab_size: int) -> "Options":
+        """These options with others laid over them. None means "not given"."""
+        for name in given.keys() - _CHECKS.keys():
+            close = difflib.get_close_matches(str(name), NAMES, 1)
+            advice = (
+                f"Did you mean {close[0]}?" if close else f"The options are {', '.join(NAMES)}."
+            )
+            raise ArgumentError(f"{name!r:.60} is not an option. {advice}")
+        checked = {k: _CHECKS[k](k, value) for k, value in given.items() if value is not None}
+        options = replace(self, **checked)
+        if outside := [token for token in options.logit_bias if token >= vocab_size]:
+            raise ArgumentError(f"logit_bias names {outside[0]}; ids run to {vocab_size - 1}.")
+        if options.max_new_tokens is not None and options.min_new_tokens > options.max_new_tokens:
+            raise ArgumentError(
+                f"min_new_tokens is {options.min_new_tokens}, which is more than max_new_tokens, "
+                f"{options.max_new_tokens}."
+            )
+        if (
+            sum(rule is not None for rule in (options.json_schema, options.regex, options.grammar))
+            > 1
+        ):
+            raise ArgumentError("Give only one of json_schema, regex and grammar.")
+        return options
+
+
+def _wrong(name: str, expected: str, value: object) -> ArgumentError:
+    return ArgumentError(f"{name} must be {expected}, not {value!r:.60}.")
+
+
+def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= most
+    ):
+        span = f"from {least} to {most:,}" if most < 1 << 62 else f"of at least {least}"
+        raise _wrong(name, f"a whole number {span}", value)
+    return int(value)
+
+
+def _real(least: float, most: float) -> Callable[[str, object], float]:
+    def check(name: str, value: Any) -> float:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, numbers.Real)
+            or not least <= value <= most
+        ):  # type: ignore[operator]
+            raise _wrong(name, f"a number from {least:g} to {most:g}", value)
+        return float(value)
+
+    return check
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise _wrong(name, "True or False", value)
+    return bool(value)
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise _wrong(name, "text", value)
+    return value
+
+
+def _bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise _wrong(name, "a mapping from token ids to numbers", value)
+    bias = {}
+    for token, amount in value.items():
+        is_digits = isinstance(token, str) and token.isdecimal() and len(token) < 19  # JSON's keys.
+        token_id = whole_number(f"Each id in {name}", int(token) if is_digits else token)
+        is_ban = isinstance(amount, float) and amount == -math.inf
+        bias[token_id] = -math.inf if is_ban else _real(-1e30, 1e30)(f"{name}[{token}]", amount)
+    return bias
+
+
+def _stops(name: str, value: object) -> tuple[str, ...]:
+    stops = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if len(stops) > MAX_STOPS or not all(
+        isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
+    ):
+        raise _wrong(name, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", value)
+    return stops
+
+
+def _processors(name: str, value: object) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        raise _wrong(name, "a list of functions (token_ids, logits) -> logits", value)
+    return tuple(value)
+
+
+def _schema(name: str, value: Any) -> Any:
+    schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    if not isinstance(schema, Mapping):
+        raise _wrong(name, "a dict or a Pydantic model", value)
+    return json_copy(schema, name)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "max_new_tokens": whole_number,
+    "min_new_tokens": whole_number,
+    "temperature": _real(0, 1e9),
+    "top_k": whole_number,
+    "top_p": _real(0, 1),
+    "min_p": _real(0, 1),
+    "repetition_penalty": _real(1e-6, 1e9),
+    "presence_penalty": _real(-1e9, 1e9),
+    "frequency_penalty": _real(-1e9, 1e9),
+    "logit_bias": _bias,
+    "seed": lambda name, value: whole_number(name, value, 0, (1 << 64) - 1),
+    "stop": _stops,
+    "ignore_eos": flag,
+    "logprobs": lambda name, value: whole_number(name, value, 0, 1 << 20),
+    "logits_processors": _processors,
+    "thinking": flag,
+    "tools": lambda name, value: tool_schemas(value),
+    "json_schema": _schema,
+    "regex": _text,
+    "grammar": _text,
+    "images": lambda name, value: tuple(value) if isinstance(value, list | tuple) else (value,),
+    "speculate": lambda name, value: value,  # Only the model can tell whether a draft fits it.
+    "raw": flag,
+    "allow_special_tokens": flag,
+}
+NAMES = [option.name for option in fields(Options)]

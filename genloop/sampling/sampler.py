@@ -1,0 +1,81 @@
+"""Choosing each token of one answer."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from genloop.sampling.constraints import Constraint
+from genloop.sampling.draw import Logits, draw
+from genloop.sampling.options import Options
+from genloop.sampling.penalties import Penalties
+from genloop_models.errors import ArgumentError
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        stop_ids: Collection[int],
+        constraint: Constraint | None,
+    ) -> None:
+        self._options, self._stop_ids, self._constraint = options, list(stop_ids), constraint
+        self._penalties = Penalties(options, prompt) if Penalties.wanted(options) else None
+        self._biased = np.array(list(options.logit_bias), np.intp)
+        self._bias = np.array(list(options.logit_bias.values()), np.float32)
+        self._generated = 0
+        self._scratch: Logits | None = None
+
+    def choose(self, logits: Logits, tokens: list[int], random: np.random.Generator) -> int:
+        """The logits are left as they are."""
+        options = self._options
+        is_complete = self._constraint is not None and self._constraint.is_complete
+        too_soon = self._generated < options.min_new_tokens and not is_complete
+        if (
+            self._penalties
+            or self._constraint
+            or too_soon
+            or options.logit_bias
+            or options.logits_processors
+        ):
+            logits = self._adjust(logits, tokens, too_soon)
+        token = draw(logits, options, random)
+        if token is None:
+            raise ArgumentError(
+                "No token can be chosen: logit_bias, a logits processor or a grammar left none "
+                "with a finite logit."
+            )
+        return token
+
+    def record(self, token: int) -> None:
+        self._generated += 1
+        for follower in (self._penalties, self._constraint):
+            if follower:
+                follower.record(token)
+
+    def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
+        if self._scratch is None or self._options.logits_processors:
+            self._scratch = np.empty_like(original)
+        logits = self._scratch
+        logits[:] = original
+        if self._penalties:
+            self._penalties.apply(logits)
+        if self._options.logit_bias:
+            logits[self._biased] += self._bias
+        if too_soon:
+            logits[self._stop_ids] = -np.inf
+        for processor in self._options.logits_processors:
+            logits = _checked(processor(list(tokens), logits), len(original))
+        if self._constraint:
+            self._constraint.apply(logits)
+        return logits
+
+
+def _checked(returned: object, size: int) -> Logits:
+    if np.shape(returned) != (size,):  # type: ignore[arg-type]
+        raise ArgumentError(f"A logits processor must return {size} logits, not {returned!r:.60}.")
+    logits = np.array(returned, np.float32)
+    if np.isnan(logits).any():
+        raise ArgumentError("A logits processor returned NaN. Use -inf to rule a token out.")
+    # An infinite logit is a common way to force a token.
+    return np.minimum(logits, np.float32(1e30))

@@ -1,0 +1,135 @@
+"""A package's text side: from prompts to token ids, and readers for what comes back."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from genloop.text import messages as forms
+from genloop.text import tokenizer as tokenizing
+from genloop.text.dialects import CHATML, GEMMA4
+from genloop.text.escaping import Escaper
+from genloop.text.reader import Markup, Reader
+from genloop.text.template import ChatTemplate, Message
+from genloop.text.tools import spell_out_tools
+from genloop_models.config import Section
+from genloop_models.errors import ArgumentError
+from genloop_models.files import has_file
+from genloop_models.package import Package
+
+MAX_PROMPT_CHARACTERS = 16 << 20
+
+_TURN_ENDS = (
+    "<turn|>",
+    "<|tool_response>",
+    "<end_of_turn>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+)
+
+
+class Codec:
+    def __init__(self, package: Package, vocab_size: int) -> None:
+        folder = package.folder
+        self.tokenizer = tokenizing.Tokenizer(folder, vocab_size)
+        self._config = Section.read(folder, "tokenizer_config.json")
+        self.named_tokens = _named_tokens(
+            Section.read(folder, "special_tokens_map.json"), self._config
+        )
+        if package.bos_id in self.tokenizer.added and "bos_token" not in self._config.values:
+            self.named_tokens.setdefault("bos_token", self.tokenizer.added[package.bos_id or 0])
+        self.template = ChatTemplate.find(folder, self._config, self.named_tokens)
+        self.bos_id = self.tokenizer.id_of(self.named_tokens.get("bos_token"))
+        self.dialect = GEMMA4 if self.tokenizer.id_of(GEMMA4.call_open) is not None else CHATML
+        markers = (*_TURN_ENDS, self.named_tokens.get("eos_token"))
+        self.stop_ids = {i for i in map(self.tokenizer.id_of, markers) if i in self.tokenizer.added}
+        self._is_gemma = package.family.startswith("gemma")
+
+    @classmethod
+    def find(cls, package: Package, vocab_size: int) -> "Codec | None":
+        return cls(package, vocab_size) if has_file(package.folder, tokenizing.FILE) else None
+
+    def encode_text(self, text: str) -> list[int]:
+        """As it is, control tokens included, after exactly one BOS if the model expects one."""
+        _require_length(len(text))
+        return self._with_one_bos(
+            self.tokenizer.encode(text), self._needs_bos or self._template_bos
+        )
+
+    def encode_messages(
+        self,
+        messages: list[Message],
+        tools: list[Message],
+        thinking: bool | None,
+        allow_special_tokens: bool,
+        image_token: str,
+    ) -> list[int]:
+        """The messages are normalised. Each image gives one placeholder."""
+        if self.template is None:
+            raise ArgumentError(
+                "This model has no chat template, so it cannot take messages. Pass a string, or "
+                "add chat_template.jinja to its folder."
+            )
+        _require_length(len(str(messages)) + len(str(tools)))
+        mark = self._escaper.choose_mark([messages, tools])
+        if not allow_special_tokens:
+            messages, tools = self._escaper.escape([messages, tools], mark)
+        has_parts = any(isinstance(message["content"], list) for message in messages)
+        uses_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        spells_tools = uses_tools and not self.template.takes_tools
+        if has_parts:
+            keeps = ("user", "assistant") if self.template.takes_parts else ()
+            messages = [
+                m if m["role"] in keeps else forms.flatten(m, image_token) for m in messages
+            ]
+        if spells_tools:
+            messages, tools = spell_out_tools(messages, tools, self.dialect), []
+        variables: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
+        text = self.template.render(messages, tools, **variables)
+        return self._with_one_bos(self._escaper.encode(text, mark), self._needs_bos)
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Whether the prompt ends just inside a reasoning block."""
+        tail = self.tokenizer.decode(prompt[-8:], skip_special=False)
+        return tail.rstrip().endswith(self.dialect.reasoning_open)
+
+    def reader(self, prompt: Sequence[int], raw: bool, calls: bool, stops: Sequence[str]) -> Reader:
+        markup = None if raw else Markup(self.dialect, self.opens_reasoning(prompt), calls)
+        return Reader(self.tokenizer, markup, self.dialect.markers, stops)
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self.tokenizer)
+
+    @cached_property
+    def _needs_bos(self) -> bool:
+        declared = self._config.get("add_bos_token", bool)
+        return bool(self._is_gemma or declared or self.bos_id in self.tokenizer.leading_ids())
+
+    @cached_property
+    def _template_bos(self) -> bool:
+        spelling = self.named_tokens.get("bos_token")
+        return bool(self.template and spelling and self.template.opens_with(spelling))
+
+    def _with_one_bos(self, ids: list[int], needed: bool) -> list[int]:
+        if self.bos_id is None:
+            return ids
+        count = next((i for i, id_ in enumerate(ids) if id_ != self.bos_id), len(ids))
+        return [self.bos_id, *ids[count:]] if needed or count else ids
+
+
+def _named_tokens(*sections: Section) -> dict[str, str]:
+    """`bos_token` and its like, which older files give as objects."""
+    tokens = {}
+    for key, value in (item for section in sections for item in section.values.items()):
+        spelling = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(spelling, str):
+            tokens[key] = spelling
+    return tokens
+
+
+def _require_length(characters: int) -> None:
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise ArgumentError(
+            f"The prompt has {characters:,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
+        )

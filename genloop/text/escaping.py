@@ -1,0 +1,64 @@
+"""Keeping control-token spellings in messages as text, while the template's own stay tokens."""
+
+import re
+from typing import Any
+
+from genloop.text.tokenizer import Tokenizer
+from genloop_models.errors import ArgumentError
+
+# Unicode's noncharacters, which are set aside for internal use.
+_MARKS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+
+
+class Escaper:
+    """A mark breaks each spelling before rendering, and is taken out again before encoding."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._ids = {
+            spelling: id_ for id_, spelling in tokenizer.special.items() if len(spelling) > 1
+        }
+        spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        self._whole, self._starts = re.compile(f"({spellings})"), re.compile(f"(?={spellings})")
+        self._beginnings = {s[:end] for s in self._ids for end in range(1, len(s))}
+        self._longest = max(map(len, self._ids), default=0)
+
+    @staticmethod
+    def choose_mark(values: object) -> str:
+        text = ascii(values)
+        for mark in _MARKS:
+            if ascii(mark)[1:-1] not in text:
+                return mark
+        raise ArgumentError(
+            "The messages use every noncharacter from U+FDD0 to U+FDEF. Remove one."
+        )
+
+    def escape(self, value: Any, mark: str) -> Any:
+        if isinstance(value, dict):
+            return {self.escape(key, mark): self.escape(item, mark) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item, mark) for item in value]
+        if not isinstance(value, str):
+            return value
+        # An unfinished spelling could be completed by the text that the template puts next.
+        end = len(value.rstrip())
+        tails = (
+            at
+            for at in range(max(end - self._longest, 0), end)
+            if value[at:end] in self._beginnings
+        )
+        cuts = sorted(
+            {at + 1 for at in (*(m.start() for m in self._starts.finditer(value)), *tails)}
+        )
+        return mark.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, len(value)], strict=True))
+
+    def encode(self, text: str, mark: str) -> list[int]:
+        ids, pending = [], ""
+        for index, piece in enumerate(self._whole.split(text)):
+            bare = piece.replace(mark, "")
+            if index % 2 == 0 and self._whole.search(bare):
+                ids += self._tokenizer.encode(pending) + self._tokenizer.encode(bare, plain=True)
+                pending = ""
+            else:
+                pending += bare
+        return ids + self._tokenizer.encode(pending)

@@ -1,0 +1,180 @@
+"""Jinja as transformers sets it up, with limits on time and size: a template is untrusted code."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextvars import ContextVar
+from datetime import datetime
+from functools import wraps
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+MAX_SECONDS = 5.0
+MAX_SIZE = 32 << 20  # Of the output, and of any text or list on the way.
+MAX_SOURCE = 1 << 20
+
+_HUGE_WIDTH = re.compile(r"[%:][^\s%{}]{0,4}\d{8}")
+_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
+
+
+class RefusedByTemplateError(Exception):
+    """The template itself rejects the messages."""
+
+
+class TemplateLimitError(Exception):
+    pass
+
+
+def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
+    if len(source) > MAX_SOURCE:
+        raise TemplateLimitError(f"it is longer than {MAX_SOURCE:,} characters")
+    environment = _Environment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,
+        extensions=[_Generation, "jinja2.ext.loopcontrols"],
+    )
+    environment.filters["tojson"] = _to_json
+    environment.filters |= {name: _limited(f) for name, f in environment.filters.items()}
+    environment.filters |= {"_timed": _timed, "_checked": _checked}
+    del environment.globals["lipsum"]
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
+    tree = _Guards().visit(environment.parse(source))
+    template = environment.from_string(tree.set_environment(environment))
+
+    def render(variables: dict[str, Any]) -> str:
+        _deadline.set(time.monotonic() + MAX_SECONDS)
+        pieces, size = [], 0
+        try:
+            for piece in template.generate(variables):
+                pieces.append(piece)
+                _require_size(size := size + len(piece))
+        finally:
+            _deadline.set(float("inf"))
+        return "".join(pieces)
+
+    return render
+
+
+def _require_size(size: float) -> None:
+    if size > MAX_SIZE:
+        raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
+    if time.monotonic() > _deadline.get():
+        raise TemplateLimitError(f"it runs for more than {MAX_SECONDS:g} seconds")
+
+
+def _size(value: object, depth: int = 0) -> int:
+    """Roughly its length when printed. Lists that hold one list many times count it each time."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list | tuple | dict) and depth < 64:
+        size = 0
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_size(size := size + 1 + _size(item, depth + 1))
+        return size
+    return value.bit_length() << 10 if isinstance(value, int) else 1
+
+
+def _checked(value: Any) -> Any:
+    _require_size(_size(value))
+    return value
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _require_size(0)
+        yield item
+
+
+def _require_modest(name: str, arguments: Iterable[object]) -> None:
+    """Refuse, before it is made, a result that padding or repetition would make enormous."""
+    values = [value for value in arguments if isinstance(value, str | int | list | tuple | range)]
+    sizes = sorted(len(v) if isinstance(v, Sized) else abs(v) for v in values)[-2:]
+    if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
+        _require_size(max(sizes, default=0))
+    elif name in ("*", "replace", "join", "indent", "expandtabs", "wordwrap") and len(sizes) == 2:
+        has_text = any(isinstance(value, Sized) for value in values)
+        _require_size(sizes[0] * sizes[1] / (1 if name == "*" else 16) if has_text else 0)
+    elif name in ("%", "format", "format_map"):
+        is_huge = any(isinstance(v, str) and _HUGE_WIDTH.search(v) for v in values[:1])
+        _require_size(float("inf") if is_huge else 0)
+
+
+def _limited(function: Callable[..., Any]) -> Callable[..., Any]:
+    name = function.__name__.rpartition("do_")[2].replace("_to_json", "tojson")
+
+    @wraps(function)
+    def limited(*arguments: Any, **options: Any) -> Any:
+        _require_modest(name, (*arguments, *options.values()))
+        result = function(*arguments, **options)
+        _require_size(len(result) if isinstance(result, str | list) else 0)
+        return result
+
+    return limited
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            _require_size(_size(left) * abs(right))
+        _require_modest(operator, (left, right))
+        result = super().call_binop(context, operator, left, right)
+        _require_size(len(result) if isinstance(result, Sized) else _size(result))
+        return result
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        method = getattr(function, "__wrapped__", function)
+        owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
+        _require_modest(name, (owner, *arguments, *options.values()))
+        result = super().call(context, function, *arguments, **options)
+        _require_size(len(result) if isinstance(result, str | list) else 0)
+        return result
+
+
+class _Guards(NodeTransformer):
+    """Loops and literals reach no hook of the sandbox, so checks are written into them."""
+
+    def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
+        node = super().generic_visit(node, *arguments, **options)
+        if isinstance(node, nodes.For):
+            node.iter = _filtered(node.iter, "_timed")
+        is_literal = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
+        if is_literal and getattr(node, "ctx", "load") == "load":
+            return _filtered(node, "_checked")
+        if isinstance(node, nodes.AssignBlock) and node.filter is None:
+            node.filter = _filtered(None, "_checked")
+        return node
+
+
+def _filtered(node: nodes.Node | None, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno if node else 0)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RefusedByTemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

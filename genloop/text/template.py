@@ -1,0 +1,91 @@
+"""A package's chat template, and what probing shows that it can render."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from genloop.text.sandbox import RefusedByTemplateError, TemplateLimitError, compile_template
+from genloop_models.config import Section
+from genloop_models.errors import ArgumentError, GenloopError, ModelError
+from genloop_models.files import has_file, read_text
+
+Message = dict[str, Any]
+
+_PROBE = "genloop_probe"
+_ASKING = {"role": "user", "content": "?"}
+
+
+class ChatTemplate:
+    def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
+        self._sources, self._origin, self._tokens = sources, origin, tokens
+        self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
+
+    @classmethod
+    def find(cls, folder: Path, config: Section, tokens: dict[str, str]) -> "ChatTemplate | None":
+        if has_file(folder, name := "chat_template.jinja"):
+            return cls({"default": read_text(folder, name)}, folder / name, tokens)
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            section = config if name.startswith("tokenizer") else Section.read(folder, name)
+            match section.values.get("chat_template"):
+                case None | "":
+                    continue
+                case str(source):
+                    return cls({"default": source}, folder / name, tokens)
+                case list(entries) if all(isinstance(entry, dict) for entry in entries):
+                    sources = {str(e.get("name")): str(e.get("template")) for e in entries}
+                    if "default" in sources:
+                        return cls(sources, folder / name, tokens)
+            raise section.error("chat_template", "a template, or a list with a default one")
+        return None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        variables |= {"messages": messages, "tools": tools or None, "documents": None}
+        try:
+            if name not in self._compiled:
+                self._compiled[name] = compile_template(self._sources[name])
+            variables["add_generation_prompt"] = add_generation_prompt
+            return self._compiled[name](self._tokens | variables)
+        except RefusedByTemplateError as refusal:
+            raise ArgumentError(
+                f"The chat template refuses these messages: {refusal!s:.300}"
+            ) from None
+        except TemplateLimitError as limit:
+            raise ModelError(
+                f"The chat template in {self._origin} was stopped: {limit}, which is the limit."
+            ) from None
+        except Exception as cause:
+            raise ModelError(
+                f"The chat template in {self._origin} failed: {type(cause).__name__}: "
+                f"{cause!s:.300}. Correct it, or pass the prompt with raw=True."
+            ) from cause
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Whether content may be a list. Some templates print one as Python would, or drop it."""
+        text = self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        return _PROBE in text and f"'{_PROBE}'" not in text
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": _PROBE, "description": "", "parameters": parameters}
+        return _PROBE in self._try([_ASKING], [{"type": "function", "function": function}])
+
+    def opens_with(self, token: str) -> bool:
+        """Whether the token begins a whole chat, and not merely each turn."""
+        text = self._try([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
+        return text.startswith(token) and text.count(token) == 1
+
+    def _try(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+        try:
+            return self.render(messages, tools)
+        except GenloopError:
+            return ""

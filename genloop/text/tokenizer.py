@@ -1,0 +1,133 @@
+"""One tokenizer interface over tokenizers 0.2x and 1.x, with each token's exact bytes."""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from genloop_models.errors import ArgumentError, ModelError, warn
+from genloop_models.files import read_text
+
+FILE = "tokenizer.json"
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell the unprintable bytes with the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._path, self.vocab_size = folder / FILE, vocab_size
+        source = read_text(folder, FILE)
+        try:
+            loaded: Any = tokenizers.Tokenizer.from_str(source)
+            self._is_compiled = hasattr(loaded, "compile")
+            if self._is_compiled:
+                loaded.padding = loaded.truncation = None
+                loaded = loaded.compile()
+            else:
+                loaded.no_padding()
+                loaded.no_truncation()
+        except Exception as cause:
+            raise ModelError(
+                f"{self._path} is not a tokenizer that can be read: {cause}. Download it again."
+            ) from None
+        self._inner, self._lock = loaded, threading.Lock()
+        added = loaded.added_tokens if self._is_compiled else loaded.get_added_tokens_decoder()
+        self.added = {id_: str(token.content) for id_, token in added.items()}
+        self.special = {id_: self.added[id_] for id_, token in added.items() if token.special}
+        self._bytes: dict[int, bytes] = {}
+        self._check_fit()
+
+    def encode(self, text: str, plain: bool = False) -> list[int]:
+        """With `plain`, the spelling of a control token stays text. No BOS is added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as cause:
+            raise ArgumentError(
+                f"The text has half of a character (a lone surrogate) at index {cause.start}."
+            ) from None
+        ids = self._encode(text, plain)
+        if plain and len(text) > 1 and not self.special.keys().isdisjoint(ids):
+            # The vocabulary's own merges reach a control token.
+            cut = next((i for s in self.special.values() if (i := text.find(s) + 1)), 0)
+            return self.encode(text[:cut], True) + self.encode(text[cut:], True) if cut else ids
+        return ids
+
+    def id_of(self, token: str | None) -> int | None:
+        found: int | None = self._inner.token_to_id(token) if token else None
+        return found if found is not None and found < self.vocab_size else None
+
+    def spelling(self, token_id: int) -> str:
+        return self._inner.id_to_token(token_id) or ""
+
+    def leading_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text."""
+        bare, framed = self._encode("a", False), self._inner.encode("a").ids
+        return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text. It may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self.find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        kept = (id_ for id_ in ids if not (skip_special and id_ in self.special))
+        text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    @cached_property
+    def strips_first_space(self) -> bool:
+        word = self.id_of("▁a")
+        return word is not None and self._decode([word]) == "a"
+
+    def find_bytes(self, token_id: int) -> bytes:
+        if token_id in self.added:
+            return self.added[token_id].encode()
+        spelling = self.spelling(token_id)
+        if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        if (byte := _BYTE_TOKEN.fullmatch(spelling)) and self._decode([token_id]) != spelling:
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token differently, so this one comes second.
+        anchor, text = self._anchor
+        return self._decode([*anchor, token_id]).removeprefix(text).encode() if spelling else b""
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        space = self.id_of("Ġ")
+        return space is not None and self._decode([space]) == " "
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self._encode("a", False)
+        return ids, self._decode(ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._inner.decode(ids, skip_special_tokens=False))
+
+    def _encode(self, text: str, plain: bool) -> list[int]:
+        if self._is_compiled:
+            return list(
+                self._inner.encode(text, add_special_tokens=False, encode_special_tokens=plain).ids
+            )
+        with self._lock:
+            self._inner.encode_special_tokens = plain
+            return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def _check_fit(self) -> None:
+        # Added tokens may lie beyond a text-only model, and models pad their vocabularies.
+        size = self._inner.get_vocab_size(with_added_tokens=False)
+        fact = f"{self._path} has {size:,} tokens and the model {self.vocab_size:,}"
+        if size > self.vocab_size:
+            raise ModelError(f"{fact}: it belongs to another model. Use this model's tokenizer.")
+        if size + len(self.added) < self.vocab_size * 0.9:
+            warn(f"{fact}: it may belong to another model. The other ids will give no text.")

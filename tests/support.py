@@ -1,0 +1,104 @@
+"""The test data, and checks that many tests share."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import genloop
+
+DATA = Path(__file__).parent / "data"
+PACKAGES = sorted(path.name for path in (DATA / "packages").iterdir() if path.is_dir())
+GEMMA_PACKAGES = [name for name in PACKAGES if name != "llama-optimum"]
+WINDOW = 16
+TOLERANCE = 1e-3
+
+
+def package(name):
+    return name if isinstance(name, Path) else DATA / "packages" / name
+
+
+@cache
+def shared_model(name, **options):
+    """For tests that do not depend on what the model has cached."""
+    return genloop.load(package(name), **{"provider": "cpu", "threads": 1} | options)
+
+
+def fresh_model(name, **options):
+    return genloop.load(package(name), **{"provider": "cpu", "threads": 1} | options)
+
+
+def copy_package(name, target):
+    return Path(shutil.copytree(package(name), target))
+
+
+def edit_json(path, change):
+    values = json.loads(path.read_text("utf-8"))
+    change(values)
+    path.write_text(json.dumps(values), "utf-8")
+
+
+@cache
+def cases(name):
+    """Each case by name, with its arrays among its fields."""
+    listed = json.loads((package(name) / "expected.json").read_text("utf-8"))["cases"]
+    with np.load(package(name) / "expected.npz") as arrays:
+        return {
+            case["name"]: case
+            | {
+                key.split(".")[1]: arrays[key]
+                for key in arrays
+                if key.split(".")[0] == case["name"]
+            }
+            for case in listed
+        }
+
+
+def text_cases(name):
+    return [case for case in cases(name).values() if case["name"] != "image"]
+
+
+def case_images(case):
+    keys = "pixel_values", "pixel_position_ids"
+    return [{key: case[key] for key in keys}] if "pixel_values" in case else None
+
+
+def assert_close(logits, expected, tolerance=TOLERANCE):
+    assert np.abs(logits - expected).max() < tolerance
+
+
+def check_case(model, case, **options):
+    """Every greedy token, and the logits at both ends. Returns the generator."""
+    generator = model.generator(temperature=0, images=case_images(case), **options)
+    generator.append(case["prompt_ids"])
+    assert_close(generator.logits(), case["prompt_logits"])
+    tokens = [generator.step() for _ in case["generated_ids"][:-1]]
+    assert_close(generator.logits(), case["last_logits"])
+    assert [*tokens, generator.step()] == case["generated_ids"]
+    return generator
+
+
+def random_tokens(count, seed=0):
+    """None is a control token."""
+    return np.random.default_rng(seed).integers(110, 500, count).tolist()
+
+
+def cold_logits(name, tokens):
+    """From the unmodified graph, in one call with no past."""
+    with shared_model(name, rewrite=False, prefill_chunk=2048).generator() as generator:
+        generator.append(tokens)
+        return generator.logits()
+
+
+def forcing(tokens):
+    """Options under which a model writes exactly these tokens, then stops."""
+    script, start = [*tokens, 106], []
+
+    def force(so_far, logits):
+        start.append(len(so_far))
+        logits[script[len(so_far) - start[0]]] = np.inf
+        return logits
+
+    return {"logits_processors": [force]}
