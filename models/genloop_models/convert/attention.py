@@ -8,10 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks
-from genloop_models.convert.checkpoint import Checkpoint, Floats
 from genloop_models.convert.graph import BATCH, TOKENS, Value
-from genloop_models.convert.weights import Matrix
-from genloop_models.families.architecture import Architecture, Layer, Rope
+from genloop_models.convert.rotary import Rotary
+from genloop_models.families.architecture import Architecture, Layer
 
 _PAST, _TOTAL = "past_sequence_len", "total_sequence_len"
 _Pair = tuple[Value, Value]
@@ -25,14 +24,11 @@ class Attention:
         self._model = model
         self._mask = graph.input("attention_mask", np.int64, [BATCH, _TOTAL])
         self._masked = bool(model.images and model.images.bidirectional)
-        # GroupQueryAttention rotates by itself, but only from tables with a row for every position.
-        # Gemma 4's would take 768 MiB, so where Q and K are apart anyway, angles are computed.
+        # Given Q, K and V as one tensor, GroupQueryAttention splits and rotates them by itself.
         self._packed = not model.qk_norm and all(x.head_size % 16 == 0 for x in model.layers)
-        if not self._packed:
-            self._positions = graph.input("position_ids", np.int64, [BATCH, TOKENS])
         if self._masked:
             self._ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
-        self._ropes: dict[Rope, _Pair] = {}
+        self._rotary = Rotary(graph, model.context_length)
         self._biases: dict[int | None, Value] = {}
         self._presents: dict[int, _Pair] = {}
 
@@ -69,38 +65,13 @@ class Attention:
             if model.qk_norm:
                 weight = graph.head_gains(f"{name}.{norm}", head, heads)
                 part = graph.op("Mul", part, weight)
-            parts[place] = graph.op("RotaryEmbedding", part, *self._rope(layer), num_heads=heads)
+            angles = self._rotary.rows(layer.rope)
+            parts[place] = graph.op("RotaryEmbedding", part, *angles, num_heads=heads)
         return parts
 
     def _norm_heads(self, x: Value, width: int, head_size: int) -> Value:
         heads = self._graph.op("Reshape", x, [0, 0, width // head_size, head_size])
         return self._graph.op("Reshape", self._graph.norm(heads, None, head_size), [0, 0, width])
-
-    def _rope(self, layer: Layer) -> _Pair:
-        """Cosines and sines, shared by all the layers that turn alike."""
-        graph, rope = self._graph, layer.rope
-        if rope not in self._ropes:
-            if self._packed:
-                cos, sin = (self._rope_table(rope, function) for function in (np.cos, np.sin))
-            else:
-                positions = graph.op("Unsqueeze", graph.cast(self._positions, np.float32), [2])
-                angles = graph.op("Mul", positions, graph.constant(rope.frequencies, np.float32))
-                cos, sin = (
-                    graph.cast(graph.scaled(graph.op(op, angles), rope.amplitude), graph.dtype)
-                    for op in ("Cos", "Sin")
-                )
-            self._ropes[rope] = cos, sin
-        return self._ropes[rope]
-
-    def _rope_table(self, rope: Rope, function: np.ufunc) -> Value:
-        def compute(_: Checkpoint, start: int, stop: int) -> Floats:
-            positions = np.arange(start, stop, dtype=np.float32)
-            table: Floats = function(np.outer(positions, np.array(rope.frequencies, np.float32)))
-            return table * np.float32(rope.amplitude)
-
-        shape = self._model.context_length, len(rope.frequencies)
-        table = Matrix(f"rope.{len(self._ropes)}.{function.__name__}", *shape, compute)
-        return self._graph.floats(table, self._graph.dtype, *shape)
 
     def _past(self, index: int) -> list[Value]:
         layer = self._model.layers[index]
@@ -126,7 +97,8 @@ class Attention:
             nothing = graph.zeros(shape, graph.dtype)
             operands = [qkv[0], nothing, nothing, *self._presents[layer.donor], *self._lengths]
         elif self._packed:
-            operands = [qkv[0], None, None, *self._past(index), *self._lengths, *self._rope(layer)]
+            tables = self._rotary.tables(layer.rope)
+            operands = [qkv[0], None, None, *self._past(index), *self._lengths, *tables]
         else:
             operands = [*qkv, *self._past(index), *self._lengths]
         mixed, keys, values = graph.ops(

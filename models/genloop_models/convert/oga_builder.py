@@ -48,9 +48,11 @@ def write_package(source: Path, output: Path, recipe: Recipe) -> None:
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
         if f"[Errno {errno.ENOSPC}]" in lines[-1]:
             raise OSError(errno.ENOSPC, lines[-1])
+        needs_code = "trust_remote_code" in lines[-1]
+        cause = "it needs code of its own, which genloop never runs" if needs_code else lines[-1]
         raise ModelError(
-            f"onnxruntime-genai's model builder could not convert {source}: {lines[-1]} "
-            "(a checkpoint's own code is never run). Use a ready-made ONNX export of this model."
+            f"onnxruntime-genai's model builder could not convert {source}: {cause.rstrip('.')}. "
+            "Use a ready-made ONNX export of this model."
         )
     for name, path in companions.items():
         if not (output / name).exists():

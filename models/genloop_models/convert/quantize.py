@@ -10,7 +10,7 @@ from genloop_models.convert.checkpoint import Floats
 # Where a block's largest weight is tried on the 4-bit grid, whose last level is 8.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 _GAIN_LIMIT = 4
-_STRIP_ELEMENTS = 1 << 16  # The search passes over them many times, so they should stay in cache.
+_STRIP_ELEMENTS = 1 << 18  # Few enough to stay in cache, and enough for threads not to contend.
 
 
 def quantize(

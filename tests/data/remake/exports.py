@@ -78,7 +78,8 @@ HALF_PRECISION: dict[str, tuple[Config, Exporter]] = {
 _WIDE = {"hidden_size": 96, "num_attention_heads": 6, "head_dim": 32, "global_head_dim": 64}
 _OTHER_MOE = SILU_MOE | _WIDE | layers("FSSFSF") | {"sliding_window": 7, "num_key_value_heads": 3}
 _OTHER_EDGE = EDGE | layers("SFSFSSF") | {"sliding_window": 33, "num_key_value_heads": 2}
-_OTHER_DENSE = configs.DENSE | _WIDE | layers("SFSSF") | {"sliding_window": 24}
+# The builder rounds the root of the hidden size to two decimals, so that size must be a square.
+_OTHER_DENSE = configs.DENSE | _WIDE | layers("SFSSF") | {"sliding_window": 24, "hidden_size": 144}
 _OTHER_GEMMA2 = configs.GEMMA2 | layers("SFSFSF") | {"sliding_window": 9, "num_key_value_heads": 1}
 # The same forms with other windows, sizes, layer patterns and types. These are not committed.
 VARIANTS: dict[str, tuple[Config, Exporter]] = {

@@ -3,10 +3,25 @@
 import json
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from genloop_models import families
-from models.convert.harness import CHECKPOINTS, DATA, TOLERANCE, PlainLoop, expected
+from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.rotary import Rotary
+from genloop_models.convert.weights import WeightFile
+from genloop_models.families.architecture import Rope
+from models.convert.harness import (
+    CHECKPOINTS,
+    CPU,
+    DATA,
+    TOLERANCE,
+    PlainLoop,
+    expected,
+    run,
+    session,
+)
 
 ROPES = json.loads((DATA / "families" / "rope_scalings.json").read_text())
 SEEING = ["gemma4-edge", "gemma4-moe", "gemma4-clipped", "gemma4-unified"]
@@ -48,6 +63,21 @@ def test_rope_scalings_match(name):
     rope = families.describe(ROPES[name]["config"]).layers[0].rope
     np.testing.assert_allclose(rope.frequencies, ROPES[name]["frequencies"], rtol=1e-5)
     assert rope.amplitude == pytest.approx(ROPES[name]["amplitude"])
+
+
+@pytest.mark.parametrize("length", [1, 2, 1024, 1025, 262144])
+def test_rope_rows_are_right_up_to_the_last_position(tmp_path, length):
+    rope = Rope((1.0, 0.3, 1e-5, 0.0), amplitude=1.25)
+    weights = WeightFile()
+    graph = Blocks("rope", weights, Recipe.choose("fp32", CPU), epsilon=1e-6)
+    for name, value in zip(("cos", "sin"), Rotary(graph, length).rows(rope), strict=True):
+        graph.output(name, value, [1, "positions", 4])
+    ir.save(graph.model(), tmp_path / "model.onnx")
+    weights.write(tmp_path / "model.onnx.data", None, lambda done, total: None)
+    rows = run(session(tmp_path / "model.onnx"), {"position_ids": [range(length)]})
+    angles = np.outer(range(length), rope.frequencies)
+    np.testing.assert_allclose(rows["cos"][0], 1.25 * np.cos(angles), 0, 1e-6)
+    np.testing.assert_allclose(rows["sin"][0], 1.25 * np.sin(angles), 0, 1e-6)
 
 
 @pytest.mark.parametrize("name", SEEING)

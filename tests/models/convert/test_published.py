@@ -1,5 +1,6 @@
 """Graphs for Gemma 4's five published sizes, built without their weights."""
 
+import json
 import math
 
 import pytest
@@ -7,49 +8,9 @@ import pytest
 from genloop_models import families
 from genloop_models.convert.package import build_graphs
 from genloop_models.convert.recipe import Recipe
-from models.convert.harness import GPU
+from models.convert.harness import DATA, GPU
 
-KEYS = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "sliding_window",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "num_global_key_value_heads",
-    "num_kv_shared_layers",
-)
-SIZES = {
-    "E2B": (35, 1536, 6144, 512, 8, 1, None, 20),
-    "E4B": (42, 2560, 10240, 512, 8, 2, None, 18),
-    "12B": (48, 3840, 15360, 1024, 16, 8, 1, 0),
-    "26B-A4B": (30, 2816, 2112, 1024, 16, 8, 2, 0),
-    "31B": (60, 5376, 21504, 1024, 32, 16, 4, 0),
-}
-
-
-def published_config(name):
-    small, period = name.startswith("E"), 5 if name == "E2B" else 6
-    text = dict(zip(KEYS, SIZES[name], strict=True))
-    kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
-    text |= {
-        "layer_types": kinds * (text["num_hidden_layers"] // period),
-        "vocab_size": 262144,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "max_position_embeddings": 131072 if small else 262144,
-        "final_logit_softcapping": 30.0,
-        "hidden_size_per_layer_input": 256 if small else 0,
-        "attention_k_eq_v": not small,
-        "use_bidirectional_attention": None if small else "vision",
-        "use_double_wide_mlp": name == "E2B",
-        "enable_moe_block": name == "26B-A4B",
-        "num_experts": 128,
-        "top_k_experts": 8,
-        "moe_intermediate_size": 704,
-    }
-    model_type = "gemma4_unified" if name == "12B" else "gemma4"
-    return {"model_type": model_type, "text_config": text, "vision_config": {}}
+CONFIGS = json.loads((DATA / "families" / "gemma4_sizes.json").read_text())
 
 
 def window_of(node):
@@ -76,7 +37,7 @@ def window_of(node):
 )
 def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     """Each pair is for sliding and for full layers."""
-    model = families.describe(published_config(name))
+    model = families.describe(CONFIGS[name])
     graphs, weights = build_graphs(model, Recipe.choose("int4", GPU))
     tensors = [
         (window_of(past.consumers()[0]), past.shape[1] * past.shape[3] * past.dtype.itemsize)
