@@ -10,8 +10,9 @@ from typing import cast, get_args
 from genloop.decoder.decoder import Decoder
 from genloop.progress import progress_bar
 from genloop.providers.device import HOST, Device, Tuning
-from genloop.providers.discovery import candidates, onnxruntime_wheels
-from genloop.providers.table import Provider
+from genloop.providers.discovery import candidates
+from genloop.providers.table import PROVIDERS, Provider
+from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
 from genloop_models import compiled
 from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
@@ -34,6 +35,7 @@ class LoadOptions:
     device_id: int = 0
     ep_library: Source | None = None
     prefix_cache_bytes: int | None = None
+    profile_prefix: str = ""  # For `bench --profile`; not an argument of `load`.
 
     def checked(self) -> "LoadOptions":
         def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
@@ -49,7 +51,7 @@ class LoadOptions:
             ("precision", str | None),
             ("ep_library", str | os.PathLike | None),
         ):
-            if not isinstance(getattr(self, name), kinds):  # type: ignore[arg-type]
+            if not isinstance(getattr(self, name), kinds):
                 raise ArgumentError(f"{name} must be text, not {getattr(self, name)!r:.60}.")
         return replace(
             self,
@@ -66,6 +68,10 @@ class LoadOptions:
             self.provider, self.device_id, Path(self.ep_library) if self.ep_library else None
         )
 
+    def target(self) -> Provider:
+        """The provider to plan for, which need not be on this machine."""
+        return PROVIDERS.get(self.provider) or next(self.devices()).provider
+
     def settings(self, provider: Provider) -> Settings:
         mode = (
             "swap"
@@ -76,9 +82,8 @@ class LoadOptions:
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:
         options = (package.provider_options.get(name, {}) for name in provider.config_names)
-        return Tuning(
-            self.threads, package.session_options, {k: v for o in options for k, v in o.items()}
-        )
+        merged = {key: value for section in options for key, value in section.items()}
+        return Tuning(self.threads, package.session_options, merged, self.profile_prefix)
 
 
 def fetch_package(source: Source, options: LoadOptions, provider: Provider) -> Package:
@@ -101,7 +106,7 @@ def open_decoder(source: Source, options: LoadOptions) -> tuple[Package, Prepare
             warn(message)
         logger.info("Running on %s (%s)", device.provider.name, device.description)
         return package, prepared, decoder
-    raise ProviderError("\n".join(failures) or f"No provider has a device {options.device_id}.")
+    raise ProviderError("\n".join(failures))
 
 
 def _open_on(

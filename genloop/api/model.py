@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Generator as Yielding
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from types import TracebackType
 from typing import Any, Self
 
@@ -60,7 +59,7 @@ class Model:
         each: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> list[Result]:
-        """Answer many prompts together, as each would be alone. `each` overrides options by prompt."""
+        """Answer many prompts together, as each would be alone. `each` has their own options."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"prompts must be a list of prompts, not {prompts!r:.60}.")
         runtime, prompts, requests = self._runtime, list(prompts), []
@@ -170,10 +169,18 @@ def load(
         ep_library: The path of a provider plugin.
         prefix_cache_bytes: The limit on idle cache memory. None picks one; 0 turns reuse off.
     """
-    given = locals()
-    return Model(
-        Runtime(model, LoadOptions(**{f.name: given[f.name] for f in fields(LoadOptions)}))
+    options = LoadOptions(
+        provider,
+        cache_mode,
+        rewrite,
+        prefill_chunk,
+        threads,
+        precision,
+        device_id,
+        ep_library,
+        prefix_cache_bytes,
     )
+    return Model(Runtime(model, options))
 
 
 def generate(prompt: Prompt, model: Source | Model = DEFAULT_MODEL, **options: Any) -> Result:
@@ -199,6 +206,7 @@ def stream(
 
 def _load_for(source: Source, options: dict[str, Any]) -> Model:
     """Takes the load options out of `options`, and checks the rest before any download."""
-    loading = {f.name: options.pop(f.name) for f in fields(LoadOptions) if f.name in options}
+    loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
     Options().updated(options, vocab_size=1 << 62)
-    return load(source, **{"prefix_cache_bytes": 0} | loading)
+    loading.setdefault("prefix_cache_bytes", 0)
+    return load(source, **loading)

@@ -1,7 +1,6 @@
 """From any form of prompt to checked token ids, with images encoded and placed."""
 
 import hashlib
-import numbers
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -24,19 +23,12 @@ MAX_IMAGES = 64
 _IMAGE_TOKENS = ("<|image|>", "<|image>", "<image|>")  # The placeholder, and what goes around it.
 
 
-def token_ids(values: object, vocab_size: int) -> list[int]:
-    is_array = hasattr(values, "tolist") and np.ndim(values) == 1  # type: ignore[arg-type]
-    if not (is_array or isinstance(values, Sequence)) or isinstance(
-        values, str | bytes | bytearray
-    ):
-        raise ArgumentError(
-            f"Token ids must be a flat sequence of whole numbers, not {values!r:.60}."
-        )
-    ids = values.tolist() if is_array else list(values)  # type: ignore[attr-defined, call-overload]
+def token_ids(values: Any, vocab_size: int) -> list[int]:
+    ids = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
+        raise ArgumentError(f"Token ids must be a sequence of whole numbers, not {values!r:.60}.")
     for index, value in enumerate(ids):
-        is_whole = type(value) is int or (
-            isinstance(value, numbers.Integral) and type(value) is not bool
-        )
+        is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if not (is_whole and 0 <= value < vocab_size):
             raise ArgumentError(
                 f"Token {index} is {value!r:.40}; ids are whole numbers from 0 to {vocab_size - 1}."
@@ -56,6 +48,13 @@ class Prompter:
         if not ids:
             raise ArgumentError("The prompt is empty.")
         return self.place_images(token_ids(ids, self._vocab_size), images)
+
+    @property
+    def image_id(self) -> int | None:
+        return self._image_ids[0]
+
+    def forget_images(self) -> None:
+        self._features.clear()
 
     def require_fit(self, length: int) -> None:
         if length > (limit := self._engine.layout.context_length):
@@ -77,7 +76,7 @@ class Prompter:
                     "The prompt has an image's placeholder tokens, but no images were given."
                 )
             return ids, []
-        self._require_vision(len(sources))
+        self.require_vision(len(sources))
         encoded = [self._encode_image(source) for source in sources]
         sizes = [len(features) for features, _ in encoded]
         if len(slots) == len(sizes) != sum(sizes):
@@ -94,7 +93,7 @@ class Prompter:
         ):
             raise ArgumentError(
                 f"The prompt has {len(slots)} image placeholders for {len(sizes)} images of "
-                f"{firsts[-1]} tokens. It needs one for each image, or a run for each image's tokens."
+                f"{firsts[-1]} tokens. It needs one per image, or one per image token."
             )
         return ids, [
             PlacedImage(offset + slots[f], *e) for f, e in zip(firsts, encoded, strict=False)
@@ -115,13 +114,13 @@ class Prompter:
         messages, images = normalise(
             with_images(messages, options.images) if options.images else messages
         )
-        self._require_vision(len(images))
-        placeholder = codec.tokenizer.spelling(self._image_ids[0] or 0)
+        self.require_vision(len(images))
+        placeholder = codec.tokenizer.spelling(self.image_id or 0)
         rendering = list(options.tools), options.thinking, options.allow_special_tokens, placeholder
         return codec.encode_messages(messages, *rendering), images
 
-    def _require_vision(self, count: int) -> None:
-        if count and not (self._engine.decoder.has_vision and self._image_ids[0] is not None):
+    def require_vision(self, count: int) -> None:
+        if count and not (self._engine.decoder.has_vision and self.image_id is not None):
             raise ArgumentError(
                 f"{self._package.folder} is a text-only package: it has no vision encoder, so it "
                 "cannot read images."
@@ -162,8 +161,8 @@ class Prompter:
                     or not 0 < len(features) <= self._settings.max_soft_tokens
                 ):
                     raise ModelError(
-                        f"The vision encoder gave {len(features)} rows for an image, which the image "
-                        f"settings in {self._package.folder} do not allow for. Export both again."
+                        f"The vision encoder gave {len(features)} rows for an image, which the "
+                        f"image settings in {self._package.folder} do not allow for."
                     )
                 self._features[digest] = features
                 while len(self._features) > MAX_IMAGES:

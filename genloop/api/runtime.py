@@ -12,20 +12,32 @@ from genloop.api.loading import LoadOptions, open_decoder
 from genloop.api.prompts import Prompter
 from genloop.engine.engine import Engine
 from genloop.engine.generation import Generation, Rules
-from genloop.engine.layout import make_layout
+from genloop.engine.layout import Layout, make_layout
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
+from genloop.providers.table import Provider
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
 from genloop_models.images import ImageSettings
+from genloop_models.package import Package
+from genloop_models.plan import Plan
 from genloop_models.prepared import file_signature, remembered
 from genloop_models.source import Source
 
 _UNDECLARED_CONTEXT = 32_768
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
+
+
+def layout_for(package: Package, plan: Plan, provider: Provider, chunk: int | None) -> Layout:
+    limits = filter(None, (package.context_length, plan.position_limit))
+    context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
+    image_tokens = (
+        ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
+    )
+    return make_layout(plan, provider, context_length, chunk, image_tokens)
 
 
 class Runtime:
@@ -37,19 +49,9 @@ class Runtime:
         self._files = sorted(
             {*package.graphs.names(), *(file.name for file in prepared.data_files)}
         )
-        self.codec = Codec.find(package, self.plan.vocab_size)
-        limits = filter(None, (package.context_length, self.plan.position_limit))
-        self.context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
-        image_tokens = (
-            ImageSettings.read(package.folder).max_soft_tokens if decoder.has_vision else 0
-        )
-        layout = make_layout(
-            self.plan,
-            self.device.provider,
-            self.context_length,
-            options.prefill_chunk,
-            image_tokens,
-        )
+        layout = layout_for(package, self.plan, self.device.provider, options.prefill_chunk)
+        self.context_length = layout.context_length
+        self.codec = Codec.find(package, self.plan.vocab_size, self.context_length)
         idle_bytes = options.prefix_cache_bytes
         if idle_bytes is None:
             free = decoder.memory.free_bytes()
@@ -97,7 +99,7 @@ class Runtime:
         if self.codec and not stop_ids:
             warn(
                 f"{self.package.folder} declares no eos_token_id, and its tokenizer has no known "
-                "end marker, so answers run to their length limit. Add it to generation_config.json."
+                "end marker, so answers never stop early. Add it to generation_config.json."
             )
         return stop_ids
 

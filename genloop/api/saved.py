@@ -131,8 +131,8 @@ def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file
         )
     if int(metadata["version"]) > VERSION:
         raise ArgumentError(
-            f"{file} has format version {metadata['version']}, from a newer genloop; this one reads "
-            f"up to version {VERSION}. Upgrade genloop."
+            f"{file} has format version {metadata['version']}, from a newer genloop; this one "
+            f"reads up to version {VERSION}. Upgrade genloop."
         )
     if metadata["model"] != runtime.fingerprint:
         raise ArgumentError(

@@ -1,0 +1,1 @@
+"""Benchmarks with benchmark_e2e.py's columns, beside onnxruntime-genai if asked."""

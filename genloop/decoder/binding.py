@@ -50,7 +50,7 @@ class Binding:
         )
 
     def bind_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None:
-        """Anew for each step, since onnxruntime copies host inputs to a device as they are bound."""
+        """Anew for each step: onnxruntime copies host inputs to a device as they are bound."""
         for name, values in inputs.items():
             self._held[name] = values = np.asarray(values, order="C")
             dtype = ONNX_TYPES[self._dtypes[name]]

@@ -49,7 +49,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
         raise ProviderError(
             f"The {device.provider.name} provider would reject or miscompute this graph:\n  "
             + "\n  ".join(problems[:5])
-            + f"{more}\nLeave rewrites on, convert the checkpoint for this provider, or use another."
+            + f"{more}\nLeave rewrites on, convert the checkpoint for it, or use another provider."
         )
 
 

@@ -22,7 +22,7 @@ def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     if dtype != "bfloat16":
         return values.astype(dtype, order="C", copy=False)
     bits = np.ascontiguousarray(as_float32(values)).view(np.uint32)
-    rounded: NDArray[np.uint32] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    rounded: NDArray[Any] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return rounded.astype(np.uint16)
 
 

@@ -42,7 +42,9 @@ class Runner:
     ) -> None:
         self.program, self._plan, self._device = program, plan, device
         self.captured: CapturedSteps | None = None
-        capture = device.provider.capture if program.capturable else None
+        # A replay has no nodes to time.
+        is_captured = program.capturable and not tuning.profile_prefix
+        capture = device.provider.capture if is_captured else None
         try:
             self.session = device.session(graph, tuning, capture is not None)
         except ProviderError as reason:

@@ -35,7 +35,8 @@ class Step:
 def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> NDArray[Any]:
     """An input's value. `frozen` says that values read on the host must suit later steps too."""
     batch, new = step.tokens.shape
-    length, values = step.caches[0].length, np.empty(0)
+    length = step.caches[0].length
+    values: NDArray[Any]
     match feed.role:
         case "input_ids":
             values = step.tokens

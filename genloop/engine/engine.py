@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 
@@ -41,8 +41,8 @@ class Engine:
             raise GenloopError("The model is closed. Load it again.")
 
     def new_sequence(self) -> Sequence:
-        with self.working():
-            return Sequence(Cache(self.pool))
+        self.require_open()
+        return Sequence(Cache(self.pool))
 
     def release(self, sequence: Sequence) -> None:
         with self.lock:
@@ -96,9 +96,9 @@ class Engine:
                     failed.append(by_cache[cache])
             return {sequence: self._not_finite(sequence) for sequence in failed}
 
-    def all_logits(self, sequence: Sequence) -> Iterator[Logits]:
-        """The logits after every token of a new sequence, a bounded number of rows at a time."""
-        most = max(_SCORED_BYTES // (self.decoder.plan.vocab_size * 4), 2)
+    def all_logits(self, sequence: Sequence, most: int | None = None) -> Iterator[Logits]:
+        """The logits after every pending token, at most so many rows at a time."""
+        most = most or max(_SCORED_BYTES // (self.decoder.plan.vocab_size * 4), 2)
         while sequence.trusted < len(sequence.tokens):
             with self.working():
                 count = self._chunk(sequence, self._align(sequence), wanted=most)
@@ -151,7 +151,7 @@ class Engine:
         images = [image for image in sequence.images if start <= image.start < start + count]
         cache.reserve(tokens.shape[1], expected_length=len(sequence.tokens))
         # An operator that evicts may have done so before the step was cut short.
-        with cache.changing() if self._evicts else suppress():
+        with cache.changing() if self._evicts else nullcontext():
             rows: Logits = self.decoder.forward(Step([cache], tokens, wanted, images))[0]
             cache.advance(tokens.shape[1])
         if not math.isfinite(rows.max()):
@@ -176,7 +176,6 @@ class Engine:
                 "an activation probably overflowed float16. Use a wider precision, such as fp32"
             )
         if self.decoder.device.provider.fails_silently:
-            causes = f"a kernel failed, which this provider only logs (try `genloop verify`), or {causes}"
-        return ProviderError(
-            f"The logits are not finite (NaN or infinity) at token {len(sequence.tokens):,}: {causes}."
-        )
+            causes = f"a kernel failed unreported (try `genloop verify`), or {causes}"
+        position = f"at token {len(sequence.tokens):,}"
+        return ProviderError(f"The logits are not finite (NaN or infinity) {position}: {causes}.")

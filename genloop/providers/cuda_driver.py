@@ -24,18 +24,19 @@ def device_names() -> list[str]:
     return names
 
 
-def memory(device: int) -> tuple[int, int] | None:
-    """Free and total bytes."""
+@cache
+def _context(device: int) -> ctypes.c_void_p | None:
+    """The one that onnxruntime uses too. It is kept, since making it takes a while."""
     driver, context = _driver(), ctypes.c_void_p()
-    if not driver or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) != 0:
+    is_open = driver and driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == 0
+    return context if is_open else None
+
+
+def free_bytes(device: int) -> int | None:
+    if not (driver := _driver()) or not (context := _context(device)):
         return None
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.cuCtxPushCurrent_v2(context)
     status = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    driver.cuDevicePrimaryCtxRelease_v2(device)
-    return (free.value, total.value) if status == 0 else None
-
-
-def free_bytes(device: int) -> int | None:
-    return sizes[0] if (sizes := memory(device)) else None
+    driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+    return free.value if status == 0 else None

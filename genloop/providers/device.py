@@ -50,6 +50,7 @@ class Tuning:
     threads: int | None = None
     session: Mapping[str, str] = field(default_factory=dict)
     provider: Mapping[str, str] = field(default_factory=dict)
+    profile_prefix: str = ""  # Where onnxruntime writes a profile of every run.
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Device:
                 settings.graph_optimization_level = _LEVELS[value]
             elif "." in key:
                 config[key] = value
+        if tuning.profile_prefix:
+            settings.enable_profiling, settings.profile_file_prefix = True, tuning.profile_prefix
         if tuning.threads:
             settings.intra_op_num_threads = tuning.threads
         config["session.model_external_initializers_file_folder_path"] = graph.data_root

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,6 @@ from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
-
-_ORT_WHEELS = ("", "-gpu", "-migraphx", "-rocm", "-directml", "-openvino", "-webgpu", "-qnn")
 
 
 def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
@@ -38,6 +35,8 @@ def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Devi
                 continue
             if device.is_hardware:
                 yield device
+        if device_id:
+            raise ProviderError(f"No provider that can run the model has a device {device_id}.")
 
 
 def open_device(provider: Provider, device_id: int, library: Path | None) -> Device:
@@ -51,10 +50,10 @@ def open_device(provider: Provider, device_id: int, library: Path | None) -> Dev
         ) from reason
 
 
-def onnxruntime_wheels() -> dict[str, str]:
-    """Installed wheels that provide the `onnxruntime` module. More than one overwrite each other."""
-    names = (f"onnxruntime{suffix}" for suffix in _ORT_WHEELS)
-    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+def check_device(device: Device) -> None:
+    """Start a small session, which is the only proof that a provider's libraries load."""
+    if device.make_memory is _graph_copied_memory:
+        device.session(_copier(), Tuning(1))
 
 
 def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
@@ -186,6 +185,11 @@ def _location(device: Any) -> Location:
     return Location("gpu", memory.device_id, memory.device_vendor_id)
 
 
+def _copier() -> GraphBytes:
+    return GraphBytes("a helper graph", copier_graph(), ".", 0, compiled=False)
+
+
 def _graph_copied_memory(device: Device) -> Memory:
-    graph = GraphBytes("the row copier", copier_graph(), ".", 0, compiled=False)
-    return GraphCopiedMemory(device.location, device.free_bytes, device.session(graph, Tuning(1)))
+    return GraphCopiedMemory(
+        device.location, device.free_bytes, device.session(_copier(), Tuning(1))
+    )

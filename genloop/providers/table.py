@@ -160,7 +160,7 @@ _MIGRAPHX = replace(
         "migraphx", activations="float16", default_precision="fp16", experts="dense"
     ),
     ort_name="MIGraphXExecutionProvider",
-    install="ROCm with MIGraphX; pip uninstall -y onnxruntime, then pip install onnxruntime-migraphx",
+    install="ROCm with MIGraphX, and the onnxruntime-migraphx wheel in place of onnxruntime",
     config_names=("migraphx",),
 )
 
@@ -183,7 +183,7 @@ PROVIDERS = {p.name: for_this_version(p) for p in (_HIP, _CUDA, _WEBGPU, _MIGRAP
 def provider_named(name: object) -> Provider:
     if not isinstance(name, str) or name.lower() not in PROVIDERS:
         raise ArgumentError(
-            f"provider must be auto or one of {', '.join(PROVIDERS)}, not {name!r:.60}. For another "
-            "plugin, give its library as ep_library."
+            f"provider must be auto or one of {', '.join(PROVIDERS)}, not {name!r:.60}. For "
+            "another plugin, give its library as ep_library."
         )
     return PROVIDERS[name.lower()]

@@ -91,11 +91,8 @@ def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63)
 
 def _real(least: float, most: float) -> Callable[[str, object], float]:
     def check(name: str, value: Any) -> float:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Real)
-            or not least <= value <= most
-        ):  # type: ignore[operator]
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and least <= value <= most):
             raise _wrong(name, f"a number from {least:g} to {most:g}", value)
         return float(value)
 

@@ -9,7 +9,7 @@ from genloop.sampling.options import Options
 
 
 class Penalties:
-    """Repetition counts the prompt too, as in transformers; the others do not, as in OpenAI's API."""
+    """Repetition counts the prompt too, as in transformers. The others follow OpenAI's API."""
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options

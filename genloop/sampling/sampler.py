@@ -1,6 +1,7 @@
 """Choosing each token of one answer."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -71,8 +72,8 @@ class Sampler:
         return logits
 
 
-def _checked(returned: object, size: int) -> Logits:
-    if np.shape(returned) != (size,):  # type: ignore[arg-type]
+def _checked(returned: Any, size: int) -> Logits:
+    if np.shape(returned) != (size,):
         raise ArgumentError(f"A logits processor must return {size} logits, not {returned!r:.60}.")
     logits = np.array(returned, np.float32)
     if np.isnan(logits).any():

@@ -17,6 +17,7 @@ from genloop_models.files import has_file
 from genloop_models.package import Package
 
 MAX_PROMPT_CHARACTERS = 16 << 20
+_CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
 
 _TURN_ENDS = (
     "<turn|>",
@@ -29,8 +30,9 @@ _TURN_ENDS = (
 
 
 class Codec:
-    def __init__(self, package: Package, vocab_size: int) -> None:
+    def __init__(self, package: Package, vocab_size: int, context_length: int) -> None:
         folder = package.folder
+        self._longest = min(context_length * _CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS)
         self.tokenizer = tokenizing.Tokenizer(folder, vocab_size)
         self._config = Section.read(folder, "tokenizer_config.json")
         self.named_tokens = _named_tokens(
@@ -46,12 +48,13 @@ class Codec:
         self._is_gemma = package.family.startswith("gemma")
 
     @classmethod
-    def find(cls, package: Package, vocab_size: int) -> "Codec | None":
-        return cls(package, vocab_size) if has_file(package.folder, tokenizing.FILE) else None
+    def find(cls, package: Package, vocab_size: int, context_length: int) -> "Codec | None":
+        is_there = has_file(package.folder, tokenizing.FILE)
+        return cls(package, vocab_size, context_length) if is_there else None
 
     def encode_text(self, text: str) -> list[int]:
         """As it is, control tokens included, after exactly one BOS if the model expects one."""
-        _require_length(len(text))
+        self._require_length(len(text))
         return self._with_one_bos(
             self.tokenizer.encode(text), self._needs_bos or self._template_bos
         )
@@ -70,7 +73,7 @@ class Codec:
                 "This model has no chat template, so it cannot take messages. Pass a string, or "
                 "add chat_template.jinja to its folder."
             )
-        _require_length(len(str(messages)) + len(str(tools)))
+        self._require_length(len(str(messages)) + len(str(tools)))
         mark = self._escaper.choose_mark([messages, tools])
         if not allow_special_tokens:
             messages, tools = self._escaper.escape([messages, tools], mark)
@@ -111,6 +114,14 @@ class Codec:
         spelling = self.named_tokens.get("bos_token")
         return bool(self.template and spelling and self.template.opens_with(spelling))
 
+    def _require_length(self, characters: int) -> None:
+        """Text that cannot possibly fit is refused before time is spent on it."""
+        if characters > self._longest:
+            raise ArgumentError(
+                f"The prompt has {characters:,} characters, far more than the model's context "
+                f"holds; the limit is {self._longest:,}."
+            )
+
     def _with_one_bos(self, ids: list[int], needed: bool) -> list[int]:
         if self.bos_id is None:
             return ids
@@ -126,10 +137,3 @@ def _named_tokens(*sections: Section) -> dict[str, str]:
         if key.endswith("_token") and isinstance(spelling, str):
             tokens[key] = spelling
     return tokens
-
-
-def _require_length(characters: int) -> None:
-    if characters > MAX_PROMPT_CHARACTERS:
-        raise ArgumentError(
-            f"The prompt has {characters:,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
-        )

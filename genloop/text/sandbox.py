@@ -130,7 +130,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         _require_size(len(result) if isinstance(result, Sized) else _size(result))
         return result
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
         _require_modest(name, (owner, *arguments, *options.values()))

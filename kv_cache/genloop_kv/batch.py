@@ -27,8 +27,8 @@ def seat_together(caches: Sequence[Cache]) -> list[Cache]:
     try:
         for group, block in enumerate(blocks):
             for slot, cache in enumerate(order):
-                place, start = cache.places.get(group), cache.start_before_step(group, 1)
-                if not place or (place.block, place.slot, place.start) != (block, slot, start):
+                now, start = cache.places.get(group), cache.start_before_step(group, 1)
+                if not now or (now.block, now.slot, now.start) != (block, slot, start):
                     cache.move(group, block, slot, start)
     except BaseException:
         # A sequence seated in only some groups could lose its slot in the others.

@@ -32,14 +32,15 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
     record = cache_dir() / "hub" / f"{key}.json"
     with suppress(OSError, ValueError, TypeError):
-        snapshot, prefix_then, names = json.loads(record.read_text("utf-8"))
-        if _is_current(Path(snapshot), revision, [f"{prefix_then}{name}" for name in names]):
-            return Path(snapshot, prefix_then), names
+        folder, prefix_then, names = json.loads(record.read_text("utf-8"))
+        if _is_current(Path(folder), revision, [f"{prefix_then}{name}" for name in names]):
+            return Path(folder, prefix_then), names
 
     with _explained(hub_id):
         everything, offline = _list(repository, revision)
         prefix = _package_prefix(hub_id, everything, prefix)
-        snapshot, chosen = Path(), set()
+        chosen: set[str] = set()
+        snapshot = Path()
 
         def download(wanted: list[str]) -> Path:
             from huggingface_hub import hf_hub_download

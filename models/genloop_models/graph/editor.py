@@ -43,7 +43,7 @@ class Editor:
         return self.initializer(ir.tensor(array, name=self.name("constant")))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

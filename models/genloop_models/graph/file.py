@@ -129,8 +129,8 @@ def _graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
 
 
 def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for owner in (*_graphs(proto), *proto.functions):
-        yield from owner.node
+    yield from (node for graph in _graphs(proto) for node in graph.node)
+    yield from (node for function in proto.functions for node in function.node)
 
 
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

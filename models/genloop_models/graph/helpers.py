@@ -19,4 +19,4 @@ def row_copier() -> bytes:
         opset_imports={"": 18},
         name="copy",
     )
-    return ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
+    return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())

@@ -98,7 +98,7 @@ def _readers(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]
 
 def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
     """The nodes that read a present as [batch, rows, heads * head_size]."""
-    consumers = []
+    consumers: list[ir.Node] = []
     for transpose in present.consumers():
         is_transpose = transpose.op_type == "Transpose"
         swaps_heads = is_transpose and list(attribute(transpose, "perm", [])) == [0, 2, 1, 3]

@@ -33,8 +33,8 @@ def choose(
     exported = _exported_style(layer, mode, target)
     try:
         sites = read_sites(layer, interface)
-    except UnprovedError as reason:
-        return Choice(layer, [], "exported", exported, frozen or str(reason))
+    except UnprovedError as unproved:
+        return Choice(layer, [], "exported", exported, frozen or str(unproved))
     if frozen:
         return Choice(layer, sites, "exported", exported, frozen)
     windows = [site.visibility.window for site in sites]

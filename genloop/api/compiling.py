@@ -1,0 +1,81 @@
+"""Exporting a provider's compiled form of a package, as EPContext graphs."""
+
+import shutil
+import time
+from pathlib import Path
+
+from genloop.api.loading import LoadOptions, fetch_package
+from genloop.decoder.decoder import refuse_problems
+from genloop.providers.device import Device, Tuning
+from genloop_models import compiled
+from genloop_models.convert import staging
+from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.files import has_file, package_file
+from genloop_models.graph.file import data_files
+from genloop_models.package import Package, read_package
+from genloop_models.prepared import prepare
+from genloop_models.source import METADATA_FILES, Source
+from genloop_models.weights import GraphBytes
+
+
+def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
+    """Returns the provider, and the seconds that a session takes from the original and the result."""
+    staging.require_vacant(output.resolve())
+    device = next(options.devices())
+    package, settings = (
+        fetch_package(source, options, device.provider),
+        options.settings(device.provider),
+    )
+    if compiled.is_compiled(package.folder):
+        raise ArgumentError(f"{source} is compiled already. Give the original package.")
+    prepared, tuning = prepare(package, settings), options.tuning(package, device.provider)
+    refuse_problems(prepared.plan.problems, device)
+    before = _session_seconds(device, prepared.graphs["decoder"], tuning)
+    with staging.explained_write_errors(output), staging.staged_folder(output.resolve()) as folder:
+        names = _copy_uncompiled(package, folder)
+        for role in prepared.plan.programs:
+            if role == "images":
+                refuse_problems(prepared.plan.image_problems, device)
+            names[role] = f"{role}_compiled.onnx"
+            _export(device, prepared.graphs[role], tuning, folder / names[role])
+        compiled.write(folder, prepared.plan, device.provider.name, names)
+    result = compiled.read(read_package(output, compiled.graphs_of(output)), settings)
+    return device.provider.name, before, _session_seconds(device, result.graphs["decoder"], tuning)
+
+
+def _session_seconds(device: Device, graph: GraphBytes, tuning: Tuning) -> float:
+    started = time.perf_counter()
+    session = device.session(graph, tuning)
+    seconds = time.perf_counter() - started
+    del session
+    return seconds
+
+
+def _export(device: Device, graph: GraphBytes, tuning: Tuning, path: Path) -> None:
+    entries = {
+        "ep.context_enable": "1",
+        "ep.context_embed_mode": "0",
+        "ep.context_file_path": str(path),
+    }
+    device.session(graph, tuning, entries=entries)
+    if not path.exists():
+        raise ProviderError(
+            f"The {device.provider.name} provider does not compile graphs, so there is nothing to "
+            "export. `genloop compile` is for providers such as hip."
+        )
+
+
+def _copy_uncompiled(package: Package, folder: Path) -> dict[str, str]:
+    """Configuration, the tokenizer, and the graphs that do not touch the cache."""
+    graphs = {
+        role: name for role in ("embedding", "vision") if (name := getattr(package.graphs, role))
+    }
+    weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
+    present = (name for name in METADATA_FILES if has_file(package.folder, name))
+    for name in {*present, *graphs.values(), *weights}:
+        target = (folder / name).resolve()
+        if not target.is_relative_to(folder.resolve()):
+            raise ArgumentError(f"{package.folder} names {name} by a path that leaves the package.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(package_file(package.folder, name), target)
+    return graphs

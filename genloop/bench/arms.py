@@ -1,0 +1,147 @@
+"""One timed repetition in each runtime. Both are given the same ids and timed at the same points."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from genloop.bench.job import Job, Sample
+from genloop_models.errors import ArgumentError, GenloopError
+
+clock = time.perf_counter
+
+_OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
+
+
+class Arm(Protocol):
+    vocab_size: int
+    encode: Callable[[str], list[int]] | None
+    decode: Callable[[list[int]], str] | None
+
+    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]: ...
+
+
+class GenloopArm:
+    def __init__(self, job: Job, profile_prefix: str = "") -> None:
+        from genloop.api.loading import LoadOptions
+        from genloop.api.runtime import Runtime
+
+        self._job = job
+        self.runtime = Runtime(job.source, LoadOptions(**job.load, profile_prefix=profile_prefix))
+        self.runtime.scheduler.max_batch = job.batch_size
+        tokenizer = self.runtime.codec and self.runtime.codec.tokenizer
+        self.encode: Callable[[str], list[int]] | None = tokenizer.encode if tokenizer else None
+        self.decode: Callable[[list[int]], str] | None = tokenizer.decode if tokenizer else None
+        self.vocab_size, self.cache_bytes = self.runtime.plan.vocab_size, 0
+        given = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
+        self._options = self.runtime.options(job.options | given | {"images": job.image})
+
+    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
+        runtime, job = self.runtime, self._job
+        if job.image:
+            runtime.prompter.forget_images()
+            prompts = [[runtime.prompter.image_id or 0, *prompt] for prompt in prompts]
+        started = clock()
+        requests = [runtime.request(prompt, self._options) for prompt in prompts]
+        encoded = clock()
+        if any(request.generation.room < job.generation_length for request in requests):
+            raise ArgumentError(
+                f"{requests[0].prompt_tokens:,} prompt tokens and {job.generation_length:,} new "
+                f"ones exceed the model's context of {runtime.context_length:,}."
+            )
+        for request in requests:
+            runtime.engine.logits(request.sequence)
+        times = [clock()]
+        for request in requests:
+            runtime.scheduler.submit(request)
+        for count in range(1, job.generation_length + 1):
+            self.cache_bytes = sum(request.sequence.cache.stats().nbytes for request in requests)
+            runtime.scheduler.run_until(
+                lambda: all(len(r.unread) >= count or r.error for r in requests)
+            )  # noqa: B023
+            times.append(clock())
+        for error in filter(None, (request.error for request in requests)):
+            raise error
+        runtime.prefixes.clear()
+        encoder = encoded - started if job.image else 0.0
+        tokens = requests[0].sequence.tokens[requests[0].prompt_tokens :]
+        return _sample(tokenize, started, started, times, encoder), tokens
+
+
+class OgaArm:
+    def __init__(self, job: Job) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        try:
+            import onnxruntime_genai as og
+        except ImportError:
+            raise GenloopError("--baseline oga needs `pip install onnxruntime-genai`.") from None
+        self._og, self._job, folder, provider = og, job, Path(job.source), job.load["provider"]
+        config = og.Config(str(folder))
+        settings = json.loads((folder / "genai_config.json").read_text("utf-8-sig"))["model"]
+        options = settings["decoder"].get("session_options", {}).get("provider_options", [])
+        if job.load.get("ep_library"):
+            name = f"{_OGA_PROVIDERS.get(provider, provider)}ExecutionProvider"
+            og.register_execution_provider_library(name, job.load["ep_library"])
+        name = _OGA_PROVIDERS.get(provider, provider)
+        if not any(name.lower() == key.lower() for entry in options for key in entry):
+            config.clear_providers()
+            if provider != "cpu":
+                config.append_provider(name)
+        if provider == "cuda":
+            import onnxruntime
+
+            onnxruntime.preload_dlls()
+        overlay: dict[str, Any] = {
+            "decoder": {"session_options": {"intra_op_num_threads": job.load["threads"]}}
+        }
+        if settings.get("type") == "gemma4" and "speech" not in settings:
+            overlay["speech"] = {"config_filename": ""}  # Or it refuses a package with no audio.
+        config.overlay(json.dumps({"model": overlay, "search": {"batch_size": job.batch_size}}))
+        self._model, self.vocab_size = og.Model(config), int(settings["vocab_size"])
+        self.encode: Callable[[str], list[int]] | None = None
+        self.decode: Callable[[list[int]], str] | None = None
+        if (folder / "tokenizer.json").exists():
+            tokenizer = og.Tokenizer(self._model)
+            self.encode, self.decode = (
+                lambda text: tokenizer.encode(text).tolist(),
+                tokenizer.decode,
+            )
+        self._generator: Any = None
+
+    def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
+        job, length = self._job, len(prompts[0]) + self._job.generation_length
+        started = clock()
+        if self._generator:
+            self._generator.rewind_to(0)
+        params = self._og.GeneratorParams(self._model)
+        search = {"top_k": job.options.get("top_k", 1), "top_p": job.options.get("top_p", 1.0)}
+        search |= {"max_length": max(job.max_length, length)} if job.max_length else {}
+        params.set_search_options(
+            do_sample=bool(job.options.get("temperature")),
+            min_length=length,
+            batch_size=len(prompts),
+            **search,
+        )
+        generator = self._generator or self._og.Generator(self._model, params)
+        created = clock()
+        generator.append_tokens(np.array(prompts, np.int32))
+        times = [clock()]
+        for _ in range(job.generation_length):
+            generator.generate_next_token()
+            generator.is_done()
+            times.append(clock())
+        self._generator = generator if job.reuse_generator else None
+        tokens = generator.get_sequence(0)[len(prompts[0]) :].tolist()
+        return _sample(tokenize, started, created, times, 0.0), tokens
+
+
+def _sample(
+    tokenize: float | None, started: float, created: float, times: list[float], encoder: float
+) -> Sample:
+    first, *steps = np.diff(times).tolist()
+    wall = times[-1] - started + (tokenize or 0)
+    return Sample(tokenize, times[0] - created, first, steps, wall, encoder)

@@ -1,0 +1,57 @@
+"""`genloop batch`: a file of prompts to a file of answers."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from genloop import DEFAULT_MODEL
+from genloop.cli import flags
+from genloop.cli.terminal import note
+
+
+@flags.load_flags()
+@flags.generation_flags("images")
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object on each line.")],
+    output: Annotated[Path, Option("--output", "-o", help="Written in order. A rerun resumes it.")],
+    model: flags.ModelOption = DEFAULT_MODEL,
+    ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address.")] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="With --ray. Default: one per GPU or node.")
+    ] = None,
+    *,
+    options: flags.Given,
+    loading: flags.Given,
+) -> None:
+    """Answer every line of a JSONL file."""
+    from genloop.jobs import journal, lines
+    from genloop.progress import progress_bar
+
+    options = flags.read_options(options)
+    items, strays = lines.read(source)
+    if strays:
+        note(
+            f"warning: these keys of {source} are not options and are ignored: {', '.join(strays)}"
+        )
+    with journal.Journal(output, source, items) as record, progress_bar("Answering") as report:
+        remaining = items[record.done :]
+        if record.done:
+            note(f"Resuming: {record.done:,} of {len(items):,} lines are done.")
+        if not remaining:
+            answers = iter(list[lines.Record]())
+        elif ray:
+            from genloop.jobs.cluster import answer_on_ray
+
+            answers = answer_on_ray(remaining, ray, workers, model, loading, options)
+        else:
+            loaded = flags.open_model(model, loading)
+            answers = lines.answer(remaining, loaded, flags.with_draft_model(options, loading))
+        for answer in answers:
+            record.append(answer)
+            if "error" in answer:
+                note(f"{source}, line {answer['line']}: {answer['error']}")
+            report(record.done, len(items))
+    note(f"Wrote {output}: {record.done - record.failed:,} answered, {record.failed:,} failed.")
+    raise typer.Exit(int(record.failed > 0))

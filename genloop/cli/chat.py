@@ -1,0 +1,108 @@
+"""`genloop chat`: reading what the user types, line after line."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from genloop import DEFAULT_MODEL, GenloopError
+from genloop.cli import flags
+from genloop.cli.terminal import note
+
+_QUOTES = '"""'
+
+
+@flags.load_flags()
+@flags.generation_flags("raw", "logprobs")
+def chat(
+    model: flags.ModelOption = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    *,
+    options: flags.Given,
+    loading: flags.Given,
+) -> None:
+    """Talk with a model. /help lists the commands."""
+    from genloop.cli.conversation import COMMANDS, Conversation
+
+    options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
+    failures = 0
+    with flags.open_model(model, loading) as loaded:
+        conversation = Conversation(loaded, system, flags.with_draft_model(options, loading))
+        if is_typed:
+            note("Send a message, or /help. Ctrl-C stops an answer and Ctrl-D leaves.")
+        for entry in _entries(_typed_lines(list(COMMANDS)) if is_typed else _piped_lines()):
+            try:
+                conversation.handle(entry)
+            except GenloopError as error:
+                note(f"error: {error}")
+                failures += 1
+            except KeyboardInterrupt:
+                if not is_typed:
+                    raise
+            except EOFError:
+                break
+    raise typer.Exit(int(failures > 0 and not is_typed))
+
+
+def _entries(lines: Iterator[str]) -> Iterator[str]:
+    """Lines, with those between triple quotes joined into one."""
+    for line in lines:
+        if line.startswith(_QUOTES):
+            line = line.removeprefix(_QUOTES)
+            while not line.rstrip().endswith(_QUOTES) and (more := next(lines, None)) is not None:
+                line += f"\n{more}"
+            line = line.rstrip().removesuffix(_QUOTES)
+        if line.strip():
+            yield line.strip("\n")
+
+
+def _piped_lines() -> Iterator[str]:
+    import io
+
+    from genloop_models.errors import ArgumentError
+    from genloop_models.files import sniff_encoding
+
+    data = sys.stdin.buffer
+    head = data.peek(4) if isinstance(data, io.BufferedReader) else b""
+    try:
+        yield from (line.rstrip("\n") for line in io.TextIOWrapper(data, sniff_encoding(head)))
+    except UnicodeError:
+        raise ArgumentError(
+            "Standard input is not UTF-8 or UTF-16 text. Save it as UTF-8."
+        ) from None
+
+
+def _typed_lines(commands: list[str]) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.completion import WordCompleter
+    from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+    from prompt_toolkit.key_binding import KeyBindings
+
+    from genloop_models.files import cache_dir
+
+    path = cache_dir() / "chat_history"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+        history: History = FileHistory(path)
+    except OSError:
+        history = InMemoryHistory()
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        ">>> ",
+        history=history,
+        key_bindings=keys,
+        completer=WordCompleter(commands, sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        prompt_continuation="... ",
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

@@ -1,0 +1,149 @@
+"""A terminal conversation: its turns and its slash commands."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from rich.console import Console
+
+from genloop import ArgumentError, Model
+from genloop.cli.display import show_markdown, show_plain
+from genloop.cli.generate import statistics
+from genloop.cli.terminal import note, table
+from genloop_models.images import load_image
+
+COMMANDS = {
+    "/help": ("", "Show this list"),
+    "/system": ("[TEXT]", "Set the system prompt, or show it"),
+    "/retry": ("", "Answer the last message again"),
+    "/undo": ("", "Take back the last message and its answer"),
+    "/reset": ("", "Start over, keeping the system prompt"),
+    "/set": ("[OPTION [VALUE]]", "Set an option, put it back to its default, or list them"),
+    "/think": ("[on|off]", "Turn reasoning on or off"),
+    "/image": ("FILE", "Send an image with the next message"),
+    "/save": ("FILE", "Save the conversation with its cache"),
+    "/load": ("FILE", "Load a saved conversation"),
+    "/exit": ("", "Leave, as Ctrl-D does"),
+}
+_ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit", "/clear": "/reset"}
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.S)
+
+
+class Conversation:
+    def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
+        self._model, self._chat = model, model.chat(system, trim=True)
+        self._options, self._images = dict(options), list[Any]()
+        self._console = Console(highlight=False) if sys.stdout.isatty() else None
+        for path in self._options.pop("images", ()):
+            self._image(path)
+
+    def handle(self, entry: str) -> None:
+        """Raises EOFError when the user leaves."""
+        if not (match := _COMMAND.fullmatch(entry.strip())):
+            self._answer(entry)
+            return
+        name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
+        if name not in COMMANDS:
+            raise ArgumentError(f"{name} is not a command. /help lists them.")
+        if COMMANDS[name][0] == "FILE" and not (argument := argument.strip("\"'")):
+            raise ArgumentError(f"{name} needs a file's path.")
+        getattr(self, f"_{name[1:]}")(argument)
+
+    def _answer(self, turn: Any) -> bool:
+        """Says whether the turn was kept."""
+        dropped = self._chat.dropped_turns
+        stream = self._chat.stream(turn, images=self._images, **self._options)
+        result = show_markdown(stream, self._console) if self._console else show_plain(stream)
+        if count := self._chat.dropped_turns - dropped:
+            note(f"The context was full, so the oldest {count} turn(s) were dropped.")
+        line = statistics(result, self._model.context_length)
+        if self._console:
+            self._console.print(f"{line}\n", style="dim", markup=False)
+        else:
+            note(line)
+        is_kept = bool(result.token_ids) or result.finish_reason != "cancelled"
+        self._images = [] if is_kept else self._images
+        return is_kept
+
+    def _take_last_turn(self) -> list[dict[str, Any]]:
+        messages = self._chat.messages
+        start = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=None)
+        if start is None:
+            raise ArgumentError("There is no message yet.")
+        turn, messages[start:] = messages[start:], []
+        return turn
+
+    def _help(self, argument: str) -> None:
+        note(table((f"{name} {usage}", text) for name, (usage, text) in COMMANDS.items()))
+        note('For several lines: paste them, press Alt-Enter between them, or put them in """.')
+
+    def _system(self, text: str) -> None:
+        messages = self._chat.messages
+        has_one = int(bool(messages) and messages[0]["role"] == "system")
+        if text:
+            messages[:has_one] = [{"role": "system", "content": text}]
+        note(
+            "The system prompt is set."
+            if text
+            else messages[0]["content"]
+            if has_one
+            else "There is no system prompt."
+        )
+
+    def _retry(self, argument: str) -> None:
+        turn, is_kept = self._take_last_turn(), False
+        try:
+            is_kept = self._answer(turn[0])
+        finally:
+            self._chat.messages += [] if is_kept else turn
+
+    def _undo(self, argument: str) -> None:
+        self._take_last_turn()
+        note("The last turn is taken back.")
+
+    def _reset(self, argument: str) -> None:
+        self._chat.messages[:] = [m for m in self._chat.messages[:1] if m["role"] == "system"]
+        self._images = []
+        note("The conversation is cleared.")
+
+    def _set(self, argument: str) -> None:
+        if not argument:
+            note(table(self._options.items()) or "Every option has its default.\n", end="")
+            return
+        name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
+        name = name.lstrip("-").replace("-", "_")
+        try:
+            value = json.loads(text or "null")
+        except (ValueError, RecursionError):
+            value = text
+        if name in ("images", "raw"):
+            raise ArgumentError(f"{name} cannot be set in a chat. /help lists the commands.")
+        changed = self._options | {name: value}
+        self._model._runtime.options(changed)
+        self._options = {key: setting for key, setting in changed.items() if setting is not None}
+        note(f"{name} is {'back to its default' if value is None else value}.")
+
+    def _think(self, argument: str) -> None:
+        if argument not in ("", "on", "off"):
+            raise ArgumentError("/think takes on or off.")
+        wanted = argument == "on" if argument else not self._options.get("thinking")
+        self._options["thinking"] = wanted
+        note(f"Thinking is {'on' if wanted else 'off'}.")
+
+    def _image(self, path: str) -> None:
+        self._model._runtime.prompter.require_vision(len(self._images) + 1)
+        self._images.append(load_image(path))
+        note("The image will go with your next message.")
+
+    def _save(self, path: str) -> None:
+        self._chat.save(path)
+        note(f"Saved to {path}.")
+
+    def _load(self, path: str) -> None:
+        self._chat = self._model.restore_chat(path)
+        self._chat._trim = True
+        note(f"Loaded {len(self._chat.messages)} messages.")
+
+    def _exit(self, argument: str) -> None:
+        raise EOFError

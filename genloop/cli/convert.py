@@ -1,0 +1,58 @@
+"""`genloop convert` and `genloop compile`: writing packages."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from genloop.cli import flags
+from genloop.cli.terminal import note
+from genloop_models.errors import ArgumentError, format_bytes
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A safetensors checkpoint's folder or Hub id.")],
+    output: Output,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            "--precision", "-p", help="fp32, fp16, int8 or int4. Default: the provider's."
+        ),
+    ] = None,
+    provider: Annotated[
+        str, typer.Option(help="The provider to convert for. It need not be here.")
+    ] = "auto",
+) -> None:
+    """Convert a checkpoint to an ONNX package."""
+    from genloop.api.loading import LoadOptions
+    from genloop.progress import progress_bar
+    from genloop_models import convert as conversion
+    from genloop_models.layout import PRECISIONS
+    from genloop_models.source import open_checkpoint
+
+    target = LoadOptions(provider).checked().target().capabilities
+    chosen = next((p for p in PRECISIONS if p == (precision or target.default_precision)), None)
+    if chosen is None:
+        raise ArgumentError(
+            f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
+        )
+    checkpoint = open_checkpoint(source)
+    with progress_bar("Converting", in_bytes=True) as report:
+        conversion.convert(checkpoint, output, chosen, target, report)
+    size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
+    note(f"Wrote {output}: {chosen} for {target.name}, {format_bytes(size)}.")
+
+
+@flags.load_flags("prefill_chunk", "prefix_cache_bytes")
+def compile_package(model: flags.ModelArgument, output: Output, loading: flags.Given) -> None:
+    """Export a package as its provider compiles it, so that it loads sooner."""
+    from genloop.api.compiling import compile_to
+    from genloop.api.loading import LoadOptions
+
+    provider, before, after = compile_to(model, output, LoadOptions(**loading).checked())
+    note(f"Wrote {output}. Load it with --provider {provider}.")
+    print(
+        f"Session creation: {before:.2f} s from the original, {after:.2f} s from the compiled package."
+    )

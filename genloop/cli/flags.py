@@ -1,0 +1,157 @@
+"""The flags that several commands share: one for each load option and generation option."""
+
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from genloop.cli.terminal import note
+from genloop_models.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from genloop import Model
+
+Command = Callable[..., None]
+Given = dict[str, Any]
+
+ModelOption = Annotated[
+    str, typer.Option("--model", "-m", help="A folder, a .onnx file or a Hugging Face Hub id.")
+]
+ModelArgument = Annotated[str, typer.Argument(help="A folder, a .onnx file or a Hub id.")]
+
+# Each option's type, help, and flag where that is not its name.
+_LOADING: dict[str, tuple[Any, ...]] = {
+    "provider": (str, "auto, hip, migraphx, cuda, webgpu or cpu."),
+    "cache_mode": (str, "auto, inplace or swap."),
+    "rewrite": (bool, "Rewrite the graph at load time (the default), or run it as exported."),
+    "prefill_chunk": (int, "Tokens per prefill step."),
+    "threads": (int, "CPU threads."),
+    "precision": (str, "fp32, fp16, int8 or int4: what to convert to, or which variant to take."),
+    "device_id": (int, "Which of the provider's devices."),
+    "ep_library": (str, "The path of a provider plugin."),
+    "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
+}
+_GENERATING: dict[str, tuple[Any, ...]] = {
+    "max_new_tokens": (int, "The most tokens to generate."),
+    "min_new_tokens": (int, "No stop token before this many."),
+    "temperature": (float, "0 is greedy."),
+    "top_k": (int, "Sample from this many tokens. 0 is off."),
+    "top_p": (float, "Sample from the tokens that make up this much probability."),
+    "min_p": (float, "Drop tokens this much less likely than the best."),
+    "repetition_penalty": (float, "1 is off."),
+    "presence_penalty": (float, "Taken once from the logit of each generated token."),
+    "frequency_penalty": (float, "Taken for each time that a token was generated."),
+    "logit_bias": (list[str], "ID=AMOUNT. May be repeated."),
+    "seed": (int, "Makes sampling repeatable."),
+    "stop": (list[str], "Stop before this text. May be repeated."),
+    "ignore_eos": (bool, "Go on past stop tokens.", "--ignore-eos"),
+    "logprobs": (int, "Report log-probabilities, with this many alternatives."),
+    "thinking": (bool, "Turn the model's reasoning on or off."),
+    "tools": (str, "A JSON list of tool schemas, or a file that holds one."),
+    "json_schema": (str, "A JSON schema for the answer, or a file that holds one."),
+    "regex": (str, "A regular expression for the answer."),
+    "grammar": (str, "A Lark grammar for the answer, or a file that holds one."),
+    "images": (list[str], "An image file. May be repeated.", "--image"),
+    "speculate": (str, "ngram, or a draft model."),
+    "raw": (bool, "Complete the prompt as it is, with no chat template.", "--raw"),
+    "allow_special_tokens": (
+        bool,
+        "Read control-token spellings as tokens.",
+        "--allow-special-tokens",
+    ),
+}
+
+
+def _shared(
+    target: str, flags: dict[str, tuple[Any, ...]], omit: Collection[str]
+) -> Callable[[Command], Command]:
+    """Replace a command's `target` parameter with flags, and pass it those that were given."""
+    names = [name for name in flags if name not in omit]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in names}
+            command(
+                **arguments, **{target: {k: v for k, v in given.items() if v not in (None, [])}}
+            )
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != target]
+        for name in names:
+            kind, text, *spelling = flags[name]
+            annotation = Annotated[
+                kind | None, typer.Option(*spelling, help=text, show_default=False)
+            ]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                )
+            )
+        gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gather
+
+    return decorate
+
+
+def load_flags(*omit: str) -> Callable[[Command], Command]:
+    return _shared("loading", _LOADING, omit)
+
+
+def generation_flags(*omit: str) -> Callable[[Command], Command]:
+    return _shared("options", _GENERATING, omit)
+
+
+def read_options(given: Given) -> Given:
+    """Turn what flags can only spell as text into the options' own types, and check them."""
+    from genloop.sampling.options import Options
+
+    options = dict(given)
+    for name in options.keys() & {"tools", "json_schema", "grammar"}:
+        options[name] = text = _text_or_file(options[name], name)
+        if name != "grammar":
+            try:
+                options[name] = json.loads(text)
+            except (ValueError, RecursionError) as cause:
+                raise ArgumentError(f"{name} is neither a file nor valid JSON: {cause}.") from None
+    if "logit_bias" in options:
+        try:
+            pairs = (entry.split("=") for entry in options["logit_bias"])
+            options["logit_bias"] = {int(token): float(amount) for token, amount in pairs}
+        except ValueError:
+            raise ArgumentError("--logit-bias takes ID=AMOUNT, such as 198=-5.") from None
+    Options().updated(options, vocab_size=1 << 62)
+    return options
+
+
+def open_model(source: str, loading: Given) -> "Model":
+    from genloop import load
+
+    model = load(source, **loading)
+    note(f"Running on {model.provider} ({model._runtime.device.description}).")
+    return model
+
+
+def with_draft_model(options: Given, loading: Given) -> Given:
+    from genloop import load
+
+    if options.get("speculate", "ngram") == "ngram":
+        return options
+    device = {
+        k: v for k, v in loading.items() if k in ("provider", "threads", "device_id", "ep_library")
+    }
+    return options | {"speculate": load(options["speculate"], **device)}
+
+
+def _text_or_file(value: str, name: str) -> str:
+    from genloop_models.files import decode_text
+
+    if os.path.isfile(value):  # noqa: PTH113  Path raises on text that is too long for a name.
+        return decode_text(Path(value).read_bytes(), f"The {name} file {value}", ArgumentError)
+    return value

@@ -1,0 +1,72 @@
+"""`genloop generate`: one prompt, one answer."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from genloop import DEFAULT_MODEL, Result
+from genloop.cli import flags
+from genloop.cli.terminal import note
+from genloop_models.errors import ArgumentError
+
+
+@flags.load_flags("prefix_cache_bytes")
+@flags.generation_flags()
+def generate(
+    prompt: Annotated[
+        str | None, typer.Argument(help="Read from standard input if omitted.")
+    ] = None,
+    model: flags.ModelOption = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole result as JSON.")
+    ] = False,
+    *,
+    options: flags.Given,
+    loading: flags.Given,
+) -> None:
+    """Answer one prompt."""
+    from genloop.cli.display import show_plain
+
+    text, options = _read_prompt(prompt), flags.read_options(options)
+    if system and options.get("raw"):
+        raise ArgumentError("--system needs the chat template, which --raw leaves out.")
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    with flags.open_model(model, loading | {"prefix_cache_bytes": 0}) as loaded:
+        options = flags.with_draft_model(options, loading)
+        if as_json or "logprobs" in options:
+            result = loaded.generate(messages if system else text, **options)
+            print(json.dumps(asdict(result)))
+        else:
+            result = show_plain(loaded.stream(messages if system else text, **options))
+    note(statistics(result, loaded.context_length))
+    if result.finish_reason == "cancelled":
+        raise typer.Exit(130)
+
+
+def statistics(result: Result, context_length: int) -> str:
+    usage, timings = result.usage, result.timings
+    used = usage.prompt_tokens + usage.generated_tokens
+    parts = [
+        f"{usage.generated_tokens:,} tokens at {timings.decode_tokens_per_s:.1f} tokens/s",
+        f"first in {timings.first_token_s:.2f} s",
+        f"context {used:,}/{context_length:,}"
+        + f" ({usage.cached_tokens:,} reused)" * bool(usage.cached_tokens),
+    ]
+    ending = {"length": ["stopped at the length limit"], "cancelled": ["stopped"]}
+    return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
+
+
+def _read_prompt(prompt: str | None) -> str:
+    from genloop_models.files import decode_text
+
+    if prompt is None and sys.stdin.isatty():
+        raise ArgumentError("Give a prompt as an argument, or on standard input.")
+    if prompt is None or prompt == "-":
+        prompt = decode_text(sys.stdin.buffer.read(), "Standard input", ArgumentError).rstrip("\n")
+    if not prompt:
+        raise ArgumentError("The prompt is empty.")
+    return prompt

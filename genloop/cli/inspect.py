@@ -1,0 +1,112 @@
+"""`genloop inspect`: what would be done to a model, without running it."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from genloop.cli import flags
+from genloop.cli.terminal import table, write
+from genloop_models.errors import format_bytes
+
+
+@flags.load_flags("threads", "prefix_cache_bytes")
+def inspect(
+    model: flags.ModelArgument,
+    length: Annotated[
+        int | None, typer.Option("--length", "-l", min=1, help="Tokens at which to size the cache.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    *,
+    loading: flags.Given,
+) -> None:
+    """Show each layer's window, update style and rewrites. The provider need not be here."""
+    facts = describe(model, length, loading)
+    write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
+
+
+def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
+    from genloop.api.loading import LoadOptions, fetch_package
+    from genloop.api.runtime import layout_for
+    from genloop_models import compiled
+    from genloop_models.planner import make_plan
+
+    options = LoadOptions(**loading).checked()
+    provider = options.target()
+    package = fetch_package(source, options, provider)
+    if compiled.is_compiled(package.folder):
+        plan = compiled.stored_plan(package.folder)
+    else:
+        plan = make_plan(package, options.settings(provider), weights=False).plan
+    layout = layout_for(package, plan, provider, options.prefill_chunk)
+    length = length or min(layout.context_length, 4096)
+    layers = [
+        {
+            "index": layer.index,
+            "kv_heads": layer.kv_heads,
+            "head_size": layer.head_size,
+            "window": layer.window,
+            "update": plan.groups[layer.group].update,
+            "retention": plan.groups[layer.group].retention,
+            "donor": layer.donor,
+            "rewrites": list(layer.rewrites),
+            "reason": layer.reason,
+        }
+        for layer in plan.layers
+    ]
+    return {
+        "model": str(package.folder),
+        "family": package.family,
+        "provider": provider.name,
+        "dtype": plan.groups[0].tensors[0].dtype,
+        "vocab_size": plan.vocab_size,
+        "context_length": layout.context_length,
+        "prefill_chunk": layout.chunk,
+        "batching": plan.batchable and provider.ragged_batches,
+        "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
+        "layers": layers,
+        "rewrites": list(plan.rewrites),
+        "cache": {
+            "length": length,
+            "bytes": sum(group.nbytes(length) for group in layout.groups),
+            "unbounded_bytes": sum(group.row_bytes for group in layout.groups) * length,
+        },
+        "warnings": list(plan.warnings),
+        "problems": list(plan.problems),
+        "image_problems": list(plan.image_problems),
+    }
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    rows = [("Layer", "KV heads", "Window", "Update", "Keeps", "Rewrites")]
+    keeps = {"full": "everything", "window": "its window", "graph": "its window (by the graph)"}
+    for layer in facts["layers"]:
+        done = [
+            *layer["rewrites"],
+            *([f"as exported: {layer['reason']}"] if layer["reason"] else []),
+        ]
+        kept = (
+            keeps[layer["retention"]] if layer["donor"] is None else f"reads layer {layer['donor']}"
+        )
+        heads = f"{layer['kv_heads']} x {layer['head_size']}"
+        rows.append(
+            (layer["index"], heads, layer["window"] or "-", layer["update"], kept, "; ".join(done))
+        )
+    cache, yes = facts["cache"], {True: "yes", False: "no"}
+    summary = [
+        ("Model", f"{facts['model']} ({facts['family'] or 'no declared type'}, {facts['dtype']})"),
+        ("Provider", facts["provider"]),
+        ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
+        (
+            "Cache",
+            f"{format_bytes(cache['bytes'])} at {cache['length']:,} tokens "
+            f"({format_bytes(cache['unbounded_bytes'])} for every row, held once)",
+        ),
+        ("Batching", yes[facts["batching"]]),
+        ("Graph capture", yes[facts["graph_capture"]]),
+        ("Other rewrites", "; ".join(facts["rewrites"]) or "none"),
+        ("Preflight", "fails, for the reasons below" if facts["problems"] else "passes"),
+    ]
+    kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
+    notes = "".join(f"{label}: {text}\n" for key, label in kinds.items() for text in facts[key])
+    return f"{table(summary)}\n{table(rows)}" + (f"\n{notes}" if notes else "")

@@ -1,0 +1,40 @@
+"""`genloop verify`: is this provider's result the exported graph's?"""
+
+from typing import Annotated
+
+import typer
+
+from genloop.cli import flags
+from genloop.cli.terminal import table, write
+
+
+@flags.load_flags("prefix_cache_bytes")
+def verify(
+    model: flags.ModelArgument,
+    reference: Annotated[
+        str | None, typer.Option(help="For a compiled package, its original.")
+    ] = None,
+    *,
+    loading: flags.Given,
+) -> None:
+    """Compare the rewritten graph on a provider with the unmodified graph on the CPU."""
+    from genloop.api.loading import LoadOptions
+    from genloop.api.verifying import compare_with_reference
+
+    found = compare_with_reference(model, LoadOptions(**loading), reference)
+    limit = f"limit {found.limit:g}" if found.limit else "only reported"
+    verdict = "FAIL" if not found.passes else "PASS" if found.limit else "REPORTED"
+    rows = [
+        ("Provider", f"{found.provider}, {found.dtype}"),
+        ("Reference", f"the unmodified graph on {found.reference_provider}"),
+        (
+            "Positions",
+            f"{found.positions}" + (f", past the window of {found.window}" if found.window else ""),
+        ),
+        ("L2", f"{found.l2:.3g}"),
+        ("Relative L2", f"{found.relative_l2:.3g} ({limit})"),
+        ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
+        ("Result", verdict),
+    ]
+    write(table(rows))
+    raise typer.Exit(0 if found.passes else 1)

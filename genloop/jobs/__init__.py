@@ -1,0 +1,1 @@
+"""Batch jobs: JSONL in and out, here or on a Ray cluster."""

@@ -1,0 +1,80 @@
+"""The same job on Ray Data, with one model per worker."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import genloop
+from genloop.jobs import lines
+from genloop.jobs.lines import Item, Record
+
+_LINES_PER_BLOCK = 32
+
+
+class _Worker:
+    def __init__(self, source: str, loading: dict[str, Any], options: dict[str, Any]) -> None:
+        self._source, self._loading, self._options = source, loading, options
+        self._model: genloop.Model | None = None
+
+    def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
+        # Ray would restart a worker that fails to construct, so the model is loaded here.
+        try:
+            self._model = self._model or genloop.load(self._source, **self._loading)
+        except genloop.GenloopError as error:
+            return {"record": [json.dumps({"fatal": str(error)})]}
+        items = [Item(*json.loads(item)) for item in block["item"]]
+        return {"record": [json.dumps(r) for r in lines.answer(items, self._model, self._options)]}
+
+
+def answer_on_ray(
+    items: Sequence[Item],
+    address: str,
+    workers: int | None,
+    source: str,
+    loading: dict[str, Any],
+    options: dict[str, Any],
+) -> Iterator[Record]:
+    try:
+        import ray
+        import ray.data
+    except ImportError:
+        raise genloop.GenloopError("--ray needs Ray Data. Install genloop's `ray` extra.") from None
+    if options.get("speculate", "ngram") != "ngram":
+        raise genloop.ArgumentError("With --ray, --speculate can only be ngram.")
+    try:
+        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as cause:
+        raise genloop.GenloopError(f"Ray cannot be reached at {address}: {cause}") from None
+    try:
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order, context.enable_progress_bars = True, False
+        resources = ray.cluster_resources()
+        gpus = 0 if loading.get("provider") == "cpu" else int(resources.get("GPU", 0))
+        workers = workers or gpus or sum(node["Alive"] for node in ray.nodes())
+        if workers > (slots := gpus or int(resources.get("CPU", 0))):
+            raise genloop.ArgumentError(
+                f"--workers is {workers}, and the cluster has room for {slots}."
+            )
+        cpus = max(int(resources.get("CPU", 0)) // workers, 1)
+        source = str(Path(source).absolute()) if Path(source).exists() else source
+        blocks = max(len(items) // _LINES_PER_BLOCK, min(workers, len(items)))
+        rows = [{"item": json.dumps([item.line, item.text])} for item in items]
+        answers = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
+            _Worker,
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=workers),
+            fn_constructor_args=(source, {"threads": cpus} | loading, options),
+            num_cpus=cpus,
+            num_gpus=1 if gpus else 0,
+        )
+        for row in answers.iter_rows():
+            if "fatal" in (record := json.loads(row["record"])):
+                raise genloop.GenloopError(
+                    f"A Ray worker could not load the model: {record['fatal']}"
+                )
+            yield record
+    finally:
+        ray.shutdown()

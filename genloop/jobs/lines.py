@@ -1,0 +1,114 @@
+"""Reading a job's lines, and answering them in order."""
+
+import difflib
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from genloop import ArgumentError, GenloopError, Model, Stream
+from genloop.api.streams import finish
+from genloop.sampling.options import NAMES
+from genloop_models.files import sniff_encoding
+
+Record = dict[str, Any]
+
+_OWN_KEYS = ("id", "prompt", "messages")
+_ALIASES = {"custom_id": "id", "max_tokens": "max_new_tokens"}
+
+
+@dataclass(frozen=True)
+class Item:
+    line: int
+    text: str
+
+    @property
+    def digest(self) -> str:
+        """Written with the answer, so that a job is never resumed over a changed input."""
+        return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()[:12]
+
+
+def read(path: Path) -> tuple[list[Item], list[str]]:
+    """The lines that are not blank, and the keys in them that will be ignored."""
+    try:
+        with path.open("rb") as file:
+            encoding = sniff_encoding(file.read(4))
+        # A byte that is not text spoils its own line only.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        with path.open(encoding=encoding, errors=errors) as lines:
+            stripped = (line.strip().lstrip("\ufeff") for line in lines)
+            items = [Item(number, text) for number, text in enumerate(stripped, 1) if text]
+    except (OSError, UnicodeError) as cause:
+        raise ArgumentError(f"{path} cannot be read: {cause}") from None
+    strays = set[str]()
+    for item in items:
+        try:
+            strays |= {key for key in _parse(item) if _is_stray(key)}
+        except ArgumentError:
+            continue  # Reported in its turn.
+    return items, sorted(strays)
+
+
+def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
+    """Enough lines are started ahead that one long answer does not leave the batch empty."""
+    runtime = model._runtime
+    started: deque[tuple[Record, Stream | None]] = deque()
+    for item in items:
+        record: Record = {"line": item.line, "input": item.digest}
+        try:
+            fields = _parse(item)
+            record |= {"id": fields["id"]} if "id" in fields else {}
+            if ("prompt" in fields) == ("messages" in fields):
+                raise ArgumentError('It needs either "prompt" or "messages".')
+            own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not _is_stray(k)}
+            prompt = fields.get("prompt", fields.get("messages"))
+            request = runtime.request(prompt, runtime.options({**defaults, **own}))
+            started.append((record, Stream(runtime.scheduler, request)))
+        except ArgumentError as error:
+            started.append((record | {"error": str(error)}, None))
+        if len(started) >= 4 * runtime.scheduler.max_batch:
+            yield _completed(*started.popleft())
+    while started:
+        yield _completed(*started.popleft())
+
+
+def _parse(item: Item) -> Record:
+    try:
+        item.text.encode()
+        fields = json.loads(item.text)
+    except UnicodeError:
+        raise ArgumentError("It is not UTF-8 text. Save the file as UTF-8.") from None
+    except (ValueError, RecursionError) as cause:
+        raise ArgumentError(f"It is not valid JSON: {getattr(cause, 'msg', cause)}.") from None
+    if not isinstance(fields, dict):
+        raise ArgumentError('It must be a JSON object, such as {"prompt": "Hello"}.')
+    return {_ALIASES.get(key, key): value for key, value in fields.items() if value is not None}
+
+
+def _is_stray(key: str) -> bool:
+    """A near miss is not stray: it is reported as a misspelt option."""
+    return key not in (*_OWN_KEYS, *NAMES) and not difflib.get_close_matches(key, NAMES, 1, 0.85)
+
+
+def _completed(record: Record, stream: Stream | None) -> Record:
+    """Timings, call ids and cache hits are left out, so that equal jobs give equal files."""
+    if stream is None:
+        return record
+    try:
+        result = finish(stream)
+    except GenloopError as error:
+        return record | {"error": str(error)}
+    calls = [{"name": call.name, "arguments": call.arguments} for call in result.tool_calls]
+    optional = {
+        "reasoning": result.reasoning,
+        "tool_calls": calls,
+        "logprobs": asdict(result)["logprobs"],
+    }
+    usage = {"prompt_tokens": result.usage.prompt_tokens, "generated_tokens": len(result.token_ids)}
+    always = {"text": result.text, "finish_reason": result.finish_reason, "usage": usage}
+    return (
+        record | always | {k: v for k, v in optional.items() if v} | {"token_ids": result.token_ids}
+    )
