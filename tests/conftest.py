@@ -1,7 +1,13 @@
+import io
 import os
+import sys
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import genloop
+from genloop.cli import main
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -19,3 +25,18 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keep converted packages and rewritten graphs out of the user's cache."""
     os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process. Returns its status, output and error output."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["genloop", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        with pytest.raises(SystemExit) as ended, warnings.catch_warnings():
+            warnings.simplefilter("always", genloop.GenloopWarning)
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

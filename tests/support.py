@@ -102,3 +102,14 @@ def forcing(tokens):
         return logits
 
     return {"logits_processors": [force]}
+
+
+def logits_along(model, tokens, prompt_length):
+    """After the prompt, and after each later token forced one at a time."""
+    with model.generator() as generator:
+        generator.append(tokens[:prompt_length])
+        rows = [generator.logits()]
+        for token in tokens[prompt_length:]:
+            generator.append([token])
+            rows.append(generator.logits())
+        return np.array(rows)

@@ -19,7 +19,7 @@ from genloop_models.weights import GraphBytes
 
 
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
-    """Returns the provider, and the seconds that a session takes from the original and the result."""
+    """Returns the provider, and the seconds to make a session from the original and the result."""
     staging.require_vacant(output.resolve())
     device = next(options.devices())
     package, settings = (

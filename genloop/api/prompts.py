@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -138,7 +139,10 @@ class Prompter:
 
     @cached_property
     def _settings(self) -> ImageSettings:
-        return ImageSettings.read(self._package.folder)
+        settings = ImageSettings.read(self._package.folder)
+        return replace(
+            settings, positions=settings.positions or self._engine.decoder.plan.patch_positions
+        )
 
     def _encode_image(self, source: Any) -> tuple[NDArray[np.float32], bytes]:
         """A chat sends its images again with every turn, so their features are remembered."""

@@ -1,4 +1,4 @@
-"""One timed repetition in each runtime. Both are given the same ids and timed at the same points."""
+"""One repetition in each runtime. Both get the same ids and are timed at the same points."""
 
 import json
 import os
@@ -58,11 +58,11 @@ class GenloopArm:
         times = [clock()]
         for request in requests:
             runtime.scheduler.submit(request)
-        for count in range(1, job.generation_length + 1):
+        while len(times) <= job.generation_length:
             self.cache_bytes = sum(request.sequence.cache.stats().nbytes for request in requests)
             runtime.scheduler.run_until(
-                lambda: all(len(r.unread) >= count or r.error for r in requests)
-            )  # noqa: B023
+                lambda: all(len(r.unread) >= len(times) or r.error for r in requests)
+            )
             times.append(clock())
         for error in filter(None, (request.error for request in requests)):
             raise error

@@ -154,7 +154,8 @@ def _shapes(
         0 < m < sum(pair) for m, pair in zip(most, pairs, strict=True)
     ):
         raise ArgumentError(
-            f"-m takes one length, or one for each of the {len(pairs)} -l and -g pairs, of at least their sum."
+            f"-m takes one length, or one for each of the {len(pairs)} pairs of -l and -g, "
+            "of at least their sum."
         )
     return [
         (batch, prompt, length, None if limit < 0 else limit)
@@ -207,10 +208,9 @@ def _print(
     for ours, theirs in zip(rows[::2], rows[1::2], strict=True) if has_baseline else ():
         memory = f"peak_{'gpu' if ours['peak_gpu_memory (GiB)'] else 'cpu'}_memory (GiB)"
         ratios = [text.format(theirs[c] / ours[c]) for c, text in _RATIOS.items() if ours[c]]
+        share = ours[memory] / theirs[memory]
         shape = f"batch {ours['Batch Size']}, prompt {ours['Prompt Length']}"
-        write(
-            f"\nAgainst OGA at {shape}: {', '.join(ratios)}, {ours[memory] / theirs[memory]:.2f} of the memory.\n"
-        )
+        write(f"\nAgainst OGA at {shape}: {', '.join(ratios)}, {share:.2f} of the memory.\n")
     for parts in profiles:
         total = sum(seconds for _, _, seconds in parts)
         lines = [

@@ -53,6 +53,4 @@ def compile_package(model: flags.ModelArgument, output: Output, loading: flags.G
 
     provider, before, after = compile_to(model, output, LoadOptions(**loading).checked())
     note(f"Wrote {output}. Load it with --provider {provider}.")
-    print(
-        f"Session creation: {before:.2f} s from the original, {after:.2f} s from the compiled package."
-    )
+    print(f"Session creation: {before:.2f} s from the original, {after:.2f} s compiled.")

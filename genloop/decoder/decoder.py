@@ -106,6 +106,11 @@ class Decoder:
     def forward(self, step: Step) -> NDArray[np.float32]:
         """Write the step's rows to the caches. Returns logits, [batch, wanted, vocabulary]."""
         new = step.tokens.shape[1]
+        if new > (limit := self.device.provider.longest_step or new):
+            raise ProviderError(
+                f"{self.device.description} miscomputes steps of over {limit} tokens, and this one "
+                f"needs {new}. Use another device."
+            )
         if step.images and "images" in self.plan.programs:
             self._switch_to("images")
         runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)

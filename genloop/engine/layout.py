@@ -37,7 +37,7 @@ def make_layout(
         if program.score_heads:
             itemsize = STORAGE_TYPES[plan.groups[0].tensors[0].dtype].itemsize
             cells = provider.score_bytes // (program.score_heads * itemsize)
-    chunk = min(chunk, context_length)
+    chunk = min(chunk, context_length, provider.longest_step or chunk)
     slack = max(chunk, image_tokens, LONGEST_DRAFT + 1)
 
     def retention(group: CacheGroup) -> Retention:

@@ -110,8 +110,7 @@ class Scheduler:
                 if any(not other.is_paused for other in self.running):
                     return False
                 raise
-            with self._engine.working():
-                self._engine.decoder.note_prompt(bool(sequence.images))
+            self._engine.note_prompt(sequence)
         self.running = [*self.running, request]
         self.waiting.remove(request)
         return True

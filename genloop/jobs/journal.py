@@ -74,8 +74,8 @@ class Journal:
                     matches = False
                 if not matches:
                     raise ArgumentError(
-                        f"Line {self.done + 1} of {self._path} is no answer to {self._source} as it "
-                        "now is, so the job cannot resume. Choose another output, or delete that one."
+                        f"Line {self.done + 1} of {self._path} is no answer to {self._source} as "
+                        "it now is, so the job cannot resume. Choose another output, or delete it."
                     )
                 whole += len(line)
                 self._count(record)

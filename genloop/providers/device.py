@@ -18,7 +18,9 @@ from genloop_models.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
 
-_OUT_OF_MEMORY = re.compile(r"alloc.*(fail|memory)|fail.*alloc|out of memory|bad_alloc", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"failed to allocate|alloc\w*[ _]failed|out of memory|bad.alloc|available memory of", re.I
+)
 # Shapes may be computed on the host. These may not.
 _HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
 _SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern")

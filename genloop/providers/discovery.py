@@ -105,6 +105,9 @@ def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> De
     if not library:
         raise ProviderError("its plugin is not installed")
     device = _pick(plugins.plugin_devices(library, "webgpu"), device_id)
+    if not plugins.is_gpu(device):
+        # From 32 tokens on it uses an attention kernel that SwiftShader miscomputes.
+        provider = replace(provider, longest_step=31)
     return Device(
         provider,
         _describe(device),

@@ -44,6 +44,7 @@ class Provider:
     session_entries: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)  # Needed by `Attention` nodes.
     prefill_chunk: int = 1024
+    longest_step: int | None = None  # Beyond which its attention is wrong.
     score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
     growth_rows: int = 1024  # The least that a full cache grows by.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
@@ -103,13 +104,15 @@ _WEBGPU = Provider(
         "webgpu",
         activations="float16",
         default_precision="fp16",
+        experts="swiglu_int4",
         rules=(
+            Rule(_GQA, "is silently ignored", attribute="softcap", allowed=(0.0,), default=0.0),
             _no_graph_windows("is rejected"),
             Rule("Attention", "is not supported", condition="being used"),
             Rule("TensorScatter", "is not supported", condition="being used"),
         ),
         masked_dtypes=_HALF_AND_SINGLE,
-        captured_operators=_REPLAYED,
+        captured_operators=_REPLAYED - {"ConstantOfShape"},
         captured_windows=False,  # Under capture, local_window_size is silently ignored.
     ),
     "WebGpuExecutionProvider",
@@ -131,6 +134,7 @@ _HIP = Provider(
         experts="swiglu_int4",
         operators=hip_contract.OPERATORS,
         rules=hip_contract.RULES,
+        scatters_in_place=False,
     ),
     "hipgpu",
     install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "

@@ -47,6 +47,7 @@ class Capabilities:
     fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
     fused_head_size: int | None = None
     fused_group: int | None = None  # Query heads per KV head.
+    scatters_in_place: bool = True  # ScatterND may write to its own input.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
     packs_projections: bool = False
     graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.

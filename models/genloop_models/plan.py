@@ -110,6 +110,7 @@ class Plan:
     rewrites: tuple[str, ...]  # Those not tied to a layer.
     warnings: tuple[str, ...]
     problems: tuple[str, ...]  # Nodes that the provider would reject or miscompute.
+    patch_positions: int | None = None  # Patches along a side that the vision encoder can place.
     image_problems: tuple[str, ...] = ()  # The same, in the graphs that only images need.
 
 

@@ -6,7 +6,12 @@ from pathlib import Path
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.graph.file import GraphFile, load_graph
 from genloop_models.graph.follow import dims
-from genloop_models.graph.interface import Interface, position_limit, read_interface
+from genloop_models.graph.interface import (
+    Interface,
+    patch_positions,
+    position_limit,
+    read_interface,
+)
 from genloop_models.graph.preflight import problems
 from genloop_models.package import Package
 from genloop_models.plan import CacheGroup, CacheTensor, Layer, Plan, Program
@@ -69,6 +74,7 @@ def make_plan(
         },
         batchable=in_place and is_regular and not interface.fixed_batch,
         rewrites=tuple(rewrites),
+        patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
         problems=tuple(
             problem
             for role in ("decoder", "prefill")

@@ -47,7 +47,7 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
-    def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
+    def reshape(self, value: ir.Value | None, *shape: int) -> ir.Value:
         return self.op("Reshape", value, self.constant(shape))
 
     def feed(self, wanted: Feed) -> ir.Value:

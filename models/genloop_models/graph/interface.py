@@ -11,6 +11,7 @@ from genloop_models.graph.follow import (
     DTYPE_NAMES,
     GQA,
     attribute,
+    before,
     dims,
     input_of,
     made_by,
@@ -113,6 +114,16 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
         if table and len(table) == 2:
             limits.append(table[0])
     return min((limit for limit in limits if limit > 0), default=None)
+
+
+def patch_positions(vision: ir.Graph) -> int | None:
+    """The rows of the tables in which a vision encoder looks up `pixel_position_ids`."""
+    rows = []
+    for node in (node for node in vision if node.op_type == "Gather"):
+        source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
+        if source and source.name == "pixel_position_ids" and table and len(table) == 2:
+            rows.append(table[0])
+    return min((count for count in rows if count > 0), default=None)
 
 
 def evicts(layer: CacheLayer) -> bool:

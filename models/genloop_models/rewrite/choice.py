@@ -61,7 +61,10 @@ def _prefers_masked(
     if dtype not in target.masked_dtypes or not all(site.has_plain_softmax for site in sites):
         return False
     site = sites[0]
-    if not can_fuse or dtype not in target.fused_dtypes:
+    lacks_softcap = any(
+        (rule.operator, rule.attribute) == (GQA, "softcap") for rule in target.rules
+    )
+    if not can_fuse or dtype not in target.fused_dtypes or (site.softcap and lacks_softcap):
         return True
     return mode != "swap" and (
         site.head_size > (target.fused_head_size or site.head_size)

@@ -39,13 +39,17 @@ def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
     site.rewrites.append("rotary embedding hoisted")
 
 
+def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
+    """`seqlens_k` and `total_sequence_length`."""
+    last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
+    return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
+
+
 def write_fused(
     editor: Editor, layer: CacheLayer, sites: list[Site], group: int, keeps_rotary: bool
 ) -> list[tuple[str, str]]:
     """Replace the layer's sites. Returns the outputs that must be bound to its present too."""
     owner, past, echoes = sites[0], layer.past, []
-    last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
-    row_count = editor.feed(Feed("", "row_count", "int32", (1,), group))
     for site in sites:
         attributes = {"num_heads": site.heads, "kv_num_heads": site.kv_heads, "scale": site.scale}
         optional = {
@@ -58,7 +62,7 @@ def write_fused(
         attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
         tables = [input_of(site.node, i) if keeps_rotary else None for i in (7, 8)]
         # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
-        inputs = [site.query, owner.key, owner.value, *past, last_row, row_count]
+        inputs = [site.query, owner.key, owner.value, *past, *length_inputs(editor, group)]
         inputs += [*tables, None, None, site.head_sink]
         while inputs[-1] is None:
             inputs.pop()

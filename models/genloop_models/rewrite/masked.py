@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from genloop_models.graph.editor import Editor
-from genloop_models.graph.follow import DTYPES
+from genloop_models.graph.follow import DTYPES, GQA
 from genloop_models.graph.interface import CacheLayer
 from genloop_models.graph.masks import Visibility
 from genloop_models.graph.sites import Site
 from genloop_models.plan import Feed
+from genloop_models.rewrite.fused import length_inputs
 from genloop_models.rewrite.rows import READ_CACHE, wanted_rows
 
 
@@ -27,21 +28,36 @@ class Read:
     dtype: str
 
 
-def write_masked(editor: Editor, layer: CacheLayer, sites: list[Site], group: int) -> list[Read]:
-    owner, presents, reads = sites[0], [], []
-    cells = editor.feed(Feed("", "new_cells", "int64", (-1, -1, owner.kv_heads, 3), group))
-    for past, new, old in zip(layer.past, (owner.key, owner.value), layer.present, strict=True):
-        assert new is not None
-        by_head = editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
-        presents.append(editor.op("ScatterND", past, cells, by_head))
-        editor.replace(old, presents[-1])
-        presents[-1].shape = past.shape
+def write_masked(
+    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, scatters: bool
+) -> list[Read]:
+    presents, reads = (_scatter if scatters else _append)(editor, layer, sites[0], group), []
+    for past, old, present in zip(layer.past, layer.present, presents, strict=True):
+        editor.replace(old, present)
+        present.shape = past.shape
     for site in sites:
         node = editor.node(READ_CACHE, site.query, *presents)
         editor.replace(site.node.outputs[0], node.outputs[0])
         reads.append(Read(node, site, group, layer.tensors[0].dtype))
         site.rewrites.insert(0, "grouped MatMuls under a mask")
     return reads
+
+
+def _scatter(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    cells = editor.feed(Feed("", "new_cells", "int64", (-1, -1, owner.kv_heads, 3), group))
+    return [
+        editor.op(
+            "ScatterND", past, cells, editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
+        )
+        for past, new in zip(layer.past, (owner.key, owner.value), strict=True)
+    ]
+
+
+def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    """Where only GroupQueryAttention writes in place, one writes, and its result is not used."""
+    inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
+    heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
+    return list(editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs[1:])
 
 
 def expand_reads(
@@ -58,7 +74,6 @@ def expand_reads(
 
 def _attend(editor: Editor, read: Read, bias: ir.Value, transposed_matmul: bool) -> ir.Value:
     site, (query, keys, values) = read.site, read.node.inputs
-    assert query is not None
     heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
     scale = site.scale / (site.softcap or 1)
     # Scaling first keeps half-precision scores in range.

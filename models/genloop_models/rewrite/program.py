@@ -95,7 +95,7 @@ def _rewrite_attention(
         if choice.form == "fused":
             echoes += write_fused(editor, layer, sites, group, keeps_rotary)
         else:
-            reads += write_masked(editor, layer, sites, group)
+            reads += write_masked(editor, layer, sites, group, target.scatters_in_place)
         for site in sites if choice.style.window else []:
             site.rewrites.append("window owned by the runtime")
     return echoes, reads

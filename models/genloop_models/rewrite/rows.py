@@ -6,7 +6,15 @@ That covers the head and, where attention allows, everything after the last cach
 import onnx_ir as ir
 
 from genloop_models.graph.editor import Editor
-from genloop_models.graph.follow import attribute, dims, is_used, is_weight, numbers, operator
+from genloop_models.graph.follow import (
+    attribute,
+    dims,
+    is_used,
+    is_weight,
+    made_by,
+    numbers,
+    operator,
+)
 from genloop_models.plan import Feed
 
 READ_CACHE = "genloop.ReadCache"
@@ -14,8 +22,8 @@ READ_CACHE = "genloop.ReadCache"
 _UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
 _UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
 _ALONG_LAST_AXIS = {"RMSNormalization", "SimplifiedLayerNormalization", "LayerNormalization"}
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "com.microsoft.SkipLayerNormalization"}
-_ELEMENTWISE |= {"com.microsoft.SkipSimplifiedLayerNormalization"}
+_SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", *_SKIP_NORMS}
 
 
 def wanted_rows(editor: Editor, value: ir.Value) -> ir.Value:
@@ -57,6 +65,13 @@ def _serves_only(value: ir.Value, logits: ir.Value, narrowed: set[ir.Node]) -> b
     return not is_other_output and all(node in narrowed for node in value.consumers())
 
 
+def _shape(value: ir.Value | None) -> tuple[int, ...]:
+    """Exporters leave a skip norm's sum undeclared. It has the shape of the norm's input."""
+    norm = made_by(value, *_SKIP_NORMS)
+    is_sum = norm is not None and value in norm.outputs[3:]
+    return dims(value) or (dims(norm.outputs[0]) if norm and is_sum else None) or ()
+
+
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
     """If each output row depends only on that row of some inputs: their positions and ranks."""
     name = operator(node)
@@ -71,13 +86,13 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
     if rank < 3:
         return {}
     if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
-        shapes = [dims(node.inputs[position]) or () for position in live]
+        shapes = [_shape(node.inputs[position]) for position in live]
         alike = len(live) == 1 or all(len(shape) == rank and shape[1] < 0 for shape in shapes)
         return dict.fromkeys(live, rank) if alike else {}
     if live != [0]:
         return {}
     if name == "Reshape":
-        source = dims(node.inputs[0]) or ()
+        source = _shape(node.inputs[0])
         keeps_rows = (numbers(node.inputs[1]) or [])[:2] == [0, 0] and len(source) >= 3
         return {0: len(source)} if keeps_rows and not attribute(node, "allowzero") else {}
     is_row_wise = (

@@ -1,0 +1,119 @@
+"""The real WebGPU and CUDA providers, wherever they open. CI has WebGPU on a software adapter."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+import genloop
+from genloop.providers import discovery, table
+from support import (
+    DATA,
+    GEMMA_PACKAGES,
+    assert_close,
+    cases,
+    check_case,
+    cold_logits,
+    fresh_model,
+    package,
+    random_tokens,
+    shared_model,
+)
+
+
+@pytest.fixture(params=["webgpu", "cuda"])
+def provider(request):
+    try:
+        discovery.check_device(next(discovery.candidates(request.param, 0, None)))
+    except genloop.ProviderError as reason:
+        if request.param in os.environ.get("GENLOOP_TEST_PROVIDERS", "").split():
+            raise
+        pytest.skip(str(reason))
+    return request.param
+
+
+def skip_if_slow(provider, is_extra):
+    if is_extra and not next(discovery.candidates(provider, 0, None)).is_hardware:
+        pytest.skip("a software adapter takes too long for every package")
+
+
+def captured(model):
+    return model._runtime.engine.decoder.runner().captured
+
+
+@pytest.mark.parametrize("name", GEMMA_PACKAGES)
+def test_expected_tokens_with_the_cache_in_device_memory(provider, name):
+    skip_if_slow(
+        provider, name not in ("dense-oga-windowed", "edge-split-gqa", "moe-split-attention")
+    )
+    with fresh_model(name, provider=provider, prefill_chunk=40) as model:
+        generator = check_case(model, cases(name)["window_x5"])
+        block = generator._sequence.cache.places[0].block
+        assert block.arenas[0][0].handle.device_name() != "cpu"
+        # WebGPU computes the shapes of unfused experts on the host, which rules capture out.
+        assert (provider == "webgpu" and name.startswith("moe")) or len(captured(model)) > 0
+        generator.rewind(80)
+        assert_close(generator.logits(), cases(name)["window_x5"]["prompt_logits"])
+        if "image" in cases(name):
+            check_case(model, cases(name)["image"])
+
+
+@pytest.mark.parametrize("name", ["edge-split-attention", "edge-split-gqa", "gemma2-oga-gqa"])
+def test_swapped_buffers(provider, name):
+    skip_if_slow(provider, name.startswith("edge"))
+    with fresh_model(name, provider=provider, prefill_chunk=16, cache_mode="swap") as model:
+        check_case(model, cases(name)["window_x5"])
+
+
+def test_capture_survives_growth_moves_rewinds_threads_and_other_generators(provider, monkeypatch):
+    name, entry = "gemma2-oga-gqa", table.PROVIDERS[provider]
+    small = replace(entry, growth_rows=16, capture=replace(entry.capture, limit=3))
+    monkeypatch.setitem(table.PROVIDERS, provider, small)
+    with (
+        fresh_model(name, provider=provider, prefill_chunk=8) as model,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        generators = [model.generator(seed=i, temperature=1, ignore_eos=True) for i in range(2)]
+        for index, generator in enumerate(generators):
+            generator.append(random_tokens(5 + 9 * index, index))
+        for turn in range(6):
+            for generator in generators:
+                for _ in range(12):
+                    pool.submit(generator.step).result() if turn % 2 else generator.step()
+                assert_close(generator.logits(), cold_logits(name, generator.tokens))
+                generator.rewind(len(generator.tokens) - 2 * turn)
+            assert 0 < len(captured(model)) <= 3
+
+
+def test_later_requests_replay_the_same_graph(provider):
+    with fresh_model("gemma2-oga-gqa", provider=provider) as model:
+        for seed in range(4):
+            prompt, options = random_tokens(20, seed), {"max_new_tokens": 8, "ignore_eos": True}
+            expected = shared_model("gemma2-oga-gqa").generate(prompt, **options)
+            assert model.generate(prompt, **options).token_ids == expected.token_ids
+        assert len(captured(model)) == 1
+
+
+def test_batches_and_drafts(provider):
+    name, options = "gemma2-oga-gqa", {"max_new_tokens": 40, "ignore_eos": True}
+    prompts = [random_tokens(length, length) for length in (3, 20, 45)]
+    expected = [shared_model(name).generate(prompt, **options).token_ids for prompt in prompts]
+    with fresh_model(name, provider=provider, prefill_chunk=16) as model:
+        assert [result.token_ids for result in model.generate_batch(prompts, **options)] == expected
+        assert (
+            model.generate(prompts[0], speculate=shared_model(name), **options).token_ids
+            == expected[0]
+        )
+
+
+def test_verify_passes_in_float32(provider, cli):
+    skip_if_slow(provider, True)
+    assert cli("verify", package("edge-split-attention"), "--provider", provider)[0] == 0
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("folder", sorted(DATA.glob("families/fp16-*")), ids=lambda path: path.name)
+def test_verify_passes_in_float16(provider, cli, folder):
+    status, printed, _ = cli("verify", folder, "--provider", provider)
+    assert status == 0, printed

@@ -1,0 +1,243 @@
+"""The HIP back end, through a real plugin that stands in for AMD's."""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import genloop
+from genloop.providers import discovery, hip_runtime
+from hip_double import Counters, build
+from support import (
+    GEMMA_PACKAGES,
+    assert_close,
+    cases,
+    check_case,
+    cold_logits,
+    copy_package,
+    edit_json,
+    fresh_model,
+    package,
+    random_tokens,
+)
+
+GEMMA_4 = [name for name in GEMMA_PACKAGES if not name.startswith("gemma2")]
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    built = build(tmp_path_factory.getbasetemp().parent / "hip_double")
+    folder = tmp_path_factory.mktemp("amd")
+    return [shutil.copy(built, folder / name) for name in ("libhipgpu.so", "libamdgpu-ep.so")]
+
+
+@pytest.fixture
+def on_hip(libraries):
+    return lambda name, **options: fresh_model(
+        name, provider="hip", ep_library=libraries[0], **options
+    )
+
+
+@pytest.fixture
+def counters(libraries):
+    (counters := Counters(libraries[0])).reset()
+    yield counters
+    assert counters.read().fatals == 0
+
+
+@pytest.mark.parametrize("mode", ["inplace", "swap"])
+@pytest.mark.parametrize("name", GEMMA_4)
+def test_expected_tokens_with_no_cache_traffic_in_steady_decode(on_hip, counters, name, mode):
+    with on_hip(name, cache_mode=mode, prefill_chunk=7) as model:
+        assert model.provider == "hip"
+        # The image comes first: a few text prompts later, the text graph is back.
+        for case in reversed(cases(name).values()):
+            check_case(model, case).close()
+        generator = model.generator(temperature=0, ignore_eos=True, logit_bias={507: -100})
+        generator.append(random_tokens(100))
+        for _ in range(3):
+            generator.step()
+        assert counters.read().unranked_values == 0
+        counters.reset()
+        for _ in range(100):
+            generator.step()
+        counts, logits_bytes = counters.read(), 4 * model.vocab_size
+        assert counts.runs == 100
+        assert max(counts.largest_allocation, counts.largest_host_transfer) <= logits_bytes
+        assert counts.device_transfer_bytes <= generator.cache.stats().moved_bytes
+        assert_close(generator.logits(), cold_logits(name, generator.tokens))
+
+
+def test_closing_returns_every_buffer(on_hip, counters):
+    before = counters.read().live_bytes
+    with on_hip("moe-attention") as model:
+        model.generate(random_tokens(40), max_new_tokens=5)
+        kept = check_case(model, cases("moe-attention")["short"])
+        assert counters.read().live_bytes > before + kept.cache.stats().nbytes
+    assert counters.read().live_bytes == before
+
+
+def test_the_umbrella_is_found_through_its_variable_and_given_its_profile(libraries):
+    # In a process of its own: two copies of the double would claim each other's memory.
+    command = [sys.executable, "-m", "genloop", "verify", package("edge-split-gqa")]
+    environment = os.environ | {"AMDGPU_EP_PATH": str(libraries[1])}
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert re.search(r"Provider +hip", printed.stdout)
+
+
+def test_auto_passes_over_a_provider_that_cannot_run_the_graph(libraries, monkeypatch):
+    monkeypatch.setenv("AMDGPU_EP_PATH", str(libraries[0]))
+    assert fresh_model("moe-gqa", provider="auto").provider == "hip"
+    with pytest.warns(genloop.GenloopWarning, match="Not using hip.*\n.*softcap=50"):
+        assert fresh_model("gemma2-oga-gqa", provider="auto").provider == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite", "named"),
+    [
+        ("gemma2-oga-gqa", True, "softcap=50.0 is silently ignored"),
+        ("dense-oga-windowed", False, "sliding_window_cache=1 is silently ignored"),
+        ("edge-split-gqa", False, "an empty K and V is silently misread"),
+        ("moe-static-gqa", False, "TensorScatter node .* is not supported"),
+        ("llama-optimum", True, "IsNaN node .* is not supported"),
+    ],
+)
+def test_the_preflight_names_what_would_go_wrong(on_hip, counters, name, rewrite, named):
+    with pytest.raises(genloop.ProviderError, match=named):
+        on_hip(name, rewrite=rewrite)
+    assert counters.read().compilations == 0
+
+
+def test_a_kernel_that_fails_silently_is_caught(on_hip, counters):
+    with on_hip("moe-attention") as model:
+        generator = model.generator(temperature=0)
+        generator.append(random_tokens(30))
+        generator.step(), generator.step()
+        counters.fail_silently()
+        with pytest.raises(genloop.ProviderError, match="a kernel failed"):
+            generator.step()
+        counters.reset()
+        assert_close(generator.logits(), cold_logits("moe-attention", generator.tokens))
+
+
+def test_requests_take_turns_and_give_what_they_give_alone(on_hip, counters):
+    prompts = [random_tokens(length, length) for length in (3, 20, 45)]
+    with on_hip("moe-gqa", prefill_chunk=8) as model, fresh_model("moe-gqa") as host:
+        together = model.generate_batch(prompts, max_new_tokens=30)
+        assert [r.token_ids for r in together] == [
+            host.generate(p, max_new_tokens=30).token_ids for p in prompts
+        ]
+
+
+def test_hip_python_does_the_strided_copies_and_limits_requests(on_hip, counters, monkeypatch):
+    class Runtime:
+        copies, free = 0, 1 << 30
+
+        def device_count(self):
+            return 1
+
+        def describe(self, index):
+            return hip_runtime.HipDevice("Radeon", "gfx1151", True, 1 << 30)
+
+        def free_bytes(self, index):
+            return self.free
+
+        def copy_2d(self, target, target_pitch, source, source_pitch, width, height):
+            self.copies += 1
+            for row in range(height):
+                ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
+
+    runtime = Runtime()
+    monkeypatch.setattr(hip_runtime, "load", lambda: runtime)
+    with on_hip("moe-attention", prefill_chunk=7, prefix_cache_bytes=0) as model:
+        check_case(model, cases("moe-attention")["window_x5"])
+        assert runtime.copies > 0
+        assert counters.read().device_transfers == 0
+        runtime.free = 100_000
+        with pytest.raises(
+            genloop.OutOfMemoryError,
+            match=r"needs .* KiB more for 1,500 tokens, and 97.7 KiB is free",
+        ):
+            model.generate(random_tokens(1500))
+    with pytest.raises(genloop.OutOfMemoryError, match="The weights take"):
+        on_hip("moe-attention")
+
+
+@pytest.mark.parametrize("name", ["moe-attention", "moe-split-attention"])
+def test_a_compiled_package_loads_without_compiling(
+    cli, on_hip, libraries, counters, tmp_path, name
+):
+    output, flags = tmp_path / "compiled é", ("--provider", "hip", "--ep-library", libraries[0])
+    status, printed, _ = cli("compile", package(name), "-o", output, *flags)
+    assert (status, "s compiled" in printed) == (0, True)
+    counters.reset()
+    with on_hip(output) as model:
+        assert (counters.read().compilations, counters.read().context_loads) == (0, 1)
+        for case in cases(name).values():
+            check_case(model, case)
+    assert cli("verify", output, "--reference", package(name), *flags)[0] == 0
+    with pytest.raises(genloop.ProviderError, match="was compiled for hip, not cpu"):
+        fresh_model(output)
+    edit_json(output / "genloop_plan.json", lambda plan: plan.update(version=2))
+    with pytest.raises(genloop.ModelError, match="format version 2, from a newer genloop"):
+        on_hip(output)
+
+
+def test_compiled_code_runs_only_when_its_provider_is_named(cli, libraries, tmp_path, monkeypatch):
+    monkeypatch.setenv("AMDGPU_EP_PATH", str(libraries[0]))
+    assert cli("compile", package("moe-gqa"), "-o", tmp_path / "out")[0] == 0
+    with pytest.raises(genloop.ArgumentError, match="runs only if you name its provider"):
+        fresh_model(tmp_path / "out", provider="auto")
+
+
+def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
+    folder = copy_package("moe-gqa", tmp_path / "model")
+    options = {
+        "intra_op_num_threads": 1,
+        "provider_options": [{"AMDGPU": {"optimization_level": 3}}],
+    }
+    edit_json(
+        folder / "genai_config.json",
+        lambda c: c["model"]["decoder"].update(session_options=options),
+    )
+    with on_hip(folder, threads=None) as model:
+        settings = model._runtime.engine.decoder.runner().session.get_session_options()
+        assert settings.get_session_config_entry("ep.hipgpu.optimization_level") == "3"
+        assert settings.intra_op_num_threads == 1
+    with pytest.raises(genloop.ProviderError, match="device_id is 3, but it has 1"):
+        on_hip(folder, device_id=3)
+
+
+def test_any_other_plugin_runs_by_its_path_on_host_buffers(libraries, tmp_path):
+    library = shutil.copy(libraries[0], tmp_path / "libonnxruntime_providers_other.so")
+    with fresh_model("moe-attention", provider="auto", ep_library=library) as model:
+        assert model.provider == "other"
+        check_case(model, cases("moe-attention")["window_x5"])
+    assert Counters(library).read().runs > 0
+    with pytest.raises(genloop.ProviderError, match="would fall back to the CPU"):
+        fresh_model("llama-optimum", provider="auto", ep_library=library)
+
+
+def test_without_a_device_one_error_says_what_to_install(monkeypatch):
+    monkeypatch.delenv("AMDGPU_EP_PATH", raising=False)
+    if discovery.plugins.find_hip_library():
+        pytest.skip("AMD's plugin is installed")
+    with pytest.raises(
+        genloop.ProviderError, match=r"not available.*Install: .*onnxruntime-ep-amdgpu"
+    ):
+        fresh_model("moe-gqa", provider="hip")
+
+
+@pytest.mark.parametrize("name", GEMMA_4)
+def test_inspect_shows_the_plan_with_no_gpu(cli, name):
+    facts = json.loads(cli("inspect", package(name), "--provider", "hip", "--json")[1])
+    assert facts["problems"] == facts["image_problems"] == []
+    for layer in facts["layers"]:
+        assert layer["update"] == "inplace"
+        assert layer["retention"] == ("window" if layer["window"] else "full")
+        assert layer["rewrites"][0].startswith("GroupQueryAttention")
