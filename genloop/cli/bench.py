@@ -104,7 +104,12 @@ def bench(
     }
     graph, folder, device = _resolve(source, loading, precision)
     samples = top_k != 1 or 0 < top_p < 1
-    options = {"temperature": float(samples), "top_k": top_k, "top_p": top_p or 1.0, "seed": 0}
+    options: dict[str, Any] = {
+        "temperature": float(samples),
+        "top_k": top_k,
+        "top_p": top_p or 1.0,
+        "seed": 0,
+    }
     options |= {"repetition_penalty": 1.0, "speculate": speculate}
     rows, profiles = [], []
     for shape in shapes:

@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -34,7 +34,10 @@ def generate(
     text, options = _read_prompt(prompt), flags.read_options(options)
     if system and options.get("raw"):
         raise ArgumentError("--system needs the chat template, which --raw leaves out.")
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    messages: list[dict[str, Any]] = [
+        {"role": "system", "content": system},
+        {"role": "user", "content": text},
+    ]
     with flags.open_model(model, loading | {"prefix_cache_bytes": 0}) as loaded:
         options = flags.with_draft_model(options, loading)
         if as_json or "logprobs" in options:

@@ -5,25 +5,27 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from genloop.decoder.step import CONSTANT_ROLES, Step, fill
+from genloop.providers.device import HOST, Device
 from genloop.providers.memory import ONNX_TYPES, Location
-from genloop_kv import Buffer, Memory, View
-from genloop_models.plan import CacheGroup, Program
+from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
+from genloop_models.plan import CacheGroup, Feed, Program
 
 _HOST = Location().for_binding()
 
 
 class Binding:
     def __init__(
-        self, session: ort.InferenceSession, program: Program, memory: Memory, location: Location
+        self, session: ort.InferenceSession, program: Program, memory: Memory, device: Device
     ) -> None:
         self.io = session.io_binding()
-        self._raw, self._device = self.io._iobinding, location.for_binding()
-        self._program, self._memory = program, memory
-        self._dtypes = {feed.name: feed.dtype for feed in program.feeds}
-        self._fixed: dict[str, Buffer] = {}
-        self._held: dict[str, NDArray[Any]] = {}
+        self._raw, self._device = self.io._iobinding, device.location.for_binding()
+        self._program, self._memory, self._reads_host = program, memory, device is HOST
+        self._fixed: dict[str, Buffer | None] = {}
+        self._staged: dict[str, NDArray[Any]] = {}
+        self.uses = 0
         self.logits: Buffer
 
     def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
@@ -49,28 +51,38 @@ class Binding:
             self._program.logits, self._device, ONNX_TYPES[buffer.dtype], shape, buffer.address
         )
 
-    def bind_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None:
-        """Anew for each step: onnxruntime copies host inputs to a device as they are bound."""
-        for name, values in inputs.items():
-            self._held[name] = values = np.asarray(values, order="C")
-            dtype = ONNX_TYPES[self._dtypes[name]]
-            self._raw.bind_input(name, _HOST, dtype, values.shape, values.ctypes.data)
+    def fix_inputs_on_device(self, names: Collection[str]) -> None:
+        """Give these inputs device buffers that stay put, as a captured graph needs."""
+        self._fixed = dict.fromkeys(names)
 
-    def fix_inputs(self, inputs: Mapping[str, NDArray[Any]], on_host: Collection[str]) -> None:
-        """Give the inputs device buffers that stay put, as a captured graph needs."""
-        self.bind_inputs({name: values for name, values in inputs.items() if name in on_host})
-        for name in inputs.keys() - on_host:
-            dtype, values = self._dtypes[name], inputs[name]
-            buffer = self._fixed[name] = self._memory.allocate(1, values.size, dtype)
-            self._raw.bind_input(
-                name, self._device, ONNX_TYPES[dtype], values.shape, buffer.address
+    def set_inputs(
+        self, step: Step, views: Sequence[View], embedded: Mapping[str, ArrayLike]
+    ) -> None:
+        frozen = bool(self._fixed)
+        for feed in self._program.feeds:
+            staged = self._staged.get(feed.name)
+            if staged is not None and feed.role in CONSTANT_ROLES:
+                continue
+            values = (
+                embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)
             )
+            if staged is None or feed.role == "attention_mask":
+                staged = np.array(values, STORAGE_TYPES[feed.dtype], order="C")
+                self._send(feed, staged)
+                self._staged[feed.name] = staged
+            else:
+                staged[...] = values
+                # The CPU reads the array itself. For a device, it is copied as it is bound.
+                if not self._reads_host:
+                    self._send(feed, staged)
 
-    def write_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None:
-        for name, buffer in self._fixed.items():
-            values = inputs[name]
-            # Forgotten first, so that an interrupted write is repeated.
-            previous = self._held.pop(name, None)
-            if previous is None or previous.tobytes() != values.tobytes():
-                self._memory.write(buffer, values)
-            self._held[name] = values
+    def _send(self, feed: Feed, values: NDArray[Any]) -> None:
+        kind = ONNX_TYPES[feed.dtype], values.shape
+        if feed.name not in self._fixed:
+            self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)
+            return
+        if (buffer := self._fixed[feed.name]) is None:
+            buffer = self._memory.allocate(1, values.size, feed.dtype)
+            self._raw.bind_input(feed.name, self._device, *kind, buffer.address)
+            self._fixed[feed.name] = buffer
+        self._memory.write(buffer, values)

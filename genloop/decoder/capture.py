@@ -3,13 +3,11 @@
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from typing import Any
 
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
 from genloop.providers.table import Capture
@@ -61,8 +59,7 @@ class CapturedSteps:
         step = self._steps[key, self._delegates()] = CapturedStep(next(self._ids), binding, blocks)
         return step
 
-    def run(self, step: CapturedStep, inputs: Mapping[str, NDArray[Any]]) -> None:
-        step.binding.write_inputs(inputs)
+    def run(self, step: CapturedStep) -> None:
         if not self._delegates():
             self._session.run_with_iobinding(step.binding.io, step.options)
             return

@@ -1,8 +1,6 @@
 """A package's graphs on one device, behind one forward call."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,20 +25,14 @@ _EMBEDDED = ("inputs_embeds", "per_layer_inputs")
 _TEXT_PROMPTS_BEFORE_SWITCHING_BACK = 4
 
 
-@contextmanager
-def explained_failures(doing: str) -> Iterator[None]:
-    """Turn what onnxruntime and the allocators raise into genloop's errors."""
-    try:
-        yield
-    except GenloopError:
-        raise
-    except CacheTooLargeError as cause:
-        raise OutOfMemoryError(
+def explain(cause: Exception, doing: str) -> GenloopError:
+    """What onnxruntime or an allocator raised, as one of genloop's errors."""
+    if isinstance(cause, CacheTooLargeError):
+        return OutOfMemoryError(
             f"The KV cache needs {format_bytes(cause.needed)} more {doing}, and "
             f"{format_bytes(cause.free)} is free. Use fewer tokens, or free some memory."
-        ) from None
-    except Exception as cause:
-        raise describe_failure(cause, doing, ProviderError) from cause
+        )
+    return describe_failure(cause, doing, ProviderError)
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
@@ -70,8 +62,7 @@ class Decoder:
         self._embedder = self._load_embedder(image_id)
         for role in self.plan.programs.keys() - {"images"}:
             self.runner(role)
-        with explained_failures("to prepare the device's memory"):
-            self.memory = device.make_memory(device)
+        self.memory = device.make_memory(device)
 
     @property
     def has_vision(self) -> bool:
@@ -152,8 +143,9 @@ class Decoder:
                 previous.close()
 
     def _embed(self, step: Step, runner: Runner) -> dict[str, NDArray[Any]]:
-        outputs = self._embedder.embed(step) if self._embedder else {}
-        embedded = {}
+        if self._embedder is None:
+            return {}
+        outputs, embedded = self._embedder.embed(step), {}
         for feed in (feed for feed in runner.program.feeds if feed.role in _EMBEDDED):
             values = outputs[feed.role]
             if values.dtype != STORAGE_TYPES[feed.dtype]:

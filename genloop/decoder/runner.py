@@ -2,7 +2,6 @@
 
 import logging
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
-from genloop.decoder.capture import CapturedSteps, run_options
-from genloop.decoder.step import Step, fill
+from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.step import Step
 from genloop.providers.device import Device, Tuning
 from genloop_kv import Buffer, Memory, View
 from genloop_models.errors import ProviderError
@@ -20,7 +19,7 @@ from genloop_models.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
 
-_KEPT_BINDINGS = 8
+_KEPT_BINDINGS = 32
 _LONGEST_CAPTURED_STEP = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
 _NOT_A_NUMBER = {
@@ -57,7 +56,7 @@ class Runner:
         if capture and self._on_host <= {f.name for f in program.feeds if f.role == "row_count"}:
             self.captured = CapturedSteps(self.session, capture)
         self._uncaptured = run_options() if capture else None
-        self._bindings: OrderedDict[Hashable, tuple[Binding, int]] = OrderedDict()
+        self._bindings: dict[Hashable, Binding] = {}
         self._logits: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def run(
@@ -67,30 +66,18 @@ class Runner:
         batch, new = step.tokens.shape
         rows = {"wanted": step.wanted, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
-        key = batch, new, rows, *((view.block.addresses, *view[1:]) for view in views)
-
-        def inputs(frozen: bool) -> dict[str, NDArray[Any]]:
-            return {
-                feed.name: embedded[feed.role]
-                if feed.role in embedded
-                else fill(feed, step, views, frozen)
-                for feed in self.program.feeds
-            }
-
-        captured = self.captured.find(key) if self.captured is not None else None
-        binding, uses = self._bindings.get(key, (None, 0))
-        recurs = uses >= _USES_BEFORE_CAPTURE and new == rows <= _LONGEST_CAPTURED_STEP
-        if not captured and recurs and self.captured is not None and self.captured.make_room():
-            fixed = self._bind(views, batch, rows, memory)
-            fixed.fix_inputs(inputs(frozen=True), self._on_host)
-            captured = self.captured.add(key, fixed, [view.block for view in views])
+        key = batch, new, rows, *[(view.block.identity, *view[1:]) for view in views]
+        captured = self._captured_step(key, views, (batch, new, rows), memory)
+        binding = captured.binding if captured else self._binding(key, views, batch, rows, memory)
+        binding.set_inputs(step, views, embedded)
+        if self._device.provider.fails_silently:
+            # Otherwise a failed step would pass the previous step's logits off as its own.
+            logits = binding.logits
+            memory.write(logits, np.full((logits.rows, logits.width), _NOT_A_NUMBER[logits.dtype]))
         if captured and self.captured is not None:
-            binding = captured.binding
-            self.captured.run(captured, inputs(frozen=True))
+            self.captured.run(captured)
         else:
-            binding = binding or self._bind(views, batch, rows, memory)
-            self._remember(key, binding, uses + 1)
-            self._run_uncaptured(binding, inputs(frozen=False), memory)
+            self.session.run_with_iobinding(binding.io, self._uncaptured)
         if new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.worth_keeping = True
@@ -102,18 +89,35 @@ class Runner:
         self._bindings.clear()
         del self.session, self.captured
 
-    def _run_uncaptured(
-        self, binding: Binding, inputs: Mapping[str, NDArray[Any]], memory: Memory
-    ) -> None:
-        binding.bind_inputs(inputs)
-        if self._device.provider.fails_silently:
-            # Otherwise a failed step would pass the previous step's logits off as its own.
-            logits = binding.logits
-            memory.write(logits, np.full((logits.rows, logits.width), _NOT_A_NUMBER[logits.dtype]))
-        self.session.run_with_iobinding(binding.io, self._uncaptured)
+    def _captured_step(
+        self, key: Hashable, views: Sequence[View], shape: tuple[int, int, int], memory: Memory
+    ) -> CapturedStep | None:
+        if self.captured is None:
+            return None
+        if found := self.captured.find(key):
+            return found
+        batch, new, rows = shape
+        recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
+        if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self.captured.make_room()):
+            return None
+        binding = self._new_binding(views, batch, rows, memory)
+        binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)
+        return self.captured.add(key, binding, [view.block for view in views])
 
-    def _bind(self, views: Sequence[View], batch: int, rows: int, memory: Memory) -> Binding:
-        binding = Binding(self.session, self.program, memory, self._device.location)
+    def _binding(
+        self, key: Hashable, views: Sequence[View], batch: int, rows: int, memory: Memory
+    ) -> Binding:
+        """A binding holds addresses, not buffers, and is found only by the same addresses."""
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._new_binding(views, batch, rows, memory)
+            # One with many rows of logits is worth keeping only for the steps that follow it.
+            kept = [(old, kept) for old, kept in self._bindings.items() if kept.logits.rows <= 32]
+            self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
+        binding.uses += 1
+        return binding
+
+    def _new_binding(self, views: Sequence[View], batch: int, rows: int, memory: Memory) -> Binding:
+        binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, batch)
         logits = self._logits.get(batch * rows) or memory.allocate(
             batch * rows, self._plan.vocab_size, self.program.logits_dtype
@@ -121,15 +125,6 @@ class Runner:
         self._logits[batch * rows] = logits
         binding.bind_logits(logits, batch)
         return binding
-
-    def _remember(self, key: Hashable, binding: Binding, uses: int) -> None:
-        """A binding holds addresses, not buffers, and is found only by the same addresses."""
-        self._bindings[key] = binding, uses
-        self._bindings.move_to_end(key)
-        # One with many rows of logits is worth keeping only for the step that follows it.
-        for old, (kept, _) in list(self._bindings.items())[:-1]:
-            if len(self._bindings) > _KEPT_BINDINGS or kept.logits.rows > 32:
-                del self._bindings[old]
 
     def _host_inputs(self) -> set[str]:
         inputs = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from genloop_kv import Cache, View
 from genloop_models.plan import Feed
@@ -32,59 +32,64 @@ class Step:
     images: Sequence[PlacedImage] = ()  # Those within the step, which then has one cache.
 
 
-def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> NDArray[Any]:
-    """An input's value. `frozen` says that values read on the host must suit later steps too."""
-    batch, new = step.tokens.shape
-    length = step.caches[0].length
-    values: NDArray[Any]
+# These depend only on a step's shape, so a binding fills them once.
+CONSTANT_ROLES = ("logit_rows", "row_numbers")
+
+
+def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLike:
+    """An input's value. `frozen` says that values read on the host must suit later steps too.
+
+    Small ones are plain lists: after a model has run, each NumPy call meets cold caches.
+    """
+    (batch, new), length = step.tokens.shape, step.caches[0].length
     match feed.role:
         case "input_ids":
-            values = step.tokens
+            return step.tokens
+        case "last_row":
+            return [cache.rows(feed.group) + new - 1 for cache in step.caches]
+        case "row_count" if frozen:
+            return [views[feed.group].present_rows]
+        case "row_count":
+            return [max([cache.rows(feed.group) for cache in step.caches]) + new]
         case "position_ids":
-            values = np.array([range(cache.length, cache.length + new) for cache in step.caches])
+            return [list(range(cache.length, cache.length + new)) for cache in step.caches]
+        case "new_cells":
+            cells = np.empty((batch, new, feed.shape[2], 3), np.int64)
+            cells[..., 0] = np.arange(batch)[:, None, None]
+            cells[..., 1] = np.arange(feed.shape[2])
+            cells[..., 2] = _new_rows(feed, step)
+            return cells
+        case "first_visible" | "last_visible":
+            return _visible_edge(feed, step)
         case "attention_mask":
             width = feed.shape[-1] if feed.shape and feed.shape[-1] > 0 else length + new
-            values = np.arange(width)[None] < length + new
+            return np.arange(width)[None] < length + new
         case "logit_rows":
-            values = np.arange(new - step.wanted, new)
-        case "last_row":
-            values = np.array([cache.rows(feed.group) + new - 1 for cache in step.caches])
-        case "row_count":
-            in_use = max(cache.rows(feed.group) for cache in step.caches) + new
-            values = np.array([views[feed.group].present_rows if frozen else in_use])
+            return np.arange(new - step.wanted, new)
         case "row_numbers":
-            values = np.arange(views[feed.group].present_rows, dtype=feed.dtype)
-        case "new_cells":
-            values = np.empty((batch, new, feed.shape[2], 3), np.int64)
-            values[..., 0] = np.arange(batch)[:, None, None]
-            values[..., 1] = np.arange(feed.shape[2])
-            values[..., 2] = _new_rows(feed, step)
-        case "first_visible" | "last_visible":
-            values = _visible_edge(feed, step)
-        case _:
-            single = {
-                "num_logits_to_keep": step.wanted,
-                "use_cache_branch": length > 0,
-                "write_indices": length,
-                "nonpad_kv_seqlen": length + new,
-            }
-            values = np.full((1,) * len(feed.shape), single[feed.role])
-    return values.astype(feed.dtype, copy=False)
+            return np.arange(views[feed.group].present_rows)
+    single = {
+        "num_logits_to_keep": step.wanted,
+        "use_cache_branch": length > 0,
+        "write_indices": length,
+        "nonpad_kv_seqlen": length + new,
+    }
+    return np.full((1,) * len(feed.shape), single[feed.role])
 
 
-def _new_rows(feed: Feed, step: Step) -> NDArray[np.int64]:
+def _new_rows(feed: Feed, step: Step, offset: int = 0) -> list[list[list[int]]]:
     """[batch, new, 1]: the buffer row of each new token."""
-    firsts = (cache.rows(feed.group) for cache in step.caches)
-    return np.array([range(first, first + step.tokens.shape[1]) for first in firsts])[..., None]
+    firsts = (cache.rows(feed.group) + offset for cache in step.caches)
+    return [[[row] for row in range(first, first + step.tokens.shape[1])] for first in firsts]
 
 
-def _visible_edge(feed: Feed, step: Step) -> NDArray[np.int64]:
-    rows, length = _new_rows(feed, step), step.caches[0].length
-    edge = rows - (feed.window - 1) if feed.window else rows.copy()
+def _visible_edge(feed: Feed, step: Step) -> list[list[list[int]]]:
+    edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:
-        inside = np.s_[0, image.start - length : image.end - length]
-        if feed.role == "last_visible" and feed.images != "causal":
-            edge[inside] = rows[inside][-1]
-        elif feed.images == "whole":
-            edge[inside] = np.minimum(edge[inside], rows[inside][0])
+        first = image.start - cache.length + cache.rows(feed.group)
+        for cell in edge[0][image.start - cache.length : image.end - cache.length]:
+            if feed.role == "last_visible" and feed.images != "causal":
+                cell[0] = first + len(image.features) - 1
+            elif feed.images == "whole":
+                cell[0] = min(cell[0], first)
     return edge

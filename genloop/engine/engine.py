@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 
-from genloop.decoder.decoder import Decoder, explained_failures
+from genloop.decoder.decoder import Decoder, explain
 from genloop.decoder.step import Step
 from genloop.engine.layout import LONGEST_DRAFT, Layout
 from genloop.engine.sequence import Sequence
@@ -33,8 +33,12 @@ class Engine:
         """Everything that touches the pool or the decoder happens inside this."""
         with self.lock:
             self.require_open()
-            with explained_failures(doing):
+            try:
                 yield
+            except GenloopError:
+                raise
+            except Exception as cause:
+                raise explain(cause, doing) from cause
 
     def require_open(self) -> None:
         if self.closed:

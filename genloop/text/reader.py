@@ -59,6 +59,12 @@ class Markup:
         self._trims, self._has_answered = in_reasoning, False
 
     def feed(self, text: str, final: bool = False) -> Piece:
+        if (
+            self._has_answered
+            and self._state == "answer"
+            and not (self._held or self._space or self._trims or "<" in text)
+        ):
+            return Piece(text)  # Every marker begins with "<", so most tokens need no search.
         piece = Piece()
         self._held += text
         while self._advance(piece, final):

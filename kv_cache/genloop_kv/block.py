@@ -55,7 +55,8 @@ class Block:
             ]
             for _ in range(2 if spec.swap and not compact else 1)
         ]
-        self.addresses = tuple(buffer.address for arena in self.arenas for buffer in arena)
+        # Equal for blocks at the same addresses. A string, whose hash is computed only once.
+        self.identity = str([buffer.address for arena in self.arenas for buffer in arena])
         self.nbytes = spec.row_bytes * slots * capacity * len(self.arenas)
         self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
         # Set where the buffers cost more than their bytes: pinned, or part of a captured graph.

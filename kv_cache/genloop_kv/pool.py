@@ -50,7 +50,7 @@ class Pool:
                 return block, 0
         self.require(spec.row_bytes * slots * capacity * (2 if spec.swap and not compact else 1))
         block = Block(spec, self.memory, slots, capacity, compact)
-        return block, len(block.addresses)
+        return block, sum(map(len, block.arenas))
 
     def leave(self, block: Block, tenant: object) -> None:
         if tenant not in block.tenants:

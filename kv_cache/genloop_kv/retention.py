@@ -15,10 +15,10 @@ class Full:
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
     def capacity(self, length: int) -> int:
-        """Four sizes per doubling: growth is logarithmic and at most a quarter lies unused."""
+        """Eight sizes per doubling: growth is logarithmic and at most an eighth lies unused."""
         if self.fixed and self.limit is not None:
             return self.limit
-        step = max(self.granule, 1 << max(length.bit_length() - 3, 0))
+        step = max(self.granule, 1 << max(length.bit_length() - 4, 0))
         rows = max(-(-length // step), 1) * step
         return rows if self.limit is None else max(min(rows, self.limit), length)
 

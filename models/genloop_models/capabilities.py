@@ -49,7 +49,8 @@ class Capabilities:
     fused_group: int | None = None  # Query heads per KV head.
     scatters_in_place: bool = True  # ScatterND may write to its own input.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
-    packs_projections: bool = False
+    # Projections of one input are joined up to this size, past which a node's cost is negligible.
+    packed_bytes: int = 0
     graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
     static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
     # Graph capture: the operators that replay correctly, and whether a fused window does.

@@ -6,11 +6,11 @@ from genloop_kv import Full, GraphWindow, Window
 
 @given(st.integers(1, 1 << 20))
 def test_full_capacity_covers_the_length_with_little_to_spare(length):
-    assert length <= Full().capacity(length) < max(length + 256, length * 1.25 + 1)
+    assert length <= Full().capacity(length) < max(length + 256, length * 1.125 + 1)
 
 
 def test_full_capacity_takes_few_values_and_respects_the_limit():
-    assert len({Full().capacity(length) for length in range(1, 1 << 18, 7)}) == 4 + 4 * 8
+    assert len({Full().capacity(length) for length in range(1, 1 << 18, 7)}) == 8 + 8 * 7
     assert Full(limit=300).capacity(290) == 300
     assert Full(limit=300, fixed=True).capacity(1) == 300
 

@@ -31,7 +31,7 @@ class _Projection:
     tensors: list[ir.ExternalTensor]
 
 
-def pack_projections(editor: Editor, file: GraphFile, path: Path) -> int:
+def pack_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
     editor.tidy()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
     for node in editor.graph:
@@ -41,6 +41,7 @@ def pack_projections(editor: Editor, file: GraphFile, path: Path) -> int:
             alike[node.inputs[0], node.op_type, settings, projection.axis, forms].append(projection)
     # Providers split into three parts, or into equal ones, without a table in host memory.
     packs = [p for p in alike.values() if len(p) == 3 or (len(p) == 2 and p[0].width == p[1].width)]
+    packs = [pack for pack in packs if sum(p.tensors[0].nbytes for p in pack) <= most_bytes]
     if not packs:
         return 0
     location = f"{path.name}:packed"

@@ -53,9 +53,11 @@ def rewrite_program(
     narrowed = rows.narrow(editor, logits) if program.logit_rows == "all" else set()
     counts["nodes run on the wanted rows only"] = len(narrowed)
     expand_reads(editor, reads, narrowed, target.transposed_matmul)
-    if packed_weights and target.packs_projections:
+    if packed_weights and target.packed_bytes:
         with suppress(OSError):  # A full or read-only cache costs speed only.
-            counts["projections packed"] = pack_projections(editor, file, packed_weights)
+            counts["projections packed"] = pack_projections(
+                editor, file, packed_weights, target.packed_bytes
+            )
     if target.transposed_matmul:
         counts["weights read without a transposed copy"] = fusions.read_weights_transposed(editor)
     editor.tidy()
