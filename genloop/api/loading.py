@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast, get_args
 
@@ -35,7 +35,9 @@ class LoadOptions:
     device_id: int = 0
     ep_library: Source | None = None
     prefix_cache_bytes: int | None = None
-    profile_prefix: str = ""  # For `bench --profile`; not an argument of `load`.
+    # These are for the front ends, and are not arguments of `load`.
+    profile_prefix: str = ""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
 
     def checked(self) -> "LoadOptions":
         def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
@@ -82,7 +84,11 @@ class LoadOptions:
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:
         options = (package.provider_options.get(name, {}) for name in provider.config_names)
-        merged = {key: value for section in options for key, value in section.items()}
+        merged = {
+            key: value
+            for section in (*options, self.provider_options)
+            for key, value in section.items()
+        }
         return Tuning(self.threads, package.session_options, merged, self.profile_prefix)
 
 

@@ -14,7 +14,7 @@ from genloop.decoder.step import PlacedImage
 from genloop.engine.generation import Rules
 from genloop.sampling.options import Options
 from genloop.text.messages import normalise, with_images
-from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.errors import ArgumentError, ModelError, TooLongError
 from genloop_models.images import ImageSettings, load_image, preprocess
 from genloop_models.package import Package
 
@@ -57,11 +57,16 @@ class Prompter:
     def forget_images(self) -> None:
         self._features.clear()
 
-    def require_fit(self, length: int) -> None:
-        if length > (limit := self._engine.layout.context_length):
-            raise ArgumentError(
-                f"That makes {length:,} tokens, and the model's context holds {limit:,}. "
-                "Shorten the prompt or the history."
+    def require_fit(self, length: int, longest: int | None = None) -> None:
+        context = self._engine.layout.context_length
+        limit, whose = (
+            (longest, "the limit is")
+            if longest and longest < context
+            else (context, "the model's context holds")
+        )
+        if length > limit:
+            raise TooLongError(
+                f"That makes {length:,} tokens, and {whose} {limit:,}. Shorten the prompt."
             )
 
     def place_images(

@@ -73,11 +73,17 @@ class Runtime:
         options = self.defaults.updated(given, self.plan.vocab_size)
         return replace(options, speculate=self._drafter(options.speculate))
 
-    def request(self, prompt: object, options: Options, run_ahead: int | None = None) -> Request:
+    def request(
+        self,
+        prompt: object,
+        options: Options,
+        run_ahead: int | None = None,
+        longest: int | None = None,
+    ) -> Request:
         """Checked and ready for the scheduler."""
         asked_at = time.perf_counter()
         ids, images = self.prompter.encode(prompt, options)
-        self.prompter.require_fit(len(ids))
+        self.prompter.require_fit(len(ids), longest)
         sequence = self.engine.new_sequence()
         sequence.extend(ids, images)
         return Request(Generation(self.rules, options, sequence), run_ahead, asked_at)

@@ -100,13 +100,13 @@ def _tokens(runtime: Runtime, window: int) -> list[int]:
 
 def _stepwise_logits(runtime: Runtime, tokens: list[int], first: int) -> Logits:
     """From position `first` on: in prefill chunks, then one token at a time."""
-    engine, sequence, rows = runtime.engine, runtime.engine.new_sequence(), []
+    engine, sequence = runtime.engine, runtime.engine.new_sequence()
     prefilled = max(len(tokens) - _DECODED, first, 1)
     if first:
         sequence.extend(tokens[:first])
         engine.logits(sequence)
     sequence.extend(tokens[first:prefilled])
-    rows += engine.all_logits(sequence)
+    rows = list(engine.all_logits(sequence))
     for token in tokens[prefilled:]:
         sequence.push(token)
         rows.append(engine.logits(sequence)[None])

@@ -111,13 +111,31 @@ def bench(
         "seed": 0,
     }
     options |= {"repetition_penalty": 1.0, "speculate": speculate}
+    common = Job(
+        "genloop",
+        graph,
+        loading,
+        repetitions=repetitions,
+        warmup=warmup,
+        options=options,
+        random_tokens=random_tokens,
+        chat_template=chat_template,
+        reuse_generator=reuse_generator,
+        image=image,
+        profile=profile,
+    )
     rows, profiles = [], []
-    for shape in shapes:
-        settings = repetitions, warmup, options, random_tokens, chat_template, reuse_generator
-        job = Job("genloop", graph, loading, *shape, *settings, image, profile)
+    for batch, prompt, length, limit in shapes:
+        job = replace(
+            common,
+            batch_size=batch,
+            prompt_length=prompt,
+            generation_length=length,
+            max_length=limit,
+        )
         jobs = [job, replace(job, runtime="oga", source=folder)] if baseline else [job]
         if verbose:
-            note(f"Batch {shape[0]}, prompt {shape[1]}, {shape[2]} new tokens, on {device}")
+            note(f"Batch {batch}, prompt {prompt}, {length} new tokens, on {device}")
         for each, outcome in zip(jobs, compare(jobs), strict=True):
             rows.append(report.row(each, outcome, report.AGGREGATES[aggregation]))
             profiles += [outcome.profile] if outcome.profile else []

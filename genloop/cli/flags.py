@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -85,9 +85,8 @@ def _shared(
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != target]
         for name in names:
             kind, text, *spelling = flags[name]
-            annotation = Annotated[
-                kind | None, typer.Option(*spelling, help=text, show_default=False)
-            ]  # type: ignore[valid-type]
+            option = typer.Option(*spelling, help=text, show_default=False)
+            annotation = cast(Any, Annotated)[kind | None, option]
             parameters.append(
                 inspect.Parameter(
                     name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

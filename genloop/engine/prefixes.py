@@ -20,7 +20,7 @@ class PrefixStore:
 
     @property
     def nbytes(self) -> int:
-        held = (entry.cache.stats() for entry in self._entries)
+        held = (entry.cache.stats() for entry in self._entries.copy())
         return sum(stats.nbytes + stats.checkpoint_bytes for stats in held)
 
     def best_for(

@@ -85,7 +85,9 @@ def _parse(item: Item) -> Record:
         raise ArgumentError(f"It is not valid JSON: {getattr(cause, 'msg', cause)}.") from None
     if not isinstance(fields, dict):
         raise ArgumentError('It must be a JSON object, such as {"prompt": "Hello"}.')
-    return {_ALIASES.get(key, key): value for key, value in fields.items() if value is not None}
+    return {
+        _ALIASES.get(key, str(key)): value for key, value in fields.items() if value is not None
+    }
 
 
 def _is_stray(key: str) -> bool:

@@ -12,7 +12,7 @@ from genloop.text.reader import Markup, Reader
 from genloop.text.template import ChatTemplate, Message
 from genloop.text.tools import spell_out_tools
 from genloop_models.config import Section
-from genloop_models.errors import ArgumentError
+from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
 from genloop_models.package import Package
 
@@ -117,7 +117,7 @@ class Codec:
     def _require_length(self, characters: int) -> None:
         """Text that cannot possibly fit is refused before time is spent on it."""
         if characters > self._longest:
-            raise ArgumentError(
+            raise TooLongError(
                 f"The prompt has {characters:,} characters, far more than the model's context "
                 f"holds; the limit is {self._longest:,}."
             )

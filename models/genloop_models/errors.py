@@ -11,6 +11,10 @@ class ArgumentError(GenloopError, ValueError):
     """An argument is wrong. Nothing was changed."""
 
 
+class TooLongError(ArgumentError):
+    """A prompt does not fit. The server reports this with a code of its own."""
+
+
 class ModelError(GenloopError):
     """A model's files are missing, damaged or unsupported."""
 

@@ -42,6 +42,7 @@ class Package:
     context_length: int | None
     max_length: int | None
     bos_id: int | None
+    pad_id: int | None
     stop_ids: tuple[int, ...]
     image_id: int | None
     image_bounds: tuple[int | None, int | None]
@@ -84,6 +85,7 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         or text.count("n_positions"),
         max_length=search.count("max_length"),
         bos_id=token("bos_token_id"),
+        pad_id=token("pad_token_id"),
         stop_ids=tuple(
             sorted({i for s in (generation, model, config, text) for i in s.ids("eos_token_id")})
         ),

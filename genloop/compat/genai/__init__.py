@@ -1,0 +1,66 @@
+"""onnxruntime-genai's text generation interface: `import genloop.compat.genai as og`."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from genloop.compat.genai.config import Config, Model, is_available, libraries
+from genloop.compat.genai.generator import Generator, GeneratorParams
+from genloop.compat.genai.tokenizer import Tokenizer, TokenizerStream
+from genloop.compat.genai.unsupported import NotSupportedError, placeholder
+
+__version__ = "0.18.0"  # The release whose interface this follows.
+__all__ = [
+    "Config",
+    "Generator",
+    "GeneratorParams",
+    "Model",
+    "NotSupportedError",
+    "Tokenizer",
+    "TokenizerStream",
+    "disable_telemetry_events",
+    "is_cuda_available",
+    "is_dml_available",
+    "is_openvino_available",
+    "is_qnn_available",
+    "is_webgpu_available",
+    "register_execution_provider_library",
+    "set_log_options",
+]
+
+
+def register_execution_provider_library(name: str, path: str) -> None:
+    libraries[name.lower().removesuffix("executionprovider")] = path
+
+
+def set_log_options(enabled: bool = False, **details: Any) -> None:
+    logging.getLogger("genloop").setLevel(logging.DEBUG if enabled else logging.NOTSET)
+
+
+def disable_telemetry_events() -> None:
+    """genloop sends none."""
+
+
+def is_cuda_available() -> bool:
+    return is_available("cuda")
+
+
+def is_webgpu_available() -> bool:
+    return is_available("webgpu")
+
+
+def is_dml_available() -> bool:
+    return is_available("dml")
+
+
+def is_openvino_available() -> bool:
+    return is_available("openvino")
+
+
+def is_qnn_available() -> bool:
+    return is_available("qnn")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        return placeholder(name)

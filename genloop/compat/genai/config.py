@@ -1,0 +1,115 @@
+"""`Config` and `Model`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from genloop.api.loading import LoadOptions
+from genloop.api.runtime import Runtime
+from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.providers.table import PROVIDERS
+from genloop_models.config import Section
+from genloop_models.errors import ArgumentError, GenloopError
+from genloop_models.layout import GENAI_CONFIG
+
+libraries: dict[str, str] = {}  # Registered plugins, by their names in lower case.
+
+
+class Config(Partial):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        stored = Section.read(Path(path), GENAI_CONFIG) if Path(path).is_dir() else None
+        self._search: dict[str, Any] = dict(stored.section("search").values) if stored else {}
+        self._loading: dict[str, Any] = {}
+        self._provider_options: dict[str, dict[str, str]] = {}
+        self._providers: list[str] = []
+        if stored:
+            session = stored.section("model").section("decoder").section("session_options")
+            self._providers = [_key(name) for name in session.section("provider_options").values]
+
+    def overlay(self, text: str) -> None:
+        try:
+            overlay = dict(json.loads(text))
+        except (ValueError, TypeError) as cause:
+            raise ArgumentError(f"The overlay is not a JSON object: {cause}") from None
+        for key, value in _leaves(overlay):
+            match key:
+                case ("search", name):
+                    self._search[name] = value
+                case ("model", "decoder", "session_options", "intra_op_num_threads"):
+                    self._loading["threads"] = value
+                case ("model", "speech", "config_filename") if not value:
+                    pass  # OGA needs this to load a Gemma-4 package that has no audio.
+                case _:
+                    refuse(f"Overlaying {'.'.join(key)}", "changes to the model's configuration")
+
+    def clear_providers(self) -> None:
+        self._providers = []
+
+    def append_provider(self, name: str) -> None:
+        self._providers.append(_key(name))
+
+    def set_provider_option(self, provider: str, name: str, value: str) -> None:
+        self._provider_options.setdefault(_key(provider), {})[name] = value
+        self._providers += [] if _key(provider) in self._providers else [_key(provider)]
+
+
+class Model(Partial):
+    def __init__(self, config: Config | str | os.PathLike[str]) -> None:
+        config = config if isinstance(config, Config) else Config(config)
+        name = next(iter(config._providers), "cpu")
+        options = config._provider_options.get(name, {})
+        loading = LoadOptions(
+            provider=_provider(name),
+            ep_library=libraries.get(name),
+            device_id=int(options.get("device_id", 0)),
+            prefill_chunk=int(config._search.get("chunk_size") or 0) or None,
+            provider_options=options,
+            **config._loading,
+        )
+        self._runtime = Runtime(config._path, loading)
+        self._search = {key: value for key, value in config._search.items() if value is not None}
+
+    @property
+    def type(self) -> str:
+        package = self._runtime.package
+        return (
+            Section.read(package.folder, GENAI_CONFIG).section("model").get("type", str)
+            or package.family
+        )
+
+    @property
+    def device_type(self) -> str:
+        name = self._runtime.device.provider.name
+        return {"webgpu": "WebGPU", "hip": "AMDGPU"}.get(name, name.upper())
+
+
+def is_available(name: str) -> bool:
+    try:
+        return bool(next(LoadOptions(_provider(name), ep_library=libraries.get(name)).devices()))
+    except GenloopError:
+        return False
+
+
+def _key(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")
+
+
+def _provider(name: str) -> str:
+    ours = next((ours for ours, known in PROVIDERS.items() if name in known.config_names), None)
+    if ours is None and name not in libraries:
+        refuse(f"The provider {name}", "a built-in provider of that name (register its plugin)")
+    return ours or name
+
+
+def _leaves(
+    values: dict[str, Any], path: tuple[str, ...] = ()
+) -> list[tuple[tuple[str, ...], Any]]:
+    return [
+        leaf
+        for key, value in values.items()
+        for leaf in (
+            _leaves(value, (*path, key)) if isinstance(value, dict) else [((*path, key), value)]
+        )
+    ]

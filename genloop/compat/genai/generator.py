@@ -1,0 +1,199 @@
+"""`GeneratorParams` and `Generator`."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.api.prompts import token_ids
+from genloop.compat.genai.config import Model
+from genloop.compat.genai.tokenizer import pad_id
+from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.engine.generation import Generation
+from genloop.engine.sequence import common_length
+from genloop.sampling.options import whole_number
+from genloop_models.errors import ArgumentError, GenloopError
+
+_DEFAULTS: dict[str, Any] = {
+    "batch_size": 1,
+    "chunk_size": 0,
+    "diversity_penalty": 0,
+    "do_sample": False,
+    "early_stopping": True,
+    "length_penalty": 1,
+    "max_length": 0,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "past_present_share_buffer": False,
+    "random_seed": -1,
+    "repetition_penalty": 1,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 0,
+}
+_ONLY_DEFAULT = {
+    "num_beams": "beam search",
+    "num_return_sequences": "beam search",
+    "no_repeat_ngram_size": "n-gram blocking",
+}
+_GUIDANCE = {"json_schema": "json_schema", "regex": "regex", "lark_grammar": "grammar"}
+
+
+class GeneratorParams(Partial):
+    def __init__(self, model: Model) -> None:
+        self._search = _DEFAULTS | {
+            key: value for key, value in model._search.items() if key in _DEFAULTS
+        }
+        self._search["max_length"] = self._search["max_length"] or model._runtime.context_length
+        self._guidance: dict[str, Any] = {}
+
+    def set_search_options(self, **options: Any) -> None:
+        for name in options.keys() - _DEFAULTS.keys():
+            raise ArgumentError(f"{name} is not a search option. They are: {', '.join(_DEFAULTS)}.")
+        changed = self._search | {key: value for key, value in options.items() if value is not None}
+        _refuse_unsupported(changed)
+        self._search = changed
+
+    def get_search_options(self) -> dict[str, Any]:
+        return dict(self._search)
+
+    def set_guidance(self, type: str, data: str, enable_ff_tokens: bool = False) -> None:
+        if type not in _GUIDANCE:
+            raise ArgumentError(
+                f"The type of guidance must be one of {', '.join(_GUIDANCE)}, not {type!r}."
+            )
+        try:
+            self._guidance = {_GUIDANCE[type]: json.loads(data) if type == "json_schema" else data}
+        except ValueError as cause:
+            raise ArgumentError(f"The schema is not valid JSON: {cause}") from None
+
+
+class Generator(Partial):
+    """As in OGA, lengths count the prompt, and a stop token does not join its sequence."""
+
+    def __init__(self, model: Model, params: GeneratorParams) -> None:
+        search, self._runtime, self._pad = params._search, model._runtime, pad_id(model)
+        _refuse_unsupported(search)
+        self._engine = self._runtime.engine
+        self._max_length = min(int(search["max_length"]), self._runtime.context_length)
+        self._min_length = int(search["min_length"])
+        given = {
+            "temperature": search["temperature"] if search["do_sample"] else 0,
+            "top_k": int(search["top_k"]),
+            "top_p": search["top_p"] or 1,
+            "min_p": 0,
+            "repetition_penalty": search["repetition_penalty"],
+            "raw": True,
+        }
+        options, seed = self._runtime.options(given | params._guidance), int(search["random_seed"])
+        self._rows = [
+            Generation(
+                self._runtime.rules,
+                replace(options, seed=None if seed < 0 else seed + row),
+                self._engine.new_sequence(),
+            )
+            for row in range(whole_number("batch_size", int(search["batch_size"]), 1))
+        ]
+        self._sequences: list[list[int]] = [[] for _ in self._rows]  # With their padding.
+        self._next = [self._pad] * len(self._rows)
+        self._is_terminated = False
+
+    def append_tokens(self, tokens: Any) -> None:
+        flat = token_ids(np.ravel(tokens), self._runtime.plan.vocab_size)
+        width, extra = divmod(len(flat), len(self._rows))
+        if extra or not width or self.token_count() + width > self._max_length:
+            raise ArgumentError(
+                f"{len(flat):,} tokens cannot be added to {len(self._rows)} sequence(s) of "
+                f"{self.token_count():,}: max_length is {self._max_length:,}."
+            )
+        rows = [flat[first : first + width] for first in range(0, len(flat), width)]
+        self._set([sequence + row for sequence, row in zip(self._sequences, rows, strict=True)])
+        self._next = [row[-1] for row in rows]
+        self._compute()
+
+    def generate_next_token(self) -> None:
+        if self.is_done():
+            raise GenloopError("Generation is done. Append tokens or rewind to go on.")
+        self._compute()
+        self._next = [
+            self._pad if row.finish_reason else row.pick().token_ids[0] for row in self._rows
+        ]
+        if not all(row.finish_reason == "stop" for row in self._rows):
+            for sequence, token in zip(self._sequences, self._next, strict=True):
+                sequence.append(token)
+
+    def is_done(self) -> bool:
+        is_full = self.token_count() >= self._max_length
+        return self._is_terminated or is_full or all(row.finish_reason for row in self._rows)
+
+    def token_count(self) -> int:
+        return len(self._sequences[0])
+
+    def get_next_tokens(self) -> NDArray[np.int32]:
+        return np.array(self._next, np.int32)
+
+    def get_sequence(self, index: int) -> NDArray[np.int32]:
+        if not 0 <= index < len(self._rows):
+            raise IndexError(f"There is no sequence {index} in a batch of {len(self._rows)}.")
+        return np.array(self._sequences[index], np.int32)
+
+    def rewind_to(self, length: int) -> None:
+        length = whole_number("length", length, 0, self.token_count())
+        self._set([sequence[:length] for sequence in self._sequences])
+
+    def get_logits(self) -> NDArray[np.float32]:
+        self._compute()
+        return np.array([[self._engine.logits(row.sequence)] for row in self._rows])
+
+    def set_logits(self, logits: Any) -> None:
+        values = np.array(logits, np.float32)
+        if values.size != len(self._rows) * self._runtime.plan.vocab_size:
+            raise ArgumentError(
+                f"Logits of shape {values.shape} do not fit this batch and vocabulary."
+            )
+        self._compute()
+        for row, replacement in zip(self._rows, values.reshape(len(self._rows), -1), strict=True):
+            row.sequence.logits = replacement
+
+    def set_runtime_option(self, name: str, value: str) -> None:
+        if name != "terminate_session":
+            refuse(f"The option {name}", "its profiler (use `genloop bench --profile`)")
+        self._is_terminated = value == "1"
+
+    def _set(self, sequences: list[list[int]]) -> None:
+        """Make these the prompts. Padding, at either end of a batch's row, is left out."""
+        for row, padded in zip(self._rows, sequences, strict=True):
+            real = [index for index, token in enumerate(padded) if token != self._pad]
+            tokens = padded[real[0] : real[-1] + 1] if real and len(self._rows) > 1 else padded
+            row.sequence.truncate(common_length(row.sequence.keys(), np.array(tokens, np.int64)))
+            row.sequence.extend(tokens[len(row.sequence.tokens) :])
+            most = self._max_length - len(padded)
+            least = min(max(self._min_length - len(padded), 0), most)
+            row.options = replace(row.options, min_new_tokens=least, max_new_tokens=most)
+            row.restart()
+        self._sequences = sequences
+
+    def _compute(self) -> None:
+        if not self.token_count():
+            raise ArgumentError("The generator has no tokens yet. Call append_tokens first.")
+        pending = [
+            r.sequence
+            for r in self._rows
+            if r.sequence.logits is None and r.finish_reason != "stop"
+        ]
+        if self._engine.batches and len(pending) > 1:
+            with suppress(GenloopError):  # Each is tried alone below.
+                self._engine.decode(pending)
+        for sequence in pending:
+            self._engine.logits(sequence)
+
+
+def _refuse_unsupported(search: dict[str, Any]) -> None:
+    for name, feature in _ONLY_DEFAULT.items():
+        if search[name] != _DEFAULTS[name]:
+            refuse(f"{name}={search[name]}", feature)

@@ -1,0 +1,119 @@
+"""`Tokenizer` and `TokenizerStream`."""
+
+import codecs
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.api.prompts import token_ids
+from genloop.compat.genai.config import Model
+from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.text.template import ChatTemplate
+from genloop_models.errors import ArgumentError
+
+
+class Batch(np.ndarray[Any, np.dtype[np.int32]]):
+    """Padded rows of ids: an array that also answers as OGA's Tensor does."""
+
+    def as_numpy(self) -> NDArray[np.int32]:
+        return np.asarray(self)
+
+
+class Tokenizer(Partial):
+    def __init__(self, model: Model) -> None:
+        self._codec = model._runtime.rules.require_codec("a Tokenizer")
+        self._inner, dialect = self._codec.tokenizer, self._codec.dialect
+        self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
+        self.eos_token_ids = np.array(sorted(model._runtime.rules.stop_ids), np.int32)
+        self.bos_token_id, self.pad_token_id = self._codec.bos_id, pad_id(model)
+        markers = (
+            dialect.call_open,
+            dialect.call_close,
+            dialect.reasoning_open[0],
+            dialect.reasoning_close,
+        )
+        self.bot_token_id, self.eot_token_id, self.bor_token_id, self.eor_token_id = map(
+            self._inner.id_of, markers
+        )
+
+    def update_options(self, **options: Any) -> None:
+        for name, value in options.items():
+            if name == "skip_special_tokens":
+                self._skips_special = str(value).lower() in ("true", "1")
+            elif name == "add_special_tokens":
+                self._adds_bos = str(value).lower() in ("true", "1")
+            elif name == "chat_template_kwargs":
+                self._variables = json.loads(value) if isinstance(value, str) else dict(value)
+            else:
+                refuse(f"The option {name}", "onnxruntime-extensions' tokenizer")
+
+    def encode(self, text: str) -> NDArray[np.int32]:
+        return np.array(
+            self._codec.encode_text(text) if self._adds_bos else self._inner.encode(text), np.int32
+        )
+
+    def encode_batch(self, texts: Sequence[str]) -> Batch:
+        rows = [self.encode(text) for text in texts]
+        batch = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
+        for padded, row in zip(batch, rows, strict=True):
+            padded[: len(row)] = row
+        return batch.view(Batch)
+
+    def decode(self, ids: Any) -> str:
+        return self._inner.decode(
+            token_ids(np.ravel(ids), self._inner.vocab_size), self._skips_special
+        )
+
+    def decode_batch(self, rows: Any) -> list[str]:
+        return [self.decode(row) for row in rows]
+
+    def to_token_id(self, token: str) -> int:
+        if (found := self._inner.id_of(token)) is None:
+            raise ArgumentError(f"{token!r:.60} is not a token of this model.")
+        return found
+
+    def create_stream(self) -> "TokenizerStream":
+        return TokenizerStream(self)
+
+    def apply_chat_template(
+        self,
+        messages: str,
+        *,
+        template_str: str | None = None,
+        tools: str | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        given = template_str and ChatTemplate(
+            {"default": template_str}, "template_str", self._codec.named_tokens
+        )
+        if not (template := given or self._codec.template):
+            raise ArgumentError("This model has no chat template. Pass one as template_str.")
+        try:
+            parsed = json.loads(messages), json.loads(tools or "null")
+        except ValueError as cause:
+            raise ArgumentError(f"messages and tools must be JSON text: {cause}") from None
+        return template.render(*parsed, add_generation_prompt, **self._variables)
+
+
+class TokenizerStream:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def decode(self, token: int) -> str:
+        inner = self._tokenizer._inner
+        (token,) = token_ids(np.ravel(token), inner.vocab_size)
+        is_hidden = self._tokenizer._skips_special and token in inner.special
+        return self._characters.decode(b"" if is_hidden else inner.token_bytes(token))
+
+
+def pad_id(model: Model) -> int:
+    runtime = model._runtime
+    return (
+        min(runtime.rules.stop_ids, default=0)
+        if runtime.package.pad_id is None
+        else runtime.package.pad_id
+    )

@@ -1,0 +1,56 @@
+"""What onnxruntime-genai has and genloop does not. Each raises an error that names it."""
+
+from typing import Any, NoReturn
+
+from genloop_models.errors import GenloopError
+
+_FEATURES = {
+    "adapters": "Adapters set_active_adapter",
+    "audio": "Audios StreamingProcessor create_streaming_processor",
+    "the multimodal processor (pass images to genloop.Model.generate)": """Images
+        MultiModalProcessor NamedTensors create_multimodal_processor set_inputs""",
+    "the batching engine (use genloop.Model.generate_batch)": """Engine Request RequestOptions
+        TurnOptions EngineEvent EngineEventBuffer EngineEventFlags EngineErrorCode
+        EngineCapabilities FinishReason TurnUsage""",
+    "its speculative decoding (use genloop's speculate option)": """MtpGenerator
+        set_speculative_options get_speculative_options get_speculative_stats""",
+    "access to a graph's tensors": """Tensor get_input get_output set_model_input
+        set_hidden_states snapshot_state""",
+    "models held in memory": "add_model_data remove_model_data from_package_ep",
+    "choosing a device by its hardware ids": " ".join(
+        f"{verb}_decoder_provider_options_hardware_{what}"
+        for verb in ("set", "clear")
+        for what in ("device_id", "device_type", "vendor_id")
+    ),
+    "process-wide settings": """set_log_callback enable_telemetry_events get_current_gpu_device_id
+        set_current_gpu_device_id unregister_execution_provider_library""",
+}
+_FEATURE_OF = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
+
+
+class NotSupportedError(GenloopError, NotImplementedError):
+    pass
+
+
+def refuse(what: str, feature: str) -> NoReturn:
+    raise NotSupportedError(f"{what} needs {feature}, which genloop.compat.genai does not support.")
+
+
+def placeholder(name: str) -> Any:
+    """Something that raises when it is used, since scripts also name these in annotations."""
+    if name not in _FEATURE_OF:
+        raise AttributeError(name)
+
+    def refuse_use(*arguments: object, **options: object) -> NoReturn:
+        refuse(name, _FEATURE_OF[name])
+
+    return type(
+        name, (), dict.fromkeys(("__new__", "open", "open_bytes"), staticmethod(refuse_use))
+    )
+
+
+class Partial:
+    """A class with methods that are not supported."""
+
+    def __getattr__(self, name: str) -> Any:
+        return placeholder(name)

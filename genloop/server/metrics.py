@@ -1,0 +1,50 @@
+"""What /metrics reports."""
+
+import prometheus_client as prometheus
+
+from genloop.api.runtime import Runtime
+from genloop.engine.request import Request
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self, runtime: Runtime) -> None:
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"genloop_{name}", text, labels, registry=registry)
+
+        self.responses = counter("http_responses", "Responses to generation requests.", "status")
+        self._answers = counter("answers", "Answers that have ended.", "finish_reason")
+        self._tokens = counter("tokens", "Tokens of the answers that have ended.", "kind")
+        self._first_token = prometheus.Histogram(
+            "genloop_first_token_seconds",
+            "Time to the first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        scheduler = runtime.scheduler
+        for name, text, read in (
+            ("requests_running", "Answers in progress.", lambda: len(scheduler.running)),
+            ("requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting)),
+            (
+                "active_cache_bytes",
+                "KV cache of the answers in progress.",
+                lambda: sum(r.sequence.cache.stats().nbytes for r in scheduler.running),
+            ),
+            ("prefix_cache_bytes", "KV cache kept for reuse.", lambda: runtime.prefixes.nbytes),
+        ):
+            prometheus.Gauge(f"genloop_{name}", text, registry=registry).set_function(read)
+
+    def record(self, request: Request) -> None:
+        result = request.result
+        self._answers.labels(result.finish_reason if result else "error").inc()
+        if result and result.token_ids:
+            self._first_token.observe(result.timings.first_token_s)
+            for kind, count in vars(result.usage).items():
+                self._tokens.labels(kind.removesuffix("_tokens")).inc(count)
+
+    def render(self) -> tuple[bytes, str]:
+        return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
