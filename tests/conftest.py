@@ -40,3 +40,11 @@ def cli(monkeypatch, capsys):
         return ended.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def oga():
+    try:
+        return pytest.importorskip("onnxruntime_genai")
+    except ImportError as cause:
+        pytest.skip(f"onnxruntime-genai does not load with this onnxruntime: {cause}")

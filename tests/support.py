@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -104,12 +105,18 @@ def forcing(tokens):
     return {"logits_processors": [force]}
 
 
-def logits_along(model, tokens, prompt_length):
-    """After the prompt, and after each later token forced one at a time."""
-    with model.generator() as generator:
-        generator.append(tokens[:prompt_length])
-        rows = [generator.logits()]
-        for token in tokens[prompt_length:]:
-            generator.append([token])
-            rows.append(generator.logits())
-        return np.array(rows)
+@contextmanager
+def counting_tokens(model, by_row=False):
+    """Yields a list that gets each forward call's number of tokens, or of sequences."""
+    decoder, counts = model._runtime.engine.decoder, []
+    forward = decoder.forward
+
+    def counted(step):
+        counts.append(len(step.caches) if by_row else step.tokens.size)
+        return forward(step)
+
+    decoder.forward = counted
+    try:
+        yield counts
+    finally:
+        del decoder.forward

@@ -49,6 +49,8 @@ def serve(
         raise GenloopError(
             f"Cannot listen on {host}:{port}: {cause.strerror}. Try another --port."
         ) from None
+    # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, flags.open_model(model, loading) as loaded:
         draft = flags.with_draft_model({"speculate": speculate} if speculate else {}, loading)
         name = name or (Path(model).absolute().name if Path(model).exists() else model)

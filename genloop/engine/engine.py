@@ -17,6 +17,7 @@ from genloop_kv import Cache, GraphWindow, Pool, seat_together
 from genloop_models.errors import GenloopError, ProviderError
 
 _SCORED_BYTES = 64 << 20
+_ALWAYS_BATCHED = 2048  # Up to this length, unused rows cost less than a step of one's own.
 
 
 class Engine:
@@ -52,9 +53,13 @@ class Engine:
         with self.lock:
             sequence.cache.clear()
 
-    def require_room(self, sequence: Sequence, length: int) -> None:
+    def require_room(self, sequence: Sequence, length: int, running: Items[Sequence] = ()) -> None:
+        """For this length, beside what the running sequences have yet to take for their tokens."""
         with self.working(f"for {length:,} tokens"):
-            if (needed := self.pool.nbytes(length) - sequence.cache.stats().nbytes) > 0:
+            wanted = [(sequence, length), *((other, len(other.tokens)) for other in running)]
+            if needed := sum(
+                max(self.pool.nbytes(n) - s.cache.stats().nbytes, 0) for s, n in wanted
+            ):
                 self.pool.require(needed)
 
     def note_prompt(self, sequence: Sequence) -> None:
@@ -90,9 +95,9 @@ class Engine:
             for sequence in sequences:
                 self._align(sequence)
             by_cache = {s.cache: s for s in sequences if s.cache.length + 1 == len(s.tokens)}
-            if len(by_cache) < 2:
+            if len(caches := self._similar(list(by_cache))) < 2:
                 return {}
-            caches = seat_together(list(by_cache))
+            caches = seat_together(caches)
             tokens = np.array([by_cache[cache].tokens[-1:] for cache in caches])
             logits = self.decoder.forward(Step(caches, tokens, 1))
             failed = []
@@ -120,6 +125,15 @@ class Engine:
                 self.decoder.close()
                 self.pool.close()
 
+    def _similar(self, caches: list[Cache]) -> list[Cache]:
+        """Every slot is as long as the longest, so a far longer sequence is left to run alone."""
+        caches.sort(key=lambda cache: cache.length)
+        while caches and caches[-1].length > _ALWAYS_BATCHED:
+            if caches[-1].length * len(caches) <= 3 * sum(cache.length for cache in caches):
+                break
+            caches.pop()
+        return caches
+
     def _align(self, sequence: Sequence) -> int:
         """Drop from the cache what is not trusted. The last token is run again for its logits."""
         cache = sequence.cache
@@ -145,7 +159,7 @@ class Engine:
             count = 1 if self.decoder.pads_without_logits(count) else count
         else:
             # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
-            end = next((mark for mark in sequence.marks if start + chunk < mark < end), end)
+            end = next((mark for mark in sequence.marks if start < mark < end), end)
             count = (end - start) % chunk or chunk
         end = start + (count if wanted == 1 else min(count, wanted))
         for image in sequence.images:

@@ -45,7 +45,8 @@ class PrefixStore:
         with self._engine.working("to reuse a prefix"):
             source, usable, shared = self.best_for(sequence, running)
             # Prompts that branch here once are likely to do so again.
-            sequence.marks = sorted({usable, shared, len(sequence.tokens)})
+            branches = shared - usable >= self._engine.layout.chunk
+            sequence.marks = [usable, *([shared] if branches else []), len(sequence.tokens)]
             if source in self._entries and source is not None:
                 self._entries.remove(source)
                 # Taking it over loses its tail, which matters only if that is more than its answer.

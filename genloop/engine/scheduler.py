@@ -103,11 +103,12 @@ class Scheduler:
                 request.cached_tokens = self._prefixes.seed(
                     sequence, [r.sequence for r in self.running]
                 )
+            others = [other.sequence for other in self.running if not other.is_paused]
             try:
                 length = len(sequence.tokens) + min(certain, request.generation.room)
-                self._engine.require_room(sequence, length)
+                self._engine.require_room(sequence, length, others)
             except OutOfMemoryError:
-                if any(not other.is_paused for other in self.running):
+                if others:
                     return False
                 raise
             self._engine.note_prompt(sequence)

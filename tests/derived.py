@@ -1,0 +1,143 @@
+"""Packages in layouts of which no real one is at hand, derived from those that are."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from support import copy_package, edit_json, package
+
+
+@contextmanager
+def edited_graph(path, saved_as=None):
+    model = onnx.load(path, load_external_data=False)
+    yield model.graph
+    (saved_as or path).write_bytes(model.SerializeToString())
+
+
+def set_attribute(node, name, value):
+    kept = [attribute for attribute in node.attribute if attribute.name != name]
+    del node.attribute[:]
+    node.attribute.extend([*kept, *([] if value is None else [helper.make_attribute(name, value)])])
+
+
+def attention_nodes(graph):
+    return [node for node in graph.node if node.op_type.endswith("Attention")]
+
+
+def rename(graph, old, new):
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        node.output[:] = [new if name == old else name for name in node.output]
+
+
+def constant(graph, name, values):
+    graph.initializer.append(numpy_helper.from_array(np.array(values), name))
+    return name
+
+
+def fixed_shape_pipeline(folder, name="moe-gqa", chunk=12, length=140, as_list=False):
+    """AMD's form: a prefill and a decode graph, with every dimension fixed."""
+    copy_package(name, folder)
+    for stage, tokens in (("prefill", chunk), ("decode", 1)):
+        with edited_graph(folder / "model.onnx", folder / f"{stage}.onnx") as graph:
+            del graph.value_info[:]
+            for value in (*graph.input, *graph.output):
+                dims = value.type.tensor_type.shape.dim
+                dims[0].dim_value = 1
+                is_long = len(dims) == 4 or value.name == "attention_mask"
+                dims[2 if len(dims) == 4 else 1].dim_value = length if is_long else tokens
+    (folder / "model.onnx").unlink()
+    stages = {
+        "prefill": {"filename": "prefill.onnx", "run_on_prompt": True, "run_on_token_gen": False},
+        "decode": {"filename": "decode.onnx", "run_on_prompt": False, "run_on_token_gen": True},
+    }
+
+    def configure(config):
+        decoder = config["model"]["decoder"]
+        del decoder["filename"]
+        decoder["pipeline"] = [{stage: stages[stage]} for stage in stages] if as_list else stages
+        decoder["sliding_window"] = {
+            "window_size": chunk,
+            "alignment": "left",
+            "slide_inputs": True,
+        }
+        config["model"] |= {"type": "decoder-pipeline", "context_length": length}
+        config["search"] |= {"max_length": length, "past_present_share_buffer": True}
+
+    edit_json(folder / "genai_config.json", configure)
+    return folder
+
+
+def onnx_community(folder, suffixes=("", "_q4")):
+    """Graphs in onnx/, rank-4 per-layer inputs, num_logits_to_keep, and no genai_config.json.
+
+    Every variant has the same weights, except that "_q4" doubles the logits, to tell it apart.
+    """
+    source = package("edge-split-gqa")
+    (folder / "onnx").mkdir(parents=True)
+    for name in ("tokenizer.json", "tokenizer_config.json", "image_processor.json"):
+        shutil.copy(source / name, folder)
+    text = {"max_position_embeddings": 2048, "eos_token_id": [1, 106]}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": text}))
+    for suffix in suffixes:
+        for part, stem, edit in (
+            ("embedding", "embed_tokens", _as_embed_tokens),
+            ("decoder", "decoder_model_merged", _as_merged_decoder),
+            ("vision_encoder", "vision_encoder", lambda graph, suffix: None),
+        ):
+            model, name = onnx.load(source / part / "model.onnx"), f"{stem}{suffix}.onnx"
+            edit(model.graph, suffix)
+            onnx.save(
+                model, folder / "onnx" / name, save_as_external_data=True, location=f"{name}_data"
+            )
+    return folder
+
+
+def _by_layer(graph, values):
+    del graph.value_info[:]
+    value = next(value for value in values if value.name == "per_layer_inputs")
+    value.CopyFrom(helper.make_tensor_value_info(value.name, TensorProto.FLOAT, ["b", "s", 9, 8]))
+
+
+def _as_embed_tokens(graph, suffix):
+    graph.input.remove(next(value for value in graph.input if value.name == "image_features"))
+    constant(graph, "image_features", np.zeros((64, 64), np.float32))
+    rename(graph, "per_layer_inputs", "flat")
+    shape = constant(graph, "by_layer", [0, 0, 9, 8])
+    graph.node.append(helper.make_node("Reshape", ["flat", shape], ["per_layer_inputs"]))
+    _by_layer(graph, graph.output)
+
+
+def _as_merged_decoder(graph, suffix):
+    _by_layer(graph, graph.input)
+    graph.input.append(helper.make_tensor_value_info("num_logits_to_keep", TensorProto.INT64, []))
+    rename(graph, "logits", "all_logits")
+    ends = constant(graph, "end", [1 << 40]), constant(graph, "token_axis", [1])
+    factor = constant(graph, "factor", np.float32(2 if suffix == "_q4" else 1))
+    graph.node.extend(
+        [
+            helper.make_node("Neg", ["num_logits_to_keep"], ["back"]),
+            helper.make_node("Unsqueeze", ["back", constant(graph, "first_axis", [0])], ["start"]),
+            helper.make_node("Slice", ["all_logits", "start", *ends], ["kept"]),
+            helper.make_node("Mul", ["kept", factor], ["logits"]),
+        ]
+    )
+    logits = next(value for value in graph.output if value.name == "logits")
+    logits.type.tensor_type.shape.dim[1].dim_param = "kept"
+
+
+def hub_snapshot(cache, repository, source, commit="c0ffee"):
+    """A copy of `source` as the Hub's cache holds it: links into a folder of blobs."""
+    root = cache / f"models--{repository.replace('/', '--')}"
+    for name in ("blobs", "refs"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    (root / "refs" / "main").write_text(commit)
+    for index, path in enumerate(sorted(path for path in source.rglob("*") if path.is_file())):
+        link = root / "snapshots" / commit / path.relative_to(source)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(shutil.copy(path, root / "blobs" / f"{commit}{index}"))
+    return root / "snapshots" / commit

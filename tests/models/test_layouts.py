@@ -1,0 +1,179 @@
+"""Each way in which a model can be named and laid out."""
+
+import errno
+import os
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub import errors as hub_errors
+
+import genloop
+from derived import fixed_shape_pipeline, hub_snapshot, onnx_community
+from support import (
+    DATA,
+    assert_close,
+    cases,
+    check_case,
+    cold_logits,
+    copy_package,
+    edit_json,
+    fresh_model,
+    package,
+    random_tokens,
+    shared_model,
+    text_cases,
+)
+
+needs_links = pytest.mark.skipif(os.name == "nt", reason="links need privileges on Windows")
+
+
+@pytest.mark.parametrize("graph", ["edge-split-gqa/decoder/model.onnx", "llama-optimum/model.onnx"])
+def test_a_graph_file_finds_its_package(graph):
+    check_case(fresh_model(package(graph)), cases(graph.split("/")[0])["short"])
+
+
+def test_the_onnx_community_layout_and_its_variants(tmp_path):
+    folder, case = onnx_community(tmp_path / "model"), cases("edge-split-gqa")["window_x5"]
+    model = fresh_model(folder, prefill_chunk=7, cache_mode="inplace")
+    check_case(model, case)
+    assert model.score(case["prompt_ids"]).perplexity == pytest.approx(
+        shared_model("edge-split-gqa").score(case["prompt_ids"]).perplexity, rel=1e-4
+    )
+    for precision in ("int4", "q4"):
+        generator = fresh_model(folder, precision=precision).generator()
+        generator.append(case["prompt_ids"])
+        assert_close(generator.logits(), 2 * case["prompt_logits"])
+    with pytest.raises(genloop.ArgumentError, match=r"no 'int8' variant.*fp32, q4"):
+        fresh_model(folder, precision="int8")
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_fixed_shape_pipeline(tmp_path, as_list):
+    model = fresh_model(fixed_shape_pipeline(tmp_path / "model", as_list=as_list))
+    assert (model.context_length, model._runtime.engine.layout.chunk) == (140, 12)
+    for case in text_cases("moe-gqa"):
+        generator = check_case(model, case)
+        generator.rewind(len(case["prompt_ids"]))
+        assert_close(generator.logits(), case["prompt_logits"])
+    # The last padded chunk would run past the cache's end.
+    generator = model.generator()
+    generator.append(random_tokens(139))
+    assert_close(generator.logits(), cold_logits("moe-gqa", generator.tokens))
+    assert (generator.step(), generator.finish_reason)[1] == "length"
+    prompt = random_tokens(6) * 5
+    drafted = model.generate(prompt, max_new_tokens=30, speculate=shared_model("moe-gqa"))
+    assert (
+        drafted.token_ids == shared_model("moe-gqa").generate(prompt, max_new_tokens=30).token_ids
+    )
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (DATA / "checkpoints").iterdir()))
+def test_a_checkpoint_is_converted_and_runs_in_place(name):
+    folder = DATA / "checkpoints" / name
+    model = fresh_model(folder, precision="fp32", prefill_chunk=7, cache_mode="inplace")
+    assert {group.retention for group in model._runtime.plan.groups} == {"window", "full"}
+    for case in cases(folder).values():
+        check_case(model, case)
+
+
+@needs_links
+def test_a_read_only_hub_snapshot_is_left_untouched(tmp_path):
+    snapshot = hub_snapshot(tmp_path / "Ünï 日本", "a/b", package("edge-split-attention"))
+
+    def listing():
+        return {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    for path in listing():
+        path.chmod(0o555)
+    before = listing()
+    check_case(fresh_model(snapshot), cases("edge-split-attention")["image"])
+    assert listing() == before
+    for path in before:
+        path.chmod(0o755)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub with one repository, `some/model`, whose files are those put in `hub.folder`."""
+    state = SimpleNamespace(folder=tmp_path / "remote", fetched=[], failure=None)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    root = tmp_path / "cache" / "models--some--model"
+
+    def list_files(api, repository, revision):
+        if state.failure:
+            raise state.failure
+        files = (path for path in state.folder.rglob("*") if path.is_file())
+        return [path.relative_to(state.folder).as_posix() for path in files]
+
+    def download(repository, name, revision, local_files_only):
+        target = root / "snapshots" / "c0ffee" / name
+        if not local_files_only:
+            state.fetched.append(name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(state.folder / name, target)
+            (root / "refs").mkdir(exist_ok=True)
+            (root / "refs" / "main").write_text("c0ffee")
+        return str(target)
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return state
+
+
+def test_only_the_chosen_variant_is_fetched_and_only_once(hub):
+    onnx_community(hub.folder)
+    genloop.load("some/model", provider="cpu", precision="int4")
+    graphs = [name for name in hub.fetched if name.startswith("onnx/")]
+    assert len(graphs) == 6
+    assert all("_q4" in name for name in graphs)
+    hub.failure, hub.fetched = AssertionError("the network was used"), []
+    genloop.load("some/model", provider="cpu", precision="int4")
+    assert hub.fetched == []
+
+
+def test_a_repository_of_several_packages_asks_which(hub):
+    for name in ("cpu/small", "gpu"):
+        copy_package("gemma2-oga-gqa", hub.folder / name)
+    with pytest.raises(genloop.ModelError, match=r"several packages.*cpu/small"):
+        genloop.load("some/model", provider="cpu")
+    check_case(genloop.load("some/model/cpu", provider="cpu"), cases("gemma2-oga-gqa")["short"])
+    assert not any(name.startswith("gpu") or "expected" in name for name in hub.fetched)
+
+
+def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub):
+    shutil.copytree(DATA / "families" / "llama", hub.folder)
+    edit_json(hub.folder / "config.json", lambda config: config.update(model_type="novel"))
+    with pytest.raises(genloop.ModelError, match=r"'novel'.*llama"):
+        genloop.load("some/model", provider="cpu")
+    assert "model.safetensors" not in hub.fetched
+
+
+def refusal(kind):
+    response = SimpleNamespace(headers={}, request=None, status_code=403)
+    return kind("refused", response=response)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (refusal(hub_errors.GatedRepoError), "is gated.*HF_TOKEN"),
+        (refusal(hub_errors.RepositoryNotFoundError), "was not found"),
+        (ConnectionError("no route"), "cannot be reached.*no route"),
+        (OSError(errno.ENOSPC, "No space left"), "the disk is full"),
+    ],
+)
+def test_a_failed_download_names_its_cause(hub, failure, message):
+    hub.failure = failure
+    with pytest.raises(genloop.ModelError, match=message):
+        genloop.load("some/model", provider="cpu")
+
+
+@needs_links
+def test_what_another_tool_downloaded_loads_with_no_network(hub, tmp_path):
+    hub_snapshot(tmp_path / "cache", "some/model", package("moe-gqa"))
+    hub.failure = ConnectionError()
+    check_case(genloop.load("some/model", provider="cpu"), cases("moe-gqa")["short"])

@@ -1,0 +1,231 @@
+"""Packages as users really have them, and as an attacker might make them."""
+
+import json
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import TensorProto, helper
+
+import genloop
+from derived import edited_graph
+from genloop_models.graph.file import load_graph
+from genloop_models.package import read_package
+from support import cases, check_case, copy_package, edit_json, fresh_model, package
+
+NAME = "gemma2-oga-gqa"
+TEXT_FILES = ["genai_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return copy_package(NAME, tmp_path / "my model ü 模型")
+
+
+def check_chat(folder):
+    model, case = fresh_model(folder), cases(NAME)["chat"]
+    result = model.generate(case["messages"], max_new_tokens=48, temperature=0)
+    assert result.token_ids == case["generated_ids"]
+    return model
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_text_files_in_any_usual_encoding_with_windows_line_ends(folder, encoding):
+    for path in (folder / name for name in TEXT_FILES):
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
+    check_chat(folder)
+
+
+def test_unknown_keys_and_nulls_warn_and_take_defaults(folder):
+    edit_json(folder / "genai_config.json", lambda c: c["search"].update(colour="red", top_k=None))
+    with pytest.warns(genloop.GenloopWarning) as warned:
+        check_chat(folder)
+    assert sorted("colour" in str(w.message) for w in warned) == [False, True]
+    assert any("'search.top_k' is null" in str(w.message) for w in warned)
+
+
+@pytest.mark.parametrize("text", ['{"model": {},}', '{\n// note\n"model": {}}'])
+def test_bad_json_is_located(folder, text):
+    (folder / "genai_config.json").write_text(text)
+    with pytest.raises(genloop.ModelError, match=r"genai_config.json is not valid JSON.*line \d"):
+        fresh_model(folder)
+
+
+def test_a_wrong_type_names_its_key(folder):
+    edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length="long"))
+    with pytest.raises(genloop.ModelError, match="model.context_length must be a whole number"):
+        fresh_model(folder)
+
+
+def test_a_sliding_window_with_only_its_size_works(folder):
+    window = {"sliding_window": {"window_size": 16}}
+    edit_json(folder / "genai_config.json", lambda c: c["model"]["decoder"].update(window))
+    check_chat(folder)
+
+
+def test_missing_end_and_padding_ids_are_recovered_from_the_tokenizer(folder):
+    edit_json(
+        folder / "genai_config.json",
+        lambda c: [c["model"].pop(f"{k}_token_id") for k in ("eos", "pad")],
+    )
+    assert check_chat(folder)._runtime.rules.stop_ids == {1, 50, 106}
+
+
+def test_stop_ids_are_the_union_of_every_file(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (folder / "config.json").write_text('{"text_config": {"eos_token_id": [8]}}')
+    assert fresh_model(folder)._runtime.rules.stop_ids == {1, 7, 8, 50, 106}
+
+
+def test_sampling_defaults_come_from_generation_config_first(folder):
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
+    defaults = fresh_model(folder)._runtime.defaults
+    assert (defaults.temperature, defaults.top_k) == (0.6, 50)
+
+
+def test_memory_does_not_follow_max_length(folder):
+    def held():
+        generator = check_case(fresh_model(folder), cases(NAME)["short"])
+        return generator.cache.stats().nbytes
+
+    before = held()
+    edit_json(folder / "genai_config.json", lambda c: c["search"].update(max_length=262_144))
+    edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length=262_144))
+    assert held() == before
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "tokenizer.json"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], "truncated|not a tokenizer"),
+        (lambda data: b"", "truncated|not a tokenizer"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ],
+)
+def test_a_damaged_file_is_named_with_its_cause(folder, name, damage, cause):
+    fresh_model(folder)  # What was cached for the sound package must not hide the damage.
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    with pytest.raises(genloop.ModelError, match=f"{name} is.*({cause})"):
+        fresh_model(folder)
+
+
+def test_missing_things_are_named(folder, tmp_path):
+    (folder / "model.onnx.data").unlink()
+    for source, message in (
+        (folder, r"model.onnx.data is missing"),
+        (tmp_path, "holds no model"),
+        (tmp_path / "absent", "does not exist"),
+        (folder / "tokenizer.json", "not a .onnx file"),
+    ):
+        with pytest.raises(genloop.ModelError, match=message):
+            fresh_model(source)
+
+
+def test_a_tokenizer_from_a_larger_model_is_refused(folder):
+    more = {f"extra{index}": index for index in range(512, 600)}
+    edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(more))
+    with pytest.raises(
+        genloop.ModelError, match=r"tokenizer.json has 600 tokens and the model 512"
+    ):
+        fresh_model(folder)
+
+
+def test_without_a_tokenizer_ids_still_work(folder):
+    (folder / "tokenizer.json").unlink()
+    model, case = fresh_model(folder), cases(NAME)["short"]
+    assert model.generate(case["prompt_ids"], max_new_tokens=48).token_ids == case["generated_ids"]
+    with pytest.raises(genloop.ArgumentError, match="no tokenizer.json"):
+        model.generate("hello")
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link", "constant", "config"])
+def test_a_package_cannot_read_outside_itself(folder, tmp_path, way):
+    secret = tmp_path / "secret"
+    secret.write_bytes((folder / "model.onnx.data").read_bytes())
+    with edited_graph(folder / "model.onnx") as graph:
+        tensor = next(tensor for tensor in graph.initializer if tensor.external_data)
+        if way == "constant":
+            graph.node.append(helper.make_node("Constant", [], ["leak"], value=tensor))
+            tensor = graph.node[-1].attribute[0].t
+        if way in ("relative", "absolute", "constant"):
+            assert tensor.data_location == TensorProto.EXTERNAL
+            tensor.external_data[0].value = str(secret) if way == "absolute" else "../secret"
+    if way == "link":
+        if os.name == "nt":
+            pytest.skip("links need privileges on Windows")
+        (folder / "model.onnx.data").unlink()
+        (folder / "model.onnx.data").symlink_to(secret)
+    if way == "config":
+        edit_json(
+            folder / "genai_config.json",
+            lambda c: c["model"]["decoder"].update(filename="../secret"),
+        )
+    with pytest.raises(genloop.ModelError, match="outside the package"):
+        fresh_model(folder)
+
+
+@pytest.mark.parametrize(
+    "key", ["custom_ops_library", "enable_profiling", "session.optimized_model_filepath"]
+)
+def test_a_package_cannot_name_libraries_or_files_to_write(folder, tmp_path, key):
+    edit_json(
+        folder / "genai_config.json",
+        lambda c: c["model"]["decoder"]["session_options"].update({key: str(tmp_path / "x")}),
+    )
+    with pytest.warns(genloop.GenloopWarning, match=f"{key}' is ignored"):
+        check_chat(folder).close()
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
+    max_leaves=4,
+)
+
+
+def paths_in(value, prefix=()):
+    items = value.items() if isinstance(value, dict) else ()
+    return [
+        path for key, item in items for path in [(*prefix, key), *paths_in(item, (*prefix, key))]
+    ]
+
+
+CONFIG = (package("edge-split-gqa") / "genai_config.json").read_text()
+EXTRA_PATHS = [("model", "decoder", "pipeline"), ("search", "min_p")]
+
+
+@pytest.mark.filterwarnings("ignore::genloop.GenloopWarning")
+@settings(max_examples=300)
+@given(st.sampled_from(paths_in(json.loads(CONFIG)) + EXTRA_PATHS), JSON)
+def test_any_value_in_the_config_is_read_or_refused_by_name(tmp_path_factory, path, value):
+    config = parent = json.loads(CONFIG)
+    for key in path[:-1]:
+        parent = parent[key]
+    parent[path[-1]] = value
+    folder = tmp_path_factory.getbasetemp() / "fuzzed-config"
+    folder.mkdir(exist_ok=True)
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    try:
+        assert isinstance(read_package(folder).graphs.decoder, str)
+    except genloop.ModelError as error:
+        assert path[-1] in str(error)
+
+
+GRAPH = (package(NAME) / "model.onnx").read_bytes()
+
+
+@settings(max_examples=100)
+@given(st.integers(0, len(GRAPH) - 1), st.integers(0, 255))
+def test_any_changed_byte_in_a_graph_is_read_or_refused_by_name(tmp_path_factory, at, byte):
+    folder = tmp_path_factory.getbasetemp() / "fuzzed-graph"
+    folder.mkdir(exist_ok=True)
+    (folder / "model.onnx").write_bytes(GRAPH[:at] + bytes([byte]) + GRAPH[at + 1 :])
+    try:
+        assert load_graph(folder, "model.onnx", weights=False).model.graph.outputs
+    except genloop.ModelError as error:
+        assert str(folder) in str(error)

@@ -1,0 +1,238 @@
+"""Rewrites happen where their pattern is proved, and nowhere else."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import genloop
+from derived import attention_nodes, constant, edited_graph, rename, set_attribute
+from genloop.providers.table import PROVIDERS
+from genloop_models import planner
+from genloop_models.package import read_package
+from genloop_models.prepared import Settings, prepare
+from support import (
+    assert_close,
+    cases,
+    check_case,
+    cold_logits,
+    copy_package,
+    edit_json,
+    fresh_model,
+    package,
+    random_tokens,
+)
+
+CPU = PROVIDERS["cpu"].capabilities
+WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
+
+
+def plan_of(folder, target=CPU, **settings):
+    return planner.make_plan(read_package(folder), Settings(target, **settings), weights=False).plan
+
+
+def check_against_unmodified(folder, reference=None, **options):
+    model, tokens = fresh_model(folder, prefill_chunk=7, **options), random_tokens(70)
+    generator = model.generator()
+    generator.append(tokens[:-1])
+    generator.append(tokens[-1:])
+    assert_close(generator.logits(), cold_logits(reference or folder, tokens))
+    return model._runtime.plan
+
+
+def test_shapes_windows_and_donors_are_read_from_the_graph():
+    layers = plan_of(package("edge-split-attention")).layers
+    assert [layer.window for layer in layers] == [16, 16, None] * 3
+    assert [layer.head_size for layer in layers] == [16, 16, 32] * 3
+    assert [layer.donor for layer in layers] == [None] * 6 + [4, 4, 5]
+    assert [
+        (layer.kv_heads, layer.head_size) for layer in plan_of(package("moe-static-gqa")).layers[4:]
+    ] == [(2, 16), (1, 32)]
+
+
+def test_a_graph_is_planned_without_its_weights():
+    plan = plan_of(WORKLOADS / "gpu-attention", PROVIDERS["cuda"].capabilities)
+    assert [(group.update, group.window, len(group.tensors)) for group in plan.groups] == [
+        ("inplace", 1024, 50),
+        ("inplace", None, 10),
+    ]
+    assert plan.programs["decoder"].capturable
+    assert plan.programs["decoder"].logit_rows == "wanted"
+
+
+def test_weights_inside_a_graph_file_stay_there(tmp_path):
+    folder = copy_package("moe-attention", tmp_path / "model")
+    onnx.save(onnx.load(folder / "model.onnx"), folder / "model.onnx")
+    (folder / "model.onnx.data").unlink()
+    graph = prepare(read_package(folder), Settings(replace(CPU, packed_bytes=0))).graphs["decoder"]
+    assert len(graph.content) < (folder / "model.onnx").stat().st_size / 2
+    check_case(fresh_model(folder), cases("moe-attention")["window_x5"])
+
+
+@pytest.mark.parametrize("provider", ["cuda", "webgpu", "hip"])
+@pytest.mark.parametrize(
+    "name", ["edge-split-gqa", "edge-split-attention", "moe-split-attention", "gemma2-oga-gqa"]
+)
+def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
+    target = replace(PROVIDERS[provider].capabilities, rules=(), operators=None)
+    monkeypatch.setattr(genloop.api.loading.LoadOptions, "settings", lambda *_: Settings(target))
+    model = fresh_model(name, prefill_chunk=7)
+    for case in cases(name).values():
+        check_case(model, case)
+
+
+def test_names_play_no_part(tmp_path):
+    folder = copy_package("moe-attention", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        del graph.value_info[:]
+        outputs = {value.name for value in graph.output}
+        names = [name for node in graph.node for name in node.output if name not in outputs]
+        new = {name: f"v{index}" for index, name in enumerate(names)}
+        for node in graph.node:
+            node.name = ""
+            node.input[:], node.output[:] = (
+                [new.get(n, n) for n in side] for side in (node.input, node.output)
+            )
+    edit_json(folder / "genai_config.json", lambda config: config["model"].update(type="decoder"))
+    assert [group.window for group in check_against_unmodified(folder).groups] == [16, None]
+
+
+def change_node(op_type, change):
+    def edit(graph):
+        change(graph, next(node for node in graph.node if node.op_type == op_type))
+
+    return edit
+
+
+def read_past_elsewhere(graph):
+    rename(graph, "logits", "plain")
+    graph.node.extend(
+        [
+            helper.make_node("Shape", ["past_key_values.0.key"], ["rows"], start=2, end=3),
+            helper.make_node("Cast", ["rows"], ["count"], to=1),
+            helper.make_node("Mul", ["count", constant(graph, "nil", np.float32(0))], ["zero"]),
+            helper.make_node("Add", ["plain", "zero"], ["logits"]),
+        ]
+    )
+
+
+def soften_mask(graph, where):
+    where.input[2] = constant(graph, "soft", np.float32(-3))
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason", "left"),
+    [
+        (
+            change_node("Less", lambda graph, node: setattr(node, "op_type", "LessOrEqual")),
+            "mask",
+            5,
+        ),
+        (change_node("Where", soften_mask), "mask", 5),
+        (
+            change_node(
+                "Attention", lambda graph, node: set_attribute(node, "softmax_precision", 1)
+            ),
+            "softmax_precision",
+            1,
+        ),
+        (read_past_elsewhere, "read outside attention", 1),
+    ],
+)
+def test_a_layer_that_is_not_proved_runs_as_exported(tmp_path, edit, reason, left):
+    folder = copy_package("moe-attention", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        edit(graph)
+    plan = check_against_unmodified(folder)
+    untouched = [layer for layer in plan.layers if not layer.rewrites]
+    assert len(untouched) == left
+    for layer in untouched:
+        assert reason in layer.reason
+        assert (plan.groups[layer.group].update, plan.groups[layer.group].retention) == (
+            "swap",
+            "full",
+        )
+    with pytest.raises(
+        genloop.ArgumentError, match=f"'inplace' is impossible for layer 0.*{reason}"
+    ):
+        fresh_model(folder, cache_mode="inplace")
+
+
+def test_an_unrecognised_graph_is_not_touched(cli):
+    facts = json.loads(cli("inspect", package("llama-optimum"), "--json")[1])
+    assert facts["rewrites"] == []
+    assert {(layer["update"], layer["reason"]) for layer in facts["layers"]} == {
+        ("swap", "attention is not an Attention or GroupQueryAttention node")
+    }
+
+
+@pytest.mark.parametrize("mode", ["inplace", "swap"])
+@pytest.mark.parametrize("change", ["windows", "interleaved", "sink"])
+def test_other_uses_of_gqa_survive_hoisting(tmp_path, change, mode):
+    folder = copy_package("gemma2-oga-gqa", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        for node, window in zip(attention_nodes(graph), (1, 5, 33, -1), strict=True):
+            if change == "windows":
+                set_attribute(node, "local_window_size", window)
+            elif change == "interleaved":
+                set_attribute(node, "rotary_interleaved", 1)
+            else:
+                node.input[11] = constant(graph, f"sink{window}", np.float32([1, 0, -1, 2]))
+    assert all(layer.rewrites for layer in check_against_unmodified(folder, cache_mode=mode).layers)
+
+
+def test_a_gemma_4_graph_with_no_window_is_warned_of(tmp_path):
+    folder = copy_package("moe-gqa", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        for node in attention_nodes(graph):
+            set_attribute(node, "local_window_size", None)
+    for _ in range(2):  # The second load is from the cache.
+        with pytest.warns(genloop.GenloopWarning, match="no sliding window"):
+            fresh_model(folder)
+
+
+def test_cached_graphs_and_packed_weights_are_never_stale(tmp_path, monkeypatch):
+    monkeypatch.setenv("GENLOOP_CACHE", str(cache := tmp_path / "cache"))
+    folder = copy_package("gemma2-oga-gqa", tmp_path / "model")
+    assert any("packed" in rewrite for rewrite in check_against_unmodified(folder).rewrites)
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "make_plan", None)
+        fresh_model(folder)
+
+    data, stat = folder / "model.onnx.data", (folder / "model.onnx.data").stat()
+    data.write_bytes((np.frombuffer(data.read_bytes(), np.float32) * np.float32(0.9)).tobytes())
+    os.utime(data, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    changed = copy_package(folder, tmp_path / "changed")
+    check_against_unmodified(folder, changed)
+    assert len(list(cache.rglob("*.weights"))) == 1
+
+    for pattern in ("*.weights", "plan.zip"):
+        for path in cache.rglob(pattern):
+            path.write_bytes(bytes(path.stat().st_size))
+        check_against_unmodified(folder, changed)
+    shutil.rmtree(folder)
+    fresh_model("llama-optimum")
+    assert not list(cache.rglob("*.weights"))
+
+
+def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path / "file" / "cache"))
+    check_case(fresh_model("gemma2-oga-gqa"), cases("gemma2-oga-gqa")["short"])
+
+
+def test_verify_fails_when_the_window_is_wrong_by_one(cli, tmp_path):
+    assert cli("verify", package("moe-attention"))[0] == 0
+    folder = copy_package("moe-attention", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        less = next(node for node in graph.node if node.op_type == "Less")
+        graph.initializer.append(numpy_helper.from_array(np.int64(15), "narrower"))
+        less.input[1] = "narrower"
+    status, printed, _ = cli("verify", folder, "--reference", package("moe-attention"))
+    assert (status, "FAIL" in printed) == (1, True)

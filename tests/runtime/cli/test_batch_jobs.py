@@ -1,0 +1,104 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support import package, shared_model
+
+NAME = "gemma2-oga-gqa"
+FLAGS = "-m", package(NAME), "--max-new-tokens", 6, "--provider", "cpu"
+
+
+def write_job(path, count, encoding="utf-8", ending="\n"):
+    lines = [{"id": i, "prompt": f"say é {i}", "temperature": 1, "seed": i} for i in range(count)]
+    path.write_bytes(
+        "".join(json.dumps(line, ensure_ascii=False) + ending for line in lines).encode(encoding)
+    )
+    return path
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def test_each_line_gets_its_answer_and_a_bad_one_its_number(cli, tmp_path):
+    lines = [
+        b'{"prompt": "hi", "note": "mine", "seed": null}',
+        b"",
+        b"{oops",
+        b'{"prompt": "hi", "temprature": 1}',
+        b'{"prompt": "caf\xe9"}',
+        b"[1]",
+        b'{"custom_id": "x", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}',
+    ]
+    (source := tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
+    status, _, notes = cli("batch", source, "-o", tmp_path / "out.jsonl", *FLAGS)
+    first, *bad, last = records(tmp_path / "out.jsonl")
+    expected = shared_model(NAME).generate("hi", max_new_tokens=6)
+    assert (status, first["text"], last["token_ids"], last["id"]) == (
+        1,
+        expected.text,
+        expected.token_ids[:2],
+        "x",
+    )
+    assert [record["line"] for record in bad if record["error"] in notes] == [3, 4, 5, 6]
+    assert "ignored: note" in notes
+
+
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_files_as_windows_saves_them(cli, tmp_path, encoding, ending):
+    cli("batch", write_job(tmp_path / "clean", 3), "-o", tmp_path / "expected", *FLAGS)
+    assert (
+        cli(
+            "batch", write_job(tmp_path / "in", 3, encoding, ending), "-o", tmp_path / "out", *FLAGS
+        )[0]
+        == 0
+    )
+    assert records(tmp_path / "out") == records(tmp_path / "expected")
+
+
+def test_a_killed_job_resumes_with_nothing_lost_or_repeated(cli, tmp_path):
+    source, output = write_job(tmp_path / "in", 400), tmp_path / "out"
+    cli("batch", source, "-o", tmp_path / "expected", *FLAGS)
+    command = [sys.executable, "-m", "genloop", "batch", source, "-o", output, *map(str, FLAGS)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
+        while job.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        job.kill()
+    done = output.read_bytes()
+    assert 0 < done.count(b"\n") < 400
+    output.write_bytes(done[:-5])  # As if the kill had come within a line.
+    status, _, notes = cli("batch", source, "-o", output, *FLAGS)
+    assert (status, "Resuming" in notes or done.count(b"\n") == 1) == (0, True)
+    assert output.read_bytes() == (tmp_path / "expected").read_bytes()
+
+
+def test_a_file_that_is_not_this_jobs_output_is_left_alone(cli, tmp_path):
+    source = write_job(tmp_path / "in", 2)
+    cli("batch", source, "-o", tmp_path / "out", *FLAGS)
+    (tmp_path / "notes").write_text("precious")
+    source.write_text('{"prompt": "changed"}\n')
+    for output in (tmp_path / "out", tmp_path / "notes", source):
+        before = output.read_bytes()
+        status, _, notes = cli("batch", source, "-o", output, *FLAGS)
+        assert (status, "cannot resume" in notes, output.read_bytes()) == (1, True, before)
+
+
+def test_two_ray_workers_give_the_same_file(cli, tmp_path):
+    pytest.importorskip("ray.data")
+    source = write_job(tmp_path / "in", 70)
+    cli("batch", source, "-o", tmp_path / "expected", *FLAGS)
+    command = ["batch", source, "-o", tmp_path / "out", *FLAGS, "--ray", "local", "--workers", 2]
+    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run(
+        [sys.executable, "-m", "genloop", *map(str, command)],
+        env=environment,
+        check=True,
+        timeout=240,
+    )
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "expected").read_bytes()

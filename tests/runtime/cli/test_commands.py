@@ -1,0 +1,140 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from genloop.cli import flags
+from genloop.providers import wheels
+from genloop.sampling.options import NAMES
+from support import DATA, cases, check_case, copy_package, fresh_model, package, shared_model
+
+NAME = "gemma2-oga-gqa"
+MODEL = "-m", package(NAME)
+EXACT = "--max-new-tokens", 12, "--ignore-eos"
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, genloop.cli; print({'numpy', 'onnxruntime', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_every_option_that_can_be_spelt_is_a_flag():
+    assert set(NAMES) - set(flags._GENERATING) == {"logits_processors"}
+
+
+@pytest.mark.parametrize(
+    "stdin", ["é\nb\n".encode(), "é\r\nb\r\n".encode("utf-16"), "é\r\nb".encode("utf-8-sig")]
+)
+def test_a_prompt_on_standard_input_is_the_same_prompt(cli, stdin):
+    expected = shared_model(NAME).generate("é\nb", max_new_tokens=12, ignore_eos=True)
+    status, printed, notes = cli("generate", *MODEL, *EXACT, "--json", stdin=stdin)
+    assert (status, json.loads(printed)["token_ids"]) == (0, expected.token_ids)
+    assert "Running on cpu" in notes
+
+
+def test_only_the_answer_goes_to_standard_output_and_it_stays_text(cli):
+    status, printed, notes = cli("generate", "hi", *MODEL, "--regex", r"a\x1b\[2J\x07\u009b\[b\]")
+    assert (status, printed) == (0, "a␛[2J␇\ufffd[b]\n")
+    assert "tokens/s" in notes
+
+
+def test_flags_reach_the_options(cli, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["yes"]}', "utf-16")
+    assert cli("generate", "hi", *MODEL, "--json-schema", schema)[1] == '"yes"\n'
+    printed = cli("generate", "hi", *MODEL, *EXACT, "--logit-bias", "200=99", "--logprobs", 1)[1]
+    assert [entry["token_id"] for entry in json.loads(printed)["logprobs"]] == [200] * 12
+    plain = cli("generate", "hi", *MODEL, *EXACT)[1]
+    assert (
+        cli("generate", "hi", *MODEL, *EXACT, "--speculate", package(NAME), "--no-rewrite")[1]
+        == plain
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "hi", "-m", "absent"], "absent does not exist"),
+        (["generate", "hi", *MODEL, "--temperature", -1], "temperature must be"),
+        (["generate", "hi", *MODEL, "--logit-bias", "x"], "ID=AMOUNT"),
+        (["generate", "hi", *MODEL, "--image", "a.png"], "text-only"),
+        (["generate", *MODEL], "The prompt is empty"),
+        (["compile", package(NAME), "-o", "out", "--provider", "cpu"], "does not compile"),
+        (["convert", package(NAME), "-o", "out"], "is no checkpoint"),
+        (["bench", "-i", package(NAME), "-l", "x"], "-l takes"),
+        (["bench", "-i", package(NAME), "-l", "2040", "-r", 1], "exceed the model's context"),
+    ],
+)
+def test_an_error_is_one_message(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, printed, notes = cli(*arguments)
+    assert (status, printed, list(tmp_path.iterdir())) == (1, "", [])
+    assert message in notes.splitlines()[-1]
+
+
+def test_convert_writes_a_package(cli, tmp_path):
+    source = DATA / "families" / "llama"
+    assert cli("convert", source, "-o", tmp_path / "out", "-p", "fp32")[0] == 0
+    check_case(fresh_model(tmp_path / "out"), next(iter(cases(source).values())))
+
+
+def test_inspect_gives_the_size_that_the_cache_then_has(cli):
+    facts = json.loads(cli("inspect", package(NAME), "--length", 700, "--json")[1])
+    generator = shared_model(NAME).generator()
+    generator.append([200] * 700)
+    assert facts["cache"]["bytes"] == generator.cache.stats().nbytes
+    assert "its window" in cli("inspect", package(NAME))[1]
+
+
+def test_doctor_lists_providers_and_finds_clashing_wheels(cli, monkeypatch):
+    status, printed, _ = cli("doctor")
+    assert (status, "device 0: the CPU" in printed) == (0, True)
+    monkeypatch.setattr(
+        wheels, "onnxruntime_wheels", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"}
+    )
+    status, printed, _ = cli("doctor")
+    assert (status, "onnxruntime and onnxruntime-gpu overwrite each other" in printed) == (1, True)
+
+
+def bench(cli, tmp_path, *arguments):
+    status, printed, notes = cli(
+        "bench", *arguments, "-r", 2, "-w", 0, "-e", "cpu", "-o", tmp_path / "out.csv"
+    )
+    assert status == 0, notes
+    with (tmp_path / "out.csv").open(newline="") as file:
+        return list(csv.DictReader(file)), json.loads((tmp_path / "out.json").read_text()), printed
+
+
+def test_bench_counts_what_was_really_there(cli, tmp_path):
+    rows, records, _ = bench(cli, tmp_path, "-i", package(NAME), "-b", 3, "-l", 16, "-g", "1,8")
+    assert [list(row.values())[:4] for row in rows] == [
+        ["3", "16", "1", "17"],
+        ["3", "16", "8", "24"],
+    ]
+    assert rows[0]["Token Generation Latency (ms)"] == ""
+    metrics = records[1]["metrics"]
+    assert metrics["prompt_processing_throughput_tps"] * metrics[
+        "prompt_processing_latency_ms"
+    ] == pytest.approx(3000)
+    assert metrics["token_generation_throughput_tps"] * metrics[
+        "token_generation_latency_ms"
+    ] == pytest.approx(3000)
+    assert metrics["wall_clock_throughput_tps"] * metrics["wall_clock_time_s"] == pytest.approx(72)
+    assert (records[1]["config"]["warmup_runs"], records[1]["config"]["measured_runs"]) == (0, 2)
+
+
+def test_bench_runs_beside_oga_with_no_tokenizer(cli, tmp_path, oga):
+    folder = copy_package(NAME, tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    rows, _, printed = bench(cli, tmp_path, "-i", folder, "-g", 4, "--baseline", "oga", "--profile")
+    assert [row["Runtime"] for row in rows] == ["genloop", "oga"]
+    assert int(rows[0]["Cache Bytes"]) > 0
+    assert all(text in printed for text in ("Against OGA", "GroupQueryAttention"))
+
+
+def test_bench_gives_the_vision_encoders_share(cli, tmp_path):
+    Image.new("RGB", (64, 48), "red").save(image := tmp_path / "a.png")
+    rows, _, _ = bench(cli, tmp_path, "-i", package("edge-split-gqa"), "-g", 2, "--image", image)
+    assert 0 < float(rows[0]["Vision Encoder Share of First Token"]) < 1

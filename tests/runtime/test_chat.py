@@ -1,0 +1,106 @@
+from typing import Annotated, Literal
+
+import pytest
+
+import genloop
+from genloop.text.tools import tool_schemas
+from support import copy_package, edit_json, forcing, fresh_model, shared_model
+
+NAME = "gemma2-oga-gqa"
+
+
+def saying(text):
+    return forcing(shared_model(NAME).encode(text, raw=True)[1:])
+
+
+def move(
+    to: dict,
+    speed: Literal["slow", "fast"] = "slow",
+    via: list[int] | None = None,
+    why: Annotated[str, "A reason."] = "",
+):
+    """Move the robot.
+
+    Args:
+        to: Where it
+            should go.
+    """
+
+
+def test_a_second_turn_has_the_tokens_of_the_whole_rendered_chat():
+    model, seen = shared_model(NAME), []
+    chat = model.chat(system="Be brief.")
+    chat.send("one", **saying("yes"))
+    chat.send("two", max_new_tokens=1, logits_processors=[lambda ids, x: seen.append(ids) or x])
+    whole = (
+        "<bos><|turn>system\nBe brief.<turn|>\n<|turn>user\none<turn|>\n"
+        "<|turn>model\nyes<turn|>\n<|turn>user\ntwo<turn|>\n<|turn>model\n"
+    )
+    assert seen == [model.encode(whole, raw=True)]
+
+
+def test_a_function_becomes_a_schema():
+    properties = {
+        "to": {"type": "object", "description": "Where it should go."},
+        "speed": {"type": "string", "enum": ["slow", "fast"]},
+        "via": {"type": "array", "items": {"type": "integer"}, "nullable": True},
+        "why": {"type": "string", "description": "A reason."},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["to"]}
+    function = {"name": "move", "description": "Move the robot.", "parameters": parameters}
+    assert (
+        tool_schemas([move])
+        == tool_schemas([function])
+        == [{"type": "function", "function": function}]
+    )
+
+
+def test_a_tool_round_trip_with_a_template_that_knows_no_tools():
+    model = shared_model(NAME)
+    chat = model.chat(tools=[move])
+    result = chat.send(
+        "go",
+        **saying(
+            "<|channel>thought\nadd<channel|><|tool_call>call:move{to:{x:3}}<tool_call|><|tool_response>"
+        ),
+    )
+    assert (result.reasoning, result.text, result.finish_reason) == ("add", "", "tool_calls")
+    assert result.tool_calls == [genloop.ToolCall("move", {"to": {"x": 3}})]
+    chat.send(
+        {"role": "tool", "tool_call_id": result.tool_calls[0].id, "content": {"at": 3}},
+        **saying("done"),
+    )
+    shown = model.decode(model.encode(chat.messages, tools=[move]))
+    assert all(part in shown for part in ("Move the robot.", "call:move{to:{x:3}}", '{"at": 3}'))
+
+
+def test_a_failed_turn_is_not_kept_and_a_stopped_one_is():
+    chat = shared_model(NAME).chat()
+    with pytest.raises(genloop.ArgumentError):
+        chat.send("word " * 3000)
+    with pytest.raises(ZeroDivisionError):
+        chat.send("hi", logits_processors=[lambda *_: 1 / 0])
+    assert chat.messages == []
+    with chat.stream("hi", **saying("abcdefgh")) as stream:
+        first = next(stream).text
+        with pytest.raises(genloop.BusyError):
+            chat.send("too soon")
+    assert chat.messages == [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": first},
+    ]
+
+
+def test_trimming_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path):
+    folder = copy_package(NAME, tmp_path / "model")
+    edit_json(
+        folder / "genai_config.json", lambda config: config["model"].update(context_length=150)
+    )
+    chat = fresh_model(folder).chat(system="Stay.", trim=True)
+    for turn in range(12):
+        assert chat.send(f"turn {turn}", **saying("yes")).finish_reason == "stop"
+    assert chat.messages[0]["content"] == "Stay."
+    assert [m["content"] for m in chat.messages[1::2]] == [
+        f"turn {t}" for t in range(chat.dropped_turns, 12)
+    ]
+    assert chat.dropped_turns > 0

@@ -1,0 +1,96 @@
+"""The same script through onnxruntime-genai and through the compatibility module."""
+
+import json
+
+import numpy as np
+import pytest
+
+import genloop.compat.genai as compat
+from support import assert_close, cases, cold_logits, package
+
+NAME = "gemma2-oga-gqa"
+
+
+def generator_for(og, name=NAME, **search):
+    model = og.Model(og.Config(str(package(name))))
+    params = og.GeneratorParams(model)
+    params.set_search_options(**{"do_sample": False, "max_length": 90} | search)
+    return og.Generator(model, params), og.Tokenizer(model)
+
+
+def run(generator):
+    steps = []
+    while not generator.is_done():
+        generator.generate_next_token()
+        steps.append(generator.get_next_tokens().tolist())
+    return steps
+
+
+@pytest.mark.parametrize("name", [NAME, "moe-attention", "moe-gqa", "dense-oga-windowed"])
+@pytest.mark.parametrize("search", [{}, {"repetition_penalty": 1.5, "min_length": 90}])
+def test_a_script_gives_ogas_tokens(oga, name, search):
+    def script(og):
+        generator, tokenizer = generator_for(og, name, **search)
+        prompt = tokenizer.apply_chat_template(json.dumps(cases(name)["chat"]["messages"]))
+        generator.append_tokens(tokenizer.encode(prompt))
+        return prompt, run(generator), generator.get_sequence(0).tolist(), generator.token_count()
+
+    assert script(compat) == script(oga)
+
+
+def test_a_padded_batch_gives_ogas_tokens(oga):
+    def script(og):
+        generator, tokenizer = generator_for(og, batch_size=2, max_length=40)
+        generator.append_tokens(tokenizer.encode_batch(["keep it text", "tell"]))
+        return run(generator)
+
+    assert script(compat) == script(oga)
+
+
+def test_a_stop_token_is_returned_but_does_not_join_the_sequence(oga):
+    def script(og):
+        generator, _ = generator_for(og)
+        generator.append_tokens([2, 200])
+        generator.set_logits(np.eye(512, dtype=np.float32)[None, 106:107])
+        steps = run(generator)
+        generator.append_tokens([201])
+        return steps, generator.get_sequence(0).tolist(), generator.is_done()
+
+    assert script(compat) == script(oga) == ([[106]], [2, 200, 201], False)
+
+
+def test_left_padding_and_deep_rewinds_are_right():
+    generator, _ = generator_for(compat, batch_size=2)
+    generator.append_tokens([[0, 0, 2, 200], [2, 201, 202, 203]])
+    run(generator)
+    generator.rewind_to(4)
+    assert_close(
+        generator.get_logits()[:, 0],
+        [cold_logits(NAME, ids) for ids in ([2, 200], [2, 201, 202, 203])],
+    )
+    with pytest.raises(IndexError):
+        generator.get_sequence(5)
+
+
+def test_guidance_and_the_token_stream():
+    model = compat.Model(package(NAME))
+    params, stream = compat.GeneratorParams(model), compat.Tokenizer(model).create_stream()
+    params.set_guidance("regex", "日😀")
+    generator = compat.Generator(model, params)
+    generator.append_tokens([2])
+    assert [text for (token,) in run(generator) if (text := stream.decode(token))] == ["日", "😀"]
+
+
+@pytest.mark.parametrize(
+    ("use", "named"),
+    [
+        (lambda: generator_for(compat, num_beams=4), "beam search"),
+        (lambda: compat.Adapters(None), "adapters"),
+        (lambda: compat.Audios.open("a.wav"), "audio"),
+        (lambda: generator_for(compat)[0].set_active_adapter(None, "a"), "adapters"),
+        (lambda: compat.Config(package(NAME)).overlay('{"model": {"type": "x"}}'), "model.type"),
+    ],
+)
+def test_what_is_not_supported_is_named(use, named):
+    with pytest.raises(compat.NotSupportedError, match=named):
+        use()

@@ -1,0 +1,200 @@
+"""Whatever goes wrong in a step, the generator stays correct and the model usable."""
+
+import linecache
+import subprocess
+import sys
+from itertools import count
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import genloop
+from derived import constant, edited_graph, rename
+from support import assert_close, cold_logits, copy_package, fresh_model, package, random_tokens
+
+NAME = "gemma2-oga-gqa"
+
+
+def interrupt_at(line_number, action):
+    """Raise KeyboardInterrupt at genloop's nth line. Says whether it got that far."""
+    lines, previous = count(), sys.gettrace()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals.get("__name__", "").startswith("genloop"):
+            return None
+        # The interpreter itself delivers no signal while a `with` or `finally` cleans up.
+        if event == "line" and not is_cleaning_up(frame) and next(lines) == line_number:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def is_cleaning_up(frame):
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return (
+        line.startswith(("with ", "try:"))
+        or "release()" in line
+        or frame.f_code.co_name == "__del__"
+    )
+
+
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode):
+    name = "dense-oga-windowed"
+    model = fresh_model(name, prefill_chunk=8, **mode)
+    for line_number in count(0, 23):
+        generator = model.generator(ignore_eos=True, speculate="ngram")
+        generator.append(random_tokens(34))
+
+        def work(generator=generator):
+            generator.step(), generator.step()
+            generator.append(random_tokens(10, 1))
+            generator.rewind(33)
+            generator.step()
+
+        was_interrupted = interrupt_at(line_number, work)
+        assert_close(generator.logits(), logits := cold_logits(name, generator.tokens))
+        assert generator.step() == logits.argmax()
+        if not was_interrupted:
+            break
+    assert line_number > 1000
+
+
+def test_ctrl_c_at_any_line_leaves_the_model_usable():
+    model, prompts = fresh_model(NAME, prefill_chunk=8), [random_tokens(n) for n in (12, 3, 20)]
+    expected = [result.token_ids for result in model.generate_batch(prompts, max_new_tokens=4)]
+    for line_number in count(0, 131):
+        was_interrupted = interrupt_at(
+            line_number, lambda: model.generate_batch(prompts, max_new_tokens=4)
+        )
+        assert [
+            result.token_ids for result in model.generate_batch(prompts, max_new_tokens=4)
+        ] == expected
+        assert model._runtime.scheduler.running == []
+        if not was_interrupted:
+            break
+    assert line_number > 1000
+
+
+@pytest.mark.parametrize(
+    ("failure", "error"),
+    [
+        (RuntimeError("kernel fault"), genloop.ProviderError),
+        (RuntimeError("Failed to allocate memory"), genloop.OutOfMemoryError),
+    ],
+)
+def test_a_provider_error_midway_through_an_append_undoes_it(monkeypatch, failure, error):
+    model = fresh_model(NAME, prefill_chunk=8)
+    generator, session, calls = (
+        model.generator(),
+        model._runtime.engine.decoder.runner().session,
+        count(),
+    )
+    generator.append(random_tokens(30))
+    run = session.run_with_iobinding
+
+    def failing(*arguments):
+        run(*arguments)
+        if next(calls) == 5:
+            raise failure
+
+    monkeypatch.setattr(session, "run_with_iobinding", failing)
+    with pytest.raises(error, match=str(failure)):
+        generator.append(random_tokens(80, 1))
+    assert generator.tokens == random_tokens(30)
+    assert_close(generator.logits(), cold_logits(NAME, generator.tokens))
+
+
+def test_an_exception_in_a_processor_passes_through_and_changes_nothing():
+    fails = iter([True, False])
+    generator = fresh_model(NAME).generator(
+        logits_processors=[lambda _, logits: {}[logits.fill(0)] if next(fails) else logits]
+    )
+    generator.append(random_tokens(30))
+    with pytest.raises(KeyError):
+        generator.step()
+    assert generator.step() == cold_logits(NAME, random_tokens(30)).argmax()
+
+
+def test_a_processor_that_calls_its_own_model_is_refused_not_deadlocked():
+    model = fresh_model(NAME)
+    with pytest.raises(genloop.BusyError):
+        model.generate("hi", logits_processors=[lambda *_: model.generate("again")])
+    assert len(model.generate("hi", max_new_tokens=2, ignore_eos=True).token_ids) == 2
+
+
+def test_an_overflow_is_an_error_for_its_own_request_only(tmp_path):
+    """Token 499's embedding passes through float16 as an activation above 65,504."""
+    folder = copy_package("moe-gqa", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        embedded = next(node for node in graph.node if node.op_type == "Gather").output[0]
+        scales = np.where(np.arange(512) == 499, 1e5, 1).astype(np.float32)[:, None]
+        rename(graph, embedded, "scaled")
+        next(node for node in graph.node if "scaled" in node.output).output[0] = "plain"
+        graph.node.extend(
+            [
+                helper.make_node(
+                    "Gather", [constant(graph, "scales", scales), "input_ids"], ["scale"]
+                ),
+                helper.make_node("Cast", ["scale"], ["half"], to=TensorProto.FLOAT16),
+                helper.make_node("Unsqueeze", ["half", constant(graph, "axis", [0])], ["kept"]),
+                helper.make_node("Squeeze", ["kept", "axis"], ["same"]),
+                helper.make_node("Cast", ["same"], ["wide"], to=TensorProto.FLOAT),
+                helper.make_node("Mul", ["plain", "wide"], ["scaled"]),
+            ]
+        )
+    model, options = fresh_model(folder), {"max_new_tokens": 12, "logit_bias": {499: -100}}
+    expected = model.generate([200, 201], **options).token_ids
+    good, bad = model.stream([200, 201], **options), model.stream([300], logit_bias={499: 100})
+    with pytest.raises(genloop.ProviderError, match="not finite"):
+        list(bad)
+    assert [token for chunk in good for token in chunk.token_ids] == expected
+    assert model.generate([200, 201], **options).token_ids == expected
+
+
+def test_a_float16_overflow_suggests_a_wider_precision(monkeypatch):
+    model = fresh_model(package("../families/fp16-edge-gqa"))
+    decoder = model._runtime.engine.decoder
+    monkeypatch.setattr(decoder, "forward", lambda step: np.full((1, 1, 512), np.nan, np.float32))
+    with pytest.raises(genloop.ProviderError, match="overflowed float16. Use a wider precision"):
+        model.generate([200])
+
+
+def test_a_request_waits_for_memory_or_is_refused_up_front(monkeypatch):
+    model = fresh_model(NAME, prefix_cache_bytes=0)
+    pool = model._runtime.engine.pool
+    budget = pool.nbytes(700) + 1000
+    monkeypatch.setattr(
+        pool.memory, "free_bytes", lambda: budget - sum(c.stats().nbytes for c in pool.caches)
+    )
+    with pytest.raises(
+        genloop.OutOfMemoryError, match=r"needs .*iB more for 2,000 tokens, and .*iB is free"
+    ):
+        model.generate(random_tokens(2000))
+    results = model.generate_batch(
+        [random_tokens(600, seed) for seed in range(3)], max_new_tokens=3, ignore_eos=True
+    )
+    assert [len(result.token_ids) for result in results] == [3] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
+def test_a_short_request_succeeds_under_a_memory_limit():
+    script = f"""
+import resource, genloop
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+model = genloop.load({str(package(NAME))!r}, provider="cpu", threads=1)
+print(model.generate("hi", max_new_tokens=10**9, logit_bias={{1: 100}}).finish_reason)
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "stop\n"
+    )

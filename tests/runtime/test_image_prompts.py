@@ -1,0 +1,105 @@
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import genloop
+from support import assert_close, case_images, cases, fresh_model, random_tokens, shared_model
+
+NAME = "moe-split-attention"
+
+
+def picture(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (30, 90, 3), np.uint8))
+
+
+def first_logits(model, prompt, **options):
+    seen = []
+    result = model.generate(
+        prompt,
+        max_new_tokens=1,
+        logits_processors=[lambda _, x: seen.append(x.copy()) or x],
+        **options,
+    )
+    return seen[0], result.usage
+
+
+def test_files_pictures_and_content_parts_are_one_prompt(tmp_path):
+    picture(0).save(path := tmp_path / "a b.png")
+    url = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what?"}]
+    model = fresh_model(NAME, prefill_chunk=8, prefix_cache_bytes=0)
+    expected, _ = first_logits(shared_model(NAME, rewrite=False), "what?", images=[picture(0)])
+    assert_close(first_logits(model, "what?", images=[path])[0], expected)
+    assert_close(first_logits(model, [{"role": "user", "content": parts}])[0], expected)
+    ids = model.encode("what?", images=[str(path)])
+    assert ids[ids.index(505) + 1 : ids.index(509)] == [507] * ids.count(507)
+
+
+@pytest.mark.parametrize("mode", ["inplace", "swap"])
+def test_two_images_after_the_window_has_moved(mode):
+    case, model = cases(NAME)["image"], fresh_model(NAME, prefill_chunk=8, cache_mode=mode)
+    prompt, images = random_tokens(290) + case["prompt_ids"] * 2, case_images(case) * 2
+    expected, _ = first_logits(
+        shared_model(NAME, rewrite=False, prefill_chunk=2048), prompt, images=images
+    )
+    assert_close(first_logits(model, prompt, images=images)[0], expected)
+    assert {group.retention for group in model._runtime.plan.groups} == {"window", "full"}
+
+
+def test_reuse_matches_an_image_by_its_content():
+    model = fresh_model(NAME)
+    (first, cold), (other, changed), (again, same) = (
+        first_logits(model, "what?", images=[picture(seed)]) for seed in (0, 1, 0)
+    )
+    assert changed.cached_tokens < 6
+    assert same.cached_tokens == cold.prompt_tokens - 1
+    assert_close(again, first)
+    assert np.abs(other - first).max() > 0.01
+
+
+def test_a_rewind_into_an_image_equals_a_cold_run():
+    case = cases(NAME)["image"]
+    logits = []
+    for options in ({"prefill_chunk": 4}, {"rewrite": False, "prefix_cache_bytes": 0}):
+        generator = fresh_model(NAME, **options).generator(images=case_images(case))
+        generator.append(case["prompt_ids"])
+        generator.rewind(9)
+        logits.append(generator.logits())
+    assert_close(*logits)
+
+
+def test_text_keeps_the_fast_graph_and_returns_to_it():
+    model = fresh_model(NAME)
+    runners = model._runtime.engine.decoder._runners
+    model.generate("hi", max_new_tokens=1)
+    assert list(runners) == ["decoder"]
+    model.generate("hi", max_new_tokens=1, images=[picture(0)])
+    assert list(runners) == ["images"]
+    for _ in range(4):
+        model.generate("hi", max_new_tokens=1)
+    assert list(runners) == ["decoder"]
+
+
+def test_a_chat_keeps_and_saves_its_images(tmp_path):
+    picture(0).save(path := tmp_path / "a.png")
+    chat = fresh_model(NAME).chat()
+    chat.send("what?", images=[path], max_new_tokens=3)
+    path.unlink()
+    chat.save(tmp_path / "chat")
+    restored = fresh_model(NAME).restore_chat(tmp_path / "chat").send("and?", max_new_tokens=8)
+    assert restored.token_ids == chat.send("and?", max_new_tokens=8).token_ids
+    assert restored.usage.cached_tokens > 20
+
+
+def test_images_that_cannot_be_used_are_refused():
+    with pytest.raises(genloop.ArgumentError, match="text-only package"):
+        shared_model("moe-gqa").generate("what?", images=[picture(0)])
+    with pytest.raises(genloop.ArgumentError, match="damaged"):
+        shared_model(NAME).generate("what?", images=[io.BytesIO(b"not a picture").getvalue()])
+    with pytest.raises(genloop.ArgumentError, match="no images were given"):
+        shared_model(NAME).generate(cases(NAME)["image"]["prompt_ids"])
+    with pytest.raises(genloop.ArgumentError, match="0 image placeholders for 1 images"):
+        shared_model(NAME).generate([200], images=[picture(0)])

@@ -1,0 +1,138 @@
+"""Prefix reuse, checkpoints, saving and restoring: always a cold run's logits, for less work."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import (
+    GEMMA_PACKAGES,
+    WINDOW,
+    assert_close,
+    cold_logits,
+    counting_tokens,
+    forcing,
+    fresh_model,
+    random_tokens,
+    shared_model,
+)
+
+NAME, CHUNK = "gemma2-oga-gqa", 8
+ACTIONS = st.sampled_from(["append", "step", "rewind", "reload", "prompt", "prompt"])
+
+
+@pytest.mark.parametrize("name", GEMMA_PACKAGES)
+@settings(max_examples=6)
+@given(
+    st.sampled_from([{}, {}, {"cache_mode": "swap"}, {"rewrite": False}]),
+    st.lists(st.tuples(ACTIONS, st.integers(0, 1000)), min_size=10, max_size=16),
+)
+def test_any_history_gives_the_logits_of_a_cold_run(tmp_path_factory, name, mode, actions):
+    model, path = (
+        shared_model(name, prefill_chunk=CHUNK, **mode),
+        tmp_path_factory.mktemp("saved") / "state",
+    )
+    generator = model.generator(temperature=1, seed=0, ignore_eos=True, logit_bias={507: -100})
+    generator.append(random_tokens(50))
+    prompts = [generator.tokens]
+    for action, number in actions:
+        room = 200 - len(generator.tokens)
+        if action == "append" and room > 0:
+            generator.append(random_tokens(1 + number % min(40, room), number))
+        elif action == "step":
+            for _ in range(min(number % 25, room)):
+                generator.step()
+        elif action == "rewind":
+            generator.rewind(1 + number % len(generator.tokens))
+        elif action == "reload":
+            generator.save(path)
+            generator = model.restore(path)
+        elif action == "prompt":
+            earlier, seen = prompts[number % len(prompts)], []
+            prompt = earlier[: number % 170] + random_tokens(number % 23 or 1, number)
+            result = model.generate(
+                prompt,
+                max_new_tokens=1 + number % 9,
+                logits_processors=[lambda _, x, seen=seen: seen.append(x.copy()) or x],
+            )
+            assert_close(seen[0], cold_logits(name, prompt))
+            prompts.append(prompt + result.token_ids)
+            continue
+        if number % 3:  # Otherwise the next action meets work that is still pending.
+            assert_close(generator.logits(), cold_logits(name, generator.tokens))
+
+
+def test_reuse_goes_on_after_the_window_has_filled_and_is_reported_truly():
+    model, first = fresh_model(NAME, prefill_chunk=CHUNK), random_tokens(5 * WINDOW)
+    second = [*first[:-2], 300, 301]
+    model.generate(first, max_new_tokens=40, ignore_eos=True)
+    with counting_tokens(model) as computed:
+        result = model.generate(second, max_new_tokens=1)
+    assert (result.usage.cached_tokens, sum(computed)) == (78, 2)
+    assert result.token_ids == [cold_logits(NAME, second).argmax()]
+
+
+def test_a_shared_beginning_is_reused_from_the_third_prompt_at_the_latest():
+    model, shared = fresh_model(NAME, prefill_chunk=CHUNK), random_tokens(50)
+    usages = [
+        model.generate(shared + random_tokens(60, seed), max_new_tokens=2).usage
+        for seed in (1, 2, 3, 1)
+    ]
+    assert [usage.cached_tokens for usage in usages[2:]] == [50, 109]
+
+
+def test_reuse_can_be_turned_off():
+    model = fresh_model(NAME, prefix_cache_bytes=0)
+    assert [model.generate("hi", max_new_tokens=2).usage.cached_tokens for _ in range(2)] == [0, 0]
+    assert model._runtime.prefixes.nbytes == 0
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    model = fresh_model(NAME, prefill_chunk=CHUNK, prefix_cache_bytes=(limit := 300_000))
+
+    def cached(seed):
+        usage = model.generate(random_tokens(60, seed), max_new_tokens=1).usage
+        assert model._runtime.prefixes.nbytes <= limit
+        return usage.cached_tokens
+
+    for seed in range(1, 12):
+        cached(0), cached(seed)
+    assert (cached(0), cached(1)) == (59, 0)
+
+
+@pytest.mark.parametrize("name", [NAME, "edge-split-attention"])
+def test_turns_retries_and_undos_compute_only_what_is_new(name):
+    model = fresh_model(name, prefill_chunk=CHUNK)
+    chat = model.chat()
+    # The template leaves earlier reasoning out, so each turn rewrites the history.
+    reply = model.encode(
+        "<|channel>thought\n" + "think " * 9 + "<channel|>" + "keep it " * 9, raw=True
+    )[1:]
+
+    def send(text):
+        with counting_tokens(model) as computed:
+            result = chat.send(text, **forcing(reply))
+        assert sum(computed) - len(reply) == result.usage.prompt_tokens - result.usage.cached_tokens
+        return result.usage
+
+    usages = [send(f"tell me {turn}") for turn in range(8)]
+    assert usages[-1].prompt_tokens > 10 * WINDOW
+    assert usages[-1].cached_tokens >= usages[-2].prompt_tokens - CHUNK
+    del chat.messages[-2:]
+    assert send("tell me 7").cached_tokens >= usages[-1].prompt_tokens - CHUNK
+    for turns_left in (7, 5):
+        del chat.messages[2 * turns_left :]
+        before = model.encode([*chat.messages, {"role": "user", "content": "tell"}])
+        usage, after = send("other"), model.encode(chat.messages[:-1])
+        common = int(np.argmax(np.array(before[: len(after)]) != after[: len(before)]))
+        assert usage.cached_tokens >= common - CHUNK
+
+
+def test_a_deep_rewind_resumes_from_a_checkpoint():
+    model = fresh_model(NAME, prefill_chunk=CHUNK)
+    generator = model.generator()
+    generator.append(random_tokens(600))
+    generator.rewind(500)
+    with counting_tokens(model) as computed:
+        assert_close(generator.logits(), cold_logits(NAME, generator.tokens))
+    assert sum(computed) <= 4 * WINDOW

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from genloop.engine.drafts import NgramGuesser
+from support import (
+    PACKAGES,
+    assert_close,
+    cases,
+    check_case,
+    cold_logits,
+    counting_tokens,
+    fresh_model,
+    random_tokens,
+    shared_model,
+)
+
+NAME = "gemma2-oga-gqa"
+
+
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+@pytest.mark.parametrize("name", PACKAGES)
+def test_greedy_output_is_unchanged(name, mode):
+    model, case = shared_model(name, prefill_chunk=8, **mode), list(cases(name).values())[1]
+    for speculate in ("ngram", shared_model(name), shared_model("dense-oga-windowed")):
+        generator = check_case(model, case, speculate=speculate)
+        generator.rewind(len(generator.tokens) - 20)
+        assert_close(generator.logits(), cold_logits(name, generator.tokens))
+
+
+def test_good_drafts_save_steps_and_bad_ones_are_given_up():
+    model, options = fresh_model(NAME), {"max_new_tokens": 200, "ignore_eos": True}
+    with counting_tokens(model) as good:
+        model.generate([200], speculate=shared_model(NAME), **options)
+    with counting_tokens(model) as bad:
+        model.generate([201], speculate=shared_model("moe-gqa"), **options)
+    assert len(good) < 25
+    assert sum(bad) < 200 * 1.15
+
+
+def test_sampled_output_keeps_its_distribution():
+    """The second and third tokens, which drafts cover, against their exact joint distribution."""
+    prompt, allowed, runs = random_tokens(20), [200, 201, 202], 1500
+    options = {
+        "temperature": 2,
+        "top_k": 0,
+        "logit_bias": dict.fromkeys(allowed, 200.0),
+        "max_new_tokens": 4,
+    }
+
+    def chances(tokens):
+        weights = np.exp(cold_logits(NAME, prompt + tokens)[allowed].astype(float) / 2)
+        return weights / weights.sum()
+
+    expected = sum(
+        p * chances([a])[:, None] * np.array([chances([a, b]) for b in allowed])
+        for a, p in zip(allowed, chances([]), strict=True)
+    )
+    generator, counts = (
+        shared_model(NAME).generator(seed=0, speculate="ngram", **options),
+        np.zeros((3, 3)),
+    )
+    generator.append(prompt)
+    with pytest.MonkeyPatch.context() as patch, counting_tokens(shared_model(NAME)) as computed:
+        patch.setattr(NgramGuesser, "guess", lambda self, tokens, count: [201, 200][:count])
+        for _ in range(runs):
+            _, second, third = (generator.step() - 200 for _ in range(3))
+            counts[second, third] += 1
+            generator.rewind(len(prompt))
+    assert computed.count(3) >= runs
+    # The 99.9th percentile of chi-squared with 8 degrees of freedom.
+    assert ((counts - runs * expected) ** 2 / (runs * expected)).sum() < 26.1
+
+
+def test_a_seed_gives_the_same_tokens_with_and_without_drafts():
+    options = {
+        "temperature": 0.4,
+        "seed": 1,
+        "max_new_tokens": 60,
+        "repetition_penalty": 1.1,
+        "ignore_eos": True,
+    }
+    plain = shared_model(NAME).generate("hi", **options)
+    assert (
+        shared_model(NAME).generate("hi", speculate=shared_model(NAME), **options).token_ids
+        == plain.token_ids
+    )
+
+
+def test_ngrams_continue_what_was_seen_before():
+    assert NgramGuesser().guess([1, 2, 3, 4, 5, 6, 7, 9, 1, 2, 3, 4], 3) == [5, 6, 7]
+    assert NgramGuesser().guess([1, 2, 3, 4, 5], 3) == []

@@ -1,0 +1,88 @@
+import json
+import re
+
+import pydantic
+import pytest
+
+import genloop
+from support import shared_model
+
+NAME = "gemma2-oga-gqa"
+SAMPLING = {"temperature": 1, "top_k": 0, "max_new_tokens": 120}
+
+
+class Pet(pydantic.BaseModel, extra="forbid"):
+    name: str = pydantic.Field(max_length=6)
+    legs: int = pydantic.Field(ge=0, le=8)
+
+
+@pytest.mark.parametrize("schema", [Pet, Pet.model_json_schema()])
+@pytest.mark.parametrize("speculate", [None, "ngram", "model"])
+def test_a_random_model_writes_valid_json(schema, speculate):
+    model = shared_model(NAME)
+    for seed in range(5):
+        result = model.generate(
+            "hi",
+            json_schema=schema,
+            seed=seed,
+            speculate=model if speculate == "model" else speculate,
+            **SAMPLING,
+        )
+        assert result.finish_reason == "stop"
+        Pet.model_validate_json(result.text)
+
+
+def test_a_regex_and_a_grammar():
+    model = shared_model(NAME)
+    assert re.fullmatch(
+        r"[é日]{3}-\d\d", model.generate("hi", regex=r"[é日]{3}-[0-9]{2}", seed=0, **SAMPLING).text
+    )
+    grammar = 'start: "(" ITEM ("," ITEM)~2 ")"\nITEM: "a" | "<tool_call>"'
+    assert len(model.generate("hi", grammar=grammar, seed=0, **SAMPLING).text.split(",")) == 3
+
+
+def test_the_constraint_follows_a_rewind():
+    model = shared_model(NAME)
+    generator, prompt = model.generator(json_schema=Pet, seed=0, **SAMPLING), model.encode("hi")
+    generator.append(prompt)
+    for kept in (9, 3, 0, None):
+        while not generator.finish_reason:
+            generator.step()
+        Pet.model_validate_json(model.decode(generator.tokens[len(prompt) :]))
+        if kept is not None:
+            generator.rewind(len(prompt) + kept)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_reasoning_is_free_only_when_thinking_is_on(thinking):
+    model = shared_model(NAME)
+    thought, start = (
+        model.encode("<|channel>thought\nnot json<channel|>", raw=True)[1:],
+        len(model.encode("hi", thinking=thinking)),
+    )
+
+    def urge(tokens, logits):
+        for token in thought[len(tokens) - start :][:1]:
+            logits[token] += 50
+        return logits
+
+    result = model.generate(
+        "hi", json_schema=Pet, thinking=thinking, seed=0, logits_processors=[urge], **SAMPLING
+    )
+    assert result.reasoning == ("not json" if thinking else "")
+    assert set(json.loads(result.text)) == {"name", "legs"}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"regex": "("},
+        {"grammar": "start: nothing"},
+        {"json_schema": {"type": "colour"}},
+        {"regex": "a" * (2 << 20)},
+    ],
+    ids=len,
+)
+def test_a_bad_or_enormous_grammar_is_refused(rule):
+    with pytest.raises(genloop.ArgumentError, match=next(iter(rule))):
+        shared_model(NAME).stream("hi", **rule)
