@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from genloop.decoder.decoder import Decoder
 from genloop.progress import progress_bar
@@ -14,6 +15,7 @@ from genloop.providers.discovery import candidates
 from genloop.providers.table import PROVIDERS, Provider
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
+from genloop.text.codec import Codec
 from genloop_models import compiled
 from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
 from genloop_models.package import Package
@@ -97,33 +99,35 @@ def fetch_package(source: Source, options: LoadOptions, provider: Provider) -> P
         return open_package(source, options.precision, provider.capabilities, report)
 
 
-def open_decoder(source: Source, options: LoadOptions) -> tuple[Package, Prepared, Decoder]:
+class Opened(NamedTuple):
+    package: Package
+    prepared: Prepared
+    decoder: Decoder
+    codec: Codec | None
+
+
+def open_model(source: Source, options: LoadOptions) -> Opened:
     """On the first device that can run it. Only "auto" offers more than one."""
     failures = []
     for device in options.devices():
         try:
-            package, prepared, decoder = _open_on(device, source, options)
+            opened = _open_on(device, source, options)
         except (ProviderError, OutOfMemoryError) as failure:
             if options.provider != "auto" or options.ep_library or device is HOST:
                 raise
             failures.append(f"Not using {device.provider.name}. {failure}")
             continue
-        for message in (*failures, *prepared.plan.warnings):
+        for message in (*failures, *opened.prepared.plan.warnings):
             warn(message)
         logger.info("Running on %s (%s)", device.provider.name, device.description)
-        return package, prepared, decoder
+        return opened
     raise ProviderError("\n".join(failures))
 
 
-def _open_on(
-    device: Device, source: Source, options: LoadOptions
-) -> tuple[Package, Prepared, Decoder]:
-    package, settings = (
-        fetch_package(source, options, device.provider),
-        options.settings(device.provider),
-    )
-    is_compiled = compiled.is_compiled(package.folder)
-    prepared = compiled.read(package, settings) if is_compiled else prepare(package, settings)
+def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
+    package = fetch_package(source, options, device.provider)
+    read = compiled.read if compiled.is_compiled(package.folder) else prepare
+    prepared = read(package, options.settings(device.provider))
     is_asked_for = options.provider != "auto" or options.ep_library
     if any(graph.compiled for graph in prepared.graphs.values()) and not is_asked_for:
         raise ArgumentError(
@@ -132,8 +136,10 @@ def _open_on(
         )
     if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
         warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
-    return (
-        package,
-        prepared,
-        Decoder(prepared, device, options.tuning(package, device.provider), package.image_id),
-    )
+    # Both run without the interpreter's lock, so the tokenizer adds little to the time.
+    with ThreadPoolExecutor(1) as beside:
+        codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
+        decoder = Decoder(
+            prepared, device, options.tuning(package, device.provider), package.image_id
+        )
+        return Opened(package, prepared, decoder, codec.result())

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from genloop.api.loading import LoadOptions, open_decoder
+from genloop.api.loading import LoadOptions, open_model
 from genloop.api.prompts import Prompter
 from genloop.engine.engine import Engine
 from genloop.engine.generation import Generation, Rules
@@ -18,7 +18,6 @@ from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
-from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
 from genloop_models.images import ImageSettings
@@ -43,7 +42,7 @@ def layout_for(package: Package, plan: Plan, provider: Provider, chunk: int | No
 class Runtime:
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
-        package, prepared, decoder = open_decoder(source, options)
+        package, prepared, decoder, self.codec = open_model(source, options)
         self.package, self.plan, self.device = package, prepared.plan, decoder.device
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         self._files = sorted(
@@ -51,7 +50,6 @@ class Runtime:
         )
         layout = layout_for(package, self.plan, self.device.provider, options.prefill_chunk)
         self.context_length = layout.context_length
-        self.codec = Codec.find(package, self.plan.vocab_size, self.context_length)
         idle_bytes = options.prefix_cache_bytes
         if idle_bytes is None:
             free = decoder.memory.free_bytes()

@@ -8,8 +8,9 @@ from typing import Any
 from rich.console import Console
 
 from genloop import ArgumentError, Model
-from genloop.cli.display import show_markdown, show_plain
+from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
+from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
 from genloop_models.images import load_image
 

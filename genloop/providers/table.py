@@ -73,6 +73,7 @@ _CPU = Provider(
     ),
     "CPUExecutionProvider",
     config_names=("cpu",),
+    session_entries={"session.prepack.enable_parallel": "1"},
     prefill_chunk=128,
     score_bytes=128 << 20,
     growth_rows=256,

@@ -1,11 +1,11 @@
 """Which onnxruntime wheels are installed. Works even when they have broken each other."""
 
-from importlib import metadata
-
 _BUILDS = ("", "-gpu", "-migraphx", "-rocm", "-directml", "-openvino", "-webgpu", "-qnn")
 
 
 def version_of(distribution: str) -> str | None:
+    from importlib import metadata  # Slow to import, and not needed to load on the CPU.
+
     return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 

@@ -30,8 +30,9 @@ _TURN_ENDS = (
 
 
 class Codec:
-    def __init__(self, package: Package, vocab_size: int, context_length: int) -> None:
+    def __init__(self, package: Package, vocab_size: int) -> None:
         folder = package.folder
+        context_length = package.context_length or MAX_PROMPT_CHARACTERS
         self._longest = min(context_length * _CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS)
         self.tokenizer = tokenizing.Tokenizer(folder, vocab_size)
         self._config = Section.read(folder, "tokenizer_config.json")
@@ -48,9 +49,9 @@ class Codec:
         self._is_gemma = package.family.startswith("gemma")
 
     @classmethod
-    def find(cls, package: Package, vocab_size: int, context_length: int) -> "Codec | None":
+    def find(cls, package: Package, vocab_size: int) -> "Codec | None":
         is_there = has_file(package.folder, tokenizing.FILE)
-        return cls(package, vocab_size, context_length) if is_there else None
+        return cls(package, vocab_size) if is_there else None
 
     def encode_text(self, text: str) -> list[int]:
         """As it is, control tokens included, after exactly one BOS if the model expects one."""

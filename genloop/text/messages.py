@@ -9,11 +9,15 @@ from genloop.text.template import Message
 from genloop.text.tools import json_copy
 from genloop_models.errors import ArgumentError
 
+MAX_MESSAGES = 4096
+
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
     """Copies of the messages, in which each image is a bare part, and the images in order."""
+    if len(messages) > MAX_MESSAGES:
+        raise ArgumentError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
     images: list[Any] = []
     normalised = [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)]
     names = {

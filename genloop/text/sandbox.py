@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 5.0
+SECONDS_PER_MESSAGE = 0.01  # Added to that: Gemma-4's template is quadratic in the messages.
 MAX_SIZE = 32 << 20  # Of the output, and of any text or list on the way.
 MAX_SOURCE = 1 << 20
 
@@ -49,7 +50,9 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     template = environment.from_string(tree.set_environment(environment))
 
     def render(variables: dict[str, Any]) -> str:
-        _deadline.set(time.monotonic() + MAX_SECONDS)
+        _deadline.set(
+            time.monotonic() + MAX_SECONDS + SECONDS_PER_MESSAGE * len(variables["messages"])
+        )
         pieces, size = [], 0
         try:
             for piece in template.generate(variables):
@@ -66,7 +69,7 @@ def _require_size(size: float) -> None:
     if size > MAX_SIZE:
         raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
     if time.monotonic() > _deadline.get():
-        raise TemplateLimitError(f"it runs for more than {MAX_SECONDS:g} seconds")
+        raise TemplateLimitError(f"it runs for more than its {MAX_SECONDS:g} seconds")
 
 
 def _size(value: object, depth: int = 0) -> int:

@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from genloop.text.sandbox import RefusedByTemplateError, TemplateLimitError, compile_template
 from genloop_models.config import Section
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
 from genloop_models.files import has_file, read_text
@@ -46,6 +45,13 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
+        # Jinja is slow to import, and token ids never need it.
+        from genloop.text.sandbox import (
+            RefusedByTemplateError,
+            TemplateLimitError,
+            compile_template,
+        )
+
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         variables |= {"messages": messages, "tools": tools or None, "documents": None}
         try:
@@ -58,9 +64,7 @@ class ChatTemplate:
                 f"The chat template refuses these messages: {refusal!s:.300}"
             ) from None
         except TemplateLimitError as limit:
-            raise ModelError(
-                f"The chat template in {self._origin} was stopped: {limit}, which is the limit."
-            ) from None
+            raise ModelError(f"The chat template in {self._origin} was stopped: {limit}.") from None
         except Exception as cause:
             raise ModelError(
                 f"The chat template in {self._origin} failed: {type(cause).__name__}: "

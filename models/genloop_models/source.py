@@ -8,7 +8,6 @@ from pathlib import Path
 from genloop_models import compiled, hub
 from genloop_models.capabilities import Capabilities
 from genloop_models.config import Section
-from genloop_models.convert import check_supported, converted
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.files import has_file, read_json
 from genloop_models.layout import (
@@ -61,6 +60,8 @@ def open_package(
     folder, files = (path, _list(path)) if path else hub.fetch(str(source), purpose, choose)
     if not _converts(folder, files, precision):
         return read_package(folder, _graphs(source, folder, files, precision, target))
+    from genloop_models.convert import converted
+
     for known in PRECISIONS:
         if known == (precision or target.default_precision):
             return read_package(converted(folder, known, target, progress))
@@ -125,7 +126,7 @@ def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
     if not any(name.endswith(".onnx") for name in files):
         return True
     try:
-        check_supported(read_json(folder, "config.json"))
+        _check_supported(folder)
     except ModelError:
         return False
     return precision is None or precision in PRECISIONS
@@ -151,9 +152,15 @@ def _graphs(
     return graphs
 
 
+def _check_supported(folder: Path) -> None:
+    from genloop_models.convert import check_supported
+
+    check_supported(read_json(folder, "config.json"))
+
+
 def _download_checkpoint(files: list[str], download: hub.Download) -> None:
     folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in files])
-    check_supported(read_json(folder, "config.json"))
+    _check_supported(folder)
     shards = Section.read(folder, _SHARD_INDEX).section("weight_map")
     named = {shard for tensor in shards.values if (shard := shards.get(tensor, str))}
     at_top = [name for name in files if name.endswith(".safetensors") and "/" not in name]

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 import genloop
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
+from genloop.api.loading import LoadOptions
 from genloop.providers.table import PROVIDERS
 from genloop_models import planner
 from genloop_models.package import read_package
@@ -81,7 +82,7 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 )
 def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
     target = replace(PROVIDERS[provider].capabilities, rules=(), operators=None)
-    monkeypatch.setattr(genloop.api.loading.LoadOptions, "settings", lambda *_: Settings(target))
+    monkeypatch.setattr(LoadOptions, "settings", lambda *_: Settings(target))
     model = fresh_model(name, prefill_chunk=7)
     for case in cases(name).values():
         check_case(model, case)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from genloop.cli.display import show_markdown
+from genloop.cli.markdown import show_markdown
 from support import copy_package, edit_json, forcing, package, shared_model
 
 NAME = "gemma2-oga-gqa"
