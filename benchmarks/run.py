@@ -1,0 +1,75 @@
+"""Remake the figures of docs/benchmarks.md, as Markdown tables on standard output."""
+
+import argparse
+import itertools
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import features
+import peers
+import plot
+import soak
+
+from genloop.bench.report import Row
+from genloop.providers import cuda_driver
+
+ROOT = Path(__file__).parents[1]
+SUITES = {
+    "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
+    "gpu-batches": partial(peers.batches, kind="gpu"),
+    "gpu-sampling": features.sampling_share,
+    "cpu-sweep": partial(peers.context_sweep, kind="cpu"),
+    "small-model": peers.small_model,
+    "cpu-batches": partial(peers.batches, kind="cpu"),
+    "start-up": peers.start_up,
+    "speculation": features.speculation,
+    "precisions": features.precisions,
+    "prefix-reuse": features.prefix_reuse,
+    "prefill-growth": features.prefill_growth,
+    "valid-json": features.valid_json,
+    "soak-chats": soak.chats,
+    "soak-loads": soak.loads,
+    "soak-server": soak.server,
+}
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def print_tables(rows: Iterable[Row]) -> None:
+    for columns, alike in itertools.groupby(rows, key=list):
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        for row in alike:
+            print(f"| {' | '.join(map(cell, row.values()))} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"default: all that can run here, of {', '.join(SUITES)}"
+    )
+    parser.add_argument(
+        "--work", type=Path, default=ROOT / "build" / "benchmarks", help="for weights and results"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    gpus = cuda_driver.device_names()
+    print(f"{peers.THREADS} threads; GPU: {', '.join(gpus) or 'none'}")
+    suites = arguments.suites or [name for name in SUITES if gpus or not name.startswith("gpu")]
+    for name in suites:
+        print(f"\n## {name}")
+        print_tables(SUITES[name](arguments.work))
+    if any(name.endswith("sweep") for name in suites):
+        plot.draw(arguments.work, arguments.work / "context.png")
+
+
+if __name__ == "__main__":
+    main()
