@@ -9,10 +9,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import peers
-import workloads
 
 import genloop
+import peers
+import workloads
 from genloop.bench.report import Row
 from genloop.sampling.sampler import Sampler
 from genloop.text.passage import PASSAGE, random_prompt

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import psutil
-import workloads
 
+import workloads
 from genloop.bench.report import Row
 from genloop.providers.table import PROVIDERS
 from genloop_kv import STORAGE_TYPES

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import floor
 import psutil
-import workloads
 
+import floor
+import workloads
 from genloop.bench.compare import compare
 from genloop.bench.job import Job
 from genloop.bench.report import Row, row

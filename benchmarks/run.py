@@ -11,7 +11,6 @@ import features
 import peers
 import plot
 import soak
-
 from genloop.bench.report import Row
 from genloop.providers import cuda_driver
 

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import genloop
 
@@ -21,14 +22,16 @@ def package(name):
     return name if isinstance(name, Path) else DATA / "packages" / name
 
 
-@cache
-def shared_model(name, **options):
-    """For tests that do not depend on what the model has cached."""
-    return genloop.load(package(name), **{"provider": "cpu", "threads": 1} | options)
-
-
 def fresh_model(name, **options):
-    return genloop.load(package(name), **{"provider": "cpu", "threads": 1} | options)
+    try:
+        return genloop.load(package(name), **{"provider": "cpu", "threads": 1} | options)
+    except genloop.ProviderError as error:
+        if "is unknown to onnxruntime" in str(error) and options.get("provider") is None:
+            pytest.skip("this onnxruntime cannot run the graph as exported, and genloop says so")
+        raise
+
+
+shared_model = cache(fresh_model)  # For tests that do not depend on what the model has cached.
 
 
 def copy_package(name, target):

@@ -63,7 +63,7 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             return _visible_edge(feed, step)
         case "attention_mask":
             width = feed.shape[-1] if feed.shape and feed.shape[-1] > 0 else length + new
-            return np.less(np.arange(width)[None], length + new)
+            return (np.arange(width)[None] < length + new).astype(np.int8)
         case "logit_rows":
             return np.arange(new - step.wanted, new)
         case "row_numbers":

@@ -110,7 +110,7 @@ def _open() -> HipRuntime:
         from hip import hip
     except ImportError as error:
         if error.name == "hip":
-            raise ProviderError("hip-python is not installed (Linux: genloop[hip])") from error
+            raise ProviderError("hip-python is not installed") from error
         raise ProviderError(f"hip-python is installed but cannot be imported: {error}") from error
     runtime = HipRuntime(hip)
     if runtime.device_count() == 0:

@@ -176,7 +176,7 @@ def for_this_version(provider: Provider) -> Provider:
     if ORT_VERSION < (1, 29):
         unknown = _no_graph_windows(f"is unknown to onnxruntime {ort.__version__}")
         capabilities = replace(capabilities, rules=(*capabilities.rules, unknown))
-    if ORT_VERSION < (1, 29):
+    if ORT_VERSION < (1, 28):
         # Several tokens after a past get silently wrong logits there.
         capabilities = replace(capabilities, static_attention_chunks=False)
     return replace(provider, capabilities=capabilities)

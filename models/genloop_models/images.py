@@ -97,7 +97,7 @@ def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
         import PIL.Image
     except ImportError:
         raise GenloopError(
-            'Reading images needs Pillow. Install it with `pip install "genloop[images]"`.'
+            "Reading images needs Pillow. Install it with `pip install pillow`."
         ) from None
 
     origin, content = (

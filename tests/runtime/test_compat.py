@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import genloop.compat.genai as compat
-from support import assert_close, cases, cold_logits, package
+from support import assert_close, cases, cold_logits, package, shared_model
 
 NAME = "gemma2-oga-gqa"
 
@@ -29,6 +29,8 @@ def run(generator):
 @pytest.mark.parametrize("name", [NAME, "moe-attention", "moe-gqa", "dense-oga-windowed"])
 @pytest.mark.parametrize("search", [{}, {"repetition_penalty": 1.5, "min_length": 90}])
 def test_a_script_gives_ogas_tokens(oga, name, search):
+    shared_model(name, rewrite=False)  # Skips where OGA cannot run the package either.
+
     def script(og):
         generator, tokenizer = generator_for(og, name, **search)
         prompt = tokenizer.apply_chat_template(json.dumps(cases(name)["chat"]["messages"]))

@@ -32,7 +32,7 @@ def check_supported(config: dict[str, Any]) -> None:
         raise ModelError(
             f"genloop cannot convert a model of type {model_type!r}. It converts "
             f"{', '.join(families.FAMILIES)}. For more, install onnxruntime-genai's model builder "
-            'with `pip install "genloop[builder]"`, or use a ready-made ONNX export.'
+            "(genloop's `builder` extra), or use a ready-made ONNX export."
         )
 
 

@@ -75,6 +75,7 @@ def test_hip_can_run_every_node(package, name, precision):
 
 
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-clipped"])
+@pytest.mark.filterwarnings("ignore:This provider cannot route")
 def test_an_encoder_does_without_attention_nodes_where_it_must(package, name):
     folder = package(name, "fp32", WEBGPU)
     assert problems(ir.load(folder / "vision.onnx"), WEBGPU) == []

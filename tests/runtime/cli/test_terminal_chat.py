@@ -57,7 +57,7 @@ def test_the_user_is_told_when_old_turns_go(cli, tmp_path):
     edit_json(
         folder / "genai_config.json", lambda config: config["model"].update(context_length=100)
     )
-    status, printed, notes = cli("chat", "-m", folder, "--regex", "ok", stdin=b"hello\n" * 12)
+    status, printed, notes = cli("chat", folder, "--regex", "ok", stdin=b"hello\n" * 12)
     assert (status, printed) == (0, "ok\n" * 12)
     assert "The context was full" in notes
 
