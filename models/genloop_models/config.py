@@ -36,6 +36,8 @@ class Section:
             return None
         if kind is float and type(value) is int and abs(value) < 1 << 63:
             value = float(value)
+        elif kind is int and type(value) is float and value.is_integer():
+            value = int(value)
         if not isinstance(value, kind) or type(value) is not kind:
             raise self.error(key, _KINDS[kind])
         return value

@@ -65,11 +65,12 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         layers = _cache_layers(inputs, outputs, package)
     except ValueError as cause:
         raise ModelError(f"{path}: {cause}.") from None
-    logits = outputs.get(package.names.get("logits", "logits"))
+    logits = outputs.get(logits_name := package.names.get("logits", "logits"))
     if logits is None or not layers:
         raise ModelError(
-            f"{path} is not a decoder with a KV cache: it needs past_key_values inputs, present "
-            "outputs and logits. Export it for text generation with a past."
+            f"{path} is not a decoder with a KV cache: it needs inputs named like "
+            f"{package.names['past_key_names']!r} and an output named {logits_name!r}. Correct "
+            "those names in genai_config.json, or export it for text generation with a past."
         )
     for value in (value for layer in layers for value in layer.past):
         del inputs[str(value.name)]
