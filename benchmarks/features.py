@@ -27,9 +27,13 @@ _CODE = """def mean(values):
         raise ValueError("no values were given")
     return total / len(values)
 """
+_MISSPELT = PASSAGE.replace("harbour", "harbuor").replace("winter", "wintr")
 _TASKS = {
     "Quoting": [f"Repeat this text word for word:\n\n{PASSAGE}"],
-    "Editing": [
+    "Editing prose": [
+        f"Correct the spelling mistakes in this text, and change nothing else:\n\n{_MISSPELT}"
+    ],
+    "Editing code": [
         f"Rename the function to average, and change nothing else:\n\n```python\n{_CODE}```"
     ],
     "Free chat": [

@@ -22,7 +22,9 @@ _RANGE = "Token Generation Latency Min (ms)", "Token Generation Latency Max (ms)
 _STEP, _FIRST = "Token Generation Latency (ms)", "Time to First Token (ms)"
 
 
-def measure(arms: dict[str, tuple[str, Path]], provider: str, **shape: int) -> list[Row]:
+def measure(
+    arms: dict[str, tuple[str, Path]], provider: str, rounds: int = 2, **shape: int
+) -> list[Row]:
     """Step times are means, so that cache growth and window moves are in them."""
     load = {"provider": provider, "threads": THREADS}
     common = Job(
@@ -30,7 +32,9 @@ def measure(arms: dict[str, tuple[str, Path]], provider: str, **shape: int) -> l
     )
     common = replace(common, max_length=common.prompt_length + common.generation_length)
     jobs = [replace(common, runtime=runtime, source=str(path)) for runtime, path in arms.values()]
-    measured = [row(*pair, statistics.fmean) for pair in zip(jobs, compare(jobs), strict=True)]
+    measured = [
+        row(*pair, statistics.fmean) for pair in zip(jobs, compare(jobs, rounds), strict=True)
+    ]
     ours = measured[0]
     return [
         {
@@ -58,7 +62,7 @@ def context_sweep(work: Path, kind: str) -> Iterator[Row]:
         "OGA": ("oga", folder),
         "OGA at its best": ("oga", best),
     }
-    runs = {"repetitions": 4, "warmup": 1} if kind == "gpu" else {"repetitions": 2, "warmup": 0}
+    runs = {"repetitions": 2, "warmup": 1} if kind == "gpu" else {"repetitions": 4, "warmup": 0}
     rows = []
     for length in lengths:
         rows += measure(arms, provider, prompt_length=length, generation_length=128, **runs)
@@ -72,7 +76,13 @@ def small_model(work: Path) -> Iterator[Row]:
     for length in (128, 1024):
         arms = {"genloop": ("genloop", folder), "OGA": ("oga", folder)}
         rows = measure(
-            arms, "cpu", prompt_length=length, generation_length=64, repetitions=24, warmup=1
+            arms,
+            "cpu",
+            prompt_length=length,
+            generation_length=64,
+            repetitions=24,
+            warmup=1,
+            rounds=12,
         )
         yield from rows
         yield floor.distance(folder, "cpu", length, rows[0]["ms/step"])
@@ -92,7 +102,13 @@ def batches(work: Path, kind: str) -> Iterator[Row]:
             "repetitions": 2 if kind == "gpu" else 8,
             "warmup": 1,
         }
-        for found in measure(arms, "cuda" if kind == "gpu" else "cpu", batch_size=size, **shape):
+        for found in measure(
+            arms,
+            "cuda" if kind == "gpu" else "cpu",
+            batch_size=size,
+            rounds=shape["repetitions"],
+            **shape,
+        ):
             rate = size * 1000 / found["ms/step"]
             gain = rate / alone.setdefault(found["Runtime"], rate)
             yield {

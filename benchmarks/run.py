@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import multiprocessing
 import os
 from collections.abc import Iterable
 from functools import partial
@@ -47,6 +48,11 @@ def print_tables(rows: Iterable[Row]) -> None:
             print(f"| {' | '.join(map(cell, row.values()))} |", flush=True)
 
 
+def run_suite(name: str, work: Path) -> None:
+    print(f"\n## {name}")
+    print_tables(SUITES[name](work))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -64,8 +70,15 @@ def main() -> None:
     print(f"{peers.THREADS} threads; GPU: {', '.join(gpus) or 'none'}")
     suites = arguments.suites or [name for name in SUITES if gpus or not name.startswith("gpu")]
     for name in suites:
-        print(f"\n## {name}")
-        print_tables(SUITES[name](arguments.work))
+        # A process each, so that one suite's freed memory cannot hide another's growth.
+        (
+            process := multiprocessing.get_context("spawn").Process(
+                target=run_suite, args=(name, arguments.work)
+            )
+        ).start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{name} failed")
     if any(name.endswith("sweep") for name in suites):
         plot.draw(arguments.work, arguments.work / "context.png")
 

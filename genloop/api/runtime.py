@@ -16,6 +16,7 @@ from genloop.engine.layout import Layout, make_layout
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
+from genloop.providers.device import return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError, ModelError, warn
@@ -96,6 +97,7 @@ class Runtime:
         with self.engine.lock:
             self.prefixes.clear()
             self.engine.close()
+        return_freed_memory()
 
     def _stop_ids(self) -> frozenset[int]:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}

@@ -59,7 +59,8 @@ class GenloopArm:
         for request in requests:
             runtime.scheduler.submit(request)
         while len(times) <= job.generation_length:
-            self.cache_bytes = sum(request.sequence.cache.stats().nbytes for request in requests)
+            if len(times) == job.generation_length:
+                self.cache_bytes = sum(r.sequence.cache.stats().nbytes for r in requests)
             runtime.scheduler.run_until(
                 lambda: all(len(r.unread) >= len(times) or r.error for r in requests)
             )

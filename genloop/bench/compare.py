@@ -45,7 +45,7 @@ def _merged(first: Outcome, second: Outcome) -> Outcome:
 def _run(job: Job, prompts: list[list[int]] | None) -> tuple[Outcome, list[list[int]]]:
     def free() -> int | None:
         is_nvidia = job.load["provider"] == "cuda"
-        return cuda_driver.free_bytes(job.load.get("device_id", 0)) if is_nvidia else None
+        return cuda_driver.context(job.load.get("device_id", 0)).free_bytes() if is_nvidia else None
 
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "job.json")

@@ -53,6 +53,8 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             return [max([cache.rows(feed.group) for cache in step.caches]) + new]
         case "position_ids":
             return [list(range(cache.length, cache.length + new)) for cache in step.caches]
+        case "first_new_row":
+            return [cache.rows(feed.group) for cache in step.caches]
         case "new_cells":
             cells = np.empty((batch, new, feed.shape[2], 3), np.int64)
             cells[..., 0] = np.arange(batch)[:, None, None]

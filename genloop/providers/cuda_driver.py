@@ -1,8 +1,31 @@
-"""Device facts that onnxruntime does not report, from NVIDIA's driver."""
+"""What onnxruntime does not offer, from NVIDIA's driver: device facts, and quick copies."""
 
 import ctypes
 import sys
+from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache
+
+from genloop_models.errors import ProviderError
+
+_DEVICE_MEMORY = 2  # CU_MEMORYTYPE_DEVICE
+
+
+class _Side(ctypes.Structure):
+    """The source or the target in CUDA_MEMCPY2D."""
+
+    _fields_ = (
+        ("x", c_size_t),
+        ("y", c_size_t),
+        ("kind", c_int),
+        ("host", c_void_p),
+        ("device", c_void_p),
+        ("array", c_void_p),
+        ("pitch", c_size_t),
+    )
+
+
+class _Copy2D(ctypes.Structure):
+    _fields_ = (("source", _Side), ("target", _Side), ("width", c_size_t), ("height", c_size_t))
 
 
 @cache
@@ -15,8 +38,8 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def device_names() -> list[str]:
-    count, names = ctypes.c_int(), []
-    if (driver := _driver()) and driver.cuDeviceGetCount(ctypes.byref(count)) == 0:
+    count, names = c_int(), []
+    if (driver := _driver()) and driver.cuDeviceGetCount(byref(count)) == 0:
         for device in range(count.value):
             name = ctypes.create_string_buffer(256)
             driver.cuDeviceGetName(name, len(name), device)
@@ -24,19 +47,58 @@ def device_names() -> list[str]:
     return names
 
 
+class CudaContext:
+    """A device's primary context, which onnxruntime uses too. Every call waits for its work."""
+
+    def __init__(self, device: int) -> None:
+        driver, self._handle = _driver(), c_void_p()
+        if not driver or driver.cuDevicePrimaryCtxRetain(byref(self._handle), device) != 0:
+            raise ProviderError(f"NVIDIA's driver cannot open device {device}")
+        self._driver = driver
+
+    def free_bytes(self) -> int:
+        free = c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
+        return free.value
+
+    def copy_2d(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+    ) -> None:
+        sides = (
+            _Side(kind=_DEVICE_MEMORY, device=address, pitch=pitch)
+            for address, pitch in ((source, source_pitch), (target, target_pitch))
+        )
+        self._call("cuMemcpy2DUnaligned_v2", byref(_Copy2D(*sides, width, height)))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Between any two addresses, on the host or the device."""
+        self._call("cuMemcpy", c_void_p(target), c_void_p(source), c_size_t(size))
+
+    def zero(self, address: int, size: int) -> None:
+        self._call("cuMemsetD8_v2", c_void_p(address), 0, c_size_t(size))
+
+    def allocate_pinned(self, size: int) -> int:
+        address = c_void_p()
+        self._call("cuMemAllocHost_v2", byref(address), c_size_t(size))
+        return address.value or 0
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", c_void_p(address))
+
+    def _call(self, function: str, *arguments: object) -> None:
+        driver = self._driver
+        # onnxruntime's streams do not wait for the default one, which these calls use.
+        status = driver.cuCtxSetCurrent(self._handle) or getattr(driver, function)(*arguments)
+        if status := status or driver.cuStreamSynchronize(None):
+            raise ProviderError(f"NVIDIA's driver reported error {status} in {function}.")
+
+
 @cache
-def _context(device: int) -> ctypes.c_void_p | None:
-    """The one that onnxruntime uses too. It is kept, since making it takes a while."""
-    driver, context = _driver(), ctypes.c_void_p()
-    is_open = driver and driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == 0
-    return context if is_open else None
-
-
-def free_bytes(device: int) -> int | None:
-    if not (driver := _driver()) or not (context := _context(device)):
-        return None
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    driver.cuCtxPushCurrent_v2(context)
-    status = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-    return free.value if status == 0 else None
+def context(device: int) -> CudaContext:
+    return CudaContext(device)

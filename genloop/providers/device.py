@@ -1,8 +1,10 @@
 """One device of one provider: making sessions that really run on it."""
 
+import ctypes
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +35,12 @@ _LEVELS = {
 
 def free_host_bytes() -> int:
     return int(psutil.virtual_memory().available)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a session frees, hundreds of megabytes, until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]) -> GenloopError:

@@ -11,7 +11,14 @@ import onnxruntime as ort
 
 from genloop.providers import cuda_driver, hip_runtime, plugins
 from genloop.providers.device import HOST, Device, Tuning, free_host_bytes
-from genloop.providers.memory import AddressedMemory, GraphCopiedMemory, Location, copier_graph
+from genloop.providers.memory import (
+    CudaMemory,
+    GraphCopiedMemory,
+    Location,
+    StridedMemory,
+    ViewCopiedMemory,
+    copier_graph,
+)
 from genloop.providers.table import PLUGIN, PROVIDERS, Provider, for_this_version, provider_named
 from genloop_kv import Memory
 from genloop_models.errors import ArgumentError, ProviderError
@@ -52,7 +59,7 @@ def open_device(provider: Provider, device_id: int, library: Path | None) -> Dev
 
 def check_device(device: Device) -> None:
     """Start a small session, which is the only proof that a provider's libraries load."""
-    if device.make_memory is _graph_copied_memory:
+    if device.location.kind != "cpu" and device.provider.capabilities.operators is None:
         device.session(_copier(), Tuning(1))
 
 
@@ -81,13 +88,16 @@ def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Devi
         _require_built_in(provider)
         ep_device = None
     name = _pick(cuda_driver.device_names(), device_id)
+    context = cuda_driver.context(device_id)
     ort.preload_dlls()
+    # Its kernels print needless warnings through the process's logger, not the session's.
+    ort.set_default_logger_severity(3)
     return Device(
         provider,
         name,
         Location("cuda", device_id),
-        lambda: cuda_driver.free_bytes(device_id),
-        _graph_copied_memory,
+        context.free_bytes,
+        lambda opened: CudaMemory(opened.location, context),
         ep_device,
         options={"device_id": str(device_id)},
     )
@@ -134,12 +144,16 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
         # Its buffers are pinned host memory, whatever the GPU reports.
         return min(free_host_bytes(), hip.free_bytes(device_id)) if hip else free_host_bytes()
 
+    def make_memory(opened: Device) -> Memory:
+        where = opened.location
+        return StridedMemory(where, free_bytes, hip) if hip else ViewCopiedMemory(where, free_bytes)
+
     return Device(
         provider,
         hip.describe(device_id).name if hip else _describe(device),
         _location(device),
         free_bytes,
-        lambda opened: AddressedMemory(opened.location, free_bytes, hip),
+        make_memory,
         device,
         # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
         options={"profile": "hip"} if umbrella else {},

@@ -1,14 +1,16 @@
 """Cache buffers in a device's memory, and the ways of copying rows within it."""
 
+import ctypes
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.providers.hip_runtime import HipRuntime
+from genloop.providers.cuda_driver import CudaContext
 from genloop_kv import STORAGE_TYPES, Buffer, Rows
 from genloop_models.prepared import remembered
 
@@ -16,6 +18,7 @@ from genloop_models.prepared import remembered
 ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
 
 _PIECE_BYTES = 16 << 20
+_PINNED_BYTES = 16 << 20  # The logits of a full batch.
 
 
 @dataclass(frozen=True)
@@ -120,33 +123,86 @@ class GraphCopiedMemory(DeviceMemory):
             self._session.run_with_iobinding(binding)
 
 
-class AddressedMemory(DeviceMemory):
-    """Copies between addresses, since a helper graph would have to be compiled."""
+class StridedCopier(Protocol):
+    def copy_2d(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        /,
+    ) -> None: ...
+
+
+class StridedMemory(DeviceMemory):
+    """Copies with the vendor's own two-dimensional copy."""
 
     def __init__(
-        self, location: Location, free_bytes: Callable[[], int | None], hip: HipRuntime | None
+        self, location: Location, free_bytes: Callable[[], int | None], copier: StridedCopier
     ) -> None:
         super().__init__(location, free_bytes)
-        self._hip = hip
-        # Never run: binding one of its outputs is the only way to get a view of device memory.
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._views = ort.InferenceSession(copier_graph(), options, ["CPUExecutionProvider"])
+        self._copier = copier
 
     def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
         size = source.buffer.row_bytes
-        read, written = (rows.buffer.address + rows.first * size for rows in (source, target))
-        if self._hip:
-            pitches = target.pitch * size, source.pitch * size
-            self._hip.copy_2d(written, pitches[0], read, pitches[1], count * size, runs)
-            return
-        ort.copy_tensors(
-            [self._view(read + run * source.pitch * size, count * size) for run in range(runs)],
-            [self._view(written + run * target.pitch * size, count * size) for run in range(runs)],
+        sides = _address(target), target.pitch * size, _address(source), source.pitch * size
+        self._copier.copy_2d(*sides, count * size, runs)
+
+
+class CudaMemory(StridedMemory):
+    """Transfers go through the driver too: onnxruntime's would take a tenth of a decode step."""
+
+    def __init__(self, location: Location, context: CudaContext) -> None:
+        super().__init__(location, context.free_bytes, context)
+        self._context = context
+        self._pinned = context.allocate_pinned(_PINNED_BYTES)
+        self._staging = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * _PINNED_BYTES).from_address(self._pinned)
+        )
+        weakref.finalize(self, context.free_pinned, self._pinned).atexit = False
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        if (size := buffer.rows * buffer.row_bytes) > _PINNED_BYTES:
+            return super().read(buffer)
+        self._context.copy(self._pinned, buffer.address, size)
+        return (
+            self._staging[:size].view(STORAGE_TYPES[buffer.dtype]).reshape(buffer.rows, -1).copy()
         )
 
-    def _view(self, address: int, size: int) -> ort.OrtValue:
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype]).reshape(
+            buffer.rows, buffer.width
+        )
+        self._context.copy(buffer.address, values.ctypes.data, values.nbytes)
+
+    def _zero(self, buffer: Buffer) -> None:
+        self._context.zero(buffer.address, buffer.rows * buffer.row_bytes)
+
+
+class ViewCopiedMemory(DeviceMemory):
+    """Copies between views, one for each head, since a helper graph would have to be compiled."""
+
+    def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:
+        super().__init__(location, free_bytes)
+        # Never run: binding one of its outputs is the only way to get a view of device memory.
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        self._session = ort.InferenceSession(copier_graph(), options, ["CPUExecutionProvider"])
+
+    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+        ort.copy_tensors(
+            *([self._view(rows, run, count) for run in range(runs)] for rows in (source, target))
+        )
+
+    def _view(self, rows: Rows, run: int, count: int) -> ort.OrtValue:
         # A binding each: on onnxruntime 1.27, rebinding changes the views given out before.
-        binding = self._views.io_binding()
-        binding._iobinding.bind_output("result", self._device, np.uint8, [size], address)
+        binding, size = self._session.io_binding(), rows.buffer.row_bytes
+        address = _address(rows) + run * rows.pitch * size
+        binding._iobinding.bind_output("result", self._device, np.uint8, [count * size], address)
         return binding.get_outputs()[0]
+
+
+def _address(rows: Rows) -> int:
+    return rows.buffer.address + rows.first * rows.buffer.row_bytes

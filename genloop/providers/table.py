@@ -17,7 +17,7 @@ _REPLAYED = frozenset(
     """Add And Cast Concat Constant ConstantOfShape Div Equal Erf Expand Gather Gelu Gemm Greater
     Identity LayerNormalization Less MatMul Mul Neg Pow RMSNormalization ReduceMean ReduceSum Relu
     Reshape RotaryEmbedding ScatterND Shape Sigmoid SimplifiedLayerNormalization Slice Softmax Split
-    Sqrt Squeeze Sub Tanh TopK Transpose Unsqueeze Where""".split()
+    Sqrt Squeeze Sub Tanh TensorScatter TopK Transpose Unsqueeze Where""".split()
 ) | {
     f"com.microsoft.{name}"
     for name in """BiasGelu FastGelu FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention
@@ -89,7 +89,9 @@ _CUDA = Provider(
         fused_dtypes=frozenset({"float16", "bfloat16"}),
         fused_head_size=256,
         transposed_matmul=True,
-        packed_bytes=64 << 20,
+        cache_writer="TensorScatter",
+        packed_bytes=128 << 20,
+        joins_residual_norms=True,
         captured_operators=_REPLAYED,
     ),
     "CUDAExecutionProvider",
@@ -97,6 +99,7 @@ _CUDA = Provider(
     config_names=("cuda",),
     options={"use_tf32": "0"},  # TensorFloat-32 would cost float32 models three digits.
     session_entries={"session.use_device_allocator_for_initializers": "1"},
+    prefill_chunk=2048,
     score_bytes=768 << 20,
     capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),
 )
@@ -136,7 +139,7 @@ _HIP = Provider(
         experts="swiglu_int4",
         operators=hip_contract.OPERATORS,
         rules=hip_contract.RULES,
-        scatters_in_place=False,
+        cache_writer="GroupQueryAttention",
     ),
     "hipgpu",
     install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "

@@ -45,4 +45,4 @@ def _block_for(caches: Sequence[Cache], group: int) -> Block:
     if seated and Cache.fits(seated.places[group].block, len(caches), length):
         return seated.places[group].block
     slots = 1 << (len(caches) - 1).bit_length()
-    return caches[0].take(group, slots, caches[0].pool.groups[group].retention.capacity(length))
+    return caches[0].take(group, slots, caches[0].pool.groups[group].allocation(length))

@@ -32,9 +32,13 @@ class GroupSpec:
         """The size of one position, over all tensors."""
         return sum(t.heads * t.head_size * STORAGE_TYPES[t.dtype].itemsize for t in self.tensors)
 
+    def allocation(self, length: int) -> int:
+        """Rows to allocate: some ahead of need, unless unused ones are read and so cost time."""
+        return self.retention.capacity(length, 0 if self.read_whole else max(length // 8, 128))
+
     def nbytes(self, length: int) -> int:
         """What one sequence of this length holds."""
-        return self.row_bytes * self.retention.capacity(length) * (2 if self.swap else 1)
+        return self.row_bytes * self.allocation(length) * (2 if self.swap else 1)
 
 
 class Block:

@@ -70,7 +70,7 @@ class Cache:
             # Rows that are read cost time even while unused, so those groups never run ahead.
             wanted = needed if spec.read_whole else max(needed, expected_length)
             if place is None or not self.fits(place.block, 1, wanted):
-                self.move(group, self.take(group, 1, spec.retention.capacity(wanted)), 0, start)
+                self.move(group, self.take(group, 1, spec.allocation(wanted)), 0, start)
             elif start != place.start:
                 self.move(group, place.block, 0, start)
 
@@ -204,10 +204,10 @@ class Cache:
     @staticmethod
     def fits(block: Block, sequences: int, length: int) -> bool:
         """Whether a block is large enough, and not so large that it should be given back."""
-        capacity = block.spec.retention.capacity(length)
+        spec = block.spec
         return (
             not block.compact
-            and capacity <= block.capacity <= 2 * capacity
+            and spec.retention.capacity(length) <= block.capacity <= 2 * spec.allocation(length)
             and sequences <= block.slots < 3 * sequences - 1
         )
 
@@ -234,7 +234,7 @@ class Cache:
         if current and self.fits(current.block, 1, self.length):
             block = current.block
         else:
-            block = self.take(group, 1, source.block.spec.retention.capacity(self.length))
+            block = self.take(group, 1, source.block.spec.allocation(self.length))
         self.move(group, block, 0, start, source)
 
     def _settle(self, group: int, place: Place) -> None:

@@ -14,12 +14,12 @@ class Full:
     limit: int | None = None  # No buffer needs more rows than the context has positions.
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
-    def capacity(self, length: int) -> int:
+    def capacity(self, length: int, ahead: int = 0) -> int:
         """Eight sizes per doubling: growth is logarithmic and at most an eighth lies unused."""
         if self.fixed and self.limit is not None:
             return self.limit
-        step = max(self.granule, 1 << max(length.bit_length() - 4, 0))
-        rows = max(-(-length // step), 1) * step
+        step = max(self.granule, 1 << max((length + ahead).bit_length() - 4, 0))
+        rows = max(-(-(length + ahead) // step), 1) * step
         return rows if self.limit is None else max(min(rows, self.limit), length)
 
     def start_before_step(self, start: int, length: int, new: int) -> int:
@@ -44,7 +44,7 @@ class Window:
     slack: int
     margin: int = 0
 
-    def capacity(self, length: int) -> int:
+    def capacity(self, length: int, ahead: int = 0) -> int:
         return self.size - 1 + self.margin + self.slack
 
     def start_before_step(self, start: int, length: int, new: int) -> int:
@@ -68,7 +68,7 @@ class GraphWindow:
     size: int
     rows: int
 
-    def capacity(self, length: int) -> int:
+    def capacity(self, length: int, ahead: int = 0) -> int:
         return self.rows
 
     def start_before_step(self, start: int, length: int, new: int) -> int:

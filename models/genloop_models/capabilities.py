@@ -5,6 +5,7 @@ from typing import Literal
 
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 Condition = Literal["being used", "an inner axis", "an empty K and V", "a partial rotation"]
+CacheWriter = Literal["ScatterND", "TensorScatter", "GroupQueryAttention"]
 ExpertKernel = Literal["grouped", "swiglu_int4", "dense"]
 
 
@@ -47,10 +48,11 @@ class Capabilities:
     fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
     fused_head_size: int | None = None
     fused_group: int | None = None  # Query heads per KV head.
-    scatters_in_place: bool = True  # ScatterND may write to its own input.
+    cache_writer: CacheWriter = "ScatterND"  # The masked form's quickest way to write in place.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
     # Projections of one input are joined up to this size, past which a node's cost is negligible.
     packed_bytes: int = 0
+    joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.
     graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
     static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
     # Graph capture: the operators that replay correctly, and whether a fused window does.

@@ -27,6 +27,7 @@ Role = Literal[
     "row_count",
     "row_numbers",
     "new_cells",
+    "first_new_row",
     "first_visible",
     "last_visible",
     "logit_rows",

@@ -32,7 +32,9 @@ class StrictMemory(HostMemory):
 def make_pool(swap=False, packed=False, memory=None):
     groups = [
         GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, packed),
-        GroupSpec((TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, packed),
+        GroupSpec(
+            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, packed, read_whole=True
+        ),
     ]
     return Pool(groups, memory or StrictMemory(), spare_limit=2000)
 

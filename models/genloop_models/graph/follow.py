@@ -7,6 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 GQA = "com.microsoft.GroupQueryAttention"
+SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
 DTYPE_NAMES = {
     ir.DataType.FLOAT: "float32",
     ir.DataType.FLOAT16: "float16",
@@ -80,6 +81,13 @@ def dims(value: ir.Value | None) -> tuple[int, ...] | None:
     tensor = ir.convenience.get_const_tensor(value)
     shape = value.shape if tensor is None else tensor.shape
     return None if shape is None else tuple(d if isinstance(d, int) else -1 for d in shape)
+
+
+def token_shape(value: ir.Value | None) -> tuple[int, ...]:
+    """As `dims`, for activations. Exporters leave a skip norm's sum undeclared."""
+    norm = made_by(value, *SKIP_NORMS)
+    is_sum = norm is not None and value in norm.outputs[3:]
+    return dims(value) or (dims(norm.outputs[0]) if norm and is_sum else None) or ()
 
 
 def is_weight(value: ir.Value | None) -> bool:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from genloop_models.graph.editor import Editor
 from genloop_models.graph.follow import (
     DTYPE_NAMES,
+    SKIP_NORMS,
     attribute,
     dims,
     input_of,
@@ -12,7 +13,10 @@ from genloop_models.graph.follow import (
     made_by,
     numbers,
     scalar,
+    token_shape,
 )
+
+_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 
 
 def fuse_norms(editor: Editor) -> int:
@@ -44,6 +48,37 @@ def fuse_norms(editor: Editor) -> int:
         editor.replace(result, editor.op(name, source, ones, axis=-1, epsilon=float(epsilon)))
         fused += 1
     return fused
+
+
+def join_residual_norms(editor: Editor) -> int:
+    """`norm((a + b) * scale)` becomes a skip norm of `a` and `b`.
+
+    A norm undoes a positive scale, provided that its epsilon is divided by the scale's square.
+    """
+    joined = 0
+    for norm in [node for node in editor.graph if node.op_type in _NORMS]:
+        scaled = made_by(norm.inputs[0], "Mul")
+        scale = scalar(scaled.inputs[1]) if scaled else 1
+        add = made_by(scaled.inputs[0] if scaled else norm.inputs[0], "Add")
+        if not (add and scale and scale > 0 and attribute(norm, "axis", -1) == -1):
+            continue
+        shapes = {token_shape(value) for value in (*add.inputs, add.outputs[0])}
+        weight, (shape, *others) = norm.inputs[1], shapes
+        if (
+            others
+            or len(shape) != 3
+            or dims(weight) != shape[2:]
+            or not weight
+            or weight.dtype != add.outputs[0].dtype
+        ):
+            continue
+        epsilon = attribute(norm, "epsilon", 1e-5) / scale**2
+        skip = editor.node(SKIP_NORMS[1], *add.inputs, weight, outputs=4, epsilon=float(epsilon))
+        skip.outputs[1].name = skip.outputs[2].name = ""
+        editor.replace(norm.outputs[0], skip.outputs[0])
+        editor.replace(add.outputs[0], skip.outputs[3])
+        joined += 1
+    return joined
 
 
 def read_weights_transposed(editor: Editor) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from genloop_models.capabilities import CacheWriter
 from genloop_models.graph.editor import Editor
 from genloop_models.graph.follow import DTYPES, GQA
 from genloop_models.graph.interface import CacheLayer
@@ -16,6 +17,8 @@ from genloop_models.graph.sites import Site
 from genloop_models.plan import Feed
 from genloop_models.rewrite.fused import length_inputs
 from genloop_models.rewrite.rows import READ_CACHE, wanted_rows
+
+_TENSOR_SCATTER_OPSET = 24
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,9 @@ class Read:
 
 
 def write_masked(
-    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, scatters: bool
+    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, writer: CacheWriter
 ) -> list[Read]:
-    presents, reads = (_scatter if scatters else _append)(editor, layer, sites[0], group), []
+    presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
     for past, old, present in zip(layer.past, layer.present, presents, strict=True):
         editor.replace(old, present)
         present.shape = past.shape
@@ -53,11 +56,28 @@ def _scatter(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list
     ]
 
 
+def _write_rows(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    if editor.opset < _TENSOR_SCATTER_OPSET:
+        return _scatter(editor, layer, owner, group)
+    first = editor.feed(Feed("", "first_new_row", "int64", (-1,), group))
+    by_token = (
+        editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
+        for new in (owner.key, owner.value)
+    )
+    return [
+        editor.op("TensorScatter", past, editor.op("Transpose", new, perm=[0, 2, 1, 3]), first)
+        for past, new in zip(layer.past, by_token, strict=True)
+    ]
+
+
 def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
     """Where only GroupQueryAttention writes in place, one writes, and its result is not used."""
     inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
     heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
     return list(editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs[1:])
+
+
+_WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAttention": _append}
 
 
 def expand_reads(

@@ -43,6 +43,8 @@ def rewrite_program(
     echoes, reads = _rewrite_attention(editor, choices, target)
 
     counts = {"norms fused": fusions.fuse_norms(editor)}
+    if target.joins_residual_norms:
+        counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
     logits = next(value for value in editor.graph.outputs if value.name == program.logits)
     if program.logits_dtype != "float32":
         # The device widens 262,144 logits far sooner than NumPy does.
@@ -97,7 +99,7 @@ def _rewrite_attention(
         if choice.form == "fused":
             echoes += write_fused(editor, layer, sites, group, keeps_rotary)
         else:
-            reads += write_masked(editor, layer, sites, group, target.scatters_in_place)
+            reads += write_masked(editor, layer, sites, group, target.cache_writer)
         for site in sites if choice.style.window else []:
             site.rewrites.append("window owned by the runtime")
     return echoes, reads

@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from genloop_models.graph.editor import Editor
 from genloop_models.graph.follow import (
+    SKIP_NORMS,
     attribute,
     dims,
     is_used,
     is_weight,
-    made_by,
     numbers,
     operator,
+    token_shape,
 )
 from genloop_models.plan import Feed
 
@@ -22,8 +23,7 @@ READ_CACHE = "genloop.ReadCache"
 _UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
 _UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
 _ALONG_LAST_AXIS = {"RMSNormalization", "SimplifiedLayerNormalization", "LayerNormalization"}
-_SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", *_SKIP_NORMS}
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", *SKIP_NORMS}
 
 
 def wanted_rows(editor: Editor, value: ir.Value) -> ir.Value:
@@ -65,13 +65,6 @@ def _serves_only(value: ir.Value, logits: ir.Value, narrowed: set[ir.Node]) -> b
     return not is_other_output and all(node in narrowed for node in value.consumers())
 
 
-def _shape(value: ir.Value | None) -> tuple[int, ...]:
-    """Exporters leave a skip norm's sum undeclared. It has the shape of the norm's input."""
-    norm = made_by(value, *_SKIP_NORMS)
-    is_sum = norm is not None and value in norm.outputs[3:]
-    return dims(value) or (dims(norm.outputs[0]) if norm and is_sum else None) or ()
-
-
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
     """If each output row depends only on that row of some inputs: their positions and ranks."""
     name = operator(node)
@@ -86,13 +79,13 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
     if rank < 3:
         return {}
     if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
-        shapes = [_shape(node.inputs[position]) for position in live]
+        shapes = [token_shape(node.inputs[position]) for position in live]
         alike = len(live) == 1 or all(len(shape) == rank and shape[1] < 0 for shape in shapes)
         return dict.fromkeys(live, rank) if alike else {}
     if live != [0]:
         return {}
     if name == "Reshape":
-        source = _shape(node.inputs[0])
+        source = token_shape(node.inputs[0])
         keeps_rows = (numbers(node.inputs[1]) or [])[:2] == [0, 0] and len(source) >= 3
         return {0: len(source)} if keeps_rows and not attribute(node, "allowzero") else {}
     is_row_wise = (

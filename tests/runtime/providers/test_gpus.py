@@ -107,6 +107,29 @@ def test_batches_and_drafts(provider):
         )
 
 
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("mode", [{"cache_mode": "swap"}, {"rewrite": False}])
+@pytest.mark.parametrize("name", ["moe-attention", "moe-static-attention", "llama-optimum"])
+def test_graphs_that_keep_their_attention(provider, name, mode):
+    with fresh_model(name, provider=provider, prefill_chunk=7, **mode) as model:
+        check_case(model, cases(name)["short"])
+
+
+def test_saved_caches_and_prefixes_pass_through_device_memory(provider, tmp_path):
+    name, prompt = "gemma2-oga-gqa", random_tokens(50)
+    with fresh_model(name, provider=provider, prefill_chunk=16) as model:
+        generator = model.generator()
+        generator.append(prompt)
+        generator.save(tmp_path / "state")
+        assert_close(model.restore(tmp_path / "state").logits(), cold_logits(name, prompt))
+        for tail in ([200] * 20, [300], [201]):
+            result = model.generate(prompt + tail, max_new_tokens=1)
+        assert (result.usage.cached_tokens, result.token_ids) == (
+            50,
+            [cold_logits(name, prompt + tail).argmax()],
+        )
+
+
 def test_verify_passes_in_float32(provider, cli):
     skip_if_slow(provider, True)
     assert cli("verify", package("edge-split-attention"), "--provider", provider)[0] == 0
