@@ -67,16 +67,18 @@ def oga_int4_export(work: Path) -> Path:
 
 
 def weight_bytes_per_step(folder: Path) -> int:
-    """Every weight but the rotary tables, of which a step reads one row."""
+    """The weights of every product. Of embedding and rotary tables, a step reads one row."""
     graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
-    read = (
-        t
-        for t in graph.initializer
-        if not any(part in f"{t.name} {_location(t)}" for part in ("cos", "sin.", "sin_"))
-    )
+    read = {
+        name
+        for node in graph.node
+        if node.op_type.startswith(("MatMul", "Transpose"))
+        for name in node.input
+    }
     return sum(
-        int(np.prod(t.dims)) * onnx.helper.tensor_dtype_to_np_dtype(t.data_type).itemsize
-        for t in read
+        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in graph.initializer
+        if tensor.name in read
     )
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ class Chat:
         runtime.rules.require_codec("a chat")
         if not isinstance(system, str | None):
             raise ArgumentError(f"system must be text, not {system!r:.60}.")
-        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.dropped_turns = 0  # Removed so far to fit the context, with `trim`.
         self._runtime, self._tools, self._trim = (
             runtime,
@@ -41,14 +41,26 @@ class Chat:
         )
         self._starting = threading.Lock()
         self._answering: weakref.ref[Stream] | None = None
+        self._end_answer: Callable[[], None] = lambda: None
         self._last_prompt = runtime.engine.new_sequence()
+
+    @property
+    def messages(self) -> list[Message]:
+        # Leaving a loop over a stream drops it, which cannot itself wait for the scheduler.
+        if self._answering and not self._answering():
+            self._end_answer()
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        self.messages[:] = messages
 
     def send(self, message: Turn, **options: Any) -> Result:
         """Send text, content parts, a message, or several such as the replies of tools."""
         return finish(self.stream(message, **options))
 
     def stream(self, message: Turn, **options: Any) -> Stream:
-        """The turn joins `messages` when the stream ends or is closed, unless it gave nothing."""
+        """The turn joins `messages` when its stream ends or is left, unless it gave nothing."""
         with self._starting:
             self._require_idle()
             chosen = self._runtime.options({"tools": self._tools} | options)
@@ -61,12 +73,16 @@ class Chat:
             def record(result: Result | None) -> None:
                 self._answering = None
                 if result and (result.token_ids or result.finish_reason != "cancelled"):
-                    self.messages[:] = [*messages, assistant_message(result)]
+                    self._messages[:] = [*messages, assistant_message(result)]
                     self.dropped_turns += dropped
                     self._last_prompt = self._runtime.engine.new_sequence()
                     self._last_prompt.extend(request.sequence.tokens, request.sequence.images)
 
-            stream = Stream(self._runtime.scheduler, request, record)
+            def end_answer() -> None:
+                self._runtime.scheduler.cancel(request)
+                record(request.result)
+
+            stream, self._end_answer = Stream(self._runtime.scheduler, request, record), end_answer
             self._answering = weakref.ref(stream)
             return stream
 

@@ -128,6 +128,11 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     package = fetch_package(source, options, device.provider)
     read = compiled.read if compiled.is_compiled(package.folder) else prepare
     prepared = read(package, options.settings(device.provider))
+    if package.asked_precision not in (None, prepared.plan.precision):
+        raise ArgumentError(
+            f"{source} is an ONNX package in {prepared.plan.precision}, not {options.precision}. "
+            "Leave precision out, or give the checkpoint that it was made from."
+        )
     is_asked_for = options.provider != "auto" or options.ep_library
     if any(graph.compiled for graph in prepared.graphs.values()) and not is_asked_for:
         raise ArgumentError(

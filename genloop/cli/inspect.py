@@ -58,6 +58,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "model": str(package.folder),
         "family": package.family,
         "provider": provider.name,
+        "precision": plan.precision,
         "dtype": plan.groups[0].tensors[0].dtype,
         "vocab_size": plan.vocab_size,
         "context_length": layout.context_length,
@@ -94,7 +95,10 @@ def _as_text(facts: dict[str, Any]) -> str:
         )
     cache, yes = facts["cache"], {True: "yes", False: "no"}
     summary = [
-        ("Model", f"{facts['model']} ({facts['family'] or 'no declared type'}, {facts['dtype']})"),
+        (
+            "Model",
+            f"{facts['model']} ({facts['family'] or 'no declared type'}, {facts['precision']})",
+        ),
         ("Provider", facts["provider"]),
         ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
         (

@@ -65,7 +65,9 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             return _visible_edge(feed, step)
         case "attention_mask":
             width = feed.shape[-1] if feed.shape and feed.shape[-1] > 0 else length + new
-            return (np.arange(width)[None] < length + new).astype(np.int8)
+            mask = np.zeros((1, width), np.int8)
+            mask[:, : length + new] = 1
+            return mask
         case "logit_rows":
             return np.arange(new - step.wanted, new)
         case "row_numbers":

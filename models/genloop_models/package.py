@@ -49,6 +49,7 @@ class Package:
     sampling: Mapping[str, float]
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
+    asked_precision: str | None = None  # Where there was no choice to make, so it must be checked.
 
 
 def read_package(folder: Path, graphs: Graphs | None = None) -> Package:

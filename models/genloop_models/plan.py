@@ -104,6 +104,7 @@ class Plan:
     # "decoder" always; "images" if bidirectional images need their own; "prefill" in a pipeline.
     programs: dict[str, Program]
     vocab_size: int
+    precision: str
     position_limit: int | None
     bidirectional_images: bool
     batchable: bool

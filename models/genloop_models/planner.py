@@ -10,6 +10,7 @@ from genloop_models.graph.interface import (
     Interface,
     patch_positions,
     position_limit,
+    precision,
     read_interface,
 )
 from genloop_models.graph.preflight import problems
@@ -39,6 +40,7 @@ def make_plan(
         layers=(),
         programs={},
         vocab_size=(dims(interface.logits) or ())[-1],
+        precision=precision(decoder.file.model.graph, interface),
         position_limit=position_limit(decoder.file.model.graph, interface),
         bidirectional_images=any(choice.sees_images for choice in choices),
         batchable=False,

@@ -20,6 +20,8 @@ from genloop_models.package import Package
 from genloop_models.plan import CacheMode, Plan, from_json
 from genloop_models.weights import DataFile, GraphBytes
 
+_DAMAGE = OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -56,9 +58,8 @@ def cached(
         package.folder.resolve(), package.graphs, target, settings.cache_mode, settings.rewrite
     )
     entry = cache_dir() / "graphs" / name
-    with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile):
-        if prepared := _read(entry, package):
-            return prepared
+    if prepared := _read(entry, package):
+        return prepared
 
     from filelock import FileLock
 
@@ -68,6 +69,8 @@ def cached(
     except OSError:
         return build(None)
     with lock:
+        if prepared := _read(entry, package):  # Another process has just made it.
+            return prepared
         _forget_vanished_packages(entry.parent)
         # Named after the sources, so that a process still loading an older entry is not misled.
         scratch = entry / _sources(package, _data_files(package))
@@ -128,7 +131,7 @@ def _sources(package: Package, data_files: Iterable[DataFile]) -> str:
 
 def _read(entry: Path, package: Package) -> Prepared | None:
     for path in entry.glob("*/plan.zip"):
-        with zipfile.ZipFile(path) as archive:
+        with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
             index = json.loads(archive.read("index.json"))
             data_files = tuple(DataFile(**file) for file in index["data_files"])
             # A changed graph may no longer name these files, so their absence is no error here.
@@ -159,3 +162,4 @@ def _forget_vanished_packages(folder: Path) -> None:
         with suppress(OSError):
             if (source := os.fsdecode(marker.read_bytes())) and not Path(source).exists():
                 shutil.rmtree(marker.parent)
+                marker.parent.with_suffix(".lock").unlink()

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from genloop_models import compiled, hub
@@ -45,7 +46,7 @@ def open_package(
 ) -> Package:
     """Download and convert as needed."""
     if (path := _local_path(source)) and path.is_file():
-        return _open_graph_file(path)
+        return replace(_open_graph_file(path), asked_precision=precision)
 
     def choose(files: list[str], download: hub.Download) -> None:
         folder = download([name for name in METADATA_FILES if name in files])
@@ -59,7 +60,9 @@ def open_package(
     purpose = f"{precision} {target.activations}"
     folder, files = (path, _list(path)) if path else hub.fetch(str(source), purpose, choose)
     if not _converts(folder, files, precision):
-        return read_package(folder, _graphs(source, folder, files, precision, target))
+        package = read_package(folder, _graphs(source, folder, files, precision, target))
+        has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
+        return package if has_variants else replace(package, asked_precision=precision)
     from genloop_models.convert import converted
 
     for known in PRECISIONS:
@@ -135,11 +138,6 @@ def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
 def _graphs(
     source: Source, folder: Path, files: list[str], precision: str | None, target: Capabilities
 ) -> Graphs:
-    if precision and (GENAI_CONFIG in files or compiled.FILE in files):
-        raise ArgumentError(
-            f"{source} is an ONNX package of one precision. Leave precision out, or give the "
-            "checkpoint that it was made from."
-        )
     if compiled.FILE in files:
         return compiled.graphs_of(folder)
     if GENAI_CONFIG in files:

@@ -91,6 +91,14 @@ def test_a_failed_turn_is_not_kept_and_a_stopped_one_is():
     ]
 
 
+def test_leaving_a_loop_over_a_stream_keeps_the_turn():
+    chat = shared_model(NAME).chat()
+    for chunk in chat.stream("hi", **saying("abcdefgh")):
+        if chunk.text:
+            break
+    assert [message["content"] for message in chat.messages] == ["hi", chunk.text]
+
+
 def test_trimming_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path):
     folder = copy_package(NAME, tmp_path / "model")
     edit_json(

@@ -113,7 +113,12 @@ def test_an_empty_prompt_is_an_error(model, prompt):
 
 def test_paths_and_numpy_values_are_accepted():
     case = cases(NAME)["short"]
-    options = {"max_new_tokens": np.int64(5), "temperature": np.float32(0), "threads": np.int32(1)}
+    options = {
+        "max_new_tokens": np.int64(5),
+        "temperature": np.float32(0),
+        "threads": np.int32(1),
+        "precision": "fp32",
+    }
     result = genloop.generate(
         np.array(case["prompt_ids"], np.int32), model=package(NAME), **options
     )

@@ -117,6 +117,12 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
     return min((limit for limit in limits if limit > 0), default=None)
 
 
+def precision(graph: ir.Graph, interface: Interface) -> str:
+    bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
+    floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+    return f"int{min(bits)}" if bits else floats[interface.layers[0].tensors[0].dtype]
+
+
 def patch_positions(vision: ir.Graph) -> int | None:
     """The rows of the tables in which a vision encoder looks up `pixel_position_ids`."""
     rows = []
