@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import genloop
 from genloop.cli import main
+from genloop_models.source import open_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -48,3 +49,13 @@ def oga():
         return pytest.importorskip("onnxruntime_genai")
     except ImportError as cause:
         pytest.skip(f"onnxruntime-genai does not load with this onnxruntime: {cause}")
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    try:
+        return open_checkpoint(genloop.DEFAULT_MODEL)
+    except genloop.ModelError as error:
+        if "cannot be reached" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -9,14 +9,8 @@ from support import DATA
 
 
 @pytest.fixture(scope="module")
-def model():
-    try:
-        loaded = genloop.load(provider="cpu", precision="fp32", threads=1)
-    except genloop.ModelError as error:
-        if "cannot be reached" not in str(error):
-            raise
-        pytest.skip(str(error))
-    with loaded:
+def model(default_model):
+    with genloop.load(default_model, provider="cpu", precision="fp32", threads=1) as loaded:
         yield loaded
 
 
