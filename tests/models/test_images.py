@@ -102,9 +102,9 @@ def test_a_file_over_the_limit_is_refused(monkeypatch):
         load_image(PICTURES / "rgb.png")
 
 
-def test_without_pillow_the_error_names_the_extra(monkeypatch):
+def test_without_pillow_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(GenloopError, match=r"genloop\[images\]"):
+    with pytest.raises(GenloopError, match="pip install pillow"):
         load_image(PNG)
 
 

@@ -178,5 +178,5 @@ def test_nulls_take_defaults_and_unrelated_keys_do_no_harm(checkpoint, tmp_path,
 
 def test_another_architecture_lists_those_that_are_supported(monkeypatch):
     monkeypatch.setattr(oga_builder, "is_installed", lambda: False)
-    with pytest.raises(ModelError, match=r"'phi3'.*gemma4.*qwen3.*genloop\[builder\]"):
+    with pytest.raises(ModelError, match=r"'phi3'.*gemma4.*qwen3.*`builder` extra"):
         check_supported({"model_type": "phi3"})
