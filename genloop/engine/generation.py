@@ -78,7 +78,8 @@ class Generation:
             in_reasoning = not options.raw and codec.opens_reasoning(prompt)
             may_reason = bool(options.thinking) and not options.raw and not in_reasoning
             constraint = Constraint(self.rules.grammars, self._matcher, may_reason, in_reasoning)
-        self._sampler = Sampler(options, prompt, self.rules.stop_ids, constraint)
+        vocab_size = self.rules.engine.decoder.plan.vocab_size
+        self._sampler = Sampler(options, prompt, self.rules.stop_ids, constraint, vocab_size)
         self._reader = codec and codec.reader(prompt, options.raw, not constraint, options.stop)
         guesser = self._draft_model or (NgramGuesser() if options.speculate else None)
         self._drafter = guesser and Drafter(guesser)

@@ -8,25 +8,33 @@ from genloop.sampling.options import Options
 
 Logits = NDArray[np.float32]
 
-_FOLD = 64  # Logits per column when the vocabulary is folded to find its best few.
+_FOLD = 32  # Logits per column when the vocabulary is folded to find its best few.
 _NEGLIGIBLE = 40  # A token this many nats below the best is rarer than the random stream resolves.
+_LOWEST = np.finfo(np.float32).min
+
+
+def leaders(logits: Logits, count: int) -> NDArray[np.intp]:
+    """Ids in order, among which are the `count` largest finite logits. All others are smaller."""
+    columns = len(logits) // _FOLD
+    if count * 4 > columns:
+        return np.arange(len(logits))
+    # The best tokens lie in the columns with the best maxima, which one fast pass finds.
+    maxima = logits[: columns * _FOLD].reshape(_FOLD, columns).max(axis=0)
+    least = max(np.partition(maxima, -count)[-count], _LOWEST)
+    ids = ((maxima >= least).nonzero()[0] + np.arange(0, columns * _FOLD, columns)[:, None]).ravel()
+    if len(logits) % _FOLD:
+        ids = np.concatenate([ids, np.arange(columns * _FOLD, len(logits))])
+    return ids.compress(logits[ids] >= least)
 
 
 def best(logits: Logits, count: int) -> NDArray[np.intp]:
     """The ids of the `count` largest logits, in the order of the ids."""
-    columns = len(logits) // _FOLD
-    if count >= len(logits):
-        return np.arange(len(logits))
-    if count * 4 > columns:
-        return np.sort(logits.argpartition(-count)[-count:])
-    # The best tokens lie in the columns with the best maxima, which one fast pass finds.
-    maxima = logits[: columns * _FOLD].reshape(_FOLD, columns).max(axis=0)
-    ids = (
-        maxima.argpartition(-count)[-count:] + np.arange(0, columns * _FOLD, columns)[:, None]
-    ).ravel()
-    if len(logits) % _FOLD:
-        ids = np.concatenate([ids, np.arange(columns * _FOLD, len(logits))])
-    return np.sort(ids[logits[ids].argpartition(-count)[-count:]])
+    ids = leaders(logits, count)
+    if len(ids) <= count:
+        return ids
+    kept = logits[ids].argpartition(-count)[-count:]
+    kept.sort()
+    return ids[kept]
 
 
 def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:

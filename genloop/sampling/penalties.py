@@ -1,8 +1,9 @@
-"""Repetition, presence and frequency penalties, at a cost that does not grow with the text."""
+"""Repetition, presence and frequency penalties."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from genloop.sampling.draw import Logits
 from genloop.sampling.options import Options
@@ -11,11 +12,16 @@ from genloop.sampling.options import Options
 class Penalties:
     """Repetition counts the prompt too, as in transformers. The others follow OpenAI's API."""
 
-    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
+    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
         self._options = options
-        self._seen = np.unique(np.array(prompt if options.repetition_penalty != 1 else [], np.intp))
-        self._slots = {token: slot for slot, token in enumerate(self._seen.tolist())}
-        self._deductions = np.zeros(len(self._seen), np.float32)
+        self.seen = np.unique(np.array(prompt if options.repetition_penalty != 1 else [], np.intp))
+        self.only_lower = (
+            options.repetition_penalty >= 1
+            and min(options.presence_penalty, options.frequency_penalty) >= 0
+        )
+        self._is_seen = np.zeros(vocab_size, bool)
+        self._is_seen[self.seen] = True
+        self._deductions = np.zeros(vocab_size, np.float32)
         self._generated: set[int] = set()
 
     @staticmethod
@@ -25,17 +31,17 @@ class Penalties:
         )
 
     def record(self, token: int) -> None:
-        if token not in self._slots:
-            self._slots[token] = len(self._seen)
-            self._seen = np.append(self._seen, token)
-            self._deductions = np.append(self._deductions, np.float32(0))
+        if not self._is_seen[token]:
+            self._is_seen[token] = True
+            self.seen = np.append(self.seen, token)
         first = self._options.presence_penalty * (token not in self._generated)
-        self._deductions[self._slots[token]] += first + self._options.frequency_penalty
+        self._deductions[token] += first + self._options.frequency_penalty
         self._generated.add(token)
 
-    def apply(self, logits: Logits) -> None:
-        scores, factor = logits[self._seen], self._options.repetition_penalty
-        if factor != 1:
+    def applied(self, scores: Logits, ids: NDArray[np.intp]) -> Logits:
+        """The penalised logits of some tokens."""
+        if (factor := self._options.repetition_penalty) != 1:
             # Dividing a positive logit and multiplying a negative one, with no branch.
-            scores = (np.minimum if factor > 1 else np.maximum)(scores / factor, scores * factor)
-        logits[self._seen] = scores - self._deductions
+            scaled = (np.minimum if factor > 1 else np.maximum)(scores / factor, scores * factor)
+            scores = np.where(self._is_seen[ids], scaled, scores)
+        return scores - self._deductions[ids]

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from genloop.sampling.constraints import Constraint
-from genloop.sampling.draw import Logits, draw
+from genloop.sampling.draw import Logits, draw, leaders
 from genloop.sampling.options import Options
 from genloop.sampling.penalties import Penalties
 from genloop_models.errors import ArgumentError
+
+_SPARE_LEADERS = 16
 
 
 class Sampler:
@@ -19,9 +21,12 @@ class Sampler:
         prompt: Sequence[int],
         stop_ids: Collection[int],
         constraint: Constraint | None,
+        vocab_size: int,
     ) -> None:
         self._options, self._stop_ids, self._constraint = options, list(stop_ids), constraint
-        self._penalties = Penalties(options, prompt) if Penalties.wanted(options) else None
+        self._penalties = (
+            Penalties(options, prompt, vocab_size) if Penalties.wanted(options) else None
+        )
         self._biased = np.array(list(options.logit_bias), np.intp)
         self._bias = np.array(list(options.logit_bias.values()), np.float32)
         self._generated = 0
@@ -32,15 +37,12 @@ class Sampler:
         options = self._options
         is_complete = self._constraint is not None and self._constraint.is_complete
         too_soon = self._generated < options.min_new_tokens and not is_complete
-        if (
-            self._penalties
-            or self._constraint
-            or too_soon
-            or options.logit_bias
-            or options.logits_processors
-        ):
-            logits = self._adjust(logits, tokens, too_soon)
-        token = draw(logits, options, random)
+        if self._constraint or too_soon or options.logit_bias or options.logits_processors:
+            token = draw(self._adjust(logits, tokens, too_soon), options, random)
+        elif not self._penalties:
+            token = draw(logits, options, random)
+        elif (token := self._draw_from_leaders(logits, self._penalties, random)) is None:
+            token = draw(self._adjust(logits, tokens, too_soon), options, random)
         if token is None:
             raise ArgumentError(
                 "No token can be chosen: logit_bias, a logits processor or a grammar left none "
@@ -54,13 +56,29 @@ class Sampler:
             if follower:
                 follower.record(token)
 
+    def _draw_from_leaders(
+        self, logits: Logits, penalties: Penalties, random: np.random.Generator
+    ) -> int | None:
+        """Penalise only the best few tokens. None if a token beyond them might then be drawn."""
+        needed = 1 if self._options.temperature == 0 else self._options.top_k
+        if not (needed and penalties.only_lower):
+            return None
+        ids = leaders(logits, needed + needed // 2 + _SPARE_LEADERS)
+        scores = logits[ids]
+        penalised = penalties.applied(scores, ids)
+        if np.count_nonzero(penalised >= scores.min()) < needed:
+            return None
+        index = draw(penalised, self._options, random)
+        return None if index is None else int(ids[index])
+
     def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
         if self._scratch is None or self._options.logits_processors:
             self._scratch = np.empty_like(original)
         logits = self._scratch
         logits[:] = original
         if self._penalties:
-            self._penalties.apply(logits)
+            seen = self._penalties.seen
+            logits[seen] = self._penalties.applied(logits[seen], seen)
         if self._options.logit_bias:
             logits[self._biased] += self._bias
         if too_soon:

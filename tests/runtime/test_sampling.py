@@ -54,6 +54,31 @@ def test_best_finds_the_largest_logits(size, count, seed):
     assert best(logits, count).tolist() == sorted(np.argsort(logits)[-count:])
 
 
+@given(
+    st.sampled_from([0, 1, 5, 40]),
+    st.sampled_from([0.8, 1, 1.1, 3]),
+    st.sampled_from([-0.5, 0, 0.5]),
+    st.integers(0, 300),
+    st.integers(0, 99),
+)
+def test_penalising_only_the_leaders_draws_the_same_tokens(top_k, factor, presence, seen, seed):
+    logits = np.random.default_rng(seed).normal(size=20_011).astype(np.float32)
+    prompt = np.argsort(logits)[::-1][:seen].tolist()
+    options = {"temperature": 0.9 * (top_k != 1), "top_k": top_k, "top_p": 0.9}
+    options |= {"repetition_penalty": factor, "presence_penalty": presence}
+
+    def tokens(**more):
+        sampler = Sampler(Options(**options, **more), prompt, [], None, len(logits))
+        random, drawn = np.random.default_rng(seed), []
+        for _ in range(8):
+            drawn.append(sampler.choose(logits, prompt, random))
+            sampler.record(drawn[-1])
+        return drawn
+
+    # A processor must be shown every logit, penalised.
+    assert tokens() == tokens(logits_processors=[lambda ids, scores: scores])
+
+
 def test_penalties_and_bias():
     options = Options(
         repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 9}
@@ -63,7 +88,7 @@ def test_penalties_and_bias():
         **vars(options)
         | {"logits_processors": [lambda ids, logits: seen.append(logits.copy()) or logits]}
     )
-    sampler, logits = Sampler(options, [0, 1], [], None), np.float32([4, -4, 6, 2, 1])
+    sampler, logits = Sampler(options, [0, 1], [], None, 5), np.float32([4, -4, 6, 2, 1])
     for token in (2, 2, 1):
         sampler.record(token)
     assert sampler.choose(logits, [0, 1, 2, 2, 1], np.random.default_rng()) == 4
