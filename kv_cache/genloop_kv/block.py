@@ -25,7 +25,7 @@ class GroupSpec:
     retention: Retention
     swap: bool = False  # Past and present are two arenas that change roles.
     packed: bool = False  # The graph takes exactly the rows in use, so heads lie back to back.
-    read_whole: bool = False  # Unused rows are read and masked: they must be finite, and few.
+    read_whole: bool = False  # Unused rows are read and masked, so they must be few.
 
     @cached_property
     def row_bytes(self) -> int:
@@ -51,7 +51,8 @@ class Block:
         self, spec: GroupSpec, memory: Memory, slots: int, capacity: int, compact: bool
     ) -> None:
         self.spec, self.slots, self.capacity, self.compact = spec, slots, capacity, compact
-        zeroed = spec.read_whole and not compact
+        # Fused kernels read unused rows too (cuDNN loads whole tiles), and 0 times NaN is NaN.
+        zeroed = not compact
         self.arenas = [
             [
                 memory.allocate(slots * t.heads * capacity, t.head_size, t.dtype, zeroed)

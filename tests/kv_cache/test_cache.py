@@ -21,6 +21,11 @@ WINDOW, SLACK = 5, 3
 
 
 class StrictMemory(HostMemory):
+    def allocate(self, rows, width, dtype, zeroed=False):
+        buffer = super().allocate(rows, width, dtype)
+        buffer.handle.view(np.uint8)[:] = 0 if zeroed else 0xFF  # NaN, as a device may hand out.
+        return buffer
+
     def copy(self, source, target, count, runs):
         def cells(rows):
             return {rows.first + r * rows.pitch + i for r in range(runs) for i in range(count)}
@@ -51,6 +56,8 @@ def forward(caches, histories, new_tokens):
 
         past = bound(view.past_arena, view.past_rows)
         present = bound(view.present_arena, view.present_rows)
+        assert np.isfinite(past).all()
+        assert np.isfinite(present).all()
         heads = np.arange(tensor.heads)[:, None, None] * 1000
         for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
             rows = cache.rows(group)

@@ -4,6 +4,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+import onnxruntime as ort
 import pytest
 
 import genloop
@@ -31,6 +33,20 @@ def provider(request):
             raise
         pytest.skip(str(reason))
     return request.param
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """New buffers hold NaN, as recycled ones may."""
+    allocate = ort.OrtValue.ortvalue_from_shape_and_type
+
+    def dirtied(shape, dtype, *where):
+        value, bits = allocate(shape, dtype, *where), np.empty(shape, dtype)
+        bits.view(np.uint8)[:] = 0xFF
+        value.update_inplace(bits)
+        return value
+
+    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_shape_and_type", dirtied)
 
 
 def skip_if_slow(provider, is_extra):
@@ -137,6 +153,6 @@ def test_verify_passes_in_float32(provider, cli):
 
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
 @pytest.mark.parametrize("folder", sorted(DATA.glob("families/fp16-*")), ids=lambda path: path.name)
-def test_verify_passes_in_float16(provider, cli, folder):
-    status, printed, _ = cli("verify", folder, "--provider", provider)
+def test_verify_passes_in_float16(provider, cli, folder, dirty_memory):
+    status, *printed = cli("verify", folder, "--provider", provider)
     assert status == 0, printed
