@@ -27,6 +27,7 @@ class Comparison:
     positions: int
     l2: float  # Unnormalised, over the finite outputs, as hip-ep's CI reports it.
     relative_l2: float
+    median_l2: float  # Relative, at the median position: a few tipped experts do not move it.
     top1_agreement: float
 
     @property
@@ -73,7 +74,11 @@ def compare_with_reference(
         reference.close()
 
     finite = np.isfinite(expected) & np.isfinite(actual)
-    l2 = float(np.linalg.norm((actual[finite] - expected[finite]).astype(np.float64)))
+    errors, sizes = (
+        np.linalg.norm(np.where(finite, values, 0).astype(np.float64), axis=1)
+        for values in (np.subtract(actual, expected, where=finite, out=None), expected)
+    )
+    l2 = float(np.linalg.norm(errors))
     return Comparison(
         provider,
         reference.device.provider.name,
@@ -81,7 +86,8 @@ def compare_with_reference(
         window or None,
         len(actual),
         l2,
-        l2 / float(np.linalg.norm(expected[finite].astype(np.float64))),
+        l2 / float(np.linalg.norm(sizes)),
+        float(np.median(errors / sizes)),
         float(np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))),
     )
 

@@ -33,8 +33,14 @@ def verify(
         ),
         ("L2", f"{found.l2:.3g}"),
         ("Relative L2", f"{found.relative_l2:.3g} ({limit})"),
+        ("At the median position", f"{found.median_l2:.3g}"),
         ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
         ("Result", verdict),
     ]
     write(table(rows))
+    if found.limit and found.median_l2 <= found.limit < found.relative_l2:
+        write(
+            "Most positions agree. If the model has experts, rounding may have tipped a near tie "
+            "between two of them: verify it in fp32 to tell.\n"
+        )
     raise typer.Exit(0 if found.passes else 1)
