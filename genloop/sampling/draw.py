@@ -21,10 +21,11 @@ def leaders(logits: Logits, count: int) -> NDArray[np.intp]:
     # The best tokens lie in the columns with the best maxima, which one fast pass finds.
     maxima = logits[: columns * _FOLD].reshape(_FOLD, columns).max(axis=0)
     least = max(np.partition(maxima, -count)[-count], _LOWEST)
-    ids = ((maxima >= least).nonzero()[0] + np.arange(0, columns * _FOLD, columns)[:, None]).ravel()
+    rows = np.arange(0, columns * _FOLD, columns)[:, None]
+    ids: NDArray[np.intp] = ((maxima >= least).nonzero()[0] + rows).ravel()
     if len(logits) % _FOLD:
         ids = np.concatenate([ids, np.arange(columns * _FOLD, len(logits))])
-    return ids.compress(logits[ids] >= least)
+    return ids[logits[ids] >= least]
 
 
 def best(logits: Logits, count: int) -> NDArray[np.intp]:
