@@ -97,7 +97,11 @@ _CUDA = Provider(
     "CUDAExecutionProvider",
     install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
     config_names=("cuda",),
-    options={"use_tf32": "0"},  # TensorFloat-32 would cost float32 models three digits.
+    options={
+        "use_tf32": "0",  # TensorFloat-32 would cost float32 models three digits.
+        # Flash, efficient and unfused. cuDNN's would be compiled for every new prompt length.
+        "sdpa_kernel": str(1 | 2 | 16),
+    },
     session_entries={"session.use_device_allocator_for_initializers": "1"},
     prefill_chunk=2048,
     score_bytes=768 << 20,
