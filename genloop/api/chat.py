@@ -16,7 +16,7 @@ from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.results import Result
 from genloop.sampling.options import Options, flag
-from genloop.text.messages import normalise, with_images
+from genloop.text.messages import has_parts, normalise, role_of, with_images
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError
@@ -63,7 +63,8 @@ class Chat:
         """The turn joins `messages` when its stream ends or is left, unless it gave nothing."""
         with self._starting:
             self._require_idle()
-            chosen = self._runtime.options({"tools": self._tools} | options)
+            given = {name: value for name, value in options.items() if value is not None}
+            chosen = self._runtime.options({"tools": self._tools} | given)
             turn = _as_messages(message)
             turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
             chosen = replace(chosen, images=())
@@ -72,7 +73,7 @@ class Chat:
 
             def record(result: Result | None) -> None:
                 self._answering = None
-                if result and (result.token_ids or result.finish_reason != "cancelled"):
+                if result and is_kept(result):
                     self._messages[:] = [*messages, assistant_message(result)]
                     self.dropped_turns += dropped
                     self._last_prompt = self._runtime.engine.new_sequence()
@@ -134,9 +135,14 @@ class Chat:
                 break
             # Going well below the limit lets the next few turns reuse this prefix.
             limit = min(limit, context * 2 // 3)
-            systems = [message for message in messages[: starts[1]] if message["role"] == "system"]
+            systems = [message for message in messages[: starts[1]] if role_of(message) == "system"]
             messages, dropped = [*systems, *messages[starts[1] :]], dropped + 1
         return messages, dropped
+
+
+def is_kept(result: Result) -> bool:
+    """Whether a turn joins its chat."""
+    return bool(result.token_ids) or result.finish_reason != "cancelled"
 
 
 def assistant_message(result: Result) -> Message:
@@ -183,15 +189,9 @@ def _map_images(messages: list[Message], convert: Any) -> list[Message]:
     images = iter(normalise(messages)[1])
 
     def part(item: Any) -> Any:
-        is_image = isinstance(item, Mapping) and item.get("type") in ("image", "image_url")
-        return {"type": "image", "image": convert(next(images))} if is_image else item
+        return item if item["type"] == "text" else {"type": "image", "image": convert(next(images))}
 
-    return [
-        {**m, "content": [*map(part, m["content"])]}
-        if isinstance(m.get("content"), list | tuple)
-        else m
-        for m in messages
-    ]
+    return [{**m, "content": [*map(part, m["content"])]} if has_parts(m) else m for m in messages]
 
 
 def _png(image: Any) -> Any:

@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.api import saved
+from genloop.api.exclusive import sole_use
 from genloop.api.prompts import token_ids
 from genloop.api.runtime import Runtime
+from genloop.decoder.step import PlacedImage
 from genloop.engine import sequence as sequences
 from genloop.engine.generation import Generation
 from genloop.results import FinishReason
 from genloop.sampling.options import Options, whole_number
 from genloop_kv import Cache, CacheStats
-from genloop_models.errors import ArgumentError, BusyError, GenloopError
+from genloop_models.errors import ArgumentError, GenloopError
 
 
 class CacheView:
@@ -36,7 +38,9 @@ class Generator:
     def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
         self._runtime, self._sequence = runtime, sequence
         self._generation = Generation(runtime.rules, options, sequence)
-        self._images = options.images
+        self._images = options.images  # Until the first append.
+        self._placed = list(sequence.images)
+        self._rewound: list[PlacedImage] = []  # For when their placeholders are appended again.
         self._in_use = threading.Lock()
         self._is_closed = self._is_stale = False
         self.cache = CacheView(sequence.cache)
@@ -57,7 +61,8 @@ class Generator:
             sequence, runtime = self._sequence, self._runtime
             before = len(sequence.tokens), sequence.prompt_length
             ids = _checked_ids(token_ids, runtime)
-            ids, images = runtime.prompter.place_images(ids, self._images, before[0])
+            rewound = self._rewound if runtime.prompter.image_id in ids else []
+            ids, images = runtime.prompter.place_images(ids, self._images or rewound, before[0])
             runtime.prompter.require_fit(before[0] + len(ids))
             runtime.engine.require_room(sequence, before[0] + len(ids))
             self._is_stale = True
@@ -70,7 +75,8 @@ class Generator:
                 sequence.truncate(before[0])
                 sequence.prompt_length = before[1]
                 raise
-            self._images = ()
+            if images:
+                self._images, self._placed, self._rewound = (), self._placed + images, []
 
     def logits(self) -> NDArray[np.float32]:
         """The next token's logits, before any sampling option."""
@@ -102,6 +108,8 @@ class Generator:
             # Rewinding to the very end takes a finished answer as the prompt of a new one.
             restarts = self._generation.finish_reason and length == len(self._sequence.tokens)
             self._is_stale = True
+            self._rewound[:0] = [image for image in self._placed if image.start >= length]
+            self._placed = [image for image in self._placed if image.start < length]
             self._sequence.truncate(length)
             if restarts:
                 self._sequence.prompt_length = length
@@ -109,6 +117,8 @@ class Generator:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the cache, the options and the random stream, for `Model.restore`."""
         with self._using():
+            if self._images:
+                raise ArgumentError("Images are saved with their prompt. Append that first.")
             generation = self._generation
             state = saved.option_state(generation.options)
             state["random"] = generation.random.bit_generator.state
@@ -138,15 +148,11 @@ class Generator:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
-        if not self._in_use.acquire(blocking=False):
-            raise BusyError("This generator is in use. Give each thread a generator of its own.")
-        try:
+        with sole_use(self._in_use):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
             self._runtime.engine.require_open()
             yield
-        finally:
-            self._in_use.release()
 
     def _refresh(self) -> None:
         if self._is_stale:

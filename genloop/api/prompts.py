@@ -151,6 +151,8 @@ class Prompter:
 
     def _encode_image(self, source: Any) -> tuple[NDArray[np.float32], bytes]:
         """A chat sends its images again with every turn, so their features are remembered."""
+        if isinstance(source, PlacedImage):
+            return source.features, source.digest
         count = None
         if isinstance(source, Mapping):
             if source.keys() != {"pixel_values", "pixel_position_ids"}:

@@ -46,9 +46,9 @@ class Runtime:
         package, prepared, decoder, self.codec = open_model(source, options)
         self.package, self.plan, self.device = package, prepared.plan, decoder.device
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
-        self._files = sorted(
-            {*package.graphs.names(), *(file.name for file in prepared.data_files)}
-        )
+        names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
+        self._files = [package_file(package.folder, name) for name in names]
+        self._loaded_signature = file_signature(self._files)
         layout = layout_for(package, self.plan, self.device.provider, options.prefill_chunk)
         self.context_length = layout.context_length
         idle_bytes = options.prefix_cache_bytes
@@ -78,6 +78,7 @@ class Runtime:
         options: Options,
         run_ahead: int | None = None,
         longest: int | None = None,
+        calls: bool = True,
     ) -> Request:
         """Checked and ready for the scheduler."""
         asked_at = time.perf_counter()
@@ -85,17 +86,30 @@ class Runtime:
         self.prompter.require_fit(len(ids), longest)
         sequence = self.engine.new_sequence()
         sequence.extend(ids, images)
-        return Request(Generation(self.rules, options, sequence), run_ahead, asked_at)
+        return Request(Generation(self.rules, options, sequence, calls), run_ahead, asked_at)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the graphs' and weights' content, so that it survives a move but not a fine-tune."""
-        paths = [package_file(self.package.folder, name) for name in self._files]
-        return remembered(f"fingerprint {file_signature(paths)}", lambda: _hash_files(paths)).hex()
+        """Of the graphs' and weights' content, so that it survives a move but not a fine-tune.
+
+        It is empty if the files have changed or gone since they were loaded.
+        """
+
+        def hashed() -> bytes:
+            digest = _hash_files(self._files)
+            if file_signature(self._files) != self._loaded_signature:
+                raise OSError("the files are no longer those that were loaded")
+            return digest
+
+        try:
+            return remembered(f"fingerprint {self._loaded_signature}", hashed).hex()
+        except OSError:
+            return ""
 
     def close(self) -> None:
         with self.engine.lock:
             self.prefixes.clear()
+            self.prompter.forget_images()
             self.engine.close()
         return_freed_memory()
 

@@ -1,8 +1,9 @@
 """Saved generators and chats: one safetensors file, tied to its model.
 
 Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
-`model` (a fingerprint), `state` (JSON) and `checksum`. The tensors are `tokens`, `cache/NAME` as
-[heads, rows, head_size], `features/N` for each image, and any that the state refers to.
+`model` (a fingerprint, empty if unknown), `state` (JSON) and `checksum`. The tensors are `tokens`,
+`cache/NAME` as [heads, rows, head_size], `features/N` for each image, and any that the state refers
+to.
 """
 
 import json
@@ -24,7 +25,7 @@ from genloop.decoder.step import PlacedImage
 from genloop.engine.sequence import Sequence
 from genloop.sampling.options import Options
 from genloop_kv import STORAGE_TYPES
-from genloop_models.errors import ArgumentError, GenloopError
+from genloop_models.errors import ArgumentError, GenloopError, warn
 from genloop_models.files import atomic_path
 
 VERSION = 1
@@ -96,6 +97,12 @@ def read(
             raise ValueError("its checksum does not match")
         state = json.loads(metadata["state"])
         layout = state["sequence"]
+        if layout and not (metadata["model"] and runtime.fingerprint):
+            warn(
+                f"The model's files changed while it was loaded, so {path} may be from another "
+                "model. Its cache is computed afresh."
+            )
+            layout["trusted"] = 0
         yield layout and _sequence(runtime, layout, tensors), state, tensors
     except GenloopError:
         raise
@@ -134,7 +141,7 @@ def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file
             f"{file} has format version {metadata['version']}, from a newer genloop; this one "
             f"reads up to version {VERSION}. Upgrade genloop."
         )
-    if metadata["model"] != runtime.fingerprint:
+    if runtime.fingerprint and metadata["model"] not in ("", runtime.fingerprint):
         raise ArgumentError(
             f"{file} was saved from another model, or another precision, than "
             f"{runtime.package.folder}. Load the model that it was saved from."

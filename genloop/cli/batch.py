@@ -30,7 +30,9 @@ def batch(
     from genloop.progress import progress_bar
 
     options = flags.read_options(options)
-    items, strays = lines.read(source)
+    deciding = {name: value for name, value in options.items() if name != "speculate"}
+    model_name = Path(model).absolute().name  # Not its path, so that a job can move.
+    items, strays = lines.read(source, [model_name, loading.get("precision"), deciding])
     if strays:
         note(
             f"warning: these keys of {source} are not options and are ignored: {', '.join(strays)}"

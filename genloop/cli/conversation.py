@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from genloop import ArgumentError, Model
+from genloop.api.chat import is_kept
 from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
 from genloop.cli.markdown import show_markdown
@@ -63,9 +64,8 @@ class Conversation:
             self._console.print(f"{line}\n", style="dim", markup=False)
         else:
             note(line)
-        is_kept = bool(result.token_ids) or result.finish_reason != "cancelled"
-        self._images = [] if is_kept else self._images
-        return is_kept
+        self._images = [] if is_kept(result) else self._images
+        return is_kept(result)
 
     def _take_last_turn(self) -> list[dict[str, Any]]:
         messages = self._chat.messages
@@ -93,11 +93,11 @@ class Conversation:
         )
 
     def _retry(self, argument: str) -> None:
-        turn, is_kept = self._take_last_turn(), False
+        turn, was_kept = self._take_last_turn(), False
         try:
-            is_kept = self._answer(turn[0])
+            was_kept = self._answer(turn[0])
         finally:
-            self._chat.messages += [] if is_kept else turn
+            self._chat.messages += [] if was_kept else turn
 
     def _undo(self, argument: str) -> None:
         self._take_last_turn()

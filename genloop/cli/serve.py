@@ -7,6 +7,7 @@ from typer import Option
 from genloop import DEFAULT_MODEL, GenloopError
 from genloop.cli import flags
 from genloop.cli.terminal import note
+from genloop.server.settings import Settings
 
 
 @flags.load_flags()
@@ -18,9 +19,15 @@ def serve(
         str | None, Option(envvar="GENLOOP_API_KEY", help="Require this bearer token.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
-    max_batch: Annotated[int, Option(min=1, help="Answers in progress at once.")] = 16,
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait besides.")] = 128,
-    max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 32 << 20,
+    max_batch: Annotated[
+        int, Option(min=1, help="Answers in progress at once.")
+    ] = Settings.max_batch,
+    max_queue: Annotated[
+        int, Option(min=0, help="Requests that may wait besides.")
+    ] = Settings.max_queue,
+    max_body_bytes: Annotated[
+        int, Option(min=1, help="The largest request.")
+    ] = Settings.max_body_bytes,
     max_prompt_tokens: Annotated[
         int | None, Option(min=1, help="Default: the model's context.")
     ] = None,
@@ -35,7 +42,7 @@ def serve(
     try:
         import uvicorn
 
-        from genloop.server.app import Settings, make_app
+        from genloop.server.app import make_app
     except ImportError as cause:
         raise GenloopError(
             f"The server needs {cause.name}. Install genloop's `server` extra."

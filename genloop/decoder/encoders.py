@@ -66,16 +66,18 @@ class Embedder:
     def embed(self, step: Step) -> dict[str, NDArray[Any]]:
         """`inputs_embeds` and, for models that have them, `per_layer_inputs`."""
         inputs: dict[str, NDArray[Any]] = {"input_ids": step.tokens}
+        # The graph wants a row for every placeholder, even one that was sampled.
+        is_placeholder = step.tokens == self._image_id
         for name in self._graph.inputs.keys() - inputs.keys():
             width = self._graph.inputs[name].shape[-1]
-            inputs[name] = np.zeros((0, width if isinstance(width, int) else 0), np.float32)
+            count = int(is_placeholder.sum()) if name == "image_features" else 0
+            inputs[name] = np.zeros((count, width if isinstance(width, int) else 0), np.float32)
         takes_images, length = "image_features" in inputs, step.caches[0].length
         if step.images and takes_images:
-            # The graph gives every placeholder a row, even one that is part of no image.
             rows = np.zeros((step.tokens.shape[1], step.images[0].features.shape[1]), np.float32)
             for image in step.images:
                 rows[image.start - length : image.end - length] = image.features
-            inputs["image_features"] = rows[step.tokens[0] == self._image_id]
+            inputs["image_features"] = rows[is_placeholder[0]]
         outputs = self._graph.run(inputs)
         if step.images and not takes_images:
             embeds = outputs["inputs_embeds"] = np.array(as_float32(outputs["inputs_embeds"]))

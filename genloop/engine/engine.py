@@ -147,25 +147,26 @@ class Engine:
         return cache.length
 
     def _chunk(self, sequence: Sequence, start: int, wanted: int) -> int:
-        end = len(sequence.tokens)
-        if end - start == 1:
+        """The tokens in the next step. An image is never split."""
+        if len(sequence.tokens) - start == 1:
             return 1
-        chunk = self.layout.chunk_at(
-            end if end < start + self.layout.chunk else start + self.layout.chunk
-        )
-        if longest := self.decoder.longest_step(start, wanted):
-            count = min(end - start, chunk, longest)
-            count -= self.decoder.pads_without_logits(count)
-            count = 1 if self.decoder.pads_without_logits(count) else count
-        else:
-            # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
-            end = next((mark for mark in sequence.marks if start < mark < end), end)
-            count = (end - start) % chunk or chunk
+        count = self._fitting_tokens(sequence, start, wanted)
         end = start + (count if wanted == 1 else min(count, wanted))
         for image in sequence.images:
             if image.start < end < image.end:
                 end = image.start if image.start > start else image.end
         return end - start
+
+    def _fitting_tokens(self, sequence: Sequence, start: int, wanted: int) -> int:
+        length = len(sequence.tokens)
+        chunk = self.layout.chunk_at(min(length, start + self.layout.chunk))
+        if longest := self.decoder.longest_step(start, wanted):
+            count = min(length - start, chunk, longest)
+            count -= self.decoder.pads_without_logits(count)
+            return 1 if self.decoder.pads_without_logits(count) else count
+        # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
+        stop = next((mark for mark in sequence.marks if start < mark < length), length)
+        return (stop - start) % chunk or chunk
 
     def _compute(self, sequence: Sequence, count: int, draft: Items[int], wanted: int) -> Logits:
         cache, start = sequence.cache, sequence.cache.length

@@ -43,8 +43,11 @@ class Rules:
 class Generation:
     """Its state follows from the sequence alone, so `restart` repairs any interruption."""
 
-    def __init__(self, rules: Rules, options: Options, sequence: Sequence) -> None:
+    def __init__(
+        self, rules: Rules, options: Options, sequence: Sequence, calls: bool = True
+    ) -> None:
         self.rules, self.options, self.sequence = rules, options, sequence
+        self._reads_calls = calls and not options.is_constrained
         self.random = np.random.default_rng(options.seed)
         if options.stop:
             rules.require_codec("stop strings")
@@ -80,8 +83,10 @@ class Generation:
             constraint = Constraint(self.rules.grammars, self._matcher, may_reason, in_reasoning)
         vocab_size = self.rules.engine.decoder.plan.vocab_size
         self._sampler = Sampler(options, prompt, self.rules.stop_ids, constraint, vocab_size)
-        self._reader = codec and codec.reader(prompt, options.raw, not constraint, options.stop)
-        guesser = self._draft_model or (NgramGuesser() if options.speculate else None)
+        self._reader = codec and codec.reader(prompt, options.raw, self._reads_calls, options.stop)
+        # A draft model cannot be shown this model's image features.
+        draft_model = None if sequence.images else self._draft_model
+        guesser = draft_model or (NgramGuesser() if options.speculate else None)
         self._drafter = guesser and Drafter(guesser)
         self._has_calls = False
         self.finish_reason: FinishReason | None = None
@@ -92,11 +97,8 @@ class Generation:
 
     def step(self) -> None:
         """Compute towards the next token's logits."""
-        sequence = self.sequence
-        is_decoding = sequence.trusted + 1 == len(sequence.tokens) > sequence.prompt_length
-        draft = (
-            self._drafter.draft(sequence, self.room - 1) if self._drafter and is_decoding else ()
-        )
+        sequence, drafter = self.sequence, self._drafter
+        draft = drafter.draft(sequence, self.room - 1) if drafter and sequence.is_decoding else ()
         self.rules.engine.step(sequence, draft)
 
     def pick(self) -> Chunk:

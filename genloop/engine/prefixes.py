@@ -1,5 +1,6 @@
 """Finished sequences, kept so that a later prompt need not recompute what it shares with them."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -16,7 +17,9 @@ class PrefixStore:
         self._engine = engine
         self._entries: list[Sequence] = []  # Least recently used first.
         self._spared: Sequence | None = None
-        engine.pool.reclaim = self._evict
+        # Weakly, so that a model that is dropped returns its weights at once.
+        evict = weakref.WeakMethod(self._evict)
+        engine.pool.reclaim = lambda: bool((method := evict()) and method())
 
     @property
     def nbytes(self) -> int:
@@ -43,6 +46,7 @@ class PrefixStore:
         if not self._engine.idle_bytes:
             return 0
         with self._engine.working("to reuse a prefix"):
+            sequence.cache.clear()
             source, usable, shared = self.best_for(sequence, running)
             # Prompts that branch here once are likely to do so again.
             branches = shared - usable >= self._engine.layout.chunk
@@ -51,7 +55,8 @@ class PrefixStore:
                 self._entries.remove(source)
                 # Taking it over loses its tail, which matters only if that is more than its answer.
                 if source.prompt_length - usable <= max(usable // 16, 8):
-                    sequence.cache, sequence.trusted = source.cache, usable
+                    source.cache, sequence.cache = sequence.cache, source.cache
+                    source.trusted, sequence.trusted = 0, usable
                     return usable
                 self._entries.append(source)
             self._park()
@@ -65,6 +70,8 @@ class PrefixStore:
         with self._engine.lock:
             if self._engine.closed or not self._engine.idle_bytes or not sequence.cache.length:
                 sequence.cache.clear()
+                return
+            if sequence in self._entries:
                 return
             sequence.logits = None
             sequence.ahead.clear()

@@ -24,7 +24,9 @@ class Scheduler:
         self.max_batch = MAX_BATCH
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._changed = threading.Condition()
+        # Entered directly: Ctrl-C can land inside a condition's own `with`, and leave it held.
+        self._mutex = threading.RLock()
+        self._changed = threading.Condition(self._mutex)
         self._driver: int | None = None
 
     def submit(self, request: Request) -> None:
@@ -32,34 +34,30 @@ class Scheduler:
 
     def run_until(self, is_done: Callable[[], object]) -> None:
         while not is_done():
-            with self._turn(is_done) as is_mine:
-                if is_mine:
-                    self._step()
+            self._take_turn(self._step, is_done)
 
     def cancel(self, request: Request) -> None:
         request.is_cancelled = True
         while not request.is_over and self._driver != threading.get_ident():
-            with self._turn(lambda: request.is_over) as is_mine:
-                if is_mine:
-                    self._drop_cancelled()
+            self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
-    @contextmanager
-    def _turn(self, is_done: Callable[[], object]) -> Iterator[bool]:
+    def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
         me = threading.get_ident()
         if self._driver == me:
             raise BusyError("A logits processor cannot generate with the model that is calling it.")
         try:
-            with self._changed:
-                # The timeout lets Windows deliver Ctrl-C.
+            with self._mutex:
+                # The timeout lets Windows deliver Ctrl-C, and covers a lost notification.
                 while not self._changed.wait_for(lambda: self._driver is None or is_done(), 0.2):
                     pass
-                if not is_done():
-                    self._driver = me
-            yield self._driver == me
+                if is_done():
+                    return
+                self._driver = me
+            work()
         finally:
             if self._driver == me:
-                with self._changed:
-                    self._driver = None
+                self._driver = None  # Before any call, at which Ctrl-C could land.
+                with self._mutex:
                     self._changed.notify_all()
 
     def _step(self) -> None:
@@ -67,7 +65,7 @@ class Scheduler:
         self._admit()
         active = [request for request in self.running if not request.is_paused]
         pending = [request for request in active if request.sequence.logits is None]
-        decoding = [request for request in pending if _is_decoding(request)]
+        decoding = [request for request in pending if request.sequence.is_decoding]
         # One chunk of one prompt per step, in rotation, so that no prompt stalls the rest.
         if prefilling := [request for request in pending if request not in decoding]:
             self._compute(prefilling[0])
@@ -95,8 +93,8 @@ class Scheduler:
     def _start(self, request: Request) -> bool:
         """False if it must wait for others to give back their memory."""
         sequence, options = request.sequence, request.generation.options
-        certain = request.generation.room if options.ignore_eos else options.min_new_tokens
-        certain = certain if options.max_new_tokens is not None else options.min_new_tokens
+        runs_to_limit = options.ignore_eos and options.max_new_tokens is not None
+        certain = request.generation.room if runs_to_limit else options.min_new_tokens
         request.started_at = time.perf_counter()
         if not request.generation.finish_reason:
             if not sequence.trusted:
@@ -130,6 +128,7 @@ class Scheduler:
                 self._fail(request, failures[request.sequence])
 
     def _pick(self, request: Request) -> None:
+        length = len(request.sequence.tokens)
         try:
             request.add(chunk := request.generation.pick())
             if chunk.finish_reason:
@@ -137,8 +136,8 @@ class Scheduler:
         except Exception as error:
             self._fail(request, error)
         except BaseException:
-            # Cut short between choosing a token and reporting it, so it cannot go on.
-            request.is_cancelled = True
+            # Cut short between choosing a token and reporting it, it cannot go on.
+            request.is_cancelled |= len(request.sequence.tokens) != length
             raise
 
     @contextmanager
@@ -173,9 +172,3 @@ class Scheduler:
         self.running = [other for other in self.running if other is not request]
         if request in self.waiting.copy():
             self.waiting.remove(request)
-
-
-def _is_decoding(request: Request) -> bool:
-    sequence = request.sequence
-    is_last_pending = min(sequence.trusted, sequence.cache.length) + 1 == len(sequence.tokens)
-    return is_last_pending and len(sequence.tokens) > sequence.prompt_length

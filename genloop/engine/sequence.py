@@ -28,6 +28,11 @@ class Sequence:
         self.ahead: deque[tuple[int, Logits]] = deque()
         self.marks: list[int] = []  # Lengths that a later prompt is likely to branch from.
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that is pending is one generated token."""
+        return min(self.trusted, self.cache.length) + 1 == len(self.tokens) > self.prompt_length
+
     def extend(self, tokens: Items[int], images: Items[PlacedImage] = ()) -> None:
         self._forget_next()
         self.marks = [self.trusted, len(self.tokens) + len(tokens)]

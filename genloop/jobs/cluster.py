@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,11 @@ class _Worker:
         # Ray would restart a worker that fails to construct, so the model is loaded here.
         try:
             self._model = self._model or genloop.load(self._source, **self._loading)
+            items = [Item(*json.loads(item)) for item in block["item"]]
+            records = list(lines.answer(items, self._model, self._options))
         except genloop.GenloopError as error:
-            return {"record": [json.dumps({"fatal": str(error)})]}
-        items = [Item(*json.loads(item)) for item in block["item"]]
-        return {"record": [json.dumps(r) for r in lines.answer(items, self._model, self._options)]}
+            records = [{"fatal": str(error)}]
+        return {"record": [json.dumps(record) for record in records]}
 
 
 def answer_on_ray(
@@ -61,7 +63,7 @@ def answer_on_ray(
         cpus = max(int(resources.get("CPU", 0)) // workers, 1)
         source = str(Path(source).absolute()) if Path(source).exists() else source
         blocks = max(len(items) // _LINES_PER_BLOCK, min(workers, len(items)))
-        rows = [{"item": json.dumps([item.line, item.text])} for item in items]
+        rows = [{"item": json.dumps(astuple(item))} for item in items]
         answers = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
             _Worker,
             batch_size=None,
@@ -72,9 +74,7 @@ def answer_on_ray(
         )
         for row in answers.iter_rows():
             if "fatal" in (record := json.loads(row["record"])):
-                raise genloop.GenloopError(
-                    f"A Ray worker could not load the model: {record['fatal']}"
-                )
+                raise genloop.GenloopError(f"A Ray worker failed: {record['fatal']}")
             yield record
     finally:
         ray.shutdown()

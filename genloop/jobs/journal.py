@@ -77,7 +77,8 @@ class Journal:
                 if not matches:
                     raise ArgumentError(
                         f"Line {self.done + 1} of {self._path} is no answer to {self._source} as "
-                        "it now is, so the job cannot resume. Choose another output, or delete it."
+                        "it now is, with this model and these flags, so the job cannot resume. "
+                        "Choose another output, or delete it."
                     )
                 whole += len(line)
                 self._count(record)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from genloop import ArgumentError, GenloopError, Model, Stream
+from genloop import ArgumentError, GenloopError, Model, ModelError, Stream
 from genloop.api.streams import finish
 from genloop.sampling.options import NAMES
 from genloop_models.files import sniff_encoding
@@ -24,15 +24,20 @@ _ALIASES = {"custom_id": "id", "max_tokens": "max_new_tokens"}
 class Item:
     line: int
     text: str
-
-    @property
-    def digest(self) -> str:
-        """Written with the answer, so that a job is never resumed over a changed input."""
-        return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()[:12]
+    digest: str  # Written with the answer, so that a changed job is never resumed.
 
 
-def read(path: Path) -> tuple[list[Item], list[str]]:
-    """The lines that are not blank, and the keys in them that will be ignored."""
+def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
+    """The lines that are not blank, and the keys in them that will be ignored.
+
+    `settings` is whatever else decides the answers.
+    """
+    job = json.dumps(settings, sort_keys=True)
+
+    def item_at(number: int, text: str) -> Item:
+        digest = hashlib.sha256(f"{job}{text}".encode(errors="surrogatepass")).hexdigest()
+        return Item(number, text, digest[:12])
+
     try:
         with path.open("rb") as file:
             encoding = sniff_encoding(file.read(4))
@@ -40,7 +45,7 @@ def read(path: Path) -> tuple[list[Item], list[str]]:
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         with path.open(encoding=encoding, errors=errors) as lines:
             stripped = (line.strip().lstrip("\ufeff") for line in lines)
-            items = [Item(number, text) for number, text in enumerate(stripped, 1) if text]
+            items = [item_at(number, text) for number, text in enumerate(stripped, 1) if text]
     except (OSError, UnicodeError) as cause:
         raise ArgumentError(f"{path} cannot be read: {cause}") from None
     strays = set[str]()
@@ -67,12 +72,12 @@ def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> 
             prompt = fields.get("prompt", fields.get("messages"))
             request = runtime.request(prompt, runtime.options({**defaults, **own}))
             started.append((record, Stream(runtime.scheduler, request)))
-        except ArgumentError as error:
+        except (ArgumentError, ModelError) as error:  # A template may fail on one line alone.
             started.append((record | {"error": str(error)}, None))
         if len(started) >= 4 * runtime.scheduler.max_batch:
-            yield _completed(*started.popleft())
+            yield _completed(*started.popleft(), model)
     while started:
-        yield _completed(*started.popleft())
+        yield _completed(*started.popleft(), model)
 
 
 def _parse(item: Item) -> Record:
@@ -95,13 +100,15 @@ def _is_stray(key: str) -> bool:
     return key not in (*_OWN_KEYS, *NAMES) and not difflib.get_close_matches(key, NAMES, 1, 0.85)
 
 
-def _completed(record: Record, stream: Stream | None) -> Record:
+def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
     """Timings, call ids and cache hits are left out, so that equal jobs give equal files."""
     if stream is None:
         return record
     try:
         result = finish(stream)
     except GenloopError as error:
+        # If the device is at fault, not the line, this raises too, and a rerun tries it again.
+        model.generate([0], max_new_tokens=1)
         return record | {"error": str(error)}
     calls = [{"name": call.name, "arguments": call.arguments} for call in result.tool_calls]
     optional = {

@@ -84,7 +84,10 @@ class Sampler:
         if too_soon:
             logits[self._stop_ids] = -np.inf
         for processor in self._options.logits_processors:
-            logits = _checked(processor(list(tokens), logits), len(original))
+            try:
+                logits = _checked(processor(list(tokens), logits), len(original))
+            except StopIteration as cause:  # It would pass for the end of the stream.
+                raise RuntimeError("A logits processor raised StopIteration.") from cause
         if self._constraint:
             self._constraint.apply(logits)
         return logits

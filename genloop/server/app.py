@@ -6,8 +6,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import fastapi
 from fastapi import Depends, FastAPI, Response
@@ -23,20 +22,10 @@ from genloop.server.driver import Driver, Events
 from genloop.server.metrics import Metrics
 from genloop.server.protocol import ApiError, Body, Call
 from genloop.server.replies import Replies
+from genloop.server.settings import Settings
 from genloop_models.errors import TooLongError
 
 _CLIENT_LEFT = 499
-
-
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    api_key: str | None = None
-    max_batch: int = 16
-    max_queue: int = 128
-    max_body_bytes: int = 32 << 20
-    max_prompt_tokens: int | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # Of every generation.
 
 
 def make_app(model: Model, settings: Settings) -> FastAPI:
@@ -184,9 +173,8 @@ class _Service:
             for choice in range(call.choices):
                 seed = None if options.seed is None else options.seed + choice
                 try:
-                    requests.append(
-                        runtime.request(prompt, replace(options, seed=seed), longest=limit)
-                    )
+                    own = replace(options, seed=seed)
+                    requests.append(runtime.request(prompt, own, None, limit, call.reads_calls))
                 except ModelError as cause:
                     # The template worked for other messages, so these are at fault.
                     raise ApiError(400, str(cause)) from None
@@ -235,13 +223,8 @@ async def _event_lines(
 def _as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    status = (
-        400
-        if isinstance(error, ValueError)
-        else 503
-        if isinstance(error, OutOfMemoryError)
-        else 500
-    )
+    kinds = {ValueError: 400, OutOfMemoryError: 503}
+    status = next((code for kind, code in kinds.items() if isinstance(error, kind)), 500)
     return ApiError(
         status, str(error), "context_length_exceeded" if isinstance(error, TooLongError) else None
     )

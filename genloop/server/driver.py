@@ -45,7 +45,12 @@ class Driver:
 
     def _run(self) -> None:
         while self._wait_for_work():
-            self._scheduler.run_until(self._with_news)
+            try:
+                self._scheduler.run_until(self._with_news)
+            except Exception as error:  # Without this thread, every later request would hang.
+                with self._changed:
+                    for request in self._listeners:
+                        request.error = None if request.result else error
             self._loop.call_soon_threadsafe(
                 _deliver, [e for r in self._with_news() for e in self._drain(r)]
             )

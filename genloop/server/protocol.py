@@ -53,6 +53,7 @@ class Call:
     stream: bool
     stream_usage: bool
     forces_tool: bool = False  # The answer is constrained to be one tool call, as JSON.
+    reads_calls: bool = True
     echo: bool = False
 
 
@@ -88,7 +89,8 @@ def chat_call(body: Body) -> Call:
         options["json_schema"] = {
             "anyOf": [_call_schema(tool["function"], i) for i, tool in enumerate(forced)]
         }
-    return _call(body, True, [messages], options | {"tools": tools}, forces_tool=bool(forced))
+    kinds = {"forces_tool": bool(forced), "reads_calls": body.get("tool_choice") != "none"}
+    return _call(body, True, [messages], options | {"tools": tools}, **kinds)
 
 
 def completion_call(body: Body) -> Call:

@@ -12,6 +12,7 @@ from genloop_models.errors import ArgumentError
 MAX_MESSAGES = 4096
 
 _ROLES = ("system", "user", "assistant", "tool")
+_PART_TYPES = ("text", "image", "image_url")
 
 
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
@@ -31,7 +32,7 @@ def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
 
 def with_images(messages: Sequence[Any], images: Sequence[Any]) -> list[Any]:
     """The messages with these images before the text of the last one from the user."""
-    index = max((i for i, m in enumerate(messages) if _role(m) == "user"), default=None)
+    index = max((i for i, m in enumerate(messages) if role_of(m) == "user"), default=None)
     if index is None:
         raise ArgumentError("images need a user message to go with.")
     content = messages[index].get("content") or []
@@ -47,7 +48,17 @@ def flatten(message: Message, image_token: str) -> Message:
     return message | {"content": "\n".join(p.get("text", image_token) for p in message["content"])}
 
 
-def _role(message: object) -> object:
+def has_parts(message: Mapping[str, Any]) -> bool:
+    """A tool's reply may be any JSON, so there a list must prove that it is one of parts."""
+    if not isinstance(content := message.get("content"), list | tuple):
+        return False
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in content]
+    if role_of(message) == "tool":
+        return bool(kinds) and all(kind in _PART_TYPES for kind in kinds)
+    return None not in kinds
+
+
+def role_of(message: object) -> object:
     role = message.get("role") if isinstance(message, Mapping) else None
     return (
         {"developer": "system", "model": "assistant"}.get(role, role)
@@ -57,10 +68,10 @@ def _role(message: object) -> object:
 
 
 def _message(message: object, where: str, images: list[Any]) -> Message:
-    if not isinstance(message, Mapping) or _role(message) not in _ROLES:
+    if not isinstance(message, Mapping) or role_of(message) not in _ROLES:
         raise ArgumentError(f"{where} must be a mapping whose role is one of {', '.join(_ROLES)}.")
     rest = {key: value for key, value in message.items() if key != "content" and value is not None}
-    copy: Message = json_copy(rest, where) | {"role": _role(message)}
+    copy: Message = json_copy(rest, where) | {"role": role_of(message)}
     for key in ("name", "tool_call_id", "reasoning", "reasoning_content"):
         if not isinstance(copy.get(key, ""), str):
             raise ArgumentError(f"{where}.{key} must be text.")
@@ -70,11 +81,8 @@ def _message(message: object, where: str, images: list[Any]) -> Message:
     # Templates disagree on the name.
     if reasoning := copy.get("reasoning") or copy.get("reasoning_content"):
         copy["reasoning"] = copy["reasoning_content"] = reasoning
-    content = message.get("content")
-    is_parts = isinstance(content, list | tuple) and all(
-        isinstance(p, Mapping) and "type" in p for p in content
-    )
-    if isinstance(content, list | tuple) and is_parts:
+    content: Any = message.get("content")
+    if has_parts(message):
         content = [_part(part, f"{where}.content[{i}]", images) for i, part in enumerate(content)]
     elif content is None and copy["role"] == "assistant":
         content = ""
@@ -110,7 +118,8 @@ def _call(call: object, where: str) -> Message:
     ):
         name, arguments = function.get("name"), function.get("arguments") or {}
         try:
-            arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, str):
+                arguments = json_copy(parse_json(arguments), where)
         except (ValueError, RecursionError):
             arguments = None
         if isinstance(name, str) and isinstance(arguments, dict):

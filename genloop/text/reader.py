@@ -51,7 +51,9 @@ class Markup:
     """Splits text into answer, reasoning and calls. What is not a valid call stays text."""
 
     def __init__(self, dialect: Dialect, in_reasoning: bool = False, calls: bool = True) -> None:
+        """Without `calls`, markers are text once the answer has begun."""
         self._dialect, self._calls = dialect, calls
+        self._reasons_anywhere = dialect.reasons_anywhere and calls
         self._state: Literal["answer", "reasoning", "call"] = (
             "reasoning" if in_reasoning else "answer"
         )
@@ -86,11 +88,11 @@ class Markup:
                 piece.text += "" if call else dialect.call_open + body + closed
                 self._state, self._held, self._trims = "answer", rest, call is not None
             return bool(closed)
-        opens = dialect.reasoning_open if dialect.reasons_anywhere or not self._has_answered else ()
+        opens = dialect.reasoning_open if self._reasons_anywhere or not self._has_answered else ()
         markers = [dialect.reasoning_close] if self._state == "reasoning" else [*opens]
         markers += [dialect.call_open] if self._calls and self._state == "answer" else []
         at, marker = first_marker(self._held, markers, final)
-        if marker in opens and not dialect.reasons_anywhere and self._held[:at].strip():
+        if marker in opens and not self._reasons_anywhere and self._held[:at].strip():
             self._has_answered = True
             return True
         self._emit(self._held[:at], piece)
@@ -125,7 +127,7 @@ class Reader:
         markers: Sequence[str],
         stops: Sequence[str],
     ) -> None:
-        """Control tokens give no text, unless they are markers or are part of a stop string."""
+        """Control tokens give no text, unless they are markers or stop strings."""
         self._tokenizer, self._markup, self._stops = tokenizer, markup, StopStrings(stops)
         self._hidden = {
             id_

@@ -6,7 +6,7 @@ import json
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from genloop.text.dialects import Dialect
@@ -14,6 +14,7 @@ from genloop.text.template import Message
 from genloop_models.errors import ArgumentError
 
 MAX_TOOLS = 512
+MAX_JSON_DEPTH = 100
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _JSON_TYPES |= {list: "array", tuple: "array", set: "array", Sequence: "array"}
@@ -39,9 +40,19 @@ def tool_schemas(tools: object) -> list[Message]:
 
 def json_copy(value: object, what: str) -> Any:
     try:
-        return json.loads(json.dumps(value, allow_nan=False, default=_as_dict))
+        copy = json.loads(json.dumps(value, allow_nan=False, default=_as_dict))
     except (TypeError, ValueError, RecursionError) as cause:
         raise ArgumentError(f"{what} must hold only JSON values: {cause}.") from None
+    level = [copy]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [item for outer in level for item in _items(outer)]
+        if not level:
+            return copy
+    raise ArgumentError(f"{what} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
+
+
+def _items(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _as_dict(value: object) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import genloop.compat.genai as compat
+from genloop import BusyError
 from support import assert_close, cases, cold_logits, package, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -61,17 +62,44 @@ def test_a_stop_token_is_returned_but_does_not_join_the_sequence(oga):
     assert script(compat) == script(oga) == ([[106]], [2, 200, 201], False)
 
 
-def test_left_padding_and_deep_rewinds_are_right():
-    generator, _ = generator_for(compat, batch_size=2)
-    generator.append_tokens([[0, 0, 2, 200], [2, 201, 202, 203]])
+@pytest.mark.parametrize("short", [[0, 0, 2, 200], [2, 200, 0, 0]])
+def test_padding_stays_out_through_appends_and_deep_rewinds(short):
+    generator, _ = generator_for(compat, batch_size=2, min_length=90)
+
+    def check():
+        rows = ([token for token in generator.get_sequence(i).tolist() if token] for i in (0, 1))
+        assert_close(generator.get_logits()[:, 0], [cold_logits(NAME, ids) for ids in rows])
+
+    generator.append_tokens([short, [2, 201, 202, 203]])
     run(generator)
+    generator.rewind_to(11)
+    check()
+    generator.append_tokens([[0, 204], [205, 206]])
+    generator.generate_next_token()
+    check()
     generator.rewind_to(4)
-    assert_close(
-        generator.get_logits()[:, 0],
-        [cold_logits(NAME, ids) for ids in ([2, 200], [2, 201, 202, 203])],
-    )
+    check()
     with pytest.raises(IndexError):
         generator.get_sequence(5)
+
+
+def test_guidance_goes_on_from_a_rewind():
+    model = compat.Model(package(NAME))
+    params = compat.GeneratorParams(model)
+    params.set_guidance("regex", "ABCDEFGH")
+    generator = compat.Generator(model, params)
+    generator.append_tokens([2])
+    run(generator)
+    generator.rewind_to(3)
+    run(generator)
+    assert compat.Tokenizer(model).decode(generator.get_sequence(0)) == "ABCDEFGH"
+
+
+def test_a_generator_in_use_is_refused(monkeypatch):
+    generator, _ = generator_for(compat)
+    monkeypatch.setattr(generator._engine.decoder, "forward", lambda _: generator.rewind_to(0))
+    with pytest.raises(BusyError):
+        generator.append_tokens([2])
 
 
 def test_guidance_and_the_token_stream():

@@ -1,8 +1,10 @@
 """Whatever goes wrong in a step, the generator stays correct and the model usable."""
 
+import gc
 import linecache
 import subprocess
 import sys
+import weakref
 from itertools import count
 
 import numpy as np
@@ -16,14 +18,13 @@ from support import assert_close, cold_logits, copy_package, fresh_model, packag
 NAME = "gemma2-oga-gqa"
 
 
-def interrupt_at(line_number, action):
+def interrupt_at(line_number, action, modules="genloop"):
     """Raise KeyboardInterrupt at genloop's nth line. Says whether it got that far."""
     lines, previous = count(), sys.gettrace()
 
     def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("genloop"):
+        if not frame.f_globals.get("__name__", "").startswith(modules):
             return None
-        # The interpreter itself delivers no signal while a `with` or `finally` cleans up.
         if event == "line" and not is_cleaning_up(frame) and next(lines) == line_number:
             raise KeyboardInterrupt
         return trace
@@ -39,9 +40,10 @@ def interrupt_at(line_number, action):
 
 
 def is_cleaning_up(frame):
+    """Lines that the tracer reports, but before which the interpreter looks for no signal."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
     return (
-        line.startswith(("with ", "try:"))
+        line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))
         or "release()" in line
         or frame.f_code.co_name == "__del__"
     )
@@ -83,6 +85,54 @@ def test_ctrl_c_at_any_line_leaves_the_model_usable():
         if not was_interrupted:
             break
     assert line_number > 1000
+
+
+def test_ctrl_c_at_any_line_of_scheduling_leaves_only_true_prefixes():
+    model, first = fresh_model(NAME), random_tokens(24)
+    branch, options = first[:18] + random_tokens(6, 1), {"max_new_tokens": 2, "logprobs": 0}
+    expected = model.generate(first, **options).logprobs[0].logprob
+    modules = tuple(f"genloop.engine.{name}" for name in ("scheduler", "prefixes", "request"))
+    for line_number in count():
+        model._runtime.prefixes.clear()
+        model.generate(branch, **options)
+        if not interrupt_at(line_number, lambda: model.generate(first, **options), modules):
+            break
+        model.generate(branch, **options)
+        assert_close(model.generate(first, **options).logprobs[0].logprob, expected)
+    assert line_number > 200
+
+
+def test_ctrl_c_in_a_step_taken_for_another_leaves_that_answer_whole():
+    model, calls = fresh_model(NAME), count()
+
+    def interrupt_once(_, logits):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return logits
+
+    options = {"max_new_tokens": 12, "ignore_eos": True}
+    other = model.stream([200], logits_processors=[interrupt_once], **options)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate([201], **options)
+    list(other)
+    assert other.result.token_ids == model.generate([200], **options).token_ids
+
+
+def test_a_processors_stop_iteration_is_not_the_end_of_the_answer():
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        fresh_model(NAME).generate("hi", logits_processors=[lambda *_: next(iter(()))])
+
+
+def test_a_dropped_model_is_freed_without_the_collector():
+    model = fresh_model(NAME)
+    model.generate("hi", max_new_tokens=2)
+    decoder = weakref.ref(model._runtime.engine.decoder)
+    gc.disable()
+    try:
+        del model
+        assert decoder() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

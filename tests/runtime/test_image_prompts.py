@@ -103,3 +103,39 @@ def test_images_that_cannot_be_used_are_refused():
         shared_model(NAME).generate(cases(NAME)["image"]["prompt_ids"])
     with pytest.raises(genloop.ArgumentError, match="0 image placeholders for 1 images"):
         shared_model(NAME).generate([200], images=[picture(0)])
+
+
+def test_an_image_returns_with_its_placeholder_after_a_rewind(tmp_path):
+    model, ids = shared_model(NAME), [2, 200, 507, 201]
+    generator = model.generator(images=[picture(0)])
+    with pytest.raises(genloop.ArgumentError, match="Append that first"):
+        generator.save(tmp_path / "early")
+    generator.append(ids)
+    tokens, logits = generator.tokens, generator.logits()
+    generator.save(tmp_path / "state")
+    for each in (generator, model.restore(tmp_path / "state")):
+        each.rewind(5)  # Into the image.
+        each.rewind(0)
+        each.append(ids[:2])
+        each.append(ids[2:])
+        assert each.tokens == tokens
+        assert_close(each.logits(), logits)
+
+
+@pytest.mark.parametrize("name", [NAME, "edge-split-attention"])
+def test_a_sampled_placeholder_is_only_a_token(name):
+    results = shared_model(name).generate_batch(
+        [[2, 200], [2]], max_new_tokens=3, logit_bias={507: 100}
+    )
+    assert [result.token_ids for result in results] == [[507] * 3] * 2
+
+
+def test_a_draft_model_leaves_an_answer_about_an_image_unchanged():
+    model, options = shared_model(NAME), {"images": [picture(0)], "max_new_tokens": 12}
+    drafted = model.generate("what?", speculate=shared_model("edge-split-attention"), **options)
+    assert drafted.token_ids == model.generate("what?", **options).token_ids
+
+
+def test_too_many_images_are_refused():
+    with pytest.raises(genloop.ArgumentError, match="65 images; the limit is 64"):
+        shared_model(NAME).generate("what?", images=[picture(0)] * 65)

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
@@ -126,3 +127,19 @@ def test_functions_must_be_given_again(tmp_path):
     with pytest.raises(genloop.ArgumentError, match="logits_processors"):
         model.restore(tmp_path / "state")
     assert model.restore(tmp_path / "state", logits_processors=[]).tokens == []
+
+
+def test_weights_that_changed_since_loading_are_not_vouched_for(tmp_path):
+    folder = copy_package(NAME, tmp_path / "model")
+    generator = fresh_model(folder).generator()
+    generator.append(random_tokens(30))
+    weights = np.fromfile(folder / "model.onnx.data", np.float32)
+    (weights * np.float32(0.9)).tofile(tmp_path / "tuned")
+    try:
+        (tmp_path / "tuned").replace(folder / "model.onnx.data")
+    except PermissionError:
+        pytest.skip("this system does not let a file in use be replaced")
+    generator.save(tmp_path / "state")
+    with pytest.warns(genloop.GenloopWarning, match="files changed"):
+        restored = fresh_model(folder).restore(tmp_path / "state")
+    assert_close(restored.logits(), cold_logits(folder, random_tokens(30)))

@@ -1,6 +1,7 @@
 """`GeneratorParams` and `Generator`."""
 
 import json
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.api.exclusive import sole_use
 from genloop.api.prompts import token_ids
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
@@ -100,32 +102,41 @@ class Generator(Partial):
             for row in range(whole_number("batch_size", int(search["batch_size"]), 1))
         ]
         self._sequences: list[list[int]] = [[] for _ in self._rows]  # With their padding.
+        self._padding: list[set[int]] = [set() for _ in self._rows]  # Its positions.
         self._next = [self._pad] * len(self._rows)
         self._is_terminated = False
+        self._in_use = threading.Lock()
 
     def append_tokens(self, tokens: Any) -> None:
         flat = token_ids(np.ravel(tokens), self._runtime.plan.vocab_size)
         width, extra = divmod(len(flat), len(self._rows))
-        if extra or not width or self.token_count() + width > self._max_length:
-            raise ArgumentError(
-                f"{len(flat):,} tokens cannot be added to {len(self._rows)} sequence(s) of "
-                f"{self.token_count():,}: max_length is {self._max_length:,}."
-            )
-        rows = [flat[first : first + width] for first in range(0, len(flat), width)]
-        self._set([sequence + row for sequence, row in zip(self._sequences, rows, strict=True)])
-        self._next = [row[-1] for row in rows]
-        self._compute()
+        with sole_use(self._in_use):
+            if extra or not width or self.token_count() + width > self._max_length:
+                raise ArgumentError(
+                    f"{len(flat):,} tokens cannot be added to {len(self._rows)} sequence(s) of "
+                    f"{self.token_count():,}: max_length is {self._max_length:,}."
+                )
+            rows = [flat[first : first + width] for first in range(0, len(flat), width)]
+            for sequence, padding, row in zip(self._sequences, self._padding, rows, strict=True):
+                padding.update(len(sequence) + index for index in self._padded_ends(row))
+                sequence += row
+            self._follow_sequences(as_prompts=True)
+            self._next = [row[-1] for row in rows]
+            self._compute()
 
     def generate_next_token(self) -> None:
-        if self.is_done():
-            raise GenloopError("Generation is done. Append tokens or rewind to go on.")
-        self._compute()
-        self._next = [
-            self._pad if row.finish_reason else row.pick().token_ids[0] for row in self._rows
-        ]
-        if not all(row.finish_reason == "stop" for row in self._rows):
-            for sequence, token in zip(self._sequences, self._next, strict=True):
-                sequence.append(token)
+        with sole_use(self._in_use):
+            if self.is_done():
+                raise GenloopError("Generation is done. Append tokens or rewind to go on.")
+            self._compute()
+            picked = [None if row.finish_reason else row.pick().token_ids[0] for row in self._rows]
+            self._next = [self._pad if token is None else token for token in picked]
+            if all(row.finish_reason == "stop" for row in self._rows):
+                return
+            for index, sequence in enumerate(self._sequences):
+                if picked[index] is None:
+                    self._padding[index].add(len(sequence))
+                sequence.append(self._next[index])
 
     def is_done(self) -> bool:
         is_full = self.token_count() >= self._max_length
@@ -143,12 +154,16 @@ class Generator(Partial):
         return np.array(self._sequences[index], np.int32)
 
     def rewind_to(self, length: int) -> None:
-        length = whole_number("length", length, 0, self.token_count())
-        self._set([sequence[:length] for sequence in self._sequences])
+        with sole_use(self._in_use):
+            length = whole_number("length", length, 0, self.token_count())
+            self._sequences = [sequence[:length] for sequence in self._sequences]
+            self._padding = [{at for at in padding if at < length} for padding in self._padding]
+            self._follow_sequences(as_prompts=False)
 
     def get_logits(self) -> NDArray[np.float32]:
-        self._compute()
-        return np.array([[self._engine.logits(row.sequence)] for row in self._rows])
+        with sole_use(self._in_use):
+            self._compute()
+            return np.array([[self._engine.logits(row.sequence)] for row in self._rows])
 
     def set_logits(self, logits: Any) -> None:
         values = np.array(logits, np.float32)
@@ -156,27 +171,35 @@ class Generator(Partial):
             raise ArgumentError(
                 f"Logits of shape {values.shape} do not fit this batch and vocabulary."
             )
-        self._compute()
-        for row, replacement in zip(self._rows, values.reshape(len(self._rows), -1), strict=True):
-            row.sequence.logits = replacement
+        with sole_use(self._in_use):
+            self._compute()
+            for row, scores in zip(self._rows, values.reshape(len(self._rows), -1), strict=True):
+                row.sequence.logits = scores
 
     def set_runtime_option(self, name: str, value: str) -> None:
         if name != "terminate_session":
             refuse(f"The option {name}", "its profiler (use `genloop bench --profile`)")
         self._is_terminated = value == "1"
 
-    def _set(self, sequences: list[list[int]]) -> None:
-        """Make these the prompts. Padding, at either end of a batch's row, is left out."""
-        for row, padded in zip(self._rows, sequences, strict=True):
-            real = [index for index, token in enumerate(padded) if token != self._pad]
-            tokens = padded[real[0] : real[-1] + 1] if real and len(self._rows) > 1 else padded
-            row.sequence.truncate(common_length(row.sequence.keys(), np.array(tokens, np.int64)))
-            row.sequence.extend(tokens[len(row.sequence.tokens) :])
-            most = self._max_length - len(padded)
-            least = min(max(self._min_length - len(padded), 0), most)
+    def _padded_ends(self, row: list[int]) -> list[int]:
+        """In a batch, the positions of the pad tokens at either end of a row."""
+        real = [index for index, token in enumerate(row) if token != self._pad] or [-1]
+        outside = [index for index in range(len(row)) if not real[0] <= index <= real[-1]]
+        return outside if len(self._rows) > 1 else []
+
+    def _follow_sequences(self, as_prompts: bool) -> None:
+        """Give each row its sequence without the padding."""
+        for row, padded, padding in zip(self._rows, self._sequences, self._padding, strict=True):
+            tokens = [token for at, token in enumerate(padded) if at not in padding] or padded
+            sequence = row.sequence
+            sequence.truncate(common_length(sequence.keys(), np.array(tokens, np.int64)))
+            if as_prompts or len(tokens) > len(sequence.tokens):
+                sequence.extend(tokens[len(sequence.tokens) :])
+            before_answer = len(padded) - row.generated
+            most = self._max_length - before_answer
+            least = min(max(self._min_length - before_answer, 0), most)
             row.options = replace(row.options, min_new_tokens=least, max_new_tokens=most)
             row.restart()
-        self._sequences = sequences
 
     def _compute(self) -> None:
         if not self.token_count():

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 
-from support import package, shared_model
+from genloop.decoder.decoder import Decoder
+from support import copy_package, package, shared_model
 
 NAME = "gemma2-oga-gqa"
 FLAGS = "-m", package(NAME), "--max-new-tokens", 6, "--provider", "cpu"
@@ -87,6 +89,33 @@ def test_a_file_that_is_not_this_jobs_output_is_left_alone(cli, tmp_path):
         before = output.read_bytes()
         status, _, notes = cli("batch", source, "-o", output, *FLAGS)
         assert (status, "cannot resume" in notes, output.read_bytes()) == (1, True, before)
+
+
+def test_a_job_does_not_resume_with_another_model_or_option(cli, tmp_path):
+    job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
+    cli(*job)
+    assert cli(*job, "--threads", 1)[0] == 0
+    for change in (("-m", package("moe-gqa")), ("--top-k", 3)):
+        status, _, notes = cli(*job, *change)
+        assert (status, "cannot resume" in notes) == (1, True)
+
+
+def test_a_line_that_breaks_the_template_fails_alone(cli, tmp_path):
+    folder = copy_package(NAME, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ 6 // (messages[0].content | int) }}")
+    (source := tmp_path / "in").write_text("".join(f'{{"prompt": "{n}"}}\n' for n in (1, 0, 2)))
+    status, _, notes = cli("batch", source, "-o", tmp_path / "out", *FLAGS, "-m", folder)
+    assert ["error" in record for record in records(tmp_path / "out")] == [False, True, False]
+    assert (status, "line 2" in notes, "3/3" in notes) == (1, True, True)
+
+
+def test_a_lost_device_stops_the_job_and_a_rerun_finishes_it(cli, tmp_path, monkeypatch):
+    job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "forward", Mock(side_effect=RuntimeError("device lost")))
+        status, _, notes = cli(*job)
+    assert (status, "device lost" in notes, records(tmp_path / "out")) == (1, True, [])
+    assert (cli(*job)[0], len(records(tmp_path / "out"))) == (0, 2)
 
 
 def test_two_ray_workers_give_the_same_file(cli, tmp_path):
