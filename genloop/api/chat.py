@@ -19,7 +19,7 @@ from genloop.sampling.options import Options, flag
 from genloop.text.messages import has_parts, normalise, role_of, with_images
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
-from genloop_models.errors import ArgumentError, BusyError, GenloopError
+from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
 from genloop_models.images import load_image
 
 Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -69,7 +69,11 @@ class Chat:
             turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
             chosen = replace(chosen, images=())
             messages, dropped = self._fit([*self.messages, *turn], chosen)
-            request = self._runtime.request(messages, chosen, RUN_AHEAD)
+            try:
+                request = self._runtime.request(messages, chosen, RUN_AHEAD)
+            except TooLongError as cause:
+                advice = "" if self._trim else " A chat with trim=True drops its oldest turns."
+                raise TooLongError(f"{cause}{advice}") from None
 
             def record(result: Result | None) -> None:
                 self._answering = None

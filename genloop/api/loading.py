@@ -39,6 +39,7 @@ class LoadOptions:
     prefix_cache_bytes: int | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
+    rounds_activations: bool = True
     provider_options: Mapping[str, str] = field(default_factory=dict)
 
     def checked(self) -> "LoadOptions":
@@ -82,7 +83,9 @@ class LoadOptions:
             if self.cache_mode == "auto" and not provider.aliases_buffers
             else self.cache_mode
         )
-        return Settings(provider.capabilities, cast(CacheMode, mode), self.rewrite)
+        return Settings(
+            provider.capabilities, cast(CacheMode, mode), self.rewrite, self.rounds_activations
+        )
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:
         options = (package.provider_options.get(name, {}) for name in provider.config_names)

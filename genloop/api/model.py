@@ -140,7 +140,7 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<genloop.Model {self._runtime.package.folder} on {self.provider}>"
+        return f"<genloop.Model {self._runtime.name} on {self.provider}>"
 
 
 def load(

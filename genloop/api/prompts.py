@@ -37,6 +37,10 @@ def token_ids(values: Any, vocab_size: int) -> list[int]:
     return [int(value) for value in ids]
 
 
+def _holds_only_text(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and {type(item) for item in prompt} == {str}
+
+
 class Prompter:
     def __init__(self, package: Package, rules: Rules) -> None:
         self._package, self._rules, self._engine = package, rules, rules.engine
@@ -109,6 +113,11 @@ class Prompter:
         is_messages = isinstance(prompt, list | tuple) and any(
             isinstance(m, Mapping) for m in prompt[:1]
         )
+        if isinstance(prompt, Mapping | None) or _holds_only_text(prompt):
+            raise ArgumentError(
+                f"A prompt is a string, a list of messages or token ids, not {prompt!r:.60}. For "
+                "several prompts, use generate_batch."
+            )
         if not (is_messages or isinstance(prompt, str)):
             return token_ids(prompt, self._vocab_size), options.images
         codec = self._rules.require_codec("text prompts")
@@ -128,8 +137,7 @@ class Prompter:
     def require_vision(self, count: int) -> None:
         if count and not (self._engine.decoder.has_vision and self.image_id is not None):
             raise ArgumentError(
-                f"{self._package.folder} is a text-only package: it has no vision encoder, so it "
-                "cannot read images."
+                "This model is a text-only package: it has no vision encoder to read images with."
             )
         if count > MAX_IMAGES:
             raise ArgumentError(f"The prompt has {count} images; the limit is {MAX_IMAGES}.")

@@ -1,6 +1,7 @@
 """A loaded model's parts, put together. `Model` and the front ends are thin layers over this."""
 
 import hashlib
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -45,6 +46,7 @@ class Runtime:
         options = options.checked()
         package, prepared, decoder, self.codec = open_model(source, options)
         self.package, self.plan, self.device = package, prepared.plan, decoder.device
+        self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
         self._files = [package_file(package.folder, name) for name in names]

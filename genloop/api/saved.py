@@ -112,6 +112,14 @@ def read(
         ) from cause
 
 
+def is_saved_file(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as opened:
+            return str((opened.metadata() or {}).get("format")).startswith("genloop.")
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not Path(path).name:
         raise ArgumentError(f"path must name a file, not {path!r:.60}.")
@@ -144,7 +152,7 @@ def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file
     if runtime.fingerprint and metadata["model"] not in ("", runtime.fingerprint):
         raise ArgumentError(
             f"{file} was saved from another model, or another precision, than "
-            f"{runtime.package.folder}. Load the model that it was saved from."
+            f"{runtime.name}. Load the model that it was saved from."
         )
 
 

@@ -42,6 +42,8 @@ class Comparison:
 def compare_with_reference(
     source: Source, options: LoadOptions, original: Source | None
 ) -> Comparison:
+    # Activations rounded to 8 bits would turn the least difference into one of a few percent.
+    options = replace(options, rounds_activations=False)
     tested = Runtime(source, replace(options, prefill_chunk=options.prefill_chunk or _CHUNK))
     try:
         if compiled.is_compiled(tested.package.folder) and not original:
@@ -60,7 +62,7 @@ def compare_with_reference(
     plain = (
         replace(options, provider=provider, cache_mode="auto")
         if dtype == "bfloat16"
-        else LoadOptions("cpu", threads=options.threads)
+        else LoadOptions("cpu", threads=options.threads, rounds_activations=False)
     )
     plain = replace(
         plain, rewrite=False, prefill_chunk=len(tokens), precision=None, prefix_cache_bytes=0

@@ -68,6 +68,15 @@ def row(job: Job, outcome: Outcome, aggregate: Aggregate) -> Row:
     return columns
 
 
+def may_replace(stem: Path) -> bool:
+    """Whether NAME.csv and NAME.json are absent, or hold an earlier run."""
+    marks = {Path(f"{stem}.csv"): b"Batch Size", Path(f"{stem}.json"): b'"batch_size"'}
+    return all(
+        not path.exists() or (path.is_file() and mark in path.read_bytes())
+        for path, mark in marks.items()
+    )
+
+
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
     with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))

@@ -14,7 +14,7 @@ from genloop.cli.terminal import note
 @flags.load_flags()
 @flags.generation_flags("images")
 def batch(
-    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object on each line.")],
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object a line, or -.")],
     output: Annotated[Path, Option("--output", "-o", help="Written in order. A rerun resumes it.")],
     model: flags.ModelOption = DEFAULT_MODEL,
     ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address.")] = None,

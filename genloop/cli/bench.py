@@ -88,12 +88,14 @@ def bench(
     from genloop.bench.compare import compare
     from genloop.bench.job import Job
 
+    stem = output.with_suffix("") if output.suffix in (".csv", ".json") else output
     for is_right, rule in (
         (aggregation in report.AGGREGATES, "--aggregation is mean or median"),
         (baseline in (None, "oga"), "--baseline can only be oga"),
         (not (baseline and image), "--baseline does not run images"),
         (chat_template.count("{input}") == 1, "--chat_template needs {input} once"),
         (output.absolute().parent.is_dir(), f"The folder for {output} does not exist"),
+        (report.may_replace(stem), f"{stem}.csv or {stem}.json holds something else. Change -o"),
     ):
         if not is_right:
             raise ArgumentError(f"{rule}.")
@@ -142,7 +144,6 @@ def bench(
             if print_output:
                 note(f"{each.runtime}: {outcome.text or outcome.tokens}")
 
-    stem = output.with_suffix("") if output.suffix in (".csv", ".json") else output
     config = {
         "model_name": model_name or source,
         "precision": precision,

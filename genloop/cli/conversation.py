@@ -3,12 +3,14 @@
 import json
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from genloop import ArgumentError, Model
 from genloop.api.chat import is_kept
+from genloop.api.saved import is_saved_file
 from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
 from genloop.cli.markdown import show_markdown
@@ -138,6 +140,8 @@ class Conversation:
         note("The image will go with your next message.")
 
     def _save(self, path: str) -> None:
+        if (file := Path(path).expanduser()).exists() and not is_saved_file(file):
+            raise ArgumentError(f"{path} exists and is not a saved chat. Choose another name.")
         self._chat.save(path)
         note(f"Saved to {path}.")
 

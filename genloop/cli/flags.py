@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from genloop.cli.terminal import note
-from genloop_models.errors import ArgumentError
+from genloop_models.errors import ArgumentError, ModelError
 
 if TYPE_CHECKING:
     from genloop import Model
@@ -133,7 +134,7 @@ def open_model(source: str, loading: Given) -> "Model":
     from genloop import load
 
     model = load(source, **loading)
-    note(f"Running on {model.provider} ({model._runtime.device.description}).")
+    note(f"Running on {model.provider} ({model._runtime.device.description}): {source}")
     return model
 
 
@@ -145,7 +146,10 @@ def with_draft_model(options: Given, loading: Given) -> Given:
     device = {
         k: v for k, v in loading.items() if k in ("provider", "threads", "device_id", "ep_library")
     }
-    return options | {"speculate": load(options["speculate"], **device)}
+    try:
+        return options | {"speculate": load(options["speculate"], **device)}
+    except ModelError as cause:
+        raise ModelError(f"--speculate takes ngram or a draft model. {cause}") from None
 
 
 def _text_or_file(value: str, name: str) -> str:
@@ -153,4 +157,6 @@ def _text_or_file(value: str, name: str) -> str:
 
     if os.path.isfile(value):  # noqa: PTH113  Path raises on text that is too long for a name.
         return decode_text(Path(value).read_bytes(), f"The {name} file {value}", ArgumentError)
+    if re.fullmatch(r"[^\s\"]+\.(json|lark|txt)", value):
+        raise ArgumentError(f"The {name} file {value} does not exist.")
     return value

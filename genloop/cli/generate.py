@@ -1,6 +1,7 @@
 """`genloop generate`: one prompt, one answer."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -34,6 +35,8 @@ def generate(
     text, options = _read_prompt(prompt), flags.read_options(options)
     if system and options.get("raw"):
         raise ArgumentError("--system needs the chat template, which --raw leaves out.")
+    if os.path.isfile(f"{text}/config.json") or os.path.isfile(f"{text}/genai_config.json"):  # noqa: PTH113
+        note(f"warning: {text} is taken as the prompt. Give a model with -m.")
     messages: list[dict[str, Any]] = [
         {"role": "system", "content": system},
         {"role": "user", "content": text},

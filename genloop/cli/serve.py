@@ -45,7 +45,8 @@ def serve(
         from genloop.server.app import make_app
     except ImportError as cause:
         raise GenloopError(
-            f"The server needs {cause.name}. Install genloop's `server` extra."
+            f"The server needs {cause.name}. Install genloop's `server` extra: in its "
+            'clone, pip install ".[server]".'
         ) from None
     try:
         # Before the model loads, so that a port in use is known at once.

@@ -38,7 +38,11 @@ def verify(
         ("Result", verdict),
     ]
     write(table(rows))
-    if found.limit and found.median_l2 <= found.limit < found.relative_l2:
+    if (
+        found.dtype == "float16"
+        and found.limit
+        and found.median_l2 <= found.limit < found.relative_l2
+    ):
         write(
             "Most positions agree. If the model has experts, rounding may have tipped a near tie "
             "between two of them: verify it in fp32 to tell.\n"

@@ -42,7 +42,9 @@ def answer_on_ray(
         import ray
         import ray.data
     except ImportError:
-        raise genloop.GenloopError("--ray needs Ray Data. Install genloop's `ray` extra.") from None
+        raise genloop.GenloopError(
+            "--ray needs Ray Data. Install genloop's `ray` extra, or `ray[data]`."
+        ) from None
     if options.get("speculate", "ngram") != "ngram":
         raise genloop.ArgumentError("With --ray, --speculate can only be ngram.")
     try:

@@ -27,8 +27,12 @@ class Journal:
         self.done = self.failed = 0
 
     def __enter__(self) -> Self:
-        if not self._path.absolute().parent.is_dir() or self._path.is_dir():
-            raise ArgumentError(f"{self._path} must be a file in a folder that exists.")
+        path = self._path
+        is_special = str(path) == "-" or (path.exists() and not path.is_file())
+        if is_special or not path.absolute().parent.is_dir():
+            raise ArgumentError(f"The output, {path}, must be a file in a folder that exists.")
+        if path.exists() and self._source.exists() and path.samefile(self._source):
+            raise ArgumentError(f"The output, {path}, is the input. Choose another.")
         try:
             self._lock.acquire()
         except Timeout:

@@ -2,7 +2,9 @@
 
 import difflib
 import hashlib
+import io
 import json
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -39,11 +41,11 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
         return Item(number, text, digest[:12])
 
     try:
-        with path.open("rb") as file:
-            encoding = sniff_encoding(file.read(4))
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        encoding = sniff_encoding(content[:4])
         # A byte that is not text spoils its own line only.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        with path.open(encoding=encoding, errors=errors) as lines:
+        with io.TextIOWrapper(io.BytesIO(content), encoding, errors) as lines:
             stripped = (line.strip().lstrip("\ufeff") for line in lines)
             items = [item_at(number, text) for number, text in enumerate(stripped, 1) if text]
     except (OSError, UnicodeError) as cause:
@@ -60,6 +62,7 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
 def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
     """Enough lines are started ahead that one long answer does not leave the batch empty."""
     runtime = model._runtime
+    runtime.request([0], runtime.options(defaults))  # A bad flag is no line's fault.
     started: deque[tuple[Record, Stream | None]] = deque()
     for item in items:
         record: Record = {"line": item.line, "input": item.digest}
@@ -67,7 +70,7 @@ def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> 
             fields = _parse(item)
             record |= {"id": fields["id"]} if "id" in fields else {}
             if ("prompt" in fields) == ("messages" in fields):
-                raise ArgumentError('It needs either "prompt" or "messages".')
+                raise ArgumentError('It needs exactly one of "prompt" and "messages".')
             own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not _is_stray(k)}
             prompt = fields.get("prompt", fields.get("messages"))
             request = runtime.request(prompt, runtime.options({**defaults, **own}))

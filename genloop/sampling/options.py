@@ -17,6 +17,12 @@ LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
+_SCHEMA_KEYWORDS = frozenset(
+    """$ref additionalProperties allOf anyOf const enum exclusiveMaximum exclusiveMinimum format
+    items maxItems maxLength maximum minItems minLength minimum multipleOf not oneOf pattern
+    patternProperties prefixItems properties required type""".split()
+)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -142,6 +148,10 @@ def _schema(name: str, value: Any) -> Any:
     schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
     if not isinstance(schema, Mapping):
         raise _wrong(name, "a dict or a Pydantic model", value)
+    if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):
+        schema = schema["schema"]  # As OpenAI's response_format wraps it.
+    if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
+        raise _wrong(name, 'a JSON schema that constrains something, with "type" for one', schema)
     return json_copy(schema, name)
 
 

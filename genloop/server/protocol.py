@@ -18,7 +18,7 @@ MAX_LOGPROBS = 20
 
 # Named, not derived, so that no option that takes a path or a model can come from a client.
 _SAME_NAME = """temperature top_p top_k min_p seed stop logit_bias presence_penalty
-    frequency_penalty repetition_penalty ignore_eos regex grammar thinking""".split()
+    frequency_penalty repetition_penalty ignore_eos json_schema regex grammar thinking""".split()
 _RENAMED = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -83,7 +83,8 @@ def chat_call(body: Body) -> Call:
     effort = _field(body, "reasoning_effort", str, "")
     thinking = _field(body, "chat_template_kwargs", dict, {}).get("enable_thinking")
     options.setdefault("thinking", effort != "none" if effort else thinking)
-    options["json_schema"] = _response_schema(_field(body, "response_format", dict, {}))
+    if (schema := _response_schema(_field(body, "response_format", dict, {}))) is not None:
+        options["json_schema"] = schema
     tools, forced = _tools(body)
     if forced:
         options["json_schema"] = {

@@ -13,6 +13,7 @@ MAX_MESSAGES = 4096
 
 _ROLES = ("system", "user", "assistant", "tool")
 _PART_TYPES = ("text", "image", "image_url")
+_BARE_IMAGE = {"type": "image"}
 
 
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
@@ -31,7 +32,18 @@ def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
 
 
 def with_images(messages: Sequence[Any], images: Sequence[Any]) -> list[Any]:
-    """The messages with these images before the text of the last one from the user."""
+    """The images fill the parts that have none, as in transformers, or else go before the text
+    of the last message from the user.
+    """
+    present = [p for m in messages if isinstance(m, Mapping) and has_parts(m) for p in m["content"]]
+    if present.count(_BARE_IMAGE) == len(images):
+        given = ({"type": "image", "image": image} for image in images)
+        return [
+            {**m, "content": [next(given) if p == _BARE_IMAGE else p for p in m["content"]]}
+            if isinstance(m, Mapping) and has_parts(m)
+            else m
+            for m in messages
+        ]
     index = max((i for i, m in enumerate(messages) if role_of(m) == "user"), default=None)
     if index is None:
         raise ArgumentError("images need a user message to go with.")
@@ -105,6 +117,8 @@ def _part(part: Mapping[str, Any], where: str, images: list[Any]) -> Message:
     source = next(
         (part[k] for k in ("image_url", "image", "url", "path") if part.get(k) is not None), None
     )
+    if source is None:
+        raise ArgumentError(f"{where} has no image. Put one in it, or give one each as images.")
     images.append(source.get("url", source) if isinstance(source, Mapping) else source)
     return {"type": "image"}
 

@@ -52,7 +52,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as cause:
             raise ArgumentError(
-                f"The text has half of a character (a lone surrogate) at index {cause.start}."
+                f"The text has half of a character (a lone surrogate), in "
+                f"{text[max(cause.start - 10, 0) : cause.end + 10]!a}."
             ) from None
         ids = self._encode(text, plain)
         if plain and len(text) > 1 and not self.special.keys().isdisjoint(ids):

@@ -121,5 +121,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as cause:
+        if cause.filename == str(scratch):
+            cause.filename = str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)

@@ -142,4 +142,6 @@ def _explained(hub_id: str) -> Iterator[None]:
                 f"the Hugging Face Hub cannot be reached ({type(cause).__name__}: {cause}). Check "
                 "the network and HF_HUB_OFFLINE, or give a local folder"
             )
-        raise ModelError(f"{hub_id} could not be downloaded: {advice}.") from cause
+        raise ModelError(
+            f"{hub_id} is not a folder here, and could not be downloaded: {advice}."
+        ) from cause

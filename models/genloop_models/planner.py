@@ -108,6 +108,8 @@ class _Decoder:
     ) -> None:
         self.target = settings.target
         self.file: GraphFile = load_graph(package.folder, name, weights)
+        for node in () if settings.rounds_activations else self.file.model.graph.all_nodes():
+            node.attributes.pop("accuracy_level", None)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
         frozen = self._why_frozen(package, settings)
         self.choices: list[Choice] = []

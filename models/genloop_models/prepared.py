@@ -28,6 +28,7 @@ class Settings:
     target: Capabilities
     cache_mode: CacheMode = "auto"
     rewrite: bool = True
+    rounds_activations: bool = True  # Whether quantised products may, where the graph asks to.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ def cached(
         name: sorted(v) if isinstance(v, frozenset) else v
         for name, v in vars(settings.target).items()
     }
-    name = _digest(
-        package.folder.resolve(), package.graphs, target, settings.cache_mode, settings.rewrite
-    )
+    name = _digest(package.folder.resolve(), package.graphs, vars(settings) | {"target": target})
     entry = cache_dir() / "graphs" / name
     if prepared := _read(entry, package):
         return prepared

@@ -19,6 +19,7 @@ from genloop_models import planner
 from genloop_models.package import read_package
 from genloop_models.prepared import Settings, prepare
 from support import (
+    DATA,
     assert_close,
     cases,
     check_case,
@@ -237,3 +238,10 @@ def test_verify_fails_when_the_window_is_wrong_by_one(cli, tmp_path):
         less.input[1] = "narrower"
     status, printed, _ = cli("verify", folder, "--reference", package("moe-attention"))
     assert (status, "FAIL" in printed) == (1, True)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
+def test_verify_holds_quantised_packages_to_the_same_limit(cli, name, precision):
+    status, printed, _ = cli("verify", DATA / "checkpoints" / name, "--precision", precision)
+    assert (status, "limit 0.001" in printed) == (0, True)

@@ -1,3 +1,6 @@
+import json
+import time
+from dataclasses import astuple
 from typing import Annotated, Literal
 
 import pytest
@@ -112,3 +115,55 @@ def test_trimming_drops_the_oldest_turns_and_keeps_the_system_prompt(tmp_path):
         f"turn {t}" for t in range(chat.dropped_turns, 12)
     ]
     assert chat.dropped_turns > 0
+
+
+@pytest.mark.parametrize("reply", [[], [{"type": "rain", "mm": 3}], {"a": [1]}])
+def test_a_tools_reply_may_be_any_json(reply):
+    def ids(content):
+        return shared_model(NAME).encode([{"role": "tool", "content": content}])
+
+    assert ids(reply) == ids(json.dumps(reply))
+
+
+def test_an_option_of_none_leaves_the_chats_tools():
+    usages = [
+        shared_model(NAME).chat(tools=[move]).send("hi", max_new_tokens=1, **given).usage
+        for given in ({}, {"tools": None})
+    ]
+    assert usages[0].prompt_tokens == usages[1].prompt_tokens
+
+
+def test_trimming_keeps_a_developer_message():
+    chat = shared_model(NAME).chat(trim=True)
+    chat.messages = [{"role": "developer", "content": "Be brief."}]
+    for _ in range(3):
+        chat.send("é" * 400, max_new_tokens=1)
+    assert (chat.dropped_turns > 0, chat.messages[0]["role"]) == (True, "developer")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        (["Hi", "Hello"], {}, "use generate_batch"),
+        ([{"role": "user", "content": ""}] * 4097, {}, "the limit is 4,096"),
+        ("hi", {"tools": [move] * 513}, "up to 512"),
+        ("hi", {"tools": [{"name": "a", "x": json.loads("[" * 200 + "]" * 200)}]}, "too deeply"),
+        ("hi", {"json_schema": {"name": "string", "age": "int"}}, "constrains something"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused(prompt, options, cause):
+    with pytest.raises(genloop.ArgumentError, match=cause):
+        shared_model(NAME).generate(prompt, **options)
+
+
+def test_timings_cover_the_first_token_and_the_rest(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def slow(ids, logits):
+        clock[0] += 2 if len(ids) == 10 else 0.25
+        return logits
+
+    options = {"max_new_tokens": 5, "ignore_eos": True, "logits_processors": [slow]}
+    timings = fresh_model(NAME).generate([200] * 10, **options).timings
+    assert astuple(timings) == (2, 5, 4)

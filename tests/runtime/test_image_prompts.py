@@ -139,3 +139,15 @@ def test_a_draft_model_leaves_an_answer_about_an_image_unchanged():
 def test_too_many_images_are_refused():
     with pytest.raises(genloop.ArgumentError, match="65 images; the limit is 64"):
         shared_model(NAME).generate("what?", images=[picture(0)] * 65)
+
+
+def test_images_fill_bare_parts_as_in_transformers():
+    def messages(**image):
+        parts = [{"type": "text", "text": "what?"}, {"type": "image", **image}]
+        return [{"role": "user", "content": parts}]
+
+    model = shared_model(NAME)
+    expected = model.encode(messages(image=picture(0)))
+    assert model.encode(messages(), images=[picture(0)]) == expected
+    with pytest.raises(genloop.ArgumentError, match=r"content\[1\] has no image"):
+        model.encode(messages())

@@ -15,9 +15,12 @@ import httpx
 import openai
 import pydantic
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
 
-from support import package, shared_model
+from genloop.server.app import make_app
+from genloop.server.settings import Settings
+from support import forcing, package, shared_model
 
 NAME, KEY = "edge-split-gqa", "sesame"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -157,6 +160,25 @@ def test_a_forced_tool_call_and_its_reply(client):
     )
     history = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "moved"}]
     assert ask(client, history, tools=TOOLS).usage.prompt_tokens_details.cached_tokens > 50
+
+
+def test_no_call_is_read_when_the_client_forbids_calls():
+    body = {"messages": HELLO, "tools": TOOLS}
+    model, text = shared_model(NAME), "<|tool_call>call:move{x:1}<tool_call|>"
+    for choice, count in (("auto", 1), ("none", 0)):
+        script = forcing(model.encode(text, raw=True)[1:])
+        with TestClient(make_app(model, Settings(NAME, options=script))) as client:
+            reply = client.post("/v1/chat/completions", json=body | {"tool_choice": choice})
+        assert len(reply.json()["choices"][0]["message"].get("tool_calls") or ()) == count
+
+
+def test_a_fault_in_the_scheduler_fails_its_requests_and_not_later_ones(monkeypatch):
+    model, body = shared_model(NAME), {"messages": HELLO, "max_tokens": 2}
+    with TestClient(make_app(model, Settings(NAME))) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(model._runtime.scheduler, "_admit", lambda: 1 / 0)
+            assert client.post("/v1/chat/completions", json=body).status_code == 500
+        assert client.post("/v1/chat/completions", json=body).status_code == 200
 
 
 def test_reasoning_comes_apart_from_the_answer(client):

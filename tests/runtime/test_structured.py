@@ -86,3 +86,13 @@ def test_reasoning_is_free_only_when_thinking_is_on(thinking):
 def test_a_bad_or_enormous_grammar_is_refused(rule):
     with pytest.raises(genloop.ArgumentError, match=next(iter(rule))):
         shared_model(NAME).stream("hi", **rule)
+
+
+def test_a_schema_may_come_in_openais_wrapper():
+    wrapped = {"name": "answer", "schema": {"type": "boolean"}, "strict": True}
+    assert shared_model(NAME).generate("hi", json_schema=wrapped).text in ("true", "false")
+
+
+def test_a_marker_spelt_within_a_constrained_answer_is_text():
+    text = "a<|channel>thought\nb"
+    assert shared_model(NAME).generate("hi", regex=r"a<\|channel>thought\nb").text == text

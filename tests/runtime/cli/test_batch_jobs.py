@@ -85,10 +85,24 @@ def test_a_file_that_is_not_this_jobs_output_is_left_alone(cli, tmp_path):
     cli("batch", source, "-o", tmp_path / "out", *FLAGS)
     (tmp_path / "notes").write_text("precious")
     source.write_text('{"prompt": "changed"}\n')
-    for output in (tmp_path / "out", tmp_path / "notes", source):
+    for output in (tmp_path / "out", tmp_path / "notes"):
         before = output.read_bytes()
         status, _, notes = cli("batch", source, "-o", output, *FLAGS)
         assert (status, "cannot resume" in notes, output.read_bytes()) == (1, True, before)
+
+
+def test_input_may_be_piped_and_the_output_must_be_a_file_of_its_own(cli, tmp_path):
+    content = (source := write_job(tmp_path / "in", 2)).read_bytes()
+    assert cli("batch", "-", "-o", tmp_path / "out", *FLAGS, stdin=content)[0] == 0
+    assert [record["id"] for record in records(tmp_path / "out")] == [0, 1]
+    for output, cause in ((source, "is the input"), ("-", "be a file"), (tmp_path, "be a file")):
+        status, _, notes = cli("batch", source, "-o", output, *FLAGS)
+        assert (status, cause in notes, source.read_bytes()) == (1, True, content)
+
+
+def test_a_bad_flag_is_not_recorded_against_the_lines(cli, tmp_path):
+    job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
+    assert [cli(*job, "--regex", regex)[0] for regex in ("(", "a")] == [1, 0]
 
 
 def test_a_job_does_not_resume_with_another_model_or_option(cli, tmp_path):

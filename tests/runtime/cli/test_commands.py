@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -138,3 +139,20 @@ def test_bench_gives_the_vision_encoders_share(cli, tmp_path):
     Image.new("RGB", (64, 48), "red").save(image := tmp_path / "a.png")
     rows, _, _ = bench(cli, tmp_path, "-i", package("edge-split-gqa"), "-g", 2, "--image", image)
     assert 0 < float(rows[0]["Vision Encoder Share of First Token"]) < 1
+
+
+def test_files_that_hold_something_else_are_not_replaced(cli, tmp_path):
+    (file := tmp_path / "config.json").write_text("{}")
+    status, _, notes = cli("bench", "-i", MODEL[1], "-o", tmp_path / "config")
+    assert (status, "holds something else" in notes) == (1, True)
+    commands = f"/save {file}\n" + f"/save {tmp_path / 'chat'}\n" * 2
+    _, _, notes = cli("chat", MODEL[1], stdin=commands.encode())
+    assert ("not a saved chat" in notes, notes.count("Saved to")) == (True, 2)
+    assert file.read_text() == "{}"
+
+
+def test_migraphx_without_its_wheel_says_what_to_install(cli):
+    if "MIGraphXExecutionProvider" in onnxruntime.get_available_providers():
+        pytest.skip("it is installed")
+    status, _, notes = cli("generate", "hi", "-m", MODEL[1], "--provider", "migraphx")
+    assert (status, "onnxruntime-migraphx" in notes) == (1, True)
