@@ -71,11 +71,9 @@ def main() -> None:
     suites = arguments.suites or [name for name in SUITES if gpus or not name.startswith("gpu")]
     for name in suites:
         # A process each, so that one suite's freed memory cannot hide another's growth.
-        (
-            process := multiprocessing.get_context("spawn").Process(
-                target=run_suite, args=(name, arguments.work)
-            )
-        ).start()
+        spawning = multiprocessing.get_context("spawn")
+        process = spawning.Process(target=run_suite, args=(name, arguments.work))
+        process.start()
         process.join()
         if process.exitcode:
             raise SystemExit(f"{name} failed")

@@ -61,7 +61,8 @@ class Stream:
 
     def __del__(self) -> None:
         # No lock may be taken here. The scheduler's next step clears the request away.
-        self._request.is_cancelled = True
+        if hasattr(self, "_request"):  # Ctrl-C may have come before it was set.
+            self._request.is_cancelled = True
 
     def _end(self) -> None:
         on_end, self._on_end = self._on_end, None
