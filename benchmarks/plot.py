@@ -22,16 +22,15 @@ def draw(work: Path, target: Path) -> None:
         for axes, column, label in zip(
             panels, ("ms/step", "Peak GiB"), ("ms per token", "Peak memory, GiB"), strict=True
         ):
+            ends = []
             for runtime, colour in _COLOURS.items():
                 points = [(row["Tokens"], row[column]) for row in rows if row["Runtime"] == runtime]
                 axes.plot(*zip(*points, strict=True), "o-", color=colour, label=runtime)
-                axes.annotate(
-                    f"{points[-1][1]:.3g}",
-                    points[-1],
-                    (6, -3),
-                    textcoords="offset points",
-                    color=colour,
-                )
+                ends.append((points[-1][1], colour))
+            height, gap = 0.0, max(ends)[0] / 14
+            for index, (value, colour) in enumerate(sorted(ends)):
+                height = max(value, height + gap) if index else value
+                axes.text(points[-1][0], height, f"  {value:.3g}", color=colour, va="center")
             axes.set(
                 title=f"{label}: {title}", xlabel="Context, tokens", xticks=[x for x, _ in points]
             )
