@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import features
+import gemma4
 import peers
 import plot
 import soak
@@ -17,6 +18,11 @@ from genloop.providers import cuda_driver
 
 ROOT = Path(__file__).parents[1]
 SUITES = {
+    "gpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cuda"),
+    "gpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cuda"),
+    "gpu-31b": partial(gemma4.beside_peers, size="31B", provider="cuda"),
+    "cpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cpu"),
+    "cpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cpu"),
     "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
     "gpu-batches": partial(peers.batches, kind="gpu"),
     "gpu-sampling": features.sampling_share,
@@ -77,8 +83,8 @@ def main() -> None:
         process.join()
         if process.exitcode:
             raise SystemExit(f"{name} failed")
-    if any(name.endswith("sweep") for name in suites):
-        plot.draw(arguments.work, arguments.work / "context.png")
+    plot.draw_gemma4(arguments.work, arguments.work / "gemma4.png")
+    plot.draw_sweeps(arguments.work, arguments.work / "context.png")
 
 
 if __name__ == "__main__":

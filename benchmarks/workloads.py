@@ -67,18 +67,26 @@ def oga_int4_export(work: Path) -> Path:
 
 
 def weight_bytes_per_step(folder: Path) -> int:
-    """The weights of every product. Of embedding and rotary tables, a step reads one row."""
+    """The weights of every product, with only the routed experts. Tables are not counted."""
     graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    config = folder / "config.json"
+    settings = json.loads(config.read_text()) if config.exists() else {}
+    settings = settings.get("text_config", settings)
+    routed = (settings.get("top_k_experts") or 1) / (settings.get("num_experts") or 1)
     read = {
         name
         for node in graph.node
-        if node.op_type.startswith(("MatMul", "Transpose"))
+        if node.op_type.startswith(("MatMul", "Transpose", "MoE", "QMoE"))
         for name in node.input
     }
-    return sum(
-        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for tensor in graph.initializer
-        if tensor.name in read
+    return int(
+        sum(
+            np.prod(tensor.dims)
+            * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+            * (routed if ".experts." in tensor.name else 1)
+            for tensor in graph.initializer
+            if tensor.name in read
+        )
     )
 
 

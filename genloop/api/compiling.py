@@ -13,7 +13,7 @@ from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.files import has_file, package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package import Package, read_package
-from genloop_models.prepared import prepare
+from genloop_models.prepared import Prepared, prepare
 from genloop_models.source import METADATA_FILES, Source
 from genloop_models.weights import GraphBytes
 
@@ -23,7 +23,7 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
     staging.require_vacant(output.resolve())
     device = next(options.devices())
     package, settings = (
-        fetch_package(source, options, device.provider),
+        fetch_package(source, options, device),
         options.settings(device.provider),
     )
     if compiled.is_compiled(package.folder):
@@ -32,7 +32,7 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
     refuse_problems(prepared.plan.problems, device)
     before = _session_seconds(device, prepared.graphs["decoder"], tuning)
     with staging.explained_write_errors(output), staging.staged_folder(output.resolve()) as folder:
-        names = _copy_uncompiled(package, folder)
+        names = _copy_uncompiled(package, prepared, folder)
         for role in prepared.plan.programs:
             if role == "images":
                 refuse_problems(prepared.plan.image_problems, device)
@@ -65,10 +65,12 @@ def _export(device: Device, graph: GraphBytes, tuning: Tuning, path: Path) -> No
         )
 
 
-def _copy_uncompiled(package: Package, folder: Path) -> dict[str, str]:
+def _copy_uncompiled(package: Package, prepared: Prepared, folder: Path) -> dict[str, str]:
     """Configuration, the tokenizer, and the graphs that do not touch the cache."""
-    graphs = {
-        role: name for role in ("embedding", "vision") if (name := getattr(package.graphs, role))
+    graphs: dict[str, str] = {
+        role: getattr(package.graphs, role)
+        for role in ("embedding", "vision")
+        if role in prepared.graphs
     }
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
     present = (name for name in METADATA_FILES if has_file(package.folder, name))

@@ -68,8 +68,6 @@ class Generator:
             self._is_stale = True
             try:
                 sequence.extend(ids, images)
-                if not before[0]:
-                    runtime.engine.note_prompt(sequence)
                 runtime.engine.logits(sequence)
             except BaseException:
                 sequence.truncate(before[0])

@@ -73,9 +73,14 @@ class LoadOptions:
             self.provider, self.device_id, Path(self.ep_library) if self.ep_library else None
         )
 
-    def target(self) -> Provider:
-        """The provider to plan for, which need not be on this machine."""
-        return PROVIDERS.get(self.provider) or next(self.devices()).provider
+    def target(self) -> Device:
+        """The device to plan for. A provider that is named need not be on this machine."""
+        try:
+            return next(self.devices())
+        except ProviderError:
+            if self.provider not in PROVIDERS:
+                raise
+            return Device(PROVIDERS[self.provider], "a device that is not here")
 
     def settings(self, provider: Provider) -> Settings:
         mode = (
@@ -97,9 +102,13 @@ class LoadOptions:
         return Tuning(self.threads, package.session_options, merged, self.profile_prefix)
 
 
-def fetch_package(source: Source, options: LoadOptions, provider: Provider) -> Package:
+def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:
     with progress_bar("Converting", in_bytes=True) as report:
-        return open_package(source, options.precision, provider.capabilities, report)
+        target = device.provider.capabilities
+        package = open_package(source, options.precision, target, report, device.total_bytes)
+    if package.why_this_precision:
+        warn(package.why_this_precision)
+    return package
 
 
 class Opened(NamedTuple):
@@ -122,13 +131,14 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
             continue
         for message in (*failures, *opened.prepared.plan.warnings):
             warn(message)
-        logger.info("Running on %s (%s)", device.provider.name, device.description)
+        precision = opened.prepared.plan.precision
+        logger.info("Running on %s (%s) in %s", device.provider.name, device.description, precision)
         return opened
     raise ProviderError("\n".join(failures))
 
 
 def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
-    package = fetch_package(source, options, device.provider)
+    package = fetch_package(source, options, device)
     read = compiled.read if compiled.is_compiled(package.folder) else prepare
     prepared = read(package, options.settings(device.provider))
     if package.asked_precision not in (None, prepared.plan.precision):

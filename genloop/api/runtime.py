@@ -17,6 +17,7 @@ from genloop.engine.layout import Layout, make_layout
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
+from genloop.engine.warming import tune_kernels
 from genloop.providers.device import return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
@@ -58,6 +59,8 @@ class Runtime:
             free = decoder.memory.free_bytes()
             idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
         self.engine = Engine(decoder, layout, idle_bytes)
+        if self.device.provider.tuned_products and self.plan.precision.startswith("int"):
+            tune_kernels(self.engine)
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)
         self.rules = Rules(self.engine, self.codec, self._stop_ids(), package.max_length)

@@ -1,12 +1,17 @@
 """Saved generators and chats: one safetensors file, tied to its model.
 
 Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
-`model` (a fingerprint, empty if unknown), `state` (JSON) and `checksum`. The tensors are `tokens`,
-`cache/NAME` as [heads, rows, head_size], `features/N` for each image, and any that the state refers
-to.
+`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`.
+The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image, and
+any that the state refers to.
+
+The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
+from another converter is therefore known by its rows instead: they are computed again from its
+tokens, and must come out nearly the same.
 """
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,6 +26,7 @@ from numpy.typing import NDArray
 
 from genloop.api.prompts import token_ids
 from genloop.api.runtime import Runtime
+from genloop.decoder.floats import as_float32
 from genloop.decoder.step import PlacedImage
 from genloop.engine.sequence import Sequence
 from genloop.sampling.options import Options
@@ -29,6 +35,10 @@ from genloop_models.errors import ArgumentError, GenloopError, warn
 from genloop_models.files import atomic_path
 
 VERSION = 1
+
+# Relative distances between saved and recomputed rows. Two conversions of one checkpoint differ by
+# their rounding, which is a few percent unless one alone is int4. Unrelated rows differ by 1.4.
+_SAME_MODEL, _RELATED_MODEL = 0.1, 0.6
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -73,6 +83,7 @@ def write(
         tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.images)}
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
+    metadata |= {"converter": runtime.package.converter}
     metadata |= {"state": text, "checksum": _checksum(text, tensors)}
     try:
         with atomic_path(_as_path(path)) as scratch:
@@ -91,7 +102,13 @@ def read(
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             metadata = opened.metadata() or {}
-            _check_header(metadata, kind, runtime, file)
+            _check_header(metadata, kind, file)
+            is_other = bool(runtime.fingerprint) and metadata["model"] not in (
+                "",
+                runtime.fingerprint,
+            )
+            if is_other and runtime.package.converter in ("", metadata.get("converter")):
+                raise _from_another_model(file, runtime)
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         if _checksum(metadata["state"], tensors) != metadata["checksum"]:
             raise ValueError("its checksum does not match")
@@ -103,7 +120,12 @@ def read(
                 "model. Its cache is computed afresh."
             )
             layout["trusted"] = 0
-        yield layout and _sequence(runtime, layout, tensors), state, tensors
+        sequence = _sequence(runtime, layout, tensors) if layout else None
+        if sequence and is_other:
+            _recompute_rows(runtime, sequence, layout, tensors, file)
+        elif sequence:
+            _load_rows(runtime, sequence, layout, tensors)
+        yield sequence, state, tensors
     except GenloopError:
         raise
     except Exception as cause:
@@ -134,7 +156,7 @@ def _checksum(state: str, tensors: Tensors) -> str:
     return f"{checksum:08x}"
 
 
-def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file: Path) -> None:
+def _check_header(metadata: Mapping[str, str], kind: str, file: Path) -> None:
     found = metadata.get("format", "")
     if found != f"genloop.{kind}":
         uses = {
@@ -149,11 +171,13 @@ def _check_header(metadata: Mapping[str, str], kind: str, runtime: Runtime, file
             f"{file} has format version {metadata['version']}, from a newer genloop; this one "
             f"reads up to version {VERSION}. Upgrade genloop."
         )
-    if runtime.fingerprint and metadata["model"] not in ("", runtime.fingerprint):
-        raise ArgumentError(
-            f"{file} was saved from another model, or another precision, than "
-            f"{runtime.name}. Load the model that it was saved from."
-        )
+
+
+def _from_another_model(file: Path, runtime: Runtime) -> ArgumentError:
+    return ArgumentError(
+        f"{file} was saved from another model, or another precision, than {runtime.name}. Load "
+        "the model that it was saved from."
+    )
 
 
 def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> Sequence:
@@ -176,7 +200,13 @@ def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> 
     sequence = runtime.engine.new_sequence()
     sequence.extend(tokens, images)
     sequence.prompt_length = prompt_length
-    rows = {}
+    return sequence
+
+
+def _load_rows(
+    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
+) -> None:
+    length, trusted, rows = layout["length"], layout["trusted"], {}
     for tensor in (tensor for group in runtime.engine.layout.groups for tensor in group.tensors):
         start, values = layout["starts"].get(tensor.name), tensors.get(f"cache/{tensor.name}")
         if values is None or type(start) is not int or start < 0:
@@ -188,4 +218,44 @@ def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> 
     with runtime.engine.working("to restore the cache"):
         if trusted and sequence.cache.load(length, rows):
             sequence.trusted = trusted
-    return sequence
+
+
+def _recompute_rows(
+    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
+) -> None:
+    """Fill the cache from the tokens, and judge by the saved rows whether the model is the same."""
+    names = {f"cache/{t.name}" for group in runtime.engine.layout.groups for t in group.tensors}
+    saved = {name for name in tensors if name.startswith("cache/")}
+    if saved not in (names, set()) or (sequence.images and not runtime.engine.decoder.has_vision):
+        raise _from_another_model(file, runtime)
+    if not (trusted := layout["trusted"]):
+        return
+    prefix = runtime.engine.new_sequence()
+    prefix.extend(sequence.tokens, sequence.images)
+    prefix.truncate(trusted)
+    runtime.engine.logits(prefix)
+    with runtime.engine.working("to restore the cache"):
+        distances = [
+            _distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
+            for name, start, rows in prefix.cache.export()
+        ]
+    if (distance := float(np.mean(distances))) > _RELATED_MODEL:
+        runtime.engine.release(prefix)
+        raise _from_another_model(file, runtime)
+    if distance > _SAME_MODEL:
+        warn(
+            f"{file} seems to be from another precision or fine-tune of {runtime.name}. Its tokens "
+            "are kept, and its cache is computed afresh."
+        )
+    sequence.cache, sequence.trusted = prefix.cache, trusted
+
+
+def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
+    """Relative, at the median of the positions that both hold: tipped experts do not move it."""
+    if saved.shape[::2] != rows.shape[::2]:
+        return math.inf
+    first = max(start, saved_start)
+    ours = as_float32(rows[:, first - start :])
+    theirs = as_float32(saved[:, first - saved_start :][:, : ours.shape[1]])
+    errors, sizes = (np.linalg.norm(x, axis=(0, 2)) for x in (ours - theirs, ours))
+    return float(np.median(errors / np.maximum(sizes, 1e-30))) if errors.size else 0.0

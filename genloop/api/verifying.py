@@ -13,7 +13,7 @@ from genloop_models import compiled
 from genloop_models.errors import ArgumentError
 from genloop_models.source import Source
 
-LIMITS = {"float32": 1e-3, "float16": 0.01}
+LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
 
 _CHUNK, _DECODED, _LEAST_POSITIONS = 32, 64, 64
 
@@ -31,12 +31,12 @@ class Comparison:
     top1_agreement: float
 
     @property
-    def limit(self) -> float | None:
-        return LIMITS.get(self.dtype)
+    def limit(self) -> float:
+        return LIMITS[self.dtype]
 
     @property
     def passes(self) -> bool:
-        return self.limit is None or self.relative_l2 <= self.limit
+        return self.relative_l2 <= self.limit
 
 
 def compare_with_reference(
@@ -58,14 +58,13 @@ def compare_with_reference(
         tested.close()
 
     dtype, provider = tested.plan.groups[0].tensors[0].dtype, tested.device.provider.name
-    # The CPU has no bfloat16 kernels, so that type is only compared with itself, unmodified.
-    plain = (
-        replace(options, provider=provider, cache_mode="auto")
-        if dtype == "bfloat16"
-        else LoadOptions("cpu", threads=options.threads, rounds_activations=False)
-    )
-    plain = replace(
-        plain, rewrite=False, prefill_chunk=len(tokens), precision=None, prefix_cache_bytes=0
+    plain = LoadOptions(
+        "cpu",
+        rewrite=False,
+        prefill_chunk=len(tokens),
+        threads=options.threads,
+        prefix_cache_bytes=0,
+        rounds_activations=False,
     )
     reference = Runtime(original or tested.package.folder / tested.package.graphs.decoder, plain)
     try:

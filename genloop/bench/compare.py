@@ -4,10 +4,11 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from genloop.bench.job import Job, Outcome, Sample
 from genloop.providers import cuda_driver
@@ -42,27 +43,33 @@ def _merged(first: Outcome, second: Outcome) -> Outcome:
     )
 
 
-def _run(job: Job, prompts: list[list[int]] | None) -> tuple[Outcome, list[list[int]]]:
-    def free() -> int | None:
-        is_nvidia = job.load["provider"] == "cuda"
-        return cuda_driver.context(job.load.get("device_id", 0)).free_bytes() if is_nvidia else None
+def run_watched(command: Sequence[str], load: Mapping[str, Any]) -> tuple[int, int | None]:
+    """A process's exit status, and the most device memory that it took, where that is known."""
 
+    def free() -> int | None:
+        is_nvidia = load["provider"] == "cuda"
+        return cuda_driver.context(load.get("device_id", 0)).free_bytes() if is_nvidia else None
+
+    before = least = free()
+    with subprocess.Popen(command) as worker:
+        while worker.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_POLL_SECONDS if least else None)
+            least = least and min(least, free() or least)
+    return worker.returncode, before - least if before and least else None
+
+
+def _run(job: Job, prompts: list[list[int]] | None) -> tuple[Outcome, list[list[int]]]:
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "job.json")
         exchange.write_text(json.dumps({"job": asdict(job), "prompts": prompts}), "utf-8")
-        before = least = free()
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "genloop.bench.worker", exchange]
-        ) as worker:
-            while worker.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    worker.wait(_POLL_SECONDS if least else None)
-                least = least and min(least, free() or least)
+        command = [sys.executable, "-P", "-m", "genloop.bench.worker", str(exchange)]
+        status, peak_device_bytes = run_watched(command, job.load)
         reply = json.loads(exchange.read_text("utf-8"))
     if "outcome" not in reply:
-        ended = f"The {job.runtime} process ended with status {worker.returncode}. Is memory short?"
+        ended = f"The {job.runtime} process ended with status {status}. Is memory short?"
         raise GenloopError(reply.get("error", ended))
     outcome = Outcome(**reply["outcome"])
     outcome.samples = [Sample(**sample) for sample in reply["outcome"]["samples"]]
-    outcome.peak_device_bytes = before - least if before and least else None
+    outcome.peak_device_bytes = peak_device_bytes
     return outcome, reply["prompts"]

@@ -32,7 +32,7 @@ def measure(job: Job, prompts: list[list[int]] | None) -> tuple[Outcome, list[li
         sample, outcome.tokens = arm.run(prompts, tokenize)
         outcome.samples += [sample] if repetition >= 0 else []
     outcome.text = arm.decode(outcome.tokens) if arm.decode else ""
-    outcome.peak_host_bytes = _peak_resident_bytes()
+    outcome.peak_host_bytes = peak_resident_bytes()
     if isinstance(arm, GenloopArm):
         outcome.cache_bytes = arm.cache_bytes
         arm.runtime.close()
@@ -49,7 +49,7 @@ def _prompts(arm: Arm, job: Job) -> list[list[int]]:
     return [random_prompt(arm.vocab_size, job.prompt_length, row) for row in range(job.batch_size)]
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":

@@ -202,7 +202,7 @@ def _resolve(source: str, loading: flags.Given, precision: str | None) -> tuple[
     device = next(options.devices())
     is_package = Path(source).is_file() or Path(source, GENAI_CONFIG).exists()
     package = fetch_package(
-        source, replace(options, precision=None if is_package else precision), device.provider
+        source, replace(options, precision=None if is_package else precision), device
     )
     loading["provider"] = device.provider.name
     loading.setdefault("threads", psutil.cpu_count(logical=False) or 1)

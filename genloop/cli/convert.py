@@ -18,7 +18,7 @@ def convert(
     precision: Annotated[
         str | None,
         typer.Option(
-            "--precision", "-p", help="fp32, fp16, int8 or int4. Default: the provider's."
+            "--precision", "-p", help="fp32, fp16, bf16, int8 or int4. Default: the best that fits."
         ),
     ] = None,
     provider: Annotated[
@@ -32,13 +32,15 @@ def convert(
     from genloop_models.layout import PRECISIONS
     from genloop_models.source import open_checkpoint
 
-    target = LoadOptions(provider).checked().target().capabilities
-    chosen = next((p for p in PRECISIONS if p == (precision or target.default_precision)), None)
-    if chosen is None:
+    if precision not in (None, *PRECISIONS):
         raise ArgumentError(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
-    checkpoint = open_checkpoint(source)
+    device = LoadOptions(provider).checked().target()
+    checkpoint, target = open_checkpoint(source), device.provider.capabilities
+    chosen, reason = conversion.choose_precision(checkpoint, precision, target, device.total_bytes)
+    if reason:
+        note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
         conversion.convert(checkpoint, output, chosen, target, report)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())

@@ -32,7 +32,10 @@ _LOADING: dict[str, tuple[Any, ...]] = {
     "rewrite": (bool, "Rewrite the graph at load time (the default), or run it as exported."),
     "prefill_chunk": (int, "Tokens per prefill step."),
     "threads": (int, "CPU threads."),
-    "precision": (str, "fp32, fp16, int8 or int4: what to convert to, or which variant to take."),
+    "precision": (
+        str,
+        "fp32, fp16, bf16, int8 or int4: what to convert to, or which variant to take.",
+    ),
     "device_id": (int, "Which of the provider's devices."),
     "ep_library": (str, "The path of a provider plugin."),
     "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
@@ -134,7 +137,8 @@ def open_model(source: str, loading: Given) -> "Model":
     from genloop import load
 
     model = load(source, **loading)
-    note(f"Running on {model.provider} ({model._runtime.device.description}): {source}")
+    device, precision = model._runtime.device, model._runtime.plan.precision
+    note(f"Running on {model.provider} ({device.description}): {source}, in {precision}")
     return model
 
 

@@ -32,8 +32,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     from genloop_models.planner import make_plan
 
     options = LoadOptions(**loading).checked()
-    provider = options.target()
-    package = fetch_package(source, options, provider)
+    device = options.target()
+    provider, package = device.provider, fetch_package(source, options, device)
     if compiled.is_compiled(package.folder):
         plan = compiled.stored_plan(package.folder)
     else:
@@ -65,6 +65,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "prefill_chunk": layout.chunk,
         "batching": plan.batchable and provider.ragged_batches,
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
+        "why_uncaptured": plan.programs["decoder"].why_uncaptured,
         "layers": layers,
         "rewrites": list(plan.rewrites),
         "cache": {
@@ -107,7 +108,10 @@ def _as_text(facts: dict[str, Any]) -> str:
             f"({format_bytes(cache['unbounded_bytes'])} for every row, held once)",
         ),
         ("Batching", yes[facts["batching"]]),
-        ("Graph capture", yes[facts["graph_capture"]]),
+        (
+            "Graph capture",
+            ": ".join(filter(None, (yes[facts["graph_capture"]], facts["why_uncaptured"]))),
+        ),
         ("Other rewrites", "; ".join(facts["rewrites"]) or "none"),
         ("Preflight", "fails, for the reasons below" if facts["problems"] else "passes"),
     ]

@@ -22,8 +22,6 @@ def verify(
     from genloop.api.verifying import compare_with_reference
 
     found = compare_with_reference(model, LoadOptions(**loading), reference)
-    limit = f"limit {found.limit:g}" if found.limit else "only reported"
-    verdict = "FAIL" if not found.passes else "PASS" if found.limit else "REPORTED"
     rows = [
         ("Provider", f"{found.provider}, {found.dtype}"),
         ("Reference", f"the unmodified graph on {found.reference_provider}"),
@@ -32,17 +30,13 @@ def verify(
             f"{found.positions}" + (f", past the window of {found.window}" if found.window else ""),
         ),
         ("L2", f"{found.l2:.3g}"),
-        ("Relative L2", f"{found.relative_l2:.3g} ({limit})"),
+        ("Relative L2", f"{found.relative_l2:.3g} (limit {found.limit:g})"),
         ("At the median position", f"{found.median_l2:.3g}"),
         ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
-        ("Result", verdict),
+        ("Result", "PASS" if found.passes else "FAIL"),
     ]
     write(table(rows))
-    if (
-        found.dtype == "float16"
-        and found.limit
-        and found.median_l2 <= found.limit < found.relative_l2
-    ):
+    if found.dtype != "float32" and found.median_l2 <= found.limit < found.relative_l2:
         write(
             "Most positions agree. If the model has experts, rounding may have tipped a near tie "
             "between two of them: verify it in fp32 to tell.\n"

@@ -1,6 +1,7 @@
 """Binding a step's buffers to a session, by address, so that the cache is never copied."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
 from genloop_models.plan import CacheGroup, Feed, Program
 
 _HOST = Location().for_binding()
+_ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
 class Binding:
@@ -23,7 +25,10 @@ class Binding:
         self.io = session.io_binding()
         self._raw, self._device = self.io._iobinding, device.location.for_binding()
         self._program, self._memory, self._reads_host = program, memory, device is HOST
+        self._joins_inputs = device.provider.binds_at_offsets
         self._fixed: dict[str, Buffer | None] = {}
+        # One buffer for all the fixed inputs that change, and the host array that they lie in.
+        self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
         self.uses = 0
         self.logits: Buffer
@@ -58,7 +63,7 @@ class Binding:
     def set_inputs(
         self, step: Step, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
-        frozen = bool(self._fixed)
+        frozen, changed = bool(self._fixed), []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
             if staged is not None and feed.role in CONSTANT_ROLES:
@@ -66,15 +71,32 @@ class Binding:
             values = (
                 embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)
             )
-            if staged is None or feed.role == "attention_mask":
-                staged = np.array(values, STORAGE_TYPES[feed.dtype], order="C")
-                self._send(feed, staged)
-                self._staged[feed.name] = staged
+            is_new = staged is None or feed.role == "attention_mask"
+            if is_new:
+                self._staged[feed.name] = np.array(values, STORAGE_TYPES[feed.dtype], order="C")
             else:
-                staged[...] = values
-                # The CPU reads the array itself. For a device, it is copied as it is bound.
-                if not self._reads_host:
-                    self._send(feed, staged)
+                self._staged[feed.name][...] = values
+            if self._joins_inputs and feed.name in self._fixed and feed.role not in CONSTANT_ROLES:
+                changed.append(feed)
+            # The CPU reads the array itself. For a device, it is copied as it is bound.
+            elif is_new or not self._reads_host:
+                self._send(feed, self._staged[feed.name])
+        if changed:
+            self._joined = self._joined or self._join(changed)
+            self._memory.write(*self._joined)
+
+    def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
+        """Move these inputs into one array, since each upload waits for the device."""
+        sizes = [-(-self._staged[feed.name].nbytes // _ALIGNMENT) * _ALIGNMENT for feed in feeds]
+        words = np.zeros(sum(sizes) // 4, np.int32)
+        buffer = self._memory.allocate(1, len(words), "int32")
+        for feed, offset in zip(feeds, accumulate(sizes, initial=0), strict=False):
+            values = self._staged[feed.name]
+            self._staged[feed.name] = np.ndarray(values.shape, values.dtype, words, offset)
+            self._staged[feed.name][...] = values
+            kind = ONNX_TYPES[feed.dtype], values.shape
+            self._raw.bind_input(feed.name, self._device, *kind, buffer.address + offset)
+        return buffer, words
 
     def _send(self, feed: Feed, values: NDArray[Any]) -> None:
         kind = ONNX_TYPES[feed.dtype], values.shape

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.encoders import Embedder, HostGraph, stored_as
-from genloop.decoder.runner import Runner, as_float32
+from genloop.decoder.encoders import Embedder, HostGraph
+from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.runner import Runner
 from genloop.decoder.step import Step
-from genloop.providers.device import HOST, Device, Tuning, describe_failure
+from genloop.providers.device import HOST, Device, Tuning, describe_failure, return_freed_memory
 from genloop_kv import STORAGE_TYPES, CacheTooLargeError
 from genloop_models.errors import (
     GenloopError,
@@ -18,11 +19,13 @@ from genloop_models.errors import (
     OutOfMemoryError,
     ProviderError,
     format_bytes,
+    warn,
 )
+from genloop_models.plan import EMBEDDED
 from genloop_models.prepared import Prepared
 
-_EMBEDDED = ("inputs_embeds", "per_layer_inputs")
-_TEXT_PROMPTS_BEFORE_SWITCHING_BACK = 4
+# A second copy of the weights is loaded only if it leaves as much again free, for caches.
+_ROOM_FOR_BOTH_GRAPHS = 2
 
 
 def explain(cause: Exception, doing: str) -> GenloopError:
@@ -54,10 +57,10 @@ class Decoder:
         refuse_problems(self.plan.problems, device)
         self._refuse_oversize()
         if any(group.packed for group in self.plan.groups):
-            for name, value in device.provider.environment.items():
+            for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
         self._runners: dict[str, Runner] = {}
-        self._variant, self._text_prompts = "decoder", 0
+        self._text_role = "decoder"  # The program that runs steps with no image.
         self._vision: HostGraph | None = None
         self._embedder = self._load_embedder(image_id)
         for role in self.plan.programs.keys() - {"images"}:
@@ -69,7 +72,7 @@ class Decoder:
         return "vision" in self._graphs
 
     def runner(self, role: str | None = None) -> Runner:
-        role = role or self._variant
+        role = role or self._text_role
         if role not in self._runners:
             program = self.plan.programs[role]
             self._runners[role] = Runner(
@@ -103,8 +106,9 @@ class Decoder:
                 f"needs {new}. Use another device."
             )
         if step.images and "images" in self.plan.programs:
-            self._switch_to("images")
-        runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
+            runner = self._image_runner()
+        else:
+            runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
         if padding := max((runner.program.tokens or 0) - new, 0):
             # Later steps overwrite the padding's rows before anything attends to them.
             step = replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"))
@@ -113,12 +117,6 @@ class Decoder:
         return (
             logits if logits.shape[1] == step.wanted else logits[:, end - step.wanted : end].copy()
         )
-
-    def note_prompt(self, has_images: bool) -> None:
-        """Return to the text graph once images look over. Switching reloads the weights."""
-        self._text_prompts = 0 if has_images else self._text_prompts + 1
-        if self._text_prompts >= _TEXT_PROMPTS_BEFORE_SWITCHING_BACK:
-            self._switch_to("decoder")
 
     def encode_image(self, pixels: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
         if self._vision is None:
@@ -135,18 +133,27 @@ class Decoder:
             self._runners.popitem()[1].close()
         self._embedder = self._vision = None
 
-    def _switch_to(self, variant: str) -> None:
-        """Sessions cannot share weights, so one is closed before the other is made."""
-        if variant != self._variant:
-            previous, self._variant = self._runners.pop(self._variant, None), variant
-            if previous:
-                previous.close()
+    def _image_runner(self) -> Runner:
+        """Sessions cannot share weights. Without room for both, this one takes over text too."""
+        if "images" not in self._runners and self._text_role != "images":
+            refuse_problems(self.plan.image_problems, self.device)
+            weights, free = self._graphs["images"].weight_bytes, self.device.free_bytes()
+            if free is None or free < _ROOM_FOR_BOTH_GRAPHS * weights:
+                warn(
+                    f"{self.device.description} has no room for a second copy of the weights "
+                    f"({format_bytes(weights)}), so the graph for images replaces the one for text "
+                    "until the model is closed. It runs text too, somewhat more slowly."
+                )
+                self._text_role = "images"
+                self._runners.pop("decoder").close()
+                return_freed_memory()
+        return self.runner("images")
 
     def _embed(self, step: Step, runner: Runner) -> dict[str, NDArray[Any]]:
         if self._embedder is None:
             return {}
         outputs, embedded = self._embedder.embed(step), {}
-        for feed in (feed for feed in runner.program.feeds if feed.role in _EMBEDDED):
+        for feed in (feed for feed in runner.program.feeds if feed.role in EMBEDDED):
             values = outputs[feed.role]
             if values.dtype != STORAGE_TYPES[feed.dtype]:
                 values = stored_as(values, feed.dtype)
@@ -155,10 +162,11 @@ class Decoder:
         return embedded
 
     def _load_embedder(self, image_id: int | None) -> Embedder | None:
-        needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(_EMBEDDED)
+        needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDED)
         graph, embedder = self._graphs.get("embedding"), None
         if graph and needed:
-            on_host = self.device.provider.embeds_on_host
+            # On the host, a second pool of threads would fight the decoder's for the cores.
+            on_host = self.device is HOST or self.device.provider.embeds_on_host
             device, tuning = (HOST, Tuning(1)) if on_host else (self.device, self._tuning)
             embedder = Embedder(device.session(graph, tuning), graph.name, image_id)
         if missing := needed - set(embedder.outputs if embedder else ()):

@@ -9,21 +9,13 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.decoder.runner import as_float32
+from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.step import Step
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ModelError
 
 _DTYPES = {"tensor(float)": "float32"} | {f"tensor({name})": name for name in STORAGE_TYPES}
-
-
-def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    if dtype != "bfloat16":
-        return values.astype(dtype, order="C", copy=False)
-    bits = np.ascontiguousarray(as_float32(values)).view(np.uint32)
-    rounded: NDArray[Any] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return rounded.astype(np.uint16)
 
 
 class HostGraph:

@@ -1,6 +1,5 @@
 """Running one graph over the cache."""
 
-import logging
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -10,14 +9,13 @@ from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.floats import as_float32
 from genloop.decoder.step import Step
 from genloop.providers.device import Device, Tuning
 from genloop_kv import Buffer, Memory, View
-from genloop_models.errors import ProviderError
+from genloop_models.errors import ProviderError, warn
 from genloop_models.plan import Plan, Program
 from genloop_models.weights import GraphBytes
-
-logger = logging.getLogger("genloop")
 
 _KEPT_BINDINGS = 32
 _LONGEST_CAPTURED_STEP = 8
@@ -29,10 +27,8 @@ _NOT_A_NUMBER = {
 }
 
 
-def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
-    if values.dtype == np.uint16:  # bfloat16 is the upper half of a float32.
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32, copy=False)
+def _warn_uncaptured(reason: str) -> None:
+    warn(f"Decoding without graph capture, which is slower. {reason}")
 
 
 class Runner:
@@ -44,17 +40,21 @@ class Runner:
         # A replay has no nodes to time.
         is_captured = program.capturable and not tuning.profile_prefix
         capture = device.provider.capture if is_captured else None
+        entries = device.tuned_product_entries(tuning)
         try:
-            self.session = device.session(graph, tuning, capture is not None)
+            self.session = device.session(graph, tuning, capture is not None, entries)
         except ProviderError as reason:
             if not capture:
                 raise
-            logger.info("Decoding without graph capture: %s", reason)
-            self.session, capture = device.session(graph, tuning), None
+            self.session, capture = device.session(graph, tuning, entries=entries), None
+            _warn_uncaptured(str(reason))
         self._on_host = self._host_inputs() if capture else set()
         # A replay would miss any change to a value that is read on the host.
-        if capture and self._on_host <= {f.name for f in program.feeds if f.role == "row_count"}:
+        if stale := self._on_host - {f.name for f in program.feeds if f.role == "row_count"}:
+            _warn_uncaptured(f"The provider reads {', '.join(sorted(stale))} on the host.")
+        elif capture:
             self.captured = CapturedSteps(self.session, capture)
+        self._has_room_to_capture = True
         self._uncaptured = run_options() if capture else None
         self._bindings: dict[Hashable, Binding] = {}
         self._logits: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
@@ -67,8 +67,13 @@ class Runner:
         rows = {"wanted": step.wanted, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
         key = batch, new, rows, *[(view.block.identity, *view[1:]) for view in views]
-        captured = self._captured_step(key, views, (batch, new, rows), memory)
-        binding = captured.binding if captured else self._binding(key, views, batch, rows, memory)
+        captured = None
+        if step.images:
+            binding = self._new_binding(views, batch, rows, memory)
+        elif captured := self._captured_step(key, views, (batch, new, rows), memory):
+            binding = captured.binding
+        else:
+            binding = self._binding(key, views, batch, rows, memory)
         binding.set_inputs(step, views, embedded)
         if self._device.provider.fails_silently:
             # Otherwise a failed step would pass the previous step's logits off as its own.
@@ -98,7 +103,14 @@ class Runner:
             return found
         batch, new, rows = shape
         recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
-        if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self.captured.make_room()):
+        if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self._has_room_to_capture):
+            return None
+        if not self.captured.make_room():
+            self._has_room_to_capture = False
+            _warn_uncaptured(
+                f"The provider holds {len(self.captured)} graphs and cannot release any, so steps "
+                "on new buffers or shapes are not captured until the model is reloaded."
+            )
             return None
         binding = self._new_binding(views, batch, rows, memory)
         binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from genloop.decoder.floats import stored_as
 from genloop_kv import Cache, View
 from genloop_models.plan import Feed
 
@@ -32,8 +33,16 @@ class Step:
     images: Sequence[PlacedImage] = ()  # Those within the step, which then has one cache.
 
 
-# These depend only on a step's shape, so a binding fills them once.
-CONSTANT_ROLES = ("logit_rows", "row_numbers")
+# These depend only on a step's shape, so a binding fills them once. A step with images is the
+# exception, and gets a binding to itself.
+CONSTANT_ROLES = (
+    "logit_rows",
+    "row_numbers",
+    "token_numbers",
+    "repeated_tokens",
+    "image_features",
+    "feature_rows",
+)
 
 
 def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLike:
@@ -72,6 +81,20 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             return np.arange(new - step.wanted, new)
         case "row_numbers":
             return np.arange(views[feed.group].present_rows)
+        case "token_numbers":
+            return np.arange(batch * new).reshape(batch, new)
+        case "repeated_tokens":
+            return np.resize(
+                np.arange(batch * new), max(views[feed.group].present_rows, batch * new)
+            )
+        case "image_features":
+            features = [np.zeros((1, feed.shape[1])), *(image.features for image in step.images)]
+            return stored_as(np.concatenate(features), feed.dtype)
+        case "feature_rows":
+            is_pictured = np.zeros((batch, new), bool)
+            for image in step.images:
+                is_pictured[0, image.start - length : image.end - length] = True
+            return np.where(is_pictured, is_pictured.cumsum(axis=1), 0)
     single = {
         "num_logits_to_keep": step.wanted,
         "use_cache_branch": length > 0,

@@ -62,10 +62,6 @@ class Engine:
             ):
                 self.pool.require(needed)
 
-    def note_prompt(self, sequence: Sequence) -> None:
-        with self.working():
-            self.decoder.note_prompt(bool(sequence.images))
-
     def logits(self, sequence: Sequence) -> Logits:
         """The next token's, after computing whatever is pending."""
         while sequence.logits is None:

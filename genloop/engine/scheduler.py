@@ -109,7 +109,6 @@ class Scheduler:
                 if others:
                     return False
                 raise
-            self._engine.note_prompt(sequence)
         self.running = [*self.running, request]
         self.waiting.remove(request)
         return True

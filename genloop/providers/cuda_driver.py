@@ -8,6 +8,7 @@ from functools import cache
 from genloop_models.errors import ProviderError
 
 _DEVICE_MEMORY = 2  # CU_MEMORYTYPE_DEVICE
+_COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
 class _Side(ctypes.Structure):
@@ -54,12 +55,23 @@ class CudaContext:
         driver, self._handle = _driver(), c_void_p()
         if not driver or driver.cuDevicePrimaryCtxRetain(byref(self._handle), device) != 0:
             raise ProviderError(f"NVIDIA's driver cannot open device {device}")
-        self._driver = driver
+        self._driver, self._device = driver, device
 
     def free_bytes(self) -> int:
         free = c_size_t()
         self._call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
         return free.value
+
+    def total_bytes(self) -> int:
+        total = c_size_t()
+        self._call("cuDeviceTotalMem_v2", byref(total), self._device)
+        return total.value
+
+    def architecture(self) -> int:
+        """The major number of its compute capability."""
+        major = c_int()
+        self._call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, self._device)
+        return major.value
 
     def copy_2d(
         self,

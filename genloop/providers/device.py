@@ -16,6 +16,7 @@ from genloop.providers.memory import Location
 from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError
+from genloop_models.files import cache_dir
 from genloop_models.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
@@ -75,6 +76,7 @@ class Device:
     options: Mapping[str, str] = field(default_factory=dict)  # These override a package's.
     option_prefix: str = ""  # Where the provider reads its options from session entries instead.
     is_hardware: bool = True
+    total_bytes: int | None = None  # Its memory, where that is known.
 
     @property
     def ort_name(self) -> str:
@@ -89,6 +91,8 @@ class Device:
     ) -> ort.InferenceSession:
         """Raises rather than let any real work fall back to the CPU."""
         on_host = self.provider is HOST.provider
+        for name, value in self.provider.environment.items():
+            os.environ.setdefault(name, value)
         settings = self._session_options(graph, tuning, entries or {})
         options = {**self.provider.options, **tuning.provider}
         if self.provider.capture:
@@ -115,6 +119,17 @@ class Device:
         if not on_host:
             self._refuse_fallback(session, graph.name)
         return session
+
+    def tuned_product_entries(self, tuning: Tuning) -> dict[str, str]:
+        """For a decoder's session. The caller's and the package's own entries come first."""
+        provider = self.provider
+        if not provider.tuned_products:
+            return {}
+        entries = {
+            **provider.tuned_products,
+            provider.tuning_folder_entry: str(cache_dir() / "kernels"),
+        }
+        return {key: value for key, value in entries.items() if key not in tuning.session}
 
     def _session_options(
         self, graph: GraphBytes, tuning: Tuning, entries: Mapping[str, str]
@@ -165,4 +180,4 @@ class Device:
             logger.debug("%s computes these on the host: %s", name, ", ".join(sorted(left)))
 
 
-HOST = Device(PROVIDERS["cpu"], "the CPU")
+HOST = Device(PROVIDERS["cpu"], "the CPU", total_bytes=psutil.virtual_memory().total)

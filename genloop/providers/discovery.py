@@ -19,12 +19,22 @@ from genloop.providers.memory import (
     ViewCopiedMemory,
     copier_graph,
 )
-from genloop.providers.table import PLUGIN, PROVIDERS, Provider, for_this_version, provider_named
+from genloop.providers.table import (
+    PLUGIN,
+    PROVIDERS,
+    Provider,
+    for_this_version,
+    provider_named,
+    without_newest_kernels,
+)
 from genloop_kv import Memory
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
+
+_AMPERE = 8
+_MOST_SCORE_BYTES = 2 << 30
 
 
 def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
@@ -92,14 +102,19 @@ def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Devi
     ort.preload_dlls()
     # Its kernels print needless warnings through the process's logger, not the session's.
     ort.set_default_logger_severity(3)
+    if context.architecture() < _AMPERE:
+        provider = without_newest_kernels(provider)
+    # With room for larger attention scores, a long prompt keeps to whole chunks, which are quicker.
+    roomier = min(context.total_bytes() // 32, _MOST_SCORE_BYTES)
     return Device(
-        provider,
+        replace(provider, score_bytes=max(provider.score_bytes, roomier)),
         name,
         Location("cuda", device_id),
         context.free_bytes,
         lambda opened: CudaMemory(opened.location, context),
         ep_device,
         options={"device_id": str(device_id)},
+        total_bytes=context.total_bytes(),
     )
 
 
@@ -158,6 +173,7 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
         # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
         options={"profile": "hip"} if umbrella else {},
         option_prefix="ep.hipgpu.",
+        total_bytes=hip.describe(device_id).total_bytes if hip else HOST.total_bytes,
     )
 
 

@@ -75,6 +75,8 @@ _ATTENTION_RULES = [
     _not_typed("Attention", 3, "is not supported: the mask must be additive", "bool"),
     Rule("Attention", _REJECTED, input=6),  # nonpad_kv_seqlen
     Rule("Attention", _REJECTED, output=3),
+    # With no past, it takes the number of keys from the queries.
+    Rule("Attention", _MISREAD, condition="another layer's cache as K and V"),
 ]
 
 _ENCODER_ATTENTION = "com.microsoft.Attention"

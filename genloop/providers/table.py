@@ -42,7 +42,11 @@ class Provider:
     config_names: tuple[str, ...] = ()  # What genai_config.json calls it, in lower case.
     options: Mapping[str, str] = field(default_factory=dict)
     session_entries: Mapping[str, str] = field(default_factory=dict)
-    environment: Mapping[str, str] = field(default_factory=dict)  # Needed by `Attention` nodes.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    attention_environment: Mapping[str, str] = field(default_factory=dict)  # For `Attention` nodes.
+    # Session entries for a decoder's quantised products, whose kernels are then tuned at load.
+    tuned_products: Mapping[str, str] = field(default_factory=dict)
+    tuning_folder_entry: str = ""  # The session entry that names where the results are kept.
     prefill_chunk: int = 1024
     longest_step: int | None = None  # Beyond which its attention is wrong.
     score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
@@ -50,7 +54,8 @@ class Provider:
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
-    embeds_on_host: bool = False
+    embeds_on_host: bool = False  # Where an embedding graph is not merged into the decoder.
+    binds_at_offsets: bool = False  # Several inputs may lie in one buffer, and go up together.
     capture: Capture | None = None
 
     @property
@@ -66,6 +71,7 @@ _CPU = Provider(
     Capabilities(
         "cpu",
         default_precision="int8",
+        widens_bfloat16=True,
         masked_dtypes=frozenset({"float32"}),
         fused_group=3,
         packed_bytes=4 << 20,
@@ -92,6 +98,11 @@ _CUDA = Provider(
         cache_writer="TensorScatter",
         packed_bytes=128 << 20,
         joins_residual_norms=True,
+        converts_to_bfloat16=True,
+        int8_blocks=(32,),  # The only size that the tuned products take.
+        experts="geglu",
+        doubles_norms=True,
+        attention_prologue=True,
         captured_operators=_REPLAYED,
     ),
     "CUDAExecutionProvider",
@@ -103,8 +114,15 @@ _CUDA = Provider(
         "sdpa_kernel": str(1 | 2 | 16),
     },
     session_entries={"session.use_device_allocator_for_initializers": "1"},
+    # Otherwise each layer's experts are tuned anew in every process, in the first long prompt.
+    environment={"ORT_FORCE_DETERMINISTIC_MOE": "1"},
+    # Twice as quick for one row. Other numbers of rows are tuned when they are first met.
+    tuned_products={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1"},
+    tuning_folder_entry="ep.cuda.gemm_tactic_cache_dir",
     prefill_chunk=2048,
     score_bytes=768 << 20,
+    growth_rows=2048,  # Its softmax takes twice as long over 1,024 columns as over 2,048.
+    binds_at_offsets=True,
     capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),
 )
 
@@ -144,6 +162,7 @@ _HIP = Provider(
         operators=hip_contract.OPERATORS,
         rules=hip_contract.RULES,
         cache_writer="GroupQueryAttention",
+        reshapes_last_axes=True,
     ),
     "hipgpu",
     install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "
@@ -151,7 +170,7 @@ _HIP = Provider(
     config_names=("amdgpu", "morphizenep", "hip"),
     session_entries={"session.disable_cpu_ep_fallback": "1"},
     # Its cache of lengths, keyed by address, confuses layers whose pasts differ in length.
-    environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
+    attention_environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
     ragged_batches=False,
     fails_silently=True,
     embeds_on_host=True,  # It allocates a null pointer for the empty image features of text.
@@ -159,7 +178,7 @@ _HIP = Provider(
 
 # Of these nothing is assumed: the cache stays in host memory, on two buffers.
 PLUGIN = Provider(
-    Capabilities("plugin", experts="dense"),
+    Capabilities("plugin", experts="dense", merges_embedding=False),
     "",
     prefill_chunk=256,
     aliases_buffers=False,
@@ -170,7 +189,11 @@ PLUGIN = Provider(
 _MIGRAPHX = replace(
     PLUGIN,
     capabilities=Capabilities(
-        "migraphx", activations="float16", default_precision="fp16", experts="dense"
+        "migraphx",
+        activations="float16",
+        default_precision="fp16",
+        experts="dense",
+        merges_embedding=False,
     ),
     ort_name="MIGraphXExecutionProvider",
     install="ROCm with MIGraphX, and the onnxruntime-migraphx wheel in place of onnxruntime",
@@ -178,7 +201,23 @@ _MIGRAPHX = replace(
 )
 
 
+def without_newest_kernels(provider: Provider) -> Provider:
+    """For an onnxruntime before 1.32, or an NVIDIA GPU before Ampere."""
+    experts = provider.capabilities.experts
+    capabilities = replace(
+        provider.capabilities,
+        converts_to_bfloat16=False,
+        int8_blocks=Capabilities.int8_blocks,
+        experts="grouped" if experts == "geglu" else experts,
+        doubles_norms=False,
+        attention_prologue=False,
+    )
+    return replace(provider, capabilities=capabilities, tuned_products={})
+
+
 def for_this_version(provider: Provider) -> Provider:
+    if ORT_VERSION < (1, 32):
+        provider = without_newest_kernels(provider)
     capabilities = provider.capabilities
     if ORT_VERSION < (1, 29):
         unknown = _no_graph_windows(f"is unknown to onnxruntime {ort.__version__}")

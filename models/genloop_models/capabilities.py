@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Precision = Literal["fp32", "fp16", "int8", "int4"]
-Condition = Literal["being used", "an inner axis", "an empty K and V", "a partial rotation"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+Condition = Literal[
+    "being used",
+    "an inner axis",
+    "an empty K and V",
+    "a partial rotation",
+    "another layer's cache as K and V",
+]
 CacheWriter = Literal["ScatterND", "TensorScatter", "GroupQueryAttention"]
-ExpertKernel = Literal["grouped", "swiglu_int4", "dense"]
+ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,16 @@ class Capabilities:
     # Conversion: the type of activations beside quantised weights, and the default precision.
     activations: Literal["float32", "float16"] = "float32"
     default_precision: Precision = "fp32"
-    # Conversion: how routed experts are computed. "grouped" needs splits whose sizes come from the
-    # data and may be zero; "swiglu_int4" is QMoE, for int4 only; "dense" runs every expert.
+    # Conversion: whether every operator of a decoder runs in bfloat16, which then replaces float16
+    # in models whose residual stream would overflow that.
+    converts_to_bfloat16: bool = False
+    int8_blocks: tuple[int, ...] = (128, 64, 32)  # Conversion: weights to a scale, best first.
+    # How routed experts are computed. "grouped" needs splits whose sizes come from the data and may
+    # be zero; "geglu" is one MoE or QMoE node with exact GELU; "swiglu_int4" is QMoE with a sigmoid
+    # gate, for int4 only; "dense" runs every expert.
     experts: ExpertKernel = "grouped"
+    widens_bfloat16: bool = False  # It has no bfloat16 kernels, but can run the graph in float32.
+    merges_embedding: bool = True  # A split package's embedding graph becomes part of its decoder.
     # Every operator that it runs, for a provider that takes the whole graph or nothing.
     operators: frozenset[str] | None = None
     rules: tuple[Rule, ...] = ()
@@ -50,9 +63,14 @@ class Capabilities:
     fused_group: int | None = None  # Query heads per KV head.
     cache_writer: CacheWriter = "ScatterND"  # The masked form's quickest way to write in place.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
+    # Its compiler derives a Reshape from types, and so can follow only one of the last two axes.
+    reshapes_last_axes: bool = False
     # Projections of one input are joined up to this size, past which a node's cost is negligible.
     packed_bytes: int = 0
     joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.
+    doubles_norms: bool = False  # Its skip norm of a value and itself is quicker than a plain norm.
+    # GroupQueryAttention normalises and rotates Q and K by itself, at the positions it is given.
+    attention_prologue: bool = False
     graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
     static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
     # Graph capture: the operators that replay correctly, and whether a fused window does.

@@ -1,7 +1,8 @@
 """Compiled packages: graphs as a provider exported them, with their cache plan stored beside.
 
-A compiled graph cannot be analysed, so the plan is part of the format. Version 1 of
-genloop_plan.json holds `version`, `provider`, `plan`, and `graphs`, each graph's file by role.
+A compiled graph cannot be analysed, so the plan is part of the format. genloop_plan.json holds
+`version`, `provider`, `plan`, and `graphs`, each graph's file by role. Version 2 only adds to what
+a plan may hold (further roles of inputs, and `why_uncaptured`), so both are read alike.
 """
 
 import json
@@ -17,7 +18,7 @@ from genloop_models.plan import Plan, from_json
 from genloop_models.prepared import Prepared, Settings, cached
 
 FILE = "genloop_plan.json"
-VERSION = 1
+VERSION = 2
 
 
 def is_compiled(folder: Path) -> bool:

@@ -50,6 +50,8 @@ class Package:
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
     asked_precision: str | None = None  # Where there was no choice to make, so it must be checked.
+    converter: str = ""  # For a checkpoint that was converted as it loaded: by what.
+    why_this_precision: str = ""  # Where none was asked for, and the usual one would not do.
 
 
 def read_package(folder: Path, graphs: Graphs | None = None) -> Package:

@@ -22,7 +22,7 @@ Role = Literal[
     "use_cache_branch",
     "write_indices",  # Tokens before the step.
     "nonpad_kv_seqlen",  # Tokens after it.
-    # The rest are added by rewrites, and count rows of a group's buffers.
+    # The rest are added by rewrites. The first seven count rows of a group's buffers.
     "last_row",
     "row_count",
     "row_numbers",
@@ -31,7 +31,12 @@ Role = Literal[
     "first_visible",
     "last_visible",
     "logit_rows",
+    "token_numbers",  # The step's tokens, counted from 0 through the whole batch.
+    "repeated_tokens",  # Those numbers over and over, for at least as many rows as the buffer has.
+    "image_features",  # A row of zeros, then a row for each of the step's image tokens.
+    "feature_rows",  # Each token's row of those.
 ]
+EMBEDDED: tuple[Role, ...] = ("inputs_embeds", "per_layer_inputs")  # An embedding graph's outputs.
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Program:
     echoes: tuple[tuple[str, str], ...] = ()  # A further output, and the present that it repeats.
     capturable: bool = False
     score_heads: int = 0  # The most query heads that attend over a whole full-length buffer.
+    why_uncaptured: str = ""
 
 
 @dataclass(frozen=True)

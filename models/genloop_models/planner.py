@@ -15,8 +15,9 @@ from genloop_models.graph.interface import (
 )
 from genloop_models.graph.preflight import problems
 from genloop_models.package import Package
-from genloop_models.plan import CacheGroup, CacheTensor, Layer, Plan, Program
+from genloop_models.plan import EMBEDDED, CacheGroup, CacheTensor, Layer, Plan, Program
 from genloop_models.prepared import Prepared, Settings
+from genloop_models.rewrite import portable
 from genloop_models.rewrite.choice import Choice, choose
 from genloop_models.rewrite.program import exported_program, rewrite_program
 
@@ -40,7 +41,7 @@ def make_plan(
         layers=(),
         programs={},
         vocab_size=(dims(interface.logits) or ())[-1],
-        precision=precision(decoder.file.model.graph, interface),
+        precision=precision(decoder.file.model.graph, interface, decoder.was_bfloat16),
         position_limit=position_limit(decoder.file.model.graph, interface),
         bidirectional_images=any(choice.sees_images for choice in choices),
         batchable=False,
@@ -63,7 +64,10 @@ def make_plan(
         files["images"], programs["images"] = variant.file, variant.rewrite(None)[0]
     for role in ("embedding", "vision"):
         if name := getattr(package.graphs, role):
-            files[role] = load_graph(package.folder, name, weights)
+            files[role] = _load_runnable(package, name, settings, weights)[0]
+    data_files = {data for file in files.values() for data in file.data_files}
+    if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
+        files.pop("embedding", None)
 
     # The attention mask grows with every token, and has one length for a whole batch.
     is_regular = all(feed.role != "attention_mask" for feed in programs["decoder"].feeds)
@@ -71,9 +75,7 @@ def make_plan(
     plan = replace(
         plan,
         layers=_describe(layers, decoder),
-        programs={
-            role: replace(p, capturable=p.capturable and is_regular) for role, p in programs.items()
-        },
+        programs=programs,
         batchable=in_place and is_regular and not interface.fixed_batch,
         rewrites=tuple(rewrites),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
@@ -90,7 +92,6 @@ def make_plan(
             for problem in problems(files[role].model, settings.target)
         ),
     )
-    data_files = {data for file in files.values() for data in file.data_files}
     graphs = {role: file.serialise() for role, file in files.items()}
     return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)))
 
@@ -107,9 +108,8 @@ class _Decoder:
         for_images: bool = False,
     ) -> None:
         self.target = settings.target
-        self.file: GraphFile = load_graph(package.folder, name, weights)
-        for node in () if settings.rounds_activations else self.file.model.graph.all_nodes():
-            node.attributes.pop("accuracy_level", None)
+        self._package, self._settings, self._weights = package, settings, weights
+        self.file, self.was_bfloat16 = _load_runnable(package, name, settings, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
         frozen = self._why_frozen(package, settings)
         self.choices: list[Choice] = []
@@ -162,7 +162,30 @@ class _Decoder:
         if all(choice.form == "exported" for choice in self.choices):
             return exported_program(self.interface), []
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
-        return rewrite_program(self.file, self.interface, grouped, self.target, packed_weights)
+        package, embedding = self._package, None
+        if name := package.graphs.embedding:
+            embedding = _load_runnable(package, name, self._settings, self._weights)[0]
+        return rewrite_program(
+            self.file,
+            self.interface,
+            grouped,
+            self.target,
+            embedding,
+            package.image_id,
+            packed_weights,
+        )
+
+
+def _load_runnable(
+    package: Package, name: str, settings: Settings, weights: bool
+) -> tuple[GraphFile, bool]:
+    """The graph in operators and types that the provider has, and whether it was bfloat16."""
+    file, target = load_graph(package.folder, name, weights), settings.target
+    if target.experts == "grouped":
+        portable.spell_out_experts(file.model)
+    for node in () if settings.rounds_activations else file.model.graph.all_nodes():
+        node.attributes.pop("accuracy_level", None)
+    return file, target.widens_bfloat16 and portable.widen_bfloat16(file.model)
 
 
 def _tensors(choice: Choice) -> list[CacheTensor]:

@@ -42,9 +42,13 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 
 def open_package(
-    source: Source, precision: str | None, target: Capabilities, progress: Progress | None = None
+    source: Source,
+    precision: str | None,
+    target: Capabilities,
+    progress: Progress | None = None,
+    memory: int | None = None,
 ) -> Package:
-    """Download and convert as needed."""
+    """Download and convert as needed. `memory` is the device's, for choosing a precision."""
     if (path := _local_path(source)) and path.is_file():
         return replace(_open_graph_file(path), asked_precision=precision)
 
@@ -63,12 +67,11 @@ def open_package(
         package = read_package(folder, _graphs(source, folder, files, precision, target))
         has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
         return package if has_variants else replace(package, asked_precision=precision)
-    from genloop_models.convert import converted
+    from genloop_models import convert
 
-    for known in PRECISIONS:
-        if known == (precision or target.default_precision):
-            return read_package(converted(folder, known, target, progress))
-    raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    chosen, reason = convert.choose_precision(folder, precision, target, memory)
+    package = read_package(convert.converted(folder, chosen, target, progress))
+    return replace(package, converter=convert.converter_id(target), why_this_precision=reason)
 
 
 def open_checkpoint(source: Source) -> Path:

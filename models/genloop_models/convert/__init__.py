@@ -15,10 +15,19 @@ from genloop_models import families, files
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.convert import oga_builder, staging
 from genloop_models.convert.checkpoint import INDEX, shard_names
+from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.recipe import Recipe
-from genloop_models.errors import ModelError
+from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.layout import PRECISIONS
 
-__all__ = ["Progress", "check_supported", "convert", "converted"]
+__all__ = [
+    "Progress",
+    "check_supported",
+    "choose_precision",
+    "convert",
+    "converted",
+    "converter_id",
+]
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
@@ -34,6 +43,18 @@ def check_supported(config: dict[str, Any]) -> None:
             f"{', '.join(families.FAMILIES)}. For more, install onnxruntime-genai's model builder "
             "(genloop's `builder` extra), or use a ready-made ONNX export."
         )
+
+
+def choose_precision(
+    checkpoint: Path, asked: str | None, target: Capabilities, memory: int | None
+) -> Chosen:
+    """The one that is asked for, or else the best for a device with so many bytes of memory."""
+    if not asked:
+        return default_precision(files.read_json(checkpoint, "config.json"), target, memory)
+    for known in PRECISIONS:
+        if known == asked:
+            return Chosen(known)
+    raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {asked!r}.")
 
 
 def convert(
@@ -71,6 +92,11 @@ def converted(
                     _discard(stale)
                 _convert(checkpoint, package, recipe, progress, fingerprint)
     return package
+
+
+def converter_id(target: Capabilities) -> str:
+    """Equal wherever one checkpoint and precision convert to the very same bytes."""
+    return _digest(_converter_version(), Recipe.choose("int4", target))
 
 
 def _convert(
@@ -114,6 +140,7 @@ def _converter_version() -> str:
     """The converter's own source: unlike a version number, it cannot be forgotten."""
     folders = (Path(__file__).parent, Path(families.__file__).parent)
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
+    sources += [folders[0].parent / "graph" / name for name in ("builder.py", "feedforward.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

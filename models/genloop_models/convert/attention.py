@@ -5,12 +5,14 @@ The forms are those of other exporters, so the same load-time rewrites apply to 
 
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks
-from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.rotary import Rotary
 from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.graph.builder import Value
 
 _PAST, _TOTAL = "past_sequence_len", "total_sequence_len"
 _Pair = tuple[Value, Value]
@@ -51,27 +53,24 @@ class Attention:
     def _prepare(self, projected: Value, sizes: list[int], name: str, layer: Layer) -> list[Value]:
         """Q, and K and V if the layer has its own, normalised and rotated."""
         graph, model, head = self._graph, self._model, layer.head_size
-        if model.value_norm:  # All the heads at once; Q and K get their weights below.
-            parts = graph.split(self._norm_heads(projected, sum(sizes), head), sizes)
-        elif model.qk_norm:
-            qk, v = graph.split(projected, [sum(sizes[:2]), sizes[2]])
-            parts = [*graph.split(self._norm_heads(qk, sum(sizes[:2]), head), sizes[:2]), v]
-        else:
-            parts = graph.split(projected, sizes)
-        if len(parts) == 2:
-            parts.append(parts[1])
-        for place, norm in enumerate(("q_norm", "k_norm")[: len(parts)]):
-            part, heads = parts[place], sizes[place] // head
-            if model.qk_norm:
-                weight = graph.head_gains(f"{name}.{norm}", head, heads)
-                part = graph.op("Mul", part, weight)
-            angles = self._rotary.rows(layer.rope)
-            parts[place] = graph.op("RotaryEmbedding", part, *angles, num_heads=heads)
-        return parts
+        parts = graph.split(projected, sizes)
+        if layer.values_from_keys and layer.donor is None:
+            parts, sizes = [*parts, parts[1]], [*sizes, sizes[1]]
+        prepared = []
+        for part, size, letter in zip(parts, sizes, "qkv", strict=False):
+            if letter == "v" and model.value_norm:
+                part = self._norm_heads(part, None, size, head)
+            if letter != "v" and model.qk_norm:
+                part = self._norm_heads(part, f"{name}.{letter}_norm", size, head)
+            if letter != "v":
+                angles = self._rotary.rows(layer.rope)
+                part = graph.op("RotaryEmbedding", part, *angles, num_heads=size // head)
+            prepared.append(part)
+        return prepared
 
-    def _norm_heads(self, x: Value, width: int, head_size: int) -> Value:
+    def _norm_heads(self, x: Value, name: str | None, width: int, head_size: int) -> Value:
         heads = self._graph.op("Reshape", x, [0, 0, width // head_size, head_size])
-        return self._graph.op("Reshape", self._graph.norm(heads, None, head_size), [0, 0, width])
+        return self._graph.op("Reshape", self._graph.norm(heads, name, head_size), [0, 0, width])
 
     def _past(self, index: int) -> list[Value]:
         layer = self._model.layers[index]
@@ -156,7 +155,8 @@ class Attention:
                 near = graph.op("Less", graph.op("Sub", queries, keys), window)
                 visible = graph.op("And", graph.op("Or", visible, self._same_image()), near)
             present = graph.cast(graph.op("Unsqueeze", self._mask, [1]), np.bool_)
-            fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
+            lowest = ml_dtypes.finfo(graph.dtype).min  # type: ignore[no-untyped-call]
+            fills = (graph.constant(x, graph.dtype) for x in (0, lowest))
             bias = graph.op("Where", graph.op("And", present, visible), *fills)
             self._biases[window] = graph.op("Unsqueeze", bias, [1])
         return self._biases[window]

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from genloop_models.convert.balance import NormWeight
-from genloop_models.convert.graph import Graph, Value, dtype_of
+from genloop_models.convert.graph import Graph
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import Matrix, WeightFile, stacked
 from genloop_models.families.architecture import Activation
+from genloop_models.graph.builder import Value, dtype_of
+from genloop_models.graph.feedforward import gated
+from genloop_models.graph.follow import DTYPES
 
-# By bits, in order of preference. A matrix whose rows no block divides stays in floats.
-_BLOCK_SIZES = {4: (32,), 8: (128, 64, 32)}
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
 
 
@@ -26,7 +27,9 @@ class Blocks(Graph):
         super().__init__(name)
         self.weights = weights
         self.recipe = recipe
-        self.dtype = np.dtype(recipe.dtype)
+        self.dtype = DTYPES[recipe.dtype].numpy()
+        # For values that can exceed 65,504, as Gemma's residual stream does.
+        self.wide_dtype = np.dtype(np.float32) if recipe.dtype == "float16" else self.dtype
         self._epsilon = epsilon
         self._norm_offset = norm_offset
         self._gains: dict[Value, NormWeight] = {}  # The weight behind each norm's result.
@@ -35,14 +38,14 @@ class Blocks(Graph):
         return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
 
     def vector(self, name: str, size: int, factor: float = 1) -> Value:
-        """A vector of the checkpoint, kept in float32."""
+        """A vector of the checkpoint, in the type of the residual stream."""
         source = self.weights.source(name, size)
         scaled = replace(source, read=lambda *rows: source.read(*rows) * np.float32(factor))
-        return self.floats(scaled, np.float32, size)
+        return self.floats(scaled, self.wide_dtype, size)
 
     def _block_size(self, matrix: Matrix) -> int | None:
-        sizes = _BLOCK_SIZES[self.recipe.bits] if self.recipe.bits else ()
-        return next((size for size in sizes if matrix.columns % size == 0), None)
+        """None where no block divides its rows, so that the matrix stays in floats."""
+        return next((size for size in self.recipe.blocks if matrix.columns % size == 0), None)
 
     def float_matmul(self, x: Value, matrix: Matrix) -> Value:
         return self.op("MatMul", x, self._transposed(matrix, dtype_of(x)))
@@ -115,18 +118,9 @@ class Blocks(Graph):
         rows = self.floats(table, self.dtype, table.rows, table.columns)
         return self.op("Gather", rows, ids, axis=0)
 
-    def _gain(self, name: str, size: int, repeats: int = 1) -> Matrix:
+    def _gain(self, name: str, size: int) -> Matrix:
         source, offset = self.weights.source(f"{name}.weight", size), np.float32(self._norm_offset)
-        return Matrix(
-            source.name,
-            1,
-            size * repeats,
-            lambda *rows: np.tile(source.read(*rows) + offset, repeats),
-        )
-
-    def head_gains(self, name: str, head_size: int, heads: int) -> Value:
-        """The weight of a norm over one head, repeated for every head."""
-        return self.floats(self._gain(name, head_size, heads), self.dtype, head_size * heads)
+        return replace(source, read=lambda *rows: source.read(*rows) + offset)
 
     def norm(self, x: Value, name: str | None, size: int) -> Value:
         """RMS normalisation, with the named weight or with none."""
@@ -154,20 +148,11 @@ class Blocks(Graph):
         self._gains[normed] = gain
         return total, normed
 
-    def activate(self, x: Value, activation: Activation) -> Value:
-        if activation == "silu":
-            return self.op("Mul", x, self.op("Sigmoid", x))
-        return self.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
-
-    def gated(self, gate_and_up: Value, size: int, activation: Activation) -> Value:
-        gate, up = self.split(gate_and_up, [size, size])
-        return self.op("Mul", self.activate(gate, activation), up)
-
     def mlp(
         self, x: Value, name: str, width: int, size: int, activation: Activation, bias: bool
     ) -> Value:
         both = self.linear(x, width, {f"{name}.gate_proj": size, f"{name}.up_proj": size}, bias)
-        inner = self.gated(both, size, activation)
+        inner = gated(self, both, size, activation)
         return self.linear(inner, size, {f"{name}.down_proj": width}, bias)
 
 

@@ -6,8 +6,10 @@ from genloop_models.convert import embedding
 from genloop_models.convert.attention import Attention
 from genloop_models.convert.blocks import Blocks, Residual
 from genloop_models.convert.experts import RoutedExperts
-from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.families.architecture import Architecture
+from genloop_models.graph.builder import Value
+from genloop_models.graph.feedforward import activate
 
 OWN_HEAD = "lm_head.weight"
 
@@ -15,7 +17,7 @@ OWN_HEAD = "lm_head.weight"
 def build_decoder(graph: Blocks, model: Architecture) -> None:
     embeddings, per_layer = _inputs(graph, model)
     attention = Attention(graph, model)
-    start = graph.cast(embeddings, np.float32 if model.branch_norms else graph.dtype)
+    start = graph.cast(embeddings, graph.wide_dtype if model.branch_norms else graph.dtype)
     stream = Residual(graph, start, model.hidden_size)
     for index in range(len(model.layers)):
         name = graph.scope = f"layers.{index}"
@@ -53,7 +55,7 @@ def _inputs(graph: Blocks, model: Architecture) -> tuple[Value, list[Value]]:
         joined = graph.input("per_layer_inputs", graph.dtype, shape)
     else:
         joined = embedding.embed_per_layer(graph, model, ids, embeddings)
-    size = model.per_layer_inputs.size
+    size, joined = model.per_layer_inputs.size, graph.cast(joined, graph.wide_dtype)
     # Not one Split: WebGPU allows a node only a few buffers.
     starts = range(0, embedding.per_layer_width(model), size)
     return embeddings, [graph.op("Slice", joined, [at], [at + size], [2]) for at in starts]
@@ -69,10 +71,9 @@ def _feed_forward(
     if not model.experts:
         return dense
     routed = RoutedExperts(graph, model, name)(stream.total())
-    dense, routed = (
-        graph.norm(graph.cast(x, np.float32), f"{name}.post_feedforward_layernorm_{number}", width)
-        for number, x in ((1, dense), (2, routed))
-    )
+    dense, routed = (graph.cast(x, graph.wide_dtype) for x in (dense, routed))
+    dense = graph.norm(dense, f"{name}.post_feedforward_layernorm_1", width)
+    routed = graph.norm(routed, f"{name}.post_feedforward_layernorm_2", width)
     return graph.op("Add", dense, routed)
 
 
@@ -84,9 +85,9 @@ def _add_layer_input(
     # The gate reads the stream without a norm, so it stays in the stream's wide type.
     weight = graph.weights.source(f"{name}.per_layer_input_gate.weight", size, width)
     total = stream.total()
-    project = graph.matmul if graph.dtype == np.float32 else graph.float_matmul
-    gate = graph.activate(project(total, weight), model.activation)
-    gated = graph.op("Mul", gate, graph.cast(layer_input, np.float32))
+    project = graph.matmul if graph.dtype == graph.wide_dtype else graph.float_matmul
+    gate = activate(graph, project(total, weight), model.activation)
+    gated = graph.op("Mul", gate, layer_input)
     branch = project(
         gated, graph.weights.source(f"{name}.per_layer_projection.weight", width, size)
     )

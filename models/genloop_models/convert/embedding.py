@@ -3,9 +3,10 @@
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks
-from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture, Images
+from genloop_models.graph.builder import Value
 
 TOKEN_TABLE = "embed_tokens.weight"
 

@@ -1,49 +1,40 @@
-"""Gemma 4's routed experts, in the best form that a provider can run.
+"""Gemma 4's routed experts, in the form that the recipe names."""
 
-onnxruntime's fused operators have GELU experts only on CUDA, and only in recent versions.
-"""
-
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from genloop_models.capabilities import ExpertKernel
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.graph import Value
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
 from genloop_models.convert.weights import Matrix, stacked
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
+from genloop_models.graph.builder import Value
+from genloop_models.graph.feedforward import Product, gated, grouped_experts, one_hot, route
 
-_FUSED_BLOCK = 32
 # x * sigmoid(1.702 * x) is within 0.021 of GELU everywhere.
 _SIGMOID_SLOPES = {"silu": 1.0, "gelu": 1.702, "gelu_tanh": 1.702}
+_INTERLEAVED, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 
 
-def choose_kernel(model: Architecture, recipe: Recipe) -> ExpertKernel:
-    """The kernel for this model's experts, with a warning of what it costs."""
-    experts = model.experts
-    if experts is None or recipe.experts == "grouped":
-        return recipe.experts
-    fusable = recipe.experts == "swiglu_int4" and not (
-        model.hidden_size % _FUSED_BLOCK or experts.size % _FUSED_BLOCK
-    )
-    if fusable and recipe.bits == 4:
-        if model.activation != "silu":
-            warn(
-                "This provider routes experts only through a sigmoid gate, so their GELU is "
-                "computed as x * sigmoid(1.702 * x), which is off by at most 0.021: less than the "
-                "error of their 4-bit weights. Other precisions are exact, but run every expert."
-            )
-        return "swiglu_int4"
-    warn(
-        f"This provider cannot route {recipe.precision} experts of this size, so every token runs "
-        f"all {experts.count} experts instead of {experts.routed}: the same result for "
-        f"{experts.count / experts.routed:.3g} times their arithmetic and memory traffic."
-        + (" It can route them in int4." if fusable else "")
-    )
-    return "dense"
+def warn_of_costs(model: Architecture, asked: Recipe) -> None:
+    experts, kernel = model.experts, asked.for_model(model).experts
+    if kernel == "swiglu_int4" and model.activation != "silu":
+        warn(
+            "This provider routes experts only through a sigmoid gate, so their GELU is "
+            "computed as x * sigmoid(1.702 * x), which is off by at most 0.021: less than the "
+            "error of their 4-bit weights. Other precisions are exact, but run every expert."
+        )
+    if experts and kernel == "dense":
+        routes_int4 = replace(asked, precision="int4").for_model(model).experts != "dense"
+        warn(
+            f"This provider cannot route {asked.precision} experts of this size, so every token "
+            f"runs all {experts.count} experts instead of {experts.routed}: the same result for "
+            f"{experts.count / experts.routed:.3g} times their arithmetic and memory traffic."
+            + (" It can route them in int4." if routes_int4 else "")
+        )
 
 
 class RoutedExperts:
@@ -54,8 +45,9 @@ class RoutedExperts:
         self._graph = graph
         self._layer = layer
         self._activation = model.activation
-        self._count, self._routed = model.experts.count, model.experts.routed
-        self._size, self._width = model.experts.size, model.hidden_size
+        self._experts = model.experts
+        self._count, self._size = model.experts.count, model.experts.size
+        self._width = model.hidden_size
         source = graph.weights.source
         self._gate_up = source(
             f"{layer}.experts.gate_up_proj", self._count, 2 * self._size, self._width
@@ -71,64 +63,52 @@ class RoutedExperts:
 
     def __call__(self, stream: Value) -> Value:
         graph, layer, width = self._graph, self._layer, self._width
-        tokens = graph.op("Reshape", stream, [-1, width])
-        # The router stays in float32: rounding there changes which experts are chosen.
+        # The router is never quantised: rounding there changes which experts are chosen.
         scale = graph.vector(f"{layer}.router.scale", width, factor=width**-0.5)
         router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
-        scores = graph.float_matmul(graph.weighted_norm(tokens, scale), router)
-        x = graph.norm(tokens, f"{layer}.pre_feedforward_layernorm_2", width)
-        kernels = {"grouped": self._grouped, "swiglu_int4": self._fused, "dense": self._dense}
-        mixed = kernels[graph.recipe.experts](graph.cast(x, graph.dtype), scores)
-        return graph.op("Reshape", mixed, graph.shape(stream))
+        scores = graph.float_matmul(graph.weighted_norm(stream, scale), router)
+        x = graph.norm(stream, f"{layer}.pre_feedforward_layernorm_2", width)
+        kernels = {
+            "grouped": self._grouped,
+            "geglu": self._geglu,
+            "swiglu_int4": self._swiglu,
+            "dense": self._dense,
+        }
+        return kernels[graph.recipe.experts](graph.cast(x, graph.dtype), scores)
 
-    def _route(self, scores: Value) -> tuple[Value, Value]:
-        """Each token's shares [T, routed], and the experts that get them."""
-        best, chosen = self._graph.top_k(scores, [self._routed])
-        shares = self._graph.op("Softmax", best, axis=-1)
-        return self._graph.cast(shares, self._graph.dtype), chosen
-
-    def _one_hot(self, chosen: Value) -> Value:
-        experts = self._graph.op("Unsqueeze", chosen, [-1])
-        return self._graph.op("Equal", experts, list(range(self._count)))
+    def _by_token(self, x: Value, width: int) -> Value:
+        return self._graph.op("Reshape", x, [-1, width])
 
     def _grouped(self, x: Value, scores: Value) -> Value:
-        """Sort the tokens by expert and multiply each group. An empty group reads no weights."""
         graph = self._graph
-        shares, chosen = self._route(scores)
-        chosen = graph.op("Reshape", chosen, [-1])
-        order = self._argsort(chosen)
-        members = graph.cast(self._one_hot(chosen), np.float32)
-        sizes = graph.cast(graph.op("ReduceSum", members, [0], keepdims=0), np.int64)
-        rows = graph.op("Gather", x, graph.op("Div", order, self._routed), axis=0)
-        both = self._multiply_groups(rows, sizes, self._gate_up)
-        inner = graph.gated(both, self._size, self._activation)
-        results = self._multiply_groups(inner, sizes, self._down)
-        places = graph.op("Reshape", self._argsort(order), [-1, self._routed])
-        by_token = graph.op("Gather", results, places, axis=0)
-        return graph.op("MatMul", graph.op("Unsqueeze", shares, [1]), by_token)
 
-    def _argsort(self, numbers: Value) -> Value:
-        floats = self._graph.cast(numbers, np.float32)  # Not every provider sorts integers.
-        return self._graph.top_k(floats, self._graph.shape(numbers), largest=False)[1]
+        def product(matrices: Matrix) -> Product:
+            each = matrices.rows // self._count
+            return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))
 
-    def _multiply_groups(self, rows: Value, sizes: Value, matrices: Matrix) -> Value:
-        graph, outputs = self._graph, matrices.rows // self._count
-        groups = graph.ops(self._count, "Split", rows, sizes, axis=0)
-        products = (
-            graph.matmul(group, matrices.part(expert * outputs, outputs))
-            for expert, group in enumerate(groups)
+        mixed = grouped_experts(
+            graph,
+            self._by_token(x, self._width),
+            self._by_token(scores, self._count),
+            self._experts,
+            self._activation,
+            product(self._gate_up),
+            product(self._down),
         )
-        return graph.op("Concat", *products, axis=0)
+        return graph.op("Reshape", mixed, graph.shape(x))
 
     def _dense(self, x: Value, scores: Value) -> Value:
         """All the experts as one wide MLP, in which those not chosen have a share of zero."""
         graph, count, size, width = self._graph, self._count, self._size, self._width
-        shares, chosen = self._route(scores)
-        one_hot = graph.cast(self._one_hot(chosen), graph.dtype)
-        shares = graph.op("MatMul", graph.op("Unsqueeze", shares, [1]), one_hot)
-        both = graph.op("Reshape", graph.matmul(x, self._gate_up), [-1, count, 2 * size])
-        inner = graph.gated(both, size, self._activation)
-        inner = graph.op("Mul", inner, graph.op("Reshape", shares, [-1, count, 1]))
+        shares, chosen = route(graph, self._by_token(scores, count), self._experts)
+        shares = graph.op("Unsqueeze", graph.cast(shares, graph.dtype), [1])
+        members = graph.cast(one_hot(graph, chosen, self._experts), graph.dtype)
+        shares = graph.op("Reshape", graph.op("MatMul", shares, members), [-1, count, 1])
+        both = graph.matmul(self._by_token(x, width), self._gate_up)
+        inner = gated(
+            graph, graph.op("Reshape", both, [-1, count, 2 * size]), size, self._activation
+        )
+        inner = self._by_token(graph.op("Mul", inner, shares), count * size)
         parts = [self._down.part(expert * width, width) for expert in range(count)]
         side_by_side = Matrix(
             self._down.name,
@@ -136,42 +116,79 @@ class RoutedExperts:
             count * size,
             lambda *rows: np.hstack([part.read(*rows) for part in parts]),
         )
-        return graph.matmul(graph.op("Reshape", inner, [-1, count * size]), side_by_side)
+        return graph.op("Reshape", graph.matmul(inner, side_by_side), graph.shape(x))
 
-    def _fused(self, x: Value, scores: Value) -> Value:
-        graph, rows = self._graph, 2 * self._size
-        experts = [
-            self._interleaved(self._gate_up.part(e * rows, rows)) for e in range(self._count)
-        ]
-        return graph.op(
-            "com.microsoft.QMoE",
+    def _geglu(self, x: Value, scores: Value) -> Value:
+        """Experts whose size the kernel cannot take are padded with zeros."""
+        size, padding = self._size, -self._size % GEGLU_TILE
+
+        def pad_halves(both: Floats) -> Floats:
+            return np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
+
+        def read_down(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+            return np.pad(self._down.read(checkpoint, start, stop), ((0, 0), (0, padding)))
+
+        gate_up = self._rearranged(pad_halves, 2 * (size + padding))
+        down = replace(self._down, columns=size + padding, read=read_down)
+        # Without `weights_prepacked=0`, CUDA would read the codes as its own layout.
+        layout = {"weights_prepacked": 0} if self._graph.recipe.bits else {}
+        return self._fused(
+            x, scores, gate_up, down, activation_type="geglu", swiglu_fusion=_GATE_THEN_UP, **layout
+        )
+
+    def _swiglu(self, x: Value, scores: Value) -> Value:
+        def interleave(both: Floats) -> Floats:
+            return both.reshape(2, self._size, -1).swapaxes(0, 1)
+
+        return self._fused(
             x,
-            graph.cast(scores, graph.dtype),
-            *self._fused_weights(stacked(self._gate_up.name, experts)),
-            None,
-            *self._fused_weights(self._down),
-            k=self._routed,
-            normalize_routing_weights=1,
+            scores,
+            self._rearranged(interleave, 2 * self._size),
+            self._down,
             activation_type="swiglu",
             activation_alpha=_SIGMOID_SLOPES[self._activation],
             activation_beta=0.0,
-            swiglu_fusion=1,
-            expert_weight_bits=4,
-            block_size=_FUSED_BLOCK,
+            swiglu_fusion=_INTERLEAVED,
         )
 
-    def _interleaved(self, gate_then_up: Matrix) -> Matrix:
-        def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-            halves = gate_then_up.read(checkpoint, 0, gate_then_up.rows).reshape(2, self._size, -1)
-            return halves.swapaxes(0, 1).reshape(gate_then_up.rows, -1)[start:stop]
+    def _rearranged(self, change: Callable[[Floats], Floats], rows: int) -> Matrix:
+        """Every expert's gate and up projections, each pair changed to have so many rows."""
+        each = 2 * self._size
 
-        return replace(gate_then_up, read=read)
+        def expert(number: int) -> Matrix:
+            def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+                both = self._gate_up.read(checkpoint, number * each, (number + 1) * each)
+                return change(both).reshape(rows, -1)[start:stop]
 
-    def _fused_weights(self, matrices: Matrix) -> tuple[Value, Value]:
+            return replace(self._gate_up, rows=rows, read=read)
+
+        return stacked(self._gate_up.name, [expert(number) for number in range(self._count)])
+
+    def _fused(
+        self, x: Value, scores: Value, gate_up: Matrix, down: Matrix, **attributes: object
+    ) -> Value:
+        graph, bits = self._graph, self._graph.recipe.bits
+        if bits:
+            attributes |= {"expert_weight_bits": bits, "block_size": FUSED_BLOCK}
+        return graph.op(
+            "com.microsoft.QMoE" if bits else "com.microsoft.MoE",
+            x,
+            self._by_token(graph.cast(scores, graph.dtype), self._count),
+            *self._fused_weights(gate_up),
+            None,
+            *self._fused_weights(down),
+            k=self._experts.routed,
+            normalize_routing_weights=1,
+            **attributes,
+        )
+
+    def _fused_weights(self, matrices: Matrix) -> list[Value]:
         graph, name, columns = self._graph, matrices.name, matrices.columns
-        codes, scales = graph.weights.quantized(matrices, 4, _FUSED_BLOCK, graph.dtype)
-        grid = [self._count, matrices.rows // self._count]
-        return (
-            graph.weight(f"{name}.codes", codes, [*grid, columns // 2]),
-            graph.weight(f"{name}.scales", scales, [*grid, columns // _FUSED_BLOCK]),
-        )
+        grid, bits = [self._count, matrices.rows // self._count], graph.recipe.bits
+        if not bits:
+            return [graph.floats(matrices, graph.dtype, *grid, columns)]
+        codes, scales = graph.weights.quantized(matrices, bits, FUSED_BLOCK, graph.dtype)
+        return [
+            graph.weight(f"{name}.codes", codes, [*grid, columns * bits // 8]),
+            graph.weight(f"{name}.scales", scales, [*grid, columns // FUSED_BLOCK]),
+        ]

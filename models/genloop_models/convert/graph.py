@@ -1,13 +1,12 @@
-"""Building one ONNX graph: nodes, constants, and weights that refer to the weight file."""
+"""One graph of a converted package: its inputs, its outputs, and its part of the weight file."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from genloop_models.convert.weights import Region
+from genloop_models.graph.builder import Builder, Value, tensor_type
 
 FORMAT_VERSION = "1"
 WEIGHT_FILE = "model.onnx.data"
@@ -15,46 +14,23 @@ BATCH, TOKENS = "batch", "sequence_len"
 
 _OPSETS = {"": 24, "com.microsoft": 1}
 _IR_VERSION = 11
-_PREDICATES = {"Equal", "Less", "GreaterOrEqual"}
-# An operator's result has the type of its first input, but for these.
-_TYPED_LIKE = {"Where": 1, "com.microsoft.GatherBlockQuantized": 2}
 
-Value = ir.Value
-Operand = Value | int | Sequence[int] | None  # Whole numbers become int64 constants.
 Shape = Sequence[int | str]
 
 
-def dtype_of(value: Value) -> np.dtype[Any]:
-    assert value.dtype is not None
-    return value.dtype.numpy()
-
-
-def _type(dtype: DTypeLike) -> ir.TensorType:
-    return ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
-
-
-class Graph:
+class Graph(Builder):
     def __init__(self, name: str) -> None:
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name)
-        self._constants: dict[tuple[object, ...], Value] = {}
-        self.scope = name  # Begins the name of each node, for profiles and error messages.
+        super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
+        self.scope = name
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
-        value = Value(name=name, type=_type(dtype), shape=ir.Shape(shape))
+        value = Value(name=name, type=tensor_type(dtype), shape=ir.Shape(shape))
         self._graph.inputs.append(value)
         return value
 
     def output(self, name: str, value: Value, shape: Shape, first: bool = False) -> None:
         value.name, value.shape = name, ir.Shape(shape)
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
-
-    def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
-        array = np.asarray(content, dtype)
-        key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._constants:
-            name = f"constant.{len(self._constants)}"
-            self._constants[key] = self._initializer(name, ir.tensor(array, name=name))
-        return self._constants[key]
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
         if name in self._graph.initializers:
@@ -63,63 +39,7 @@ class Graph:
         tensor = ir.ExternalTensor(
             WEIGHT_FILE, region.offset, region.nbytes, dtype, shape=ir.Shape(shape), name=name
         )
-        return self._initializer(name, tensor)
-
-    def _initializer(self, name: str, tensor: ir.TensorProtocol) -> Value:
-        shape = ir.Shape(tensor.shape.numpy())
-        value = Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-    def op(self, operator: str, *operands: Operand, **attributes: Any) -> Value:
-        """Add a node with one result. A contrib operator is written `com.microsoft.Name`."""
-        return self.ops(1, operator, *operands, **attributes)[0]
-
-    def ops(
-        self, results: int, operator: str, *operands: Operand, **attributes: Any
-    ) -> list[Value]:
-        inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
-        domain, _, op_type = operator.rpartition(".")
-        name = f"{self.scope}/{op_type}.{len(self._graph)}"
-        model = inputs[_TYPED_LIKE.get(operator, 0)]
-        assert model is not None
-        dtype: DTypeLike = np.bool_ if operator in _PREDICATES else dtype_of(model)
-        outputs = [Value(name=f"{name}:{index}", type=_type(dtype)) for index in range(results)]
-        self._graph.append(
-            ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
-        )
-        return outputs
-
-    def _typed(self, value: Value, dtype: DTypeLike) -> Value:
-        value.type = _type(dtype)
-        return value
-
-    def cast(self, value: Value, dtype: DTypeLike) -> Value:
-        if dtype_of(value) == dtype:
-            return value
-        return self._typed(self.op("Cast", value, to=int(_type(dtype).dtype)), dtype)
-
-    def shape(self, value: Value, axis: int | None = None) -> Value:
-        """The whole shape, or a vector of one axis's size."""
-        bounds = {} if axis is None else {"start": axis, "end": axis + 1}
-        return self._typed(self.op("Shape", value, **bounds), np.int64)
-
-    def zeros(self, shape: Value, dtype: DTypeLike) -> Value:
-        zero = ir.tensor(np.zeros(1, dtype))
-        return self._typed(self.op("ConstantOfShape", shape, value=zero), dtype)
-
-    def top_k(self, value: Value, count: Operand, largest: bool = True) -> tuple[Value, Value]:
-        values, indices = self.ops(2, "TopK", value, count, axis=-1, largest=int(largest))
-        return values, self._typed(indices, np.int64)
-
-    def split(self, value: Value, sizes: Sequence[int]) -> list[Value]:
-        """Along the last axis."""
-        return self.ops(len(sizes), "Split", value, sizes, axis=-1) if sizes[1:] else [value]
-
-    def scaled(self, value: Value, factor: float) -> Value:
-        if factor == 1:
-            return value
-        return self.op("Mul", value, self.constant(factor, dtype_of(value)))
+        return self.initializer(name, tensor)
 
     def model(self) -> ir.Model:
         return ir.Model(

@@ -15,7 +15,7 @@ from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import Checkpoint
 from genloop_models.convert.decoder import OWN_HEAD, build_decoder
 from genloop_models.convert.embedding import TOKEN_TABLE, build_embedding
-from genloop_models.convert.experts import choose_kernel
+from genloop_models.convert.experts import warn_of_costs
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.staging import companion_files, require_space
@@ -29,24 +29,23 @@ from genloop_models.images import ImageSettings
 def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
     """The package's graphs by part, and the plan of the one weight file that they share."""
     weights = WeightFile()
-    recipe = replace(recipe, experts=choose_kernel(model, recipe))
+    warn_of_costs(model, recipe)
+    recipe = recipe.for_model(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
     build_decoder(graphs["decoder"], model)
     if model.images:
         graphs["embedding"] = Blocks("embedding", weights, recipe, model.norm_epsilon)
         build_embedding(graphs["embedding"], model, model.images)
-        # An encoder is small and runs once per image, so 4 bits would save little.
-        finer = replace(recipe, precision="int8") if recipe.bits else recipe
-        graphs["vision"] = Blocks("vision", weights, finer, model.images.encoder.norm_epsilon)
-        build_vision(graphs["vision"], model, model.images.encoder)
+        encoder = model.images.encoder
+        graphs["vision"] = Blocks("vision", weights, recipe.for_encoder(), encoder.norm_epsilon)
+        build_vision(graphs["vision"], model, encoder)
     return {part: graph.model() for part, graph in graphs.items()}, weights
 
 
 def write_package(
     source: Path, output: Path, recipe: Recipe, progress: Callable[[int, int], None]
 ) -> None:
-    config = files.read_json(source, "config.json")
-    model = families.describe(config)
+    model = families.describe(files.read_json(source, "config.json"))
     checkpoint = Checkpoint(source)
     # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
@@ -56,7 +55,15 @@ def write_package(
     if model.omitted:
         warn(f"{model.omitted} is not converted: the package will read only text.")
     require_space(output, weights.nbytes)
+    write_graphs(source, output, model, graphs)
+    weights.write(output / WEIGHT_FILE, checkpoint, progress)
 
+
+def write_graphs(
+    source: Path, output: Path, model: Architecture, graphs: dict[str, ir.Model]
+) -> None:
+    """Every file of the package but its weights."""
+    config = files.read_json(source, "config.json")
     for name in companion_files(source):
         shutil.copyfile(files.package_file(source, name), output / name)
     generation = files.read_json(source, "generation_config.json")
@@ -69,7 +76,6 @@ def write_package(
         (output / genai_config.GRAPH_FILES[part]).write_bytes(
             ir.to_proto(graph).SerializeToString()
         )
-    weights.write(output / WEIGHT_FILE, checkpoint, progress)
 
 
 def _image_settings(source: Path, images: Images) -> ImageSettings:

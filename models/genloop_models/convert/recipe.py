@@ -1,18 +1,28 @@
 """Everything about a precision and a provider that changes the converted package."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
 from genloop_models.errors import ArgumentError
+from genloop_models.families.architecture import Architecture
+
+FloatType = Literal["float32", "float16", "bfloat16"]
+
+FUSED_BLOCK = 32  # Weights to a scale, in the experts of a QMoE node.
+GEGLU_TILE = 64  # CUDA's fused experts need both of their sizes to be multiples of this.
+
+_FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class Recipe:
     precision: Precision
-    dtype: Literal["float32", "float16"]  # Of activations, and of weights that stay floats.
+    dtype: FloatType  # Of activations, and of weights that stay floats.
     experts: ExpertKernel
     has_attention: bool  # Whether the provider runs ONNX's `Attention`.
+    has_bfloat16: bool
+    int8_blocks: tuple[int, ...]
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -20,19 +30,54 @@ class Recipe:
             raise ArgumentError(
                 f"The precision must be one of {', '.join(get_args(Precision))}, not {precision!r}."
             )
-        dtype = target.activations
-        if precision in ("fp32", "fp16"):
-            dtype = "float32" if precision == "fp32" else "float16"
-        if dtype not in target.dtypes:
+        dtype = _FLOAT_TYPES.get(precision, target.activations)
+        if not (target.converts_to_bfloat16 if dtype == "bfloat16" else dtype in target.dtypes):
             raise ArgumentError(
-                f"The {target.name} provider cannot compute in {dtype}. Choose another precision, "
-                f"such as {target.default_precision}."
+                f"The {target.name} provider cannot compute in {dtype} here. Choose another "
+                f"precision, such as {target.default_precision}."
             )
-        return cls(precision, dtype, target.experts, _runs(target, "Attention"))
+        return cls(
+            precision,
+            dtype,
+            target.experts,
+            _runs(target, "Attention"),
+            target.converts_to_bfloat16,
+            target.int8_blocks,
+        )
 
     @property
     def bits(self) -> int | None:
         return {"int8": 8, "int4": 4}.get(self.precision)
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """How many weights may share a scale, in order of preference."""
+        return {"int8": self.int8_blocks, "int4": (32,)}.get(self.precision, ())
+
+    def for_model(self, model: Architecture) -> "Recipe":
+        """With the type and the form of experts that this model can have."""
+        # Gemma's stream overflows float16. Keeping it in float32 costs a cast at every branch.
+        is_wide = self.bits and self.has_bfloat16 and model.branch_norms
+        return replace(
+            self, dtype="bfloat16" if is_wide else self.dtype, experts=self._expert_kernel(model)
+        )
+
+    def for_encoder(self) -> "Recipe":
+        """An encoder is small and runs once per image, so it gets the safer choices."""
+        precision = "int8" if self.bits else self.precision
+        dtype = "float16" if self.dtype == "bfloat16" else self.dtype
+        return replace(self, precision=precision, dtype=dtype)
+
+    def _expert_kernel(self, model: Architecture) -> ExpertKernel:
+        if model.experts is None:
+            return "grouped"
+        if self.experts == "geglu":
+            fits = model.activation == "gelu_tanh" and self.dtype != "float32"
+            return "geglu" if fits and model.hidden_size % GEGLU_TILE == 0 else "grouped"
+        if self.experts == "swiglu_int4":
+            fits = not (model.hidden_size % FUSED_BLOCK or model.experts.size % FUSED_BLOCK)
+            return "swiglu_int4" if fits and self.bits == 4 else "dense"
+        return self.experts
 
 
 def _runs(target: Capabilities, operator: str) -> bool:

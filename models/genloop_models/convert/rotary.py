@@ -10,9 +10,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.graph import BATCH, TOKENS, Value
+from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Rope
+from genloop_models.graph.builder import Value
 
 CosSin = tuple[Value, Value]
 

@@ -8,9 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks, Residual
-from genloop_models.convert.graph import BATCH, Value
+from genloop_models.convert.graph import BATCH
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture, PatchProjection, VisionTower
+from genloop_models.graph.builder import Value
+from genloop_models.graph.feedforward import activate
 
 _PATCHES = "patches"
 _LAYER_NORM_EPSILON = 1e-5
@@ -106,7 +108,9 @@ class _Tower:
         graph = self._graph
         fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
         row = graph.op("Unsqueeze", graph.op("Where", self._is_real, *fills), [1, 2])
-        shape = graph.op("Concat", [1, 1], graph.shape(self._x, 1), [1], axis=0)
+        # The whole shape, because HIP takes a 1 in it literally.
+        batch, patches = graph.shape(self._x, 0), graph.shape(self._x, 1)
+        shape = graph.op("Concat", batch, [1], patches, patches, axis=0)
         return graph.op("Expand", row, shape)
 
     def _axial_rope(self) -> tuple[Value, Value]:
@@ -138,7 +142,7 @@ class _Tower:
     def _mlp(self, x: Value, name: str) -> Value:
         width, size = self._tower.hidden_size, self._tower.mlp_size
         gate, up = (self._linear(x, f"{name}.{p}_proj", width, size) for p in ("gate", "up"))
-        inner = self._graph.op("Mul", self._graph.activate(gate, self._tower.activation), up)
+        inner = self._graph.op("Mul", activate(self._graph, gate, self._tower.activation), up)
         return self._linear(inner, f"{name}.down_proj", size, width)
 
     def _attend(self, x: Value, name: str) -> Value:

@@ -68,11 +68,13 @@ class Region:
 
 
 @dataclass(frozen=True)
-class _Job:
+class Stored:
+    """A matrix, its place in the file, and how its rows get there."""
+
     matrix: Matrix
-    encode: Callable[
-        [Checkpoint, Floats, int], _Writes
-    ]  # Given some rows, and the index of the first.
+    regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
+    # Given some rows, and the index of the first.
+    encode: Callable[[Checkpoint, Floats, int], _Writes]
 
 
 class WeightFile:
@@ -81,8 +83,7 @@ class WeightFile:
         self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
         # By a matrix's name, the weight of the norm before it, which guides its quantisation.
         self.input_gains: dict[str, Matrix] = {}
-        self._jobs: list[_Job] = []
-        self._stored: dict[tuple[object, ...], tuple[Region, ...]] = {}
+        self.stored: dict[tuple[object, ...], Stored] = {}
 
     def source(self, name: str, *shape: int) -> Matrix:
         """A tensor of the checkpoint, with every axis but the last taken as one."""
@@ -97,8 +98,8 @@ class WeightFile:
     def floats(self, matrix: Matrix, dtype: DTypeLike, transposed: bool = False) -> Region:
         """Store a matrix as it is. One that is asked for again, as a tied head is, is shared."""
         key = (matrix.name, np.dtype(dtype), transposed)
-        if key in self._stored:
-            return self._stored[key][0]
+        if key in self.stored:
+            return self.stored[key].regions[0]
         region = self._reserve(matrix.rows * matrix.columns, dtype)
         width = region.dtype.itemsize
 
@@ -114,8 +115,7 @@ class WeightFile:
                 for index, column in enumerate(columns)
             ]
 
-        self._jobs.append(_Job(matrix, encode))
-        self._stored[key] = (region,)
+        self.stored[key] = Stored(matrix, (region,), encode)
         return region
 
     def quantized(
@@ -123,8 +123,8 @@ class WeightFile:
     ) -> tuple[Region, ...]:
         """Store a matrix as codes, and scales of type `dtype`."""
         key = (matrix.name, np.dtype(dtype), bits, block)
-        if key in self._stored:
-            return self._stored[key]
+        if key in self.stored:
+            return self.stored[key].regions
         regions = (
             self._reserve(matrix.rows * matrix.columns * bits // 8, np.uint8),
             self._reserve(matrix.rows * matrix.columns // block, dtype),
@@ -139,8 +139,7 @@ class WeightFile:
                 for region, array in zip(regions, arrays, strict=True)
             ]
 
-        self._jobs.append(_Job(matrix, encode))
-        self._stored[key] = regions
+        self.stored[key] = Stored(matrix, regions, encode)
         return regions
 
     def _reserve(self, count: int, dtype: DTypeLike) -> Region:
@@ -153,7 +152,7 @@ class WeightFile:
         self, path: Path, checkpoint: Checkpoint, progress: Callable[[int, int], None]
     ) -> None:
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        total = sum(region.nbytes for regions in self._stored.values() for region in regions)
+        total = sum(region.nbytes for job in self.stored.values() for region in job.regions)
         done = 0
         pending: deque[Future[_Writes]] = deque()
         progress(done, total)
@@ -163,10 +162,10 @@ class WeightFile:
                 nonlocal done
                 for offset, array in pending.popleft().result():
                     file.seek(offset)
-                    done += file.write(np.ascontiguousarray(array).data)
+                    done += file.write(np.ascontiguousarray(array).view(np.uint8).data)
                 progress(done, total)
 
-            for job in self._jobs:
+            for job in self.stored.values():
                 for start, stop in job.matrix.pieces():
                     pending.append(pool.submit(_encode, job, checkpoint, start, stop))
                     if len(pending) > threads:
@@ -175,7 +174,7 @@ class WeightFile:
                 write_oldest()
 
 
-def _encode(job: _Job, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
+def _encode(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
     rows = job.matrix.read(checkpoint, start, stop)
     if not np.isfinite(rows).all():
         raise ModelError(

@@ -13,7 +13,10 @@ from genloop_models.plan import Feed
 
 
 class Editor:
-    def __init__(self, model: ir.Model, feeds: Sequence[Feed] = ()) -> None:
+    def __init__(
+        self, model: ir.Model, feeds: Sequence[Feed] = (), prefix: str = "genloop/"
+    ) -> None:
+        self._prefix = prefix  # Of every name that it makes up.
         self.model, self.graph = model, model.graph
         self.feeds = list(feeds)
         self.opset = model.opset_imports.get("", 0)
@@ -36,7 +39,7 @@ class Editor:
         return self.node(operator, *inputs, **attributes).outputs[0]
 
     def name(self, hint: str) -> str:
-        return f"genloop/{hint}_{next(self._serial)}"
+        return f"{self._prefix}{hint}_{next(self._serial)}"
 
     def constant(self, values: Any, dtype: str = "int64") -> ir.Value:
         array = np.asarray(values).astype(DTYPES[dtype].numpy())

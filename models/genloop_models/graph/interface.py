@@ -117,10 +117,11 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
     return min((limit for limit in limits if limit > 0), default=None)
 
 
-def precision(graph: ir.Graph, interface: Interface) -> str:
+def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
     bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
     floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-    return f"int{min(bits)}" if bits else floats[interface.layers[0].tensors[0].dtype]
+    dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].dtype
+    return f"int{min(bits)}" if bits else floats[dtype]
 
 
 def patch_positions(vision: ir.Graph) -> int | None:

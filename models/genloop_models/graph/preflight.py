@@ -13,6 +13,7 @@ from genloop_models.graph.follow import (
     input_of,
     is_empty,
     is_weight,
+    made_by,
     operator,
 )
 
@@ -26,11 +27,18 @@ def _rotates_part(node: ir.Node) -> bool:
     return bool(table and past and 0 < 2 * table[-1] < past[-1])
 
 
+def _reads_a_present(node: ir.Node) -> bool:
+    keys = before(input_of(node, 1), "Reshape", "Transpose")
+    writer = made_by(keys, "Attention")
+    return writer is not None and keys in writer.outputs[1:]
+
+
 _CONDITIONS: dict[Condition, Callable[[ir.Node], bool]] = {
     "being used": lambda node: True,
     "an inner axis": _has_inner_axis,
     "an empty K and V": lambda node: is_empty(input_of(node, 1)),
     "a partial rotation": _rotates_part,
+    "another layer's cache as K and V": _reads_a_present,
 }
 
 

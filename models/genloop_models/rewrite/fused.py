@@ -47,9 +47,9 @@ def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
 
 def write_fused(
     editor: Editor, layer: CacheLayer, sites: list[Site], group: int, keeps_rotary: bool
-) -> list[tuple[str, str]]:
-    """Replace the layer's sites. Returns the outputs that must be bound to its present too."""
-    owner, past, echoes = sites[0], layer.past, []
+) -> tuple[list[ir.Node], list[tuple[str, str]]]:
+    """Returns the sites' new nodes, and the outputs that must be bound to the present too."""
+    owner, past, nodes, echoes = sites[0], layer.past, [], []
     for site in sites:
         attributes = {"num_heads": site.heads, "kv_num_heads": site.kv_heads, "scale": site.scale}
         optional = {
@@ -68,6 +68,7 @@ def write_fused(
             inputs.pop()
         node = editor.node(GQA, *inputs, outputs=3, **attributes)
         node.name = site.node.name or node.name
+        nodes.append(node)
         editor.replace(site.node.outputs[0], node.outputs[0])
         for present, old, tensor in zip(
             node.outputs[1:], layer.present, layer.tensors, strict=True
@@ -81,4 +82,4 @@ def write_fused(
         if site is owner:
             past = node.outputs[1], node.outputs[2]
         site.rewrites.insert(0, "GroupQueryAttention on the runtime's lengths")
-    return echoes
+    return nodes, echoes

@@ -9,14 +9,14 @@ from genloop_models.graph.follow import (
     attribute,
     dims,
     input_of,
+    is_used,
     is_weight,
     made_by,
     numbers,
     scalar,
     token_shape,
 )
-
-_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+from genloop_models.graph.shapes import RMS_NORMS
 
 
 def fuse_norms(editor: Editor) -> int:
@@ -56,7 +56,7 @@ def join_residual_norms(editor: Editor) -> int:
     A norm undoes a positive scale, provided that its epsilon is divided by the scale's square.
     """
     joined = 0
-    for norm in [node for node in editor.graph if node.op_type in _NORMS]:
+    for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
         scaled = made_by(norm.inputs[0], "Mul")
         scale = scalar(scaled.inputs[1]) if scaled else 1
         add = made_by(scaled.inputs[0] if scaled else norm.inputs[0], "Add")
@@ -79,6 +79,38 @@ def join_residual_norms(editor: Editor) -> int:
         editor.replace(add.outputs[0], skip.outputs[3])
         joined += 1
     return joined
+
+
+def double_norms(editor: Editor) -> int:
+    """`norm(x)` becomes a skip norm of `x` and `x`, with four times the epsilon.
+
+    Not in float16, where doubling could overflow.
+    """
+    editor.tidy()
+    doubled = 0
+    for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
+        x, weight = norm.inputs[:2]
+        shape = token_shape(x)
+        if not (
+            x
+            and weight
+            and x.dtype == weight.dtype
+            and x.dtype in (ir.DataType.BFLOAT16, ir.DataType.FLOAT)
+            and attribute(norm, "axis", -1) == -1
+            and len(shape) in (3, 4)
+            and min(shape[2:]) > 0
+            and dims(weight) == shape[-1:]
+            and not any(map(is_used, norm.outputs[1:]))
+        ):
+            continue
+        has_heads = len(shape) == 4  # The skip norm takes three axes at most.
+        rows = editor.reshape(x, 0, -1, shape[-1]) if has_heads else x
+        epsilon = 4 * attribute(norm, "epsilon", 1e-5)
+        normed = editor.op(SKIP_NORMS[1], rows, rows, weight, epsilon=float(epsilon))
+        result = editor.reshape(normed, 0, -1, *shape[2:]) if has_heads else normed
+        editor.replace(norm.outputs[0], result)
+        doubled += 1
+    return doubled
 
 
 def read_weights_transposed(editor: Editor) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from genloop_models.capabilities import CacheWriter
+from genloop_models.capabilities import CacheWriter, Capabilities
 from genloop_models.graph.editor import Editor
 from genloop_models.graph.follow import DTYPES, GQA
 from genloop_models.graph.interface import CacheLayer
@@ -60,70 +60,101 @@ def _write_rows(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> l
     if editor.opset < _TENSOR_SCATTER_OPSET:
         return _scatter(editor, layer, owner, group)
     first = editor.feed(Feed("", "first_new_row", "int64", (-1,), group))
-    by_token = (
-        editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
-        for new in (owner.key, owner.value)
+    news = (
+        _by_head(editor, new, owner.kv_heads, owner.head_size) for new in (owner.key, owner.value)
     )
     return [
-        editor.op("TensorScatter", past, editor.op("Transpose", new, perm=[0, 2, 1, 3]), first)
-        for past, new in zip(layer.past, by_token, strict=True)
+        editor.op("TensorScatter", past, new, first)
+        for past, new in zip(layer.past, news, strict=True)
     ]
+
+
+def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Value:
+    """[batch, tokens, heads * size] as [batch, heads, tokens, size]. One head needs no kernel."""
+    if heads == 1:
+        return editor.reshape(x, 0, 1, -1, size)
+    return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
 
 
 def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
     """Where only GroupQueryAttention writes in place, one writes, and its result is not used."""
     inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
     heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
-    return list(editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs[1:])
+    unused, *presents = editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs
+    # HIP's compiler crashes on a result that nothing reads.
+    unused.type = layer.past[0].type
+    editor.graph.outputs.append(unused)
+    return presents
 
 
 _WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAttention": _append}
 
 
 def expand_reads(
-    editor: Editor, reads: list[Read], narrowed: set[ir.Node], transposed_matmul: bool
+    editor: Editor, reads: list[Read], narrowed: set[ir.Node], target: Capabilities
 ) -> None:
     biases: dict[object, ir.Value] = {}
     for read in reads:
-        kind = read.group, read.site.visibility, read.dtype, read.node in narrowed
+        site = read.site
+        repeats = site.heads // site.kv_heads if target.reshapes_last_axes else 1
+        kind = read.group, site.visibility, read.dtype, read.node in narrowed, repeats
         if kind not in biases:
             biases[kind] = _bias(editor, *kind)
-        editor.replace(read.node.outputs[0], _attend(editor, read, biases[kind], transposed_matmul))
+        attend = _attend_by_token if target.reshapes_last_axes else _attend_by_head
+        mixed = attend(editor, read, biases[kind], target.transposed_matmul)
+        editor.replace(read.node.outputs[0], mixed)
     editor.model.opset_imports.pop(READ_CACHE.rpartition(".")[0], None)
 
 
-def _attend(editor: Editor, read: Read, bias: ir.Value, transposed_matmul: bool) -> ir.Value:
-    site, (query, keys, values) = read.site, read.node.inputs
-    heads, kv_heads, size = site.heads, site.kv_heads, site.head_size
-    scale = site.scale / (site.softcap or 1)
-    # Scaling first keeps half-precision scores in range.
-    if scale != 1:
-        query = editor.op("Mul", query, editor.constant(scale, read.dtype))
+def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+    """Each query head's tokens lie together, so one bias serves all the heads."""
+    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
+    scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
+    # With a single axis to repeat the bias along, providers take their quickest addition.
+    masked = editor.op("Add", editor.reshape(scores, 0, heads, -1), editor.reshape(bias, 0, 1, -1))
+    masked = editor.op("Reshape", masked, editor.op("Shape", scores))
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    by_token = editor.op("Transpose", editor.reshape(mixed, 0, heads, -1, size), perm=[0, 2, 1, 3])
+    return editor.reshape(by_token, 0, 0, heads * size)
+
+
+def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+    """Each token's query heads lie together. The bias must have a row for each of them."""
+    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    width = heads // kv_heads * size
+    grouped = editor.reshape(_scaled_query(editor, read), 0, 0, kv_heads, width)
+    stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
+    masked = editor.op("Add", _scores(editor, read, stacked, transposed), bias)
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    by_token = editor.op("Transpose", editor.reshape(mixed, 0, 0, -1, width), perm=[0, 2, 1, 3])
+    return editor.reshape(by_token, 0, 0, heads * size)
+
+
+def _scaled_query(editor: Editor, read: Read) -> ir.Value | None:
+    """Scaling first keeps half-precision scores in range."""
+    query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
+    return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
+
+
+def _scores(editor: Editor, read: Read, queries: ir.Value, transposed_matmul: bool) -> ir.Value:
+    keys = read.node.inputs[1]
     if transposed_matmul:
-        by_head = editor.op(
-            "Transpose", editor.reshape(query, 0, 0, heads, size), perm=[0, 2, 1, 3]
-        )
-        stacked = editor.reshape(by_head, 0, kv_heads, -1, size)
-        scores = editor.op("com.microsoft.FusedMatMul", stacked, keys, transB=1)
+        scores = editor.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
     else:
         # With the keys on the left, only the queries and the scores are ever transposed.
-        by_group = editor.reshape(query, 0, 0, kv_heads, heads // kv_heads, size)
-        columns = editor.op("Transpose", by_group, perm=[0, 2, 4, 3, 1])
-        products = editor.op("MatMul", keys, editor.reshape(columns, 0, 0, 0, -1))
-        scores = editor.op("Transpose", products, perm=[0, 1, 3, 2])
-    if site.softcap:
-        cap = editor.constant(site.softcap, read.dtype)
+        columns = editor.op("Transpose", queries, perm=[0, 1, 3, 2])
+        scores = editor.op("Transpose", editor.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
+    if read.site.softcap:
+        cap = editor.constant(read.site.softcap, read.dtype)
         scores = editor.op("Mul", editor.op("Tanh", scores), cap)
-    masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
-    weights = editor.reshape(editor.op("Softmax", masked, axis=-1), 0, kv_heads, -1, 0)
-    mixed = editor.reshape(editor.op("MatMul", weights, values), 0, heads, -1, size)
-    return editor.reshape(editor.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, heads * size)
+    return scores
 
 
 def _bias(
-    editor: Editor, group: int, visibility: Visibility, dtype: str, narrowed: bool
+    editor: Editor, group: int, visibility: Visibility, dtype: str, narrowed: bool, repeats: int
 ) -> ir.Value:
-    """[batch, 1, queries, rows]. Row numbers are floats, which every provider can compare."""
+    """[batch, 1, queries * repeats, rows]. Row numbers are floats, which any provider compares."""
     numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
     bias = editor.constant(0, "float32")
@@ -131,6 +162,9 @@ def _bias(
     first = Feed("", "first_visible", "float32", (-1, -1, 1), group, visibility.window, last.images)
     for outside, feed in [("Greater", last)] + [("Less", first)] * bool(visibility.window):
         edge = wanted_rows(editor, editor.feed(feed)) if narrowed else editor.feed(feed)
+        if repeats > 1:
+            repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))
+            edge = editor.reshape(repeated, 0, -1, 1)
         bias = editor.op("Where", editor.op(outside, numbers, edge), blocked, bias)
     if dtype != "float32":
         bias = editor.op("Cast", bias, to=int(DTYPES[dtype]))

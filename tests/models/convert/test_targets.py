@@ -92,7 +92,7 @@ def test_a_type_that_the_provider_lacks_is_refused(tmp_path):
     target = replace(CPU, dtypes=frozenset({"float32"}))
     with pytest.raises(ArgumentError, match="cannot compute in float16"):
         convert(CHECKPOINTS["llama"], tmp_path, "fp16", target)
-    with pytest.raises(ArgumentError, match="fp32, fp16, int8, int4, not 'int3'"):
+    with pytest.raises(ArgumentError, match="fp32, fp16, bf16, int8, int4, not 'int3'"):
         convert(CHECKPOINTS["llama"], tmp_path, "int3", CPU)
 
 

@@ -1,0 +1,128 @@
+"""Gemma-4 at its published sizes, in 4 bits, beside llama.cpp and onnxruntime-genai (OGA)."""
+
+import json
+import os
+import shutil
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import floor
+import real_sizes
+from genloop.bench.compare import run_watched
+from genloop.bench.report import Row
+from genloop.providers.table import PROVIDERS
+from genloop_models.files import cache_dir
+from peers import THREADS
+
+_WORKER = Path(__file__).with_name("gemma4_worker.py")
+_ROUNDS = 2
+# The longest comes first, so that the first prompt after a load is a long one.
+_LENGTHS = {"cuda": [16384, 512], "cpu": [512]}
+_NEW_TOKENS = {"cuda": 128, "cpu": 32}
+_WARM_PROMPTS = {"cuda": 1, "cpu": 2}
+
+
+def beside_peers(work: Path, size: str, provider: str) -> Iterator[Row]:
+    folder = work / f"gemma4-{provider}-{size}"
+    shutil.rmtree(folder, ignore_errors=True)
+    os.environ["GENLOOP_CACHE"] = str(folder / "cache")  # So that the first load is a first.
+    try:
+        arms = _write_arms(folder, size, provider)
+        job = {"provider": provider, "threads": THREADS, "new_tokens": _NEW_TOKENS[provider]}
+        job |= {"warm_prompts": _WARM_PROMPTS[provider], "lengths": []}
+        first_load = _run(folder, job | arms["genloop"])["load_seconds"]
+        job["lengths"] = _LENGTHS[provider]
+        runs: dict[str, list[dict]] = {name: [] for name in arms}
+        for turn in range(_ROUNDS):
+            for name in list(arms)[:: -1 if turn % 2 else 1]:
+                runs[name].append(_run(folder, job | arms[name]))
+        rows = [row for n in sorted(job["lengths"]) for row in _compared(size, n, runs)]
+        (work / f"{folder.name}.json").write_text(json.dumps(rows))
+        yield from rows
+        for name, found in runs.items():
+            yield _start_up(name, found, job["lengths"][0], first_load if name == "genloop" else "")
+        for row in (row for row in rows if row["Runtime"] == "genloop"):
+            yield floor.distance(folder / "package", provider, row["Tokens"], row["ms/step"])
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_arms(folder: Path, size: str, provider: str) -> dict[str, dict]:
+    """OGA cannot capture the default package, so it gets the text-only one, as genloop does too."""
+    package, text_only = (
+        real_sizes.write_package(real_sizes.config_of(size, is_text), folder / name, provider)
+        for name, is_text in (("package", False), ("text-only", True))
+    )
+    gguf = real_sizes.write_gguf(real_sizes.config_of(size), folder / "model.gguf")
+    arms = {
+        "genloop": {"runtime": "genloop", "source": str(package)},
+        "llama.cpp": {"runtime": "llama.cpp", "source": str(gguf)},
+        "OGA at its best": {"runtime": "oga", "source": str(_for_oga(text_only, provider))},
+        "genloop, OGA's file": {"runtime": "genloop", "source": str(text_only)},
+    }
+    if provider == "cpu":
+        os.sync()  # Or the first runs would share the cores with writing these to disk.
+    return arms
+
+
+def _for_oga(package: Path, provider: str) -> Path:
+    """The same graph and weights with graph capture, chunks, and the kernels that genloop picks."""
+    entry, folder = PROVIDERS[provider], package.with_name("oga")
+    folder.mkdir()
+    for name in ("model.onnx", "model.onnx.data"):
+        os.link(package / name, folder / name)
+    config = json.loads((package / "genai_config.json").read_text())
+    session = config["model"]["decoder"]["session_options"]
+    session |= entry.session_entries | entry.tuned_products
+    if entry.tuned_products:
+        session[entry.tuning_folder_entry] = str(cache_dir() / "kernels")
+    if entry.capture:
+        session["provider_options"] = [{provider: {entry.capture.option: "1", **entry.options}}]
+    config["search"]["chunk_size"] = entry.prefill_chunk
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    os.environ.update(entry.environment)
+    return folder
+
+
+def _run(folder: Path, job: dict) -> dict:
+    (exchange := folder / "job.json").write_text(json.dumps(job))
+    status, peak_device_bytes = run_watched([sys.executable, str(_WORKER), str(exchange)], job)
+    if status:
+        raise SystemExit(f"{job['runtime']} ended with status {status}")
+    outcome = json.loads(exchange.read_text())
+    return outcome | {"peak_bytes": peak_device_bytes or outcome["peak_host_bytes"]}
+
+
+def _compared(size: str, length: int, runs: dict[str, list[dict]]) -> Iterator[Row]:
+    """Step times are means, so that graph capture, growth and window moves are in them."""
+    ours = None
+    for name, outcomes in runs.items():
+        warm = [sample for outcome in outcomes for sample in outcome["samples"][str(length)][1:]]
+        steps = [1000 * statistics.fmean(sample["steps"]) for sample in warm]
+        step, first = statistics.median(steps), statistics.median(s["first"] for s in warm)
+        ours = ours or (step, first)
+        yield {
+            "Model": size,
+            "Tokens": length,
+            "Runtime": name,
+            "ms/step": step,
+            "Range": f"{min(steps):.2f}-{max(steps):.2f}",
+            "Step ratio": step / ours[0],
+            "First token, s": first,
+            "First ratio": first / ours[1],
+            "Peak GiB": max(outcome["peak_bytes"] for outcome in outcomes) / 2**30,
+        }
+
+
+def _start_up(name: str, outcomes: list[dict], length: int, first_load: float | str) -> Row:
+    samples = [outcome["samples"][str(length)] for outcome in outcomes]
+    cold = statistics.median(own[0]["first"] for own in samples)
+    return {
+        "Runtime": name,
+        "First load, s": first_load,
+        "Load, s": min(outcome["load_seconds"] for outcome in outcomes),
+        "First prompt, s": cold,
+        "Over a warm one": cold / statistics.median(s["first"] for own in samples for s in own[1:]),
+    }

@@ -1,0 +1,93 @@
+"""One runtime's turn in gemma4.py, in a process of its own. The job's file gets the outcome."""
+
+import json
+import sys
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from genloop.bench.arms import GenloopArm, OgaArm, clock
+from genloop.bench.job import Job
+from genloop.bench.worker import peak_resident_bytes
+from genloop.text.passage import random_prompt
+
+_VOCABULARY = 262_144
+_GPU_MICRO_BATCH = 2048
+
+# From a prompt, to the seconds until its first token and those of each later step.
+Answer = Callable[[list[int]], tuple[float, list[float]]]
+
+
+def onnx_runtime(job: dict) -> tuple[Answer, Callable[[], None]]:
+    load = {"provider": job["provider"], "threads": job["threads"]}
+    settings = Job(
+        job["runtime"],
+        job["source"],
+        load,
+        generation_length=job["new_tokens"],
+        max_length=1,  # OGA then allocates no more than each prompt and its answer need.
+        options={"temperature": 0},
+    )
+    arm = GenloopArm(settings) if job["runtime"] == "genloop" else OgaArm(settings)
+
+    def answer(prompt: list[int]) -> tuple[float, list[float]]:
+        sample, _ = arm.run([prompt], None)
+        return sample.prefill + sample.first_step, sample.steps
+
+    return answer, arm.runtime.close if isinstance(arm, GenloopArm) else lambda: None
+
+
+def llama_cpp(job: dict) -> tuple[Answer, Callable[[], None]]:
+    """Through its C interface, with flash attention and only a window's rows on sliding layers."""
+    import llama_cpp as llama
+
+    on_gpu, longest = job["provider"] == "cuda", max(job["lengths"])
+    llama.llama_backend_init()
+    loading = llama.llama_model_default_params()
+    loading.n_gpu_layers = 999 if on_gpu else 0
+    model = llama.llama_model_load_from_file(job["source"].encode(), loading)
+    settings = llama.llama_context_default_params()
+    settings.n_ctx, settings.n_batch = longest + job["new_tokens"], longest
+    settings.n_threads = settings.n_threads_batch = job["threads"]
+    settings.flash_attn_type, settings.swa_full = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, False
+    if on_gpu:
+        settings.n_ubatch = _GPU_MICRO_BATCH
+    if not (context := model and llama.llama_init_from_model(model, settings)):
+        raise SystemExit(f"llama.cpp cannot load {job['source']}")
+
+    def step(tokens: list[int]) -> int:
+        ids = (llama.llama_token * len(tokens))(*tokens)
+        if llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))):
+            raise SystemExit("llama.cpp failed in a step")
+        logits = llama.llama_get_logits_ith(context, -1)
+        return int(np.ctypeslib.as_array(logits, (_VOCABULARY,)).argmax())
+
+    def answer(prompt: list[int]) -> tuple[float, list[float]]:
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        times, tokens = [clock()], prompt
+        for _ in range(job["new_tokens"]):
+            tokens = [step(tokens)]
+            times.append(clock())
+        first, *steps = (end - start for start, end in pairwise(times))
+        return first, steps
+
+    return answer, lambda: llama.llama_free(context)
+
+
+def main(exchange: Path) -> None:
+    job, started = json.loads(exchange.read_text()), clock()
+    answer, close = (llama_cpp if job["runtime"] == "llama.cpp" else onnx_runtime)(job)
+    outcome = {"load_seconds": clock() - started, "samples": {}}
+    for length in job["lengths"]:
+        # Each is a little shorter than the last, so that no tuning for one length goes unseen.
+        shorter = range(1 + job["warm_prompts"])
+        answers = (answer(random_prompt(_VOCABULARY, length - less, less)) for less in shorter)
+        outcome["samples"][length] = [{"first": first, "steps": steps} for first, steps in answers]
+    close()
+    exchange.write_text(json.dumps(outcome | {"peak_host_bytes": peak_resident_bytes()}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

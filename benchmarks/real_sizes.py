@@ -1,0 +1,202 @@
+"""Gemma-4 at its published sizes with random weights, as a package and as a file for llama.cpp.
+
+The package's graphs are the converter's own. Only its weights skip the converter: they are copied
+from a pool of random numbers, so that a model is written as fast as the disk allows.
+"""
+
+import json
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from genloop.providers.table import PROVIDERS
+from genloop_models import families
+from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.recipe import Recipe
+
+_SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_sizes.json"
+_SPREAD = 0.02  # The standard deviation of a weight.
+_LARGEST = 0.07  # About the largest weight of a block, which sets its scale.
+_POOL = 1 << 24
+# Vectors hold ones, except these. Small queries keep attention from fixing on one key.
+_LEVELS = {"_min": -10, "_max": 10, "q_norm.weight": 0.1}
+
+
+def config_of(size: str, text_only: bool = False) -> dict:
+    config = json.loads(_SIZES.read_text())[size]
+    if not text_only:
+        return config
+    ids = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
+    text = {"model_type": f"{config['model_type']}_text", "use_bidirectional_attention": None}
+    return config["text_config"] | ids | text
+
+
+def write_package(config: dict, folder: Path, provider: str, precision: str = "int4") -> Path:
+    """What `genloop convert` would make of a checkpoint with this configuration."""
+    model, source = families.describe(config), folder / "checkpoint"
+    source.mkdir(parents=True, exist_ok=True)
+    (source / "config.json").write_text(json.dumps(config))
+    graphs, weights = build_graphs(
+        model, Recipe.choose(precision, PROVIDERS[provider].capabilities)
+    )
+    write_graphs(source, folder, model, graphs)
+    # Converting these would mean reading the matrices that they feed.
+    balanced = {matrix.name for matrix in weights.input_gains.values()}
+    with (folder / WEIGHT_FILE).open("wb") as file:
+        for stored in weights.stored.values():
+            matrix, (first, *scales) = stored.matrix, stored.regions
+            if scales:
+                bits = 8 * first.nbytes // (matrix.rows * matrix.columns)
+                pools = _codes(bits), np.full(1 << 18, _LARGEST / (1 << bits), scales[0].dtype)
+            elif matrix.name in balanced:
+                pools = (np.ones(matrix.columns, first.dtype),)
+            elif matrix.rows == 1 or matrix.name.startswith("rope"):
+                pools = (matrix.read(_Vectors(weights.needed), 0, matrix.rows).astype(first.dtype),)
+            else:
+                pools = (_floats(first.dtype),)
+            for region, pool in zip(stored.regions, pools, strict=True):
+                file.seek(region.offset)
+                _repeat(file, pool, region.nbytes)
+    return folder
+
+
+class _Vectors:
+    """Stands in for a checkpoint, of which only vectors are read."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._shapes = shapes
+
+    def rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        return np.full((1, math.prod(self._shapes[name])), _level(name), np.float32)
+
+
+def write_gguf(config: dict, path: Path) -> Path:
+    """The language model of the same geometry, with every matrix but the routers in Q4_0."""
+    import gguf
+
+    model = families.describe(config)
+    writer = gguf.GGUFWriter(path, "gemma4")
+    _describe(writer, model)
+    shapes = _gguf_tensors(model)
+    floats = {name for name, shape in shapes.items() if len(shape) == 1 or "gate_inp" in name}
+    # A Q4_0 block is a float16 scale and 32 codes.
+    blocks = _codes(4)[: 18 << 19].reshape(-1, 18).copy()
+    blocks[:, :2] = np.array([_LARGEST / 16], np.float16).view(np.uint8)
+    sizes = {
+        name: 4 * math.prod(shape) if name in floats else math.prod(shape) // 32 * 18
+        for name, shape in shapes.items()
+    }
+    for name, shape in shapes.items():
+        kind = None if name in floats else gguf.GGMLQuantizationType.Q4_0
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("ab") as file:
+        for name, shape in shapes.items():
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            pool = _floats(np.dtype(np.float32)) if name in floats else blocks
+            if len(shape) == 1:
+                pool = np.full(shape, _level(name), np.float32)
+            _repeat(file, pool, sizes[name])
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+    return path
+
+
+def _describe(writer, model) -> None:
+    layers, sliding, full = model.layers, model.layers[0], model.layers[-1]
+    numbers = {
+        "block_count": len(layers),
+        "context_length": model.context_length,
+        "embedding_length": model.hidden_size,
+        "embedding_length_per_layer_input": getattr(model.per_layer_inputs, "size", 0),
+        "vocab_size": model.vocab_size,
+        "attention.head_count": model.heads,
+        "attention.sliding_window": sliding.window,
+        "attention.shared_kv_layers": sum(layer.donor is not None for layer in layers),
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        numbers |= {key: full.head_size, f"{key}_swa": sliding.head_size}
+    if model.experts:
+        numbers["expert_count"] = model.experts.count
+        numbers["expert_used_count"] = model.experts.routed
+        numbers["expert_feed_forward_length"] = model.experts.size
+    for key, number in numbers.items():
+        writer.add_uint32(f"gemma4.{key}", number)
+    writer.add_float32("gemma4.attention.layer_norm_rms_epsilon", model.norm_epsilon)
+    writer.add_float32("gemma4.final_logit_softcapping", model.logit_cap)
+    writer.add_float32("gemma4.rope.freq_base", 1e6)
+    writer.add_float32("gemma4.rope.freq_base_swa", 1e4)
+    writer.add_array("gemma4.attention.sliding_window_pattern", [bool(x.window) for x in layers])
+    writer.add_array("gemma4.attention.head_count_kv", [x.kv_heads for x in layers])
+    writer.add_array("gemma4.feed_forward_length", [x.mlp_size for x in layers])
+    writer.add_string("tokenizer.ggml.model", "none")
+
+
+def _gguf_tensors(model) -> dict[str, tuple[int, ...]]:
+    width, extra, experts = model.hidden_size, model.per_layer_inputs, model.experts
+    shapes = {
+        "token_embd.weight": (model.vocab_size, width),
+        "output_norm.weight": (width,),
+        "rope_freqs.weight": (model.layers[-1].head_size // 2,),
+    }
+    if extra:
+        shapes["per_layer_token_embd.weight"] = extra.vocab_size, extra.size * len(model.layers)
+        shapes["per_layer_model_proj.weight"] = extra.size * len(model.layers), width
+        shapes["per_layer_proj_norm.weight"] = (extra.size,)
+    for index, layer in enumerate(model.layers):
+        queries, keys = model.heads * layer.head_size, layer.kv_heads * layer.head_size
+        norms = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+        own = {
+            "attn_q": (queries, width),
+            "attn_q_norm": (layer.head_size,),
+            "attn_output": (width, queries),
+            "ffn_gate": (layer.mlp_size, width),
+            "ffn_up": (layer.mlp_size, width),
+            "ffn_down": (width, layer.mlp_size),
+            "layer_output_scale": (1,),
+        }
+        if layer.donor is None:
+            own |= {"attn_k": (keys, width), "attn_k_norm": (layer.head_size,)}
+            own |= {} if layer.values_from_keys else {"attn_v": (keys, width)}
+        if extra:
+            own |= {"inp_gate": (extra.size, width), "proj": (width, extra.size)}
+            norms += ["post_norm"]
+        if experts:
+            own["ffn_gate_inp"] = experts.count, width
+            own["ffn_gate_up_exps"] = experts.count, 2 * experts.size, width
+            own["ffn_down_exps"] = experts.count, width, experts.size
+            norms += ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"]
+            shapes[f"blk.{index}.ffn_gate_inp.scale"] = (width,)
+            shapes[f"blk.{index}.ffn_down_exps.scale"] = (experts.count,)
+        own |= dict.fromkeys(norms, (width,))
+        shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in own.items()}
+    return shapes
+
+
+def _level(name: str) -> float:
+    return next((level for end, level in _LEVELS.items() if name.endswith(end)), 1)
+
+
+@cache
+def _codes(bits: int) -> np.ndarray:
+    """Without the lowest code, so that the weights' mean is zero."""
+    low, high = np.random.default_rng(0).integers(1, 1 << bits, (2, _POOL), np.uint8)
+    return high << 4 | low if bits == 4 else low
+
+
+@cache
+def _floats(dtype: np.dtype) -> np.ndarray:
+    return (_SPREAD * np.random.default_rng(0).standard_normal(_POOL // 4, np.float32)).astype(
+        dtype
+    )
+
+
+def _repeat(file, pool: np.ndarray, nbytes: int) -> None:
+    data = pool.reshape(-1).view(np.uint8).data
+    while nbytes:
+        nbytes -= file.write(data[:nbytes])

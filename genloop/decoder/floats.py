@@ -1,0 +1,20 @@
+"""Between float32 and the types in which tensors are stored."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype == np.uint16:  # bfloat16 is the upper half of a float32.
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype != "bfloat16":
+        return values.astype(dtype, order="C", copy=False)
+    import ml_dtypes
+
+    return as_float32(values).astype(ml_dtypes.bfloat16, order="C").view(np.uint16)

@@ -1,0 +1,66 @@
+"""Gated activations, and routed experts spelt out in standard operators.
+
+The converter builds with these, and so does the rewrite that takes a fused node apart.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from genloop_models.families.architecture import Activation, Experts
+from genloop_models.graph.builder import Builder, Value, dtype_of
+
+Product = Callable[[Value, int], Value]  # Some rows, times the matrix of the expert so numbered.
+
+
+def activate(graph: Builder, x: Value, activation: Activation) -> Value:
+    if activation == "silu":
+        return graph.op("Mul", x, graph.op("Sigmoid", x))
+    return graph.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def gated(graph: Builder, gate_and_up: Value, size: int, activation: Activation) -> Value:
+    gate, up = graph.split(gate_and_up, [size, size])
+    return graph.op("Mul", activate(graph, gate, activation), up)
+
+
+def route(graph: Builder, scores: Value, experts: Experts) -> tuple[Value, Value]:
+    """Each token's shares, [tokens, routed], and the experts that get them."""
+    best, chosen = graph.top_k(graph.cast(scores, np.float32), [experts.routed])
+    return graph.op("Softmax", best, axis=-1), chosen
+
+
+def one_hot(graph: Builder, chosen: Value, experts: Experts) -> Value:
+    return graph.op("Equal", graph.op("Unsqueeze", chosen, [-1]), list(range(experts.count)))
+
+
+def grouped_experts(
+    graph: Builder,
+    x: Value,
+    scores: Value,
+    experts: Experts,
+    activation: Activation,
+    gate_up: Product,
+    down: Product,
+) -> Value:
+    """Sort the rows of `x` by expert and multiply each group. An empty group reads no weights."""
+
+    def argsort(numbers: Value) -> Value:
+        floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.
+        return graph.top_k(floats, graph.shape(numbers), largest=False)[1]
+
+    def multiply_groups(rows: Value, product: Product) -> Value:
+        groups = graph.ops(experts.count, "Split", rows, sizes, axis=0)
+        products = (product(group, expert) for expert, group in enumerate(groups))
+        return graph.op("Concat", *products, axis=0)
+
+    shares, chosen = route(graph, scores, experts)
+    chosen = graph.op("Reshape", chosen, [-1])
+    order = argsort(chosen)
+    members = graph.cast(one_hot(graph, chosen, experts), np.float32)
+    sizes = graph.cast(graph.op("ReduceSum", members, [0], keepdims=0), np.int64)
+    rows = graph.op("Gather", x, graph.op("Div", order, experts.routed), axis=0)
+    inner = gated(graph, multiply_groups(rows, gate_up), experts.size, activation)
+    places = graph.op("Reshape", argsort(order), [-1, experts.routed])
+    by_token = graph.op("Gather", multiply_groups(inner, down), places, axis=0)
+    return graph.op("MatMul", graph.op("Unsqueeze", graph.cast(shares, dtype_of(x)), [1]), by_token)

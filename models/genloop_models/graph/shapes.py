@@ -1,0 +1,101 @@
+"""Declaring the shapes that an exporter left out, since rewrites prove their patterns from them.
+
+ONNX's own inference stops at the first of onnxruntime's operators. This follows only the ones that
+work on each token's row by itself, which is all that the rewrites ask about.
+"""
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    GQA,
+    SKIP_NORMS,
+    attribute,
+    dims,
+    input_of,
+    numbers,
+    operator,
+)
+
+Dims = tuple[int, ...]  # With -1 for what varies.
+
+UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
+UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
+RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
+ROTATIONS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+FUSED_EXPERTS = ("com.microsoft.MoE", "com.microsoft.QMoE")
+
+_KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *FUSED_EXPERTS, "LayerNormalization"}
+
+
+def declare_shapes(graph: ir.Graph) -> None:
+    """The nodes must be in order."""
+    for node in graph:
+        if node.inputs and any(output.shape is None for output in node.outputs):
+            for output, shape in zip(node.outputs, _result_shapes(node), strict=False):
+                if shape and output.shape is None and output.type is not None:
+                    output.shape = ir.Shape([None if size < 0 else size for size in shape])
+
+
+def last_axis_slice(node: ir.Node, rank: int) -> range | None:
+    """For a Slice of only the last axis, with constant bounds: the positions that it keeps."""
+    start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
+    is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
+    if node.op_type != "Slice" or not (is_plain and start and end):
+        return None
+    return range(start[0], end[0])
+
+
+def _result_shapes(node: ir.Node) -> list[Dims | None]:
+    name, first, second = operator(node), dims(node.inputs[0]), dims(input_of(node, 1))
+    if name == "Reshape":
+        return [_reshaped(node, first)]
+    if not first:
+        return []
+    if name in _KEEP_THE_SHAPE:
+        return [first]
+    if name in SKIP_NORMS:
+        return [first, None, None, first]
+    if name in ARITHMETIC or name == "Where":
+        return [_broadcast([dims(value) for value in node.inputs])]
+    if name == "com.microsoft.MatMulNBits":
+        return [(*first[:-1], attribute(node, "N"))]
+    if name == "MatMul" and second and len(second) == 2:
+        return [(*first[:-1], second[1])]
+    if name == "Split" and attribute(node, "axis") == -1:
+        return [(*first[:-1], size) for size in numbers(input_of(node, 1)) or []]
+    if (kept := last_axis_slice(node, len(first))) and 0 <= kept.start < kept.stop <= first[-1]:
+        return [(*first[:-1], len(kept))]
+    if name == "Transpose" and (order := attribute(node, "perm")) and len(order) == len(first):
+        return [tuple(first[axis] for axis in order)]
+    if name == "Gather" and second is not None and (at := attribute(node, "axis", 0)) >= 0:
+        return [(*first[:at], *second, *first[at + 1 :])]
+    if name == "com.microsoft.GatherBlockQuantized" and second and len(first) == 2:
+        scales, by_row = dims(input_of(node, 2)), attribute(node, "gather_axis", 0) == 0
+        packs_bytes = getattr(node.inputs[0], "dtype", None) == ir.DataType.UINT8
+        width = first[1] * (8 // attribute(node, "bits", 4) if packs_bytes else 1)
+        return [(*second, width)] if scales and by_row else []
+    if name == GQA and len(first) == 3 and (past := dims(input_of(node, 3))):
+        return [(*first[:2], max(attribute(node, "num_heads") * past[-1], -1))]
+    if name == "Attention" and len(first) == 3:
+        return [(*first[:2], -1)]
+    return []
+
+
+def _reshaped(node: ir.Node, source: Dims | None) -> Dims | None:
+    target = numbers(input_of(node, 1))
+    if target and not attribute(node, "allowzero"):
+        copied = [*(source or ()), *[-1] * len(target)]
+        return tuple(size or copied[axis] for axis, size in enumerate(target))
+    shape = node.inputs[1].producer() if node.inputs[1] else None
+    takes_a_whole_shape = shape and shape.op_type == "Shape" and not shape.attributes
+    return dims(shape.inputs[0]) if shape and takes_a_whole_shape else None
+
+
+def _broadcast(shapes: list[Dims | None]) -> Dims | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    rank = max(map(len, known))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in known), strict=True)
+    return tuple(max(sizes) if max(sizes) > 1 else min(sizes) for sizes in columns)
