@@ -21,6 +21,7 @@ _SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_siz
 _SPREAD = 0.02  # The standard deviation of a weight.
 _LARGEST = 0.07  # About the largest weight of a block, which sets its scale.
 _POOL = 1 << 24
+_PRIME = 16_777_213
 # Vectors hold ones, except these. Small queries keep attention from fixing on one key.
 _LEVELS = {"_min": -10, "_max": 10, "q_norm.weight": 0.1}
 
@@ -197,6 +198,9 @@ def _floats(dtype: np.dtype) -> np.ndarray:
 
 
 def _repeat(file, pool: np.ndarray, nbytes: int) -> None:
+    """From a row of the pool that depends on the place, as onnxruntime holds equal tensors once."""
     data = pool.reshape(-1).view(np.uint8).data
+    start = 0 if nbytes == pool.nbytes else file.tell() % _PRIME % len(pool) * pool[0].nbytes
     while nbytes:
-        nbytes -= file.write(data[:nbytes])
+        nbytes -= file.write(data[start : start + nbytes])
+        start = 0

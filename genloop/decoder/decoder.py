@@ -26,6 +26,7 @@ from genloop_models.prepared import Prepared
 
 # A second copy of the weights is loaded only if it leaves as much again free, for caches.
 _ROOM_FOR_BOTH_GRAPHS = 2
+_FREE_IF_UNKNOWN = 2 << 30
 
 
 def explain(cause: Exception, doing: str) -> GenloopError:
@@ -138,9 +139,9 @@ class Decoder:
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)
             weights, free = self._graphs["images"].weight_bytes, self.device.free_bytes()
-            if free is None or free < _ROOM_FOR_BOTH_GRAPHS * weights:
+            if (_FREE_IF_UNKNOWN if free is None else free) < _ROOM_FOR_BOTH_GRAPHS * weights:
                 warn(
-                    f"{self.device.description} has no room for a second copy of the weights "
+                    f"{self.device.description} may have no room for a second copy of the weights "
                     f"({format_bytes(weights)}), so the graph for images replaces the one for text "
                     "until the model is closed. It runs text too, somewhat more slowly."
                 )

@@ -111,9 +111,8 @@ def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
     scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
-    # With a single axis to repeat the bias along, providers take their quickest addition.
-    masked = editor.op("Add", editor.reshape(scores, 0, heads, -1), editor.reshape(bias, 0, 1, -1))
-    masked = editor.op("Reshape", masked, editor.op("Shape", scores))
+    masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
+    masked = editor.reshape(masked, 0, kv_heads, -1, 0)
     mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
     by_token = editor.op("Transpose", editor.reshape(mixed, 0, heads, -1, size), perm=[0, 2, 1, 3])
     return editor.reshape(by_token, 0, 0, heads * size)

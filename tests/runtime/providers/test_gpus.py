@@ -9,13 +9,16 @@ import onnxruntime as ort
 import pytest
 
 import genloop
+import lossless
 from genloop.api.loading import LoadOptions
-from genloop.api.verifying import compare_with_reference
+from genloop.api.verifying import LIMITS, compare_with_reference
 from genloop.providers import discovery, table
+from genloop_models.convert import balance
 from support import (
     DATA,
     GEMMA_PACKAGES,
     assert_close,
+    case_images,
     cases,
     check_case,
     cold_logits,
@@ -84,6 +87,7 @@ def test_swapped_buffers(provider, name):
         check_case(model, cases(name)["window_x5"])
 
 
+@pytest.mark.filterwarnings("ignore:Decoding without graph capture.*holds 3 graphs")
 def test_capture_survives_growth_moves_rewinds_threads_and_other_generators(provider, monkeypatch):
     name, entry = "gemma2-oga-gqa", table.PROVIDERS[provider]
     small = replace(entry, growth_rows=16, capture=replace(entry.capture, limit=3))
@@ -170,3 +174,63 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
     folder = DATA / "families" / "fp16-moe-attention"
     found = compare_with_reference(folder, LoadOptions(provider), None)
     assert found.median_l2 < found.limit
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
+@pytest.mark.parametrize("heads", [{}, lossless.REAL_HEADS], ids=["tiny", "real"])
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
+def test_tuned_kernels_match_floats_of_the_same_weights(
+    provider, tmp_path, monkeypatch, name, heads, precision
+):
+    """At the median position, since rounding tips a few near ties between experts."""
+    monkeypatch.setattr(balance, "_STRENGTH", 0)
+    bits = 8 if precision == "int8" else 4
+    checkpoint = lossless.write_checkpoint(name, tmp_path, bits, **heads)
+    exact = lossless.stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
+    actual = lossless.stepwise_logits(checkpoint, provider, precision=precision)
+    errors = lossless.errors_by_position(actual, exact)
+    print(name, precision, np.median(errors), errors.max())
+    limit = LIMITS["float16" if precision == "fp16" else "bfloat16"]
+    assert (np.median(errors) if name == "gemma4-moe" else errors.max()) < limit
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense", "gemma4-moe"])
+def test_bfloat16_is_captured_and_matches_transformers(provider, name):
+    folder = DATA / "checkpoints" / name
+    with fresh_model(folder, provider=provider, prefill_chunk=16, precision="bf16") as model:
+        errors = []
+        for case in cases(folder).values():
+            generator = model.generator(images=case_images(case))
+            generator.append(case["prompt_ids"])
+            first = generator.logits()
+            for token in case["generated_ids"][:-1]:
+                generator.append([token])
+            expected = np.array([case["prompt_logits"], case["last_logits"]])
+            errors += [
+                *lossless.errors_by_position(np.array([first, generator.logits()]), expected)
+            ]
+        print(name, np.round(errors, 3))
+        assert (np.median(errors) if name == "gemma4-moe" else max(errors)) < LIMITS["bfloat16"]
+        assert len(captured(model)) > 0
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
+def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
+    """Each token that they choose must be the best, or within rounding of it, in a plain run."""
+    checkpoint = lossless.write_checkpoint(name, tmp_path, 4, **lossless.REAL_HEADS)
+    prompts = [random_tokens(length, length) * 2 for length in (3, 11, 24)]
+    options = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 0}
+    with fresh_model(checkpoint, provider=provider, prefill_chunk=16, precision="int4") as model:
+        results = model.generate_batch(prompts, **options)
+        results += [model.generate(prompt, speculate="ngram", **options) for prompt in prompts]
+        for prompt, result in zip(prompts * 2, results, strict=True):
+            generator, shortfalls = model.generator(), []
+            generator.append(prompt)
+            for token in result.token_ids:
+                logits = generator.logits()
+                shortfalls.append((logits.max() - logits[token]) / logits.std())
+                generator.append([token])
+            assert np.quantile(shortfalls, 0.9) < 0.1

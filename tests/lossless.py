@@ -1,0 +1,84 @@
+"""Checkpoints whose weights lie exactly on a quantisation grid.
+
+Rounding such weights changes nothing, so a quantised conversion must give the logits of the float
+one: a wrong layout cannot hide under the error of rounding.
+"""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+
+from genloop.api.loading import LoadOptions
+from genloop.api.runtime import Runtime
+from genloop_models import families
+from genloop_models.capabilities import Capabilities
+from genloop_models.convert.package import build_graphs
+from genloop_models.convert.recipe import Recipe
+from support import DATA, random_tokens
+
+# Gemma-4's real head sizes, which take other GPU kernels than the stored checkpoints' do.
+REAL_HEADS = {"hidden_size": 128, "head_dim": 256, "global_head_dim": 512}
+
+
+def write_checkpoint(name, folder, bits, block=32, **changes):
+    """Random weights for a stored checkpoint's configuration, with `changes` to its text model."""
+    config = json.loads(next(DATA.glob(f"*/{name}/config.json")).read_text())
+    config.get("text_config", config).update(changes)
+    model, random = families.describe(config), np.random.default_rng(0)
+    shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].needed
+    tensors = {}
+    for key, shape in shapes.items():
+        if len(shape) > 1:
+            values = _on_grid(shape, bits, block, random)
+        elif key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.
+            values = 2.0 ** random.integers(-1, 2, shape)
+        elif key.endswith(("_min", "_max")):
+            values = np.full(shape, -9 if key.endswith("_min") else 9)
+        else:
+            # Gemma-4 does not scale its attention scores, so the queries' norm must.
+            is_query = key.endswith("q_norm.weight") and model.attention_scale == 1
+            values = random.uniform(0.6, 1.4, shape) * (shape[0] ** -0.5 if is_query else 1)
+        tensors[f"model.{key}"] = (
+            np.asarray(values)
+            .astype(ml_dtypes.bfloat16 if len(shape) < 2 else np.float32)
+            .astype(np.float32)
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def _on_grid(shape, bits, block, random):
+    """Every block has the grid's last level in it, and a scale of its own that bfloat16 holds."""
+    block = next(size for size in (block, 32, shape[-1]) if shape[-1] % size == 0)
+    reach = 8 if bits == 4 else 127
+    levels = random.integers(1 - reach, reach, (np.prod(shape) // block, block))
+    levels[np.arange(len(levels)), random.integers(0, block, len(levels))] = -reach
+    unit = 2.0 ** np.round(np.log2(shape[-1] ** -0.5 / reach / 6))
+    scales = (
+        unit * random.integers(4, 16, (len(levels), 1)) * random.choice([-1, 1], (len(levels), 1))
+    )
+    return (levels * scales).reshape(shape)
+
+
+def stepwise_logits(source, provider="cpu", **options):
+    """After a prompt in chunks, then after each of many tokens, well past the window's edge."""
+    options = {"threads": 1, "prefill_chunk": 16, "rounds_activations": False} | options
+    runtime, tokens = Runtime(source, LoadOptions(provider, **options)), random_tokens(80)
+    try:
+        sequence = runtime.engine.new_sequence()
+        sequence.extend(tokens[:37])
+        rows = [runtime.engine.logits(sequence)]
+        for token in tokens[37:]:
+            sequence.push(token)
+            rows.append(runtime.engine.logits(sequence))
+        return np.array(rows)
+    finally:
+        runtime.close()
+
+
+def errors_by_position(actual, expected):
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
