@@ -22,8 +22,15 @@ _SPREAD = 0.02  # The standard deviation of a weight.
 _LARGEST = 0.07  # About the largest weight of a block, which sets its scale.
 _POOL = 1 << 24
 _PRIME = 16_777_213
-# Vectors hold ones, except these. Small queries keep attention from fixing on one key.
-_LEVELS = {"_min": -10, "_max": 10, "q_norm.weight": 0.1}
+# Vectors hold ones, except these. Small queries keep attention from fixing on one key, and a large
+# router scale makes some experts count for more than others, as in a trained model.
+_LEVELS = {
+    "_min": -10,
+    "_max": 10,
+    "q_norm.weight": 0.1,
+    "router.scale": 100,
+    "gate_inp.scale": 100,
+}
 
 
 def config_of(size: str, text_only: bool = False) -> dict:

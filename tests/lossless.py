@@ -18,14 +18,17 @@ from genloop_models.convert.package import build_graphs
 from genloop_models.convert.recipe import Recipe
 from support import DATA, random_tokens
 
-# Gemma-4's real head sizes, which take other GPU kernels than the stored checkpoints' do.
-REAL_HEADS = {"hidden_size": 128, "head_dim": 256, "global_head_dim": 512}
+# Gemma-4's real head sizes and multiples of 64, which take other GPU kernels than the tiny sizes.
+REAL_HEADS = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 256, "global_head_dim": 512}
 
 
 def write_checkpoint(name, folder, bits, block=32, **changes):
     """Random weights for a stored checkpoint's configuration, with `changes` to its text model."""
     config = json.loads(next(DATA.glob(f"*/{name}/config.json")).read_text())
-    config.get("text_config", config).update(changes)
+    text = config.get("text_config", config)
+    text.update(changes)
+    if changes and text.get("hidden_size_per_layer_input"):
+        text["hidden_size_per_layer_input"] = 64
     model, random = families.describe(config), np.random.default_rng(0)
     shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].needed
     tensors = {}

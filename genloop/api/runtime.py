@@ -59,7 +59,7 @@ class Runtime:
             free = decoder.memory.free_bytes()
             idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
         self.engine = Engine(decoder, layout, idle_bytes)
-        if self.device.provider.tuned_products and self.plan.precision.startswith("int"):
+        if self.plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)

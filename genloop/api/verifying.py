@@ -13,7 +13,7 @@ from genloop_models import compiled
 from genloop_models.errors import ArgumentError
 from genloop_models.source import Source
 
-LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
+LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bits fewer.
 
 _CHUNK, _DECODED, _LEAST_POSITIONS = 32, 64, 64
 

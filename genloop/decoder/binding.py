@@ -25,6 +25,9 @@ class Binding:
         self.io = session.io_binding()
         self._raw, self._device = self.io._iobinding, device.location.for_binding()
         self._program, self._memory, self._reads_host = program, memory, device is HOST
+        # An input bound from the host is copied into the session's own memory. A captured graph
+        # uses the same memory for its intermediate results, and overwrites it whenever it replays.
+        self._shares_replayed_memory = device.provider.capture is not None
         self._joins_inputs = device.provider.binds_at_offsets
         self._fixed: dict[str, Buffer | None] = {}
         # One buffer for all the fixed inputs that change, and the host array that they lie in.
@@ -66,7 +69,10 @@ class Binding:
         frozen, changed = bool(self._fixed), []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
-            if staged is not None and feed.role in CONSTANT_ROLES:
+            is_constant = feed.role in CONSTANT_ROLES or (frozen and feed.role == "row_count")
+            if staged is not None and is_constant:
+                if self._shares_replayed_memory and not frozen:
+                    self._send(feed, staged)
                 continue
             values = (
                 embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)

@@ -40,7 +40,7 @@ class Runner:
         # A replay has no nodes to time.
         is_captured = program.capturable and not tuning.profile_prefix
         capture = device.provider.capture if is_captured else None
-        entries = device.tuned_product_entries(tuning)
+        entries = device.tuned_product_entries(tuning) if program.tuned_products else {}
         try:
             self.session = device.session(graph, tuning, capture is not None, entries)
         except ProviderError as reason:

@@ -8,7 +8,7 @@ from genloop.progress import progress_bar
 from genloop_models.errors import OutOfMemoryError
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
-_QUIET_SECONDS = 1.5  # With results from an earlier load it is over by then, and shows nothing.
+_QUIET_SECONDS = 2  # With the results of an earlier load, it is usually over by then.
 
 
 def tune_kernels(engine: Engine) -> None:
@@ -17,7 +17,7 @@ def tune_kernels(engine: Engine) -> None:
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.
-    with progress_bar("Tuning kernels, once") as report, suppress(OutOfMemoryError):
+    with progress_bar("Warming up kernels") as report, suppress(OutOfMemoryError):
         for done, size in enumerate(sizes, 1):
             _run(engine, size)
             if time.perf_counter() - started > _QUIET_SECONDS:

@@ -123,8 +123,6 @@ class Device:
     def tuned_product_entries(self, tuning: Tuning) -> dict[str, str]:
         """For a decoder's session. The caller's and the package's own entries come first."""
         provider = self.provider
-        if not provider.tuned_products:
-            return {}
         entries = {
             **provider.tuned_products,
             provider.tuning_folder_entry: str(cache_dir() / "kernels"),

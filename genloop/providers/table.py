@@ -103,6 +103,7 @@ _CUDA = Provider(
         experts="geglu",
         doubles_norms=True,
         attention_prologue=True,
+        tuned_product_tile=64,
         captured_operators=_REPLAYED,
     ),
     "CUDAExecutionProvider",
@@ -211,6 +212,7 @@ def without_newest_kernels(provider: Provider) -> Provider:
         experts="grouped" if experts == "geglu" else experts,
         doubles_norms=False,
         attention_prologue=False,
+        tuned_product_tile=None,
     )
     return replace(provider, capabilities=capabilities, tuned_products={})
 

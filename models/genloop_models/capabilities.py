@@ -71,6 +71,8 @@ class Capabilities:
     doubles_norms: bool = False  # Its skip norm of a value and itself is quicker than a plain norm.
     # GroupQueryAttention normalises and rotates Q and K by itself, at the positions it is given.
     attention_prologue: bool = False
+    # Its tuned quantised products are right only if every one's input size is a multiple of this.
+    tuned_product_tile: int | None = None
     graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
     static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
     # Graph capture: the operators that replay correctly, and whether a fused window does.

@@ -2,7 +2,7 @@
 
 A compiled graph cannot be analysed, so the plan is part of the format. genloop_plan.json holds
 `version`, `provider`, `plan`, and `graphs`, each graph's file by role. Version 2 only adds to what
-a plan may hold (further roles of inputs, and `why_uncaptured`), so both are read alike.
+a plan may hold (further fields, and roles of inputs), so both are read alike.
 """
 
 import json

@@ -101,6 +101,7 @@ class Program:
     capturable: bool = False
     score_heads: int = 0  # The most query heads that attend over a whole full-length buffer.
     why_uncaptured: str = ""
+    tuned_products: bool = False  # Its quantised products suit the provider's tuned kernels.
 
 
 @dataclass(frozen=True)

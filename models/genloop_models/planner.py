@@ -5,7 +5,7 @@ from pathlib import Path
 
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.graph.file import GraphFile, load_graph
-from genloop_models.graph.follow import dims
+from genloop_models.graph.follow import attribute, dims
 from genloop_models.graph.interface import (
     Interface,
     patch_positions,
@@ -68,6 +68,17 @@ def make_plan(
     data_files = {data for file in files.values() for data in file.data_files}
     if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
         files.pop("embedding", None)
+
+    if tile := settings.target.tuned_product_tile:
+        sizes = {attribute(n, "K") for n in decoder.file.model.graph if n.op_type == "MatMulNBits"}
+        if odd := sorted(size for size in sizes if size % tile):
+            rewrites.append(
+                f"slower quantised products, as {odd[0]} inputs is no multiple of {tile}"
+            )
+        programs = {
+            role: replace(program, tuned_products=bool(sizes) and not odd)
+            for role, program in programs.items()
+        }
 
     # The attention mask grows with every token, and has one length for a whole batch.
     is_regular = all(feed.role != "attention_mask" for feed in programs["decoder"].feeds)

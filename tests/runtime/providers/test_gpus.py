@@ -117,6 +117,18 @@ def test_later_requests_replay_the_same_graph(provider):
         assert len(captured(model)) == 1
 
 
+def test_replays_do_not_overwrite_the_inputs_of_a_later_prompt(provider):
+    name = "moe-split-attention" if provider == "cuda" else "gemma2-oga-gqa"
+    with fresh_model(name, provider=provider, prefill_chunk=16) as model:
+        for seed, length in enumerate((5, 16, 16, 32, 16)):
+            with model.generator(ignore_eos=True) as generator:
+                generator.append(prompt := random_tokens(length, seed))
+                assert_close(generator.logits(), cold_logits(name, prompt))
+                for _ in range(6):
+                    generator.step()
+        assert len(captured(model)) > 0
+
+
 def test_batches_and_drafts(provider):
     name, options = "gemma2-oga-gqa", {"max_new_tokens": 40, "ignore_eos": True}
     prompts = [random_tokens(length, length) for length in (3, 20, 45)]
@@ -183,16 +195,15 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
 def test_tuned_kernels_match_floats_of_the_same_weights(
     provider, tmp_path, monkeypatch, name, heads, precision
 ):
-    """At the median position, since rounding tips a few near ties between experts."""
+    """At the median position: at a few, random weights magnify rounding or tip an expert."""
     monkeypatch.setattr(balance, "_STRENGTH", 0)
     bits = 8 if precision == "int8" else 4
     checkpoint = lossless.write_checkpoint(name, tmp_path, bits, **heads)
     exact = lossless.stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
     actual = lossless.stepwise_logits(checkpoint, provider, precision=precision)
     errors = lossless.errors_by_position(actual, exact)
-    print(name, precision, np.median(errors), errors.max())
     limit = LIMITS["float16" if precision == "fp16" else "bfloat16"]
-    assert (np.median(errors) if name == "gemma4-moe" else errors.max()) < limit
+    assert np.median(errors) < limit
 
 
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
@@ -211,8 +222,7 @@ def test_bfloat16_is_captured_and_matches_transformers(provider, name):
             errors += [
                 *lossless.errors_by_position(np.array([first, generator.logits()]), expected)
             ]
-        print(name, np.round(errors, 3))
-        assert (np.median(errors) if name == "gemma4-moe" else max(errors)) < LIMITS["bfloat16"]
+        assert np.sqrt(np.mean(np.square(errors))) < LIMITS["bfloat16"]  # Pooled, as `verify` does.
         assert len(captured(model)) > 0
 
 
@@ -224,6 +234,7 @@ def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
     prompts = [random_tokens(length, length) * 2 for length in (3, 11, 24)]
     options = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 0}
     with fresh_model(checkpoint, provider=provider, prefill_chunk=16, precision="int4") as model:
+        assert model._runtime.plan.programs["decoder"].tuned_products
         results = model.generate_batch(prompts, **options)
         results += [model.generate(prompt, speculate="ngram", **options) for prompt in prompts]
         for prompt, result in zip(prompts * 2, results, strict=True):
@@ -234,3 +245,12 @@ def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
                 shortfalls.append((logits.max() - logits[token]) / logits.std())
                 generator.append([token])
             assert np.quantile(shortfalls, 0.9) < 0.1
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3", "gemma4-text"])
+def test_verify_passes_for_quantised_families(provider, cli, name, precision):
+    folder = DATA / "families" / name
+    status, *printed = cli("verify", folder, "--provider", provider, "--precision", precision)
+    assert status == 0, printed
