@@ -18,22 +18,20 @@ from peers import THREADS
 
 _WORKER = Path(__file__).with_name("gemma4_worker.py")
 _ROUNDS = 2
-# The longest comes first, so that the first prompt after a load is a long one.
-_LENGTHS = {"cuda": [16384, 512], "cpu": [512]}
 _NEW_TOKENS = {"cuda": 128, "cpu": 32}
-_WARM_PROMPTS = {"cuda": 1, "cpu": 2}
 
 
-def beside_peers(work: Path, size: str, provider: str) -> Iterator[Row]:
+def beside_peers(
+    work: Path, size: str, provider: str, lengths: list[int], with_oga: bool = True
+) -> Iterator[Row]:
     folder = work / f"gemma4-{provider}-{size}"
     shutil.rmtree(folder, ignore_errors=True)
     os.environ["GENLOOP_CACHE"] = str(folder / "cache")  # So that the first load is a first.
     try:
-        arms = _write_arms(folder, size, provider)
+        arms = _write_arms(folder, size, provider, with_oga)
         job = {"provider": provider, "threads": THREADS, "new_tokens": _NEW_TOKENS[provider]}
-        job |= {"warm_prompts": _WARM_PROMPTS[provider], "lengths": []}
-        first_load = _run(folder, job | arms["genloop"])["load_seconds"]
-        job["lengths"] = _LENGTHS[provider]
+        first_load = _run(folder, job | arms["genloop"] | {"lengths": []})["load_seconds"]
+        job["lengths"] = sorted(lengths, reverse=True)  # The first prompt after a load is long.
         runs: dict[str, list[dict]] = {name: [] for name in arms}
         for turn in range(_ROUNDS):
             for name in list(arms)[:: -1 if turn % 2 else 1]:
@@ -49,20 +47,19 @@ def beside_peers(work: Path, size: str, provider: str) -> Iterator[Row]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_arms(folder: Path, size: str, provider: str) -> dict[str, dict]:
-    """OGA cannot capture the default package, so it gets the text-only one, as genloop does too."""
-    package, text_only = (
-        real_sizes.write_package(real_sizes.config_of(size, is_text), folder / name, provider)
-        for name, is_text in (("package", False), ("text-only", True))
-    )
+def _write_arms(folder: Path, size: str, provider: str, with_oga: bool) -> dict[str, dict]:
+    package = real_sizes.write_package(real_sizes.config_of(size), folder / "package", provider)
     gguf = real_sizes.write_gguf(real_sizes.config_of(size), folder / "model.gguf")
     arms = {
         "genloop": {"runtime": "genloop", "source": str(package)},
         "llama.cpp": {"runtime": "llama.cpp", "source": str(gguf)},
-        "OGA at its best": {"runtime": "oga", "source": str(_for_oga(text_only, provider))},
-        "genloop, OGA's file": {"runtime": "genloop", "source": str(text_only)},
     }
-    if provider == "cpu":
+    if with_oga:  # It is quickest on a package with no vision encoder, which genloop runs too.
+        config = real_sizes.config_of(size, text_only=True)
+        text_only = real_sizes.write_package(config, folder / "text-only", provider)
+        arms["OGA at its best"] = {"runtime": "oga", "source": str(_for_oga(text_only, provider))}
+        arms["genloop, OGA's file"] = {"runtime": "genloop", "source": str(text_only)}
+    if provider == "cpu" and hasattr(os, "sync"):
         os.sync()  # Or the first runs would share the cores with writing these to disk.
     return arms
 

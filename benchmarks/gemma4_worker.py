@@ -81,9 +81,8 @@ def main(exchange: Path) -> None:
     answer, close = (llama_cpp if job["runtime"] == "llama.cpp" else onnx_runtime)(job)
     outcome = {"load_seconds": clock() - started, "samples": {}}
     for length in job["lengths"]:
-        # Each is a little shorter than the last, so that no tuning for one length goes unseen.
-        shorter = range(1 + job["warm_prompts"])
-        answers = (answer(random_prompt(_VOCABULARY, length - less, less)) for less in shorter)
+        # The warm prompt is a token shorter, so that no tuning for one length goes unseen.
+        answers = (answer(random_prompt(_VOCABULARY, length - less, less)) for less in (0, 1))
         outcome["samples"][length] = [{"first": first, "steps": steps} for first, steps in answers]
     close()
     exchange.write_text(json.dumps(outcome | {"peak_host_bytes": peak_resident_bytes()}))

@@ -18,11 +18,13 @@ from genloop.providers import cuda_driver
 
 ROOT = Path(__file__).parents[1]
 SUITES = {
-    "gpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cuda"),
-    "gpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cuda"),
-    "gpu-31b": partial(gemma4.beside_peers, size="31B", provider="cuda"),
-    "cpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cpu"),
-    "cpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cpu"),
+    "gpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cuda", lengths=[512, 16384]),
+    "gpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cuda", lengths=[512, 16384]),
+    "gpu-31b": partial(gemma4.beside_peers, size="31B", provider="cuda", lengths=[512, 16384]),
+    "cpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cpu", lengths=[512]),
+    "cpu-26b": partial(
+        gemma4.beside_peers, size="26B-A4B", provider="cpu", lengths=[128], with_oga=False
+    ),
     "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
     "gpu-batches": partial(peers.batches, kind="gpu"),
     "gpu-sampling": features.sampling_share,
