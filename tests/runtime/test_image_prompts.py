@@ -1,12 +1,23 @@
 import base64
 import io
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import genloop
-from support import assert_close, case_images, cases, fresh_model, random_tokens, shared_model
+from genloop.providers.device import Device
+from support import (
+    assert_close,
+    case_images,
+    cases,
+    check_case,
+    fresh_model,
+    random_tokens,
+    shared_model,
+)
 
 NAME = "moe-split-attention"
 
@@ -71,16 +82,20 @@ def test_a_rewind_into_an_image_equals_a_cold_run():
     assert_close(*logits)
 
 
-def test_text_keeps_the_fast_graph_and_returns_to_it():
-    model = fresh_model(NAME)
-    runners = model._runtime.engine.decoder._runners
-    model.generate("hi", max_new_tokens=1)
-    assert list(runners) == ["decoder"]
-    model.generate("hi", max_new_tokens=1, images=[picture(0)])
-    assert list(runners) == ["images"]
-    for _ in range(4):
-        model.generate("hi", max_new_tokens=1)
-    assert list(runners) == ["decoder"]
+@pytest.mark.parametrize("has_room", [True, False])
+def test_mixed_traffic_loads_the_image_graph_once(has_room, monkeypatch):
+    model, loaded = fresh_model(NAME), []
+    decoder, make_session = model._runtime.engine.decoder, Device.session
+    monkeypatch.setattr(Device, "session", lambda *a: loaded.append(a[1].name) or make_session(*a))
+    if not has_room:
+        decoder.device = replace(decoder.device, free_bytes=lambda: 1000)
+    with nullcontext() if has_room else pytest.warns(genloop.GenloopWarning, match="no room"):
+        for _ in range(2):
+            check_case(model, cases(NAME)["image"])
+            for _ in range(5):
+                check_case(model, cases(NAME)["short"])
+    assert [name.split("/")[0] for name in loaded] == ["vision_encoder", "decoder"]
+    assert decoder.runner().program is decoder.plan.programs["decoder" if has_room else "images"]
 
 
 def test_a_chat_keeps_and_saves_its_images(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
+import lossless
 from support import (
     DATA,
     assert_close,
@@ -58,6 +59,47 @@ def test_files_of_format_version_1_open():
     chat = model.restore_chat(DATA / "saved" / "chat-1.safetensors")
     assert [message["content"] for message in chat.messages[:2]] == ["Be brief.", "hello"]
     assert chat.send("more", max_new_tokens=1).usage.cached_tokens > 20
+
+
+def test_what_an_earlier_converter_saved_from_a_checkpoint_opens_whole():
+    model = fresh_model(DATA / "checkpoints" / "gemma4-edge")
+    generator = model.restore(DATA / "saved" / "checkpoint-generator-1.safetensors")
+    fresh = model.generator(temperature=1, seed=3, ignore_eos=True)
+    fresh.append(random_tokens(40))
+    assert generator.tokens[40:] == [fresh.step() for _ in range(3)]
+    with counting_tokens(model) as computed:
+        logits = generator.logits()
+    assert sum(computed) == 1
+    assert np.linalg.norm(logits - fresh.logits()) < 0.05 * np.linalg.norm(logits)
+    assert generator.step() == fresh.step()  # The seed's stream goes on too.
+
+    model = fresh_model(DATA / "checkpoints" / "gemma4-moe", precision="int4")
+    chat = model.restore_chat(DATA / "saved" / "checkpoint-chat-1.safetensors")
+    assert [message["role"] for message in chat.messages] == ["system", "user", "assistant"]
+    assert chat.messages[1]["content"][0]["image"].size == (97, 61)
+    assert chat.send("more", max_new_tokens=1).usage.cached_tokens > 70
+
+
+def test_another_checkpoint_is_told_by_its_rows(tmp_path):
+    path = DATA / "saved" / "checkpoint-generator-1.safetensors"
+    with pytest.warns(genloop.GenloopWarning, match="another precision or fine-tune"):
+        generator = fresh_model(DATA / "checkpoints" / "gemma4-edge", precision="int4").restore(
+            path
+        )
+    assert generator.tokens[:40] == random_tokens(40)
+    same_shapes = lossless.write_checkpoint("gemma4-edge", tmp_path, 4)
+    for other in (same_shapes, DATA / "checkpoints" / "gemma4-dense", "edge-split-gqa"):
+        with pytest.raises(genloop.ArgumentError, match="saved from another model"):
+            fresh_model(other).restore(path)
+
+
+def test_with_one_converter_the_fingerprint_decides(tmp_path):
+    checkpoint = DATA / "checkpoints" / "gemma4-edge"
+    generator = fresh_model(checkpoint, precision="int8").generator()
+    generator.append(random_tokens(20))
+    generator.save(tmp_path / "state")
+    with pytest.raises(genloop.ArgumentError, match="or another precision"):
+        fresh_model(checkpoint, precision="fp32").restore(tmp_path / "state")
 
 
 def test_a_restored_chat_reuses_its_cache(tmp_path):

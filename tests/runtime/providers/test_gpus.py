@@ -108,6 +108,18 @@ def test_capture_survives_growth_moves_rewinds_threads_and_other_generators(prov
             assert 0 < len(captured(model)) <= 3
 
 
+def test_running_out_of_captured_graphs_is_a_warning(provider, monkeypatch):
+    entry = table.PROVIDERS[provider]
+    full = replace(entry, growth_rows=16, capture=replace(entry.capture, limit=1, releases=False))
+    monkeypatch.setitem(table.PROVIDERS, provider, full)
+    with (
+        fresh_model("gemma2-oga-gqa", provider=provider, prefill_chunk=8) as model,
+        pytest.warns(genloop.GenloopWarning, match="holds 1 graphs") as seen,
+    ):
+        model.generate(random_tokens(5), max_new_tokens=40, ignore_eos=True)
+    assert len(seen) == 1
+
+
 def test_later_requests_replay_the_same_graph(provider):
     with fresh_model("gemma2-oga-gqa", provider=provider) as model:
         for seed in range(4):
