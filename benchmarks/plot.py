@@ -37,6 +37,8 @@ def draw_gemma4(work: Path, target: Path) -> None:
         for axes, (column, title) in zip(panels, _MEASURES.items(), strict=True):
             for offset, (runtime, colour) in enumerate(_BARS.items(), -1):
                 own = [row for row in rows if row["Runtime"] == runtime]
+                if column == "Peak GiB":  # One process runs every length, and peaks at the last.
+                    own = list({row["Model"]: row for row in own}.values())
                 places = [groups.index((r["Model"], r["Tokens"])) + 0.28 * offset for r in own]
                 bars = axes.barh(
                     places, [r[column] for r in own], 0.28, color=colour, label=runtime
