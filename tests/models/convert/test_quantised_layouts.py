@@ -12,7 +12,9 @@ from genloop_models.convert.blocks import Blocks
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
 
-CUDA = replace(PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu")
+CUDA = replace(
+    PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
+)
 NAMES = ["qwen3", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
 
 
