@@ -9,7 +9,7 @@ from genloop.decoder.decoder import refuse_problems
 from genloop.providers.device import Device, Tuning
 from genloop_models import compiled
 from genloop_models.convert import staging
-from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.errors import ArgumentError, ProviderError, warn
 from genloop_models.files import has_file, package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package import Package, read_package
@@ -32,8 +32,9 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
     refuse_problems(prepared.plan.problems, device)
     before = _session_seconds(device, prepared.graphs["decoder"], tuning)
     with staging.explained_write_errors(output), staging.staged_folder(output.resolve()) as folder:
-        names = _copy_uncompiled(package, prepared, folder)
-        for role in prepared.plan.programs:
+        roles = _compiled_roles(prepared, device)
+        names = _copy_uncompiled(package, prepared.graphs.keys() - roles, folder)
+        for role in roles:
             if role == "images":
                 refuse_problems(prepared.plan.image_problems, device)
             names[role] = f"{role}_compiled.onnx"
@@ -41,6 +42,18 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
         compiled.write(folder, prepared.plan, device.provider.name, names)
     result = compiled.read(read_package(output, compiled.graphs_of(output)), settings)
     return device.provider.name, before, _session_seconds(device, result.graphs["decoder"], tuning)
+
+
+def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
+    """Every graph that would run on the device."""
+    roles, problems = list(prepared.plan.programs), prepared.plan.image_problems
+    if "embedding" in prepared.graphs and not device.provider.embeds_on_host:
+        roles.append("embedding")
+    if "vision" in prepared.graphs and problems:
+        warn(f"The vision encoder is not compiled, and images will be refused: {problems[0]}.")
+    elif "vision" in prepared.graphs:
+        roles.append("vision")
+    return roles
 
 
 def _session_seconds(device: Device, graph: GraphBytes, tuning: Tuning) -> float:
@@ -65,13 +78,9 @@ def _export(device: Device, graph: GraphBytes, tuning: Tuning, path: Path) -> No
         )
 
 
-def _copy_uncompiled(package: Package, prepared: Prepared, folder: Path) -> dict[str, str]:
-    """Configuration, the tokenizer, and the graphs that do not touch the cache."""
-    graphs: dict[str, str] = {
-        role: getattr(package.graphs, role)
-        for role in ("embedding", "vision")
-        if role in prepared.graphs
-    }
+def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[str, str]:
+    """Configuration, the tokenizer, and the graphs with these roles."""
+    graphs: dict[str, str] = {role: getattr(package.graphs, role) for role in sorted(roles)}
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
     present = (name for name in METADATA_FILES if has_file(package.folder, name))
     for name in {*present, *graphs.values(), *weights}:

@@ -41,6 +41,7 @@ class LoadOptions:
     profile_prefix: str = ""
     rounds_activations: bool = True
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    reports_ties: bool = False
 
     def checked(self) -> "LoadOptions":
         def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
@@ -89,7 +90,11 @@ class LoadOptions:
             else self.cache_mode
         )
         return Settings(
-            provider.capabilities, cast(CacheMode, mode), self.rewrite, self.rounds_activations
+            provider.capabilities,
+            cast(CacheMode, mode),
+            self.rewrite,
+            self.rounds_activations,
+            self.reports_ties,
         )
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:

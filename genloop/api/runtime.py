@@ -17,7 +17,7 @@ from genloop.engine.layout import Layout, make_layout
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
-from genloop.engine.warming import tune_kernels
+from genloop.engine.warming import tune_kernels, tune_step_sizes
 from genloop.providers.device import return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
@@ -61,6 +61,8 @@ class Runtime:
         self.engine = Engine(decoder, layout, idle_bytes)
         if self.plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)
+        elif layout.step_sizes and self.plan.precision.startswith("int"):
+            tune_step_sizes(self.engine)
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)
         self.rules = Rules(self.engine, self.codec, self._stop_ids(), package.max_length)

@@ -1,120 +1,125 @@
-"""Logits on a provider against the unmodified graph's, with the tokens forced."""
+"""Logits on a provider against the unmodified graph's, on every path that a package has."""
 
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
+from genloop.api import trials
+from genloop.api.comparison import LIMITS, Comparison, Reference, compare
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
-from genloop.sampling.draw import Logits
-from genloop.text.passage import random_prompt, text_prompt
-from genloop_kv import Window
+from genloop.api.trials import Trial
 from genloop_models import compiled
-from genloop_models.errors import ArgumentError
+from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.source import Source
 
-LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bits fewer.
+__all__ = ["LIMITS", "Comparison", "Verification", "compare_with_reference", "verify"]
 
-_CHUNK, _DECODED, _LEAST_POSITIONS = 32, 64, 64
+_CHUNK = 32
+_LONGEST_REFERENCE_STEP = 2048
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass
+class Verification:
     provider: str
-    reference_provider: str
     dtype: str
-    window: int | None
-    positions: int
-    l2: float  # Unnormalised, over the finite outputs, as hip-ep's CI reports it.
-    relative_l2: float
-    median_l2: float  # Relative, at the median position: a few tipped experts do not move it.
-    top1_agreement: float
-
-    @property
-    def limit(self) -> float:
-        return LIMITS[self.dtype]
+    length: int
+    # Each of these is by path: "text", "images", "batch" and so on.
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # Why a path gave nothing to compare.
+    unchecked: dict[str, str] = field(default_factory=dict)
 
     @property
     def passes(self) -> bool:
-        return self.relative_l2 <= self.limit
+        return not self.errors and all(found.passes for found in self.comparisons.values())
+
+
+def verify(
+    source: Source, options: LoadOptions, original: Source | None, length: int | None = None
+) -> Verification:
+    # Activations rounded to 8 bits would turn the least difference into one of a few percent.
+    options = replace(
+        options.checked(), rounds_activations=False, prefill_chunk=options.prefill_chunk or _CHUNK
+    )
+    with _unrounded(options), closing(Runtime(source, options)) as tested:
+        if compiled.is_compiled(tested.package.folder) and not original:
+            raise ArgumentError(
+                "A compiled package has no unmodified graph. Give its original as --reference."
+            )
+        result, results = _run_trials(tested, length)
+
+    plain = LoadOptions(
+        "cpu",
+        rewrite=False,
+        prefill_chunk=min(max(result.length, _CHUNK), _LONGEST_REFERENCE_STEP),
+        threads=options.threads,
+        prefix_cache_bytes=0,
+        rounds_activations=False,
+        reports_ties=True,
+    )
+    original = original or tested.package.folder / tested.package.graphs.decoder
+    # Only one of the two is loaded at a time.
+    with closing(Runtime(original, plain)) as runtime:
+        reference = Reference(runtime, tested.plan.vocab_size)
+        for path, trial in results.items():
+            try:
+                result.comparisons[path] = compare(trial, reference, result.provider, result.dtype)
+            except (ProviderError, ModelError) as failure:
+                result.errors[path] = f"In the reference: {failure}"
+    return result
 
 
 def compare_with_reference(
     source: Source, options: LoadOptions, original: Source | None
 ) -> Comparison:
-    # Activations rounded to 8 bits would turn the least difference into one of a few percent.
-    options = replace(options, rounds_activations=False)
-    tested = Runtime(source, replace(options, prefill_chunk=options.prefill_chunk or _CHUNK))
+    """The part of `verify` that is about text."""
+    result = verify(source, options, original)
+    if "text" in result.errors:
+        raise ProviderError(result.errors["text"])
+    return result.comparisons["text"]
+
+
+def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict[str, Trial]]:
+    tokens = trials.sample_tokens(tested, length)
+    dtype = tested.plan.groups[0].tensors[0].dtype
+    result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
+    result.unchecked = dict(_unchecked(tested, len(tokens)))
+    for path, run in (("text", trials.text), ("images", trials.images), ("batch", trials.batch)):
+        try:
+            if path not in result.unchecked:
+                results[path] = run(tested, tokens)
+        except (ProviderError, ModelError) as failure:
+            result.errors[path] = str(failure)
+    return result, results
+
+
+def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
+    if not tested.engine.decoder.has_vision or tested.prompter.image_id is None:
+        yield "images", "the package has no vision encoder"
+    if not tested.engine.batches:
+        yield "batch", "requests take turns with this graph on this provider"
+    if length <= (window := trials.widest_window(tested)):
+        yield "window", f"{length:,} tokens do not pass the window of {window:,}"
+    elif length <= (rows := trials.window_rows(tested)):
+        yield "window move", f"the window's rows are first moved after {rows:,} tokens"
+    if length < tested.context_length:
+        yield "longer contexts", f"it ran {length:,} of {tested.context_length:,} tokens (--length)"
+    if tested.plan.precision.startswith("int"):
+        yield "8-bit activations", "rounding them is turned off, since its noise would hide a fault"
+
+
+@contextmanager
+def _unrounded(options: LoadOptions) -> Iterator[None]:
+    """The variables must be set before the first step, which a load may take."""
+    wanted: Mapping[str, str] = options.target().provider.unrounded_environment
+    before = {name: os.environ.get(name) for name in wanted}
+    os.environ.update(wanted)
     try:
-        if compiled.is_compiled(tested.package.folder) and not original:
-            raise ArgumentError(
-                "A compiled package has no unmodified graph. Give its original as --reference."
-            )
-        window = max((layer.window or 0 for layer in tested.plan.layers), default=0)
-        window = window if window + _LEAST_POSITIONS <= tested.context_length else 0
-        tokens = _tokens(tested, window)
-        actual = _stepwise_logits(tested, tokens, window)
+        yield
     finally:
-        tested.close()
-
-    dtype, provider = tested.plan.groups[0].tensors[0].dtype, tested.device.provider.name
-    plain = LoadOptions(
-        "cpu",
-        rewrite=False,
-        prefill_chunk=len(tokens),
-        threads=options.threads,
-        prefix_cache_bytes=0,
-        rounds_activations=False,
-    )
-    reference = Runtime(original or tested.package.folder / tested.package.graphs.decoder, plain)
-    try:
-        sequence = reference.engine.new_sequence()
-        sequence.extend(tokens)
-        expected = np.concatenate(list(reference.engine.all_logits(sequence, len(tokens))))[window:]
-    finally:
-        reference.close()
-
-    finite = np.isfinite(expected) & np.isfinite(actual)
-    errors, sizes = (
-        np.linalg.norm(np.where(finite, values, 0).astype(np.float64), axis=1)
-        for values in (np.subtract(actual, expected, where=finite, out=None), expected)
-    )
-    l2 = float(np.linalg.norm(errors))
-    return Comparison(
-        provider,
-        reference.device.provider.name,
-        dtype,
-        window or None,
-        len(actual),
-        l2,
-        l2 / float(np.linalg.norm(sizes)),
-        float(np.median(errors / sizes)),
-        float(np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))),
-    )
-
-
-def _tokens(runtime: Runtime, window: int) -> list[int]:
-    """Enough that the window's rows are moved while tokens are being decoded."""
-    retentions = (group.retention for group in runtime.engine.layout.groups)
-    rows = max((r.capacity(0) for r in retentions if isinstance(r, Window)), default=0)
-    length = min(max(rows + _DECODED // 2, window + _CHUNK + _DECODED), runtime.context_length)
-    if runtime.codec is None:
-        return random_prompt(runtime.plan.vocab_size, length, seed=42)
-    return [*runtime.codec.encode_text(""), *text_prompt(runtime.codec.tokenizer.encode, length)][
-        :length
-    ]
-
-
-def _stepwise_logits(runtime: Runtime, tokens: list[int], first: int) -> Logits:
-    """From position `first` on: in prefill chunks, then one token at a time."""
-    engine, sequence = runtime.engine, runtime.engine.new_sequence()
-    prefilled = max(len(tokens) - _DECODED, first, 1)
-    if first:
-        sequence.extend(tokens[:first])
-        engine.logits(sequence)
-    sequence.extend(tokens[first:prefilled])
-    rows = list(engine.all_logits(sequence))
-    for token in tokens[prefilled:]:
-        sequence.push(token)
-        rows.append(engine.logits(sequence)[None])
-    return np.concatenate(rows)
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

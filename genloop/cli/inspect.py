@@ -7,7 +7,7 @@ import typer
 
 from genloop.cli import flags
 from genloop.cli.terminal import table, write
-from genloop_models.errors import format_bytes
+from genloop_models.errors import ArgumentError, format_bytes
 
 
 @flags.load_flags("threads", "prefix_cache_bytes")
@@ -28,13 +28,22 @@ def inspect(
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
     from genloop.api.loading import LoadOptions, fetch_package
     from genloop.api.runtime import layout_for
+    from genloop.providers.table import PLUGIN, PROVIDERS
     from genloop_models import compiled
     from genloop_models.planner import make_plan
 
     options = LoadOptions(**loading).checked()
     device = options.target()
     provider, package = device.provider, fetch_package(source, options, device)
-    if compiled.is_compiled(package.folder):
+    made = compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
+    if made:
+        if options.provider not in ("auto", made["provider"]):
+            raise ArgumentError(
+                f"{package.folder} was compiled for {made['provider']}, not {options.provider}. "
+                "Leave the provider out, or inspect the original package."
+            )
+        if made["provider"] != provider.name:
+            provider = PROVIDERS.get(made["provider"], PLUGIN)
         plan = compiled.stored_plan(package.folder)
     else:
         plan = make_plan(package, options.settings(provider), weights=False).plan
@@ -57,13 +66,14 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     return {
         "model": str(package.folder),
         "family": package.family,
-        "provider": provider.name,
+        "provider": made["provider"] if made else provider.name,
+        "compiled": made,
         "precision": plan.precision,
         "dtype": plan.groups[0].tensors[0].dtype,
         "vocab_size": plan.vocab_size,
         "context_length": layout.context_length,
         "prefill_chunk": layout.chunk,
-        "batching": plan.batchable and provider.ragged_batches,
+        "batching": provider.batches(plan),
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
         "why_uncaptured": plan.programs["decoder"].why_uncaptured,
         "layers": layers,
@@ -115,6 +125,10 @@ def _as_text(facts: dict[str, Any]) -> str:
         ("Other rewrites", "; ".join(facts["rewrites"]) or "none"),
         ("Preflight", "fails, for the reasons below" if facts["problems"] else "passes"),
     ]
+    if made := facts["compiled"]:
+        what = f"{', '.join(made['graphs'])}, for {made['provider']} only"
+        summary.insert(2, ("Compiled", f"{what} (format version {made['version']})"))
+        summary[-1] = ("Preflight", "was run when it was compiled")
     kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
     notes = "".join(f"{label}: {text}\n" for key, label in kinds.items() for text in facts[key])
     return f"{table(summary)}\n{table(rows)}" + (f"\n{notes}" if notes else "")

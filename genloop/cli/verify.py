@@ -1,11 +1,18 @@
 """`genloop verify`: is this provider's result the exported graph's?"""
 
-from typing import Annotated
+import json
+import math
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from genloop.cli import flags
 from genloop.cli.terminal import table, write
+
+if TYPE_CHECKING:
+    from genloop.api.comparison import Comparison
+    from genloop.api.verifying import Verification
 
 
 @flags.load_flags("prefix_cache_bytes")
@@ -14,31 +21,64 @@ def verify(
     reference: Annotated[
         str | None, typer.Option(help="For a compiled package, its original.")
     ] = None,
+    length: Annotated[
+        int | None,
+        typer.Option("--length", "-l", help="Tokens of text. By default, enough to move a window."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     *,
     loading: flags.Given,
 ) -> None:
-    """Compare the rewritten graph on a provider with the unmodified graph on the CPU."""
+    """Compare text, an image and a batch on a provider with the unmodified graph on the CPU."""
+    from genloop.api import verifying
     from genloop.api.loading import LoadOptions
-    from genloop.api.verifying import compare_with_reference
 
-    found = compare_with_reference(model, LoadOptions(**loading), reference)
+    result = verifying.verify(model, LoadOptions(**loading), reference, length)
+    write(json.dumps(_as_json(result), indent=2) + "\n" if as_json else _as_text(result))
+    raise typer.Exit(0 if result.passes else 1)
+
+
+def _as_json(result: "Verification") -> dict[str, Any]:
+    def figures(found: "Comparison") -> dict[str, Any]:
+        return {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in asdict(found).items()
+            if name not in ("provider", "dtype")
+        } | {"limit": found.limit, "passes": found.passes}
+
+    checks = {path: figures(found) for path, found in result.comparisons.items()}
+    checks |= {path: {"passes": False, "error": error} for path, error in result.errors.items()}
+    facts = {"provider": result.provider, "dtype": result.dtype, "length": result.length}
+    return facts | {"passes": result.passes, "checks": checks, "unchecked": result.unchecked}
+
+
+def _as_text(result: "Verification") -> str:
+    summary = [
+        ("Provider", f"{result.provider}, {result.dtype}"),
+        ("Reference", "the unmodified graph on cpu"),
+    ]
+    parts = [table(summary)]
+    parts += [table(_rows(path, found)) for path, found in result.comparisons.items()]
+    parts += [f"{path.capitalize()}: FAIL. {error}\n" for path, error in result.errors.items()]
+    if any(found.tipped and not found.passes for found in result.comparisons.values()):
+        parts += ["Near ties between experts may have caused this. Verify in fp32 to tell.\n"]
+    if result.unchecked:
+        parts += ["".join(f"Not checked: {k}, as {why}.\n" for k, why in result.unchecked.items())]
+    return "\n".join([*parts, table([("Result", "PASS" if result.passes else "FAIL")])])
+
+
+def _rows(path: str, found: "Comparison") -> list[tuple[str, str]]:
+    past = f", past the window of {found.window}" if found.window else ""
     rows = [
-        ("Provider", f"{found.provider}, {found.dtype}"),
-        ("Reference", f"the unmodified graph on {found.reference_provider}"),
-        (
-            "Positions",
-            f"{found.positions}" + (f", past the window of {found.window}" if found.window else ""),
-        ),
+        (path.capitalize(), "PASS" if found.passes else "FAIL"),
+        ("Positions", f"{found.positions}{past}"),
         ("L2", f"{found.l2:.3g}"),
         ("Relative L2", f"{found.relative_l2:.3g} (limit {found.limit:g})"),
         ("At the median position", f"{found.median_l2:.3g}"),
         ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
-        ("Result", "PASS" if found.passes else "FAIL"),
     ]
-    write(table(rows))
-    if found.dtype != "float32" and found.median_l2 <= found.limit < found.relative_l2:
-        write(
-            "Most positions agree. If the model has experts, rounding may have tipped a near tie "
-            "between two of them: verify it in fp32 to tell.\n"
-        )
-    raise typer.Exit(0 if found.passes else 1)
+    if found.tipped:
+        rows.insert(4, ("Tipped experts", f"{found.tipped}; from the first on, the median counts"))
+    if found.features_l2 is not None:
+        rows.append(("Vision encoder", f"{found.features_l2:.3g} (limit {found.limit:g})"))
+    return rows

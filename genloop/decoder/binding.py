@@ -30,6 +30,7 @@ class Binding:
         self._shares_replayed_memory = device.provider.capture is not None
         self._joins_inputs = device.provider.binds_at_offsets
         self._fixed: dict[str, Buffer | None] = {}
+        self._is_replayed = False
         # One buffer for all the fixed inputs that change, and the host array that they lie in.
         self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
@@ -59,14 +60,14 @@ class Binding:
             self._program.logits, self._device, ONNX_TYPES[buffer.dtype], shape, buffer.address
         )
 
-    def fix_inputs_on_device(self, names: Collection[str]) -> None:
+    def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Give these inputs device buffers that stay put, as a captured graph needs."""
-        self._fixed = dict.fromkeys(names)
+        self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(
         self, step: Step, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
-        frozen, changed = bool(self._fixed), []
+        frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
             is_constant = feed.role in CONSTANT_ROLES or (frozen and feed.role == "row_count")

@@ -11,7 +11,14 @@ from genloop.decoder.encoders import Embedder, HostGraph
 from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.runner import Runner
 from genloop.decoder.step import Step
-from genloop.providers.device import HOST, Device, Tuning, describe_failure, return_freed_memory
+from genloop.providers.device import (
+    HOST,
+    Device,
+    Tuning,
+    describe_failure,
+    free_host_bytes,
+    return_freed_memory,
+)
 from genloop_kv import STORAGE_TYPES, CacheTooLargeError
 from genloop_models.errors import (
     GenloopError,
@@ -47,6 +54,11 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
             + "\n  ".join(problems[:5])
             + f"{more}\nLeave rewrites on, convert the checkpoint for it, or use another provider."
         )
+
+
+def _padded(step: Step, padding: int) -> Step:
+    """Later steps overwrite the padding's rows before anything attends to them."""
+    return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
 
 
 class Decoder:
@@ -110,9 +122,10 @@ class Decoder:
             runner = self._image_runner()
         else:
             runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
+        if step.padding:
+            return self._forward_padded(step, runner)
         if padding := max((runner.program.tokens or 0) - new, 0):
-            # Later steps overwrite the padding's rows before anything attends to them.
-            step = replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"))
+            step = _padded(step, padding)
         logits = runner.run(step, self._embed(step, runner), self.memory)
         end = logits.shape[1] - (padding if runner.program.logit_rows == "all" else 0)
         return (
@@ -127,6 +140,11 @@ class Decoder:
             self._vision = HostGraph(session, graph.name, {"pixel_values", "pixel_position_ids"})
         outputs = self._vision.run({"pixel_values": pixels, "pixel_position_ids": positions})
         features = as_float32(outputs[self._vision.outputs[0]])
+        if not np.isfinite(features).all():
+            raise ProviderError(
+                "The vision encoder's output is not finite (NaN or infinity). Its weights may be "
+                "damaged, or an activation may have overflowed: try `genloop verify`."
+            )
         return features.reshape(-1, features.shape[-1])
 
     def close(self) -> None:
@@ -134,11 +152,21 @@ class Decoder:
             self._runners.popitem()[1].close()
         self._embedder = self._vision = None
 
+    def _forward_padded(self, step: Step, runner: Runner) -> NDArray[np.float32]:
+        """The head gets one row or all of them, so that it too meets only a few sizes."""
+        new, padded = step.tokens.shape[1], _padded(step, step.padding)
+        if step.wanted == 1 and runner.program.logit_rows == "wanted":
+            padded = replace(padded, unwanted=step.padding)
+            return runner.run(padded, self._embed(padded, runner), self.memory)
+        padded = replace(padded, wanted=new + step.padding)
+        logits = runner.run(padded, self._embed(padded, runner), self.memory)
+        return logits[:, new - step.wanted : new].copy()
+
     def _image_runner(self) -> Runner:
         """Sessions cannot share weights. Without room for both, this one takes over text too."""
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)
-            weights, free = self._graphs["images"].weight_bytes, self.device.free_bytes()
+            weights, free = self._graphs["images"].weight_bytes, self.device.room_for_weights()
             if (_FREE_IF_UNKNOWN if free is None else free) < _ROOM_FOR_BOTH_GRAPHS * weights:
                 warn(
                     f"{self.device.description} may have no room for a second copy of the weights "
@@ -182,9 +210,14 @@ class Decoder:
         needed = sum(
             self._graphs[role].weight_bytes for role in self.plan.programs if role != "images"
         )
-        free = None if self.device is HOST else self.device.free_bytes()
+        free = None if self.device is HOST else self.device.room_for_weights()
         if free is not None and needed > free:
             raise OutOfMemoryError(
                 f"The weights take {format_bytes(needed)}, and {format_bytes(free)} is free on "
                 f"{self.device.description}. Use a lower precision, or free some memory."
+            )
+        if self.plan.copied_bytes and self.plan.copied_bytes > (on_host := free_host_bytes()):
+            raise OutOfMemoryError(
+                f"Loading copies {format_bytes(self.plan.copied_bytes)} of transposed weights, and "
+                f"{format_bytes(on_host)} of the host's memory is free. Leave rewrites on."
             )

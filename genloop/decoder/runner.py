@@ -18,6 +18,7 @@ from genloop_models.plan import Plan, Program
 from genloop_models.weights import GraphBytes
 
 _KEPT_BINDINGS = 32
+_SAMPLED_LOGITS = 1024
 _LONGEST_CAPTURED_STEP = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
 _NOT_A_NUMBER = {
@@ -66,7 +67,7 @@ class Runner:
         batch, new = step.tokens.shape
         rows = {"wanted": step.wanted, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
-        key = batch, new, rows, *[(view.block.identity, *view[1:]) for view in views]
+        key = batch, new, rows, step.unwanted, *[(view.block.identity, *view[1:]) for view in views]
         captured = None
         if step.images:
             binding = self._new_binding(views, batch, rows, memory)
@@ -86,7 +87,11 @@ class Runner:
         if new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.worth_keeping = True
-        return as_float32(memory.read(binding.logits)).reshape(batch, rows, -1)
+        result = as_float32(memory.read(binding.logits)).reshape(batch, rows, -1)
+        if self._device.provider.fails_silently:
+            # A head that rounds to 8 bits makes zeros of NaN, and so would hide an overflow.
+            result[~result[..., :_SAMPLED_LOGITS].any(axis=-1)] = np.nan
+        return result
 
     def close(self) -> None:
         if self.captured is not None:
@@ -136,6 +141,10 @@ class Runner:
         )
         self._logits[batch * rows] = logits
         binding.bind_logits(logits, batch)
+        if self._device.provider.joins_all_inputs:
+            # The attention mask changes its size from one step to the next.
+            names = [feed.name for feed in self.program.feeds if feed.role != "attention_mask"]
+            binding.fix_inputs_on_device(names, is_replayed=False)
         return binding
 
     def _host_inputs(self) -> set[str]:

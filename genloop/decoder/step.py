@@ -31,6 +31,8 @@ class Step:
     tokens: NDArray[np.int64]  # [caches, new tokens]
     wanted: int  # Logits are returned for this many of the last tokens.
     images: Sequence[PlacedImage] = ()  # Those within the step, which then has one cache.
+    padding: int = 0  # Filler tokens to add after them, for which the caches have room too.
+    unwanted: int = 0  # Once those are added: how many follow the last wanted row.
 
 
 # These depend only on a step's shape, so a binding fills them once. A step with images is the
@@ -56,6 +58,8 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             return step.tokens
         case "last_row":
             return [cache.rows(feed.group) + new - 1 for cache in step.caches]
+        case "last_wanted_row":
+            return [cache.rows(feed.group) + new - 1 - step.unwanted for cache in step.caches]
         case "row_count" if frozen:
             return [views[feed.group].present_rows]
         case "row_count":
@@ -78,7 +82,7 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             mask[:, : length + new] = 1
             return mask
         case "logit_rows":
-            return np.arange(new - step.wanted, new)
+            return np.arange(new - step.wanted, new) - step.unwanted
         case "row_numbers":
             return np.arange(views[feed.group].present_rows)
         case "token_numbers":

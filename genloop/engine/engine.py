@@ -26,7 +26,7 @@ class Engine:
         self.pool = Pool(layout.groups, decoder.memory, spare_limit=idle_bytes // 2)
         self.lock = threading.RLock()
         self.closed = False
-        self.batches = decoder.plan.batchable and decoder.device.provider.ragged_batches
+        self.batches = decoder.device.provider.batches(decoder.plan)
         self._evicts = any(isinstance(group.retention, GraphWindow) for group in layout.groups)
 
     @contextmanager
@@ -160,18 +160,22 @@ class Engine:
             count = min(length - start, chunk, longest)
             count -= self.decoder.pads_without_logits(count)
             return 1 if self.decoder.pads_without_logits(count) else count
-        # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
         stop = next((mark for mark in sequence.marks if start < mark < length), length)
+        if self.layout.step_sizes:
+            # Attention is tuned for each length of past too, so those are kept to whole chunks.
+            return min(stop - start, chunk)
+        # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
         return (stop - start) % chunk or chunk
 
     def _compute(self, sequence: Sequence, count: int, draft: Items[int], wanted: int) -> Logits:
         cache, start = sequence.cache, sequence.cache.length
         tokens = np.array([[*sequence.tokens[start : start + count], *draft]], np.int64)
         images = [image for image in sequence.images if start <= image.start < start + count]
-        cache.reserve(tokens.shape[1], expected_length=len(sequence.tokens))
+        padding = self.layout.padding(start, tokens.shape[1])
+        cache.reserve(tokens.shape[1] + padding, expected_length=len(sequence.tokens))
         # An operator that evicts may have done so before the step was cut short.
         with cache.changing() if self._evicts else nullcontext():
-            rows: Logits = self.decoder.forward(Step([cache], tokens, wanted, images))[0]
+            rows: Logits = self.decoder.forward(Step([cache], tokens, wanted, images, padding))[0]
             cache.advance(tokens.shape[1])
         if not math.isfinite(rows.max()):
             raise self._not_finite(sequence)

@@ -8,6 +8,8 @@ from genloop_models.plan import CacheGroup, Plan
 
 LONGEST_DRAFT = 15
 _SHORTEST_AUTOMATIC_CHUNK = 32
+_HEADS_IF_UNKNOWN = 32
+_SIZE_INTERVAL = 256  # Between step sizes, once they are too large to double.
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Layout:
     chunk: int
     checkpoint_interval: int
     score_cells: int | None  # Tokens times length that a step may cover, if the chunk is automatic.
+    step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
+
+    def padding(self, start: int, count: int) -> int:
+        """For a step of `count` tokens. Positions past the context's end do not exist."""
+        size = next((size for size in self.step_sizes if size >= count), count)
+        return size - count if start + size <= self.context_length else 0
 
     def chunk_at(self, length: int) -> int:
         """Shorter steps at great lengths keep the attention scores within their budget."""
@@ -34,8 +42,11 @@ def make_layout(
         chunk = program.tokens or provider.prefill_chunk
         if program.logit_rows == "all" and not program.tokens:
             chunk = min(chunk, max(provider.score_bytes // (plan.vocab_size * 4), 1))
-        if program.score_heads:
-            itemsize = STORAGE_TYPES[plan.groups[0].tensors[0].dtype].itemsize
+        itemsize = STORAGE_TYPES[plan.groups[0].tensors[0].dtype].itemsize
+        if provider.holds_all_scores:
+            heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
+            cells = provider.score_bytes // (heads * (4 + itemsize))
+        elif program.score_heads:
             cells = provider.score_bytes // (program.score_heads * itemsize)
     chunk = min(chunk, context_length, provider.longest_step or chunk)
     slack = max(chunk, image_tokens, LONGEST_DRAFT + 1)
@@ -61,4 +72,21 @@ def make_layout(
         for group in plan.groups
     )
     interval = 4 * max(chunk, *(group.window or 0 for group in plan.groups))
-    return Layout(groups, context_length, chunk, interval, cells)
+    pads = provider.capabilities.pads_steps and _takes_padding(plan)
+    sizes = _step_sizes(chunk, slack) if pads else ()
+    return Layout(groups, context_length, chunk, interval, cells, sizes)
+
+
+def _takes_padding(plan: Plan) -> bool:
+    """Whether filler can follow a step's tokens, unseen by them and by later steps."""
+    program = plan.programs["decoder"]
+    gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
+    if program.tokens or program.logit_rows == "last" or gives_last_rows:
+        return False
+    return not any(group.packed or group.retention == "graph" for group in plan.groups)
+
+
+def _step_sizes(chunk: int, longest: int) -> tuple[int, ...]:
+    doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
+    sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
+    return tuple(sorted(size for size in sizes if size <= longest))

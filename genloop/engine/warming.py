@@ -1,14 +1,18 @@
 """Running each size of step once at load, so that no request waits for a kernel to be tuned."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from genloop.decoder.experts import SampleExperts
 from genloop.engine.engine import Engine
 from genloop.progress import progress_bar
-from genloop_models.errors import OutOfMemoryError
+from genloop_models.errors import OutOfMemoryError, warn
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
 _QUIET_SECONDS = 2  # With the results of an earlier load, it is usually over by then.
+_LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load gets further.
 
 
 def tune_kernels(engine: Engine) -> None:
@@ -22,6 +26,30 @@ def tune_kernels(engine: Engine) -> None:
             _run(engine, size)
             if time.perf_counter() - started > _QUIET_SECONDS:
                 report(done, len(sizes))
+
+
+def tune_step_sizes(engine: Engine) -> None:
+    """For a provider that tunes for each number of rows, and so gets steps of a few sizes only."""
+    layout, decoder = engine.layout, engine.decoder
+    jobs: list[tuple[int, Callable[[], None]]] = [
+        (size, partial(_run, engine, size)) for size in layout.step_sizes if size <= layout.chunk
+    ]
+    for shape in decoder.plan.expert_shapes:
+        experts = SampleExperts(decoder.device, shape)
+        jobs += [(rows, partial(experts.run, rows)) for rows in range(1, layout.chunk + 1)]
+    started = time.perf_counter()
+    with progress_bar("Warming up kernels") as report, suppress(OutOfMemoryError):
+        for done, (size, job) in enumerate(sorted(jobs, key=lambda sized: sized[0]), 1):
+            if time.perf_counter() - started > _LONGEST_WAIT:
+                warn(
+                    f"After {_LONGEST_WAIT} s, kernels are tuned for steps of under {size} tokens. "
+                    "Longer ones will be slow at first, until they or a later load tune the rest."
+                )
+                return
+            with engine.working("to tune kernels"):
+                job()
+            if time.perf_counter() - started > _QUIET_SECONDS:
+                report(done, len(jobs))
 
 
 def _run(engine: Engine, size: int) -> None:

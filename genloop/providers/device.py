@@ -77,10 +77,15 @@ class Device:
     option_prefix: str = ""  # Where the provider reads its options from session entries instead.
     is_hardware: bool = True
     total_bytes: int | None = None  # Its memory, where that is known.
+    # Where weights go to another memory than caches do: what is free there, if that is known.
+    free_weight_bytes: Callable[[], int | None] | None = None
 
     @property
     def ort_name(self) -> str:
         return str(self.ep_device.ep_name) if self.ep_device else self.provider.ort_name
+
+    def room_for_weights(self) -> int | None:
+        return (self.free_weight_bytes or self.free_bytes)()
 
     def session(
         self,

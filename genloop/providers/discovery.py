@@ -152,28 +152,31 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
     devices = plugins.plugin_devices(library, "AMDGPUExecutionProvider" if umbrella else "hipgpu")
     if not devices:
         raise ProviderError(f"{library} found no AMD GPU ({hip_runtime.status()})")
-    device, hip = _pick(devices, device_id), hip_runtime.load()
-    hip = hip if hip and device_id < hip.device_count() else None
-
-    def free_bytes() -> int:
-        # Its buffers are pinned host memory, whatever the GPU reports.
-        return min(free_host_bytes(), hip.free_bytes(device_id)) if hip else free_host_bytes()
+    if device_id:
+        raise ProviderError(
+            f"device_id is {device_id}, but it always computes on the first GPU that HIP sees. "
+            f"Leave device_id out, and set HIP_VISIBLE_DEVICES={device_id} before Python starts"
+        )
+    device, hip = devices[0], hip_runtime.load()
+    if hip_runtime.has_wide_waves(hip):
+        provider = replace(provider, ragged_batches=False)  # Such a GPU gets no fused attention.
 
     def make_memory(opened: Device) -> Memory:
-        where = opened.location
+        where, free_bytes = opened.location, opened.free_bytes
         return StridedMemory(where, free_bytes, hip) if hip else ViewCopiedMemory(where, free_bytes)
 
     return Device(
         provider,
         hip.describe(device_id).name if hip else _describe(device),
         _location(device),
-        free_bytes,
+        free_host_bytes,  # Caches are pinned host memory, whatever the GPU reports.
         make_memory,
         device,
         # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
         options={"profile": "hip"} if umbrella else {},
         option_prefix="ep.hipgpu.",
         total_bytes=hip.describe(device_id).total_bytes if hip else HOST.total_bytes,
+        free_weight_bytes=lambda: hip.free_bytes(device_id) if hip else None,
     )
 
 

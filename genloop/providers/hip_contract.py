@@ -1,9 +1,11 @@
 """What AMD's HIP provider can run, read from the source of ROCm/hip-ep at commit 6f33472.
 
-None of it was confirmed on an AMD GPU. Element types are spelt as NumPy spells them.
+Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element types are spelt as
+NumPy spells them.
 """
 
 from genloop_models.capabilities import Rule
+from genloop_models.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
 DTYPES: frozenset[str] = frozenset({"float32", "float16"})
@@ -77,6 +79,7 @@ _ATTENTION_RULES = [
     Rule("Attention", _REJECTED, output=3),
     # With no past, it takes the number of keys from the queries.
     Rule("Attention", _MISREAD, condition="another layer's cache as K and V"),
+    Rule("Attention", _MISREAD, condition="a K of another length than Q, with no past,"),
 ]
 
 _ENCODER_ATTENTION = "com.microsoft.Attention"
@@ -129,6 +132,22 @@ _TYPE_RULES = [
     _not_typed("TopK", 0, _MISREAD, "int32", "int64"),
 ]
 
+_BROADCASTING = """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or
+    Sub""".split()
+_SHAPE_RULES = [
+    *(
+        Rule(name, "crashes the compiler", condition="a result that nothing reads")
+        for name in (_GQA, "TopK", "Split")
+    ),
+    Rule("Reshape", _MISREAD, condition="a shape that does not follow from its types"),
+    Rule("Expand", _MISREAD, condition="a 1 in its shape, for an axis that varies,"),
+    *(Rule(name, _REJECTED, condition="an operand of over four axes") for name in _BROADCASTING),
+    *(
+        Rule(name, _MISREAD, condition="a broadcast between two axes that both vary")
+        for name in (*_BROADCASTING, "Where")
+    ),
+]
+
 RULES: tuple[Rule, ...] = (
     *_GQA_RULES,
     *_ATTENTION_RULES,
@@ -137,6 +156,21 @@ RULES: tuple[Rule, ...] = (
     *_QMOE_RULES,
     Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
     *_TYPE_RULES,
+    *_SHAPE_RULES,
     Rule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )
+
+
+_FUSED_HEAD_SIZES = (64, 128, 256)
+_FUSED_GROUPS = (1, 2, 3, 4, 5, 8, 16)  # Query heads per KV head.
+
+
+def fuses_every_layer(plan: Plan) -> bool:
+    """Only its fused kernel decodes sequences of different lengths. The other fails silently."""
+    return all(
+        plan.groups[layer.group].tensors[0].dtype == "float16"
+        and layer.head_size in _FUSED_HEAD_SIZES
+        and layer.heads / layer.kv_heads in _FUSED_GROUPS
+        for layer in plan.layers
+    )

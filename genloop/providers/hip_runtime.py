@@ -1,9 +1,14 @@
 """Device facts and strided copies through hip-python (7.x or 10.x), which is optional."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from genloop_models.errors import ProviderError, format_bytes
+
+KERNEL_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")  # Linux's list of ROCm devices.
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,17 @@ def load() -> HipRuntime | None:
         return _open()
     except ProviderError:
         return None
+
+
+def has_wide_waves(runtime: HipRuntime | None) -> bool:
+    """Whether the GPU may run 64 threads to a wave, as Instinct's do, and not Radeon's 32."""
+    if runtime:
+        return runtime.describe(0).architecture.startswith("gfx9")
+    for node in KERNEL_TOPOLOGY.glob("*/properties"):
+        with suppress(OSError):  # A container may not read those of the GPUs that it lacks.
+            if re.search(rb"(?m)^wave_front_size 64$", node.read_bytes()):
+                return True
+    return False
 
 
 def status() -> str:

@@ -1,6 +1,6 @@
 """Everything that differs between providers, as data. No other code tests a provider's name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnxruntime as ort
@@ -8,6 +8,7 @@ import onnxruntime as ort
 from genloop.providers import hip_contract
 from genloop_models.capabilities import Capabilities, Rule
 from genloop_models.errors import ArgumentError
+from genloop_models.plan import Plan
 
 ORT_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 
@@ -44,23 +45,33 @@ class Provider:
     session_entries: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     attention_environment: Mapping[str, str] = field(default_factory=dict)  # For `Attention` nodes.
+    # Where only this keeps quantised products from rounding activations to 8 bits.
+    unrounded_environment: Mapping[str, str] = field(default_factory=dict)
     # Session entries for a decoder's quantised products, whose kernels are then tuned at load.
     tuned_products: Mapping[str, str] = field(default_factory=dict)
     tuning_folder_entry: str = ""  # The session entry that names where the results are kept.
     prefill_chunk: int = 1024
     longest_step: int | None = None  # Beyond which its attention is wrong.
     score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
+    holds_all_scores: bool = False  # GroupQueryAttention does too, in float32 and its own type.
     growth_rows: int = 1024  # The least that a full cache grows by.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True
+    batches_only_if: Callable[[Plan], bool] | None = None
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
     embeds_on_host: bool = False  # Where an embedding graph is not merged into the decoder.
     binds_at_offsets: bool = False  # Several inputs may lie in one buffer, and go up together.
+    joins_all_inputs: bool = False  # They do so in every step, and not only in captured ones.
     capture: Capture | None = None
 
     @property
     def name(self) -> str:
         return self.capabilities.name
+
+    def batches(self, plan: Plan) -> bool:
+        """Whether sequences of different lengths can share a step."""
+        suits = self.batches_only_if is None or self.batches_only_if(plan)
+        return plan.batchable and self.ragged_batches and suits
 
 
 def _no_graph_windows(why: str) -> Rule:
@@ -164,16 +175,30 @@ _HIP = Provider(
         rules=hip_contract.RULES,
         cache_writer="GroupQueryAttention",
         reshapes_last_axes=True,
+        transposed_gemm=True,
+        pads_steps=True,
+        saves_launches=True,
     ),
     "hipgpu",
     install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "
     "AMDGPU_EP_PATH or --ep-library to the provider's library",
     config_names=("amdgpu", "morphizenep", "hip"),
-    session_entries={"session.disable_cpu_ep_fallback": "1"},
+    session_entries={
+        "session.disable_cpu_ep_fallback": "1",
+        # To learn which functions it takes whole, onnxruntime has it compile the graph twice.
+        "session.disable_aot_function_inlining": "1",
+    },
+    # Otherwise prefill copies K and V to every query head. With it, scores are not tiled.
+    environment={"HIPDNN_EP_GQA_NO_EXPAND_PREFILL": "1"},
+    unrounded_environment={"HIPDNN_EP_MATMUL_DP4A": "0"},
     # Its cache of lengths, keyed by address, confuses layers whose pasts differ in length.
     attention_environment={"HIPDNN_EP_GQA_CACHE_SEQLENS": "0"},
-    ragged_batches=False,
+    score_bytes=1 << 30,  # Its own limit, when it does tile them.
+    holds_all_scores=True,
+    batches_only_if=hip_contract.fuses_every_layer,
     fails_silently=True,
+    binds_at_offsets=True,
+    joins_all_inputs=True,
     embeds_on_host=True,  # It allocates a null pointer for the empty image features of text.
 )
 

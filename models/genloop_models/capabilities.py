@@ -10,6 +10,12 @@ Condition = Literal[
     "an empty K and V",
     "a partial rotation",
     "another layer's cache as K and V",
+    "a K of another length than Q, with no past,",
+    "a result that nothing reads",
+    "an operand of over four axes",
+    "a broadcast between two axes that both vary",
+    "a 1 in its shape, for an axis that varies,",
+    "a shape that does not follow from its types",
 ]
 CacheWriter = Literal["ScatterND", "TensorScatter", "GroupQueryAttention"]
 ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]
@@ -45,6 +51,9 @@ class Capabilities:
     # Conversion: whether every operator of a decoder runs in bfloat16, which then replaces float16
     # in models whose residual stream would overflow that.
     converts_to_bfloat16: bool = False
+    # It replays no graphs, so every kernel costs a launch. It gets a scaled float16 stream, rotary
+    # angles added by one node, experts padded to a size that QMoE takes, and joined heads.
+    saves_launches: bool = False
     int8_blocks: tuple[int, ...] = (128, 64, 32)  # Conversion: weights to a scale, best first.
     # How routed experts are computed. "grouped" needs splits whose sizes come from the data and may
     # be zero; "geglu" is one MoE or QMoE node with exact GELU; "swiglu_int4" is QMoE with a sigmoid
@@ -63,8 +72,10 @@ class Capabilities:
     fused_group: int | None = None  # Query heads per KV head.
     cache_writer: CacheWriter = "ScatterND"  # The masked form's quickest way to write in place.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
+    transposed_gemm: bool = False  # Only Gemm does.
     # Its compiler derives a Reshape from types, and so can follow only one of the last two axes.
     reshapes_last_axes: bool = False
+    pads_steps: bool = False  # It tunes kernels for each length of step, so steps get a few only.
     # Projections of one input are joined up to this size, past which a node's cost is negligible.
     packed_bytes: int = 0
     joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.

@@ -8,6 +8,7 @@ a plan may hold (further fields, and roles of inputs), so both are read alike.
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from genloop_models.config import Section
 from genloop_models.errors import ArgumentError, ModelError, ProviderError
@@ -44,6 +45,19 @@ def stored_plan(folder: Path) -> Plan:
         return from_json(Plan, _stored(folder).values.get("plan"))
     except ValueError as cause:
         raise ModelError(f"{folder / FILE} is damaged: {cause}. Compile the model again.") from None
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """The provider that it is for, its format's version, and the roles of its compiled graphs."""
+    from genloop_models.graph.file import load_graph
+
+    stored, names = _stored(folder), vars(graphs_of(folder))
+    graphs = {role: load_graph(folder, name, weights=False) for role, name in names.items() if name}
+    return {
+        "provider": stored.get("provider", str),
+        "version": stored.count("version"),
+        "graphs": [role for role, file in graphs.items() if file.serialise().compiled],
+    }
 
 
 def read(package: Package, settings: Settings) -> Prepared:

@@ -22,8 +22,9 @@ Role = Literal[
     "use_cache_branch",
     "write_indices",  # Tokens before the step.
     "nonpad_kv_seqlen",  # Tokens after it.
-    # The rest are added by rewrites. The first seven count rows of a group's buffers.
+    # The rest are added by rewrites. The first eight count rows of a group's buffers.
     "last_row",
+    "last_wanted_row",  # Before any padding that follows it.
     "row_count",
     "row_numbers",
     "new_cells",
@@ -37,6 +38,8 @@ Role = Literal[
     "feature_rows",  # Each token's row of those.
 ]
 EMBEDDED: tuple[Role, ...] = ("inputs_embeds", "per_layer_inputs")  # An embedding graph's outputs.
+# Among a plan's rewrites, this says that the last column of the logits is no token's.
+TIES_REPORTED = "the routers' least margin follows the logits"
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Layer:
     donor: int | None  # For a KV-shared layer, the layer whose cache it reads.
     rewrites: tuple[str, ...]
     reason: str  # Why it was left as exported.
+    heads: int = 0  # Of queries, where that is known.
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,16 @@ class Program:
 
 
 @dataclass(frozen=True)
+class ExpertShape:
+    """The sizes of one expert of a QMoE node."""
+
+    width: int
+    size: int
+    block: int  # Weights to a scale.
+    has_zero_points: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     groups: tuple[CacheGroup, ...]
     layers: tuple[Layer, ...]
@@ -121,6 +135,8 @@ class Plan:
     problems: tuple[str, ...]  # Nodes that the provider would reject or miscompute.
     patch_positions: int | None = None  # Patches along a side that the vision encoder can place.
     image_problems: tuple[str, ...] = ()  # The same, in the graphs that only images need.
+    expert_shapes: tuple[ExpertShape, ...] = ()  # For a provider that tunes kernels for each.
+    copied_bytes: int = 0  # Of weights that onnxruntime will transpose in the host's memory.
 
 
 def from_json(kind: type[T], value: Any) -> T:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.errors import ArgumentError, ModelError, format_bytes
 from genloop_models.graph.file import GraphFile, load_graph
 from genloop_models.graph.follow import attribute, dims
 from genloop_models.graph.interface import (
     Interface,
+    expert_shapes,
     patch_positions,
     position_limit,
     precision,
@@ -15,9 +16,17 @@ from genloop_models.graph.interface import (
 )
 from genloop_models.graph.preflight import problems
 from genloop_models.package import Package
-from genloop_models.plan import EMBEDDED, CacheGroup, CacheTensor, Layer, Plan, Program
+from genloop_models.plan import (
+    EMBEDDED,
+    TIES_REPORTED,
+    CacheGroup,
+    CacheTensor,
+    Layer,
+    Plan,
+    Program,
+)
 from genloop_models.prepared import Prepared, Settings
-from genloop_models.rewrite import portable
+from genloop_models.rewrite import gemm, portable, ties
 from genloop_models.rewrite.choice import Choice, choose
 from genloop_models.rewrite.program import exported_program, rewrite_program
 
@@ -26,6 +35,10 @@ _NO_WINDOW = (
     "This Gemma-4 graph has no sliding window, a known defect of mobius's multimodal exports for "
     "GroupQueryAttention. Its answers will be wrong beyond the window's length, and may be before "
     "it. Convert the checkpoint with `genloop convert` instead."
+)
+_COPIED_WEIGHTS = (
+    "As it loads this graph, onnxruntime copies {} of transposed weights into memory. With "
+    "rewrites on, they are read where they lie."
 )
 
 
@@ -88,7 +101,8 @@ def make_plan(
         layers=_describe(layers, decoder),
         programs=programs,
         batchable=in_place and is_regular and not interface.fixed_batch,
-        rewrites=tuple(rewrites),
+        rewrites=(*rewrites, *[TIES_REPORTED] * decoder.reports_ties),
+        expert_shapes=expert_shapes(decoder.file.model.graph) if settings.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
         problems=tuple(
             problem
@@ -103,6 +117,9 @@ def make_plan(
             for problem in problems(files[role].model, settings.target)
         ),
     )
+    if settings.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
+        warning = _COPIED_WEIGHTS.format(format_bytes(copied))
+        plan = replace(plan, warnings=(*plan.warnings, warning), copied_bytes=copied)
     graphs = {role: file.serialise() for role, file in files.items()}
     return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)))
 
@@ -122,6 +139,13 @@ class _Decoder:
         self._package, self._settings, self._weights = package, settings, weights
         self.file, self.was_bfloat16 = _load_runnable(package, name, settings, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
+        self.reports_ties = (
+            settings.reports_ties
+            and self.interface.logit_rows == "all"
+            and ties.append_margins(self.file.model, self.interface.logits)
+        )
+        if self.reports_ties:
+            self.interface = read_interface(self.file.model.graph, package, name)
         frozen = self._why_frozen(package, settings)
         self.choices: list[Choice] = []
         self.needs_image_variant = False
@@ -229,6 +253,7 @@ def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[Layer, ...
                     index if site.node in numbers else None,
                     tuple(site.rewrites),
                     choice.reason,
+                    site.heads,
                 )
             )
     return tuple(sorted(layers, key=lambda layer: layer.index))

@@ -29,6 +29,7 @@ class Settings:
     cache_mode: CacheMode = "auto"
     rewrite: bool = True
     rounds_activations: bool = True  # Whether quantised products may, where the graph asks to.
+    reports_ties: bool = False  # See rewrite/ties.py.
 
 
 @dataclass(frozen=True)

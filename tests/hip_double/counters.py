@@ -28,6 +28,9 @@ class Counts(NamedTuple):
     runs: int
     silent_failures: int
     fatals: int  # Mistakes that would have killed the process or corrupted memory.
+    claims: int  # Graphs that it was asked about. AMD's provider compiles a graph to answer.
+    weight_bytes: int  # In compiled graphs, after onnxruntime has folded constants.
+    tunings: int  # Steps with a number of rows that a model's quantised products had not met.
 
 
 class Counters:

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from genloop.providers.hip_contract import OPERATORS
-
 SOURCES = Path(__file__).parent / "src"
 FLAGS = ["-std=c++17", "-O0", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden"]
 
@@ -25,8 +23,7 @@ def build(folder: Path) -> Path:
     if compiler is None:
         pytest.skip("the HIP double needs a C++ compiler: install one, or name it in CXX")
 
-    operators = "".join(f'"{name}",\n' for name in sorted(OPERATORS))
-    digest = hashlib.sha256(repr([compiler, FLAGS, operators]).encode())
+    digest = hashlib.sha256(repr([compiler, FLAGS]).encode())
     for path in [*sorted(SOURCES.iterdir()), headers / "onnxruntime_c_api.h"]:
         digest.update(path.read_bytes())
     output = Path(folder).resolve() / digest.hexdigest()[:16]
@@ -35,8 +32,7 @@ def build(folder: Path) -> Path:
     library = output / "libhipgpu.so"
     with FileLock(output / "lock"):
         if not library.exists():
-            (output / "operators.inc").write_text(operators)
-            _compile([compiler, *FLAGS, "-isystem", headers, "-I", output], library)
+            _compile([compiler, *FLAGS, "-isystem", headers], library)
     return library
 
 

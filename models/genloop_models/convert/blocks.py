@@ -30,7 +30,10 @@ class Blocks(Graph):
         self.dtype = DTYPES[recipe.dtype].numpy()
         # For values that can exceed 65,504, as Gemma's residual stream does.
         self.wide_dtype = np.dtype(np.float32) if recipe.dtype == "float16" else self.dtype
+        self.stream_dtype = self.dtype if recipe.stream_scale else self.wide_dtype
+        self.stream_scale = recipe.stream_scale or 1  # The stream holds its values over this.
         self._epsilon = epsilon
+        self._stream_epsilon = epsilon / self.stream_scale**2
         self._norm_offset = norm_offset
         self._gains: dict[Value, NormWeight] = {}  # The weight behind each norm's result.
 
@@ -41,7 +44,7 @@ class Blocks(Graph):
         """A vector of the checkpoint, in the type of the residual stream."""
         source = self.weights.source(name, size)
         scaled = replace(source, read=lambda *rows: source.read(*rows) * np.float32(factor))
-        return self.floats(scaled, self.wide_dtype, size)
+        return self.floats(scaled, self.stream_dtype, size)
 
     def _block_size(self, matrix: Matrix) -> int | None:
         """None where no block divides its rows, so that the matrix stays in floats."""
@@ -118,31 +121,47 @@ class Blocks(Graph):
         rows = self.floats(table, self.dtype, table.rows, table.columns)
         return self.op("Gather", rows, ids, axis=0)
 
-    def _gain(self, name: str, size: int) -> Matrix:
+    def _gain(self, name: str, size: int, divisor: int = 1) -> Matrix:
         source, offset = self.weights.source(f"{name}.weight", size), np.float32(self._norm_offset)
-        return replace(source, read=lambda *rows: source.read(*rows) + offset)
+        return replace(source, read=lambda *rows: (source.read(*rows) + offset) / divisor)
 
-    def norm(self, x: Value, name: str | None, size: int) -> Value:
-        """RMS normalisation, with the named weight or with none."""
+    def norm(
+        self,
+        x: Value,
+        name: str | None,
+        size: int,
+        of_stream: bool = False,
+        to_stream: bool = False,
+    ) -> Value:
+        """RMS normalisation, with the named weight or with none.
+
+        `of_stream` and `to_stream` say that its input, or its result, is at the stream's scale.
+        """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
-        gain = NormWeight(self._gain(name, size))
-        normed = self.weighted_norm(x, self.floats(gain.matrix, dtype_of(x), size))
+        gain = NormWeight(self._gain(name, size, self.stream_scale if to_stream else 1))
+        normed = self.weighted_norm(x, self.floats(gain.matrix, dtype_of(x), size), of_stream)
         self._gains[normed] = gain
         return normed
 
-    def weighted_norm(self, x: Value, weight: Value) -> Value:
+    def weighted_norm(self, x: Value, weight: Value, of_stream: bool = False) -> Value:
+        epsilon = self._stream_epsilon if of_stream else self._epsilon
         # The same as RMSNormalization, under the name that more providers know.
         return self.op(
-            "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self._epsilon, stash_type=1
+            "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
         )
 
     def add_and_norm(self, x: Value, y: Value, name: str, size: int) -> tuple[Value, Value]:
-        """The sum, and its norm."""
+        """The sum, which is the stream, and its norm."""
         gain = NormWeight(self._gain(name, size))
         weight = self.floats(gain.matrix, dtype_of(x), size)
         normed, mean, deviation, total = self.ops(
-            4, "com.microsoft.SkipSimplifiedLayerNormalization", x, y, weight, epsilon=self._epsilon
+            4,
+            "com.microsoft.SkipSimplifiedLayerNormalization",
+            x,
+            y,
+            weight,
+            epsilon=self._stream_epsilon,
         )
         mean.name = deviation.name = ""
         self._gains[normed] = gain
@@ -165,14 +184,18 @@ class Residual:
         self._size = size
         self._waiting: Value | None = None
 
-    def add(self, branch: Value, norm: str | None = None) -> None:
-        """Add a branch, after normalising it in the stream's own type if a norm is named."""
-        branch = self._graph.cast(branch, dtype_of(self.total()))
-        self._waiting = self._graph.norm(branch, norm, self._size) if norm else branch
+    def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
+        """Add a branch, after normalising it if a norm is named: in its type or, if wider, ours."""
+        graph, dtype = self._graph, dtype_of(self.total())
+        if dtype.itemsize >= dtype_of(branch).itemsize:
+            branch = graph.cast(branch, dtype)
+        if norm:
+            branch = graph.norm(branch, norm, self._size, of_stream=is_scaled, to_stream=True)
+        self._waiting = graph.cast(branch, dtype)
 
     def norm(self, name: str) -> Value:
         if self._waiting is None:
-            return self._graph.norm(self._value, name, self._size)
+            return self._graph.norm(self._value, name, self._size, of_stream=True)
         self._value, normed = self._graph.add_and_norm(self._value, self._waiting, name, self._size)
         self._waiting = None
         return normed

@@ -76,6 +76,19 @@ class Checkpoint:
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         """Confirm that these tensors are here, in these shapes, before any time is spent."""
+        self.require(needed)
+        unused = [
+            entry.name
+            for name, entry in self._entries.items()
+            if name.startswith("layers.") and name not in needed and not _NEEDLESS.search(name)
+        ]
+        if unused:
+            warn(
+                f"{self._folder} has {len(unused)} tensors for which its config.json has no place, "
+                f"first {unused[0]}. They were left out; check that config.json is this model's."
+            )
+
+    def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         missing = [name for name in needed if name not in self._entries]
         if missing:
             raise ModelError(
@@ -94,16 +107,6 @@ class Checkpoint:
                     f"The tensor {entry.name} in {self._folder} has shape {list(entry.shape)}, "
                     f"but config.json calls for {list(shape)}. The two are not from one model."
                 )
-        unused = [
-            entry.name
-            for name, entry in self._entries.items()
-            if name.startswith("layers.") and name not in needed and not _NEEDLESS.search(name)
-        ]
-        if unused:
-            warn(
-                f"{self._folder} has {len(unused)} tensors for which its config.json has no place, "
-                f"first {unused[0]}. They were left out; check that config.json is this model's."
-            )
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         """Rows of a tensor, with every axis but the last taken as one."""

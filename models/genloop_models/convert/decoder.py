@@ -1,5 +1,7 @@
 """The decoder's graph."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from genloop_models.convert import embedding
@@ -17,8 +19,8 @@ OWN_HEAD = "lm_head.weight"
 def build_decoder(graph: Blocks, model: Architecture) -> None:
     embeddings, per_layer = _inputs(graph, model)
     attention = Attention(graph, model)
-    start = graph.cast(embeddings, graph.wide_dtype if model.branch_norms else graph.dtype)
-    stream = Residual(graph, start, model.hidden_size)
+    start = graph.cast(embeddings, graph.stream_dtype if model.branch_norms else graph.dtype)
+    stream = Residual(graph, graph.scaled(start, 1 / graph.stream_scale), model.hidden_size)
     for index in range(len(model.layers)):
         name = graph.scope = f"layers.{index}"
         attended = attention(stream.norm(f"{name}.input_layernorm"), index)
@@ -26,7 +28,7 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
         if model.branch_norms:
             stream.add(attended, f"{name}.post_attention_layernorm")
             fed = _feed_forward(graph, model, stream, index, f"{name}.pre_feedforward_layernorm")
-            stream.add(fed, f"{name}.post_feedforward_layernorm")
+            stream.add(fed, f"{name}.post_feedforward_layernorm", is_scaled=bool(model.experts))
         else:
             stream.add(attended)
             stream.add(
@@ -71,9 +73,9 @@ def _feed_forward(
     if not model.experts:
         return dense
     routed = RoutedExperts(graph, model, name)(stream.total())
-    dense, routed = (graph.cast(x, graph.wide_dtype) for x in (dense, routed))
-    dense = graph.norm(dense, f"{name}.post_feedforward_layernorm_1", width)
-    routed = graph.norm(routed, f"{name}.post_feedforward_layernorm_2", width)
+    dense, routed = (graph.cast(x, graph.stream_dtype) for x in (dense, routed))
+    dense = graph.norm(dense, f"{name}.post_feedforward_layernorm_1", width, to_stream=True)
+    routed = graph.norm(routed, f"{name}.post_feedforward_layernorm_2", width, to_stream=True)
     return graph.op("Add", dense, routed)
 
 
@@ -82,9 +84,10 @@ def _add_layer_input(
 ) -> None:
     assert model.per_layer_inputs is not None
     width, size = model.hidden_size, model.per_layer_inputs.size
-    # The gate reads the stream without a norm, so it stays in the stream's wide type.
-    weight = graph.weights.source(f"{name}.per_layer_input_gate.weight", size, width)
-    total = stream.total()
+    # The gate reads the stream without a norm, so nothing bounds it, and it is in the wide type.
+    stored = graph.weights.source(f"{name}.per_layer_input_gate.weight", size, width)
+    weight = replace(stored, read=lambda *rows: stored.read(*rows) * graph.stream_scale)
+    total = graph.cast(stream.total(), graph.wide_dtype)
     project = graph.matmul if graph.dtype == graph.wide_dtype else graph.float_matmul
     gate = activate(graph, project(total, weight), model.activation)
     gated = graph.op("Mul", gate, layer_input)

@@ -66,8 +66,8 @@ class RoutedExperts:
         # The router is never quantised: rounding there changes which experts are chosen.
         scale = graph.vector(f"{layer}.router.scale", width, factor=width**-0.5)
         router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
-        scores = graph.float_matmul(graph.weighted_norm(stream, scale), router)
-        x = graph.norm(stream, f"{layer}.pre_feedforward_layernorm_2", width)
+        scores = graph.float_matmul(graph.weighted_norm(stream, scale, of_stream=True), router)
+        x = graph.norm(stream, f"{layer}.pre_feedforward_layernorm_2", width, of_stream=True)
         kernels = {
             "grouped": self._grouped,
             "geglu": self._geglu,
@@ -118,18 +118,22 @@ class RoutedExperts:
         )
         return graph.op("Reshape", graph.matmul(inner, side_by_side), graph.shape(x))
 
-    def _geglu(self, x: Value, scores: Value) -> Value:
-        """Experts whose size the kernel cannot take are padded with zeros."""
-        size, padding = self._size, -self._size % GEGLU_TILE
+    def _padded(self, multiple: int, interleaved: bool) -> tuple[Matrix, Matrix]:
+        """Both projections. Experts whose size the kernel cannot take are padded with zeros."""
+        size, padding = self._size, -self._size % multiple
 
         def pad_halves(both: Floats) -> Floats:
-            return np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
+            halves = np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
+            return halves.swapaxes(0, 1) if interleaved else halves
 
         def read_down(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             return np.pad(self._down.read(checkpoint, start, stop), ((0, 0), (0, padding)))
 
         gate_up = self._rearranged(pad_halves, 2 * (size + padding))
-        down = replace(self._down, columns=size + padding, read=read_down)
+        return gate_up, replace(self._down, columns=size + padding, read=read_down)
+
+    def _geglu(self, x: Value, scores: Value) -> Value:
+        gate_up, down = self._padded(GEGLU_TILE, interleaved=False)
         # Without `weights_prepacked=0`, CUDA would read the codes as its own layout.
         layout = {"weights_prepacked": 0} if self._graph.recipe.bits else {}
         return self._fused(
@@ -137,14 +141,10 @@ class RoutedExperts:
         )
 
     def _swiglu(self, x: Value, scores: Value) -> Value:
-        def interleave(both: Floats) -> Floats:
-            return both.reshape(2, self._size, -1).swapaxes(0, 1)
-
         return self._fused(
             x,
             scores,
-            self._rearranged(interleave, 2 * self._size),
-            self._down,
+            *self._padded(FUSED_BLOCK, interleaved=True),
             activation_type="swiglu",
             activation_alpha=_SIGMOID_SLOPES[self._activation],
             activation_beta=0.0,

@@ -12,6 +12,7 @@ FloatType = Literal["float32", "float16", "bfloat16"]
 FUSED_BLOCK = 32  # Weights to a scale, in the experts of a QMoE node.
 GEGLU_TILE = 64  # CUDA's fused experts need both of their sizes to be multiples of this.
 
+_LEAST_STREAM_SCALE = 2
 _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -23,6 +24,9 @@ class Recipe:
     has_attention: bool  # Whether the provider runs ONNX's `Attention`.
     has_bfloat16: bool
     int8_blocks: tuple[int, ...]
+    saves_launches: bool = False
+    # What Gemma's residual stream is divided by, to be kept in float16: see stream.py.
+    stream_scale: int | None = None
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -43,6 +47,8 @@ class Recipe:
             _runs(target, "Attention"),
             target.converts_to_bfloat16,
             target.int8_blocks,
+            target.saves_launches,
+            _LEAST_STREAM_SCALE if target.saves_launches and dtype == "float16" else None,
         )
 
     @property
@@ -59,14 +65,17 @@ class Recipe:
         # Gemma's stream overflows float16. Keeping it in float32 costs a cast at every branch.
         is_wide = self.bits and self.has_bfloat16 and model.branch_norms
         return replace(
-            self, dtype="bfloat16" if is_wide else self.dtype, experts=self._expert_kernel(model)
+            self,
+            dtype="bfloat16" if is_wide else self.dtype,
+            experts=self._expert_kernel(model),
+            stream_scale=self.stream_scale if model.branch_norms else None,
         )
 
     def for_encoder(self) -> "Recipe":
         """An encoder is small and runs once per image, so it gets the safer choices."""
         precision = "int8" if self.bits else self.precision
         dtype = "float16" if self.dtype == "bfloat16" else self.dtype
-        return replace(self, precision=precision, dtype=dtype)
+        return replace(self, precision=precision, dtype=dtype, stream_scale=None)
 
     def _expert_kernel(self, model: Architecture) -> ExpertKernel:
         if model.experts is None:
@@ -75,7 +84,8 @@ class Recipe:
             fits = model.activation == "gelu_tanh" and self.dtype != "float32"
             return "geglu" if fits and model.hidden_size % GEGLU_TILE == 0 else "grouped"
         if self.experts == "swiglu_int4":
-            fits = not (model.hidden_size % FUSED_BLOCK or model.experts.size % FUSED_BLOCK)
+            is_sized = self.saves_launches or not model.experts.size % FUSED_BLOCK
+            fits = is_sized and not model.hidden_size % FUSED_BLOCK
             return "swiglu_int4" if fits and self.bits == 4 else "dense"
         return self.experts
 

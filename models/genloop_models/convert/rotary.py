@@ -37,6 +37,8 @@ class Rotary:
         Whole tables would take Gemma 4 up to 768 MiB, and some GPU providers leave Cos and Sin to
         the CPU. So each position is split in two, and the angles of two short tables are added.
         """
+        if rope not in self._made and self._graph.recipe.saves_launches:
+            self._made[rope] = self._rows_by_rotation(rope)
         if rope not in self._made:
             graph, stride = self._graph, self._stride
             coarse = self._tabulate(rope, stride, stride, np.float32)
@@ -50,6 +52,20 @@ class Rotary:
             sin = graph.op("Add", graph.op("Mul", sin_a, cos_b), graph.op("Mul", cos_a, sin_b))
             self._made[rope] = graph.cast(cos, graph.dtype), graph.cast(sin, graph.dtype)
         return self._made[rope]
+
+    def _rows_by_rotation(self, rope: Rope) -> CosSin:
+        """Adding an angle is a rotation, so one RotaryEmbedding does all the arithmetic."""
+        graph, stride, pairs = self._graph, self._stride, len(rope.frequencies)
+        coarse = graph.op("Concat", *self._tabulate(rope, stride, stride, np.float32), axis=1)
+        fine = self._tabulate(Rope(rope.frequencies), stride, 1, np.float32)
+        quotient, remainder = self._digits
+        rows = graph.op("Gather", coarse, quotient, axis=0)
+        turn = (graph.op("Gather", table, remainder, axis=0) for table in fine)
+        turned = graph.op("RotaryEmbedding", rows, *turn, num_heads=1)
+        # Not Split, whose parts HIP would copy anew for every node that reads them.
+        turned, halves = graph.cast(turned, graph.dtype), np.arange(2 * pairs).reshape(2, pairs)
+        cos, sin = (graph.op("Gather", turned, half, axis=2) for half in halves.tolist())
+        return cos, sin
 
     @cached_property
     def _digits(self) -> list[Value]:

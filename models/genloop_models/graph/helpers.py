@@ -1,6 +1,10 @@
-"""Tiny graphs through which onnxruntime does what its Python API cannot do to device memory."""
+"""Tiny graphs through which onnxruntime does what its Python API cannot ask of a device."""
 
+import numpy as np
 import onnx_ir as ir
+
+from genloop_models.graph.builder import Builder
+from genloop_models.plan import ExpertShape
 
 
 def row_copier() -> bytes:
@@ -19,4 +23,33 @@ def row_copier() -> bytes:
         opset_imports={"": 18},
         name="copy",
     )
+    return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+
+
+def two_experts(shape: ExpertShape) -> bytes:
+    """A QMoE node of zeros, which sends each row of `x` to the expert that `scores` prefers."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="experts")
+    builder = Builder(graph)
+    x = ir.val("x", ir.DataType.FLOAT16, [1, "tokens", shape.width])
+    scores = ir.val("scores", ir.DataType.FLOAT16, ["tokens", 2])
+    graph.inputs.extend([x, scores])
+    weights: list[ir.Value | None] = []
+    zero_points = []
+    for rows, columns in ((2 * shape.size, shape.width), (shape.width, shape.size)):
+        blocks = -(-columns // shape.block)
+        codes = builder.constant(np.zeros((2, rows, columns // 2)), np.uint8)
+        weights += [codes, builder.constant(np.zeros((2, rows, blocks)), np.float16), None]
+        if shape.has_zero_points:
+            zero_points.append(builder.constant(np.zeros((2, rows, -(-blocks // 2))), np.uint8))
+    result = builder.op(
+        "com.microsoft.QMoE",
+        *(x, scores, *weights, None, None, None, *zero_points),
+        k=1,
+        activation_type="swiglu",
+        swiglu_fusion=1,
+        expert_weight_bits=4,
+        block_size=shape.block,
+    )
+    result.shape = x.shape
+    graph.outputs.append(result)
     return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())

@@ -18,7 +18,7 @@ from genloop_models.graph.follow import (
     operator,
 )
 from genloop_models.package import Package
-from genloop_models.plan import CacheTensor, Feed, Role
+from genloop_models.plan import CacheTensor, ExpertShape, Feed, Role
 
 _EXPORTED_ROLES: tuple[Role, ...] = (
     "input_ids",
@@ -132,6 +132,16 @@ def patch_positions(vision: ir.Graph) -> int | None:
         if source and source.name == "pixel_position_ids" and table and len(table) == 2:
             rows.append(table[0])
     return min((count for count in rows if count > 0), default=None)
+
+
+def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
+    shapes = []
+    for node in (node for node in graph if operator(node) == "com.microsoft.QMoE"):
+        first, second = dims(input_of(node, 2)) or (), dims(input_of(node, 5)) or ()
+        if len(first) == len(second) == 3 and (block := attribute(node, "block_size")):
+            has_zero_points = input_of(node, 11) is not None
+            shapes.append(ExpertShape(second[1], first[1] // 2, block, has_zero_points))
+    return tuple(dict.fromkeys(shapes))
 
 
 def evicts(layer: CacheLayer) -> bool:

@@ -1,45 +1,20 @@
 """Naming the nodes that a provider would reject or silently miscompute, before it sees them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from genloop_models.capabilities import Capabilities, Condition, Rule
+from genloop_models.capabilities import Capabilities, Rule
+from genloop_models.graph.conditions import CONDITIONS
 from genloop_models.graph.follow import (
     DTYPE_NAMES,
     attribute,
     before,
-    dims,
     input_of,
-    is_empty,
     is_weight,
-    made_by,
     operator,
 )
-
-
-def _has_inner_axis(node: ir.Node) -> bool:
-    return attribute(node, "axis", -1) not in (-1, len(dims(node.inputs[0]) or ()) - 1)
-
-
-def _rotates_part(node: ir.Node) -> bool:
-    table, past = dims(input_of(node, 7)), dims(input_of(node, 3))
-    return bool(table and past and 0 < 2 * table[-1] < past[-1])
-
-
-def _reads_a_present(node: ir.Node) -> bool:
-    keys = before(input_of(node, 1), "Reshape", "Transpose")
-    writer = made_by(keys, "Attention")
-    return writer is not None and keys in writer.outputs[1:]
-
-
-_CONDITIONS: dict[Condition, Callable[[ir.Node], bool]] = {
-    "being used": lambda node: True,
-    "an inner axis": _has_inner_axis,
-    "an empty K and V": lambda node: is_empty(input_of(node, 1)),
-    "a partial rotation": _rotates_part,
-    "another layer's cache as K and V": _reads_a_present,
-}
+from genloop_models.graph.inference import Shapes
 
 
 def problems(model: ir.Model, target: Capabilities) -> list[str]:
@@ -52,18 +27,23 @@ def problems(model: ir.Model, target: Capabilities) -> list[str]:
     for output in model.graph.outputs if target.operators else ():
         if (source := before(output, "Identity")) and source.is_graph_input():
             found.append(f"the output {output.name} only repeats an input, which ends the process")
+    # Only a provider that compiles whole graphs has rules about shapes.
+    shapes = Shapes(model if target.operators else None)
     for node in _computed_nodes(model, model.graph, target):
-        found += [f"{operator(node)} node {node.name!r}: {fault}" for fault in faults(node, target)]
+        # A function's values have names of their own, which may be the graph's too.
+        known = shapes if node.graph is model.graph else None
+        found += [f"{operator(node)} node {node.name!r}: {f}" for f in faults(node, target, known)]
     return found
 
 
-def faults(node: ir.Node, target: Capabilities) -> list[str]:
+def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
     if target.operators is not None and operator(node) not in {
         *target.operators,
         "com.microsoft.EPContext",
     }:
         return ["the operator is not supported"]
-    broken = ((rule, _use(node, rule)) for rule in target.rules if rule.operator == operator(node))
+    rules = (rule for rule in target.rules if rule.operator == operator(node))
+    broken = ((rule, _use(node, rule, shapes or Shapes())) for rule in rules)
     return [f"{use} {rule.consequence}" for rule, use in broken if use]
 
 
@@ -79,10 +59,10 @@ def _computed_nodes(
             yield node
 
 
-def _use(node: ir.Node, rule: Rule) -> str | None:
+def _use(node: ir.Node, rule: Rule, shapes: Shapes) -> str | None:
     """The part of the node that breaks the rule."""
     if rule.condition is not None:
-        return rule.condition if _CONDITIONS[rule.condition](node) else None
+        return rule.condition if CONDITIONS[rule.condition](node, shapes) else None
     if rule.attribute is not None:
         setting = attribute(node, rule.attribute, rule.default)
         return None if setting in rule.allowed else f"{rule.attribute}={setting}"

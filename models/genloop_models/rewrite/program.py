@@ -14,7 +14,7 @@ from genloop_models.graph.interface import Interface
 from genloop_models.graph.preflight import faults
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.plan import Program
-from genloop_models.rewrite import fusions, replay, rows
+from genloop_models.rewrite import fusions, gemm, heads, replay, rows
 from genloop_models.rewrite.choice import Choice
 from genloop_models.rewrite.embedding import merge_embedding
 from genloop_models.rewrite.fused import hoist_rotary, write_fused
@@ -80,6 +80,8 @@ def rewrite_program(
     if program.logit_rows == "all":
         narrowed = rows.narrow(editor, logits, attention.readers)
     counts["nodes run on the wanted rows only"] = len(narrowed)
+    if target.pads_steps:
+        rows.end_at_wanted_row(editor, attention.readers & narrowed)
     expand_reads(editor, attention.reads, narrowed, target)
     if packed_weights and target.packed_bytes:
         with suppress(OSError):  # A full or read-only cache costs speed only.
@@ -88,6 +90,10 @@ def rewrite_program(
             )
     if target.transposed_matmul:
         counts["weights read without a transposed copy"] = fusions.read_weights_transposed(editor)
+    if target.transposed_gemm:
+        counts["weights read without a transposed copy"] = gemm.read_transposed(editor)
+    if target.saves_launches:
+        counts["layers' heads normalised and rotated together"] = heads.join_heads(editor)
     if target.doubles_norms:
         counts["norms on the quicker kernel"] = fusions.double_norms(editor)
     if target.captured_operators:

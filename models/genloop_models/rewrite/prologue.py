@@ -18,7 +18,7 @@ _ROTATED_MULTIPLE = 16
 _COSINE, _SINE, _POSITIONS, _QUERY_WEIGHT, _KEY_WEIGHT = 7, 8, 9, 14, 15
 
 
-class _Angles(NamedTuple):
+class Angles(NamedTuple):
     cosine: ir.Value
     sine: ir.Value
     positions: ir.Value | None  # None where the two already have a row for each token.
@@ -39,7 +39,7 @@ class Prologues:
     def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
         """Move what can be proved into the node, and say what that was."""
         rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
-        angles, key_angles = (_angles(rotation, head_size) for rotation in rotations)
+        angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
         if not angles or angles != key_angles or head_size % _ROTATED_MULTIPLE:
             return None
         query, key = (input_of(rotation, 0) for rotation in rotations)
@@ -53,7 +53,7 @@ class Prologues:
         settings = [ir.AttrInt64("do_rotary", 1)]
         settings += [ir.AttrInt64("rotary_interleaved", angles.interleaved)]
         done = "rotation"
-        query_norm, key_norm = _head_norm(query, head_size), _head_norm(key, head_size)
+        query_norm, key_norm = head_norm(query, head_size), head_norm(key, head_size)
         if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
             inputs |= {0: query_norm.source, _QUERY_WEIGHT: query_norm.weight}
             inputs |= {1: key_norm.source, _KEY_WEIGHT: key_norm.weight}
@@ -79,7 +79,7 @@ class Prologues:
         return self._tables[key]
 
 
-def _angles(rotation: ir.Node | None, head_size: int) -> _Angles | None:
+def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
     """For a rotation of whole heads of [batch, tokens, width], each token by its own position."""
     if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
         return None
@@ -90,10 +90,10 @@ def _angles(rotation: ir.Node | None, head_size: int) -> _Angles | None:
         return None
     if not (cosine and sine) or attribute(rotation, "is_packed_batching"):
         return None
-    return _Angles(cosine, sine, positions, attribute(rotation, "interleaved", 0))
+    return Angles(cosine, sine, positions, attribute(rotation, "interleaved", 0))
 
 
-def _head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
+def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
     """For [batch, tokens, width] that was split into heads, normalised, and joined again."""
     join = made_by(value, "Reshape")
     norm = made_by(input_of(join, 0), *RMS_NORMS)

@@ -5,6 +5,7 @@ Gemma-4's E2B and E4B, that is every KV-shared layer.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -35,7 +36,7 @@ READ_CACHE = "genloop.ReadCache"
 
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
-_GQA_POSITIONS, _ATTENTION_MASK = 9, 3
+_GQA_LENGTHS, _GQA_POSITIONS, _ATTENTION_MASK = 5, 9, 3
 # In place of a rank: a fused expert node's scores, which are shaped [batch * tokens, experts].
 _FLATTENED = -1
 
@@ -86,6 +87,15 @@ def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> se
     for value in (x for node in narrowed - {*readers} for x in node.outputs if x not in ranks):
         value.shape = None
     return narrowed
+
+
+def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
+    """GroupQueryAttention takes its queries for the last rows, but padding may follow them."""
+    for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
+        lengths = input_of(node, _GQA_LENGTHS)
+        feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
+        wanted = editor.feed(replace(feed, role="last_wanted_row"))
+        node.replace_input_with(_GQA_LENGTHS, wanted)
 
 
 def _with_any_length(shape: ir.Shape, axis: int) -> ir.Shape:

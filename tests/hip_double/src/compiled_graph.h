@@ -12,7 +12,9 @@ class CompiledGraph : public OrtNodeComputeInfo {
       : OrtNodeComputeInfo{},
         session_(OpenOnCpu(model)),
         input_names_(NamesOf(fused_node.GetInputs())),
-        fails_silently_(!Fact(kFailsSilently).empty()) {
+        fails_silently_(!Fact(kFailsSilently).empty()),
+        miscomputes_(!Fact(kMiscomputes).empty()),
+        tuned_products_(Fact(kTunes)) {
     for (const auto& name : NamesOf(fused_node.GetOutputs())) {
       outputs_.push_back({name, Fact(kPastOf + name), Fact(kViewOf + name)});
     }
@@ -96,9 +98,30 @@ class CompiledGraph : public OrtNodeComputeInfo {
     return tensor;
   }
 
+  bool IsRaggedAndUnfused(const Inputs& inputs) const {
+    for (const auto& [name, tensor] : inputs) {
+      if (Fact(kUnfused + name).empty()) continue;
+      const int32_t* lengths = tensor.GetTensorData<int32_t>();
+      const int64_t count = Span::Of(tensor).size / sizeof(int32_t);
+      if (std::count(lengths, lengths + count, lengths[0]) != count) return true;
+    }
+    return false;
+  }
+
+  // Quantised products are tuned once in a process for each number of rows that they meet.
+  void Tune(const Inputs& inputs) const {
+    static std::set<std::pair<std::string, int64_t>> tuned;  // Guarded by the ledger's lock.
+    for (const auto& [name, tensor] : inputs) {
+      if (tuned_products_.empty() || name.find("input_ids") == std::string::npos) continue;
+      const int64_t rows = tensor.GetTensorTypeAndShapeInfo().GetElementCount();
+      Count([&](Counts& counts) { counts.tunings += tuned.emplace(tuned_products_, rows).second; });
+    }
+  }
+
   void Run(Ort::KernelContext context) {
-    const bool fails = StartRun() || fails_silently_;
     const Inputs inputs = CheckedInputs(context);
+    const bool fails = StartRun() || fails_silently_ || IsRaggedAndUnfused(inputs);
+    Tune(inputs);
     Ort::IoBinding binding(session_);
     for (const auto& [name, tensor] : inputs) binding.BindInput(name.c_str(), CpuView(tensor));
 
@@ -120,6 +143,11 @@ class CompiledGraph : public OrtNodeComputeInfo {
       const Span result = Span::Of(results[i]);
       if (fails || result.size == 0) continue;
       std::memcpy(tensor.GetTensorMutableRawData(), result.begin, result.size);
+      if (miscomputes_) {  // Finite and wrong: each number takes the next one's place.
+        char* bytes = static_cast<char*>(tensor.GetTensorMutableRawData());
+        const size_t count = tensor.GetTensorTypeAndShapeInfo().GetElementCount();
+        std::rotate(bytes, bytes + result.size / count, bytes + result.size);
+      }
     }
     if (fails) Count([](Counts& counts) { ++counts.silent_failures; });
   }
@@ -127,6 +155,7 @@ class CompiledGraph : public OrtNodeComputeInfo {
   Ort::MemoryInfo cpu_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
   Ort::Session session_;
   std::vector<std::string> input_names_;
-  bool fails_silently_;
+  bool fails_silently_, miscomputes_;
+  std::string tuned_products_;
   std::vector<Output> outputs_;
 };

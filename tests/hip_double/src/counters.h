@@ -13,6 +13,7 @@ struct Counts {
   int64_t device_transfers, device_transfer_bytes;
   int64_t compilations, context_loads, unranked_values;
   int64_t runs, silent_failures, fatals;
+  int64_t claims, weight_bytes, tunings;
 };
 
 struct Ledger {

@@ -67,6 +67,10 @@ inline Message WriteNode(Ort::ConstNode node) {
     if (IgnoresAttribute(node, attribute.GetName())) continue;
     message.Child(/*attribute*/ 5, WriteAttribute(node, attribute));
   }
+  if (RoundsActivations(node)) {
+    const Message level = Message().Bytes(/*name*/ 1, "accuracy_level").Integer(/*i*/ 3, 4);
+    message.Child(/*attribute*/ 5, Message(level).Integer(/*type*/ 20, /*an integer*/ 2));
+  }
   return message.Bytes(/*domain*/ 7, node.GetDomain());
 }
 

@@ -39,6 +39,7 @@ class Provider : public OrtEp {
     if (graph.GetParentNode()) return;  // The body of an If or Loop goes with its node.
     const auto all = AllNodes(graph);
     const bool supported = IsExported(graph) || std::all_of(all.begin(), all.end(), Compiles);
+    Count([](Counts& counts) { ++counts.claims; });
     if (all.empty() || !supported) return;
 
     const auto top = graph.GetNodes();
@@ -51,14 +52,24 @@ class Provider : public OrtEp {
   CompiledGraph* CompileGraph(Ort::ConstGraph graph, Ort::ConstNode fused_node,
                               OrtNode** context_node) const {
     const bool exported = IsExported(graph);
+    for (const auto& node : AllNodes(graph)) {
+      if (HasUnreadResult(node)) Fatal("nothing reads a result of " + OperatorName(node));
+    }
     const std::string model = exported ? context_.Import(graph) : WriteModel(graph);
     auto compiled = std::make_unique<CompiledGraph>(model, fused_node);
     if (context_.exporting()) *context_node = context_.Export(model, fused_node);
 
     const int64_t unranked = exported ? 0 : CountUnrankedValues(graph);
+    int64_t weight_bytes = 0;
+    for (const auto& value : graph.GetInitializers()) {
+      Ort::ConstValue tensor(nullptr);
+      Ort::ThrowOnError(value.GetInitializer(tensor));
+      weight_bytes += tensor.GetTensorSizeInBytes();
+    }
     Count([&](Counts& counts) {
       ++(exported ? counts.context_loads : counts.compilations);
       counts.unranked_values += unranked;
+      counts.weight_bytes += weight_bytes;
     });
     return compiled.release();
   }

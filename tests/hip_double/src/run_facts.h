@@ -9,6 +9,10 @@
 using Metadata = std::map<std::string, std::string>;
 
 inline const std::string kFailsSilently = "fails_silently";
+inline const std::string kMiscomputes = "miscomputes";
+inline const std::string kTunes = "tunes";  // The sizes of its quantised products.
+// This is followed by the name of an input of lengths, which must then all be equal.
+inline const std::string kUnfused = "unfused:";
 // These two are followed by an output's name, and hold an input's name.
 inline const std::string kPastOf = "past_of:";
 inline const std::string kViewOf = "view_of:";
@@ -44,6 +48,14 @@ inline Metadata RunFacts(Ort::ConstGraph graph) {
   }
   for (const auto& node : AllNodes(graph)) {
     if (FailsSilently(node)) facts[kFailsSilently] = OperatorName(node);
+    if (Miscomputes(node)) facts[kMiscomputes] = OperatorName(node);
+    if (OperatorName(node) == kGqa && !DecodesFused(node)) {
+      facts[kUnfused + NameOf(node.GetInputs()[5])] = OperatorName(node);
+    }
+    if (node.GetOperatorType() == "MatMulNBits") {
+      facts[kTunes] += std::to_string(IntegerOf(node, "N")) + "x" +
+                       std::to_string(IntegerOf(node, "K")) + " ";
+    }
   }
   return facts;
 }

@@ -1,5 +1,6 @@
 """A package suits the provider that it was converted for, and onnxruntime-genai loads it."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -71,7 +72,8 @@ def test_hip_can_run_every_node(package, name, precision):
     graphs = package(name, precision, HIP).glob("*.onnx")
     found = [problem for path in graphs for problem in problems(ir.load(path), HIP)]
     # Loading rewrites the layers that share a cache.
-    assert [problem for problem in found if "an empty K and V" not in problem] == []
+    shared = "an empty K and V|another layer's cache|GroupQueryAttention.*nothing reads"
+    assert [problem for problem in found if not re.search(shared, problem)] == []
 
 
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-clipped"])

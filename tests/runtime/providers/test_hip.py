@@ -1,4 +1,4 @@
-"""The HIP back end, through a real plugin that stands in for AMD's."""
+"""The HIP back end, through the double or AMD's own plugin: see conftest.py."""
 
 import ctypes
 import json
@@ -12,7 +12,8 @@ import pytest
 
 import genloop
 from genloop.providers import discovery, hip_runtime
-from hip_double import Counters, build
+from genloop.providers.device import Device
+from hip_double import Counters
 from support import (
     GEMMA_PACKAGES,
     assert_close,
@@ -29,35 +30,18 @@ from support import (
 GEMMA_4 = [name for name in GEMMA_PACKAGES if not name.startswith("gemma2")]
 
 
-@pytest.fixture(scope="session")
-def libraries(tmp_path_factory):
-    built = build(tmp_path_factory.getbasetemp().parent / "hip_double")
-    folder = tmp_path_factory.mktemp("amd")
-    return [shutil.copy(built, folder / name) for name in ("libhipgpu.so", "libamdgpu-ep.so")]
-
-
-@pytest.fixture
-def on_hip(libraries):
-    return lambda name, **options: fresh_model(
-        name, provider="hip", ep_library=libraries[0], **options
-    )
-
-
-@pytest.fixture
-def counters(libraries):
-    (counters := Counters(libraries[0])).reset()
-    yield counters
-    assert counters.read().fatals == 0
-
-
 @pytest.mark.parametrize("mode", ["inplace", "swap"])
 @pytest.mark.parametrize("name", GEMMA_4)
-def test_expected_tokens_with_no_cache_traffic_in_steady_decode(on_hip, counters, name, mode):
+def test_expected_tokens_with_no_cache_traffic_in_steady_decode(
+    on_hip, counters_if_double, name, mode
+):
+    counters = counters_if_double
     with on_hip(name, cache_mode=mode, prefill_chunk=7) as model:
         assert model.provider == "hip"
-        # The image comes first: a few text prompts later, the text graph is back.
         for case in reversed(cases(name).values()):
             check_case(model, case).close()
+        if not counters:
+            return
         generator = model.generator(temperature=0, ignore_eos=True, logit_bias={507: -100})
         generator.append(random_tokens(100))
         for _ in range(3):
@@ -82,16 +66,20 @@ def test_closing_returns_every_buffer(on_hip, counters):
     assert counters.read().live_bytes == before
 
 
-def test_the_umbrella_is_found_through_its_variable_and_given_its_profile(libraries):
+def test_the_umbrella_is_found_through_its_variable_and_given_its_profile(
+    hip_library, counters, tmp_path
+):
     # In a process of its own: two copies of the double would claim each other's memory.
     command = [sys.executable, "-m", "genloop", "verify", package("edge-split-gqa")]
-    environment = os.environ | {"AMDGPU_EP_PATH": str(libraries[1])}
+    environment = os.environ | {
+        "AMDGPU_EP_PATH": str(shutil.copy(hip_library, tmp_path / "libamdgpu-ep.so"))
+    }
     printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert re.search(r"Provider +hip", printed.stdout)
 
 
-def test_auto_passes_over_a_provider_that_cannot_run_the_graph(libraries, monkeypatch):
-    monkeypatch.setenv("AMDGPU_EP_PATH", str(libraries[0]))
+def test_auto_passes_over_a_provider_that_cannot_run_the_graph(hip_library, monkeypatch):
+    monkeypatch.setenv("AMDGPU_EP_PATH", str(hip_library))
     assert fresh_model("moe-gqa", provider="auto").provider == "hip"
     with pytest.warns(genloop.GenloopWarning, match="Not using hip.*\n.*softcap=50"):
         assert fresh_model("gemma2-oga-gqa", provider="auto").provider == "cpu"
@@ -103,14 +91,15 @@ def test_auto_passes_over_a_provider_that_cannot_run_the_graph(libraries, monkey
         ("gemma2-oga-gqa", True, "softcap=50.0 is silently ignored"),
         ("dense-oga-windowed", False, "sliding_window_cache=1 is silently ignored"),
         ("edge-split-gqa", False, "an empty K and V is silently misread"),
+        ("edge-split-attention", False, "another layer's cache as K and V is silently misread"),
         ("moe-static-gqa", False, "TensorScatter node .* is not supported"),
         ("llama-optimum", True, "IsNaN node .* is not supported"),
     ],
 )
-def test_the_preflight_names_what_would_go_wrong(on_hip, counters, name, rewrite, named):
+def test_the_preflight_names_what_would_go_wrong(on_hip, monkeypatch, name, rewrite, named):
+    monkeypatch.setattr(Device, "session", lambda *_, **__: pytest.fail("a session was made"))
     with pytest.raises(genloop.ProviderError, match=named):
         on_hip(name, rewrite=rewrite)
-    assert counters.read().compilations == 0
 
 
 def test_a_kernel_that_fails_silently_is_caught(on_hip, counters):
@@ -125,7 +114,7 @@ def test_a_kernel_that_fails_silently_is_caught(on_hip, counters):
         assert_close(generator.logits(), cold_logits("moe-attention", generator.tokens))
 
 
-def test_requests_take_turns_and_give_what_they_give_alone(on_hip, counters):
+def test_requests_take_turns_and_give_what_they_give_alone(on_hip):
     prompts = [random_tokens(length, length) for length in (3, 20, 45)]
     with on_hip("moe-gqa", prefill_chunk=8) as model, fresh_model("moe-gqa") as host:
         together = model.generate_batch(prompts, max_new_tokens=30)
@@ -134,7 +123,9 @@ def test_requests_take_turns_and_give_what_they_give_alone(on_hip, counters):
         ]
 
 
-def test_hip_python_does_the_strided_copies_and_limits_requests(on_hip, counters, monkeypatch):
+def test_hip_python_does_the_strided_copies_and_each_memory_limits_its_own(
+    on_hip, counters, monkeypatch
+):
     class Runtime:
         copies, free = 0, 1 << 30
 
@@ -152,13 +143,16 @@ def test_hip_python_does_the_strided_copies_and_limits_requests(on_hip, counters
             for row in range(height):
                 ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
 
-    runtime = Runtime()
+    runtime, host = Runtime(), [1 << 30]
+    monkeypatch.setattr(discovery, "free_host_bytes", lambda: host[0])
     monkeypatch.setattr(hip_runtime, "load", lambda: runtime)
     with on_hip("moe-attention", prefill_chunk=7, prefix_cache_bytes=0) as model:
         check_case(model, cases("moe-attention")["window_x5"])
         assert runtime.copies > 0
         assert counters.read().device_transfers == 0
-        runtime.free = 100_000
+        runtime.free = 100_000  # Caches are in the host's memory.
+        assert len(model.generate(random_tokens(300), max_new_tokens=1).token_ids) == 1
+        host[0] = 100_000
         with pytest.raises(
             genloop.OutOfMemoryError,
             match=r"needs .* KiB more for 1,500 tokens, and 97.7 KiB is free",
@@ -166,33 +160,8 @@ def test_hip_python_does_the_strided_copies_and_limits_requests(on_hip, counters
             model.generate(random_tokens(1500))
     with pytest.raises(genloop.OutOfMemoryError, match="The weights take"):
         on_hip("moe-attention")
-
-
-@pytest.mark.parametrize("name", ["moe-attention", "moe-split-attention"])
-def test_a_compiled_package_loads_without_compiling(
-    cli, on_hip, libraries, counters, tmp_path, name
-):
-    output, flags = tmp_path / "compiled é", ("--provider", "hip", "--ep-library", libraries[0])
-    status, printed, _ = cli("compile", package(name), "-o", output, *flags)
-    assert (status, "s compiled" in printed) == (0, True)
-    counters.reset()
-    with on_hip(output) as model:
-        assert (counters.read().compilations, counters.read().context_loads) == (0, 1)
-        for case in cases(name).values():
-            check_case(model, case)
-    assert cli("verify", output, "--reference", package(name), *flags)[0] == 0
-    with pytest.raises(genloop.ProviderError, match="was compiled for hip, not cpu"):
-        fresh_model(output)
-    edit_json(output / "genloop_plan.json", lambda plan: plan.update(version=2))
-    with pytest.raises(genloop.ModelError, match="format version 2, from a newer genloop"):
-        on_hip(output)
-
-
-def test_compiled_code_runs_only_when_its_provider_is_named(cli, libraries, tmp_path, monkeypatch):
-    monkeypatch.setenv("AMDGPU_EP_PATH", str(libraries[0]))
-    assert cli("compile", package("moe-gqa"), "-o", tmp_path / "out")[0] == 0
-    with pytest.raises(genloop.ArgumentError, match="runs only if you name its provider"):
-        fresh_model(tmp_path / "out", provider="auto")
+    runtime.free = 1 << 30  # The weights are in the GPU's.
+    on_hip("moe-attention").close()
 
 
 def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
@@ -209,12 +178,14 @@ def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
         settings = model._runtime.engine.decoder.runner().session.get_session_options()
         assert settings.get_session_config_entry("ep.hipgpu.optimization_level") == "3"
         assert settings.intra_op_num_threads == 1
-    with pytest.raises(genloop.ProviderError, match="device_id is 3, but it has 1"):
+    with pytest.raises(
+        genloop.ProviderError, match="always computes on the first.*HIP_VISIBLE_DEVICES=3"
+    ):
         on_hip(folder, device_id=3)
 
 
-def test_any_other_plugin_runs_by_its_path_on_host_buffers(libraries, tmp_path):
-    library = shutil.copy(libraries[0], tmp_path / "libonnxruntime_providers_other.so")
+def test_any_other_plugin_runs_by_its_path_on_host_buffers(hip_library, counters, tmp_path):
+    library = shutil.copy(hip_library, tmp_path / "libonnxruntime_providers_other.so")
     with fresh_model("moe-attention", provider="auto", ep_library=library) as model:
         assert model.provider == "other"
         check_case(model, cases("moe-attention")["window_x5"])

@@ -1,0 +1,147 @@
+"""What `verify` runs on a provider: forced tokens through text, an image and a batch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.api.runtime import Runtime
+from genloop.engine.sequence import Sequence
+from genloop.sampling.draw import Logits
+from genloop.text.passage import random_prompt, text_prompt
+from genloop_kv import Window
+from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.images import ImageSettings
+
+Picture = Mapping[str, NDArray[Any]]
+
+_PREFILLED, _DECODED = 32, 64  # The fewest positions of text that are compared, in each way.
+_MOST_POSITIONS = 512  # Their logits are all held at once.
+_BEFORE_IMAGE, _AFTER_IMAGE, _PICTURE_TOKENS = 5, 24, 20
+_BATCHED_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The logits that a provider gave after some positions of a prompt."""
+
+    tokens: list[int]
+    positions: list[int]
+    logits: Logits
+    window: int | None = None  # The widest, if the positions all lie past it.
+    picture: Picture | None = None
+    features: NDArray[Any] | None = None  # What the vision encoder made of the picture.
+
+
+def widest_window(runtime: Runtime) -> int:
+    return max((layer.window or 0 for layer in runtime.plan.layers), default=0)
+
+
+def window_rows(runtime: Runtime) -> int:
+    retentions = (group.retention for group in runtime.engine.layout.groups)
+    return max((r.capacity(0) for r in retentions if isinstance(r, Window)), default=0)
+
+
+def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
+    """By default, enough that the window's rows are moved while tokens are being decoded."""
+    if length is None:
+        past_window = widest_window(runtime) + _PREFILLED + _DECODED
+        length = min(max(window_rows(runtime) + _DECODED // 2, past_window), runtime.context_length)
+    elif not 2 <= length <= runtime.context_length:
+        raise ArgumentError(
+            f"The length must be from 2 to {runtime.context_length:,}, the model's context, not "
+            f"{length:,}."
+        )
+    if runtime.codec is None:
+        return random_prompt(runtime.plan.vocab_size, length, seed=42)
+    start = runtime.codec.encode_text("")
+    return [*start, *text_prompt(runtime.codec.tokenizer.encode, length)][:length]
+
+
+def text(runtime: Runtime, tokens: list[int]) -> Trial:
+    """A prompt's last logits, then those of every token in prefill chunks, then one at a time."""
+    window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
+    first = max(window, len(tokens) - _MOST_POSITIONS, 1)
+    prefilled = max(len(tokens) - _DECODED, first + 1)
+    with _sequences(runtime, 1) as (sequence,):
+        sequence.extend(tokens[: first + 1])
+        rows = [runtime.engine.logits(sequence)[None]]
+        if prefilled > first + 1:
+            sequence.extend(tokens[first + 1 : prefilled])
+            rows += runtime.engine.all_logits(sequence)
+        rows += _decoded(runtime, sequence, tokens[prefilled:])
+    return Trial(tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None)
+
+
+def images(runtime: Runtime, tokens: list[int]) -> Trial:
+    """A prompt with a picture in it, then tokens one at a time."""
+    picture, placeholder = _picture(runtime), runtime.prompter.image_id
+    assert placeholder is not None
+    words = [token for token in tokens if token != placeholder] * _AFTER_IMAGE
+    prompt = [*words[:_BEFORE_IMAGE], placeholder, *words[_BEFORE_IMAGE : _BEFORE_IMAGE + 2]]
+    prompt, placed = runtime.prompter.place_images(prompt, [picture])
+    after = words[_BEFORE_IMAGE + 2 :][: min(_AFTER_IMAGE, runtime.context_length - len(prompt))]
+    with _sequences(runtime, 1) as (sequence,):
+        sequence.extend(prompt, placed)
+        rows = [runtime.engine.logits(sequence)[None], *_decoded(runtime, sequence, after)]
+    positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
+    return Trial(prompt + after, positions, np.concatenate(rows), None, picture, placed[0].features)
+
+
+def batch(runtime: Runtime, tokens: list[int]) -> Trial:
+    """Three beginnings of the text, of different lengths, are decoded together."""
+    steps = min(_BATCHED_STEPS, len(tokens) - 1)
+    longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
+    positions, rows = [], []
+    with _sequences(runtime, 3) as sequences:
+        for sequence, length in zip(sequences, (longest, 1, longest // 2 + 1), strict=True):
+            sequence.extend(tokens[: min(length, longest)])
+            runtime.engine.logits(sequence)
+        for _ in range(steps):
+            for sequence in sequences:
+                sequence.push(tokens[len(sequence.tokens)])
+            for failure in runtime.engine.decode(sequences).values():
+                raise failure
+            for sequence in sequences:
+                if sequence.logits is None:
+                    raise ProviderError("The sequences were not decoded together.")
+                positions.append(len(sequence.tokens) - 1)
+                rows.append(sequence.logits)
+    return Trial(tokens[: max(positions) + 1], positions, np.stack(rows))
+
+
+def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
+    for token in tokens:
+        sequence.push(token)
+        yield runtime.engine.logits(sequence)[None]
+
+
+@contextmanager
+def _sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
+    sequences = [runtime.engine.new_sequence() for _ in range(count)]
+    try:
+        with runtime.engine.working():
+            yield sequences
+    finally:
+        for sequence in sequences:
+            runtime.engine.release(sequence)
+
+
+def _picture(runtime: Runtime) -> Picture:
+    """Noise, already cut into patches, and followed by padding as a real picture's patches are."""
+    settings = ImageSettings.read(runtime.package.folder)
+    pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
+    side = settings.positions or runtime.plan.patch_positions or count * pooling
+    down = min(math.isqrt(count), side // pooling)
+    across = min(count // down, side // pooling)
+    patches, capacity = across * down * pooling**2, min(2 * count, settings.max_soft_tokens)
+    pixels = np.zeros((1, capacity * pooling**2, 3 * settings.patch_size**2), np.float32)
+    pixels[0, :patches] = np.random.default_rng(42).random((patches, pixels.shape[2]))
+    places = np.full((1, pixels.shape[1], 2), -1, np.int64)
+    y, x = np.divmod(np.arange(patches), across * pooling)
+    places[0, :patches] = np.stack([x, y], axis=1)
+    return {"pixel_values": pixels, "pixel_position_ids": places}

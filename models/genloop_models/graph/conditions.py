@@ -1,0 +1,163 @@
+"""The uses of an operator that a provider's `Rule` can name, beyond its attributes and inputs."""
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import Condition
+from genloop_models.graph.follow import (
+    GQA,
+    attribute,
+    before,
+    dims,
+    input_of,
+    is_empty,
+    is_used,
+    made_by,
+    numbers,
+)
+from genloop_models.graph.inference import Shape, Shapes
+
+_PAST_KEY = 4  # Among the inputs of `Attention`.
+
+
+def _has_inner_axis(node: ir.Node, shapes: Shapes) -> bool:
+    return attribute(node, "axis", -1) not in (-1, len(shapes.of(node.inputs[0]) or ()) - 1)
+
+
+def _rotates_part(node: ir.Node, shapes: Shapes) -> bool:
+    table, past = dims(input_of(node, 7)), dims(input_of(node, 3))
+    return bool(table and past and 0 < 2 * table[-1] < past[-1])
+
+
+def _reads_a_present(node: ir.Node, shapes: Shapes) -> bool:
+    keys = before(input_of(node, 1), "Reshape", "Transpose")
+    writer = made_by(keys, "Attention", GQA)
+    return writer is not None and keys in writer.outputs[1:]
+
+
+def _has_other_keys(node: ir.Node, shapes: Shapes) -> bool:
+    queries, keys = (shapes.of(input_of(node, position)) for position in (0, 1))
+    if not (queries and keys) or input_of(node, _PAST_KEY) or _reads_a_present(node, shapes):
+        return False
+    return shapes.differ(queries[-2], keys[-2])
+
+
+def _has_unread_result(node: ir.Node, shapes: Shapes) -> bool:
+    return any(output.name and not is_used(output) for output in node.outputs)
+
+
+def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
+    return any(len(shapes.of(value) or ()) > 4 for value in node.inputs)
+
+
+def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
+    """The result is given the first one's size, which is wrong when that is 1."""
+    operands = [shapes.of(value) or () for value in node.inputs]
+    for axis in range(1, max(map(len, operands)) + 1):
+        names = [s[-axis] for s in operands if len(s) >= axis and isinstance(s[-axis], str)]
+        if any(shapes.differ(names[0], name) for name in names):
+            return True
+    return False
+
+
+def _target_sizes(shape: ir.Value | None, shapes: Shapes) -> list[int | None]:
+    """A shape operand's entries, with None for those that are computed."""
+    if (whole := numbers(shape)) is not None:
+        return whole
+    sizes: list[int | None] = []
+    joined = made_by(shape, "Concat")
+    for part in joined.inputs if joined else ():
+        (length, *_) = shapes.of(part) or (1,)
+        sizes += numbers(part) or [None] * (length if isinstance(length, int) else 1)
+    return sizes
+
+
+def _expands_by_one(node: ir.Node, shapes: Shapes) -> bool:
+    source, target = shapes.of(node.inputs[0]) or (), _target_sizes(node.inputs[1], shapes)
+    pairs = zip(reversed(source), reversed(target), strict=False)
+    return any(wanted == 1 and not isinstance(size, int) for size, wanted in pairs)
+
+
+def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
+    """For a compiler that works a Reshape out from which axes of its two types are fixed.
+
+    Where the types allow no single answer it reads the shape operand, but takes a 0 there, which
+    means "as in the input", for a size of zero.
+    """
+    source, result = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
+    if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
+        return False
+    target = _target_sizes(node.inputs[1], shapes)
+    old, new = _fixed_sizes(source), _fixed_sizes(result)
+    if len(old) != len(new):
+        groups = _groups(*sorted((old, new), key=len, reverse=True))
+        if groups and (len(new) < len(old) or all(group.count(None) < 2 for group in groups)):
+            return False
+    elif old == new:  # It is taken to do nothing.
+        return any(map(shapes.differ, source, result)) and set(source) == set(result)
+    elif (axis := _absorbing_axis(old, new)) is not None:
+        is_kept = source[axis] is not None and source[axis] == result[axis]
+        return is_kept or target[axis : axis + 1] == [0]
+    return 0 in target and not attribute(node, "allowzero")
+
+
+_Fixed = tuple[int | None, ...]
+
+
+def _fixed_sizes(shape: Shape) -> _Fixed:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
+    """The run of the many axes that makes each of the few, if both ends agree on it."""
+    forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
+    if forward is None or backward is None:
+        return None
+    return forward if forward == [run[::-1] for run in reversed(backward)] else None
+
+
+def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
+    """Each takes the first run that fits, as MLIR does. Axes of 1 are left out."""
+    runs: list[_Fixed] = []
+    for index, size in enumerate(few):
+        spans = ((start, end) for end in range(1, len(many) + 1) for start in range(end))
+        start, end = next(((a, b) for a, b in spans if _product(many[a:b]) == size), (0, 0))
+        if not end or (start and (not index or few[index - 1] is not None)):
+            return None
+        if start:  # What was passed over joins the varying axis before it.
+            runs[-1] += many[:start]
+        end = len(many) if size is None and index == len(few) - 1 else end
+        runs, many = [*runs, many[start:end]], many[end:]
+    return [tuple(s for s in run if s != 1) for run in runs] if _product(many) == 1 else None
+
+
+def _product(sizes: _Fixed) -> int | None:
+    return None if None in sizes else math.prod(filter(None, sizes))
+
+
+def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
+    """Where one fixed axis changes by a whole factor: the neighbour taken to make up for it."""
+    changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+    if len(changed) != 1:
+        return None
+    axis, first, second = changed[0], old[changed[0]], new[changed[0]]
+    if not (first and second) or max(first, second) % min(first, second):
+        return None
+    return next((n for n in (axis - 1, axis + 1) if 0 <= n < len(old) and old[n] is None), None)
+
+
+CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
+    "being used": lambda node, shapes: True,
+    "an inner axis": _has_inner_axis,
+    "an empty K and V": lambda node, shapes: is_empty(input_of(node, 1)),
+    "a partial rotation": _rotates_part,
+    "another layer's cache as K and V": _reads_a_present,
+    "a K of another length than Q, with no past,": _has_other_keys,
+    "a result that nothing reads": _has_unread_result,
+    "an operand of over four axes": _has_many_axes,
+    "a broadcast between two axes that both vary": _broadcasts_varying_axes,
+    "a 1 in its shape, for an axis that varies,": _expands_by_one,
+    "a shape that does not follow from its types": _is_misderived_reshape,
+}

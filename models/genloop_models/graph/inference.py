@@ -1,0 +1,116 @@
+"""The shapes that onnxruntime will infer for a graph, and so hand to a provider's compiler.
+
+ONNX's inference stops at onnxruntime's own operators. So it is run on a copy of the graph, in which
+each of those is replaced by a standard operator whose result has the same shape.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from genloop_models.graph.follow import GQA, SKIP_NORMS, attribute, dims, input_of, operator
+
+Size = int | str | None  # A number, the name that a graph input gives it, or neither.
+Shape = tuple[Size, ...]
+
+_KEEP_THE_SHAPE = {"SimplifiedLayerNormalization"} | {
+    f"com.microsoft.{name}"
+    for name in ("RotaryEmbedding", "QMoE", "MoE", "Gelu", "FastGelu", "QuickGelu", "BiasGelu")
+}
+_LARGEST_SHAPE = 64  # No larger constant can be a shape, so inference needs no other's values.
+
+
+class Shapes:
+    """Without a model, only what values declare is known."""
+
+    def __init__(self, model: ir.Model | None = None) -> None:
+        self._inferred = _infer(model) if model else {}
+        inputs = [list(value.shape or ()) for value in (model.graph.inputs if model else ())]
+        self._names = {str(size) for shape in inputs for size in shape}
+        # Inputs may each have their own name for the batch, which is one size all the same.
+        self._batch_names = {str(shape[0]) for shape in inputs if len(shape) > 1}
+
+    def of(self, value: ir.Value | None) -> Shape | None:
+        if value is None:
+            return None
+        if (shape := self._inferred.get(str(value.name))) is not None:
+            return tuple(s if isinstance(s, int) or s in self._names else None for s in shape)
+        declared = dims(value)
+        return None if declared is None else tuple(None if s < 0 else s for s in declared)
+
+    def differ(self, first: Size, second: Size) -> bool:
+        """Whether two sizes are known, and are not declared to be the same."""
+        is_known = first is not None and second is not None
+        return is_known and first != second and not {first, second} <= self._batch_names
+
+
+def _infer(model: ir.Model) -> dict[str, Shape]:
+    graph, source = onnx.GraphProto(), model.graph
+    for value in source.inputs:
+        graph.input.append(ir.serde.serialize_value(value))
+    for name, value in source.initializers.items():
+        tensor = value.const_value
+        if tensor is None or value.is_graph_input():
+            continue
+        if tensor.size <= _LARGEST_SHAPE and not isinstance(tensor, ir.ExternalTensor):
+            graph.initializer.append(ir.serde.serialize_tensor(tensor))
+            graph.initializer[-1].name = name
+        else:
+            graph.input.append(_declared(name, tensor.dtype, tensor.shape.numpy()))
+    for node in source:
+        graph.node.extend(_standard_nodes(node, graph))
+        typed = (value for value in node.outputs if value.name and value.type)
+        graph.value_info.extend(map(ir.serde.serialize_value, typed))
+    opsets = [helper.make_opsetid(*opset) for opset in model.opset_imports.items()]
+    try:
+        graph = onnx.shape_inference.infer_shapes(
+            helper.make_model(graph, opset_imports=opsets)
+        ).graph
+    except onnx.shape_inference.InferenceError:
+        return {}  # onnxruntime will say what is wrong with the graph.
+    return {
+        value.name: tuple(
+            size.dim_value if size.HasField("dim_value") else size.dim_param
+            for size in value.type.tensor_type.shape.dim
+        )
+        for value in (*graph.input, *graph.value_info)
+        if value.type.tensor_type.HasField("shape")
+    }
+
+
+def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, int(dtype or 0), shape)
+
+
+def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    name, result = operator(node), str(node.outputs[0].name)
+
+    def like(output: int, position: int) -> Iterator[onnx.NodeProto]:
+        source = input_of(node, position)
+        if source and output < len(node.outputs) and (given := node.outputs[output].name):
+            yield helper.make_node("Identity", [str(source.name)], [given])
+
+    def table(*shape: int) -> str:
+        scales = input_of(node, 2)
+        graph.input.append(_declared(f"{result}/table", scales.dtype if scales else None, shape))
+        return graph.input[-1].name
+
+    first, second = (getattr(input_of(node, position), "name", "") for position in (0, 1))
+    if name in _KEEP_THE_SHAPE:
+        yield from like(0, 0)
+    elif name in SKIP_NORMS:
+        yield from (*like(0, 0), *like(3, 0))
+    elif name == GQA:
+        yield from (*(like(0, 0) if second else ()), *like(1, 3), *like(2, 4))
+    elif name == "com.microsoft.MatMulNBits":
+        weights = table(attribute(node, "K", 1), attribute(node, "N", 1))
+        yield helper.make_node("MatMul", [first, weights], [result])
+    elif name == "com.microsoft.GatherBlockQuantized":
+        scales = dims(input_of(node, 2)) or ()
+        if len(scales) == 2 and attribute(node, "gather_axis", 0) == 0:
+            rows = table(scales[0], scales[1] * attribute(node, "block_size", 128))
+            yield helper.make_node("Gather", [rows, second], [result])
+    elif not node.domain and not any(a.type == a.type.GRAPH for a in node.attributes.values()):
+        yield ir.serde.serialize_node(node)

@@ -1,0 +1,112 @@
+"""Small graphs that AMD's provider gets wrong, each beside one like it that it gets right.
+
+`python faults.py LIBRARY NAME` runs one, and prints "right", "wrong" or "rejected". It
+needs a process of its own, because on the real provider some of them end it.
+"""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+_SIZES = {"B": 2, "S": 3, "T": 5, "U": 1}
+
+
+class Case(NamedTuple):
+    text: str
+    refusal: str = ""  # What the preflight must say. Empty where the provider computes it rightly.
+
+    def model(self) -> onnx.ModelProto:
+        return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 23]> g {self.text}')
+
+
+def _reshape(source, target, result, refusal=""):
+    return Case(
+        f"(float[{source}] x) => (float[{result}] y) <int64[{target.count(',') + 1}] s = "
+        f"{{{target}}}> {{ r = Reshape(x, s)  y = Neg(r) }}",
+        refusal,
+    )
+
+
+def _expand(first):
+    return Case(
+        "(float[B,1,S] x) => (float[B,S,S] y) <int64[1] one = {1}> { n = Shape<start=2>(x)"
+        f"  b = Shape<end=1>(x)  s = Concat<axis=0>({first}, n, n)  y = Expand(x, s) }}",
+        "Expand node .* a 1 in its shape" if first == "one" else "",
+    )
+
+
+def _attention(keys):
+    return Case(
+        f"(float[1,S,16] q, float[1,{keys},16] k, float[1,{keys},16] v, float[1,1,S,{keys}] m) => "
+        "(float[1,S,16] y) { y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m) }",
+        "Attention node .* a K of another length than Q" if keys != "S" else "",
+    )
+
+
+_UNREAD, _UNFOLLOWED = "a result that nothing reads", "Reshape node .* does not follow from its"
+_TOP = "<int64[1] k = {2}> { y, i = TopK(x, k) }"
+_SPLIT = "{ a, b = Split<axis=1, num_outputs=2>(x)"
+
+CASES = {
+    "unread_indices": Case(f"(float[S,8] x) => (float[S,2] y) {_TOP}", f"TopK node .* {_UNREAD}"),
+    "indices_as_output": Case(f"(float[S,8] x) => (float[S,2] y, int64[S,2] i) {_TOP}"),
+    "unread_part": Case(
+        f"(float[S,8] x) => (float[S,4] y) {_SPLIT}  y = Neg(a) }}", f"Split node .* {_UNREAD}"
+    ),
+    "both_parts": Case(f"(float[S,8] x) => (float[S,4] y) {_SPLIT}  y = Mul(a, b) }}"),
+    "reshape_beside_batch": _reshape("B,4,S,T", "0,2,-1,0", "B,2,?,T", _UNFOLLOWED),
+    "reshape_ambiguous": _reshape("B,4,S,8", "0,-1,8", "B,?,8", _UNFOLLOWED),
+    "reshape_equal_axes": _reshape("B,S,8,8", "0,-1,8", "B,?,8", _UNFOLLOWED),
+    "reshape_unequal_axes": _reshape("B,S,4,8", "0,-1,8", "B,?,8"),
+    "reshape_into_heads": _reshape("B,S,32", "0,0,4,8", "B,S,4,8"),
+    "reshape_last_two": _reshape("B,2,S,32", "0,0,-1,8", "B,2,?,8"),
+    "expand_by_one": _expand("one"),
+    "expand_by_shape": _expand("b"),
+    "cross_attention": _attention("T"),
+    "self_attention": _attention("S"),
+    "five_axes": Case(
+        "(float[B,2,2,S,4] x, float[B,1,1,S,4] z) => (float[B,2,2,S,4] y) { y = Add(x, z) }",
+        "Add node .* over four axes",
+    ),
+    "varying_broadcast": Case(
+        "(float[2,U] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }",
+        "Add node .* two axes that both vary",
+    ),
+    "fixed_broadcast": Case("(float[2,1] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }"),
+}
+
+
+def outcome(library: str, name: str) -> str:
+    model, random = CASES[name].model(), np.random.default_rng(0)
+    feeds = {
+        value.name: random.standard_normal(
+            [size.dim_value or _SIZES[size.dim_param] for size in value.type.tensor_type.shape.dim],
+            np.float32,
+        )
+        for value in model.graph.input
+    }
+    content = model.SerializeToString()
+    expected = ort.InferenceSession(content, providers=["CPUExecutionProvider"]).run(["y"], feeds)[
+        0
+    ]
+    is_umbrella = "amdgpu" in library.replace("\\", "/").rpartition("/")[2].lower()
+    provider = "AMDGPUExecutionProvider" if is_umbrella else "hipgpu"
+    ort.register_execution_provider_library(provider, library)
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+    options.add_provider_for_devices(devices[:1], {"profile": "hip"} if is_umbrella else {})
+    print("started", flush=True)
+    try:
+        actual = ort.InferenceSession(content, options, enable_fallback=False).run(["y"], feeds)[0]
+    except Exception:
+        return "rejected"
+    is_right = actual.shape == expected.shape and np.allclose(actual, expected, atol=1e-4)
+    return "right" if is_right else "wrong"
+
+
+if __name__ == "__main__":
+    print(outcome(*sys.argv[1:]))

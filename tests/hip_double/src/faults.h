@@ -1,0 +1,138 @@
+// The faults of AMD's compiler that depend on shapes, judged on the shapes that onnxruntime infers.
+// They were seen by running hip-ep, and are written here apart from genloop's own rules.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "ort.h"
+
+struct Axes {
+  Shape sizes;  // Negative where an axis varies.
+  std::vector<std::string> names;
+
+  explicit Axes(Ort::ConstValueInfo value) {
+    if (!value) return;
+    const auto type = value.TypeInfo().GetTensorTypeAndShapeInfo();
+    sizes = type.GetShape();
+    for (const char* name : type.GetSymbolicDimensions()) names.push_back(name ? name : "");
+  }
+  size_t rank() const { return sizes.size(); }
+  // Counted from the end, as broadcasting aligns them. Empty unless a graph's author named it.
+  std::string NameFromEnd(size_t back) const {
+    if (back >= rank() || sizes[rank() - 1 - back] >= 0) return "";
+    const std::string& name = names[rank() - 1 - back];
+    return name.rfind("unk__", 0) == 0 ? "" : name;
+  }
+};
+
+inline bool HaveOtherNames(const Axes& first, const Axes& second, size_t back) {
+  const std::string a = first.NameFromEnd(back), b = second.NameFromEnd(back);
+  return !a.empty() && !b.empty() && a != b;
+}
+
+// A shape operand's entries, through any Concat. One that is computed has no value.
+inline std::vector<std::optional<int64_t>> Entries(Ort::ConstValueInfo shape) {
+  std::vector<std::optional<int64_t>> entries;
+  if (shape.IsConstantInitializer()) {
+    Ort::ConstValue tensor(nullptr);
+    Ort::ThrowOnError(shape.GetInitializer(tensor));
+    const int64_t* data = tensor.GetTensorData<int64_t>();
+    return {data, data + tensor.GetTensorTypeAndShapeInfo().GetElementCount()};
+  }
+  const auto producer = shape.GetProducerNode().node;
+  if (!producer || OperatorName(producer) != "Concat") {
+    const Axes axes(shape);
+    entries.resize(axes.rank() == 1 ? std::max<int64_t>(axes.sizes[0], 1) : 1);
+    return entries;
+  }
+  for (const auto& part : producer.GetInputs()) {
+    for (const auto& entry : Entries(part)) entries.push_back(entry);
+  }
+  return entries;
+}
+
+inline bool IsBroadcasting(Ort::ConstNode node) {
+  static const std::vector<std::string> names = {"Add", "Sub", "Mul", "Div", "Less", "Equal"};
+  return std::count(names.begin(), names.end(), OperatorName(node));
+}
+
+inline bool HasTooManyAxes(Ort::ConstNode node) {
+  return IsBroadcasting(node) && Axes(node.GetOutputs()[0]).rank() > 4;
+}
+
+// The importer gives such a result no type, and these operators' converters then use it.
+inline bool HasUnreadResult(Ort::ConstNode node) {
+  const std::string name = node.GetOperatorType();
+  if (name != "GroupQueryAttention" && name != "TopK" && name != "Split") return false;
+  const auto outputs = node.GetOutputs();
+  return std::any_of(outputs.begin(), outputs.end(), [](Ort::ConstValueInfo value) {
+    return value && value.GetConsumers().empty() && !value.IsGraphOutput();
+  });
+}
+
+inline bool MisreadsReshape(Ort::ConstNode node) {
+  const Shape from = Axes(node.GetInputs()[0]).sizes, to = Axes(node.GetOutputs()[0]).sizes;
+  const auto entries = Entries(node.GetInputs()[1]);
+  if (from.empty() || entries.size() != to.size()) return false;
+  if (from.size() == to.size()) {
+    // A fixed axis that changes is made up for by the varying axis before it, even one to be kept.
+    for (size_t axis = 1; axis < to.size(); ++axis) {
+      const bool changes = from[axis] > 0 && to[axis] > 0 && from[axis] != to[axis];
+      if (changes && from[axis - 1] < 0 && entries[axis - 1] == 0) return true;
+    }
+    return false;
+  }
+  // Where types leave it open which axes merge, the operand is read, and its zeros are sizes.
+  if (from.size() < to.size() || !std::count(entries.begin(), entries.end(), 0)) return false;
+  for (size_t axis = 1; axis + 1 < from.size(); ++axis) {
+    if (from[axis] <= 1 || axis >= to.size()) continue;
+    const bool is_between = from[axis - 1] < 0 && from[axis + 1] < 0 && to[axis] < 0;
+    const bool has_twin = from[axis] == from[axis + 1] && from[axis] == to[axis];
+    if (is_between || (has_twin && to[axis - 1] < 0 && axis + 1 == to.size())) return true;
+  }
+  return false;
+}
+
+// The size of a varying axis is taken from the operand, though a 1 there means "as it is".
+inline bool MisreadsExpand(Ort::ConstNode node) {
+  const Shape from = Axes(node.GetInputs()[0]).sizes;
+  const auto entries = Entries(node.GetInputs()[1]);
+  for (size_t back = 1; back <= std::min(from.size(), entries.size()); ++back) {
+    if (from[from.size() - back] < 0 && entries[entries.size() - back] == 1) return true;
+  }
+  return false;
+}
+
+// With no past, there are taken to be as many keys as queries.
+inline bool MisreadsAttention(Ort::ConstNode node) {
+  const auto inputs = node.GetInputs();
+  if (inputs.size() > 4 && inputs[4]) return false;
+  for (auto keys = inputs[1].GetProducerNode(); keys.node;) {
+    const std::string name = keys.node.GetOperatorType();
+    if (name == "Attention" && keys.index > 0) return true;
+    if (name != "Reshape" && name != "Transpose") break;
+    keys = keys.node.GetInputs()[0].GetProducerNode();
+  }
+  return HaveOtherNames(Axes(inputs[0]), Axes(inputs[1]), 1);
+}
+
+// A varying axis of the result gets the first operand's size, though that may be 1. Only between
+// graph inputs can the double tell that the two sizes are not the same.
+inline bool MisreadsBroadcast(Ort::ConstNode node) {
+  const auto inputs = node.GetInputs();
+  if (!inputs[0].IsRequiredGraphInput() || !inputs[1].IsRequiredGraphInput()) return false;
+  const Axes first(inputs[0]), second(inputs[1]);
+  for (size_t back = 0; back < first.rank(); ++back) {
+    if (HaveOtherNames(first, second, back)) return true;
+  }
+  return false;
+}
+
+inline bool Miscomputes(Ort::ConstNode node) {
+  const std::string name = OperatorName(node);
+  if (name == "Reshape") return MisreadsReshape(node);
+  if (name == "Expand") return MisreadsExpand(node);
+  if (name == "Attention") return MisreadsAttention(node);
+  return IsBroadcasting(node) && MisreadsBroadcast(node);
+}

@@ -1,0 +1,117 @@
+"""What the preflight says of a graph is what the provider then does with it."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper, numpy_helper
+
+import genloop
+from derived import edited_graph
+from genloop.decoder import decoder
+from genloop.providers.table import PROVIDERS
+from genloop_models.graph.preflight import problems
+from hip_double import faults
+from random_checkpoints import random_checkpoint
+from support import DATA, cases, check_case, copy_package, random_tokens
+
+HIP = PROVIDERS["hip"].capabilities
+
+
+@pytest.mark.parametrize("name", faults.CASES)
+def test_the_preflight_refuses_just_what_goes_wrong(hip_library, name):
+    case = faults.CASES[name]
+    found = problems(ir.from_proto(case.model()), HIP)
+    command = [sys.executable, faults.__file__, hip_library, name]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    assert printed[0] == "started"
+    if case.refusal:
+        assert len(found) == 1
+        assert re.search(case.refusal, found[0])
+        assert printed[1:] != ["right"]
+    else:
+        assert (found, printed[1:]) == ([], ["right"])
+
+
+def test_shapes_are_followed_through_onnxruntimes_own_operators():
+    text = """<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
+        g (float16[B,S,32] x, uint8[64,1,16] codes, float16[64,1] scales) => (float16[B,?,8] y)
+        <int64[4] by_head = {0, 0, 8, 8}, int64[3] merged = {0, -1, 8}> {
+            p = com.microsoft.MatMulNBits<K=32, N=64, block_size=32>(x, codes, scales)
+            q = com.microsoft.FastGelu(p)
+            heads = Reshape(q, by_head)
+            y = Reshape(heads, merged)
+        }"""
+    (found,) = problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
+    assert "does not follow from its types" in found
+
+
+def test_an_encoder_that_would_be_misread_refuses_images_but_not_text(on_hip, tmp_path):
+    folder = copy_package("edge-split-gqa", tmp_path / "model")
+    with edited_graph(folder / "vision_encoder" / "model.onnx") as graph:
+        graph.node.append(
+            helper.make_node("Split", ["pixel_values"], ["a", "b"], "halves", num_outputs=2)
+        )
+    with on_hip(folder) as model:
+        check_case(model, cases("edge-split-gqa")["short"])
+        with pytest.raises(genloop.ProviderError, match="'halves': a result that nothing reads"):
+            check_case(model, cases("edge-split-gqa")["image"])
+
+
+def test_a_graph_with_functions_is_compiled_once(on_hip, counters):
+    on_hip("moe-gqa").close()
+    assert counters.read().claims == 1
+
+
+@pytest.fixture
+def transposed(tmp_path):
+    """As mobius exports a model of real size: every matrix is stored by rows, then transposed."""
+    folder = copy_package("edge-split-gqa", tmp_path / "model")
+    model = onnx.load(path := folder / "decoder" / "model.onnx")
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for name in [node.input[1] for node in model.graph.node if node.op_type == "MatMul"]:
+        rows = np.ascontiguousarray(numpy_helper.to_array(stored[name]).T)
+        stored[name].CopyFrom(numpy_helper.from_array(rows, f"{name}.rows"))
+        model.graph.node.insert(0, helper.make_node("Transpose", [f"{name}.rows"], [name]))
+    onnx.save(model, path, save_as_external_data=True, location="rows.data")
+    return folder
+
+
+def test_transposed_weights_are_read_where_they_lie(on_hip, transposed):
+    with on_hip(transposed) as model:
+        assert "76 weights read without a transposed copy" in model._runtime.plan.rewrites
+        assert model._runtime.plan.copied_bytes == 0
+        check_case(model, cases("edge-split-gqa")["window_x5"])
+
+
+def test_a_copy_of_the_weights_that_cannot_be_avoided_is_counted(on_hip, tmp_path, monkeypatch):
+    folder = copy_package("moe-gqa", tmp_path / "model")
+    with edited_graph(folder / "model.onnx") as graph:
+        head = [node for node in graph.node if node.op_type == "MatMul"][-1]
+        tensor = next(tensor for tensor in graph.initializer if tensor.name == head.input[1])
+        tensor.dims[:] = tensor.dims[::-1]
+        head.input[1] = "columns"
+        graph.node.insert(0, helper.make_node("Transpose", [tensor.name], ["columns"]))
+    with pytest.warns(genloop.GenloopWarning, match="copies 128.0 KiB of transposed weights"):
+        on_hip(folder, rewrite=False).close()
+    monkeypatch.setattr(decoder, "free_host_bytes", lambda: 100_000)
+    with pytest.raises(genloop.OutOfMemoryError, match="copies 128.0 KiB of transposed weights"):
+        on_hip(folder, rewrite=False)
+
+
+def test_an_overflow_is_not_hidden_by_rounding_activations(on_hip, tmp_path):
+    """NaN that is rounded to 8 bits becomes a number."""
+    folder = random_checkpoint(
+        tmp_path / "model",
+        DATA / "families" / "qwen3",
+        lambda name, values: values * 3000 if "up_proj" in name or "gate_proj" in name else values,
+    )
+    with (
+        pytest.raises(genloop.ProviderError, match="overflowed float16"),
+        on_hip(folder, precision="int4", prefill_chunk=4) as model,
+    ):
+        model.generate(random_tokens(5), max_new_tokens=2)
