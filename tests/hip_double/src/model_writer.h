@@ -26,6 +26,15 @@ inline Message WriteValue(Ort::ConstValueInfo value) {
   return Message().Bytes(/*name*/ 1, value.GetName()).Child(/*type*/ 2, type);
 }
 
+// Older onnxruntimes take a GroupQueryAttention whose V has no known shape for a packed one.
+inline Message WriteRank(Ort::ConstValueInfo value) {
+  const auto element_type = value.TypeInfo().GetTensorTypeAndShapeInfo().GetElementType();
+  Message shape;
+  for (size_t axis = 0; axis < Axes(value).rank(); ++axis) shape.Child(/*dim*/ 1, Message());
+  const Message tensor = Message().Integer(/*elem_type*/ 1, element_type).Child(/*shape*/ 2, shape);
+  return Message().Bytes(/*name*/ 1, value.GetName()).Child(/*type*/ 2, Message().Child(1, tensor));
+}
+
 inline Message WriteAttribute(Ort::ConstNode node, Ort::ConstOpAttr attribute) {
   enum Type { kFloat = 1, kInt, kString, kTensor, kGraph, kFloats, kInts };
   constexpr int kTypeField = 20;
@@ -78,6 +87,14 @@ inline Message WriteGraph(Ort::ConstGraph graph) {
   Message message;
   for (const auto& node : graph.GetNodes()) message.Child(/*node*/ 1, WriteNode(node));
   message.Bytes(/*name*/ 2, "inner");
+  std::set<std::string> ranked;
+  for (const auto& node : graph.GetNodes()) {
+    if (OperatorName(node) != kGqa || !HasInput(node, 2)) continue;
+    const auto values = node.GetInputs()[2];
+    if (Axes(values).rank() && ranked.insert(values.GetName()).second) {
+      message.Child(/*value_info*/ 13, WriteRank(values));
+    }
+  }
   for (const auto& value : graph.GetInitializers()) {
     if (!value.IsConstantInitializer()) continue;  // It arrives as an input.
     Ort::ConstValue tensor(nullptr);
