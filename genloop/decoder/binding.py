@@ -70,24 +70,26 @@ class Binding:
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
-            is_constant = feed.role in CONSTANT_ROLES or (frozen and feed.role == "row_count")
-            if staged is not None and is_constant:
+            is_fixed = feed.name in self._fixed
+            is_frozen = frozen and feed.role == "row_count" and not is_fixed
+            if staged is not None and (feed.role in CONSTANT_ROLES or is_frozen):
                 if self._shares_replayed_memory and not frozen:
                     self._send(feed, staged)
                 continue
             values = (
                 embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)
             )
-            is_new = staged is None or feed.role == "attention_mask"
-            if is_new:
-                self._staged[feed.name] = np.array(values, STORAGE_TYPES[feed.dtype], order="C")
+            if staged is None or feed.role == "attention_mask":
+                staged, is_new = np.array(values, STORAGE_TYPES[feed.dtype], order="C"), True
             else:
-                self._staged[feed.name][...] = values
-            if self._joins_inputs and feed.name in self._fixed and feed.role not in CONSTANT_ROLES:
+                staged[...], is_new = values, False
+            if self._joins_inputs and is_fixed and feed.role not in CONSTANT_ROLES:
                 changed.append(feed)
             # The CPU reads the array itself. For a device, it is copied as it is bound.
             elif is_new or not self._reads_host:
-                self._send(feed, self._staged[feed.name])
+                self._send(feed, staged)
+            # Only now, so that an input is sent again if this step is interrupted.
+            self._staged[feed.name] = staged
         if changed:
             self._joined = self._joined or self._join(changed)
             self._memory.write(*self._joined)
