@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from genloop.providers.table import ORT_VERSION
 from support import DATA, GEMMA_PACKAGES
 
 _CHECKPOINTS = sorted(DATA.glob("*/gemma4-*/config.json"))
@@ -22,6 +23,8 @@ MODELS = [
 def test_text_and_images_pass(cli, hip_flags, record_property, folder, precision, mode):
     flags = *hip_flags, "--cache-mode", mode, *(("--precision", precision) if precision else ())
     status, printed, errors = cli("verify", folder, "--json", *flags)
+    if ORT_VERSION < (1, 29) and "sliding_window_cache=1 is unknown to onnxruntime" in errors:
+        pytest.skip("this onnxruntime cannot run the reference graph, and genloop says so")
     assert status == 0, printed + errors
     checks = json.loads(printed)["checks"]
     record_property("checks", json.dumps(checks))
