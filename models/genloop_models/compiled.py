@@ -6,7 +6,7 @@ a plan may hold (further fields, and roles of inputs), so both are read alike.
 """
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.files import has_file
 from genloop_models.layout import Graphs
 from genloop_models.package import Package
-from genloop_models.plan import Plan, from_json
+from genloop_models.plan import Plan
+from genloop_models.plan_format import VERSION, read_plan, write_plan
 from genloop_models.prepared import Prepared, Settings, cached
 
 FILE = "genloop_plan.json"
-VERSION = 2
 
 
 def is_compiled(folder: Path) -> bool:
@@ -27,7 +27,7 @@ def is_compiled(folder: Path) -> bool:
 
 
 def write(folder: Path, plan: Plan, provider: str, graphs: dict[str, str]) -> None:
-    stored = {"version": VERSION, "provider": provider, "graphs": graphs, "plan": asdict(plan)}
+    stored = {"version": VERSION, "provider": provider, "graphs": graphs, "plan": write_plan(plan)}
     (folder / FILE).write_text(json.dumps(stored, indent=1), "utf-8")
 
 
@@ -41,10 +41,11 @@ def graphs_of(folder: Path) -> Graphs:
 
 
 def stored_plan(folder: Path) -> Plan:
+    stored = _stored(folder)
     try:
-        return from_json(Plan, _stored(folder).values.get("plan"))
-    except ValueError as cause:
-        raise ModelError(f"{folder / FILE} is damaged: {cause}. Compile the model again.") from None
+        return read_plan(stored.section("plan"))
+    except ModelError as cause:
+        raise ModelError(f"{cause} The file is damaged. Compile the model again.") from None
 
 
 def describe(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
-"""Typed access to a package's JSON files, with errors that name the file and the key."""
+"""Typed reading of untrusted JSON files, with errors that name the file and the key."""
 
+import json
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,65 +9,144 @@ from typing import Any, TypeVar
 from genloop_models.errors import ModelError, warn
 from genloop_models.files import read_json
 
-T = TypeVar("T", str, int, float, bool)
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+T = TypeVar("T")
+Choice = TypeVar("Choice", bound=str)
+
+# Far above any size in a published model, and low enough that no loop over one takes long.
+_MAX_SIZE = 1 << 24
+_KINDS: dict[type, str] = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 
 
 class Section:
-    """A JSON object. A missing key and a null both read as None."""
+    """One object of a JSON file, whose values are checked as they are read.
 
-    def __init__(self, values: dict[str, Any], file: Path, prefix: str = "") -> None:
-        self.values, self._file, self._prefix = values, file, prefix
+    A null counts as a missing key. A method that takes a `default` requires the key unless a
+    default is given. Every failure is a ModelError.
+    """
+
+    def __init__(self, values: dict[str, Any], file: Path | str, prefix: str = "") -> None:
+        self.values = values
+        self._file = file
+        self._prefix = prefix  # The keys that lead from the top of the file to this object.
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Section":
+        """The top of a package's file. A missing file reads as an empty object."""
         return cls(read_json(folder, name), folder / name)
 
     def __bool__(self) -> bool:
         return bool(self.values)
 
-    def error(self, key: str, expected: str) -> ModelError:
-        return ModelError(
-            f"{self._file}: {self._prefix}{key} must be {expected}, not "
-            f"{self.values.get(key)!r:.60}. Correct or remove it."
-        )
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        value = self.values.get(key)
+        """An optional value. A number may be written with or without a decimal point."""
+        value: Any = self.values.get(key)
         if value is None:
             return None
         if kind is float and type(value) is int and abs(value) < 1 << 63:
             value = float(value)
         elif kind is int and type(value) is float and value.is_integer():
             value = int(value)
+        # To isinstance alone, true and false are whole numbers.
         if not isinstance(value, kind) or type(value) is not kind:
             raise self.error(key, _KINDS[kind])
         return value
 
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.get(key, kind) if self.has(key) else default
+        if value is None:
+            raise self.error(key, _KINDS[kind])
+        return value
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
+        """A list whose items are all of one type."""
+        items = self._or_default(key, default)
+        if not isinstance(items, list) or any(type(item) is not kind for item in items):
+            raise self.error(key, f"a list in which each item is {_KINDS[kind]}")
+        return tuple(items)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.value(key, bool, default)
+
+    def choice(self, key: str, choices: Collection[Choice], default: str | None = None) -> Choice:
+        value = self._or_default(key, default)
+        for choice in choices:
+            if choice == value:
+                return choice
+        raise self.error(key, f"one of {', '.join(choices)}")
+
+    def integer(
+        self, key: str, default: int | None = None, low: int = 1, high: int = _MAX_SIZE
+    ) -> int:
+        value = self._or_default(key, default)
+        if type(value) is not int or not low <= value <= high:
+            raise self.error(key, f"a whole number from {low} to {high:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive, finite number."""
+        value = self._or_default(key, default)
+        if type(value) not in (int, float) or not math.ulp(0.0) <= value <= 1e30:
+            raise self.error(key, "a positive number")
+        return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
     def count(self, key: str) -> int | None:
-        """A positive number, where zero means that it is not set."""
+        """An optional positive whole number. Exporters write 0 for one that is not set."""
         value = self.get(key, int)
         if value is not None and value < 0:
-            raise self.error(key, "positive")
+            raise self.error(key, "a positive number")
         return value or None
 
     def ids(self, key: str) -> tuple[int, ...]:
-        value = self.values.get(key)
-        values = value if isinstance(value, list) else [] if value is None else [value]
-        if any(type(item) is not int for item in values):
+        """A token id or a list of them. Negative ids, which mean "none", are left out."""
+        ids = self._as_list(key)
+        if any(type(item) is not int for item in ids):
             raise self.error(key, "a token id or a list of them")
-        return tuple(item for item in values if item >= 0)
+        return tuple(item for item in ids if item >= 0)
 
     def section(self, key: str) -> "Section":
-        """An object. A list of objects, which OGA uses where order matters, is merged."""
-        value = self.values.get(key)
-        parts = value if isinstance(value, list) else [] if value is None else [value]
+        """A nested object, which is empty if the key is missing.
+
+        onnxruntime-genai writes a list of objects where order matters. Such a list is merged.
+        """
+        parts = self._as_list(key)
         if not all(isinstance(part, dict) for part in parts):
             raise self.error(key, "an object")
         merged = {name: item for part in parts for name, item in part.items()}
         return Section(merged, self._file, f"{self._prefix}{key}.")
 
+    def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
+        """A list of objects."""
+        return [
+            Section(item, self._file, f"{self._prefix}{key}[{index}].")
+            for index, item in enumerate(self.items(key, dict, default))
+        ]
+
+    def require(self, key: str, value: object) -> None:
+        """Refuse a setting that would change the model in a way that is not implemented."""
+        if self._or_default(key, value) != value:
+            raise self.error(key, f"{json.dumps(value)}, as nothing else is implemented")
+
+    def allow_only(self, keys: Collection[str]) -> None:
+        """Refuse every other key."""
+        for key in self.values:
+            if key not in keys:
+                self.require(key, None)
+
     def warn_of_strays(self, known: Collection[str]) -> None:
+        """Warn of each unknown key and each null, as either may be a mistake."""
         for key, value in self.values.items():
             if key not in known:
                 self.warn(key, "is not a known key and is ignored")
@@ -74,3 +155,16 @@ class Section:
 
     def warn(self, key: str, fact: str) -> None:
         warn(f"{self._file}: {self._prefix + key!r:.80} {fact}.")
+
+    def error(self, key: str, wanted: str) -> ModelError:
+        found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
+        return ModelError(
+            f"In {self._file}, {self._prefix}{key} is {found}; genloop needs {wanted}."
+        )
+
+    def _or_default(self, key: str, default: object) -> Any:
+        return self.values[key] if self.has(key) else default
+
+    def _as_list(self, key: str) -> list[Any]:
+        value = self._or_default(key, [])
+        return value if isinstance(value, list) else [value]

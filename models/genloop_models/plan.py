@@ -1,13 +1,7 @@
 """The frozen description of a decoder as it will be run: its cache, inputs and rewrites."""
 
-import dataclasses
-import types
-import typing
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal, TypeVar
-
-T = TypeVar("T")
+from typing import Literal
 
 CacheMode = Literal["auto", "inplace", "swap"]
 # How image tokens see their own image: not at all, the rest of it, or all of it past any window.
@@ -137,30 +131,3 @@ class Plan:
     image_problems: tuple[str, ...] = ()  # The same, in the graphs that only images need.
     expert_shapes: tuple[ExpertShape, ...] = ()  # For a provider that tunes kernels for each.
     copied_bytes: int = 0  # Of weights that onnxruntime will transpose in the host's memory.
-
-
-def from_json(kind: type[T], value: Any) -> T:
-    """The inverse of `dataclasses.asdict`. Raises ValueError where the value does not fit."""
-    return typing.cast(T, _build(kind, value))
-
-
-_field_types = cache(typing.get_type_hints)
-
-
-def _build(kind: Any, value: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        hints = _field_types(kind)
-        try:
-            return kind(**{name: _build(hints[name], item) for name, item in value.items()})
-        except (KeyError, TypeError) as cause:
-            raise ValueError(f"the fields of {kind.__name__} do not fit: {cause}") from None
-    if origin is tuple and isinstance(value, list):
-        return tuple(_build(arguments[0], item) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _build(arguments[1], item) for key, item in value.items()}
-    if origin is types.UnionType:
-        return None if value is None else _build(arguments[0], value)
-    if (origin is Literal and value in arguments) or type(value) is kind:
-        return value
-    raise ValueError(f"{value!r:.40} is not {kind}")

@@ -15,9 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from genloop_models.capabilities import Capabilities
+from genloop_models.config import Section
+from genloop_models.errors import ModelError
 from genloop_models.files import atomic_path, cache_dir, package_file
 from genloop_models.package import Package
-from genloop_models.plan import CacheMode, Plan, from_json
+from genloop_models.plan import CacheMode, Plan
+from genloop_models.plan_format import read_plan, write_plan
 from genloop_models.weights import DataFile, GraphBytes
 
 _DAMAGE = OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile
@@ -144,12 +147,16 @@ def _read(entry: Path, package: Package) -> Prepared | None:
                     role: GraphBytes(content=archive.read(role), **facts)
                     for role, facts in index["graphs"].items()
                 }
-                return Prepared(from_json(Plan, index["plan"]), graphs, data_files)
+                try:
+                    return Prepared(read_plan(Section(index["plan"], path)), graphs, data_files)
+                except ModelError:
+                    continue
     return None
 
 
 def _write(folder: Path, prepared: Prepared) -> None:
     index: dict[str, Any] = asdict(prepared)
+    index["plan"] = write_plan(prepared.plan)
     index["weights"] = file_signature(sorted(folder.glob("*.weights")))
     with atomic_path(folder / "plan.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for role, graph in index["graphs"].items():

@@ -54,7 +54,7 @@ def test_bad_json_is_located(folder, text):
 
 def test_a_wrong_type_names_its_key(folder):
     edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length="long"))
-    with pytest.raises(genloop.ModelError, match="model.context_length must be a whole number"):
+    with pytest.raises(genloop.ModelError, match="model.context_length is .* a whole number"):
         fresh_model(folder)
 
 

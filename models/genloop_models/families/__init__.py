@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from genloop_models.config import Section
 from genloop_models.errors import ModelError
 from genloop_models.families import gemma3, gemma4, llama
 from genloop_models.families.architecture import Architecture
-from genloop_models.families.config import Config
 
-FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+FAMILIES: dict[str, Callable[[Section], Architecture]] = {
     "gemma3": gemma3.describe,
     "gemma3_text": gemma3.describe,
     "gemma4": gemma4.describe,
@@ -25,9 +25,9 @@ _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 
 def describe(values: dict[str, Any]) -> Architecture:
     """The model that a configuration defines. A setting that is not implemented is an error."""
-    config = Config(values)
+    config = Section(values, "config.json")
     family = FAMILIES[config.choice("model_type", FAMILIES)]
-    classes = config.strings("architectures")
+    classes = config.items("architectures", str, [])
     if classes and not any(name.endswith(_GENERATING_CLASSES) for name in classes):
         raise ModelError(
             f"This checkpoint is a {classes[0]}, which does not generate text. "

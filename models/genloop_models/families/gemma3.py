@@ -1,16 +1,25 @@
 """Gemma 3's language model. Published configurations leave most keys to these defaults."""
 
+from genloop_models.config import Section
 from genloop_models.families.architecture import Architecture, Layer
-from genloop_models.families.config import FULL, SLIDING, Config, every_nth_full
+from genloop_models.families.config import (
+    FULL,
+    SLIDING,
+    every_nth_full,
+    read_activation,
+    read_head_size,
+    read_layer_count,
+    read_layer_types,
+)
 from genloop_models.families.rope import read_rope
 
 
-def describe(root: Config) -> Architecture:
+def describe(root: Section) -> Architecture:
     config = root.section("text_config") if root.has("text_config") else root
     config.require("use_bidirectional_attention", False)
     config.require("attn_logit_softcapping", None)
     hidden_size = config.integer("hidden_size", 2304)
-    head_size = config.head_size(256)
+    head_size = read_head_size(config, 256)
     context_length = config.integer("max_position_embeddings", 131072)
     biased = config.flag("attention_bias")
 
@@ -30,16 +39,18 @@ def describe(root: Config) -> Architecture:
         )
 
     config.section("rope_parameters").allow_only((SLIDING, FULL))
-    pattern = every_nth_full(config.integer("sliding_window_pattern", 6), config.layer_count(26))
+    pattern = every_nth_full(
+        config.integer("sliding_window_pattern", 6), read_layer_count(config, 26)
+    )
     return Architecture(
         model_type="gemma3_text",
         vocab_size=config.integer("vocab_size", 262208),
         hidden_size=hidden_size,
         heads=config.integer("num_attention_heads", 8),
-        layers=tuple(map(layer, config.layer_types(pattern))),
+        layers=tuple(map(layer, read_layer_types(config, pattern))),
         context_length=context_length,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         tied_head=root.flag("tie_word_embeddings", True),
         attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
         qkv_bias=biased,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from genloop_models.config import Section
 from genloop_models.families.architecture import (
     Architecture,
     Experts,
@@ -12,7 +13,15 @@ from genloop_models.families.architecture import (
     Rope,
     VisionTower,
 )
-from genloop_models.families.config import FULL, SLIDING, Config, every_nth_full
+from genloop_models.families.config import (
+    FULL,
+    SLIDING,
+    every_nth_full,
+    read_activation,
+    read_head_size,
+    read_layer_count,
+    read_layer_types,
+)
 from genloop_models.families.rope import base_frequencies, read_rope
 
 _DEFAULT_ROPES = {
@@ -22,7 +31,7 @@ _DEFAULT_ROPES = {
 _MAX_EXPERTS = 4096
 
 
-def describe(root: Config) -> Architecture:
+def describe(root: Section) -> Architecture:
     config = root.section("text_config") if root.has("text_config") else root
     unified = "unified" in root.values["model_type"]
     hidden_size = config.integer("hidden_size")
@@ -37,7 +46,7 @@ def describe(root: Config) -> Architecture:
         layers=_layers(config, context_length, window=1024 if unified else 512),
         context_length=context_length,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         tied_head=root.flag("tie_word_embeddings", True),
         attention_scale=1.0,
         qkv_bias=biased,
@@ -54,8 +63,8 @@ def describe(root: Config) -> Architecture:
     )
 
 
-def _layers(config: Config, context_length: int, window: int) -> tuple[Layer, ...]:
-    types = config.layer_types(every_nth_full(6, config.layer_count()))
+def _layers(config: Section, context_length: int, window: int) -> tuple[Layer, ...]:
+    types = read_layer_types(config, every_nth_full(6, read_layer_count(config)))
     types[-1] = FULL  # Whatever the list says, in transformers too.
     owners = len(types) - config.integer("num_kv_shared_layers", 0, low=0, high=len(types) - 1)
     donors = {kind: index for index, kind in enumerate(types[:owners])}
@@ -63,7 +72,7 @@ def _layers(config: Config, context_length: int, window: int) -> tuple[Layer, ..
         raise config.error("num_kv_shared_layers", "a layer of each type to keep its own cache")
     config.require("rope_scaling", None)
     ropes = config.section("rope_parameters") if config.has("rope_parameters") else None
-    ropes = ropes or Config(_DEFAULT_ROPES)
+    ropes = ropes or Section(_DEFAULT_ROPES, "config.json")
     ropes.allow_only(_DEFAULT_ROPES)
 
     layers: list[Layer] = []
@@ -86,31 +95,31 @@ def _layers(config: Config, context_length: int, window: int) -> tuple[Layer, ..
     return tuple(layers)
 
 
-def _cache_shape(config: Config, index: int, sliding: bool) -> tuple[int, int]:
+def _cache_shape(config: Section, index: int, sliding: bool) -> tuple[int, int]:
     """A layer's key/value heads and head size."""
-    kv_heads, head_size = config.integer("num_key_value_heads", 4), config.head_size(256)
+    kv_heads, head_size = config.integer("num_key_value_heads", 4), read_head_size(config, 256)
     # Newer versions of transformers write this in place of the `global` keys.
     if config.has("per_layer_config"):
         overrides = config.section("per_layer_config")
         key = next((key for key in overrides.values if key == str(index).zfill(len(key))), "")
         layer = overrides.section(key)
         layer.allow_only(("num_key_value_heads", "head_dim"))
-        return layer.integer("num_key_value_heads", kv_heads), layer.head_size(head_size)
+        return layer.integer("num_key_value_heads", kv_heads), read_head_size(layer, head_size)
     if sliding:
         return kv_heads, head_size
     if config.flag("attention_k_eq_v"):
         kv_heads = config.integer("num_global_key_value_heads", kv_heads)
-    return kv_heads, config.head_size(512, "global_head_dim")
+    return kv_heads, read_head_size(config, 512, "global_head_dim")
 
 
-def _per_layer_inputs(config: Config) -> PerLayerInputs | None:
+def _per_layer_inputs(config: Section) -> PerLayerInputs | None:
     size = config.integer("hidden_size_per_layer_input", 256, low=0)
     if not size:
         return None
     return PerLayerInputs(config.integer("vocab_size_per_layer_input", 262144), size)
 
 
-def _experts(config: Config) -> Experts | None:
+def _experts(config: Section) -> Experts | None:
     if not config.flag("enable_moe_block"):
         return None
     return Experts(
@@ -120,7 +129,7 @@ def _experts(config: Config) -> Experts | None:
     )
 
 
-def _images(root: Config, text: Config, unified: bool) -> Images | None:
+def _images(root: Section, text: Section, unified: bool) -> Images | None:
     bidirectional = text.values.get("use_bidirectional_attention", "vision" if unified else None)
     if bidirectional not in (None, "vision"):
         raise text.error("use_bidirectional_attention", '"vision" or null')
@@ -135,7 +144,7 @@ def _images(root: Config, text: Config, unified: bool) -> Images | None:
     )
 
 
-def _patch_projection(config: Config) -> PatchProjection:
+def _patch_projection(config: Section) -> PatchProjection:
     return PatchProjection(
         patch_size=config.integer("patch_size", 16) * config.integer("pooling_kernel_size", 3),
         positions=config.integer("mm_posemb_size", 1120),
@@ -144,8 +153,8 @@ def _patch_projection(config: Config) -> PatchProjection:
     )
 
 
-def _vision_tower(config: Config) -> VisionTower:
-    head_size = config.head_size(64)
+def _vision_tower(config: Section) -> VisionTower:
+    head_size = read_head_size(config, 64)
     if head_size % 4:
         raise config.error("head_dim", "a multiple of 4")
     rope = config.section("rope_parameters")
@@ -157,12 +166,12 @@ def _vision_tower(config: Config) -> VisionTower:
         positions=config.integer("position_embedding_size", 10240),
         hidden_size=config.integer("hidden_size", 768),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        layers=config.layer_count(16),
+        layers=read_layer_count(config, 16),
         heads=config.integer("num_attention_heads", 12),
         kv_heads=config.integer("num_key_value_heads", 12),
         head_size=head_size,
         mlp_size=config.integer("intermediate_size", 3072),
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         rope=Rope(tuple(base_frequencies(rope.number("rope_theta", 100), head_size // 2))),
         clipped=config.flag("use_clipped_linears"),
         standardized=config.flag("standardize"),

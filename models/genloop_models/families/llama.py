@@ -2,12 +2,20 @@
 
 from dataclasses import replace
 
+from genloop_models.config import Section
 from genloop_models.families.architecture import Architecture, Layer
-from genloop_models.families.config import FULL, SLIDING, Config
+from genloop_models.families.config import (
+    FULL,
+    SLIDING,
+    read_activation,
+    read_head_size,
+    read_layer_count,
+    read_layer_types,
+)
 from genloop_models.families.rope import read_rope
 
 
-def describe_llama(config: Config) -> Architecture:
+def describe_llama(config: Section) -> Architecture:
     biased = config.flag("attention_bias")
     return replace(
         _base(config, "llama", context_length=2048),
@@ -17,22 +25,22 @@ def describe_llama(config: Config) -> Architecture:
     )
 
 
-def describe_mistral(config: Config) -> Architecture:
+def describe_mistral(config: Section) -> Architecture:
     model = _base(config, "mistral", context_length=131072, kv_heads=8)
     return _with_windows(model, config, first_sliding=0)
 
 
-def describe_qwen2(config: Config) -> Architecture:
+def describe_qwen2(config: Section) -> Architecture:
     return replace(_qwen(config, "qwen2"), qkv_bias=True)
 
 
-def describe_qwen3(config: Config) -> Architecture:
+def describe_qwen3(config: Section) -> Architecture:
     biased = config.flag("attention_bias")
     model = _qwen(config, "qwen3", head_size=128)
     return replace(model, qk_norm=True, qkv_bias=biased, output_bias=biased)
 
 
-def _qwen(config: Config, model_type: str, head_size: int | None = None) -> Architecture:
+def _qwen(config: Section, model_type: str, head_size: int | None = None) -> Architecture:
     config.require("dual_chunk_attention_config", None)
     model = _base(config, model_type, context_length=32768, head_size=head_size)
     if not config.flag("use_sliding_window"):
@@ -40,13 +48,13 @@ def _qwen(config: Config, model_type: str, head_size: int | None = None) -> Arch
     return _with_windows(model, config, config.integer("max_window_layers", 28, low=0))
 
 
-def _with_windows(model: Architecture, config: Config, first_sliding: int) -> Architecture:
+def _with_windows(model: Architecture, config: Section, first_sliding: int) -> Architecture:
     # Here a null differs from an absent key: it turns the window off.
     if "sliding_window" in config.values and not config.has("sliding_window"):
         return model
     window = config.integer("sliding_window", 4096)
-    types = config.layer_types(
-        [SLIDING if index >= first_sliding else FULL for index in range(len(model.layers))]
+    types = read_layer_types(
+        config, [SLIDING if index >= first_sliding else FULL for index in range(len(model.layers))]
     )
     layers = (
         replace(layer, window=window if kind == SLIDING else None)
@@ -56,7 +64,7 @@ def _with_windows(model: Architecture, config: Config, first_sliding: int) -> Ar
 
 
 def _base(
-    config: Config,
+    config: Section,
     model_type: str,
     context_length: int,
     kv_heads: int | None = None,
@@ -65,7 +73,7 @@ def _base(
     """The arguments are the family's defaults."""
     config.require("partial_rotary_factor", 1)
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    head_size = config.head_size(head_size or hidden_size // heads)
+    head_size = read_head_size(config, head_size or hidden_size // heads)
     context_length = config.integer("max_position_embeddings", context_length)
     rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
     layer = Layer(
@@ -79,10 +87,10 @@ def _base(
         vocab_size=config.integer("vocab_size"),
         hidden_size=hidden_size,
         heads=heads,
-        layers=(layer,) * config.layer_count(),
+        layers=(layer,) * read_layer_count(config),
         context_length=context_length,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        activation=config.activation("hidden_act", "silu"),
+        activation=read_activation(config, "hidden_act", "silu"),
         tied_head=config.flag("tie_word_embeddings"),
         attention_scale=head_size**-0.5,
     )

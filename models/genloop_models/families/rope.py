@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable
 
+from genloop_models.config import Section
 from genloop_models.families.architecture import Rope
-from genloop_models.families.config import Config
 
 # Given the settings, the unscaled frequencies, their base and the context length.
-_Scaling = Callable[[Config, list[float], float, int], Rope]
+_Scaling = Callable[[Section, list[float], float, int], Rope]
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(settings: Config, theta: float, head_size: int, context_length: int) -> Rope:
+def read_rope(settings: Section, theta: float, head_size: int, context_length: int) -> Rope:
     """`settings` is a `rope_parameters` or `rope_scaling` object; `theta` is its default base."""
     kind = settings.choice(
         "rope_type" if settings.has("rope_type") else "type", _SCALINGS, "default"
@@ -31,16 +31,16 @@ def base_frequencies(theta: float, size: int) -> list[float]:
     return [theta ** (-channel / size) for channel in range(0, size, 2)]
 
 
-def _unscaled(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+def _unscaled(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     return Rope(tuple(frequencies))
 
 
-def _linear(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+def _linear(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     factor = settings.number("factor")
     return Rope(tuple(frequency / factor for frequency in frequencies))
 
 
-def _proportional(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+def _proportional(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     """Only the fastest pairs turn."""
     turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
     factor = settings.number("factor", 1)
@@ -52,7 +52,7 @@ def _slowed(frequency: float, factor: float, share: float) -> float:
     return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
 
 
-def _llama3(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     """Pairs are slowed the more, the fewer turns they make over the original context."""
     factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
@@ -65,7 +65,7 @@ def _llama3(settings: Config, frequencies: list[float], theta: float, length: in
     )
 
 
-def _yarn(settings: Config, frequencies: list[float], theta: float, length: int) -> Rope:
+def _yarn(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     """Like Llama 3's, but blended by the pair's index, and with sharper attention."""
     original = settings.number(_ORIGINAL, length)
     factor = settings.number("factor", length / original)
