@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from genloop import DEFAULT_MODEL
-from genloop_models.source import open_checkpoint
+from genloop_models.source.opening import open_checkpoint
 
 SOURCES = Path(__file__).parent / "workloads"
 _PERIOD = 33_554_393  # A prime, so that repeated values never line up with a matrix row.

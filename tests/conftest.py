@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import genloop
 from genloop.cli import main
-from genloop_models.source import open_checkpoint
+from genloop_models.source.opening import open_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -20,7 +20,7 @@ from genloop.text.messages import has_parts, normalise, role_of, with_images
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
-from genloop_models.images import load_image
+from genloop_models.media.images import load_image
 
 Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

@@ -10,7 +10,7 @@ from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
 from genloop.sampling.draw import Logits
 from genloop_models.errors import ArgumentError, ProviderError
-from genloop_models.plan import TIES_REPORTED
+from genloop_models.planning.plan import TIES_REPORTED
 
 LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bits fewer.
 # Rounding tips few ties. A fault that is wrong at more of the positions than this is never excused.

@@ -7,15 +7,16 @@ from pathlib import Path
 from genloop.api.loading import LoadOptions, fetch_package
 from genloop.decoder.decoder import refuse_problems
 from genloop.providers.device import Device, Tuning
-from genloop_models import compiled
 from genloop_models.convert import staging
 from genloop_models.errors import ArgumentError, ProviderError, warn
 from genloop_models.files import has_file, package_file
 from genloop_models.graph.file import data_files
-from genloop_models.package import Package, read_package
-from genloop_models.prepared import Prepared, prepare
-from genloop_models.source import METADATA_FILES, Source
-from genloop_models.weights import GraphBytes
+from genloop_models.package.package import Package, read_package
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning import compiled
+from genloop_models.planning.cache import prepare
+from genloop_models.planning.prepared import Prepared
+from genloop_models.source.opening import METADATA_FILES, Source
 
 
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:

@@ -16,12 +16,13 @@ from genloop.providers.table import PROVIDERS, Provider
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
 from genloop.text.codec import Codec
-from genloop_models import compiled
 from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
-from genloop_models.package import Package
-from genloop_models.plan import CacheMode
-from genloop_models.prepared import Prepared, Settings, prepare
-from genloop_models.source import Source, open_package
+from genloop_models.package.package import Package
+from genloop_models.planning import compiled
+from genloop_models.planning.cache import prepare
+from genloop_models.planning.plan import CacheMode
+from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.source.opening import Source, open_package
 
 logger = logging.getLogger("genloop")
 
@@ -83,13 +84,13 @@ class LoadOptions:
                 raise
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
-    def settings(self, provider: Provider) -> Settings:
+    def settings(self, provider: Provider) -> PlanOptions:
         mode = (
             "swap"
             if self.cache_mode == "auto" and not provider.aliases_buffers
             else self.cache_mode
         )
-        return Settings(
+        return PlanOptions(
             provider.capabilities,
             cast(CacheMode, mode),
             self.rewrite,

@@ -20,7 +20,7 @@ from genloop.results import Chunk, Result, Score
 from genloop.sampling.draw import log_normaliser
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError
-from genloop_models.source import Source
+from genloop_models.source.opening import Source
 
 
 class Model:

@@ -15,8 +15,8 @@ from genloop.engine.generation import Rules
 from genloop.sampling.options import Options
 from genloop.text.messages import normalise, with_images
 from genloop_models.errors import ArgumentError, ModelError, TooLongError
-from genloop_models.images import ImageSettings, load_image, preprocess
-from genloop_models.package import Package
+from genloop_models.media.images import ImageSettings, load_image, preprocess
+from genloop_models.package.package import Package
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 

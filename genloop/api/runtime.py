@@ -23,11 +23,11 @@ from genloop.providers.table import Provider
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
-from genloop_models.images import ImageSettings
-from genloop_models.package import Package
-from genloop_models.plan import Plan
-from genloop_models.prepared import file_signature, remembered
-from genloop_models.source import Source
+from genloop_models.media.images import ImageSettings
+from genloop_models.package.package import Package
+from genloop_models.planning.memos import file_signature, remembered
+from genloop_models.planning.plan import Plan
+from genloop_models.source.opening import Source
 
 _UNDECLARED_CONTEXT = 32_768
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.

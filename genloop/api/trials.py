@@ -15,7 +15,7 @@ from genloop.sampling.draw import Logits
 from genloop.text.passage import random_prompt, text_prompt
 from genloop_kv import Window
 from genloop_models.errors import ArgumentError, ProviderError
-from genloop_models.images import ImageSettings
+from genloop_models.media.images import ImageSettings
 
 Picture = Mapping[str, NDArray[Any]]
 

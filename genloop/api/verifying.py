@@ -10,9 +10,9 @@ from genloop.api.comparison import LIMITS, Comparison, Reference, compare
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
-from genloop_models import compiled
 from genloop_models.errors import ArgumentError, ModelError, ProviderError
-from genloop_models.source import Source
+from genloop_models.planning import compiled
+from genloop_models.source.opening import Source
 
 __all__ = ["LIMITS", "Comparison", "Verification", "compare_with_reference", "verify"]
 

@@ -195,8 +195,8 @@ def _resolve(source: str, loading: flags.Given, precision: str | None) -> tuple[
     import psutil
 
     from genloop.api.loading import LoadOptions, fetch_package
-    from genloop_models import compiled
-    from genloop_models.layout import GENAI_CONFIG
+    from genloop_models.package.variants import GENAI_CONFIG
+    from genloop_models.planning import compiled
 
     options = LoadOptions(**loading).checked()
     device = next(options.devices())

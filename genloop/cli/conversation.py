@@ -15,7 +15,7 @@ from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
 from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
-from genloop_models.images import load_image
+from genloop_models.media.images import load_image
 
 COMMANDS = {
     "/help": ("", "Show this list"),

@@ -29,8 +29,8 @@ def convert(
     from genloop.api.loading import LoadOptions
     from genloop.progress import progress_bar
     from genloop_models import convert as conversion
-    from genloop_models.layout import PRECISIONS
-    from genloop_models.source import open_checkpoint
+    from genloop_models.package.variants import PRECISIONS
+    from genloop_models.source.opening import open_checkpoint
 
     if precision not in (None, *PRECISIONS):
         raise ArgumentError(

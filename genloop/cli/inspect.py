@@ -29,8 +29,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     from genloop.api.loading import LoadOptions, fetch_package
     from genloop.api.runtime import layout_for
     from genloop.providers.table import PLUGIN, PROVIDERS
-    from genloop_models import compiled
-    from genloop_models.planner import make_plan
+    from genloop_models.planning import compiled
+    from genloop_models.planning.planner import make_plan
 
     options = LoadOptions(**loading).checked()
     device = options.target()

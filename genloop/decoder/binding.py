@@ -12,7 +12,7 @@ from genloop.decoder.step import CONSTANT_ROLES, Step, fill
 from genloop.providers.device import HOST, Device
 from genloop.providers.memory import ONNX_TYPES, Location
 from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
-from genloop_models.plan import CacheGroup, Feed, Program
+from genloop_models.planning.plan import CacheGroup, Feed, Program
 
 _HOST = Location().for_binding()
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.

@@ -28,8 +28,8 @@ from genloop_models.errors import (
     format_bytes,
     warn,
 )
-from genloop_models.plan import EMBEDDED
-from genloop_models.prepared import Prepared
+from genloop_models.planning.plan import EMBEDDED
+from genloop_models.planning.prepared import Prepared
 
 # A second copy of the weights is loaded only if it leaves as much again free, for caches.
 _ROOM_FOR_BOTH_GRAPHS = 2

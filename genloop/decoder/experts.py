@@ -6,15 +6,15 @@ How many rows an expert gets depends on the tokens, so no run of the model itsel
 import numpy as np
 
 from genloop.providers.device import Device, Tuning
-from genloop_models.plan import ExpertShape
-from genloop_models.prepared import remembered
-from genloop_models.weights import GraphBytes
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning.memos import remembered
+from genloop_models.planning.plan import ExpertShape
 
 
 class SampleExperts:
     def __init__(self, device: Device, shape: ExpertShape) -> None:
         def build() -> bytes:
-            from genloop_models.graph.helpers import two_experts
+            from genloop_models.planning.helper_graphs import two_experts
 
             return two_experts(shape)
 

@@ -14,8 +14,8 @@ from genloop.decoder.step import Step
 from genloop.providers.device import Device, Tuning
 from genloop_kv import Buffer, Memory, View
 from genloop_models.errors import ProviderError, warn
-from genloop_models.plan import Plan, Program
-from genloop_models.weights import GraphBytes
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning.plan import Plan, Program
 
 _KEPT_BINDINGS = 32
 _SAMPLED_LOGITS = 1024

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.floats import stored_as
 from genloop_kv import Cache, View
-from genloop_models.plan import Feed
+from genloop_models.planning.plan import Feed
 
 
 @dataclass(frozen=True)

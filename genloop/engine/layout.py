@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from genloop.providers.table import Provider
 from genloop_kv import STORAGE_TYPES, Full, GraphWindow, GroupSpec, Retention, TensorSpec, Window
-from genloop_models.plan import CacheGroup, Plan
+from genloop_models.planning.plan import CacheGroup, Plan
 
 LONGEST_DRAFT = 15
 _SHORTEST_AUTOMATIC_CHUNK = 32

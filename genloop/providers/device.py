@@ -17,7 +17,7 @@ from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError
 from genloop_models.files import cache_dir
-from genloop_models.weights import GraphBytes
+from genloop_models.package.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
 

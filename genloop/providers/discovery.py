@@ -29,7 +29,7 @@ from genloop.providers.table import (
 )
 from genloop_kv import Memory
 from genloop_models.errors import ArgumentError, ProviderError
-from genloop_models.weights import GraphBytes
+from genloop_models.package.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
 

@@ -5,7 +5,7 @@ NumPy spells them.
 """
 
 from genloop_models.capabilities import Rule
-from genloop_models.plan import Plan
+from genloop_models.planning.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
 DTYPES: frozenset[str] = frozenset({"float32", "float16"})

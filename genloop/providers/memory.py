@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from genloop.providers.cuda_driver import CudaContext
 from genloop_kv import STORAGE_TYPES, Buffer, Rows
-from genloop_models.prepared import remembered
+from genloop_models.planning.memos import remembered
 
 # TensorProto's numbers, which bindings accept for every type, bfloat16 included.
 ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
@@ -36,7 +36,7 @@ class Location:
 
 def copier_graph() -> bytes:
     def build() -> bytes:
-        from genloop_models.graph.helpers import row_copier
+        from genloop_models.planning.helper_graphs import row_copier
 
         return row_copier()
 

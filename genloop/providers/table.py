@@ -8,7 +8,7 @@ import onnxruntime as ort
 from genloop.providers import hip_contract
 from genloop_models.capabilities import Capabilities, Rule
 from genloop_models.errors import ArgumentError
-from genloop_models.plan import Plan
+from genloop_models.planning.plan import Plan
 
 ORT_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 

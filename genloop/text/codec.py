@@ -11,10 +11,10 @@ from genloop.text.escaping import Escaper
 from genloop.text.reader import Markup, Reader
 from genloop.text.template import ChatTemplate, Message
 from genloop.text.tools import spell_out_tools
-from genloop_models.config import Section
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
-from genloop_models.package import Package
+from genloop_models.package.package import Package
+from genloop_models.package.section import Section
 
 MAX_PROMPT_CHARACTERS = 16 << 20
 _CHARACTERS_PER_TOKEN = 128  # Far more than any text has.

@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from genloop_models.config import Section
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
 from genloop_models.files import has_file, read_text
+from genloop_models.package.section import Section
 
 Message = dict[str, Any]
 

@@ -1,1 +1,12 @@
-"""Reading packages, analysing and rewriting graphs, and converting checkpoints. Internal."""
+"""Everything about a model's files, up to the point where onnxruntime is given a graph. Internal.
+
+The folders follow the stages of a load. Each imports only from those listed after it.
+
+    source/     finds a model on disk or on the Hub, and has it converted if need be
+    planning/   analyses and rewrites a package's graphs, and describes them in a `Plan`
+    convert/    turns a safetensors checkpoint into a package
+    graph/      loads, follows, checks and builds ONNX graphs, for both of the above
+    families/   reads a checkpoint's config.json into an `Architecture`
+    media/      reads images
+    package/    reads a package's configuration, and says which files belong to it
+"""

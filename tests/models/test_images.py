@@ -12,11 +12,11 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from genloop_models import images
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert import convert
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
-from genloop_models.images import ImageSettings, load_image, preprocess
+from genloop_models.media import images
+from genloop_models.media.images import ImageSettings, load_image, preprocess
 
 DATA = Path(__file__).parents[1] / "data"
 PICTURES = DATA / "images"

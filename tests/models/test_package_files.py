@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 import genloop
 from derived import edited_graph
 from genloop_models.graph.file import load_graph
-from genloop_models.package import read_package
+from genloop_models.package.package import read_package
 from support import cases, check_case, copy_package, edit_json, fresh_model, package
 
 NAME = "gemma2-oga-gqa"

@@ -5,10 +5,10 @@ from dataclasses import fields
 
 import pytest
 
-from genloop_models import plan as plans
-from genloop_models.config import Section
 from genloop_models.errors import ModelError
-from genloop_models.plan_format import read_plan, write_plan
+from genloop_models.package.section import Section
+from genloop_models.planning import plan as plans
+from genloop_models.planning.plan_format import read_plan, write_plan
 from support import DATA
 
 ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids num_logits_to_keep

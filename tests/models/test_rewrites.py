@@ -15,9 +15,10 @@ import genloop
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
 from genloop.api.loading import LoadOptions
 from genloop.providers.table import PROVIDERS
-from genloop_models import planner
-from genloop_models.package import read_package
-from genloop_models.prepared import Settings, prepare
+from genloop_models.package.package import read_package
+from genloop_models.planning import planner
+from genloop_models.planning.cache import prepare
+from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
     assert_close,
@@ -36,7 +37,9 @@ WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
 def plan_of(folder, target=CPU, **settings):
-    return planner.make_plan(read_package(folder), Settings(target, **settings), weights=False).plan
+    return planner.make_plan(
+        read_package(folder), PlanOptions(target, **settings), weights=False
+    ).plan
 
 
 def check_against_unmodified(folder, reference=None, **options):
@@ -72,7 +75,9 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
     folder = copy_package("moe-attention", tmp_path / "model")
     onnx.save(onnx.load(folder / "model.onnx"), folder / "model.onnx")
     (folder / "model.onnx.data").unlink()
-    graph = prepare(read_package(folder), Settings(replace(CPU, packed_bytes=0))).graphs["decoder"]
+    graph = prepare(read_package(folder), PlanOptions(replace(CPU, packed_bytes=0))).graphs[
+        "decoder"
+    ]
     assert len(graph.content) < (folder / "model.onnx").stat().st_size / 2
     check_case(fresh_model(folder), cases("moe-attention")["window_x5"])
 
@@ -83,7 +88,7 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 )
 def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
     target = replace(PROVIDERS[provider].capabilities, rules=(), operators=None)
-    monkeypatch.setattr(LoadOptions, "settings", lambda *_: Settings(target))
+    monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target))
     model = fresh_model(name, prefill_chunk=7)
     for case in cases(name).values():
         check_case(model, case)

@@ -22,9 +22,9 @@ from genloop_models.convert.package import build_graphs, write_graphs
 from genloop_models.convert.recipe import Recipe
 from genloop_models.graph.follow import dims
 from genloop_models.graph.shapes import declare_shapes
-from genloop_models.package import read_package
-from genloop_models.planner import make_plan
-from genloop_models.prepared import Settings
+from genloop_models.package.package import read_package
+from genloop_models.planning.planner import make_plan
+from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
     assert_close,
@@ -45,14 +45,14 @@ needs_newest = pytest.mark.skipif(ORT_VERSION < (1, 32), reason="needs onnxrunti
 
 
 def planned(folder, target):
-    prepared = make_plan(read_package(folder), Settings(target), weights=False)
+    prepared = make_plan(read_package(folder), PlanOptions(target), weights=False)
     return prepared.plan, onnx.load_from_string(prepared.graphs["decoder"].content).graph
 
 
 def plan_for(monkeypatch, target, mode="auto"):
     """Let the CPU run the graph that another provider would get."""
     target = replace(target, rules=(), operators=None)
-    monkeypatch.setattr(LoadOptions, "settings", lambda *_: Settings(target, mode))
+    monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target, mode))
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

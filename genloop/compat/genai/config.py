@@ -9,9 +9,9 @@ from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
 from genloop.compat.genai.unsupported import Partial, refuse
 from genloop.providers.table import PROVIDERS
-from genloop_models.config import Section
 from genloop_models.errors import ArgumentError, GenloopError
-from genloop_models.layout import GENAI_CONFIG
+from genloop_models.package.section import Section
+from genloop_models.package.variants import GENAI_CONFIG
 
 libraries: dict[str, str] = {}  # Registered plugins, by their names in lower case.
 

@@ -18,7 +18,7 @@ from genloop_models.convert.checkpoint import INDEX, shard_names
 from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
-from genloop_models.layout import PRECISIONS
+from genloop_models.package.variants import PRECISIONS
 
 __all__ = [
     "Progress",

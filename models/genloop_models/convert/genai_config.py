@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop_models.families.architecture import Architecture
-from genloop_models.images import ImageSettings
+from genloop_models.media.images import ImageSettings
 
 GRAPH_FILES = {"decoder": "model.onnx", "embedding": "embedding.onnx", "vision": "vision.onnx"}
 IMAGE_PROCESSOR = "image_processor.json"

@@ -24,7 +24,7 @@ from genloop_models.convert.vision import build_vision
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture, Images, VisionTower
-from genloop_models.images import ImageSettings
+from genloop_models.media.images import ImageSettings
 
 
 def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:

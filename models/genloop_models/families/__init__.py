@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from genloop_models.config import Section
 from genloop_models.errors import ModelError
 from genloop_models.families import gemma3, gemma4, llama
 from genloop_models.families.architecture import Architecture
+from genloop_models.package.section import Section
 
 FAMILIES: dict[str, Callable[[Section], Architecture]] = {
     "gemma3": gemma3.describe,

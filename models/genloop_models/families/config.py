@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from genloop_models.config import Section
 from genloop_models.families.architecture import Activation
+from genloop_models.package.section import Section
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

@@ -1,6 +1,5 @@
 """Gemma 3's language model. Published configurations leave most keys to these defaults."""
 
-from genloop_models.config import Section
 from genloop_models.families.architecture import Architecture, Layer
 from genloop_models.families.config import (
     FULL,
@@ -12,6 +11,7 @@ from genloop_models.families.config import (
     read_layer_types,
 )
 from genloop_models.families.rope import read_rope
+from genloop_models.package.section import Section
 
 
 def describe(root: Section) -> Architecture:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from genloop_models.config import Section
 from genloop_models.families.architecture import (
     Architecture,
     Experts,
@@ -23,6 +22,7 @@ from genloop_models.families.config import (
     read_layer_types,
 )
 from genloop_models.families.rope import base_frequencies, read_rope
+from genloop_models.package.section import Section
 
 _DEFAULT_ROPES = {
     SLIDING: {},

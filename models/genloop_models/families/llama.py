@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from genloop_models.config import Section
 from genloop_models.families.architecture import Architecture, Layer
 from genloop_models.families.config import (
     FULL,
@@ -13,6 +12,7 @@ from genloop_models.families.config import (
     read_layer_types,
 )
 from genloop_models.families.rope import read_rope
+from genloop_models.package.section import Section
 
 
 def describe_llama(config: Section) -> Architecture:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from genloop_models.config import Section
 from genloop_models.families.architecture import Rope
+from genloop_models.package.section import Section
 
 # Given the settings, the unscaled frequencies, their base and the context length.
 _Scaling = Callable[[Section, list[float], float, int], Rope]

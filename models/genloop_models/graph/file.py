@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from genloop_models.errors import ModelError
 from genloop_models.files import package_file
 from genloop_models.graph.wire import read_without_weights
-from genloop_models.weights import DataFile, GraphBytes
+from genloop_models.package.weights import DataFile, GraphBytes
 
 # Shapes and windows this small may be stored with the weights; proofs need their values.
 _CONSTANT_BYTES = 64

@@ -15,8 +15,8 @@ from genloop.decoder.experts import SampleExperts
 from genloop.engine import warming
 from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
-from genloop_models.prepared import prepare
-from genloop_models.source import open_package
+from genloop_models.planning.cache import prepare
+from genloop_models.source.opening import open_package
 from random_checkpoints import random_checkpoint
 from support import (
     DATA,

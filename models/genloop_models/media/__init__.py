@@ -1,0 +1,1 @@
+"""Reading media, and preparing it as a model's encoders expect."""

@@ -1,0 +1,164 @@
+"""What an ONNX package's configuration files say. Cache shapes and windows come from its graph."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from genloop_models.package.section import Section
+from genloop_models.package.variants import GENAI_CONFIG, Graphs
+
+_ROOT_KEYS = "model search speculative engine"
+_MODEL_KEYS = """type vocab_size context_length tokenizer_dir eos_token_id bos_token_id
+    pad_token_id sep_token_id image_token_id audio_token_id video_token_id boa_token_id
+    boi_token_id eoi_token_id bot_token_id eot_token_id bor_token_id eor_token_id
+    vision_start_token_id decoder_start_token_id decoder embedding draft mtp vision speech"""
+_DECODER_KEYS = """filename hidden_size head_size num_attention_heads num_key_value_heads
+    num_hidden_layers layer_types shared_initializers run_options session_options inputs outputs
+    sliding_window pipeline fixed_prompt_length"""
+_SEARCH_KEYS = """do_sample temperature top_k top_p repetition_penalty no_repeat_ngram_size
+    random_seed min_length max_length batch_size num_beams num_return_sequences length_penalty
+    early_stopping diversity_penalty blank_penalty past_present_share_buffer chunk_size"""
+_CACHE_NAMES = {
+    "past_key_names": "past_key_values.%d.key",
+    "past_value_names": "past_key_values.%d.value",
+    "present_key_names": "present.%d.key",
+    "present_value_names": "present.%d.value",
+}
+# Options that name a file or a library could read, write or run something outside the package.
+_NAMES_A_FILE = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
+# onnxruntime takes these as addresses in the process.
+_NAMES_A_POINTER = re.compile(r"stream$|external_|instance$|^webgpuDevice$|ProcTable|queue", re.I)
+
+
+@dataclass(frozen=True)
+class Package:
+    folder: Path
+    graphs: Graphs
+    family: str
+    names: Mapping[str, str]  # The graph's name for each standard input and output, if it differs.
+    head_size: int | None  # For graphs that leave these symbolic.
+    kv_heads: int | None
+    context_length: int | None
+    max_length: int | None
+    bos_id: int | None
+    pad_id: int | None
+    stop_ids: tuple[int, ...]
+    image_id: int | None
+    image_bounds: tuple[int | None, int | None]
+    sampling: Mapping[str, float]
+    session_options: Mapping[str, str]
+    provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
+    asked_precision: str | None = None  # Where there was no choice to make, so it must be checked.
+    converter: str = ""  # For a checkpoint that was converted as it loaded: by what.
+    why_this_precision: str = ""  # Where none was asked for, and the usual one would not do.
+
+
+def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
+    """`graphs` stands in for those of genai_config.json, and is needed where there is none."""
+    genai, config = Section.read(folder, GENAI_CONFIG), Section.read(folder, "config.json")
+    generation = Section.read(folder, "generation_config.json")
+    model, search = genai.section("model"), genai.section("search")
+    decoder, text = model.section("decoder"), config.section("text_config") or config
+    for section, known in (
+        (genai, _ROOT_KEYS),
+        (model, _MODEL_KEYS),
+        (decoder, _DECODER_KEYS),
+        (search, _SEARCH_KEYS),
+    ):
+        section.warn_of_strays(known.split())
+
+    def token(key: str) -> int | None:
+        return next((id_ for s in (generation, model, config, text) for id_ in s.ids(key)), None)
+
+    heads, hidden = text.count("num_attention_heads"), text.count("hidden_size")
+    session = decoder.section("session_options")
+    providers = session.section("provider_options")
+    return Package(
+        folder=folder,
+        graphs=graphs or configured_graphs(model),
+        family=config.get("model_type", str) or model.get("type", str) or "",
+        names=_names(decoder),
+        head_size=decoder.count("head_size")
+        or text.count("head_dim")
+        or (hidden // heads if hidden and heads else None),
+        kv_heads=decoder.count("num_key_value_heads") or text.count("num_key_value_heads") or heads,
+        context_length=model.count("context_length")
+        or text.count("max_position_embeddings")
+        or text.count("n_positions"),
+        max_length=search.count("max_length"),
+        bos_id=token("bos_token_id"),
+        pad_id=token("pad_token_id"),
+        stop_ids=tuple(
+            sorted({i for s in (generation, model, config, text) for i in s.ids("eos_token_id")})
+        ),
+        image_id=token("image_token_id"),
+        image_bounds=(token("boi_token_id"), token("eoi_token_id")),
+        sampling=_sampling(generation, search),
+        session_options=_options(session, skip="provider_options"),
+        provider_options={
+            name.lower(): _options(providers.section(name), skip="device_filtering_options")
+            for name in providers.values
+        },
+    )
+
+
+def configured_graphs(model: Section) -> Graphs:
+    """The graphs named by genai_config.json's `model` section."""
+    decoder = model.section("decoder")
+    main, prefill = decoder.get("filename", str) or "model.onnx", None
+    if pipeline := decoder.section("pipeline"):
+        stages = [pipeline.section(name) for name in pipeline.values]
+        decodes = [s for s in stages if s.get("run_on_token_gen", bool) is not False]
+        prefills = [s for s in stages if s.get("run_on_prompt", bool) is not False]
+        names = [stage.get("filename", str) for stage in (*decodes, *prefills)]
+        if len(decodes) != 1 or len(prefills) != 1 or not (names[0] and names[1]):
+            raise decoder.error("pipeline", "one whole prefill graph and one whole decode graph")
+        main, prefill = names[0], names[1] if names[1] != names[0] else None
+    return Graphs(
+        main,
+        prefill,
+        model.section("embedding").get("filename", str) or None,
+        model.section("vision").get("filename", str) or None,
+    )
+
+
+def _names(decoder: Section) -> dict[str, str]:
+    names = dict(_CACHE_NAMES)
+    for section in (decoder.section("inputs"), decoder.section("outputs")):
+        names |= {key: name for key in section.values if (name := section.get(key, str))}
+    return names
+
+
+def _sampling(generation: Section, search: Section) -> dict[str, float]:
+    def first(key: str, kind: type[float]) -> float | None:
+        return next((v for s in (generation, search) if (v := s.get(key, kind)) is not None), None)
+
+    kinds = dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), float)
+    found = {key: first(key, kind) for key, kind in (kinds | {"top_k": int}).items()}
+    greedy = not first("do_sample", bool) or found["top_k"] == 1
+    if greedy:
+        # No such top_k either, so that a temperature given by the caller takes effect.
+        found |= {"temperature": 0.0, "top_k": None if found["top_k"] == 1 else found["top_k"]}
+    elif found["temperature"] is None:
+        found["temperature"] = 1.0
+    found["top_p"] = found["top_p"] or None  # OGA's spelling of "off".
+    for key, neutral in (("num_beams", 1), ("no_repeat_ngram_size", 0)):
+        for section in (generation, search):
+            if section.get(key, int) not in (None, neutral):
+                section.warn(key, "is not supported and is ignored")
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _options(section: Section, skip: str) -> dict[str, str]:
+    options = {}
+    for key, value in section.values.items():
+        if key == skip or value is None:
+            continue
+        text = str(int(value) if isinstance(value, bool) else value)
+        if _NAMES_A_FILE.search(key) or _NAMES_A_POINTER.search(key) or re.search(r"[/\\]", text):
+            if text not in ("", "0"):
+                section.warn(key, "is ignored: a package may not name files or libraries to use")
+        else:
+            options[key] = text
+    return options

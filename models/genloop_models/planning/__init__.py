@@ -1,0 +1,1 @@
+"""Planning a package: analysing its graphs, rewriting them, and describing how to run them."""

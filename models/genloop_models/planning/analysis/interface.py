@@ -1,0 +1,190 @@
+"""A decoder's inputs and outputs: its cache tensors, what else it must be fed, and its logits."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from genloop_models.errors import ModelError
+from genloop_models.graph.follow import (
+    DTYPE_NAMES,
+    GQA,
+    attribute,
+    before,
+    dims,
+    input_of,
+    made_by,
+    operator,
+)
+from genloop_models.package.package import Package
+from genloop_models.planning.plan import CacheTensor, ExpertShape, Feed, Role
+
+_EXPORTED_ROLES: tuple[Role, ...] = (
+    "input_ids",
+    "inputs_embeds",
+    "per_layer_inputs",
+    "attention_mask",
+    "position_ids",
+    "num_logits_to_keep",
+    "use_cache_branch",
+    "write_indices",
+    "nonpad_kv_seqlen",
+)
+_STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
+_NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
+
+
+@dataclass(eq=False)
+class CacheLayer:
+    """The key and value tensors that one layer owns."""
+
+    index: int
+    past: tuple[ir.Value, ir.Value]
+    present: tuple[ir.Value, ir.Value]
+    tensors: tuple[CacheTensor, CacheTensor]
+    fixed_rows: int | None
+
+
+@dataclass(frozen=True)
+class Interface:
+    layers: list[CacheLayer]
+    feeds: list[Feed]
+    inputs: dict[Role, ir.Value]
+    logits: ir.Value
+    logit_rows: Literal["wanted", "all", "last"]
+    tokens: int | None
+    fixed_batch: bool
+
+
+def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
+    path = package.folder / name
+    inputs = {str(v.name): v for v in graph.inputs if not v.is_initializer()}
+    outputs = {str(value.name): value for value in graph.outputs}
+    try:
+        layers = _cache_layers(inputs, outputs, package)
+    except ValueError as cause:
+        raise ModelError(f"{path}: {cause}.") from None
+    logits = outputs.get(logits_name := package.names.get("logits", "logits"))
+    if logits is None or not layers:
+        raise ModelError(
+            f"{path} is not a decoder with a KV cache: it needs inputs named like "
+            f"{package.names['past_key_names']!r} and an output named {logits_name!r}. Correct "
+            "those names in genai_config.json, or export it for text generation with a past."
+        )
+    for value in (value for layer in layers for value in layer.past):
+        del inputs[str(value.name)]
+    roles = {package.names.get(role, role): role for role in _EXPORTED_ROLES}
+    if unknown := [n for n, v in inputs.items() if n not in roles or v.dtype not in DTYPE_NAMES]:
+        raise ModelError(f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}.")
+    feeds = [
+        Feed(name, roles[name], DTYPE_NAMES[ir.DataType(value.dtype or 0)], dims(value) or ())
+        for name, value in inputs.items()
+    ]
+    by_role = {roles[name]: value for name, value in inputs.items()}
+    tokens = dims(by_role.get("input_ids")) or dims(by_role.get("inputs_embeds")) or ()
+    logits_shape = dims(logits) or ()
+    if len(tokens) < 2 or len(logits_shape) != 3 or logits_shape[2] < 0:
+        raise ModelError(
+            f"{path} must take [batch, tokens] ids or embeddings, and give logits of shape "
+            f"[batch, tokens, vocabulary] with a fixed vocabulary; its logits are {logits.shape}."
+        )
+    rows: Literal["wanted", "all", "last"] = "last" if logits_shape[1] == 1 else "all"
+    return Interface(
+        layers,
+        feeds,
+        by_role,
+        logits,
+        "wanted" if "num_logits_to_keep" in by_role else rows,
+        tokens[1] if tokens[1] > 0 else None,
+        tokens[0] > 0,
+    )
+
+
+def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
+    """The positions that the graph's rotary tables and static caches have room for."""
+    limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
+    table_inputs = {GQA: 7, "com.microsoft.RotaryEmbedding": 2, "RotaryEmbedding": 1}
+    positions = interface.inputs.get("position_ids")
+    for node in graph:
+        table = None
+        if operator(node) in table_inputs:
+            table = dims(input_of(node, table_inputs[operator(node)]))
+        elif node.op_type == "Gather" and positions is not None and node.inputs[1] is positions:
+            table = dims(node.inputs[0])
+        if table and len(table) == 2:
+            limits.append(table[0])
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
+def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
+    bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
+    floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+    dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].dtype
+    return f"int{min(bits)}" if bits else floats[dtype]
+
+
+def patch_positions(vision: ir.Graph) -> int | None:
+    """The rows of the tables in which a vision encoder looks up `pixel_position_ids`."""
+    rows = []
+    for node in (node for node in vision if node.op_type == "Gather"):
+        source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
+        if source and source.name == "pixel_position_ids" and table and len(table) == 2:
+            rows.append(table[0])
+    return min((count for count in rows if count > 0), default=None)
+
+
+def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
+    shapes = []
+    for node in (node for node in graph if operator(node) == "com.microsoft.QMoE"):
+        first, second = dims(input_of(node, 2)) or (), dims(input_of(node, 5)) or ()
+        if len(first) == len(second) == 3 and (block := attribute(node, "block_size")):
+            has_zero_points = input_of(node, 11) is not None
+            shapes.append(ExpertShape(second[1], first[1] // 2, block, has_zero_points))
+    return tuple(dict.fromkeys(shapes))
+
+
+def evicts(layer: CacheLayer) -> bool:
+    node = made_by(layer.present[0], GQA)
+    return node is not None and attribute(node, "sliding_window_cache", 0) == 1
+
+
+def _cache_layers(
+    inputs: dict[str, ir.Value], outputs: dict[str, ir.Value], package: Package
+) -> list[CacheLayer]:
+    layers = []
+    for patterns in (tuple(package.names[key] for key in _NAME_KEYS), _STATIC_NAMES):
+        key_name = re.compile(re.escape(patterns[0]).replace("%d", r"(\d{1,6})", 1))
+        for match in filter(None, map(key_name.fullmatch, inputs)):
+            names = [pattern.replace("%d", match[1]) for pattern in patterns if match.groups()]
+            if not (names and names[1] in inputs and names[2] in outputs and names[3] in outputs):
+                raise ValueError(f"the cache input {match[0]} lacks its value or its outputs")
+            past, present = (
+                (inputs[names[0]], inputs[names[1]]),
+                (outputs[names[2]], outputs[names[3]]),
+            )
+            key, value = (_tensor(past[i], present[i], package) for i in (0, 1))
+            rows = (dims(past[0]) or ())[1 if key.flat else 2]
+            layers.append(
+                CacheLayer(int(match[1]), past, present, (key, value), max(rows, 0) or None)
+            )
+    return sorted(layers, key=lambda layer: layer.index)
+
+
+def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
+    shape, dtype = dims(past) or (), DTYPE_NAMES.get(past.dtype or ir.DataType.UNDEFINED, "")
+    if "float" not in dtype:
+        raise ValueError(f"{past.name} is of type {past.dtype}; quantised caches are not supported")
+    names = str(past.name), str(present.name)
+    if len(shape) == 3 and shape[2] > 0:
+        return CacheTensor(*names, 1, shape[2], dtype, flat=True)
+    if len(shape) == 4:
+        node = made_by(present, GQA, "Attention")
+        declared_heads = attribute(node, "kv_num_heads") if node else None
+        heads = max(shape[1], 0) or declared_heads or package.kv_heads
+        if heads and (head_size := max(shape[3], 0) or package.head_size):
+            return CacheTensor(*names, heads, head_size, dtype)
+    raise ValueError(
+        f"the shape of {past.name}, {past.shape}, does not give its heads and head size. Set "
+        "model.decoder.num_key_value_heads and head_size in genai_config.json"
+    )

@@ -1,0 +1,188 @@
+"""Proving that a cache is touched only by attention nodes whose meaning is known."""
+
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    GQA,
+    UnprovedError,
+    attribute,
+    before,
+    dims,
+    input_of,
+    is_empty,
+    made_by,
+    numbers,
+    operator,
+    require,
+)
+from genloop_models.planning.analysis.interface import CacheLayer, Interface
+from genloop_models.planning.analysis.masks import Visibility, is_last_position, read_bias
+
+_GQA_ATTRIBUTES = {
+    "num_heads",
+    "kv_num_heads",
+    "scale",
+    "softcap",
+    "local_window_size",
+    "do_rotary",
+    "rotary_interleaved",
+    "sliding_window_cache",
+    "smooth_softmax",
+}
+_ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_causal"}
+_GQA_HEAD_SINK = 11
+
+
+@dataclass(eq=False)
+class Site:
+    """One attention node. The first site of a cache writes it; any others are KV-shared layers."""
+
+    node: ir.Node
+    visibility: Visibility
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    softcap: float
+    query: ir.Value
+    # The step's new keys and values. Absent in KV-shared layers and where QKV is packed.
+    key: ir.Value | None
+    value: ir.Value | None
+    rewrites: list[str] = field(default_factory=list)
+
+    @property
+    def is_fused(self) -> bool:
+        return operator(self.node) == GQA
+
+    @property
+    def has_rotary(self) -> bool:
+        return self.is_fused and attribute(self.node, "do_rotary", 0) == 1
+
+    @property
+    def head_sink(self) -> ir.Value | None:
+        return input_of(self.node, _GQA_HEAD_SINK) if self.is_fused else None
+
+    @property
+    def has_plain_softmax(self) -> bool:
+        return self.head_sink is None and attribute(self.node, "smooth_softmax", 0) != 1
+
+
+def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
+    """Raises UnprovedError unless every use of the layer's past and present is accounted for."""
+    if made_by(layer.present[0], "TensorScatter"):
+        return [_static_site(layer, interface)]
+    owner = made_by(layer.present[0], GQA, "Attention")
+    if owner is None:
+        raise UnprovedError("attention is not an Attention or GroupQueryAttention node")
+    first = 3 if operator(owner) == GQA else 4
+    for offset in (0, 1):
+        uses = [tuple(use) for use in layer.past[offset].uses()]
+        require(uses == [(owner, first + offset)], "its past is also read outside attention")
+    require(tuple(owner.outputs[1:3]) == layer.present, "its keys and values come from two nodes")
+    key, value = layer.tensors
+    require(key.head_size == value.head_size, "its keys and values differ in head size")
+    if operator(owner) == GQA:
+        readers = _readers(layer, [list(present.consumers()) for present in layer.present])
+        return [_fused_site(node, layer, interface, node is owner) for node in (owner, *readers)]
+    readers = _readers(layer, [_flattened_consumers(present) for present in layer.present])
+    return [_attention_site(node, layer, interface, node is owner) for node in (owner, *readers)]
+
+
+def _readers(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]:
+    require(set(consumers[0]) == set(consumers[1]), "its present is also read outside attention")
+    require(all(n.graph is layer.past[0].graph for n in consumers[0]), "it is read in a subgraph")
+    return consumers[0]
+
+
+def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
+    """The nodes that read a present as [batch, rows, heads * head_size]."""
+    consumers: list[ir.Node] = []
+    for transpose in present.consumers():
+        is_transpose = transpose.op_type == "Transpose"
+        swaps_heads = is_transpose and list(attribute(transpose, "perm", [])) == [0, 2, 1, 3]
+        require(swaps_heads, "its present is also read outside attention")
+        for reshape in transpose.outputs[0].consumers():
+            shape = numbers(input_of(reshape, 1)) or []
+            flattens = reshape.op_type == "Reshape" and len(shape) == 3 and shape[:2] == [0, 0]
+            require(flattens, "its present is also read outside attention")
+            consumers += reshape.outputs[0].consumers()
+    return consumers
+
+
+def _site(node: ir.Node, layer: CacheLayer, visibility: Visibility, known: set[str]) -> Site:
+    unknown = ", ".join(sorted(set(node.attributes) - known))
+    require(not unknown, f"its attention has attributes that genloop does not rewrite: {unknown}")
+    extra_outputs = [output for output in node.outputs[3:] if output.name]
+    require(not extra_outputs, "its attention scores are an output")
+    heads = attribute(node, "num_heads") or attribute(node, "q_num_heads")
+    kv_heads, query = attribute(node, "kv_num_heads"), node.inputs[0]
+    if not (heads and kv_heads and query is not None and len(dims(query) or "BSH") == 3):
+        raise UnprovedError("its queries are not shaped [batch, tokens, heads * head_size]")
+    tensor = layer.tensors[0]
+    head_size = tensor.head_size // kv_heads if tensor.flat else tensor.head_size
+    require(heads % kv_heads == 0 and (tensor.flat or tensor.heads == kv_heads), "its heads differ")
+    scale, softcap = attribute(node, "scale") or head_size**-0.5, attribute(node, "softcap", 0.0)
+    return Site(node, visibility, heads, kv_heads, head_size, scale, softcap, query, None, None)
+
+
+def _fused_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> Site:
+    require(operator(node) == GQA, "its present is also read outside attention")
+    window = attribute(node, "local_window_size", -1)
+    site = _site(node, layer, Visibility(True, window if window > 0 else None), _GQA_ATTRIBUTES)
+    require(window != 0, "its window is empty")
+    require(is_last_position(node.inputs[5], interface), "its lengths are not the mask's")
+    extras = [i for i, value in enumerate(node.inputs) if i > 9 and value is not None]
+    require(set(extras) <= {_GQA_HEAD_SINK}, "its attention takes a bias, scales or norm weights")
+    positions = input_of(node, 9)
+    require(positions in (None, interface.inputs.get("position_ids")), "it has its own positions")
+    if site.has_rotary:
+        table = dims(input_of(node, 7)) or ()
+        require(len(table) == 2 and table[1] > 0, "its rotary table has no declared shape")
+    if owns:
+        return replace(site, key=node.inputs[1], value=node.inputs[2])
+    require(tuple(node.inputs[3:5]) == layer.present, "it reads two caches")
+    require(all(map(is_empty, node.inputs[1:3])), "a second node appends to it")
+    require(not any(output.uses() for output in node.outputs[1:]), "a reader's present is used")
+    return site
+
+
+def _attention_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> Site:
+    require(operator(node) == "Attention", "its present is also read outside attention")
+    bias, is_causal = input_of(node, 3), attribute(node, "is_causal", 0) == 1
+    visibility = Visibility() if bias is None else read_bias(bias, interface)
+    if is_causal:
+        # Without a past, the operator would align the queries with the oldest keys.
+        require(owns and visibility.images == "causal", "is_causal contradicts its mask")
+        visibility = replace(visibility, causal=True)
+    require(visibility.causal and input_of(node, 6) is None, "its attention is not causal")
+    site = _site(node, layer, visibility, _ATTENTION_ATTRIBUTES)
+    if owns:
+        return replace(site, key=node.inputs[1], value=node.inputs[2])
+    sources = tuple(before(value, "Reshape", "Transpose") for value in node.inputs[1:3])
+    require(sources == layer.present and input_of(node, 4) is None, "it reads two caches")
+    return site
+
+
+def _static_site(layer: CacheLayer, interface: Interface) -> Site:
+    writes = [made_by(present, "TensorScatter") for present in layer.present]
+    for write, past in zip(writes, layer.past, strict=True):
+        require(write and list(past.consumers()) == [write], "its past is also read elsewhere")
+        assert write is not None
+        appends = attribute(write, "mode", "linear") == "linear" and attribute(
+            write, "axis", -2
+        ) in (1, -2)
+        index = input_of(write, 2)
+        require(appends and layer.tensors[0].flat, "it is not written row after row")
+        require(
+            index is not None and index is interface.inputs.get("write_indices"),
+            "its write index is not the usual input",
+        )
+    readers = _readers(layer, [list(present.consumers()) for present in layer.present])
+    require(len(readers) == 1 and operator(readers[0]) == "Attention", "it has several readers")
+    node, length = readers[0], interface.inputs.get("nonpad_kv_seqlen")
+    is_plain = tuple(node.inputs[1:]) == (*layer.present, None, None, None, length)
+    require(is_plain and attribute(node, "is_causal") == 1, "its attention is not plainly causal")
+    site = _site(node, layer, Visibility(causal=True), _ATTENTION_ATTRIBUTES)
+    return replace(site, key=input_of(writes[0], 1), value=input_of(writes[1], 1))

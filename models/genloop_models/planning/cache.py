@@ -1,0 +1,126 @@
+"""The disk cache that spares planning a package twice.
+
+Planning imports the graph libraries, which takes longer than loading a small model.
+"""
+
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from genloop_models.errors import ModelError
+from genloop_models.files import atomic_path, cache_dir, package_file
+from genloop_models.package.package import Package
+from genloop_models.package.section import Section
+from genloop_models.package.weights import DataFile, GraphBytes
+from genloop_models.planning.memos import code_signature, digest, file_signature
+from genloop_models.planning.plan_format import read_plan, write_plan
+from genloop_models.planning.prepared import PlanOptions, Prepared
+
+_DAMAGE = OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile
+
+
+def prepare(package: Package, settings: PlanOptions) -> Prepared:
+    def build(scratch: Path | None) -> Prepared:
+        from genloop_models.planning.planner import make_plan
+
+        return make_plan(package, settings, scratch=scratch)
+
+    return cached(package, settings, build)
+
+
+def cached(
+    package: Package, settings: PlanOptions, build: Callable[[Path | None], Prepared]
+) -> Prepared:
+    """An entry serves only while the package's files, the settings and this code are unchanged."""
+    target = {
+        name: sorted(v) if isinstance(v, frozenset) else v
+        for name, v in vars(settings.target).items()
+    }
+    name = digest(package.folder.resolve(), package.graphs, vars(settings) | {"target": target})
+    entry = cache_dir() / "graphs" / name
+    if prepared := _read(entry, package):
+        return prepared
+
+    from filelock import FileLock
+
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.with_suffix(".lock")).acquire()
+    except OSError:
+        return build(None)
+    with lock:
+        if prepared := _read(entry, package):  # Another process has just made it.
+            return prepared
+        _forget_vanished_packages(entry.parent)
+        # Named after the sources, so that a process still loading an older entry is not misled.
+        scratch = entry / _sources(package, _data_files(package))
+        for stale in (path for path in entry.iterdir() if path.is_dir() and path != scratch):
+            shutil.rmtree(stale, ignore_errors=True)
+        with suppress(OSError):
+            scratch.mkdir(exist_ok=True)
+            (entry / "package").write_bytes(os.fsencode(package.folder.resolve()))
+        # onnxruntime takes one root for all of a graph's data, which two drives do not have.
+        same_drive = scratch.resolve().anchor == package.folder.resolve().anchor
+        prepared = build(scratch.resolve() if same_drive else None)
+        with suppress(OSError):
+            _write(scratch, prepared)
+    return prepared
+
+
+def _data_files(package: Package) -> list[DataFile]:
+    from genloop_models.graph.file import data_files
+
+    return [file for name in package.graphs.names() for file in data_files(package.folder, name)]
+
+
+def _sources(package: Package, data_files: Iterable[DataFile]) -> str:
+    paths = {package_file(package.folder, name) for name in package.graphs.names()}
+    paths |= {file.check(package.folder) for file in data_files}
+    facts = package.family, package.names, package.head_size, package.kv_heads
+    return digest(file_signature(sorted(paths)), facts, code_signature())
+
+
+def _read(entry: Path, package: Package) -> Prepared | None:
+    for path in entry.glob("*/plan.zip"):
+        with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
+            index = json.loads(archive.read("index.json"))
+            data_files = tuple(DataFile(**file) for file in index["data_files"])
+            # A changed graph may no longer name these files, so their absence is no error here.
+            if not all((package.folder / file.name).exists() for file in data_files):
+                continue
+            sources = _sources(package, (replace(file, size=0) for file in data_files))
+            weights = file_signature(sorted(path.parent.glob("*.weights")))
+            if (sources, weights) == (path.parent.name, index["weights"]):
+                graphs = {
+                    role: GraphBytes(content=archive.read(role), **facts)
+                    for role, facts in index["graphs"].items()
+                }
+                try:
+                    return Prepared(read_plan(Section(index["plan"], path)), graphs, data_files)
+                except ModelError:
+                    continue
+    return None
+
+
+def _write(folder: Path, prepared: Prepared) -> None:
+    index: dict[str, Any] = asdict(prepared)
+    index["plan"] = write_plan(prepared.plan)
+    index["weights"] = file_signature(sorted(folder.glob("*.weights")))
+    with atomic_path(folder / "plan.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        for role, graph in index["graphs"].items():
+            archive.writestr(role, graph.pop("content"))
+        archive.writestr("index.json", json.dumps(index))
+
+
+def _forget_vanished_packages(folder: Path) -> None:
+    for marker in folder.glob("*/package"):
+        with suppress(OSError):
+            if (source := os.fsdecode(marker.read_bytes())) and not Path(source).exists():
+                shutil.rmtree(marker.parent)
+                marker.parent.with_suffix(".lock").unlink()

@@ -1,0 +1,274 @@
+"""From a package to a plan, and the graphs that carry it out."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from genloop_models.errors import ArgumentError, ModelError, format_bytes
+from genloop_models.graph.file import GraphFile, load_graph
+from genloop_models.graph.follow import attribute, dims
+from genloop_models.graph.preflight import problems
+from genloop_models.package.package import Package
+from genloop_models.planning.analysis.interface import (
+    Interface,
+    expert_shapes,
+    patch_positions,
+    position_limit,
+    precision,
+    read_interface,
+)
+from genloop_models.planning.plan import (
+    EMBEDDED,
+    TIES_REPORTED,
+    CacheGroup,
+    CacheTensor,
+    Layer,
+    Plan,
+    Program,
+)
+from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.planning.rewrite import gemm, portable, ties
+from genloop_models.planning.rewrite.choice import Choice, choose
+from genloop_models.planning.rewrite.program import exported_program, rewrite_program
+
+_OLDEST_OPSET = 13
+_NO_WINDOW = (
+    "This Gemma-4 graph has no sliding window, a known defect of mobius's multimodal exports for "
+    "GroupQueryAttention. Its answers will be wrong beyond the window's length, and may be before "
+    "it. Convert the checkpoint with `genloop convert` instead."
+)
+_COPIED_WEIGHTS = (
+    "As it loads this graph, onnxruntime copies {} of transposed weights into memory. With "
+    "rewrites on, they are read where they lie."
+)
+
+
+def make_plan(
+    package: Package, settings: PlanOptions, weights: bool = True, scratch: Path | None = None
+) -> Prepared:
+    """Without `weights`, the result only describes. New weights may be written to `scratch`."""
+    decoder = _Decoder(package, package.graphs.decoder, settings, weights)
+    choices, interface = decoder.choices, decoder.interface
+    _require_mode(choices, settings)
+    plan = Plan(
+        groups=decoder.groups(),
+        layers=(),
+        programs={},
+        vocab_size=(dims(interface.logits) or ())[-1],
+        precision=precision(decoder.file.model.graph, interface, decoder.was_bfloat16),
+        position_limit=position_limit(decoder.file.model.graph, interface),
+        bidirectional_images=any(choice.sees_images for choice in choices),
+        batchable=False,
+        chunks_after_past=settings.target.static_attention_chunks
+        or not any(tensor.flat for group in decoder.groups() for tensor in group.tensors),
+        rewrites=(),
+        warnings=(_NO_WINDOW,) if _lacks_windows(package, choices) else (),
+        problems=(),
+    )
+    layers = decoder.layer_numbers()
+    files, programs = {"decoder": decoder.file}, {}
+    programs["decoder"], rewrites = decoder.rewrite(scratch and scratch / "decoder.weights")
+    if package.graphs.prefill:
+        prefill = _Decoder(package, package.graphs.prefill, settings, weights)
+        if prefill.groups() != plan.groups:
+            raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
+        files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
+    if decoder.needs_image_variant:
+        variant = _Decoder(package, package.graphs.decoder, settings, weights, for_images=True)
+        files["images"], programs["images"] = variant.file, variant.rewrite(None)[0]
+    for role in ("embedding", "vision"):
+        if name := getattr(package.graphs, role):
+            files[role] = _load_runnable(package, name, settings, weights)[0]
+    data_files = {data for file in files.values() for data in file.data_files}
+    if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
+        files.pop("embedding", None)
+
+    if tile := settings.target.tuned_product_tile:
+        sizes = {attribute(n, "K") for n in decoder.file.model.graph if n.op_type == "MatMulNBits"}
+        if odd := sorted(size for size in sizes if size % tile):
+            rewrites.append(
+                f"slower quantised products, as {odd[0]} inputs is no multiple of {tile}"
+            )
+        programs = {
+            role: replace(program, tuned_products=bool(sizes) and not odd)
+            for role, program in programs.items()
+        }
+
+    # The attention mask grows with every token, and has one length for a whole batch.
+    is_regular = all(feed.role != "attention_mask" for feed in programs["decoder"].feeds)
+    in_place = all(c.form in ("fused", "masked") and c.style.update == "inplace" for c in choices)
+    plan = replace(
+        plan,
+        layers=_describe(layers, decoder),
+        programs=programs,
+        batchable=in_place and is_regular and not interface.fixed_batch,
+        rewrites=(*rewrites, *[TIES_REPORTED] * decoder.reports_ties),
+        expert_shapes=expert_shapes(decoder.file.model.graph) if settings.target.pads_steps else (),
+        patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
+        problems=tuple(
+            problem
+            for role in ("decoder", "prefill")
+            if role in files
+            for problem in problems(files[role].model, settings.target)
+        ),
+        image_problems=tuple(
+            problem
+            for role in ("images", "vision")
+            if role in files
+            for problem in problems(files[role].model, settings.target)
+        ),
+    )
+    if settings.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
+        warning = _COPIED_WEIGHTS.format(format_bytes(copied))
+        plan = replace(plan, warnings=(*plan.warnings, warning), copied_bytes=copied)
+    graphs = {role: file.serialise() for role, file in files.items()}
+    return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)))
+
+
+class _Decoder:
+    """One decoder graph, with what is to be done to each of its caches."""
+
+    def __init__(
+        self,
+        package: Package,
+        name: str,
+        settings: PlanOptions,
+        weights: bool,
+        for_images: bool = False,
+    ) -> None:
+        self.target = settings.target
+        self._package, self._settings, self._weights = package, settings, weights
+        self.file, self.was_bfloat16 = _load_runnable(package, name, settings, weights)
+        self.interface: Interface = read_interface(self.file.model.graph, package, name)
+        self.reports_ties = (
+            settings.reports_ties
+            and self.interface.logit_rows == "all"
+            and ties.append_margins(self.file.model, self.interface.logits)
+        )
+        if self.reports_ties:
+            self.interface = read_interface(self.file.model.graph, package, name)
+        frozen = self._why_frozen(package, settings)
+        self.choices: list[Choice] = []
+        self.needs_image_variant = False
+        for layer in self.interface.layers:
+            choice = choose(layer, self.interface, self.target, settings.cache_mode, frozen)
+            if package.graphs.vision and choice.sees_images and choice.form == "fused":
+                # Both variants share one layout, so its buffers must suit the masked form.
+                self.needs_image_variant = True
+                style = replace(choice.style, read_whole=True)
+                choice = replace(choice, style=style, form="masked" if for_images else "fused")
+            self.choices.append(choice)
+        self.styles = list(dict.fromkeys(choice.style for choice in self.choices))
+
+    def _why_frozen(self, package: Package, settings: PlanOptions) -> str:
+        if not settings.rewrite:
+            return "rewrites are turned off"
+        if self.interface.tokens or package.graphs.prefill:
+            return "the graph has fixed shapes"
+        if self.file.model.opset_imports.get("", 0) < _OLDEST_OPSET:
+            return f"the graph's operator set is older than {_OLDEST_OPSET}"
+        return ""
+
+    def groups(self) -> tuple[CacheGroup, ...]:
+        return tuple(
+            replace(
+                style,
+                tensors=tuple(t for c in self.choices if c.style == style for t in _tensors(c)),
+            )
+            for style in self.styles
+        )
+
+    def layer_numbers(self) -> dict[object, int]:
+        """KV-shared layers have no cache to name them, so they are numbered in graph order."""
+        owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
+        readers = {site.node for choice in self.choices for site in choice.sites[1:]}
+        numbers: dict[object, int] = {}
+        taken, number = {choice.layer.index for choice in self.choices}, -1
+        for node in self.file.model.graph:
+            if node in owners:
+                number = owners[node]
+            elif node in readers:
+                number = next(
+                    n for n in range(number + 1, number + len(taken) + 2) if n not in taken
+                )
+                numbers[node] = number
+        return numbers
+
+    def rewrite(self, packed_weights: Path | None) -> tuple[Program, list[str]]:
+        if all(choice.form == "exported" for choice in self.choices):
+            return exported_program(self.interface), []
+        grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
+        package, embedding = self._package, None
+        if name := package.graphs.embedding:
+            embedding = _load_runnable(package, name, self._settings, self._weights)[0]
+        return rewrite_program(
+            self.file,
+            self.interface,
+            grouped,
+            self.target,
+            embedding,
+            package.image_id,
+            packed_weights,
+        )
+
+
+def _load_runnable(
+    package: Package, name: str, settings: PlanOptions, weights: bool
+) -> tuple[GraphFile, bool]:
+    """The graph in operators and types that the provider has, and whether it was bfloat16."""
+    file, target = load_graph(package.folder, name, weights), settings.target
+    if target.experts == "grouped":
+        portable.spell_out_experts(file.model)
+    for node in () if settings.rounds_activations else file.model.graph.all_nodes():
+        node.attributes.pop("accuracy_level", None)
+    return file, target.widens_bfloat16 and portable.widen_bfloat16(file.model)
+
+
+def _tensors(choice: Choice) -> list[CacheTensor]:
+    if choice.form == "exported":
+        return list(choice.layer.tensors)
+    site = choice.sites[0]
+    return [
+        replace(tensor, heads=site.kv_heads, head_size=site.head_size, flat=False)
+        for tensor in choice.layer.tensors
+    ]
+
+
+def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[Layer, ...]:
+    layers = []
+    for choice in decoder.choices:
+        index, tensor = choice.layer.index, choice.layer.tensors[0]
+        group, window = decoder.styles.index(choice.style), choice.style.window
+        if not choice.sites:
+            layers.append(
+                Layer(index, group, tensor.heads, tensor.head_size, window, None, (), choice.reason)
+            )
+        for site in choice.sites:
+            layers.append(
+                Layer(
+                    numbers.get(site.node, index),
+                    group,
+                    site.kv_heads,
+                    site.head_size,
+                    site.visibility.window,
+                    index if site.node in numbers else None,
+                    tuple(site.rewrites),
+                    choice.reason,
+                    site.heads,
+                )
+            )
+    return tuple(sorted(layers, key=lambda layer: layer.index))
+
+
+def _require_mode(choices: list[Choice], settings: PlanOptions) -> None:
+    for choice in choices if settings.cache_mode == "inplace" else []:
+        if choice.style.update != "inplace":
+            raise ArgumentError(
+                f"cache_mode='inplace' is impossible for layer {choice.layer.index}, whose present "
+                f"is its past plus the new rows, and {choice.reason}. Use 'auto' or 'swap'."
+            )
+
+
+def _lacks_windows(package: Package, choices: list[Choice]) -> bool:
+    is_known = all(choice.sites for choice in choices)
+    has_window = any(site.visibility.window for choice in choices for site in choice.sites)
+    return package.family.startswith("gemma4") and is_known and not has_window

@@ -1,0 +1,29 @@
+"""What planning takes and what it gives."""
+
+from dataclasses import dataclass
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.package.weights import DataFile, GraphBytes
+from genloop_models.planning.plan import CacheMode, Plan
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """The choices of a load that change its plan."""
+
+    target: Capabilities
+    cache_mode: CacheMode = "auto"
+    rewrite: bool = True
+    # Whether MatMulNBits may quantise its activations, where its `accuracy_level` asks to.
+    rounds_activations: bool = True
+    # Whether the logits get a last column that says how near expert routing came to a tie.
+    reports_ties: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A package made ready to run: its plan, and the graphs that carry the plan out."""
+
+    plan: Plan
+    graphs: dict[str, GraphBytes]  # The plan's programs, and "embedding" and "vision" if present.
+    data_files: tuple[DataFile, ...]  # The package's weight files that those graphs read.

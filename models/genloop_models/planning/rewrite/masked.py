@@ -1,0 +1,170 @@
+"""Attention as a scatter and two MatMuls over the whole buffer, with unused rows masked.
+
+The query heads of one KV head are stacked, so its rows are read once and not once per query
+head. The form has no limit on head size, and can let image tokens look ahead.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import CacheWriter, Capabilities
+from genloop_models.graph.follow import DTYPES, GQA
+from genloop_models.planning.analysis.interface import CacheLayer
+from genloop_models.planning.analysis.masks import Visibility
+from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.plan import Feed
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.fused import length_inputs
+from genloop_models.planning.rewrite.rows import READ_CACHE, wanted_rows
+
+_TENSOR_SCATTER_OPSET = 24
+
+
+@dataclass(frozen=True)
+class Read:
+    """A placeholder node, kept whole until it is known which queries are wanted."""
+
+    node: ir.Node
+    site: Site
+    group: int
+    dtype: str
+
+
+def write_masked(
+    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, writer: CacheWriter
+) -> list[Read]:
+    presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
+    for past, old, present in zip(layer.past, layer.present, presents, strict=True):
+        editor.replace(old, present)
+        present.shape = past.shape
+    for site in sites:
+        node = editor.node(READ_CACHE, site.query, *presents)
+        editor.replace(site.node.outputs[0], node.outputs[0])
+        reads.append(Read(node, site, group, layer.tensors[0].dtype))
+        site.rewrites.insert(0, "grouped MatMuls under a mask")
+    return reads
+
+
+def _scatter(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    cells = editor.feed(Feed("", "new_cells", "int64", (-1, -1, owner.kv_heads, 3), group))
+    return [
+        editor.op(
+            "ScatterND", past, cells, editor.reshape(new, 0, 0, owner.kv_heads, owner.head_size)
+        )
+        for past, new in zip(layer.past, (owner.key, owner.value), strict=True)
+    ]
+
+
+def _write_rows(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    if editor.opset < _TENSOR_SCATTER_OPSET:
+        return _scatter(editor, layer, owner, group)
+    first = editor.feed(Feed("", "first_new_row", "int64", (-1,), group))
+    news = (
+        _by_head(editor, new, owner.kv_heads, owner.head_size) for new in (owner.key, owner.value)
+    )
+    return [
+        editor.op("TensorScatter", past, new, first)
+        for past, new in zip(layer.past, news, strict=True)
+    ]
+
+
+def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Value:
+    """[batch, tokens, heads * size] as [batch, heads, tokens, size]. One head needs no kernel."""
+    if heads == 1:
+        return editor.reshape(x, 0, 1, -1, size)
+    return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
+
+
+def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+    """Where only GroupQueryAttention writes in place, one writes, and its result is not used."""
+    inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
+    heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
+    unused, *presents = editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs
+    # HIP's compiler crashes on a result that nothing reads.
+    unused.type = layer.past[0].type
+    editor.graph.outputs.append(unused)
+    return presents
+
+
+_WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAttention": _append}
+
+
+def expand_reads(
+    editor: Editor, reads: list[Read], narrowed: set[ir.Node], target: Capabilities
+) -> None:
+    biases: dict[object, ir.Value] = {}
+    for read in reads:
+        site = read.site
+        repeats = site.heads // site.kv_heads if target.reshapes_last_axes else 1
+        kind = read.group, site.visibility, read.dtype, read.node in narrowed, repeats
+        if kind not in biases:
+            biases[kind] = _bias(editor, *kind)
+        attend = _attend_by_token if target.reshapes_last_axes else _attend_by_head
+        mixed = attend(editor, read, biases[kind], target.transposed_matmul)
+        editor.replace(read.node.outputs[0], mixed)
+    editor.model.opset_imports.pop(READ_CACHE.rpartition(".")[0], None)
+
+
+def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+    """Each query head's tokens lie together, so one bias serves all the heads."""
+    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
+    scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
+    masked = editor.op("Add", editor.reshape(scores, 0, heads, -1, 0), bias)
+    masked = editor.reshape(masked, 0, kv_heads, -1, 0)
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    by_token = editor.op("Transpose", editor.reshape(mixed, 0, heads, -1, size), perm=[0, 2, 1, 3])
+    return editor.reshape(by_token, 0, 0, heads * size)
+
+
+def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+    """Each token's query heads lie together. The bias must have a row for each of them."""
+    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    width = heads // kv_heads * size
+    grouped = editor.reshape(_scaled_query(editor, read), 0, 0, kv_heads, width)
+    stacked = editor.reshape(editor.op("Transpose", grouped, perm=[0, 2, 1, 3]), 0, 0, -1, size)
+    masked = editor.op("Add", _scores(editor, read, stacked, transposed), bias)
+    mixed = editor.op("MatMul", editor.op("Softmax", masked, axis=-1), read.node.inputs[2])
+    by_token = editor.op("Transpose", editor.reshape(mixed, 0, 0, -1, width), perm=[0, 2, 1, 3])
+    return editor.reshape(by_token, 0, 0, heads * size)
+
+
+def _scaled_query(editor: Editor, read: Read) -> ir.Value | None:
+    """Scaling first keeps half-precision scores in range."""
+    query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
+    return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
+
+
+def _scores(editor: Editor, read: Read, queries: ir.Value, transposed_matmul: bool) -> ir.Value:
+    keys = read.node.inputs[1]
+    if transposed_matmul:
+        scores = editor.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
+    else:
+        # With the keys on the left, only the queries and the scores are ever transposed.
+        columns = editor.op("Transpose", queries, perm=[0, 1, 3, 2])
+        scores = editor.op("Transpose", editor.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
+    if read.site.softcap:
+        cap = editor.constant(read.site.softcap, read.dtype)
+        scores = editor.op("Mul", editor.op("Tanh", scores), cap)
+    return scores
+
+
+def _bias(
+    editor: Editor, group: int, visibility: Visibility, dtype: str, narrowed: bool, repeats: int
+) -> ir.Value:
+    """[batch, 1, queries * repeats, rows]. Row numbers are floats, which any provider compares."""
+    numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
+    blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
+    bias = editor.constant(0, "float32")
+    last = Feed("", "last_visible", "float32", (-1, -1, 1), group, None, visibility.images)
+    first = Feed("", "first_visible", "float32", (-1, -1, 1), group, visibility.window, last.images)
+    for outside, feed in [("Greater", last)] + [("Less", first)] * bool(visibility.window):
+        edge = wanted_rows(editor, editor.feed(feed)) if narrowed else editor.feed(feed)
+        if repeats > 1:
+            repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))
+            edge = editor.reshape(repeated, 0, -1, 1)
+        bias = editor.op("Where", editor.op(outside, numbers, edge), blocked, bias)
+    if dtype != "float32":
+        bias = editor.op("Cast", bias, to=int(DTYPES[dtype]))
+    return editor.op("Unsqueeze", bias, editor.constant([1]))

@@ -1,0 +1,127 @@
+"""Running a graph that was made for a GPU on a provider that lacks its type or its experts.
+
+These change how a graph is written and not what it means, so they apply with `rewrite=False` too.
+That is what lets `genloop verify` compare a GPU's result with the CPU's.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.families.architecture import Experts
+from genloop_models.graph.builder import Builder, Value
+from genloop_models.graph.feedforward import Product, grouped_experts
+from genloop_models.graph.follow import attribute, dims, operator
+from genloop_models.graph.shapes import FUSED_EXPERTS
+from genloop_models.planning.rewrite.editor import Editor
+
+_BFLOAT16, _FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+_PLAIN_GEGLU = {"activation_type": "geglu", "swiglu_fusion": 2, "normalize_routing_weights": 1}
+_SIZE_ATTRIBUTES = {"k", "expert_weight_bits", "block_size"}
+# Where each projection's weights, and their scales if they have any, are among the inputs.
+_PROJECTIONS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
+
+
+def spell_out_experts(model: ir.Model) -> int:
+    """Each fused node with GELU experts becomes a product for every expert, on the same weights."""
+    nodes = [node for node in model.graph if _is_plain_geglu(node)]
+    builder = Builder(model.graph, "genloop/experts/")
+    for node in nodes:
+        x, scores = node.inputs[:2]
+        gate_up, down = (
+            [value for position in positions if (value := node.inputs[position])]
+            for positions in _PROJECTIONS[node.op_type]
+        )
+        assert x is not None and scores is not None
+        x.type = scores.type = gate_up[-1].type
+        count, both, *_ = dims(gate_up[0]) or ()
+        mixed = grouped_experts(
+            builder,
+            builder.op("Reshape", x, [-1, (dims(down[0]) or ())[1]]),
+            scores,
+            Experts(count, attribute(node, "k", 1), both // 2),
+            "gelu_tanh",
+            _product(builder, node, gate_up),
+            _product(builder, node, down),
+        )
+        node.outputs[0].replace_all_uses_with(builder.op("Reshape", mixed, builder.shape(x)))
+    if nodes:
+        Editor(model).tidy()
+    return len(nodes)
+
+
+def _is_plain_geglu(node: ir.Node) -> bool:
+    if operator(node) not in FUSED_EXPERTS or node.outputs[0].is_graph_output():
+        return False
+    expected = _PLAIN_GEGLU | ({"weights_prepacked": 0} if node.op_type == "QMoE" else {})
+    settings = {name: attribute(node, name) for name in node.attributes.keys() - _SIZE_ATTRIBUTES}
+    given = {
+        position: value for position, value in enumerate(node.inputs) if value and position > 1
+    }
+    return (
+        settings == expected
+        and given.keys() == {position for pair in _PROJECTIONS[node.op_type] for position in pair}
+        and all(isinstance(value.const_value, ir.ExternalTensor) for value in given.values())
+        and all(len(dims(value) or ()) == 3 for value in given.values())
+        and (node.op_type == "MoE" or attribute(node, "block_size", 0) > 0)
+    )
+
+
+def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
+    _, outputs, columns = dims(weights[0]) or ()
+    bits, block = attribute(node, "expert_weight_bits", 4), attribute(node, "block_size")
+
+    def own_part(stacked: Value, expert: int, *shape: int) -> Value:
+        tensor, name = stacked.const_value, f"{stacked.name}.{expert}"
+        assert isinstance(tensor, ir.ExternalTensor)
+        size = tensor.nbytes // tensor.shape.numpy()[0]
+        stored = tensor.location, (tensor.offset or 0) + expert * size, size, tensor.dtype
+        return builder.initializer(
+            name, ir.ExternalTensor(*stored, shape=ir.Shape(shape), name=name)
+        )
+
+    def in_floats(rows: Value, expert: int) -> Value:
+        return builder.op("Gemm", rows, own_part(weights[0], expert, outputs, columns), transB=1)
+
+    def quantised(rows: Value, expert: int) -> Value:
+        inputs = columns * 8 // bits
+        codes = own_part(weights[0], expert, outputs, inputs // block, block * bits // 8)
+        scales = own_part(weights[1], expert, outputs, inputs // block)
+        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+        return builder.op("com.microsoft.MatMulNBits", rows, codes, scales, **sizes)
+
+    return quantised if node.op_type == "QMoE" else in_floats
+
+
+def widen_bfloat16(model: ir.Model) -> bool:
+    """Compute in float32 instead. Returns whether there was any bfloat16."""
+    graph = model.graph
+    nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]
+    values = [*graph.inputs, *(output for node in nodes for output in node.outputs)]
+    weights = [value for value in graph.initializers.values() if value.dtype == _BFLOAT16]
+    if not weights and all(value.dtype != _BFLOAT16 for value in values):
+        return False
+    for value in values:
+        if value.dtype == _BFLOAT16:
+            value.type = ir.TensorType(_FLOAT)
+    for node in nodes:
+        if node.op_type == "Cast" and attribute(node, "to") == _BFLOAT16:
+            node.attributes["to"] = ir.AttrInt64("to", int(_FLOAT))
+        if getattr(tensor := attribute(node, "value"), "dtype", None) == _BFLOAT16:
+            node.attributes["value"] = ir.AttrTensor("value", _widened(tensor))
+    editor = Editor(model, prefix="genloop/wide/")
+    for weight in weights:
+        assert weight.const_value is not None
+        if isinstance(weight.const_value, ir.ExternalTensor):
+            # onnxruntime does this once, as it loads the graph.
+            uses, wide = weight.uses(), editor.op("Cast", weight, to=int(_FLOAT))
+            wide.type, wide.shape = ir.TensorType(_FLOAT), weight.const_value.shape
+            for node, position in uses:
+                node.replace_input_with(position, wide)
+        else:
+            weight.const_value, weight.type = _widened(weight.const_value), ir.TensorType(_FLOAT)
+    graph.sort()
+    return True
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype(np.float32), name=tensor.name)

@@ -1,0 +1,158 @@
+"""Applying the chosen rewrites to one graph, in order."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError
+from genloop_models.graph.preflight import faults
+from genloop_models.graph.shapes import declare_shapes
+from genloop_models.planning.analysis.interface import Interface
+from genloop_models.planning.plan import Program
+from genloop_models.planning.rewrite import fusions, gemm, heads, replay, rows
+from genloop_models.planning.rewrite.choice import Choice
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.embedding import merge_embedding
+from genloop_models.planning.rewrite.fused import hoist_rotary, write_fused
+from genloop_models.planning.rewrite.masked import Read, expand_reads, write_masked
+from genloop_models.planning.rewrite.packing import pack_projections
+from genloop_models.planning.rewrite.prologue import Prologues
+from genloop_models.planning.rewrite.sliced import slice_masks
+
+
+@dataclass
+class _Attention:
+    """What rewriting attention leaves for the rewrites after it."""
+
+    echoes: list[tuple[str, str]] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    readers: set[ir.Node] = field(default_factory=set)  # KV-shared layers that are one node each.
+
+
+def exported_program(interface: Interface) -> Program:
+    dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
+    name = str(interface.logits.name)
+    program = Program(tuple(interface.feeds), name, dtype, interface.logit_rows, interface.tokens)
+    return replace(program, why_uncaptured="the graph runs as it was exported")
+
+
+def rewrite_program(
+    file: GraphFile,
+    interface: Interface,
+    choices: list[tuple[Choice, int]],
+    target: Capabilities,
+    embedding: GraphFile | None,
+    image_id: int | None,
+    packed_weights: Path | None,
+) -> tuple[Program, list[str]]:
+    """Each choice comes with its group. Also returns the rewrites that are not tied to a layer."""
+    editor, program = Editor(file.model, interface.feeds), exported_program(interface)
+    presents = [present for layer in interface.layers for present in layer.present]
+    for output in list(editor.graph.outputs):
+        if output is not interface.logits and output not in presents:
+            editor.graph.outputs.remove(output)
+    declare_shapes(editor.graph)
+    attention = _rewrite_attention(editor, choices, target)
+    notes = []
+    if embedding and target.merges_embedding:
+        try:
+            merge_embedding(editor, file, embedding, image_id, target)
+            notes.append("embedding graph merged")
+        except UnprovedError as reason:
+            notes.append(f"embedding graph left apart, because {reason}")
+
+    counts = {"norms fused": fusions.fuse_norms(editor)}
+    if target.joins_residual_norms:
+        counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
+    logits = next(value for value in editor.graph.outputs if value.name == program.logits)
+    if program.logits_dtype != "float32":
+        # The device widens 262,144 logits far sooner than NumPy does.
+        wide = editor.op("Cast", logits, to=int(ir.DataType.FLOAT))
+        wide.type = ir.TensorType(ir.DataType.FLOAT)
+        editor.replace(logits, wide)
+        logits = wide
+    editor.tidy()
+    narrowed = set[ir.Node]()
+    if program.logit_rows == "all":
+        narrowed = rows.narrow(editor, logits, attention.readers)
+    counts["nodes run on the wanted rows only"] = len(narrowed)
+    if target.pads_steps:
+        rows.end_at_wanted_row(editor, attention.readers & narrowed)
+    expand_reads(editor, attention.reads, narrowed, target)
+    if packed_weights and target.packed_bytes:
+        with suppress(OSError):  # A full or read-only cache costs speed only.
+            counts["projections packed"] = pack_projections(
+                editor, file, packed_weights, target.packed_bytes
+            )
+    if target.transposed_matmul:
+        counts["weights read without a transposed copy"] = fusions.read_weights_transposed(editor)
+    if target.transposed_gemm:
+        counts["weights read without a transposed copy"] = gemm.read_transposed(editor)
+    if target.saves_launches:
+        counts["layers' heads normalised and rotated together"] = heads.join_heads(editor)
+    if target.doubles_norms:
+        counts["norms on the quicker kernel"] = fusions.double_norms(editor)
+    if target.captured_operators:
+        counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
+    editor.tidy()
+
+    whole = [c.sites[0].heads for c, _ in choices if c.form == "masked" and not c.style.window]
+    why_uncaptured = _why_uncaptured(editor, [choice for choice, _ in choices], target)
+    return replace(
+        program,
+        feeds=tuple(editor.feeds),
+        logits_dtype="float32",
+        logit_rows="wanted" if narrowed else program.logit_rows,
+        echoes=tuple(attention.echoes),
+        capturable=not why_uncaptured,
+        why_uncaptured=why_uncaptured,
+        score_heads=max(whole, default=0),
+    ), [*notes, *(f"{count} {what}" for what, count in counts.items() if count)]
+
+
+def _rewrite_attention(
+    editor: Editor, choices: list[tuple[Choice, int]], target: Capabilities
+) -> _Attention:
+    done, prologues = _Attention(), Prologues(editor)
+    sliced: dict[tuple[ir.Value | None, int], ir.Value] = {}
+    for choice, group in choices:
+        layer, sites, owner = choice.layer, choice.sites, choice.sites[:1]
+        if choice.form == "sliced":
+            slice_masks(editor, layer, sites, group, sliced)
+        if choice.form in ("exported", "sliced"):
+            done.readers |= {site.node for site in sites[1:] if not site.is_fused}
+            continue
+        for past in layer.past:
+            past.shape = ir.Shape(["batch", owner[0].kv_heads, f"rows_{group}", owner[0].head_size])
+        is_simple = choice.form == "fused" and sites == owner and not choice.style.window
+        keeps_rotary = is_simple and owner[0].has_rotary and not faults(owner[0].node, target)
+        for site in [] if keeps_rotary else sites:
+            hoist_rotary(editor, site, owns=site is owner[0])
+        if choice.form == "fused":
+            nodes, echoes = write_fused(editor, layer, sites, group, keeps_rotary)
+            done.echoes += echoes
+            done.readers |= set(nodes[1:])
+            for site, node in zip(sites, nodes, strict=True):
+                absorbs = target.attention_prologue and choice.style.update == "inplace"
+                if absorbs and (absorbed := prologues.absorb(node, site.head_size, group)):
+                    site.rewrites[1:] = [absorbed]
+        else:
+            done.reads += write_masked(editor, layer, sites, group, target.cache_writer)
+        for site in sites if choice.style.window else []:
+            site.rewrites.append("window owned by the runtime")
+    return done
+
+
+def _why_uncaptured(editor: Editor, choices: list[Choice], target: Capabilities) -> str:
+    if not target.captured_operators:
+        return f"{target.name} has no graph capture"
+    for choice in choices:
+        if choice.form not in ("fused", "masked") or choice.style.update != "inplace":
+            return f"layer {choice.layer.index} is not rewritten in place"
+    if any(feed.role == "attention_mask" for feed in editor.feeds):
+        return "the graph reads the attention mask, which grows with every token"
+    return replay.why_not_replayed(editor.graph, target)

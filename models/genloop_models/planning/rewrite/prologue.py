@@ -1,0 +1,112 @@
+"""Letting GroupQueryAttention normalise and rotate Q and K, in the kernel that appends them.
+
+That saves up to four kernels in each layer. The node looks its angles up in a table, by position.
+It is given a table that holds only this step's rows, and each token's place in that table, so the
+graph needs no table as long as the context and rows of the cache can still be moved.
+"""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import attribute, dims, input_of, made_by, numbers, operator
+from genloop_models.graph.shapes import RMS_NORMS, ROTATIONS
+from genloop_models.planning.plan import Feed
+from genloop_models.planning.rewrite.editor import Editor
+
+_ROTATED_MULTIPLE = 16
+_COSINE, _SINE, _POSITIONS, _QUERY_WEIGHT, _KEY_WEIGHT = 7, 8, 9, 14, 15
+
+
+class Angles(NamedTuple):
+    cosine: ir.Value
+    sine: ir.Value
+    positions: ir.Value | None  # None where the two already have a row for each token.
+    interleaved: int
+
+
+class _Norm(NamedTuple):
+    source: ir.Value
+    weight: ir.Value
+    epsilon: float
+
+
+class Prologues:
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
+
+    def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
+        """Move what can be proved into the node, and say what that was."""
+        rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
+        angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
+        if not angles or angles != key_angles or head_size % _ROTATED_MULTIPLE:
+            return None
+        query, key = (input_of(rotation, 0) for rotation in rotations)
+        inputs = {
+            0: query,
+            1: key,
+            _COSINE: self._table(angles.cosine, angles.positions, head_size, group),
+            _SINE: self._table(angles.sine, angles.positions, head_size, group),
+            _POSITIONS: self._editor.feed(Feed("", "token_numbers", "int64", (-1, -1))),
+        }
+        settings = [ir.AttrInt64("do_rotary", 1)]
+        settings += [ir.AttrInt64("rotary_interleaved", angles.interleaved)]
+        done = "rotation"
+        query_norm, key_norm = head_norm(query, head_size), head_norm(key, head_size)
+        if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
+            inputs |= {0: query_norm.source, _QUERY_WEIGHT: query_norm.weight}
+            inputs |= {1: key_norm.source, _KEY_WEIGHT: key_norm.weight}
+            settings += [ir.AttrFloat32("qk_norm_epsilon", query_norm.epsilon)]
+            done = "norms and rotation"
+        node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
+        for position, value in inputs.items():
+            node.replace_input_with(position, value)
+        for setting in settings:
+            node.attributes[setting.name] = setting
+        return f"{done} inside it"
+
+    def _table(
+        self, angles: ir.Value, positions: ir.Value | None, head_size: int, group: int
+    ) -> ir.Value:
+        """The step's rows, repeated: the node wants at least as many as its buffer has."""
+        editor, key = self._editor, (angles, positions, group)
+        if key not in self._tables:
+            rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
+            order = editor.feed(Feed("", "repeated_tokens", "int32", (-1,), group))
+            flat = editor.reshape(rows, -1, head_size // 2)
+            self._tables[key] = editor.op("Gather", flat, order, axis=0)
+        return self._tables[key]
+
+
+def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
+    """For a rotation of whole heads of [batch, tokens, width], each token by its own position."""
+    if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
+        return None
+    is_standard = operator(rotation) == "RotaryEmbedding"
+    order = (1, 2, 3) if is_standard else (2, 3, 1)
+    cosine, sine, positions = (input_of(rotation, position) for position in order)
+    if positions and (dims(positions) != (-1, -1) or (dims(cosine) or ())[1:] != (head_size // 2,)):
+        return None
+    if not (cosine and sine) or attribute(rotation, "is_packed_batching"):
+        return None
+    return Angles(cosine, sine, positions, attribute(rotation, "interleaved", 0))
+
+
+def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
+    """For [batch, tokens, width] that was split into heads, normalised, and joined again."""
+    join = made_by(value, "Reshape")
+    norm = made_by(input_of(join, 0), *RMS_NORMS)
+    split = made_by(input_of(norm, 0), "Reshape")
+    source, weight = input_of(split, 0), input_of(norm, 1)
+    if not (norm and source and weight):
+        return None
+    heads, joined = (numbers(input_of(reshape, 1)) or [] for reshape in (split, join))
+    is_proved = (
+        (heads[:2], heads[3:], joined[:2], len(joined)) == ([0, 0], [head_size], [0, 0], 3)
+        and len(dims(source) or ()) == 3
+        and attribute(norm, "axis", -1) == -1
+        and dims(weight) == (head_size,)
+        and weight.dtype == source.dtype
+    )
+    return _Norm(source, weight, attribute(norm, "epsilon", 1e-5)) if is_proved else None

@@ -1,0 +1,49 @@
+"""Whether a provider can capture a step as a graph and replay it, and if not, why."""
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.follow import GQA, attribute, input_of, is_weight, numbers, operator
+from genloop_models.planning.rewrite.editor import Editor
+
+
+def slice_uneven_splits(editor: Editor) -> int:
+    """A Split that would copy its sizes from host memory becomes a Slice for each part."""
+    splits = [node for node in editor.graph if _is_uneven_split(node) and numbers(node.inputs[1])]
+    for split in splits:
+        axes, start = editor.constant([attribute(split, "axis", 0)]), 0
+        for part, size in zip(split.outputs, numbers(split.inputs[1]) or [], strict=True):
+            bounds = editor.constant([start]), editor.constant([start + size])
+            editor.replace(part, editor.op("Slice", split.inputs[0], *bounds, axes))
+            start += size
+    return len(splits)
+
+
+def why_not_replayed(graph: ir.Graph, target: Capabilities) -> str:
+    """Empty where every node can be replayed."""
+    for node in graph:
+        if obstacle := _obstacle(node, target):
+            return f"{operator(node)} node {node.name!r} {obstacle}"
+    return ""
+
+
+def _obstacle(node: ir.Node, target: Capabilities) -> str:
+    is_windowed = operator(node) == GQA and attribute(node, "local_window_size", -1) > 0
+    if is_windowed and not target.captured_windows:
+        return "would ignore its window"
+    if _is_uneven_split(node):
+        return "takes its sizes from host memory"
+    # Shapes are joined on the host, and do not change between replays.
+    if node.op_type == "Concat" and node.outputs[0].dtype != ir.DataType.INT64:
+        return "takes its operands' places from host memory"
+    if operator(node) not in target.captured_operators and not is_weight(node.outputs[0]):
+        return "is not known to replay correctly"
+    return ""
+
+
+def _is_uneven_split(node: ir.Node) -> bool:
+    """Providers have kernels without a table for equal parts, and for three along the last axis."""
+    if node.op_type != "Split" or input_of(node, 1) is None:
+        return False
+    sizes = numbers(node.inputs[1]) or []
+    return len(set(sizes)) != 1 and not (len(sizes) == 3 and attribute(node, "axis") == -1)

@@ -1,0 +1,162 @@
+"""Computing only the rows whose logits are wanted, from as early in the graph as is provable.
+
+That covers the head and, where attention allows, everything after the last cache is written. In
+Gemma-4's E2B and E4B, that is every KV-shared layer.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    GQA,
+    SKIP_NORMS,
+    attribute,
+    dims,
+    input_of,
+    is_used,
+    is_weight,
+    made_by,
+    numbers,
+    operator,
+    token_shape,
+)
+from genloop_models.graph.shapes import (
+    ARITHMETIC,
+    FUSED_EXPERTS,
+    RMS_NORMS,
+    UNARY,
+    last_axis_slice,
+)
+from genloop_models.planning.plan import Feed
+from genloop_models.planning.rewrite.editor import Editor
+
+READ_CACHE = "genloop.ReadCache"
+
+_ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
+_ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
+_GQA_LENGTHS, _GQA_POSITIONS, _ATTENTION_MASK = 5, 9, 3
+# In place of a rank: a fused expert node's scores, which are shaped [batch * tokens, experts].
+_FLATTENED = -1
+
+
+def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
+    rows = editor.feed(Feed("", "logit_rows", "int32", (-1,)))
+    gathered = editor.op("Gather", value, rows, axis=axis)
+    gathered.type = value.type
+    if value.type is not None and value.shape is not None:
+        gathered.shape = _with_any_length(value.shape, axis)
+    return gathered
+
+
+def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> set[ir.Node]:
+    """Returns the nodes that now see only the wanted rows.
+
+    `readers` are the attention nodes of KV-shared layers. Any rows that they write are already in
+    the cache, so they too may be given only the step's last tokens.
+    """
+    # Values shaped [batch, tokens, ...] that a narrowed node reads, with their ranks.
+    ranks, narrowed, entries = {logits: 3}, set[ir.Node](), []
+    for node in reversed(list(editor.graph)):
+        results = node.outputs[:1] if node in readers else node.outputs
+        used = [output for output in results if is_used(output)]
+        if not used or not all(_serves_only(x, logits, narrowed) and x in ranks for x in used):
+            continue
+        operands = (
+            _reader_operands(node) if node in readers else _row_operands(node, ranks[used[0]])
+        )
+        if operands:
+            narrowed.add(node)
+            for position, rank in operands.items():
+                value = node.inputs[position]
+                assert value is not None
+                ranks[value] = rank
+                entries.append((node, position, value, 1))
+        if operands and node.op_type == "Attention" and (mask := node.inputs[_ATTENTION_MASK]):
+            entries.append((node, _ATTENTION_MASK, mask, 2))
+    gathered: dict[ir.Value, ir.Value] = {}
+    for node, position, value, axis in entries:
+        if value.producer() not in narrowed:
+            if value not in gathered:
+                gathered[value] = wanted_rows(editor, value, axis)
+            node.replace_input_with(position, gathered[value])
+    for value, rank in ranks.items():
+        if value.producer() in narrowed and value.shape is not None:
+            value.shape = _with_any_length(value.shape, 0 if rank == _FLATTENED else 1)
+    for value in (x for node in narrowed - {*readers} for x in node.outputs if x not in ranks):
+        value.shape = None
+    return narrowed
+
+
+def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
+    """GroupQueryAttention takes its queries for the last rows, but padding may follow them."""
+    for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
+        lengths = input_of(node, _GQA_LENGTHS)
+        feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
+        wanted = editor.feed(replace(feed, role="last_wanted_row"))
+        node.replace_input_with(_GQA_LENGTHS, wanted)
+
+
+def _with_any_length(shape: ir.Shape, axis: int) -> ir.Shape:
+    return ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
+
+
+def _serves_only(value: ir.Value, logits: ir.Value, narrowed: set[ir.Node]) -> bool:
+    is_other_output = value.is_graph_output() and value is not logits
+    return not is_other_output and all(node in narrowed for node in value.consumers())
+
+
+def _reader_operands(node: ir.Node) -> dict[int, int]:
+    if operator(node) != GQA:
+        return {0: 3}
+    return {0: 3, 1: 3, 2: 3} | ({_GQA_POSITIONS: 2} if input_of(node, _GQA_POSITIONS) else {})
+
+
+def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
+    """If each output row depends only on that row of some inputs: their positions and ranks."""
+    name = operator(node)
+    live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
+    weights = [dims(v) for i, v in enumerate(node.inputs) if v is not None and i not in live]
+    if rank == _FLATTENED:
+        return {0: 3}
+    if name == READ_CACHE:
+        return {0: 3}
+    if name == "RotaryEmbedding" and rank == 3 and live in ([0, 1, 2], [0, 3]):
+        return {0: 3, 1: 3, 2: 3} if len(live) == 3 else {0: 3, 3: 2}
+    if name == "com.microsoft.RotaryEmbedding" and rank == 3 and live == [0, 1]:
+        return {0: 3, 1: 2} if dims(node.inputs[1]) == (-1, -1) else {}
+    if rank < 3:
+        return {}
+    if name in FUSED_EXPERTS and live == [0, 1]:
+        return {0: 3, 1: _FLATTENED} if _is_flattened(node.inputs[1]) else {}
+    if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
+        shapes = [token_shape(node.inputs[position]) for position in live]
+        alike = len(live) == 1 or all(len(shape) == rank and shape[1] < 0 for shape in shapes)
+        return dict.fromkeys(live, rank) if alike else {}
+    if live != [0]:
+        return {}
+    source = token_shape(node.inputs[0])
+    if name == "Reshape":
+        keeps_rows = (numbers(node.inputs[1]) or [])[:2] == [0, 0] and len(source) >= 3
+        return {0: len(source)} if keeps_rows and not attribute(node, "allowzero") else {}
+    if name == "Gather":
+        return {0: len(source)} if 2 <= attribute(node, "axis", 0) < len(source) else {}
+    is_row_wise = (
+        name in UNARY
+        or name == "com.microsoft.MatMulNBits"
+        or (name == "MatMul" and len(weights[0] or "KN") == 2)
+        or (name in _ALONG_LAST_AXIS and attribute(node, "axis", -1) == -1)
+        or (name == "Split" and attribute(node, "axis") == -1)
+        or last_axis_slice(node, rank) is not None
+    )
+    return {0: rank} if is_row_wise else {}
+
+
+def _is_flattened(scores: ir.Value | None) -> bool:
+    """Whether this is [batch, tokens, experts] made a matrix, for just one node."""
+    reshape = made_by(scores, "Reshape")
+    if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
+        return False
+    source = token_shape(reshape.inputs[0])
+    return len(source) == 3 and numbers(reshape.inputs[1]) == [-1, source[2]]

@@ -1,0 +1,175 @@
+"""From what a user names (a folder, a graph file or a Hub id) to a package on disk."""
+
+import os
+import posixpath
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.files import has_file, read_json
+from genloop_models.package.package import Package, configured_graphs, read_package
+from genloop_models.package.section import Section
+from genloop_models.package.variants import (
+    GENAI_CONFIG,
+    PRECISIONS,
+    Graphs,
+    find_graphs,
+    graphs_beside,
+    has_checkpoint,
+)
+from genloop_models.planning import compiled
+from genloop_models.source import hub
+
+Source = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    GENAI_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "image_processor.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    compiled.FILE,
+)
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+def open_package(
+    source: Source,
+    precision: str | None,
+    target: Capabilities,
+    progress: Progress | None = None,
+    memory: int | None = None,
+) -> Package:
+    """Download and convert as needed. `memory` is the device's, for choosing a precision."""
+    if (path := _local_path(source)) and path.is_file():
+        return replace(_open_graph_file(path), asked_precision=precision)
+
+    def choose(files: list[str], download: hub.Download) -> None:
+        folder = download([name for name in METADATA_FILES if name in files])
+        if _converts(folder, files, precision):
+            _download_checkpoint(files, download)
+            return
+        for graph in _graphs(source, folder, files, precision, target).names():
+            download([graph])
+            download(_data_files(folder, graph))
+
+    purpose = f"{precision} {target.activations}"
+    folder, files = (path, _list(path)) if path else hub.fetch(str(source), purpose, choose)
+    if not _converts(folder, files, precision):
+        package = read_package(folder, _graphs(source, folder, files, precision, target))
+        has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
+        return package if has_variants else replace(package, asked_precision=precision)
+    from genloop_models import convert
+
+    chosen, reason = convert.choose_precision(folder, precision, target, memory)
+    package = read_package(convert.converted(folder, chosen, target, progress))
+    return replace(package, converter=convert.converter_id(target), why_this_precision=reason)
+
+
+def open_checkpoint(source: Source) -> Path:
+    """The folder of a safetensors checkpoint, downloaded if need be."""
+
+    def require(files: list[str]) -> None:
+        if not has_checkpoint(files):
+            raise ModelError(f"{source} is no checkpoint: it lacks config.json or *.safetensors.")
+
+    def choose(files: list[str], download: hub.Download) -> None:
+        require(files)
+        _download_checkpoint(files, download)
+
+    if path := _local_path(source):
+        require(_list(path))
+        return path
+    return hub.fetch(str(source), "checkpoint", choose)[0]
+
+
+def _local_path(source: Source) -> Path | None:
+    """The path that the source names, or None for a Hub id."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise ArgumentError(f"A model is a folder, a .onnx file or a Hub id, not {source!r:.60}.")
+    path = Path(source).expanduser()
+    if os.path.lexists(path):
+        return path.absolute()
+    if isinstance(source, str) and hub.HUB_ID.fullmatch(source) and path.suffix != ".onnx":
+        return None
+    raise ModelError(f"{source} does not exist. Give a folder, a .onnx file or a Hub id.")
+
+
+def _list(folder: Path) -> list[str]:
+    paths = (*folder.glob("*"), *folder.glob("onnx/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _open_graph_file(path: Path) -> Package:
+    if path.suffix != ".onnx":
+        raise ModelError(f"{path} is not a .onnx file. Give the model's folder instead.")
+    # A decoder often sits one folder below the package's other files.
+    folders = (path.parent, path.parent.parent)
+    markers = (GENAI_CONFIG, "config.json", "tokenizer.json")
+    folder = next((f for f in folders if any(has_file(f, m) for m in markers)), path.parent)
+    name = path.relative_to(folder).as_posix()
+    if has_file(folder, GENAI_CONFIG):
+        graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
+        if name not in graphs.names():
+            graphs = Graphs(name, None, graphs.embedding, graphs.vision)
+        return read_package(folder, graphs)
+    return read_package(folder, graphs_beside(name, _list(folder)))
+
+
+def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
+    """A checkpoint wins over the exports in its onnx/ folder, if it can be converted."""
+    ready = GENAI_CONFIG in files or any(n.endswith(".onnx") and "/" not in n for n in files)
+    if ready or not has_checkpoint(files):
+        return False
+    if not any(name.endswith(".onnx") for name in files):
+        return True
+    try:
+        _check_supported(folder)
+    except ModelError:
+        return False
+    return precision is None or precision in PRECISIONS
+
+
+def _graphs(
+    source: Source, folder: Path, files: list[str], precision: str | None, target: Capabilities
+) -> Graphs:
+    if compiled.FILE in files:
+        return compiled.graphs_of(folder)
+    if GENAI_CONFIG in files:
+        return configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
+    if (graphs := find_graphs(files, precision, target)) is None:
+        raise ModelError(
+            f"{source} holds no model: expected {GENAI_CONFIG}, a .onnx file, or config.json with "
+            "*.safetensors."
+        )
+    return graphs
+
+
+def _check_supported(folder: Path) -> None:
+    from genloop_models.convert import check_supported
+
+    check_supported(read_json(folder, "config.json"))
+
+
+def _download_checkpoint(files: list[str], download: hub.Download) -> None:
+    folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in files])
+    _check_supported(folder)
+    shards = Section.read(folder, _SHARD_INDEX).section("weight_map")
+    named = {shard for tensor in shards.values if (shard := shards.get(tensor, str))}
+    at_top = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    download(sorted(named) or (["model.safetensors"] if "model.safetensors" in files else at_top))
+
+
+def _data_files(folder: Path, graph: str) -> list[str]:
+    from genloop_models.graph.file import data_files
+
+    return [posixpath.normpath(file.name) for file in data_files(folder, graph)]
