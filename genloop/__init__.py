@@ -15,6 +15,7 @@ from genloop_models.errors import (
     ModelError,
     OutOfMemoryError,
     ProviderError,
+    TooLongError,
 )
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ __all__ = [
     "Stream",
     "Timings",
     "TokenLogprob",
+    "TooLongError",
     "ToolCall",
     "Usage",
     "generate",

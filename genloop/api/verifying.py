@@ -82,7 +82,7 @@ def compare_with_reference(
 
 def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict[str, Trial]]:
     tokens = trials.sample_tokens(tested, length)
-    dtype = tested.plan.groups[0].tensors[0].dtype
+    dtype = tested.plan.activation_dtype
     result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
     result.unchecked = dict(_unchecked(tested, len(tokens)))
     for path, run in (("text", trials.text), ("images", trials.images), ("batch", trials.batch)):

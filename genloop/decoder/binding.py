@@ -51,13 +51,17 @@ class Binding:
                 shape = [*front, view.present_rows, tensor.head_size]
                 presents[tensor.present] = (*kind, shape, present.address)
                 self._raw.bind_output(tensor.present, *presents[tensor.present])
-        for echo, present_name in self._program.echoes:
+        for echo, present_name in self._program.aliased_outputs:
             self._raw.bind_output(echo, *presents[present_name])
 
     def bind_logits(self, buffer: Buffer, batch: int) -> None:
         self.logits, shape = buffer, [batch, buffer.rows // batch, buffer.width]
         self._raw.bind_output(
-            self._program.logits, self._device, ONNX_TYPES[buffer.dtype], shape, buffer.address
+            self._program.output("logits").name,
+            self._device,
+            ONNX_TYPES[buffer.dtype],
+            shape,
+            buffer.address,
         )
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:

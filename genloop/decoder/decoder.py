@@ -69,7 +69,7 @@ class Decoder:
         self._graphs, self._tuning = prepared.graphs, tuning
         refuse_problems(self.plan.problems, device)
         self._refuse_oversize()
-        if any(group.packed for group in self.plan.groups):
+        if any(group.exact_rows for group in self.plan.groups):
             for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
         self._runners: dict[str, Runner] = {}

@@ -137,7 +137,7 @@ class Runner:
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, batch)
         logits = self._logits.get(batch * rows) or memory.allocate(
-            batch * rows, self._plan.vocab_size, self.program.logits_dtype
+            batch * rows, self._plan.vocab_size, self.program.output("logits").dtype
         )
         self._logits[batch * rows] = logits
         binding.bind_logits(logits, batch)

@@ -194,7 +194,7 @@ class Engine:
     def _not_finite(self, sequence: Sequence) -> GenloopError:
         sequence.cache.clear(poisoned=True)
         causes = "the weights may be damaged"
-        if self.decoder.plan.groups[0].tensors[0].dtype == "float16":
+        if self.decoder.plan.activation_dtype == "float16":
             causes = (
                 "an activation probably overflowed float16. Use a wider precision, such as fp32"
             )

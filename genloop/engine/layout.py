@@ -42,7 +42,7 @@ def make_layout(
         chunk = program.tokens or provider.prefill_chunk
         if program.logit_rows == "all" and not program.tokens:
             chunk = min(chunk, max(provider.score_bytes // (plan.vocab_size * 4), 1))
-        itemsize = STORAGE_TYPES[plan.groups[0].tensors[0].dtype].itemsize
+        itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
         if provider.holds_all_scores:
             heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
             cells = provider.score_bytes // (heads * (4 + itemsize))
@@ -65,7 +65,7 @@ def make_layout(
             tuple(TensorSpec(t.past, t.heads, t.head_size, t.dtype) for t in group.tensors),
             retention(group),
             group.update == "swap",
-            group.packed,
+            group.exact_rows,
             # Static caches leave it to the operator whether unused rows are read.
             group.read_whole or group.fixed_rows is not None,
         )
@@ -83,7 +83,7 @@ def _takes_padding(plan: Plan) -> bool:
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
     if program.tokens or program.logit_rows == "last" or gives_last_rows:
         return False
-    return not any(group.packed or group.retention == "graph" for group in plan.groups)
+    return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
 
 
 def _step_sizes(chunk: int, longest: int) -> tuple[int, ...]:

@@ -85,7 +85,7 @@ _CPU = Provider(
         widens_bfloat16=True,
         masked_dtypes=frozenset({"float32"}),
         fused_group=3,
-        packed_bytes=4 << 20,
+        merged_projection_bytes=4 << 20,
         graph_window_slack=16,
     ),
     "CPUExecutionProvider",
@@ -107,7 +107,7 @@ _CUDA = Provider(
         fused_head_size=256,
         transposed_matmul=True,
         cache_writer="TensorScatter",
-        packed_bytes=128 << 20,
+        merged_projection_bytes=128 << 20,
         joins_residual_norms=True,
         converts_to_bfloat16=True,
         int8_blocks=(32,),  # The only size that the tuned products take.

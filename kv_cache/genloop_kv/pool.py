@@ -9,9 +9,14 @@ from genloop_kv.memory import Memory
 
 
 class CacheTooLargeError(MemoryError):
+    __module__ = "genloop_kv"  # The name under which tracebacks show it.
+
     def __init__(self, needed: int, free: int) -> None:
-        super().__init__(f"{needed} bytes are needed and {free} are free")
+        super().__init__(needed, free)  # Unpickling calls the class with these arguments.
         self.needed, self.free = needed, free
+
+    def __str__(self) -> str:
+        return f"{self.needed} bytes are needed and {self.free} are free"
 
 
 class Pool:

@@ -77,7 +77,7 @@ class Capabilities:
     reshapes_last_axes: bool = False
     pads_steps: bool = False  # It tunes kernels for each length of step, so steps get a few only.
     # Projections of one input are joined up to this size, past which a node's cost is negligible.
-    packed_bytes: int = 0
+    merged_projection_bytes: int = 0
     joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.
     doubles_norms: bool = False  # Its skip norm of a value and itself is quicker than a plain norm.
     # GroupQueryAttention normalises and rotates Q and K by itself, at the positions it is given.

@@ -35,6 +35,21 @@ class GenloopWarning(UserWarning):
     """Something in a package is suspect or was ignored."""
 
 
+# Tracebacks and pickles name a class by its module. Users know these as `genloop.ModelError` and
+# so on, and `genloop` must export every one of them for unpickling to find it.
+for _public in (
+    GenloopError,
+    ArgumentError,
+    TooLongError,
+    ModelError,
+    ProviderError,
+    OutOfMemoryError,
+    BusyError,
+    GenloopWarning,
+):
+    _public.__module__ = "genloop"
+
+
 def warn(message: str) -> None:
     warnings.warn(message, GenloopWarning, stacklevel=3)
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields
+from typing import get_args
 
 import pytest
 
@@ -104,6 +105,7 @@ def test_every_stored_key_is_read_and_written_back():
 
 def test_no_field_of_a_plan_is_left_out_of_the_format():
     """A field that the format forgot would keep its default whatever was stored."""
+    assert (set(get_args(plans.InputRole)), get_args(plans.OutputRole)) == ({*ROLES}, ("logits",))
     plan = read(STORED)
     programs = list(plan.programs.values())
     feeds = [feed for program in programs for feed in program.feeds]

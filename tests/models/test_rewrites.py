@@ -75,9 +75,9 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
     folder = copy_package("moe-attention", tmp_path / "model")
     onnx.save(onnx.load(folder / "model.onnx"), folder / "model.onnx")
     (folder / "model.onnx.data").unlink()
-    graph = prepare(read_package(folder), PlanOptions(replace(CPU, packed_bytes=0))).graphs[
-        "decoder"
-    ]
+    graph = prepare(
+        read_package(folder), PlanOptions(replace(CPU, merged_projection_bytes=0))
+    ).graphs["decoder"]
     assert len(graph.content) < (folder / "model.onnx").stat().st_size / 2
     check_case(fresh_model(folder), cases("moe-attention")["window_x5"])
 
@@ -204,10 +204,12 @@ def test_a_gemma_4_graph_with_no_window_is_warned_of(tmp_path):
             fresh_model(folder)
 
 
-def test_cached_graphs_and_packed_weights_are_never_stale(tmp_path, monkeypatch):
+def test_cached_graphs_and_merged_weights_are_never_stale(tmp_path, monkeypatch):
     monkeypatch.setenv("GENLOOP_CACHE", str(cache := tmp_path / "cache"))
     folder = copy_package("gemma2-oga-gqa", tmp_path / "model")
-    assert any("packed" in rewrite for rewrite in check_against_unmodified(folder).rewrites)
+    assert any(
+        "projections merged" in rewrite for rewrite in check_against_unmodified(folder).rewrites
+    )
     with monkeypatch.context() as patch:
         patch.setattr(planner, "make_plan", None)
         fresh_model(folder)

@@ -63,7 +63,7 @@ def plan_for(monkeypatch, target, mode="auto"):
 )
 def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, monkeypatch):
     entry = PROVIDERS[provider]
-    target = replace(entry.capabilities, packed_bytes=0, transposed_matmul=False)
+    target = replace(entry.capabilities, merged_projection_bytes=0, transposed_matmul=False)
     plan_for(monkeypatch, target, "auto" if entry.aliases_buffers else "swap")
     options = LoadOptions("cpu", precision="fp32", threads=1, profile_prefix=str(tmp_path / "run"))
     runtime, case = Runtime(source, options), cases(source)["window_x5"]

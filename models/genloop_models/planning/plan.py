@@ -1,12 +1,24 @@
-"""The frozen description of a decoder as it will be run: its cache, inputs and rewrites."""
+"""The description of how a decoder is run: its cache, its inputs and outputs, and its rewrites.
+
+This is all that the runtime knows about a graph. A *step* is one forward call, and a *row* is the
+place of one token in a cache buffer. plan_format.py says how a plan is stored.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 CacheMode = Literal["auto", "inplace", "swap"]
-# How image tokens see their own image: not at all, the rest of it, or all of it past any window.
-ImageView = Literal["causal", "ahead", "whole"]
-Role = Literal[
+
+# What an image token attends to within its own image.
+ImageView = Literal[
+    "causal",  # The earlier tokens, as for text.
+    "ahead",  # The later tokens too. The sliding window still hides earlier ones.
+    "whole",  # All of the image, even the part that is outside the sliding window.
+]
+
+# What the runtime must put in a graph input.
+InputRole = Literal[
+    # Inputs that exporters give a graph, under their usual names.
     "input_ids",
     "inputs_embeds",
     "per_layer_inputs",
@@ -14,120 +26,157 @@ Role = Literal[
     "position_ids",
     "num_logits_to_keep",
     "use_cache_branch",
-    "write_indices",  # Tokens before the step.
-    "nonpad_kv_seqlen",  # Tokens after it.
-    # The rest are added by rewrites. The first eight count rows of a group's buffers.
-    "last_row",
-    "last_wanted_row",  # Before any padding that follows it.
-    "row_count",
-    "row_numbers",
-    "new_cells",
-    "first_new_row",
-    "first_visible",
-    "last_visible",
-    "logit_rows",
-    "token_numbers",  # The step's tokens, counted from 0 through the whole batch.
-    "repeated_tokens",  # Those numbers over and over, for at least as many rows as the buffer has.
-    "image_features",  # A row of zeros, then a row for each of the step's image tokens.
-    "feature_rows",  # Each token's row of those.
+    "write_indices",  # The sequence's length before the step.
+    "nonpad_kv_seqlen",  # The sequence's length after the step.
+    # Inputs that rewrites add, which count rows of one cache group's buffers. A row's number is
+    # not its token's position once a sliding window has dropped earlier rows.
+    "last_row",  # For each sequence, the row of the step's last token.
+    "last_wanted_row",  # For each sequence, the row of the last token whose logits are wanted.
+    "row_count",  # The most rows that any sequence has in use after the step.
+    "row_numbers",  # 0, 1, 2 and so on, for every row of the buffer.
+    "new_cells",  # ScatterND's indices (sequence, head, row) for each new key and value.
+    "first_new_row",  # For each sequence, the row of the step's first token.
+    "first_visible",  # For each new token, the first row that it attends to.
+    "last_visible",  # For each new token, the last row that it attends to.
+    # Inputs that rewrites add, which count the step's tokens.
+    "logit_rows",  # The tokens whose logits are wanted.
+    "token_numbers",  # 0, 1, 2 and so on, through the whole batch.
+    "repeated_tokens",  # `token_numbers`, repeated to be at least as long as the buffer.
+    "image_features",  # A row of zeros, then the features of each image token in the step.
+    "feature_rows",  # For each token, its row of `image_features`. Text tokens have row 0.
 ]
-EMBEDDED: tuple[Role, ...] = ("inputs_embeds", "per_layer_inputs")  # An embedding graph's outputs.
-# Among a plan's rewrites, this says that the last column of the logits is no token's.
+
+# What a graph output holds.
+OutputRole = Literal["logits"]
+
+# The inputs of a decoder that a separate embedding graph computes.
+EMBEDDED: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
+# When this is among a plan's rewrites, the logits have an extra last column. See rewrite/ties.py.
 TIES_REPORTED = "the routers' least margin follows the logits"
 
 
 @dataclass(frozen=True)
 class Feed:
-    """A graph input that is not a cache tensor."""
+    """A graph input that is not a cache tensor. The runtime fills it according to its role."""
 
     name: str
-    role: Role
+    role: InputRole
     dtype: str
-    shape: tuple[int, ...]  # As declared, with -1 for what varies.
-    group: int = 0
-    window: int | None = None
-    images: ImageView = "causal"
+    shape: tuple[int, ...]  # As the graph declares it, with -1 for an axis that varies.
+    group: int = 0  # The cache group whose rows it counts, if it counts any.
+    window: int | None = None  # For "first_visible": the size of the sliding window.
+    images: ImageView = "causal"  # For "first_visible" and "last_visible".
+
+
+@dataclass(frozen=True)
+class Output:
+    """A graph output that is not a cache tensor. The runtime finds it by its role."""
+
+    name: str
+    role: OutputRole
+    dtype: str
 
 
 @dataclass(frozen=True)
 class CacheTensor:
-    past: str
-    present: str
+    """The keys or the values of one layer."""
+
+    past: str  # The name of the graph input.
+    present: str  # The name of the graph output.
     heads: int
     head_size: int
     dtype: str
-    flat: bool = False  # Shaped [batch, rows, width] and not [batch, heads, rows, head_size].
+    flat: bool = False  # It is shaped [batch, rows, width], not [batch, heads, rows, head_size].
 
 
 @dataclass(frozen=True)
 class CacheGroup:
     """Cache tensors that hold the same positions and are updated in the same way."""
 
+    # "inplace": past and present are one buffer. "swap": they are two, exchanged after each step.
     update: Literal["inplace", "swap"]
-    retention: Literal["full", "window", "graph"]  # "graph": the operator itself evicts.
+    # Which tokens are kept: all, a window that the runtime moves, or one that the operator moves.
+    retention: Literal["full", "window", "graph"]
     window: int | None = None
-    fixed_rows: int | None = None
-    packed: bool = False  # The graph takes exactly the rows in use.
-    read_whole: bool = False  # Unused rows are read and masked.
+    fixed_rows: int | None = None  # The size of the buffers, where the graph dictates it.
+    # The graph takes a past's length from its shape, so it must be given only the rows in use.
+    exact_rows: bool = False
+    # Attention reads unused rows and masks them, so they must not hold NaN or infinity.
+    read_whole: bool = False
     tensors: tuple[CacheTensor, ...] = ()
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerPlan:
+    """One attention layer: what was found there, and what was done to it."""
+
     index: int
-    group: int
+    group: int  # An index into `Plan.groups`.
     kv_heads: int
     head_size: int
     window: int | None
     donor: int | None  # For a KV-shared layer, the layer whose cache it reads.
     rewrites: tuple[str, ...]
-    reason: str  # Why it was left as exported.
-    heads: int = 0  # Of queries, where that is known.
+    reason: str  # Why it was left as exported. Empty if it was not.
+    heads: int = 0  # The number of query heads, or 0 if that is unknown.
 
 
 @dataclass(frozen=True)
 class Program:
-    """One graph over the plan's cache."""
+    """How to call one decoder graph. All the programs of a plan work on the same cache."""
 
     feeds: tuple[Feed, ...]
-    logits: str
-    logits_dtype: str
-    # Its logits are for the rows that are asked for, for every row, or for the last only.
+    outputs: tuple[Output, ...]
+    # Which of a step's tokens get logits: those that an input asks for, all, or only the last.
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None = None  # The step length of a fixed-shape graph.
-    echoes: tuple[tuple[str, str], ...] = ()  # A further output, and the present that it repeats.
-    capturable: bool = False
-    score_heads: int = 0  # The most query heads that attend over a whole full-length buffer.
+    # Pairs of an extra output and a present. Both must be bound to the present's buffer.
+    aliased_outputs: tuple[tuple[str, str], ...] = ()
+    capturable: bool = False  # The provider can capture a step as a graph and replay it.
+    # The most query heads in a full-attention layer that holds all its scores in memory at once.
+    score_heads: int = 0
     why_uncaptured: str = ""
-    tuned_products: bool = False  # Its quantised products suit the provider's tuned kernels.
+    tuned_products: bool = False  # Every MatMulNBits has a size that the tuned kernels get right.
+
+    def output(self, role: OutputRole) -> Output:
+        """The output with this role. Raises KeyError if the graph has none."""
+        return {output.role: output for output in self.outputs}[role]
 
 
 @dataclass(frozen=True)
 class ExpertShape:
     """The sizes of one expert of a QMoE node."""
 
-    width: int
-    size: int
-    block: int  # Weights to a scale.
+    width: int  # The model's hidden size.
+    size: int  # The expert's intermediate size.
+    block: int  # How many weights share a scale.
     has_zero_points: bool
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How to run one package on one provider. It is plain data, and holds no graph or weights."""
+
     groups: tuple[CacheGroup, ...]
-    layers: tuple[Layer, ...]
-    # "decoder" always; "images" if bidirectional images need their own; "prefill" in a pipeline.
+    layers: tuple[LayerPlan, ...]
+    # By kind of graph. There is always a "decoder". There is a "prefill" if the package has a
+    # separate graph for prompts, and "images" if steps with images need another form of attention.
     programs: dict[str, Program]
     vocab_size: int
     precision: str
-    position_limit: int | None
-    bidirectional_images: bool
-    batchable: bool
-    chunks_after_past: bool  # Whether a step may take several tokens once there is a past.
-    rewrites: tuple[str, ...]  # Those not tied to a layer.
+    position_limit: int | None  # The positions that its rotary tables and static caches hold.
+    bidirectional_images: bool  # An image's tokens see each other, so it must fit in one step.
+    batchable: bool  # A step may hold several sequences of different lengths.
+    chunks_after_past: bool  # A step may take several tokens even when the cache is not empty.
+    rewrites: tuple[str, ...]  # Descriptions of the rewrites that belong to no single layer.
     warnings: tuple[str, ...]
     problems: tuple[str, ...]  # Nodes that the provider would reject or miscompute.
-    patch_positions: int | None = None  # Patches along a side that the vision encoder can place.
-    image_problems: tuple[str, ...] = ()  # The same, in the graphs that only images need.
-    expert_shapes: tuple[ExpertShape, ...] = ()  # For a provider that tunes kernels for each.
-    copied_bytes: int = 0  # Of weights that onnxruntime will transpose in the host's memory.
+    patch_positions: int | None = None  # The most patches along a side of an image.
+    image_problems: tuple[str, ...] = ()  # As `problems`, for the graphs that only images need.
+    expert_shapes: tuple[ExpertShape, ...] = ()  # Given only if the provider tunes kernels to them.
+    copied_bytes: int = 0  # The host memory that onnxruntime will use to transpose weights.
+
+    @property
+    def activation_dtype(self) -> str:
+        """The float type in which the decoder computes attention, and so stores its cache."""
+        return self.groups[0].tensors[0].dtype

@@ -14,10 +14,11 @@ from genloop_models.planning.plan import (
     ExpertShape,
     Feed,
     ImageView,
-    Layer,
+    InputRole,
+    LayerPlan,
+    Output,
     Plan,
     Program,
-    Role,
 )
 
 # Version 2 added the keys that are read with a default below, and further roles of inputs.
@@ -78,7 +79,7 @@ def _write_group(group: CacheGroup) -> Json:
         "retention": group.retention,
         "window": group.window,
         "fixed_rows": group.fixed_rows,
-        "packed": group.packed,
+        "packed": group.exact_rows,
         "read_whole": group.read_whole,
         "tensors": [_write_tensor(tensor) for tensor in group.tensors],
     }
@@ -90,7 +91,7 @@ def _read_group(stored: Section) -> CacheGroup:
         retention=stored.choice("retention", ("full", "window", "graph")),
         window=stored.get("window", int),
         fixed_rows=stored.get("fixed_rows", int),
-        packed=stored.value("packed", bool),
+        exact_rows=stored.value("packed", bool),
         read_whole=stored.value("read_whole", bool),
         tensors=tuple(_read_tensor(tensor) for tensor in stored.sections("tensors")),
     )
@@ -118,7 +119,7 @@ def _read_tensor(stored: Section) -> CacheTensor:
     )
 
 
-def _write_layer(layer: Layer) -> Json:
+def _write_layer(layer: LayerPlan) -> Json:
     return {
         "index": layer.index,
         "group": layer.group,
@@ -132,8 +133,8 @@ def _write_layer(layer: Layer) -> Json:
     }
 
 
-def _read_layer(stored: Section) -> Layer:
-    return Layer(
+def _read_layer(stored: Section) -> LayerPlan:
+    return LayerPlan(
         index=stored.value("index", int),
         group=stored.value("group", int),
         kv_heads=stored.value("kv_heads", int),
@@ -147,13 +148,14 @@ def _read_layer(stored: Section) -> Layer:
 
 
 def _write_program(program: Program) -> Json:
+    (logits,) = program.outputs  # An output with another role needs a key, and a new version.
     return {
         "feeds": [_write_feed(feed) for feed in program.feeds],
-        "logits": program.logits,
-        "logits_dtype": program.logits_dtype,
+        "logits": logits.name,
+        "logits_dtype": logits.dtype,
         "logit_rows": program.logit_rows,
         "tokens": program.tokens,
-        "echoes": [list(pair) for pair in program.echoes],
+        "echoes": [list(pair) for pair in program.aliased_outputs],
         "capturable": program.capturable,
         "score_heads": program.score_heads,
         "why_uncaptured": program.why_uncaptured,
@@ -164,11 +166,10 @@ def _write_program(program: Program) -> Json:
 def _read_program(stored: Section) -> Program:
     return Program(
         feeds=tuple(_read_feed(feed) for feed in stored.sections("feeds")),
-        logits=stored.value("logits", str),
-        logits_dtype=stored.value("logits_dtype", str),
+        outputs=(Output(stored.value("logits", str), "logits", stored.value("logits_dtype", str)),),
         logit_rows=stored.choice("logit_rows", ("wanted", "all", "last")),
         tokens=stored.get("tokens", int),
-        echoes=_read_name_pairs(stored, "echoes"),
+        aliased_outputs=_read_name_pairs(stored, "echoes"),
         capturable=stored.value("capturable", bool),
         score_heads=stored.value("score_heads", int),
         why_uncaptured=stored.value("why_uncaptured", str, ""),
@@ -202,7 +203,7 @@ def _write_feed(feed: Feed) -> Json:
 def _read_feed(stored: Section) -> Feed:
     return Feed(
         name=stored.value("name", str),
-        role=stored.choice("role", get_args(Role)),
+        role=stored.choice("role", get_args(InputRole)),
         dtype=stored.value("dtype", str),
         shape=stored.items("shape", int),
         group=stored.value("group", int),

@@ -21,7 +21,7 @@ from genloop_models.planning.plan import (
     TIES_REPORTED,
     CacheGroup,
     CacheTensor,
-    Layer,
+    LayerPlan,
     Plan,
     Program,
 )
@@ -193,7 +193,7 @@ class _Decoder:
                 numbers[node] = number
         return numbers
 
-    def rewrite(self, packed_weights: Path | None) -> tuple[Program, list[str]]:
+    def rewrite(self, merged_weights: Path | None) -> tuple[Program, list[str]]:
         if all(choice.form == "exported" for choice in self.choices):
             return exported_program(self.interface), []
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
@@ -207,7 +207,7 @@ class _Decoder:
             self.target,
             embedding,
             package.image_id,
-            packed_weights,
+            merged_weights,
         )
 
 
@@ -233,18 +233,20 @@ def _tensors(choice: Choice) -> list[CacheTensor]:
     ]
 
 
-def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[Layer, ...]:
+def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[LayerPlan, ...]:
     layers = []
     for choice in decoder.choices:
         index, tensor = choice.layer.index, choice.layer.tensors[0]
         group, window = decoder.styles.index(choice.style), choice.style.window
         if not choice.sites:
             layers.append(
-                Layer(index, group, tensor.heads, tensor.head_size, window, None, (), choice.reason)
+                LayerPlan(
+                    index, group, tensor.heads, tensor.head_size, window, None, (), choice.reason
+                )
             )
         for site in choice.sites:
             layers.append(
-                Layer(
+                LayerPlan(
                     numbers.get(site.node, index),
                     group,
                     site.kv_heads,

@@ -65,7 +65,7 @@ def test_fused_experts_differ_only_by_their_stated_approximation(tmp_path, packa
     assert relative_error(sample_logits(fused), rounded) < 0.5 * relative_error(rounded, exact)
 
 
-@pytest.mark.filterwarnings("ignore:This provider:genloop_models.errors.GenloopWarning")
+@pytest.mark.filterwarnings("ignore:This provider:genloop.GenloopWarning")
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pytest.mark.parametrize("precision", ["fp16", "int4"])
 def test_hip_can_run_every_node(package, name, precision):

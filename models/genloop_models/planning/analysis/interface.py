@@ -18,9 +18,9 @@ from genloop_models.graph.follow import (
     operator,
 )
 from genloop_models.package.package import Package
-from genloop_models.planning.plan import CacheTensor, ExpertShape, Feed, Role
+from genloop_models.planning.plan import CacheTensor, ExpertShape, Feed, InputRole
 
-_EXPORTED_ROLES: tuple[Role, ...] = (
+_EXPORTED_ROLES: tuple[InputRole, ...] = (
     "input_ids",
     "inputs_embeds",
     "per_layer_inputs",
@@ -50,7 +50,7 @@ class CacheLayer:
 class Interface:
     layers: list[CacheLayer]
     feeds: list[Feed]
-    inputs: dict[Role, ir.Value]
+    inputs: dict[InputRole, ir.Value]
     logits: ir.Value
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None

@@ -43,15 +43,17 @@ def choose(
         "swap" if mode == "swap" else "inplace", "window" if window else "full", window
     )
     can_fuse = sites[0].is_fused or sites[0].head_size % _FUSED_HEAD_MULTIPLE == 0
-    runs_as_is = exported.packed and not any(faults(site.node, target) for site in sites)
+    runs_as_is = exported.exact_rows and not any(faults(site.node, target) for site in sites)
     if not (mode == "swap" and runs_as_is):
         if _prefers_masked(sites, layer.tensors[0].dtype, target, mode, can_fuse):
             return Choice(layer, sites, "masked", replace(style, read_whole=True))
         if can_fuse:
             return Choice(layer, sites, "fused", style)
     reason = "" if mode == "swap" else f"its head size is not a multiple of {_FUSED_HEAD_MULTIPLE}"
-    if window and exported.packed:
-        return Choice(layer, sites, "sliced", replace(style, update="swap", packed=True), reason)
+    if window and exported.exact_rows:
+        return Choice(
+            layer, sites, "sliced", replace(style, update="swap", exact_rows=True), reason
+        )
     return Choice(layer, sites, "exported", exported, reason or "it already swaps two buffers")
 
 
@@ -78,7 +80,7 @@ def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) ->
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
     if writer is None:
-        return replace(style, update="swap", packed=layer.fixed_rows is None)
+        return replace(style, update="swap", exact_rows=layer.fixed_rows is None)
     if evicts(layer):
         window = attribute(writer, "local_window_size")
         rows = layer.fixed_rows or window + target.graph_window_slack
@@ -87,4 +89,4 @@ def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) ->
     readers = (node for value in (*layer.past, *layer.present) for node in value.consumers())
     if layer.fixed_rows or all(operator(node) == GQA for node in readers):
         return style
-    return replace(style, update="swap", packed=True)
+    return replace(style, update="swap", exact_rows=True)

@@ -49,7 +49,7 @@ def write_fused(
     editor: Editor, layer: CacheLayer, sites: list[Site], group: int, keeps_rotary: bool
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
     """Returns the sites' new nodes, and the outputs that must be bound to the present too."""
-    owner, past, nodes, echoes = sites[0], layer.past, [], []
+    owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     for site in sites:
         attributes = {"num_heads": site.heads, "kv_num_heads": site.kv_heads, "scale": site.scale}
         optional = {
@@ -77,9 +77,9 @@ def write_fused(
                 editor.replace(old, present)
             else:
                 editor.graph.outputs.append(present)
-                echoes.append((str(present.name), tensor.present))
+                aliased_outputs.append((str(present.name), tensor.present))
             present.type, present.shape = layer.past[0].type, layer.past[0].shape
         if site is owner:
             past = node.outputs[1], node.outputs[2]
         site.rewrites.insert(0, "GroupQueryAttention on the runtime's lengths")
-    return nodes, echoes
+    return nodes, aliased_outputs

@@ -12,14 +12,14 @@ from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError
 from genloop_models.graph.preflight import faults
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
-from genloop_models.planning.plan import Program
+from genloop_models.planning.plan import Output, Program
 from genloop_models.planning.rewrite import fusions, gemm, heads, replay, rows
 from genloop_models.planning.rewrite.choice import Choice
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.embedding import merge_embedding
 from genloop_models.planning.rewrite.fused import hoist_rotary, write_fused
 from genloop_models.planning.rewrite.masked import Read, expand_reads, write_masked
-from genloop_models.planning.rewrite.packing import pack_projections
+from genloop_models.planning.rewrite.projections import merge_projections
 from genloop_models.planning.rewrite.prologue import Prologues
 from genloop_models.planning.rewrite.sliced import slice_masks
 
@@ -28,16 +28,20 @@ from genloop_models.planning.rewrite.sliced import slice_masks
 class _Attention:
     """What rewriting attention leaves for the rewrites after it."""
 
-    echoes: list[tuple[str, str]] = field(default_factory=list)
+    aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     readers: set[ir.Node] = field(default_factory=set)  # KV-shared layers that are one node each.
 
 
 def exported_program(interface: Interface) -> Program:
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
-    name = str(interface.logits.name)
-    program = Program(tuple(interface.feeds), name, dtype, interface.logit_rows, interface.tokens)
-    return replace(program, why_uncaptured="the graph runs as it was exported")
+    return Program(
+        feeds=tuple(interface.feeds),
+        outputs=(Output(str(interface.logits.name), "logits", dtype),),
+        logit_rows=interface.logit_rows,
+        tokens=interface.tokens,
+        why_uncaptured="the graph runs as it was exported",
+    )
 
 
 def rewrite_program(
@@ -47,7 +51,7 @@ def rewrite_program(
     target: Capabilities,
     embedding: GraphFile | None,
     image_id: int | None,
-    packed_weights: Path | None,
+    merged_weights: Path | None,
 ) -> tuple[Program, list[str]]:
     """Each choice comes with its group. Also returns the rewrites that are not tied to a layer."""
     editor, program = Editor(file.model, interface.feeds), exported_program(interface)
@@ -68,8 +72,9 @@ def rewrite_program(
     counts = {"norms fused": fusions.fuse_norms(editor)}
     if target.joins_residual_norms:
         counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
-    logits = next(value for value in editor.graph.outputs if value.name == program.logits)
-    if program.logits_dtype != "float32":
+    exported = program.output("logits")
+    logits = next(value for value in editor.graph.outputs if value.name == exported.name)
+    if exported.dtype != "float32":
         # The device widens 262,144 logits far sooner than NumPy does.
         wide = editor.op("Cast", logits, to=int(ir.DataType.FLOAT))
         wide.type = ir.TensorType(ir.DataType.FLOAT)
@@ -83,10 +88,10 @@ def rewrite_program(
     if target.pads_steps:
         rows.end_at_wanted_row(editor, attention.readers & narrowed)
     expand_reads(editor, attention.reads, narrowed, target)
-    if packed_weights and target.packed_bytes:
+    if merged_weights and target.merged_projection_bytes:
         with suppress(OSError):  # A full or read-only cache costs speed only.
-            counts["projections packed"] = pack_projections(
-                editor, file, packed_weights, target.packed_bytes
+            counts["projections merged"] = merge_projections(
+                editor, file, merged_weights, target.merged_projection_bytes
             )
     if target.transposed_matmul:
         counts["weights read without a transposed copy"] = fusions.read_weights_transposed(editor)
@@ -105,9 +110,9 @@ def rewrite_program(
     return replace(
         program,
         feeds=tuple(editor.feeds),
-        logits_dtype="float32",
+        outputs=(replace(exported, dtype="float32"),),
         logit_rows="wanted" if narrowed else program.logit_rows,
-        echoes=tuple(attention.echoes),
+        aliased_outputs=tuple(attention.aliased_outputs),
         capturable=not why_uncaptured,
         why_uncaptured=why_uncaptured,
         score_heads=max(whole, default=0),
@@ -133,8 +138,8 @@ def _rewrite_attention(
         for site in [] if keeps_rotary else sites:
             hoist_rotary(editor, site, owns=site is owner[0])
         if choice.form == "fused":
-            nodes, echoes = write_fused(editor, layer, sites, group, keeps_rotary)
-            done.echoes += echoes
+            nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary)
+            done.aliased_outputs += aliased_outputs
             done.readers |= set(nodes[1:])
             for site, node in zip(sites, nodes, strict=True):
                 absorbs = target.attention_prologue and choice.style.update == "inplace"

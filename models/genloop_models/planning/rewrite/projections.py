@@ -31,7 +31,7 @@ class _Projection:
     tensors: list[ir.ExternalTensor]
 
 
-def pack_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
+def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
     editor.tidy()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
     for node in editor.graph:
