@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast, get_args
 
@@ -12,6 +12,7 @@ from genloop.decoder.decoder import Decoder
 from genloop.progress import progress_bar
 from genloop.providers.device import HOST, Device, Tuning
 from genloop.providers.discovery import candidates
+from genloop.providers.options import OptionValues, as_text, checked_session_options
 from genloop.providers.table import PROVIDERS, Provider
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
@@ -38,10 +39,11 @@ class LoadOptions:
     device_id: int = 0
     ep_library: Source | None = None
     prefix_cache_bytes: int | None = None
+    provider_options: OptionValues | None = None
+    session_options: OptionValues | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
-    provider_options: Mapping[str, str] = field(default_factory=dict)
     reports_ties: bool = False
 
     def checked(self) -> "LoadOptions":
@@ -68,12 +70,14 @@ class LoadOptions:
             threads=count("threads", 1, 1024),
             device_id=count("device_id", 0) or 0,
             prefix_cache_bytes=count("prefix_cache_bytes", 0),
+            provider_options=as_text("provider_options", self.provider_options),
+            session_options=checked_session_options(self.session_options),
         )
 
     def devices(self) -> Iterator[Device]:
-        return candidates(
-            self.provider, self.device_id, Path(self.ep_library) if self.ep_library else None
-        )
+        library = Path(self.ep_library) if self.ep_library else None
+        for device in candidates(self.provider, self.device_id, library):
+            yield device.given(as_text("provider_options", self.provider_options))
 
     def target(self) -> Device:
         """The device to plan for. A provider that is named need not be on this machine."""
@@ -99,13 +103,14 @@ class LoadOptions:
         )
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:
-        options = (package.provider_options.get(name, {}) for name in provider.config_names)
-        merged = {
-            key: value
-            for section in (*options, self.provider_options)
-            for key, value in section.items()
-        }
-        return Tuning(self.threads, package.session_options, merged, self.profile_prefix)
+        """The package's options, with the caller's laid over them."""
+        for_provider: dict[str, str] = {}
+        for name in provider.config_names:
+            for_provider |= package.provider_options.get(name, {})
+        for_provider |= as_text("provider_options", self.provider_options)
+        own = checked_session_options(self.session_options)
+        for_session = {**package.session_options, **own}
+        return Tuning(self.threads, for_session, for_provider, self.profile_prefix, frozenset(own))
 
 
 def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:

@@ -16,6 +16,7 @@ from genloop.api.loading import LoadOptions
 from genloop.api.prompts import Prompt, token_ids
 from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
+from genloop.providers.options import OptionValues
 from genloop.results import Chunk, Result, Score
 from genloop.sampling.draw import log_normaliser
 from genloop.sampling.options import Options
@@ -155,6 +156,8 @@ def load(
     device_id: int = 0,
     ep_library: Source | None = None,
     prefix_cache_bytes: int | None = None,
+    provider_options: OptionValues | None = None,
+    session_options: OptionValues | None = None,
 ) -> Model:
     """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
 
@@ -168,6 +171,8 @@ def load(
         device_id: Which of the provider's devices.
         ep_library: The path of a provider plugin.
         prefix_cache_bytes: The limit on idle cache memory. None picks one; 0 turns reuse off.
+        provider_options: The provider's own options. They override the package's.
+        session_options: onnxruntime's session options and configuration entries. Likewise.
     """
     options = LoadOptions(
         provider,
@@ -179,6 +184,8 @@ def load(
         device_id,
         ep_library,
         prefix_cache_bytes,
+        provider_options,
+        session_options,
     )
     return Model(Runtime(model, options))
 

@@ -27,9 +27,10 @@ def _flag(short: str, name: str, text: str, **limits: Any) -> Any:
     return Option(*spellings, help=text, **limits)
 
 
+@flags.takes_model(spellings=("--model", "-i", "--input_folder", "--input-folder"))
 @flags.load_flags("provider", "precision", "ep_library")
 def bench(
-    source: Annotated[str, _flag("-i", "input_folder", "A folder, a .onnx file or a Hub id.")],
+    model: str,
     batches: Annotated[str, _flag("-b", "batch_sizes", "A comma list.")] = "1",
     prompts: Annotated[str, _flag("-l", "prompt_lengths", "A comma list.")] = "16",
     lengths: Annotated[str, _flag("-g", "generation_lengths", "A comma list.")] = "256",
@@ -104,7 +105,7 @@ def bench(
         "provider": "auto" if provider == "follow_config" else provider,
         "ep_library": ep_library,
     }
-    graph, folder, device = _resolve(source, loading, precision)
+    graph, folder, device = _resolve(model, loading, precision)
     samples = top_k != 1 or 0 < top_p < 1
     options: dict[str, Any] = {
         "temperature": float(samples),
@@ -145,7 +146,7 @@ def bench(
                 note(f"{each.runtime}: {outcome.text or outcome.tokens}")
 
     config = {
-        "model_name": model_name or source,
+        "model_name": model_name or model,
         "precision": precision,
         "aggregation": aggregation,
     }

@@ -13,11 +13,11 @@ from genloop.cli.terminal import note
 _QUOTES = '"""'
 
 
+@flags.takes_model(DEFAULT_MODEL)
 @flags.load_flags()
 @flags.generation_flags("raw", "logprobs")
 def chat(
-    source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as -m.")] = None,
-    model: flags.ModelOption = DEFAULT_MODEL,
+    model: str,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     *,
     options: flags.Given,
@@ -28,7 +28,7 @@ def chat(
 
     options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
     failures = 0
-    with flags.open_model(source or model, loading) as loaded:
+    with flags.open_model(model, loading) as loaded:
         conversation = Conversation(loaded, system, flags.with_draft_model(options, loading))
         if is_typed:
             note("Send a message, or /help. Ctrl-C stops an answer and Ctrl-D leaves.")

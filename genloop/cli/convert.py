@@ -12,8 +12,9 @@ from genloop_models.errors import ArgumentError, format_bytes
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
 
 
+@flags.takes_model(text="A safetensors checkpoint's folder or Hub id.")
 def convert(
-    source: Annotated[str, typer.Argument(help="A safetensors checkpoint's folder or Hub id.")],
+    model: str,
     output: Output,
     precision: Annotated[
         str | None,
@@ -37,7 +38,7 @@ def convert(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().target()
-    checkpoint, target = open_checkpoint(source), device.provider.capabilities
+    checkpoint, target = open_checkpoint(model), device.provider.capabilities
     chosen, reason = conversion.choose_precision(checkpoint, precision, target, device.total_bytes)
     if reason:
         note(reason)
@@ -47,8 +48,9 @@ def convert(
     note(f"Wrote {output}: {chosen} for {target.name}, {format_bytes(size)}.")
 
 
+@flags.takes_model()
 @flags.load_flags("prefill_chunk", "prefix_cache_bytes")
-def compile_package(model: flags.ModelArgument, output: Output, loading: flags.Given) -> None:
+def compile_package(model: str, output: Output, loading: flags.Given) -> None:
     """Export a package as its provider compiles it, so that it loads sooner."""
     from genloop.api.compiling import compile_to
     from genloop.api.loading import LoadOptions

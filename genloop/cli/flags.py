@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 Given = dict[str, Any]
 
-ModelOption = Annotated[
-    str, typer.Option("--model", "-m", help="A folder, a .onnx file or a Hugging Face Hub id.")
-]
-ModelArgument = Annotated[str, typer.Argument(help="A folder, a .onnx file or a Hub id.")]
+_MODEL_HELP = "A folder, a .onnx file or a Hugging Face Hub id."
+# For a command that has an argument of its own. The others use `takes_model`.
+ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 
 # Each option's type, help, and flag where that is not its name.
 _LOADING: dict[str, tuple[Any, ...]] = {
@@ -37,9 +36,22 @@ _LOADING: dict[str, tuple[Any, ...]] = {
         "fp32, fp16, bf16, int8 or int4: what to convert to, or which variant to take.",
     ),
     "device_id": (int, "Which of the provider's devices."),
-    "ep_library": (str, "The path of a provider plugin."),
+    "ep_library": (str, "The path of a provider plugin.", "--ep-library", "-epl"),
     "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
+    "provider_options": (
+        list[str],
+        "KEY=VALUE, for the provider. May be repeated.",
+        "--provider-option",
+        "--provider-options",
+    ),
+    "session_options": (
+        list[str],
+        "KEY=VALUE, for onnxruntime's sessions. May be repeated.",
+        "--session-option",
+        "--session-options",
+    ),
 }
+KEYED = ("provider_options", "session_options")  # Dicts, whose flags give one entry each.
 _GENERATING: dict[str, tuple[Any, ...]] = {
     "max_new_tokens": (int, "The most tokens to generate."),
     "min_new_tokens": (int, "No stop token before this many."),
@@ -81,26 +93,73 @@ def _shared(
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in names}
-            command(
-                **arguments, **{target: {k: v for k, v in given.items() if v not in (None, [])}}
-            )
+            given = {name: value for name, value in given.items() if value not in (None, [])}
+            given |= {name: _entries(name, given[name]) for name in KEYED if name in given}
+            command(**arguments, **{target: given})
 
-        own = inspect.signature(command).parameters.values()
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != target]
+        parameters = _parameters_but(command, target)
         for name in names:
             kind, text, *spelling = flags[name]
             option = typer.Option(*spelling, help=text, show_default=False)
-            annotation = cast(Any, Annotated)[kind | None, option]
-            parameters.append(
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                )
-            )
-        gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return gather
+            parameters.append(_optional(name, kind, option))
+        return _with_parameters(gather, parameters)
 
     return decorate
+
+
+def takes_model(
+    default: str | None = None,
+    spellings: Sequence[str] = ("--model", "-m"),
+    text: str = _MODEL_HELP,
+) -> Callable[[Command], Command]:
+    """Fill a command's `model` parameter from its one argument, or else from a flag."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def choose(model_argument: str | None, model: str | None, **arguments: Any) -> None:
+            given = {name for name in (model_argument, model) if name is not None}
+            if len(given) > 1:
+                raise ArgumentError(f"Give one model, not both {model_argument} and {model}.")
+            if not given and default is None:
+                raise typer.BadParameter(f"Give a model, as an argument or with {spellings[0]}.")
+            command(model=given.pop() if given else default, **arguments)
+
+        full_text = f"{text} Default: {default}." if default else text
+        argument = typer.Argument(metavar="MODEL", help=full_text, show_default=False)
+        option = typer.Option(*spellings, help="The same as MODEL.", show_default=False)
+        both = [_optional("model_argument", str, argument), _optional("model", str, option)]
+        return _with_parameters(choose, [*both, *_parameters_but(command, "model")])
+
+    return decorate
+
+
+def _parameters_but(command: Command, name: str) -> list[inspect.Parameter]:
+    own = inspect.signature(command).parameters.values()
+    return [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != name]
+
+
+def _optional(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    annotation = cast(Any, Annotated)[kind | None, declaration]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Typer reads a command's flags from its signature."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _entries(name: str, texts: list[str]) -> dict[str, str]:
+    entries = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise ArgumentError(f"{_LOADING[name][2]} takes KEY=VALUE, not {text!r:.60}.")
+        entries[key] = value
+    return entries
 
 
 def load_flags(*omit: str) -> Callable[[Command], Command]:
@@ -147,9 +206,8 @@ def with_draft_model(options: Given, loading: Given) -> Given:
 
     if options.get("speculate", "ngram") == "ngram":
         return options
-    device = {
-        k: v for k, v in loading.items() if k in ("provider", "threads", "device_id", "ep_library")
-    }
+    shared = ("provider", "threads", "device_id", "ep_library", *KEYED)
+    device = {name: value for name, value in loading.items() if name in shared}
     try:
         return options | {"speculate": load(options["speculate"], **device)}
     except ModelError as cause:

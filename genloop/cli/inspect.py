@@ -10,9 +10,10 @@ from genloop.cli.terminal import table, write
 from genloop_models.errors import ArgumentError, format_bytes
 
 
-@flags.load_flags("threads", "prefix_cache_bytes")
+@flags.takes_model()
+@flags.load_flags("threads", "prefix_cache_bytes", *flags.KEYED)
 def inspect(
-    model: flags.ModelArgument,
+    model: str,
     length: Annotated[
         int | None, typer.Option("--length", "-l", min=1, help="Tokens at which to size the cache.")
     ] = None,

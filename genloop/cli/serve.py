@@ -10,9 +10,10 @@ from genloop.cli.terminal import note
 from genloop.server.settings import Settings
 
 
+@flags.takes_model(DEFAULT_MODEL)
 @flags.load_flags()
 def serve(
-    model: flags.ModelOption = DEFAULT_MODEL,
+    model: str,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from genloop.api.verifying import Verification
 
 
+@flags.takes_model()
 @flags.load_flags("prefix_cache_bytes")
 def verify(
-    model: flags.ModelArgument,
+    model: str,
     reference: Annotated[
         str | None, typer.Option(help="For a compiled package, its original.")
     ] = None,

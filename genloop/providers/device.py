@@ -6,16 +6,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnxruntime as ort
 import psutil
 
 from genloop.providers.memory import Location
+from genloop.providers.options import COUNTS, LEVELS, SWITCHES
 from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
-from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError
+from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.files import cache_dir
 from genloop_models.package.weights import GraphBytes
 
@@ -26,12 +27,6 @@ _OUT_OF_MEMORY = re.compile(
 )
 # Shapes may be computed on the host. These may not.
 _HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
-_SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern")
-_COUNTS = ("intra_op_num_threads", "inter_op_num_threads", "log_severity_level")
-_LEVELS = {
-    name: getattr(ort.GraphOptimizationLevel, name)
-    for name in ort.GraphOptimizationLevel.__members__
-}
 
 
 def free_host_bytes() -> int:
@@ -62,6 +57,8 @@ class Tuning:
     session: Mapping[str, str] = field(default_factory=dict)
     provider: Mapping[str, str] = field(default_factory=dict)
     profile_prefix: str = ""  # Where onnxruntime writes a profile of every run.
+    # The keys of `session` that are the caller's. These override the provider's defaults too.
+    callers_keys: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,18 @@ class Device:
 
     def room_for_weights(self) -> int | None:
         return (self.free_weight_bytes or self.free_bytes)()
+
+    def given(self, options: Mapping[str, str]) -> "Device":
+        """This device under the caller's provider options. Warns of those that cannot apply."""
+        if options and self.provider is HOST.provider:
+            warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
+        for key, value in self.options.items():
+            if options.get(key, value) != value:
+                warn(f"The provider option {key} is ignored: genloop sets it to {value}.")
+        capture = self.provider.capture
+        if capture and options.get(capture.option, "").lower() in ("0", "false"):
+            return replace(self, provider=replace(self.provider, capture=None))
+        return self
 
     def session(
         self,
@@ -142,12 +151,12 @@ class Device:
         settings.enable_mem_pattern = False  # A pattern is kept for every shape ever seen.
         config = {}
         for key, value in tuning.session.items():
-            if key in _SWITCHES:
+            if key in SWITCHES:
                 setattr(settings, key, value == "1")
-            elif key in _COUNTS and value.isdecimal():
+            elif key in COUNTS and value.isdecimal():
                 setattr(settings, key, min(int(value), 4 if "log" in key else os.cpu_count() or 1))
-            elif key == "graph_optimization_level" and value in _LEVELS:
-                settings.graph_optimization_level = _LEVELS[value]
+            elif key == "graph_optimization_level" and value in LEVELS:
+                settings.graph_optimization_level = LEVELS[value]
             elif "." in key:
                 config[key] = value
         if tuning.profile_prefix:
@@ -157,7 +166,9 @@ class Device:
         config["session.model_external_initializers_file_folder_path"] = graph.data_root
         if graph.compiled:
             config["ep.context_file_path"] = os.path.join(graph.data_root, "model.onnx")  # noqa: PTH118
-        for key, value in {**config, **self.provider.session_entries, **entries}.items():
+        defaults = self.provider.session_entries
+        config |= {key: defaults[key] for key in defaults.keys() - tuning.callers_keys}
+        for key, value in {**config, **entries}.items():
             settings.add_session_config_entry(key, value)
         return settings
 

@@ -14,7 +14,7 @@ SOURCES = Path(__file__).parent / "src"
 FLAGS = ["-std=c++17", "-O0", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-def build(folder: Path) -> Path:
+def build(folder: Path, slowdown_percent: int = 0) -> Path:
     """The library's path, under `folder`. It is compiled once, however many processes ask."""
     if sys.platform == "win32":
         pytest.skip("the HIP double is written for POSIX systems")
@@ -23,7 +23,8 @@ def build(folder: Path) -> Path:
     if compiler is None:
         pytest.skip("the HIP double needs a C++ compiler: install one, or name it in CXX")
 
-    digest = hashlib.sha256(repr([compiler, FLAGS]).encode())
+    flags = [*FLAGS, f"-DSLOWDOWN_PERCENT={slowdown_percent}"]
+    digest = hashlib.sha256(repr([compiler, flags]).encode())
     for path in [*sorted(SOURCES.iterdir()), headers / "onnxruntime_c_api.h"]:
         digest.update(path.read_bytes())
     output = Path(folder).resolve() / digest.hexdigest()[:16]
@@ -32,7 +33,7 @@ def build(folder: Path) -> Path:
     library = output / "libhipgpu.so"
     with FileLock(output / "lock"):
         if not library.exists():
-            _compile([compiler, *FLAGS, "-isystem", headers], library)
+            _compile([compiler, *flags, "-isystem", headers], library)
     return library
 
 

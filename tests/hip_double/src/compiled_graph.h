@@ -1,6 +1,7 @@
 // Runs a whole graph through an inner CPU session, directly on the bound buffers.
 #pragma once
 
+#include <chrono>
 #include <map>
 
 #include "device_memory.h"
@@ -25,7 +26,11 @@ class CompiledGraph : public OrtNodeComputeInfo {
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
     Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-      return AsStatus([&] { static_cast<CompiledGraph*>(self)->Run(Ort::KernelContext(context)); });
+      return AsStatus([&] {
+        const auto started = std::chrono::steady_clock::now();
+        static_cast<CompiledGraph*>(self)->Run(Ort::KernelContext(context));
+        SlowDown(started);
+      });
     };
   }
 
@@ -36,6 +41,13 @@ class CompiledGraph : public OrtNodeComputeInfo {
     std::string view_of;  // The input that it merely passes through.
   };
   using Inputs = std::map<std::string, Ort::ConstValue>;
+
+  // A slower build, for `genloop compare` to catch, spins for a share of each run's time.
+  static void SlowDown(std::chrono::steady_clock::time_point started) {
+    const auto ended = std::chrono::steady_clock::now();
+    const auto until = ended + (ended - started) * SLOWDOWN_PERCENT / 100;
+    while (std::chrono::steady_clock::now() < until) continue;
+  }
 
   static Ort::Session OpenOnCpu(const std::string& model) {
     // This is the host's environment, with one more reference until the function returns.

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
+import genloop
 from genloop.cli import flags
 from genloop.providers import wheels
 from genloop.sampling.options import NAMES
@@ -24,6 +25,22 @@ def test_help_imports_nothing_heavy():
 
 def test_every_option_that_can_be_spelt_is_a_flag():
     assert set(NAMES) - set(flags._GENERATING) == {"logits_processors"}
+
+
+def test_every_load_argument_is_a_flag():
+    assert set(genloop.load.__kwdefaults__) == set(flags._LOADING)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["chat", "serve --port 0", "bench", "convert -o out", "compile -o out", "inspect", "verify"],
+)
+def test_every_command_takes_its_model_the_same_way(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    short = "-i" if command == "bench" else "-m"
+    for model in (["absent"], ["--model", "absent"], [short, "absent"]):
+        assert "absent does not exist" in cli(*command.split(), *model)[2]
+    assert "Give one model" in cli(*command.split(), "one", "--model", "another")[2]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +78,7 @@ def test_flags_reach_the_options(cli, tmp_path):
         (["generate", "hi", *MODEL, "--temperature", -1], "temperature must be"),
         (["generate", "hi", *MODEL, "--logit-bias", "x"], "ID=AMOUNT"),
         (["generate", "hi", *MODEL, "--image", "a.png"], "text-only"),
+        (["generate", "hi", *MODEL, "--session-option", "x"], "takes KEY=VALUE"),
         (["generate", *MODEL], "The prompt is empty"),
         (["compile", package(NAME), "-o", "out", "--provider", "cpu"], "does not compile"),
         (["convert", package(NAME), "-o", "out"], "is no checkpoint"),

@@ -1,0 +1,106 @@
+"""What is installed, which devices open, and what is wrong: the facts of `genloop doctor`."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import genloop
+from genloop.providers import roctx, wheels
+from genloop_models.errors import GenloopError
+from genloop_models.files import cache_dir
+
+FORMAT_VERSION = 1
+EXTRAS = {
+    "pillow": "images",
+    "llguidance": "structured",
+    "fastapi": "server",
+    "ray": "ray",
+    "hip-python": "hip",
+    "onnxruntime-ep-webgpu": "webgpu",
+    "onnxruntime-genai": "oga",
+    "matplotlib": "plot",
+}
+_DEPENDENCIES = ("numpy", "onnx-ir", "tokenizers", "huggingface_hub")
+_MOST_DEVICES = 64
+
+Facts = dict[str, Any]
+
+
+def diagnose(libraries: Sequence[str] = ()) -> Facts:
+    """`libraries` are provider plugins. One that does not open a device is a problem."""
+    installed = wheels.onnxruntime_wheels()
+    others = {name: wheels.version_of(name) for name in (*_DEPENDENCIES, *EXTRAS)}
+    facts: Facts = {
+        "format_version": FORMAT_VERSION,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "packages": {"genloop": genloop.__version__, **installed, **others},
+        "cache": str(cache_dir()),
+        "providers": [],
+        "hip_runtime": None,
+        "roctx": roctx.library_name(),
+        "problems": [],
+    }
+    reinstall = f"{sys.executable} -m pip uninstall -y {' '.join(installed)}, then install only one"
+    if len(installed) > 1:
+        clash = f"{' and '.join(installed)} overwrite each other's files."
+        facts["problems"].append(f"{clash} Run {reinstall}.")
+    try:
+        facts["providers"] = _providers(libraries)
+    except (ImportError, AttributeError) as cause:
+        facts["problems"].append(f"onnxruntime is broken ({cause}). Run {reinstall}.")
+        return facts
+    from genloop.providers import hip_runtime
+
+    facts["hip_runtime"] = hip_runtime.status()
+    for entry in facts["providers"]:
+        if entry["library"] and entry["error"]:
+            facts["problems"].append(f"{entry['library']} was named, but does not load.")
+    return facts
+
+
+def _providers(libraries: Sequence[str]) -> list[Facts]:
+    from genloop.providers.table import PROVIDERS
+
+    named = [_provider("auto", library) for library in libraries]
+    opened = {entry["name"] for entry in named}
+    others = [_provider(name, None) for name in PROVIDERS if name not in opened]
+    for entry in others:
+        if entry["name"] == "hip":
+            entry["library"] = os.environ.get("AMDGPU_EP_PATH") or None
+    return [*named, *others]
+
+
+def _provider(name: str, library: str | None) -> Facts:
+    entry: Facts = {"name": "plugin" if library else name, "library": library}
+    entry |= {"devices": [], "error": None}
+    try:
+        for provider_name, device in _devices(name, library):
+            entry["name"] = provider_name
+            entry["devices"].append(device)
+    except GenloopError as reason:
+        if not entry["devices"]:  # Otherwise it only says that there are no more.
+            text = str(reason).partition(" `genloop doctor`")[0]
+            entry["error"] = text.rpartition("provider is ")[2]
+    return entry
+
+
+def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
+    """Ends by raising, at the first device that does not open."""
+    from genloop.providers.discovery import candidates, check_device
+
+    for index in range(_MOST_DEVICES):
+        device = next(candidates(name, index, Path(library) if library else None))
+        check_device(device)
+        yield (
+            device.provider.name,
+            {
+                "index": index,
+                "description": device.description,
+                "free_bytes": device.free_bytes(),
+                "is_hardware": device.is_hardware,
+            },
+        )

@@ -1,0 +1,42 @@
+"""Named ranges for AMD's profiler, `rocprofv3 --marker-trace`. Without ROCTx they do nothing."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+# rocprofv3's own library, then the older roctracer's. ROCm for Windows has neither.
+_NAMES = ("librocprofiler-sdk-roctx.so.1", "libroctx64.so.4")
+_ROOT_VARIABLES = ("ROCM_PATH", "THEROCK_DIST")
+_DEFAULT_ROOT = "/opt/rocm"
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), _DEFAULT_ROOT]
+    for name in _NAMES:
+        for candidate in (name, *(str(Path(root, "lib", name)) for root in roots)):
+            with suppress(OSError):
+                return ctypes.CDLL(candidate)
+    return None
+
+
+def library_name() -> str | None:
+    """The library that takes the marks, if there is one."""
+    library = _library()
+    return Path(library._name).name if library else None
+
+
+@contextmanager
+def marked(name: str) -> Iterator[None]:
+    """Ranges nest, and belong to the calling thread."""
+    library = _library()
+    if library:
+        library.roctxRangePushA(name.encode())
+    try:
+        yield
+    finally:
+        if library:
+            library.roctxRangePop()
