@@ -21,16 +21,20 @@ from genloop_models.errors import (
 if TYPE_CHECKING:
     from genloop.api.chat import Chat
     from genloop.api.generator import Generator
+    from genloop.api.keywords import GenerationOptions
     from genloop.api.model import Model, generate, load, stream
     from genloop.api.streams import Stream
+    from genloop_kv import CacheStats
 
 __version__ = "0.1.0"
 __all__ = [
     "DEFAULT_MODEL",
     "ArgumentError",
     "BusyError",
+    "CacheStats",
     "Chat",
     "Chunk",
+    "GenerationOptions",
     "Generator",
     "GenloopError",
     "GenloopWarning",
@@ -54,15 +58,24 @@ __all__ = [
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Imported on first use, so that the command line starts without NumPy or onnxruntime.
-_MODULES = {"Chat": "chat", "Generator": "generator", "Stream": "streams"}
-_MODULES |= dict.fromkeys(("Model", "generate", "load", "stream"), "model")
+_MODULES = {
+    "CacheStats": "genloop_kv",
+    "Chat": "genloop.api.chat",
+    "GenerationOptions": "genloop.api.keywords",
+    "Generator": "genloop.api.generator",
+    "Model": "genloop.api.model",
+    "Stream": "genloop.api.streams",
+    "generate": "genloop.api.model",
+    "load": "genloop.api.model",
+    "stream": "genloop.api.model",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'genloop' has no attribute {name!r}")
-        return getattr(import_module(f"genloop.api.{_MODULES[name]}"), name)
+        return getattr(import_module(_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -8,6 +8,8 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model asks for. Running it, and sending the reply, is up to the caller."""
+
     name: str
     arguments: dict[str, Any]
     id: str = field(default="", compare=False)  # For the tool_call_id of the reply.
@@ -15,7 +17,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """From the model's own logits, before temperature, penalties or constraints."""
+    """A token's log-probability by the model's own logits, before any sampling option."""
 
     token_id: int
     logprob: float
@@ -24,6 +26,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
+    """The numbers of tokens in a request."""
+
     prompt_tokens: int
     cached_tokens: int  # Prompt tokens that were reused and not computed.
     generated_tokens: int
@@ -31,6 +35,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
+    """The seconds from the call to the first token, and the speeds before and after that."""
+
     first_token_s: float
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
@@ -50,6 +56,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Result:
+    """A whole answer. `token_ids` are the generated ones, with any stop token."""
+
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -62,6 +70,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Score:
+    """How likely a model finds a text."""
+
     token_ids: list[int]
     logprobs: list[float]  # Of each token after the first, given those before it.
     perplexity: float

@@ -1,4 +1,5 @@
 import io
+import logging
 import os
 import sys
 import warnings
@@ -26,6 +27,15 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keep converted packages and rewritten graphs out of the user's cache."""
     os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_logged_warnings(request, caplog):
+    """A fall from a fast path gives right answers, so only its log record can fail a test."""
+    yield
+    if not request.node.get_closest_marker("logs_warnings"):
+        records = [r for r in caplog.get_records("call") if r.name.startswith("genloop")]
+        assert [r.getMessage() for r in records if r.levelno >= logging.WARNING] == []
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
+from genloop.engine.direct import next_logits
 from genloop_models import families
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert.package import build_graphs
@@ -74,10 +75,10 @@ def stepwise_logits(source, provider="cpu", **options):
     try:
         sequence = runtime.engine.new_sequence()
         sequence.extend(tokens[:37])
-        rows = [runtime.engine.logits(sequence)]
+        rows = [next_logits(runtime.engine, sequence)]
         for token in tokens[37:]:
-            sequence.push(token)
-            rows.append(runtime.engine.logits(sequence))
+            sequence.append(token)
+            rows.append(next_logits(runtime.engine, sequence))
         return np.array(rows)
     finally:
         runtime.close()

@@ -110,13 +110,14 @@ def forcing(tokens):
 
 @contextmanager
 def counting_tokens(model, by_row=False):
-    """Yields a list that gets each forward call's number of tokens, or of sequences."""
-    decoder, counts = model._runtime.engine.decoder, []
+    """Yields a list that gets the number of tokens, or of sequences, of each call that returns."""
+    decoder, counts = model._runtime.decoder, []
     forward = decoder.forward
 
     def counted(step):
+        logits = forward(step)
         counts.append(len(step.caches) if by_row else step.tokens.size)
-        return forward(step)
+        return logits
 
     decoder.forward = counted
     try:

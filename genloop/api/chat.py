@@ -7,11 +7,12 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from genloop.api import saved
+from genloop.api.keywords import GenerationOptions
 from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.results import Result
@@ -26,10 +27,14 @@ Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class Chat:
-    """Made by `Model.chat`. `messages` is in the OpenAI form, and may be edited between turns."""
+    """A conversation with a model. `Model.chat` makes it.
+
+    Each turn renders all of `messages`, and computes only what the model has not cached.
+    `dropped_turns` counts the turns that `trim` has removed to fit the context.
+    """
 
     def __init__(self, runtime: Runtime, system: str | None, tools: object, trim: bool) -> None:
-        runtime.rules.require_codec("a chat")
+        runtime.require_codec("a chat")
         if not isinstance(system, str | None):
             raise ArgumentError(f"system must be text, not {system!r:.60}.")
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
@@ -46,7 +51,8 @@ class Chat:
 
     @property
     def messages(self) -> list[Message]:
-        # Leaving a loop over a stream drops it, which cannot itself wait for the scheduler.
+        """The conversation so far, in the OpenAI form. It may be edited between turns."""
+        # A stream that was dropped, as by leaving a loop, could not wait for its answer to end.
         if self._answering and not self._answering():
             self._end_answer()
         return self._messages
@@ -55,12 +61,20 @@ class Chat:
     def messages(self, messages: list[Message]) -> None:
         self.messages[:] = messages
 
-    def send(self, message: Turn, **options: Any) -> Result:
-        """Send text, content parts, a message, or several such as the replies of tools."""
+    def send(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
+        """Add a turn, and return the answer, which joins `messages` too.
+
+        A turn is text, content parts, a message, or several messages such as the replies of tools.
+        A turn that fails is not kept.
+        """
         return finish(self.stream(message, **options))
 
-    def stream(self, message: Turn, **options: Any) -> Stream:
-        """The turn joins `messages` when its stream ends or is left, unless it gave nothing."""
+    def stream(self, message: Turn, **options: Unpack[GenerationOptions]) -> Stream:
+        """As `send`, chunk by chunk.
+
+        The turn and its answer join `messages` when the stream ends or is left, unless it was
+        cancelled before its first token.
+        """
         with self._starting:
             self._require_idle()
             given = {name: value for name, value in options.items() if value is not None}
@@ -81,7 +95,7 @@ class Chat:
                     self._messages[:] = [*messages, assistant_message(result)]
                     self.dropped_turns += dropped
                     self._last_prompt = self._runtime.engine.new_sequence()
-                    self._last_prompt.extend(request.sequence.tokens, request.sequence.images)
+                    self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
 
             def end_answer() -> None:
                 self._runtime.scheduler.cancel(request)
@@ -121,7 +135,7 @@ class Chat:
             chat = cls(runtime, None, state["tools"], state["trim"])
             chat.messages = _map_images(state["messages"], loaded)
             if sequence:
-                chat._last_prompt.extend(sequence.tokens, sequence.images)
+                chat._last_prompt.extend(sequence.tokens, sequence.media)
                 runtime.prefixes.keep(sequence)
             return chat
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
+from genloop.engine.direct import all_logits
 from genloop.sampling.draw import Logits
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.planning.plan import TIES_REPORTED
@@ -47,7 +48,7 @@ class Reference:
     def __init__(self, runtime: Runtime, vocab_size: int) -> None:
         self.runtime = runtime
         self._reports_ties = TIES_REPORTED in runtime.plan.rewrites
-        if (own := runtime.plan.vocab_size - self._reports_ties) != vocab_size:
+        if (own := runtime.vocab_size - self._reports_ties) != vocab_size:
             raise ArgumentError(
                 f"The reference has {own:,} tokens and the model {vocab_size:,}. Give the model's "
                 "own original as --reference."
@@ -62,7 +63,7 @@ class Reference:
         placed = prompter.place_images(trial.tokens, [trial.picture])[1] if trial.picture else []
         sequence.extend(trial.tokens, placed)
         try:
-            for rows in engine.all_logits(sequence, len(trial.tokens)):
+            for rows in all_logits(engine, sequence, len(trial.tokens)):
                 if self._reports_ties:
                     rows, margins[start : start + len(rows)] = rows[:, :-1], rows[:, -1]
                 found |= {at: row.copy() for at, row in enumerate(rows, start) if at in wanted}

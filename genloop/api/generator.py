@@ -14,8 +14,9 @@ from genloop.api import saved
 from genloop.api.exclusive import sole_use
 from genloop.api.prompts import token_ids
 from genloop.api.runtime import Runtime
-from genloop.decoder.step import PlacedImage
+from genloop.decoder.media import Span
 from genloop.engine import sequence as sequences
+from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.results import FinishReason
 from genloop.sampling.options import Options, whole_number
@@ -24,6 +25,8 @@ from genloop_models.errors import ArgumentError, GenloopError
 
 
 class CacheView:
+    """What a generator shows of its KV cache."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
@@ -33,24 +36,34 @@ class CacheView:
 
 
 class Generator:
-    """Made by `Model.generator`. Limits and penalties count from the last `append`."""
+    """Generates one token at a time, and can be rewound or saved. `Model.generator` makes it.
+
+    `append` a prompt, then call `step` until `finish_reason` is set. Limits and penalties count
+    from the last `append`. One thread may use it at a time.
+    """
 
     def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
-        self._runtime, self._sequence = runtime, sequence
-        self._generation = Generation(runtime.rules, options, sequence)
-        self._images = options.images  # Until the first append.
-        self._placed = list(sequence.images)
-        self._rewound: list[PlacedImage] = []  # For when their placeholders are appended again.
-        self._in_use = threading.Lock()
-        self._is_closed = self._is_stale = False
         self.cache = CacheView(sequence.cache)
+        self._runtime = runtime
+        self._engine = runtime.engine
+        self._prompter = runtime.prompter
+        self._sequence = sequence
+        self._generation = Generation(runtime.config, options, sequence)
+        self._images = options.images  # They wait here for the first append.
+        self._placed = list(sequence.media)
+        self._rewound: list[Span] = []  # For when their placeholders are appended again.
+        self._in_use = threading.Lock()
+        self._is_closed = False
+        self._is_stale = False  # The tokens changed, and the generation has yet to follow them.
 
     @property
     def tokens(self) -> list[int]:
+        """A copy of every token so far, appended or generated."""
         return list(self._sequence.tokens)
 
     @property
     def finish_reason(self) -> FinishReason | None:
+        """Why the answer ended, or None while `step` can go on."""
         if self._is_stale and not self._in_use.locked():
             self._refresh()
         return self._generation.finish_reason
@@ -58,29 +71,29 @@ class Generator:
     def append(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> None:
         """Add tokens and compute them. If that fails, the generator is as it was."""
         with self._using():
-            sequence, runtime = self._sequence, self._runtime
-            before = len(sequence.tokens), sequence.prompt_length
-            ids = _checked_ids(token_ids, runtime)
-            rewound = self._rewound if runtime.prompter.image_id in ids else []
-            ids, images = runtime.prompter.place_images(ids, self._images or rewound, before[0])
-            runtime.prompter.require_fit(before[0] + len(ids))
-            runtime.engine.require_room(sequence, before[0] + len(ids))
+            sequence, prompter = self._sequence, self._prompter
+            length, prompt_length = len(sequence.tokens), sequence.prompt_length
+            ids = _checked_ids(token_ids, self._runtime.vocab_size)
+            rewound = self._rewound if prompter.image_id in ids else []
+            ids, spans = prompter.place_images(ids, self._images or rewound, length)
+            prompter.require_fit(length + len(ids))
+            self._engine.require_room(sequence, length + len(ids))
             self._is_stale = True
             try:
-                sequence.extend(ids, images)
-                runtime.engine.logits(sequence)
+                sequence.extend(ids, spans)
+                compute_pending(self._engine, [sequence])
             except BaseException:
-                sequence.truncate(before[0])
-                sequence.prompt_length = before[1]
+                sequence.truncate(length)
+                sequence.start_answer_at(prompt_length)
                 raise
-            if images:
-                self._images, self._placed, self._rewound = (), self._placed + images, []
+            if spans:
+                self._images, self._placed, self._rewound = (), self._placed + spans, []
 
     def logits(self) -> NDArray[np.float32]:
         """The next token's logits, before any sampling option."""
         with self._using():
             self._require_tokens()
-            return self._runtime.engine.logits(self._sequence).copy()
+            return next_logits(self._engine, self._sequence).copy()
 
     def step(self) -> int:
         """Pick a token, append it and return it."""
@@ -91,8 +104,7 @@ class Generator:
                 raise GenloopError(
                     f"Generation has finished ({reason}). Append or rewind to go on."
                 )
-            while self._sequence.logits is None:
-                self._generation.step()
+            compute_pending(self._engine, [self._sequence], self._generation.propose)
             self._is_stale = True
             token = self._generation.pick().token_ids[0]
             self._is_stale = False
@@ -110,7 +122,7 @@ class Generator:
             self._placed = [image for image in self._placed if image.start < length]
             self._sequence.truncate(length)
             if restarts:
-                self._sequence.prompt_length = length
+                self._sequence.start_answer_at(length)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the cache, the options and the random stream, for `Model.restore`."""
@@ -123,9 +135,10 @@ class Generator:
             saved.write(path, "generator", self._runtime, self._sequence, state)
 
     def close(self) -> None:
+        """Free the cache. The generator cannot be used afterwards."""
         if not self._is_closed:
             self._is_closed = True
-            self._runtime.engine.release(self._sequence)
+            self._engine.release(self._sequence)
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +162,7 @@ class Generator:
         with sole_use(self._in_use):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
-            self._runtime.engine.require_open()
+            self._engine.require_open()
             yield
 
     def _refresh(self) -> None:
@@ -162,7 +175,7 @@ class Generator:
             raise ArgumentError("The generator has no tokens yet. Append a prompt first.")
 
 
-def _checked_ids(values: object, runtime: Runtime) -> list[int]:
-    if not (ids := token_ids(values, runtime.plan.vocab_size)):
+def _checked_ids(values: object, vocab_size: int) -> list[int]:
+    if not (ids := token_ids(values, vocab_size)):
         raise ArgumentError("There are no tokens to append.")
     return ids

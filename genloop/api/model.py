@@ -2,22 +2,23 @@
 
 import math
 import os
-from collections.abc import Generator as Yielding
 from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from genloop import DEFAULT_MODEL
 from genloop.api.chat import Chat
 from genloop.api.generator import Generator
+from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
 from genloop.api.loading import LoadOptions
 from genloop.api.prompts import Prompt, token_ids
 from genloop.api.runtime import Runtime
-from genloop.api.streams import RUN_AHEAD, Stream, finish
+from genloop.api.streams import RUN_AHEAD, DeferredStream, Stream, finish
+from genloop.engine.direct import all_logits
 from genloop.providers.options import OptionValues
-from genloop.results import Chunk, Result, Score
+from genloop.results import Result, Score
 from genloop.sampling.draw import log_normaliser
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError
@@ -25,7 +26,11 @@ from genloop_models.source.opening import Source
 
 
 class Model:
-    """Made by `load`. Threads may share it; their requests are then batched."""
+    """A model that is loaded on one device. `load` makes it.
+
+    Threads may share it, and their requests are then batched. Use it in a `with` block, or call
+    `close`, to return its memory at once.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -37,18 +42,31 @@ class Model:
 
     @property
     def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
         return self._runtime.context_length
 
     @property
     def vocab_size(self) -> int:
-        return self._runtime.plan.vocab_size
+        """The number of logits for each token. Token ids are below it."""
+        return self._runtime.vocab_size
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Answer a string, a list of messages, or token ids."""
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
+        """Answer one prompt. What it shares with earlier prompts is not computed again.
+
+        Args:
+            prompt: A string, a list of messages in the OpenAI form, or token ids. A string becomes
+                a user's message if the model has a chat template.
+            options: See `GenerationOptions`.
+
+        Raises:
+            TooLongError: The prompt has more tokens than the context holds.
+            ArgumentError: The prompt or an option is not valid.
+            OutOfMemoryError: The prompt's cache cannot fit.
+        """
         return finish(self.stream(prompt, **options))
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """As `generate`, chunk by chunk."""
+    def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
+        """As `generate`, chunk by chunk. The prompt and the options are checked at once."""
         runtime = self._runtime
         return Stream(
             runtime.scheduler, runtime.request(prompt, runtime.options(options), RUN_AHEAD)
@@ -57,10 +75,16 @@ class Model:
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
-        each: Sequence[Mapping[str, Any]] | None = None,
-        **options: Any,
+        each: Sequence[GenerationOptions | Mapping[str, Any]] | None = None,
+        **options: Unpack[GenerationOptions],
     ) -> list[Result]:
-        """Answer many prompts together, as each would be alone. `each` has their own options."""
+        """Answer many prompts together, and return the results in order.
+
+        Args:
+            prompts: Each as for `generate`, and with the answer that it would get alone.
+            each: For each prompt, options of its own, which are laid over `options`.
+            options: For all of the prompts.
+        """
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"prompts must be a list of prompts, not {prompts!r:.60}.")
         runtime, prompts, requests = self._runtime, list(prompts), []
@@ -83,7 +107,10 @@ class Model:
                 stream.close()
 
     def score(self, text: str | Sequence[int]) -> Score:
-        """How likely the model finds a text, taken as it is, or token ids."""
+        """How likely the model finds a text or token ids: log-probabilities, and the perplexity.
+
+        A text is taken as it is, with no chat template. It needs at least two tokens.
+        """
         runtime, logprobs = self._runtime, list[float]()
         ids, _ = runtime.prompter.encode(text, runtime.options({"raw": True}))
         runtime.prompter.require_fit(len(ids))
@@ -91,9 +118,8 @@ class Model:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")
         sequence = runtime.engine.new_sequence()
         sequence.extend(ids[:-1])
-        sequence.marks = []
         try:
-            for logits in runtime.engine.all_logits(sequence):
+            for logits in all_logits(runtime.engine, sequence):
                 following = ids[len(logprobs) + 1 :][: len(logits)]
                 logprobs += (
                     logits[np.arange(len(logits)), following] - log_normaliser(logits)
@@ -105,29 +131,37 @@ class Model:
     def chat(
         self, system: str | None = None, tools: Sequence[Any] | None = None, trim: bool = False
     ) -> Chat:
-        """Start a conversation. With `trim`, its oldest turns go when the context fills."""
+        """Start a conversation.
+
+        Args:
+            system: The system prompt.
+            tools: JSON schemas or Python functions, which are offered in every turn.
+            trim: Drop the oldest turns when the context fills, in place of raising `TooLongError`.
+        """
         return Chat(self._runtime, system, tools, trim)
 
-    def generator(self, **options: Any) -> Generator:
-        """Start generating token by token."""
+    def generator(self, **options: Unpack[GenerationOptions]) -> Generator:
+        """Start generating token by token. The generator is empty until a prompt is appended."""
         runtime = self._runtime
         return Generator(runtime, runtime.options(options), runtime.engine.new_sequence())
 
-    def restore(self, path: str | os.PathLike[str], **options: Any) -> Generator:
+    def restore(
+        self, path: str | os.PathLike[str], **options: Unpack[GenerationOptions]
+    ) -> Generator:
         """The generator that `Generator.save` wrote. Options given here replace the saved ones."""
-        return Generator._restore(self._runtime, path, options)
+        return Generator._restore(self._runtime, path, dict(options))
 
     def restore_chat(self, path: str | os.PathLike[str]) -> Chat:
         """The chat that `Chat.save` wrote."""
         return Chat._restore(self._runtime, path)
 
-    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
+    def encode(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> list[int]:
         """The token ids that `generate` would start from."""
         return self._runtime.prompter.encode(prompt, self._runtime.options(options))[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of token ids, without control tokens."""
-        tokenizer = self._runtime.rules.require_codec("decoding").tokenizer
+        tokenizer = self._runtime.require_codec("decoding").tokenizer
         return tokenizer.decode(token_ids(ids, self.vocab_size))
 
     def close(self) -> None:
@@ -173,6 +207,11 @@ def load(
         prefix_cache_bytes: The limit on idle cache memory. None picks one; 0 turns reuse off.
         provider_options: The provider's own options. They override the package's.
         session_options: onnxruntime's session options and configuration entries. Likewise.
+
+    Raises:
+        ModelError: The files are missing, damaged or not supported.
+        ProviderError: The provider is absent, or cannot run the model.
+        OutOfMemoryError: The weights cannot fit.
     """
     options = LoadOptions(
         provider,
@@ -190,30 +229,45 @@ def load(
     return Model(Runtime(model, options))
 
 
-def generate(prompt: Prompt, model: Source | Model = DEFAULT_MODEL, **options: Any) -> Result:
-    """Load a model, answer and close it. Takes the options of both `load` and `Model.generate`."""
-    if isinstance(model, Model):
-        return model.generate(prompt, **options)
-    with _load_for(model, options) as loaded:
-        return loaded.generate(prompt, **options)
+def generate(
+    prompt: Prompt,
+    model: Source | Model = DEFAULT_MODEL,
+    **options: Unpack[LoadAndGenerationOptions],
+) -> Result:
+    """Load a model, answer one prompt, and close the model. To ask more than once, use `load`.
+
+    Args:
+        prompt: A string, a list of messages in the OpenAI form, or token ids.
+        model: What `load` takes, or a model that is already loaded, which is left open.
+        options: Those of `load` and those of `Model.generate`.
+    """
+    with stream(prompt, model, **options) as answer:
+        return finish(answer)
 
 
 def stream(
-    prompt: Prompt, model: Source | Model = DEFAULT_MODEL, **options: Any
-) -> Yielding[Chunk, None, None]:
-    """As `generate`, chunk by chunk."""
-    loaded = model if isinstance(model, Model) else _load_for(model, options)
-    try:
-        with loaded.stream(prompt, **options) as chunks:
-            yield from chunks
-    finally:
-        if loaded is not model:
-            loaded.close()
+    prompt: Prompt,
+    model: Source | Model = DEFAULT_MODEL,
+    **options: Unpack[LoadAndGenerationOptions],
+) -> Stream:
+    """As `generate`, chunk by chunk.
+
+    Nothing is loaded or checked until the first chunk is asked for. The model is closed when the
+    stream ends.
+    """
+    return DeferredStream(lambda: _open_stream(prompt, model, dict(options)))
 
 
-def _load_for(source: Source, options: dict[str, Any]) -> Model:
-    """Takes the load options out of `options`, and checks the rest before any download."""
+def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
+    if isinstance(model, Model):
+        return model.stream(prompt, **options)
     loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
-    Options().updated(options, vocab_size=1 << 62)
+    Options().updated(options, vocab_size=1 << 62)  # A bad option is refused before any download.
     loading.setdefault("prefix_cache_bytes", 0)
-    return load(source, **loading)
+    runtime = load(model, **loading)._runtime
+    try:
+        request = runtime.request(prompt, runtime.options(options), RUN_AHEAD)
+    except BaseException:
+        runtime.close()
+        raise
+    return Stream(runtime.scheduler, request, on_end=lambda result: runtime.close())

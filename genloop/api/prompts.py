@@ -1,7 +1,5 @@
 """From any form of prompt to checked token ids, with images encoded and placed."""
 
-import hashlib
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,17 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.step import PlacedImage
-from genloop.engine.generation import Rules
+from genloop.api.images import MAX_IMAGES, ImageEncoder
+from genloop.decoder.media import Span
+from genloop.engine.generation import GenerationConfig
 from genloop.sampling.options import Options
 from genloop.text.messages import normalise, with_images
-from genloop_models.errors import ArgumentError, ModelError, TooLongError
-from genloop_models.media.images import ImageSettings, load_image, preprocess
-from genloop_models.package.package import Package
+from genloop_models.errors import ArgumentError, TooLongError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 
-MAX_IMAGES = 64
 _IMAGE_TOKENS = ("<|image|>", "<|image>", "<image|>")  # The placeholder, and what goes around it.
 
 
@@ -42,13 +38,23 @@ def _holds_only_text(prompt: object) -> bool:
 
 
 class Prompter:
-    def __init__(self, package: Package, rules: Rules) -> None:
-        self._package, self._rules, self._engine = package, rules, rules.engine
-        self._vocab_size = rules.engine.decoder.plan.vocab_size
-        self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+    """Turns the prompts of one model into token ids, and the spans of their images."""
 
-    def encode(self, prompt: object, options: Options) -> tuple[list[int], list[PlacedImage]]:
-        """Its length is not checked."""
+    def __init__(
+        self,
+        config: GenerationConfig,
+        images: ImageEncoder | None,
+        image_id: int | None,
+        image_bounds: Sequence[int | None],
+    ) -> None:
+        """The image token ids are those that the package declares, and None where it does not."""
+        self._config = config
+        self._vocab_size = config.vocab_size
+        self._images = images
+        self._declared_image_ids = (image_id, *image_bounds)
+
+    def encode(self, prompt: object, options: Options) -> tuple[list[int], list[Span]]:
+        """The ids may be more than the context holds: `require_fit` checks that."""
         ids, images = self._tokenise(prompt, options)
         if not ids:
             raise ArgumentError("The prompt is empty.")
@@ -59,15 +65,14 @@ class Prompter:
         return self._image_ids[0]
 
     def forget_images(self) -> None:
-        self._features.clear()
+        if self._images:
+            self._images.forget()
 
     def require_fit(self, length: int, longest: int | None = None) -> None:
-        context = self._engine.layout.context_length
-        limit, whose = (
-            (longest, "the limit is")
-            if longest and longest < context
-            else (context, "the model's context holds")
-        )
+        """Refuse a length beyond the model's context, or beyond the caller's own limit."""
+        limit, whose = self._config.context_length, "the model's context holds"
+        if longest and longest < limit:
+            limit, whose = longest, "the limit is"
         if length > limit:
             raise TooLongError(
                 f"That makes {length:,} tokens, and {whose} {limit:,}. Shorten the prompt."
@@ -75,20 +80,25 @@ class Prompter:
 
     def place_images(
         self, ids: list[int], sources: Sequence[Any], offset: int = 0
-    ) -> tuple[list[int], list[PlacedImage]]:
-        """The ids have one placeholder per image, which is expanded, or already one per token."""
+    ) -> tuple[list[int], list[Span]]:
+        """The ids with a placeholder for every image token, and the images' spans.
+
+        The ids that are given may have one placeholder for each image, or already one for each of
+        its tokens. `offset` is the position of the first id.
+        """
         placeholder, opener, closer = self._image_ids
         slots = [index for index, token in enumerate(ids) if token == placeholder]
         if not sources:
             has_run = not set(slots).isdisjoint(slot + 1 for slot in slots)
-            if has_run and self._engine.decoder.has_vision:
+            if has_run and self._images:
                 raise ArgumentError(
                     "The prompt has an image's placeholder tokens, but no images were given."
                 )
             return ids, []
         self.require_vision(len(sources))
-        encoded = [self._encode_image(source) for source in sources]
-        sizes = [len(features) for features, _ in encoded]
+        assert self._images is not None
+        encoded = [self._images.encode(source) for source in sources]
+        sizes = [len(span.features) for span in encoded]
         if len(slots) == len(sizes) != sum(sizes):
             ids = list(ids)
             for slot, size in reversed(list(zip(slots, sizes, strict=True))):
@@ -105,9 +115,8 @@ class Prompter:
                 f"The prompt has {len(slots)} image placeholders for {len(sizes)} images of "
                 f"{firsts[-1]} tokens. It needs one per image, or one per image token."
             )
-        return ids, [
-            PlacedImage(offset + slots[f], *e) for f, e in zip(firsts, encoded, strict=False)
-        ]
+        starts = (offset + slots[first] for first in firsts[:-1])
+        return ids, [replace(span, start=at) for span, at in zip(encoded, starts, strict=True)]
 
     def _tokenise(self, prompt: object, options: Options) -> tuple[list[int], Sequence[Any]]:
         is_messages = isinstance(prompt, list | tuple) and any(
@@ -120,7 +129,7 @@ class Prompter:
             )
         if not (is_messages or isinstance(prompt, str)):
             return token_ids(prompt, self._vocab_size), options.images
-        codec = self._rules.require_codec("text prompts")
+        codec = self._config.require_codec("text prompts")
         if prompt == "" and not options.images:
             return [], ()
         if isinstance(prompt, str) and (options.raw or not (codec.template or options.tools)):
@@ -135,7 +144,7 @@ class Prompter:
         return codec.encode_messages(messages, *rendering), images
 
     def require_vision(self, count: int) -> None:
-        if count and not (self._engine.decoder.has_vision and self.image_id is not None):
+        if count and not (self._images and self.image_id is not None):
             raise ArgumentError(
                 "This model is a text-only package: it has no vision encoder to read images with."
             )
@@ -144,47 +153,8 @@ class Prompter:
 
     @cached_property
     def _image_ids(self) -> list[int | None]:
-        declared, codec = (self._package.image_id, *self._package.image_bounds), self._rules.codec
+        declared, codec = self._declared_image_ids, self._config.codec
         return [
             codec.tokenizer.id_of(spelling) if codec and id_ is None else id_
             for id_, spelling in zip(declared, _IMAGE_TOKENS, strict=True)
         ]
-
-    @cached_property
-    def _settings(self) -> ImageSettings:
-        settings = ImageSettings.read(self._package.folder)
-        return replace(
-            settings, positions=settings.positions or self._engine.decoder.plan.patch_positions
-        )
-
-    def _encode_image(self, source: Any) -> tuple[NDArray[np.float32], bytes]:
-        """A chat sends its images again with every turn, so their features are remembered."""
-        if isinstance(source, PlacedImage):
-            return source.features, source.digest
-        count = None
-        if isinstance(source, Mapping):
-            if source.keys() != {"pixel_values", "pixel_position_ids"}:
-                raise ArgumentError("A preprocessed image is pixel_values with pixel_position_ids.")
-            pixels, positions = (
-                np.asarray(source["pixel_values"]),
-                np.asarray(source["pixel_position_ids"]),
-            )
-        else:
-            pixels, positions, count = preprocess(load_image(source), self._settings)
-        digest = hashlib.sha256(pixels.tobytes() + positions.tobytes()).digest()
-        with self._engine.working("to encode an image"):
-            if digest not in self._features:
-                features = self._engine.decoder.encode_image(pixels, positions)
-                if (
-                    count not in (None, len(features))
-                    or not 0 < len(features) <= self._settings.max_soft_tokens
-                ):
-                    raise ModelError(
-                        f"The vision encoder gave {len(features)} rows for an image, which the "
-                        f"image settings in {self._package.folder} do not allow for."
-                    )
-                self._features[digest] = features
-                while len(self._features) > MAX_IMAGES:
-                    self._features.popitem(last=False)
-            self._features.move_to_end(digest)
-            return self._features[digest], digest

@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from genloop.api.images import ImageEncoder
 from genloop.api.loading import LoadOptions, open_model
 from genloop.api.prompts import Prompter
+from genloop.engine.cache_specs import cache_specs
 from genloop.engine.engine import Engine
-from genloop.engine.generation import Generation, Rules
-from genloop.engine.layout import Layout, make_layout
+from genloop.engine.generation import Generation, GenerationConfig
+from genloop.engine.limits import StepLimits, step_limits
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
@@ -21,6 +23,7 @@ from genloop.engine.warming import tune_kernels, tune_step_sizes
 from genloop.providers.device import return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
+from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
 from genloop_models.media.images import ImageSettings
@@ -33,51 +36,75 @@ _UNDECLARED_CONTEXT = 32_768
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
 
 
-def layout_for(package: Package, plan: Plan, provider: Provider, chunk: int | None) -> Layout:
+def limits_for(package: Package, plan: Plan, provider: Provider, chunk: int | None) -> StepLimits:
     limits = filter(None, (package.context_length, plan.position_limit))
     context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
     image_tokens = (
         ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
     )
-    return make_layout(plan, provider, context_length, chunk, image_tokens)
+    return step_limits(plan, provider, context_length, chunk, image_tokens)
 
 
 class Runtime:
+    """Builds the parts of one loaded model, and gives each of them what it needs.
+
+    `Model`, the server and the other front ends hold a runtime. The parts themselves never do.
+    """
+
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
-        package, prepared, decoder, self.codec = open_model(source, options)
-        self.package, self.plan, self.device = package, prepared.plan, decoder.device
+        package, prepared, decoder, codec = open_model(source, options)
+        plan, provider = prepared.plan, decoder.device.provider
         self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
+        self.package = package
+        self.plan = plan
+        self.decoder = decoder
+        self.device = decoder.device
+        self.codec = codec
+        self.vocab_size = plan.vocab_size
+        self.stop_ids = self._stop_ids()
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
         self._files = [package_file(package.folder, name) for name in names]
         self._loaded_signature = file_signature(self._files)
-        layout = layout_for(package, self.plan, self.device.provider, options.prefill_chunk)
-        self.context_length = layout.context_length
+
+        self.limits = limits_for(package, plan, provider, options.prefill_chunk)
+        self.context_length = self.limits.context_length
+        self.cache_specs = cache_specs(plan, self.limits, provider.growth_rows)
         idle_bytes = options.prefix_cache_bytes
         if idle_bytes is None:
             free = decoder.memory.free_bytes()
             idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
-        self.engine = Engine(decoder, layout, idle_bytes)
-        if self.plan.programs["decoder"].tuned_products:
+        self.engine = Engine(decoder, self.cache_specs, self.limits, idle_bytes)
+        if plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)
-        elif layout.step_sizes and self.plan.precision.startswith("int"):
-            tune_step_sizes(self.engine)
+        elif self.limits.step_sizes and plan.precision.startswith("int"):
+            tune_step_sizes(self.engine, self.device, plan.expert_shapes)
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)
-        self.rules = Rules(self.engine, self.codec, self._stop_ids(), package.max_length)
-        self.prompter = Prompter(package, self.rules)
+
+        self.config = GenerationConfig(
+            self.vocab_size, self.context_length, package.max_length, self.stop_ids, codec
+        )
+        images = None
+        if decoder.has_vision:
+            images = ImageEncoder(self.engine, decoder, package.folder, plan.patch_positions)
+        self.prompter = Prompter(self.config, images, package.image_id, package.image_bounds)
         try:
-            self.defaults = Options().updated(package.sampling, self.plan.vocab_size)
+            self.defaults = Options().updated(package.sampling, self.vocab_size)
         except ArgumentError as cause:
             raise ModelError(
                 f"In generation_config.json or genai_config.json of {package.folder}: {cause}"
             ) from None
 
+    def require_codec(self, needed_for: str) -> Codec:
+        return self.config.require_codec(needed_for)
+
     def options(self, given: Mapping[str, Any]) -> Options:
+        """The caller's options, checked and laid over the package's defaults."""
         self.engine.require_open()
-        options = self.defaults.updated(given, self.plan.vocab_size)
-        return replace(options, speculate=self._drafter(options.speculate))
+        options = self.defaults.updated(given, self.vocab_size)
+        return replace(options, speculate=self._draft_source(options.speculate))
 
     def request(
         self,
@@ -87,17 +114,21 @@ class Runtime:
         longest: int | None = None,
         calls: bool = True,
     ) -> Request:
-        """Checked and ready for the scheduler."""
+        """A request that is checked and ready to submit to the scheduler.
+
+        It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused. With
+        `calls` false, tool calls are left in the text.
+        """
         asked_at = time.perf_counter()
-        ids, images = self.prompter.encode(prompt, options)
+        ids, media = self.prompter.encode(prompt, options)
         self.prompter.require_fit(len(ids), longest)
         sequence = self.engine.new_sequence()
-        sequence.extend(ids, images)
-        return Request(Generation(self.rules, options, sequence, calls), run_ahead, asked_at)
+        sequence.extend(ids, media)
+        return Request(Generation(self.config, options, sequence, calls), run_ahead, asked_at)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the graphs' and weights' content, so that it survives a move but not a fine-tune.
+        """A hash of the graphs and weights. It survives a move of the files, but not a fine-tune.
 
         It is empty if the files have changed or gone since they were loaded.
         """
@@ -122,7 +153,7 @@ class Runtime:
 
     def _stop_ids(self) -> frozenset[int]:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
-        stop_ids = frozenset(id_ for id_ in declared if id_ < self.plan.vocab_size)
+        stop_ids = frozenset(id_ for id_ in declared if id_ < self.vocab_size)
         if self.codec and not stop_ids:
             warn(
                 f"{self.package.folder} declares no eos_token_id, and its tokenizer has no known "
@@ -130,7 +161,8 @@ class Runtime:
             )
         return stop_ids
 
-    def _drafter(self, speculate: object) -> object:
+    def _draft_source(self, speculate: object) -> object:
+        """None, "ngram", or the engine of a draft model."""
         if (
             speculate is None
             or speculate is False
@@ -142,10 +174,10 @@ class Runtime:
             raise ArgumentError(
                 f"speculate must be 'ngram' or a loaded model, not {speculate!r:.60}."
             )
-        if draft.plan.vocab_size != self.plan.vocab_size:
+        if draft.vocab_size != self.vocab_size:
             raise ArgumentError(
-                f"The draft model has {draft.plan.vocab_size:,} tokens and this one "
-                f"{self.plan.vocab_size:,}. A draft model must share the vocabulary."
+                f"The draft model has {draft.vocab_size:,} tokens and this one "
+                f"{self.vocab_size:,}. A draft model must share the vocabulary."
             )
         draft.engine.require_open()
         return draft.engine

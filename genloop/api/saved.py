@@ -3,7 +3,7 @@
 Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
 `model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`.
 The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image, and
-any that the state refers to.
+any that the state refers to. In the state, `trusted` is the number of computed tokens.
 
 The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
 from another converter is therefore known by its rows instead: they are computed again from its
@@ -27,7 +27,8 @@ from numpy.typing import NDArray
 from genloop.api.prompts import token_ids
 from genloop.api.runtime import Runtime
 from genloop.decoder.floats import as_float32
-from genloop.decoder.step import PlacedImage
+from genloop.decoder.media import Span
+from genloop.engine.direct import compute_pending
 from genloop.engine.sequence import Sequence
 from genloop.sampling.options import Options
 from genloop_kv import STORAGE_TYPES
@@ -74,13 +75,13 @@ def write(
             layout = {
                 "prompt_length": sequence.prompt_length,
                 "length": sequence.cache.length,
-                "trusted": min(sequence.trusted, sequence.cache.length),
+                "trusted": min(sequence.num_computed, sequence.cache.length),
                 "starts": {name: start for name, start, _ in exported},
-                "images": [[image.start, image.digest.hex()] for image in sequence.images],
+                "images": [[image.start, image.digest.hex()] for image in sequence.media],
             }
             tensors["tokens"] = np.array(sequence.tokens, np.int64)
         tensors |= {f"cache/{name}": rows for name, _, rows in exported}
-        tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.images)}
+        tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.media)}
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
     metadata |= {"converter": runtime.package.converter}
@@ -181,33 +182,35 @@ def _from_another_model(file: Path, runtime: Runtime) -> ArgumentError:
 
 
 def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> Sequence:
-    tokens = token_ids(tensors["tokens"], runtime.plan.vocab_size)
+    tokens = token_ids(tensors["tokens"], runtime.vocab_size)
     runtime.prompter.require_fit(len(tokens))
     images = [
-        PlacedImage(start, tensors[f"features/{index}"], bytes.fromhex(digest))
+        Span("image", start, tensors[f"features/{index}"], bytes.fromhex(digest))
         for index, (start, digest) in enumerate(layout["images"])
     ]
-    length, trusted, prompt_length = (layout[key] for key in ("length", "trusted", "prompt_length"))
+    length, computed, prompt_length = (
+        layout[key] for key in ("length", "trusted", "prompt_length")
+    )
     counts = (
-        trusted,
+        computed,
         prompt_length,
         *(bound for image in images for bound in (image.start, image.end)),
     )
     if any(type(count) is not int or not 0 <= count <= len(tokens) for count in counts) or not (
-        type(length) is int and trusted <= length <= runtime.context_length
+        type(length) is int and computed <= length <= runtime.context_length
     ):
         raise ValueError("its lengths disagree")
     sequence = runtime.engine.new_sequence()
     sequence.extend(tokens, images)
-    sequence.prompt_length = prompt_length
+    sequence.start_answer_at(prompt_length)
     return sequence
 
 
 def _load_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
 ) -> None:
-    length, trusted, rows = layout["length"], layout["trusted"], {}
-    for tensor in (tensor for group in runtime.engine.layout.groups for tensor in group.tensors):
+    length, computed, rows = layout["length"], layout["trusted"], {}
+    for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
         start, values = layout["starts"].get(tensor.name), tensors.get(f"cache/{tensor.name}")
         if values is None or type(start) is not int or start < 0:
             continue
@@ -216,24 +219,24 @@ def _load_rows(
             rows[tensor.name] = start, values
     # Rows saved under other load options may not suffice. The tokens always do.
     with runtime.engine.working("to restore the cache"):
-        if trusted and sequence.cache.load(length, rows):
-            sequence.trusted = trusted
+        if computed:
+            sequence.load_rows(rows, length, computed)
 
 
 def _recompute_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
 ) -> None:
     """Fill the cache from the tokens, and judge by the saved rows whether the model is the same."""
-    names = {f"cache/{t.name}" for group in runtime.engine.layout.groups for t in group.tensors}
+    names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}
-    if saved not in (names, set()) or (sequence.images and not runtime.engine.decoder.has_vision):
+    if saved not in (names, set()) or (sequence.media and not runtime.decoder.has_vision):
         raise _from_another_model(file, runtime)
-    if not (trusted := layout["trusted"]):
+    if not (computed := layout["trusted"]):
         return
     prefix = runtime.engine.new_sequence()
-    prefix.extend(sequence.tokens, sequence.images)
-    prefix.truncate(trusted)
-    runtime.engine.logits(prefix)
+    prefix.extend(sequence.tokens, sequence.media)
+    prefix.truncate(computed)
+    compute_pending(runtime.engine, [prefix])
     with runtime.engine.working("to restore the cache"):
         distances = [
             _distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
@@ -247,7 +250,7 @@ def _recompute_rows(
             f"{file} seems to be from another precision or fine-tune of {runtime.name}. Its tokens "
             "are kept, and its cache is computed afresh."
         )
-    sequence.cache, sequence.trusted = prefix.cache, trusted
+    sequence.adopt(prefix, computed)
 
 
 def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.api.runtime import Runtime
+from genloop.engine.direct import all_logits, next_logits
+from genloop.engine.planning import plan_batch
 from genloop.engine.sequence import Sequence
 from genloop.sampling.draw import Logits
 from genloop.text.passage import random_prompt, text_prompt
-from genloop_kv import Window
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.images import ImageSettings
 
@@ -42,8 +43,10 @@ def widest_window(runtime: Runtime) -> int:
 
 
 def window_rows(runtime: Runtime) -> int:
-    retentions = (group.retention for group in runtime.engine.layout.groups)
-    return max((r.capacity(0) for r in retentions if isinstance(r, Window)), default=0)
+    """The most rows that a window's buffer holds before the cache manager must move them."""
+    retentions = (group.retention for group in runtime.cache_specs)
+    moved = (r for r in retentions if not (r.keeps_all_rows or r.steps_overwrite_rows))
+    return max((retention.capacity(0) for retention in moved), default=0)
 
 
 def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
@@ -57,7 +60,7 @@ def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
             f"{length:,}."
         )
     if runtime.codec is None:
-        return random_prompt(runtime.plan.vocab_size, length, seed=42)
+        return random_prompt(runtime.vocab_size, length, seed=42)
     start = runtime.codec.encode_text("")
     return [*start, *text_prompt(runtime.codec.tokenizer.encode, length)][:length]
 
@@ -69,10 +72,10 @@ def text(runtime: Runtime, tokens: list[int]) -> Trial:
     prefilled = max(len(tokens) - _DECODED, first + 1)
     with _sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[: first + 1])
-        rows = [runtime.engine.logits(sequence)[None]]
+        rows = [next_logits(runtime.engine, sequence)[None]]
         if prefilled > first + 1:
             sequence.extend(tokens[first + 1 : prefilled])
-            rows += runtime.engine.all_logits(sequence)
+            rows += all_logits(runtime.engine, sequence)
         rows += _decoded(runtime, sequence, tokens[prefilled:])
     return Trial(tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None)
 
@@ -87,7 +90,7 @@ def images(runtime: Runtime, tokens: list[int]) -> Trial:
     after = words[_BEFORE_IMAGE + 2 :][: min(_AFTER_IMAGE, runtime.context_length - len(prompt))]
     with _sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt, placed)
-        rows = [runtime.engine.logits(sequence)[None], *_decoded(runtime, sequence, after)]
+        rows = [next_logits(runtime.engine, sequence)[None], *_decoded(runtime, sequence, after)]
     positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
     return Trial(prompt + after, positions, np.concatenate(rows), None, picture, placed[0].features)
 
@@ -100,24 +103,31 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
     with _sequences(runtime, 3) as sequences:
         for sequence, length in zip(sequences, (longest, 1, longest // 2 + 1), strict=True):
             sequence.extend(tokens[: min(length, longest)])
-            runtime.engine.logits(sequence)
+            next_logits(runtime.engine, sequence)
         for _ in range(steps):
             for sequence in sequences:
-                sequence.push(tokens[len(sequence.tokens)])
-            for failure in runtime.engine.decode(sequences).values():
-                raise failure
+                sequence.append(tokens[len(sequence.tokens)])
+            _decode_together(runtime, sequences)
             for sequence in sequences:
-                if sequence.logits is None:
-                    raise ProviderError("The sequences were not decoded together.")
                 positions.append(len(sequence.tokens) - 1)
-                rows.append(sequence.logits)
+                rows.append(next_logits(runtime.engine, sequence))
     return Trial(tokens[: max(positions) + 1], positions, np.stack(rows))
+
+
+def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
+    """The engine answers a failed batch by running each alone, which here would hide a fault."""
+    planned = plan_batch(sequences, runtime.limits)
+    results = runtime.engine.run(list(planned.values()))
+    for sequence, result in zip(planned, results, strict=True):
+        sequence.commit(result)
+    if not all(sequence.cache.is_batched and sequence.logits is not None for sequence in sequences):
+        raise ProviderError("The sequences could not be decoded together.")
 
 
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
     for token in tokens:
-        sequence.push(token)
-        yield runtime.engine.logits(sequence)[None]
+        sequence.append(token)
+        yield next_logits(runtime.engine, sequence)[None]
 
 
 @contextmanager

@@ -95,9 +95,9 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
 
 
 def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
-    if not tested.engine.decoder.has_vision or tested.prompter.image_id is None:
+    if not tested.decoder.has_vision or tested.prompter.image_id is None:
         yield "images", "the package has no vision encoder"
-    if not tested.engine.batches:
+    if not tested.limits.batches:
         yield "batch", "requests take turns with this graph on this provider"
     if length <= (window := trials.widest_window(tested)):
         yield "window", f"{length:,} tokens do not pass the window of {window:,}"

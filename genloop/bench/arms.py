@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from genloop.bench.job import Job, Sample
+from genloop.engine.direct import next_logits
 from genloop_models.errors import ArgumentError, GenloopError
 
 clock = time.perf_counter
@@ -36,7 +37,7 @@ class GenloopArm:
         tokenizer = self.runtime.codec and self.runtime.codec.tokenizer
         self.encode: Callable[[str], list[int]] | None = tokenizer.encode if tokenizer else None
         self.decode: Callable[[list[int]], str] | None = tokenizer.decode if tokenizer else None
-        self.vocab_size, self.cache_bytes = self.runtime.plan.vocab_size, 0
+        self.vocab_size, self.cache_bytes = self.runtime.vocab_size, 0
         given = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
         self._options = self.runtime.options(job.options | given | {"images": job.image})
 
@@ -54,7 +55,7 @@ class GenloopArm:
                 f"ones exceed the model's context of {runtime.context_length:,}."
             )
         for request in requests:
-            runtime.engine.logits(request.sequence)
+            next_logits(runtime.engine, request.sequence)
         times = [clock()]
         for request in requests:
             runtime.scheduler.submit(request)

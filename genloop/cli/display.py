@@ -37,12 +37,14 @@ def call_text(call: ToolCall) -> str:
 
 @contextmanager
 def stopped_by_interrupt(stream: Stream) -> Iterator[None]:
-    """Ctrl-C ends the answer between two steps, with all that was generated shown and kept."""
+    """Ctrl-C ends the answer between two steps, with all that was generated shown and kept.
+
+    A second Ctrl-C does not wait for the step.
+    """
 
     def cancel(number: int, frame: object) -> None:
-        if stream._request.is_cancelled:
-            raise KeyboardInterrupt
-        stream._request.is_cancelled = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stream.cancel()
 
     is_main = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGINT, cancel) if is_main else None

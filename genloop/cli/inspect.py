@@ -28,7 +28,8 @@ def inspect(
 
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
     from genloop.api.loading import LoadOptions, fetch_package
-    from genloop.api.runtime import layout_for
+    from genloop.api.runtime import limits_for
+    from genloop.engine.cache_specs import cache_specs
     from genloop.providers.table import PLUGIN, PROVIDERS
     from genloop_models.planning import compiled
     from genloop_models.planning.planner import make_plan
@@ -48,8 +49,9 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         plan = compiled.stored_plan(package.folder)
     else:
         plan = make_plan(package, options.settings(provider), weights=False).plan
-    layout = layout_for(package, plan, provider, options.prefill_chunk)
-    length = length or min(layout.context_length, 4096)
+    limits = limits_for(package, plan, provider, options.prefill_chunk)
+    groups = cache_specs(plan, limits, provider.growth_rows)
+    length = length or min(limits.context_length, 4096)
     layers = [
         {
             "index": layer.index,
@@ -72,8 +74,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "precision": plan.precision,
         "dtype": plan.activation_dtype,
         "vocab_size": plan.vocab_size,
-        "context_length": layout.context_length,
-        "prefill_chunk": layout.chunk,
+        "context_length": limits.context_length,
+        "prefill_chunk": limits.chunk,
         "batching": provider.batches(plan),
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
         "why_uncaptured": plan.programs["decoder"].why_uncaptured,
@@ -81,8 +83,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "rewrites": list(plan.rewrites),
         "cache": {
             "length": length,
-            "bytes": sum(group.nbytes(length) for group in layout.groups),
-            "unbounded_bytes": sum(group.row_bytes for group in layout.groups) * length,
+            "bytes": sum(group.nbytes(length) for group in groups),
+            "unbounded_bytes": sum(group.row_bytes for group in groups) * length,
         },
         "warnings": list(plan.warnings),
         "problems": list(plan.problems),

@@ -40,7 +40,7 @@ def show_markdown(stream: Stream, console: Console) -> Result:
 
 class _View:
     def __init__(self, stream: Stream, console: Console) -> None:
-        self._request, self._console = stream._request, console
+        self._stream, self._console = stream, console
         self._text, self._is_reasoning, self._has_printed = "", False, False
 
     def add(self, text: str, is_reasoning: bool) -> None:
@@ -63,8 +63,8 @@ class _View:
             self._has_printed = True
 
     def render(self) -> RenderableType:
-        done, total = self._request.sequence.trusted, self._request.prompt_tokens
-        if done < total and not self._request.is_over:
+        done, total = self._stream.prefill_progress
+        if done < total and not self._stream.result:
             bar = Table.grid(padding=(0, 1))
             bar.add_row(
                 "Reading",

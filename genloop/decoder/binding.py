@@ -8,9 +8,10 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.decoder.step import CONSTANT_ROLES, Step, fill
+from genloop.decoder.inputs import CONSTANT_ROLES, ForwardBatch, fill
 from genloop.providers.device import HOST, Device
 from genloop.providers.memory import ONNX_TYPES, Location
+from genloop.providers.ort_binding import raw_binding
 from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
 from genloop_models.planning.plan import CacheGroup, Feed, Program
 
@@ -19,11 +20,17 @@ _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
 class Binding:
+    """An onnxruntime I/O binding for steps of one shape, on one set of cache buffers.
+
+    The cache and the logits are bound once, by address. Each step then only refills the small
+    inputs, such as token ids and positions, with `set_inputs`.
+    """
+
     def __init__(
         self, session: ort.InferenceSession, program: Program, memory: Memory, device: Device
     ) -> None:
         self.io = session.io_binding()
-        self._raw, self._device = self.io._iobinding, device.location.for_binding()
+        self._raw, self._device = raw_binding(self.io), device.location.for_binding()
         self._program, self._memory, self._reads_host = program, memory, device is HOST
         # An input bound from the host is copied into the session's own memory. A captured graph
         # uses the same memory for its intermediate results, and overwrites it whenever it replays.
@@ -69,7 +76,7 @@ class Binding:
         self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(
-        self, step: Step, views: Sequence[View], embedded: Mapping[str, ArrayLike]
+        self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from genloop.decoder.encoders import Embedder, HostGraph
 from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.runner import Runner
-from genloop.decoder.step import Step
 from genloop.providers.device import (
     HOST,
     Device,
@@ -56,12 +56,19 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
         )
 
 
-def _padded(step: Step, padding: int) -> Step:
+def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
     """Later steps overwrite the padding's rows before anything attends to them."""
     return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
 
 
 class Decoder:
+    """A model's onnxruntime sessions on one device.
+
+    A package may have several graphs: for decoding, for prefill, for steps with images, and the
+    encoders. `forward` picks the graph for a step, embeds and pads its tokens where that graph
+    needs it, and hands it to that graph's `Runner`.
+    """
+
     def __init__(
         self, prepared: Prepared, device: Device, tuning: Tuning, image_id: int | None
     ) -> None:
@@ -93,32 +100,26 @@ class Decoder:
             )
         return self._runners[role]
 
-    def longest_step(self, length: int, wanted: int) -> int | None:
-        """The most tokens that the graphs take after `length`, if they set a limit."""
-        program = self.plan.programs.get("prefill", self.plan.programs["decoder"])
-        if (length and not self.plan.chunks_after_past) or (
-            wanted > 1 and program.logit_rows == "last"
-        ):
-            return 1
-        # A padded chunk must still end inside the cache.
-        if program.tokens and length + program.tokens > (self.plan.position_limit or np.inf):
-            return 1
-        return program.tokens
+    def causes_of_nan(self) -> str:
+        """What to tell a user whose logits are not finite."""
+        causes = "the weights may be damaged"
+        if self.plan.activation_dtype == "float16":
+            causes = (
+                "an activation probably overflowed float16. Use a wider precision, such as fp32"
+            )
+        if self.device.provider.fails_silently:
+            return f"a kernel failed unreported (try `genloop verify`), or {causes}"
+        return causes
 
-    def pads_without_logits(self, new: int) -> bool:
-        """Whether a step of this length would have its only logits at a padding token."""
-        program = self.plan.programs.get("prefill", self.plan.programs["decoder"])
-        return program.logit_rows == "last" and 1 < new < (program.tokens or 0)
-
-    def forward(self, step: Step) -> NDArray[np.float32]:
-        """Write the step's rows to the caches. Returns logits, [batch, wanted, vocabulary]."""
+    def forward(self, step: ForwardBatch) -> NDArray[np.float32]:
+        """Write the step's rows to the caches. Returns logits, [batch, num_logits, vocabulary]."""
         new = step.tokens.shape[1]
         if new > (limit := self.device.provider.longest_step or new):
             raise ProviderError(
                 f"{self.device.description} miscomputes steps of over {limit} tokens, and this one "
                 f"needs {new}. Use another device."
             )
-        if step.images and "images" in self.plan.programs:
+        if step.media and "images" in self.plan.programs:
             runner = self._image_runner()
         else:
             runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
@@ -129,7 +130,9 @@ class Decoder:
         logits = runner.run(step, self._embed(step, runner), self.memory)
         end = logits.shape[1] - (padding if runner.program.logit_rows == "all" else 0)
         return (
-            logits if logits.shape[1] == step.wanted else logits[:, end - step.wanted : end].copy()
+            logits
+            if logits.shape[1] == step.num_logits
+            else logits[:, end - step.num_logits : end].copy()
         )
 
     def encode_image(self, pixels: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
@@ -152,15 +155,15 @@ class Decoder:
             self._runners.popitem()[1].close()
         self._embedder = self._vision = None
 
-    def _forward_padded(self, step: Step, runner: Runner) -> NDArray[np.float32]:
+    def _forward_padded(self, step: ForwardBatch, runner: Runner) -> NDArray[np.float32]:
         """The head gets one row or all of them, so that it too meets only a few sizes."""
         new, padded = step.tokens.shape[1], _padded(step, step.padding)
-        if step.wanted == 1 and runner.program.logit_rows == "wanted":
-            padded = replace(padded, unwanted=step.padding)
+        if step.num_logits == 1 and runner.program.logit_rows == "wanted":
+            padded = replace(padded, trailing=step.padding)
             return runner.run(padded, self._embed(padded, runner), self.memory)
-        padded = replace(padded, wanted=new + step.padding)
+        padded = replace(padded, num_logits=new + step.padding)
         logits = runner.run(padded, self._embed(padded, runner), self.memory)
-        return logits[:, new - step.wanted : new].copy()
+        return logits[:, new - step.num_logits : new].copy()
 
     def _image_runner(self) -> Runner:
         """Sessions cannot share weights. Without room for both, this one takes over text too."""
@@ -178,7 +181,7 @@ class Decoder:
                 return_freed_memory()
         return self.runner("images")
 
-    def _embed(self, step: Step, runner: Runner) -> dict[str, NDArray[Any]]:
+    def _embed(self, step: ForwardBatch, runner: Runner) -> dict[str, NDArray[Any]]:
         if self._embedder is None:
             return {}
         outputs, embedded = self._embedder.embed(step), {}

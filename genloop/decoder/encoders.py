@@ -10,7 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.decoder.floats import as_float32, stored_as
-from genloop.decoder.step import Step
+from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ModelError
@@ -55,7 +55,7 @@ class Embedder:
         self._image_id = image_id
         self.outputs = self._graph.outputs
 
-    def embed(self, step: Step) -> dict[str, NDArray[Any]]:
+    def embed(self, step: ForwardBatch) -> dict[str, NDArray[Any]]:
         """`inputs_embeds` and, for models that have them, `per_layer_inputs`."""
         inputs: dict[str, NDArray[Any]] = {"input_ids": step.tokens}
         # The graph wants a row for every placeholder, even one that was sampled.
@@ -65,14 +65,14 @@ class Embedder:
             count = int(is_placeholder.sum()) if name == "image_features" else 0
             inputs[name] = np.zeros((count, width if isinstance(width, int) else 0), np.float32)
         takes_images, length = "image_features" in inputs, step.caches[0].length
-        if step.images and takes_images:
-            rows = np.zeros((step.tokens.shape[1], step.images[0].features.shape[1]), np.float32)
-            for image in step.images:
+        if step.media and takes_images:
+            rows = np.zeros((step.tokens.shape[1], step.media[0].features.shape[1]), np.float32)
+            for image in step.media:
                 rows[image.start - length : image.end - length] = image.features
             inputs["image_features"] = rows[is_placeholder[0]]
         outputs = self._graph.run(inputs)
-        if step.images and not takes_images:
+        if step.media and not takes_images:
             embeds = outputs["inputs_embeds"] = np.array(as_float32(outputs["inputs_embeds"]))
-            for image in step.images:
+            for image in step.media:
                 embeds[0, image.start - length : image.end - length] = image.features
         return outputs

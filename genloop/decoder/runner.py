@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
-from genloop.decoder.floats import as_float32
-from genloop.decoder.step import Step
+from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.device import Device, Tuning
 from genloop_kv import Buffer, Memory, View
 from genloop_models.errors import ProviderError, warn
@@ -21,11 +21,6 @@ _KEPT_BINDINGS = 32
 _SAMPLED_LOGITS = 1024
 _LONGEST_CAPTURED_STEP = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
-_NOT_A_NUMBER = {
-    "float32": np.float32("nan"),
-    "float16": np.float16("nan"),
-    "bfloat16": np.uint16(0x7FC0),
-}
 
 
 def _warn_uncaptured(reason: str) -> None:
@@ -33,6 +28,12 @@ def _warn_uncaptured(reason: str) -> None:
 
 
 class Runner:
+    """The session of one decoder graph, with the bindings and captured graphs of its steps.
+
+    A step's shape and buffer addresses are its key. The first use of a key makes a `Binding`, and
+    a key that keeps coming back is captured as a graph and replayed, where the provider can.
+    """
+
     def __init__(
         self, plan: Plan, program: Program, graph: GraphBytes, device: Device, tuning: Tuning
     ) -> None:
@@ -61,15 +62,15 @@ class Runner:
         self._logits: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def run(
-        self, step: Step, embedded: Mapping[str, NDArray[Any]], memory: Memory
+        self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory
     ) -> NDArray[np.float32]:
         """[batch, rows, vocabulary], with as many rows as the program gives."""
         batch, new = step.tokens.shape
-        rows = {"wanted": step.wanted, "all": new, "last": 1}[self.program.logit_rows]
+        rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
-        key = batch, new, rows, step.unwanted, *[(view.block.identity, *view[1:]) for view in views]
+        key = batch, new, rows, step.trailing, *[(view.block.identity, *view[1:]) for view in views]
         captured = None
-        if step.images:
+        if step.media:
             binding = self._new_binding(views, batch, rows, memory)
         elif captured := self._captured_step(key, views, (batch, new, rows), memory):
             binding = captured.binding
@@ -79,7 +80,8 @@ class Runner:
         if self._device.provider.fails_silently:
             # Otherwise a failed step would pass the previous step's logits off as its own.
             logits = binding.logits
-            memory.write(logits, np.full((logits.rows, logits.width), _NOT_A_NUMBER[logits.dtype]))
+            nan = stored_as(np.array(np.nan), logits.dtype)
+            memory.write(logits, np.full((logits.rows, logits.width), nan))
         if captured and self.captured is not None:
             self.captured.run(captured)
         else:

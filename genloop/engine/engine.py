@@ -1,5 +1,6 @@
-"""Prefill, decode, draft verification and batches: one forward call with different shapes."""
+"""The only forward path: work goes in, and results come out."""
 
+import logging
 import math
 import threading
 from collections.abc import Iterator
@@ -9,29 +10,65 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 
 from genloop.decoder.decoder import Decoder, explain
-from genloop.decoder.step import Step
-from genloop.engine.layout import LONGEST_DRAFT, Layout
+from genloop.decoder.inputs import ForwardBatch
+from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
+from genloop.engine.step import StepResult, Work
 from genloop.sampling.draw import Logits
-from genloop_kv import Cache, GraphWindow, Pool, seat_together
+from genloop_kv import Cache, GroupSpec, Pool, gather_batch
 from genloop_models.errors import GenloopError, ProviderError
 
-_SCORED_BYTES = 64 << 20
-_ALWAYS_BATCHED = 2048  # Up to this length, unused rows cost less than a step of one's own.
+logger = logging.getLogger("genloop")
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, layout: Layout, idle_bytes: int) -> None:
-        self.decoder, self.layout, self.idle_bytes = decoder, layout, idle_bytes
-        self.pool = Pool(layout.groups, decoder.memory, spare_limit=idle_bytes // 2)
+    """Runs a model's decoder over KV caches, whose memory it owns.
+
+    Prefill, decode, draft verification, scoring and batches are all calls of `run`. The engine
+    does not decide what to compute, which `planning` does, and does not record what was computed,
+    which `Sequence.commit` does. Threads may share it: one lock guards the decoder and the pool.
+    """
+
+    def __init__(
+        self, decoder: Decoder, groups: Items[GroupSpec], limits: StepLimits, idle_bytes: int
+    ) -> None:
+        self.limits = limits
+        # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
+        # so may one sequence's checkpoints.
+        self.idle_bytes = idle_bytes
+        self.pool = Pool(groups, decoder.memory, spare_limit=idle_bytes // 2)
         self.lock = threading.RLock()
         self.closed = False
-        self.batches = decoder.device.provider.batches(decoder.plan)
-        self._evicts = any(isinstance(group.retention, GraphWindow) for group in layout.groups)
+        self._decoder = decoder
+        self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
+        self._last_batch_failed = False
+
+    def run(self, works: Items[Work]) -> list[StepResult]:
+        """A result for each piece of work, in order. One's failure does not stop the others."""
+        with self.lock:
+            together = self._run_together([work for work in works if work.batched])
+            return [together.get(work.cache) or self._run_alone(work) for work in works]
+
+    def new_sequence(self) -> Sequence:
+        self.require_open()
+        return Sequence(Cache(self.pool))
+
+    def release(self, sequence: Sequence) -> None:
+        """Return a sequence's cache memory. Its tokens stay, and can be computed again."""
+        with self.lock:
+            sequence.cache.clear()
+
+    def require_room(self, sequence: Sequence, length: int, running: Items[Sequence] = ()) -> None:
+        """Raise unless the sequence can grow to `length` while the running ones finish prefill."""
+        with self.working(f"for {length:,} tokens"):
+            wanted = [(sequence, length), *((other, len(other.tokens)) for other in running)]
+            needed = sum(max(self.pool.nbytes(n) - s.cache.stats().nbytes, 0) for s, n in wanted)
+            if needed:
+                self.pool.require(needed)
 
     @contextmanager
     def working(self, doing: str = "in a step") -> Iterator[None]:
-        """Everything that touches the pool or the decoder happens inside this."""
+        """Hold the lock while using the pool or the decoder, and explain what they raise."""
         with self.lock:
             self.require_open()
             try:
@@ -45,160 +82,82 @@ class Engine:
         if self.closed:
             raise GenloopError("The model is closed. Load it again.")
 
-    def new_sequence(self) -> Sequence:
-        self.require_open()
-        return Sequence(Cache(self.pool))
-
-    def release(self, sequence: Sequence) -> None:
-        with self.lock:
-            sequence.cache.clear()
-
-    def require_room(self, sequence: Sequence, length: int, running: Items[Sequence] = ()) -> None:
-        """For this length, beside what the running sequences have yet to take for their tokens."""
-        with self.working(f"for {length:,} tokens"):
-            wanted = [(sequence, length), *((other, len(other.tokens)) for other in running)]
-            if needed := sum(
-                max(self.pool.nbytes(n) - s.cache.stats().nbytes, 0) for s, n in wanted
-            ):
-                self.pool.require(needed)
-
-    def logits(self, sequence: Sequence) -> Logits:
-        """The next token's, after computing whatever is pending."""
-        while sequence.logits is None:
-            self.step(sequence)
-        return sequence.logits
-
-    def step(self, sequence: Sequence, draft: Items[int] = ()) -> None:
-        """One chunk of a sequence's pending tokens, or its last token with a draft to verify."""
-        with self.working():
-            start = self._align(sequence)
-            if start + 1 < len(sequence.tokens):
-                draft = ()
-            count = self._chunk(sequence, start, wanted=1)
-            room = self.layout.context_length - len(sequence.tokens)
-            longest = self.decoder.longest_step(start, 1 + len(draft)) or 1 + LONGEST_DRAFT
-            draft = [] if self._evicts else draft[: min(room, longest - 1, LONGEST_DRAFT)]
-            rows = self._compute(sequence, count, draft, 1 + len(draft))
-            if sequence.trusted == len(sequence.tokens):
-                sequence.ahead.extend(zip(draft, rows[1:], strict=True))
-                sequence.logits = rows[0]
-            if count > 1 or sequence.trusted <= sequence.prompt_length:
-                self._checkpoint(sequence, sequence.trusted in sequence.marks)
-
-    def decode(self, sequences: Items[Sequence]) -> dict[Sequence, GenloopError]:
-        """The one pending token of each, in a single call. Returns those that failed alone."""
-        with self.working():
-            for sequence in sequences:
-                self._align(sequence)
-            by_cache = {s.cache: s for s in sequences if s.cache.length + 1 == len(s.tokens)}
-            if len(caches := self._similar(list(by_cache))) < 2:
-                return {}
-            caches = seat_together(caches)
-            tokens = np.array([by_cache[cache].tokens[-1:] for cache in caches])
-            logits = self.decoder.forward(Step(caches, tokens, 1))
-            failed = []
-            for cache, rows in zip(caches, logits, strict=True):
-                cache.advance(1)
-                if math.isfinite(rows.max()):
-                    by_cache[cache].trusted, by_cache[cache].logits = cache.length, rows[0]
-                else:
-                    failed.append(by_cache[cache])
-            return {sequence: self._not_finite(sequence) for sequence in failed}
-
-    def all_logits(self, sequence: Sequence, most: int | None = None) -> Iterator[Logits]:
-        """The logits after every pending token, at most so many rows at a time."""
-        most = most or max(_SCORED_BYTES // (self.decoder.plan.vocab_size * 4), 2)
-        while sequence.trusted < len(sequence.tokens):
-            with self.working():
-                count = self._chunk(sequence, self._align(sequence), wanted=most)
-                rows = self._compute(sequence, count, (), count)
-            yield rows
-
     def close(self) -> None:
         with self.lock:
             if not self.closed:
                 self.closed = True
-                self.decoder.close()
+                self._decoder.close()
                 self.pool.close()
 
-    def _similar(self, caches: list[Cache]) -> list[Cache]:
-        """Every slot is as long as the longest, so a far longer sequence is left to run alone."""
-        caches.sort(key=lambda cache: cache.length)
-        while caches and caches[-1].length > _ALWAYS_BATCHED:
-            if caches[-1].length * len(caches) <= 3 * sum(cache.length for cache in caches):
-                break
-            caches.pop()
-        return caches
+    def _run_alone(self, work: Work) -> StepResult:
+        try:
+            with self.working():
+                if not _rewind_for(work):
+                    return StepResult(work)
+                if work.checkpoint_before:
+                    self._checkpoint(work.cache)
+                result = self._checked(work, self._forward_alone(work))
+                if work.checkpoint_after and not result.error:
+                    self._checkpoint(work.cache)
+                return result
+        except GenloopError as error:
+            return StepResult(work, error=error)
 
-    def _align(self, sequence: Sequence) -> int:
-        """Drop from the cache what is not trusted. The last token is run again for its logits."""
-        cache = sequence.cache
-        target = min(sequence.trusted, cache.length, len(sequence.tokens) - 1)
-        if target < cache.length:
-            sequence.trusted = target = sequence.resume_point(target)
-            cache.rewind(target)
-        sequence.trusted = cache.length
-        if cache.length and cache.length == next(iter(sequence.marks), None):
-            self._checkpoint(sequence, is_marked=True)
-        return cache.length
-
-    def _chunk(self, sequence: Sequence, start: int, wanted: int) -> int:
-        """The tokens in the next step. An image is never split."""
-        if len(sequence.tokens) - start == 1:
-            return 1
-        count = self._fitting_tokens(sequence, start, wanted)
-        end = start + (count if wanted == 1 else min(count, wanted))
-        for image in sequence.images:
-            if image.start < end < image.end:
-                end = image.start if image.start > start else image.end
-        return end - start
-
-    def _fitting_tokens(self, sequence: Sequence, start: int, wanted: int) -> int:
-        length = len(sequence.tokens)
-        chunk = self.layout.chunk_at(min(length, start + self.layout.chunk))
-        if longest := self.decoder.longest_step(start, wanted):
-            count = min(length - start, chunk, longest)
-            count -= self.decoder.pads_without_logits(count)
-            return 1 if self.decoder.pads_without_logits(count) else count
-        stop = next((mark for mark in sequence.marks if start < mark < length), length)
-        if self.layout.step_sizes:
-            # Attention is tuned for each length of past too, so those are kept to whole chunks.
-            return min(stop - start, chunk)
-        # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
-        return (stop - start) % chunk or chunk
-
-    def _compute(self, sequence: Sequence, count: int, draft: Items[int], wanted: int) -> Logits:
-        cache, start = sequence.cache, sequence.cache.length
-        tokens = np.array([[*sequence.tokens[start : start + count], *draft]], np.int64)
-        images = [image for image in sequence.images if start <= image.start < start + count]
-        padding = self.layout.padding(start, tokens.shape[1])
-        cache.reserve(tokens.shape[1] + padding, expected_length=len(sequence.tokens))
-        # An operator that evicts may have done so before the step was cut short.
-        with cache.changing() if self._evicts else nullcontext():
-            rows: Logits = self.decoder.forward(Step([cache], tokens, wanted, images, padding))[0]
+    def _forward_alone(self, work: Work) -> Logits:
+        cache = work.cache
+        tokens = np.array([[*work.tokens, *work.draft]], np.int64)
+        cache.reserve(tokens.shape[1] + work.padding, work.expected_length)
+        batch = ForwardBatch([cache], tokens, work.num_logits, work.media, work.padding)
+        # If such a step is cut short, rows that were there before it may already be gone.
+        with cache.changing() if self._steps_overwrite_rows else nullcontext():
+            logits: Logits = self._decoder.forward(batch)[0]
             cache.advance(tokens.shape[1])
-        if not math.isfinite(rows.max()):
-            raise self._not_finite(sequence)
-        sequence.trusted = start + count
-        return rows
+        return logits
 
-    def _checkpoint(self, sequence: Sequence, is_marked: bool) -> None:
-        """At marks, and at intervals in prefill. Never in decode, which must not allocate."""
-        cache, layout = sequence.cache, self.layout
-        last = cache.checkpoints[-1].length if cache.checkpoints else 0
-        spacing = layout.chunk if is_marked else layout.checkpoint_interval
-        if cache.length - last >= spacing and cache.length == sequence.trusted:
-            with suppress(MemoryError):
-                cache.checkpoint(self.idle_bytes // 2)
+    def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
+        """Empty if the call fails. Each is then run alone, so only those at fault get an error."""
+        if not works:
+            return {}
+        try:
+            with self.working():
+                results = self._forward_together([work for work in works if _rewind_for(work)])
+        except GenloopError as error:
+            # A fault that persists would otherwise be reported for every token.
+            level = logging.DEBUG if self._last_batch_failed or self.closed else logging.WARNING
+            message = "A step of %d sequences failed, so they run one at a time, more slowly. %s"
+            logger.log(level, message, len(works), error)
+            self._last_batch_failed = True
+            return {}
+        self._last_batch_failed = False
+        return results
 
-    def _not_finite(self, sequence: Sequence) -> GenloopError:
-        sequence.cache.clear(poisoned=True)
-        causes = "the weights may be damaged"
-        if self.decoder.plan.activation_dtype == "float16":
-            causes = (
-                "an activation probably overflowed float16. Use a wider precision, such as fp32"
-            )
-        if self.decoder.device.provider.fails_silently:
-            causes = f"a kernel failed unreported (try `genloop verify`), or {causes}"
-        position = f"at token {len(sequence.tokens):,}"
-        return ProviderError(f"The logits are not finite (NaN or infinity) {position}: {causes}.")
+    def _forward_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
+        if len(works) < 2:
+            return {}
+        by_cache = {work.cache: work for work in works}
+        caches = gather_batch(list(by_cache))
+        tokens = np.array([by_cache[cache].tokens for cache in caches], np.int64)
+        logits = self._decoder.forward(ForwardBatch(caches, tokens, num_logits=1))
+        for cache in caches:
+            cache.advance(1)
+        pairs = zip(caches, logits, strict=True)
+        return {cache: self._checked(by_cache[cache], rows) for cache, rows in pairs}
+
+    def _checked(self, work: Work, logits: Logits) -> StepResult:
+        if math.isfinite(logits.max()):
+            return StepResult(work, logits)
+        work.cache.clear(poisoned=True)
+        error = ProviderError(
+            f"The logits are not finite (NaN or infinity) at token {work.end:,}: "
+            f"{self._decoder.causes_of_nan()}."
+        )
+        return StepResult(work, error=error)
+
+    def _checkpoint(self, cache: Cache) -> None:
+        with suppress(MemoryError):  # A checkpoint only saves time.
+            cache.checkpoint(self.idle_bytes // 2)
+
+
+def _rewind_for(work: Work) -> bool:
+    """Bring the cache to the work's start. False if it has lost rows since the work was planned."""
+    return work.cache.rewind(work.start) == work.start

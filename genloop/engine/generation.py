@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from genloop.engine.drafts import Drafter, ModelGuesser, NgramGuesser
 from genloop.engine.engine import Engine
+from genloop.engine.proposers import AdaptiveProposer, ModelProposer, NgramProposer, Proposer
 from genloop.engine.sequence import Sequence
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.constraints import Constraint, Grammars
@@ -19,13 +19,14 @@ from genloop_models.errors import ArgumentError
 
 
 @dataclass
-class Rules:
-    """What a model brings to every answer."""
+class GenerationConfig:
+    """The facts about a model that every one of its answers follows."""
 
-    engine: Engine
-    codec: Codec | None
-    stop_ids: frozenset[int]
+    vocab_size: int
+    context_length: int
     max_length: int | None  # The package's limit on an answer whose caller sets none.
+    stop_ids: frozenset[int]
+    codec: Codec | None
 
     def require_codec(self, needed_for: str) -> Codec:
         if self.codec is None:
@@ -41,19 +42,26 @@ class Rules:
 
 
 class Generation:
-    """Its state follows from the sequence alone, so `restart` repairs any interruption."""
+    """One answer in progress. It turns a sequence's logits into tokens and text, and runs no model.
+
+    Its state follows from the options and the sequence's tokens, so `restart` can rebuild it after
+    a rewind or an interruption. Only the random stream goes on from where it was.
+    """
 
     def __init__(
-        self, rules: Rules, options: Options, sequence: Sequence, calls: bool = True
+        self, config: GenerationConfig, options: Options, sequence: Sequence, calls: bool = True
     ) -> None:
-        self.rules, self.options, self.sequence = rules, options, sequence
-        self._reads_calls = calls and not options.is_constrained
+        """With `calls` false, tool calls are left in the text."""
+        self.options = options
+        self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
+        self._config = config
+        self._reads_calls = calls and not options.is_constrained
         if options.stop:
-            rules.require_codec("stop strings")
-        self._matcher = rules.grammars.matcher(options) if options.is_constrained else None
+            config.require_codec("stop strings")
+        self._matcher = config.grammars.matcher(options) if options.is_constrained else None
         draft = options.speculate
-        self._draft_model = ModelGuesser(draft) if isinstance(draft, Engine) else None
+        self._draft_model = ModelProposer(draft) if isinstance(draft, Engine) else None
         self.restart()
 
     @property
@@ -62,68 +70,78 @@ class Generation:
 
     @property
     def room(self) -> int:
-        """Tokens that may still be generated."""
-        prompt, limit = self.sequence.prompt_length, self.rules.engine.layout.context_length
+        """How many more tokens may be generated."""
+        prompt_length = self.sequence.prompt_length
+        limit, package_limit = self._config.context_length, self._config.max_length
         if self.options.max_new_tokens is not None:
-            limit = min(limit, prompt + self.options.max_new_tokens)
-        elif self.rules.max_length and prompt <= self.rules.max_length:
-            limit = min(limit, self.rules.max_length)
+            limit = min(limit, prompt_length + self.options.max_new_tokens)
+        elif package_limit and prompt_length <= package_limit:
+            limit = min(limit, package_limit)
         return limit - len(self.sequence.tokens)
 
     def restart(self) -> None:
-        options, codec, sequence = self.options, self.rules.codec, self.sequence
-        prompt, answer = (
-            sequence.tokens[: sequence.prompt_length],
-            sequence.tokens[sequence.prompt_length :],
-        )
-        constraint = None
-        if codec and self._matcher:
-            in_reasoning = not options.raw and codec.opens_reasoning(prompt)
-            may_reason = bool(options.thinking) and not options.raw and not in_reasoning
-            constraint = Constraint(self.rules.grammars, self._matcher, may_reason, in_reasoning)
-        vocab_size = self.rules.engine.decoder.plan.vocab_size
-        self._sampler = Sampler(options, prompt, self.rules.stop_ids, constraint, vocab_size)
-        self._reader = codec and codec.reader(prompt, options.raw, self._reads_calls, options.stop)
-        # A draft model cannot be shown this model's image features.
-        draft_model = None if sequence.images else self._draft_model
-        guesser = draft_model or (NgramGuesser() if options.speculate else None)
-        self._drafter = guesser and Drafter(guesser)
+        """Start from the prompt, and follow the tokens that were generated after it."""
+        options, config, sequence = self.options, self._config, self.sequence
+        prompt = sequence.tokens[: sequence.prompt_length]
+        constraint = self._new_constraint(prompt)
+        self._sampler = Sampler(options, prompt, config.stop_ids, constraint, config.vocab_size)
+        self._reader = None
+        if config.codec:
+            self._reader = config.codec.reader(prompt, options.raw, self._reads_calls, options.stop)
+        self._proposer = self._new_proposer()
         self._has_calls = False
         self.finish_reason: FinishReason | None = None
-        for token in answer:
+        for token in sequence.tokens[sequence.prompt_length :]:
             self._follow(token, is_last=False)
         if self.room <= 0:
             self.finish_reason = self.finish_reason or "length"
 
-    def step(self) -> None:
-        """Compute towards the next token's logits."""
-        sequence, drafter = self.sequence, self._drafter
-        draft = drafter.draft(sequence, self.room - 1) if drafter and sequence.is_decoding else ()
-        self.rules.engine.step(sequence, draft)
+    def propose(self) -> list[int]:
+        """A draft for the next step to verify. It is empty in prefill, and without speculation."""
+        if self._proposer and self.sequence.is_decoding:
+            return self._proposer.propose(self.sequence, self.room - 1)
+        return []
 
     def pick(self) -> Chunk:
-        """Choose and append a token. The sequence's logits are ready."""
+        """Choose a token from the sequence's logits, which must be ready, and append it."""
         sequence, alternatives = self.sequence, self.options.logprobs
         logits = sequence.logits
         assert logits is not None
         token = self._sampler.choose(logits, sequence.tokens, self.random)
         logprobs = None if alternatives is None else [token_logprob(logits, token, alternatives)]
-        sequence.push(token)
+        sequence.append(token)
         piece = self._follow(token, is_last=self.room <= 0)
         return Chunk(
             piece.text, piece.reasoning, [token], piece.tool_calls, logprobs, self.finish_reason
         )
 
     def end(self, reason: FinishReason) -> Chunk:
-        """Finish without another token, giving up any text that was held back."""
+        """Finish without another token, and release any text that was held back."""
         piece = self._reader.read(None, final=True) if self._reader else Piece()
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
+    def _new_constraint(self, prompt: list[int]) -> Constraint | None:
+        options, codec = self.options, self._config.codec
+        if not (codec and self._matcher):
+            return None
+        in_reasoning = not options.raw and codec.opens_reasoning(prompt)
+        may_reason = bool(options.thinking) and not options.raw and not in_reasoning
+        return Constraint(self._config.grammars, self._matcher, may_reason, in_reasoning)
+
+    def _new_proposer(self) -> Proposer | None:
+        if not self.options.speculate:
+            return None
+        # A draft model cannot be shown this model's image features.
+        if self._draft_model and not self.sequence.media:
+            return AdaptiveProposer(self._draft_model)
+        return AdaptiveProposer(NgramProposer())
+
     def _follow(self, token: int, is_last: bool) -> Piece:
+        """Tell the sampler and the text reader of a token, and see whether it ends the answer."""
         self._sampler.record(token)
-        is_stop_id = token in self.rules.stop_ids
+        is_stop_id = token in self._config.stop_ids
         stops = is_stop_id and not self.options.ignore_eos
         piece = Piece()
         if self._reader:

@@ -11,15 +11,21 @@ MAX_ENTRIES = 32
 
 
 class PrefixStore:
-    """The newest entry stays in its working buffers, where a chat's next turn takes it over."""
+    """Holds finished sequences within the engine's limit on idle memory.
+
+    The newest entry stays in its working buffers, so that a chat's next turn can take it over with
+    no copy. Older ones are parked: copied into buffers that have only the rows in use.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._pool = engine.pool
+        self._chunk = engine.limits.chunk
         self._entries: list[Sequence] = []  # Least recently used first.
         self._spared: Sequence | None = None
         # Weakly, so that a model that is dropped returns its weights at once.
         evict = weakref.WeakMethod(self._evict)
-        engine.pool.reclaim = lambda: bool((method := evict()) and method())
+        self._pool.reclaim = lambda: bool((method := evict()) and method())
 
     @property
     def nbytes(self) -> int:
@@ -29,7 +35,10 @@ class PrefixStore:
     def best_for(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
-        """The best source, the tokens that it can give, and the most that any source shares."""
+        """The best source of a prefix, how many tokens it can give, and the longest shared prefix.
+
+        A source may share more than it can give, if its window layers have moved on.
+        """
         keys, best, usable, shared = sequence.keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
             common = common_length(keys, source.keys())
@@ -48,33 +57,32 @@ class PrefixStore:
         with self._engine.working("to reuse a prefix"):
             sequence.cache.clear()
             source, usable, shared = self.best_for(sequence, running)
-            # Prompts that branch here once are likely to do so again.
-            branches = shared - usable >= self._engine.layout.chunk
-            sequence.marks = [usable, *([shared] if branches else []), len(sequence.tokens)]
-            if source in self._entries and source is not None:
+            points = [usable, len(sequence.tokens)]
+            if shared - usable >= self._chunk:
+                points.insert(1, shared)  # Prompts that branch here once are likely to do so again.
+            sequence.expect_branches_at(points)
+            if source is not None and source in self._entries:
                 self._entries.remove(source)
                 # Taking it over loses its tail, which matters only if that is more than its answer.
                 if source.prompt_length - usable <= max(usable // 16, 8):
-                    source.cache, sequence.cache = sequence.cache, source.cache
-                    source.trusted, sequence.trusted = 0, usable
+                    sequence.adopt(source, usable)
                     return usable
                 self._entries.append(source)
             self._park()
             if source and source.resume_point(usable) == usable:
                 with suppress(MemoryError), self._sparing(source):
-                    sequence.cache.copy_from(source.cache, usable)
-            sequence.trusted = sequence.cache.length
-            return sequence.trusted
+                    sequence.copy_prefix(source, usable)
+            return sequence.num_computed
 
     def keep(self, sequence: Sequence) -> None:
+        """Store a finished sequence, or free its cache if nothing may be stored."""
         with self._engine.lock:
             if self._engine.closed or not self._engine.idle_bytes or not sequence.cache.length:
                 sequence.cache.clear()
                 return
             if sequence in self._entries:
                 return
-            sequence.logits = None
-            sequence.ahead.clear()
+            sequence.forget_logits()
             self._park()
             self._entries.append(sequence)
             if sequence.cache.is_batched:
@@ -106,10 +114,11 @@ class PrefixStore:
             self._spared = None
 
     def _trim(self) -> None:
-        limit = self._engine.idle_bytes - self._engine.pool.spare_bytes
-        while len(self._entries) > MAX_ENTRIES or (self._entries and self.nbytes > limit):
+        while self._entries and (
+            len(self._entries) > MAX_ENTRIES
+            or self.nbytes + self._pool.spare_bytes > self._engine.idle_bytes
+        ):
             self._evict()
-            limit = self._engine.idle_bytes - self._engine.pool.spare_bytes
 
     def _evict(self) -> bool:
         oldest = next((entry for entry in self._entries if entry is not self._spared), None)

@@ -8,6 +8,8 @@ from genloop.results import Chunk, Result, Timings, Usage
 
 
 class Request:
+    """The scheduler adds its chunks, and a stream or the server takes them from `unread`."""
+
     def __init__(self, generation: Generation, run_ahead: int | None, asked_at: float) -> None:
         self.generation, self.sequence = generation, generation.sequence
         self.run_ahead = run_ahead  # Unread chunks at which it pauses.
@@ -25,6 +27,10 @@ class Request:
         return self.result is not None or self.error is not None
 
     @property
+    def prefill_progress(self) -> tuple[int, int]:
+        return min(self.sequence.num_computed, self.prompt_tokens), self.prompt_tokens
+
+    @property
     def is_paused(self) -> bool:
         return self.run_ahead is not None and len(self.unread) >= self.run_ahead
 
@@ -36,7 +42,7 @@ class Request:
         self.unread.append(chunk)
 
     def conclude(self) -> None:
-        """The result is the chunks, joined."""
+        """Join the chunks into the result."""
         chunks, last = self._chunks, self._chunks[-1]
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         computed = self.prompt_tokens - self.cached_tokens

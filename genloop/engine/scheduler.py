@@ -1,8 +1,4 @@
-"""Continuous batching: requests join and leave between steps.
-
-There is no background thread. Whichever caller is waiting takes a step for everyone, so a single
-request runs in its caller's thread, and concurrent ones are batched.
-"""
+"""Continuous batching: requests join and leave between steps."""
 
 import threading
 import time
@@ -11,23 +7,34 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from genloop.engine.engine import Engine
+from genloop.engine.planning import plan_batch, plan_step
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
+from genloop.engine.step import StepResult, Work
 from genloop_models.errors import BusyError, OutOfMemoryError
 
 MAX_BATCH = 16
 
 
 class Scheduler:
+    """Steps the engine for all of a model's requests.
+
+    It has no thread of its own. Whichever caller is waiting for a token takes a step for everyone,
+    so a single request runs in its caller's thread, and concurrent ones are batched.
+    """
+
     def __init__(self, engine: Engine, prefixes: PrefixStore) -> None:
-        self._engine, self._prefixes = engine, prefixes
         self.max_batch = MAX_BATCH
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        # Entered directly: Ctrl-C can land inside a condition's own `with`, and leave it held.
+        self._engine = engine
+        self._limits = engine.limits
+        self._prefixes = prefixes
+        # The mutex is entered directly: Ctrl-C can land inside a condition's own `with`, and
+        # leave it held.
         self._mutex = threading.RLock()
         self._changed = threading.Condition(self._mutex)
-        self._driver: int | None = None
+        self._driver: int | None = None  # The thread that is taking a step.
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -37,11 +44,51 @@ class Scheduler:
             self._take_turn(self._step, is_done)
 
     def cancel(self, request: Request) -> None:
+        """End a request, and wait until it has left the batch."""
         request.is_cancelled = True
         while not request.is_over and self._driver != threading.get_ident():
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
+    def _step(self) -> None:
+        """Schedule, run, record."""
+        self._drop_cancelled()
+        self._admit()
+        active = [request for request in self.running if not request.is_paused]
+        scheduled = self._schedule(active)
+        results = self._engine.run(list(scheduled.values()))
+        for request, result in zip(scheduled, results, strict=True):
+            self._record(request, result)
+        for request in active:
+            # A verified draft gives logits for several tokens.
+            while request.sequence.logits is not None and not request.is_over:
+                self._pick(request)
+
+    def _schedule(self, active: list[Request]) -> dict[Request, Work]:
+        """One chunk of one prompt, and one token for every answer that is being decoded."""
+        pending = [request for request in active if request.sequence.logits is None]
+        decoding = [request for request in pending if request.sequence.is_decoding]
+        prefilling = [request for request in pending if request not in decoding][:1]
+        for request in prefilling:  # It goes to the back, so that prompts take turns.
+            self.running = [*(other for other in self.running if other is not request), request]
+        batch = plan_batch([request.sequence for request in decoding], self._limits)
+        scheduled = {}
+        for request in (*prefilling, *decoding):
+            try:
+                scheduled[request] = batch.get(request.sequence) or plan_step(
+                    request.sequence, self._limits, request.generation.propose()
+                )
+            except Exception as error:
+                self._fail(request, error)
+        return scheduled
+
+    def _record(self, request: Request, result: StepResult) -> None:
+        if result.error:
+            self._fail(request, result.error)
+        else:
+            request.sequence.commit(result)
+
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
+        """Do the work once no other thread is driving, unless the caller is done by then."""
         me = threading.get_ident()
         if self._driver == me:
             raise BusyError("A logits processor cannot generate with the model that is calling it.")
@@ -60,26 +107,6 @@ class Scheduler:
                 with self._mutex:
                     self._changed.notify_all()
 
-    def _step(self) -> None:
-        self._drop_cancelled()
-        self._admit()
-        active = [request for request in self.running if not request.is_paused]
-        pending = [request for request in active if request.sequence.logits is None]
-        decoding = [request for request in pending if request.sequence.is_decoding]
-        # One chunk of one prompt per step, in rotation, so that no prompt stalls the rest.
-        if prefilling := [request for request in pending if request not in decoding]:
-            self._compute(prefilling[0])
-        if self._engine.batches and len(decoding) > 1:
-            self._decode_together(decoding)
-        for request in decoding:
-            if request.sequence.logits is None and not request.is_over:
-                self._compute(request)
-        for request in active:
-            while request.sequence.logits is not None and not request.is_over:
-                self._pick(request)
-        if prefilling and prefilling[0] in self.running:
-            self.running = [*(r for r in self.running if r is not prefilling[0]), prefilling[0]]
-
     def _admit(self) -> None:
         while self.waiting and sum(not r.is_paused for r in self.running) < self.max_batch:
             request = self.waiting[0]
@@ -91,13 +118,14 @@ class Scheduler:
                 self._finish(request)
 
     def _start(self, request: Request) -> bool:
-        """False if it must wait for others to give back their memory."""
+        """Move a request from waiting to running. False if it must wait for memory."""
         sequence, options = request.sequence, request.generation.options
         runs_to_limit = options.ignore_eos and options.max_new_tokens is not None
+        # The tokens that it is sure to generate, and so needs memory for.
         certain = request.generation.room if runs_to_limit else options.min_new_tokens
         request.started_at = time.perf_counter()
         if not request.generation.finish_reason:
-            if not sequence.trusted:
+            if not sequence.num_computed:
                 request.cached_tokens = self._prefixes.seed(
                     sequence, [r.sequence for r in self.running]
                 )
@@ -112,19 +140,6 @@ class Scheduler:
         self.running = [*self.running, request]
         self.waiting.remove(request)
         return True
-
-    def _compute(self, request: Request) -> None:
-        with self._failing(request):
-            request.generation.step()
-
-    def _decode_together(self, requests: list[Request]) -> None:
-        try:
-            failures = self._engine.decode([request.sequence for request in requests])
-        except Exception:
-            return  # Each is now tried alone, and only those at fault fail.
-        for request in requests:
-            if request.sequence in failures:
-                self._fail(request, failures[request.sequence])
 
     def _pick(self, request: Request) -> None:
         length = len(request.sequence.tokens)

@@ -1,87 +1,147 @@
-"""A sequence's tokens, which are the truth, and its cache, which is brought into line with them.
-
-Nothing here touches the cache, and each change leaves less trusted before it leaves more. So an
-interruption at any point costs recomputing, never a wrong result.
-"""
+"""A sequence: its tokens, and the record of how much of them its KV cache holds."""
 
 from collections import deque
+from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.step import PlacedImage
+from genloop.decoder.media import Span
+from genloop.engine.step import StepResult
 from genloop.sampling.draw import Logits
 from genloop_kv import Cache
 
 
 class Sequence:
+    """A prompt and the tokens generated after it. Only its own methods write its attributes.
+
+    The tokens are the truth, and the cache only saves recomputing them. The cache's first
+    `num_computed` positions belong to these tokens, as far as it still holds them. Whatever it
+    holds beyond that, such as a rejected draft or the rows of an interrupted step, is dropped by
+    the next step. Each method lowers `num_computed` before it changes tokens, and raises it last,
+    so Ctrl-C at any line costs some recomputing but never a wrong result.
+    """
+
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.tokens: list[int] = []
-        self.images: list[PlacedImage] = []
+        self.media: list[Span] = []
         self.prompt_length = 0  # The tokens after it were generated.
-        self.trusted = 0  # The cache's first positions that are known to be these tokens'.
-        self.logits: Logits | None = None  # For the token after the last.
+        self.num_computed = 0
+        self.logits: Logits | None = None  # For the next token, once every token is computed.
         # Draft tokens that the cache already holds, each with the logits that follow it.
-        self.ahead: deque[tuple[int, Logits]] = deque()
-        self.marks: list[int] = []  # Lengths that a later prompt is likely to branch from.
+        self.draft_logits: deque[tuple[int, Logits]] = deque()
+        # Lengths at which a later prompt is likely to differ from this one, in rising order.
+        # Prefill stops at each, and takes a checkpoint.
+        self.branch_points: list[int] = []
 
     @property
     def is_decoding(self) -> bool:
-        """Whether all that is pending is one generated token."""
-        return min(self.trusted, self.cache.length) + 1 == len(self.tokens) > self.prompt_length
-
-    def extend(self, tokens: Items[int], images: Items[PlacedImage] = ()) -> None:
-        self._forget_next()
-        self.marks = [self.trusted, len(self.tokens) + len(tokens)]
-        self.images = [*self.images, *images]
-        self.tokens += tokens
-        self.prompt_length = len(self.tokens)
-
-    def push(self, token: int) -> None:
-        """Add a generated token. If it is the drafted one, its logits are already known."""
-        ahead = self.ahead
-        self._forget_next()
-        self.tokens.append(token)
-        if ahead and ahead[0][0] == token:
-            self.trusted = len(self.tokens)
-            self.logits, self.ahead = ahead.popleft()[1], ahead
-
-    def truncate(self, length: int) -> None:
-        if length < len(self.tokens):
-            self._forget_next()
-            self.trusted = min(self.trusted, self.outside_images(length))
-            self.prompt_length = min(self.prompt_length, length)
-            del self.tokens[length:]
-        kept = (image for image in self.images if image.start < length)
-        self.images = [
-            replace(image, features=image.features[: length - image.start]) for image in kept
-        ]
-
-    def outside_images(self, length: int) -> int:
-        """An image's tokens see each other, so its rows are kept or recomputed as one."""
-        return next(
-            (image.start for image in self.images if image.start < length < image.end), length
-        )
+        """Whether the only token left to compute is one that was generated."""
+        computed = min(self.num_computed, self.cache.length)
+        return computed + 1 == len(self.tokens) > self.prompt_length
 
     def resume_point(self, length: int) -> int:
-        """The most tokens, up to `length`, that the cache can give without computing."""
-        length = min(length, self.trusted)
-        while (point := self.cache.resume_point(self.outside_images(length))) != length:
+        """The most tokens, up to `length`, that the cache can give without computing any."""
+        length = min(length, self.num_computed)
+        while (point := self.cache.resume_point(self._outside_media(length))) != length:
             length = point
         return length
 
     def keys(self) -> NDArray[np.int64]:
-        """What must be equal for rows to be reused: the ids, and for images their content."""
+        """What must be equal for rows to be reused: the token ids, and the content of media."""
         keys = np.array(self.tokens, np.int64)
-        for image in self.images:
-            keys[image.start : image.end] = -1 - int.from_bytes(image.digest[:7])
+        for span in self.media:
+            keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
 
-    def _forget_next(self) -> None:
-        self.logits, self.ahead = None, deque()
+    # Changing the tokens
+
+    def extend(self, tokens: Items[int], media: Items[Span] = ()) -> None:
+        """Add to the prompt. Everything generated so far becomes part of the prompt too."""
+        self.forget_logits()
+        self.branch_points = [self.num_computed, len(self.tokens) + len(tokens)]
+        self.media = [*self.media, *media]
+        self.tokens += tokens
+        self.prompt_length = len(self.tokens)
+
+    def append(self, token: int) -> None:
+        """Add a generated token. If it is the next of a verified draft, it is already computed."""
+        drafted = self.draft_logits
+        self.forget_logits()
+        self.tokens.append(token)
+        if drafted and drafted[0][0] == token:
+            self.num_computed = len(self.tokens)
+            self.logits = drafted.popleft()[1]
+            self.draft_logits = drafted
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` tokens. The cache follows at the next step."""
+        if length < len(self.tokens):
+            self.forget_logits()
+            self.num_computed = min(self.num_computed, self._outside_media(length))
+            self.prompt_length = min(self.prompt_length, length)
+            del self.tokens[length:]
+        kept = (span for span in self.media if span.start < length)
+        self.media = [replace(span, features=span.features[: length - span.start]) for span in kept]
+
+    def start_answer_at(self, length: int) -> None:
+        """Count the tokens from here on as generated, for limits and penalties."""
+        self.prompt_length = length
+
+    def expect_branches_at(self, lengths: Items[int]) -> None:
+        self.branch_points = list(lengths)
+
+    # Recording what is computed
+
+    def commit(self, result: StepResult) -> None:
+        """Record the result of the work that was last planned for it, or raise its error."""
+        if result.error:
+            raise result.error
+        if result.logits is None:
+            return
+        work = result.work
+        self.num_computed = work.end
+        if work.end == len(self.tokens):
+            first = len(result.logits) - len(work.draft)
+            if work.draft:
+                self.draft_logits = deque(zip(work.draft, result.logits[first:], strict=True))
+            self.logits = result.logits[first - 1]
+
+    def adopt(self, other: "Sequence", length: int) -> None:
+        """Take over the cache of a sequence with the same first `length` tokens, with no copy."""
+        self.num_computed = other.num_computed = 0
+        self.cache, other.cache = other.cache, self.cache
+        self.num_computed = length
+
+    def copy_prefix(self, other: "Sequence", length: int) -> None:
+        """Copy the rows of the first `length` tokens, which the two sequences share."""
+        self.num_computed = 0
+        self.cache.copy_from(other.cache, length)
+        self.num_computed = self.cache.length
+
+    def load_rows(
+        self, rows: Mapping[str, tuple[int, NDArray[Any]]], length: int, num_computed: int
+    ) -> None:
+        """Take what `Cache.export` gave, unless it lacks positions that this cache needs."""
+        self.num_computed = 0
+        if self.cache.load(length, rows):
+            self.num_computed = num_computed
+
+    def replace_logits(self, logits: Logits) -> None:
+        """The next token is chosen from these, in place of the model's."""
+        self.logits = logits
+
+    def forget_logits(self) -> None:
+        self.logits = None
+        self.draft_logits = deque()
+
+    def _outside_media(self, length: int) -> int:
+        """An image's tokens attend to each other, so its rows are kept or recomputed as one."""
+        return next((span.start for span in self.media if span.start < length < span.end), length)
 
 
 def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

@@ -1,14 +1,17 @@
 """Running each size of step once at load, so that no request waits for a kernel to be tuned."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 from genloop.decoder.experts import SampleExperts
+from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.engine import Engine
 from genloop.progress import progress_bar
+from genloop.providers.device import Device
 from genloop_models.errors import OutOfMemoryError, warn
+from genloop_models.planning.plan import ExpertShape
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
 _QUIET_SECONDS = 2  # With the results of an earlier load, it is usually over by then.
@@ -17,7 +20,7 @@ _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load 
 
 def tune_kernels(engine: Engine) -> None:
     """The provider tunes for powers of two, and keeps its results on disk."""
-    longest = min(engine.layout.chunk, _LONGEST_TUNED_STEP)
+    longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.
@@ -28,15 +31,15 @@ def tune_kernels(engine: Engine) -> None:
                 report(done, len(sizes))
 
 
-def tune_step_sizes(engine: Engine) -> None:
+def tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
     """For a provider that tunes for each number of rows, and so gets steps of a few sizes only."""
-    layout, decoder = engine.layout, engine.decoder
+    limits = engine.limits
     jobs: list[tuple[int, Callable[[], None]]] = [
-        (size, partial(_run, engine, size)) for size in layout.step_sizes if size <= layout.chunk
+        (size, partial(_run, engine, size)) for size in limits.step_sizes if size <= limits.chunk
     ]
-    for shape in decoder.plan.expert_shapes:
-        experts = SampleExperts(decoder.device, shape)
-        jobs += [(rows, partial(experts.run, rows)) for rows in range(1, layout.chunk + 1)]
+    for shape in expert_shapes:
+        experts = SampleExperts(device, shape)
+        jobs += [(rows, partial(experts.run, rows)) for rows in range(1, limits.chunk + 1)]
     started = time.perf_counter()
     with progress_bar("Warming up kernels") as report, suppress(OutOfMemoryError):
         for done, (size, job) in enumerate(sorted(jobs, key=lambda sized: sized[0]), 1):
@@ -58,9 +61,9 @@ def _run(engine: Engine, size: int) -> None:
         # The head and KV-shared layers see only the rows whose logits are wanted: first as many as
         # scoring and drafts ever want, then one.
         sequence.extend([0] * size)
-        next(engine.all_logits(sequence))
+        next(all_logits(engine, sequence))
         sequence.truncate(0)
         sequence.extend([0] * size)
-        engine.logits(sequence)
+        next_logits(engine, sequence)
     finally:
         engine.release(sequence)

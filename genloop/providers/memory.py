@@ -11,6 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.providers.cuda_driver import CudaContext
+from genloop.providers.ort_binding import raw_binding, raw_device
 from genloop_kv import STORAGE_TYPES, Buffer, Rows
 from genloop_models.planning.memos import remembered
 
@@ -30,8 +31,7 @@ class Location:
     vendor: int = -1
 
     def for_binding(self) -> Any:
-        # The public binding calls drop the vendor id, without which AMD's memory is not found.
-        return ort.OrtDevice.make(self.kind, self.index, self.vendor)._get_c_device()
+        return raw_device(self.kind, self.index, self.vendor)
 
 
 def copier_graph() -> bytes:
@@ -108,7 +108,7 @@ class GraphCopiedMemory(DeviceMemory):
         self, source: Buffer, rows: NDArray[np.int64], target: Buffer, to: NDArray[np.int64]
     ) -> None:
         binding, words = self._session.io_binding(), ONNX_TYPES["int32"]
-        raw = binding._iobinding
+        raw = raw_binding(binding)
         for bind, name, buffer in (
             (raw.bind_input, "source", source),
             (raw.bind_input, "target", target),
@@ -200,7 +200,7 @@ class ViewCopiedMemory(DeviceMemory):
         # A binding each: on onnxruntime 1.27, rebinding changes the views given out before.
         binding, size = self._session.io_binding(), rows.buffer.row_bytes
         address = _address(rows) + run * rows.pitch * size
-        binding._iobinding.bind_output("result", self._device, np.uint8, [count * size], address)
+        raw_binding(binding).bind_output("result", self._device, np.uint8, [count * size], address)
         return binding.get_outputs()[0]
 
 

@@ -94,7 +94,7 @@ def make_app(model: Model, settings: Settings) -> FastAPI:
 class _Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._runtime, self._settings = model._runtime, settings
-        self._tokenizer = self._runtime.rules.require_codec("serving").tokenizer
+        self._tokenizer = self._runtime.require_codec("serving").tokenizer
         self._runtime.scheduler.max_batch = settings.max_batch
         self.metrics = Metrics(self._runtime)
         self.driver = Driver(self._runtime.scheduler, self.metrics.record)

@@ -1,6 +1,6 @@
 """The KV-cache manager: buffers, windows, rewinds and batches, over any memory. Internal."""
 
-from genloop_kv.batch import seat_together
+from genloop_kv.batch import gather_batch
 from genloop_kv.block import Block, GroupSpec, TensorSpec
 from genloop_kv.cache import Cache, CacheStats, View
 from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
@@ -25,5 +25,5 @@ __all__ = [
     "TensorSpec",
     "View",
     "Window",
-    "seat_together",
+    "gather_batch",
 ]

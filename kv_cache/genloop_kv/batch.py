@@ -1,4 +1,4 @@
-"""Seating several sequences in the first slots of one block, for a batched decode step."""
+"""Gathering several sequences into the first slots of one block, for a batched decode step."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ from genloop_kv.block import Block
 from genloop_kv.cache import Cache
 
 
-def seat_together(caches: Sequence[Cache]) -> list[Cache]:
+def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
     """Reserve one token in each in-place cache, and return the caches in slot order.
 
-    Those already seated keep their slots, so a join or a departure copies one sequence.
+    Those already in the batch keep their slots, so a join or a departure copies one sequence.
     """
     groups = range(len(caches[0].pool.groups))
     blocks = [_block_for(caches, group) for group in groups]
@@ -17,13 +17,13 @@ def seat_together(caches: Sequence[Cache]) -> list[Cache]:
         for tenant in [tenant for tenant in block.tenants if tenant not in caches]:
             tenant.park()
     # Slots only ever move from beyond the batch into its holes, so nothing is overwritten.
-    seats: dict[int, Cache] = {}
+    by_slot: dict[int, Cache] = {}
     for cache in caches:
         for group, place in cache.places.items():
             if place.block is blocks[group] and place.slot < len(caches):
-                seats[place.slot] = cache
-    waiting = (cache for cache in caches if cache not in seats.values())
-    order = [seats.get(slot) or next(waiting) for slot in range(len(caches))]
+                by_slot[place.slot] = cache
+    waiting = (cache for cache in caches if cache not in by_slot.values())
+    order = [by_slot.get(slot) or next(waiting) for slot in range(len(caches))]
     try:
         for group, block in enumerate(blocks):
             for slot, cache in enumerate(order):
@@ -31,7 +31,7 @@ def seat_together(caches: Sequence[Cache]) -> list[Cache]:
                 if not now or (now.block, now.slot, now.start) != (block, slot, start):
                     cache.move(group, block, slot, start)
     except BaseException:
-        # A sequence seated in only some groups could lose its slot in the others.
+        # A sequence that was moved in only some groups could lose its slot in the others.
         for cache in caches:
             cache.clear()
         raise
@@ -40,9 +40,10 @@ def seat_together(caches: Sequence[Cache]) -> list[Cache]:
 
 def _block_for(caches: Sequence[Cache], group: int) -> Block:
     length = max(cache.length for cache in caches) + 1
-    # One sequence speaks for every group, so that blocks of two earlier batches never mix.
-    seated = next((cache for cache in caches if cache.is_batched), None)
-    if seated and Cache.fits(seated.places[group].block, len(caches), length):
-        return seated.places[group].block
+    # The sequences may come from two earlier batches. Every group takes its block from the same
+    # sequence, so that a sequence has the same slot in all of them.
+    member = next((cache for cache in caches if cache.is_batched), None)
+    if member and Cache.fits(member.places[group].block, len(caches), length):
+        return member.places[group].block
     slots = 1 << (len(caches) - 1).bit_length()
     return caches[0].take(group, slots, caches[0].pool.groups[group].allocation(length))

@@ -24,7 +24,7 @@ class GroupSpec:
     tensors: tuple[TensorSpec, ...]
     retention: Retention
     swap: bool = False  # Past and present are two arenas that change roles.
-    packed: bool = False  # The graph takes exactly the rows in use, so heads lie back to back.
+    exact_rows: bool = False  # The graph takes exactly the rows in use, so heads lie back to back.
     read_whole: bool = False  # Unused rows are read and masked, so they must be few.
 
     @cached_property

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from genloop_kv.block import Block, Place, copy_positions
 from genloop_kv.checkpoint import Checkpoint, least_useful
 from genloop_kv.pool import Pool
-from genloop_kv.retention import Full
 
 MAX_CHECKPOINTS = 16
 
 
 @dataclass(frozen=True)
 class CacheStats:
+    """The memory of one sequence's KV cache, and the work that was done to manage it."""
+
     nbytes: int  # Held now in the buffers that the graph reads and writes.
     allocations: int  # Of such buffers, so far.
     moved_bytes: int  # Copied so far for growth, window moves, rewinds and batches.
@@ -34,7 +35,11 @@ class View(NamedTuple):
 
 
 class Cache:
-    """A step is `reserve`, a forward call on `views`, then `advance`."""
+    """The KV cache of one sequence: a place in a block of the pool for each group of layers.
+
+    It counts positions and knows nothing of tokens. A step is `reserve`, a forward call on the
+    buffers that `views` gives, then `advance`.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -67,7 +72,8 @@ class Cache:
         for group, spec in enumerate(self.pool.groups):
             place, start = self.places.get(group), self.start_before_step(group, new)
             needed = self.length + new
-            # Rows that are read cost time even while unused, so those groups never run ahead.
+            # A group whose unused rows are read too is slower with more of them, so it is not
+            # allocated ahead for the rest of a prompt.
             wanted = needed if spec.read_whole else max(needed, expected_length)
             if place is None or not self.fits(place.block, 1, wanted):
                 self.move(group, self.take(group, 1, spec.allocation(wanted)), 0, start)
@@ -78,7 +84,7 @@ class Cache:
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.places[group]
-            present_rows = pitch + new if spec.packed else pitch
+            present_rows = pitch + new if spec.exact_rows else pitch
             views.append(View(block, arena, arena ^ spec.swap, pitch, present_rows))
         return tuple(views)
 
@@ -88,7 +94,9 @@ class Cache:
         for group, (block, slot, arena, start, pitch) in self.places.items():
             spec = block.spec
             start = spec.retention.start_after_step(start, length)
-            places[group] = Place(block, slot, arena ^ spec.swap, start, pitch + new * spec.packed)
+            places[group] = Place(
+                block, slot, arena ^ spec.swap, start, pitch + new * spec.exact_rows
+            )
         self.length, self.places = length, places
 
     # Going back
@@ -115,12 +123,12 @@ class Cache:
                 start = place.start if self.length else 0
                 if other is not self or place.block.compact:
                     self._adopt(group, place, start)
-                elif place.block.spec.packed or start != place.start:
+                elif place.block.spec.exact_rows or start != place.start:
                     self.move(group, place.block, place.slot, start)
 
     def checkpoint(self, byte_limit: int) -> None:
         """Copy the window layers aside, keeping all such copies within the limit."""
-        windows = [g for g, s in enumerate(self.pool.groups) if not isinstance(s.retention, Full)]
+        windows = [g for g, s in enumerate(self.pool.groups) if not s.retention.keeps_all_rows]
         size = sum(self.pool.groups[g].row_bytes * self.rows(g) for g in windows)
         if not 0 < size <= byte_limit:
             return
@@ -129,6 +137,10 @@ class Cache:
             kept.remove(least_useful(kept))
         self.checkpoints = kept
         self.checkpoints = [*kept, Checkpoint(self.length, {g: self._compact(g) for g in windows})]
+
+    def last_checkpoint(self, length: int) -> int:
+        """The length of the latest checkpoint that a rewind to `length` would leave, or 0."""
+        return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
 
     def _best_source(self, length: int) -> Checkpoint:
         if min(length, self.length) == 0:
@@ -222,7 +234,7 @@ class Cache:
         """Put positions from `start` on at the front of a slot."""
         current = self.places.get(group)
         arena = current.arena ^ block.spec.swap if current and current.block is block else 0
-        pitch = self.length - start if block.spec.packed else block.capacity
+        pitch = self.length - start if block.spec.exact_rows else block.capacity
         target = Place(block, slot, arena, start, pitch)
         with self.changing():
             if source := source or current:

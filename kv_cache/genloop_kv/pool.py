@@ -20,7 +20,10 @@ class CacheTooLargeError(MemoryError):
 
 
 class Pool:
-    """Not thread-safe: the caller serialises everything that touches one pool."""
+    """Allocates the blocks of one model's caches, and keeps spare ones that are worth reusing.
+
+    It is not thread-safe: the caller serialises everything that touches one pool.
+    """
 
     def __init__(self, groups: Sequence[GroupSpec], memory: Memory, spare_limit: int = 0) -> None:
         self.groups, self.memory, self.spare_limit = tuple(groups), memory, spare_limit

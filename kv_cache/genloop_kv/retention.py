@@ -1,14 +1,20 @@
 """Position arithmetic: which positions a buffer holds. No tensors are involved.
 
-A buffer holds positions `start` to `length - 1`, in order, from row 0.
+A buffer holds positions `start` to `length - 1`, in order, from row 0. Each kind of retention also
+says whether it `keeps_all_rows`, and so needs no checkpoints, and whether `steps_overwrite_rows`
+that the buffer held before them, so that a step cannot be undone.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Full:
     """Every position is kept."""
+
+    keeps_all_rows: ClassVar[bool] = True
+    steps_overwrite_rows: ClassVar[bool] = False
 
     granule: int = 256
     limit: int | None = None  # No buffer needs more rows than the context has positions.
@@ -40,6 +46,9 @@ class Window:
     the window survive a move, so that a short rewind is free even just after one.
     """
 
+    keeps_all_rows: ClassVar[bool] = False
+    steps_overwrite_rows: ClassVar[bool] = False
+
     size: int
     slack: int
     margin: int = 0
@@ -64,6 +73,9 @@ class Window:
 @dataclass(frozen=True)
 class GraphWindow:
     """The attention operator evicts (`sliding_window_cache=1`), by onnxruntime's formula."""
+
+    keeps_all_rows: ClassVar[bool] = False
+    steps_overwrite_rows: ClassVar[bool] = True
 
     size: int
     rows: int

@@ -14,7 +14,7 @@ from genloop_kv import (
     Pool,
     TensorSpec,
     Window,
-    seat_together,
+    gather_batch,
 )
 
 WINDOW, SLACK = 5, 3
@@ -34,11 +34,11 @@ class StrictMemory(HostMemory):
         super().copy(source, target, count, runs)
 
 
-def make_pool(swap=False, packed=False, memory=None):
+def make_pool(swap=False, exact_rows=False, memory=None):
     groups = [
-        GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, packed),
+        GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, exact_rows),
         GroupSpec(
-            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, packed, read_whole=True
+            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, exact_rows, read_whole=True
         ),
     ]
     return Pool(groups, memory or StrictMemory(), spare_limit=2000)
@@ -79,11 +79,11 @@ def feed(cache, history, tokens):
         forward([cache], [history], [chunk])
 
 
-@pytest.mark.parametrize(("swap", "packed"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("swap", "exact_rows"), [(False, False), (True, False), (True, True)])
 @settings(max_examples=60)
 @given(st.integers(0, 1 << 30))
-def test_any_sequence_of_operations_keeps_the_right_rows(swap, packed, seed):
-    rng, pool = np.random.default_rng(seed), make_pool(swap, packed)
+def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed):
+    rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows)
     caches, histories = [Cache(pool) for _ in range(5)], [[] for _ in range(5)]
     for _ in range(80):
         index, other = rng.choice(5, 2, replace=False)
@@ -108,7 +108,7 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, packed, seed):
             assert cache.load(len(history), saved)
         elif action == "batch" and not swap:
             chosen = [caches[i] for i in rng.choice(5, rng.integers(2, 6), replace=False)]
-            order = seat_together(chosen)
+            order = gather_batch(chosen)
             tokens = rng.integers(1000, size=(len(order), 1)).tolist()
             forward(order, [histories[caches.index(c)] for c in order], tokens)
         else:

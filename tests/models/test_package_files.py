@@ -69,13 +69,13 @@ def test_missing_end_and_padding_ids_are_recovered_from_the_tokenizer(folder):
         folder / "genai_config.json",
         lambda c: [c["model"].pop(f"{k}_token_id") for k in ("eos", "pad")],
     )
-    assert check_chat(folder)._runtime.rules.stop_ids == {1, 50, 106}
+    assert check_chat(folder)._runtime.stop_ids == {1, 50, 106}
 
 
 def test_stop_ids_are_the_union_of_every_file(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
     (folder / "config.json").write_text('{"text_config": {"eos_token_id": [8]}}')
-    assert fresh_model(folder)._runtime.rules.stop_ids == {1, 7, 8, 50, 106}
+    assert fresh_model(folder)._runtime.stop_ids == {1, 7, 8, 50, 106}
 
 
 def test_sampling_defaults_come_from_generation_config_first(folder):

@@ -14,6 +14,7 @@ import pytest
 from derived import attention_nodes, constant, edited_graph, set_attribute
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
+from genloop.engine.direct import next_logits
 from genloop.engine.warming import tune_kernels
 from genloop.providers.table import ORT_VERSION, PROVIDERS
 from genloop_models import families
@@ -69,8 +70,8 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
     runtime, case = Runtime(source, options), cases(source)["window_x5"]
     sequence = runtime.engine.new_sequence()
     sequence.extend(case["prompt_ids"])
-    assert_close(runtime.engine.logits(sequence), case["prompt_logits"])
-    profile = runtime.engine.decoder.runner().session.end_profiling()
+    assert_close(next_logits(runtime.engine, sequence), case["prompt_logits"])
+    profile = runtime.decoder.runner().session.end_profiling()
     rows = {5: set(), 6: set(), 8: set()}
     for event in json.loads((tmp_path / profile).read_text()):
         for layer, seen in rows.items():
@@ -86,7 +87,7 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
 )
 def test_a_step_of_a_split_package_is_one_call(source):
     model = fresh_model(source, precision="fp32", prefill_chunk=7)
-    assert model._runtime.engine.decoder._embedder is None
+    assert model._runtime.decoder._embedder is None
     for case in cases(source).values():
         check_case(model, case)
 
@@ -109,7 +110,7 @@ def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
     for model in (fresh_model(name), fresh_model(name, rewrite=False)):
         sequence = model._runtime.engine.new_sequence()
         sequence.extend([*random_tokens(5), model._runtime.package.image_id, 200])
-        logits.append(model._runtime.engine.logits(sequence))
+        logits.append(next_logits(model._runtime.engine, sequence))
     assert_close(*logits)
 
 

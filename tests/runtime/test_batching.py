@@ -93,3 +93,23 @@ def test_calls_from_threads_are_batched_and_one_failure_stays_its_own():
 def test_a_bad_prompt_in_a_batch_is_named_before_anything_runs():
     with pytest.raises(genloop.ArgumentError, match=r"prompts\[1\]: Token 0 is 999"):
         shared_model(NAME).generate_batch([[5], [999]])
+
+
+@pytest.mark.logs_warnings
+def test_a_batched_step_that_fails_is_logged_once_and_its_requests_go_on(monkeypatch, caplog):
+    model = fresh_model(NAME)
+    forward = model._runtime.decoder.forward
+
+    def only_alone(step):
+        if len(step.caches) > 1:
+            raise RuntimeError("no kernel for a batch")
+        return forward(step)
+
+    monkeypatch.setattr(model._runtime.decoder, "forward", only_alone)
+    results = model.generate_batch(PROMPTS, EACH)
+    assert [result.token_ids for result in results] == [
+        alone(NAME, *r) for r in zip(PROMPTS, EACH, strict=True)
+    ]
+    (record,) = caplog.records
+    assert record.levelname == "WARNING"
+    assert "one at a time" in record.message and "no kernel for a batch" in record.message

@@ -97,7 +97,7 @@ def test_guidance_goes_on_from_a_rewind():
 
 def test_a_generator_in_use_is_refused(monkeypatch):
     generator, _ = generator_for(compat)
-    monkeypatch.setattr(generator._engine.decoder, "forward", lambda _: generator.rewind_to(0))
+    monkeypatch.setattr(generator._runtime.decoder, "forward", lambda _: generator.rewind_to(0))
     with pytest.raises(BusyError):
         generator.append_tokens([2])
 

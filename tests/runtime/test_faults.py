@@ -91,7 +91,9 @@ def test_ctrl_c_at_any_line_of_scheduling_leaves_only_true_prefixes():
     model, first = fresh_model(NAME), random_tokens(24)
     branch, options = first[:18] + random_tokens(6, 1), {"max_new_tokens": 2, "logprobs": 0}
     expected = model.generate(first, **options).logprobs[0].logprob
-    modules = tuple(f"genloop.engine.{name}" for name in ("scheduler", "prefixes", "request"))
+    modules = tuple(
+        f"genloop.engine.{name}" for name in ("scheduler", "prefixes", "request", "sequence")
+    )
     for line_number in count():
         model._runtime.prefixes.clear()
         model.generate(branch, **options)
@@ -126,7 +128,7 @@ def test_a_processors_stop_iteration_is_not_the_end_of_the_answer():
 def test_a_dropped_model_is_freed_without_the_collector():
     model = fresh_model(NAME)
     model.generate("hi", max_new_tokens=2)
-    decoder = weakref.ref(model._runtime.engine.decoder)
+    decoder = weakref.ref(model._runtime.decoder)
     gc.disable()
     try:
         del model
@@ -146,7 +148,7 @@ def test_a_provider_error_midway_through_an_append_undoes_it(monkeypatch, failur
     model = fresh_model(NAME, prefill_chunk=8)
     generator, session, calls = (
         model.generator(),
-        model._runtime.engine.decoder.runner().session,
+        model._runtime.decoder.runner().session,
         count(),
     )
     generator.append(random_tokens(30))
@@ -213,7 +215,7 @@ def test_an_overflow_is_an_error_for_its_own_request_only(tmp_path):
 
 def test_a_float16_overflow_suggests_a_wider_precision(monkeypatch):
     model = fresh_model(package("../families/fp16-edge-gqa"))
-    decoder = model._runtime.engine.decoder
+    decoder = model._runtime.decoder
     monkeypatch.setattr(decoder, "forward", lambda step: np.full((1, 1, 512), np.nan, np.float32))
     with pytest.raises(genloop.ProviderError, match="overflowed float16. Use a wider precision"):
         model.generate([200])

@@ -148,7 +148,7 @@ def test_a_bad_load_argument_is_named(argument):
 
 def test_prefill_is_chunked_and_asks_for_one_row_of_logits(monkeypatch):
     model, shapes = fresh_model(NAME), []
-    runner = model._runtime.engine.decoder.runner()
+    runner = model._runtime.decoder.runner()
     run = runner.run
 
     def recording(step, *more):

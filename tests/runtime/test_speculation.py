@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from genloop.engine.drafts import NgramGuesser
+from genloop.engine.proposers import NgramProposer
+from genloop.engine.sequence import Sequence
 from support import (
     PACKAGES,
     assert_close,
@@ -61,7 +62,7 @@ def test_sampled_output_keeps_its_distribution():
     )
     generator.append(prompt)
     with pytest.MonkeyPatch.context() as patch, counting_tokens(shared_model(NAME)) as computed:
-        patch.setattr(NgramGuesser, "guess", lambda self, tokens, count: [201, 200][:count])
+        patch.setattr(NgramProposer, "propose", lambda self, sequence, count: [201, 200][:count])
         for _ in range(runs):
             _, second, third = (generator.step() - 200 for _ in range(3))
             counts[second, third] += 1
@@ -87,5 +88,9 @@ def test_a_seed_gives_the_same_tokens_with_and_without_drafts():
 
 
 def test_ngrams_continue_what_was_seen_before():
-    assert NgramGuesser().guess([1, 2, 3, 4, 5, 6, 7, 9, 1, 2, 3, 4], 3) == [5, 6, 7]
-    assert NgramGuesser().guess([1, 2, 3, 4, 5], 3) == []
+    def proposed(tokens):
+        (sequence := Sequence(cache=None)).extend(tokens)
+        return NgramProposer().propose(sequence, 3)
+
+    assert proposed([1, 2, 3, 4, 5, 6, 7, 9, 1, 2, 3, 4]) == [5, 6, 7]
+    assert proposed([1, 2, 3, 4, 5]) == []

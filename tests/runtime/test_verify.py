@@ -15,7 +15,7 @@ from genloop.api import trials
 from genloop.api.comparison import Reference, compare
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
-from genloop.engine.engine import Engine
+from genloop.decoder.decoder import Decoder
 from support import DATA, cases, check_case, copy_package, fresh_model, package
 
 
@@ -90,15 +90,15 @@ def test_an_encoder_that_is_slightly_wrong_fails(verify, tmp_path):
     assert result["checks"]["images"]["features_l2"] == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.logs_warnings
+def test_a_batch_that_raises_fails_though_its_sequences_run_alone(verify, monkeypatch):
+    monkeypatch.setattr("genloop.engine.engine.gather_batch", Mock(side_effect=RuntimeError("no")))
+    assert passes(verify(package("moe-gqa"))) == {"text": True, "batch": False}
+
+
 def test_a_batch_whose_rows_are_mixed_up_fails(verify, monkeypatch):
-    decode = Engine.decode
-
-    def mixed_up(engine, sequences):
-        failures = decode(engine, sequences)
-        sequences[0].logits, sequences[1].logits = sequences[1].logits, sequences[0].logits
-        return failures
-
-    monkeypatch.setattr(Engine, "decode", mixed_up)
+    forward = Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda decoder, step: forward(decoder, step)[::-1])
     assert passes(verify(package("moe-gqa"))) == {"text": True, "batch": False}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from genloop.api.prompts import token_ids
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
 from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.engine.sequence import common_length
 from genloop.sampling.options import whole_number
@@ -95,7 +95,7 @@ class Generator(Partial):
         options, seed = self._runtime.options(given | params._guidance), int(search["random_seed"])
         self._rows = [
             Generation(
-                self._runtime.rules,
+                self._runtime.config,
                 replace(options, seed=None if seed < 0 else seed + row),
                 self._engine.new_sequence(),
             )
@@ -108,7 +108,7 @@ class Generator(Partial):
         self._in_use = threading.Lock()
 
     def append_tokens(self, tokens: Any) -> None:
-        flat = token_ids(np.ravel(tokens), self._runtime.plan.vocab_size)
+        flat = token_ids(np.ravel(tokens), self._runtime.vocab_size)
         width, extra = divmod(len(flat), len(self._rows))
         with sole_use(self._in_use):
             if extra or not width or self.token_count() + width > self._max_length:
@@ -163,18 +163,18 @@ class Generator(Partial):
     def get_logits(self) -> NDArray[np.float32]:
         with sole_use(self._in_use):
             self._compute()
-            return np.array([[self._engine.logits(row.sequence)] for row in self._rows])
+            return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def set_logits(self, logits: Any) -> None:
         values = np.array(logits, np.float32)
-        if values.size != len(self._rows) * self._runtime.plan.vocab_size:
+        if values.size != len(self._rows) * self._runtime.vocab_size:
             raise ArgumentError(
                 f"Logits of shape {values.shape} do not fit this batch and vocabulary."
             )
         with sole_use(self._in_use):
             self._compute()
             for row, scores in zip(self._rows, values.reshape(len(self._rows), -1), strict=True):
-                row.sequence.logits = scores
+                row.sequence.replace_logits(scores)
 
     def set_runtime_option(self, name: str, value: str) -> None:
         if name != "terminate_session":
@@ -204,16 +204,8 @@ class Generator(Partial):
     def _compute(self) -> None:
         if not self.token_count():
             raise ArgumentError("The generator has no tokens yet. Call append_tokens first.")
-        pending = [
-            r.sequence
-            for r in self._rows
-            if r.sequence.logits is None and r.finish_reason != "stop"
-        ]
-        if self._engine.batches and len(pending) > 1:
-            with suppress(GenloopError):  # Each is tried alone below.
-                self._engine.decode(pending)
-        for sequence in pending:
-            self._engine.logits(sequence)
+        going = [row.sequence for row in self._rows if row.finish_reason != "stop"]
+        compute_pending(self._engine, going)
 
 
 def _refuse_unsupported(search: dict[str, Any]) -> None:

@@ -24,10 +24,10 @@ class Batch(np.ndarray[Any, np.dtype[np.int32]]):
 
 class Tokenizer(Partial):
     def __init__(self, model: Model) -> None:
-        self._codec = model._runtime.rules.require_codec("a Tokenizer")
+        self._codec = model._runtime.require_codec("a Tokenizer")
         self._inner, dialect = self._codec.tokenizer, self._codec.dialect
         self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
-        self.eos_token_ids = np.array(sorted(model._runtime.rules.stop_ids), np.int32)
+        self.eos_token_ids = np.array(sorted(model._runtime.stop_ids), np.int32)
         self.bos_token_id, self.pad_token_id = self._codec.bos_id, pad_id(model)
         markers = (
             dialect.call_open,
@@ -113,7 +113,7 @@ class TokenizerStream:
 def pad_id(model: Model) -> int:
     runtime = model._runtime
     return (
-        min(runtime.rules.stop_ids, default=0)
+        min(runtime.stop_ids, default=0)
         if runtime.package.pad_id is None
         else runtime.package.pad_id
     )

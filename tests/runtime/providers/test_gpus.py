@@ -60,7 +60,7 @@ def skip_if_slow(provider, is_extra):
 
 
 def captured(model):
-    return model._runtime.engine.decoder.runner().captured
+    return model._runtime.decoder.runner().captured
 
 
 @pytest.mark.parametrize("name", GEMMA_PACKAGES)

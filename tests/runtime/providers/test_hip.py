@@ -175,7 +175,7 @@ def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
         lambda c: c["model"]["decoder"].update(session_options=options),
     )
     with on_hip(folder, threads=None) as model:
-        settings = model._runtime.engine.decoder.runner().session.get_session_options()
+        settings = model._runtime.decoder.runner().session.get_session_options()
         assert settings.get_session_config_entry("ep.hipgpu.optimization_level") == "3"
         assert settings.intra_op_num_threads == 1
     with pytest.raises(

@@ -9,10 +9,10 @@ import pytest
 
 import genloop
 from genloop.api.loading import LoadOptions
-from genloop.api.runtime import layout_for
+from genloop.api.runtime import limits_for
 from genloop.api.verifying import LIMITS
 from genloop.decoder.experts import SampleExperts
-from genloop.engine import warming
+from genloop.engine import direct, warming
 from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
 from genloop_models.planning.cache import prepare
@@ -43,7 +43,7 @@ def prepared_for_hip(source, precision=None):
 def all_logits(model, tokens):
     engine = model._runtime.engine
     (sequence := engine.new_sequence()).extend(tokens)
-    return np.concatenate(list(engine.all_logits(sequence)))
+    return np.concatenate(list(direct.all_logits(engine, sequence)))
 
 
 def median_error(actual, expected):
@@ -76,7 +76,7 @@ def test_padding_stops_at_the_end_of_the_context(on_hip, tmp_path):
 
 def test_new_prompt_lengths_start_no_tuning(on_hip, counters):
     with on_hip(MOE, precision="int4", prefill_chunk=64) as model:
-        assert counters.read().tunings <= len(model._runtime.engine.layout.step_sizes)
+        assert counters.read().tunings <= len(model._runtime.limits.step_sizes)
         counters.reset()
         for length in range(2, 140, 7):
             model.generate(random_tokens(length, length), max_new_tokens=2, ignore_eos=True)
@@ -119,7 +119,7 @@ def test_a_layer_of_the_int4_moe_has_no_casts_and_one_rotation():
 
 def test_long_prompts_take_steps_whose_untiled_scores_fit():
     opened, prepared = prepared_for_hip(package("moe-gqa"))
-    layout = layout_for(opened, prepared.plan, HIP, None)
+    layout = limits_for(opened, prepared.plan, HIP, None)
     assert layout.chunk_at(2048) == 1024
     # Four heads, each with scores in float32 and again in the model's own type.
     assert layout.chunk_at(1 << 18) * (1 << 18) * 4 * (4 + 4) == 1 << 30
@@ -195,8 +195,8 @@ def test_other_models_and_gpus_take_turns(on_hip, wide_heads, tmp_path, monkeypa
     assert most_at_once(wide_heads["llama"], "fp16") == 1
 
 
-def test_the_double_fails_a_ragged_batch_outside_its_fused_kernel(on_hip, counters):
+def test_the_double_fails_a_ragged_batch_outside_its_fused_kernel(on_hip, counters, monkeypatch):
+    monkeypatch.setattr(type(HIP), "batches", lambda provider, plan: True)
     with on_hip("moe-gqa") as model:
-        model._runtime.engine.batches = True
         with pytest.raises(genloop.ProviderError, match="a kernel failed"):
             model.generate_batch([[5, 6], [7, 8, 9, 10, 11]], max_new_tokens=4, ignore_eos=True)

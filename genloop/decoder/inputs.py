@@ -2,37 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.floats import stored_as
+from genloop.decoder.media import Span
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
 
 
 @dataclass(frozen=True)
-class PlacedImage:
-    start: int  # The position of its first token.
-    features: NDArray[Any]  # One row per token.
-    digest: bytes
+class ForwardBatch:
+    """The tokens and caches of one forward call: any tokens for one cache, or one for several.
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.features)
-
-
-@dataclass(frozen=True)
-class Step:
-    """The caches have room reserved, and are the first slots of their blocks, in order."""
+    The caches have room reserved. Several lie in the first slots of one block, in this order.
+    """
 
     caches: Sequence[Cache]
     tokens: NDArray[np.int64]  # [caches, new tokens]
-    wanted: int  # Logits are returned for this many of the last tokens.
-    images: Sequence[PlacedImage] = ()  # Those within the step, which then has one cache.
-    padding: int = 0  # Filler tokens to add after them, for which the caches have room too.
-    unwanted: int = 0  # Once those are added: how many follow the last wanted row.
+    num_logits: int  # Logits are returned for this many of the last tokens.
+    media: Sequence[Span] = ()  # The spans that lie within the tokens.
+    padding: int = 0  # Filler tokens still to be added after them. The caches have room for these.
+    trailing: int = 0  # Filler tokens that were added, and for which no logits are wanted.
 
 
 # These depend only on a step's shape, so a binding fills them once. A step with images is the
@@ -47,10 +39,11 @@ CONSTANT_ROLES = (
 )
 
 
-def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLike:
+def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) -> ArrayLike:
     """An input's value. `frozen` says that values read on the host must suit later steps too.
 
-    Small ones are plain lists: after a model has run, each NumPy call meets cold caches.
+    Small values are plain lists, because NumPy calls are slow just after a model has run, when the
+    processor's caches are cold.
     """
     (batch, new), length = step.tokens.shape, step.caches[0].length
     match feed.role:
@@ -59,7 +52,7 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
         case "last_row":
             return [cache.rows(feed.group) + new - 1 for cache in step.caches]
         case "last_wanted_row":
-            return [cache.rows(feed.group) + new - 1 - step.unwanted for cache in step.caches]
+            return [cache.rows(feed.group) + new - 1 - step.trailing for cache in step.caches]
         case "row_count" if frozen:
             return [views[feed.group].present_rows]
         case "row_count":
@@ -82,7 +75,7 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
             mask[:, : length + new] = 1
             return mask
         case "logit_rows":
-            return np.arange(new - step.wanted, new) - step.unwanted
+            return np.arange(new - step.num_logits, new) - step.trailing
         case "row_numbers":
             return np.arange(views[feed.group].present_rows)
         case "token_numbers":
@@ -92,15 +85,15 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
                 np.arange(batch * new), max(views[feed.group].present_rows, batch * new)
             )
         case "image_features":
-            features = [np.zeros((1, feed.shape[1])), *(image.features for image in step.images)]
+            features = [np.zeros((1, feed.shape[1])), *(image.features for image in step.media)]
             return stored_as(np.concatenate(features), feed.dtype)
         case "feature_rows":
             is_pictured = np.zeros((batch, new), bool)
-            for image in step.images:
+            for image in step.media:
                 is_pictured[0, image.start - length : image.end - length] = True
             return np.where(is_pictured, is_pictured.cumsum(axis=1), 0)
     single = {
-        "num_logits_to_keep": step.wanted,
+        "num_logits_to_keep": step.num_logits,
         "use_cache_branch": length > 0,
         "write_indices": length,
         "nonpad_kv_seqlen": length + new,
@@ -108,15 +101,15 @@ def fill(feed: Feed, step: Step, views: Sequence[View], frozen: bool) -> ArrayLi
     return np.full((1,) * len(feed.shape), single[feed.role])
 
 
-def _new_rows(feed: Feed, step: Step, offset: int = 0) -> list[list[list[int]]]:
+def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list[int]]]:
     """[batch, new, 1]: the buffer row of each new token."""
     firsts = (cache.rows(feed.group) + offset for cache in step.caches)
     return [[[row] for row in range(first, first + step.tokens.shape[1])] for first in firsts]
 
 
-def _visible_edge(feed: Feed, step: Step) -> list[list[list[int]]]:
+def _visible_edge(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
-    for image in step.images:
+    for image in step.media:
         first = image.start - cache.length + cache.rows(feed.group)
         for cell in edge[0][image.start - cache.length : image.end - cache.length]:
             if feed.role == "last_visible" and feed.images != "causal":

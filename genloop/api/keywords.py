@@ -1,0 +1,80 @@
+"""The keyword arguments of the public functions, as types that editors and checkers understand."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from genloop.providers.options import OptionValues
+from genloop.sampling.options import LogitsProcessor
+
+if TYPE_CHECKING:
+    from genloop.api.model import Model
+
+
+class GenerationOptions(TypedDict, total=False):
+    """How to answer. An option that is left out, or is None, takes the package's default."""
+
+    max_new_tokens: int | None
+    """The most tokens to generate. By default, the room left in `max_length` or the context."""
+    min_new_tokens: int | None
+    """No stop token is chosen before this many tokens."""
+    temperature: float | None
+    """0 is greedy. It is applied first, then `top_k`, `top_p` and `min_p`."""
+    top_k: int | None
+    """Sample from this many of the likeliest tokens. 0 is off."""
+    top_p: float | None
+    """Sample from the likeliest tokens that make up this much probability."""
+    min_p: float | None
+    """Drop tokens whose probability is below this share of the best one's."""
+    repetition_penalty: float | None
+    """Over the prompt and the answer, as in transformers. 1 is off."""
+    presence_penalty: float | None
+    """Taken once from the logit of each token that was generated."""
+    frequency_penalty: float | None
+    """Taken from a token's logit for each time that it was generated."""
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    """Amounts to add to the logits of token ids. Minus infinity bans a token."""
+    seed: int | None
+    """The same seed gives the same draws alone, in a batch and with speculation."""
+    stop: str | Sequence[str] | None
+    """Text that ends the answer, and is left out of it."""
+    ignore_eos: bool | None
+    """Go on past stop tokens."""
+    logprobs: int | None
+    """Report each token's log-probability, with this many alternatives."""
+    logits_processors: Sequence[LogitsProcessor] | None
+    """Functions `(token_ids, logits) -> logits`, which are given every token so far."""
+    thinking: bool | None
+    """Turn the model's reasoning on or off: the template's `enable_thinking`."""
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    """JSON schemas or Python functions that the model may call. genloop never runs them."""
+    json_schema: Mapping[str, Any] | type | None
+    """A JSON schema or a Pydantic model that the answer must follow."""
+    regex: str | None
+    """A regular expression that the answer must match."""
+    grammar: str | None
+    """A grammar in llguidance's Lark syntax that the answer must follow."""
+    images: Any
+    """An image or a list of them: paths, bytes, `data:` URLs or PIL images."""
+    speculate: "Literal['ngram', False] | Model | None"
+    """Where drafts come from: the text so far, or a smaller model with the same vocabulary."""
+    raw: bool | None
+    """Complete a string as it is: no template, and no parsing of reasoning or tool calls."""
+    allow_special_tokens: bool | None
+    """Read the spellings of control tokens in messages as tokens. By default they stay text."""
+
+
+class LoadAndGenerationOptions(GenerationOptions, total=False):
+    """The generation options, and the arguments of `load`, which describes them."""
+
+    provider: str
+    cache_mode: str
+    rewrite: bool
+    prefill_chunk: int | None
+    threads: int | None
+    precision: str | None
+    device_id: int
+    ep_library: str | os.PathLike[str] | None
+    prefix_cache_bytes: int | None
+    provider_options: OptionValues | None
+    session_options: OptionValues | None

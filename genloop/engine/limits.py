@@ -1,0 +1,134 @@
+"""How long a step may be, given the model's graphs, the provider and the load options."""
+
+from dataclasses import dataclass
+
+from genloop.providers.table import Provider
+from genloop_kv import STORAGE_TYPES
+from genloop_models.planning.plan import Plan
+
+LONGEST_DRAFT = 15
+_SHORTEST_AUTOMATIC_CHUNK = 32
+_HEADS_IF_UNKNOWN = 32
+_SCORED_BYTES = 64 << 20
+_SIZE_INTERVAL = 256  # Between step sizes, once they are too large to double.
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """All that planning needs to know of a model. It holds only numbers and flags."""
+
+    context_length: int
+    chunk: int  # The most prompt tokens in one step.
+    longest_step: int  # Of any kind: a chunk, a whole image or a draft.
+    checkpoint_interval: int  # Tokens between the checkpoints of a long prefill.
+    scored_rows: int  # The most rows of logits in one step, where every token's are wanted.
+    batches: bool = False  # Whether sequences of different lengths can share a forward call.
+    # The budget for attention scores, as new tokens times total length. None if there is none.
+    score_cells: int | None = None
+    step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
+    fixed_tokens: int | None = None  # A fixed-shape graph's step, to which the decoder pads.
+    position_limit: int | None = None  # The rows of a fixed-shape graph's cache.
+    last_logits_only: bool = False  # The graph gives logits for its last token alone.
+    chunks_after_past: bool = True  # Otherwise only a first step may have several tokens.
+    can_undo_steps: bool = True  # Otherwise the graph evicts rows, so a draft is not tried.
+
+    def next_chunk(self, start: int, stop: int, length: int, all_logits: bool = False) -> int:
+        """The tokens in a step from `start`, on the way to `stop`, in a sequence of `length`."""
+        chunk = self.chunk_at(min(length, start + self.chunk))
+        if longest := self._graph_limit(start, all_logits):
+            count = min(length - start, chunk, longest)
+            # A padded step's last logits would be a filler's, so the last token is left over.
+            if self._hides_logits(count):
+                count -= 1
+            return 1 if self._hides_logits(count) else count
+        if self.step_sizes:
+            # Attention is tuned for each length of past too, so those are kept to whole chunks.
+            return min(stop - start, chunk)
+        # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
+        return (stop - start) % chunk or chunk
+
+    def longest_draft(self, position: int) -> int:
+        """The most draft tokens that can be verified together with the token at `position`."""
+        if not self.can_undo_steps:
+            return 0
+        longest = self._graph_limit(position, all_logits=True) or 1 + LONGEST_DRAFT
+        return min(self.context_length - position - 1, longest - 1, LONGEST_DRAFT)
+
+    def padding(self, start: int, count: int) -> int:
+        """The filler after a step of `count` tokens. It may not pass the context's end."""
+        size = next((size for size in self.step_sizes if size >= count), count)
+        return size - count if start + size <= self.context_length else 0
+
+    def chunk_at(self, length: int) -> int:
+        """Shorter steps at great lengths keep the attention scores within their budget."""
+        if self.score_cells is None or self.score_cells >= self.chunk * length:
+            return self.chunk
+        fitting = 1 << max((self.score_cells // length).bit_length() - 1, 0)
+        return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk)
+
+    def _graph_limit(self, start: int, all_logits: bool) -> int | None:
+        """The most tokens that the graph takes in a step from `start`, if it sets a limit."""
+        if (start and not self.chunks_after_past) or (all_logits and self.last_logits_only):
+            return 1
+        # A chunk that is padded to the fixed length must still end inside the cache.
+        limit = self.position_limit
+        if self.fixed_tokens and limit and start + self.fixed_tokens > limit:
+            return 1
+        return self.fixed_tokens
+
+    def _hides_logits(self, count: int) -> bool:
+        return self.last_logits_only and 1 < count < (self.fixed_tokens or 0)
+
+
+def step_limits(
+    plan: Plan, provider: Provider, context_length: int, chunk: int | None, image_tokens: int
+) -> StepLimits:
+    """`chunk` is the caller's `prefill_chunk`. Without one, memory decides."""
+    program = plan.programs.get("prefill", plan.programs["decoder"])
+    score_cells = None
+    if chunk is None:
+        chunk = program.tokens or provider.prefill_chunk
+        if program.logit_rows == "all" and not program.tokens:
+            chunk = min(chunk, max(provider.score_bytes // (plan.vocab_size * 4), 1))
+        score_cells = _score_cells(plan, provider, program.score_heads)
+    chunk = min(chunk, context_length, provider.longest_step or chunk)
+    longest = max(chunk, image_tokens, LONGEST_DRAFT + 1)
+    pads = provider.capabilities.pads_steps and _takes_padding(plan)
+    return StepLimits(
+        context_length,
+        chunk,
+        longest,
+        checkpoint_interval=4 * max(chunk, *(group.window or 0 for group in plan.groups)),
+        scored_rows=max(_SCORED_BYTES // (plan.vocab_size * 4), 2),
+        batches=provider.batches(plan),
+        score_cells=score_cells,
+        step_sizes=_step_sizes(chunk, longest) if pads else (),
+        fixed_tokens=program.tokens,
+        position_limit=plan.position_limit,
+        last_logits_only=program.logit_rows == "last",
+        chunks_after_past=plan.chunks_after_past,
+        can_undo_steps=not any(g.window and g.retention == "graph" for g in plan.groups),
+    )
+
+
+def _score_cells(plan: Plan, provider: Provider, score_heads: int) -> int | None:
+    itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
+    if provider.holds_all_scores:
+        heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
+        return provider.score_bytes // (heads * (4 + itemsize))
+    return provider.score_bytes // (score_heads * itemsize) if score_heads else None
+
+
+def _takes_padding(plan: Plan) -> bool:
+    """Whether filler can follow a step's tokens, unseen by them and by later steps."""
+    program = plan.programs["decoder"]
+    gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
+    if program.tokens or program.logit_rows == "last" or gives_last_rows:
+        return False
+    return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
+
+
+def _step_sizes(chunk: int, longest: int) -> tuple[int, ...]:
+    doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
+    sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
+    return tuple(sorted(size for size in sizes if size <= longest))

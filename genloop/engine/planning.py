@@ -1,0 +1,115 @@
+"""Deciding each step's work: chunk sizes, draft lengths, checkpoints and who is batched.
+
+These functions only read. They change no sequence and no cache, and run no model.
+"""
+
+from collections.abc import Sequence as Items
+
+from genloop.engine.limits import StepLimits
+from genloop.engine.sequence import Sequence
+from genloop.engine.step import Work
+
+# Up to this length, a batch's unused rows cost less than a separate forward call would.
+_ALWAYS_BATCHED = 2048
+# Beyond it, a batch may hold this many times the rows that its sequences use.
+_MOST_BATCH_WASTE = 3
+
+
+def plan_step(sequence: Sequence, limits: StepLimits, draft: Items[int] = ()) -> Work:
+    """The next chunk of a sequence's tokens. A draft goes with it if only one token is left."""
+    start, length = first_pending(sequence), len(sequence.tokens)
+    if start + 1 == length:
+        end = length
+        draft = draft[: limits.longest_draft(start)] if draft else ()
+    else:
+        stop = next((point for point in sequence.branch_points if start < point < length), length)
+        end = _whole_media(sequence, start, start + limits.next_chunk(start, stop, length))
+        draft = ()
+    # Decoding takes no checkpoints, because it must not allocate.
+    is_prefill = end - start > 1 or end <= sequence.prompt_length
+    before, after = _checkpoints(sequence, limits, start, end if is_prefill and not draft else None)
+    work = _work(sequence, limits, start, end, draft, num_logits=1 + len(draft))
+    return work._replace(checkpoint_before=before, checkpoint_after=after)
+
+
+def plan_scoring(sequence: Sequence, limits: StepLimits, most_logits: int) -> Work:
+    """The next chunk of a sequence's tokens, with the logits after every one of them."""
+    start, length = first_pending(sequence), len(sequence.tokens)
+    count = min(limits.next_chunk(start, length, length, all_logits=True), most_logits)
+    end = _whole_media(sequence, start, start + count)
+    return _work(sequence, limits, start, end, (), num_logits=end - start)
+
+
+def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+    """Work for those of the sequences that can share one forward call, if two or more can."""
+    if not limits.batches or len(sequences) < 2:
+        return {}
+    members = [sequence for sequence in sequences if _has_one_text_token_left(sequence)]
+    members.sort(key=lambda sequence: len(sequence.tokens))
+    while not _have_similar_lengths([len(sequence.tokens) - 1 for sequence in members]):
+        members.pop()
+    if len(members) < 2:
+        return {}
+    return {
+        sequence: Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
+        for sequence in members
+    }
+
+
+def first_pending(sequence: Sequence) -> int:
+    """Where computing must begin. If all is computed, the last token is run again for logits."""
+    start = min(sequence.num_computed, sequence.cache.length, len(sequence.tokens) - 1)
+    return start if start == sequence.cache.length else sequence.resume_point(start)
+
+
+def _work(
+    sequence: Sequence, limits: StepLimits, start: int, end: int, draft: Items[int], num_logits: int
+) -> Work:
+    return Work(
+        sequence.cache,
+        start,
+        sequence.tokens[start:end],
+        draft,
+        [span for span in sequence.media if start <= span.start < end],
+        num_logits,
+        padding=limits.padding(start, end - start + len(draft)),
+        expected_length=len(sequence.tokens),
+    )
+
+
+def _whole_media(sequence: Sequence, start: int, end: int) -> int:
+    """A chunk's end, moved so as not to split an image: before it, or after it if it is first."""
+    for span in sequence.media:
+        if span.start < end < span.end:
+            return span.start if span.start > start else span.end
+    return end
+
+
+def _checkpoints(
+    sequence: Sequence, limits: StepLimits, start: int, end: int | None
+) -> tuple[bool, bool]:
+    """Whether to take a checkpoint at the step's start, and at its end if that is given.
+
+    One is due at a branch point, if it saves a chunk of recomputing, and otherwise at intervals.
+    """
+    points = sequence.branch_points
+    starts_prompt = bool(points) and 0 < start == points[0]
+    if not starts_prompt and end is None:
+        return False, False
+    last = sequence.cache.last_checkpoint(start)
+    before = starts_prompt and start - last >= limits.chunk
+    if before:
+        last = start
+    spacing = limits.chunk if end in points else limits.checkpoint_interval
+    return before, end is not None and end - last >= spacing
+
+
+def _has_one_text_token_left(sequence: Sequence) -> bool:
+    last = len(sequence.tokens) - 1
+    return first_pending(sequence) == last and all(span.end <= last for span in sequence.media)
+
+
+def _have_similar_lengths(lengths: list[int]) -> bool:
+    """Every slot of a batch is as long as the longest, so a far longer sequence runs alone."""
+    longest = max(lengths, default=0)
+    return longest <= _ALWAYS_BATCHED or longest * len(lengths) <= _MOST_BATCH_WASTE * sum(lengths)

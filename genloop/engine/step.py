@@ -1,0 +1,42 @@
+"""A step as a value: the work that the engine is given, and the results that it returns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from genloop.decoder.media import Span
+from genloop.sampling.draw import Logits
+from genloop_kv import Cache
+from genloop_models.errors import GenloopError
+
+
+class Work(NamedTuple):
+    """What to compute for one sequence in one step. The functions in `planning` make it."""
+
+    cache: Cache
+    start: int  # The position of the first token. The cache is rewound to here.
+    tokens: Sequence[int]  # The sequence's own tokens from `start` on, or a chunk of them.
+    draft: Sequence[int] = ()  # Proposed tokens that follow them, to be verified.
+    media: Sequence[Span] = ()  # The spans that lie within the tokens.
+    num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
+    padding: int = 0  # Filler tokens that bring the step to one of the provider's step sizes.
+    expected_length: int = 0  # The length to allocate for, so that a long prompt allocates once.
+    batched: bool = False  # It is one token, which shares a forward call with the others so marked.
+    checkpoint_before: bool = False
+    checkpoint_after: bool = False
+
+    @property
+    def end(self) -> int:
+        """The sequence's computed length once this work is done. A draft does not count."""
+        return self.start + len(self.tokens)
+
+
+class StepResult(NamedTuple):
+    """What came of a piece of work: logits, or an error, or neither.
+
+    It is neither if the cache lost rows after the work was planned, as it does when a neighbour
+    in its batch fails. Planning again recomputes them.
+    """
+
+    work: Work
+    logits: Logits | None = None  # [num_logits, vocabulary]
+    error: GenloopError | None = None

@@ -1,0 +1,32 @@
+"""Binding device addresses to a session. This is the only use of onnxruntime's private names.
+
+Its public binding calls drop a device's vendor id, without which AMD's memory is not found.
+"""
+
+from typing import Any
+
+import onnxruntime as ort
+
+from genloop_models.errors import ProviderError
+
+
+def raw_binding(binding: ort.IOBinding) -> Any:
+    """Has `bind_input` and `bind_output`, each `(name, raw device, ONNX type, shape, address)`."""
+    raw = _private(binding, "_iobinding")
+    _private(raw, "bind_input")
+    _private(raw, "bind_output")
+    return raw
+
+
+def raw_device(kind: str, index: int, vendor: int) -> Any:
+    return _private(ort.OrtDevice.make(kind, index, vendor), "_get_c_device")()
+
+
+def _private(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise ProviderError(
+            f"onnxruntime {ort.__version__} has no {type(owner).__name__}.{name}, which genloop "
+            "needs to bind its cache. Upgrade genloop, or install onnxruntime 1.27 to 1.32."
+        ) from None

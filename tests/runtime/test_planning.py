@@ -1,0 +1,136 @@
+"""Planning only reads, its steps keep to the limits, and a sequence alone writes its state."""
+
+import ast
+import copy
+from pathlib import Path
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import genloop
+from genloop.decoder.media import Span
+from genloop.engine.direct import all_logits, compute_pending, next_logits
+from genloop.engine.limits import StepLimits
+from genloop.engine.planning import plan_batch, plan_scoring, plan_step
+from genloop.engine.sequence import Sequence
+from genloop.engine.step import StepResult
+from genloop_kv import Cache, Full, GroupSpec, HostMemory, Pool, TensorSpec, Window
+from support import assert_close, cold_logits, fresh_model, random_tokens
+
+NAME = "gemma2-oga-gqa"
+IMAGE_TOKENS = 20
+
+
+def limits_with(chunk=8, **more):
+    return StepLimits(10_000, chunk, max(chunk, IMAGE_TOKENS), 4 * chunk, 64, **more)
+
+
+def new_sequence(limits):
+    retentions = Full(), Window(6, limits.longest_step, margin=2)
+    groups = [GroupSpec((TensorSpec("key", 1, 1, "float32"),), kind) for kind in retentions]
+    return Sequence(Cache(Pool(groups, HostMemory())))
+
+
+def pretend_to_run(sequence, work):
+    """What the engine does to a cache, with no model."""
+    count = len(work.tokens) + len(work.draft)
+    assert work.cache.rewind(work.start) == work.start
+    work.cache.reserve(count + work.padding)
+    work.cache.advance(count)
+    if work.checkpoint_after:
+        work.cache.checkpoint(1 << 20)
+    sequence.commit(StepResult(work, np.zeros((work.num_logits, 2), np.float32)))
+
+
+def state_of(sequence):
+    cache = sequence.cache
+    own = {name: copy.copy(value) for name, value in vars(sequence).items() if name != "cache"}
+    return own, cache.length, dict(cache.places), list(cache.checkpoints), cache.stats()
+
+
+@given(st.data())
+def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
+    limits = limits_with(data.draw(st.integers(1, 30)))
+    sequence = new_sequence(limits)
+    for _ in range(3):
+        sequence.truncate(data.draw(st.integers(0, len(sequence.tokens))))
+        first, count = len(sequence.tokens), data.draw(st.integers(1, 90))
+        size = data.draw(st.integers(0, min(count, IMAGE_TOKENS)))
+        start = first + data.draw(st.integers(0, count - size))
+        spans = [Span("image", start, np.zeros((size, 1)), b"digest!")] if size else []
+        sequence.extend(range(first, first + count), spans)
+        computed = []
+        while sequence.logits is None:
+            before = state_of(sequence)
+            plan_scoring(sequence, limits, 5)
+            work = plan_step(sequence, limits)
+            assert state_of(sequence) == before
+            assert not any(
+                s.start < edge < s.end for s in sequence.media for edge in (work.start, work.end)
+            )
+            assert len(work.tokens) <= limits.chunk or len(work.media[0].features) == len(
+                work.tokens
+            )
+            computed += work.tokens
+            pretend_to_run(sequence, work)
+        assert computed == sequence.tokens[-len(computed) :]
+        assert len(computed) >= count
+
+
+def decoding(limits, length):
+    (sequence := new_sequence(limits)).extend([0] * length)
+    while sequence.logits is None:
+        pretend_to_run(sequence, plan_step(sequence, limits))
+    sequence.append(0)
+    return sequence
+
+
+def test_a_far_longer_sequence_is_left_out_of_the_batch():
+    limits = limits_with(1024, batches=True)
+    short = [decoding(limits, length) for length in (5, 9, 30, 40)]
+    assert len(plan_batch([*short, decoding(limits, 2000)], limits)) == 5
+    assert list(plan_batch([decoding(limits, 3000), *short], limits)) == short
+    assert plan_batch(short, limits_with(1024)) == {}
+
+
+def test_a_draft_ends_with_the_context_and_needs_a_step_that_can_be_undone():
+    limits, draft = limits_with(1024), [1, 2, 3, 4]
+    assert plan_step(decoding(limits, 9), limits, draft).draft == draft
+    assert plan_step(decoding(limits, 9_997), limits, draft).draft == [1, 2]
+    assert not plan_step(decoding(limits, 9), limits_with(can_undo_steps=False), draft).draft
+
+
+def test_work_whose_cache_lost_rows_since_it_was_planned_is_not_run():
+    engine, tokens = fresh_model(NAME)._runtime.engine, random_tokens(30)
+    (sequence := engine.new_sequence()).extend(tokens[:-1])
+    compute_pending(engine, [sequence])
+    sequence.append(tokens[-1])
+    work = plan_step(sequence, engine.limits)
+    engine.release(sequence)
+    assert engine.run([work]) == [StepResult(work)]
+    assert_close(next_logits(engine, sequence), cold_logits(NAME, tokens))
+
+
+def test_scoring_gives_each_row_once_though_the_cache_is_lost_midway():
+    engine, tokens = fresh_model(NAME, prefill_chunk=8)._runtime.engine, random_tokens(30)
+    (sequence := engine.new_sequence()).extend(tokens)
+    steps = all_logits(engine, sequence)
+    rows = [next(steps), next(steps)]
+    engine.release(sequence)
+    rows = np.concatenate([*rows, *steps])
+    assert_close(rows, np.stack([cold_logits(NAME, tokens[: at + 1]) for at in range(30)]))
+
+
+def test_no_other_module_assigns_to_a_sequence():
+    state = vars(Sequence(cache=None)).keys()
+    writers = {
+        path.name
+        for path in Path(genloop.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and node.attr in state
+        if ast.unparse(node.value) != "self"
+    }
+    assert writers == {"sequence.py"}
