@@ -37,7 +37,7 @@ def _member(name, member):
     if not inspect.isclass(member):
         return {name: _parameters(member) if callable(member) else []}
     found = {name: [f"is a {base.__name__}" for base in member.__mro__[1:-1] if _is_public(base)]}
-    if issubclass(member, BaseException):
+    if issubclass(member, BaseException | dict):  # The options are a TypedDict.
         return found
     if name not in _MADE_BY_GENLOOP:
         found[name] += _parameters(member)

@@ -197,6 +197,5 @@ def test_other_models_and_gpus_take_turns(on_hip, wide_heads, tmp_path, monkeypa
 
 def test_the_double_fails_a_ragged_batch_outside_its_fused_kernel(on_hip, counters, monkeypatch):
     monkeypatch.setattr(type(HIP), "batches", lambda provider, plan: True)
-    with on_hip("moe-gqa") as model:
-        with pytest.raises(genloop.ProviderError, match="a kernel failed"):
-            model.generate_batch([[5, 6], [7, 8, 9, 10, 11]], max_new_tokens=4, ignore_eos=True)
+    with on_hip("moe-gqa") as model, pytest.raises(genloop.ProviderError, match="a kernel failed"):
+        model.generate_batch([[5, 6], [7, 8, 9, 10, 11]], max_new_tokens=4, ignore_eos=True)
