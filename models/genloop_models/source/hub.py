@@ -68,26 +68,35 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
 
 
 def _is_current(snapshot: Path, revision: str, names: list[str]) -> bool:
+    """Whether the revision still means this snapshot, and the snapshot still has these files.
+
+    huggingface_hub could tell, but importing it takes longer than loading a small model.
+    """
     reference = snapshot.parent.parent / "refs" / revision
     commit = reference.read_text("utf-8").strip() if reference.exists() else revision
     return commit == snapshot.name and all((snapshot / name).exists() for name in names)
 
 
 def _list(repository: str, revision: str) -> tuple[list[str], bool]:
-    """The repository's files or, when the Hub is out of reach, those already downloaded."""
-    from huggingface_hub import HfApi, constants, errors
+    """The repository's file names, and whether the Hub is out of reach.
+
+    If it is, the names are those of the files that have been downloaded already.
+    """
+    from huggingface_hub import HfApi, errors, snapshot_download
 
     try:
         return HfApi().list_repo_files(repository, revision=revision), False
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
-    except Exception:
-        cached = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-        reference = cached / "refs" / revision
-        commit = reference.read_text("utf-8").strip() if reference.exists() else revision
-        snapshot = cached / "snapshots" / commit
-        if not snapshot.is_dir():
-            raise
+    except Exception as failure:
+        try:
+            # Asking for no file accepts a snapshot that holds only some of the repository.
+            folder = snapshot_download(
+                repository, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
+        except errors.LocalEntryNotFoundError:
+            raise failure from None
+        snapshot = Path(folder)
         files = (path for path in snapshot.rglob("*") if path.is_file())
         return [path.relative_to(snapshot).as_posix() for path in files], True
 
