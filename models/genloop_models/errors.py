@@ -12,7 +12,7 @@ class ArgumentError(GenloopError, ValueError):
 
 
 class TooLongError(ArgumentError):
-    """A prompt does not fit. The server reports this with a code of its own."""
+    """A prompt is longer than the model's context or `max_length` allows."""
 
 
 class ModelError(GenloopError):

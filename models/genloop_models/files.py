@@ -1,4 +1,4 @@
-"""Reading untrusted files as users really have them, and writing ours atomically."""
+"""Reading a package's untrusted files, in any usual encoding, and writing files atomically."""
 
 import codecs
 import json
@@ -15,7 +15,7 @@ from genloop_models.errors import GenloopError, ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
-# UTF-32 first: its little-endian mark begins with UTF-16's.
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -62,7 +62,10 @@ def allowed_roots(folder: Path) -> tuple[Path, ...]:
 
 
 def package_file(folder: Path, name: str | Path) -> Path:
-    """The real path of a package's file, once it is known to be inside it and not a stand-in."""
+    """The real path of a package's file.
+
+    Raises ModelError if it is missing, is outside the package, or is only a Git LFS pointer.
+    """
     path = folder / name
     try:
         real = path.resolve()
@@ -85,7 +88,7 @@ def package_file(folder: Path, name: str | Path) -> Path:
 
 
 def has_file(folder: Path, name: str | Path) -> bool:
-    """Whether the package lists this file. A broken link counts, so that it gets reported."""
+    """Whether the package has this file. A broken link counts, so that reading it reports it."""
     return os.path.lexists(folder / name)
 
 
@@ -97,7 +100,7 @@ def read_text(folder: Path, name: str) -> str:
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """A package's JSON file, or an empty object where there is none."""
+    """The object in a package's JSON file, or an empty one if the file does not exist."""
     if not has_file(folder, name):
         return {}
     try:

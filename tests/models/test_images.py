@@ -120,7 +120,7 @@ def test_settings_come_from_each_kind_of_file(tmp_path):
     ("values", "message"),
     [
         ({"patch_size": 0}, "patch_size is 0"),
-        ({"max_soft_tokens": "280"}, "max_soft_tokens is '280'"),
+        ({"max_soft_tokens": "280"}, 'max_soft_tokens is "280"'),
         ({"patch_size": 256, "max_soft_tokens": 10_000}, "over 64,000,000 pixels"),
         ({"do_normalize": True}, "do_normalize"),
     ],

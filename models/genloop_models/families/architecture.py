@@ -10,26 +10,32 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary position embedding."""
+
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's channels.
-    amplitude: float = 1.0
+    amplitude: float = 1.0  # It multiplies the cosines and sines, as YaRN needs.
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The sizes of one decoder layer, which may differ from those of the others."""
+
     kv_heads: int
     head_size: int
     mlp_size: int
     rope: Rope
     window: int | None = None
     donor: int | None = None  # The earlier layer whose cache this one reads, having none itself.
-    values_from_keys: bool = False  # One projection serves both.
+    values_from_keys: bool = False  # The key projection also gives the values.
 
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture-of-experts block."""
+
     count: int
-    routed: int  # For each token.
-    size: int
+    routed: int  # How many experts each token is sent to.
+    size: int  # The intermediate size of one expert.
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,14 @@ class VisionTower:
     head_size: int
     mlp_size: int
     activation: Activation
-    rope: Rope  # Along one axis, for half of a head.
-    clipped: bool
-    standardized: bool
+    rope: Rope  # It turns half of each head by the patch's column, and the other half by its row.
+    clipped: bool  # Each projection's input and output are clamped to stored bounds.
+    standardized: bool  # The pooled outputs are shifted and scaled by stored weights.
 
 
 @dataclass(frozen=True)
 class PatchProjection:
-    """No encoder: each large patch becomes one token by itself."""
+    """Takes the place of a vision encoder: each large patch is projected to one token."""
 
     patch_size: int
     positions: int
@@ -72,14 +78,18 @@ class PatchProjection:
 
 @dataclass(frozen=True)
 class Images:
+    """How a model reads images."""
+
     encoder: VisionTower | PatchProjection
     token_id: int
-    pad_token_id: int  # Looked up in place of an image token.
+    pad_token_id: int  # The token whose embedding is looked up in place of an image token's.
     bidirectional: bool  # On sliding layers, the tokens of one image all see each other.
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's structure and sizes, in terms that do not depend on its family."""
+
     model_type: str  # As onnxruntime-genai names it.
     vocab_size: int
     hidden_size: int
@@ -99,13 +109,13 @@ class Architecture:
     # Each branch is normalised again before it joins the residual stream. The weights of those
     # norms are large enough to take the stream beyond float16.
     branch_norms: bool = False
-    layer_scalars: bool = False
+    layer_scalars: bool = False  # Each layer's output is multiplied by a stored number.
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     per_layer_inputs: PerLayerInputs | None = None
     experts: Experts | None = None
     images: Images | None = None
-    omitted: str | None = None  # What the checkpoint can do and its conversion cannot.
+    omitted: str | None = None  # A part of the checkpoint that is not converted, for a warning.
 
     def __post_init__(self) -> None:
         for layer in self.layers:

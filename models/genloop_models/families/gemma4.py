@@ -65,7 +65,7 @@ def describe(root: Section) -> Architecture:
 
 def _layers(config: Section, context_length: int, window: int) -> tuple[Layer, ...]:
     types = read_layer_types(config, every_nth_full(6, read_layer_count(config)))
-    types[-1] = FULL  # Whatever the list says, in transformers too.
+    types[-1] = FULL  # transformers also overrides the list in this way.
     owners = len(types) - config.integer("num_kv_shared_layers", 0, low=0, high=len(types) - 1)
     donors = {kind: index for index, kind in enumerate(types[:owners])}
     if set(donors) != set(types):

@@ -70,7 +70,7 @@ def _base(
     kv_heads: int | None = None,
     head_size: int | None = None,
 ) -> Architecture:
-    """The arguments are the family's defaults."""
+    """Read a Llama-like model. The last three arguments are its family's defaults."""
     config.require("partial_rotary_factor", 1)
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_size = read_head_size(config, head_size or hidden_size // heads)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from genloop_models.families.architecture import Rope
 from genloop_models.package.section import Section
 
-# Given the settings, the unscaled frequencies, their base and the context length.
+# A scaling is given its settings, the unscaled frequencies, their base and the context length.
 _Scaling = Callable[[Section, list[float], float, int], Rope]
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
@@ -41,19 +41,19 @@ def _linear(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _proportional(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Only the fastest pairs turn."""
+    """Only the pairs of channels with the highest frequencies are rotated."""
     turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
     factor = settings.number("factor", 1)
     return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
 
 
 def _slowed(frequency: float, factor: float, share: float) -> float:
-    """From the frequency itself at a share of 0 to frequency / factor at a share of 1."""
+    """Blend from `frequency`, at a share of 0, to `frequency / factor`, at a share of 1."""
     return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
 
 
 def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Pairs are slowed the more, the fewer turns they make over the original context."""
+    """The fewer turns a channel pair makes over the original context, the more it is slowed."""
     factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if many <= few:
@@ -94,7 +94,7 @@ def _yarn(settings: Section, frequencies: list[float], theta: float, length: int
 _YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 _SCALINGS: dict[str, tuple[_Scaling, tuple[str, ...]]] = {
     "default": (_unscaled, ()),
-    # It starts to scale only beyond the context length, where generation stops.
+    # Dynamic scaling starts only beyond the context length, which generation never passes.
     "dynamic": (_unscaled, ("factor", _ORIGINAL)),
     "linear": (_linear, ("factor", _ORIGINAL)),
     "llama3": (_llama3, ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor")),

@@ -1,1 +1,1 @@
-"""Reading, following and editing ONNX graphs. Importing these modules takes a second or two."""
+"""Reading, following and editing ONNX graphs. Importing onnx for these takes a second or two."""

@@ -53,7 +53,10 @@ def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
-    """The result is given the first one's size, which is wrong when that is 1."""
+    """Whether two operands have different symbolic sizes along one axis.
+
+    The compiler gives the result the first operand's size, which is wrong when that size is 1.
+    """
     operands = [shapes.of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
         names = [s[-axis] for s in operands if len(s) >= axis and isinstance(s[-axis], str)]
@@ -81,10 +84,11 @@ def _expands_by_one(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
-    """For a compiler that works a Reshape out from which axes of its two types are fixed.
+    """Whether HIP's compiler would compute the wrong shape for this Reshape.
 
-    Where the types allow no single answer it reads the shape operand, but takes a 0 there, which
-    means "as in the input", for a size of zero.
+    It works the shape out from which axes of the input and the result are fixed. It reads the shape
+    operand only if those allow no single answer. It then mistakes a 0 there, which means "as in the
+    input", for a size of zero.
     """
     source, result = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
@@ -95,7 +99,7 @@ def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
         groups = _groups(*sorted((old, new), key=len, reverse=True))
         if groups and (len(new) < len(old) or all(group.count(None) < 2 for group in groups)):
             return False
-    elif old == new:  # It is taken to do nothing.
+    elif old == new:  # The compiler assumes that this Reshape does nothing.
         return any(map(shapes.differ, source, result)) and set(source) == set(result)
     elif (axis := _absorbing_axis(old, new)) is not None:
         is_kept = source[axis] is not None and source[axis] == result[axis]
@@ -111,7 +115,10 @@ def _fixed_sizes(shape: Shape) -> _Fixed:
 
 
 def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """The run of the many axes that makes each of the few, if both ends agree on it."""
+    """For each axis of `few`, the consecutive axes of `many` that are merged into it.
+
+    Returns None unless matching from the left and from the right give the same answer.
+    """
     forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
     if forward is None or backward is None:
         return None
@@ -119,7 +126,10 @@ def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
 
 
 def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Each takes the first run that fits, as MLIR does. Axes of 1 are left out."""
+    """Match from the left, as MLIR does: each axis of `few` takes the first run that fits.
+
+    Axes of size 1 are left out of the runs.
+    """
     runs: list[_Fixed] = []
     for index, size in enumerate(few):
         spans = ((start, end) for end in range(1, len(many) + 1) for start in range(end))
@@ -138,7 +148,10 @@ def _product(sizes: _Fixed) -> int | None:
 
 
 def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
-    """Where one fixed axis changes by a whole factor: the neighbour taken to make up for it."""
+    """The varying axis that the compiler resizes to make up for a change in its fixed neighbour.
+
+    Returns None unless exactly one fixed axis changes, and by a whole factor.
+    """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
         return None

@@ -16,16 +16,20 @@ from genloop_models.files import package_file
 from genloop_models.graph.wire import read_without_weights
 from genloop_models.package.weights import DataFile, GraphBytes
 
-# Shapes and windows this small may be stored with the weights; proofs need their values.
+# Exporters may store small constants, such as shapes and window sizes, in the weight file.
+# Tensors up to this size are read into the graph, because proofs need their values.
 _CONSTANT_BYTES = 64
 
 
 @dataclass(frozen=True)
 class GraphFile:
-    name: str
+    """An ONNX graph that is loaded for editing. Its weights stay on disk."""
+
+    name: str  # Relative to the package's folder.
     model: ir.Model
     data_files: tuple[DataFile, ...]
-    real_paths: dict[str, Path]  # By location. Empty where the weights were not asked for.
+    # The file behind each `location` that a tensor names. Empty if loaded without its weights.
+    real_paths: dict[str, Path]
 
     def serialise(self) -> GraphBytes:
         # onnxruntime takes one folder for a graph's data, and refuses links that lead out of it.
@@ -52,10 +56,12 @@ class GraphFile:
 
 
 def data_files(folder: Path, name: str) -> list[DataFile]:
+    """The files that a graph refers to. They need not exist yet."""
     return list(_read(folder, name)[1].values())
 
 
 def load_graph(folder: Path, name: str, weights: bool = True) -> GraphFile:
+    """Load a package's graph. If `weights` is false, its weight files need not exist."""
     proto, files = _read(folder, name)
     try:
         present = {at: f for at, f in files.items() if weights or (folder / f.name).exists()}
@@ -134,7 +140,10 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor stored in a file, wherever it hides: any of them could point elsewhere."""
+    """Every tensor that is stored in a file, including those in attributes and subgraphs.
+
+    None may be missed, because any of them could name a file outside the package.
+    """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]
     attributes += [
@@ -149,6 +158,7 @@ def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _context_binaries(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    """The attributes by which EPContext nodes name their files of compiled code."""
     for node in (node for node in _nodes(proto) if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         binary, mode = attributes.get("ep_cache_context"), attributes.get("embed_mode")

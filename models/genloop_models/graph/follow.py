@@ -1,4 +1,8 @@
-"""Small questions about a value: what made it, and is it a constant?"""
+"""Small questions about a value: what made it, and is it a constant?
+
+Most of these accept None and then answer None, so a pattern can be followed back through several
+nodes and checked once at the end.
+"""
 
 from typing import Any
 
@@ -29,6 +33,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def operator(node: ir.Node) -> str:
+    """The node's operator, with its domain if it has one: `com.microsoft.MatMulNBits`."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -42,12 +47,13 @@ def input_of(node: ir.Node | None, position: int) -> ir.Value | None:
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """The node that computes the value, if it is one of these operators."""
     node = value.producer() if value is not None else None
     return node if node is not None and operator(node) in operators else None
 
 
 def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
-    """The value as it was before any run of these operators."""
+    """Follow the value back, by first inputs, for as long as one of these operators made it."""
     while node := made_by(value, *operators):
         value = node.inputs[0]
     return value
@@ -84,14 +90,17 @@ def dims(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def token_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """As `dims`, for activations. Exporters leave a skip norm's sum undeclared."""
+    """The declared shape of an activation, or () if it has none.
+
+    Exporters leave the shape of a skip norm's sum undeclared, so that of its result is used.
+    """
     norm = made_by(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]
     return dims(value) or (dims(norm.outputs[0]) if norm and is_sum else None) or ()
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Whether it is fixed when the model loads."""
+    """Whether the value is a constant, or is folded to one when the model loads."""
     value = before(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
     if value is None or value.is_graph_input():
         return False

@@ -12,7 +12,7 @@ from onnx import helper
 
 from genloop_models.graph.follow import GQA, SKIP_NORMS, attribute, dims, input_of, operator
 
-Size = int | str | None  # A number, the name that a graph input gives it, or neither.
+Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
 Shape = tuple[Size, ...]
 
 _KEEP_THE_SHAPE = {"SimplifiedLayerNormalization"} | {
@@ -23,7 +23,10 @@ _LARGEST_SHAPE = 64  # No larger constant can be a shape, so inference needs no 
 
 
 class Shapes:
-    """Without a model, only what values declare is known."""
+    """The inferred shape of each value in a model.
+
+    Inference is slow. Given no model, this skips it and reports the shapes that values declare.
+    """
 
     def __init__(self, model: ir.Model | None = None) -> None:
         self._inferred = _infer(model) if model else {}
@@ -85,6 +88,7 @@ def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onn
 
 
 def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Standard nodes whose results have the shapes of this node's. There may be none."""
     name, result = operator(node), str(node.outputs[0].name)
 
     def like(output: int, position: int) -> Iterator[onnx.NodeProto]:

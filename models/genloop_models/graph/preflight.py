@@ -18,6 +18,7 @@ from genloop_models.graph.inference import Shapes
 
 
 def problems(model: ir.Model, target: Capabilities) -> list[str]:
+    """A sentence for each thing in the model that the provider cannot be trusted to run."""
     found = []
     for value in (*model.graph.inputs, *model.graph.outputs):
         dtype = _type_name(value)
@@ -30,13 +31,14 @@ def problems(model: ir.Model, target: Capabilities) -> list[str]:
     # Only a provider that compiles whole graphs has rules about shapes.
     shapes = Shapes(model if target.operators else None)
     for node in _computed_nodes(model, model.graph, target):
-        # A function's values have names of their own, which may be the graph's too.
+        # Shapes are looked up by name, and a name inside a function may also be used outside it.
         known = shapes if node.graph is model.graph else None
         found += [f"{operator(node)} node {node.name!r}: {f}" for f in faults(node, target, known)]
     return found
 
 
 def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
+    """A phrase for each of the provider's rules that one node breaks."""
     if target.operators is not None and operator(node) not in {
         *target.operators,
         "com.microsoft.EPContext",
@@ -60,7 +62,7 @@ def _computed_nodes(
 
 
 def _use(node: ir.Node, rule: Rule, shapes: Shapes) -> str | None:
-    """The part of the node that breaks the rule."""
+    """Name the part of the node that breaks the rule, or return None if it keeps the rule."""
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None
     if rule.attribute is not None:

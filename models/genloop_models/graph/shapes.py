@@ -2,6 +2,9 @@
 
 ONNX's own inference stops at the first of onnxruntime's operators. This follows only the ones that
 work on each token's row by itself, which is all that the rewrites ask about.
+
+These are the shapes that values really have, and they are written into the graph. inference.py
+answers another question, what onnxruntime will believe, and leaves the graph alone.
 """
 
 import onnx_ir as ir
@@ -29,7 +32,7 @@ _KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *FUSED_EXPERTS, "LayerNormali
 
 
 def declare_shapes(graph: ir.Graph) -> None:
-    """The nodes must be in order."""
+    """Give a shape to each typed result that lacks one. The nodes must be in topological order."""
     for node in graph:
         if node.inputs and any(output.shape is None for output in node.outputs):
             for output, shape in zip(node.outputs, _result_shapes(node), strict=False):
@@ -38,7 +41,7 @@ def declare_shapes(graph: ir.Graph) -> None:
 
 
 def last_axis_slice(node: ir.Node, rank: int) -> range | None:
-    """For a Slice of only the last axis, with constant bounds: the positions that it keeps."""
+    """The positions that the node keeps, if it is a Slice of the last axis by constant bounds."""
     start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
     is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
     if node.op_type != "Slice" or not (is_plain and start and end):

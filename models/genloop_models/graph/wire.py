@@ -15,7 +15,7 @@ _LARGE = 16 << 10
 
 
 def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
-    """`location` is the name by which the tensors left in the file refer to it."""
+    """Read a model, leaving its large tensors in the file as external data at `location`."""
     model = onnx.ModelProto()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for number, start, body, end in _fields(data, 0, len(data)):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from genloop_models import files
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, format_bytes
+from genloop_models.package.section import Section
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 64 << 20
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # JPEG's own limit. Resizing needs memory in proportion to the longer side.
-# Pillow reads many more, some by running other programs.
+# Pillow can read many more formats, but it reads some of those by running other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 _SETTING_LIMITS = {"patch_size": 256, "pooling_kernel_size": 16, "max_soft_tokens": 16_384}
@@ -34,6 +35,8 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
+    """How large the patches of a picture are, and how many tokens a picture may become."""
+
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
     max_soft_tokens: int = 280
@@ -41,20 +44,16 @@ class ImageSettings:
 
     @classmethod
     def read(cls, folder: Path) -> ImageSettings:
-        """From a package's or a checkpoint's processor settings, with defaults for the rest."""
+        """Read the image processor's settings from the folder of a package or a checkpoint."""
         name, values = _processor_settings(folder)
+        processor = Section(values, folder / name)
         for key, fixed in _FIXED_SETTINGS.items():
-            if values.get(key) not in (None, fixed):
-                raise ModelError(
-                    f"{folder / name} sets {key} to {values[key]}; only {fixed} is implemented."
-                )
-        sizes = {key: values[key] for key in _SETTING_LIMITS if values.get(key) is not None}
-        for key, size in sizes.items():
-            if type(size) is not int or not 1 <= size <= _SETTING_LIMITS[key]:
-                raise ModelError(
-                    f"In {folder / name}, {key} is {size!r}; it must be a whole number from 1 to "
-                    f"{_SETTING_LIMITS[key]}."
-                )
+            processor.require(key, fixed)
+        sizes = {
+            key: processor.integer(key, high=limit)
+            for key, limit in _SETTING_LIMITS.items()
+            if processor.has(key)
+        }
         settings = cls(**sizes, positions=_encoder_positions(folder))
         if settings.max_soft_tokens * settings.token_side**2 > MAX_PIXELS:
             raise ModelError(f"{folder / name} asks for pictures of over {MAX_PIXELS:,} pixels.")
@@ -69,6 +68,7 @@ class ImageSettings:
 
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
+    """The file that holds the image processor's settings, and those settings."""
     name = "image_processor.json"
     match files.read_json(folder, name):
         case {"processor": {"transforms": list(transforms)}}:
@@ -132,7 +132,7 @@ def _bad_size(origin: str, finding: str) -> ArgumentError:
 
 
 def _read(source: object) -> tuple[str, bytes]:
-    """What to call the source in a message, and its bytes."""
+    """A name for the source, for error messages, and the source's bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
         origin, content = "The image", bytes(source)
     elif isinstance(source, str) and source[:5].lower() == "data:":
@@ -185,14 +185,14 @@ def _upright_rgb(image: Image) -> Image:
         page = PIL.Image.new("RGBA", upright.size, "white")
         upright = PIL.Image.alpha_composite(page, upright.convert("RGBA"))
     result = upright.convert("RGB")
-    result.info.clear()  # So that loading it again changes nothing.
+    result.info.clear()  # Without its metadata, it is unchanged if it is loaded again.
     return result
 
 
 def preprocess(
     image: Image, settings: ImageSettings
 ) -> tuple[NDArray[np.float32], NDArray[np.int64], int]:
-    """A vision encoder's `pixel_values` and `pixel_position_ids`, and the rows it will return.
+    """A vision encoder's `pixel_values` and `pixel_position_ids`, and the number of image tokens.
 
     Both arrays are a batch of one, padded to the patches of `max_soft_tokens` tokens.
     """
@@ -219,13 +219,14 @@ def preprocess(
 def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, int]:
     """The most tokens across and down that keep the picture's shape and fit the budget."""
     budget, side = settings.max_soft_tokens, settings.token_side
-    # In floats and in this order, to round exactly as transformers does.
+    # This is computed in floats and in this order, so that it rounds as transformers does.
     zoom = math.sqrt(budget * side**2 / (width * height))
     across, down = int(zoom * width / side), int(zoom * height / side)
     if not (across and down):
         length = min(max(width, height) // min(width, height), budget)
         across, down = (length, 1) if width > height else (1, length)
-    # Published encoders have positions to spare. transformers fails on one that does not.
+    # Shrink a grid that is longer than the encoder has positions for, where transformers would
+    # fail. Published encoders have positions to spare.
     room = settings.positions // settings.pooling_kernel_size if settings.positions else budget
     longest = max(across, down)
     if longest > room:

@@ -1,4 +1,7 @@
-"""What an ONNX package's configuration files say. Cache shapes and windows come from its graph."""
+"""Reading an ONNX package's configuration files.
+
+Cache shapes and windows are not read here: planning takes them from the graph itself.
+"""
 
 import re
 from collections.abc import Mapping
@@ -27,35 +30,39 @@ _CACHE_NAMES = {
 }
 # Options that name a file or a library could read, write or run something outside the package.
 _NAMES_A_FILE = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
-# onnxruntime takes these as addresses in the process.
+# onnxruntime would take the values of these options as memory addresses.
 _NAMES_A_POINTER = re.compile(r"stream$|external_|instance$|^webgpuDevice$|ProcTable|queue", re.I)
 
 
 @dataclass(frozen=True)
 class Package:
+    """A folder of ONNX graphs, and the settings that its configuration files declare."""
+
     folder: Path
     graphs: Graphs
-    family: str
-    names: Mapping[str, str]  # The graph's name for each standard input and output, if it differs.
-    head_size: int | None  # For graphs that leave these symbolic.
+    family: str  # The `model_type`, or empty if none is declared.
+    names: Mapping[str, str]  # The graph's own name for a standard input or output.
+    # These two are used only where the graph leaves the shapes of its cache symbolic.
+    head_size: int | None
     kv_heads: int | None
     context_length: int | None
     max_length: int | None
     bos_id: int | None
     pad_id: int | None
     stop_ids: tuple[int, ...]
-    image_id: int | None
-    image_bounds: tuple[int | None, int | None]
-    sampling: Mapping[str, float]
+    image_id: int | None  # The placeholder token whose embedding an image's features replace.
+    image_bounds: tuple[int | None, int | None]  # The tokens that begin and end an image.
+    sampling: Mapping[str, float]  # Defaults, under the names of genloop's options.
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
-    asked_precision: str | None = None  # Where there was no choice to make, so it must be checked.
-    converter: str = ""  # For a checkpoint that was converted as it loaded: by what.
-    why_this_precision: str = ""  # Where none was asked for, and the usual one would not do.
+    # The precision that the user asked of a package that has only one. The load checks it.
+    asked_precision: str | None = None
+    converter: str = ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
+    why_this_precision: str = ""  # The reason, if the converter passed over its usual precision.
 
 
 def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
-    """`graphs` stands in for those of genai_config.json, and is needed where there is none."""
+    """Read the package in a folder. Its graphs are `graphs`, or else genai_config.json's."""
     genai, config = Section.read(folder, GENAI_CONFIG), Section.read(folder, "config.json")
     generation = Section.read(folder, "generation_config.json")
     model, search = genai.section("model"), genai.section("search")
@@ -138,11 +145,11 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
     found = {key: first(key, kind) for key, kind in (kinds | {"top_k": int}).items()}
     greedy = not first("do_sample", bool) or found["top_k"] == 1
     if greedy:
-        # No such top_k either, so that a temperature given by the caller takes effect.
+        # A top_k of 1 is dropped, or it would cancel a temperature that the caller gives.
         found |= {"temperature": 0.0, "top_k": None if found["top_k"] == 1 else found["top_k"]}
     elif found["temperature"] is None:
         found["temperature"] = 1.0
-    found["top_p"] = found["top_p"] or None  # OGA's spelling of "off".
+    found["top_p"] = found["top_p"] or None  # onnxruntime-genai writes 0 for "off".
     for key, neutral in (("num_beams", 1), ("no_repeat_ngram_size", 0)):
         for section in (generation, search):
             if section.get(key, int) not in (None, neutral):
@@ -151,6 +158,7 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
 
 
 def _options(section: Section, skip: str) -> dict[str, str]:
+    """Session or provider options as onnxruntime takes them, without the unsafe ones."""
     options = {}
     for key, value in section.values.items():
         if key == skip or value is None:

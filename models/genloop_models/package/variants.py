@@ -1,4 +1,4 @@
-"""Which of a folder's or repository's files make up the model. Only names are looked at."""
+"""Choosing, by their names alone, which files of a folder or repository make up the model."""
 
 import re
 from collections.abc import Collection
@@ -24,10 +24,10 @@ class Graphs:
     """A package's graph files, relative to its folder."""
 
     decoder: str
-    prefill: str | None = None  # The fixed-shape partner of a decode-only decoder.
+    prefill: str | None = None  # A fixed-shape graph for prompts, if `decoder` takes one token.
     embedding: str | None = None
     vision: str | None = None
-    images: str | None = None  # In a compiled package, the decoder for bidirectional images.
+    images: str | None = None  # In a compiled package, the decoder for steps that have images.
 
     def names(self) -> list[str]:
         return [name for name in vars(self).values() if name]
@@ -50,7 +50,7 @@ def find_graphs(
             raise ModelError(f"There are several graphs: {', '.join(others)}. Name the decoder's.")
         return Graphs(others[0]) if others else None
     suffixes = _VARIANTS[target.activations]
-    # Third-party quantisation is of unknown quality, so it is taken only when asked for or alone.
+    # Others' quantisation is of unknown quality, so by default a float variant is preferred.
     floats = ["fp32", "fp16"] if target.activations == "float32" else ["fp16", "fp32"]
     default = [*floats, *suffixes["int4"], *suffixes["int8"], *variants]
     for variant in suffixes.get(precision, [precision]) if precision else default:

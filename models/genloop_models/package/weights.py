@@ -9,11 +9,13 @@ from genloop_models.files import package_file
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file from which a graph reads weights or compiled code."""
+
     name: str  # Relative to the package's folder.
-    size: int  # The least that holds every tensor in it.
+    size: int  # The least size, in bytes, that holds every tensor which the graph reads from it.
 
     def check(self, folder: Path) -> Path:
-        """Its real path, once it is known to be the package's own and whole."""
+        """Return its real path. Raises ModelError if it is truncated or outside the package."""
         path = package_file(folder, self.name)
         if (size := path.stat().st_size) < self.size:
             raise ModelError(
@@ -25,10 +27,10 @@ class DataFile:
 
 @dataclass(frozen=True)
 class GraphBytes:
-    """A serialised graph. Its tensors' locations are real paths, relative to `data_root`."""
+    """A serialised graph, ready for onnxruntime. Its weights stay in their files."""
 
     name: str
     content: bytes
-    data_root: str
+    data_root: str  # The folder to which its tensors' locations are relative. They have no links.
     weight_bytes: int
     compiled: bool  # It has EPContext nodes: native code for one provider.

@@ -25,24 +25,30 @@ from genloop_models.planning.prepared import PlanOptions, Prepared
 _DAMAGE = OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile
 
 
-def prepare(package: Package, settings: PlanOptions) -> Prepared:
+def prepare(package: Package, options: PlanOptions) -> Prepared:
+    """Plan a package, or read its plan and graphs from the cache."""
+
     def build(scratch: Path | None) -> Prepared:
         from genloop_models.planning.planner import make_plan
 
-        return make_plan(package, settings, scratch=scratch)
+        return make_plan(package, options, scratch=scratch)
 
-    return cached(package, settings, build)
+    return cached(package, options, build)
 
 
 def cached(
-    package: Package, settings: PlanOptions, build: Callable[[Path | None], Prepared]
+    package: Package, options: PlanOptions, build: Callable[[Path | None], Prepared]
 ) -> Prepared:
-    """An entry serves only while the package's files, the settings and this code are unchanged."""
+    """The stored result of `build`, which is called only if there is none that is still valid.
+
+    A result is valid while the package's files, the options and genloop's code are unchanged.
+    `build` is given a folder for any new weights, or None if there is none that it can use.
+    """
     target = {
         name: sorted(v) if isinstance(v, frozenset) else v
-        for name, v in vars(settings.target).items()
+        for name, v in vars(options.target).items()
     }
-    name = digest(package.folder.resolve(), package.graphs, vars(settings) | {"target": target})
+    name = digest(package.folder.resolve(), package.graphs, vars(options) | {"target": target})
     entry = cache_dir() / "graphs" / name
     if prepared := _read(entry, package):
         return prepared
@@ -58,14 +64,15 @@ def cached(
         if prepared := _read(entry, package):  # Another process has just made it.
             return prepared
         _forget_vanished_packages(entry.parent)
-        # Named after the sources, so that a process still loading an older entry is not misled.
+        # The folder's name changes with its sources, so that a process which is still loading an
+        # older graph can never read the new weights.
         scratch = entry / _sources(package, _data_files(package))
         for stale in (path for path in entry.iterdir() if path.is_dir() and path != scratch):
             shutil.rmtree(stale, ignore_errors=True)
         with suppress(OSError):
             scratch.mkdir(exist_ok=True)
             (entry / "package").write_bytes(os.fsencode(package.folder.resolve()))
-        # onnxruntime takes one root for all of a graph's data, which two drives do not have.
+        # onnxruntime needs all of a graph's weights under one folder, so on one Windows drive.
         same_drive = scratch.resolve().anchor == package.folder.resolve().anchor
         prepared = build(scratch.resolve() if same_drive else None)
         with suppress(OSError):
@@ -80,6 +87,7 @@ def _data_files(package: Package) -> list[DataFile]:
 
 
 def _sources(package: Package, data_files: Iterable[DataFile]) -> str:
+    """A digest of all that a plan depends on, apart from its options."""
     paths = {package_file(package.folder, name) for name in package.graphs.names()}
     paths |= {file.check(package.folder) for file in data_files}
     facts = package.family, package.names, package.head_size, package.kv_heads
@@ -87,6 +95,7 @@ def _sources(package: Package, data_files: Iterable[DataFile]) -> str:
 
 
 def _read(entry: Path, package: Package) -> Prepared | None:
+    """The entry's content, or None if it is absent, damaged or out of date."""
     for path in entry.glob("*/plan.zip"):
         with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
             index = json.loads(archive.read("index.json"))
@@ -98,8 +107,8 @@ def _read(entry: Path, package: Package) -> Prepared | None:
             weights = file_signature(sorted(path.parent.glob("*.weights")))
             if (sources, weights) == (path.parent.name, index["weights"]):
                 graphs = {
-                    role: GraphBytes(content=archive.read(role), **facts)
-                    for role, facts in index["graphs"].items()
+                    kind: GraphBytes(content=archive.read(kind), **facts)
+                    for kind, facts in index["graphs"].items()
                 }
                 try:
                     return Prepared(read_plan(Section(index["plan"], path)), graphs, data_files)
@@ -113,12 +122,13 @@ def _write(folder: Path, prepared: Prepared) -> None:
     index["plan"] = write_plan(prepared.plan)
     index["weights"] = file_signature(sorted(folder.glob("*.weights")))
     with atomic_path(folder / "plan.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        for role, graph in index["graphs"].items():
-            archive.writestr(role, graph.pop("content"))
+        for kind, graph in index["graphs"].items():
+            archive.writestr(kind, graph.pop("content"))
         archive.writestr("index.json", json.dumps(index))
 
 
 def _forget_vanished_packages(folder: Path) -> None:
+    """Delete the entries of packages whose folders no longer exist."""
     for marker in folder.glob("*/package"):
         with suppress(OSError):
             if (source := os.fsdecode(marker.read_bytes())) and not Path(source).exists():

@@ -1,8 +1,7 @@
 """Compiled packages: graphs as a provider exported them, with their cache plan stored beside.
 
-A compiled graph cannot be analysed, so the plan is part of the format. genloop_plan.json holds
-`version`, `provider`, `plan`, and `graphs`, each graph's file by role. Version 2 only adds to what
-a plan may hold (further fields, and roles of inputs), so both are read alike.
+A compiled graph cannot be analysed, so the plan is part of the package. genloop_plan.json holds
+`version`, `provider`, `graphs` (the file of each kind of graph) and `plan` (see plan_format.py).
 """
 
 import json
@@ -37,7 +36,7 @@ def graphs_of(folder: Path) -> Graphs:
     if not (decoder := section.get("decoder", str)):
         raise section.error("decoder", "a file name")
     return Graphs(
-        decoder, *(section.get(role, str) for role in ("prefill", "embedding", "vision", "images"))
+        decoder, *(section.get(kind, str) for kind in ("prefill", "embedding", "vision", "images"))
     )
 
 
@@ -50,41 +49,42 @@ def stored_plan(folder: Path) -> Plan:
 
 
 def describe(folder: Path) -> dict[str, Any]:
-    """The provider that it is for, its format's version, and the roles of its compiled graphs."""
+    """The package's provider and format version, and which kinds of graph in it are compiled."""
     from genloop_models.graph.file import load_graph
 
     stored, names = _stored(folder), vars(graphs_of(folder))
-    graphs = {role: load_graph(folder, name, weights=False) for role, name in names.items() if name}
+    graphs = {kind: load_graph(folder, name, weights=False) for kind, name in names.items() if name}
     return {
         "provider": stored.get("provider", str),
         "version": stored.count("version"),
-        "graphs": [role for role, file in graphs.items() if file.serialise().compiled],
+        "graphs": [kind for kind, file in graphs.items() if file.serialise().compiled],
     }
 
 
-def read(package: Package, settings: PlanOptions) -> Prepared:
+def read(package: Package, options: PlanOptions) -> Prepared:
+    """What `prepare` is to other packages. The stored plan must suit the options."""
     folder, plan = package.folder, stored_plan(package.folder)
-    if (provider := _stored(folder).get("provider", str)) != settings.target.name:
+    if (provider := _stored(folder).get("provider", str)) != options.target.name:
         raise ProviderError(
-            f"{folder} was compiled for {provider}, not {settings.target.name}. Name that "
+            f"{folder} was compiled for {provider}, not {options.target.name}. Name that "
             "provider, or load the original package."
         )
-    if settings.cache_mode not in ("auto", *(group.update for group in plan.groups)):
-        raise ArgumentError(f"{folder} was not compiled for cache_mode={settings.cache_mode!r}.")
+    if options.cache_mode not in ("auto", *(group.update for group in plan.groups)):
+        raise ArgumentError(f"{folder} was not compiled for cache_mode={options.cache_mode!r}.")
 
     def build(scratch: Path | None) -> Prepared:
         from genloop_models.graph.file import load_graph
 
-        names = {role: name for role, name in vars(package.graphs).items() if name}
-        files = {role: load_graph(folder, name) for role, name in names.items()}
+        names = {kind: name for kind, name in vars(package.graphs).items() if name}
+        files = {kind: load_graph(folder, name) for kind, name in names.items()}
         data_files = tuple(data for file in files.values() for data in file.data_files)
-        return Prepared(plan, {role: file.serialise() for role, file in files.items()}, data_files)
+        return Prepared(plan, {kind: file.serialise() for kind, file in files.items()}, data_files)
 
-    if not plan.programs.keys() <= {role for role, name in vars(package.graphs).items() if name}:
+    if not plan.programs.keys() <= {kind for kind, name in vars(package.graphs).items() if name}:
         raise ModelError(
             f"{folder / FILE} does not name all of its graphs. Compile the model again."
         )
-    return replace(cached(package, settings, build), plan=plan)
+    return replace(cached(package, options, build), plan=plan)
 
 
 def _stored(folder: Path) -> Section:

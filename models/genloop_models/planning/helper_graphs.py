@@ -1,4 +1,4 @@
-"""Tiny graphs through which onnxruntime does what its Python API cannot ask of a device."""
+"""Tiny graphs for jobs on a device that onnxruntime's Python API has no call for."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +8,10 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def row_copier() -> bytes:
-    """`target[to] = source[rows]`, on matrices of 32-bit words. Bind `result` to `target`."""
+    """A graph that does `target[to] = source[rows]` on matrices of 32-bit words.
+
+    It copies in place if its output, `result`, is bound to the buffer of `target`.
+    """
     source, target = (
         ir.val(name, ir.DataType.INT32, [None, None]) for name in ("source", "target")
     )
@@ -27,7 +30,10 @@ def row_copier() -> bytes:
 
 
 def two_experts(shape: ExpertShape) -> bytes:
-    """A QMoE node of zeros, which sends each row of `x` to the expert that `scores` prefers."""
+    """A graph of one QMoE node with two experts, which makes a provider tune its kernels.
+
+    The weights are zeros. Each row of `x` goes to the expert with the higher of its `scores`.
+    """
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="experts")
     builder = Builder(graph)
     x = ir.val("x", ir.DataType.FLOAT16, [1, "tokens", shape.width])

@@ -43,12 +43,16 @@ _COPIED_WEIGHTS = (
 
 
 def make_plan(
-    package: Package, settings: PlanOptions, weights: bool = True, scratch: Path | None = None
+    package: Package, options: PlanOptions, weights: bool = True, scratch: Path | None = None
 ) -> Prepared:
-    """Without `weights`, the result only describes. New weights may be written to `scratch`."""
-    decoder = _Decoder(package, package.graphs.decoder, settings, weights)
+    """Analyse and rewrite a package's graphs.
+
+    If `weights` is false, the weight files need not exist, and the graphs cannot be run.
+    Rewrites that make new weights write them in `scratch`, and are skipped without it.
+    """
+    decoder = _Decoder(package, package.graphs.decoder, options, weights)
     choices, interface = decoder.choices, decoder.interface
-    _require_mode(choices, settings)
+    _require_mode(choices, options)
     plan = Plan(
         groups=decoder.groups(),
         layers=(),
@@ -58,7 +62,7 @@ def make_plan(
         position_limit=position_limit(decoder.file.model.graph, interface),
         bidirectional_images=any(choice.sees_images for choice in choices),
         batchable=False,
-        chunks_after_past=settings.target.static_attention_chunks
+        chunks_after_past=options.target.static_attention_chunks
         or not any(tensor.flat for group in decoder.groups() for tensor in group.tensors),
         rewrites=(),
         warnings=(_NO_WINDOW,) if _lacks_windows(package, choices) else (),
@@ -68,99 +72,106 @@ def make_plan(
     files, programs = {"decoder": decoder.file}, {}
     programs["decoder"], rewrites = decoder.rewrite(scratch and scratch / "decoder.weights")
     if package.graphs.prefill:
-        prefill = _Decoder(package, package.graphs.prefill, settings, weights)
+        prefill = _Decoder(package, package.graphs.prefill, options, weights)
         if prefill.groups() != plan.groups:
             raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
         files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
     if decoder.needs_image_variant:
-        variant = _Decoder(package, package.graphs.decoder, settings, weights, for_images=True)
+        variant = _Decoder(package, package.graphs.decoder, options, weights, for_images=True)
         files["images"], programs["images"] = variant.file, variant.rewrite(None)[0]
-    for role in ("embedding", "vision"):
-        if name := getattr(package.graphs, role):
-            files[role] = _load_runnable(package, name, settings, weights)[0]
+    for kind in ("embedding", "vision"):
+        if name := getattr(package.graphs, kind):
+            files[kind] = _load_runnable(package, name, options, weights)[0]
     data_files = {data for file in files.values() for data in file.data_files}
     if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
         files.pop("embedding", None)
 
-    if tile := settings.target.tuned_product_tile:
+    if tile := options.target.tuned_product_tile:
         sizes = {attribute(n, "K") for n in decoder.file.model.graph if n.op_type == "MatMulNBits"}
         if odd := sorted(size for size in sizes if size % tile):
             rewrites.append(
                 f"slower quantised products, as {odd[0]} inputs is no multiple of {tile}"
             )
         programs = {
-            role: replace(program, tuned_products=bool(sizes) and not odd)
-            for role, program in programs.items()
+            kind: replace(program, tuned_products=bool(sizes) and not odd)
+            for kind, program in programs.items()
         }
 
-    # The attention mask grows with every token, and has one length for a whole batch.
-    is_regular = all(feed.role != "attention_mask" for feed in programs["decoder"].feeds)
+    # A graph that still reads the attention mask cannot batch sequences of different lengths.
+    reads_mask = any(feed.role == "attention_mask" for feed in programs["decoder"].feeds)
     in_place = all(c.form in ("fused", "masked") and c.style.update == "inplace" for c in choices)
+    if decoder.reports_ties:
+        rewrites.append(TIES_REPORTED)
     plan = replace(
         plan,
         layers=_describe(layers, decoder),
         programs=programs,
-        batchable=in_place and is_regular and not interface.fixed_batch,
-        rewrites=(*rewrites, *[TIES_REPORTED] * decoder.reports_ties),
-        expert_shapes=expert_shapes(decoder.file.model.graph) if settings.target.pads_steps else (),
+        batchable=in_place and not reads_mask and not interface.fixed_batch,
+        rewrites=tuple(rewrites),
+        expert_shapes=expert_shapes(decoder.file.model.graph) if options.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
         problems=tuple(
             problem
-            for role in ("decoder", "prefill")
-            if role in files
-            for problem in problems(files[role].model, settings.target)
+            for kind in ("decoder", "prefill")
+            if kind in files
+            for problem in problems(files[kind].model, options.target)
         ),
         image_problems=tuple(
             problem
-            for role in ("images", "vision")
-            if role in files
-            for problem in problems(files[role].model, settings.target)
+            for kind in ("images", "vision")
+            if kind in files
+            for problem in problems(files[kind].model, options.target)
         ),
     )
-    if settings.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
+    if options.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
         warning = _COPIED_WEIGHTS.format(format_bytes(copied))
         plan = replace(plan, warnings=(*plan.warnings, warning), copied_bytes=copied)
-    graphs = {role: file.serialise() for role, file in files.items()}
+    graphs = {kind: file.serialise() for kind, file in files.items()}
     return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)))
 
 
 class _Decoder:
-    """One decoder graph, with what is to be done to each of its caches."""
+    """One decoder graph, with the `Choice` of how each layer's cache is to be rewritten.
+
+    `for_images` makes the second form of the graph, in which an image's tokens see each other.
+    """
 
     def __init__(
         self,
         package: Package,
         name: str,
-        settings: PlanOptions,
+        options: PlanOptions,
         weights: bool,
         for_images: bool = False,
     ) -> None:
-        self.target = settings.target
-        self._package, self._settings, self._weights = package, settings, weights
-        self.file, self.was_bfloat16 = _load_runnable(package, name, settings, weights)
+        self.target = options.target
+        self._package, self._options, self._weights = package, options, weights
+        self.file, self.was_bfloat16 = _load_runnable(package, name, options, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
         self.reports_ties = (
-            settings.reports_ties
+            options.reports_ties
             and self.interface.logit_rows == "all"
             and ties.append_margins(self.file.model, self.interface.logits)
         )
         if self.reports_ties:
             self.interface = read_interface(self.file.model.graph, package, name)
-        frozen = self._why_frozen(package, settings)
+        frozen = self._why_frozen(package, options)
         self.choices: list[Choice] = []
         self.needs_image_variant = False
         for layer in self.interface.layers:
-            choice = choose(layer, self.interface, self.target, settings.cache_mode, frozen)
+            choice = choose(layer, self.interface, self.target, options.cache_mode, frozen)
             if package.graphs.vision and choice.sees_images and choice.form == "fused":
-                # Both variants share one layout, so its buffers must suit the masked form.
+                # Text takes the fused form and images the masked form. Both use the same buffers,
+                # so those must suit the masked form.
                 self.needs_image_variant = True
                 style = replace(choice.style, read_whole=True)
                 choice = replace(choice, style=style, form="masked" if for_images else "fused")
             self.choices.append(choice)
         self.styles = list(dict.fromkeys(choice.style for choice in self.choices))
 
-    def _why_frozen(self, package: Package, settings: PlanOptions) -> str:
-        if not settings.rewrite:
+    def _why_frozen(self, package: Package, options: PlanOptions) -> str:
+        """Why nothing in this graph may be rewritten, or an empty string."""
+        if not options.rewrite:
             return "rewrites are turned off"
         if self.interface.tokens or package.graphs.prefill:
             return "the graph has fixed shapes"
@@ -178,7 +189,11 @@ class _Decoder:
         )
 
     def layer_numbers(self) -> dict[object, int]:
-        """KV-shared layers have no cache to name them, so they are numbered in graph order."""
+        """The layer number of each KV-shared layer's attention node.
+
+        Other layers' numbers are in the names of their cache tensors. These layers have no such
+        tensors, so each takes the next free number in the order of the graph.
+        """
         owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
         readers = {site.node for choice in self.choices for site in choice.sites[1:]}
         numbers: dict[object, int] = {}
@@ -199,7 +214,7 @@ class _Decoder:
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
         package, embedding = self._package, None
         if name := package.graphs.embedding:
-            embedding = _load_runnable(package, name, self._settings, self._weights)[0]
+            embedding = _load_runnable(package, name, self._options, self._weights)[0]
         return rewrite_program(
             self.file,
             self.interface,
@@ -212,14 +227,18 @@ class _Decoder:
 
 
 def _load_runnable(
-    package: Package, name: str, settings: PlanOptions, weights: bool
+    package: Package, name: str, options: PlanOptions, weights: bool
 ) -> tuple[GraphFile, bool]:
-    """The graph in operators and types that the provider has, and whether it was bfloat16."""
-    file, target = load_graph(package.folder, name, weights), settings.target
+    """Load a graph, and replace the operators and types that the provider lacks.
+
+    Also returns whether it was widened from bfloat16.
+    """
+    file, target = load_graph(package.folder, name, weights), options.target
     if target.experts == "grouped":
         portable.spell_out_experts(file.model)
-    for node in () if settings.rounds_activations else file.model.graph.all_nodes():
-        node.attributes.pop("accuracy_level", None)
+    if not options.rounds_activations:
+        for node in file.model.graph.all_nodes():
+            node.attributes.pop("accuracy_level", None)
     return file, target.widens_bfloat16 and portable.widen_bfloat16(file.model)
 
 
@@ -261,8 +280,10 @@ def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[LayerPlan,
     return tuple(sorted(layers, key=lambda layer: layer.index))
 
 
-def _require_mode(choices: list[Choice], settings: PlanOptions) -> None:
-    for choice in choices if settings.cache_mode == "inplace" else []:
+def _require_mode(choices: list[Choice], options: PlanOptions) -> None:
+    if options.cache_mode != "inplace":
+        return
+    for choice in choices:
         if choice.style.update != "inplace":
             raise ArgumentError(
                 f"cache_mode='inplace' is impossible for layer {choice.layer.index}, whose present "

@@ -14,16 +14,17 @@ from genloop_models.files import atomic_path, cache_dir
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
 
-# Given the repository's file names, and a function that downloads some and returns their folder,
-# a chooser downloads what it needs.
+# Downloads the named files, and returns the folder that they are in.
 Download = Callable[[list[str]], Path]
+# Is given all of the repository's file names, and downloads the ones that it needs.
 Chooser = Callable[[list[str], Download], None]
 
 
 def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     """The folder of `owner/name[/folder][@revision]`, and the files there that were chosen.
 
-    Once fetched for a purpose, a model opens with no network call.
+    `purpose` stands for whatever `choose` decides by, such as the precision. The choice is
+    remembered under it, so the next call with the same purpose makes no network request.
     """
     match = HUB_ID.fullmatch(hub_id)
     assert match
@@ -47,7 +48,7 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
 
             nonlocal snapshot
             for name in (name for name in wanted if name not in chosen):
-                # Every file comes from the commit of the first.
+                # The first file fixes the commit, in case the branch moves during the download.
                 commit = snapshot.name or revision
                 path = hf_hub_download(
                     repository, prefix + name, revision=commit, local_files_only=offline
@@ -102,7 +103,10 @@ def _list(repository: str, revision: str) -> tuple[list[str], bool]:
 
 
 def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
-    """Repositories of OGA packages keep one per folder."""
+    """The package's folder within the repository, as a prefix of its files' names.
+
+    Repositories for onnxruntime-genai often hold several packages, one in each folder.
+    """
     prefix = f"{folder}/" if folder else ""
     inside = [name for name in files if name.startswith(prefix)]
     nested = [
@@ -120,6 +124,7 @@ def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
 
 @contextmanager
 def _explained(hub_id: str) -> Iterator[None]:
+    """Turn a failed download into a ModelError that says what to do."""
     from huggingface_hub import errors
 
     try:

@@ -25,6 +25,7 @@ from genloop_models.source import hub
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 
+# Everything that is read from a package apart from its graphs and weights.
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
@@ -49,7 +50,10 @@ def open_package(
     progress: Progress | None = None,
     memory: int | None = None,
 ) -> Package:
-    """Download and convert as needed. `memory` is the device's, for choosing a precision."""
+    """The package that `source` names, downloaded and converted if need be.
+
+    `memory` is the device's size in bytes. It guides the choice of a precision if none is given.
+    """
     if (path := _local_path(source)) and path.is_file():
         return replace(_open_graph_file(path), asked_precision=precision)
 
@@ -126,7 +130,10 @@ def _open_graph_file(path: Path) -> Package:
 
 
 def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
-    """A checkpoint wins over the exports in its onnx/ folder, if it can be converted."""
+    """Whether these files are loaded by converting their checkpoint.
+
+    A checkpoint that can be converted is preferred to the exports in its onnx/ folder.
+    """
     ready = GENAI_CONFIG in files or any(n.endswith(".onnx") and "/" not in n for n in files)
     if ready or not has_checkpoint(files):
         return False

@@ -43,17 +43,19 @@ class CacheLayer:
     past: tuple[ir.Value, ir.Value]
     present: tuple[ir.Value, ir.Value]
     tensors: tuple[CacheTensor, CacheTensor]
-    fixed_rows: int | None
+    fixed_rows: int | None  # The length of the tensors, if the graph fixes it.
 
 
 @dataclass(frozen=True)
 class Interface:
+    """The inputs and outputs of a decoder graph as it was exported."""
+
     layers: list[CacheLayer]
     feeds: list[Feed]
-    inputs: dict[InputRole, ir.Value]
+    inputs: dict[InputRole, ir.Value]  # The same inputs as `feeds`, as values of the graph.
     logits: ir.Value
     logit_rows: Literal["wanted", "all", "last"]
-    tokens: int | None
+    tokens: int | None  # The step length, if the graph fixes it.
     fixed_batch: bool
 
 
@@ -125,7 +127,7 @@ def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
 
 
 def patch_positions(vision: ir.Graph) -> int | None:
-    """The rows of the tables in which a vision encoder looks up `pixel_position_ids`."""
+    """How many patch positions a vision encoder has embeddings for, along one side."""
     rows = []
     for node in (node for node in vision if node.op_type == "Gather"):
         source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
@@ -145,6 +147,7 @@ def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
 
 
 def evicts(layer: CacheLayer) -> bool:
+    """Whether the layer's operator itself drops the rows that leave its sliding window."""
     node = made_by(layer.present[0], GQA)
     return node is not None and attribute(node, "sliding_window_cache", 0) == 1
 

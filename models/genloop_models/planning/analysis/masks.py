@@ -30,6 +30,10 @@ class Visibility:
 
 
 def read_bias(bias: ir.Value, interface: Interface) -> Visibility:
+    """What a bias of the form `Where(condition, 0, very negative)` allows.
+
+    Raises UnprovedError for any other bias, and for a condition that is not recognised.
+    """
     where = made_by(before(_unsqueezed(before(bias, "Cast"), 1), "Cast"), "Where")
     blocked = scalar(input_of(where, 2))
     require(scalar(input_of(where, 1)) == 0 and blocked is not None and blocked <= -1e4, _UNKNOWN)
@@ -67,6 +71,7 @@ def _condition(value: ir.Value | None, interface: Interface) -> Visibility:
 
 
 def _both(first: Visibility, second: Visibility) -> Visibility:
+    """What is visible under the And of two conditions."""
     if Visibility() in (first, second):
         return second if first == Visibility() else first
     causal, windowed = (first, second) if first.causal else (second, first)
@@ -85,6 +90,7 @@ def _is_mask(value: ir.Value | None, interface: Interface) -> bool:
 
 
 def _counts_keys(value: ir.Value | None, interface: Interface) -> bool:
+    """Whether this is the running sum of the attention mask, which numbers the tokens."""
     node = made_by(value, "CumSum")
     return (
         node is not None
@@ -95,14 +101,14 @@ def _counts_keys(value: ir.Value | None, interface: Interface) -> bool:
 
 
 def _length_of(value: ir.Value | None) -> ir.Value | None:
-    """The tensor whose second dimension this is."""
+    """If the value is `x.shape[1]`, return `x`."""
     node = made_by(value, "Shape")
     is_second = node and (attribute(node, "start"), attribute(node, "end")) == (1, 2)
     return input_of(node, 0) if is_second else None
 
 
 def _are_queries_and_keys(node: ir.Node, interface: Interface) -> bool:
-    """Whether the operands number the step's tokens down the rows, and all tokens across."""
+    """Whether the operands are the queries' positions, as a column, and the keys', as a row."""
     keys, last = _unsqueezed(node.inputs[1], 1), made_by(_unsqueezed(node.inputs[0], 2), "Slice")
     start = made_by(input_of(last, 1), "Sub")
     step = _length_of(input_of(start, 1))
@@ -119,7 +125,10 @@ def _are_queries_and_keys(node: ir.Node, interface: Interface) -> bool:
 
 
 def _is_same_image(value: ir.Value | None, interface: Interface) -> bool:
-    """Whether this pairs tokens by a number that counts images and is negative for text."""
+    """Whether this is true exactly where a query and a key belong to the same image.
+
+    Exporters give each token its image's number, or -1 for text, and compare those numbers.
+    """
     both = made_by(value, "And")
     equal, valid = made_by(input_of(both, 0), "Equal"), made_by(input_of(both, 1), "GreaterOrEqual")
     queries = input_of(equal, 0)

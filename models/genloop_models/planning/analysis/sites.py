@@ -37,7 +37,10 @@ _GQA_HEAD_SINK = 11
 
 @dataclass(eq=False)
 class Site:
-    """One attention node. The first site of a cache writes it; any others are KV-shared layers."""
+    """One attention node, and what it is proved to compute.
+
+    A cache's first site is its owner, which writes it. Any others are KV-shared layers reading it.
+    """
 
     node: ir.Node
     visibility: Visibility
@@ -47,10 +50,11 @@ class Site:
     scale: float
     softcap: float
     query: ir.Value
-    # The step's new keys and values. Absent in KV-shared layers and where QKV is packed.
+    # The step's new keys and values. They are None in a KV-shared layer, and also where `query`
+    # holds all of Q, K and V (GroupQueryAttention's packed QKV).
     key: ir.Value | None
     value: ir.Value | None
-    rewrites: list[str] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)  # What was done to it, for `inspect`.
 
     @property
     def is_fused(self) -> bool:
@@ -70,7 +74,10 @@ class Site:
 
 
 def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
-    """Raises UnprovedError unless every use of the layer's past and present is accounted for."""
+    """The attention nodes that use a layer's cache, with its owner first.
+
+    Raises UnprovedError unless every use of the layer's past and present is accounted for.
+    """
     if made_by(layer.present[0], "TensorScatter"):
         return [_static_site(layer, interface)]
     owner = made_by(layer.present[0], GQA, "Attention")
@@ -166,6 +173,7 @@ def _attention_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns
 
 
 def _static_site(layer: CacheLayer, interface: Interface) -> Site:
+    """The site of a fixed-size cache that TensorScatter writes and one `Attention` node reads."""
     writes = [made_by(present, "TensorScatter") for present in layer.present]
     for write, past in zip(writes, layer.past, strict=True):
         require(write and list(past.consumers()) == [write], "its past is also read elsewhere")

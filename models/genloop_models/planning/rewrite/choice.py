@@ -15,11 +15,16 @@ _FUSED_HEAD_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class Choice:
+    """How one layer's cache, and the attention that uses it, will be run.
+
+    The forms are "exported" (unchanged), and those of sliced.py, fused.py and masked.py.
+    """
+
     layer: CacheLayer
     sites: list[Site]  # Empty where attention is not recognised.
     form: Literal["exported", "sliced", "fused", "masked"]
-    style: CacheGroup
-    reason: str = ""
+    style: CacheGroup  # The group that the cache belongs in, without any tensors yet.
+    reason: str = ""  # Why it is not rewritten to update in place.
 
     @property
     def sees_images(self) -> bool:
@@ -29,7 +34,7 @@ class Choice:
 def choose(
     layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, frozen: str
 ) -> Choice:
-    """`frozen` is the reason, if there is one, why nothing may be rewritten."""
+    """Choose a layer's form. If `frozen` is not empty, it says why nothing may be rewritten."""
     exported = _exported_style(layer, mode, target)
     try:
         sites = read_sites(layer, interface)
@@ -76,7 +81,7 @@ def _prefers_masked(
 
 
 def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) -> CacheGroup:
-    """The best that the layer supports with no change to the graph."""
+    """The best update style and retention that the layer supports with no change to the graph."""
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
     if writer is None:
@@ -85,7 +90,8 @@ def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) ->
         window = attribute(writer, "local_window_size")
         rows = layer.fixed_rows or window + target.graph_window_slack
         return replace(style, retention="graph", window=window, fixed_rows=rows)
-    # Anything else that reads these tensors would take unused rows for tokens.
+    # GroupQueryAttention is told how many rows are in use. Any other node that reads these tensors
+    # would mistake the unused rows for tokens.
     readers = (node for value in (*layer.past, *layer.present) for node in value.consumers())
     if layer.fixed_rows or all(operator(node) == GQA for node in readers):
         return style

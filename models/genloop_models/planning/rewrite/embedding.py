@@ -1,8 +1,9 @@
 """Making a split package's embedding graph part of its decoder, so that a step is one call.
 
-The embedding graph finds each image token's features by counting, which no provider can capture.
-The runtime knows the answer, and gives it instead: `image_features`, whose row 0 is zeros, and
-each token's row in it, `feature_rows`. For text, neither ever changes.
+The embedding graph finds each image token's features by counting image tokens, with operators that
+no provider can capture. The runtime knows where the images are, so two inputs replace the counting:
+`image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row in it.
+Both stay constant while there is only text.
 """
 
 import posixpath
@@ -38,7 +39,10 @@ def merge_embedding(
     image_id: int | None,
     target: Capabilities,
 ) -> None:
-    """Raises UnprovedError before it changes the decoder. `embedding` is changed either way."""
+    """Copy the embedding graph into the decoder, in place of the decoder's embedded inputs.
+
+    If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
+    """
     wanted = [feed for feed in editor.feeds if feed.role in EMBEDDED]
     source = Editor(embedding.model, prefix=_PREFIX)
     outputs = {str(value.name): value for value in source.graph.outputs}
@@ -69,6 +73,7 @@ def merge_embedding(
 
 
 def _take_features_by_row(source: Editor, ids: ir.Value, image_id: int | None) -> None:
+    """Make the embedding graph look up image features by `feature_rows`."""
     features = {str(value.name): value for value in source.graph.inputs if value is not ids}
     for where in [node for node in source.graph if node.op_type == "Where"]:
         table = made_by(input_of(made_by(where.inputs[1], "Gather"), 0), "Concat")
@@ -81,15 +86,15 @@ def _take_features_by_row(source: Editor, ids: ir.Value, image_id: int | None) -
         )
         if name == "image_features":
             require(scalar(is_placeholder.inputs[1]) == image_id, "its image token is another")
-            where.replace_input_with(1, _pictured(source, features[name]))
-        else:  # Such as audio, for which there are never any features.
+            where.replace_input_with(1, _image_embeddings(source, features[name]))
+        else:  # Other media, such as audio, never have any features.
             where.replace_input_with(1, source.constant([0], _float_type(features[name])))
     embeddings = next((v for v in source.graph.outputs if v.name == "inputs_embeds"), None)
     if image_id is not None and embeddings and "image_features" not in features:
         # The graph embeds every token as text, and leaves it to the runtime to put images in.
         is_text = source.op("Equal", _feature_rows(source), source.constant(0, "int32"))
         is_text = source.op("Unsqueeze", is_text, source.constant([2]))
-        mixed = source.op("Where", is_text, embeddings, _pictured(source, embeddings))
+        mixed = source.op("Where", is_text, embeddings, _image_embeddings(source, embeddings))
         mixed.type, mixed.shape = embeddings.type, embeddings.shape
         source.graph.outputs[source.graph.outputs.index(embeddings)] = mixed
         mixed.name, embeddings.name = embeddings.name, source.name("text")
@@ -99,7 +104,7 @@ def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
     """The `Equal(input_ids, placeholder)` behind the choice between features and text."""
     unsqueeze = made_by(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
-    # A graph may also ask whether it has a row for the token. Here, it always has.
+    # A graph may also check that there are enough features. The runtime always gives enough.
     if (both := made_by(test, "And")) and made_by(both.inputs[1], "Less"):
         test = both.inputs[0]
     equal = made_by(test, "Equal")
@@ -116,7 +121,8 @@ def _feature_rows(source: Editor) -> ir.Value:
     return source.feed(Feed("", "feature_rows", "int32", (-1, -1)))
 
 
-def _pictured(source: Editor, like: ir.Value) -> ir.Value:
+def _image_embeddings(source: Editor, like: ir.Value) -> ir.Value:
+    """Each token's image features, or zeros for text, in the type and width of `like`."""
     width = (dims(like) or (-1,))[-1]
     require(width > 0, "its embeddings have no declared width")
     features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))
@@ -132,7 +138,10 @@ def _float_type(value: ir.Value) -> str:
 def _adopt_weights(
     editor: Editor, decoder: GraphFile, embedding: GraphFile
 ) -> dict[ir.Value, ir.Value]:
-    """A tensor that both graphs read from one place, such as a tied head, is held once."""
+    """Add the embedding graph's weights to the decoder, and return the new value for each.
+
+    A tensor that both graphs read from one place, such as a tied head, is held only once.
+    """
 
     def place(file: GraphFile, tensor: ir.ExternalTensor) -> tuple[object, ...]:
         path = posixpath.join(posixpath.dirname(file.name), str(tensor.location))
@@ -172,7 +181,7 @@ def _copy_nodes(editor: Editor, source: Editor, copies: dict[ir.Value, ir.Value]
 
 
 def _fitted(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
-    """In the type and the shape that the decoder takes."""
+    """Cast and reshape an embedding to match the decoder input that it replaces."""
     dtype = DTYPES[feed.dtype]
     if feed.shape and len(dims(value) or ()) != len(feed.shape):
         value, given = editor.reshape(value, 0, 0, *feed.shape[2:]), value.type

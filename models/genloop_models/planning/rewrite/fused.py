@@ -1,4 +1,8 @@
-"""Attention as GroupQueryAttention, with lengths that count rows of the runtime's buffers."""
+"""The fused form of attention: one GroupQueryAttention node for each layer.
+
+The runtime gives the node its lengths, as counts of rows in the buffer. That lets the runtime drop
+rows that have left a sliding window, and batch sequences of different lengths.
+"""
 
 import onnx_ir as ir
 
@@ -12,7 +16,8 @@ from genloop_models.planning.rewrite.editor import Editor
 def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
     """Give a site separate Q, K and V, rotated at absolute positions before the node.
 
-    Inside the node, rotation would follow the lengths, which no longer count from position 0.
+    The node would take its positions from its lengths. Those count rows, and a row's number is not
+    its position once a window has dropped earlier rows.
     """
     if owns and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -40,7 +45,7 @@ def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
 
 
 def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
-    """`seqlens_k` and `total_sequence_length`."""
+    """The graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
     last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
     return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
 
@@ -48,7 +53,7 @@ def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
 def write_fused(
     editor: Editor, layer: CacheLayer, sites: list[Site], group: int, keeps_rotary: bool
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
-    """Returns the sites' new nodes, and the outputs that must be bound to the present too."""
+    """Replace each site's node. Returns the new nodes, and their `Program.aliased_outputs`."""
     owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     for site in sites:
         attributes = {"num_heads": site.heads, "kv_num_heads": site.kv_heads, "scale": site.scale}

@@ -1,4 +1,8 @@
-"""Fewer, larger nodes, with no new weights."""
+"""Rewrites that replace several nodes with one, and need no new weights.
+
+Each returns how many times it applied. A skip norm is SkipSimplifiedLayerNormalization, which adds
+two inputs and takes the RMS norm of their sum.
+"""
 
 import onnx_ir as ir
 
@@ -84,7 +88,7 @@ def join_residual_norms(editor: Editor) -> int:
 def double_norms(editor: Editor) -> int:
     """`norm(x)` becomes a skip norm of `x` and `x`, with four times the epsilon.
 
-    Not in float16, where doubling could overflow.
+    This is not done in float16, where doubling could overflow.
     """
     editor.tidy()
     doubled = 0
@@ -114,7 +118,10 @@ def double_norms(editor: Editor) -> int:
 
 
 def read_weights_transposed(editor: Editor) -> int:
-    """Spare the copy that folding `Transpose(weight)` makes, a second one for a tied head."""
+    """`MatMul(x, Transpose(weight))` becomes a FusedMatMul that reads the weight as it is stored.
+
+    onnxruntime would otherwise make a transposed copy, which for a tied head doubles its memory.
+    """
     fused = 0
     for product in [node for node in editor.graph if node.op_type == "MatMul"]:
         if weight := transposed_weight(product.inputs[1]):
@@ -125,7 +132,7 @@ def read_weights_transposed(editor: Editor) -> int:
 
 
 def transposed_weight(value: ir.Value | None) -> ir.Value | None:
-    """The stored matrix whose transpose this is."""
+    """If the value is `Transpose(weight)` of a stored matrix, return that matrix."""
     transpose = made_by(value, "Transpose")
     weight = input_of(transpose, 0)
     if not (transpose and weight and weight.is_initializer() and is_weight(weight)):

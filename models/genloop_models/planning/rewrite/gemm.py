@@ -1,4 +1,4 @@
-"""Reading transposed weights where they lie, for a provider that has Gemm but no FusedMatMul.
+"""Reading transposed weights without a copy, for a provider that has Gemm but no FusedMatMul.
 
 onnxruntime would otherwise fold each `Transpose(weight)` into a copy, held in memory at load.
 """
@@ -18,7 +18,7 @@ def read_transposed(editor: Editor) -> int:
 
 
 def _gather_columns(editor: Editor) -> int:
-    """Such as an embedding that is the head's transpose."""
+    """Gather columns of a weight in place of rows of its transpose, as in a tied embedding."""
     done = 0
     for node in [node for node in editor.graph if node.op_type == "Gather"]:
         weight, ids = transposed_weight(node.inputs[0]), node.inputs[1]
@@ -41,8 +41,9 @@ def _multiply_by_gemm(editor: Editor) -> int:
     for node, weight in [(n, w) for n, w in products if len(shapes.of(n.inputs[0]) or ()) > 1]:
         x, (outputs, inputs) = node.inputs[0], dims(weight) or (0, 0)
         rows = editor.op("Gemm", editor.reshape(x, -1, inputs), weight, transB=1)
-        # HIP waits for the device to learn a shape that is computed, but not one that is a tensor's
-        # own. So here is a tensor of the result's shape, which its compiler then drops.
+        # If a Reshape's target is computed, HIP stalls until the device has computed it. It does
+        # not stall for the Shape of a tensor. So `like` is a tensor of the result's shape, whose
+        # values HIP's compiler never computes.
         if outputs not in zeros:
             zeros[outputs] = editor.constant([0] * outputs, "int32")
         like = editor.op("Gather", x, zeros[outputs], axis=len(shapes.of(x) or ()) - 1)
@@ -52,7 +53,7 @@ def _multiply_by_gemm(editor: Editor) -> int:
 
 
 def folded_bytes(graph: ir.Graph) -> int:
-    """Of the transposed copies that onnxruntime will still make."""
+    """The size of the transposed copies of weights that onnxruntime will make as it loads."""
     weights = {w for node in graph if (w := transposed_weight(node.outputs[0]))}
     return sum(
         math.prod(dims(w) or ()) * (w.dtype.bitwidth if w.dtype else 0) // 8 for w in weights

@@ -1,4 +1,4 @@
-"""Attention as a scatter and two MatMuls over the whole buffer, with unused rows masked.
+"""The masked form of attention: a scatter, then two MatMuls over the whole buffer under a mask.
 
 The query heads of one KV head are stacked, so its rows are read once and not once per query
 head. The form has no limit on head size, and can let image tokens look ahead.
@@ -23,7 +23,10 @@ _TENSOR_SCATTER_OPSET = 24
 
 @dataclass(frozen=True)
 class Read:
-    """A placeholder node, kept whole until it is known which queries are wanted."""
+    """A placeholder node that stands for one layer's attention over its cache.
+
+    As one node, rows.py can narrow it to the wanted queries. `expand_reads` then spells it out.
+    """
 
     node: ir.Node
     site: Site
@@ -34,6 +37,7 @@ class Read:
 def write_masked(
     editor: Editor, layer: CacheLayer, sites: list[Site], group: int, writer: CacheWriter
 ) -> list[Read]:
+    """Add the nodes that write a layer's cache, and put a placeholder in place of each site."""
     presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
     for past, old, present in zip(layer.past, layer.present, presents, strict=True):
         editor.replace(old, present)
@@ -70,18 +74,21 @@ def _write_rows(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> l
 
 
 def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Value:
-    """[batch, tokens, heads * size] as [batch, heads, tokens, size]. One head needs no kernel."""
-    if heads == 1:
+    """Turn [batch, tokens, heads * size] into [batch, heads, tokens, size]."""
+    if heads == 1:  # No data moves, so this spares the Transpose kernel.
         return editor.reshape(x, 0, 1, -1, size)
     return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
 
 
 def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
-    """Where only GroupQueryAttention writes in place, one writes, and its result is not used."""
+    """Write the cache with a GroupQueryAttention node, whose attention result is ignored.
+
+    This is for a provider on which no other operator writes in place.
+    """
     inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
     heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
     unused, *presents = editor.node(GQA, *inputs, outputs=3, local_window_size=1, **heads).outputs
-    # HIP's compiler crashes on a result that nothing reads.
+    # HIP's compiler crashes on a result that nothing reads, so this becomes a graph output.
     unused.type = layer.past[0].type
     editor.graph.outputs.append(unused)
     return presents
@@ -93,6 +100,7 @@ _WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAtte
 def expand_reads(
     editor: Editor, reads: list[Read], narrowed: set[ir.Node], target: Capabilities
 ) -> None:
+    """Replace each placeholder with real nodes. Layers that see the same rows share one bias."""
     biases: dict[object, ir.Value] = {}
     for read in reads:
         site = read.site
@@ -107,7 +115,7 @@ def expand_reads(
 
 
 def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
-    """Each query head's tokens lie together, so one bias serves all the heads."""
+    """Attend with the queries ordered by head, then by token. One bias serves all the heads."""
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
     scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
@@ -119,7 +127,7 @@ def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool
 
 
 def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
-    """Each token's query heads lie together. The bias must have a row for each of them."""
+    """Attend with the queries ordered by token, then by head. The bias needs a row for each."""
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     width = heads // kv_heads * size
     grouped = editor.reshape(_scaled_query(editor, read), 0, 0, kv_heads, width)
@@ -131,7 +139,7 @@ def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: boo
 
 
 def _scaled_query(editor: Editor, read: Read) -> ir.Value | None:
-    """Scaling first keeps half-precision scores in range."""
+    """The queries are scaled, and not the scores, which could overflow in half precision."""
     query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
     return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
 
@@ -153,13 +161,17 @@ def _scores(editor: Editor, read: Read, queries: ir.Value, transposed_matmul: bo
 def _bias(
     editor: Editor, group: int, visibility: Visibility, dtype: str, narrowed: bool, repeats: int
 ) -> ir.Value:
-    """[batch, 1, queries * repeats, rows]. Row numbers are floats, which any provider compares."""
+    """The mask to add to the scores, shaped [batch, 1, queries * repeats, rows].
+
+    Row numbers are given as floats, because every provider can compare those.
+    """
     numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")
     bias = editor.constant(0, "float32")
     last = Feed("", "last_visible", "float32", (-1, -1, 1), group, None, visibility.images)
     first = Feed("", "first_visible", "float32", (-1, -1, 1), group, visibility.window, last.images)
-    for outside, feed in [("Greater", last)] + [("Less", first)] * bool(visibility.window):
+    edges = {"Greater": last, "Less": first} if visibility.window else {"Greater": last}
+    for outside, feed in edges.items():
         edge = wanted_rows(editor, editor.feed(feed)) if narrowed else editor.feed(feed)
         if repeats > 1:
             repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))

@@ -22,7 +22,10 @@ _PROJECTIONS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
 
 
 def spell_out_experts(model: ir.Model) -> int:
-    """Each fused node with GELU experts becomes a product for every expert, on the same weights."""
+    """Replace each MoE or QMoE node that uses GELU with one product for each of its experts.
+
+    The products read the same stored weights. Returns the number of nodes replaced.
+    """
     nodes = [node for node in model.graph if _is_plain_geglu(node)]
     builder = Builder(model.graph, "genloop/experts/")
     for node in nodes:
@@ -93,7 +96,7 @@ def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
 
 
 def widen_bfloat16(model: ir.Model) -> bool:
-    """Compute in float32 instead. Returns whether there was any bfloat16."""
+    """Make the graph compute in float32 in place of bfloat16. Returns whether it had any."""
     graph = model.graph
     nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]
     values = [*graph.inputs, *(output for node in nodes for output in node.outputs)]
@@ -112,7 +115,7 @@ def widen_bfloat16(model: ir.Model) -> bool:
     for weight in weights:
         assert weight.const_value is not None
         if isinstance(weight.const_value, ir.ExternalTensor):
-            # onnxruntime does this once, as it loads the graph.
+            # onnxruntime folds this Cast once, as it loads the graph.
             uses, wide = weight.uses(), editor.op("Cast", weight, to=int(_FLOAT))
             wide.type, wide.shape = ir.TensorType(_FLOAT), weight.const_value.shape
             for node, position in uses:

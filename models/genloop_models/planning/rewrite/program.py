@@ -29,11 +29,13 @@ class _Attention:
     """What rewriting attention leaves for the rewrites after it."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
-    readers: set[ir.Node] = field(default_factory=set)  # KV-shared layers that are one node each.
+    reads: list[Read] = field(default_factory=list)  # The masked form's placeholders.
+    # The attention nodes of KV-shared layers, in every form but the masked one.
+    readers: set[ir.Node] = field(default_factory=set)
 
 
 def exported_program(interface: Interface) -> Program:
+    """The program of a graph that is run with no rewrites."""
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
@@ -53,7 +55,10 @@ def rewrite_program(
     image_id: int | None,
     merged_weights: Path | None,
 ) -> tuple[Program, list[str]]:
-    """Each choice comes with its group. Also returns the rewrites that are not tied to a layer."""
+    """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number.
+
+    Returns the program, and descriptions of the rewrites that belong to no single layer.
+    """
     editor, program = Editor(file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
     for output in list(editor.graph.outputs):
@@ -75,7 +80,7 @@ def rewrite_program(
     exported = program.output("logits")
     logits = next(value for value in editor.graph.outputs if value.name == exported.name)
     if exported.dtype != "float32":
-        # The device widens 262,144 logits far sooner than NumPy does.
+        # The device casts a large vocabulary's logits to float32 much faster than NumPy does.
         wide = editor.op("Cast", logits, to=int(ir.DataType.FLOAT))
         wide.type = ir.TensorType(ir.DataType.FLOAT)
         editor.replace(logits, wide)
@@ -125,18 +130,21 @@ def _rewrite_attention(
     done, prologues = _Attention(), Prologues(editor)
     sliced: dict[tuple[ir.Value | None, int], ir.Value] = {}
     for choice, group in choices:
-        layer, sites, owner = choice.layer, choice.sites, choice.sites[:1]
+        layer, sites = choice.layer, choice.sites
         if choice.form == "sliced":
             slice_masks(editor, layer, sites, group, sliced)
         if choice.form in ("exported", "sliced"):
             done.readers |= {site.node for site in sites[1:] if not site.is_fused}
             continue
+        owner = sites[0]
         for past in layer.past:
-            past.shape = ir.Shape(["batch", owner[0].kv_heads, f"rows_{group}", owner[0].head_size])
-        is_simple = choice.form == "fused" and sites == owner and not choice.style.window
-        keeps_rotary = is_simple and owner[0].has_rotary and not faults(owner[0].node, target)
-        for site in [] if keeps_rotary else sites:
-            hoist_rotary(editor, site, owns=site is owner[0])
+            past.shape = ir.Shape(["batch", owner.kv_heads, f"rows_{group}", owner.head_size])
+        # With no window and no sharing, rows are positions, so the node can still rotate by itself.
+        is_simple = choice.form == "fused" and len(sites) == 1 and not choice.style.window
+        keeps_rotary = is_simple and owner.has_rotary and not faults(owner.node, target)
+        if not keeps_rotary:
+            for site in sites:
+                hoist_rotary(editor, site, owns=site is owner)
         if choice.form == "fused":
             nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary)
             done.aliased_outputs += aliased_outputs
@@ -147,8 +155,9 @@ def _rewrite_attention(
                     site.rewrites[1:] = [absorbed]
         else:
             done.reads += write_masked(editor, layer, sites, group, target.cache_writer)
-        for site in sites if choice.style.window else []:
-            site.rewrites.append("window owned by the runtime")
+        if choice.style.window:
+            for site in sites:
+                site.rewrites.append("window owned by the runtime")
     return done
 
 

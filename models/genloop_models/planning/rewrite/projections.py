@@ -25,13 +25,19 @@ _PIECE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class _Projection:
+    """A MatMul or MatMulNBits whose weights no other node reads."""
+
     node: ir.Node
-    width: int
-    axis: int  # Of the stored tensors, along which outputs lie.
-    tensors: list[ir.ExternalTensor]
+    width: int  # The number of outputs.
+    axis: int  # The axis of the stored tensors that runs over the outputs.
+    tensors: list[ir.ExternalTensor]  # The weights, then any scales and zero points.
 
 
 def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
+    """Merge each group of at most `most_bytes`, and return how many groups there were.
+
+    The merged weights are written to `path`.
+    """
     editor.tidy()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
     for node in editor.graph:
@@ -39,24 +45,28 @@ def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: i
             settings = tuple(sorted((n, a.value) for n, a in node.attributes.items() if n != "N"))
             forms = tuple((t.dtype, len(t.shape)) for t in projection.tensors)
             alike[node.inputs[0], node.op_type, settings, projection.axis, forms].append(projection)
-    # Providers split into three parts, or into equal ones, without a table in host memory.
-    packs = [p for p in alike.values() if len(p) == 3 or (len(p) == 2 and p[0].width == p[1].width)]
-    packs = [pack for pack in packs if sum(p.tensors[0].nbytes for p in pack) <= most_bytes]
-    if not packs:
+    # The result must be split again, and only a Split into three or equal parts can be captured.
+    groups = [
+        p for p in alike.values() if len(p) == 3 or (len(p) == 2 and p[0].width == p[1].width)
+    ]
+    groups = [group for group in groups if sum(p.tensors[0].nbytes for p in group) <= most_bytes]
+    if not groups:
         return 0
-    location = f"{path.name}:packed"
+    location = f"{path.name}:merged"
     with atomic_path(path) as scratch, scratch.open("wb") as output:
         weights = [
             [
-                _join([p.tensors[part] for p in pack], pack[0].axis, file, output, location, editor)
-                for part in range(len(pack[0].tensors))
+                _join(
+                    [p.tensors[part] for p in group], group[0].axis, file, output, location, editor
+                )
+                for part in range(len(group[0].tensors))
             ]
-            for pack in packs
+            for group in groups
         ]
     file.real_paths[location] = path
-    for pack, tensors in zip(packs, weights, strict=True):
-        _replace(editor, pack, [editor.initializer(tensor) for tensor in tensors])
-    return len(packs)
+    for group, tensors in zip(groups, weights, strict=True):
+        _replace(editor, group, [editor.initializer(tensor) for tensor in tensors])
+    return len(groups)
 
 
 def _projection(node: ir.Node) -> _Projection | None:
@@ -110,14 +120,14 @@ def _join(
     )
 
 
-def _replace(editor: Editor, pack: list[_Projection], weights: list[ir.Value]) -> None:
-    first, widths = pack[0].node, [projection.width for projection in pack]
+def _replace(editor: Editor, group: list[_Projection], weights: list[ir.Value]) -> None:
+    first, widths = group[0].node, [projection.width for projection in group]
     settings = {name: setting.value for name, setting in first.attributes.items()}
     if operator(first) == _NBITS:
         settings["N"] = sum(widths)
-    elif pack[0].axis == 0:
+    elif group[0].axis == 0:
         weights = [editor.op("Transpose", weights[0], perm=[1, 0])]
     joined = editor.op(operator(first), first.inputs[0], *weights, **settings)
-    split = editor.node("Split", joined, editor.constant(widths), outputs=len(pack), axis=-1)
-    for projection, part in zip(pack, split.outputs, strict=True):
+    split = editor.node("Split", joined, editor.constant(widths), outputs=len(group), axis=-1)
+    for projection, part in zip(group, split.outputs, strict=True):
         editor.replace(projection.node.outputs[0], part)

@@ -19,9 +19,11 @@ _COSINE, _SINE, _POSITIONS, _QUERY_WEIGHT, _KEY_WEIGHT = 7, 8, 9, 14, 15
 
 
 class Angles(NamedTuple):
+    """Where a rotary embedding node gets its angles."""
+
     cosine: ir.Value
     sine: ir.Value
-    positions: ir.Value | None  # None where the two already have a row for each token.
+    positions: ir.Value | None  # None if the cosines and sines have a row for each token.
     interleaved: int
 
 
@@ -32,12 +34,17 @@ class _Norm(NamedTuple):
 
 
 class Prologues:
+    """Moves norms and rotations into attention nodes. The layers share their tables of angles."""
+
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
-        """Move what can be proved into the node, and say what that was."""
+        """Move the rotation of Q and K into the node, and their norms too if those are proved.
+
+        Returns a description of what was moved, or None if nothing was.
+        """
         rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
         angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
         if not angles or angles != key_angles or head_size % _ROTATED_MULTIPLE:
@@ -69,7 +76,10 @@ class Prologues:
     def _table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group: int
     ) -> ir.Value:
-        """The step's rows, repeated: the node wants at least as many as its buffer has."""
+        """A table of the step's cosines or sines.
+
+        Its rows are repeated, because the node requires at least as many as the cache buffer has.
+        """
         editor, key = self._editor, (angles, positions, group)
         if key not in self._tables:
             rows = editor.op("Gather", angles, positions, axis=0) if positions else angles
@@ -80,7 +90,7 @@ class Prologues:
 
 
 def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
-    """For a rotation of whole heads of [batch, tokens, width], each token by its own position."""
+    """The angles of a node that rotates whole heads, each token by its own position, or None."""
     if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
         return None
     is_standard = operator(rotation) == "RotaryEmbedding"
@@ -94,7 +104,7 @@ def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
 
 
 def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
-    """For [batch, tokens, width] that was split into heads, normalised, and joined again."""
+    """The norm, if the value was split into heads, normalised, and joined again."""
     join = made_by(value, "Reshape")
     norm = made_by(input_of(join, 0), *RMS_NORMS)
     split = made_by(input_of(norm, 0), "Reshape")

@@ -20,7 +20,7 @@ def slice_uneven_splits(editor: Editor) -> int:
 
 
 def why_not_replayed(graph: ir.Graph, target: Capabilities) -> str:
-    """Empty where every node can be replayed."""
+    """Name the first node that cannot be replayed, and why. Returns "" if there is none."""
     for node in graph:
         if obstacle := _obstacle(node, target):
             return f"{operator(node)} node {node.name!r} {obstacle}"
@@ -42,7 +42,10 @@ def _obstacle(node: ir.Node, target: Capabilities) -> str:
 
 
 def _is_uneven_split(node: ir.Node) -> bool:
-    """Providers have kernels without a table for equal parts, and for three along the last axis."""
+    """Whether this is a Split whose kernel would copy a table of sizes from host memory.
+
+    Providers need no such table for equal parts, or for three parts along the last axis.
+    """
     if node.op_type != "Split" or input_of(node, 1) is None:
         return False
     sizes = numbers(node.inputs[1]) or []

@@ -1,7 +1,8 @@
 """Computing only the rows whose logits are wanted, from as early in the graph as is provable.
 
-That covers the head and, where attention allows, everything after the last cache is written. In
-Gemma-4's E2B and E4B, that is every KV-shared layer.
+A row here is one token's activations. A prompt needs logits for its last token only, so the other
+rows can be dropped before the head. Where attention allows, they are dropped as soon as the last
+cache is written. In Gemma-4's E2B and E4B, that spares every KV-shared layer.
 """
 
 from collections.abc import Collection
@@ -37,7 +38,7 @@ READ_CACHE = "genloop.ReadCache"
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
 _GQA_LENGTHS, _GQA_POSITIONS, _ATTENTION_MASK = 5, 9, 3
-# In place of a rank: a fused expert node's scores, which are shaped [batch * tokens, experts].
+# This stands in for the rank of a MoE node's scores, which are shaped [batch * tokens, experts].
 _FLATTENED = -1
 
 
@@ -51,7 +52,7 @@ def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
 
 
 def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> set[ir.Node]:
-    """Returns the nodes that now see only the wanted rows.
+    """Drop the unwanted rows as early as possible. Returns the nodes that no longer see them.
 
     `readers` are the attention nodes of KV-shared layers. Any rows that they write are already in
     the cache, so they too may be given only the step's last tokens.
@@ -90,7 +91,10 @@ def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> se
 
 
 def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
-    """GroupQueryAttention takes its queries for the last rows, but padding may follow them."""
+    """Tell narrowed GroupQueryAttention nodes that the sequence ends at the last wanted row.
+
+    The node assumes that its queries are the sequence's last tokens. In a padded step they are not.
+    """
     for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
         lengths = input_of(node, _GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
@@ -114,7 +118,10 @@ def _reader_operands(node: ir.Node) -> dict[int, int]:
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
-    """If each output row depends only on that row of some inputs: their positions and ranks."""
+    """The position and rank of each input that must be narrowed if the node is.
+
+    The result is empty unless each row of the node's output depends only on that row of its inputs.
+    """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
     weights = [dims(v) for i, v in enumerate(node.inputs) if v is not None and i not in live]
@@ -154,7 +161,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Whether this is [batch, tokens, experts] made a matrix, for just one node."""
+    """Whether this is [batch, tokens, experts] reshaped to a matrix that only one node reads."""
     reshape = made_by(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False

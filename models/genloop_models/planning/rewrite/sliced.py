@@ -14,7 +14,10 @@ def slice_masks(
     group: int,
     sliced: dict[tuple[ir.Value | None, int], ir.Value],
 ) -> None:
-    """Keep each bias's last columns, one per row of the present. `sliced` shares the result."""
+    """Cut each site's bias down to its last columns, one for each row of the present.
+
+    `sliced` holds the biases that have been cut already, so that layers share them.
+    """
     for site in sites:
         bias = site.node.inputs[3]
         if (bias, group) not in sliced:

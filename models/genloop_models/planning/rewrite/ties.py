@@ -14,7 +14,10 @@ _FLOAT = int(ir.DataType.FLOAT)
 
 
 def append_margins(model: ir.Model, logits: ir.Value) -> bool:
-    """Give the logits a last column, each token's least margin in any layer, if there are any."""
+    """Append a column to the logits that holds each token's smallest margin in any router.
+
+    Returns False, and changes nothing, if the graph has no routers or its opset is too old.
+    """
     routers = [found for node in model.graph if (found := _router(node))]
     shapes = Shapes(model if routers else None)
     routers = [(s, k) for s, k in routers if (shapes.of(s) or (None,))[-1] != k]
@@ -44,7 +47,10 @@ def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
 
 
 def _margin(editor: Editor, scores: ir.Value, routed: int) -> ir.Value:
-    """The last chosen score less the next, over the root mean square of all: one for each token."""
+    """For each token, the gap between the worst chosen score and the best one not chosen.
+
+    The gap is divided by the root mean square of all of the token's scores.
+    """
     scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
     best = editor.node("TopK", scores, editor.constant([routed + 1]), outputs=2).outputs[0]
     chosen, passed_over = (
