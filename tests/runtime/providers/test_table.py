@@ -1,0 +1,32 @@
+"""The manual's recipe for adding a provider: an entry in the table is enough."""
+
+from dataclasses import replace
+
+import pytest
+
+import genloop
+from genloop.providers import discovery
+from genloop.providers.table import PLUGIN, PROVIDERS
+from support import fresh_model
+
+NAME = "gemma2-oga-gqa"
+
+
+@pytest.fixture
+def new_provider(monkeypatch):
+    capabilities = replace(PLUGIN.capabilities, name="new")
+    entry = replace(PLUGIN, capabilities=capabilities, ort_name="NewProvider", install="its wheel")
+    monkeypatch.setitem(PROVIDERS, "new", entry)
+    return entry
+
+
+def test_one_that_is_absent_says_what_to_install(new_provider):
+    with pytest.raises(genloop.ProviderError, match="new provider is not available.*its wheel"):
+        fresh_model(NAME, provider="new")
+    assert "cpu" in [device.provider.name for device in discovery.candidates("auto", 0, None)]
+
+
+def test_one_that_is_built_into_onnxruntime_opens(new_provider, monkeypatch):
+    monkeypatch.setattr(discovery.ort, "get_available_providers", lambda: ["NewProvider"])
+    (device,) = discovery.candidates("new", 1, None)
+    assert (device.ort_name, device.options) == ("NewProvider", {"device_id": "1"})
