@@ -60,14 +60,15 @@ def _entries(lines: Iterator[str]) -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     import io
+    import json
 
     from genloop_models.errors import ArgumentError
-    from genloop_models.files import sniff_encoding
 
     data = sys.stdin.buffer
     head = data.peek(4) if isinstance(data, io.BufferedReader) else b""
     try:
-        yield from (line.rstrip("\n") for line in io.TextIOWrapper(data, sniff_encoding(head)))
+        lines = io.TextIOWrapper(data, json.detect_encoding(head))
+        yield from (line.rstrip("\n") for line in lines)
     except UnicodeError:
         raise ArgumentError(
             "Standard input is not UTF-8 or UTF-16 text. Save it as UTF-8."

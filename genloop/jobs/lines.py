@@ -14,7 +14,6 @@ from typing import Any
 from genloop import ArgumentError, GenloopError, Model, ModelError, Stream
 from genloop.api.streams import finish
 from genloop.sampling.options import NAMES
-from genloop_models.files import sniff_encoding
 
 Record = dict[str, Any]
 
@@ -42,7 +41,7 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
 
     try:
         content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        encoding = sniff_encoding(content[:4])
+        encoding = json.detect_encoding(content)
         # A byte that is not text spoils its own line only.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         with io.TextIOWrapper(io.BytesIO(content), encoding, errors) as lines:

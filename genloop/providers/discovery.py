@@ -58,7 +58,7 @@ def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Devi
 
 def open_device(provider: Provider, device_id: int, library: Path | None) -> Device:
     try:
-        return _OPENERS.get(provider.name, _open_plugin)(provider, device_id, library)
+        return _OPENERS.get(provider.name, _open_other)(provider, device_id, library)
     except ProviderError as reason:
         advice = f" Install: {provider.install}." if provider.install else ""
         raise ProviderError(
@@ -120,7 +120,7 @@ def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Devi
 
 def _open_migraphx(provider: Provider, device_id: int, library: Path | None) -> Device:
     if library:
-        return _open_plugin(provider, device_id, library)
+        return _open_other(provider, device_id, library)
     _require_built_in(provider)
     return Device(provider, f"AMD GPU {device_id}", options={"device_id": str(device_id)})
 
@@ -180,8 +180,11 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
     )
 
 
-def _open_plugin(provider: Provider, device_id: int, library: Path | None) -> Device:
-    assert library is not None
+def _open_other(provider: Provider, device_id: int, library: Path | None) -> Device:
+    """For any provider with no opener of its own. Its cache stays in the host's memory."""
+    if library is None:
+        _require_built_in(provider)
+        return Device(provider, f"device {device_id}", options={"device_id": str(device_id)})
     device = _pick(plugins.plugin_devices(library, provider.name), device_id)
     return Device(provider, _describe(device), ep_device=device)
 

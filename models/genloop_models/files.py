@@ -1,6 +1,5 @@
 """Reading a package's untrusted files, in any usual encoding, and writing files atomically."""
 
-import codecs
 import json
 import os
 import uuid
@@ -15,13 +14,6 @@ from genloop_models.errors import GenloopError, ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def cache_dir() -> Path:
@@ -29,22 +21,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("GENLOOP_CACHE") or platformdirs.user_cache_dir("genloop", False))
 
 
-def sniff_encoding(head: bytes) -> str:
-    """The encoding of text that begins with these bytes: UTF-8 unless it shows otherwise."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 4 and head[0] == head[2] == 0 and head[1] and head[3]:
-        return "utf-16-be"
-    if len(head) >= 4 and head[1] == head[3] == 0 and head[0] and head[2]:
-        return "utf-16-le"
-    return "utf-8-sig"
-
-
 def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelError) -> str:
     """Decode UTF-8, -16 or -32, with every kind of line end read as a newline."""
     try:
-        text = data.decode(sniff_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
         raise error(
             f"{origin} is not UTF-8 or UTF-16 text (see byte {cause.start}). Save it as UTF-8."
