@@ -51,8 +51,9 @@ class Capabilities:
     # Conversion: whether every operator of a decoder runs in bfloat16, which then replaces float16
     # in models whose residual stream would overflow that.
     converts_to_bfloat16: bool = False
-    # It replays no graphs, so every kernel costs a launch. It gets a scaled float16 stream, rotary
-    # angles added by one node, experts padded to a size that QMoE takes, and joined heads.
+    # It replays no graphs, so every kernel costs a launch. It gets a scaled float16 stream, shared
+    # norms, constants folded into weights, rotary angles by Cos and Sin, experts padded to a size
+    # that QMoE takes, and joined heads.
     saves_launches: bool = False
     int8_blocks: tuple[int, ...] = (128, 64, 32)  # Conversion: weights to a scale, best first.
     # How routed experts are computed. "grouped" needs splits whose sizes come from the data and may

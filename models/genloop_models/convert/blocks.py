@@ -1,7 +1,6 @@
 """The parts that every graph is made of: projections, tables, norms and MLPs."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,10 +11,12 @@ from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import Matrix, WeightFile, stacked
 from genloop_models.families.architecture import Activation
 from genloop_models.graph.builder import Value, dtype_of
-from genloop_models.graph.feedforward import gated
+from genloop_models.graph.feedforward import activate, gated
 from genloop_models.graph.follow import DTYPES
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
+
+Refit = Callable[[Matrix], Matrix]
 
 
 class Blocks(Graph):
@@ -31,24 +32,22 @@ class Blocks(Graph):
         # For values that can exceed 65,504, as Gemma's residual stream does.
         self.wide_dtype = np.dtype(np.float32) if recipe.dtype == "float16" else self.dtype
         self.stream_dtype = self.dtype if recipe.stream_scale else self.wide_dtype
-        self.stream_scale = recipe.stream_scale or 1  # The stream holds its values over this.
+        # The stream holds its values over this, which may change from one layer to the next.
+        self.stream_scale = recipe.stream_scale or 1
         self._epsilon = epsilon
-        self._stream_epsilon = epsilon / self.stream_scale**2
         self._norm_offset = norm_offset
         self._gains: dict[Value, NormWeight] = {}  # The weight behind each norm's result.
+
+    @property
+    def _stream_epsilon(self) -> float:
+        return self._epsilon / self.stream_scale**2
 
     def floats(self, matrix: Matrix, dtype: DTypeLike, *shape: int) -> Value:
         return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
 
-    def vector(self, name: str, size: int, factor: float = 1) -> Value:
+    def vector(self, name: str, size: int) -> Value:
         """A vector of the checkpoint, in the type of the residual stream."""
-        source = self.weights.source(name, size)
-        scaled = replace(source, read=lambda *rows: source.read(*rows) * np.float32(factor))
-        return self.floats(scaled, self.stream_dtype, size)
-
-    def _block_size(self, matrix: Matrix) -> int | None:
-        """None where no block divides its rows, so that the matrix stays in floats."""
-        return next((size for size in self.recipe.blocks if matrix.columns % size == 0), None)
+        return self.floats(self.weights.source(name, size), self.stream_dtype, size)
 
     def float_matmul(self, x: Value, matrix: Matrix) -> Value:
         return self.op("MatMul", x, self._transposed(matrix, dtype_of(x)))
@@ -61,7 +60,7 @@ class Blocks(Graph):
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
-        bits, block = self.recipe.bits, self._block_size(matrix)
+        bits, block = self.recipe.bits, self.recipe.block_size(matrix.columns)
         if not (bits and block):
             return self.float_matmul(x, matrix)
         codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
@@ -79,16 +78,24 @@ class Blocks(Graph):
         )
 
     def linear(
-        self, x: Value, inputs: int, outputs: Mapping[str, int], bias: bool = False
+        self,
+        x: Value,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        refit: Refit | None = None,
     ) -> Value:
         """Projections of one input, by name and size, done as one and left side by side.
 
-        If the input is a norm's result, nothing else may read it: see `NormWeight`.
+        If the input is a norm's result, nothing else may read it: see `NormWeight`. The exception
+        is a norm that is shared, for which `refit` changes the matrix.
         """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
         matrix = stacked(f"{name}.weight", parts)
-        if self.recipe.bits == 4 and x in self._gains and self._block_size(matrix):
+        if refit:
+            matrix = refit(matrix)
+        elif self.recipe.bits == 4 and x in self._gains and self.recipe.block_size(matrix.columns):
             matrix = self._gains[x].balance(matrix)
         y = self.matmul(x, matrix)
         if not bias:
@@ -102,7 +109,7 @@ class Blocks(Graph):
 
     def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
         """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""
-        bits, block = self.recipe.bits, self._block_size(table)
+        bits, block = self.recipe.bits, self.recipe.block_size(table.columns)
         if bits and block:
             codes, scales = self.weights.quantized(table, bits, block, self.dtype)
             return self.op(
@@ -121,9 +128,9 @@ class Blocks(Graph):
         rows = self.floats(table, self.dtype, table.rows, table.columns)
         return self.op("Gather", rows, ids, axis=0)
 
-    def _gain(self, name: str, size: int, divisor: int = 1) -> Matrix:
-        source, offset = self.weights.source(f"{name}.weight", size), np.float32(self._norm_offset)
-        return replace(source, read=lambda *rows: (source.read(*rows) + offset) / divisor)
+    def gain(self, name: str, size: int) -> Matrix:
+        """The weight of the named norm."""
+        return self.weights.source(f"{name}.weight", size).plus(self._norm_offset)
 
     def norm(
         self,
@@ -132,14 +139,16 @@ class Blocks(Graph):
         size: int,
         of_stream: bool = False,
         to_stream: bool = False,
+        factor: float = 1,
     ) -> Value:
-        """RMS normalisation, with the named weight or with none.
+        """RMS normalisation, with the named weight times `factor`, or with no weight.
 
         `of_stream` and `to_stream` say that its input, or its result, is at the stream's scale.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
-        gain = NormWeight(self._gain(name, size, self.stream_scale if to_stream else 1))
+        divisor = self.stream_scale if to_stream else 1
+        gain = NormWeight(self.gain(name, size).times(factor / divisor))
         normed = self.weighted_norm(x, self.floats(gain.matrix, dtype_of(x), size), of_stream)
         self._gains[normed] = gain
         return normed
@@ -151,9 +160,11 @@ class Blocks(Graph):
             "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
         )
 
-    def add_and_norm(self, x: Value, y: Value, name: str, size: int) -> tuple[Value, Value]:
+    def add_and_norm(
+        self, x: Value, y: Value, name: str, size: int, factor: float
+    ) -> tuple[Value, Value]:
         """The sum, which is the stream, and its norm."""
-        gain = NormWeight(self._gain(name, size))
+        gain = NormWeight(self.gain(name, size).times(factor))
         weight = self.floats(gain.matrix, dtype_of(x), size)
         normed, mean, deviation, total = self.ops(
             4,
@@ -168,10 +179,22 @@ class Blocks(Graph):
         return total, normed
 
     def mlp(
-        self, x: Value, name: str, width: int, size: int, activation: Activation, bias: bool
+        self,
+        x: Value,
+        name: str,
+        width: int,
+        size: int,
+        activation: Activation,
+        bias: bool,
+        refit: Refit | None = None,
     ) -> Value:
-        both = self.linear(x, width, {f"{name}.gate_proj": size, f"{name}.up_proj": size}, bias)
-        inner = gated(self, both, size, activation)
+        halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        # Cutting a joint result in two is two kernels. A second product is one, or two in 4 bits.
+        if self.recipe.saves_launches and self.recipe.bits != 4:
+            gate, up = (self.linear(x, width, {half: size}, bias, refit) for half in halves)
+            inner = self.op("Mul", activate(self, gate, activation), up)
+        else:
+            inner = gated(self, self.linear(x, width, halves, bias, refit), size, activation)
         return self.linear(inner, size, {f"{name}.down_proj": width}, bias)
 
 
@@ -193,10 +216,11 @@ class Residual:
             branch = graph.norm(branch, norm, self._size, of_stream=is_scaled, to_stream=True)
         self._waiting = graph.cast(branch, dtype)
 
-    def norm(self, name: str) -> Value:
+    def norm(self, name: str, factor: float = 1) -> Value:
+        graph, size = self._graph, self._size
         if self._waiting is None:
-            return self._graph.norm(self._value, name, self._size, of_stream=True)
-        self._value, normed = self._graph.add_and_norm(self._value, self._waiting, name, self._size)
+            return graph.norm(self._value, name, size, of_stream=True, factor=factor)
+        self._value, normed = graph.add_and_norm(self._value, self._waiting, name, size, factor)
         self._waiting = None
         return normed
 
@@ -207,3 +231,9 @@ class Residual:
 
     def multiply(self, factor: Value) -> None:
         self._value = self._graph.op("Mul", self.total(), factor)
+
+    def rescale(self, factor: float, scale: float) -> None:
+        """Multiply what the stream holds, and from then on take it to be at another scale."""
+        if factor != 1:
+            self._value = self._graph.scaled(self.total(), factor)
+        self._graph.stream_scale = scale

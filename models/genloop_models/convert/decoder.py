@@ -1,6 +1,6 @@
 """The decoder's graph."""
 
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from genloop_models.convert.attention import Attention
 from genloop_models.convert.blocks import Blocks, Residual
 from genloop_models.convert.experts import RoutedExperts
 from genloop_models.convert.graph import BATCH, TOKENS
+from genloop_models.convert.shared_norms import EXPERTS_NORM, MLP_NORM, refitted
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
@@ -27,7 +28,7 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
         # The same name means the norm after attention in Gemma, and before the MLP in Llama.
         if model.branch_norms:
             stream.add(attended, f"{name}.post_attention_layernorm")
-            fed = _feed_forward(graph, model, stream, index, f"{name}.pre_feedforward_layernorm")
+            fed = _feed_forward(graph, model, stream, index, f"{name}.{MLP_NORM}")
             stream.add(fed, f"{name}.post_feedforward_layernorm", is_scaled=bool(model.experts))
         else:
             stream.add(attended)
@@ -36,10 +37,14 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
             )
         if per_layer:
             _add_layer_input(graph, model, stream, name, per_layer[index])
-        if model.layer_scalars:
-            stream.multiply(graph.vector(f"{name}.layer_scalar", 1))
+        # Named even where the scales stand for it, or it would be reported as left out.
+        scalar = graph.weights.source(f"{name}.layer_scalar", 1) if model.layer_scalars else None
+        if graph.recipe.scaled_layers:
+            stream.rescale(*graph.recipe.scaled_layers[index])
+        elif scalar:
+            stream.multiply(graph.floats(scalar, graph.stream_dtype, 1))
     graph.scope = "head"
-    logits = _head(graph, model, stream.norm("norm"))
+    logits = _head(graph, model, stream)
     graph.output("logits", logits, [BATCH, TOKENS, model.vocab_size], first=True)
 
 
@@ -67,12 +72,25 @@ def _feed_forward(
     graph: Blocks, model: Architecture, stream: Residual, index: int, norm: str
 ) -> Value:
     name, width, size = f"layers.{index}", model.hidden_size, model.layers[index].mlp_size
-    dense = graph.mlp(
-        stream.norm(norm), f"{name}.mlp", width, size, model.activation, model.mlp_bias
+    mlp = partial(
+        graph.mlp,
+        name=f"{name}.mlp",
+        width=width,
+        size=size,
+        activation=model.activation,
+        bias=model.mlp_bias,
     )
     if not model.experts:
-        return dense
-    routed = RoutedExperts(graph, model, name)(stream.total())
+        return mlp(stream.norm(norm))
+    experts_norm = f"{name}.{EXPERTS_NORM}"
+    if norm in graph.recipe.spared_norms:
+        normed = stream.norm(experts_norm)
+        own, shared = graph.gain(norm, width), graph.gain(experts_norm, width)
+        dense = mlp(normed, refit=partial(refitted, own=own, shared=shared))
+    else:
+        dense = mlp(stream.norm(norm))
+        normed = stream.norm(experts_norm)
+    routed = RoutedExperts(graph, model, name)(stream.total(), normed)
     dense, routed = (graph.cast(x, graph.stream_dtype) for x in (dense, routed))
     dense = graph.norm(dense, f"{name}.post_feedforward_layernorm_1", width, to_stream=True)
     routed = graph.norm(routed, f"{name}.post_feedforward_layernorm_2", width, to_stream=True)
@@ -86,7 +104,7 @@ def _add_layer_input(
     width, size = model.hidden_size, model.per_layer_inputs.size
     # The gate reads the stream without a norm, so nothing bounds it, and it is in the wide type.
     stored = graph.weights.source(f"{name}.per_layer_input_gate.weight", size, width)
-    weight = replace(stored, read=lambda *rows: stored.read(*rows) * graph.stream_scale)
+    weight = stored.times(graph.stream_scale)
     total = graph.cast(stream.total(), graph.wide_dtype)
     project = graph.matmul if graph.dtype == graph.wide_dtype else graph.float_matmul
     gate = activate(graph, project(total, weight), model.activation)
@@ -97,14 +115,14 @@ def _add_layer_input(
     stream.add(branch, f"{name}.post_per_layer_input_norm")
 
 
-def _head(graph: Blocks, model: Architecture, x: Value) -> Value:
+def _head(graph: Blocks, model: Architecture, stream: Residual) -> Value:
     if model.tied_head:
-        matrix = embedding.token_table(graph, model)
+        matrix, excess = embedding.token_table(graph, model), embedding.table_scale(graph, model)
     else:
-        matrix = graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size)
-    logits = graph.matmul(x, matrix)
+        matrix, excess = graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size), 1
+    cap = model.logit_cap or 1
+    divisor = cap if graph.recipe.saves_launches else 1  # The norm's weight then divides by it.
+    logits = graph.matmul(stream.norm("norm", 1 / (excess * divisor)), matrix)
     if model.logit_cap is None:
         return logits
-    return graph.scaled(
-        graph.op("Tanh", graph.scaled(logits, 1 / model.logit_cap)), model.logit_cap
-    )
+    return graph.scaled(graph.op("Tanh", graph.scaled(logits, divisor / cap)), cap)

@@ -11,13 +11,19 @@ from genloop_models.graph.builder import Value
 TOKEN_TABLE = "embed_tokens.weight"
 
 
+def table_scale(graph: Blocks, model: Architecture) -> float:
+    """What the token table is stored multiplied by, to spare each step that kernel."""
+    return model.embedding_scale if graph.recipe.saves_launches else 1
+
+
 def token_table(graph: Blocks, model: Architecture) -> Matrix:
-    return graph.weights.source(TOKEN_TABLE, model.vocab_size, model.hidden_size)
+    stored = graph.weights.source(TOKEN_TABLE, model.vocab_size, model.hidden_size)
+    return stored.times(table_scale(graph, model))
 
 
 def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
-    if model.embedding_scale == 1:
+    if model.embedding_scale == table_scale(graph, model):
         return rows
     # A vector, because onnxruntime folds a scalar into the per-layer projection that follows, and
     # in float16 on the CPU its optimiser then crashes the process.
@@ -49,7 +55,11 @@ def build_embedding(graph: Blocks, model: Architecture, images: Images) -> None:
     ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
     features = graph.input("image_features", graph.dtype, ["image_tokens", model.hidden_size])
     is_image = graph.op("Equal", ids, images.token_id)
-    text_ids = graph.op("Where", is_image, images.pad_token_id, ids)
+    # An image token's own row is replaced below, so looking it up does no harm if there is one.
+    is_harmless = not model.per_layer_inputs and images.token_id < model.vocab_size
+    text_ids = ids
+    if not (is_harmless and graph.recipe.saves_launches):
+        text_ids = graph.op("Where", is_image, images.pad_token_id, ids)
 
     # Counted from 1 through the whole batch. Row 0 is a filler, so that there is always a row.
     flat = graph.op("Reshape", graph.cast(is_image, np.int64), [-1])

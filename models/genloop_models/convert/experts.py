@@ -8,6 +8,7 @@ import numpy as np
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import Checkpoint, Floats
 from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
+from genloop_models.convert.shared_norms import EXPERTS_NORM, ROUTER_NORM, refitted, router_gain
 from genloop_models.convert.weights import Matrix, stacked
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
@@ -60,14 +61,11 @@ class RoutedExperts:
             return down.read(checkpoint, start, stop) * gain[:, None]
 
         self._down = replace(down, read=read_with_gains)
+        self._router_gain = router_gain(graph.weights, model, layer)
 
-    def __call__(self, stream: Value) -> Value:
-        graph, layer, width = self._graph, self._layer, self._width
-        # The router is never quantised: rounding there changes which experts are chosen.
-        scale = graph.vector(f"{layer}.router.scale", width, factor=width**-0.5)
-        router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
-        scores = graph.float_matmul(graph.weighted_norm(stream, scale, of_stream=True), router)
-        x = graph.norm(stream, f"{layer}.pre_feedforward_layernorm_2", width, of_stream=True)
+    def __call__(self, stream: Value, x: Value) -> Value:
+        """`x` is the stream after the experts' norm."""
+        graph, scores = self._graph, self._scores(stream, x)
         kernels = {
             "grouped": self._grouped,
             "geglu": self._geglu,
@@ -75,6 +73,16 @@ class RoutedExperts:
             "dense": self._dense,
         }
         return kernels[graph.recipe.experts](graph.cast(x, graph.dtype), scores)
+
+    def _scores(self, stream: Value, x: Value) -> Value:
+        """The router is never quantised: rounding there changes which experts are chosen."""
+        graph, layer, width = self._graph, self._layer, self._width
+        router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
+        if f"{layer}.{ROUTER_NORM}" in graph.recipe.spared_norms:
+            shared = graph.gain(f"{layer}.{EXPERTS_NORM}", width)
+            return graph.float_matmul(x, refitted(router, self._router_gain, shared))
+        gain = graph.floats(self._router_gain, graph.stream_dtype, width)
+        return graph.float_matmul(graph.weighted_norm(stream, gain, of_stream=True), router)
 
     def _by_token(self, x: Value, width: int) -> Value:
         return self._graph.op("Reshape", x, [-1, width])

@@ -18,8 +18,9 @@ from genloop_models.convert.embedding import TOKEN_TABLE, build_embedding
 from genloop_models.convert.experts import warn_of_costs
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.shared_norms import with_shared_norms
 from genloop_models.convert.staging import companion_files, require_space
-from genloop_models.convert.stream import with_stream_scale
+from genloop_models.convert.stream import with_stream_scales
 from genloop_models.convert.vision import build_vision
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import warn
@@ -51,7 +52,8 @@ def write_package(
     # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         model = replace(model, tied_head=False)
-    graphs, weights = build_graphs(model, with_stream_scale(recipe, model, checkpoint))
+    recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
+    graphs, weights = build_graphs(model, recipe)
     checkpoint.check(weights.needed)
     if model.omitted:
         warn(f"{model.omitted} is not converted: the package will read only text.")

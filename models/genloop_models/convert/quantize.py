@@ -46,6 +46,15 @@ def quantize(
     return codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)
 
 
+def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:
+    """The rows that `quantize`'s results stand for."""
+    if bits == 4:
+        codes = np.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
+    levels = codes.reshape(*scales.shape, -1).astype(np.float32) - (1 << (bits - 1))
+    rows: Floats = (levels * scales[..., None].astype(np.float32)).reshape(len(codes), -1)
+    return rows
+
+
 def _peaks(weights: Floats) -> Floats:
     """Each column's largest weight, with its sign."""
     highest, lowest = weights.max(axis=0), weights.min(axis=0)

@@ -1,7 +1,7 @@
 """Everything about a precision and a provider that changes the converted package."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
 from genloop_models.errors import ArgumentError
@@ -16,6 +16,13 @@ _LEAST_STREAM_SCALE = 2
 _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
+class ScaledLayer(NamedTuple):
+    """What follows a layer of a scaled stream, in place of its scalar."""
+
+    factor: float  # The stream is multiplied by this, which is mostly 1.
+    next_scale: float
+
+
 @dataclass(frozen=True)
 class Recipe:
     precision: Precision
@@ -25,8 +32,11 @@ class Recipe:
     has_bfloat16: bool
     int8_blocks: tuple[int, ...]
     saves_launches: bool = False
-    # What Gemma's residual stream is divided by, to be kept in float16: see stream.py.
-    stream_scale: int | None = None
+    # What Gemma's residual stream is at first divided by, to be kept in float16: see stream.py.
+    stream_scale: float | None = None
+    # These two are filled in from a checkpoint's weights, by stream.py and shared_norms.py.
+    scaled_layers: tuple[ScaledLayer, ...] = ()
+    spared_norms: frozenset[str] = frozenset()
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -55,10 +65,10 @@ class Recipe:
     def bits(self) -> int | None:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
-    @property
-    def blocks(self) -> tuple[int, ...]:
-        """How many weights may share a scale, in order of preference."""
-        return {"int8": self.int8_blocks, "int4": (32,)}.get(self.precision, ())
+    def block_size(self, columns: int) -> int | None:
+        """How many weights share a scale. None if no block divides a row, which stays in floats."""
+        blocks = {"int8": self.int8_blocks, "int4": (32,)}.get(self.precision, ())
+        return next((size for size in blocks if columns % size == 0), None)
 
     def for_model(self, model: Architecture) -> "Recipe":
         """With the type and the form of experts that this model can have."""

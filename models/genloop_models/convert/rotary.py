@@ -38,7 +38,7 @@ class Rotary:
         the CPU. So each position is split in two, and the angles of two short tables are added.
         """
         if rope not in self._made and self._graph.recipe.saves_launches:
-            self._made[rope] = self._rows_by_rotation(rope)
+            self._made[rope] = self._computed_rows(rope)
         if rope not in self._made:
             graph, stride = self._graph, self._stride
             coarse = self._tabulate(rope, stride, stride, np.float32)
@@ -53,25 +53,30 @@ class Rotary:
             self._made[rope] = graph.cast(cos, graph.dtype), graph.cast(sin, graph.dtype)
         return self._made[rope]
 
-    def _rows_by_rotation(self, rope: Rope) -> CosSin:
-        """Adding an angle is a rotation, so one RotaryEmbedding does all the arithmetic."""
-        graph, stride, pairs = self._graph, self._stride, len(rope.frequencies)
-        coarse = graph.op("Concat", *self._tabulate(rope, stride, stride, np.float32), axis=1)
-        fine = self._tabulate(Rope(rope.frequencies), stride, 1, np.float32)
-        quotient, remainder = self._digits
-        rows = graph.op("Gather", coarse, quotient, axis=0)
-        turn = (graph.op("Gather", table, remainder, axis=0) for table in fine)
-        turned = graph.op("RotaryEmbedding", rows, *turn, num_heads=1)
-        # Not Split, whose parts HIP would copy anew for every node that reads them.
-        turned, halves = graph.cast(turned, graph.dtype), np.arange(2 * pairs).reshape(2, pairs)
-        cos, sin = (graph.op("Gather", turned, half, axis=2) for half in halves.tolist())
+    def _computed_rows(self, rope: Rope) -> CosSin:
+        """In the fewest kernels, for a provider that has Cos and Sin."""
+        graph = self._graph
+        angles = graph.op(
+            "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
+        )
+        cos, sin = (
+            graph.cast(graph.scaled(graph.op(function, angles), rope.amplitude), graph.dtype)
+            for function in ("Cos", "Sin")
+        )
         return cos, sin
+
+    @cached_property
+    def _positions(self) -> Value:
+        return self._graph.input("position_ids", np.int64, [BATCH, TOKENS])
+
+    @cached_property
+    def _position_column(self) -> Value:
+        return self._graph.op("Unsqueeze", self._graph.cast(self._positions, np.float32), [2])
 
     @cached_property
     def _digits(self) -> list[Value]:
         """Each position's quotient and remainder: looked up, as any provider can do that."""
-        graph, length = self._graph, self._length
-        positions = graph.input("position_ids", np.int64, [BATCH, TOKENS])
+        graph, length, positions = self._graph, self._length, self._positions
         tables = (
             _computed("rope.quotient", length, 1, lambda position: position // self._stride),
             _computed("rope.remainder", length, 1, lambda position: position % self._stride),

@@ -1,46 +1,93 @@
-"""Keeping Gemma's residual stream in float16, divided by a power of two so that it cannot overflow.
+"""Keeping Gemma's residual stream in float16, divided by a scale so that it cannot overflow.
 
 That spares two casts at every branch. Only norms write to the stream, and no element of a norm's
 result exceeds the square root of its width times its weight. So the weights bound the stream,
 whatever the tokens are.
+
+Gemma 4 multiplies the stream by a scalar after each layer. Multiplying the scale instead takes no
+kernel. Only when the stream would drift out of range is it multiplied, by a power of two.
 """
 
 import math
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import Recipe, ScaledLayer
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 
 _LARGEST = float(np.finfo(np.float16).max)
-_SMALLEST = float(np.finfo(np.float16).smallest_normal)  # Below it, digits are lost.
 _ROOM_FOR_ROUNDING = 1.25
-_SMALL_EMBEDDING = 1 / 16  # Gemma scales its embeddings to a root mean square of about 1.
+# Root mean squares of the scaled stream. Float16 starts to lose digits below 2**-14.
+_AMPLE_SIZE, _LEAST_SIZE = 2**-4, 2**-10
+_LARGEST_SHIFT = 14  # Float16 holds two to this power, and its inverse.
 
 
-def with_stream_scale(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """The least scale that is safe for this checkpoint, or a float32 stream if none is."""
+class _Range(NamedTuple):
+    """The stream during one layer."""
+
+    size: float  # An estimate of its least root mean square.
+    bound: float  # No element exceeds this.
+    scalar: float  # It is then multiplied by this.
+
+
+def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
+    """Scales that are safe for this checkpoint, or a float32 stream if there are none."""
     if recipe.for_model(model).stream_scale is None:
         return recipe
-    least, greatest = _stream_range(model, checkpoint)
-    if not math.isfinite(greatest):
+    ranges = _ranges(model, checkpoint)
+    if not np.isfinite(ranges).all():
         return recipe  # Writing the weights will name the one that is damaged.
-    scale = 2 ** math.ceil(math.log2(_ROOM_FOR_ROUNDING * greatest / _LARGEST))
-    if least / scale >= _SMALLEST:
-        return replace(recipe, stream_scale=scale)
+    if scales := _scales(ranges):
+        # Each ratio is a power of two, so rounding its logarithm removes only rounding errors.
+        layers = tuple(
+            ScaledLayer(_power_of_two(layer.scalar * scale / following), following)
+            for layer, (scale, following) in zip(ranges, pairwise(scales), strict=True)
+        )
+        return replace(recipe, stream_scale=scales[0], scaled_layers=layers)
+    least = min(layer.size * min(abs(layer.scalar), 1) for layer in ranges)
     warn(
-        f"This model's residual stream may range from {least:.2g} to {greatest:.2g}, which float16 "
-        "cannot hold at any scale. It is kept in float32, which takes more kernels in each step."
+        f"This model's residual stream may range from {least:.2g} to "
+        f"{max(layer.bound for layer in ranges):.2g}, which float16 cannot hold at any scale. It "
+        "is kept in float32, which takes more kernels in each step."
     )
     return replace(recipe, stream_scale=None)
 
 
-def _stream_range(model: Architecture, checkpoint: Checkpoint) -> tuple[float, float]:
-    """An estimate of its least root mean square after any layer, and a bound on any element."""
+def _power_of_two(factor: float) -> float:
+    return math.copysign(2.0 ** round(math.log2(abs(factor))), factor)
 
+
+def _scales(ranges: list[_Range]) -> list[float] | None:
+    """Each layer's scale, and last the head's.
+
+    A scale is the product of the scalars before it, times two to an exponent. Layers share one
+    exponent for as long as one suits them all.
+    """
+    if not all(layer.size and layer.scalar for layer in ranges):
+        return None
+    # In logarithms to the base two.
+    products = np.cumsum([0, *(math.log2(abs(layer.scalar)) for layer in ranges)])
+    sizes = np.log2([layer.size for layer in ranges]) - products[:-1]
+    bounds = np.log2([layer.bound for layer in ranges]) - products[:-1]
+    lowest = np.ceil(bounds + math.log2(_ROOM_FOR_ROUNDING / _LARGEST))
+    highest = sizes - math.log2(_AMPLE_SIZE)
+    exponents, first = lowest.copy(), 0
+    for layer in range(len(ranges)):
+        if lowest[first : layer + 1].max() > highest[first : layer + 1].min():
+            first = layer
+        exponents[first : layer + 1] = lowest[first : layer + 1].max()
+    is_too_small = (sizes - exponents < math.log2(_LEAST_SIZE)).any()
+    if is_too_small or (np.abs(np.diff(exponents)) > _LARGEST_SHIFT).any():
+        return None
+    return [float(scale) for scale in np.exp2(products + np.append(exponents, exponents[-1]))]
+
+
+def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
     def vector(name: str, size: int) -> Floats:
         checkpoint.require({name: (size,)})
         return checkpoint.rows(name, 0, 1).ravel()
@@ -55,19 +102,21 @@ def _stream_range(model: Architecture, checkpoint: Checkpoint) -> tuple[float, f
     def size(weights: list[Floats]) -> float:
         return max(float(np.sqrt(np.mean(np.square(w, dtype=np.float64)))) for w in weights)
 
-    bound = _LARGEST  # An embedding, or an image's features, may be any float16.
-    sizes, bounds = [_SMALL_EMBEDDING], [bound]
+    # Gemma scales its embeddings to a root mean square of about 1. But one of them, or an image's
+    # features, may be any float16.
+    ranges, entering, bound = [], 1.0, _LARGEST
     for layer in (f"layers.{index}" for index in range(len(model.layers))):
         names = ["post_attention_layernorm", "post_feedforward_layernorm"]
         branches = gains(
             layer, *names, *["post_per_layer_input_norm"] * bool(model.per_layer_inputs)
         )
-        scalar = abs(float(vector(f"{layer}.layer_scalar", 1)[0])) if model.layer_scalars else 1
+        scalar = float(vector(f"{layer}.layer_scalar", 1)[0]) if model.layer_scalars else 1
         bound += reach(branches)
-        bounds += [bound, bound := bound * scalar]
-        sizes.append(size(branches) * min(scalar, 1))
+        sizes, bounds = [entering, size(branches)], [bound]
         if model.experts:  # The dense and the routed results are summed at the stream's scale too.
             both = gains(layer, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
-            bounds.append(reach(both))
             sizes.append(size(both))
-    return min(sizes), float(np.max(bounds))
+            bounds.append(reach(both))
+        ranges.append(_Range(min(sizes), float(np.max(bounds)), scalar))
+        entering, bound = size(branches) * abs(scalar), bound * abs(scalar)
+    return ranges

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,14 @@ class Matrix:
             return self.read(checkpoint, start + first, start + stop)
 
         return Matrix(f"{self.name}.{start}", rows, self.columns, read)
+
+    def times(self, factor: float) -> "Matrix":
+        if factor == 1:
+            return self
+        return replace(self, read=lambda *rows: self.read(*rows) * np.float32(factor))
+
+    def plus(self, offset: float) -> "Matrix":
+        return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
 
 
 def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:

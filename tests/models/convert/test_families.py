@@ -1,6 +1,7 @@
 """Each family, converted to fp32, computes what transformers does."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -33,9 +34,10 @@ def test_every_family_has_a_checkpoint():
     assert tested == set(families.FAMILIES.values())
 
 
+@pytest.mark.parametrize("saves_launches", [False, True])
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_tokens_and_logits_match(package, name):
-    loop = PlainLoop(package(name))
+def test_tokens_and_logits_match(package, name, saves_launches):
+    loop = PlainLoop(package(name, "fp32", replace(CPU, saves_launches=saves_launches)))
     cases, arrays = expected(CHECKPOINTS[name])
     for key, case in cases.items():
         features = None

@@ -113,8 +113,9 @@ def test_a_layer_of_the_int4_moe_has_no_casts_and_one_rotation():
     _, prepared = prepared_for_hip(MOE, "int4")
     nodes = onnx.load_from_string(prepared.graphs["decoder"].content).graph.node
     counts = Counter(node.op_type for node in nodes)
-    # Six layers. Besides, two kinds of angles are each rotated and cast, and the logits are cast.
-    assert (counts["QMoE"], counts["RotaryEmbedding"], counts["Cast"]) == (6, 6 + 2, 2 + 1)
+    # Six layers. Besides, the cosines and sines of two kinds of layer are cast, and the logits.
+    assert (counts["QMoE"], counts["RotaryEmbedding"], counts["Cast"]) == (6, 6, 4 + 1)
+    assert counts["Where"] == 1  # For images. No table of angles is copied to each head.
 
 
 def test_long_prompts_take_steps_whose_untiled_scores_fit():
@@ -134,7 +135,8 @@ def with_large_branches(factor):
 
 @pytest.mark.parametrize("like", [MOE, EDGE, DATA / "families" / "gemma3"], ids=lambda p: p.name)
 def test_a_stream_far_beyond_float16_is_scaled_into_it(on_hip, tmp_path, like):
-    folder = random_checkpoint(tmp_path / "model", like, with_large_branches(100_000))
+    # Every expert is chosen. One that rounding tipped would change all the positions after it.
+    folder = random_checkpoint(tmp_path / "m", like, with_large_branches(100_000), top_k_experts=4)
     tokens = random_tokens(40)
     with on_hip(folder, precision="fp16") as model, fresh_model(folder, precision="fp32") as exact:
         error = median_error(all_logits(model, tokens), all_logits(exact, tokens))

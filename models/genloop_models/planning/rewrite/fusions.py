@@ -4,6 +4,8 @@ Each returns how many times it applied. A skip norm is SkipSimplifiedLayerNormal
 two inputs and takes the RMS norm of their sum.
 """
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from genloop_models.graph.follow import (
@@ -139,3 +141,11 @@ def transposed_weight(value: ir.Value | None) -> ir.Value | None:
         return None
     swaps = list(attribute(transpose, "perm", [1, 0])) == [1, 0]
     return weight if swaps and len(dims(weight) or ()) == 2 else None
+
+
+def feed_float_positions(editor: Editor) -> None:
+    """Positions that the graph casts to float32 are given to it as such, which spares a kernel."""
+    for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
+        for node in editor.feed(feed).consumers():
+            if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
+                node.outputs[0].replace_all_uses_with(editor.feed(replace(feed, dtype="float32")))

@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from genloop_models.graph.follow import (
     DTYPE_NAMES,
+    DTYPES,
     GQA,
     attribute,
     dims,
     input_of,
+    is_weight,
     made_by,
     numbers,
     operator,
@@ -64,12 +66,11 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     weights = editor.op("Concat", *(norm.weight for norm, n in repeats for _ in range(n)), axis=0)
     x = editor.op("Mul", x, editor.reshape(weights, count, size))
     if (key := (angles, heads, kv_heads)) not in tables:
-        turns = editor.constant([[True]] * (heads + kv_heads) + [[False]] * kv_heads, "bool")
-        by_token = (editor.op("Unsqueeze", rows, editor.constant([2])) for rows in angles[:2])
-        no_angle = editor.constant(1, dtype), editor.constant(0, dtype)  # Its cosine and sine.
+        turns = [[True]] * (heads + kv_heads) + [[False]] * kv_heads
+        by_head = _computed_by_head(editor, angles, turns, dtype)
         tables[key] = [
-            _heads_as_tokens(editor, editor.op("Where", turns, rows, unturned), count, size // 2)
-            for rows, unturned in zip(by_token, no_angle, strict=True)
+            _heads_as_tokens(editor, rows, count, size // 2)
+            for rows in by_head or _copied_by_head(editor, angles, turns, dtype)
         ]
     # Each head is rotated as if it were a token of its own.
     x = _heads_as_tokens(editor, x, count, size)
@@ -77,6 +78,40 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     for position, value in enumerate((editor.reshape(x, 0, -1, count * size), None, None)):
         node.replace_input_with(position, value)
     return True
+
+
+def _copied_by_head(
+    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+) -> list[ir.Value]:
+    """Cosines and sines, [batch, tokens, heads, pairs], of zero for the heads that do not turn."""
+    is_turned, axis = editor.constant(turns, "bool"), editor.constant([2])
+    return [
+        editor.op("Where", is_turned, editor.op("Unsqueeze", rows, axis), editor.constant(x, dtype))
+        for rows, x in ((angles.cosine, 1), (angles.sine, 0))
+    ]
+
+
+def _computed_by_head(
+    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+) -> list[ir.Value] | None:
+    """The same with two kernels fewer, if the graph multiplies positions by frequencies itself."""
+    cosine, sine = (
+        made_by(input_of(made_by(rows, "Cast"), 0) or rows, function)
+        for rows, function in ((angles.cosine, "Cos"), (angles.sine, "Sin"))
+    )
+    product = made_by(input_of(cosine, 0), "Mul")
+    positions, frequencies = input_of(product, 0), input_of(product, 1)
+    if input_of(sine, 0) is not input_of(cosine, 0) or frequencies is None:
+        return None
+    if not is_weight(frequencies) or len(dims(frequencies) or ()) != 1:
+        return None
+    mask = editor.constant(turns, DTYPE_NAMES[ir.DataType(frequencies.dtype or 0)])
+    by_token = editor.op("Unsqueeze", positions, editor.constant([2]))
+    radians = editor.op("Mul", by_token, editor.op("Mul", frequencies, mask))
+    return [
+        editor.op("Cast", editor.op(function, radians), to=int(DTYPES[dtype]))
+        for function in ("Cos", "Sin")
+    ]
 
 
 def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:

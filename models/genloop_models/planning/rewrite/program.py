@@ -103,6 +103,7 @@ def rewrite_program(
     if target.transposed_gemm:
         counts["weights read without a transposed copy"] = gemm.read_transposed(editor)
     if target.saves_launches:
+        fusions.feed_float_positions(editor)
         counts["layers' heads normalised and rotated together"] = heads.join_heads(editor)
     if target.doubles_norms:
         counts["norms on the quicker kernel"] = fusions.double_norms(editor)

@@ -1,0 +1,121 @@
+"""Where each kernel costs a launch, constants are folded and norms shared, to the same logits."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from genloop.providers.table import PROVIDERS
+from genloop_models.convert import convert, stream
+from genloop_models.convert.quantize import dequantize, quantize
+from genloop_models.errors import GenloopWarning
+from models.convert.harness import (
+    CHECKPOINTS,
+    CPU,
+    relative_error,
+    sample_logits,
+)
+from random_checkpoints import random_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore:This provider:genloop.GenloopWarning")
+
+HIP = replace(PROVIDERS["hip"].capabilities, experts="dense")  # The exact form.
+MOE, EDGE = CHECKPOINTS["gemma4-moe"], CHECKPOINTS["gemma4-edge"]
+
+
+def checkpoint_without_ties(folder, like, edit):
+    """Every expert is chosen. One that rounding tipped would change all the positions after it."""
+    return random_checkpoint(folder / "model", like, edit, top_k_experts=4)
+
+
+def converted_and_its_extra_error(folder, precision):
+    """The package for HIP, and its error over that of one with a float32 stream and no folding."""
+    exact = sample_logits(convert(folder, folder.parent / "exact", "fp32", CPU))
+    folded, plain = (
+        convert(folder, folder.parent / str(saves), precision, replace(HIP, saves_launches=saves))
+        for saves in (True, False)
+    )
+    error, plain_error = (relative_error(sample_logits(p), exact) for p in (folded, plain))
+    return folded, error / plain_error
+
+
+def layers_with(package, weight):
+    names = ir.load(package / "model.onnx").graph.initializers
+    return [index for index in range(6) if f"layers.{index}.{weight}" in names]
+
+
+def with_scalars(*scalars):
+    def edit(name, values):
+        if not name.endswith("layer_scalar"):
+            return values
+        return [scalars[int(name.split(".")[1]) % len(scalars)]]
+
+    return edit
+
+
+@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    ("scalars", "multiplies"),
+    [((0.9, 1.1), False), ((0.02, 0.3, 0.06), True), ((3, 0.1, -0.5), True)],
+)
+def test_layer_scalars_take_a_kernel_only_to_keep_the_stream_in_range(
+    tmp_path, like, scalars, multiplies
+):
+    folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
+    package, extra_error = converted_and_its_extra_error(folder, "fp16")
+    assert extra_error < 2
+    factors = [
+        float(tensor.numpy())
+        for node in ir.load(package / "model.onnx").graph
+        if node.op_type == "Mul" and node.name.startswith("layers.")
+        if (tensor := node.inputs[1].const_value) is not None and tensor.size == 1
+    ]
+    assert bool(factors) == multiplies
+    assert all(math.log2(abs(factor)).is_integer() for factor in factors)
+
+
+def test_a_scalar_of_zero_leaves_the_stream_in_float32(tmp_path):
+    folder = checkpoint_without_ties(tmp_path, MOE, with_scalars(1, 1, 0, 1, 1, 1))
+    with pytest.warns(GenloopWarning, match="It is kept in float32"):
+        package = convert(folder, tmp_path / "package", "fp16", HIP)
+    assert layers_with(package, "layer_scalar") == list(range(6))
+
+
+def test_every_scale_keeps_its_layer_in_range():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        sizes = 10 ** random.uniform(0, 1.5, 60)
+        bounds = sizes * 10 ** random.uniform(3, 4, 60)
+        scalars = 10 ** random.uniform(-1, 0.3, 60)
+        scales = np.array(stream._scales(list(map(stream._Range, sizes, bounds, scalars))))
+        assert (bounds / scales[:-1] < np.finfo(np.float16).max).all()
+        assert (sizes / scales[:-1] >= 2**-4).all()
+        shifts = np.log2(scalars * scales[:-1] / scales[1:])
+        np.testing.assert_allclose(shifts, np.rint(shifts), 0, 1e-9)
+
+
+@pytest.mark.parametrize(("precision", "own_mlp_norms"), [("fp16", [1]), ("int4", [1, 2])])
+def test_a_norm_is_shared_only_where_that_rounds_as_well(tmp_path, precision, own_mlp_norms):
+    def edit(name, values):
+        if "pre_feedforward_layernorm" in name:
+            values = np.ones_like(values) * (2 if "_2" in name else 1)
+        if name == "layers.1.pre_feedforward_layernorm_2.weight":
+            values[3] = 0
+        if name == "layers.2.pre_feedforward_layernorm_2.weight":
+            values[::8] = 0.05
+        return values
+
+    folder = checkpoint_without_ties(tmp_path, MOE, edit)
+    package, extra_error = converted_and_its_extra_error(folder, precision)
+    assert layers_with(package, "router.scale") == [1]
+    assert layers_with(package, "pre_feedforward_layernorm.weight") == own_mlp_norms
+    assert extra_error < 1.5
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.1), (8, 0.01)])
+def test_dequantised_rows_are_near_the_original_ones(bits, limit):
+    rows = np.random.default_rng(0).standard_normal((9, 96), np.float32)
+    rounded = dequantize(*quantize(rows, bits, 32, np.float16), bits)
+    assert np.linalg.norm(rounded - rows) < limit * np.linalg.norm(rows)
