@@ -8,15 +8,11 @@ import json
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
 from genloop.engine.direct import next_logits
-from genloop_models import families
-from genloop_models.capabilities import Capabilities
-from genloop_models.convert.package import build_graphs
-from genloop_models.convert.recipe import Recipe
+from random_checkpoints import drawn_checkpoint
 from support import DATA, random_tokens
 
 # Gemma-4's real head sizes and multiples of 64, which take other GPU kernels than the tiny sizes.
@@ -25,18 +21,15 @@ REAL_HEADS = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 256, "gl
 
 def write_checkpoint(name, folder, bits, block=32, **changes):
     """Random weights for a stored checkpoint's configuration, with `changes` to its text model."""
-    config = json.loads(next(DATA.glob(f"*/{name}/config.json")).read_text())
-    text = config.get("text_config", config)
-    text.update(changes)
-    if changes and text.get("hidden_size_per_layer_input"):
-        text["hidden_size_per_layer_input"] = 64
-    model, random = families.describe(config), np.random.default_rng(0)
-    shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].needed
-    tensors = {}
-    for key, shape in shapes.items():
+    like = next(DATA.glob(f"*/{name}/config.json")).parent
+    config = json.loads((like / "config.json").read_text("utf-8"))
+    if changes and config.get("text_config", config).get("hidden_size_per_layer_input"):
+        changes["hidden_size_per_layer_input"] = 64
+
+    def draw(key, shape, model, random):
         if len(shape) > 1:
-            values = _on_grid(shape, bits, block, random)
-        elif key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.
+            return _on_grid(shape, bits, block, random)
+        if key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.
             values = 2.0 ** random.integers(-1, 2, shape)
         elif key.endswith(("_min", "_max")):
             values = np.full(shape, -9 if key.endswith("_min") else 9)
@@ -44,15 +37,9 @@ def write_checkpoint(name, folder, bits, block=32, **changes):
             # Gemma-4 does not scale its attention scores, so the queries' norm must.
             is_query = key.endswith("q_norm.weight") and model.attention_scale == 1
             values = random.uniform(0.6, 1.4, shape) * (shape[0] ** -0.5 if is_query else 1)
-        tensors[f"model.{key}"] = (
-            np.asarray(values)
-            .astype(ml_dtypes.bfloat16 if len(shape) < 2 else np.float32)
-            .astype(np.float32)
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    return folder
+        return np.asarray(values).astype(ml_dtypes.bfloat16)
+
+    return drawn_checkpoint(folder, like, draw, changes)
 
 
 def _on_grid(shape, bits, block, random):

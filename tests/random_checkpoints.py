@@ -14,20 +14,32 @@ from genloop_models.convert.recipe import Recipe
 
 def random_checkpoint(folder, like, edit=lambda name, values: values, **changes):
     """With the configuration of the checkpoint `like`, changed. `edit` may alter each tensor."""
-    config = json.loads((like / "config.json").read_text("utf-8"))
-    config.get("text_config", config).update(changes)
-    with warnings.catch_warnings(action="ignore"):
-        recipe = Recipe.choose("fp32", Capabilities("cpu"))
-        model = families.describe(config)
-        needed = build_graphs(model, recipe)[1].needed
-    random, tensors = np.random.default_rng(0), {}
-    for name, shape in needed.items():
+
+    def draw(name, shape, model, random):
         noise = random.standard_normal(shape)
         values = 1 + 0.1 * noise if len(shape) < 2 else noise / np.sqrt(shape[-1])
         if "q_norm" in name:  # Large queries fix on one key, which magnifies any rounding.
             values = 0.3 * values - model.norm_offset
-        tensors[name] = np.asarray(edit(name, values), np.float32)
-    folder.mkdir(parents=True)
+        return edit(name, values)
+
+    return drawn_checkpoint(folder, like, draw, changes)
+
+
+def drawn_checkpoint(folder, like, draw, changes):
+    """Write a checkpoint with the configuration of `like`, and `changes` to its text model.
+
+    `draw(name, shape, architecture, seeded_generator)` gives each tensor that the converter needs.
+    """
+    config = json.loads((like / "config.json").read_text("utf-8"))
+    config.get("text_config", config).update(changes)
+    model, random = families.describe(config), np.random.default_rng(0)
+    with warnings.catch_warnings(action="ignore"):
+        shapes = build_graphs(model, Recipe.choose("fp32", Capabilities("cpu")))[1].needed
+    tensors = {
+        f"model.{name}": np.asarray(draw(name, shape, model, random), np.float32)
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config), "utf-8")
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     return folder

@@ -98,12 +98,13 @@ def test_a_read_only_hub_snapshot_is_left_untouched(tmp_path):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A Hub with one repository, `some/model`, whose files are those put in `hub.folder`."""
-    state = SimpleNamespace(folder=tmp_path / "remote", fetched=[], failure=None)
+    state = SimpleNamespace(folder=tmp_path / "remote", listings=0, fetched=[], failure=None)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     root = tmp_path / "cache" / "models--some--model"
 
     def list_files(api, repository, revision):
+        state.listings += 1
         if state.failure:
             raise state.failure
         files = (path for path in state.folder.rglob("*") if path.is_file())
@@ -130,9 +131,9 @@ def test_only_the_chosen_variant_is_fetched_and_only_once(hub):
     graphs = [name for name in hub.fetched if name.startswith("onnx/")]
     assert len(graphs) == 6
     assert all("_q4" in name for name in graphs)
-    hub.failure, hub.fetched = AssertionError("the network was used"), []
+    hub.listings, hub.fetched = 0, []
     genloop.load("some/model", provider="cpu", precision="int4")
-    assert hub.fetched == []
+    assert (hub.listings, hub.fetched) == (0, [])
 
 
 def test_a_repository_of_several_packages_asks_which(hub):

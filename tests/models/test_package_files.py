@@ -85,14 +85,14 @@ def test_sampling_defaults_come_from_generation_config_first(folder):
 
 
 def test_memory_does_not_follow_max_length(folder):
-    def held():
-        generator = check_case(fresh_model(folder), cases(NAME)["short"])
-        return generator.cache.stats().nbytes
+    def held(length):
+        edit_json(folder / "genai_config.json", lambda c: c["search"].update(max_length=length))
+        edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length=length))
+        model = fresh_model(folder, prefill_chunk=64)
+        assert model.context_length == length  # The graph's rotary tables allow 2,048 at most.
+        return check_case(model, cases(NAME)["short"]).cache.stats().nbytes
 
-    before = held()
-    edit_json(folder / "genai_config.json", lambda c: c["search"].update(max_length=262_144))
-    edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length=262_144))
-    assert held() == before
+    assert held(2048) == held(512)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "tokenizer.json"])

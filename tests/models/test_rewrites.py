@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import pytest
 from onnx import helper, numpy_helper
 
 import genloop
+import genloop_models
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
 from genloop.api.loading import LoadOptions
 from genloop.providers.table import PROVIDERS
 from genloop_models.package.package import read_package
 from genloop_models.planning import planner
 from genloop_models.planning.cache import prepare
+from genloop_models.planning.memos import code_signature
 from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
@@ -33,6 +36,7 @@ from support import (
 )
 
 CPU = PROVIDERS["cpu"].capabilities
+SPLIT_PACKAGES = ["edge-split-gqa", "edge-split-attention", "moe-split-attention"]
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
@@ -82,16 +86,26 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
     check_case(fresh_model(folder), cases("moe-attention")["window_x5"])
 
 
-@pytest.mark.parametrize("provider", ["cuda", "webgpu", "hip"])
 @pytest.mark.parametrize(
-    "name", ["edge-split-gqa", "edge-split-attention", "moe-split-attention", "gemma2-oga-gqa"]
+    ("name", "provider"),
+    [
+        *product(SPLIT_PACKAGES, ["cuda", "webgpu", "hip"]),
+        *product(["gemma2-oga-gqa"], ["cuda", "webgpu"]),
+    ],
 )
 def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
-    target = replace(PROVIDERS[provider].capabilities, rules=(), operators=None)
-    monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target))
+    """The provider's rules stay, as they take part in the choice. A load refuses a broken one."""
+    options = PlanOptions(PROVIDERS[provider].capabilities)
+    monkeypatch.setattr(LoadOptions, "settings", lambda *_: options)
     model = fresh_model(name, prefill_chunk=7)
     for case in cases(name).values():
         check_case(model, case)
+
+
+def test_a_softcap_that_hip_would_ignore_is_a_problem_in_every_layer():
+    plan = plan_of(package("gemma2-oga-gqa"), PROVIDERS["hip"].capabilities)
+    assert len(plan.problems) == len(plan.layers) == 4
+    assert all(problem.endswith("softcap=50.0 is silently ignored") for problem in plan.problems)
 
 
 def test_names_play_no_part(tmp_path):
@@ -228,6 +242,16 @@ def test_cached_graphs_and_merged_weights_are_never_stale(tmp_path, monkeypatch)
     shutil.rmtree(folder)
     fresh_model("llama-optimum")
     assert not list(cache.rglob("*.weights"))
+
+
+@pytest.mark.parametrize("changed", ["planning/rewrite/rows.py", "graph/builder.py", "files.py"])
+def test_a_change_to_any_of_the_code_changes_its_signature(tmp_path, monkeypatch, changed):
+    """Cached plans and memos are stored under that signature."""
+    code = shutil.copytree(Path(genloop_models.__file__).parent, tmp_path / "code")
+    monkeypatch.setattr(genloop_models, "__file__", str(code / "__init__.py"))
+    before = code_signature()
+    (code / changed).write_text("")
+    assert code_signature() != before
 
 
 def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):

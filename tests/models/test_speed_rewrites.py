@@ -52,7 +52,6 @@ def planned(folder, target):
 
 def plan_for(monkeypatch, target, mode="auto"):
     """Let the CPU run the graph that another provider would get."""
-    target = replace(target, rules=(), operators=None)
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target, mode))
 
 
@@ -72,14 +71,13 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
     sequence.extend(case["prompt_ids"])
     assert_close(next_logits(runtime.engine, sequence), case["prompt_logits"])
     profile = runtime.decoder.runner().session.end_profiling()
-    rows = {5: set(), 6: set(), 8: set()}
+    rows = {4: set(), 5: set(), 6: set(), 8: set()}
     for event in json.loads((tmp_path / profile).read_text()):
         for layer, seen in rows.items():
             if f"layers.{layer}/" in event["name"] and event["args"].get("op_name") == "Gelu":
                 seen.add(event["args"]["output_type_shape"][0]["float"][1])
-    # Layer 5 writes the last cache. Unless one node both writes and reads it, it is spared too.
-    assert rows[5] <= {1, 80}
-    assert rows[6] == rows[8] == {1}
+    # Layer 5 writes the last cache, so its MLP is the first to be spared.
+    assert rows == {4: {80}, 5: {1}, 6: {1}, 8: {1}}
 
 
 @pytest.mark.parametrize(
