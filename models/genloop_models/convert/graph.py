@@ -39,7 +39,7 @@ class Graph(Builder):
         tensor = ir.ExternalTensor(
             WEIGHT_FILE, region.offset, region.nbytes, dtype, shape=ir.Shape(shape), name=name
         )
-        return self.initializer(name, tensor)
+        return self.initializer(tensor)
 
     def model(self) -> ir.Model:
         return ir.Model(

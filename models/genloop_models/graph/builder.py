@@ -1,4 +1,4 @@
-"""Appending nodes and constants to a graph, keeping track of each value's element type."""
+"""The one way in which nodes and constants are added to a graph."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 _PREDICATES = {"Equal", "Less", "GreaterOrEqual"}
-# An operator's result has the type of its first input, but for these.
+# A result usually has the type of the node's first input. For these, it has that of another input.
 _TYPED_LIKE = {"Where": 1, "com.microsoft.GatherBlockQuantized": 2}
 
 Value = ir.Value
@@ -26,74 +26,93 @@ def tensor_type(dtype: DTypeLike) -> ir.TensorType:
 
 
 class Builder:
-    """`prefix` keeps the new constants' names apart from those that the graph already has."""
+    """Appends nodes and constants to a graph, and gives each result a name and an element type.
+
+    The converter's `Graph` extends it to make a whole new graph, and the rewrites' `Editor` to
+    change an exported one. `prefix` keeps new names apart from those that the graph already has.
+    """
 
     def __init__(self, graph: ir.Graph, prefix: str = "") -> None:
-        self._graph, self._prefix = graph, prefix
+        self._graph = graph
+        self._prefix = prefix
         self._constants: dict[tuple[object, ...], Value] = {}
         self._serial = count()
-        self.scope = prefix  # Begins the name of each node, for profiles and error messages.
+        # The start of each new node's name, such as "layers.3". Profiles and errors show it.
+        self.scope = prefix.removesuffix("/")
 
-    def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
-        array = np.asarray(content, dtype)
-        key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._constants:
-            name = f"{self._prefix}constant.{len(self._constants)}"
-            self._constants[key] = self.initializer(name, ir.tensor(array, name=name))
-        return self._constants[key]
+    def new_name(self, hint: str) -> str:
+        return f"{self.scope}/{hint}.{next(self._serial)}"
 
-    def initializer(self, name: str, tensor: ir.TensorProtocol) -> Value:
-        shape = ir.Shape(tensor.shape.numpy())
-        value = Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
+    def node(
+        self, operator: str, *operands: Operand, outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """Append a node. A contrib operator is written `com.microsoft.Name`."""
+        inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
+        domain, _, op_type = operator.rpartition(".")
+        if domain:
+            self._graph.opset_imports.setdefault(domain, 1)
+        name = self.new_name(op_type)
+        results = [
+            Value(name=f"{name}:{index}", type=self._result_type(operator, inputs))
+            for index in range(outputs)
+        ]
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
+        self._graph.append(node)
+        return node
 
     def op(self, operator: str, *operands: Operand, **attributes: Any) -> Value:
-        """Add a node with one result. A contrib operator is written `com.microsoft.Name`."""
-        return self.ops(1, operator, *operands, **attributes)[0]
+        """Append a node, and return its first result."""
+        return self.node(operator, *operands, **attributes).outputs[0]
 
     def ops(
         self, results: int, operator: str, *operands: Operand, **attributes: Any
     ) -> list[Value]:
-        inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
-        domain, _, op_type = operator.rpartition(".")
-        name = f"{self.scope}/{op_type}.{next(self._serial)}"
-        model = inputs[_TYPED_LIKE.get(operator, 0)]
-        assert model is not None
-        dtype: DTypeLike = np.bool_ if operator in _PREDICATES else dtype_of(model)
-        outputs = [
-            Value(name=f"{name}:{index}", type=tensor_type(dtype)) for index in range(results)
-        ]
-        self._graph.append(
-            ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
-        )
-        return outputs
+        """Append a node with this many results, and return them."""
+        return list(self.node(operator, *operands, outputs=results, **attributes).outputs)
 
-    def _typed(self, value: Value, dtype: DTypeLike) -> Value:
-        value.type = tensor_type(dtype)
+    def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
+        """A small constant. Equal constants share one initializer."""
+        array = np.asarray(content, dtype)
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            name = f"{self._prefix}constant.{len(self._constants)}"
+            self._constants[key] = self.initializer(ir.tensor(array, name=name))
+        return self._constants[key]
+
+    def initializer(self, tensor: ir.TensorProtocol) -> Value:
+        """Add a tensor to the graph, under the tensor's own name."""
+        value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
+        self._graph.register_initializer(value)
         return value
 
+    def reshape(self, value: Value | None, *shape: int) -> Value:
+        """As in ONNX, a size of 0 copies the input's, and one size of -1 takes what is left."""
+        return self.op("Reshape", value, shape)
+
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
+        """The value in another element type. No node is added if it has that type already."""
         if dtype_of(value) == dtype:
             return value
-        return self._typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
+        return _typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
 
     def shape(self, value: Value, axis: int | None = None) -> Value:
-        """The whole shape, or a vector of one axis's size."""
+        """The value's whole shape or, given an axis, a vector that holds that axis's size."""
         bounds = {} if axis is None else {"start": axis, "end": axis + 1}
-        return self._typed(self.op("Shape", value, **bounds), np.int64)
+        return _typed(self.op("Shape", value, **bounds), np.int64)
 
     def zeros(self, shape: Value, dtype: DTypeLike) -> Value:
         zero = ir.tensor(np.zeros(1, dtype))
-        return self._typed(self.op("ConstantOfShape", shape, value=zero), dtype)
+        return _typed(self.op("ConstantOfShape", shape, value=zero), dtype)
 
     def top_k(self, value: Value, count: Operand, largest: bool = True) -> tuple[Value, Value]:
+        """The best values along the last axis, and their indices."""
         values, indices = self.ops(2, "TopK", value, count, axis=-1, largest=int(largest))
-        return values, self._typed(indices, np.int64)
+        return values, _typed(indices, np.int64)
 
     def split(self, value: Value, sizes: Sequence[int]) -> list[Value]:
-        """Along the last axis."""
-        if len(sizes) == 2 and sizes[0] != sizes[1]:  # No provider can capture such a Split.
+        """Cut the last axis into parts of these sizes."""
+        # No provider can capture a step that has a Split into two unequal parts.
+        if len(sizes) == 2 and sizes[0] != sizes[1]:
             bounds = (0, sizes[0]), (sizes[0], sum(sizes))
             return [self.op("Slice", value, [start], [end], [-1]) for start, end in bounds]
         return self.ops(len(sizes), "Split", value, sizes, axis=-1) if sizes[1:] else [value]
@@ -102,3 +121,15 @@ class Builder:
         if factor == 1:
             return value
         return self.op("Mul", value, self.constant(factor, dtype_of(value)))
+
+    def _result_type(self, operator: str, inputs: list[Value | None]) -> ir.TensorType | None:
+        if operator in _PREDICATES:
+            return tensor_type(np.bool_)
+        like = inputs[_TYPED_LIKE.get(operator, 0)]
+        assert like is not None
+        return tensor_type(dtype_of(like))
+
+
+def _typed(value: Value, dtype: DTypeLike) -> Value:
+    value.type = tensor_type(dtype)
+    return value

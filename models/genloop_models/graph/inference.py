@@ -11,14 +11,14 @@ import onnx_ir as ir
 from onnx import helper
 
 from genloop_models.graph.follow import GQA, SKIP_NORMS, attribute, dims, input_of, operator
+from genloop_models.graph.shapes import KEEP_THE_SHAPE
 
 Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
 Shape = tuple[Size, ...]
 
-_KEEP_THE_SHAPE = {"SimplifiedLayerNormalization"} | {
-    f"com.microsoft.{name}"
-    for name in ("RotaryEmbedding", "QMoE", "MoE", "Gelu", "FastGelu", "QuickGelu", "BiasGelu")
-}
+# Those that ONNX does not know. onnxruntime puts the last of them in the standard domain.
+_KEEP_THE_SHAPE = {name for name in KEEP_THE_SHAPE if name.startswith("com.microsoft.")}
+_KEEP_THE_SHAPE |= {"SimplifiedLayerNormalization"}
 _LARGEST_SHAPE = 64  # No larger constant can be a shape, so inference needs no other's values.
 
 

@@ -28,7 +28,7 @@ ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
 ROTATIONS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
 FUSED_EXPERTS = ("com.microsoft.MoE", "com.microsoft.QMoE")
 
-_KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *FUSED_EXPERTS, "LayerNormalization"}
+KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *FUSED_EXPERTS, "LayerNormalization"}
 
 
 def declare_shapes(graph: ir.Graph) -> None:
@@ -55,7 +55,7 @@ def _result_shapes(node: ir.Node) -> list[Dims | None]:
         return [_reshaped(node, first)]
     if not first:
         return []
-    if name in _KEEP_THE_SHAPE:
+    if name in KEEP_THE_SHAPE:
         return [first]
     if name in SKIP_NORMS:
         return [first, None, None, first]

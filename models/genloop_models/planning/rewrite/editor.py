@@ -1,64 +1,48 @@
-"""Adding nodes and inputs to a graph, and tidying it afterwards."""
+"""Changing an exported graph: adding inputs, replacing values, and tidying afterwards."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
+from genloop_models.graph.builder import Builder
 from genloop_models.graph.follow import DTYPES, is_used
 from genloop_models.planning.plan import Feed
 
 
-class Editor:
+class Editor(Builder):
+    """A `Builder` on an exported graph, which also keeps track of what each input means.
+
+    A rewrite appends the nodes that it wants and calls `replace`. The nodes that it made useless
+    stay in the graph, and the new ones stay out of order, until `tidy` is called.
+    """
+
     def __init__(
         self, model: ir.Model, feeds: Sequence[Feed] = (), prefix: str = "genloop/"
     ) -> None:
-        self._prefix = prefix  # Of every name that it makes up.
-        self.model, self.graph = model, model.graph
+        super().__init__(model.graph, prefix)
+        self.model = model
+        self.graph = model.graph
         self.feeds = list(feeds)
         self.opset = model.opset_imports.get("", 0)
-        self._serial = count()
 
-    def node(
-        self, operator: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any
-    ) -> ir.Node:
-        domain, _, op_type = operator.rpartition(".")
-        if domain:
-            self.model.opset_imports.setdefault(domain, 1)
-        name = self.name(op_type)
-        node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs, name=name)
-        for index, output in enumerate(node.outputs):
-            output.name = f"{name}:{index}"
-        self.graph.append(node)
-        return node
+    def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
+        """Each call makes a new initializer, because `tidy` may have removed an earlier one."""
+        array = np.asarray(content, dtype)
+        return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
-    def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self.node(operator, *inputs, **attributes).outputs[0]
-
-    def name(self, hint: str) -> str:
-        return f"{self._prefix}{hint}_{next(self._serial)}"
-
-    def constant(self, values: Any, dtype: str = "int64") -> ir.Value:
-        array = np.asarray(values).astype(DTYPES[dtype].numpy())
-        return self.initializer(ir.tensor(array, name=self.name("constant")))
-
-    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
-        self.graph.register_initializer(value)
-        return value
-
-    def reshape(self, value: ir.Value | None, *shape: int) -> ir.Value:
-        return self.op("Reshape", value, self.constant(shape))
+    def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
+        """Exporters need not declare their values' types, so onnxruntime infers the new ones."""
 
     def feed(self, wanted: Feed) -> ir.Value:
-        """The input that the runtime fills as described, added if the graph lacks it."""
+        """The graph input that matches `wanted` in all but name. It is added if there is none."""
         for feed in self.feeds:
             if replace(feed, name=wanted.name) == wanted:
                 return next(value for value in self.graph.inputs if value.name == feed.name)
-        feed = replace(wanted, name=self.name(wanted.role))
+        feed = replace(wanted, name=self.new_name(wanted.role))
         value = ir.val(feed.name, DTYPES[feed.dtype], [None if d < 0 else d for d in feed.shape])
         self.graph.inputs.append(value)
         self.feeds.append(feed)
@@ -72,7 +56,7 @@ class Editor:
         for position, output in enumerate(self.graph.outputs):
             if output is old:
                 self.graph.outputs[position] = new
-        name, old.name = old.name, self.name("replaced")
+        name, old.name = old.name, self.new_name("replaced")
         new.name, new.type, new.shape = name, new.type or old.type, old.shape
 
     def tidy(self) -> None:

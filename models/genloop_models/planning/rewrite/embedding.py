@@ -97,7 +97,7 @@ def _take_features_by_row(source: Editor, ids: ir.Value, image_id: int | None) -
         mixed = source.op("Where", is_text, embeddings, _image_embeddings(source, embeddings))
         mixed.type, mixed.shape = embeddings.type, embeddings.shape
         source.graph.outputs[source.graph.outputs.index(embeddings)] = mixed
-        mixed.name, embeddings.name = embeddings.name, source.name("text")
+        mixed.name, embeddings.name = embeddings.name, source.new_name("text")
 
 
 def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:

@@ -78,9 +78,7 @@ def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
         assert isinstance(tensor, ir.ExternalTensor)
         size = tensor.nbytes // tensor.shape.numpy()[0]
         stored = tensor.location, (tensor.offset or 0) + expert * size, size, tensor.dtype
-        return builder.initializer(
-            name, ir.ExternalTensor(*stored, shape=ir.Shape(shape), name=name)
-        )
+        return builder.initializer(ir.ExternalTensor(*stored, shape=ir.Shape(shape), name=name))
 
     def in_floats(rows: Value, expert: int) -> Value:
         return builder.op("Gemm", rows, own_part(weights[0], expert, outputs, columns), transB=1)

@@ -29,7 +29,7 @@ def append_margins(model: ir.Model, logits: ir.Value) -> bool:
     column = editor.op("Cast", editor.op("Reshape", least, shape), to=int(logits.dtype or _FLOAT))
     wider = editor.op("Concat", logits, column, axis=2)
     wider.type, wider.shape = logits.type, ir.Shape([None, None, (dims(logits) or ())[2] + 1])
-    wider.name, logits.name = logits.name, editor.name("logits")
+    wider.name, logits.name = logits.name, editor.new_name("logits")
     editor.graph.outputs[editor.graph.outputs.index(logits)] = wider
     return True
 
