@@ -1,7 +1,7 @@
 """Reading a safetensors checkpoint a few rows at a time.
 
-The safetensors library maps whole shards, which counts towards the process's memory, and NumPy
-has no bfloat16 for it to return. The format is a JSON header followed by raw tensors.
+The safetensors library is not used, because it maps whole shards, which counts towards the
+process's memory. The format is a JSON header followed by raw tensors.
 """
 
 import json
@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
-_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_STORAGE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 # A tensor's name depends on the class that saved it. These reduce them all to one spelling.
 _RENAMES = (
     (r"^(model\.|language_model\.)+", ""),
@@ -36,6 +36,8 @@ _NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
 
 @dataclass(frozen=True)
 class _Entry:
+    """Where one tensor is stored."""
+
     name: str  # As the checkpoint spells it.
     shard: Path
     dtype: str
@@ -60,6 +62,8 @@ def shard_names(folder: Path) -> list[str]:
 
 
 class Checkpoint:
+    """A folder of safetensors shards. Only their headers are read until rows are asked for."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[str, _Entry] = {}
@@ -75,7 +79,7 @@ class Checkpoint:
                     )
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Confirm that these tensors are here, in these shapes, before any time is spent."""
+        """Do what `require` does, and warn of any layer's tensor that is not needed."""
         self.require(needed)
         unused = [
             entry.name
@@ -89,6 +93,7 @@ class Checkpoint:
             )
 
     def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise ModelError unless these tensors are here, as floats and in these shapes."""
         missing = [name for name in needed if name not in self._entries]
         if missing:
             raise ModelError(
@@ -109,21 +114,18 @@ class Checkpoint:
                 )
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
-        """Rows of a tensor, with every axis but the last taken as one."""
+        """Rows of a tensor in float32. All the axes but the last are flattened into rows."""
         entry = self._entries[name]
-        storage = np.dtype(_STORAGE[entry.dtype])
+        storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
         try:
             with entry.shard.open("rb") as file:
                 file.seek(entry.offset + start * stored.shape[1] * storage.itemsize)
-                count = file.readinto(stored.data)
+                count = file.readinto(stored.view(np.uint8).data)
         except OSError as cause:
             raise ModelError(f"{entry.shard} cannot be read: {cause}") from None
         if count != stored.nbytes:
             raise ModelError(f"{entry.shard} became shorter while it was read. Try again.")
-        if entry.dtype == "BF16":  # The upper half of a float32.
-            widened: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
-            return widened.view(np.float32)
         return stored.astype(np.float32, copy=False)
 
     def differs(self, name: str, other: str) -> bool:
@@ -136,6 +138,12 @@ class Checkpoint:
         count, step = first.shape[0], 1024
         spans = ((start, min(start + step, count)) for start in range(0, count, step))
         return any(not np.array_equal(self.rows(name, *s), self.rows(other, *s)) for s in spans)
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # Not at the top, since finding a cached conversion does not need it.
+
+    return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else _STORAGE[name])
 
 
 def _read_header(shard: Path, shown: Path) -> list[_Entry]:
@@ -162,6 +170,6 @@ def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> _
     dtype, shape, (begin, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError(name)
-    if dtype in _STORAGE and end - begin != math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize:
+    if dtype in _STORAGE and end - begin != math.prod(shape) * _numpy_dtype(dtype).itemsize:
         raise ValueError(name)
     return _Entry(name, shard, dtype, tuple(shape), data_start + begin)
