@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+# Each of these is also the wording with which a broken rule is reported.
 Condition = Literal[
     "being used",
     "an inner axis",
@@ -25,13 +26,16 @@ ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]
 class Rule:
     """A use of an operator that a provider rejects or silently miscomputes.
 
-    Operators of the `com.microsoft` domain are written `com.microsoft.Name`. The rule is broken
-    by an `attribute` whose value is not in `allowed`, by using `input` or `output` (positions),
-    by an `input` of one of `input_types` where those are given, or by meeting `condition`.
+    A rule sets one of these, and a node breaks the rule:
+
+    - `attribute`, if that attribute's value is not in `allowed`;
+    - `input`, if it has an input at that position (of one of `input_types`, if any are given);
+    - `output`, if it has an output at that position;
+    - `condition`, if it meets that condition. graph/conditions.py has the tests.
     """
 
-    operator: str
-    consequence: str
+    operator: str  # A contrib operator is written `com.microsoft.Name`.
+    consequence: str  # The end of the sentence that reports it, such as "is ignored".
     attribute: str | None = None
     allowed: tuple[int | float | str, ...] = ()
     default: int | float | str | None = None  # The attribute's value where a node omits it.
@@ -43,50 +47,68 @@ class Rule:
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What one provider can run, and which forms of a graph are quickest on it.
+
+    The converter and the rewrites choose by these fields, never by the provider's name.
+    """
+
     name: str
+
+    # What it can run.
     dtypes: frozenset[str] = frozenset({"float32", "float16"})
-    # Conversion: the type of activations beside quantised weights, and the default precision.
-    activations: Literal["float32", "float16"] = "float32"
-    default_precision: Precision = "fp32"
-    # Conversion: whether every operator of a decoder runs in bfloat16, which then replaces float16
-    # in models whose residual stream would overflow that.
-    converts_to_bfloat16: bool = False
-    # It replays no graphs, so every kernel costs a launch. It gets a scaled float16 stream, shared
-    # norms, constants folded into weights, rotary angles by Cos and Sin, experts padded to a size
-    # that QMoE takes, and joined heads.
-    saves_launches: bool = False
-    int8_blocks: tuple[int, ...] = (128, 64, 32)  # Conversion: weights to a scale, best first.
-    # How routed experts are computed. "grouped" needs splits whose sizes come from the data and may
-    # be zero; "geglu" is one MoE or QMoE node with exact GELU; "swiglu_int4" is QMoE with a sigmoid
-    # gate, for int4 only; "dense" runs every expert.
-    experts: ExpertKernel = "grouped"
     widens_bfloat16: bool = False  # It has no bfloat16 kernels, but can run the graph in float32.
-    merges_embedding: bool = True  # A split package's embedding graph becomes part of its decoder.
-    # Every operator that it runs, for a provider that takes the whole graph or nothing.
+    # Every operator that it runs. This is set only for a provider that takes a whole graph or none.
     operators: frozenset[str] | None = None
     rules: tuple[Rule, ...] = ()
-    # Attention is written as GroupQueryAttention, the fused form, within these limits. Beyond
-    # them it becomes the masked form, two MatMuls, for the types listed.
+    # Its compiler works a Reshape out from the input's and result's types, and gets only some
+    # right. Masked attention is then written so that it reshapes only the last axes.
+    reshapes_last_axes: bool = False
+
+    # How checkpoints are converted for it.
+    activations: Literal["float32", "float16"] = "float32"  # When the weights are quantised.
+    default_precision: Precision = "fp32"
+    # Every operator of a decoder runs in bfloat16. That then replaces float16 in models whose
+    # residual stream would overflow float16.
+    converts_to_bfloat16: bool = False
+    # It cannot replay a captured graph, so each kernel costs a launch and fewer kernels are better.
+    # It gets a scaled float16 residual stream, shared norms, constants folded into weights, rotary
+    # angles by Cos and Sin, experts padded to a size that QMoE takes, and the rewrite in heads.py.
+    saves_launches: bool = False
+    int8_blocks: tuple[int, ...] = (128, 64, 32)  # How many weights may share a scale, best first.
+    # How routed experts are computed:
+    # - "grouped" sorts tokens by expert. It needs Split sizes that come from the data and may be 0.
+    # - "geglu" is one MoE or QMoE node with exact GELU.
+    # - "swiglu_int4" is one QMoE node with a sigmoid gate, for int4 weights only.
+    # - "dense" runs every expert on every token.
+    experts: ExpertKernel = "grouped"
+
+    # How attention is rewritten. The fused form is one GroupQueryAttention node. Beyond its limits,
+    # attention takes the masked form, two MatMuls and a mask, if its type is in `masked_dtypes`.
     masked_dtypes: frozenset[str] = frozenset()
     fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
-    fused_head_size: int | None = None
-    fused_group: int | None = None  # Query heads per KV head.
+    fused_head_size: int | None = None  # The largest head that the fused form should be given.
+    fused_group: int | None = None  # The most query heads for one KV head in the fused form.
     cache_writer: CacheWriter = "ScatterND"  # The masked form's quickest way to write in place.
-    transposed_matmul: bool = False  # FusedMatMul reads a transposed operand at full speed.
-    transposed_gemm: bool = False  # Only Gemm does.
-    # Its compiler derives a Reshape from types, and so can follow only one of the last two axes.
-    reshapes_last_axes: bool = False
-    pads_steps: bool = False  # It tunes kernels for each length of step, so steps get a few only.
-    # Projections of one input are joined up to this size, past which a node's cost is negligible.
+    # Its GroupQueryAttention can normalise Q and K, and rotate them at positions that it is given.
+    attention_prologue: bool = False
+    graph_window_slack: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
+    # With a static cache, a step may take several tokens even when the cache is not empty.
+    static_attention_chunks: bool = True
+
+    # Which other rewrites make it quicker.
+    merges_embedding: bool = True  # A separate embedding graph becomes part of the decoder.
+    transposed_matmul: bool = False  # FusedMatMul reads a transposed weight at full speed.
+    transposed_gemm: bool = False  # Gemm does so, and there is no FusedMatMul.
+    # Projections of one input are merged if their weights total at most this. For larger weights,
+    # the overhead of an extra node is negligible.
     merged_projection_bytes: int = 0
     joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.
     doubles_norms: bool = False  # Its skip norm of a value and itself is quicker than a plain norm.
-    # GroupQueryAttention normalises and rotates Q and K by itself, at the positions it is given.
-    attention_prologue: bool = False
-    # Its tuned quantised products are right only if every one's input size is a multiple of this.
+    # It tunes its kernels anew for each step length, so steps are padded to one of a few lengths.
+    pads_steps: bool = False
+    # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
     tuned_product_tile: int | None = None
-    graph_window_slack: int = 0  # Rows beyond the window for `sliding_window_cache=1`.
-    static_attention_chunks: bool = True  # A static cache takes several tokens after a past.
-    # Graph capture: the operators that replay correctly, and whether a fused window does.
-    captured_operators: frozenset[str] = frozenset()
-    captured_windows: bool = True
+
+    # Graph capture, in which a step's kernels are recorded once and then replayed.
+    captured_operators: frozenset[str] = frozenset()  # Those that replay correctly.
+    captured_windows: bool = True  # GroupQueryAttention keeps its sliding window when replayed.

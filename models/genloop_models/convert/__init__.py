@@ -48,7 +48,7 @@ def check_supported(config: dict[str, Any]) -> None:
 def choose_precision(
     checkpoint: Path, asked: str | None, target: Capabilities, memory: int | None
 ) -> Chosen:
-    """The one that is asked for, or else the best for a device with so many bytes of memory."""
+    """The precision that is asked for, or else the best for a device with `memory` bytes."""
     if not asked:
         return default_precision(files.read_json(checkpoint, "config.json"), target, memory)
     for known in PRECISIONS:
@@ -64,7 +64,7 @@ def convert(
     target: Capabilities,
     progress: Progress | None = None,
 ) -> Path:
-    """Write a package to `output`, a new or empty folder, which is then whole or untouched."""
+    """Write a package to `output`, a new or empty folder. A failure leaves it as it was."""
     recipe = Recipe.choose(precision, target)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
@@ -78,7 +78,7 @@ def converted(
     """The checkpoint's package in the cache, which is made on first use."""
     recipe = Recipe.choose(precision, target)
     fingerprint = _fingerprint(checkpoint)
-    # One shelf per checkpoint and recipe, holding only the conversion that is current.
+    # Each checkpoint and recipe has a folder, its shelf, which holds only the current conversion.
     shelf = files.cache_dir().resolve() / "converted"
     shelf /= f"{precision}-{_digest(checkpoint.resolve(), recipe)}"
     package = shelf / _digest(fingerprint, _converter_version())
@@ -95,7 +95,7 @@ def converted(
 
 
 def converter_id(target: Capabilities) -> str:
-    """Equal wherever one checkpoint and precision convert to the very same bytes."""
+    """Where two ids are equal, a given checkpoint and precision convert to identical bytes."""
     return _digest(_converter_version(), Recipe.choose("int4", target))
 
 
@@ -121,7 +121,7 @@ def _is_present(package: Path) -> bool:
 
 
 def _discard(package: Path) -> None:
-    """Its config goes first, so that a package which is half deleted is never taken as whole."""
+    """Delete a package. Its config goes first, so that a half-deleted one never looks whole."""
     (package / "genai_config.json").unlink(missing_ok=True)
     shutil.rmtree(package, ignore_errors=True)  # Windows keeps files that are in use.
 
@@ -137,10 +137,11 @@ def _fingerprint(checkpoint: Path) -> str:
 
 
 def _converter_version() -> str:
-    """The converter's own source: unlike a version number, it cannot be forgotten."""
+    """A hash of the converter's source. Unlike a version number, nobody can forget to change it."""
     folders = (Path(__file__).parent, Path(families.__file__).parent)
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    sources += [folders[0].parent / "graph" / name for name in ("builder.py", "feedforward.py")]
+    shared = ("graph/builder.py", "graph/feedforward.py", "media/images.py", "package/section.py")
+    sources += [folders[0].parent / name for name in shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

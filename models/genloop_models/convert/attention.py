@@ -19,7 +19,10 @@ _Pair = tuple[Value, Value]
 
 
 class Attention:
-    """GroupQueryAttention, or masked `Attention` where image tokens must look ahead."""
+    """Builds each layer's attention when called, and shares masks and angles between the layers.
+
+    It uses GroupQueryAttention, or `Attention` with a mask if image tokens must look ahead.
+    """
 
     def __init__(self, graph: Blocks, model: Architecture) -> None:
         self._graph = graph
@@ -27,7 +30,7 @@ class Attention:
         self._mask = graph.input("attention_mask", np.int64, [BATCH, _TOTAL])
         self._masked = bool(model.images and model.images.bidirectional)
         # Given Q, K and V as one tensor, GroupQueryAttention splits and rotates them by itself.
-        self._packed = not model.qk_norm and all(x.head_size % 16 == 0 for x in model.layers)
+        self._packed_qkv = not model.qk_norm and all(x.head_size % 16 == 0 for x in model.layers)
         if self._masked:
             self._ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
         self._rotary = Rotary(graph, model.context_length)
@@ -43,7 +46,7 @@ class Attention:
                 sizes[f"{name}.{projection}"] = layer.kv_heads * layer.head_size
         projected = graph.linear(x, model.hidden_size, sizes, model.qkv_bias)
         qkv = [projected]
-        if not self._packed:
+        if not self._packed_qkv:
             qkv = self._prepare(projected, list(sizes.values()), name, layer)
         attend = self._attend_masked if self._masked else self._attend_grouped
         mixed = attend(qkv, index)
@@ -95,7 +98,7 @@ class Attention:
             shape = graph.op("Concat", graph.shape(self._mask, 0), no_rows, axis=0)
             nothing = graph.zeros(shape, graph.dtype)
             operands = [qkv[0], nothing, nothing, *self._presents[layer.donor], *self._lengths]
-        elif self._packed:
+        elif self._packed_qkv:
             tables = self._rotary.tables(layer.rope)
             operands = [qkv[0], None, None, *self._past(index), *self._lengths, *tables]
         else:
@@ -108,7 +111,7 @@ class Attention:
             kv_num_heads=layer.kv_heads,
             scale=self._model.attention_scale,
             local_window_size=layer.window or -1,
-            do_rotary=int(self._packed),
+            do_rotary=int(self._packed_qkv),
         )
         if layer.donor is None:
             self._publish(index, keys, values)
@@ -116,7 +119,7 @@ class Attention:
 
     @cached_property
     def _lengths(self) -> _Pair:
-        """Each row's last position, and the width of the mask."""
+        """`seqlens_k`, which is each sequence's last position, and `total_sequence_length`."""
         graph = self._graph
         last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
         total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)

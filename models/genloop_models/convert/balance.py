@@ -18,7 +18,7 @@ _LIMIT = 8
 
 
 class NormWeight:
-    """A norm's weight, which can take over the column sizes of the one matrix that it feeds."""
+    """A norm's weight, which can absorb the balancing of the one matrix that reads the norm."""
 
     def __init__(self, stored: Matrix) -> None:
         self.matrix = replace(stored, read=self._read)
@@ -28,6 +28,7 @@ class NormWeight:
         self._lock = threading.Lock()
 
     def balance(self, fed: Matrix) -> Matrix:
+        """The matrix with its columns evened out. `self.matrix` then makes up the difference."""
         assert self._fed is None, "a balanced norm can feed only one matrix"
         self._fed = fed
 
@@ -57,5 +58,5 @@ def _measure(checkpoint: Checkpoint, matrix: Matrix) -> Floats:
     if not (typical > 0 and np.isfinite(lengths).all()):
         return np.ones_like(lengths)
     sizes: Floats = np.clip(lengths / typical, 1 / _LIMIT, _LIMIT) ** _STRENGTH
-    sizes /= sizes.max()  # So that no activation grows, and none overflows float16.
+    sizes /= sizes.max()  # No activation then grows, so none can overflow float16.
     return sizes

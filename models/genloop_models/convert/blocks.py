@@ -16,6 +16,7 @@ from genloop_models.graph.follow import DTYPES
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
 
+# Changes a matrix so that it can read another norm than its own. See shared_norms.py.
 Refit = Callable[[Matrix], Matrix]
 
 
@@ -32,7 +33,7 @@ class Blocks(Graph):
         # For values that can exceed 65,504, as Gemma's residual stream does.
         self.wide_dtype = np.dtype(np.float32) if recipe.dtype == "float16" else self.dtype
         self.stream_dtype = self.dtype if recipe.stream_scale else self.wide_dtype
-        # The stream holds its values over this, which may change from one layer to the next.
+        # The residual stream is stored divided by this, which may change from layer to layer.
         self.stream_scale = recipe.stream_scale or 1
         self._epsilon = epsilon
         self._norm_offset = norm_offset
@@ -57,6 +58,7 @@ class Blocks(Graph):
         return self.weight(matrix.name, region, [matrix.columns, matrix.rows])
 
     def matmul(self, x: Value, matrix: Matrix) -> Value:
+        """Multiply by a matrix, which is quantised if the recipe and its size allow."""
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
@@ -85,10 +87,12 @@ class Blocks(Graph):
         bias: bool = False,
         refit: Refit | None = None,
     ) -> Value:
-        """Projections of one input, by name and size, done as one and left side by side.
+        """Apply several projections of one input as a single product, and concatenate the results.
 
-        If the input is a norm's result, nothing else may read it: see `NormWeight`. The exception
-        is a norm that is shared, for which `refit` changes the matrix.
+        `outputs` gives each projection's name and size.
+
+        If the input is a norm's result, nothing else may read it, because balancing changes the
+        norm's weight (see `NormWeight`). A norm that is shared needs `refit`, and is not balanced.
         """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
@@ -163,7 +167,7 @@ class Blocks(Graph):
     def add_and_norm(
         self, x: Value, y: Value, name: str, size: int, factor: float
     ) -> tuple[Value, Value]:
-        """The sum, which is the stream, and its norm."""
+        """Add a branch to the residual stream. Returns the new stream, and its norm."""
         gain = NormWeight(self.gain(name, size).times(factor))
         weight = self.floats(gain.matrix, dtype_of(x), size)
         normed, mean, deviation, total = self.ops(
@@ -189,7 +193,8 @@ class Blocks(Graph):
         refit: Refit | None = None,
     ) -> Value:
         halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
-        # Cutting a joint result in two is two kernels. A second product is one, or two in 4 bits.
+        # Splitting one product's result takes two kernels. A second product takes only one, except
+        # in 4 bits, where it takes two.
         if self.recipe.saves_launches and self.recipe.bits != 4:
             gate, up = (self.linear(x, width, {half: size}, bias, refit) for half in halves)
             inner = self.op("Mul", activate(self, gate, activation), up)
@@ -208,7 +213,11 @@ class Residual:
         self._waiting: Value | None = None
 
     def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
-        """Add a branch, after normalising it if a norm is named: in its type or, if wider, ours."""
+        """Add a branch to the stream, after normalising it if a norm is named.
+
+        The norm runs in the wider of the branch's type and the stream's. `is_scaled` says that the
+        branch is already at the stream's scale.
+        """
         graph, dtype = self._graph, dtype_of(self.total())
         if dtype.itemsize >= dtype_of(branch).itemsize:
             branch = graph.cast(branch, dtype)

@@ -37,7 +37,7 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
             )
         if per_layer:
             _add_layer_input(graph, model, stream, name, per_layer[index])
-        # Named even where the scales stand for it, or it would be reported as left out.
+        # This is asked for even if the stream's scales replace it, or it would be reported unused.
         scalar = graph.weights.source(f"{name}.layer_scalar", 1) if model.layer_scalars else None
         if graph.recipe.scaled_layers:
             stream.rescale(*graph.recipe.scaled_layers[index])

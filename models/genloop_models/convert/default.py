@@ -8,7 +8,7 @@ from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import format_bytes
 from genloop_models.families.architecture import Architecture
 
-# Scales included, at their largest.
+# These include the scales, at the largest that they can be.
 _BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1.0625, "int4": 0.625}
 # The rest of a device's memory is left for caches, a step's activations and other programs.
 _SHARE_FOR_WEIGHTS = 0.75
@@ -16,11 +16,11 @@ _SHARE_FOR_WEIGHTS = 0.75
 
 class Chosen(NamedTuple):
     precision: Precision
-    reason: str = ""  # For the user, where it is not the provider's usual one.
+    reason: str = ""  # A note for the user, if this is not the provider's usual precision.
 
 
 def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
-    """The most exact that fits in `memory` bytes, and that runs only the routed experts.
+    """The most exact precision that fits in `memory` bytes and runs only the routed experts.
 
     `memory` is the device's total, not what is free, so that every load makes the same choice.
     """
@@ -49,7 +49,10 @@ def default_precision(config: dict[str, Any], target: Capabilities, memory: int 
 
 
 def _weight_count(model: Architecture) -> int:
-    """Of the decoder's matrices. A tied head counts twice, as providers hold it in two layouts."""
+    """The number of weights in the decoder's matrices.
+
+    A tied head counts twice, because providers hold it in two layouts.
+    """
     inner = 2 * model.vocab_size
     for layer in model.layers:
         kv_heads = layer.kv_heads if layer.donor is None else 0

@@ -12,7 +12,7 @@ TOKEN_TABLE = "embed_tokens.weight"
 
 
 def table_scale(graph: Blocks, model: Architecture) -> float:
-    """What the token table is stored multiplied by, to spare each step that kernel."""
+    """The factor that is multiplied into the stored token table, to spare each step a kernel."""
     return model.embedding_scale if graph.recipe.saves_launches else 1
 
 
@@ -25,8 +25,8 @@ def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
     if model.embedding_scale == table_scale(graph, model):
         return rows
-    # A vector, because onnxruntime folds a scalar into the per-layer projection that follows, and
-    # in float16 on the CPU its optimiser then crashes the process.
+    # The scale is a vector. onnxruntime would fold a scalar into the per-layer projection that
+    # follows, and in float16 on the CPU its optimiser then crashes the process.
     scale = np.full(model.hidden_size, model.embedding_scale)
     return graph.op("Mul", rows, graph.constant(scale, graph.dtype))
 
@@ -36,7 +36,7 @@ def per_layer_width(model: Architecture) -> int:
 
 
 def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: Value) -> Value:
-    """Every layer's own input, side by side: half from a table, half from the embeddings."""
+    """All layers' inputs, concatenated. Each mixes a table's row with a projected embedding."""
     assert model.per_layer_inputs is not None
     size, width = model.per_layer_inputs.size, per_layer_width(model)
     table = graph.weights.source(
@@ -61,7 +61,7 @@ def build_embedding(graph: Blocks, model: Architecture, images: Images) -> None:
     if not (is_harmless and graph.recipe.saves_launches):
         text_ids = graph.op("Where", is_image, images.pad_token_id, ids)
 
-    # Counted from 1 through the whole batch. Row 0 is a filler, so that there is always a row.
+    # Image tokens are numbered from 1 through the whole batch. Row 0 is a filler for the others.
     flat = graph.op("Reshape", graph.cast(is_image, np.int64), [-1])
     numbers = graph.op("Reshape", graph.op("CumSum", flat, 0), graph.shape(ids))
     filler = graph.constant(np.zeros((1, model.hidden_size)), graph.dtype)

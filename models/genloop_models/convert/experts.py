@@ -39,7 +39,7 @@ def warn_of_costs(model: Architecture, asked: Recipe) -> None:
 
 
 class RoutedExperts:
-    """One layer's experts."""
+    """Builds one layer's router and experts when called."""
 
     def __init__(self, graph: Blocks, model: Architecture, layer: str) -> None:
         assert model.experts is not None
@@ -127,7 +127,7 @@ class RoutedExperts:
         return graph.op("Reshape", graph.matmul(inner, side_by_side), graph.shape(x))
 
     def _padded(self, multiple: int, interleaved: bool) -> tuple[Matrix, Matrix]:
-        """Both projections. Experts whose size the kernel cannot take are padded with zeros."""
+        """The gate-and-up and the down matrices, padded with zeros to a size the kernel takes."""
         size, padding = self._size, -self._size % multiple
 
         def pad_halves(both: Floats) -> Floats:
@@ -160,7 +160,7 @@ class RoutedExperts:
         )
 
     def _rearranged(self, change: Callable[[Floats], Floats], rows: int) -> Matrix:
-        """Every expert's gate and up projections, each pair changed to have so many rows."""
+        """All experts' gate and up matrices, after `change` has given each pair `rows` rows."""
         each = 2 * self._size
 
         def expert(number: int) -> Matrix:

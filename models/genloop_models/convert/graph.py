@@ -19,6 +19,8 @@ Shape = Sequence[int | str]
 
 
 class Graph(Builder):
+    """A `Builder` that starts from nothing and ends as one model of a converted package."""
+
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
         self.scope = name
@@ -33,6 +35,7 @@ class Graph(Builder):
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
+        """An initializer whose data is a region of the package's weight file."""
         if name in self._graph.initializers:
             return self._graph.initializers[name]
         dtype = ir.DataType.from_numpy(region.dtype)

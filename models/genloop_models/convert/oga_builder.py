@@ -24,8 +24,8 @@ def is_installed() -> bool:
 
 
 def write_package(source: Path, output: Path, recipe: Recipe) -> None:
-    """Run the builder in a process of its own, which returns its memory when it ends."""
-    Checkpoint(source)  # With sound safetensors here, transformers will not unpickle anything.
+    """Run the builder in a process of its own, whose memory is freed when it ends."""
+    Checkpoint(source)  # Once valid safetensors are known to be here, nothing is unpickled.
     companions = {name: files.package_file(source, name) for name in companion_files(source)}
     # The builder takes the type of its activations from the provider that it is told of.
     provider = "cpu" if recipe.dtype == "float32" else "cuda"

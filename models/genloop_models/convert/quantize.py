@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.convert.checkpoint import Floats
 
-# Where a block's largest weight is tried on the 4-bit grid, whose last level is 8.
+# The candidate levels for a block's largest weight. The 4-bit grid's last level is 8.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 _GAIN_LIMIT = 4
 _STRIP_ELEMENTS = 1 << 18  # Few enough to stay in cache, and enough for threads not to contend.
@@ -37,7 +37,7 @@ def quantize(
             scales[strip] = _int4_scales(weights, importance[:, : weights.shape[1]])
         else:
             scales[strip] = _peaks(weights) / -127
-        # From the scales as stored, so that their rounding adds no error.
+        # The codes are computed from the scales as stored, so that rounding those adds no error.
         levels = _levels(weights, _inverse(scales[strip].astype(np.float32)), middle)
         levels += middle
         codes[strip] = levels.astype(np.uint8).T
@@ -77,7 +77,7 @@ def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -
 def _importance(gains: Floats | None, columns: int) -> Floats:
     """What an error costs in each of a matrix's columns: the square of its input's likely size.
 
-    A gain is only a hint of that size, so its say is limited.
+    A norm's weight is only a hint of that size, so its influence is limited.
     """
     if gains is None or not (typical := np.median(np.abs(gains))):
         return np.ones(columns, np.float32)

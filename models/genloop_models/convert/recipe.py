@@ -9,7 +9,7 @@ from genloop_models.families.architecture import Architecture
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 
-FUSED_BLOCK = 32  # Weights to a scale, in the experts of a QMoE node.
+FUSED_BLOCK = 32  # How many weights share a scale in the experts of a QMoE node.
 GEGLU_TILE = 64  # CUDA's fused experts need both of their sizes to be multiples of this.
 
 _LEAST_STREAM_SCALE = 2
@@ -17,7 +17,7 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 
 
 class ScaledLayer(NamedTuple):
-    """What follows a layer of a scaled stream, in place of its scalar."""
+    """What is done to a scaled residual stream after a layer, in place of the layer's scalar."""
 
     factor: float  # The stream is multiplied by this, which is mostly 1.
     next_scale: float
@@ -25,14 +25,16 @@ class ScaledLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """The choices that a conversion follows. Providers with equal recipes share a package."""
+
     precision: Precision
-    dtype: FloatType  # Of activations, and of weights that stay floats.
+    dtype: FloatType  # The type of activations, and of the weights that are not quantised.
     experts: ExpertKernel
     has_attention: bool  # Whether the provider runs ONNX's `Attention`.
     has_bfloat16: bool
     int8_blocks: tuple[int, ...]
     saves_launches: bool = False
-    # What Gemma's residual stream is at first divided by, to be kept in float16: see stream.py.
+    # Gemma's residual stream starts divided by this, so that it fits float16. See stream.py.
     stream_scale: float | None = None
     # These two are filled in from a checkpoint's weights, by stream.py and shared_norms.py.
     scaled_layers: tuple[ScaledLayer, ...] = ()
@@ -66,12 +68,12 @@ class Recipe:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
     def block_size(self, columns: int) -> int | None:
-        """How many weights share a scale. None if no block divides a row, which stays in floats."""
+        """How many weights share a scale. None means that the matrix is not quantised."""
         blocks = {"int8": self.int8_blocks, "int4": (32,)}.get(self.precision, ())
         return next((size for size in blocks if columns % size == 0), None)
 
     def for_model(self, model: Architecture) -> "Recipe":
-        """With the type and the form of experts that this model can have."""
+        """This recipe, with a float type and a form of experts that suit the model."""
         # Gemma's stream overflows float16. Keeping it in float32 costs a cast at every branch.
         is_wide = self.bits and self.has_bfloat16 and model.branch_norms
         return replace(

@@ -1,4 +1,4 @@
-"""The cosines and sines of rotary position embedding, shared by all layers that turn alike."""
+"""The cosines and sines of rotary position embedding, shared by layers with equal settings."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,8 @@ CosSin = tuple[Value, Value]
 
 
 class Rotary:
+    """Builds the cosines and sines for each distinct `Rope` of a graph, once."""
+
     def __init__(self, graph: Blocks, context_length: int) -> None:
         self._graph = graph
         self._length = context_length
@@ -54,7 +56,7 @@ class Rotary:
         return self._made[rope]
 
     def _computed_rows(self, rope: Rope) -> CosSin:
-        """In the fewest kernels, for a provider that has Cos and Sin."""
+        """The same rows in the fewest kernels, for a provider that runs Cos and Sin itself."""
         graph = self._graph
         angles = graph.op(
             "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
@@ -75,7 +77,7 @@ class Rotary:
 
     @cached_property
     def _digits(self) -> list[Value]:
-        """Each position's quotient and remainder: looked up, as any provider can do that."""
+        """Each position's quotient and remainder. They are looked up, which any provider can do."""
         graph, length, positions = self._graph, self._length, self._positions
         tables = (
             _computed("rope.quotient", length, 1, lambda position: position // self._stride),
@@ -99,7 +101,7 @@ class Rotary:
 
 
 def _computed(name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]) -> Matrix:
-    """A matrix that is a function of a column of its row numbers."""
+    """A matrix whose rows `compute` makes from their numbers, which it is given as a column."""
 
     def read(_: Checkpoint, start: int, stop: int) -> Floats:
         return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)

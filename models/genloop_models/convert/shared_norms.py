@@ -19,7 +19,7 @@ from genloop_models.families.architecture import Architecture
 EXPERTS_NORM, MLP_NORM = "pre_feedforward_layernorm_2", "pre_feedforward_layernorm"
 ROUTER_NORM = "router.scale"
 
-_ALLOWED_GROWTH = 1.1  # Of the rounding error in that one matrix's product.
+_ALLOWED_GROWTH = 1.1  # Sharing may multiply a product's rounding error by this much.
 _FLOAT16_ROUNDING = 2**-11  # A relative error that the product's own rounding may add anyway.
 _LEAST_GAIN = 2**-8  # A smaller weight leaves too few digits in float16 to divide it out again.
 _SAMPLE_ROWS = 256
@@ -42,7 +42,7 @@ def refitted(matrix: Matrix, own: Matrix, shared: Matrix) -> Matrix:
 
 
 def with_shared_norms(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """With the names of the norms that this checkpoint can do without."""
+    """The recipe, with the names of the norms that this checkpoint can do without."""
     if not (recipe.saves_launches and model.experts):
         return recipe
     weights, width, spared = WeightFile(), model.hidden_size, set()
@@ -83,7 +83,10 @@ def _rounds_as_well(
 
 
 def _rounding_error(checkpoint: Checkpoint, matrix: Matrix, gain: Matrix, recipe: Recipe) -> float:
-    """Relative, in the matrix's product with a norm of a stream whose channels are all alike."""
+    """The relative error that storing the matrix adds to its product with a norm's result.
+
+    It assumes that all the channels of the residual stream are of one size.
+    """
     rows = matrix.read(checkpoint, 0, min(matrix.rows, _SAMPLE_ROWS))
     gains = gain.read(checkpoint, 0, 1)
     if recipe.bits and (block := recipe.block_size(matrix.columns)):

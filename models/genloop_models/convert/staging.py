@@ -99,11 +99,14 @@ def staged_folder(output: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(output: Path) -> None:
-    """Delete what killed conversions left. A live one locks before it makes its `package`."""
+    """Delete the scratch folders that killed conversions left.
+
+    A running conversion takes its lock before it makes `package`, so it is never mistaken for one.
+    """
     for scratch in output.parent.glob(".*.part"):
         if scratch.name.rsplit(".", 2)[0] != f".{output.name}":
             continue
-        with suppress(OSError):  # A lock's Timeout is one too.
+        with suppress(OSError):  # filelock's Timeout is an OSError too.
             if (scratch / "package").is_dir():
                 with FileLock(scratch / "lock", timeout=0):
                     shutil.rmtree(scratch / "package")

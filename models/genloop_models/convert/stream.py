@@ -36,7 +36,7 @@ class _Range(NamedTuple):
 
 
 def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Scales that are safe for this checkpoint, or a float32 stream if there are none."""
+    """The recipe with scales that are safe for this checkpoint, or else with a float32 stream."""
     if recipe.for_model(model).stream_scale is None:
         return recipe
     ranges = _ranges(model, checkpoint)
@@ -107,9 +107,9 @@ def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
     ranges, entering, bound = [], 1.0, _LARGEST
     for layer in (f"layers.{index}" for index in range(len(model.layers))):
         names = ["post_attention_layernorm", "post_feedforward_layernorm"]
-        branches = gains(
-            layer, *names, *["post_per_layer_input_norm"] * bool(model.per_layer_inputs)
-        )
+        if model.per_layer_inputs:
+            names.append("post_per_layer_input_norm")
+        branches = gains(layer, *names)
         scalar = float(vector(f"{layer}.layer_scalar", 1)[0]) if model.layer_scalars else 1
         bound += reach(branches)
         sizes, bounds = [entering, size(branches)], [bound]

@@ -44,7 +44,7 @@ def _keep(graph: Blocks, rows: Value, wanted: Value, width: int) -> Value:
 
 
 def _add_rows(graph: Blocks, x: Value, table: Matrix, indices: Value) -> Value:
-    """In float32, which is the type of the stream that this begins."""
+    """Add rows of a table to `x` in float32, the type of the residual stream that they begin."""
     stored = graph.floats(table, graph.dtype, table.rows, table.columns)
     rows = graph.op("Gather", stored, indices, axis=0)
     return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
@@ -70,6 +70,8 @@ def _project(graph: Blocks, encoder: PatchProjection, pixels: Value, x: Value, y
 
 
 class _Tower:
+    """Builds the transformer of a `VisionTower`. `x` and `y` are the patches' positions."""
+
     def __init__(
         self, graph: Blocks, tower: VisionTower, x: Value, y: Value, is_real: Value
     ) -> None:
@@ -104,11 +106,14 @@ class _Tower:
         return graph.op("Mul", centred, graph.vector("vision_tower.std_scale", width))
 
     def _padding_bias(self) -> Value:
-        """[B, 1, P, P], since `Attention` does not broadcast a mask over the queries."""
+        """The mask that hides padding, shaped [batch, 1, patches, patches].
+
+        It has a row for each query, because `Attention` does not broadcast a mask over them.
+        """
         graph = self._graph
         fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
         row = graph.op("Unsqueeze", graph.op("Where", self._is_real, *fills), [1, 2])
-        # The whole shape, because HIP takes a 1 in it literally.
+        # Expand is given the whole shape, because HIP does not broadcast where that has a 1.
         batch, patches = graph.shape(self._x, 0), graph.shape(self._x, 1)
         shape = graph.op("Concat", batch, [1], patches, patches, axis=0)
         return graph.op("Expand", row, shape)

@@ -16,7 +16,7 @@ from genloop_models.convert.checkpoint import Checkpoint, Floats
 from genloop_models.convert.quantize import quantize
 from genloop_models.errors import ModelError
 
-# Peak memory is a small multiple of these two, whatever the size of the model.
+# Peak memory is a small multiple of the product of these two, whatever the size of the model.
 PIECE_ELEMENTS = 1 << 23
 _MAX_THREADS = 8
 # onnxruntime maps tensors from the file, which is fastest from the start of a page.
@@ -27,7 +27,10 @@ _Writes = list[tuple[int, NDArray[Any]]]  # Offsets in the file, and what goes t
 
 @dataclass(frozen=True)
 class Matrix:
-    """Numbers that are not read until they are written. A projection has a row per output."""
+    """A lazy matrix: a function that computes any range of its rows from the checkpoint.
+
+    Nothing is read until the weight file is written. A projection has one row for each output.
+    """
 
     name: str
     rows: int
@@ -55,6 +58,8 @@ class Matrix:
 
 
 def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
+    """The rows of all the parts, one part after another."""
+
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
         pieces = []
         for part in parts:
@@ -81,11 +86,13 @@ class Stored:
 
     matrix: Matrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
-    # Given some rows, and the index of the first.
+    # Turns some rows, given with the index of the first, into writes to the file.
     encode: Callable[[Checkpoint, Floats, int], _Writes]
 
 
 class WeightFile:
+    """A package's weight file. Building graphs reserves regions of it, and `write` fills them."""
+
     def __init__(self) -> None:
         self.nbytes = 0
         self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
@@ -94,7 +101,7 @@ class WeightFile:
         self.stored: dict[tuple[object, ...], Stored] = {}
 
     def source(self, name: str, *shape: int) -> Matrix:
-        """A tensor of the checkpoint, with every axis but the last taken as one."""
+        """A tensor of the checkpoint. All the axes but the last are flattened into rows."""
         self.needed[name] = shape
         return Matrix(
             name,
@@ -199,7 +206,7 @@ def _encode(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writ
 
 
 def _transposed(rows: Floats, dtype: DTypeLike) -> NDArray[Any]:
-    """In strips that fit the processor's cache: several times faster than all at once."""
+    """Transpose in strips that fit the processor's cache, which is several times faster."""
     columns = np.empty(rows.shape[::-1], dtype)
     for start in range(0, len(rows), 64):
         columns[:, start : start + 64] = rows[start : start + 64].T

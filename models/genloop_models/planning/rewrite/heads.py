@@ -27,6 +27,7 @@ _Tables = dict[tuple[Angles, int, int], list[ir.Value]]
 
 
 def join_heads(editor: Editor) -> int:
+    """Returns the number of layers in which the pattern was proved and replaced."""
     tables: _Tables = {}
     return sum(_join(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA)
 
@@ -115,7 +116,7 @@ def _computed_by_head(
 
 
 def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
-    """What this was cut out of, and which of that's columns it is."""
+    """If the value was cut from the last axis of another: that other, and the columns cut."""
     node = made_by(value, "Split", "Slice")
     if node is None or (whole := node.inputs[0]) is None:
         return None
@@ -130,6 +131,6 @@ def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
 def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, size: int) -> ir.Value:
     """[batch, tokens, heads, size] as [batch, tokens * heads, size].
 
-    In two steps, since HIP cannot follow it in one where there are as many heads as their size.
+    This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `size`.
     """
     return editor.reshape(editor.reshape(x, 0, 0, heads * size), 0, -1, size)
