@@ -1,13 +1,8 @@
 """Tools, given as JSON schemas or Python functions, in the OpenAI form that templates expect."""
 
-import enum
-import inspect
 import json
-import re
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from genloop.text.dialects import Dialect
 from genloop.text.template import Message
@@ -15,11 +10,6 @@ from genloop_models.errors import ArgumentError
 
 MAX_TOOLS = 512
 MAX_JSON_DEPTH = 100
-
-_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_JSON_TYPES |= {list: "array", tuple: "array", set: "array", Sequence: "array"}
-_JSON_TYPES |= {dict: "object", Mapping: "object"}
-_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):\s*$", re.M)
 
 
 def tool_schemas(tools: object) -> list[Message]:
@@ -93,47 +83,6 @@ def spell_out_tools(
 
 
 def _describe(function: Callable[..., Any]) -> Message:
-    """From its signature, and its docstring with any Google-style `Args:` section."""
-    name = getattr(function, "__name__", type(function).__name__)
-    try:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
-    except (NameError, TypeError, ValueError) as cause:
-        raise ArgumentError(f"The signature of the tool {name} cannot be read: {cause}.") from None
-    summary, *sections = _SECTION.split(inspect.getdoc(function) or "")
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    properties = {}
-    for parameter in named:
-        properties[parameter.name] = _schema(parameter.annotation, f"{name}({parameter.name})")
-        pattern = rf"^([ \t]+){parameter.name}(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)"
-        if note := re.search(pattern, "".join(sections[1:2]), re.M):
-            properties[parameter.name]["description"] = " ".join(note[2].split())
-    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-    schema = {"type": "object", "properties": properties, "required": required}
-    return {"name": name, "description": summary.strip(), "parameters": schema}
+    from genloop.text.functions import describe  # Pydantic is slow to import.
 
-
-def _schema(kind: Any, where: str) -> Message:
-    """Always with one `type`, which Gemma-4's template needs."""
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if kind in (inspect.Parameter.empty, Any):
-        return {"type": "string"}
-    if origin is typing.Annotated:
-        notes = [note for note in arguments[1:] if isinstance(note, str)]
-        return _schema(arguments[0], where) | ({"description": notes[0]} if notes else {})
-    if origin in (typing.Union, types.UnionType):
-        options = [_schema(option, where) for option in arguments if option is not type(None)]
-        schema = options[0] if len(options) == 1 else {"type": options[0]["type"], "anyOf": options}
-        return schema | ({"nullable": True} if len(options) < len(arguments) else {})
-    if origin is Literal or (isinstance(kind, type) and issubclass(kind, enum.Enum)):
-        values = list(arguments) or [member.value for member in kind]
-        return _schema(type(values[0]), where) | {"enum": values}
-    if hasattr(kind, "model_json_schema"):
-        return dict(kind.model_json_schema())
-    if origin not in _JSON_TYPES:
-        raise ArgumentError(
-            f"The type of {where}, {kind}, has no JSON form. Give the tool's schema."
-        )
-    has_items = _JSON_TYPES[origin] == "array" and arguments
-    return {"type": _JSON_TYPES[origin]} | (
-        {"items": _schema(arguments[0], where)} if has_items else {}
-    )
+    return describe(function)

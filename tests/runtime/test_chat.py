@@ -1,8 +1,10 @@
+import enum
 import json
 import time
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import Annotated, Literal
 
+import pydantic
 import pytest
 
 import genloop
@@ -56,6 +58,64 @@ def test_a_function_becomes_a_schema():
         == tool_schemas([function])
         == [{"type": "function", "function": function}]
     )
+
+
+class Unit(enum.Enum):
+    """Not for the model."""
+
+    KM = "km"
+
+
+@dataclass
+class Area:
+    radius: int | None
+
+
+class Filter(pydantic.BaseModel):
+    area: Area
+
+
+class Tree(pydantic.BaseModel):
+    branches: "list[Tree]"
+
+
+def parameter_schema(kind):
+    def tool(value: kind):
+        pass
+
+    return tool_schemas([tool])[0]["function"]["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "schema"),
+    [
+        (Unit | None, {"type": "string", "enum": ["km"], "nullable": True}),
+        (Literal[3], {"type": "integer", "enum": [3]}),
+        (set[int], {"type": "array", "items": {"type": "integer"}}),
+        (dict[str, int], {"type": "object", "additionalProperties": {"type": "integer"}}),
+        (int | str, {"type": "integer", "anyOf": [{"type": "integer"}, {"type": "string"}]}),
+        (
+            list[Annotated[int, "A year."]],
+            {"type": "array", "items": {"type": "integer", "description": "A year."}},
+        ),
+    ],
+)
+def test_every_parameter_has_one_type(kind, schema):
+    assert parameter_schema(kind)["properties"]["value"] == schema
+
+
+def test_nested_classes_are_written_in_place_and_only_recursion_leaves_a_reference():
+    area = parameter_schema(Filter)["properties"]["value"]["properties"]["area"]
+    radius = {"type": "integer", "nullable": True, "title": "Radius"}
+    assert (area["type"], area["properties"]) == ("object", {"radius": radius})
+    parameters = parameter_schema(Tree)
+    branch = parameters["properties"]["value"]["properties"]["branches"]["items"]
+    assert (branch, list(parameters["$defs"])) == (
+        {"type": "object", "$ref": "#/$defs/Tree"},
+        ["Tree"],
+    )
+    with pytest.raises(genloop.ArgumentError, match=r"tool\(value\).*no JSON form"):
+        parameter_schema(type(json))
 
 
 def test_a_tool_round_trip_with_a_template_that_knows_no_tools():

@@ -1,0 +1,93 @@
+"""The schema of a Python function that is given as a tool. Importing this imports Pydantic."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from genloop.text.schemas import Schema, inline_references, with_one_type, without
+from genloop_models.errors import ArgumentError
+
+_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):\s*$", re.M)
+
+
+def describe(function: Callable[..., Any]) -> Schema:
+    """From its signature, and its docstring with any Google-style `Args:` section."""
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+    except (NameError, TypeError, ValueError) as cause:
+        raise ArgumentError(f"The signature of the tool {name} cannot be read: {cause}.") from None
+    summary, *sections = _SECTION.split(inspect.getdoc(function) or "")
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    adapters = [(p.name, "validation", _adapter(p, name)) for p in named]
+    found, definitions = pydantic.TypeAdapter.json_schemas(adapters, schema_generator=_Brief)  # type: ignore[arg-type]
+    schema = {
+        "type": "object",
+        "properties": {p.name: found[p.name, "validation"] for p in named},
+        "required": [p.name for p in named if p.default is p.empty],
+    }
+    schema = with_one_type(inline_references(schema | definitions))
+    for parameter in named:
+        if note := _note(parameter, "".join(sections[1:2])):
+            schema["properties"][parameter.name]["description"] = note
+    return {"name": name, "description": summary.strip(), "parameters": schema}
+
+
+def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeAdapter[Any]:
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    try:
+        adapter = pydantic.TypeAdapter[Any](_with_descriptions(kind))
+        adapter.json_schema()  # Some types, such as Callable, fail only here.
+    except pydantic.PydanticUserError as cause:
+        raise ArgumentError(
+            f"The type of {function_name}({parameter.name}), {kind}, has no JSON form. Give the "
+            "tool's schema."
+        ) from cause
+    return adapter
+
+
+def _with_descriptions(kind: Any) -> Any:
+    """Pydantic ignores the text in `Annotated[int, "A note."]`, so it is made a description."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (None, typing.Literal) or "Annotated" not in repr(kind):
+        return kind
+    if origin is typing.Annotated:
+        inner, *notes = arguments
+        fields = [pydantic.Field(description=n) if isinstance(n, str) else n for n in notes]
+        return origin[_with_descriptions(inner), *fields]
+    generic: Any = origin if hasattr(origin, "__class_getitem__") else typing.Union
+    return generic[tuple(map(_with_descriptions, arguments))]
+
+
+def _note(parameter: inspect.Parameter, section: str) -> str:
+    pattern = rf"^([ \t]+){parameter.name}(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)"
+    note = re.search(pattern, section, re.M)
+    return " ".join(note[2].split()) if note else ""
+
+
+class _Brief(GenerateJsonSchema):
+    """Leaves out what would only lengthen the prompt."""
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
+
+    def generate_inner(self, schema: Any) -> Schema:
+        if schema["type"] == "enum":
+            schema = without(schema, "metadata")  # It would add the class's name and docstring.
+        generated = super().generate_inner(schema)
+        if "prefixItems" in generated:
+            generated.setdefault("items", generated["prefixItems"][0])
+        says_nothing = [
+            key for key in ("items", "additionalProperties") if generated.get(key) in ({}, True)
+        ]
+        generated = without(generated, "uniqueItems", *says_nothing)
+        return {key: generated[key] for key in sorted(generated, key=lambda key: key != "type")}
+
+    def enum_schema(self, schema: Any) -> Schema:
+        values = super().enum_schema(schema)["enum"]
+        return {"enum": values}

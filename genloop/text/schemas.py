@@ -1,0 +1,160 @@
+"""Rewriting JSON schemas for templates that read only a schema's plainest keywords."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from genloop_models.errors import ArgumentError
+
+Schema = dict[str, Any]
+
+MAX_INLINED_SCHEMAS = 20_000  # A few nested references can stand for billions.
+MAX_INLINED_DEPTH = 100
+
+DEFINITIONS = ("$defs", "definitions")
+_HOLDS_ONE = ("items", "additionalProperties", "not")
+_HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
+_HOLDS_NAMED = ("properties", "patternProperties", *DEFINITIONS)
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def type_name(value: object) -> str:
+    """The JSON schema type of a JSON value."""
+    return _TYPE_NAMES[type(value)]
+
+
+def map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy in which each schema directly inside this one is changed."""
+
+    def changed(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _HOLDS_ONE:
+            copy[keyword] = changed(value)
+        elif keyword in _HOLDS_LIST and isinstance(value, list):
+            copy[keyword] = [changed(child) for child in value]
+        elif keyword in _HOLDS_NAMED and isinstance(value, dict):
+            copy[keyword] = {name: changed(child) for name, child in value.items()}
+    return copy
+
+
+def inline_references(root: Schema) -> Schema:
+    """Replace each `$ref` with what it refers to.
+
+    A reference to a schema from inside itself has to stay. It gets its target's `type`, and the
+    definitions then stay too.
+    """
+    count = 0
+    is_recursive = False
+
+    def inlined(schema: Schema, around: tuple[str, ...], depth: int) -> Schema:
+        nonlocal count, is_recursive
+        count += 1
+        if count > MAX_INLINED_SCHEMAS or depth > MAX_INLINED_DEPTH:
+            raise ArgumentError(
+                f"A tool's schema is too large once its references are followed. The limits are "
+                f"{MAX_INLINED_SCHEMAS:,} parts and {MAX_INLINED_DEPTH} levels."
+            )
+        reference = schema.get("$ref")
+        target = _target(root, reference)
+        if target is None:
+            return map_children(schema, lambda child: inlined(child, around, depth + 1))
+        if reference in around:
+            is_recursive = True
+            return {"type": target.get("type", "object")} | schema
+        merged = without(target, *DEFINITIONS) | without(schema, "$ref")
+        return inlined(merged, (*around, str(reference)), depth + 1)
+
+    result = inlined(without(root, *DEFINITIONS), ("#",), 0)
+    return result | {key: root[key] for key in DEFINITIONS if is_recursive and key in root}
+
+
+def with_one_type(schema: Schema) -> Schema:
+    """Give the schema, and each one inside it, a single `type`, which Gemma-4's template needs.
+
+    An optional value becomes `nullable`. Other unions keep their `anyOf`, beside the type of the
+    first member. A schema that allows anything is called a string.
+    """
+    schema = map_children(_merge_all_of(schema), with_one_type)
+    kinds = schema.get("type")
+    if isinstance(kinds, list) and kinds:
+        schema = {"anyOf": [{"type": kind} for kind in kinds]} | without(schema, "type")
+    if "const" in schema:
+        schema = without(schema, "const") | {"enum": [schema["const"]]}
+    for keyword in ("anyOf", "oneOf"):
+        members = schema.get(keyword)
+        if members and isinstance(members, list) and all(isinstance(m, dict) for m in members):
+            schema = _collapse_union(schema, keyword)
+    if "type" in schema or "$ref" in schema:
+        return schema
+    return {"type": _implied_type(schema)} | schema
+
+
+def without(schema: Schema, *keywords: str) -> Schema:
+    return {key: value for key, value in schema.items() if key not in keywords}
+
+
+def properties_of(schema: object) -> dict[str, Schema]:
+    """Each property's schema. One that is not an object, such as `true`, allows anything."""
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    if not isinstance(properties, dict):
+        return {}
+    return {name: value if isinstance(value, dict) else {} for name, value in properties.items()}
+
+
+def _target(root: Schema, reference: object) -> Schema | None:
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
+
+
+def _merge_all_of(schema: Schema) -> Schema:
+    """Generators write `allOf` to put a description beside a reference, or to extend an object."""
+    members = schema.get("allOf")
+    if not isinstance(members, list) or not all(isinstance(member, dict) for member in members):
+        return schema
+    merged: Schema = {}
+    for member in (*map(_merge_all_of, members), without(schema, "allOf")):
+        for keyword, value in member.items():
+            earlier = merged.get(keyword)
+            if keyword == "properties" and isinstance(earlier, dict) and isinstance(value, dict):
+                value = earlier | value
+            elif keyword == "required" and isinstance(earlier, list) and isinstance(value, list):
+                value = earlier + value
+            merged[keyword] = value
+    return merged
+
+
+def _collapse_union(schema: Schema, keyword: str) -> Schema:
+    members = schema[keyword]
+    others = [member for member in members if member.get("type") != "null"] or members
+    nullable = {"nullable": True} if len(others) < len(members) else {}
+    rest = without(schema, keyword)
+    if len(others) == 1:
+        return dict(others[0]) | nullable | rest
+    return {"type": others[0].get("type", "object"), keyword: others} | nullable | rest
+
+
+def _implied_type(schema: Schema) -> str:
+    values = schema.get("enum")
+    if values and isinstance(values, list):
+        return type_name(next((value for value in values if value is not None), None))
+    if "properties" in schema or "required" in schema:
+        return "object"
+    return "array" if "items" in schema or "prefixItems" in schema else "string"
