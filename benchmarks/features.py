@@ -13,7 +13,7 @@ import numpy as np
 import genloop
 import peers
 import workloads
-from genloop.bench.report import Row
+from genloop.bench.columns import Row
 from genloop.sampling.sampler import Sampler
 from genloop.text.passage import PASSAGE, random_prompt
 

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import psutil
 
 import workloads
-from genloop.bench.report import Row
+from genloop.bench.columns import Row
 from genloop.providers.table import PROVIDERS
 from genloop_kv import STORAGE_TYPES
 from genloop_models.package.package import read_package

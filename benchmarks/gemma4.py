@@ -10,8 +10,9 @@ from pathlib import Path
 
 import floor
 import real_sizes
-from genloop.bench.compare import run_watched
-from genloop.bench.report import Row
+from genloop.bench.columns import Row
+from genloop.bench.process import run_watched
+from genloop.providers import gpu_memory
 from genloop.providers.table import PROVIDERS
 from genloop_models.files import cache_dir
 from peers import THREADS
@@ -85,11 +86,12 @@ def _for_oga(package: Path, provider: str) -> Path:
 
 def _run(folder: Path, job: dict) -> dict:
     (exchange := folder / "job.json").write_text(json.dumps(job))
-    status, peak_device_bytes = run_watched([sys.executable, str(_WORKER), str(exchange)], job)
+    with gpu_memory.metering(job["provider"], 0, {}) as meter:
+        status = run_watched([sys.executable, str(_WORKER), str(exchange)], meter)
     if status:
         raise SystemExit(f"{job['runtime']} ended with status {status}")
     outcome = json.loads(exchange.read_text())
-    return outcome | {"peak_bytes": peak_device_bytes or outcome["peak_host_bytes"]}
+    return outcome | {"peak_bytes": meter.peak_bytes if meter else outcome["peak_host_bytes"]}
 
 
 def _compared(size: str, length: int, runs: dict[str, list[dict]]) -> Iterator[Row]:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from genloop.bench.arms import GenloopArm, OgaArm, clock
 from genloop.bench.job import Job
-from genloop.bench.worker import peak_resident_bytes
+from genloop.bench.measuring import peak_resident_bytes
+from genloop.bench.runtimes import TimedGenloop, TimedOga, clock
 from genloop.text.passage import random_prompt
 
 _VOCABULARY = 262_144
@@ -30,13 +30,13 @@ def onnx_runtime(job: dict) -> tuple[Answer, Callable[[], None]]:
         max_length=1,  # OGA then allocates no more than each prompt and its answer need.
         options={"temperature": 0},
     )
-    arm = GenloopArm(settings) if job["runtime"] == "genloop" else OgaArm(settings)
+    arm = TimedGenloop(settings) if job["runtime"] == "genloop" else TimedOga(settings)
 
     def answer(prompt: list[int]) -> tuple[float, list[float]]:
         sample, _ = arm.run([prompt], None)
         return sample.prefill + sample.first_step, sample.steps
 
-    return answer, arm.runtime.close if isinstance(arm, GenloopArm) else lambda: None
+    return answer, arm.runtime.close if isinstance(arm, TimedGenloop) else lambda: None
 
 
 def llama_cpp(job: dict) -> tuple[Answer, Callable[[], None]]:

@@ -13,9 +13,10 @@ import psutil
 
 import floor
 import workloads
-from genloop.bench.compare import compare
+from genloop.bench.columns import Row, row
 from genloop.bench.job import Job
-from genloop.bench.report import Row, row
+from genloop.bench.process import Workers
+from genloop.bench.rounds import interleave
 
 THREADS = psutil.cpu_count(logical=False) or 1
 _RANGE = "Token Generation Latency Min (ms)", "Token Generation Latency Max (ms)"
@@ -32,9 +33,11 @@ def measure(
     )
     common = replace(common, max_length=common.prompt_length + common.generation_length)
     jobs = [replace(common, runtime=runtime, source=str(path)) for runtime, path in arms.values()]
-    measured = [
-        row(*pair, statistics.fmean) for pair in zip(jobs, compare(jobs, rounds), strict=True)
-    ]
+    measurements = interleave(jobs, min(rounds, common.repetitions), Workers())
+    for name, measurement in zip(arms, measurements, strict=True):
+        if measurement.error:
+            raise SystemExit(f"{name} failed. {measurement.error}")
+    measured = [row(measurement, statistics.fmean) for measurement in measurements]
     ours = measured[0]
     return [
         {

@@ -13,7 +13,7 @@ import gemma4
 import peers
 import plot
 import soak
-from genloop.bench.report import Row
+from genloop.bench.columns import Row
 from genloop.providers import cuda_driver
 
 ROOT = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ import httpx
 import psutil
 
 import genloop
-from genloop.bench.report import Row
+from genloop.bench.columns import Row
 
 PACKAGE = Path(__file__).parents[1] / "tests" / "data" / "packages" / "edge-split-attention"
 

@@ -4,18 +4,18 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from genloop.bench.arms import GenloopArm
+from genloop.bench.runtimes import TimedGenloop
 
 
-def decode_steps(arm: GenloopArm, prompts: list[list[int]]) -> list[tuple[str, float, float]]:
+def decode_steps(timed: TimedGenloop, prompts: list[list[int]]) -> list[tuple[str, float, float]]:
     """Each operator's calls and seconds per step, largest first, then what lies outside them."""
-    sample, _ = arm.run(prompts, None)
-    runner = arm.runtime.decoder.runner()
+    sample, _ = timed.run(prompts, None)
+    runner = timed.runtime.decoder.runner()
     events = json.loads(Path(runner.session.end_profiling()).read_text("utf-8"))
-    arm.runtime.close()
+    timed.runtime.close()
     if not sample.steps:
         return []
-    turns = 1 if arm.runtime.limits.batches else len(prompts)
+    turns = 1 if timed.runtime.limits.batches else len(prompts)
     runs = [event for event in events if event["name"] == "model_run"][-len(sample.steps) * turns :]
     # On a GPU, a node's time is only that of launching its kernels.
     kind = "Kernel" if any(event["cat"] == "Kernel" for event in events) else "Node"

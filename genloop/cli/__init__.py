@@ -9,7 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import genloop
-from genloop.cli import batch, bench, chat, convert, doctor, generate, inspect, serve, verify
+from genloop.cli import (
+    batch,
+    bench,
+    chat,
+    compare,
+    convert,
+    doctor,
+    generate,
+    inspect,
+    serve,
+    verify,
+)
 from genloop.cli.terminal import note
 
 app = typer.Typer(
@@ -24,6 +35,7 @@ app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(batch.batch)
 app.command()(bench.bench)
+app.command()(compare.compare)
 app.command()(convert.convert)
 app.command("compile")(convert.compile_package)
 app.command()(inspect.inspect)

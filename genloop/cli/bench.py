@@ -1,24 +1,25 @@
-"""`genloop bench`: benchmark_e2e.py's flags and columns."""
+"""`genloop bench`: benchmark_e2e.py's flags and columns, for one arm or several."""
 
 import itertools
-import platform
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
-import genloop
-from genloop.cli import flags
+from genloop.cli import compare, flags
+from genloop.cli.arms import ArmChanges, read_arms
 from genloop.cli.terminal import note, table, write
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from genloop.bench.report import Row
+    from genloop.bench.job import Job
+    from genloop.bench.records import Record
+    from genloop.bench.sweep import Arm, ReadyArm, Shape
 
-_RATIOS = {
-    "Token Generation Latency (ms)": "decode {:.2f} times as fast",
-    "Time to First Token (ms)": "first token {:.2f} times as soon",
-}
+_OGA = "onnxruntime-genai"
+_ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL = 5, 30  # The most, unless --rounds says otherwise.
 
 
 def _flag(short: str, name: str, text: str, **limits: Any) -> Any:
@@ -38,15 +39,23 @@ def bench(
         str | None,
         _flag("-m", "max_lengths", "One, or one per -l and -g pair. -1 keeps the package's."),
     ] = None,
-    repetitions: Annotated[int, _flag("-r", "repetitions", "Timed runs.", min=1)] = 10,
+    repetitions: Annotated[int, _flag("-r", "repetitions", "Timed runs of each arm.", min=1)] = 10,
     warmup: Annotated[int, _flag("-w", "warmup", "Untimed runs, in each process.", min=0)] = 5,
+    rounds: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Processes of each arm, which share the timed runs. Default: one for each run, "
+            f"up to {_ROUNDS_FOR_SEVERAL}, or up to {_ROUNDS_FOR_ONE_ARM} for a single arm.",
+        ),
+    ] = None,
     aggregation: Annotated[str, Option(help="mean or median.")] = "mean",
     top_k: Annotated[int, _flag("-k", "top_k", "1 is greedy.", min=0)] = 50,
     top_p: Annotated[float, _flag("-p", "top_p", "1 is off.", min=0, max=1)] = 1.0,
     output: Annotated[Path, _flag("-o", "output", "Writes NAME.csv and NAME.json.")] = Path(
         "genai_e2e"
     ),
-    verbose: Annotated[bool, _flag("-v", "verbose", "Say what is being run.")] = False,
+    verbose: Annotated[bool, _flag("-v", "verbose", "Accepted; progress is always shown.")] = False,
     print_output: Annotated[
         bool, _flag("-mo", "print_model_output", "Print the generated text.")
     ] = False,
@@ -68,99 +77,100 @@ def bench(
     provider: Annotated[
         str, _flag("-e --provider", "execution_provider", "A provider; follow_config is auto.")
     ] = "auto",
-    ep_library: Annotated[
-        str | None, _flag("-epl --ep-library", "ep_library_path", "A provider plugin.")
+    libraries: Annotated[
+        list[str] | None,
+        _flag("-epl --ep-library", "ep_library_path", "A provider plugin. Several are compared."),
+    ] = None,
+    arm_specs: Annotated[
+        list[str] | None,
+        Option(
+            "--arm",
+            metavar="NAME:KEY=VALUE,...",
+            help="One side of a comparison; the first is the reference. A key is model, a load "
+            "argument, a generation option, provider_options.KEY, session_options.KEY or env.NAME.",
+        ),
     ] = None,
     baseline: Annotated[
         str | None, Option(help="oga: run onnxruntime-genai beside genloop.")
     ] = None,
-    speculate: Annotated[str | None, Option(help="ngram.")] = None,
+    speculate: Annotated[str | None, Option(help="ngram, or a draft model.")] = None,
     image: Annotated[str | None, Option(help="Put this image before the prompt.")] = None,
     profile: Annotated[
         bool, Option("--profile", help="Show where a decode step's time goes.")
     ] = False,
+    plot: Annotated[
+        Path | None, Option(help="Draw the sweep into this .png, .svg or .pdf file.")
+    ] = None,
     *,
     loading: flags.Given,
 ) -> None:
-    """Measure speed and memory, as onnxruntime-genai's benchmark_e2e.py does."""
-    from dataclasses import replace
+    """Measure speed and memory, of one setup or of several side by side.
 
-    from genloop.bench import report
-    from genloop.bench.compare import compare
+    It takes the flags of onnxruntime-genai's benchmark_e2e.py, and prints its columns.
+    """
+    from genloop.bench import columns, records
+    from genloop.bench import plot as plotting
     from genloop.bench.job import Job
+    from genloop.bench.process import Workers
+    from genloop.bench.sweep import Sweep, oga_beside, sampling_options
+    from genloop.providers.wheels import version_of
 
     stem = output.with_suffix("") if output.suffix in (".csv", ".json") else output
+    changes = read_arms(arm_specs or (), libraries or ())
+    names = [arm.name for arm in changes] + ["oga"] * bool(baseline)
     for is_right, rule in (
-        (aggregation in report.AGGREGATES, "--aggregation is mean or median"),
+        (aggregation in columns.AGGREGATES, "--aggregation is mean or median"),
         (baseline in (None, "oga"), "--baseline can only be oga"),
         (not (baseline and image), "--baseline does not run images"),
+        (not baseline or version_of(_OGA), f"--baseline oga needs `pip install {_OGA}`"),
+        (len(set(names)) == len(names), f"Each arm needs a name of its own: {', '.join(names)}"),
+        ((rounds or 1) <= repetitions, f"--rounds shares out the {repetitions} runs. Raise -r"),
         (chat_template.count("{input}") == 1, "--chat_template needs {input} once"),
         (output.absolute().parent.is_dir(), f"The folder for {output} does not exist"),
-        (report.may_replace(stem), f"{stem}.csv or {stem}.json holds something else. Change -o"),
+        (records.may_replace(stem), f"{stem}.csv or {stem}.json holds something else. Change -o"),
     ):
         if not is_right:
             raise ArgumentError(f"{rule}.")
-    shapes = _shapes(batches, prompts, lengths, max_lengths)
-    loading |= {
-        "provider": "auto" if provider == "follow_config" else provider,
-        "ep_library": ep_library,
-    }
-    graph, folder, device = _resolve(model, loading, precision)
-    samples = top_k != 1 or 0 < top_p < 1
-    options: dict[str, Any] = {
-        "temperature": float(samples),
-        "top_k": top_k,
-        "top_p": top_p or 1.0,
-        "seed": 0,
-    }
-    options |= {"repetition_penalty": 1.0, "speculate": speculate}
+    shapes = read_shapes(batches, prompts, lengths, max_lengths)
+    if plot:
+        plotting.check(plot)
+
     common = Job(
         "genloop",
-        graph,
-        loading,
+        model,
+        loading | {"provider": "auto" if provider == "follow_config" else provider},
         repetitions=repetitions,
         warmup=warmup,
-        options=options,
+        options=sampling_options(top_k, top_p) | {"speculate": speculate},
         random_tokens=random_tokens,
         chat_template=chat_template,
         reuse_generator=reuse_generator,
         image=image,
-        profile=profile,
     )
-    rows, profiles = [], []
-    for batch, prompt, length, limit in shapes:
-        job = replace(
-            common,
-            batch_size=batch,
-            prompt_length=prompt,
-            generation_length=length,
-            max_length=limit,
-        )
-        jobs = [job, replace(job, runtime="oga", source=folder)] if baseline else [job]
-        if verbose:
-            note(f"Batch {batch}, prompt {prompt}, {length} new tokens, on {device}")
-        for each, outcome in zip(jobs, compare(jobs), strict=True):
-            rows.append(report.row(each, outcome, report.AGGREGATES[aggregation]))
-            profiles += [outcome.profile] if outcome.profile else []
-            if print_output:
-                note(f"{each.runtime}: {outcome.text or outcome.tokens}")
+    arms = [_arm(each, common, model_name, precision) for each in changes]
+    workers = Workers(on_log=note)
+    ready = _make_ready(arms, workers.warned)
+    ready += [oga_beside(ready[0])] if baseline else []
+    most_rounds = _ROUNDS_FOR_SEVERAL if len(ready) > 1 else _ROUNDS_FOR_ONE_ARM
+    rounds = rounds or min(repetitions, most_rounds)
+    sweep = Sweep(ready, shapes, rounds, aggregation, workers, note, profile, print_output)
 
-    config = {
-        "model_name": model_name or model,
-        "precision": precision,
-        "aggregation": aggregation,
-    }
-    metadata = {"device": device, "platform": platform.platform(), "genloop": genloop.__version__}
-    report.write_csv(Path(f"{stem}.csv"), rows)
-    runs = {"warmup_runs": warmup, "measured_runs": repetitions}
-    report.write_json(Path(f"{stem}.json"), rows, config | runs | loading, metadata)
-    _print(rows, profiles, bool(baseline))
-    note(f"Measured on {device}, {loading['threads']} threads. Wrote {stem}.csv and {stem}.json.")
+    results: list[Record] = []
+    for row in sweep.rows():
+        results += row
+        records.write(stem, results)
+    _print(results, stem, has_several_arms=len(ready) > 1)
+    if plot:
+        plotting.draw(plot, results)
+    note(f"Wrote {', '.join(map(str, filter(None, (plot, f'{stem}.csv'))))} and {stem}.json.")
+    if failed := sum(bool(record["error"]) for record in results):
+        note(f"error: {failed} of {len(results)} measurements failed. The files say why.")
+        raise Exit(1)
 
 
-def _shapes(
-    batches: str, prompts: str, lengths: str, limits: str | None
-) -> list[tuple[int, int, int, int | None]]:
+def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) -> list["Shape"]:
+    from genloop.bench.sweep import Shape
+
     def numbers(flag: str, text: str, also: int = 1) -> list[int]:
         try:
             values = [int(part) for part in text.split(",")]
@@ -183,63 +193,68 @@ def _shapes(
             "of at least their sum."
         )
     return [
-        (batch, prompt, length, None if limit < 0 else limit)
+        Shape(batch, prompt, length, None if limit < 0 else limit)
         for batch in numbers("-b", batches)
         for (prompt, length), limit in zip(pairs, most, strict=True)
     ]
 
 
-def _resolve(source: str, loading: flags.Given, precision: str | None) -> tuple[str, str, str]:
-    """Settle the provider, the threads and the very files, so that both runtimes get the same."""
-    from dataclasses import replace
-
-    import psutil
-
-    from genloop.api.loading import LoadOptions, fetch_package
+def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str | None) -> "Arm":
+    from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG
-    from genloop_models.planning import compiled
 
-    options = LoadOptions(**loading).checked()
-    device = next(options.devices())
+    source = changes.model or common.source
+    load = common.load | changes.load
+    for name in flags.KEYED:
+        if name in common.load and name in changes.load:
+            load[name] = common.load[name] | changes.load[name]
+    # As in benchmark_e2e.py, -pr is only a label for a package, which has its precision already.
     is_package = Path(source).is_file() or Path(source, GENAI_CONFIG).exists()
-    package = fetch_package(
-        source, replace(options, precision=None if is_package else precision), device
+    if precision and not is_package:
+        load.setdefault("precision", precision)
+    options = common.options | changes.options
+    job = replace(common, source=source, load=load, options=options)
+    return Arm(
+        changes.name,
+        replace(job, environment=changes.environment),
+        model_label=changes.model or label or source,
+        precision_label=load.get("precision", precision),
     )
-    loading["provider"] = device.provider.name
-    loading.setdefault("threads", psutil.cpu_count(logical=False) or 1)
-    graph = (
-        package.folder
-        if compiled.is_compiled(package.folder)
-        else package.folder / package.graphs.decoder
-    )
-    return str(graph), str(package.folder), f"{device.provider.name} ({device.description})"
 
 
-def _print(
-    rows: "list[Row]", profiles: list[list[tuple[str, float, float]]], has_baseline: bool
-) -> None:
-    def cell(value: object) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
-        return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
+    from genloop.bench.process import WorkerError, Workers
+    from genloop.bench.sweep import make_ready
 
-    columns = [
-        "Runtime",
-        *(c for c in rows[0] if c != "Runtime" and any(r[c] is not None for r in rows)),
-    ]
-    write(
-        table(([column, *(cell(row[column]) for row in rows)] for column in columns), right_from=1)
-    )
-    for ours, theirs in zip(rows[::2], rows[1::2], strict=True) if has_baseline else ():
-        memory = f"peak_{'gpu' if ours['peak_gpu_memory (GiB)'] else 'cpu'}_memory (GiB)"
-        ratios = [text.format(theirs[c] / ours[c]) for c, text in _RATIOS.items() if ours[c]]
-        share = ours[memory] / theirs[memory]
-        shape = f"batch {ours['Batch Size']}, prompt {ours['Prompt Length']}"
-        write(f"\nAgainst OGA at {shape}: {', '.join(ratios)}, {share:.2f} of the memory.\n")
-    for parts in profiles:
-        total = sum(seconds for _, _, seconds in parts)
-        lines = [
-            (name, f"{calls:.0f}" if calls else "", f"{s * 1000:.3f}", f"{s / total:.1%}")
-            for name, calls, s in parts
-        ]
-        write("\n" + table([("Per decode step", "Calls", "ms", "Share"), *lines], right_from=1))
+    ready = []
+    for arm in arms:
+        note(f"Loading {arm.name if len(arms) > 1 else arm.job.source}")
+        try:
+            # Its output is not held back, so that a download or a conversion shows its progress.
+            ready.append(make_ready(arm, Workers(warned=warned)))
+        except WorkerError as failure:
+            which = f"The arm {arm.name}" if len(arms) > 1 else "The model"
+            raise WorkerError(f"{which} did not load. {failure}") from None
+        identity = ready[-1].setup.identity
+        digest = identity["library_sha256"]
+        library = f", library SHA-256 {digest[:12]}" if digest else ""
+        note(f"  On {identity['device']}, in {identity['precision']}{library}")
+    return ready
+
+
+def _print(results: Sequence["Record"], stem: Path, has_several_arms: bool) -> None:
+    from genloop.bench import tables
+    from genloop.bench.comparison import Results, compare_arms
+
+    parts = [table(tables.result_rows(results), right_from=1)]
+    for record in results:
+        if record["profile"]:
+            length = record["metrics"]["prompt_length"]
+            heading = table([[f"{record['config']['arm']}, after {length:,} prompt tokens"]])
+            parts.append(heading + table(tables.profile_rows(record["profile"]), right_from=1))
+    if lines := tables.against_oga(results):
+        parts.append("".join(f"{line}\n" for line in lines))
+    if has_several_arms:
+        comparison = compare_arms(Results(f"{stem}.json", results), compare.DEFAULT_LIMIT)
+        parts.append(compare.as_text(comparison))
+    write("\n".join(parts))

@@ -25,7 +25,7 @@ _MODEL_HELP = "A folder, a .onnx file or a Hugging Face Hub id."
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 
 # Each option's type, help, and flag where that is not its name.
-_LOADING: dict[str, tuple[Any, ...]] = {
+LOADING: dict[str, tuple[Any, ...]] = {
     "provider": (str, "auto, hip, migraphx, cuda, webgpu or cpu."),
     "cache_mode": (str, "auto, inplace or swap."),
     "rewrite": (bool, "Rewrite the graph at load time (the default), or run it as exported."),
@@ -52,7 +52,7 @@ _LOADING: dict[str, tuple[Any, ...]] = {
     ),
 }
 KEYED = ("provider_options", "session_options")  # Dicts, whose flags give one entry each.
-_GENERATING: dict[str, tuple[Any, ...]] = {
+GENERATING: dict[str, tuple[Any, ...]] = {
     "max_new_tokens": (int, "The most tokens to generate."),
     "min_new_tokens": (int, "No stop token before this many."),
     "temperature": (float, "0 is greedy."),
@@ -157,17 +157,17 @@ def _entries(name: str, texts: list[str]) -> dict[str, str]:
     for text in texts:
         key, equals, value = text.partition("=")
         if not (key and equals):
-            raise ArgumentError(f"{_LOADING[name][2]} takes KEY=VALUE, not {text!r:.60}.")
+            raise ArgumentError(f"{LOADING[name][2]} takes KEY=VALUE, not {text!r:.60}.")
         entries[key] = value
     return entries
 
 
 def load_flags(*omit: str) -> Callable[[Command], Command]:
-    return _shared("loading", _LOADING, omit)
+    return _shared("loading", LOADING, omit)
 
 
 def generation_flags(*omit: str) -> Callable[[Command], Command]:
-    return _shared("options", _GENERATING, omit)
+    return _shared("options", GENERATING, omit)
 
 
 def read_options(given: Given) -> Given:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 # Control characters become their visible pictures. Tabs and newlines are only layout.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
 _VISIBLE |= {0x7F: 0x2421} | dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
+_ON_ONE_LINE = str.maketrans("\t\n\r", "   ")  # Or a name in a table could pass for another row.
 
 
 def visible(text: str) -> str:
@@ -23,7 +24,7 @@ def note(text: str, end: str = "\n") -> None:
 
 def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> str:
     """Plain aligned columns, which survive a pipe at any width."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[str(cell).translate(_ON_ONE_LINE) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
     def aligned(column: int, cell: str) -> str:

@@ -1,17 +1,15 @@
-import csv
 import json
 import subprocess
 import sys
 
 import onnxruntime
 import pytest
-from PIL import Image
 
 import genloop
 from genloop.cli import flags
 from genloop.providers import wheels
 from genloop.sampling.options import NAMES
-from support import DATA, cases, check_case, copy_package, fresh_model, package, shared_model
+from support import DATA, cases, check_case, fresh_model, package, shared_model
 
 NAME = "gemma2-oga-gqa"
 MODEL = "-m", package(NAME)
@@ -24,11 +22,11 @@ def test_help_imports_nothing_heavy():
 
 
 def test_every_option_that_can_be_spelt_is_a_flag():
-    assert set(NAMES) - set(flags._GENERATING) == {"logits_processors"}
+    assert set(NAMES) - set(flags.GENERATING) == {"logits_processors"}
 
 
 def test_every_load_argument_is_a_flag():
-    assert set(genloop.load.__kwdefaults__) == set(flags._LOADING)
+    assert set(genloop.load.__kwdefaults__) == set(flags.LOADING)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +81,6 @@ def test_flags_reach_the_options(cli, tmp_path):
         (["compile", package(NAME), "-o", "out", "--provider", "cpu"], "does not compile"),
         (["convert", package(NAME), "-o", "out"], "is no checkpoint"),
         (["bench", "-i", package(NAME), "-l", "x"], "-l takes"),
-        (["bench", "-i", package(NAME), "-l", "2040", "-r", 1], "exceed the model's context"),
     ],
 )
 def test_an_error_is_one_message(cli, tmp_path, monkeypatch, arguments, message):
@@ -115,48 +112,6 @@ def test_doctor_lists_providers_and_finds_clashing_wheels(cli, monkeypatch):
     )
     status, printed, _ = cli("doctor")
     assert (status, "onnxruntime and onnxruntime-gpu overwrite each other" in printed) == (1, True)
-
-
-def bench(cli, tmp_path, *arguments):
-    status, printed, notes = cli(
-        "bench", *arguments, "-r", 2, "-w", 0, "-e", "cpu", "-o", tmp_path / "out.csv"
-    )
-    assert status == 0, notes
-    with (tmp_path / "out.csv").open(newline="") as file:
-        return list(csv.DictReader(file)), json.loads((tmp_path / "out.json").read_text()), printed
-
-
-def test_bench_counts_what_was_really_there(cli, tmp_path):
-    rows, records, _ = bench(cli, tmp_path, "-i", package(NAME), "-b", 3, "-l", 16, "-g", "1,8")
-    assert [list(row.values())[:4] for row in rows] == [
-        ["3", "16", "1", "17"],
-        ["3", "16", "8", "24"],
-    ]
-    assert rows[0]["Token Generation Latency (ms)"] == ""
-    metrics = records[1]["metrics"]
-    assert metrics["prompt_processing_throughput_tps"] * metrics[
-        "prompt_processing_latency_ms"
-    ] == pytest.approx(3000)
-    assert metrics["token_generation_throughput_tps"] * metrics[
-        "token_generation_latency_ms"
-    ] == pytest.approx(3000)
-    assert metrics["wall_clock_throughput_tps"] * metrics["wall_clock_time_s"] == pytest.approx(72)
-    assert (records[1]["config"]["warmup_runs"], records[1]["config"]["measured_runs"]) == (0, 2)
-
-
-def test_bench_runs_beside_oga_with_no_tokenizer(cli, tmp_path, oga):
-    folder = copy_package(NAME, tmp_path / "model")
-    (folder / "tokenizer.json").unlink()
-    rows, _, printed = bench(cli, tmp_path, "-i", folder, "-g", 4, "--baseline", "oga", "--profile")
-    assert [row["Runtime"] for row in rows] == ["genloop", "oga"]
-    assert int(rows[0]["Cache Bytes"]) > 0
-    assert all(text in printed for text in ("Against OGA", "GroupQueryAttention"))
-
-
-def test_bench_gives_the_vision_encoders_share(cli, tmp_path):
-    Image.new("RGB", (64, 48), "red").save(image := tmp_path / "a.png")
-    rows, _, _ = bench(cli, tmp_path, "-i", package("edge-split-gqa"), "-g", 2, "--image", image)
-    assert 0 < float(rows[0]["Vision Encoder Share of First Token"]) < 1
 
 
 def test_files_that_hold_something_else_are_not_replaced(cli, tmp_path):

@@ -4,21 +4,26 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from genloop.bench.job import Job, Sample
-from genloop.engine.direct import next_logits
-from genloop_models.errors import ArgumentError, GenloopError
+from genloop.providers import roctx
+from genloop_models.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from genloop.engine.request import Request
 
 clock = time.perf_counter
 
+_DEVICE_ARGUMENTS = ("provider", "threads", "device_id", "ep_library")
 _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 
 
-class Arm(Protocol):
+class TimedRuntime(Protocol):
     vocab_size: int
     encode: Callable[[str], list[int]] | None
     decode: Callable[[list[int]], str] | None
@@ -26,7 +31,9 @@ class Arm(Protocol):
     def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]: ...
 
 
-class GenloopArm:
+class TimedGenloop:
+    """It imports the engine late, to keep that out of onnxruntime-genai's peak memory."""
+
     def __init__(self, job: Job, profile_prefix: str = "") -> None:
         from genloop.api.loading import LoadOptions
         from genloop.api.runtime import Runtime
@@ -38,49 +45,77 @@ class GenloopArm:
         self.encode: Callable[[str], list[int]] | None = tokenizer.encode if tokenizer else None
         self.decode: Callable[[list[int]], str] | None = tokenizer.decode if tokenizer else None
         self.vocab_size, self.cache_bytes = self.runtime.vocab_size, 0
-        given = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
-        self._options = self.runtime.options(job.options | given | {"images": job.image})
+        fixed = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
+        given: dict[str, Any] = job.options | fixed | {"images": job.image}
+        if given.get("speculate") not in (None, "ngram"):
+            given["speculate"] = self._draft_model(given["speculate"])
+        self._options = self.runtime.options(given)
+
+    def image_tokens(self) -> int:
+        """What the job's image adds to a prompt."""
+        if not self._job.image:
+            return 0
+        prompter = self.runtime.prompter
+        return len(prompter.encode([prompter.image_id or 0], self._options)[0])
 
     def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
+        from genloop.engine.direct import next_logits
+
         runtime, job = self.runtime, self._job
         if job.image:
             runtime.prompter.forget_images()
             prompts = [[runtime.prompter.image_id or 0, *prompt] for prompt in prompts]
         started = clock()
-        requests = [runtime.request(prompt, self._options) for prompt in prompts]
+        with roctx.marked("vision encoder") if job.image else nullcontext():
+            requests = [runtime.request(prompt, self._options) for prompt in prompts]
         encoded = clock()
-        if any(request.generation.room < job.generation_length for request in requests):
-            raise ArgumentError(
-                f"{requests[0].prompt_tokens:,} prompt tokens and {job.generation_length:,} new "
-                f"ones exceed the model's context of {runtime.context_length:,}."
-            )
-        for request in requests:
-            next_logits(runtime.engine, request.sequence)
-        times = [clock()]
-        for request in requests:
-            runtime.scheduler.submit(request)
-        while len(times) <= job.generation_length:
-            if len(times) == job.generation_length:
-                self.cache_bytes = sum(r.sequence.cache.stats().nbytes for r in requests)
-            runtime.scheduler.run_until(
-                lambda: all(len(r.unread) >= len(times) or r.error for r in requests)
-            )
-            times.append(clock())
-        for error in filter(None, (request.error for request in requests)):
-            raise error
+        with roctx.marked("prefill"):
+            for request in requests:
+                next_logits(runtime.engine, request.sequence)
+        with roctx.marked("decode"):
+            times = self._decode(requests)
         runtime.prefixes.clear()
         encoder = encoded - started if job.image else 0.0
         tokens = requests[0].sequence.tokens[requests[0].prompt_tokens :]
         return _sample(tokenize, started, started, times, encoder), tokens
 
+    def _decode(self, requests: "list[Request]") -> list[float]:
+        """The time now, and then the time at which every request had each new token."""
+        scheduler, wanted = self.runtime.scheduler, self._job.generation_length
+        times = [clock()]
+        for request in requests:
+            scheduler.submit(request)
+        while len(times) <= wanted:
+            if len(times) == wanted:
+                self.cache_bytes = sum(r.sequence.cache.stats().nbytes for r in requests)
+            scheduler.run_until(
+                lambda: all(len(r.unread) >= len(times) or r.is_over for r in requests)
+            )
+            times.append(clock())
+        for request in requests:
+            if request.error:
+                raise request.error
+            if (count := len(request.sequence.tokens) - request.prompt_tokens) < wanted:
+                raise ArgumentError(
+                    f"The answer ended after {count:,} of {wanted:,} tokens, at a stop string, the "
+                    "end of a constraint or the end of the context."
+                )
+        return times
 
-class OgaArm:
+    def _draft_model(self, source: str) -> object:
+        import genloop
+
+        device = {
+            name: value for name, value in self._job.load.items() if name in _DEVICE_ARGUMENTS
+        }
+        return genloop.load(source, **device)
+
+
+class TimedOga:
     def __init__(self, job: Job) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        try:
-            import onnxruntime_genai as og
-        except ImportError:
-            raise GenloopError("--baseline oga needs `pip install onnxruntime-genai`.") from None
+        import onnxruntime_genai as og
+
         self._og, self._job, folder, provider = og, job, Path(job.source), job.load["provider"]
         config = og.Config(str(folder))
         settings = json.loads((folder / "genai_config.json").read_text("utf-8-sig"))["model"]
@@ -130,12 +165,14 @@ class OgaArm:
         )
         generator = self._generator or self._og.Generator(self._model, params)
         created = clock()
-        generator.append_tokens(np.array(prompts, np.int32))
-        times = [clock()]
-        for _ in range(job.generation_length):
-            generator.generate_next_token()
-            generator.is_done()
-            times.append(clock())
+        with roctx.marked("prefill"):
+            generator.append_tokens(np.array(prompts, np.int32))
+        with roctx.marked("decode"):
+            times = [clock()]
+            for _ in range(job.generation_length):
+                generator.generate_next_token()
+                generator.is_done()
+                times.append(clock())
         self._generator = generator if job.reuse_generator else None
         tokens = generator.get_sequence(0)[len(prompts[0]) :].tolist()
         return _sample(tokenize, started, created, times, 0.0), tokens

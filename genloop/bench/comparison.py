@@ -1,0 +1,280 @@
+"""Which arm is faster, how sure that is, and whether it fails a regression gate.
+
+A process is the unit of replication. Its runs share one load, one memory layout and one choice of
+kernels, so more of them make its figure more exact, but say nothing of the next process.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from genloop.bench import intervals
+from genloop.bench.columns import AGGREGATES
+from genloop.bench.figures import METRICS, Entry, Figure, Metric, RowKey, entry_of
+from genloop.bench.intervals import Estimate
+from genloop.bench.records import Record
+from genloop_models.errors import ArgumentError
+
+CONFIDENCE = 0.95
+
+Basis = Literal["paired", "independent", "ranges", "none"]
+Verdict = Literal["regression", "worse", "better", "within noise", "untested"]
+
+
+class Results(NamedTuple):
+    name: str  # The file's.
+    records: Sequence[Record]
+
+
+@dataclass(frozen=True)
+class Change:
+    row: RowKey
+    metric: Metric
+    old: float
+    new: float
+    interval: tuple[float, float] | None  # Of new over old.
+    basis: Basis
+    processes: tuple[int, int]
+    verdict: Verdict
+
+    @property
+    def ratio(self) -> float:
+        return self.new / self.old
+
+
+@dataclass
+class Contrast:
+    """One arm against another, at every shape that both have."""
+
+    old_name: str
+    new_name: str
+    pairs: list[tuple[Entry, Entry]]
+    changes: list[Change] = field(default_factory=list)
+
+    @property
+    def differences(self) -> dict[str, tuple[str | None, str | None]]:
+        """The facts in which the two arms differ. An older file's silence is no difference."""
+        old, new = self.pairs[0]
+        names = {**old.facts, **new.facts}
+        if not (old.run_id and new.run_id):
+            names = {name: "" for name in old.facts if name in new.facts}
+        values = {name: (old.facts.get(name), new.facts.get(name)) for name in names}
+        return {name: pair for name, pair in values.items() if pair[0] != pair[1]}
+
+
+@dataclass
+class Comparison:
+    limit: float  # In percent.
+    contrasts: list[Contrast] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # These fail the gate, as regressions do.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for contrast in self.contrasts for change in contrast.changes]
+
+    @property
+    def regressions(self) -> int:
+        return sum(change.verdict == "regression" for change in self.changes)
+
+    @property
+    def passes(self) -> bool:
+        return not self.regressions and not self.failures
+
+
+Arms = dict[str, list[Entry]]
+
+
+def compare_arms(results: Results, limit: float) -> Comparison:
+    """Each later arm of one run against its first, and the first against a baseline."""
+    (arms,) = _read([results])
+    first, *others = arms
+    if not others:
+        raise ArgumentError(f"{results.name} has one arm. Give a second file to compare it with.")
+    comparison = Comparison(limit)
+    _check_finished(results.name, arms, comparison)
+    for name in others:
+        is_baseline = arms[name][0].facts.get("Runtime") == "oga"
+        old, new = (name, first) if is_baseline else (first, name)
+        _add_contrast(comparison, old, arms[old], new, arms[new])
+    return _judged(comparison, is_one_run=True)
+
+
+def compare_runs(old: Results, new: Results, limit: float) -> Comparison:
+    """Arms are matched by name. A file's only arm is otherwise matched with each of the other's."""
+    old_arms, new_arms = _read([old, new])
+    names = [(name, name) for name in old_arms if name in new_arms]
+    if not names and 1 in (len(old_arms), len(new_arms)):
+        names = [(before, after) for before in old_arms for after in new_arms]
+    if not names:
+        raise ArgumentError(
+            f"No arm is in both files: {old.name} has {', '.join(old_arms)}, and {new.name} has "
+            f"{', '.join(new_arms)}."
+        )
+    comparison = Comparison(limit)
+    _check_finished(new.name, new_arms, comparison)
+    for before, after in names:
+        old_name = old.name if len(old_arms) == 1 else f"{before} in {old.name}"
+        new_name = new.name if len(new_arms) == 1 else f"{after} in {new.name}"
+        _add_contrast(comparison, old_name, old_arms[before], new_name, new_arms[after])
+    for side, (results, arms) in enumerate(((old, old_arms), (new, new_arms))):
+        alone = (name for name in arms if all(name != pair[side] for pair in names))
+        comparison.notes += [f"The arm {name} is only in {results.name}." for name in alone]
+    if not comparison.contrasts:
+        raise ArgumentError(
+            f"No row is in both {old.name} and {new.name}. Run both with the same -b, -l and -g."
+        )
+    return _judged(comparison, is_one_run=False)
+
+
+def _read(files: Sequence[Results]) -> list[Arms]:
+    """All samples are aggregated one way: that of a file with no samples, or else of the first."""
+    aggregation, read = "mean", []
+    try:
+        for results in files:
+            first = results.records[0]
+            if results is files[0] or "processes" not in first:
+                aggregation = first.get("config", {}).get("aggregation", aggregation)
+            if aggregation not in AGGREGATES:
+                raise KeyError(aggregation)
+        for results in files:
+            arms: Arms = {}
+            for record in results.records:
+                entry = entry_of(record, aggregation)
+                arms.setdefault(entry.arm, []).append(entry)
+            read.append(arms)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as cause:
+        raise ArgumentError(
+            f"{results.name} holds no results of `genloop bench`, or is damaged ({cause!r:.100})."
+        ) from None
+    return read
+
+
+def _check_finished(name: str, arms: Arms, comparison: Comparison) -> None:
+    entries = next(iter(arms.values()))
+    if len(entries) < (planned := entries[0].planned_rows):
+        comparison.failures.append(
+            f"{name} has {len(entries)} of its {planned} rows: its sweep did not finish."
+        )
+
+
+def _add_contrast(
+    comparison: Comparison, old_name: str, old: list[Entry], new_name: str, new: list[Entry]
+) -> None:
+    before, after = _by_row(old), _by_row(new)
+    for name, own, other in ((old_name, before, after), (new_name, after, before)):
+        comparison.notes += [f"Only in {name}: {key[0]}." for key in own if key not in other]
+    for entry in new:
+        if entry.error:
+            comparison.failures.append(f"{new_name} failed at {entry.row}. {entry.error}")
+    for entry in old:
+        if entry.error:
+            comparison.notes.append(f"{old_name} failed at {entry.row}. {entry.error}")
+    if pairs := [(entry, after[key]) for key, entry in before.items() if key in after]:
+        comparison.contrasts.append(Contrast(old_name, new_name, pairs))
+
+
+def _by_row(entries: list[Entry]) -> dict[tuple[RowKey, int], Entry]:
+    """A sweep may have the same shape twice, so each also gets the count of its occurrences."""
+    seen, rows = Counter[RowKey](), {}
+    for entry in entries:
+        seen[entry.row] += 1
+        rows[entry.row, seen[entry.row]] = entry
+    return rows
+
+
+def _judged(comparison: Comparison, is_one_run: bool) -> Comparison:
+    """Bonferroni's correction: the gated metrics' intervals all hold at once, with CONFIDENCE.
+
+    So more rows and arms do not bring more false alarms. The other metrics are a second family.
+    """
+    tests = list(_tests(comparison))
+    family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
+    for contrast, old, new, metric in tests:
+        confidence = 1 - (1 - CONFIDENCE) / family_sizes[metric.is_gated]
+        before, after = old.figures[metric], new.figures[metric]
+        basis, estimate = _estimate(before, after, is_one_run, confidence)
+        has_interval = basis in ("paired", "independent")
+        contrast.changes.append(
+            Change(
+                row=new.row,
+                metric=metric,
+                old=estimate.old,
+                new=estimate.new,
+                interval=(estimate.low, estimate.high) if has_interval else None,
+                basis=basis,
+                processes=(len(before.by_process), len(after.by_process)),
+                verdict=_verdict(metric, basis, estimate, comparison.limit),
+            )
+        )
+    if not tests and not comparison.failures:
+        comparison.failures.append("No row was measured on both sides, so nothing was compared.")
+    comparison.notes = list(dict.fromkeys([*comparison.notes, *_cautions(comparison)]))
+    return comparison
+
+
+def _tests(comparison: Comparison) -> Iterator[tuple[Contrast, Entry, Entry, Metric]]:
+    for contrast in comparison.contrasts:
+        for old, new in contrast.pairs:
+            for metric in METRICS:
+                if metric in old.figures and metric in new.figures:
+                    yield contrast, old, new, metric
+
+
+def _estimate(
+    old: Figure, new: Figure, is_one_run: bool, confidence: float
+) -> tuple[Basis, Estimate]:
+    """With the least and the most that new over old may be, and what those rest on."""
+    counts = len(old.by_process), len(new.by_process)
+    if is_one_run and counts[0] == counts[1] > 1:
+        return "paired", intervals.paired(old.by_process, new.by_process, confidence)
+    if max(counts) > 1:
+        return "independent", intervals.independent(old.by_process, new.by_process, confidence)
+    if old.run_range and new.run_range:
+        (old_low, old_high), (new_low, new_high) = old.run_range, new.run_range
+        highest = new_high / old_low if old_low > 0 else math.inf
+        return "ranges", Estimate(old.typical, new.typical, new_low / old_high, highest)
+    return "none", Estimate(old.typical, new.typical, 0, math.inf)
+
+
+def _verdict(metric: Metric, basis: Basis, estimate: Estimate, limit: float) -> Verdict:
+    allowed = 1 + limit / 100
+    if basis in ("ranges", "none"):
+        # Ranges say nothing of other processes, so only a gap wider than the limit counts.
+        if estimate.low > allowed:
+            return "regression"
+        return "better" if estimate.high < 1 / allowed else "untested"
+    if estimate.low > 1:
+        is_beyond = estimate.new / estimate.old > allowed
+        return "regression" if metric.is_gated and is_beyond else "worse"
+    return "better" if estimate.high < 1 else "within noise"
+
+
+def _cautions(comparison: Comparison) -> Iterator[str]:
+    gated = [change for change in comparison.changes if change.metric.is_gated]
+    bases = {change.basis for change in gated}
+    if "independent" in bases:
+        yield (
+            "These runs were not interleaved, so a change in the machine between them looks like a "
+            "change in speed, and is not in the intervals. Two arms of one run rule that out."
+        )
+    if bases & {"ranges", "none"}:
+        yield (
+            "With one process on each side, or no samples (a CSV, or a file of release 0.1.0), "
+            "there is no interval. A regression is then called only if every run is slower than "
+            "every old one by more than the limit, which needs three runs on each side."
+        )
+    open_ended = [
+        change.interval[1]
+        for change in gated
+        if change.verdict == "within noise"
+        and change.interval
+        and change.interval[1] > 1 + comparison.limit / 100
+    ]
+    if open_ended:
+        yield (
+            f"The noise could hide a slowdown beyond the limit, up to a ratio of "
+            f"{max(open_ended):.3g}. Four times the runs and rounds about halve an interval."
+        )

@@ -1,0 +1,180 @@
+"""The figures that a comparison uses, taken from a record of any version and checked."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from genloop.bench.columns import AGGREGATES, Aggregate
+from genloop.bench.job import Outcome
+from genloop.bench.records import Record
+
+_FEWEST_RUNS_FOR_A_RANGE = 3
+
+
+class Metric(NamedTuple):
+    """Of each of these, less is better."""
+
+    key: str  # In a record's `metrics`.
+    label: str
+    unit: str
+    is_gated: bool  # Whether its rise is a regression, which fails `compare`.
+    of_process: Callable[[Outcome, Aggregate], float | None]
+
+
+def _decode(outcome: Outcome, aggregate: Aggregate) -> float | None:
+    steps = [step for sample in outcome.samples for step in sample.steps]
+    return 1000 * aggregate(steps) if steps else None
+
+
+def _first_token(outcome: Outcome, aggregate: Aggregate) -> float:
+    return 1000 * aggregate([sample.first_token for sample in outcome.samples])
+
+
+def _first_use(outcome: Outcome, aggregate: Aggregate) -> float:
+    return 1000 * outcome.first_use.first_token
+
+
+def _load(outcome: Outcome, aggregate: Aggregate) -> float:
+    return outcome.load_seconds
+
+
+def _host_memory(outcome: Outcome, aggregate: Aggregate) -> float:
+    return outcome.peak_host_bytes / 2**30
+
+
+def _gpu_memory(outcome: Outcome, aggregate: Aggregate) -> float | None:
+    return outcome.peak_device_bytes / 2**30 if outcome.peak_device_bytes else None
+
+
+DECODE = Metric("token_generation_latency_ms", "Decode step", "ms", True, _decode)
+FIRST_TOKEN = Metric("time_to_first_token_ms", "First token", "ms", True, _first_token)
+FIRST_USE = Metric("first_use_time_to_first_token_ms", "First use", "ms", False, _first_use)
+LOAD = Metric("load_time_s", "Load", "s", False, _load)
+HOST_MEMORY = Metric("peak_cpu_memory_gb", "Host memory", "GiB", False, _host_memory)
+GPU_MEMORY = Metric("peak_gpu_memory_gb", "GPU memory", "GiB", False, _gpu_memory)
+METRICS = (DECODE, FIRST_TOKEN, FIRST_USE, LOAD, HOST_MEMORY, GPU_MEMORY)
+
+
+class RowKey(NamedTuple):
+    """What two records must share to be compared."""
+
+    batch_size: int
+    text_length: int  # Release 0.1.0 did not count an image's tokens.
+    tokens_generated: int
+    has_image: bool
+
+    def __str__(self) -> str:
+        image = " + image" if self.has_image else ""
+        prompt = f"prompt {self.text_length}{image}"
+        return f"batch {self.batch_size}, {prompt}, {self.tokens_generated} new"
+
+
+class Figure(NamedTuple):
+    by_process: list[float]  # A record without samples counts as one process.
+    run_range: tuple[float, float] | None  # Every timed run lay within it.
+
+    @property
+    def typical(self) -> float:
+        return statistics.geometric_mean(self.by_process)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One arm at one shape."""
+
+    arm: str
+    row: RowKey
+    error: str | None
+    figures: dict[Metric, Figure]
+    run_id: str | None
+    planned_rows: int  # Of its sweep, or 0 where the file does not say.
+    facts: dict[str, str]  # What identifies the arm, by a label for people.
+
+
+def entry_of(record: Record, aggregation: str) -> Entry:
+    """Raises ValueError, TypeError, KeyError or the like for a damaged record."""
+    config, metrics = record.get("config", {}), record["metrics"]
+    run = record.get("metadata", {}).get("run", {})
+    row = RowKey(
+        int(metrics["batch_size"]),
+        int(metrics["prompt_length"]) - int(metrics.get("image_tokens") or 0),
+        int(metrics["tokens_generated"]),
+        "vision_encoder_ms" in metrics,
+    )
+    error = str(record["error"]) if record.get("error") else None
+    return Entry(
+        arm=str(config.get("arm") or metrics.get("runtime") or "oga"),
+        row=row,
+        error=error,
+        figures={} if error else _figures(record, AGGREGATES[aggregation]),
+        run_id=str(run["id"]) if run else None,
+        planned_rows=int(run["rows"]) if run else 0,
+        facts=_facts(record),
+    )
+
+
+def _figures(record: Record, aggregate: Aggregate) -> dict[Metric, Figure]:
+    outcomes = [Outcome.from_json(process) for process in record.get("processes", ())]
+    figures = {}
+    for metric in METRICS:
+        if metric is LOAD and not record.get("format_version"):
+            continue  # Release 0.1.0 could count the rewriting of the graph in it.
+        values = [metric.of_process(outcome, aggregate) for outcome in outcomes]
+        values = values or [record["metrics"].get(metric.key)]
+        if None not in values:
+            figures[metric] = Figure([_positive(v) for v in values], _run_range(record, metric))
+    if FIRST_TOKEN not in figures:
+        raise KeyError(FIRST_TOKEN.key)
+    return figures
+
+
+def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
+    metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
+    if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
+        return None
+    if metric is DECODE and "token_generation_latency_min_ms" in metrics:
+        low, high = (metrics[f"token_generation_latency_{end}_ms"] for end in ("min", "max"))
+        # A CSV does not give the number of runs, but a range of no width is that of one.
+        return (_positive(low), _positive(high)) if runs or low < high else None
+    if metric is FIRST_TOKEN and runs and "time_to_first_token_stddev_ms" in metrics:
+        # Samuelson's inequality: none of n values is further than this from their mean.
+        reach = abs(metrics["time_to_first_token_stddev_ms"]) * math.sqrt(runs - 1)
+        return metrics[metric.key] - reach, _positive(metrics[metric.key] + reach)
+    return None
+
+
+def _positive(value: Any) -> float:
+    if not 1e-12 < value < 1e12:
+        raise ValueError(f"{value!r:.40} is no measurement")
+    return float(value)
+
+
+def _facts(record: Record) -> dict[str, str]:
+    """Those that the file does not hold are left out."""
+    config, metadata = dict(record.get("config", {})), record.get("metadata", {})
+    facts = {
+        "Runtime": record["metrics"].get("runtime"),
+        "Model": config.pop("model_name", None),
+        "Model's SHA-256": (metadata.get("model_sha256") or "")[:12],
+        "Precision": metadata.get("precision"),
+        "Device": metadata.get("device"),
+        "Library": metadata.get("library") or config.get("ep_library"),
+        "Library's SHA-256": (metadata.get("library_sha256") or "")[:12],
+        "CPU": metadata.get("host", {}).get("cpu"),
+        "Platform": metadata.get("platform"),
+        "genloop": metadata.get("genloop"),
+        **metadata.get("versions", {}),
+    }
+    for name, digest in metadata.get("libraries_beside", {}).items():
+        facts[f"SHA-256 of {name}"] = digest[:12]
+    facts |= metadata.get("environment", {})
+    for name, value in config.items():
+        if name in ("options", "environment"):
+            facts |= value
+        elif isinstance(value, dict):
+            facts |= {f"{name}.{key}": each for key, each in value.items()}
+        elif name not in ("arm", "precision", "provider", "ep_library"):
+            facts[name] = value
+    return {name: str(value) for name, value in facts.items() if value not in (None, "")}

@@ -1,0 +1,110 @@
+"""An arm's first load, which no row counts. It converts, rewrites, and identifies the arm."""
+
+import hashlib
+import os
+import platform
+import re
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import genloop
+from genloop.bench.job import Job
+from genloop.providers.wheels import onnxruntime_wheels, version_of
+
+_VERSIONS = ("numpy", "tokenizers", "hip-python", "onnxruntime-genai")
+_TUNING_VARIABLE = re.compile(r"HIP|HSA_|ROC|GPU_|MIOPEN|MORPHIZEN|CUDA_|ORT_|OMP_")
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS?)($|_)", re.I)
+_LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a first load settled, so that every later process gets the same."""
+
+    provider: str
+    source: str  # The package's graph, or a compiled package's folder. It needs no conversion.
+    folder: str
+    context_length: int
+    has_vision: bool
+    image_tokens: int  # Of the job's image, with the markers around it.
+    identity: dict[str, Any]  # For the results.
+
+
+def first_load(settings: dict[str, Any]) -> dict[str, Any]:
+    """Runs in a worker process, and returns the fields of a `Setup`."""
+    from genloop.bench.runtimes import TimedGenloop
+    from genloop_models.planning import compiled
+
+    job, started = Job(**settings), time.perf_counter()
+    timed = TimedGenloop(job)
+    seconds = time.perf_counter() - started
+    with closing(timed.runtime) as runtime:
+        package, device = runtime.package, runtime.device
+        is_compiled = compiled.is_compiled(package.folder)
+        plugin = device.ep_device.ep_metadata.get("library_path") if device.ep_device else None
+        identity = {
+            "device": f"{device.provider.name} ({device.description})",
+            "platform": platform.platform(),
+            "genloop": genloop.__version__,
+            "versions": _versions(),
+            "host": {"cores": psutil.cpu_count(logical=False), "cpu": _cpu_name()},
+            "family": package.family,
+            "model_sha256": runtime.fingerprint,
+            "precision": runtime.plan.precision,
+            "library": plugin,
+            "library_sha256": _sha256(Path(plugin)) if plugin else None,
+            "libraries_beside": _loaded_beside(Path(plugin)) if plugin else {},
+            "environment": tuning_variables(os.environ),
+            "first_load_s": seconds,
+        }
+        return {
+            "provider": device.provider.name,
+            "source": str(package.folder / ("" if is_compiled else package.graphs.decoder)),
+            "folder": str(package.folder),
+            "context_length": runtime.context_length,
+            "has_vision": bool(package.graphs.vision),
+            "image_tokens": timed.image_tokens(),
+            "identity": identity,
+        }
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: version for name in _VERSIONS if (version := version_of(name))}
+    return {"python": platform.python_version(), **onnxruntime_wheels(), **installed}
+
+
+def _cpu_name() -> str:
+    """`platform.processor` is empty on Linux."""
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _loaded_beside(plugin: Path) -> dict[str, str]:
+    """Two builds of AMD's umbrella can differ only in a library that it loads from its folder."""
+    if psutil.MACOS:  # It does not list what a process has mapped.
+        return {}
+    plugin = plugin.resolve()
+    mapped = {Path(region.path) for region in psutil.Process().memory_maps()} - {plugin}
+    beside = (path for path in sorted(mapped) if path.parent == plugin.parent)
+    return {path.name: _sha256(path) for path in beside if _LIBRARY.search(path.name)}
+
+
+def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that providers read, whether the user, the arm or genloop set them."""
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if _TUNING_VARIABLE.match(name) and not _SECRET_VARIABLE.search(name)
+    }

@@ -1,0 +1,33 @@
+"""Writing GitHub's Markdown, in which text from users, models and providers stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Markup, HTML, entities and mathematics; the start of a list or heading; an emoji or a bare link.
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]|^[-+=]|(?<=\d)[.)](?= |$)|:(?=\S)|(?<=www)\.")
+
+
+def text(value: object) -> str:
+    """On one line, so that it can stand in a table's cell, a heading or a list."""
+    line = " ".join(_CONTROL.sub("\ufffd", str(value)).split())
+    # GitHub finds mentions after it has removed escapes. A space of no width breaks them.
+    return _MARKUP.sub(r"\\\g<0>", line).replace("@", "@\u200b")
+
+
+def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
+    """The first row is the head. `right` lists the columns that hold numbers."""
+    head, *body = ([text(cell) for cell in row] for row in rows)
+    rule = ["--:" if column in right else "---" for column in range(len(head))]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "".join(f"- {text(line)}\n" for line in lines)
+
+
+def code_block(content: str) -> str:
+    longest = max(map(len, re.findall(r"`+", content)), default=0)
+    fence = "`" * max(3, longest + 1)
+    shown = _CONTROL.sub("\ufffd", content)
+    return f"{fence}text\n{shown}\n{fence}\n"

@@ -1,0 +1,70 @@
+"""A sweep's times and memory against the prompt's length. It needs the `plot` extra."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY, Metric, entry_of
+from genloop.bench.records import Record
+from genloop_models.errors import ArgumentError
+from genloop_models.files import atomic_path
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    """Before the sweep, so that a mistake does not show only after it."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ArgumentError(f"--plot takes a file ending in {', '.join(_SUFFIXES)}, not {path}.")
+    if not path.absolute().parent.is_dir():
+        raise ArgumentError(f"The folder for {path} does not exist.")
+    if not find_spec("matplotlib"):
+        raise ArgumentError("--plot needs `pip install matplotlib`, which is the `plot` extra.")
+
+
+def draw(path: Path, records: Sequence[Record]) -> None:
+    """A line for each arm, batch size and answer length. Bars span the processes' figures."""
+    from matplotlib.figure import Figure
+
+    has_gpu = any(record["metrics"][GPU_MEMORY.key] for record in records)
+    metrics = DECODE, FIRST_TOKEN, GPU_MEMORY if has_gpu else HOST_MEMORY
+    figure, series = Figure(figsize=(12, 4), layout="constrained"), _series(records)
+    lengths = sorted({record["metrics"]["prompt_length"] for record in records})
+    for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
+        lines = [_draw_line(axes, metric, own) for own in series.values()]
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+        axes.minorticks_off()
+        axes.set(xlabel="Prompt tokens", title=f"{metric.label} ({metric.unit})")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.grid(alpha=0.3)
+    legend = figure.legend(lines, [""] * len(lines), loc="outside right upper")
+    for text, label in zip(legend.get_texts(), series, strict=True):
+        text.set(text=label, parse_math=False)  # A name may hold $, or begin with _.
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower())
+
+
+def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
+    varied = {
+        flag: key
+        for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))
+        if len({record["metrics"][key] for record in records}) > 1
+    }
+    series: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record["metrics"]["prompt_length"]):
+        shape = (f"{flag} {record['metrics'][key]}" for flag, key in varied.items())
+        series.setdefault(" ".join([record["config"]["arm"], *shape]), []).append(record)
+    return series
+
+
+def _draw_line(axes: Any, metric: Metric, records: Sequence[Record]) -> Any:
+    lengths, values, below, above = [], [], [], []
+    for record in records:
+        if found := entry_of(record, record["config"]["aggregation"]).figures.get(metric):
+            lengths.append(record["metrics"]["prompt_length"])
+            values.append(found.typical)
+            below.append(max(found.typical - min(found.by_process), 0))
+            above.append(max(max(found.by_process) - found.typical, 0))
+    return axes.errorbar(lengths, values, [below, above], marker="o", capsize=3)

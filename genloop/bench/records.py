@@ -1,0 +1,116 @@
+"""The files of results. A record is one arm at one shape: a JSON object, or a line of the CSV."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from genloop.bench.columns import COLUMNS, Row
+from genloop_models.errors import ArgumentError
+from genloop_models.files import atomic_path, decode_text
+
+# Release 0.1.0 wrote no version, and only `config`, `metadata` and `metrics`.
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+_FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def metric_key(column: str) -> str:
+    """A column in snake case, as benchmark_e2e.py names it in JSON."""
+    return re.sub(r"\W+", "_", column.lower()).strip("_").replace("_gib", "_gb")
+
+
+def columns_of(record: Record) -> Row:
+    metrics = record["metrics"]
+    return {c: metrics[metric_key(c)] for c in COLUMNS if metric_key(c) in metrics}
+
+
+def may_replace(stem: Path) -> bool:
+    """Whether NAME.csv and NAME.json are absent, or hold an earlier run."""
+    marks = {Path(f"{stem}.csv"): b"Batch Size", Path(f"{stem}.json"): b'"batch_size"'}
+    return all(
+        not path.exists() or (path.is_file() and mark in path.read_bytes())
+        for path, mark in marks.items()
+    )
+
+
+def write(stem: Path, records: Sequence[Record]) -> None:
+    """Replaces NAME.json and NAME.csv. Each is whole at every moment."""
+    with atomic_path(Path(f"{stem}.json")) as scratch:
+        scratch.write_text(json.dumps(records, indent=2), "utf-8")
+    rows = [
+        columns_of(record)
+        | {
+            "Arm": _as_cell(record["config"]["arm"]),
+            "Error": _as_cell(record["error"] or ""),
+            "Format Version": FORMAT_VERSION,
+        }
+        for record in records
+    ]
+    with (
+        atomic_path(Path(f"{stem}.csv")) as scratch,
+        scratch.open("w", encoding="utf-8", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def read(path: Path) -> list[Record]:
+    """The records in a JSON or CSV file of any version, or in a report's JSON."""
+    text = decode_text(path.read_bytes(), path, ArgumentError)
+    try:
+        records = _from_json(text) if text.lstrip().startswith(("[", "{")) else _from_csv(text)
+        versions = {record.get("format_version") or 0 for record in records}
+        is_newer = max(versions) > FORMAT_VERSION
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, csv.Error):
+        raise ArgumentError(f"{path} holds no results of `genloop bench`, or is damaged.") from None
+    if is_newer:
+        raise ArgumentError(
+            f"{path} has format version {max(versions)}, and this genloop reads up to "
+            f"{FORMAT_VERSION}. Upgrade genloop."
+        )
+    return records
+
+
+def _as_cell(text: str) -> str:
+    """A spreadsheet takes a cell for a formula by its first character. An apostrophe stops that."""
+    return f"'{text}" if text.startswith(_FORMULA_START) else text
+
+
+def _from_json(text: str) -> list[Record]:
+    content = json.loads(text)
+    if isinstance(content, dict):
+        return [record for part in content["parts"].values() for record in part.get("records", ())]
+    return list(content)
+
+
+def _from_csv(text: str) -> list[Record]:
+    records = []
+    for row in csv.DictReader(io.StringIO(text)):
+        metrics = {metric_key(column): _number(row[column]) for column in COLUMNS if column in row}
+        if "batch_size" not in metrics:
+            raise KeyError("Batch Size")
+        records.append(
+            {
+                "format_version": _number(row.get("Format Version", "")),
+                "config": {"arm": row.get("Arm", "").removeprefix("'")},
+                "metadata": {},
+                "metrics": metrics,
+                "error": row.get("Error", "").removeprefix("'") or None,
+            }
+        )
+    return records
+
+
+def _number(cell: str) -> int | float | str | None:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(cell)
+    return cell or None

@@ -1,0 +1,186 @@
+"""Measuring every arm at every shape. A row is one shape, and gives one record for each arm."""
+
+import os
+import statistics
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import psutil
+
+from genloop.bench import columns, measuring
+from genloop.bench.first_load import Setup, first_load, tuning_variables
+from genloop.bench.job import Job, Measurement
+from genloop.bench.process import WorkerError, Workers
+from genloop.bench.records import FORMAT_VERSION, Record, metric_key
+from genloop.bench.rounds import interleave
+from genloop_models.errors import ArgumentError, warn
+
+
+class Shape(NamedTuple):
+    batch_size: int
+    prompt_length: int
+    generation_length: int
+    max_length: int | None
+
+    def __str__(self) -> str:
+        return f"batch {self[0]}, prompt {self[1]:,}, {self[2]:,} new tokens"
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One side of a comparison. The shape in its job is filled in for each row."""
+
+    name: str
+    job: Job
+    model_label: str
+    precision_label: str | None = None
+
+
+@dataclass(frozen=True)
+class ReadyArm:
+    arm: Arm
+    setup: Setup
+
+    def job(self, shape: Shape) -> Job:
+        job, setup = self.arm.job, self.setup
+        # Both runtimes get the very same files, provider and threads.
+        load = {name: value for name, value in job.load.items() if name != "precision"}
+        load["provider"] = setup.provider
+        load.setdefault("threads", psutil.cpu_count(logical=False) or 1)
+        source = setup.folder if job.runtime == "oga" else setup.source
+        return replace(job, source=source, load=load, **shape._asdict())
+
+    def why_too_long(self, shape: Shape) -> str | None:
+        prompt = shape.prompt_length + self.setup.image_tokens
+        if prompt + shape.generation_length <= self.setup.context_length:
+            return None
+        image = f", {self.setup.image_tokens:,} of them the image's," * bool(self.arm.job.image)
+        return (
+            f"{prompt:,} prompt tokens{image} and {shape.generation_length:,} new ones exceed the "
+            f"model's context of {self.setup.context_length:,}."
+        )
+
+
+def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
+    """As benchmark_e2e.py samples, whatever the package's own defaults are."""
+    samples = top_k != 1 or 0 < top_p < 1
+    return {
+        "temperature": float(samples),
+        "top_k": top_k,
+        "top_p": top_p or 1.0,
+        "seed": 0,
+        "repetition_penalty": 1.0,
+    }
+
+
+def make_ready(arm: Arm, workers: Workers) -> ReadyArm:
+    """Loads the arm's model once, in a worker process."""
+    found = workers.call(first_load, asdict(arm.job), environment=arm.job.environment)
+    return ReadyArm(arm, Setup(**found))
+
+
+def oga_beside(ours: ReadyArm) -> ReadyArm:
+    """onnxruntime-genai, on this arm's files, device and threads."""
+    job = ours.arm.job
+    load = {name: value for name, value in job.load.items() if name in ("threads", "ep_library")}
+    options = {name: job.options[name] for name in ("temperature", "top_k", "top_p")}
+    arm = replace(ours.arm, name="oga", job=replace(job, runtime="oga", load=load, options=options))
+    own = {"first_load_s": None, "environment": tuning_variables(os.environ | job.environment)}
+    return ReadyArm(arm, replace(ours.setup, identity=ours.setup.identity | own))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    arms: Sequence[ReadyArm]
+    shapes: Sequence[Shape]
+    rounds: int
+    aggregation: str
+    workers: Workers
+    say: Callable[[str], None]  # Shows a line of progress.
+    profiles: bool = False
+    says_answers: bool = False
+
+    def rows(self) -> Iterator[list[Record]]:
+        """Each row's records, as soon as it ends. The record of an arm that failed says why."""
+        self._check_lengths()
+        run = {
+            "id": uuid.uuid4().hex,
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "rows": len(self.shapes),
+        }
+        for number, shape in enumerate(self.shapes, 1):
+            self.say(f"Row {number} of {len(self.shapes)}: {shape}")
+            jobs = [ready.job(shape) for ready in self.arms]
+            measurements = interleave(jobs, self.rounds, self.workers, self._say_round)
+            records = []
+            for ready, measurement in zip(self.arms, measurements, strict=True):
+                if measurement.error:
+                    self.say(f"  {ready.arm.name} failed. {measurement.error}")
+                elif self.says_answers:
+                    self.say(f"{ready.arm.name}: {measurement.answer}")
+                records.append(self._record(ready, measurement, run))
+            yield records
+
+    def _check_lengths(self) -> None:
+        for ready in self.arms:
+            for shape in self.shapes:
+                if reason := ready.why_too_long(shape):
+                    where = f"In {ready.arm.name}, " if len(self.arms) > 1 else ""
+                    raise ArgumentError(f"{where}{reason} Shorten -l or -g.")
+
+    def _say_round(self, done: int, measurements: list[Measurement]) -> None:
+        figures = []
+        for ready, measurement in zip(self.arms, measurements, strict=True):
+            if not measurement.error:
+                samples = measurement.outcomes[-1].samples
+                times = [step for sample in samples for step in sample.steps]
+                seconds = statistics.fmean(times or [sample.first_token for sample in samples])
+                figures.append(f"{ready.arm.name} {seconds * 1000:.4g}")
+        if figures:
+            self.say(f"  Round {done} of {self.rounds}, ms per token: {', '.join(figures)}")
+
+    def _record(self, ready: ReadyArm, measurement: Measurement, run: dict[str, Any]) -> Record:
+        arm, job, identity = ready.arm, measurement.job, ready.setup.identity
+        aggregate = columns.AGGREGATES[self.aggregation]
+        row = columns.row(measurement, aggregate, ready.setup.image_tokens)
+        config = {
+            "arm": arm.name,
+            "model_name": arm.model_label,
+            "precision": arm.precision_label or identity["precision"],
+            "aggregation": self.aggregation,
+            "warmup_runs": job.warmup,
+            "measured_runs": job.repetitions,
+            "rounds": self.rounds,
+            "ep_library": None,
+            **job.load,
+            "options": job.options,
+            "environment": job.environment,
+            "random_tokens": job.random_tokens,
+            "chat_template": job.chat_template,
+            "reuse_generator": job.reuse_generator,
+            "image": job.image,
+        }
+        return {
+            "format_version": FORMAT_VERSION,
+            "config": config,
+            "metadata": identity | {"gpu_memory_source": measurement.gpu_memory_source, "run": run},
+            "metrics": {metric_key(column): value for column, value in row.items()},
+            "error": measurement.error,
+            "profile": self._profile(measurement),
+            "processes": [asdict(outcome) for outcome in measurement.outcomes],
+        }
+
+    def _profile(self, measurement: Measurement) -> list[dict[str, Any]] | None:
+        """In a process of its own, since the profiler costs both time and memory."""
+        job = measurement.job
+        if not self.profiles or measurement.error or job.runtime != "genloop":
+            return None
+        try:
+            call = self.workers.call
+            return list(call(measuring.profile_decoding, asdict(job), environment=job.environment))
+        except WorkerError as failure:
+            warn(f"The row was measured, but not profiled. {failure}")
+            return None

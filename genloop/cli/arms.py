@@ -1,0 +1,115 @@
+"""Reading `bench`'s arms: `--arm NAME:KEY=VALUE,...`, or one for each `-epl`."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from genloop.cli import flags
+from genloop_models.errors import ArgumentError
+
+# A comma begins a new setting only before KEY=, so a value may be a list such as 0,1.
+_SEPARATOR = re.compile(r",\s*(?=[A-Za-z_][\w.-]*=)")
+_VARIABLE = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
+# A benchmark gives every arm the same prompt, and an answer of the same length.
+_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "images")
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass
+class ArmChanges:
+    """What one arm changes of the flags that all arms share."""
+
+    name: str
+    model: str | None = None
+    load: flags.Given = field(default_factory=dict)
+    options: flags.Given = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def read_arms(specs: Sequence[str], libraries: Sequence[str]) -> list[ArmChanges]:
+    """One library is for all arms. With neither arms nor several libraries, there is one arm."""
+    if len(libraries) > 1 and specs:
+        raise ArgumentError(
+            "Give several -epl or --arm, not both. An arm names its library as ep_library=PATH."
+        )
+    if len(libraries) > 1:
+        named = zip(_names_for(libraries), libraries, strict=True)
+        return [ArmChanges(name, load={"ep_library": library}) for name, library in named]
+    arms = [parse(spec) for spec in specs] or [ArmChanges("genloop")]
+    for arm in arms if libraries else ():
+        arm.load.setdefault("ep_library", libraries[0])
+    return arms
+
+
+def parse(spec: str) -> ArmChanges:
+    name, _, settings = spec.partition(":")
+    if not name or "=" in name:
+        raise ArgumentError(
+            f"--arm takes NAME:KEY=VALUE,... such as one:threads=1, or a name alone, not {spec!r}."
+        )
+    arm = ArmChanges(name)
+    try:
+        for setting in _SEPARATOR.split(settings.strip()) if settings.strip() else ():
+            key, equals, value = setting.partition("=")
+            if not equals:
+                raise ArgumentError(f"{setting!r} is not KEY=VALUE.")
+            _apply(arm, key, value)
+        arm.options = flags.read_options(arm.options)
+    except ArgumentError as cause:
+        raise ArgumentError(f"In --arm {name}: {cause}") from None
+    return arm
+
+
+def _apply(arm: ArmChanges, key: str, value: str) -> None:
+    head, dot, entry = key.partition(".")
+    name = head.replace("-", "_")
+    keyed = next((known for known in flags.KEYED if name in (known, known[:-1])), None)
+    if variable := _VARIABLE.fullmatch(key):
+        arm.environment[variable[1] or variable[2]] = value
+    elif keyed and entry:
+        arm.load.setdefault(keyed, {})[entry] = value
+    elif keyed:
+        raise ArgumentError(f"Write {keyed}.KEY=VALUE.")
+    elif key == "model":
+        arm.model = os.path.expanduser(value)  # noqa: PTH111  It may be a Hub id.
+    elif name in _FIXED:
+        raise ArgumentError(f"{name} is the same for every arm, and bench sets it.")
+    elif name in flags.LOADING and not dot:
+        arm.load[name] = _typed(name, flags.LOADING[name][0], value)
+    elif name in flags.GENERATING and flags.GENERATING[name][0] == list[str] and not dot:
+        arm.options.setdefault(name, []).append(value)
+    elif name in flags.GENERATING and not dot:
+        arm.options[name] = _typed(name, flags.GENERATING[name][0], value)
+    else:
+        close = difflib.get_close_matches(name, ["model", *flags.LOADING, *flags.GENERATING], 1)
+        advice = f" Did you mean {close[0]}?" if close else ""
+        raise ArgumentError(
+            f"{key!r} is not model, a load argument, a generation option, provider_options.KEY, "
+            f"session_options.KEY or env.NAME.{advice}"
+        )
+
+
+def _typed(name: str, kind: type, text: str) -> Any:
+    if name == "ep_library":
+        return os.path.expanduser(text)  # noqa: PTH111  A shell leaves ~ alone after NAME:KEY=.
+    try:
+        return _TRUTHS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        expected = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+        raise ArgumentError(f"{name} takes {expected}, not {text!r:.60}.") from None
+
+
+def _names_for(libraries: Sequence[str]) -> list[str]:
+    """The parts of their paths that differ, such as old and new, or else their places: 1, 2."""
+    paths = [Path(library).absolute().parts for library in libraries]
+    start = len(os.path.commonprefix(paths))  # noqa: RUF071  These are lists of whole parts.
+    rests = [parts[start:] for parts in paths]
+    end = len(os.path.commonprefix([rest[::-1] for rest in rests]))  # noqa: RUF071
+    names = ["/".join(rest[: len(rest) - end]) for rest in rests]
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [f"library {number}" for number in range(1, len(names) + 1)]

@@ -1,0 +1,73 @@
+"""`genloop compare`: what changed between two arms or two runs, and a gate on it."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from genloop.cli.terminal import table, write
+from genloop_models.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from genloop.bench.comparison import Comparison
+
+DEFAULT_LIMIT = 5.0
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(help="Results of `bench`, or a report's JSON.")],
+    new: Annotated[
+        Path | None,
+        typer.Argument(help="Leave it out to compare the first file's arms with its first arm."),
+    ] = None,
+    max_regression: Annotated[
+        str,
+        typer.Option(metavar="PERCENT", help="Fail on a significant slowdown of more than this."),
+    ] = f"{DEFAULT_LIMIT:g}",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
+    ] = False,
+) -> None:
+    """Compare benchmark results, and fail on a regression."""
+    from genloop.bench import records, tables
+    from genloop.bench.comparison import Results, compare_arms, compare_runs
+
+    if as_json and as_markdown:
+        raise ArgumentError("Give --json or --markdown, not both.")
+    limit, before = _percent(max_regression), Results(str(old), records.read(old))
+    if new is None:
+        comparison = compare_arms(before, limit)
+    else:
+        comparison = compare_runs(before, Results(str(new), records.read(new)), limit)
+    if as_json:
+        write(json.dumps(tables.as_json(comparison), indent=2) + "\n")
+    elif as_markdown:
+        write(tables.as_markdown(comparison))
+    else:
+        write(f"{as_text(comparison)}\n{tables.summary(comparison)}\n")
+    raise typer.Exit(0 if comparison.passes else 1)
+
+
+def as_text(comparison: "Comparison") -> str:
+    from genloop.bench import tables
+
+    parts = []
+    for contrast in comparison.contrasts:
+        parts.append(table([[tables.title(contrast)]]))
+        parts.append(table(tables.change_rows(contrast)) if contrast.changes else "")
+        parts.append(table(tables.difference_rows(contrast)))
+    remarks = [[f"note: {text}"] for text in comparison.notes]
+    remarks += [[f"problem: {text}"] for text in comparison.failures]
+    return "\n".join(filter(None, [*parts, table(remarks)]))
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent < float("inf"):
+        raise ArgumentError(f"--max-regression takes a percentage such as 5, not {text!r:.60}.")
+    return percent
