@@ -27,9 +27,11 @@ def write_checkpoint(name, folder, bits, block=32, **changes):
         changes["hidden_size_per_layer_input"] = 64
 
     def draw(key, shape, model, random):
-        if len(shape) > 1:
+        if key.endswith("router.proj.weight"):  # It is never quantised, so bfloat16 must hold it.
+            values = _on_grid(shape, bits, block, random)
+        elif len(shape) > 1:
             return _on_grid(shape, bits, block, random)
-        if key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.
+        elif key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.
             values = 2.0 ** random.integers(-1, 2, shape)
         elif key.endswith(("_min", "_max")):
             values = np.full(shape, -9 if key.endswith("_min") else 9)

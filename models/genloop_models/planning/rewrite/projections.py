@@ -114,7 +114,7 @@ def _join(
         for row in range(0, shape[0], step):
             rows = [data.reshape(shape[0], -1)[row : row + step] for data in stored]
             output.write(np.concatenate(rows, axis=1).tobytes())
-    size, name = output.tell() - offset, editor.new_name("packed")
+    size, name = output.tell() - offset, editor.new_name("merged")
     return ir.ExternalTensor(
         location, offset, size, tensors[0].dtype, shape=ir.Shape(shape), name=name
     )
