@@ -31,6 +31,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # Prompt tokens that were reused and not computed.
     generated_tokens: int
+    drafted_tokens: int = 0  # Proposed tokens that were verified.
+    accepted_tokens: int = 0  # Those of them that the model chose too, each of which saved a step.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import genloop
 from genloop.cli import main
+from genloop.engine import timing
 from genloop_models.source.opening import open_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -27,6 +28,19 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keep converted packages and rewritten graphs out of the user's cache."""
     os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def draft_clock():
+    """The lengths of drafts follow measured times. By this clock, every forward call takes a second
+    and nothing else takes any time, so that tests are repeatable and tiny models draft too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "clock", lambda: 0.0)
+        record = timing.StepTimes.record
+        patch.setattr(
+            timing.StepTimes, "record", lambda times, n, took: record(times, n, took or 1)
+        )
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
+from genloop.decoder.prediction import Logits
 from genloop.engine.direct import all_logits
-from genloop.sampling.draw import Logits
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.planning.plan import TIES_REPORTED
 

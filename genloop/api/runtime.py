@@ -13,6 +13,7 @@ from genloop.api.images import ImageEncoder
 from genloop.api.loading import LoadOptions, open_model
 from genloop.api.prompts import Prompter
 from genloop.engine.cache_specs import cache_specs
+from genloop.engine.drafting import DraftPolicy
 from genloop.engine.engine import Engine
 from genloop.engine.generation import Generation, GenerationConfig
 from genloop.engine.limits import StepLimits, step_limits
@@ -84,7 +85,12 @@ class Runtime:
         self.scheduler = Scheduler(self.engine, self.prefixes)
 
         self.config = GenerationConfig(
-            self.vocab_size, self.context_length, package.max_length, self.stop_ids, codec
+            self.vocab_size,
+            self.context_length,
+            package.max_length,
+            self.stop_ids,
+            codec,
+            DraftPolicy(self.limits, self.engine.step_times),
         )
         images = None
         if decoder.has_vision:

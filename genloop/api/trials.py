@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.api.runtime import Runtime
+from genloop.decoder.prediction import Candidates, Logits
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.planning import plan_batch
 from genloop.engine.sequence import Sequence
-from genloop.sampling.draw import Logits
 from genloop.text.passage import random_prompt, text_prompt
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.images import ImageSettings
@@ -120,14 +120,28 @@ def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
     results = runtime.engine.run(list(planned.values()))
     for sequence, result in zip(planned, results, strict=True):
         sequence.commit(result)
-    if not all(sequence.cache.is_batched and sequence.logits is not None for sequence in sequences):
+    if not all(
+        sequence.cache.is_batched and sequence.prediction is not None for sequence in sequences
+    ):
         raise ProviderError("The sequences could not be decoded together.")
 
 
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
     for token in tokens:
         sequence.append(token)
-        yield next_logits(runtime.engine, sequence)[None]
+        logits = next_logits(runtime.engine, sequence)
+        if sequence.prediction and (candidates := sequence.prediction.candidates):
+            _check_candidates(candidates, logits)
+        yield logits[None]
+
+
+def _check_candidates(candidates: Candidates, logits: Logits) -> None:
+    """Tokens are chosen from the candidates, so right logits alone would not be enough."""
+    largest = np.sort(logits)[::-1][: len(candidates.ids)]
+    named = logits.take(candidates.ids, mode="clip")
+    are_distinct = len(set(candidates.ids)) == len(largest)
+    if not (are_distinct and (named == largest).all() and (candidates.logits == largest).all()):
+        raise ProviderError("The tokens that the graph gives as the likeliest are not.")
 
 
 @contextmanager

@@ -62,6 +62,8 @@ def statistics(result: Result, context_length: int) -> str:
         f"context {used:,}/{context_length:,}"
         + f" ({usage.cached_tokens:,} reused)" * bool(usage.cached_tokens),
     ]
+    if usage.drafted_tokens:
+        parts.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts accepted")
     ending = {"length": ["stopped at the length limit"], "cancelled": ["stopped"]}
     return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
 

@@ -9,20 +9,20 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.inputs import CONSTANT_ROLES, ForwardBatch, fill
+from genloop.decoder.outputs import OutputBuffers
 from genloop.providers.device import HOST, Device
-from genloop.providers.memory import ONNX_TYPES, Location
+from genloop.providers.memory import ONNX_TYPES, Location, aligned
 from genloop.providers.ort_binding import raw_binding
 from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
 from genloop_models.planning.plan import CacheGroup, Feed, Program
 
 _HOST = Location().for_binding()
-_ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
 class Binding:
     """An onnxruntime I/O binding for steps of one shape, on one set of cache buffers.
 
-    The cache and the logits are bound once, by address. Each step then only refills the small
+    The cache and the outputs are bound once, by address. Each step then only refills the small
     inputs, such as token ids and positions, with `set_inputs`.
     """
 
@@ -42,7 +42,7 @@ class Binding:
         self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
         self.uses = 0
-        self.logits: Buffer
+        self.outputs: OutputBuffers
 
     def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
         presents = {}
@@ -61,15 +61,11 @@ class Binding:
         for echo, present_name in self._program.aliased_outputs:
             self._raw.bind_output(echo, *presents[present_name])
 
-    def bind_logits(self, buffer: Buffer, batch: int) -> None:
-        self.logits, shape = buffer, [batch, buffer.rows // batch, buffer.width]
-        self._raw.bind_output(
-            self._program.output("logits").name,
-            self._device,
-            ONNX_TYPES[buffer.dtype],
-            shape,
-            buffer.address,
-        )
+    def bind_outputs(self, outputs: OutputBuffers, batch: int) -> None:
+        self.outputs = outputs
+        for output, width, address in outputs.places():
+            kind, shape = ONNX_TYPES[output.dtype], [batch, outputs.rows // batch, width]
+            self._raw.bind_output(output.name, self._device, kind, shape, address)
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Give these inputs device buffers that stay put, as a captured graph needs."""
@@ -107,7 +103,7 @@ class Binding:
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
         """Move these inputs into one array, since each upload waits for the device."""
-        sizes = [-(-self._staged[feed.name].nbytes // _ALIGNMENT) * _ALIGNMENT for feed in feeds]
+        sizes = [aligned(self._staged[feed.name].nbytes) for feed in feeds]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer = self._memory.allocate(1, len(words), "int32")
         for feed, offset in zip(feeds, accumulate(sizes, initial=0), strict=False):

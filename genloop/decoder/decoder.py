@@ -1,6 +1,7 @@
 """A package's graphs on one device, behind one forward call."""
 
 import os
+import threading
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from genloop.decoder.encoders import Embedder, HostGraph
 from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.prediction import Prediction
 from genloop.decoder.runner import Runner
 from genloop.providers.device import (
     HOST,
@@ -34,6 +36,7 @@ from genloop_models.planning.prepared import Prepared
 # A second copy of the weights is loaded only if it leaves as much again free, for caches.
 _ROOM_FOR_BOTH_GRAPHS = 2
 _FREE_IF_UNKNOWN = 2 << 30
+_ALL = slice(None)
 
 
 def explain(cause: Exception, doing: str) -> GenloopError:
@@ -74,6 +77,7 @@ class Decoder:
     ) -> None:
         self.plan, self.device = prepared.plan, device
         self._graphs, self._tuning = prepared.graphs, tuning
+        self.lock = threading.RLock()  # Whoever uses the sessions or the memory holds it.
         refuse_problems(self.plan.problems, device)
         self._refuse_oversize()
         if any(group.exact_rows for group in self.plan.groups):
@@ -96,7 +100,7 @@ class Decoder:
         if role not in self._runners:
             program = self.plan.programs[role]
             self._runners[role] = Runner(
-                self.plan, program, self._graphs[role], self.device, self._tuning
+                self.plan, program, self._graphs[role], self.device, self._tuning, self.lock
             )
         return self._runners[role]
 
@@ -111,8 +115,8 @@ class Decoder:
             return f"a kernel failed unreported (try `genloop verify`), or {causes}"
         return causes
 
-    def forward(self, step: ForwardBatch) -> NDArray[np.float32]:
-        """Write the step's rows to the caches. Returns logits, [batch, num_logits, vocabulary]."""
+    def forward(self, step: ForwardBatch) -> list[Prediction]:
+        """Write the step's rows to the caches. Returns `num_logits` predictions for each cache."""
         new = step.tokens.shape[1]
         if new > (limit := self.device.provider.longest_step or new):
             raise ProviderError(
@@ -127,13 +131,10 @@ class Decoder:
             return self._forward_padded(step, runner)
         if padding := max((runner.program.tokens or 0) - new, 0):
             step = _padded(step, padding)
-        logits = runner.run(step, self._embed(step, runner), self.memory)
-        end = logits.shape[1] - (padding if runner.program.logit_rows == "all" else 0)
-        return (
-            logits
-            if logits.shape[1] == step.num_logits
-            else logits[:, end - step.num_logits : end].copy()
-        )
+        # Only a step with one cache can give more rows than are wanted.
+        gives_more = runner.program.logit_rows == "all" and len(step.caches) == 1
+        kept = slice(new - step.num_logits, new) if gives_more else _ALL
+        return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def encode_image(self, pixels: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
         if self._vision is None:
@@ -155,15 +156,15 @@ class Decoder:
             self._runners.popitem()[1].close()
         self._embedder = self._vision = None
 
-    def _forward_padded(self, step: ForwardBatch, runner: Runner) -> NDArray[np.float32]:
+    def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
         """The head gets one row or all of them, so that it too meets only a few sizes."""
         new, padded = step.tokens.shape[1], _padded(step, step.padding)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
             padded = replace(padded, trailing=step.padding)
-            return runner.run(padded, self._embed(padded, runner), self.memory)
+            return runner.run(padded, self._embed(padded, runner), self.memory, _ALL)
         padded = replace(padded, num_logits=new + step.padding)
-        logits = runner.run(padded, self._embed(padded, runner), self.memory)
-        return logits[:, new - step.num_logits : new].copy()
+        kept = slice(new - step.num_logits, new)
+        return runner.run(padded, self._embed(padded, runner), self.memory, kept)
 
     def _image_runner(self) -> Runner:
         """Sessions cannot share weights. Without room for both, this one takes over text too."""

@@ -1,8 +1,7 @@
 """Between float32 and the types in which tensors are stored.
 
 bfloat16 tensors are held as 16-bit words, since onnxruntime's Python interface takes no other form.
-ml_dtypes rounds to bfloat16, but does not widen from it: every step does that to its logits, where
-a shift is three times as quick, and importing ml_dtypes would add a second or two to a load.
+ml_dtypes is imported only to round to bfloat16, since importing it adds a second or two to a load.
 """
 
 from typing import Any

@@ -1,24 +1,24 @@
 """Running one graph over the cache."""
 
+import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
-from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.outputs import OutputBuffers
+from genloop.decoder.prediction import Prediction
 from genloop.providers.device import Device, Tuning
-from genloop_kv import Buffer, Memory, View
+from genloop_kv import Memory, View
 from genloop_models.errors import ProviderError, warn
 from genloop_models.package.weights import GraphBytes
 from genloop_models.planning.plan import Plan, Program
 
 _KEPT_BINDINGS = 32
-_SAMPLED_LOGITS = 1024
 _LONGEST_CAPTURED_STEP = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
 
@@ -35,8 +35,15 @@ class Runner:
     """
 
     def __init__(
-        self, plan: Plan, program: Program, graph: GraphBytes, device: Device, tuning: Tuning
+        self,
+        plan: Plan,
+        program: Program,
+        graph: GraphBytes,
+        device: Device,
+        tuning: Tuning,
+        lock: threading.RLock,
     ) -> None:
+        self._lock = lock
         self.program, self._plan, self._device = program, plan, device
         self.captured: CapturedSteps | None = None
         # A replay has no nodes to time.
@@ -59,12 +66,12 @@ class Runner:
         self._has_room_to_capture = True
         self._uncaptured = run_options() if capture else None
         self._bindings: dict[Hashable, Binding] = {}
-        self._logits: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        self._outputs = weakref.WeakValueDictionary[int, OutputBuffers]()  # By number of rows.
 
     def run(
-        self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory
-    ) -> NDArray[np.float32]:
-        """[batch, rows, vocabulary], with as many rows as the program gives."""
+        self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory, kept: slice
+    ) -> list[Prediction]:
+        """`kept` picks from the rows that the program gives, counted through the whole batch."""
         batch, new = step.tokens.shape
         rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
@@ -77,11 +84,7 @@ class Runner:
         else:
             binding = self._binding(key, views, batch, rows, memory)
         binding.set_inputs(step, views, embedded)
-        if self._device.provider.fails_silently:
-            # Otherwise a failed step would pass the previous step's logits off as its own.
-            logits = binding.logits
-            nan = stored_as(np.array(np.nan), logits.dtype)
-            memory.write(logits, np.full((logits.rows, logits.width), nan))
+        binding.outputs.prepare()
         if captured and self.captured is not None:
             self.captured.run(captured)
         else:
@@ -89,11 +92,8 @@ class Runner:
         if new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.worth_keeping = True
-        result = as_float32(memory.read(binding.logits)).reshape(batch, rows, -1)
-        if self._device.provider.fails_silently:
-            # A head that rounds to 8 bits makes zeros of NaN, and so would hide an overflow.
-            result[~result[..., :_SAMPLED_LOGITS].any(axis=-1)] = np.nan
-        return result
+        outputs = binding.outputs.read(kept)
+        return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
 
     def close(self) -> None:
         if self.captured is not None:
@@ -130,7 +130,7 @@ class Runner:
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, batch, rows, memory)
             # One with many rows of logits is worth keeping only for the steps that follow it.
-            kept = [(old, kept) for old, kept in self._bindings.items() if kept.logits.rows <= 32]
+            kept = [(old, kept) for old, kept in self._bindings.items() if kept.outputs.rows <= 32]
             self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
         binding.uses += 1
         return binding
@@ -138,11 +138,12 @@ class Runner:
     def _new_binding(self, views: Sequence[View], batch: int, rows: int, memory: Memory) -> Binding:
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, batch)
-        logits = self._logits.get(batch * rows) or memory.allocate(
-            batch * rows, self._plan.vocab_size, self.program.output("logits").dtype
+        provider, total = self._device.provider, batch * rows
+        outputs = self._outputs.get(total) or OutputBuffers(
+            self.program, total, self._plan.vocab_size, memory, provider, self._lock
         )
-        self._logits[batch * rows] = logits
-        binding.bind_logits(logits, batch)
+        self._outputs[total] = outputs
+        binding.bind_outputs(outputs, batch)
         if self._device.provider.joins_all_inputs:
             # The attention mask changes its size from one step to the next.
             names = [feed.name for feed in self.program.feeds if feed.role != "attention_mask"]

@@ -3,27 +3,24 @@
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 
+from genloop.decoder.prediction import Logits, stacked_logits
 from genloop.engine.engine import Engine
 from genloop.engine.planning import plan_batch, plan_scoring, plan_step
 from genloop.engine.sequence import Sequence
-from genloop.sampling.draw import Logits
 
 
 def compute_pending(
     engine: Engine, sequences: Items[Sequence], propose: Callable[[], Items[int]] = tuple
 ) -> None:
-    """Step until every sequence has its next token's logits. `propose` gives a draft to verify."""
-    while pending := [sequence for sequence in sequences if sequence.logits is None]:
-        batch = plan_batch(pending, engine.limits)
-        works = [batch.get(one) or plan_step(one, engine.limits, propose()) for one in pending]
-        for sequence, result in zip(pending, engine.run(works), strict=True):
-            sequence.commit(result)
+    """Step until every sequence has a prediction. `propose` gives a draft to verify."""
+    while pending := [sequence for sequence in sequences if sequence.prediction is None]:
+        _step(engine, pending, propose)
 
 
 def next_logits(engine: Engine, sequence: Sequence) -> Logits:
     compute_pending(engine, [sequence])
-    assert sequence.logits is not None
-    return sequence.logits
+    assert sequence.prediction is not None
+    return sequence.prediction.logits()
 
 
 def all_logits(
@@ -36,6 +33,13 @@ def all_logits(
         (result,) = engine.run([plan_scoring(sequence, engine.limits, most_rows)])
         sequence.commit(result)
         # A step that had to go back further recomputes tokens whose logits are not wanted.
-        if result.logits is not None and result.work.end > done:
-            yield result.logits[max(done - result.work.start, 0) :]
+        if result.predictions and result.work.end > done:
+            yield stacked_logits(result.predictions[max(done - result.work.start, 0) :])
             done = result.work.end
+
+
+def _step(engine: Engine, sequences: Items[Sequence], propose: Callable[[], Items[int]]) -> None:
+    batch = plan_batch(sequences, engine.limits)
+    works = [batch.get(one) or plan_step(one, engine.limits, propose()) for one in sequences]
+    for sequence, result in zip(sequences, engine.run(works), strict=True):
+        sequence.commit(result)

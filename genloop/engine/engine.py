@@ -1,8 +1,6 @@
 """The only forward path: work goes in, and results come out."""
 
 import logging
-import math
-import threading
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,10 +9,11 @@ import numpy as np
 
 from genloop.decoder.decoder import Decoder, explain
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.prediction import Prediction
+from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult, Work
-from genloop.sampling.draw import Logits
 from genloop_kv import Cache, GroupSpec, Pool, gather_batch
 from genloop_models.errors import GenloopError, ProviderError
 
@@ -37,7 +36,8 @@ class Engine:
         # so may one sequence's checkpoints.
         self.idle_bytes = idle_bytes
         self.pool = Pool(groups, decoder.memory, spare_limit=idle_bytes // 2)
-        self.lock = threading.RLock()
+        self.lock = decoder.lock
+        self.step_times = timing.StepTimes()
         self.closed = False
         self._decoder = decoder
         self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
@@ -103,16 +103,18 @@ class Engine:
         except GenloopError as error:
             return StepResult(work, error=error)
 
-    def _forward_alone(self, work: Work) -> Logits:
-        cache = work.cache
+    def _forward_alone(self, work: Work) -> list[Prediction]:
+        cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
         cache.reserve(tokens.shape[1] + work.padding, work.expected_length)
         batch = ForwardBatch([cache], tokens, work.num_logits, work.media, work.padding)
         # If such a step is cut short, rows that were there before it may already be gone.
         with cache.changing() if self._steps_overwrite_rows else nullcontext():
-            logits: Logits = self._decoder.forward(batch)[0]
+            predictions = self._decoder.forward(batch)
             cache.advance(tokens.shape[1])
-        return logits
+        if len(work.tokens) == 1:
+            self.step_times.record(tokens.shape[1], timing.clock() - started)
+        return predictions
 
     def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
         """Empty if the call fails. Each is then run alone, so only those at fault get an error."""
@@ -137,15 +139,15 @@ class Engine:
         by_cache = {work.cache: work for work in works}
         caches = gather_batch(list(by_cache))
         tokens = np.array([by_cache[cache].tokens for cache in caches], np.int64)
-        logits = self._decoder.forward(ForwardBatch(caches, tokens, num_logits=1))
+        predictions = self._decoder.forward(ForwardBatch(caches, tokens, num_logits=1))
         for cache in caches:
             cache.advance(1)
-        pairs = zip(caches, logits, strict=True)
-        return {cache: self._checked(by_cache[cache], rows) for cache, rows in pairs}
+        pairs = zip(caches, predictions, strict=True)
+        return {cache: self._checked(by_cache[cache], [own]) for cache, own in pairs}
 
-    def _checked(self, work: Work, logits: Logits) -> StepResult:
-        if math.isfinite(logits.max()):
-            return StepResult(work, logits)
+    def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
+        if all(prediction.is_finite for prediction in predictions):
+            return StepResult(work, predictions)
         work.cache.clear(poisoned=True)
         error = ProviderError(
             f"The logits are not finite (NaN or infinity) at token {work.end:,}: "

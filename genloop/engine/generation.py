@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
-from genloop.engine.proposers import AdaptiveProposer, ModelProposer, NgramProposer, Proposer
+from genloop.engine.proposers import ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.constraints import Constraint, Grammars
@@ -27,6 +28,7 @@ class GenerationConfig:
     max_length: int | None  # The package's limit on an answer whose caller sets none.
     stop_ids: frozenset[int]
     codec: Codec | None
+    draft_policy: DraftPolicy
 
     def require_codec(self, needed_for: str) -> Codec:
         if self.codec is None:
@@ -42,7 +44,7 @@ class GenerationConfig:
 
 
 class Generation:
-    """One answer in progress. It turns a sequence's logits into tokens and text, and runs no model.
+    """One answer in progress. It turns a sequence's predictions into tokens and text.
 
     Its state follows from the options and the sequence's tokens, so `restart` can rebuild it after
     a rewind or an interruption. Only the random stream goes on from where it was.
@@ -88,7 +90,7 @@ class Generation:
         self._reader = None
         if config.codec:
             self._reader = config.codec.reader(prompt, options.raw, self._reads_calls, options.stop)
-        self._proposer = self._new_proposer()
+        self._speculator = self._new_speculator()
         self._has_calls = False
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
@@ -98,17 +100,19 @@ class Generation:
 
     def propose(self) -> list[int]:
         """A draft for the next step to verify. It is empty in prefill, and without speculation."""
-        if self._proposer and self.sequence.is_decoding:
-            return self._proposer.propose(self.sequence, self.room - 1)
+        if self._speculator and self.sequence.is_decoding:
+            return self._speculator.draft(self.sequence, self.room - 1)
         return []
 
     def pick(self) -> Chunk:
-        """Choose a token from the sequence's logits, which must be ready, and append it."""
+        """Choose a token from the sequence's prediction, which must be ready, and append it."""
         sequence, alternatives = self.sequence, self.options.logprobs
-        logits = sequence.logits
-        assert logits is not None
-        token = self._sampler.choose(logits, sequence.tokens, self.random)
-        logprobs = None if alternatives is None else [token_logprob(logits, token, alternatives)]
+        prediction = sequence.prediction
+        assert prediction is not None
+        token = self._sampler.choose(prediction, sequence.tokens, self.random)
+        logprobs = None
+        if alternatives is not None:
+            logprobs = [token_logprob(prediction.logits(), token, alternatives)]
         sequence.append(token)
         piece = self._follow(token, is_last=self.room <= 0)
         return Chunk(
@@ -130,13 +134,15 @@ class Generation:
         may_reason = bool(options.thinking) and not options.raw and not in_reasoning
         return Constraint(self._config.grammars, self._matcher, may_reason, in_reasoning)
 
-    def _new_proposer(self) -> Proposer | None:
-        if not self.options.speculate:
+    def _new_speculator(self) -> Speculator | None:
+        source, policy = self.options.speculate, self._config.draft_policy
+        if not source:
             return None
         # A draft model cannot be shown this model's image features.
         if self._draft_model and not self.sequence.media:
-            return AdaptiveProposer(self._draft_model)
-        return AdaptiveProposer(NgramProposer())
+            return Speculator(self._draft_model, policy, policy.record_of(id(source)))
+        # How well n-grams do depends on the text, so each answer starts afresh.
+        return Speculator(NgramProposer(), policy, TrackRecord())
 
     def _follow(self, token: int, is_last: bool) -> Piece:
         """Tell the sampler and the text reader of a token, and see whether it ends the answer."""

@@ -8,6 +8,7 @@ from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence, common_length
 
 MAX_ENTRIES = 32
+_WORTH_AWAITING = 16  # Tokens. Fewer cost less to compute again than a step of waiting does.
 
 
 class PrefixStore:
@@ -50,6 +51,24 @@ class PrefixStore:
                 best, usable = source, point
         return best, usable, shared
 
+    def coming_for(
+        self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
+    ) -> tuple[Sequence, int] | None:
+        """A sequence that has yet to compute a longer prefix than any held, and its length.
+
+        A step's own rows are kept until the next one, so the prefix can be copied just after the
+        step that completes it, even from window layers.
+        """
+        if not self._engine.idle_bytes:
+            return None
+        keys = sequence.keys()[:-1]  # The last token is always computed, for its logits.
+        shared = ((other, common_length(keys, other.keys())) for other in prefilling)
+        coming = [(other, length) for other, length in shared if length > other.num_computed]
+        best = max(coming, key=lambda pair: pair[1], default=None)
+        if best is None or best[1] < _WORTH_AWAITING:
+            return None
+        return best if best[1] - self.best_for(sequence, running)[1] >= _WORTH_AWAITING else None
+
     def seed(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
         """Give a new sequence the longest prefix that is held, and return its length."""
         if not self._engine.idle_bytes:
@@ -82,7 +101,7 @@ class PrefixStore:
                 return
             if sequence in self._entries:
                 return
-            sequence.forget_logits()
+            sequence.forget_predictions()
             self._park()
             self._entries.append(sequence)
             if sequence.cache.is_batched:

@@ -8,14 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from genloop.engine.direct import next_logits
+from genloop.engine.direct import compute_pending
 from genloop.engine.engine import Engine
 from genloop.engine.limits import LONGEST_DRAFT
 from genloop.engine.sequence import Sequence, common_length
+from genloop.sampling.draw import likeliest
 
 _NGRAM = 3
-_SHORTEST_DRAFT = 3
-_LONGEST_PAUSE = 64
 
 
 class Proposer(Protocol):
@@ -64,40 +63,7 @@ class ModelProposer:
         for token in tokens[len(own.tokens) :]:
             own.append(token)
         for _ in range(count):
-            own.append(int(next_logits(self._engine, own).argmax()))
+            compute_pending(self._engine, [own])
+            assert own.prediction is not None
+            own.append(likeliest(own.prediction))
         return own.tokens[len(tokens) :]
-
-
-class AdaptiveProposer:
-    """Lengthens another proposer's drafts while they are accepted, and pauses when they are not."""
-
-    def __init__(self, proposer: Proposer) -> None:
-        self._proposer = proposer
-        self._length = _SHORTEST_DRAFT
-        self._pause = 0  # In tokens. It doubles with each draft that fails.
-        self._resume_at = 0
-        self._last_start = 0
-        self._last_draft: list[int] = []
-
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
-        tokens = sequence.tokens
-        if self._last_draft:
-            self._judge_last_draft(tokens)
-        count = min(self._length, count) if len(tokens) >= self._resume_at else 0
-        self._last_start = len(tokens)
-        self._last_draft = self._proposer.propose(sequence, count) if count > 0 else []
-        return self._last_draft
-
-    def _judge_last_draft(self, tokens: list[int]) -> None:
-        draft = self._last_draft
-        accepted = common_length(np.array(draft), np.array(tokens[self._last_start :]))
-        # The lengths are 3, 7 and 15, which make steps of 4, 8 and 16 tokens.
-        if accepted == len(draft):
-            self._length = min(2 * self._length + 1, LONGEST_DRAFT)
-        else:
-            self._length = max(self._length // 2, _SHORTEST_DRAFT)
-        if accepted >= min(len(draft), 2):
-            self._pause = 0
-        else:
-            self._pause = min(2 * self._pause + 2, _LONGEST_PAUSE)
-        self._resume_at = len(tokens) + self._pause

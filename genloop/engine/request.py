@@ -14,8 +14,10 @@ class Request:
         self.generation, self.sequence = generation, generation.sequence
         self.run_ahead = run_ahead  # Unread chunks at which it pauses.
         self.unread: deque[Chunk] = deque()
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.is_cancelled = False
+        # While it waits: the request that is computing a shared prefix, and that prefix's length.
+        self.follows: tuple[Request, int] | None = None
         self.error: BaseException | None = None
         self.result: Result | None = None
         self.prompt_tokens = self.sequence.prompt_length
@@ -25,6 +27,10 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self.result is not None or self.error is not None
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.sequence.num_computed < self.prompt_tokens
 
     @property
     def prefill_progress(self) -> tuple[int, int]:
@@ -58,7 +64,13 @@ class Request:
             token_ids,
             None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
             last.finish_reason or "cancelled",
-            Usage(self.prompt_tokens, self.cached_tokens, len(token_ids)),
+            Usage(
+                self.prompt_tokens,
+                self.cached_tokens,
+                len(token_ids),
+                self.drafted_tokens,
+                self.accepted_tokens,
+            ),
             timings,
         )
 

@@ -59,13 +59,13 @@ class Scheduler:
         for request, result in zip(scheduled, results, strict=True):
             self._record(request, result)
         for request in active:
-            # A verified draft gives logits for several tokens.
-            while request.sequence.logits is not None and not request.is_over:
+            # A verified draft gives predictions for several tokens.
+            while request.sequence.prediction is not None and not request.is_over:
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
         """One chunk of one prompt, and one token for every answer that is being decoded."""
-        pending = [request for request in active if request.sequence.logits is None]
+        pending = [request for request in active if request.sequence.prediction is None]
         decoding = [request for request in pending if request.sequence.is_decoding]
         prefilling = [request for request in pending if request not in decoding][:1]
         for request in prefilling:  # It goes to the back, so that prompts take turns.
@@ -86,6 +86,7 @@ class Scheduler:
             self._fail(request, result.error)
         else:
             request.sequence.commit(result)
+            request.drafted_tokens += len(request.sequence.draft_predictions)
 
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
         """Do the work once no other thread is driving, unless the caller is done by then."""
@@ -108,14 +109,34 @@ class Scheduler:
                     self._changed.notify_all()
 
     def _admit(self) -> None:
-        while self.waiting and sum(not r.is_paused for r in self.running) < self.max_batch:
-            request = self.waiting[0]
+        seats = self.max_batch - sum(not request.is_paused for request in self.running)
+        for request in self.waiting.copy() if self.waiting else ():
+            if seats <= 0:
+                return
+            seats -= 1  # One that awaits a prefix keeps its seat.
             with self._failing(request):
+                if self._awaits_prefix(request):
+                    continue
                 if not self._start(request):
                     return
             if request.generation.finish_reason and not request.is_over:
                 request.add(request.generation.end("length"))
                 self._finish(request)
+
+    def _awaits_prefix(self, request: Request) -> bool:
+        """Whether a running request is still computing a prefix that this one can then copy."""
+        if request.follows:
+            leader, length = request.follows
+            if leader in self.running and leader.sequence.num_computed < length:
+                return True
+            request.follows = None
+        sequence = request.sequence
+        leaders = {r.sequence: r for r in self.running if r.is_prefilling}
+        if leaders and not sequence.num_computed:
+            others = [other.sequence for other in self.running]
+            if coming := self._prefixes.coming_for(sequence, list(leaders), others):
+                request.follows = leaders[coming[0]], coming[1]
+        return request.follows is not None
 
     def _start(self, request: Request) -> bool:
         """Move a request from waiting to running. False if it must wait for memory."""
@@ -145,6 +166,8 @@ class Scheduler:
         length = len(request.sequence.tokens)
         try:
             request.add(chunk := request.generation.pick())
+            if request.sequence.prediction:  # The token is the draft's, so it is computed.
+                request.accepted_tokens += 1
             if chunk.finish_reason:
                 self._finish(request)
         except Exception as error:
@@ -184,5 +207,6 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         self.running = [other for other in self.running if other is not request]
+        request.follows = None
         if request in self.waiting.copy():
             self.waiting.remove(request)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.media import Span
+from genloop.decoder.prediction import Logits, Prediction
 from genloop.engine.step import StepResult
-from genloop.sampling.draw import Logits
 from genloop_kv import Cache
 
 
@@ -31,9 +31,11 @@ class Sequence:
         self.media: list[Span] = []
         self.prompt_length = 0  # The tokens after it were generated.
         self.num_computed = 0
-        self.logits: Logits | None = None  # For the next token, once every token is computed.
-        # Draft tokens that the cache already holds, each with the logits that follow it.
-        self.draft_logits: deque[tuple[int, Logits]] = deque()
+        self.prediction: Prediction | None = None  # Of the next token, once all are computed.
+        # Draft tokens that the cache already holds, each with the prediction that follows it.
+        self.draft_predictions: deque[tuple[int, Prediction]] = deque()
+        # The hidden state from which the last token was chosen, if the model gave it.
+        self.last_hidden: NDArray[Any] | None = None
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
         # Prefill stops at each, and takes a checkpoint.
         self.branch_points: list[int] = []
@@ -62,7 +64,7 @@ class Sequence:
 
     def extend(self, tokens: Items[int], media: Items[Span] = ()) -> None:
         """Add to the prompt. Everything generated so far becomes part of the prompt too."""
-        self.forget_logits()
+        self.forget_predictions()
         self.branch_points = [self.num_computed, len(self.tokens) + len(tokens)]
         self.media = [*self.media, *media]
         self.tokens += tokens
@@ -70,18 +72,20 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Add a generated token. If it is the next of a verified draft, it is already computed."""
-        drafted = self.draft_logits
-        self.forget_logits()
+        drafted = self.draft_predictions
+        hidden = self.prediction.hidden if self.prediction else None
+        self.forget_predictions()
         self.tokens.append(token)
+        self.last_hidden = hidden
         if drafted and drafted[0][0] == token:
             self.num_computed = len(self.tokens)
-            self.logits = drafted.popleft()[1]
-            self.draft_logits = drafted
+            self.prediction = drafted.popleft()[1]
+            self.draft_predictions = drafted
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens. The cache follows at the next step."""
         if length < len(self.tokens):
-            self.forget_logits()
+            self.forget_predictions()
             self.num_computed = min(self.num_computed, self._outside_media(length))
             self.prompt_length = min(self.prompt_length, length)
             del self.tokens[length:]
@@ -101,15 +105,15 @@ class Sequence:
         """Record the result of the work that was last planned for it, or raise its error."""
         if result.error:
             raise result.error
-        if result.logits is None:
+        work, predictions = result.work, result.predictions
+        if not predictions:
             return
-        work = result.work
         self.num_computed = work.end
         if work.end == len(self.tokens):
-            first = len(result.logits) - len(work.draft)
+            first = len(predictions) - len(work.draft)
             if work.draft:
-                self.draft_logits = deque(zip(work.draft, result.logits[first:], strict=True))
-            self.logits = result.logits[first - 1]
+                self.draft_predictions = deque(zip(work.draft, predictions[first:], strict=True))
+            self.prediction = predictions[first - 1]
 
     def adopt(self, other: "Sequence", length: int) -> None:
         """Take over the cache of a sequence with the same first `length` tokens, with no copy."""
@@ -133,11 +137,11 @@ class Sequence:
 
     def replace_logits(self, logits: Logits) -> None:
         """The next token is chosen from these, in place of the model's."""
-        self.logits = logits
+        self.prediction = Prediction.of(logits)
 
-    def forget_logits(self) -> None:
-        self.logits = None
-        self.draft_logits = deque()
+    def forget_predictions(self) -> None:
+        self.prediction = self.last_hidden = None
+        self.draft_predictions = deque()
 
     def _outside_media(self, length: int) -> int:
         """An image's tokens attend to each other, so its rows are kept or recomputed as one."""

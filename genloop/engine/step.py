@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from genloop.decoder.media import Span
-from genloop.sampling.draw import Logits
+from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache
 from genloop_models.errors import GenloopError
 
@@ -31,12 +31,12 @@ class Work(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """What came of a piece of work: logits, or an error, or neither.
+    """What came of a piece of work: predictions, or an error, or neither.
 
     It is neither if the cache lost rows after the work was planned, as it does when a neighbour
     in its batch fails. Planning again recomputes them.
     """
 
     work: Work
-    logits: Logits | None = None  # [num_logits, vocabulary]
+    predictions: Sequence[Prediction] = ()  # As many as `work.num_logits`.
     error: GenloopError | None = None

@@ -20,6 +20,12 @@ ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "b
 
 _PIECE_BYTES = 16 << 20
 _PINNED_BYTES = 16 << 20  # The logits of a full batch.
+_ALIGNMENT = 256  # What kernels may assume of any tensor's address.
+
+
+def aligned(nbytes: int) -> int:
+    """The room that a tensor takes in a buffer that it shares with others."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,7 @@ _CUDA = Provider(
         doubles_norms=True,
         attention_prologue=True,
         tuned_product_tile=64,
+        candidates=128,
         captured_operators=_REPLAYED,
     ),
     "CUDAExecutionProvider",
@@ -238,6 +239,7 @@ def without_newest_kernels(provider: Provider) -> Provider:
         doubles_norms=False,
         attention_prologue=False,
         tuned_product_tile=None,
+        candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
     )
     return replace(provider, capabilities=capabilities, tuned_products={})
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from genloop.sampling.draw import Logits
+from genloop.decoder.prediction import Logits
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
 from genloop.text.tokenizer import Tokenizer

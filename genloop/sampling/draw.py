@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.decoder.prediction import Logits, Prediction
 from genloop.results import TokenLogprob
 from genloop.sampling.options import Options
-
-Logits = NDArray[np.float32]
 
 _FOLD = 32  # Logits per column when the vocabulary is folded to find its best few.
 _NEGLIGIBLE = 40  # A token this many nats below the best is rarer than the random stream resolves.
@@ -29,18 +28,37 @@ def leaders(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def best(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The ids of the `count` largest logits, in the order of the ids."""
+    """The ids of the `count` largest logits, in the order of the ids. Lower ids win a tie."""
+    if len(logits) < count * 4 * _FOLD:
+        return _largest(logits, count)
     ids = leaders(logits, count)
-    if len(ids) <= count:
-        return ids
-    kept = logits[ids].argpartition(-count)[-count:]
-    kept.sort()
-    return ids[kept]
+    return ids.take(_largest(logits[ids], count))
+
+
+def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
+    if len(logits) <= count:
+        return np.arange(len(logits))
+    least = np.partition(logits, -count)[-count]
+    is_kept = logits >= least
+    if extra := np.count_nonzero(is_kept) - count:
+        is_kept[(logits == least).nonzero()[0][-extra:]] = False
+    return is_kept.nonzero()[0]
+
+
+def likeliest(prediction: Prediction) -> int:
+    """The token with the largest logit. The lowest id wins a tie."""
+    if candidates := prediction.candidates:
+        ids, logits = candidates
+        if logits[0] > logits[1]:
+            return int(ids[0])
+        if logits[0] > logits[-1]:
+            return int(ids[logits == logits[0]].min())
+    return int(prediction.logits().argmax())
 
 
 def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
     """Temperature, then top-k, top-p and min-p. None if no token has a finite logit."""
-    if options.temperature == 0 or options.top_k == 1 or options.top_p == 0:
+    if options.is_greedy:
         token = int(logits.argmax())
         return token if np.isfinite(logits[token]) else None
     if options.top_k:

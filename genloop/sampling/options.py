@@ -52,6 +52,10 @@ class Options:
     allow_special_tokens: bool = False
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+
+    @property
     def is_constrained(self) -> bool:
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.sampling.draw import Logits
+from genloop.decoder.prediction import Logits
 from genloop.sampling.options import Options
 
 

@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from genloop.decoder.prediction import Logits, Prediction
 from genloop.sampling.constraints import Constraint
-from genloop.sampling.draw import Logits, draw, leaders
+from genloop.sampling.draw import draw, leaders, likeliest
 from genloop.sampling.options import Options
 from genloop.sampling.penalties import Penalties
 from genloop_models.errors import ArgumentError
@@ -15,6 +17,12 @@ _SPARE_LEADERS = 16
 
 
 class Sampler:
+    """Applies one answer's options to each prediction, and draws a token.
+
+    Where only the likeliest few tokens can be drawn, it looks at no others: it uses the graph's
+    candidates, or else finds such a shortlist itself. The token is the same in every case.
+    """
+
     def __init__(
         self,
         options: Options,
@@ -32,17 +40,15 @@ class Sampler:
         self._generated = 0
         self._scratch: Logits | None = None
 
-    def choose(self, logits: Logits, tokens: list[int], random: np.random.Generator) -> int:
-        """The logits are left as they are."""
+    def choose(self, prediction: Prediction, tokens: list[int], random: np.random.Generator) -> int:
         options = self._options
         is_complete = self._constraint is not None and self._constraint.is_complete
         too_soon = self._generated < options.min_new_tokens and not is_complete
-        if self._constraint or too_soon or options.logit_bias or options.logits_processors:
-            token = draw(self._adjust(logits, tokens, too_soon), options, random)
-        elif not self._penalties:
-            token = draw(logits, options, random)
-        elif (token := self._draw_from_leaders(logits, self._penalties, random)) is None:
-            token = draw(self._adjust(logits, tokens, too_soon), options, random)
+        token = None
+        if not (self._constraint or too_soon or options.logit_bias or options.logits_processors):
+            token = self._draw_unadjusted(prediction, random)
+        if token is None:
+            token = draw(self._adjust(prediction.logits(), tokens, too_soon), options, random)
         if token is None:
             raise ArgumentError(
                 "No token can be chosen: logit_bias, a logits processor or a grammar left none "
@@ -56,19 +62,44 @@ class Sampler:
             if follower:
                 follower.record(token)
 
-    def _draw_from_leaders(
-        self, logits: Logits, penalties: Penalties, random: np.random.Generator
-    ) -> int | None:
-        """Penalise only the best few tokens. None if a token beyond them might then be drawn."""
-        needed = 1 if self._options.temperature == 0 else self._options.top_k
-        if not (needed and penalties.only_lower):
+    def _draw_unadjusted(self, prediction: Prediction, random: np.random.Generator) -> int | None:
+        """With no copy of the whole vocabulary's logits. None if that is needed after all."""
+        options, penalties = self._options, self._penalties
+        if options.is_greedy and not penalties:
+            return likeliest(prediction)
+        needed = 1 if options.is_greedy else options.top_k
+        has_shortlist = needed and (penalties is None or penalties.only_lower)
+        if has_shortlist and (candidates := prediction.candidates):
+            order = candidates.ids.argsort()
+            ids, scores = candidates.ids[order], candidates.logits[order]
+            token = self._draw_from(ids, scores, candidates.logits[-1], needed, random)
+            if token is not None:
+                return token
+        logits = prediction.logits()
+        if penalties is None:
+            return draw(logits, options, random)
+        if not has_shortlist:
             return None
         ids = leaders(logits, needed + needed // 2 + _SPARE_LEADERS)
-        scores = logits[ids]
-        penalised = penalties.applied(scores, ids)
-        if np.count_nonzero(penalised >= scores.min()) < needed:
+        return self._draw_from(ids, logits[ids], logits[ids].min(), needed, random)
+
+    def _draw_from(
+        self,
+        ids: NDArray[np.intp],
+        scores: Logits,
+        floor: float,
+        needed: int,
+        random: np.random.Generator,
+    ) -> int | None:
+        """Draw from a shortlist, in the order of its ids. No other token's logit is above `floor`.
+
+        Returns None, and leaves the random stream alone, unless the `needed` best are surely in it.
+        """
+        if self._penalties:
+            scores = self._penalties.applied(scores, ids)
+        if np.count_nonzero(scores > floor) < needed:
             return None
-        index = draw(penalised, self._options, random)
+        index = draw(scores, self._options, random)
         return None if index is None else int(ids[index])
 
     def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:

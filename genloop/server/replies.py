@@ -135,11 +135,17 @@ class Replies:
         firsts = [result.usage for result in results[:: self._call.choices]]
         prompt = sum(usage.prompt_tokens for usage in firsts)
         completion = sum(result.usage.generated_tokens for result in results)
+        drafted = sum(result.usage.drafted_tokens for result in results)
+        accepted = sum(result.usage.accepted_tokens for result in results)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {
                 "cached_tokens": sum(usage.cached_tokens for usage in firsts)
+            },
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
             },
         }

@@ -108,6 +108,8 @@ class Capabilities:
     pads_steps: bool = False
     # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
     tuned_product_tile: int | None = None
+    # How many of the likeliest tokens its graphs give beside the logits. 0 if TopK would not pay.
+    candidates: int = 0
 
     # Graph capture, in which a step's kernels are recorded once and then replayed.
     captured_operators: frozenset[str] = frozenset()  # Those that replay correctly.

@@ -17,6 +17,7 @@ ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids 
     new_cells first_new_row first_visible last_visible logit_rows token_numbers repeated_tokens
     image_features feature_rows""".split()
 TENSOR = {"past": "a", "present": "b", "heads": 2, "head_size": 8, "dtype": "float16", "flat": True}
+OTHER_OUTPUTS = ("candidate_ids", "candidate_logits", "logit_sum", "hidden")
 FEED = {"name": "x", "dtype": "int32", "shape": [-1, 3], "group": 1, "window": 5}
 # Every key and every enumerated value of version 2, each with a value that is not its default.
 STORED = {
@@ -50,6 +51,9 @@ STORED = {
             "feeds": [FEED | {"role": role, "images": images} for role in ROLES],
             "logits": "scores",
             "logits_dtype": "bfloat16",
+            "other_outputs": [
+                {"name": "d", "role": role, "dtype": "int64", "width": 18} for role in OTHER_OUTPUTS
+            ],
             "logit_rows": rows,
             "tokens": 9,
             "echoes": [["c", "b"]],
@@ -105,7 +109,10 @@ def test_every_stored_key_is_read_and_written_back():
 
 def test_no_field_of_a_plan_is_left_out_of_the_format():
     """A field that the format forgot would keep its default whatever was stored."""
-    assert (set(get_args(plans.InputRole)), get_args(plans.OutputRole)) == ({*ROLES}, ("logits",))
+    assert (set(get_args(plans.InputRole)), get_args(plans.OutputRole)) == (
+        {*ROLES},
+        ("logits", *OTHER_OUTPUTS),
+    )
     plan = read(STORED)
     programs = list(plan.programs.values())
     feeds = [feed for program in programs for feed in program.feeds]

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 import genloop
 from derived import constant, edited_graph, rename
+from genloop.decoder.prediction import Prediction
 from support import assert_close, cold_logits, copy_package, fresh_model, package, random_tokens
 
 NAME = "gemma2-oga-gqa"
@@ -216,7 +217,8 @@ def test_an_overflow_is_an_error_for_its_own_request_only(tmp_path):
 def test_a_float16_overflow_suggests_a_wider_precision(monkeypatch):
     model = fresh_model(package("../families/fp16-edge-gqa"))
     decoder = model._runtime.decoder
-    monkeypatch.setattr(decoder, "forward", lambda step: np.full((1, 1, 512), np.nan, np.float32))
+    nans = Prediction.of(np.full(512, np.nan, np.float32))
+    monkeypatch.setattr(decoder, "forward", lambda step: [nans])
     with pytest.raises(genloop.ProviderError, match="overflowed float16. Use a wider precision"):
         model.generate([200])
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.decoder.media import Span
+from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.limits import StepLimits
 from genloop.engine.planning import plan_batch, plan_scoring, plan_step
@@ -40,7 +41,7 @@ def pretend_to_run(sequence, work):
     work.cache.advance(count)
     if work.checkpoint_after:
         work.cache.checkpoint(1 << 20)
-    sequence.commit(StepResult(work, np.zeros((work.num_logits, 2), np.float32)))
+    sequence.commit(StepResult(work, [Prediction.of(np.zeros(2))] * work.num_logits))
 
 
 def state_of(sequence):
@@ -61,7 +62,7 @@ def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
         spans = [Span("image", start, np.zeros((size, 1)), b"digest!")] if size else []
         sequence.extend(range(first, first + count), spans)
         computed = []
-        while sequence.logits is None:
+        while sequence.prediction is None:
             before = state_of(sequence)
             plan_scoring(sequence, limits, 5)
             work = plan_step(sequence, limits)
@@ -80,7 +81,7 @@ def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
 
 def decoding(limits, length):
     (sequence := new_sequence(limits)).extend([0] * length)
-    while sequence.logits is None:
+    while sequence.prediction is None:
         pretend_to_run(sequence, plan_step(sequence, limits))
     sequence.append(0)
     return sequence

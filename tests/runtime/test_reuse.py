@@ -136,3 +136,36 @@ def test_a_deep_rewind_resumes_from_a_checkpoint():
     with counting_tokens(model) as computed:
         assert_close(generator.logits(), cold_logits(NAME, generator.tokens))
     assert sum(computed) <= 4 * WINDOW
+
+
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}])
+@pytest.mark.parametrize("name", [NAME, "edge-split-gqa"])
+@pytest.mark.parametrize("length", [24, 100, 101])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(name, mode, length):
+    model, document = fresh_model(name, prefill_chunk=8, **mode), random_tokens(length)
+    chapter = random_tokens(40, 9)  # Which only two of them share.
+    prompts = [document + random_tokens(3 + 11 * index, index + 1) for index in range(3)]
+    prompts += [document + chapter + [200], document + chapter + [201], [*document, 202]]
+    with counting_tokens(model) as computed:
+        results = model.generate_batch(prompts, max_new_tokens=1, logprobs=0)
+    reused = [result.usage.cached_tokens for result in results]
+    assert reused == [0, length, length, length, length + 40, length]
+    assert sum(computed) == sum(map(len, prompts)) - sum(reused)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.token_ids == [cold_logits(name, prompt).argmax()]
+        (alone,) = (
+            shared_model(name, prefix_cache_bytes=0)
+            .generate(prompt, max_new_tokens=1, logprobs=0)
+            .logprobs
+        )
+        assert_close(result.logprobs[0].logprob, alone.logprob)
+
+
+def test_a_request_that_awaits_a_prefix_holds_up_no_other_and_outlives_its_leader():
+    model, document = fresh_model(NAME, prefill_chunk=8), random_tokens(200)
+    leader = model.stream([*document, 200], max_new_tokens=1)
+    follower = model.stream([*document, 201], max_new_tokens=1)
+    model.generate([300, 301], max_new_tokens=2)
+    assert follower.prefill_progress[0] == 0 < leader.prefill_progress[0] < 40
+    leader.close()
+    assert next(follower).token_ids == [cold_logits(NAME, [*document, 201]).argmax()]

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.decoder.prediction import Prediction
 from genloop.sampling.draw import best, draw
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
@@ -71,7 +72,7 @@ def test_penalising_only_the_leaders_draws_the_same_tokens(top_k, factor, presen
         sampler = Sampler(Options(**options, **more), prompt, [], None, len(logits))
         random, drawn = np.random.default_rng(seed), []
         for _ in range(8):
-            drawn.append(sampler.choose(logits, prompt, random))
+            drawn.append(sampler.choose(Prediction.of(logits), prompt, random))
             sampler.record(drawn[-1])
         return drawn
 
@@ -91,7 +92,7 @@ def test_penalties_and_bias():
     sampler, logits = Sampler(options, [0, 1], [], None, 5), np.float32([4, -4, 6, 2, 1])
     for token in (2, 2, 1):
         sampler.record(token)
-    assert sampler.choose(logits, [0, 1, 2, 2, 1], np.random.default_rng()) == 4
+    assert sampler.choose(Prediction.of(logits), [0, 1, 2, 2, 1], np.random.default_rng()) == 4
     assert seen[0].tolist() == [2, -8.75, 2, 2, 10]
     assert logits.tolist() == [4, -4, 6, 2, 1]
 

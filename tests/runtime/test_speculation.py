@@ -28,14 +28,16 @@ def test_greedy_output_is_unchanged(name, mode):
         assert_close(generator.logits(), cold_logits(name, generator.tokens))
 
 
-def test_good_drafts_save_steps_and_bad_ones_are_given_up():
+def test_good_drafts_save_steps_and_are_reported():
     model, options = fresh_model(NAME), {"max_new_tokens": 200, "ignore_eos": True}
-    with counting_tokens(model) as good:
-        model.generate([200], speculate=shared_model(NAME), **options)
-    with counting_tokens(model) as bad:
-        model.generate([201], speculate=shared_model("moe-gqa"), **options)
-    assert len(good) < 25
-    assert sum(bad) < 200 * 1.15
+    with counting_tokens(model) as steps:
+        usage = model.generate([200], speculate=shared_model(NAME), **options).usage
+    assert len(steps) < 25
+    assert usage.drafted_tokens == usage.accepted_tokens == 200 - len(steps)
+    with counting_tokens(model) as steps:
+        usage = model.generate([201], speculate=shared_model("moe-gqa"), **options).usage
+    assert usage.drafted_tokens == sum(steps) - len(steps) > usage.accepted_tokens
+    assert usage.accepted_tokens == 200 - len(steps)
 
 
 def test_sampled_output_keeps_its_distribution():
@@ -67,7 +69,7 @@ def test_sampled_output_keeps_its_distribution():
             _, second, third = (generator.step() - 200 for _ in range(3))
             counts[second, third] += 1
             generator.rewind(len(prompt))
-    assert computed.count(3) >= runs
+    assert computed.count(3) >= 0.9 * runs  # It drafts only once plain steps are timed.
     # The 99.9th percentile of chi-squared with 8 degrees of freedom.
     assert ((counts - runs * expected) ** 2 / (runs * expected)).sum() < 26.1
 

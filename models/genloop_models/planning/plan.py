@@ -47,7 +47,14 @@ InputRole = Literal[
 ]
 
 # What a graph output holds.
-OutputRole = Literal["logits"]
+# Each is shaped [batch, tokens, width], for the tokens that `Program.logit_rows` says.
+OutputRole = Literal[
+    "logits",
+    "candidate_ids",  # The tokens with the largest logits, best first.
+    "candidate_logits",  # Their logits.
+    "logit_sum",  # The sum of all the logits, which shows whether any is NaN.
+    "hidden",  # The hidden state after the final norm, which a drafter reads.
+]
 
 # The inputs of a decoder that a separate embedding graph computes.
 EMBEDDED: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
@@ -75,6 +82,7 @@ class Output:
     name: str
     role: OutputRole
     dtype: str
+    width: int = 0  # The size of its last axis. For the logits it is `Plan.vocab_size` instead.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from genloop_models.planning.plan import (
     InputRole,
     LayerPlan,
     Output,
+    OutputRole,
     Plan,
     Program,
 )
@@ -148,11 +149,13 @@ def _read_layer(stored: Section) -> LayerPlan:
 
 
 def _write_program(program: Program) -> Json:
-    (logits,) = program.outputs  # An output with another role needs a key, and a new version.
+    logits = program.output("logits")
+    others = [_write_output(output) for output in program.outputs if output is not logits]
     return {
         "feeds": [_write_feed(feed) for feed in program.feeds],
         "logits": logits.name,
         "logits_dtype": logits.dtype,
+        **({"other_outputs": others} if others else {}),
         "logit_rows": program.logit_rows,
         "tokens": program.tokens,
         "echoes": [list(pair) for pair in program.aliased_outputs],
@@ -164,9 +167,10 @@ def _write_program(program: Program) -> Json:
 
 
 def _read_program(stored: Section) -> Program:
+    logits = Output(stored.value("logits", str), "logits", stored.value("logits_dtype", str))
     return Program(
         feeds=tuple(_read_feed(feed) for feed in stored.sections("feeds")),
-        outputs=(Output(stored.value("logits", str), "logits", stored.value("logits_dtype", str)),),
+        outputs=(logits, *map(_read_output, stored.sections("other_outputs", []))),
         logit_rows=stored.choice("logit_rows", ("wanted", "all", "last")),
         tokens=stored.get("tokens", int),
         aliased_outputs=_read_name_pairs(stored, "echoes"),
@@ -174,6 +178,19 @@ def _read_program(stored: Section) -> Program:
         score_heads=stored.value("score_heads", int),
         why_uncaptured=stored.value("why_uncaptured", str, ""),
         tuned_products=stored.value("tuned_products", bool, False),
+    )
+
+
+def _write_output(output: Output) -> Json:
+    return {"name": output.name, "role": output.role, "dtype": output.dtype, "width": output.width}
+
+
+def _read_output(stored: Section) -> Output:
+    return Output(
+        name=stored.value("name", str),
+        role=stored.choice("role", get_args(OutputRole)),
+        dtype=stored.value("dtype", str),
+        width=stored.value("width", int),
     )
 
 

@@ -14,6 +14,7 @@ from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.plan import Output, Program
 from genloop_models.planning.rewrite import fusions, gemm, heads, replay, rows
+from genloop_models.planning.rewrite.candidates import add_candidates
 from genloop_models.planning.rewrite.choice import Choice
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.embedding import merge_embedding
@@ -109,6 +110,10 @@ def rewrite_program(
         counts["norms on the quicker kernel"] = fusions.double_norms(editor)
     if target.captured_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
+    outputs = [replace(exported, dtype="float32")]
+    if target.candidates:
+        outputs += add_candidates(editor, logits, target.candidates)
+        notes.append("the likeliest tokens found in the graph")
     editor.tidy()
 
     whole = [c.sites[0].heads for c, _ in choices if c.form == "masked" and not c.style.window]
@@ -116,7 +121,7 @@ def rewrite_program(
     return replace(
         program,
         feeds=tuple(editor.feeds),
-        outputs=(replace(exported, dtype="float32"),),
+        outputs=tuple(outputs),
         logit_rows="wanted" if narrowed else program.logit_rows,
         aliased_outputs=tuple(attention.aliased_outputs),
         capturable=not why_uncaptured,

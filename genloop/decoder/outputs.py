@@ -1,0 +1,93 @@
+"""The buffers that a graph writes its logits and other outputs to, and reading them back."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.prediction import Logits, StepOutputs
+from genloop.providers.memory import aligned
+from genloop.providers.table import Provider
+from genloop_kv import STORAGE_TYPES, Buffer, Memory
+from genloop_models.planning.plan import Output, OutputRole, Program
+
+_SAMPLED_LOGITS = 1024
+
+
+class OutputBuffers:
+    """A program's outputs for a number of positions. All its steps of that size share them."""
+
+    def __init__(
+        self,
+        program: Program,
+        rows: int,
+        vocab_size: int,
+        memory: Memory,
+        provider: Provider,
+        lock: threading.RLock,
+    ) -> None:
+        self.rows = rows
+        self._memory = memory
+        self._lock = lock
+        self._fails_silently = provider.fails_silently
+        self._logits_output = program.output("logits")
+        self._logits = memory.allocate(rows, vocab_size, self._logits_output.dtype)
+        # The small outputs share a buffer where the provider allows, since each read is a wait.
+        small = [output for output in program.outputs if output.role != "logits"]
+        shares = [small] if small and provider.binds_at_offsets else [[output] for output in small]
+        self._small = [self._allocate(outputs) for outputs in shares]
+        self._unread: weakref.ref[StepOutputs] | None = None
+
+    def places(self) -> Iterator[tuple[Output, int, int]]:
+        """Each output, with its width and its address."""
+        yield self._logits_output, self._logits.width, self._logits.address
+        for buffer, placed in self._small:
+            for output, offset in placed:
+                yield output, output.width, buffer.address + offset
+
+    def prepare(self) -> None:
+        """Call this before each step that writes here."""
+        if self._unread and (earlier := self._unread()):
+            earlier.logits()  # They are still wanted, and are about to be overwritten.
+        self._unread = None
+        if self._fails_silently:
+            # Otherwise a failed step would pass the previous step's logits off as its own.
+            logits = self._logits
+            nan = stored_as(np.array(np.nan), logits.dtype)
+            self._memory.write(logits, np.full((logits.rows, logits.width), nan))
+
+    def read(self, kept: slice) -> StepOutputs:
+        """Some rows of what the step wrote."""
+        others: dict[OutputRole, NDArray[Any]] = {}
+        for buffer, placed in self._small:
+            words = self._memory.read(buffer)
+            for output, offset in placed:
+                shape, dtype = (self.rows, output.width), STORAGE_TYPES[output.dtype]
+                others[output.role] = np.ndarray(shape, dtype, words, offset)[kept]
+        if "candidate_ids" not in others:
+            return StepOutputs(self._read_logits(kept), others)
+        outputs = StepOutputs(lambda: self._read_logits(kept), others)
+        self._unread = weakref.ref(outputs)
+        return outputs
+
+    def _read_logits(self, kept: slice) -> Logits:
+        with self._lock:
+            logits = as_float32(self._memory.read(self._logits))[kept]
+        if len(logits) < self.rows:
+            logits = logits.copy()  # So that the other rows are freed.
+        if self._fails_silently:
+            # A head that rounds to 8 bits makes zeros of NaN, and so would hide an overflow.
+            logits[~logits[:, :_SAMPLED_LOGITS].any(axis=-1)] = np.nan
+        return logits
+
+    def _allocate(self, outputs: list[Output]) -> tuple[Buffer, list[tuple[Output, int]]]:
+        """One buffer, and each output's offset in it."""
+        sizes = [aligned(self.rows * o.width * STORAGE_TYPES[o.dtype].itemsize) for o in outputs]
+        offsets = list(accumulate(sizes, initial=0))
+        buffer = self._memory.allocate(1, offsets.pop() // 4, "int32")
+        return buffer, list(zip(outputs, offsets, strict=True))

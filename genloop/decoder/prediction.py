@@ -1,0 +1,82 @@
+"""What a forward call says of the next token, after each position that was asked for."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop_models.planning.plan import OutputRole
+
+Logits = NDArray[np.float32]
+
+
+class Candidates(NamedTuple):
+    """The likeliest tokens, best first. No other token has a larger logit than the last of them."""
+
+    ids: NDArray[np.int64]
+    logits: Logits
+
+
+class StepOutputs:
+    """The outputs of one forward call on the host, each with a row for every position.
+
+    Where the graph gives candidates, the whole vocabulary's logits are a function that reads them
+    from the device. Most tokens are chosen without it.
+    """
+
+    def __init__(
+        self, logits: Logits | Callable[[], Logits], others: Mapping[OutputRole, NDArray[Any]]
+    ) -> None:
+        self.others = others
+        self._logits = logits
+
+    def logits(self) -> Logits:
+        if callable(logits := self._logits):
+            self._logits = logits = logits()
+        return logits
+
+
+class Prediction(NamedTuple):
+    """The model's output after one token of one sequence."""
+
+    outputs: StepOutputs
+    row: int
+
+    @classmethod
+    def of(cls, logits: Logits) -> "Prediction":
+        return cls(StepOutputs(logits[None], {}), 0)
+
+    def logits(self) -> Logits:
+        """Of the whole vocabulary. They must not be changed."""
+        row: Logits = self.outputs.logits()[self.row]
+        return row
+
+    @property
+    def candidates(self) -> Candidates | None:
+        others = self.outputs.others
+        if "candidate_ids" not in others:
+            return None
+        return Candidates(others["candidate_ids"][self.row], others["candidate_logits"][self.row])
+
+    @property
+    def hidden(self) -> NDArray[Any] | None:
+        """The hidden state after the final norm, if the graph gives it."""
+        hidden = self.outputs.others.get("hidden")
+        return None if hidden is None else hidden[self.row]
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether some logit is finite, and none is NaN or plus infinity."""
+        others, row = self.outputs.others, self.row
+        if "logit_sum" not in others:
+            return math.isfinite(self.logits().max())
+        best, total = others["candidate_logits"].item(row, 0), others["logit_sum"].item(row, 0)
+        return math.isfinite(best) and total < math.inf
+
+
+def stacked_logits(predictions: Sequence[Prediction]) -> Logits:
+    """The logits of consecutive predictions of one forward call, with no copy."""
+    first = predictions[0]
+    return first.outputs.logits()[first.row : first.row + len(predictions)]

@@ -1,0 +1,39 @@
+"""How long decode steps take on this machine, by their number of tokens."""
+
+import time
+from collections import deque
+
+clock = time.perf_counter
+
+# The first steps of a shape are slow: they bind buffers, and may tune or be captured as a graph.
+_SAMPLES_NEEDED = 4
+_SAMPLES_KEPT = 6
+_STALE_AFTER = 512  # Steps. By then the context may have another length, or the machine a load.
+
+
+class StepTimes:
+    """The engine records here, and the draft policy reads. Any thread may read."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._samples: dict[int, deque[float]] = {}
+        self._last_used: dict[int, int] = {}
+        self._best: dict[int, float] = {}
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        if not self._is_fresh(tokens):
+            self._best.pop(tokens, None)
+            self._samples[tokens] = deque(maxlen=_SAMPLES_KEPT)
+        self._last_used[tokens] = self._steps
+        samples = self._samples[tokens]
+        samples.append(seconds)
+        if len(samples) >= _SAMPLES_NEEDED:
+            self._best[tokens] = min(samples)  # Noise only ever adds time.
+
+    def seconds(self, tokens: int) -> float | None:
+        """None if such a step has not been measured enough lately."""
+        return self._best.get(tokens) if self._is_fresh(tokens) else None
+
+    def _is_fresh(self, tokens: int) -> bool:
+        return tokens in self._last_used and self._steps - self._last_used[tokens] <= _STALE_AFTER
