@@ -23,14 +23,15 @@ _NEW_TOKENS = {"cuda": 128, "cpu": 32}
 
 
 def beside_peers(
-    work: Path, size: str, provider: str, lengths: list[int], with_oga: bool = True
+    work: Path, size: str, provider: str, lengths: list[int], with_oga: bool = True, batch: int = 1
 ) -> Iterator[Row]:
-    folder = work / f"gemma4-{provider}-{size}"
+    folder = work / f"{'gemma4' if batch == 1 else 'batch'}-{provider}-{size}"
     shutil.rmtree(folder, ignore_errors=True)
     os.environ["GENLOOP_CACHE"] = str(folder / "cache")  # So that the first load is a first.
     try:
         arms = _write_arms(folder, size, provider, with_oga)
         job = {"provider": provider, "threads": THREADS, "new_tokens": _NEW_TOKENS[provider]}
+        job["batch"] = batch
         first_load = _run(folder, job | arms["genloop"] | {"lengths": []})["load_seconds"]
         job["lengths"] = sorted(lengths, reverse=True)  # The first prompt after a load is long.
         runs: dict[str, list[dict]] = {name: [] for name in arms}
@@ -40,6 +41,8 @@ def beside_peers(
         rows = [row for n in sorted(job["lengths"]) for row in _compared(size, n, runs)]
         (work / f"{folder.name}.json").write_text(json.dumps(rows))
         yield from rows
+        if batch > 1:
+            return
         for name, found in runs.items():
             yield _start_up(name, found, job["lengths"][0], first_load if name == "genloop" else "")
         for row in (row for row in rows if row["Runtime"] == "genloop"):

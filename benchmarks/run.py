@@ -21,6 +21,9 @@ SUITES = {
     "gpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cuda", lengths=[512, 16384]),
     "gpu-26b": partial(gemma4.beside_peers, size="26B-A4B", provider="cuda", lengths=[512, 16384]),
     "gpu-31b": partial(gemma4.beside_peers, size="31B", provider="cuda", lengths=[512, 16384]),
+    "gpu-26b-batch": partial(
+        gemma4.beside_peers, size="26B-A4B", provider="cuda", lengths=[512], with_oga=False, batch=8
+    ),
     "cpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cpu", lengths=[512]),
     "cpu-26b": partial(
         gemma4.beside_peers, size="26B-A4B", provider="cpu", lengths=[128], with_oga=False

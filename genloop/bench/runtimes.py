@@ -59,7 +59,7 @@ class TimedGenloop:
         return len(prompter.encode([prompter.image_id or 0], self._options)[0])
 
     def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
-        from genloop.engine.direct import next_logits
+        from genloop.engine.direct import compute_pending
 
         runtime, job = self.runtime, self._job
         if job.image:
@@ -71,7 +71,7 @@ class TimedGenloop:
         encoded = clock()
         with roctx.marked("prefill"):
             for request in requests:
-                next_logits(runtime.engine, request.sequence)
+                compute_pending(runtime.engine, [request.sequence])
         with roctx.marked("decode"):
             times = self._decode(requests)
         runtime.prefixes.clear()
