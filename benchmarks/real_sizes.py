@@ -6,16 +6,23 @@ from a pool of random numbers, so that a model is written as fast as the disk al
 
 import json
 import math
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from genloop.providers.table import PROVIDERS
 from genloop_models import families
+from genloop_models.convert.assistant import build_assistant
+from genloop_models.convert.checkpoint import TOKEN_ORDERING
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.package import build_graphs, write_graphs
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import Recipe, ScaledLayer
+from genloop_models.convert.weights import WeightFile
+from genloop_models.families.assistant import describe_assistant
+from genloop_models.package import assistant
 
 _SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_sizes.json"
 _SPREAD = 0.02  # The standard deviation of a weight.
@@ -51,6 +58,52 @@ def write_package(config: dict, folder: Path, provider: str, precision: str = "i
         model, Recipe.choose(precision, PROVIDERS[provider].capabilities)
     )
     write_graphs(source, folder, model, graphs)
+    _write_weights(weights, folder)
+    return folder
+
+
+def drafter_config_of(size: str) -> dict:
+    """The configuration of the assistant for a target of this size."""
+    target = config_of(size)
+    text, is_small = target["text_config"], size in ("E2B", "E4B")
+    own = {
+        "hidden_size": 256 if is_small else 1024,
+        "intermediate_size": 2048 if is_small else 8192,
+        "num_attention_heads": 4 if is_small else text["num_attention_heads"],
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 4,
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": None,
+        "use_double_wide_mlp": False,
+        "enable_moe_block": False,
+    }
+    return {
+        "model_type": f"{target['model_type']}_assistant",
+        "backbone_hidden_size": text["hidden_size"],
+        "use_ordered_embeddings": is_small,
+        "num_centroids": 2048,
+        "centroid_intermediate_top_k": 32,
+        "text_config": text | own,
+    }
+
+
+def write_drafter(size: str, folder: Path, provider: str, precision: str = "int4") -> Path:
+    """What `genloop convert` would make of this size's assistant. Give the folder as `drafter`."""
+    config = drafter_config_of(size)
+    recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
+    # The converter folds the layers' scalars, all 1 here, into the scale of the residual stream.
+    unscaled = ScaledLayer(1, recipe.stream_scale or 1)
+    recipe = replace(recipe, scaled_layers=(unscaled,) * config["text_config"]["num_hidden_layers"])
+    graph, weights = build_assistant(describe_assistant(config), recipe)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / assistant.GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
+    _write_weights(weights, folder)
+    return folder
+
+
+def _write_weights(weights: WeightFile, folder: Path) -> None:
     # Converting these would mean reading the matrices that they feed.
     balanced = {matrix.name for matrix in weights.input_gains.values()}
     with (folder / WEIGHT_FILE).open("wb") as file:
@@ -59,6 +112,8 @@ def write_package(config: dict, folder: Path, provider: str, precision: str = "i
             if scales:
                 bits = 8 * first.nbytes // (matrix.rows * matrix.columns)
                 pools = _codes(bits), np.full(1 << 18, _LARGEST / (1 << bits), scales[0].dtype)
+            elif matrix.name == TOKEN_ORDERING:
+                pools = (np.random.default_rng(0).permutation(matrix.columns).astype(first.dtype),)
             elif matrix.name in balanced:
                 pools = (np.ones(matrix.columns, first.dtype),)
             elif matrix.rows == 1 or matrix.name.startswith("rope"):
@@ -68,7 +123,6 @@ def write_package(config: dict, folder: Path, provider: str, precision: str = "i
             for region, pool in zip(stored.regions, pools, strict=True):
                 file.seek(region.offset)
                 _repeat(file, pool, region.nbytes)
-    return folder
 
 
 class _Vectors:

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     "path/to/model": package("gemma2-oga-gqa").as_posix(),
+    "google/gemma-4-E2B-it-assistant": (DATA / "assistants" / "edge").as_posix(),
     "google/gemma-4-E2B-it": (DATA / "checkpoints" / "gemma4-edge").as_posix(),
 }
 # These need an AMD GPU and a checkpoint of 9 GiB.

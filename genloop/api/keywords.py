@@ -57,7 +57,10 @@ class GenerationOptions(TypedDict, total=False):
     images: Any
     """An image or a list of them: paths, bytes, `data:` URLs or PIL images."""
     speculate: "Literal['ngram', False] | Model | None"
-    """Where drafts come from: the text so far, or a smaller model with the same vocabulary."""
+    """Where drafts come from: the text so far, or a smaller model with the same vocabulary.
+
+    By default they come from the model's `drafter`, if it has one. False turns drafting off.
+    """
     raw: bool | None
     """Complete a string as it is: no template, and no parsing of reasoning or tool calls."""
     allow_special_tokens: bool | None
@@ -78,3 +81,4 @@ class LoadAndGenerationOptions(GenerationOptions, total=False):
     prefix_cache_bytes: int | None
     provider_options: OptionValues | None
     session_options: OptionValues | None
+    drafter: str | os.PathLike[str] | None

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast, get_args
 
+from genloop.api.pairing import Pairing
 from genloop.decoder.decoder import Decoder
+from genloop.decoder.drafter import Drafter
 from genloop.progress import progress_bar
 from genloop.providers.device import HOST, Device, Tuning
 from genloop.providers.discovery import candidates
@@ -41,6 +43,7 @@ class LoadOptions:
     prefix_cache_bytes: int | None = None
     provider_options: OptionValues | None = None
     session_options: OptionValues | None = None
+    drafter: Source | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
@@ -59,6 +62,7 @@ class LoadOptions:
             ("provider", str),
             ("precision", str | None),
             ("ep_library", str | os.PathLike | None),
+            ("drafter", str | os.PathLike | None),
         ):
             if not isinstance(getattr(self, name), kinds):
                 raise ArgumentError(f"{name} must be text, not {getattr(self, name)!r:.60}.")
@@ -100,6 +104,7 @@ class LoadOptions:
             self.rewrite,
             self.rounds_activations,
             self.reports_ties,
+            exposes_hidden=self.drafter is not None,
         )
 
     def tuning(self, package: Package, provider: Provider) -> Tuning:
@@ -127,6 +132,7 @@ class Opened(NamedTuple):
     prepared: Prepared
     decoder: Decoder
     codec: Codec | None
+    drafter: Drafter | None
 
 
 def open_model(source: Source, options: LoadOptions) -> Opened:
@@ -149,7 +155,10 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
 
 
 def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
+    pairing = None if options.drafter is None else Pairing(options.drafter, source)
     package = fetch_package(source, options, device)
+    if pairing:
+        pairing.check_package(package, options.rewrite)
     read = compiled.read if compiled.is_compiled(package.folder) else prepare
     prepared = read(package, options.settings(device.provider))
     if package.asked_precision not in (None, prepared.plan.precision):
@@ -165,10 +174,11 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
         )
     if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
         warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
+    settings, tuning = options.settings(device.provider), options.tuning(package, device.provider)
+    planned = pairing and pairing.plan(package, prepared, settings)
     # Both run without the interpreter's lock, so the tokenizer adds little to the time.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
-        decoder = Decoder(
-            prepared, device, options.tuning(package, device.provider), package.image_id
-        )
-        return Opened(package, prepared, decoder, codec.result())
+        decoder = Decoder(prepared, device, tuning, package.image_id)
+        drafter = Drafter(*planned, device, tuning, decoder.memory) if planned else None
+        return Opened(package, prepared, decoder, codec.result(), drafter)

@@ -192,6 +192,7 @@ def load(
     prefix_cache_bytes: int | None = None,
     provider_options: OptionValues | None = None,
     session_options: OptionValues | None = None,
+    drafter: Source | None = None,
 ) -> Model:
     """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
 
@@ -207,6 +208,8 @@ def load(
         prefix_cache_bytes: The limit on idle cache memory. None picks one; 0 turns reuse off.
         provider_options: The provider's own options. They override the package's.
         session_options: onnxruntime's session options and configuration entries. Likewise.
+        drafter: The Gemma 4 assistant that was made for this model, as a folder or a Hub id.
+            Answers then draft with it, unless `speculate` says otherwise.
 
     Raises:
         ModelError: The files are missing, damaged or not supported.
@@ -225,6 +228,7 @@ def load(
         prefix_cache_bytes,
         provider_options,
         session_options,
+        drafter,
     )
     return Model(Runtime(model, options))
 

@@ -18,10 +18,11 @@ from genloop.engine.engine import Engine
 from genloop.engine.generation import Generation, GenerationConfig
 from genloop.engine.limits import StepLimits, step_limits
 from genloop.engine.prefixes import PrefixStore
+from genloop.engine.proposers import AssistantProposer
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
-from genloop.engine.warming import tune_kernels, tune_step_sizes
-from genloop.providers.device import return_freed_memory
+from genloop.engine.warming import tune_kernels, tune_step_sizes, warm_drafter
+from genloop.providers.device import HOST, return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
@@ -54,7 +55,7 @@ class Runtime:
 
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
-        package, prepared, decoder, codec = open_model(source, options)
+        package, prepared, decoder, codec, drafter = open_model(source, options)
         plan, provider = prepared.plan, decoder.device.provider
         self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
         self.package = package
@@ -81,6 +82,9 @@ class Runtime:
             tune_kernels(self.engine)
         elif self.limits.step_sizes and plan.precision.startswith("int"):
             tune_step_sizes(self.engine, self.device, plan.expert_shapes)
+        self.drafter = AssistantProposer(self.engine, drafter) if drafter else None
+        if self.drafter and self.device is not HOST:
+            warm_drafter(self.engine, self.drafter)
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)
 
@@ -154,6 +158,8 @@ class Runtime:
         with self.engine.lock:
             self.prefixes.clear()
             self.prompter.forget_images()
+            if self.drafter and not self.engine.closed:
+                self.drafter.drafter.close()
             self.engine.close()
         return_freed_memory()
 
@@ -168,17 +174,15 @@ class Runtime:
         return stop_ids
 
     def _draft_source(self, speculate: object) -> object:
-        """None, "ngram", or the engine of a draft model."""
-        if (
-            speculate is None
-            or speculate is False
-            or (isinstance(speculate, str) and speculate == "ngram")
-        ):
-            return speculate or None
+        """None or False, "ngram", the model's drafter, or the engine of a draft model."""
+        if speculate is None:
+            return self.drafter
+        if speculate is False or (isinstance(speculate, str) and speculate == "ngram"):
+            return speculate
         draft = getattr(speculate, "_runtime", None)
         if not isinstance(draft, Runtime):
             raise ArgumentError(
-                f"speculate must be 'ngram' or a loaded model, not {speculate!r:.60}."
+                f"speculate must be 'ngram', a loaded model or False, not {speculate!r:.60}."
             )
         if draft.vocab_size != self.vocab_size:
             raise ArgumentError(

@@ -47,7 +47,7 @@ Tensors = dict[str, NDArray[Any]]
 def option_state(options: Options) -> dict[str, Any]:
     """Functions and draft models cannot be stored. A draft model never changes the output."""
     stored = {k: v for k, v in vars(options).items() if k not in ("logits_processors", "images")}
-    stored["speculate"] = options.speculate if isinstance(options.speculate, str) else None
+    stored["speculate"] = options.speculate if isinstance(options.speculate, str | bool) else None
     return {"options": stored, "had_processors": bool(options.logits_processors)}
 
 

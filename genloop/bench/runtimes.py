@@ -47,7 +47,7 @@ class TimedGenloop:
         self.vocab_size, self.cache_bytes = self.runtime.vocab_size, 0
         fixed = {"max_new_tokens": job.generation_length, "ignore_eos": True, "raw": True}
         given: dict[str, Any] = job.options | fixed | {"images": job.image}
-        if given.get("speculate") not in (None, "ngram"):
+        if given.get("speculate") not in (None, False, "ngram"):
             given["speculate"] = self._draft_model(given["speculate"])
         self._options = self.runtime.options(given)
 

@@ -93,7 +93,7 @@ def bench(
     baseline: Annotated[
         str | None, Option(help="oga: run onnxruntime-genai beside genloop.")
     ] = None,
-    speculate: Annotated[str | None, Option(help="ngram, or a draft model.")] = None,
+    speculate: Annotated[str | None, Option(help=flags.SPECULATE_HELP)] = None,
     image: Annotated[str | None, Option(help="Put this image before the prompt.")] = None,
     profile: Annotated[
         bool, Option("--profile", help="Show where a decode step's time goes.")
@@ -141,7 +141,7 @@ def bench(
         loading | {"provider": "auto" if provider == "follow_config" else provider},
         repetitions=repetitions,
         warmup=warmup,
-        options=sampling_options(top_k, top_p) | {"speculate": speculate},
+        options=sampling_options(top_k, top_p) | flags.read_options({"speculate": speculate}),
         random_tokens=random_tokens,
         chat_template=chat_template,
         reuse_generator=reuse_generator,

@@ -21,6 +21,7 @@ Command = Callable[..., None]
 Given = dict[str, Any]
 
 _MODEL_HELP = "A folder, a .onnx file or a Hugging Face Hub id."
+SPECULATE_HELP = "ngram, a draft model, or off. Default: the --drafter, if there is one."
 # For a command that has an argument of its own. The others use `takes_model`.
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 
@@ -38,6 +39,7 @@ LOADING: dict[str, tuple[Any, ...]] = {
     "device_id": (int, "Which of the provider's devices."),
     "ep_library": (str, "The path of a provider plugin.", "--ep-library", "-epl"),
     "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
+    "drafter": (str, "The model's Gemma 4 assistant, to draft with: a folder or a Hub id."),
     "provider_options": (
         list[str],
         "KEY=VALUE, for the provider. May be repeated.",
@@ -73,7 +75,7 @@ GENERATING: dict[str, tuple[Any, ...]] = {
     "regex": (str, "A regular expression for the answer."),
     "grammar": (str, "A Lark grammar for the answer, or a file that holds one."),
     "images": (list[str], "An image file. May be repeated.", "--image"),
-    "speculate": (str, "ngram, or a draft model."),
+    "speculate": (str, SPECULATE_HELP),
     "raw": (bool, "Complete the prompt as it is, with no chat template.", "--raw"),
     "allow_special_tokens": (
         bool,
@@ -182,6 +184,8 @@ def read_options(given: Given) -> Given:
                 options[name] = json.loads(text)
             except (ValueError, RecursionError) as cause:
                 raise ArgumentError(f"{name} is neither a file nor valid JSON: {cause}.") from None
+    if options.get("speculate") == "off":
+        options["speculate"] = False
     if "logit_bias" in options:
         try:
             pairs = (entry.split("=") for entry in options["logit_bias"])
@@ -204,14 +208,14 @@ def open_model(source: str, loading: Given) -> "Model":
 def with_draft_model(options: Given, loading: Given) -> Given:
     from genloop import load
 
-    if options.get("speculate", "ngram") == "ngram":
+    if options.get("speculate") in (None, False, "ngram"):
         return options
     shared = ("provider", "threads", "device_id", "ep_library", *KEYED)
     device = {name: value for name, value in loading.items() if name in shared}
     try:
         return options | {"speculate": load(options["speculate"], **device)}
     except ModelError as cause:
-        raise ModelError(f"--speculate takes ngram or a draft model. {cause}") from None
+        raise ModelError(f"--speculate takes ngram, off or a draft model. {cause}") from None
 
 
 def _text_or_file(value: str, name: str) -> str:

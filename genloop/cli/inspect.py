@@ -11,7 +11,7 @@ from genloop_models.errors import ArgumentError, format_bytes
 
 
 @flags.takes_model()
-@flags.load_flags("threads", "prefix_cache_bytes", *flags.KEYED)
+@flags.load_flags("drafter", "threads", "prefix_cache_bytes", *flags.KEYED)
 def inspect(
     model: str,
     length: Annotated[

@@ -32,7 +32,7 @@ def serve(
     max_prompt_tokens: Annotated[
         int | None, Option(min=1, help="Default: the model's context.")
     ] = None,
-    speculate: Annotated[str | None, Option(help="ngram, or a draft model.")] = None,
+    speculate: Annotated[str | None, Option(help=flags.SPECULATE_HELP)] = None,
     *,
     loading: flags.Given,
 ) -> None:
@@ -61,7 +61,9 @@ def serve(
     # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, flags.open_model(model, loading) as loaded:
-        draft = flags.with_draft_model({"speculate": speculate} if speculate else {}, loading)
+        draft = flags.with_draft_model(
+            flags.read_options({"speculate": speculate} if speculate else {}), loading
+        )
         name = name or (Path(model).absolute().name if Path(model).exists() else model)
         settings = Settings(
             name, api_key, max_batch, max_queue, max_body_bytes, max_prompt_tokens, draft

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @flags.takes_model()
-@flags.load_flags("prefix_cache_bytes")
+@flags.load_flags("drafter", "prefix_cache_bytes")
 def verify(
     model: str,
     reference: Annotated[

@@ -6,41 +6,51 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from typing import Generic, Protocol, TypeVar
 
 import onnxruntime as ort
 
-from genloop.decoder.binding import Binding
 from genloop.providers.table import Capture
 from genloop_kv import Block
 
 _UNCAPTURED = -1
 
 
-def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
+class _Bound(Protocol):
+    io: ort.IOBinding
+
+
+B = TypeVar("B", bound=_Bound)  # A kind of binding.
+
+
+def run_options(graph_id: int = _UNCAPTURED, waits: bool = True) -> ort.RunOptions:
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    if not waits:
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     return options
 
 
-class CapturedStep:
-    def __init__(self, graph_id: int, binding: Binding, blocks: Sequence[Block]) -> None:
-        self.graph_id, self.binding, self.options = graph_id, binding, run_options(graph_id)
+class CapturedStep(Generic[B]):
+    def __init__(self, graph_id: int, binding: B, blocks: Sequence[Block]) -> None:
+        self.graph_id, self.binding = graph_id, binding
+        self.options = {waits: run_options(graph_id, waits) for waits in (False, True)}
         self.blocks = [weakref.ref(block) for block in blocks]
 
 
-class CapturedSteps:
+class CapturedSteps(Generic[B]):
     """Keyed by buffer addresses and shapes, so any sequence that gets those buffers replays."""
 
     def __init__(self, session: ort.InferenceSession, capture: Capture) -> None:
         self._session, self._capture = session, capture
-        self._steps: OrderedDict[Hashable, CapturedStep] = OrderedDict()
+        self._steps: OrderedDict[Hashable, CapturedStep[B]] = OrderedDict()
         self._ids = count(1)
         self._worker = ThreadPoolExecutor(1, "genloop-replay")
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def find(self, key: Hashable) -> CapturedStep | None:
+    def find(self, key: Hashable) -> CapturedStep[B] | None:
         # Where graphs can be released they hold their buffers, and a handle may be reissued.
         for stale, step in list(self._steps.items()) if self._capture.releases else ():
             if any(block() is None for block in step.blocks):
@@ -55,17 +65,17 @@ class CapturedSteps:
             self._release(next(iter(self._steps)))
         return len(self._steps) < self._capture.limit
 
-    def add(self, key: Hashable, binding: Binding, blocks: Sequence[Block]) -> CapturedStep:
+    def add(self, key: Hashable, binding: B, blocks: Sequence[Block]) -> CapturedStep[B]:
         step = self._steps[key, self._delegates()] = CapturedStep(next(self._ids), binding, blocks)
         return step
 
-    def run(self, step: CapturedStep) -> None:
+    def run(self, step: CapturedStep[B], waits: bool = True) -> None:
+        """Unless it `waits`, the device may still be at work. A later run follows it in order."""
+        options = step.options[waits]
         if not self._delegates():
-            self._session.run_with_iobinding(step.binding.io, step.options)
+            self._session.run_with_iobinding(step.binding.io, options)
             return
-        running = self._worker.submit(
-            self._session.run_with_iobinding, step.binding.io, step.options
-        )
+        running = self._worker.submit(self._session.run_with_iobinding, step.binding.io, options)
         running.result()
 
     def close(self) -> None:

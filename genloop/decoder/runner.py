@@ -45,7 +45,7 @@ class Runner:
     ) -> None:
         self._lock = lock
         self.program, self._plan, self._device = program, plan, device
-        self.captured: CapturedSteps | None = None
+        self.captured: CapturedSteps[Binding] | None = None
         # A replay has no nodes to time.
         is_captured = program.capturable and not tuning.profile_prefix
         capture = device.provider.capture if is_captured else None
@@ -103,7 +103,7 @@ class Runner:
 
     def _captured_step(
         self, key: Hashable, views: Sequence[View], shape: tuple[int, int, int], memory: Memory
-    ) -> CapturedStep | None:
+    ) -> CapturedStep[Binding] | None:
         if self.captured is None:
             return None
         if found := self.captured.find(key):

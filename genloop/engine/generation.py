@@ -7,7 +7,7 @@ import numpy as np
 
 from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
-from genloop.engine.proposers import ModelProposer, NgramProposer
+from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.constraints import Constraint, Grammars
@@ -138,6 +138,8 @@ class Generation:
         source, policy = self.options.speculate, self._config.draft_policy
         if not source:
             return None
+        if isinstance(source, AssistantProposer):
+            return Speculator(source, policy, policy.record_of(id(source)))
         # A draft model cannot be shown this model's image features.
         if self._draft_model and not self.sequence.media:
             return Speculator(self._draft_model, policy, policy.record_of(id(source)))

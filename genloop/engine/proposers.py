@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from genloop.decoder.drafter import Drafter
 from genloop.engine.direct import compute_pending
 from genloop.engine.engine import Engine
 from genloop.engine.limits import LONGEST_DRAFT
@@ -67,3 +68,26 @@ class ModelProposer:
             assert own.prediction is not None
             own.append(likeliest(own.prediction))
         return own.tokens[len(tokens) :]
+
+
+class AssistantProposer:
+    """Proposes what a Gemma 4 assistant expects, given the model's own cache and hidden state.
+
+    It keeps nothing of a sequence, so one serves all of a model's answers.
+    """
+
+    def __init__(self, engine: Engine, drafter: Drafter) -> None:
+        self._engine = engine
+        self.drafter = drafter
+
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
+        with self._engine.working("to draft"):
+            if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:
+                return []
+            if cache.is_batched or any(place.block.compact for place in cache.places.values()):
+                # Only blocks of its own can be bound. Its next step would move it to some anyway.
+                if cache.rewind(position) != position:
+                    return []
+                cache.reserve(1)
+            return self.drafter.draft(cache, position, sequence.tokens[-1], hidden, count)

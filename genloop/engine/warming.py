@@ -8,6 +8,7 @@ from functools import partial
 from genloop.decoder.experts import SampleExperts
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.engine import Engine
+from genloop.engine.proposers import Proposer
 from genloop.progress import progress_bar
 from genloop.providers.device import Device
 from genloop_models.errors import OutOfMemoryError, warn
@@ -53,6 +54,18 @@ def tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Expe
                 job()
             if time.perf_counter() - started > _QUIET_SECONDS:
                 report(done, len(jobs))
+
+
+def warm_drafter(engine: Engine, proposer: Proposer) -> None:
+    """A device compiles or tunes a drafter's kernels when they first run."""
+    sequence = engine.new_sequence()
+    try:
+        sequence.extend([0])
+        next_logits(engine, sequence)
+        sequence.append(0)
+        proposer.propose(sequence, 1)
+    finally:
+        engine.release(sequence)
 
 
 def _run(engine: Engine, size: int) -> None:

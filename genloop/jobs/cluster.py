@@ -45,8 +45,8 @@ def answer_on_ray(
         raise genloop.GenloopError(
             "--ray needs Ray Data. Install genloop's `ray` extra, or `ray[data]`."
         ) from None
-    if options.get("speculate", "ngram") != "ngram":
-        raise genloop.ArgumentError("With --ray, --speculate can only be ngram.")
+    if options.get("speculate") not in (None, False, "ngram"):
+        raise genloop.ArgumentError("With --ray, --speculate can only be ngram or off.")
     try:
         ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as cause:

@@ -18,7 +18,9 @@ from genloop_models.convert.checkpoint import INDEX, shard_names
 from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
-from genloop_models.package.variants import PRECISIONS
+from genloop_models.families.assistant import describe_assistant
+from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, is_assistant
+from genloop_models.package.variants import PRECISIONS, has_checkpoint
 
 __all__ = [
     "Progress",
@@ -35,7 +37,9 @@ Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 def check_supported(config: dict[str, Any]) -> None:
     """Refuse a model that cannot be converted, given only its `config.json`."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type in families.FAMILIES:
+    if is_assistant(config):
+        describe_assistant(config)
+    elif not isinstance(model_type, str) or model_type in families.FAMILIES:
         families.describe(config)
     elif not oga_builder.is_installed():
         raise ModelError(
@@ -104,11 +108,16 @@ def _convert(
 ) -> None:
     config = files.read_json(checkpoint, "config.json")
     check_supported(config)
+    report = progress or (lambda done, total: None)
     with staging.staged_folder(output) as scratch:
-        if config["model_type"] in families.FAMILIES:
+        if is_assistant(config):
+            from genloop_models.convert.assistant import write_assistant
+
+            write_assistant(checkpoint, _is_export(checkpoint), scratch, recipe, report)
+        elif config["model_type"] in families.FAMILIES:
             from genloop_models.convert.package import write_package
 
-            write_package(checkpoint, scratch, recipe, progress or (lambda done, total: None))
+            write_package(checkpoint, scratch, recipe, report)
         else:
             oga_builder.write_package(checkpoint, scratch, recipe)
         if _fingerprint(checkpoint) != fingerprint:
@@ -116,8 +125,14 @@ def _convert(
 
 
 def _is_present(package: Path) -> bool:
-    names = ("genai_config.json", "model.onnx", "model.onnx.data")
-    return all((package / name).is_file() for name in names)
+    forms = ("genai_config.json", "model.onnx"), ("config.json", GRAPH)
+    return any(all((package / n).is_file() for n in (*form, "model.onnx.data")) for form in forms)
+
+
+def _is_export(source: Path) -> bool:
+    """Whether the weights are in a graph, as those of an assistant that mobius exported are."""
+    is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
+    return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)
 
 
 def _discard(package: Path) -> None:
@@ -129,7 +144,11 @@ def _discard(package: Path) -> None:
 def _fingerprint(checkpoint: Path) -> str:
     """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
     files.package_file(checkpoint, "config.json")
-    names = [*staging.companion_files(checkpoint), *shard_names(checkpoint)]
+    names = staging.companion_files(checkpoint)
+    if _is_export(checkpoint):
+        names += sorted(path.name for path in checkpoint.iterdir() if path.is_file())
+    else:
+        names += shard_names(checkpoint)
     names += [INDEX] if files.has_file(checkpoint, INDEX) else []
     stats = {name: files.package_file(checkpoint, name).stat() for name in names}
     # Copying can preserve the modification time, but not the change time.

@@ -24,6 +24,8 @@ INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
 _STORAGE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+TOKEN_ORDERING = "masked_embedding.token_ordering"  # An assistant's only tensor of integers.
+_INTEGERS = {"I32": "int32", "I64": "int64"}
 # A tensor's name depends on the class that saved it. These reduce them all to one spelling.
 _RENAMES = (
     (r"^(model\.|language_model\.)+", ""),
@@ -35,7 +37,7 @@ _NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """Where one tensor is stored."""
 
     name: str  # As the checkpoint spells it.
@@ -66,7 +68,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         for shard in shard_names(folder):
             for entry in _read_header(files.package_file(folder, shard), folder / shard):
                 name = entry.name
@@ -102,7 +104,9 @@ class Checkpoint:
             )
         for name, shape in needed.items():
             entry = self._entries[name]
-            if entry.dtype not in _STORAGE:
+            if entry.dtype not in _STORAGE and not (
+                name == TOKEN_ORDERING and entry.dtype in _INTEGERS
+            ):
                 raise ModelError(
                     f"The tensor {entry.name} in {self._folder} is {entry.dtype}, not one of "
                     f"{', '.join(_STORAGE)}. Convert the original float checkpoint instead."
@@ -143,10 +147,10 @@ class Checkpoint:
 def _numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # Not at the top, since finding a cached conversion does not need it.
 
-    return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else _STORAGE[name])
+    return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else (_STORAGE | _INTEGERS)[name])
 
 
-def _read_header(shard: Path, shown: Path) -> list[_Entry]:
+def _read_header(shard: Path, shown: Path) -> list[Entry]:
     size = shard.stat().st_size
     with shard.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -166,10 +170,13 @@ def _read_header(shard: Path, shown: Path) -> list[_Entry]:
     return entries
 
 
-def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> _Entry:
+def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> Entry:
     dtype, shape, (begin, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError(name)
-    if dtype in _STORAGE and end - begin != math.prod(shape) * _numpy_dtype(dtype).itemsize:
+    if (
+        dtype in _STORAGE | _INTEGERS
+        and end - begin != math.prod(shape) * _numpy_dtype(dtype).itemsize
+    ):
         raise ValueError(name)
-    return _Entry(name, shard, dtype, tuple(shape), data_start + begin)
+    return Entry(name, shard, dtype, tuple(shape), data_start + begin)

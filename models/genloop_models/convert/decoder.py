@@ -13,6 +13,7 @@ from genloop_models.convert.shared_norms import EXPERTS_NORM, MLP_NORM, refitted
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
+from genloop_models.package.assistant import HIDDEN_FACTOR
 
 OWN_HEAD = "lm_head.weight"
 
@@ -122,7 +123,9 @@ def _head(graph: Blocks, model: Architecture, stream: Residual) -> Value:
         matrix, excess = graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size), 1
     cap = model.logit_cap or 1
     divisor = cap if graph.recipe.saves_launches else 1  # The norm's weight then divides by it.
-    logits = graph.matmul(stream.norm("norm", 1 / (excess * divisor)), matrix)
+    if (factor := 1 / (excess * divisor)) != 1:
+        graph.notes[HIDDEN_FACTOR] = str(factor)
+    logits = graph.matmul(stream.norm("norm", factor), matrix)
     if model.logit_cap is None:
         return logits
     return graph.scaled(graph.op("Tanh", graph.scaled(logits, divisor / cap)), cap)

@@ -7,6 +7,7 @@ from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture, Images
 from genloop_models.graph.builder import Value
+from genloop_models.package.assistant import TABLE_FACTOR
 
 TOKEN_TABLE = "embed_tokens.weight"
 
@@ -23,6 +24,8 @@ def token_table(graph: Blocks, model: Architecture) -> Matrix:
 
 def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
+    if (factor := table_scale(graph, model)) != 1:
+        graph.notes[TABLE_FACTOR] = str(factor)
     if model.embedding_scale == table_scale(graph, model):
         return rows
     # The scale is a vector. onnxruntime would fold a scalar into the per-layer projection that

@@ -24,6 +24,7 @@ class Graph(Builder):
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
         self.scope = name
+        self.notes: dict[str, str] = {}  # These become the model's metadata.
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
         value = Value(name=name, type=tensor_type(dtype), shape=ir.Shape(shape))
@@ -49,5 +50,5 @@ class Graph(Builder):
             self._graph,
             ir_version=_IR_VERSION,
             producer_name="genloop",
-            metadata_props={"genloop.format": FORMAT_VERSION},
+            metadata_props={"genloop.format": FORMAT_VERSION, **self.notes},
         )

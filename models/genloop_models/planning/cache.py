@@ -44,11 +44,7 @@ def cached(
     A result is valid while the package's files, the options and genloop's code are unchanged.
     `build` is given a folder for any new weights, or None if there is none that it can use.
     """
-    target = {
-        name: sorted(v) if isinstance(v, frozenset) else v
-        for name, v in vars(options.target).items()
-    }
-    name = digest(package.folder.resolve(), package.graphs, vars(options) | {"target": target})
+    name = digest(package.folder.resolve(), package.graphs, options_key(options))
     entry = cache_dir() / "graphs" / name
     if prepared := _read(entry, package):
         return prepared
@@ -78,6 +74,15 @@ def cached(
         with suppress(OSError):
             _write(scratch, prepared)
     return prepared
+
+
+def options_key(options: PlanOptions) -> str:
+    """Equal for equal options in every process, although the order of a set's items is not."""
+    target = {
+        name: sorted(v) if isinstance(v, frozenset) else v
+        for name, v in vars(options.target).items()
+    }
+    return digest(vars(options) | {"target": target})
 
 
 def _data_files(package: Package) -> list[DataFile]:

@@ -81,7 +81,7 @@ def make_plan(
         files["images"], programs["images"] = variant.file, variant.rewrite(None)[0]
     for kind in ("embedding", "vision"):
         if name := getattr(package.graphs, kind):
-            files[kind] = _load_runnable(package, name, options, weights)[0]
+            files[kind] = load_runnable(package.folder, name, options, weights)[0]
     data_files = {data for file in files.values() for data in file.data_files}
     if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
         files.pop("embedding", None)
@@ -146,7 +146,7 @@ class _Decoder:
     ) -> None:
         self.target = options.target
         self._package, self._options, self._weights = package, options, weights
-        self.file, self.was_bfloat16 = _load_runnable(package, name, options, weights)
+        self.file, self.was_bfloat16 = load_runnable(package.folder, name, options, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
         self.reports_ties = (
             options.reports_ties
@@ -214,7 +214,7 @@ class _Decoder:
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
         package, embedding = self._package, None
         if name := package.graphs.embedding:
-            embedding = _load_runnable(package, name, self._options, self._weights)[0]
+            embedding = load_runnable(package.folder, name, self._options, self._weights)[0]
         return rewrite_program(
             self.file,
             self.interface,
@@ -223,17 +223,18 @@ class _Decoder:
             embedding,
             package.image_id,
             merged_weights,
+            self._options.exposes_hidden,
         )
 
 
-def _load_runnable(
-    package: Package, name: str, options: PlanOptions, weights: bool
+def load_runnable(
+    folder: Path, name: str, options: PlanOptions, weights: bool
 ) -> tuple[GraphFile, bool]:
     """Load a graph, and replace the operators and types that the provider lacks.
 
     Also returns whether it was widened from bfloat16.
     """
-    file, target = load_graph(package.folder, name, weights), options.target
+    file, target = load_graph(folder, name, weights), options.target
     if target.experts == "grouped":
         portable.spell_out_experts(file.model)
     if not options.rounds_activations:

@@ -18,6 +18,8 @@ class PlanOptions:
     rounds_activations: bool = True
     # Whether the logits get a last column that says how near expert routing came to a tie.
     reports_ties: bool = False
+    # Whether the hidden state after the final norm becomes an output, for a drafter.
+    exposes_hidden: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from genloop_models.capabilities import Capabilities
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.files import has_file, read_json
+from genloop_models.package.assistant import is_assistant
 from genloop_models.package.package import Package, configured_graphs, read_package
 from genloop_models.package.section import Section
 from genloop_models.package.variants import (
@@ -54,20 +55,21 @@ def open_package(
 
     `memory` is the device's size in bytes. It guides the choice of a precision if none is given.
     """
-    if (path := _local_path(source)) and path.is_file():
+    if (path := local_path(source)) and path.is_file():
         return replace(_open_graph_file(path), asked_precision=precision)
 
     def choose(files: list[str], download: hub.Download) -> None:
         folder = download([name for name in METADATA_FILES if name in files])
+        _refuse_assistant(folder, source)
         if _converts(folder, files, precision):
-            _download_checkpoint(files, download)
+            download_checkpoint(files, download)
             return
         for graph in _graphs(source, folder, files, precision, target).names():
-            download([graph])
-            download(_data_files(folder, graph))
+            download_graph(graph, download)
 
     purpose = f"{precision} {target.activations}"
-    folder, files = (path, _list(path)) if path else hub.fetch(str(source), purpose, choose)
+    folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
+    _refuse_assistant(folder, source)
     if not _converts(folder, files, precision):
         package = read_package(folder, _graphs(source, folder, files, precision, target))
         has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
@@ -88,15 +90,15 @@ def open_checkpoint(source: Source) -> Path:
 
     def choose(files: list[str], download: hub.Download) -> None:
         require(files)
-        _download_checkpoint(files, download)
+        download_checkpoint(files, download)
 
-    if path := _local_path(source):
-        require(_list(path))
+    if path := local_path(source):
+        require(list_files(path))
         return path
     return hub.fetch(str(source), "checkpoint", choose)[0]
 
 
-def _local_path(source: Source) -> Path | None:
+def local_path(source: Source) -> Path | None:
     """The path that the source names, or None for a Hub id."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"A model is a folder, a .onnx file or a Hub id, not {source!r:.60}.")
@@ -108,7 +110,7 @@ def _local_path(source: Source) -> Path | None:
     raise ModelError(f"{source} does not exist. Give a folder, a .onnx file or a Hub id.")
 
 
-def _list(folder: Path) -> list[str]:
+def list_files(folder: Path) -> list[str]:
     paths = (*folder.glob("*"), *folder.glob("onnx/*"))
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
@@ -120,13 +122,22 @@ def _open_graph_file(path: Path) -> Package:
     folders = (path.parent, path.parent.parent)
     markers = (GENAI_CONFIG, "config.json", "tokenizer.json")
     folder = next((f for f in folders if any(has_file(f, m) for m in markers)), path.parent)
+    _refuse_assistant(folder, path)
     name = path.relative_to(folder).as_posix()
     if has_file(folder, GENAI_CONFIG):
         graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
         if name not in graphs.names():
             graphs = Graphs(name, None, graphs.embedding, graphs.vision)
         return read_package(folder, graphs)
-    return read_package(folder, graphs_beside(name, _list(folder)))
+    return read_package(folder, graphs_beside(name, list_files(folder)))
+
+
+def _refuse_assistant(folder: Path, source: Source) -> None:
+    if is_assistant(read_json(folder, "config.json")):
+        raise ModelError(
+            f"{source} is a Gemma 4 assistant, which drafts for a model and cannot answer alone. "
+            "Load that model, and give this as its drafter (--drafter)."
+        )
 
 
 def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
@@ -167,7 +178,7 @@ def _check_supported(folder: Path) -> None:
     check_supported(read_json(folder, "config.json"))
 
 
-def _download_checkpoint(files: list[str], download: hub.Download) -> None:
+def download_checkpoint(files: list[str], download: hub.Download) -> None:
     folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in files])
     _check_supported(folder)
     shards = Section.read(folder, _SHARD_INDEX).section("weight_map")
@@ -176,7 +187,8 @@ def _download_checkpoint(files: list[str], download: hub.Download) -> None:
     download(sorted(named) or (["model.safetensors"] if "model.safetensors" in files else at_top))
 
 
-def _data_files(folder: Path, graph: str) -> list[str]:
+def download_graph(graph: str, download: hub.Download) -> None:
+    """A graph, and the files of its weights."""
     from genloop_models.graph.file import data_files
 
-    return [posixpath.normpath(file.name) for file in data_files(folder, graph)]
+    download([posixpath.normpath(file.name) for file in data_files(download([graph]), graph)])

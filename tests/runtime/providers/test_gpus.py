@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+import assistants
 import genloop
 import lossless
 from genloop.api.loading import LoadOptions
@@ -266,3 +267,54 @@ def test_verify_passes_for_quantised_families(provider, cli, name, precision):
     folder = DATA / "families" / name
     status, *printed = cli("verify", folder, "--provider", provider, "--precision", precision)
     assert status == 0, printed
+
+
+def captured_drafts(model):
+    return model._runtime.drafter.drafter.captured
+
+
+@pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
+def test_a_drafters_replayed_steps_give_transformers_drafts(provider, assistant, dirty_memory):
+    skip_if_slow(provider, assistant == assistants.DENSE)
+    name = "edge-split-gqa" if assistant == assistants.EDGE else "dense-oga-windowed"
+    with fresh_model(name, provider=provider, prefill_chunk=16, drafter=assistant) as model:
+        steps = 47 if provider == "cuda" else 6
+        assert assistants.check_drafts(model, assistant, "window", steps=steps) > 0.95
+        assert len(captured_drafts(model)) == 2
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("mode", ["auto", "swap"])
+def test_a_drafter_across_growth_threads_and_verification(provider, mode, monkeypatch):
+    monkeypatch.setitem(
+        table.PROVIDERS, provider, replace(table.PROVIDERS[provider], growth_rows=16)
+    )
+    case = cases(assistants.DENSE)["window"]
+    loading = {"prefill_chunk": 8, "cache_mode": mode, "drafter": assistants.DENSE}
+    with (
+        fresh_model("dense-oga-windowed", provider=provider, **loading) as model,
+        ThreadPoolExecutor(1) as pool,
+        assistants.always_drafting(4),
+    ):
+
+        def answer():
+            return model.generate(case["prompt_ids"], max_new_tokens=48, temperature=0)
+
+        for result in (answer(), pool.submit(answer).result(), answer()):
+            assert result.token_ids == case["generated_ids"]
+            assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
+@pytest.mark.parametrize("like", assistants.TARGETS, ids=lambda path: path.name)
+def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path, monkeypatch):
+    monkeypatch.setattr(balance, "_STRENGTH", 0)
+    bits = 8 if precision == "int8" else 4
+    target, assistant = assistants.lossless_pair(tmp_path, like, bits, **lossless.REAL_HEADS)
+    loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}
+    with fresh_model(target, provider=provider, **loading) as model:
+        near_tie = 0.03 if precision == "fp16" else 0.1
+        assert assistants.check_with_reference(model, assistant, target, near_tie, steps=60) > 0.08
+        assert len(captured_drafts(model)) >= 2
+        assert model._runtime.drafter.drafter._step.tuned_products == precision.startswith("int")

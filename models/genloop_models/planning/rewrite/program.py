@@ -19,6 +19,7 @@ from genloop_models.planning.rewrite.choice import Choice
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.embedding import merge_embedding
 from genloop_models.planning.rewrite.fused import hoist_rotary, write_fused
+from genloop_models.planning.rewrite.hidden import expose_hidden
 from genloop_models.planning.rewrite.masked import Read, expand_reads, write_masked
 from genloop_models.planning.rewrite.projections import merge_projections
 from genloop_models.planning.rewrite.prologue import Prologues
@@ -55,6 +56,7 @@ def rewrite_program(
     embedding: GraphFile | None,
     image_id: int | None,
     merged_weights: Path | None,
+    exposes_hidden: bool,
 ) -> tuple[Program, list[str]]:
     """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number.
 
@@ -94,6 +96,8 @@ def rewrite_program(
     if target.pads_steps:
         rows.end_at_wanted_row(editor, attention.readers & narrowed)
     expand_reads(editor, attention.reads, narrowed, target)
+    hidden = expose_hidden(editor, logits) if exposes_hidden else []
+    notes += ["hidden state given out for a drafter"] * len(hidden)
     if merged_weights and target.merged_projection_bytes:
         with suppress(OSError):  # A full or read-only cache costs speed only.
             counts["projections merged"] = merge_projections(
@@ -110,7 +114,7 @@ def rewrite_program(
         counts["norms on the quicker kernel"] = fusions.double_norms(editor)
     if target.captured_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
-    outputs = [replace(exported, dtype="float32")]
+    outputs = [replace(exported, dtype="float32"), *hidden]
     if target.candidates:
         outputs += add_candidates(editor, logits, target.candidates)
         notes.append("the likeliest tokens found in the graph")

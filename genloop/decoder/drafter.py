@@ -1,0 +1,124 @@
+"""Running a Gemma 4 assistant over its target's cache, to draft several tokens in a round."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.decoder import refuse_problems
+from genloop.decoder.draft_buffers import DraftBinding, DraftBuffers
+from genloop.providers.device import HOST, Device, Tuning
+from genloop_kv import Cache, Memory, View
+from genloop_models.errors import OutOfMemoryError, ProviderError, format_bytes, warn
+from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
+
+_KEPT_BINDINGS = 8
+
+
+def _warn_uncaptured(reason: str) -> None:
+    warn(f"Drafting without graph capture, which is slower. {reason}")
+
+
+class Drafter:
+    """The session of an assistant's draft step, with its bindings and captured graphs.
+
+    A round uploads its inputs once, runs a step for each token, and reads the tokens back once.
+    Steps take turns with two sets of buffers, each reading what the one before it wrote. So a
+    round of any length needs two bindings, or two captured graphs, for each set of cache buffers.
+    """
+
+    def __init__(
+        self, step: DraftStep, fit: Fit, device: Device, tuning: Tuning, memory: Memory
+    ) -> None:
+        self._step, self._fit, self._device, self._memory = step, fit, device, memory
+        refuse_problems(step.problems, device)
+        self._refuse_oversize()
+        self.captured: CapturedSteps[DraftBinding] | None = None
+        self._uncaptured = None
+        tuning = replace(tuning, profile_prefix="")  # Its profile would replace the decoder's.
+        # Buffers that are swapped or resized in every step would not recur.
+        capture = device.provider.capture if fit.in_place else None
+        entries = device.tuned_product_entries(tuning) if step.tuned_products else {}
+        try:
+            if capture and step.why_uncaptured:
+                raise ProviderError(f"Its {step.why_uncaptured}.")
+            self.session = device.session(step.graph, tuning, capture is not None, entries)
+        except ProviderError as reason:
+            if not capture:
+                raise
+            self.session, capture = device.session(step.graph, tuning, entries=entries), None
+            _warn_uncaptured(str(reason))
+        if capture:
+            self.captured, self._uncaptured = CapturedSteps(self.session, capture), run_options()
+        self._has_room_to_capture = True
+        self._bindings: dict[Hashable, DraftBinding] = {}
+        # By the rows of the cache buffers. The bindings that use them keep them alive.
+        self._buffers = weakref.WeakValueDictionary[Hashable, DraftBuffers]()
+
+    def draft(
+        self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
+    ) -> list[int]:
+        """The `count` tokens that the assistant expects after `token`, which is at `position`.
+
+        The cache must hold every earlier position, in blocks of its own. Later rows are ignored.
+        """
+        count, reads, every_view = min(count, KEPT_DRAFTS), self._fit.reads, cache.views(0)
+        views = [every_view[read.group] for read in reads]
+        rows = tuple(view.past_rows for view in views)
+        buffers = self._buffers.get(rows) or DraftBuffers(
+            self._fit, self._step.angle_dtype, rows, self._memory, self._device
+        )
+        self._buffers[rows] = buffers
+        steps = [self._bound_step(views, buffers, turn) for turn in range(min(count, 2))]
+        starts = [cache.places[read.group].start for read in reads]
+        buffers.upload(token, hidden, position, starts)
+        for index in range(count):
+            step = steps[index % 2]
+            if isinstance(step, DraftBinding):
+                self.session.run_with_iobinding(step.io, self._uncaptured)
+            elif self.captured is not None:
+                self.captured.run(step, waits=index + 1 == count)
+        drafts = buffers.read_drafts(count)
+        # A kernel that failed unreported leaves whatever the buffer held.
+        is_valid = np.logical_and.accumulate((drafts >= 0) & (drafts < self._fit.vocab_size))
+        return list(drafts[is_valid].tolist())
+
+    def close(self) -> None:
+        if self.captured is not None:
+            self.captured.close()
+        self._bindings.clear()
+        del self.session, self.captured
+
+    def _bound_step(
+        self, views: Sequence[View], buffers: DraftBuffers, turn: int
+    ) -> DraftBinding | CapturedStep[DraftBinding]:
+        """A binding holds the cache's addresses, and is found only by the same addresses."""
+        key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
+        if self.captured is not None and (found := self.captured.find(key)):
+            return found
+        binding = self._bindings.get(key) or DraftBinding(self.session, buffers, views, turn)
+        if self.captured is not None and self._has_room_to_capture:
+            if self.captured.make_room():
+                return self.captured.add(key, binding, [view.block for view in views])
+            self._has_room_to_capture = False
+            _warn_uncaptured(
+                f"The provider holds {len(self.captured)} graphs and cannot release any, so drafts "
+                "on new buffers are not captured until the model is reloaded."
+            )
+        if key not in self._bindings:
+            self._bindings = dict([*list(self._bindings.items())[-_KEPT_BINDINGS:], (key, binding)])
+        return binding
+
+    def _refuse_oversize(self) -> None:
+        needed, device = self._step.graph.weight_bytes, self._device
+        free = None if device is HOST else device.room_for_weights()
+        if free is not None and needed > free:
+            raise OutOfMemoryError(
+                f"The drafter and its copy of the model's embeddings take {format_bytes(needed)}, "
+                f"and {format_bytes(free)} is free on {device.description}. Use a lower precision, "
+                "or leave the drafter out."
+            )

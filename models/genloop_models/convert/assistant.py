@@ -1,0 +1,178 @@
+"""Converting a Gemma 4 assistant. package/assistant.py describes the result."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+from operator import mul
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models import files
+from genloop_models.convert.blocks import Blocks, Residual
+from genloop_models.convert.checkpoint import TOKEN_ORDERING, Checkpoint, Floats
+from genloop_models.convert.decoder import OWN_HEAD
+from genloop_models.convert.embedding import TOKEN_TABLE
+from genloop_models.convert.exported_weights import ExportedWeights
+from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.recipe import Recipe, ScaledLayer
+from genloop_models.convert.staging import require_space
+from genloop_models.convert.stream import with_stream_scales
+from genloop_models.convert.weights import Matrix, WeightFile
+from genloop_models.errors import ModelError
+from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.families.assistant import Assistant, Centroids, describe_assistant, layer_type
+from genloop_models.graph.builder import Value
+from genloop_models.package import assistant as stored
+
+_SAFE_SCALES = 1e-10, 1e10  # A norm's epsilon is divided by the square, and must fit float32.
+
+
+def write_assistant(
+    source: Path, is_export: bool, output: Path, recipe: Recipe, progress: Callable[..., None]
+) -> None:
+    """The source is a checkpoint or, if `is_export`, an export by mobius."""
+    assistant = describe_assistant(files.read_json(source, "config.json"))
+    checkpoint = ExportedWeights(source, stored.EXPORTED_GRAPH) if is_export else Checkpoint(source)
+    if is_export or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
+        assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
+    recipe = _without_scalars(recipe, assistant.model, checkpoint)
+    graph, weights = build_assistant(assistant, recipe)
+    checkpoint.check(weights.needed)
+    require_space(output, weights.nbytes)
+    shutil.copyfile(files.package_file(source, "config.json"), output / "config.json")
+    (output / stored.GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
+    weights.write(output / WEIGHT_FILE, checkpoint, progress)
+
+
+def build_assistant(assistant: Assistant, recipe: Recipe) -> tuple[ir.Model, WeightFile]:
+    """The graph, and the layout of its weight file."""
+    model, width = assistant.model, assistant.model.hidden_size
+    graph = Blocks("assistant", WeightFile(), recipe.for_model(model), model.norm_epsilon)
+    graph.notes[stored.VERSION_KEY] = str(stored.VERSION)
+    stream = _start_stream(graph, assistant)
+    inputs = {
+        kind: _cache_inputs(graph, kind, layer) for kind, layer in assistant.layer_types.items()
+    }
+    for index, layer in enumerate(model.layers):
+        name = graph.scope = f"layers.{index}"
+        normed = stream.norm(f"{name}.input_layernorm")
+        attended = _attend(graph, model, layer, normed, inputs[layer_type(layer)])
+        stream.add(attended, f"{name}.post_attention_layernorm")
+        normed = stream.norm(f"{name}.pre_feedforward_layernorm")
+        fed = graph.mlp(normed, f"{name}.mlp", width, layer.mlp_size, model.activation, bias=False)
+        stream.add(fed, f"{name}.post_feedforward_layernorm")
+        scalar = graph.weights.source(f"{name}.layer_scalar", 1)
+        if graph.recipe.scaled_layers:
+            stream.rescale(*graph.recipe.scaled_layers[index])
+        else:
+            stream.multiply(graph.floats(scalar, graph.stream_dtype, 1))
+    graph.scope = "head"
+    _head(graph, assistant, stream.norm("norm"))
+    return graph.model(), graph.weights
+
+
+def _without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
+    """Let the stream's scale stand for the layers' scalars, which spares a kernel in each layer."""
+    recipe = with_stream_scales(recipe, model, checkpoint)
+    if recipe.for_model(model).stream_scale:
+        return recipe
+    # The stream is not in float16, so any moderate scale will do.
+    names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
+    checkpoint.require(dict.fromkeys(names, (1,)))
+    scales = list(accumulate((checkpoint.rows(name, 0, 1).item() for name in names), mul))
+    if not all(_SAFE_SCALES[0] < scale < _SAFE_SCALES[1] for scale in scales):
+        return recipe
+    return replace(recipe, scaled_layers=tuple(ScaledLayer(1, scale) for scale in scales))
+
+
+def _start_stream(graph: Blocks, assistant: Assistant) -> Residual:
+    """`pre_projection` of the embedding and the hidden state, side by side.
+
+    Each is multiplied by its half of the matrix, since a Concat cannot be captured.
+    """
+    width, size = assistant.target_width, assistant.model.hidden_size
+    whole = graph.weights.source("pre_projection.weight", size, 2 * width)
+
+    def project(name: str, first: int, factor: float) -> Value:
+        def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+            return np.ascontiguousarray(whole.read(checkpoint, start, stop)[:, first:][:, :width])
+
+        half = Matrix(f"{whole.name}.{name}", size, width, read).times(factor / graph.stream_scale)
+        return graph.matmul(graph.input(name, graph.dtype, [1, 1, width]), half)
+
+    # Gemma multiplies its embeddings by the square root of their width.
+    start = graph.cast(project("embedding", 0, width**0.5), graph.stream_dtype)
+    stream = Residual(graph, start, size)
+    stream.add(project("hidden", width, 1))
+    return stream
+
+
+def _cache_inputs(graph: Blocks, kind: str, layer: Layer) -> list[Value]:
+    rows, angles = f"{kind}_rows", (1, 1, layer.head_size // 2)
+    cache = 1, layer.kv_heads, rows, layer.head_size
+    shapes = {"cos": angles, "sin": angles, "key": cache, "value": cache, "bias": (1, 1, 1, rows)}
+    return [graph.input(f"{kind}.{part}", graph.dtype, shape) for part, shape in shapes.items()]
+
+
+def _attend(
+    graph: Blocks, model: Architecture, layer: Layer, x: Value, inputs: list[Value]
+) -> Value:
+    name, size, (cos, sin, *cache) = f"{graph.scope}.self_attn", layer.head_size, inputs
+    width = model.heads * size
+    query = graph.linear(x, model.hidden_size, {f"{name}.q_proj": width}, model.qkv_bias)
+    query = graph.norm(graph.reshape(query, 1, 1, model.heads, size), f"{name}.q_norm", size)
+    query = graph.reshape(query, 1, 1, width)
+    query = graph.op("RotaryEmbedding", query, cos, sin, num_heads=model.heads)
+    # The query heads of one KV head stand where several tokens would, so nothing is transposed.
+    query = graph.reshape(query, 1, layer.kv_heads, model.heads // layer.kv_heads, size)
+    mixed = graph.reshape(graph.op("Attention", query, *cache, scale=1.0), 1, 1, width)
+    return graph.linear(mixed, width, {f"{name}.o_proj": model.hidden_size}, model.output_bias)
+
+
+def _head(graph: Blocks, assistant: Assistant, normed: Value) -> None:
+    model, width = assistant.model, assistant.model.hidden_size
+    name = TOKEN_TABLE if model.tied_head else OWN_HEAD
+    table = graph.weights.source(name, model.vocab_size, width)
+    if assistant.centroids:
+        _score_candidates(graph, assistant.centroids, normed, table)
+    else:
+        graph.output("scores", graph.matmul(normed, table), [1, 1, model.vocab_size])
+    projection = graph.weights.source("post_projection.weight", assistant.target_width, width)
+    graph.output("next_hidden", graph.matmul(normed, projection), [1, 1, assistant.target_width])
+
+
+def _score_candidates(graph: Blocks, centroids: Centroids, normed: Value, table: Matrix) -> None:
+    """Score only the tokens of the best centroids."""
+    each, width, normed = (
+        table.rows // centroids.count,
+        table.columns,
+        graph.cast(normed, graph.dtype),
+    )
+    count = centroids.chosen * each
+    means = graph.weights.source("masked_embedding.centroids.weight", centroids.count, width)
+    closeness = graph.cast(graph.float_matmul(normed, means), np.float32)
+    chosen = graph.top_k(graph.reshape(closeness, centroids.count), [centroids.chosen])[1]
+    groups = graph.floats(_token_ordering(graph, table.rows), np.int32, centroids.count, each)
+    candidates = graph.op("Gather", groups, chosen, axis=0)
+    rows = graph.reshape(graph.lookup(candidates, table), count, width)
+    scores = graph.op("MatMul", rows, graph.reshape(normed, width, 1))
+    graph.output("scores", graph.reshape(scores, 1, 1, count), [1, 1, count])
+    graph.output("candidates", graph.reshape(candidates, count), [count])
+
+
+def _token_ordering(graph: Blocks, vocab_size: int) -> Matrix:
+    ordering = graph.weights.source(TOKEN_ORDERING, vocab_size)
+
+    def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+        tokens = ordering.read(checkpoint, start, stop)
+        if not 0 <= tokens.min() <= tokens.max() < vocab_size:
+            raise ModelError(
+                f"The checkpoint's {TOKEN_ORDERING} names tokens outside its vocabulary of "
+                f"{vocab_size:,}. Download it again."
+            )
+        return tokens
+
+    return replace(ordering, read=read)

@@ -1,0 +1,68 @@
+"""Gemma 4's assistants: small models that draft tokens for one size of Gemma 4, their target.
+
+An assistant has no keys, values or cache of its own. Each of its layers attends to the cache of the
+target's last layer of the same type. Its input is the target's embedding of a token, and the hidden
+state from which that token was chosen.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from genloop_models.errors import ModelError
+from genloop_models.families import gemma4
+from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.package.assistant import MODEL_TYPES
+from genloop_models.package.section import Section
+
+
+@dataclass(frozen=True)
+class Centroids:
+    """A head that scores only some tokens: those of the groups whose centroids score best."""
+
+    count: int  # The vocabulary is cut into this many groups of equal size.
+    chosen: int
+
+
+@dataclass(frozen=True)
+class Assistant:
+    """An assistant's structure and sizes."""
+
+    model: Architecture  # Its own layers.
+    target_width: int  # The hidden size of its target.
+    centroids: Centroids | None
+
+    @property
+    def layer_types(self) -> dict[str, Layer]:
+        """A layer of each type that it has. Those of one type have the same attention."""
+        return {layer_type(layer): layer for layer in self.model.layers}
+
+
+def layer_type(layer: Layer) -> str:
+    return "sliding" if layer.window else "full"
+
+
+def describe_assistant(values: dict[str, Any]) -> Assistant:
+    """The assistant that a `config.json` defines. A setting that is not implemented is an error."""
+    root = Section(values, "config.json")
+    kind, text = root.choice("model_type", MODEL_TYPES), root.section("text_config")
+    for section in (root, text):
+        section.require("quantization_config", None)
+    text.require("hidden_size_per_layer_input", 0)
+    text.require("enable_moe_block", False)
+    # Its config counts every layer as KV-shared, which Gemma 4's reader would refuse.
+    layers = text.values | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+    model = gemma4.describe(Section({"model_type": kind, "text_config": layers}, "config.json"))
+    model = replace(model, tied_head=root.flag("tie_word_embeddings", True))
+    assistant = Assistant(model, root.integer("backbone_hidden_size"), _centroids(root, model))
+    if any(layer != assistant.layer_types[layer_type(layer)] for layer in model.layers):
+        raise ModelError("config.json gives layers of one type different heads.")
+    return assistant
+
+
+def _centroids(root: Section, model: Architecture) -> Centroids | None:
+    if not root.flag("use_ordered_embeddings"):
+        return None
+    count = root.integer("num_centroids", 2048)
+    if model.vocab_size % count:
+        raise root.error("num_centroids", f"a divisor of the vocabulary, {model.vocab_size:,}")
+    return Centroids(count, root.integer("centroid_intermediate_top_k", 32, high=count))

@@ -1,0 +1,34 @@
+"""The disk cache that spares planning a draft step twice. cache.py does so for a decoder."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from genloop_models.package.package import Package
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning.cache import options_key
+from genloop_models.planning.draft_plan import DraftStep, Fit
+from genloop_models.planning.memos import file_signature, remembered
+from genloop_models.planning.prepared import PlanOptions, Prepared
+
+
+def prepare_draft_step(
+    folder: Path, package: Package, target: Prepared, fit: Fit, options: PlanOptions, refusal: str
+) -> DraftStep:
+    """`folder` holds the converted assistant. `package` is its target, planned as `target`."""
+
+    def build() -> bytes:
+        from genloop_models.planning.draft_planner import make_draft_step
+
+        facts = asdict(make_draft_step(folder, package, fit, options, refusal))
+        content: bytes = facts["graph"].pop("content")
+        return json.dumps(facts).encode() + b"\n" + content
+
+    names = [*package.graphs.names(), *(file.name for file in target.data_files)]
+    paths = [*(package.folder / name for name in names), *filter(Path.is_file, folder.iterdir())]
+    sources = file_signature(sorted(path.resolve() for path in paths))
+    stored = remembered(f"draft step {sources} {fit} {options_key(options)}", build)
+    header, _, content = stored.partition(b"\n")
+    facts = json.loads(header)
+    graph = GraphBytes(content=content, **facts["graph"])
+    return DraftStep(**facts | {"graph": graph, "problems": tuple(facts["problems"])})

@@ -1,0 +1,67 @@
+"""From a converted assistant and its target to the graph of a draft step."""
+
+from pathlib import Path
+
+from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, attribute, dims
+from genloop_models.graph.preflight import problems
+from genloop_models.package import assistant as stored
+from genloop_models.package.package import Package
+from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
+from genloop_models.planning.planner import load_runnable
+from genloop_models.planning.prepared import PlanOptions
+from genloop_models.planning.rewrite.draft_step import write_draft_step
+from genloop_models.planning.rewrite.replay import why_not_replayed
+
+
+def make_draft_step(
+    folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
+) -> DraftStep:
+    """`folder` holds the converted assistant, and `package` is its target."""
+    target, graphs = options.target, package.graphs
+    file = load_runnable(folder, stored.GRAPH, options, weights=True)[0]
+    _check_format(folder, file, fit)
+    table = load_runnable(package.folder, graphs.embedding or graphs.decoder, options, True)[0]
+    if len({path.anchor for f in (file, table) for path in f.real_paths.values()}) > 1:
+        raise ArgumentError(
+            f"{refusal}: onnxruntime needs the weights of both on one drive, and they are in "
+            f"{folder} and {package.folder}. GENLOOP_CACHE moves the folder of conversions."
+        )
+    graph = file.model.graph
+    angles = next(value for value in graph.inputs if str(value.name).endswith(".cos"))
+    try:
+        write_draft_step(file, table, fit.hidden, fit.reads[0].tensor.dtype, KEPT_DRAFTS, target)
+    except UnprovedError as reason:
+        raise ArgumentError(
+            f"{refusal}: the model's embedding table cannot be reached, because {reason}. Use the "
+            "model's checkpoint."
+        ) from None
+    sizes = {attribute(node, "K") for node in graph if node.op_type == "MatMulNBits"}
+    tile = target.tuned_product_tile
+    assert angles.dtype is not None
+    return DraftStep(
+        graph=file.serialise(),
+        angle_dtype=DTYPE_NAMES[angles.dtype],
+        why_uncaptured=why_not_replayed(graph, target),
+        tuned_products=bool(tile and sizes and not any(size % tile for size in sizes)),
+        problems=tuple(problems(file.model, target)),
+    )
+
+
+def _check_format(folder: Path, file: GraphFile, fit: Fit) -> None:
+    path, graph = folder / stored.GRAPH, file.model.graph
+    version = file.model.metadata_props.get(stored.VERSION_KEY, "")
+    if version != str(stored.VERSION):
+        raise ModelError(
+            f"{path} has format version {version!r:.20}, and this genloop reads version "
+            f"{stored.VERSION}. Upgrade genloop, or convert the assistant again."
+        )
+    wanted = {"embedding": fit.hidden.width, "hidden": fit.hidden.width}
+    for read in fit.reads:
+        size = read.tensor.head_size
+        parts = {"cos": size // 2, "sin": size // 2, "key": size, "value": size, "bias": -1}
+        wanted |= {f"{read.layer_type}.{part}": width for part, width in parts.items()}
+    found = {str(value.name): (dims(value) or (0,))[-1] for value in graph.inputs}
+    if found != wanted or not {"scores", "next_hidden"} <= {v.name for v in graph.outputs}:
+        raise ModelError(f"{path} does not match its config.json. Convert the assistant again.")

@@ -1,0 +1,125 @@
+"""From a converted assistant's graph to a whole draft step, for one target on one provider.
+
+The step takes a token and a hidden state, and gives the next of each. So the runtime chains steps
+through device buffers, and reads nothing until the last. planning/draft_plan.py lists the inputs
+and outputs.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.builder import Builder, dtype_of, tensor_type
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import DTYPES, is_used
+from genloop_models.graph.shapes import declare_shapes
+from genloop_models.planning.plan import Output
+from genloop_models.planning.rewrite import fusions
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.token_table import copy_lookup
+
+
+def write_draft_step(
+    file: GraphFile,
+    table: GraphFile,
+    hidden: Output,
+    cache_dtype: str,
+    kept_drafts: int,
+    target: Capabilities,
+) -> None:
+    """Rewrite the assistant in `file`. `table` is the target's graph that embeds tokens."""
+    editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
+    graph = editor.graph
+    declare_shapes(graph)
+    inputs = {str(value.name): value for value in graph.inputs}
+    outputs = {str(value.name): value for value in graph.outputs}
+    graph.outputs.clear()
+    own_dtype = dtype_of(inputs["hidden"])
+
+    token = _add_input(graph, "token", 1, 1)
+    row = copy_lookup(editor, file, table, token, hidden.width)
+    row = editor.op("Cast", row, to=int(tensor_type(own_dtype).dtype))  # A needless one is dropped.
+    inputs["embedding"].replace_all_uses_with(row)
+    state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
+    inputs["hidden"].type = tensor_type(state_dtype)
+    state = typed.cast(inputs["hidden"], own_dtype)
+    for node, position in uses:
+        node.replace_input_with(position, state)
+    for node in [node for node in graph if node.op_type == "Attention"]:
+        editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, target))
+
+    best = _best_index(typed, outputs["scores"], target)
+    if "candidates" in outputs:
+        next_token = typed.op("Gather", outputs["candidates"], best, axis=0)
+    else:
+        next_token = typed.cast(best, np.int32)
+    drafts = _pushed(typed, _add_input(graph, "drafts", 1, kept_drafts), next_token, kept_drafts)
+    outputs["next_hidden"].name = "projected"
+    next_hidden = typed.cast(outputs["next_hidden"], state_dtype)
+    _add_output(graph, "next_token", next_token, (1, 1))
+    _add_output(graph, "next_hidden", next_hidden, (1, 1, hidden.width))
+    _add_output(graph, "next_drafts", drafts, (1, kept_drafts))
+    editor.tidy()
+    if any(rule.condition == "a result that nothing reads" for rule in target.rules):
+        unread = (node.outputs[0] for node in graph if node.op_type == "TopK")
+        graph.outputs.extend([values for values in unread if not is_used(values)])
+    if target.joins_residual_norms:
+        fusions.join_residual_norms(editor)
+    if target.doubles_norms:
+        fusions.double_norms(editor)
+    editor.tidy()
+
+
+def _attend(graph: Builder, node: ir.Node, cache_dtype: str, target: Capabilities) -> ir.Value:
+    """The masked form of masked.py, for one token. It computes in the type of the target's cache.
+
+    The runtime gives the bias ready made, since all the steps of a round share it.
+    """
+    query, keys, values, bias = (value for value in node.inputs if value is not None)
+    dtype = DTYPES[cache_dtype].numpy()
+    keys.type = values.type = bias.type = tensor_type(dtype)
+    queries, swapped = graph.cast(query, dtype), [0, 1, 3, 2]
+    if target.transposed_matmul:
+        scores = graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
+    else:
+        # With the keys on the left, only the queries and the scores are ever transposed.
+        scores = graph.op("MatMul", keys, graph.op("Transpose", queries, perm=swapped))
+        scores = graph.op("Transpose", scores, perm=swapped)
+    shares = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
+    return graph.cast(graph.op("MatMul", shares, values), dtype_of(query))
+
+
+def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:
+    """The index of the largest of [1, 1, count] scores, shaped [1, 1]."""
+    assert scores.shape is not None
+    count, scores = int(scores.shape.numpy()[-1]), graph.cast(scores, np.float32)
+    if target.candidates:  # Its TopK is quick over a whole vocabulary.
+        return graph.top_k(graph.reshape(scores, 1, count), [1])[1]
+    # Elsewhere one thread may search a whole row. So the scores are cut into many short rows.
+    width = next(size for size in range(math.isqrt(count), 0, -1) if count % size == 0)
+    rows = count // width
+    bests, columns = graph.top_k(graph.reshape(scores, rows, width), [1])
+    row = graph.top_k(graph.reshape(bests, 1, rows), [1])[1]
+    starts = graph.constant(np.arange(0, count, width), np.int32)
+    indices = graph.op("Add", graph.reshape(graph.cast(columns, np.int32), rows), starts)
+    return graph.op("Gather", indices, row, axis=0)
+
+
+def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
+    """The drafts so far, newest first, with this token in front. A Concat cannot be captured."""
+    places = np.arange(count)
+    older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)
+    return graph.op("Where", graph.constant([places == 0], np.bool_), token, older)
+
+
+def _add_input(graph: ir.Graph, name: str, *shape: int) -> ir.Value:
+    graph.inputs.append(value := ir.val(name, ir.DataType.INT32, shape))
+    return value
+
+
+def _add_output(graph: ir.Graph, name: str, value: ir.Value, shape: Sequence[int]) -> None:
+    value.name, value.shape = name, ir.Shape(shape)
+    graph.outputs.append(value)

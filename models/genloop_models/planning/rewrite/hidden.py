@@ -1,0 +1,58 @@
+"""Giving out the hidden state after the final norm, which a drafter reads."""
+
+import math
+
+import onnx_ir as ir
+
+from genloop_models.errors import ModelError
+from genloop_models.graph.builder import tensor_type
+from genloop_models.graph.follow import (
+    DTYPE_NAMES,
+    attribute,
+    before,
+    dims,
+    input_of,
+    is_weight,
+    made_by,
+)
+from genloop_models.package.assistant import HIDDEN_FACTOR
+from genloop_models.planning.plan import Output
+from genloop_models.planning.rewrite.editor import Editor
+
+_AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
+
+
+def expose_hidden(editor: Editor, logits: ir.Value) -> list[Output]:
+    """Make the head's input an output. It has the same rows as the logits.
+
+    The result is empty if the head is not recognised.
+    """
+    head = made_by(before(logits, *_AFTER_THE_HEAD), "MatMul", "com.microsoft.MatMulNBits")
+    hidden, weight = input_of(head, 0), input_of(head, 1)
+    if not (head and hidden and is_weight(weight)):
+        return []
+    stored = before(weight, "Transpose", "Identity")
+    if head.op_type == "MatMul":
+        is_transposed = made_by(weight, "Transpose") is not None
+        width = (dims(stored) or (-1, -1))[is_transposed]
+    else:
+        width, stored = attribute(head, "K"), input_of(head, 2)  # Scales have the input's type.
+    dtype = hidden.dtype or (stored and stored.dtype)
+    if width <= 0 or not dtype or dtype not in DTYPE_NAMES:
+        return []
+    if (factor := folded_factor(editor.model, HIDDEN_FACTOR)) != 1:
+        hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
+    hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])
+    editor.graph.outputs.append(hidden)
+    return [Output(str(hidden.name), "hidden", DTYPE_NAMES[dtype], width)]
+
+
+def folded_factor(model: ir.Model, key: str) -> float:
+    """What the converter multiplied a value by. It is 1 in any other graph."""
+    text = model.metadata_props.get(key, "1")
+    try:
+        if 0 < (factor := float(text)) < math.inf:
+            return factor
+    except ValueError:
+        pass
+    raise ModelError(f"A graph's {key} is {text!r:.40}, not a positive number. Convert it again.")

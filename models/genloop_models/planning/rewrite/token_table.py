@@ -1,0 +1,85 @@
+"""Looking a token up in a target's embedding table, from another graph."""
+
+import onnx_ir as ir
+
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import UnprovedError, attribute, before, dims, operator, require
+from genloop_models.package.assistant import TABLE_FACTOR
+from genloop_models.planning.rewrite import gemm
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.hidden import folded_factor
+
+_LOOKUPS = "Gather", "com.microsoft.GatherBlockQuantized"
+_PREFIX = "target/"
+
+
+def copy_lookup(
+    editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, width: int
+) -> ir.Value:
+    """The token's row as the checkpoint has it, [1, 1, width], read from the target's own file.
+
+    `editor` edits `file`. Raises UnprovedError if the target's lookup is not recognised.
+    """
+    lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
+    require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
+    file.real_paths.update({_PREFIX + at: path for at, path in target.real_paths.items()})
+    table, _, *scales = lookup.inputs
+    copies: dict[ir.Value, ir.Value] = {}
+    operands = [value and _copy_constant(editor, value, copies) for value in (table, *scales)]
+    row = editor.op(operator(lookup), operands[0], token, *operands[1:], **lookup.attributes)
+    # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
+    row = editor.reshape(row, 1, 1, width)
+    gemm.read_transposed(editor)
+    if factor == 1:
+        return row
+    return editor.op("Mul", row, editor.op("CastLike", editor.constant(1 / factor, "float32"), row))
+
+
+def _token_lookup(graph: ir.Graph) -> ir.Node:
+    """The one node that looks the token ids up, other than in Gemma's per-layer table."""
+    lookups = [
+        node
+        for node in graph
+        if operator(node) in _LOOKUPS
+        and _are_token_ids(node.inputs[1])
+        and "per_layer" not in str(getattr(before(node.inputs[0], "Cast", "Reshape"), "name", ""))
+    ]
+    require(len(lookups) == 1, f"it looks tokens up in {len(lookups)} tables")
+    is_by_column = attribute(lookups[0], "axis", 0) == 1
+    require(not is_by_column or len(dims(lookups[0].inputs[0]) or ()) == 2, "its table is not flat")
+    return lookups[0]
+
+
+def _are_token_ids(value: ir.Value | None) -> bool:
+    """Whether these are the graph's ids, perhaps with those of images replaced."""
+    value = before(value, "Cast", "Identity")
+    if value and (node := value.producer()):
+        return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))
+    return value is not None and value.is_graph_input() and value.name == "input_ids"
+
+
+def _is_scaled_next(lookup: ir.Node) -> bool:
+    """Whether the rows are then multiplied, which shows that the table holds them unscaled."""
+    nodes = list(lookup.outputs[0].consumers())
+    while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
+        nodes = list(nodes[0].outputs[0].consumers())
+    return any(node.op_type == "Mul" for node in nodes)
+
+
+def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
+    """Copy a weight, or the nodes that compute a value from weights alone."""
+    if value in copies:
+        return copies[value]
+    name, tensor = f"{_PREFIX}{value.name}", ir.convenience.get_const_tensor(value)
+    if isinstance(tensor, ir.ExternalTensor):
+        place = f"{_PREFIX}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
+        copy = editor.initializer(ir.ExternalTensor(*place, shape=tensor.shape, name=name))
+    elif tensor is not None:
+        copy = editor.initializer(ir.tensor(tensor.numpy(), name=name))
+    elif (node := value.producer()) and len(node.outputs) == 1:
+        inputs = [operand and _copy_constant(editor, operand, copies) for operand in node.inputs]
+        copy = editor.op(operator(node), *inputs, **node.attributes)
+    else:
+        raise UnprovedError("its embedding table is not a constant")
+    copies[value] = copy
+    return copy

@@ -1,0 +1,36 @@
+"""A Gemma 4 assistant on the HIP provider."""
+
+import pytest
+
+import assistants
+from genloop_models.convert import balance
+from support import cases
+
+BOTH = pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
+
+
+@BOTH
+def test_drafts_and_padded_verification(on_hip, counters_if_double, assistant):
+    case, target = cases(assistant)["window"], assistants.TARGETS[assistant]
+    with on_hip(target, drafter=assistant, precision="fp32", prefill_chunk=16) as model:
+        assert assistants.check_drafts(model, assistant, "window", steps=12) > 0.95
+        with assistants.always_drafting(4):
+            result = model.generate(case["prompt_ids"], max_new_tokens=48, temperature=0)
+        assert result.token_ids == case["generated_ids"]
+        assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
+
+
+def test_an_export_as_the_target(on_hip, counters_if_double):
+    with on_hip("edge-split-attention", drafter=assistants.EDGE, prefill_chunk=16) as model:
+        assert assistants.check_drafts(model, assistants.EDGE, "window", steps=12) > 0.95
+
+
+@BOTH
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+def test_float16_activations(
+    on_hip, counters_if_double, assistant, precision, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(balance, "_STRENGTH", 0)
+    target, drafter = assistants.lossless_pair(tmp_path, assistant, 4)
+    with on_hip(target, drafter=drafter, precision=precision, prefill_chunk=16) as model:
+        assert assistants.check_with_reference(model, drafter, target, 0.05, steps=20) > 0.15
