@@ -19,6 +19,10 @@ from genloop_models.planning.prepared import Prepared
 from genloop_models.source.opening import METADATA_FILES, Source
 
 
+class NothingToCompileError(ProviderError):
+    """The provider runs graphs as they are."""
+
+
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
     """Returns the provider, and the seconds to make a session from the original and the result."""
     staging.require_vacant(output.resolve())
@@ -73,7 +77,7 @@ def _export(device: Device, graph: GraphBytes, tuning: Tuning, path: Path) -> No
     }
     device.session(graph, tuning, entries=entries)
     if not path.exists():
-        raise ProviderError(
+        raise NothingToCompileError(
             f"The {device.provider.name} provider does not compile graphs, so there is nothing to "
             "export. `genloop compile` is for providers such as hip."
         )

@@ -1,9 +1,11 @@
 """Logits on a provider against the unmodified graph's, on every path that a package has."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from genloop.api import trials
 from genloop.api.comparison import LIMITS, Comparison, Reference, compare
@@ -33,6 +35,22 @@ class Verification:
     @property
     def passes(self) -> bool:
         return not self.errors and all(found.passes for found in self.comparisons.values())
+
+    def as_json(self) -> dict[str, Any]:
+        checks = {path: _figures(found) for path, found in self.comparisons.items()}
+        checks |= {path: {"passes": False, "error": error} for path, error in self.errors.items()}
+        facts = {"provider": self.provider, "dtype": self.dtype, "length": self.length}
+        return facts | {"passes": self.passes, "checks": checks, "unchecked": self.unchecked}
+
+
+def _figures(found: Comparison) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    figures = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in asdict(found).items()
+        if name not in ("provider", "dtype")
+    }
+    return figures | {"limit": found.limit, "passes": found.passes}
 
 
 def verify(

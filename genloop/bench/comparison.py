@@ -153,11 +153,13 @@ def _read(files: Sequence[Results]) -> list[Arms]:
 
 
 def _check_finished(name: str, arms: Arms, comparison: Comparison) -> None:
-    entries = next(iter(arms.values()))
-    if len(entries) < (planned := entries[0].planned_rows):
-        comparison.failures.append(
-            f"{name} has {len(entries)} of its {planned} rows: its sweep did not finish."
-        )
+    """A report holds two sweeps, each with its own id."""
+    sweeps = Counter((entry.run_id, entry.planned_rows) for entry in next(iter(arms.values())))
+    for (_, planned), count in sweeps.items():
+        if count < planned:
+            comparison.failures.append(
+                f"{name} has {count} of its {planned} rows: its sweep did not finish."
+            )
 
 
 def _add_contrast(

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Markup, HTML, entities and mathematics; the start of a list or heading; an emoji or a bare link.
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]|^[-+=]|(?<=\d)[.)](?= |$)|:(?=\S)|(?<=www)\.")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]|^[-+=]|:(?=\S)|(?<=www)\.")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
+_MENTION = re.compile(r"@(?=\w)")
 
 
 def text(value: object) -> str:
     """On one line, so that it can stand in a table's cell, a heading or a list."""
     line = " ".join(_CONTROL.sub("\ufffd", str(value)).split())
+    line = _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))
     # GitHub finds mentions after it has removed escapes. A space of no width breaks them.
-    return _MARKUP.sub(r"\\\g<0>", line).replace("@", "@\u200b")
+    return _MENTION.sub("@\u200b", line)
 
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:

@@ -18,6 +18,7 @@ from genloop.cli import (
     doctor,
     generate,
     inspect,
+    report,
     serve,
     verify,
 )
@@ -41,6 +42,7 @@ app.command("compile")(convert.compile_package)
 app.command()(inspect.inspect)
 app.command()(verify.verify)
 app.command()(doctor.doctor)
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,9 +1,7 @@
 """`genloop verify`: is this provider's result the exported graph's?"""
 
 import json
-import math
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -35,22 +33,8 @@ def verify(
     from genloop.api.loading import LoadOptions
 
     result = verifying.verify(model, LoadOptions(**loading), reference, length)
-    write(json.dumps(_as_json(result), indent=2) + "\n" if as_json else _as_text(result))
+    write(json.dumps(result.as_json(), indent=2) + "\n" if as_json else _as_text(result))
     raise typer.Exit(0 if result.passes else 1)
-
-
-def _as_json(result: "Verification") -> dict[str, Any]:
-    def figures(found: "Comparison") -> dict[str, Any]:
-        return {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in asdict(found).items()
-            if name not in ("provider", "dtype")
-        } | {"limit": found.limit, "passes": found.passes}
-
-    checks = {path: figures(found) for path, found in result.comparisons.items()}
-    checks |= {path: {"passes": False, "error": error} for path, error in result.errors.items()}
-    facts = {"provider": result.provider, "dtype": result.dtype, "length": result.length}
-    return facts | {"passes": result.passes, "checks": checks, "unchecked": result.unchecked}
 
 
 def _as_text(result: "Verification") -> str:

@@ -4,10 +4,12 @@ import copy
 import csv
 import json
 import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import typer.main
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -15,6 +17,7 @@ from markdown_it import MarkdownIt
 import genloop
 from genloop.bench import markdown, records, tables
 from genloop.bench.comparison import Results, compare_runs
+from genloop.cli import app
 from made_up import record
 from support import DATA
 
@@ -187,3 +190,28 @@ def test_markdown_shows_any_text_as_it_is(text):
         (inline,) = (token for token in parser.parse(page) if token.type == "inline")
         assert [(c.type, c.content) for c in inline.children] == [("text", " ".join(text.split()))]
     assert [token.content for token in parser.parse(markdown.code_block(text))] == [f"{text}\n"]
+
+
+def keys_of(value):
+    """Every path of keys in a JSON value, with the first member of a list standing for all."""
+    return {path for path in places(value) if 1 not in path}
+
+
+def test_the_json_of_compare_and_doctor_keeps_the_keys_of_version_1(cli):
+    compare, doctor = (
+        json.loads((DATA / "bench" / f"{name}-1.json").read_text("utf-8"))
+        for name in ("compare", "doctor")
+    )
+    assert keys_of(compare) <= keys_of(compared(cli, VERSION_1.with_suffix(".json"))[0])
+    now = json.loads(cli("doctor", "--json")[1])
+    assert doctor.keys() <= now.keys()
+    assert keys_of(doctor["providers"][-1]) <= keys_of(now["providers"][-1])  # The CPU's.
+
+
+def test_the_recipes_commands_are_understood():
+    page = (DATA.parents[1] / "docs" / "comparing.md").read_text("utf-8")
+    recipe = re.search(r"```bash\n(.*?)```", page, re.S)[1].splitlines()
+    commands = typer.main.get_command(app).commands
+    for _, name, *arguments in (shlex.split(line.partition(" > ")[0]) for line in recipe):
+        assert any(commands[name].make_context(name, arguments).params.values())
+    assert len(recipe) == 4

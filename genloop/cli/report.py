@@ -1,0 +1,93 @@
+"""`genloop report`: every check and a benchmark in one command, for sending to others."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from genloop.cli import flags
+from genloop.cli.bench import read_shapes
+from genloop.cli.terminal import note, table, write
+from genloop_models.errors import ArgumentError
+
+
+@flags.takes_model()
+@flags.load_flags("ep_library", "prefix_cache_bytes")
+def report(
+    model: str,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The folder for report.md and report.json.")
+    ],
+    libraries: Annotated[
+        list[str] | None, Option("--ep-library", "-epl", help="The path of a provider plugin.")
+    ] = None,
+    prompts: Annotated[
+        str, Option("--prompt-lengths", "-l", help="A comma list. Those too long are left out.")
+    ] = "128,2048",
+    lengths: Annotated[str, Option("--generation-lengths", "-g", help="A comma list.")] = "128",
+    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Timed runs.")] = 5,
+    warmup: Annotated[
+        int, Option("--warmup", "-w", min=0, help="Untimed runs, in each process.")
+    ] = 1,
+    rounds: Annotated[int, Option(min=1, help="Processes, which share the timed runs.")] = 1,
+    image: Annotated[
+        Path | None, Option(help="For the image sweep. Default: a drawn one, 896 by 672.")
+    ] = None,
+    model_name: Annotated[
+        str | None, Option(help="What to call the model. Its folder's name is never shown.")
+    ] = None,
+    timeout: Annotated[
+        int, Option(min=1, help="Seconds after which a process counts as hung.")
+    ] = 3600,
+    *,
+    loading: flags.Given,
+) -> None:
+    """Run doctor, verify, compile and benchmarks, and write one report that is fit to share."""
+    from genloop.api.loading import LoadOptions
+    from genloop.bench.first_load import tuning_variables
+    from genloop.bench.job import Job
+    from genloop.bench.sweep import sampling_options
+    from genloop.report.files import ReportFolder
+    from genloop.report.parts import PartRunner, Request
+    from genloop.report.privacy import Redactor
+    from genloop_models.source.hub import HUB_ID
+
+    if len(libraries or ()) > 1:
+        raise ArgumentError("A report is of one library. `genloop bench` compares several.")
+    if rounds > repetitions:
+        raise ArgumentError(f"--rounds shares out the {repetitions} runs. Raise -r.")
+    shapes = read_shapes("1", prompts, lengths, None)
+    LoadOptions(**loading).checked()
+
+    # Paths are made absolute, which is how the redactor knows them wherever they turn up.
+    is_on_hub = HUB_ID.fullmatch(model) and not os.path.lexists(model)
+    model = model if is_on_hub else _absolute(model)
+    loading |= {"ep_library": _absolute(libraries[0])} if libraries else {}
+    picture = _absolute(image) if image else None
+    settings = [value for name in flags.KEYED for value in loading.get(name, {}).values()]
+    settings += tuning_variables(os.environ).values()
+    paths = [value for value in settings if "/" in value or "\\" in value]
+    paths += [picture] if picture else []
+    paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
+    redactor = Redactor(None if is_on_hub else model, paths)
+
+    job = Job(
+        "genloop",
+        model,
+        loading,
+        repetitions=repetitions,
+        warmup=warmup,
+        options=sampling_options(top_k=50, top_p=1.0),
+        image=picture,
+    )
+    request = Request(job, model_name or model, shapes, rounds, timeout)
+    folder = ReportFolder(output, redactor, {"model": request.model_label, "load": loading})
+    parts = PartRunner(request, note, folder.write).run()
+    write(table((name, part.status) for name, part in parts.items()))
+    note(f"Wrote {folder.markdown_path} and {folder.json_path}.")
+    raise Exit(1 if any(part.status == "failed" for part in parts.values()) else 0)
+
+
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().absolute())

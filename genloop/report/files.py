@@ -1,0 +1,42 @@
+"""A report's folder: report.json and report.md, written again whenever there is more to say."""
+
+import json
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from genloop.report import page
+from genloop.report.parts import Part
+from genloop.report.privacy import Redactor
+from genloop_models.errors import ArgumentError
+from genloop_models.files import atomic_path
+
+FORMAT = "genloop report"
+FORMAT_VERSION = 1
+
+
+class ReportFolder:
+    """Everything that is written passes through the redactor."""
+
+    def __init__(self, folder: Path, redactor: Redactor, facts: dict[str, Any]) -> None:
+        """`facts` say what was asked for. An earlier report is replaced, and no other file."""
+        self.json_path, self.markdown_path = folder / "report.json", folder / "report.md"
+        for path in (self.json_path, self.markdown_path):
+            if path.exists() and FORMAT.encode() not in path.read_bytes()[:100]:
+                raise ArgumentError(f"{path} holds something else. Change -o.")
+        folder.mkdir(parents=True, exist_ok=True)
+        self._redactor = redactor
+        self._facts = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **facts}
+
+    def write(self, parts: dict[str, Part]) -> None:
+        content = self._facts | {
+            "passes": all(part.status in ("passed", "skipped") for part in parts.values()),
+            "parts": {name: asdict(part) for name, part in parts.items()},
+        }
+        report = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        report |= self._redactor.value(content)
+        with atomic_path(self.json_path) as scratch:
+            scratch.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+        with atomic_path(self.markdown_path) as scratch:
+            scratch.write_text(page.render(report), "utf-8", errors="replace")

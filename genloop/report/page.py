@@ -1,0 +1,157 @@
+"""A report as Markdown. It is made from the redacted JSON, so it can hold nothing more."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from genloop.bench import markdown
+from genloop.bench.tables import number
+from genloop_models.errors import format_bytes
+
+Values = dict[str, Any]
+
+_HEADINGS = {
+    "doctor": "Machine",
+    "load": "Model",
+    "verify": "Accuracy against the CPU",
+    "compile": "EPContext export",
+    "reload": "EPContext import",
+    "text": "Text speed",
+    "images": "Image speed",
+}
+_SPEEDS = {
+    "Prompt": "prompt_length",
+    "Image tokens": "image_tokens",
+    "New": "tokens_generated",
+    "First token, ms": "time_to_first_token_ms",
+    "Encoder, ms": "vision_encoder_ms",
+    "Prefill, tokens/s": "prompt_processing_throughput_tps",
+    "Decode, tokens/s": "token_generation_throughput_tps",
+    "First use, ms": "first_use_time_to_first_token_ms",
+    "Load, s": "load_time_s",
+    "Host, GiB": "peak_cpu_memory_gb",
+    "GPU, GiB": "peak_gpu_memory_gb",
+}
+
+
+def render(report: Values) -> str:
+    parts = report["parts"]
+    overview = [["Part", "Result", "Seconds", "Why"]]
+    for name, part in parts.items():
+        seconds = "" if part["seconds"] is None else f"{part['seconds']:.0f}"
+        overview.append([name, part["status"], seconds, part["reason"] or ""])
+    blocks = [
+        "# genloop report\n",
+        f"{markdown.text(report['model'])}, on {markdown.text(report['started'][:10])}.\n",
+        markdown.table(overview, right=[2]),
+    ]
+    if report["load"]:
+        arguments = ", ".join(f"{name}={value}" for name, value in report["load"].items())
+        blocks.append(f"Load arguments: {markdown.text(arguments)}\n")
+    for name, part in parts.items():
+        if body := list(_body(name, part)):
+            blocks += [f"## {_HEADINGS[name]}\n", *body]
+    return "\n".join(blocks)
+
+
+def _body(name: str, part: Values) -> Iterator[str]:
+    if part["result"]:
+        yield from _RESULTS[name](part["result"])
+    if part["records"]:
+        yield from _speeds(part["records"])
+    if part["warnings"]:
+        yield markdown.bullets(f"Warning: {message}" for message in part["warnings"])
+    if part["logs"] and part["status"] == "failed":
+        yield "What it printed:\n"
+        yield markdown.code_block("\n\n".join(dict.fromkeys(part["logs"])))
+
+
+def _facts(facts: Values) -> str:
+    known = ([name, value] for name, value in facts.items() if value not in (None, ""))
+    return markdown.table([["", ""], *known])
+
+
+def _machine(found: Values) -> Iterator[str]:
+    facts = {"Platform": found["platform"], "Python": found["python"], **found["packages"]}
+    for provider in found["providers"]:
+        devices = "; ".join(device["description"] for device in provider["devices"])
+        facts[f"Provider {provider['name']}"] = devices or provider["error"].split(" Install:")[0]
+    yield _facts(facts | {"HIP runtime": found["hip_runtime"], "ROCTx": found["roctx"]})
+
+
+def _model(found: Values) -> Iterator[str]:
+    yield _facts(
+        {
+            "Family": found["family"],
+            "Precision": found["precision"],
+            "Context": number(found["context_length"]),
+            "SHA-256": found["model_sha256"],
+            "Device": found["device"],
+            "CPU": f"{found['host']['cpu']}, {found['host']['cores']} cores",
+            "Library": found["library"],
+            "Library's SHA-256": found["library_sha256"],
+            **{f"SHA-256 of {name}": digest for name, digest in found["libraries_beside"].items()},
+            **found["environment"],
+            "First load, with any download and conversion": f"{found['first_load_s']:.1f} s",
+        }
+    )
+
+
+def _accuracy(found: Values) -> Iterator[str]:
+    rows = [["Path", "Positions", "L2", "Relative L2", "Limit", "Top-1 agreement", "Result"]]
+    for path, check in found["checks"].items():
+        if "error" in check:
+            rows.append([path, *[""] * 5, f"failed. {check['error']}"])
+            continue
+        figures = (number(check[key]) for key in ("positions", "l2", "relative_l2", "limit"))
+        result = "passed" if check["passes"] else "failed"
+        rows.append([path, *figures, f"{check['top1_agreement']:.1%}", result])
+        if check["features_l2"] is not None:
+            error, limit = check["features_l2"], check["limit"]
+            result = "passed" if error <= limit else "failed"
+            rows.append(["vision encoder", "", "", number(error), number(limit), "", result])
+    yield markdown.table(rows, right=range(1, 6))
+    if unchecked := found["unchecked"]:
+        yield markdown.bullets(f"Not checked: {path}, as {why}." for path, why in unchecked.items())
+
+
+def _export(found: Values) -> Iterator[str]:
+    yield _facts(
+        {
+            "Session from the original": f"{found['session_from_original_s']:.2f} s",
+            "Session from the export": f"{found['session_from_compiled_s']:.2f} s",
+            "Size": format_bytes(found["bytes"]),
+        }
+    )
+
+
+def _import(found: Values) -> Iterator[str]:
+    yield f"A new process loaded the export in {found['load_s']:.2f} s.\n"
+    if "checks" in found:
+        yield from _accuracy(found)
+
+
+def _speeds(records: list[Values]) -> Iterator[str]:
+    results = [record["metrics"] for record in records]
+    shown = {head: key for head, key in _SPEEDS.items() if any(r.get(key) for r in results)}
+    rows = [[number(result[key]) for key in shown.values()] for result in results]
+    yield markdown.table([list(shown), *rows], right=range(len(shown)))
+    config = records[0]["config"]
+    remarks = [
+        f"Means, with -r {config['measured_runs']} -w {config['warmup_runs']} --rounds "
+        f"{config['rounds']}. First use is the time to a process's very first token."
+    ]
+    sources = {record["metadata"]["gpu_memory_source"] for record in records} - {None}
+    remarks += [f"GPU memory is {source}." for source in sources]
+    for record in records:
+        if record["error"]:
+            remarks.append(f"Prompt {record['metrics']['prompt_length']} failed. {record['error']}")
+    yield markdown.bullets(remarks)
+
+
+_RESULTS = {
+    "doctor": _machine,
+    "load": _model,
+    "verify": _accuracy,
+    "compile": _export,
+    "reload": _import,
+}

@@ -1,0 +1,126 @@
+"""Taking user names, host names and private paths out of a report."""
+
+import getpass
+import os
+import re
+import socket
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import genloop
+import genloop_kv
+import genloop_models
+from genloop_models.files import cache_dir
+
+_SEPARATOR = r"[\\/]+"  # A Windows path's backslashes are doubled where it is quoted by repr.
+_WORD = r"""[^\s\\/"<>|:*?]+"""
+_BOUNDARY = r"(?:(?<![\w./\\])|(?<=-[A-Z]))"  # A path may also follow a compiler's flag: -I/x.
+_KNOWN = re.compile(r"\0(\d+)\0")  # Stands for a known folder, until its whole path is replaced.
+# A drive, a share, the root, a home, the working folder or a known folder.
+_START = rf"(?:{_BOUNDARY}(?:[A-Za-z]:[\\/]|\\\\|/|~\w*[\\/]|\.\.?[\\/])(?=\S)|\0\d+\0)"
+# Where a path ends is a guess, which errs towards taking more: a folder may have eight words.
+_NAME = rf"{_WORD}(?: +(?!\0|\.\.?[\\/]){_WORD}){{0,7}}"
+_FOLDERS = rf"[\\/]*(?:{_NAME}{_SEPARATOR})*"
+# The last name is taken to have several words only where a closing quote shows its end.
+_PATH = re.compile(
+    rf"""(?<=["'`]){_START}{_FOLDERS}{_NAME}(?=["'`])|{_START}{_FOLDERS}(?:{_WORD})?"""
+)
+_URL = re.compile(r"""\b[a-z][a-z0-9+.-]*://[^\s"<>]+""", re.I)
+_DISTINCT_LENGTH = 8
+_PUNCTUATION = ".,;'`)]}"
+# The same on every machine, so they tell nothing of their owner and much about a fault.
+_SYSTEM_PATH = re.compile(r"/(dev/(kfd|dri)|opt/rocm[\d.-]*|(usr/)?lib(64)?)(/[\w./+-]*)?")
+_TECHNICAL_FILE = re.compile(r"[\w.+-]+\.(so[\d.]*|dll|exe|py|onnx|json|c|cc|cpp|cu|h|hpp|hip)")
+
+
+class Redactor:
+    """A path becomes a label such as <model>, with the file's name if it is code or a library."""
+
+    def __init__(self, model: str | None = None, other_paths: Iterable[str] = ()) -> None:
+        """The paths are those that the user gave. Any other is recognised by its form."""
+        public = _public_folders()
+        self._public_labels = set(public.values())
+        labels = dict.fromkeys((*_environment_paths(), *other_paths, str(Path.cwd())), "path")
+        labels |= {tempfile.gettempdir(): "temp", str(cache_dir()): "cache"}
+        labels |= {os.path.expanduser("~"): "home", **public}  # noqa: PTH111  Path's can raise.
+        labels |= {model: "model"} if model else {}
+        self._known = _patterns_for(labels)
+        self._names = _name_patterns()
+
+    def value(self, value: Any) -> Any:
+        """A copy of a JSON value, with every string in it redacted."""
+        if isinstance(value, Mapping):
+            # A key that happens to be the user's name must stay, for the file to be readable.
+            return {self._without_paths(key): self.value(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(each) for each in value]
+        return self.text(value) if isinstance(value, str) else value
+
+    def text(self, text: str) -> str:
+        text = self._without_paths(text)
+        for pattern, label in self._names:
+            text = pattern.sub(label, text)
+        return text
+
+    def _without_paths(self, text: str) -> str:
+        text = _URL.sub("<url>", text.replace("\0", ""))
+        for number, (pattern, _) in enumerate(self._known):
+            text = pattern.sub(f"\0{number}\0", text)
+        return _PATH.sub(self._label_for, text)
+
+    def _label_for(self, match: re.Match[str]) -> str:
+        path = match[0].rstrip(_PUNCTUATION)
+        ending = match[0][len(path) :]
+        if _SYSTEM_PATH.fullmatch(path):
+            return match[0]
+        known = _KNOWN.match(path)
+        label = self._known[int(known[1])][1] if known else "path"
+        rest = path[known.end() :] if known else path
+        if label in self._public_labels and re.fullmatch(r"[\w./\\+-]*", rest):
+            return f"<{label}>{rest}{ending}"
+        name = re.split(_SEPARATOR, rest)[-1]
+        return f"<{label}>{f'/{name}' if _TECHNICAL_FILE.fullmatch(name) else ''}{ending}"
+
+
+def _public_folders() -> dict[str, str]:
+    """What lies in these is public code, so a traceback keeps its paths within them."""
+    folders = {sysconfig.get_path("stdlib"): "python", sysconfig.get_path("purelib"): "packages"}
+    for package in (genloop, genloop_kv, genloop_models):
+        folders[str(Path(package.__path__[0]))] = package.__name__
+    return folders
+
+
+def _environment_paths() -> list[str]:
+    parts = (part for value in os.environ.values() for part in value.split(os.pathsep))
+    return [part for part in parts if Path(part).is_absolute() and not _SYSTEM_PATH.fullmatch(part)]
+
+
+def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
+    """Each path as it was given and as it really is, longest first, with either separator."""
+    spellings = {}
+    for path, label in labels.items():
+        for spelling in (path, os.path.abspath(path), os.path.realpath(path)):  # noqa: PTH100
+            parts = re.split(_SEPARATOR, spelling.rstrip("\\/"))
+            if len(parts) > 1:  # A root or a single word would match far too much.
+                spellings[_SEPARATOR.join(map(re.escape, parts))] = label
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return [(re.compile(rf"{_BOUNDARY}{s}(?![\w-])", re.I), spellings[s]) for s in longest_first]
+
+
+def _name_patterns() -> list[tuple[re.Pattern[str], str]]:
+    users = [os.environ.get(name, "") for name in ("USER", "USERNAME", "LOGNAME", "SUDO_USER")]
+    with suppress(OSError, KeyError, ImportError, RuntimeError):  # A container's user has no name.
+        users += [Path.home().name, getpass.getuser()]
+    host = socket.gethostname()
+    labels = {host: "<host>", host.partition(".")[0]: "<host>"} | dict.fromkeys(users, "<user>")
+    patterns = []
+    for name in sorted(labels, key=len, reverse=True):
+        # A short name is also a piece of many words, so it is taken only where it stands alone.
+        edges = (r"(?<![^\W_])", r"(?![^\W_])") if len(name) < _DISTINCT_LENGTH else ("", "")
+        if len(name) > 1 and not name.isdecimal():
+            patterns.append((re.compile(re.escape(name).join(edges), re.I), labels[name]))
+    return patterns

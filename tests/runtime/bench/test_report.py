@@ -1,0 +1,148 @@
+"""`genloop report`: that it runs whole, survives its parts, and gives nobody away."""
+
+import json
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import genloop
+from genloop.report import checks, page
+from genloop.report.privacy import Redactor
+from support import DATA, copy_package, package
+
+SHORT = "-g", 2, "-r", 1, "-w", 0, "--threads", 1
+USER, HOST = "alovelace", "engine-7"
+
+# verify crashes after printing, compile raises, and the first row of the sweep is refused.
+FAULTS = """
+import json, os, sys
+call = json.load(open(sys.orig_argv[-1], encoding="utf-8"))
+if call["name"] == "verify":
+    print(f"{os.environ['USER']}@{os.environ['SEEN_HOST']}: no kernels in {os.getcwd()}/a/b.hip:12")
+    print("Built in /srv/Secret Plans/v2/gqa.cpp for", call["with"][0], flush=True)
+    os.abort()
+if call["name"] == "compile_package":
+    import genloop.api.compiling
+    genloop.api.compiling.compile_to = lambda source, *rest: {}[source]
+if call["name"] == "measure" and call["with"][0]["prompt_length"] == 4:
+    import genloop.bench.measuring
+    genloop.bench.measuring.measure = lambda *given: open(os.path.expanduser("~/Secret.txt"))
+"""
+
+
+def read(folder):
+    report = json.loads((folder / "report.json").read_text("utf-8"))
+    statuses = {name: part["status"] for name, part in report["parts"].items()}
+    return report, statuses, (folder / "report.md").read_text("utf-8")
+
+
+@pytest.fixture
+def as_someone(tmp_path, monkeypatch):
+    (home := tmp_path / "Secret O'Home").mkdir()
+    for name, value in (("HOME", home), ("USERPROFILE", home), ("USER", USER), ("SEEN_HOST", HOST)):
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(socket, "gethostname", lambda: f"{HOST}.example.org")
+    return home
+
+
+def test_every_part_runs_on_hip(cli, tmp_path, hip_flags):
+    flags = "-o", tmp_path, "-l", "8,9999", *SHORT, *hip_flags
+    status, _, notes = cli("report", package("edge-split-gqa"), *flags)
+    report, statuses, markdown = read(tmp_path)
+    assert (status, set(statuses.values()), report["passes"]) == (0, {"passed"}, True), notes
+    parts = report["parts"]
+    for name in ("verify", "reload"):
+        assert 0 <= parts[name]["result"]["checks"]["images"]["relative_l2"] < 1e-3
+    assert [record["metrics"]["prompt_length"] for record in parts["text"]["records"]] == [8]
+    assert "A row is left out" in parts["text"]["warnings"][0]
+    assert parts["images"]["records"][0]["metrics"]["image_tokens"] > 0
+    assert len(re.findall(r"(?m)^## ", markdown)) == len(parts)
+    printed = cli("compare", tmp_path / "report.json", tmp_path / "report.json")[1]
+    assert "prompt 8 + image" in printed
+
+
+def test_failures_are_recorded_with_no_name_or_private_path(
+    cli, tmp_path, monkeypatch, in_workers, as_someone
+):
+    (work := tmp_path / "Secret work").mkdir()
+    monkeypatch.chdir(work)
+    copy_package("gemma2-oga-gqa", work / "Secret-client" / f"{USER}'s model")
+    monkeypatch.setenv("HIP_SOME_FILE", "Secret/relative.txt")
+    monkeypatch.setenv("HIP_API_KEY", "Secret")
+    in_workers(FAULTS)
+    flags = "--provider", "cpu", "--session-option", "some.file=Secret dir/x", "-l", "4,8", *SHORT
+    status, _, _ = cli("report", f"Secret-client/{USER}'s model", "-o", "out", *flags)
+    report, statuses, markdown = read(work / "out")
+    assert (status, report["passes"]) == (1, False)
+    assert list(statuses.values()) == "passed passed failed failed skipped failed skipped".split()
+    assert [bool(record["error"]) for record in report["parts"]["text"]["records"]] == [True, False]
+    for said in ("<user>@<host>: no kernels in <path>/b.hip:12", "<path>/gqa.cpp for <model>"):
+        assert said in markdown
+    assert report["parts"]["compile"]["reason"] == 'KeyError: "<model>"'
+    assert re.search(r'File "<genloop>.report.checks\.py"', markdown)
+    assert sorted(path.name for path in (work / "out").iterdir()) == ["report.json", "report.md"]
+    for content in (json.dumps(report), markdown.replace("\\", "")):
+        for private in ("Secret", USER, HOST, tmp_path.name, Path(genloop.__file__).parents[1]):
+            assert str(private) not in content
+
+
+def test_a_provider_that_compiles_nothing_is_no_failure(tmp_path):
+    made = checks.compile_package(
+        str(package("gemma2-oga-gqa")), {"provider": "cpu"}, tmp_path / "c"
+    )
+    assert "does not compile" in made["skipped"]
+
+
+def test_another_file_is_not_replaced(cli, tmp_path):
+    (notes := tmp_path / "report.md").write_text("# My own report")
+    status, _, said = cli("report", "-m", package("moe-gqa"), "-o", tmp_path)
+    assert (status, "holds something else" in said) == (1, True)
+    assert notes.read_text() == "# My own report"
+
+
+def test_a_stored_report_is_still_read(cli):
+    stored = DATA / "bench" / "report-1.json"
+    assert "| verify | passed |" in page.render(json.loads(stored.read_text("utf-8")))
+    assert cli("compare", stored, stored)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        (r"C:\Users\Ada King\build\hipgpu.dll did not load", "<path>/hipgpu.dll did not load"),
+        (r"No such file: 'D:\\my models\\new one'.", "No such file: '<path>'."),
+        (r"on \\server\share\x, and then", "on <path>, and then"),
+        ("clang -I/data/x/include -o ../out/a.so", "clang -I<path> -o <path>/a.so"),
+        ("in /data/My Own/tmp/x now", "in <path> now"),
+        ("PATH=/a/b:/c/d", "PATH=<path>:<path>"),
+        ("from https://me:pw@mirror.example/x", "from <url>"),
+        ("see ~/notes/a.txt.", "see <path>."),
+        (r"e:\Models\MINE\model.onnx", "<model>/model.onnx"),
+        (f"/x/{USER}/lib{USER}.so by {USER.upper()}_2", "<path>/lib<user>.so by <user>_2"),
+        ("open /dev/kfd, or /opt/rocm/lib/libamdhip64.so", None),
+        ("12 tokens/s for google/gemma and/or 3 / 4", None),
+    ],
+)
+def test_what_is_redacted(as_someone, text, redacted):
+    assert Redactor("E:/models/mine").text(text) == (redacted or text)
+
+
+REDACTOR = Redactor()
+WORDS = st.text("aé.'()_-", max_size=3).map("zq{}".format)
+FOLDERS = st.lists(st.lists(WORDS, min_size=1, max_size=4).map(" ".join), min_size=1, max_size=4)
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(["/", "C:\\", "\\\\", "~/", "../"]),
+    FOLDERS,
+    st.sampled_from(["/", "\\", "\\\\"]),
+    st.sampled_from(["{}", "in '{}'.", 'File "{}", line 3', "a={}:12", "({})", "[x] {}\nnext"]),
+)
+def test_no_folder_of_a_path_is_left(start, folders, separator, sentence):
+    path = start + separator.join([*folders, "zq"])
+    assert "zq" not in REDACTOR.text(sentence.format(path))
