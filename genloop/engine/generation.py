@@ -86,7 +86,7 @@ class Generation:
         options, config, sequence = self.options, self._config, self.sequence
         prompt = sequence.tokens[: sequence.prompt_length]
         constraint = self._new_constraint(prompt)
-        self._sampler = Sampler(options, prompt, config.stop_ids, constraint, config.vocab_size)
+        self._sampler = Sampler(options, prompt, config.stop_ids, constraint)
         self._reader = None
         if config.codec:
             self._reader = config.codec.reader(prompt, options.raw, self._reads_calls, options.stop)

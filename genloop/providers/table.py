@@ -115,6 +115,7 @@ _CUDA = Provider(
         doubles_norms=True,
         attention_prologue=True,
         tuned_product_tile=64,
+        widest_split=32,
         candidates=128,
         captured_operators=_REPLAYED,
     ),

@@ -12,7 +12,7 @@ _NEGLIGIBLE = 40  # A token this many nats below the best is rarer than the rand
 _LOWEST = np.finfo(np.float32).min
 
 
-def leaders(logits: Logits, count: int) -> NDArray[np.intp]:
+def _leaders(logits: Logits, count: int) -> NDArray[np.intp]:
     """Ids in order, among which are the `count` largest finite logits. All others are smaller."""
     columns = len(logits) // _FOLD
     if count * 4 > columns:
@@ -31,7 +31,7 @@ def best(logits: Logits, count: int) -> NDArray[np.intp]:
     """The ids of the `count` largest logits, in the order of the ids. Lower ids win a tie."""
     if len(logits) < count * 4 * _FOLD:
         return _largest(logits, count)
-    ids = leaders(logits, count)
+    ids = _leaders(logits, count)
     return ids.take(_largest(logits[ids], count))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Logits
 from genloop.sampling.options import Options
@@ -12,17 +11,15 @@ from genloop.sampling.options import Options
 class Penalties:
     """Repetition counts the prompt too, as in transformers. The others follow OpenAI's API."""
 
-    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
-        self._options = options
-        self.seen = np.unique(np.array(prompt if options.repetition_penalty != 1 else [], np.intp))
-        self.only_lower = (
-            options.repetition_penalty >= 1
-            and min(options.presence_penalty, options.frequency_penalty) >= 0
-        )
-        self._is_seen = np.zeros(vocab_size, bool)
-        self._is_seen[self.seen] = True
-        self._deductions = np.zeros(vocab_size, np.float32)
+    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
+        self._factor = options.repetition_penalty
+        self._presence = options.presence_penalty
+        self._frequency = options.frequency_penalty
+        self.only_lower = self._factor >= 1 and min(self._presence, self._frequency) >= 0
+        # For every token that is penalised, what presence and frequency take from its logit.
+        self._deductions = dict.fromkeys(prompt if self._factor != 1 else (), 0.0)
         self._generated: set[int] = set()
+        self._prompt_ids = np.fromiter(self._deductions, np.intp)
 
     @staticmethod
     def wanted(options: Options) -> bool:
@@ -31,17 +28,24 @@ class Penalties:
         )
 
     def record(self, token: int) -> None:
-        if not self._is_seen[token]:
-            self._is_seen[token] = True
-            self.seen = np.append(self.seen, token)
-        first = self._options.presence_penalty * (token not in self._generated)
-        self._deductions[token] += first + self._options.frequency_penalty
+        amount = self._frequency if token in self._generated else self._frequency + self._presence
+        self._deductions[token] = self._deductions.get(token, 0.0) + amount
         self._generated.add(token)
 
-    def applied(self, scores: Logits, ids: NDArray[np.intp]) -> Logits:
-        """The penalised logits of some tokens."""
-        if (factor := self._options.repetition_penalty) != 1:
-            # Dividing a positive logit and multiplying a negative one, with no branch.
-            scaled = (np.minimum if factor > 1 else np.maximum)(scores / factor, scores * factor)
-            scores = np.where(self._is_seen[ids], scaled, scores)
-        return scores - self._deductions[ids]
+    def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
+        deductions, factor = self._deductions, self._factor
+        for index, token in enumerate(ids):
+            if token in deductions:
+                logit = logits[index]
+                logits[index] = (logit / factor if logit > 0 else logit * factor) - deductions[
+                    token
+                ]
+
+    def apply(self, logits: Logits) -> None:
+        """To the whole vocabulary, in place."""
+        generated = np.fromiter(self._generated, np.intp)
+        if self._factor != 1:
+            seen = np.concatenate([self._prompt_ids, generated])  # A repeat gets the same value.
+            before = logits[seen]
+            logits[seen] = np.where(before > 0, before / self._factor, before * self._factor)
+        logits[generated] -= np.fromiter(map(self._deductions.get, self._generated), np.float32)

@@ -1,19 +1,19 @@
 """Choosing each token of one answer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.sampling.constraints import Constraint
-from genloop.sampling.draw import draw, leaders, likeliest
+from genloop.sampling.draw import best, draw, likeliest
 from genloop.sampling.options import Options
 from genloop.sampling.penalties import Penalties
+from genloop.sampling.shortlist import LONGEST_TOP_K, draw_from_shortlist
 from genloop_models.errors import ArgumentError
 
-_SPARE_LEADERS = 16
+_SPARE_TOKENS = 16  # In a shortlist, for those that penalties push out of it.
 
 
 class Sampler:
@@ -29,12 +29,9 @@ class Sampler:
         prompt: Sequence[int],
         stop_ids: Collection[int],
         constraint: Constraint | None,
-        vocab_size: int,
     ) -> None:
         self._options, self._stop_ids, self._constraint = options, list(stop_ids), constraint
-        self._penalties = (
-            Penalties(options, prompt, vocab_size) if Penalties.wanted(options) else None
-        )
+        self._penalties = Penalties(options, prompt) if Penalties.wanted(options) else None
         self._biased = np.array(list(options.logit_bias), np.intp)
         self._bias = np.array(list(options.logit_bias.values()), np.float32)
         self._generated = 0
@@ -68,39 +65,15 @@ class Sampler:
         if options.is_greedy and not penalties:
             return likeliest(prediction)
         needed = 1 if options.is_greedy else options.top_k
-        has_shortlist = needed and (penalties is None or penalties.only_lower)
-        if has_shortlist and (candidates := prediction.candidates):
-            order = candidates.ids.argsort()
-            ids, scores = candidates.ids[order], candidates.logits[order]
-            token = self._draw_from(ids, scores, candidates.logits[-1], needed, random)
-            if token is not None:
+        if not 0 < needed <= LONGEST_TOP_K or (penalties and not penalties.only_lower):
+            return None if penalties else draw(prediction.logits(), options, random)
+        for ids, logits in _shortlists(prediction, needed):
+            floor = min(logits, default=0.0)
+            if penalties:
+                penalties.apply_to_shortlist(ids, logits)
+            if (token := draw_from_shortlist(ids, logits, floor, options, random)) is not None:
                 return token
-        logits = prediction.logits()
-        if penalties is None:
-            return draw(logits, options, random)
-        if not has_shortlist:
-            return None
-        ids = leaders(logits, needed + needed // 2 + _SPARE_LEADERS)
-        return self._draw_from(ids, logits[ids], logits[ids].min(), needed, random)
-
-    def _draw_from(
-        self,
-        ids: NDArray[np.intp],
-        scores: Logits,
-        floor: float,
-        needed: int,
-        random: np.random.Generator,
-    ) -> int | None:
-        """Draw from a shortlist, in the order of its ids. No other token's logit is above `floor`.
-
-        Returns None, and leaves the random stream alone, unless the `needed` best are surely in it.
-        """
-        if self._penalties:
-            scores = self._penalties.applied(scores, ids)
-        if np.count_nonzero(scores > floor) < needed:
-            return None
-        index = draw(scores, self._options, random)
-        return None if index is None else int(ids[index])
+        return None
 
     def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
         if self._scratch is None or self._options.logits_processors:
@@ -108,8 +81,7 @@ class Sampler:
         logits = self._scratch
         logits[:] = original
         if self._penalties:
-            seen = self._penalties.seen
-            logits[seen] = self._penalties.applied(logits[seen], seen)
+            self._penalties.apply(logits)
         if self._options.logit_bias:
             logits[self._biased] += self._bias
         if too_soon:
@@ -122,6 +94,16 @@ class Sampler:
         if self._constraint:
             self._constraint.apply(logits)
         return logits
+
+
+def _shortlists(prediction: Prediction, needed: int) -> Iterator[tuple[list[int], list[float]]]:
+    """Ever longer lists of the likeliest tokens' ids and logits, the graph's own first."""
+    if candidates := prediction.candidates:
+        yield candidates.ids.tolist(), candidates.logits.tolist()
+    logits, count = prediction.logits(), needed + needed // 2 + _SPARE_TOKENS
+    for longer in (count, 4 * count):
+        ids = best(logits, longer)
+        yield ids.tolist(), logits[ids].tolist()
 
 
 def _checked(returned: Any, size: int) -> Logits:

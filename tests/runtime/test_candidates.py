@@ -139,7 +139,7 @@ def test_a_seed_draws_what_it_draws_from_all_the_logits_ties_included(seed, grai
 
     def drawn(prediction, options):
         sampler, stream, tokens = (
-            Sampler(options, prompt, (), None, size),
+            Sampler(options, prompt, (), None),
             np.random.default_rng(seed),
             [],
         )

@@ -69,7 +69,7 @@ def test_penalising_only_the_leaders_draws_the_same_tokens(top_k, factor, presen
     options |= {"repetition_penalty": factor, "presence_penalty": presence}
 
     def tokens(**more):
-        sampler = Sampler(Options(**options, **more), prompt, [], None, len(logits))
+        sampler = Sampler(Options(**options, **more), prompt, [], None)
         random, drawn = np.random.default_rng(seed), []
         for _ in range(8):
             drawn.append(sampler.choose(Prediction.of(logits), prompt, random))
@@ -89,7 +89,7 @@ def test_penalties_and_bias():
         **vars(options)
         | {"logits_processors": [lambda ids, logits: seen.append(logits.copy()) or logits]}
     )
-    sampler, logits = Sampler(options, [0, 1], [], None, 5), np.float32([4, -4, 6, 2, 1])
+    sampler, logits = Sampler(options, [0, 1], [], None), np.float32([4, -4, 6, 2, 1])
     for token in (2, 2, 1):
         sampler.record(token)
     assert sampler.choose(Prediction.of(logits), [0, 1, 2, 2, 1], np.random.default_rng()) == 4

@@ -24,6 +24,7 @@ from genloop_models.planning.rewrite.masked import Read, expand_reads, write_mas
 from genloop_models.planning.rewrite.projections import merge_projections
 from genloop_models.planning.rewrite.prologue import Prologues
 from genloop_models.planning.rewrite.sliced import slice_masks
+from genloop_models.planning.rewrite.slices import join_slices
 
 
 @dataclass
@@ -114,6 +115,8 @@ def rewrite_program(
         counts["norms on the quicker kernel"] = fusions.double_norms(editor)
     if target.captured_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
+    if target.widest_split:
+        counts["slices joined into splits"] = join_slices(editor, target.widest_split)
     outputs = [replace(exported, dtype="float32"), *hidden]
     if target.candidates:
         outputs += add_candidates(editor, logits, target.candidates)
