@@ -3,22 +3,16 @@
 import json
 import math
 import statistics
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-
-import numpy as np
 
 import genloop
 import peers
 import workloads
 from genloop.bench.columns import Row
-from genloop.sampling.sampler import Sampler
 from genloop.text.passage import PASSAGE, random_prompt
 
-_SAMPLING = {"temperature": 0.8, "top_k": 64, "top_p": 0.95, "seed": 0, "ignore_eos": True}
-_SAMPLING |= {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1}
 _CODE = """def mean(values):
     total = 0
     for value in values:
@@ -110,35 +104,6 @@ def prefill_growth(work: Path) -> Iterator[Row]:
             {"genloop": ("genloop", folder)}, "cpu", prompt_length=length, generation_length=2
         )
         yield {key: found[key] for key in ("Tokens", "First token, s", "Peak GiB")}
-
-
-def sampling_share(work: Path) -> Iterator[Row]:
-    """The sampler inside real steps, at a vocabulary of 262,144."""
-    spent, choose = [], Sampler.choose
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        token = choose(*arguments)
-        spent.append(time.perf_counter() - started)
-        return token
-
-    Sampler.choose = timed
-    try:
-        with genloop.load(workloads.workload("gpu-attention", work), provider="cuda") as model:
-            for length in (2048, 16_384):
-                spent.clear()
-                result = model.generate(
-                    random_prompt(model.vocab_size, length, length), max_new_tokens=512, **_SAMPLING
-                )
-                step, sampling = 1 / result.timings.decode_tokens_per_s, float(np.mean(spent))
-                yield {
-                    "Tokens": length,
-                    "Step, ms": step * 1e3,
-                    "Sampling, ms": sampling * 1e3,
-                    "Share, %": 100 * sampling / step,
-                }
-    finally:
-        Sampler.choose = choose
 
 
 def valid_json(work: Path) -> Iterator[Row]:

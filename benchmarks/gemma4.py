@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import decode_costs
 import floor
 import real_sizes
 from genloop.bench.columns import Row
@@ -47,6 +48,7 @@ def beside_peers(
             yield _start_up(name, found, job["lengths"][0], first_load if name == "genloop" else "")
         for row in (row for row in rows if row["Runtime"] == "genloop"):
             yield floor.distance(folder / "package", provider, row["Tokens"], row["ms/step"])
+        yield from decode_costs.over_greedy(folder / "package", size, provider, min(lengths))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -30,7 +30,6 @@ SUITES = {
     ),
     "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
     "gpu-batches": partial(peers.batches, kind="gpu"),
-    "gpu-sampling": features.sampling_share,
     "cpu-sweep": partial(peers.context_sweep, kind="cpu"),
     "small-model": peers.small_model,
     "cpu-batches": partial(peers.batches, kind="cpu"),

@@ -41,6 +41,8 @@ class Binding:
         # One buffer for all the fixed inputs that change, and the host array that they lie in.
         self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
         self._staged: dict[str, NDArray[Any]] = {}
+        # For a captured graph, these parts of the joined array are all that ever changes.
+        self._refilled: list[tuple[Feed, NDArray[Any]]] = []
         self.uses = 0
         self.outputs: OutputBuffers
 
@@ -74,6 +76,11 @@ class Binding:
     def set_inputs(
         self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
+        if self._refilled and self._joined:
+            for feed, array in self._refilled:
+                array[...] = fill(feed, step, views, frozen=True)
+            self._memory.write(*self._joined)
+            return
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
@@ -100,6 +107,8 @@ class Binding:
         if changed:
             self._joined = self._joined or self._join(changed)
             self._memory.write(*self._joined)
+            if frozen and not embedded:
+                self._refilled = [(feed, self._staged[feed.name]) for feed in changed]
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
         """Move these inputs into one array, since each upload waits for the device."""

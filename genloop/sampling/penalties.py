@@ -37,9 +37,8 @@ class Penalties:
         for index, token in enumerate(ids):
             if token in deductions:
                 logit = logits[index]
-                logits[index] = (logit / factor if logit > 0 else logit * factor) - deductions[
-                    token
-                ]
+                scaled = logit / factor if logit > 0 else logit * factor
+                logits[index] = scaled - deductions[token]
 
     def apply(self, logits: Logits) -> None:
         """To the whole vocabulary, in place."""

@@ -240,3 +240,12 @@ def test_warming_up_meets_every_power_of_two_and_leaves_nothing():
         tune_kernels(model._runtime.engine)
     assert set(steps) == {1, 2, 4, 8, 16, 24}
     assert not any(cache.length for cache in model._runtime.engine.pool.caches)
+
+
+def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, monkeypatch):
+    folder = convert(EDGE, tmp_path, "fp32", CPU)
+    plan_for(monkeypatch, replace(CPU, widest_split=5))
+    model = fresh_model(folder, prefill_chunk=8)
+    # Four are for every token, and six for the wanted rows, of which one is left over.
+    assert "9 slices joined into splits" in model._runtime.plan.rewrites
+    check_case(model, cases(EDGE)["window_x5"])
