@@ -180,6 +180,7 @@ _HIP = Provider(
         transposed_gemm=True,
         pads_steps=True,
         saves_launches=True,
+        serial_top_k=True,
     ),
     "hipgpu",
     install="AMD's driver and the onnxruntime-ep-amdgpu or onnxruntime-ep-hip wheel, or set "

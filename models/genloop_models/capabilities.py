@@ -111,6 +111,7 @@ class Capabilities:
     widest_split: int = 0  # Equal Slices become a Split, which replays with up to this many parts.
     # How many of the likeliest tokens its graphs give beside the logits. 0 if TopK would not pay.
     candidates: int = 0
+    serial_top_k: bool = False  # Its TopK gives each row to one thread.
 
     # Graph capture, in which a step's kernels are recorded once and then replayed.
     captured_operators: frozenset[str] = frozenset()  # Those that replay correctly.

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 import genloop
+from assistants import EDGE, check_drafts
 from derived import fixed_shape_pipeline, hub_snapshot, onnx_community
 from support import (
     DATA,
@@ -151,6 +152,16 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub
     with pytest.raises(genloop.ModelError, match=r"'novel'.*llama"):
         genloop.load("some/model", provider="cpu")
     assert "model.safetensors" not in hub.fetched
+
+
+@pytest.mark.parametrize("name", ["edge", "edge-mobius"])
+def test_an_assistant_is_fetched_as_a_drafter_and_never_as_a_model(hub, name):
+    shutil.copytree(DATA / "assistants" / name, hub.folder)
+    with pytest.raises(genloop.ModelError, match="is a Gemma 4 assistant"):
+        genloop.load("some/model", provider="cpu")
+    assert hub.fetched == ["config.json"]
+    with fresh_model("edge-split-gqa", drafter="some/model") as model:
+        assert check_drafts(model, EDGE, "window", steps=4) > 0.9
 
 
 def refusal(kind):

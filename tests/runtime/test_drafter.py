@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from fastapi.testclient import TestClient
 
 import genloop
 from assistants import (
@@ -23,9 +24,12 @@ from assistants import (
     propose,
     random_assistant,
 )
+from derived import onnx_community
 from genloop.api.loading import LoadOptions
 from genloop.engine.direct import compute_pending
 from genloop.providers.table import PROVIDERS
+from genloop.server.app import make_app
+from genloop.server.settings import Settings
 from genloop_models.convert import balance
 from support import (
     DATA,
@@ -89,6 +93,11 @@ def test_exports_of_either(target, mode, assistant, drafter, drafting):
         result = model.generate(case["prompt_ids"], **GREEDY)
         assert result.token_ids == case["generated_ids"]
         assert 0 < result.usage.accepted_tokens < result.usage.drafted_tokens
+
+
+def test_the_layout_of_onnx_community(tmp_path):
+    with fresh_model(onnx_community(tmp_path, suffixes=[""]), drafter=EDGE) as model:
+        assert check_drafts(model, EDGE, "window", steps=20) > 0.95
 
 
 @pytest.mark.parametrize("assistant", [EDGE, DENSE], ids=lambda path: path.name)
@@ -319,6 +328,19 @@ def test_the_command_line_drafts_unless_told_not_to(cli, drafting):
     )
     assert drafted["token_ids"] == plain["token_ids"]
     assert drafted["usage"]["drafted_tokens"] > 0 == plain["usage"]["drafted_tokens"]
+
+
+def test_the_server_drafts(drafting):
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 12, "temperature": 0}
+    answers = []
+    for options in ({}, {"speculate": False}):
+        settings = Settings("model", None, options=options)
+        with TestClient(make_app(paired(), settings), base_url="http://127.0.0.1") as client:
+            with counting_tokens(paired()) as counts:
+                reply = client.post("/v1/chat/completions", json=body | {"ignore_eos": True})
+            answers.append(reply.json()["choices"])
+            assert (counts[-6:] == [1] * 6) == bool(options)
+    assert answers[0] == answers[1]
 
 
 # What is refused

@@ -146,19 +146,16 @@ def _head(graph: Blocks, assistant: Assistant, normed: Value) -> None:
 
 def _score_candidates(graph: Blocks, centroids: Centroids, normed: Value, table: Matrix) -> None:
     """Score only the tokens of the best centroids."""
-    each, width, normed = (
-        table.rows // centroids.count,
-        table.columns,
-        graph.cast(normed, graph.dtype),
-    )
+    each, width = table.rows // centroids.count, table.columns
     count = centroids.chosen * each
     means = graph.weights.source("masked_embedding.centroids.weight", centroids.count, width)
-    closeness = graph.cast(graph.float_matmul(normed, means), np.float32)
+    # In 16 bits, neighbours among thousands of centroids would often tie.
+    closeness = graph.float_matmul(graph.cast(normed, np.float32), means)
     chosen = graph.top_k(graph.reshape(closeness, centroids.count), [centroids.chosen])[1]
     groups = graph.floats(_token_ordering(graph, table.rows), np.int32, centroids.count, each)
     candidates = graph.op("Gather", groups, chosen, axis=0)
     rows = graph.reshape(graph.lookup(candidates, table), count, width)
-    scores = graph.op("MatMul", rows, graph.reshape(normed, width, 1))
+    scores = graph.op("MatMul", rows, graph.reshape(graph.cast(normed, graph.dtype), width, 1))
     graph.output("scores", graph.reshape(scores, 1, 1, count), [1, 1, count])
     graph.output("candidates", graph.reshape(candidates, count), [count])
 

@@ -283,6 +283,21 @@ def test_a_drafters_replayed_steps_give_transformers_drafts(provider, assistant,
         assert len(captured_drafts(model)) == 2
 
 
+@pytest.mark.filterwarnings("ignore:Decoding without graph capture")
+def test_a_drafter_that_runs_out_of_captured_graphs_warns(provider, monkeypatch):
+    """One of its two turns is then replayed, and the other is not."""
+    skip_if_slow(provider, True)
+    entry = table.PROVIDERS[provider]
+    full = replace(entry, capture=replace(entry.capture, limit=1, releases=False))
+    monkeypatch.setitem(table.PROVIDERS, provider, full)
+    loading = {"prefill_chunk": 16, "drafter": assistants.DENSE}
+    with (
+        fresh_model("dense-oga-windowed", provider=provider, **loading) as model,
+        pytest.warns(genloop.GenloopWarning, match="Drafting without graph capture.*holds 1 "),
+    ):
+        assert assistants.check_drafts(model, assistants.DENSE, "window", steps=6) > 0.95
+
+
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
 @pytest.mark.parametrize("mode", ["auto", "swap"])
 def test_a_drafter_across_growth_threads_and_verification(provider, mode, monkeypatch):

@@ -20,6 +20,17 @@ def test_drafts_and_padded_verification(on_hip, counters_if_double, assistant):
         assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
 
 
+def test_many_centroids(on_hip, counters_if_double, tmp_path):
+    """They are ranked without TopK."""
+    sizes, target = (
+        {"num_centroids": 256, "centroid_intermediate_top_k": 32},
+        assistants.TARGETS[assistants.EDGE],
+    )
+    drafter = assistants.random_assistant(tmp_path / "drafter", assistants.EDGE, **sizes)
+    with on_hip(target, drafter=drafter, precision="fp32", prefill_chunk=16) as model:
+        assert assistants.check_with_reference(model, drafter, target) > 0.6
+
+
 def test_an_export_as_the_target(on_hip, counters_if_double):
     with on_hip("edge-split-attention", drafter=assistants.EDGE, prefill_chunk=16) as model:
         assert assistants.check_drafts(model, assistants.EDGE, "window", steps=12) > 0.95

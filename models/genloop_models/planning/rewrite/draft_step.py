@@ -14,12 +14,14 @@ import onnx_ir as ir
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.builder import Builder, dtype_of, tensor_type
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPES, is_used
+from genloop_models.graph.follow import DTYPES, dims, is_used, numbers
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.plan import Output
 from genloop_models.planning.rewrite import fusions
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.token_table import copy_lookup
+
+_MOST_RANKED = 4096  # Ranking compares every score with every other.
 
 
 def write_draft_step(
@@ -40,8 +42,7 @@ def write_draft_step(
     own_dtype = dtype_of(inputs["hidden"])
 
     token = _add_input(graph, "token", 1, 1)
-    row = copy_lookup(editor, file, table, token, hidden.width)
-    row = editor.op("Cast", row, to=int(tensor_type(own_dtype).dtype))  # A needless one is dropped.
+    row = copy_lookup(editor, file, table, token, inputs["embedding"])
     inputs["embedding"].replace_all_uses_with(row)
     state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
     inputs["hidden"].type = tensor_type(state_dtype)
@@ -50,6 +51,8 @@ def write_draft_step(
         node.replace_input_with(position, state)
     for node in [node for node in graph if node.op_type == "Attention"]:
         editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, target))
+    for node in [node for node in graph if node.op_type == "TopK" and target.serial_top_k]:
+        _select_by_rank(typed, node)
 
     best = _best_index(typed, outputs["scores"], target)
     if "candidates" in outputs:
@@ -106,6 +109,27 @@ def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Va
     starts = graph.constant(np.arange(0, count, width), np.int32)
     indices = graph.op("Add", graph.reshape(graph.cast(columns, np.int32), rows), starts)
     return graph.op("Gather", indices, row, axis=0)
+
+
+def _select_by_rank(graph: Builder, node: ir.Node) -> None:
+    """Find the best centroids without TopK: one thread takes a million steps over 32 of 2,048.
+
+    A score's rank is the number of scores above it. Two equal scores leave a rank empty, and
+    centroid 0 then takes that place. That is rare in float32, and costs at most a draft.
+    """
+    scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
+    count = math.prod(dims(scores) or (0,))
+    if not 0 < chosen <= count <= _MOST_RANKED:
+        return
+    is_below = graph.op("Less", graph.reshape(scores, count, 1), graph.reshape(scores, 1, count))
+    # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.
+    ranks = graph.op("ReduceSum", graph.cast(is_below, np.float16), [1])
+    places = graph.constant(np.arange(chosen)[:, None], np.int32)
+    has_place = graph.op("Equal", graph.reshape(graph.cast(ranks, np.int32), 1, count), places)
+    every_index = graph.constant([np.arange(count)], np.int32)
+    indices = graph.op("Where", has_place, every_index, graph.constant(0, np.int32))
+    best = graph.reshape(graph.op("ReduceMax", indices, [1]), chosen)
+    node.outputs[1].replace_all_uses_with(best)
 
 
 def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:

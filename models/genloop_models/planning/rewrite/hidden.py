@@ -14,6 +14,7 @@ from genloop_models.graph.follow import (
     input_of,
     is_weight,
     made_by,
+    numbers,
 )
 from genloop_models.package.assistant import HIDDEN_FACTOR
 from genloop_models.planning.plan import Output
@@ -27,7 +28,11 @@ def expose_hidden(editor: Editor, logits: ir.Value) -> list[Output]:
 
     The result is empty if the head is not recognised.
     """
-    head = made_by(before(logits, *_AFTER_THE_HEAD), "MatMul", "com.microsoft.MatMulNBits")
+    product = before(logits, *_AFTER_THE_HEAD)
+    # An export may keep the wanted rows only after the head.
+    if (cut := made_by(product, "Slice")) and numbers(input_of(cut, 3)) == [1]:
+        product = before(cut.inputs[0], *_AFTER_THE_HEAD)
+    head = made_by(product, "MatMul", "com.microsoft.MatMulNBits")
     hidden, weight = input_of(head, 0), input_of(head, 1)
     if not (head and hidden and is_weight(weight)):
         return []
@@ -40,6 +45,8 @@ def expose_hidden(editor: Editor, logits: ir.Value) -> list[Output]:
     dtype = hidden.dtype or (stored and stored.dtype)
     if width <= 0 or not dtype or dtype not in DTYPE_NAMES:
         return []
+    if cut:
+        hidden = editor.op("Slice", hidden, *cut.inputs[1:])
     if (factor := folded_factor(editor.model, HIDDEN_FACTOR)) != 1:
         hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
     hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])

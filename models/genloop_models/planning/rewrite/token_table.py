@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from genloop_models.graph.builder import dtype_of
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import UnprovedError, attribute, before, dims, operator, require
 from genloop_models.package.assistant import TABLE_FACTOR
@@ -14,11 +15,12 @@ _PREFIX = "target/"
 
 
 def copy_lookup(
-    editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, width: int
+    editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, like: ir.Value
 ) -> ir.Value:
-    """The token's row as the checkpoint has it, [1, 1, width], read from the target's own file.
+    """The token's row as the checkpoint has it, read from the target's own weight file.
 
-    `editor` edits `file`. Raises UnprovedError if the target's lookup is not recognised.
+    It has the type and shape of `like`. `editor` edits `file`.
+    Raises UnprovedError if the target's lookup is not recognised.
     """
     lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
     require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
@@ -28,11 +30,12 @@ def copy_lookup(
     operands = [value and _copy_constant(editor, value, copies) for value in (table, *scales)]
     row = editor.op(operator(lookup), operands[0], token, *operands[1:], **lookup.attributes)
     # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
-    row = editor.reshape(row, 1, 1, width)
+    row = editor.reshape(row, *dims(like) or ())
+    row = editor.op("Cast", row, to=int(like.dtype or 0))  # onnxruntime drops a needless one.
     gemm.read_transposed(editor)
     if factor == 1:
         return row
-    return editor.op("Mul", row, editor.op("CastLike", editor.constant(1 / factor, "float32"), row))
+    return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(like)))
 
 
 def _token_lookup(graph: ir.Graph) -> ir.Node:
