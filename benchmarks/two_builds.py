@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 MODEL = ROOT / "tests" / "data" / "checkpoints" / "gemma4-edge"
-SETTINGS = ["-l", "16", "-g", "16", "-r", "16", "-w", "1", "--threads", "1"]
+SETTINGS = "-l 16 -g 8 -r 200 -w 2 --threads 1 --resident"
 
 
 def genloop(*arguments: object) -> subprocess.CompletedProcess[str]:
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--slowdown", type=int, default=10, help="percent; 0 is the same build")
     parser.add_argument("--runs", type=int, default=20, help="how many to add")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "two-builds")
+    parser.add_argument("--settings", default=SETTINGS, help="flags for bench")
     arguments = parser.parse_args()
     folder = arguments.work / f"slowdown-{arguments.slowdown}"
     old, new = build(folder / "old", 0), build(folder / "new", arguments.slowdown)
@@ -51,7 +52,9 @@ def main() -> None:
     done = len(list(folder.glob("run-*.json")))
     for number in range(done, done + arguments.runs):
         output = folder / f"run-{number:03}"
-        ran = genloop("bench", MODEL, "-epl", old, "-epl", new, *SETTINGS, "-o", output)
+        ran = genloop(
+            "bench", MODEL, "-epl", old, "-epl", new, *arguments.settings.split(), "-o", output
+        )
         if ran.returncode:
             raise SystemExit(ran.stderr)
 

@@ -278,5 +278,6 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
     if open_ended:
         yield (
             f"The noise could hide a slowdown beyond the limit, up to a ratio of "
-            f"{max(open_ended):.3g}. Four times the runs and rounds about halve an interval."
+            f"{max(open_ended):.3g}. Four times the runs and rounds about halve an interval, "
+            "and --resident cancels a busy machine."
         )

@@ -8,14 +8,16 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from subprocess import PIPE
+from typing import IO, Any, NamedTuple
 
 import psutil
 
+from genloop.bench import turns
 from genloop.providers.gpu_memory import PeakMeter
 from genloop_models.errors import GenloopError, GenloopWarning
 
@@ -26,6 +28,12 @@ _LOG_LINES = 40
 
 class WorkerError(GenloopError):
     """The function raised, or its process crashed or ran out of time."""
+
+
+class _Call(NamedTuple):
+    command: list[str]
+    variables: dict[str, str]
+    exchange: Path  # Holds the call, and afterwards its outcome.
 
 
 @dataclass(frozen=True)
@@ -45,16 +53,53 @@ class Workers:
         meter: PeakMeter | None = None,
     ) -> Any:
         """The function is one at a module's top level. Its arguments and result travel as JSON."""
-        with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
-            exchange, private = Path(folder, "call.json"), Path(folder, "tmp")
-            private.mkdir()
-            call = {"module": function.__module__, "name": function.__name__, "with": arguments}
-            exchange.write_text(json.dumps(call | {"parent": os.getpid()}), "utf-8")
-            variables = {**os.environ, **dict.fromkeys(_TEMPORARY_VARIABLES, str(private))}
-            variables |= {"PYTHONIOENCODING": "utf-8", **(environment or {})}
-            command = [sys.executable, "-P", "-m", "genloop.bench.worker", str(exchange)]
-            status = self._run(command, variables, meter, Path(folder, "log"))
-            reply = json.loads(exchange.read_text("utf-8"))
+        with _prepared(function, arguments, environment or {}, takes_turns=False) as call:
+            with self._output(call) as output:
+                status = run_watched(call.command, meter, call.variables, output, self.timeout)
+            return self._result(call, status)
+
+    def call_in_turns(
+        self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
+    ) -> Generator[None, None, Any]:
+        """As `call`, but each `next` lets the function run only until it calls `turns.wait`.
+
+        The generator returns the result. There is no timeout.
+        """
+        with _prepared(function, arguments, environment, takes_turns=True) as call:
+            with (
+                self._output(call) as output,
+                subprocess.Popen(
+                    call.command, 0, env=call.variables, stdin=PIPE, stdout=PIPE, stderr=output
+                ) as process,
+            ):
+                assert process.stdin and process.stdout
+                try:
+                    while signal_byte := process.stdout.read(1):
+                        if signal_byte == turns.SIGNAL:
+                            yield
+                            with suppress(OSError):  # If it has died, its status will say how.
+                                process.stdin.write(turns.SIGNAL)
+                    process.wait()
+                finally:
+                    _kill_tree(process)
+            return self._result(call, process.returncode)
+
+    @contextmanager
+    def _output(self, call: _Call) -> Iterator[IO[Any] | None]:
+        if not self.on_log:
+            yield sys.__stderr__
+            return
+        log = call.exchange.with_name("log")
+        with log.open("wb") as output:
+            yield output
+        lines = log.read_text("utf-8", errors="replace").splitlines()
+        if len(lines) > _LOG_LINES:
+            lines[:-_LOG_LINES] = [f"({len(lines) - _LOG_LINES:,} earlier lines are left out)"]
+        if lines:
+            self.on_log("\n".join(lines))
+
+    def _result(self, call: _Call, status: int | None) -> Any:
+        reply = json.loads(call.exchange.read_text("utf-8"))
         for message in reply.get("warnings", ()):
             if message not in self.warned:
                 self.warned.add(message)
@@ -68,19 +113,28 @@ class Workers:
             raise WorkerError(f"Its process {_describe_exit(status, when)}")
         return reply["result"]
 
-    def _run(
-        self, command: list[str], variables: dict[str, str], meter: PeakMeter | None, log: Path
-    ) -> int | None:
-        if not self.on_log:
-            return run_watched(command, meter, variables, sys.__stderr__, self.timeout)
-        with log.open("wb") as output:
-            status = run_watched(command, meter, variables, output, self.timeout)
-        lines = log.read_text("utf-8", errors="replace").splitlines()
-        if len(lines) > _LOG_LINES:
-            lines[:-_LOG_LINES] = [f"({len(lines) - _LOG_LINES:,} earlier lines are left out)"]
-        if lines:
-            self.on_log("\n".join(lines))
-        return status
+
+@contextmanager
+def _prepared(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    environment: Mapping[str, str],
+    takes_turns: bool,
+) -> Iterator[_Call]:
+    with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
+        exchange, private = Path(folder, "call.json"), Path(folder, "tmp")
+        private.mkdir()
+        request: dict[str, Any] = {
+            "module": function.__module__,
+            "name": function.__name__,
+            "with": arguments,
+        }
+        request |= {"parent": os.getpid(), "takes_turns": takes_turns}
+        exchange.write_text(json.dumps(request), "utf-8")
+        variables = {**os.environ, **dict.fromkeys(_TEMPORARY_VARIABLES, str(private))}
+        variables |= {"PYTHONIOENCODING": "utf-8", **environment}
+        command = [sys.executable, "-P", "-m", "genloop.bench.worker", str(exchange)]
+        yield _Call(command, variables, exchange)
 
 
 def run_watched(
@@ -101,14 +155,15 @@ def run_watched(
                     meter.read(process.pid)
             return None
         finally:
-            if process.poll() is None:
-                _kill_tree(process.pid)
+            _kill_tree(process)
 
 
-def _kill_tree(pid: int) -> None:
+def _kill_tree(started: subprocess.Popen[bytes]) -> None:
     """On Windows, a virtual environment's python.exe only starts the real one."""
+    if started.poll() is not None:
+        return
     with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
+        root = psutil.Process(started.pid)
         for process in (*root.children(recursive=True), root):
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -102,6 +102,7 @@ class Sweep:
     say: Callable[[str], None]  # Shows a line of progress.
     profiles: bool = False
     says_answers: bool = False
+    resident: bool = False  # Whether a round's processes are loaded together.
 
     def rows(self) -> Iterator[list[Record]]:
         """Each row's records, as soon as it ends. The record of an arm that failed says why."""
@@ -114,7 +115,9 @@ class Sweep:
         for number, shape in enumerate(self.shapes, 1):
             self.say(f"Row {number} of {len(self.shapes)}: {shape}")
             jobs = [ready.job(shape) for ready in self.arms]
-            measurements = interleave(jobs, self.rounds, self.workers, self._say_round)
+            measurements = interleave(
+                jobs, self.rounds, self.workers, self._say_round, self.resident
+            )
             records = []
             for ready, measurement in zip(self.arms, measurements, strict=True):
                 if measurement.error:
@@ -154,6 +157,7 @@ class Sweep:
             "warmup_runs": job.warmup,
             "measured_runs": job.repetitions,
             "rounds": self.rounds,
+            "resident": self.resident,
             "ep_library": None,
             **job.load,
             "options": job.options,

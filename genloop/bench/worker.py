@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from genloop.bench import turns
 from genloop_models.errors import GenloopError, GenloopWarning
 from genloop_models.files import atomic_path
 
@@ -28,6 +29,8 @@ _PARENT_CHECK_SECONDS = 1
 def main(exchange: Path) -> None:
     faulthandler.enable()  # A crash in a provider then shows which call it was in.
     call = json.loads(exchange.read_text("utf-8"))
+    if call["takes_turns"]:
+        turns.begin()
     threading.Thread(target=_end_with, args=(call["parent"], exchange.parent), daemon=True).start()
     reply: dict[str, Any] = {}
     with warnings.catch_warnings(record=True) as caught:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from genloop.bench.sweep import Arm, ReadyArm, Shape
 
 _OGA = "onnxruntime-genai"
-_ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL = 5, 30  # The most, unless --rounds says otherwise.
+# The most, unless --rounds says otherwise.
+_ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL, _ROUNDS_IF_RESIDENT = 5, 30, 8
 
 
 def _flag(short: str, name: str, text: str, **limits: Any) -> Any:
@@ -49,6 +50,14 @@ def bench(
             f"up to {_ROUNDS_FOR_SEVERAL}, or up to {_ROUNDS_FOR_ONE_ARM} for a single arm.",
         ),
     ] = None,
+    resident: Annotated[
+        bool,
+        Option(
+            "--resident",
+            help="Keep a round's arms loaded together, and alternate them run by run. This cancels "
+            f"much more noise, but needs memory for all. Rounds default to {_ROUNDS_IF_RESIDENT}.",
+        ),
+    ] = False,
     aggregation: Annotated[str, Option(help="mean or median.")] = "mean",
     top_k: Annotated[int, _flag("-k", "top_k", "1 is greedy.", min=0)] = 50,
     top_p: Annotated[float, _flag("-p", "top_p", "1 is off.", min=0, max=1)] = 1.0,
@@ -122,6 +131,7 @@ def bench(
         (aggregation in columns.AGGREGATES, "--aggregation is mean or median"),
         (baseline in (None, "oga"), "--baseline can only be oga"),
         (not (baseline and image), "--baseline does not run images"),
+        (not (baseline and resident), "--baseline does not run with --resident"),
         (not baseline or version_of(_OGA), f"--baseline oga needs `pip install {_OGA}`"),
         (len(set(names)) == len(names), f"Each arm needs a name of its own: {', '.join(names)}"),
         ((rounds or 1) <= repetitions, f"--rounds shares out the {repetitions} runs. Raise -r"),
@@ -152,8 +162,10 @@ def bench(
     ready = _make_ready(arms, workers.warned)
     ready += [oga_beside(ready[0])] if baseline else []
     most_rounds = _ROUNDS_FOR_SEVERAL if len(ready) > 1 else _ROUNDS_FOR_ONE_ARM
-    rounds = rounds or min(repetitions, most_rounds)
-    sweep = Sweep(ready, shapes, rounds, aggregation, workers, note, profile, print_output)
+    rounds = rounds or min(repetitions, _ROUNDS_IF_RESIDENT if resident else most_rounds)
+    sweep = Sweep(
+        ready, shapes, rounds, aggregation, workers, note, profile, print_output, resident
+    )
 
     results: list[Record] = []
     for row in sweep.rows():

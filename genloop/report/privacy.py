@@ -96,7 +96,10 @@ def _public_folders() -> dict[str, str]:
 
 def _environment_paths() -> list[str]:
     parts = (part for value in os.environ.values() for part in value.split(os.pathsep))
-    return [part for part in parts if Path(part).is_absolute() and not _SYSTEM_PATH.fullmatch(part)]
+    paths = (Path(part) for part in parts if not _SYSTEM_PATH.fullmatch(part))
+    # A library's folder is hidden, and not its name.
+    hidden = (path.parent if _TECHNICAL_FILE.fullmatch(path.name) else path for path in paths)
+    return [str(path) for path in hidden if path.is_absolute()]
 
 
 def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:

@@ -118,6 +118,7 @@ def test_a_stored_report_is_still_read(cli):
         (r"on \\server\share\x, and then", "on <path>, and then"),
         ("clang -I/data/x/include -o ../out/a.so", "clang -I<path> -o <path>/a.so"),
         ("in /data/My Own/tmp/x now", "in <path> now"),
+        ("from /known/libhipgpu.so", "from <path>/libhipgpu.so"),
         ("PATH=/a/b:/c/d", "PATH=<path>:<path>"),
         ("from https://me:pw@mirror.example/x", "from <url>"),
         ("see ~/notes/a.txt.", "see <path>."),
@@ -127,7 +128,8 @@ def test_a_stored_report_is_still_read(cli):
         ("12 tokens/s for google/gemma and/or 3 / 4", None),
     ],
 )
-def test_what_is_redacted(as_someone, text, redacted):
+def test_what_is_redacted(as_someone, monkeypatch, text, redacted):
+    monkeypatch.setenv("LIBRARY", "/known/libhipgpu.so")
     assert Redactor("E:/models/mine").text(text) == (redacted or text)
 
 

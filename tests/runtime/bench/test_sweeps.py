@@ -154,12 +154,15 @@ def test_lengths_are_checked_before_any_row_runs(cli, in_workers):
 
 
 def test_a_sweep_goes_on_past_a_row_that_crashes(cli, in_workers):
-    in_workers(SPY + '    if job["prompt_length"] == 8: print("\\x1b[2Jlast words"); os._exit(3)\n')
+    in_workers(
+        SPY
+        + '    if job["prompt_length"] == 8: print("\\x1b[2Jlast words", flush=True); os._exit(3)\n'
+    )
     flags = package(NAME), *ON_CPU, *ONCE, "-g", 2, "-l", "8,4", "--plot", "out.png"
     rows, records, _, notes = bench(cli, *flags, status=1)
     assert [row["Error"] for row in rows] == ["Its process ended with status 3.", ""]
     assert [bool(r["metrics"]["time_to_first_token_ms"]) for r in records] == [False, True]
-    assert "\x1b" not in notes
+    assert "␛[2Jlast words" in notes
 
 
 def test_a_killed_sweep_keeps_its_finished_rows_and_leaves_no_worker(cli, in_workers):
@@ -222,3 +225,25 @@ def test_a_mistake_is_found_before_anything_is_measured(cli, flags, message):
     status, printed, notes = cli("bench", package(NAME), *flags)
     assert (status, printed, list(Path().iterdir())) == (1, "", [])
     assert message in notes.splitlines()[-1]
+
+
+def test_resident_arms_alternate_run_by_run_and_one_may_die(cli, in_workers):
+    in_workers(
+        SPY
+        + """
+    from genloop.bench.runtimes import TimedGenloop
+    def run(self, *given, real=TimedGenloop.run):
+        with open("runs", "a") as log:
+            log.write(seen["arm"])
+        print("A provider's chatter, on standard output.", flush=True)
+        return os._exit(3) if seen["arm"] == "c" else real(self, *given)
+    TimedGenloop.run = run
+"""
+    )
+    arms = [flag for name in "abc" for flag in ("--arm", f"{name}:ARM={name}")]
+    shape = "-g", 2, "-r", 4, "--rounds", 2, "-w", 1, "--resident"
+    _, records, _, _ = bench(cli, package(NAME), *ON_CPU, *arms, *shape, status=1)
+    assert Path("runs").read_text() == "cba" + "ab" + "ba" + "ab" + "ba" + "ab"
+    counts = [[len(process["samples"]) for process in record["processes"]] for record in records]
+    assert counts == [[2, 2], [2, 2], []]
+    assert "status 3" in records[2]["error"]
