@@ -11,13 +11,13 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from genloop.api import saved
+from genloop.api import saved, trimming
 from genloop.api.keywords import GenerationOptions
 from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.results import Result
 from genloop.sampling.options import Options, flag
-from genloop.text.messages import has_parts, normalise, role_of, with_images
+from genloop.text.messages import has_parts, normalise, with_images
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
@@ -65,7 +65,8 @@ class Chat:
         """Add a turn, and return the answer, which joins `messages` too.
 
         A turn is text, content parts, a message, or several messages such as the replies of tools.
-        A turn that fails is not kept.
+        A turn that fails is not kept. With `continue_final_message`, it is the beginning of the
+        answer, or is empty to go on with the last one.
         """
         return finish(self.stream(message, **options))
 
@@ -79,7 +80,8 @@ class Chat:
             self._require_idle()
             given = {name: value for name, value in options.items() if value is not None}
             chosen = self._runtime.options({"tools": self._tools} | given)
-            turn = _as_messages(message)
+            continues = chosen.continue_final_message
+            turn = [] if continues and message in ([], (), "") else _as_messages(message)
             turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
             chosen = replace(chosen, images=())
             messages, dropped = self._fit([*self.messages, *turn], chosen)
@@ -92,7 +94,7 @@ class Chat:
             def record(result: Result | None) -> None:
                 self._answering = None
                 if result and is_kept(result):
-                    self._messages[:] = [*messages, assistant_message(result)]
+                    self._messages[:] = _with_answer(messages, result, continues)
                     self.dropped_turns += dropped
                     self._last_prompt = self._runtime.engine.new_sequence()
                     self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
@@ -145,17 +147,15 @@ class Chat:
 
     def _fit(self, messages: list[Message], options: Options) -> tuple[list[Message], int]:
         """Drop the oldest turns, never the system prompt, to leave room for an answer."""
-        context, dropped = self._runtime.context_length, 0
+        if not self._trim:
+            return messages, 0
+        context, prompter = self._runtime.context_length, self._runtime.prompter
         limit = context - min(options.max_new_tokens or 1024, context // 4)
-        while self._trim and len(self._runtime.prompter.encode(messages, options)[0]) > limit:
-            starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-            if len(starts) < 2:
-                break
-            # Going well below the limit lets the next few turns reuse this prefix.
-            limit = min(limit, context * 2 // 3)
-            systems = [message for message in messages[: starts[1]] if role_of(message) == "system"]
-            messages, dropped = [*systems, *messages[starts[1] :]], dropped + 1
-        return messages, dropped
+        # Going well below the limit lets the next few turns reuse this prefix.
+        target = min(limit, context * 2 // 3)
+        return trimming.trim(
+            messages, lambda kept: len(prompter.encode(kept, options)[0]), limit, target
+        )
 
 
 def is_kept(result: Result) -> bool:
@@ -180,6 +180,18 @@ def assistant_message(result: Result) -> Message:
             for call in result.tool_calls
         ]
     return message
+
+
+def _with_answer(messages: list[Message], result: Result, continues: bool) -> list[Message]:
+    if not continues:
+        return [*messages, assistant_message(result)]
+    begun = normalise(messages[-1:])[0][0]
+    text = begun["content"]
+    if not isinstance(text, str):
+        text = "\n".join(part.get("text", "") for part in text)
+    reasoning = begun.get("reasoning", "") + result.reasoning
+    whole = replace(result, text=text + result.text, reasoning=reasoning)
+    return [*messages[:-1], assistant_message(whole)]
 
 
 def _as_messages(turn: object) -> list[Message]:

@@ -76,6 +76,8 @@ class Generator:
             ids = _checked_ids(token_ids, self._runtime.vocab_size)
             rewound = self._rewound if prompter.image_id in ids else []
             ids, spans = prompter.place_images(ids, self._images or rewound, length)
+            if spans and self._placed and self._placed[-1].end == spans[0].start:
+                prompter.require_apart()
             prompter.require_fit(length + len(ids))
             self._engine.require_room(sequence, length + len(ids))
             self._is_stale = True

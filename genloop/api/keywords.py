@@ -48,6 +48,10 @@ class GenerationOptions(TypedDict, total=False):
     """Turn the model's reasoning on or off: the template's `enable_thinking`."""
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     """JSON schemas or Python functions that the model may call. genloop never runs them."""
+    tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None
+    """`auto`, `none`, `required`, the one tool to call or its name, or one of OpenAI's objects."""
+    parallel_tool_calls: bool | None
+    """False ends the answer at its first call."""
     json_schema: Mapping[str, Any] | type | None
     """A JSON schema or a Pydantic model that the answer must follow."""
     regex: str | None
@@ -64,7 +68,9 @@ class GenerationOptions(TypedDict, total=False):
     raw: bool | None
     """Complete a string as it is: no template, and no parsing of reasoning or tool calls."""
     allow_special_tokens: bool | None
-    """Read the spellings of control tokens in messages as tokens. By default they stay text."""
+    """Read the spellings of markers in messages as tokens. By default they stay text."""
+    continue_final_message: bool | None
+    """Go on with the last message, which is the assistant's, in place of starting a new one."""
 
 
 class LoadAndGenerationOptions(GenerationOptions, total=False):

@@ -112,7 +112,7 @@ class Model:
         A text is taken as it is, with no chat template. It needs at least two tokens.
         """
         runtime, logprobs = self._runtime, list[float]()
-        ids, _ = runtime.prompter.encode(text, runtime.options({"raw": True}))
+        ids, _ = runtime.prompter.encode(text, runtime.options({"raw": True}), False)
         runtime.prompter.require_fit(len(ids))
         if len(ids) < 2:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")

@@ -13,6 +13,7 @@ from genloop.decoder.media import Span
 from genloop.engine.generation import GenerationConfig
 from genloop.sampling.options import Options
 from genloop.text.messages import normalise, with_images
+from genloop.text.rendering import Rendering
 from genloop_models.errors import ArgumentError, TooLongError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
@@ -46,16 +47,20 @@ class Prompter:
         images: ImageEncoder | None,
         image_id: int | None,
         image_bounds: Sequence[int | None],
+        bidirectional_images: bool,
     ) -> None:
         """The image token ids are those that the package declares, and None where it does not."""
         self._config = config
         self._vocab_size = config.vocab_size
         self._images = images
+        self._bidirectional_images = bidirectional_images
         self._declared_image_ids = (image_id, *image_bounds)
 
-    def encode(self, prompt: object, options: Options) -> tuple[list[int], list[Span]]:
+    def encode(
+        self, prompt: object, options: Options, add_generation_prompt: bool = True
+    ) -> tuple[list[int], list[Span]]:
         """The ids may be more than the context holds: `require_fit` checks that."""
-        ids, images = self._tokenise(prompt, options)
+        ids, images = self._tokenise(prompt, options, add_generation_prompt)
         if not ids:
             raise ArgumentError("The prompt is empty.")
         return self.place_images(token_ids(ids, self._vocab_size), images)
@@ -115,10 +120,14 @@ class Prompter:
                 f"The prompt has {len(slots)} image placeholders for {len(sizes)} images of "
                 f"{firsts[-1]} tokens. It needs one per image, or one per image token."
             )
+        if any(slots[first] == slots[first - 1] + 1 for first in firsts[1:-1]):
+            self.require_apart()
         starts = (offset + slots[first] for first in firsts[:-1])
         return ids, [replace(span, start=at) for span, at in zip(encoded, starts, strict=True)]
 
-    def _tokenise(self, prompt: object, options: Options) -> tuple[list[int], Sequence[Any]]:
+    def _tokenise(
+        self, prompt: object, options: Options, add_generation_prompt: bool
+    ) -> tuple[list[int], Sequence[Any]]:
         is_messages = isinstance(prompt, list | tuple) and any(
             isinstance(m, Mapping) for m in prompt[:1]
         )
@@ -139,9 +148,24 @@ class Prompter:
             with_images(messages, options.images) if options.images else messages
         )
         self.require_vision(len(images))
-        placeholder = codec.tokenizer.spelling(self.image_id or 0)
-        rendering = list(options.tools), options.thinking, options.allow_special_tokens, placeholder
-        return codec.encode_messages(messages, *rendering), images
+        rendering = Rendering(
+            tools=list(options.tool_use.declared),
+            thinking=options.thinking,
+            allow_special_tokens=options.allow_special_tokens,
+            image_token=codec.tokenizer.spelling(self.image_id or 0),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+        )
+        return codec.encode_messages(messages, rendering), images
+
+    def require_apart(self) -> None:
+        """Refuse two images with no token between them, if the model would see them as one."""
+        if self._bidirectional_images:
+            raise ArgumentError(
+                "Two images' placeholder tokens are side by side, and this model would take them "
+                "for one image. Put each run between its own begin and end tokens, or give one "
+                "placeholder for each image."
+            )
 
     def require_vision(self, count: int) -> None:
         if count and not (self._images and self.image_id is not None):
@@ -149,7 +173,7 @@ class Prompter:
                 "This model is a text-only package: it has no vision encoder to read images with."
             )
         if count > MAX_IMAGES:
-            raise ArgumentError(f"The prompt has {count} images; the limit is {MAX_IMAGES}.")
+            raise TooLongError(f"The prompt has {count} images; the limit is {MAX_IMAGES}.")
 
     @cached_property
     def _image_ids(self) -> list[int | None]:

@@ -24,9 +24,10 @@ from genloop.engine.scheduler import Scheduler
 from genloop.engine.warming import tune_kernels, tune_step_sizes, warm_drafter
 from genloop.providers.device import HOST, return_freed_memory
 from genloop.providers.table import Provider
+from genloop.sampling.defaults import read_defaults
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
-from genloop_models.errors import ArgumentError, ModelError, warn
+from genloop_models.errors import ArgumentError, warn
 from genloop_models.files import package_file
 from genloop_models.media.images import ImageSettings
 from genloop_models.package.package import Package
@@ -64,7 +65,6 @@ class Runtime:
         self.device = decoder.device
         self.codec = codec
         self.vocab_size = plan.vocab_size
-        self.stop_ids = self._stop_ids()
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
         self._files = [package_file(package.folder, name) for name in names]
@@ -88,24 +88,32 @@ class Runtime:
         self.prefixes = PrefixStore(self.engine)
         self.scheduler = Scheduler(self.engine, self.prefixes)
 
+        declared = read_defaults(package, self.vocab_size)
+        self.defaults = declared.options
         self.config = GenerationConfig(
             self.vocab_size,
             self.context_length,
-            package.max_length,
-            self.stop_ids,
+            declared.max_length,
+            self._declared_stop_ids(),
             codec,
             DraftPolicy(self.limits, self.engine.step_times),
+            declared.bans,
         )
+        if codec and not self.config.declared_stop_ids and not self.stop_ids:
+            warn(
+                f"{package.folder} declares no eos_token_id, and its tokenizer has no known "
+                "end marker, so answers never stop early. Add it to generation_config.json."
+            )
         images = None
         if decoder.has_vision:
             images = ImageEncoder(self.engine, decoder, package.folder, plan.patch_positions)
-        self.prompter = Prompter(self.config, images, package.image_id, package.image_bounds)
-        try:
-            self.defaults = Options().updated(package.sampling, self.vocab_size)
-        except ArgumentError as cause:
-            raise ModelError(
-                f"In generation_config.json or genai_config.json of {package.folder}: {cause}"
-            ) from None
+        self.prompter = Prompter(
+            self.config, images, package.image_id, package.image_bounds, plan.bidirectional_images
+        )
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.config.stop_ids
 
     def require_codec(self, needed_for: str) -> Codec:
         return self.config.require_codec(needed_for)
@@ -122,19 +130,17 @@ class Runtime:
         options: Options,
         run_ahead: int | None = None,
         longest: int | None = None,
-        calls: bool = True,
     ) -> Request:
         """A request that is checked and ready to submit to the scheduler.
 
-        It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused. With
-        `calls` false, tool calls are left in the text.
+        It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused.
         """
         asked_at = time.perf_counter()
         ids, media = self.prompter.encode(prompt, options)
         self.prompter.require_fit(len(ids), longest)
         sequence = self.engine.new_sequence()
         sequence.extend(ids, media)
-        return Request(Generation(self.config, options, sequence, calls), run_ahead, asked_at)
+        return Request(Generation(self.config, options, sequence), run_ahead, asked_at)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -163,15 +169,9 @@ class Runtime:
             self.engine.close()
         return_freed_memory()
 
-    def _stop_ids(self) -> frozenset[int]:
+    def _declared_stop_ids(self) -> frozenset[int]:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
-        stop_ids = frozenset(id_ for id_ in declared if id_ < self.vocab_size)
-        if self.codec and not stop_ids:
-            warn(
-                f"{self.package.folder} declares no eos_token_id, and its tokenizer has no known "
-                "end marker, so answers never stop early. Add it to generation_config.json."
-            )
-        return stop_ids
+        return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
     def _draft_source(self, speculate: object) -> object:
         """None or False, "ngram", the model's drafter, or the engine of a draft model."""

@@ -71,6 +71,8 @@ GENERATING: dict[str, tuple[Any, ...]] = {
     "logprobs": (int, "Report log-probabilities, with this many alternatives."),
     "thinking": (bool, "Turn the model's reasoning on or off."),
     "tools": (str, "A JSON list of tool schemas, or a file that holds one."),
+    "tool_choice": (str, "auto, none, required, or the name of the one tool to call."),
+    "parallel_tool_calls": (bool, "Allow several calls in one answer (the default), or only one."),
     "json_schema": (str, "A JSON schema for the answer, or a file that holds one."),
     "regex": (str, "A regular expression for the answer."),
     "grammar": (str, "A Lark grammar for the answer, or a file that holds one."),
@@ -81,6 +83,11 @@ GENERATING: dict[str, tuple[Any, ...]] = {
         bool,
         "Read control-token spellings as tokens.",
         "--allow-special-tokens",
+    ),
+    "continue_final_message": (
+        bool,
+        "Go on with the last message, which is the assistant's.",
+        "--continue-final-message",
     ),
 }
 

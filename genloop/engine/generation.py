@@ -10,12 +10,15 @@ from genloop.engine.engine import Engine
 from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
 from genloop.results import Chunk, FinishReason, TokenLogprob
-from genloop.sampling.constraints import Constraint, Grammars
+from genloop.sampling.bans import TokenBans
+from genloop.sampling.constraints import Constraint, Rule
 from genloop.sampling.draw import token_logprob
+from genloop.sampling.grammars import Grammars
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
 from genloop.text.codec import Codec
-from genloop.text.reader import Piece
+from genloop.text.markup import Ending, Piece
+from genloop.text.reader import Reader
 from genloop_models.errors import ArgumentError
 
 
@@ -26,9 +29,16 @@ class GenerationConfig:
     vocab_size: int
     context_length: int
     max_length: int | None  # The package's limit on an answer whose caller sets none.
-    stop_ids: frozenset[int]
+    declared_stop_ids: frozenset[int]
     codec: Codec | None
     draft_policy: DraftPolicy
+    bans: TokenBans
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """With the token that ends an answer in the chat template, which this has to render."""
+        turn_end = self.codec.structure.turn_end if self.codec else None
+        return self.declared_stop_ids | ({turn_end} if turn_end is not None else set())
 
     def require_codec(self, needed_for: str) -> Codec:
         if self.codec is None:
@@ -40,7 +50,7 @@ class GenerationConfig:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.require_codec("structured output"), self.stop_ids)
+        return Grammars(self.require_codec("structured output").structure, self.stop_ids)
 
 
 class Generation:
@@ -50,18 +60,14 @@ class Generation:
     a rewind or an interruption. Only the random stream goes on from where it was.
     """
 
-    def __init__(
-        self, config: GenerationConfig, options: Options, sequence: Sequence, calls: bool = True
-    ) -> None:
-        """With `calls` false, tool calls are left in the text."""
+    def __init__(self, config: GenerationConfig, options: Options, sequence: Sequence) -> None:
         self.options = options
         self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
         self._config = config
-        self._reads_calls = calls and not options.is_constrained
         if options.stop:
             config.require_codec("stop strings")
-        self._matcher = config.grammars.matcher(options) if options.is_constrained else None
+        self._grammar = config.grammars.compile(options) if options.is_constrained else None
         draft = options.speculate
         self._draft_model = ModelProposer(draft) if isinstance(draft, Engine) else None
         self.restart()
@@ -85,11 +91,10 @@ class Generation:
         """Start from the prompt, and follow the tokens that were generated after it."""
         options, config, sequence = self.options, self._config, self.sequence
         prompt = sequence.tokens[: sequence.prompt_length]
+        self._reader = self._new_reader(prompt)
         constraint = self._new_constraint(prompt)
-        self._sampler = Sampler(options, prompt, config.stop_ids, constraint)
-        self._reader = None
-        if config.codec:
-            self._reader = config.codec.reader(prompt, options.raw, self._reads_calls, options.stop)
+        stop_ids = config.stop_ids if options.min_new_tokens else config.declared_stop_ids
+        self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         self._speculator = self._new_speculator()
         self._has_calls = False
         self.finish_reason: FinishReason | None = None
@@ -121,18 +126,29 @@ class Generation:
 
     def end(self, reason: FinishReason) -> Chunk:
         """Finish without another token, and release any text that was held back."""
-        piece = self._reader.read(None, final=True) if self._reader else Piece()
+        piece = self._reader.read(None, "cut") if self._reader else Piece()
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
-    def _new_constraint(self, prompt: list[int]) -> Constraint | None:
+    def _new_reader(self, prompt: list[int]) -> Reader | None:
         options, codec = self.options, self._config.codec
-        if not (codec and self._matcher):
+        if codec is None:
             return None
-        in_reasoning = not options.raw and codec.opens_reasoning(prompt)
-        may_reason = bool(options.thinking) and not options.raw and not in_reasoning
-        return Constraint(self._config.grammars, self._matcher, may_reason, in_reasoning)
+        if options.raw:
+            return codec.structure.raw_reader(options.stop)
+        continues = options.continue_final_message
+        return codec.structure.reader(
+            prompt, options.tool_use, options.stop, options.is_constrained, continues
+        )
+
+    def _new_constraint(self, prompt: list[int]) -> Constraint | None:
+        rules: list[Rule] = []
+        if self._grammar and self._reader:
+            rules.append(self._grammar.start(self._reader.is_reasoning))
+        if self._config.bans.depend_on_text:
+            rules.append(self._config.bans.start(prompt))
+        return Constraint(rules) if rules else None
 
     def _new_speculator(self) -> Speculator | None:
         source, policy = self.options.speculate, self._config.draft_policy
@@ -146,14 +162,23 @@ class Generation:
         # How well n-grams do depends on the text, so each answer starts afresh.
         return Speculator(NgramProposer(), policy, TrackRecord())
 
+    def _is_stop_id(self, token: int) -> bool:
+        config, options = self._config, self.options
+        if token in config.declared_stop_ids:
+            return True
+        if config.codec is None or options.ignore_eos:
+            return False
+        return config.codec.structure.ends_turn(token, bool(options.tools))
+
     def _follow(self, token: int, is_last: bool) -> Piece:
         """Tell the sampler and the text reader of a token, and see whether it ends the answer."""
         self._sampler.record(token)
-        is_stop_id = token in self._config.stop_ids
+        is_stop_id = self._is_stop_id(token)
         stops = is_stop_id and not self.options.ignore_eos
         piece = Piece()
         if self._reader:
-            piece = self._reader.read(None if is_stop_id else token, final=stops or is_last)
+            ending: Ending = "stop" if stops else "cut" if is_last else None
+            piece = self._reader.read(None if is_stop_id else token, ending)
             stops |= self._reader.stopped
         self._has_calls |= bool(piece.tool_calls)
         if stops:

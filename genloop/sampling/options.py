@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.text.tools import json_copy, tool_schemas
+from genloop.text.tools import ToolUse, checked_tool_choice, json_copy, tool_schemas
 from genloop_models.errors import ArgumentError
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]]
@@ -43,6 +43,8 @@ class Options:
     logits_processors: Sequence[LogitsProcessor] = ()
     thinking: bool | None = None
     tools: Sequence[dict[str, Any]] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None
@@ -50,6 +52,11 @@ class Options:
     speculate: Any = None
     raw: bool = False
     allow_special_tokens: bool = False
+    continue_final_message: bool = False
+
+    @property
+    def tool_use(self) -> ToolUse:
+        return ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     @property
     def is_greedy(self) -> bool:
@@ -57,6 +64,10 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
+        return self.has_format or self.tool_use.is_required
+
+    @property
+    def has_format(self) -> bool:
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
     def updated(self, given: Mapping[str, Any], vocab_size: int) -> "Options":
@@ -71,11 +82,17 @@ class Options:
         options = replace(self, **checked)
         if outside := [token for token in options.logit_bias if token >= vocab_size]:
             raise ArgumentError(f"logit_bias names {outside[0]}; ids run to {vocab_size - 1}.")
-        if options.max_new_tokens is not None and options.min_new_tokens > options.max_new_tokens:
-            raise ArgumentError(
-                f"min_new_tokens is {options.min_new_tokens}, which is more than max_new_tokens, "
-                f"{options.max_new_tokens}."
-            )
+        least, most = options.min_new_tokens, options.max_new_tokens
+        if most is not None and least > most:
+            if ("min_new_tokens" in checked) == ("max_new_tokens" in checked):
+                raise ArgumentError(
+                    f"min_new_tokens is {least}, which is more than max_new_tokens, {most}."
+                )
+            # The one that was given overrules the other, which is a default.
+            limit = least if "min_new_tokens" in checked else most
+            options = replace(options, min_new_tokens=limit, max_new_tokens=limit)
+        if options.tool_use.is_required and options.raw:
+            raise ArgumentError("tool_choice cannot require a call with raw, which reads none.")
         if (
             sum(rule is not None for rule in (options.json_schema, options.regex, options.grammar))
             > 1
@@ -177,6 +194,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logits_processors": _processors,
     "thinking": flag,
     "tools": lambda name, value: tool_schemas(value),
+    "tool_choice": lambda name, value: checked_tool_choice(value),
+    "parallel_tool_calls": flag,
     "json_schema": _schema,
     "regex": _text,
     "grammar": _text,
@@ -184,5 +203,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "speculate": lambda name, value: value,  # Only the model can tell whether a draft fits it.
     "raw": flag,
     "allow_special_tokens": flag,
+    "continue_final_message": flag,
 }
 NAMES = [option.name for option in fields(Options)]

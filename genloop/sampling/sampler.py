@@ -29,7 +29,9 @@ class Sampler:
         prompt: Sequence[int],
         stop_ids: Collection[int],
         constraint: Constraint | None,
+        banned: Collection[int] = (),
     ) -> None:
+        self._banned = frozenset(banned)
         self._options, self._stop_ids, self._constraint = options, list(stop_ids), constraint
         self._penalties = Penalties(options, prompt) if Penalties.wanted(options) else None
         self._biased = np.array(list(options.logit_bias), np.intp)
@@ -63,11 +65,14 @@ class Sampler:
         """With no copy of the whole vocabulary's logits. None if that is needed after all."""
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
-            return likeliest(prediction)
+            favourite = likeliest(prediction)
+            return None if favourite in self._banned else favourite
         needed = 1 if options.is_greedy else options.top_k
         if not 0 < needed <= LONGEST_TOP_K or (penalties and not penalties.only_lower):
-            return None if penalties else draw(prediction.logits(), options, random)
+            return None if penalties or self._banned else draw(prediction.logits(), options, random)
         for ids, logits in _shortlists(prediction, needed):
+            if self._banned and not self._banned.isdisjoint(ids):
+                return None
             floor = min(logits, default=0.0)
             if penalties:
                 penalties.apply_to_shortlist(ids, logits)
@@ -91,6 +96,8 @@ class Sampler:
                 logits = _checked(processor(list(tokens), logits), len(original))
             except StopIteration as cause:  # It would pass for the end of the stream.
                 raise RuntimeError("A logits processor raised StopIteration.") from cause
+        if self._banned:
+            logits[list(self._banned)] = -np.inf
         if self._constraint:
             self._constraint.apply(logits)
         return logits

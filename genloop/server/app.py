@@ -174,7 +174,7 @@ class _Service:
                 seed = None if options.seed is None else options.seed + choice
                 try:
                     own = replace(options, seed=seed)
-                    requests.append(runtime.request(prompt, own, None, limit, call.reads_calls))
+                    requests.append(runtime.request(prompt, own, None, limit))
                 except ModelError as cause:
                     # The template worked for other messages, so these are at fault.
                     raise ApiError(400, str(cause)) from None

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from genloop.sampling.options import whole_number
 from genloop.text.messages import normalise
-from genloop.text.tools import tool_schemas
 from genloop_models.errors import ArgumentError
 
 T = TypeVar("T")
@@ -19,6 +18,7 @@ MAX_LOGPROBS = 20
 # Named, not derived, so that no option that takes a path or a model can come from a client.
 _SAME_NAME = """temperature top_p top_k min_p seed stop logit_bias presence_penalty
     frequency_penalty repetition_penalty ignore_eos json_schema regex grammar thinking""".split()
+_CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "continue_final_message")
 _RENAMED = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -52,8 +52,6 @@ class Call:
     choices: int
     stream: bool
     stream_usage: bool
-    forces_tool: bool = False  # The answer is constrained to be one tool call, as JSON.
-    reads_calls: bool = True
     echo: bool = False
 
 
@@ -85,13 +83,8 @@ def chat_call(body: Body) -> Call:
     options.setdefault("thinking", effort != "none" if effort else thinking)
     if (schema := _response_schema(_field(body, "response_format", dict, {}))) is not None:
         options["json_schema"] = schema
-    tools, forced = _tools(body)
-    if forced:
-        options["json_schema"] = {
-            "anyOf": [_call_schema(tool["function"], i) for i, tool in enumerate(forced)]
-        }
-    kinds = {"forces_tool": bool(forced), "reads_calls": body.get("tool_choice") != "none"}
-    return _call(body, True, [messages], options | {"tools": tools}, **kinds)
+    options |= {name: body[name] for name in _CHAT_ONLY if name in body}
+    return _call(body, True, [messages], options)
 
 
 def completion_call(body: Body) -> Call:
@@ -154,41 +147,3 @@ def _response_schema(response_format: Body) -> Any:
             "response_format must be text, json_object, or json_schema with a schema."
         )
     return None
-
-
-def _tools(body: Body) -> tuple[list[Body], list[Body]]:
-    """The tools to offer, and those among which a call is forced."""
-    tools = tool_schemas(body.get("tools", []))
-    match body.get("tool_choice", "auto"):
-        case "auto":
-            return tools, []
-        case "none":
-            return [], []
-        case "required" if tools:
-            return tools, tools
-        case {"function": {"name": name}} if named := [
-            t for t in tools if t["function"]["name"] == name
-        ]:
-            return tools, named
-    raise ArgumentError(
-        "tool_choice must be auto, none, required, or the name of one of the tools."
-    )
-
-
-def _call_schema(function: Body, index: int) -> Body:
-    # An id of its own keeps the references in the parameters relative to them.
-    parameters = {
-        "$id": f"https://genloop.invalid/{index}",
-        "type": "object",
-        "additionalProperties": False,
-    }
-    properties = {
-        "name": {"const": function["name"]},
-        "arguments": parameters | (function.get("parameters") or {}),
-    }
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }

@@ -4,11 +4,9 @@ import json
 import time
 import uuid
 from collections import Counter
-from dataclasses import replace
 
 from genloop.results import Chunk, Result, TokenLogprob, ToolCall
 from genloop.server.protocol import Body, Call
-from genloop.text.dialects import CHATML
 from genloop.text.tokenizer import Tokenizer
 
 
@@ -25,7 +23,6 @@ class Replies:
         }
         self._started: set[int] = set()
         self._calls, self._offsets = Counter[int](), Counter[int]()
-        self._forced: dict[int, str] = {}
 
     def whole(self, results: list[Result]) -> Body:
         choices = []
@@ -60,7 +57,6 @@ class Replies:
     def _choice(self, index: int, chunk: Chunk) -> Body:
         is_first = index not in self._started
         self._started.add(index)
-        chunk = self._as_tool_call(index, chunk) if self._call.forces_tool else chunk
         choice: Body = {"index": index, "finish_reason": chunk.finish_reason, "logprobs": None}
         if not self._call.is_chat:
             prompt = (
@@ -89,15 +85,6 @@ class Replies:
                 ]
             }
         return choice | {"delta": delta}
-
-    def _as_tool_call(self, index: int, chunk: Chunk) -> Chunk:
-        """A forced call is held until it is whole. If it is cut short, it comes back as text."""
-        text = self._forced[index] = self._forced.get(index, "") + chunk.text
-        if not chunk.finish_reason:
-            return replace(chunk, text="")
-        if call := CHATML.call(text):
-            return replace(chunk, text="", tool_calls=[call], finish_reason="tool_calls")
-        return replace(chunk, text=text)
 
     def _tool_call(self, index: int, call: ToolCall) -> Body:
         self._calls[index] += 1

@@ -1,16 +1,11 @@
-"""A package's text side: from prompts to token ids, and readers for what comes back."""
+"""A package's text side: its tokenizer and template, and the way from prompts to token ids."""
 
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
-from genloop.text import messages as forms
 from genloop.text import tokenizer as tokenizing
-from genloop.text.dialects import CHATML, GEMMA4
-from genloop.text.escaping import Escaper
-from genloop.text.reader import Markup, Reader
+from genloop.text.rendering import Renderer, Rendering
+from genloop.text.structure import Structure
 from genloop.text.template import ChatTemplate, Message
-from genloop.text.tools import spell_out_tools
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
 from genloop_models.package.package import Package
@@ -19,6 +14,7 @@ from genloop_models.package.section import Section
 MAX_PROMPT_CHARACTERS = 16 << 20
 _CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
 
+# These end an answer in any model that has them. The template may show others.
 _TURN_ENDS = (
     "<turn|>",
     "<|tool_response>",
@@ -26,6 +22,8 @@ _TURN_ENDS = (
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
 )
 
 
@@ -43,7 +41,7 @@ class Codec:
             self.named_tokens.setdefault("bos_token", self.tokenizer.added[package.bos_id or 0])
         self.template = ChatTemplate.find(folder, self._config, self.named_tokens)
         self.bos_id = self.tokenizer.id_of(self.named_tokens.get("bos_token"))
-        self.dialect = GEMMA4 if self.tokenizer.id_of(GEMMA4.call_open) is not None else CHATML
+        self.structure = Structure(self.tokenizer, self.template)
         markers = (*_TURN_ENDS, self.named_tokens.get("eos_token"))
         self.stop_ids = {i for i in map(self.tokenizer.id_of, markers) if i in self.tokenizer.added}
         self._is_gemma = package.family.startswith("gemma")
@@ -60,50 +58,19 @@ class Codec:
             self.tokenizer.encode(text), self._needs_bos or self._template_bos
         )
 
-    def encode_messages(
-        self,
-        messages: list[Message],
-        tools: list[Message],
-        thinking: bool | None,
-        allow_special_tokens: bool,
-        image_token: str,
-    ) -> list[int]:
+    def encode_messages(self, messages: list[Message], rendering: Rendering) -> list[int]:
         """The messages are normalised. Each image gives one placeholder."""
+        self._require_length(len(str(messages)) + len(str(rendering.tools)))
+        return self._with_one_bos(self._renderer.encode(messages, rendering), self._needs_bos)
+
+    @cached_property
+    def _renderer(self) -> Renderer:
         if self.template is None:
             raise ArgumentError(
                 "This model has no chat template, so it cannot take messages. Pass a string, or "
                 "add chat_template.jinja to its folder."
             )
-        self._require_length(len(str(messages)) + len(str(tools)))
-        mark = self._escaper.choose_mark([messages, tools])
-        if not allow_special_tokens:
-            messages, tools = self._escaper.escape([messages, tools], mark)
-        has_parts = any(isinstance(message["content"], list) for message in messages)
-        uses_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
-        spells_tools = uses_tools and not self.template.takes_tools
-        if has_parts:
-            keeps = ("user", "assistant") if self.template.takes_parts else ()
-            messages = [
-                m if m["role"] in keeps else forms.flatten(m, image_token) for m in messages
-            ]
-        if spells_tools:
-            messages, tools = spell_out_tools(messages, tools, self.dialect), []
-        variables: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        text = self.template.render(messages, tools, **variables)
-        return self._with_one_bos(self._escaper.encode(text, mark), self._needs_bos)
-
-    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
-        """Whether the prompt ends just inside a reasoning block."""
-        tail = self.tokenizer.decode(prompt[-8:], skip_special=False)
-        return tail.rstrip().endswith(self.dialect.reasoning_open)
-
-    def reader(self, prompt: Sequence[int], raw: bool, calls: bool, stops: Sequence[str]) -> Reader:
-        markup = None if raw else Markup(self.dialect, self.opens_reasoning(prompt), calls)
-        return Reader(self.tokenizer, markup, self.dialect.markers, stops)
-
-    @cached_property
-    def _escaper(self) -> Escaper:
-        return Escaper(self.tokenizer)
+        return Renderer(self.template, self.structure)
 
     @cached_property
     def _needs_bos(self) -> bool:

@@ -1,162 +1,271 @@
-"""How model families mark reasoning and write tool calls."""
+"""How model families write tool calls and mark their reasoning. This file is only data.
 
-import json
-import math
-import re
-import uuid
-from collections.abc import Callable
+Reading calls, writing them into a prompt and forcing them with a grammar all follow from a row of
+`DIALECTS`. docs/tools.md says how to add one.
+"""
+
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Literal
 
-from genloop.results import ToolCall
 
-_QUOTE = '<|"|>'
-_MAX_DEPTH = 64
-_NAME = re.compile(r"\s*call:([^\s{}<>]+)\s*(?=\{)")
-_KEY = re.compile(r"[^:{}\[\],<\"]+(?=:)")
-_LITERAL = re.compile(
-    r"true|false|null|None|True|False|-?\d{1,400}(\.\d+)?([eE][-+]?\d+)?", re.ASCII
-)
-_WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
-_SPACE = re.compile(r"\s*")
+@dataclass(frozen=True)
+class Literals:
+    """Arguments written as a language's literals, as in `(city="Oslo", days=3)`."""
+
+    brackets: str  # The two characters around the arguments.
+    assign: str  # Between an argument's name and its value.
+    colon: str  # The same, in an object that is an argument's value.
+    comma: str
+    words: tuple[str, str, str]  # For true, false and null.
+    # Goes around a string, which then has no escapes. Keys are then bare and sorted. If it is
+    # empty, strings and the keys of objects are quoted as in JSON.
+    quote: str = ""
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Each argument in tags of its own. A string is written as it is, and other values as JSON."""
+
+    pattern: str  # One argument, with `$key` and `$value`.
+    json_pattern: str = ""  # For a value that is not a string, if that has other tags.
+
+
+# "json" is a JSON object. With "json call" the name is in a JSON object too, whose keys may come in
+# any order.
+Syntax = Literal["json", "json call"] | Literals | Tags
 
 
 @dataclass(frozen=True)
 class Dialect:
-    reasoning_open: tuple[str, ...]  # The bare marker first, then with any label that follows it.
-    reasoning_close: str
-    call_open: str
-    call_close: str
-    other_markers: tuple[str, ...]
-    reasons_anywhere: bool  # Otherwise only at the start, since the marker may be plain text.
-    parse_call: Callable[[str], tuple[str, dict[str, Any]]]  # Raises ValueError.
-    write_call: Callable[[str, dict[str, Any]], str]
+    """A way to write tool calls. A block of calls runs from `opener` to `closer`.
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        ends = self.reasoning_close, self.call_open, self.call_close
-        return self.reasoning_open[0], *ends, *self.other_markers
+    Patterns have `$name` and `$arguments`, and may have `$id`, or `$any` for text to skip. Their
+    white space is written as given, and is optional in reading.
+    """
 
-    def call(self, body: str) -> ToolCall | None:
-        try:
-            return ToolCall(*self.parse_call(body), f"call_{uuid.uuid4().hex[:24]}")
-        except (ValueError, RecursionError):
-            return None
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
+    name: str
+    opener: str  # Empty if the calls simply begin the answer.
+    call: str  # The pattern of one call.
+    closer: str  # Empty if the block runs to the end of the answer, or to the next opener.
+    arguments: Syntax
+    separator: str | None = None  # Between the calls of a block. None if a block has one call.
+    brackets: str = ""  # Two characters that go around a block's calls.
+    between_blocks: str | None = ""  # None if an answer has one block.
+    # The rest are only read, and only when the call names a tool that was offered.
+    other_openers: tuple[str, ...] = ()
+    other_calls: tuple[str, ...] = ()
+    unmarked: tuple[str, ...] = ()  # A block with no opener starts an answer with one of these.
 
 
-def parse_json(text: str) -> Any:
-    return json.loads(text, parse_float=_finite, parse_constant=_finite)
+@dataclass(frozen=True)
+class Reasoning:
+    """A way to mark a model's reasoning."""
+
+    opener: str
+    closer: str
+    label: str = ""  # A word after the opener that is not part of the reasoning.
+    is_anywhere: bool = False  # Otherwise the opener counts only before the answer has begun.
+    # These are for a model whose answer is a series of messages, each with a header.
+    header: tuple[str, str] | None = None  # What begins and ends one.
+    next_message: str = ""  # Between a closer and the next header.
+    answer_header: str = ""
 
 
-def _parse_json_call(body: str) -> tuple[str, dict[str, Any]]:
-    call = parse_json(body)
-    if isinstance(call, dict) and call.keys() <= {"name", "arguments", "parameters", "id", "type"}:
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
-        if name and isinstance(name, str) and isinstance(arguments, dict):
-            return name, arguments
-    raise ValueError("not a name with arguments")
+GEMMA_LITERALS = Literals("{}", ":", ":", ",", ("true", "false", "null"), quote='<|"|>')
+PYTHON_LITERALS = Literals("()", "=", ": ", ", ", ("True", "False", "None"))
 
-
-def _write_json_call(name: str, arguments: dict[str, Any]) -> str:
-    return f"\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n"
-
-
-class _GemmaParser:
-    """JSON's values, but with bare keys, and strings between quote tokens with no escapes."""
-
-    def __init__(self, text: str, position: int) -> None:
-        self.text, self.position = text, position
-
-    def value(self, depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH:
-            self.fail()
-        if self.take("{"):
-            return dict(self.items("}", lambda: (self.key(), self.value(depth + 1))))
-        if self.take("["):
-            return self.items("]", lambda: self.value(depth + 1))
-        if (text := self.string()) is not None:
-            return text
-        literal = self.match(_LITERAL)
-        return _WORDS[literal] if literal in _WORDS else parse_json(literal)
-
-    def items(self, close: str, item: Callable[[], Any]) -> list[Any]:
-        items: list[Any] = []
-        while not self.take(close):
-            if items and not self.take(","):
-                self.fail()
-            items.append(item())
-        return items
-
-    def key(self) -> str:
-        quoted = self.string()
-        key = self.match(_KEY).strip() if quoted is None else quoted
-        return key if self.take(":") else self.fail()
-
-    def string(self) -> str | None:
-        if self.take(_QUOTE):
-            start, end = self.position, self.text.index(_QUOTE, self.position)
-            self.position = end + len(_QUOTE)
-            return self.text[start:end]
-        if self.text.startswith('"', self.position):
-            text, self.position = json.JSONDecoder().raw_decode(self.text, self.position)
-            return str(text)
-        return None
-
-    def take(self, symbol: str) -> bool:
-        self.match(_SPACE)
-        found = self.text.startswith(symbol, self.position)
-        self.position += len(symbol) * found
-        return found
-
-    def match(self, pattern: re.Pattern[str]) -> str:
-        found = pattern.match(self.text, self.position) or self.fail()
-        self.position = found.end()
-        return found[0]
-
-    def fail(self) -> NoReturn:
-        raise ValueError(f"unexpected text at character {self.position}")
-
-
-def _parse_gemma_call(body: str) -> tuple[str, dict[str, Any]]:
-    if not (head := _NAME.match(body)):
-        raise ValueError("not call:NAME{...}")
-    parser = _GemmaParser(body, head.end())
-    arguments = parser.value()
-    return (head[1], arguments) if not body[parser.position :].strip() else parser.fail()
-
-
-def _write_gemma_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_write_gemma_value(v)}" for key, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_write_gemma_value, value)) + "]"
-    return f"{_QUOTE}{value}{_QUOTE}" if isinstance(value, str) else json.dumps(value)
-
-
-GEMMA4 = Dialect(
-    ("<|channel>", "<|channel>thought"),
-    "<channel|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    (_QUOTE,),
-    True,
-    _parse_gemma_call,
-    lambda name, arguments: f"call:{name}{_write_gemma_value(arguments)}",
+_CALL_OBJECT = '{"name": "$name", "arguments": $arguments}'
+_OBJECT_STARTS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"', "{ ", "{\n")
+_DEEPSEEK_OPENER, _DEEPSEEK_CLOSER = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_DSML_CALL = '\n<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n'
+_DSML_TAGS = Tags(
+    '<｜DSML｜parameter name="$key" string="true">$value</｜DSML｜parameter>\n',
+    '<｜DSML｜parameter name="$key" string="false">$value</｜DSML｜parameter>\n',
 )
-CHATML = Dialect(
-    ("<think>",),
-    "</think>",
+
+
+def _json_list(name: str, opener: str, closer: str, unmarked: tuple[str, ...] = ()) -> Dialect:
+    return Dialect(
+        name, opener, _CALL_OBJECT, closer, "json call", ", ", "[]", None, unmarked=unmarked
+    )
+
+
+def _one_block(name: str, opener: str, call: str, closer: str, arguments: Syntax) -> Dialect:
+    return Dialect(name, opener, call, closer, arguments, separator="", between_blocks=None)
+
+
+# It is used for a model that shows no dialect of its own.
+HERMES = Dialect(
+    "Hermes JSON",
     "<tool_call>",
+    f"\n{_CALL_OBJECT}\n",
     "</tool_call>",
-    (),
-    False,
-    _parse_json_call,
-    _write_json_call,
+    "json call",
+    between_blocks="\n",
 )
+
+# Of dialects that share an opener, the first is taken when the template prints no calls.
+DIALECTS = [
+    HERMES,
+    Dialect(
+        "Qwen XML",
+        "<tool_call>",
+        "\n<function=$name>\n$arguments</function>\n",
+        "</tool_call>",
+        Tags("<parameter=$key>\n$value\n</parameter>\n"),
+        between_blocks="\n",
+    ),
+    Dialect(
+        "GLM",
+        "<tool_call>",
+        "$name\n$arguments",
+        "</tool_call>",
+        Tags("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n"),
+        between_blocks="\n",
+    ),
+    Dialect(
+        "Llama-3 JSON",
+        "",
+        '{"name": "$name", "parameters": $arguments}',
+        "",
+        "json call",
+        between_blocks=None,
+        other_openers=("<|python_tag|>",),
+        unmarked=_OBJECT_STARTS,
+    ),
+    _json_list("Mistral list", "[TOOL_CALLS]", ""),
+    Dialect(
+        "Mistral [ARGS]",
+        "[TOOL_CALLS]",
+        "$name[ARGS]$arguments",
+        "",
+        "json",
+        other_calls=("$name$arguments",),
+    ),
+    Dialect("Mistral [CALL_ID]", "[TOOL_CALLS]", "$name[CALL_ID]$id[ARGS]$arguments", "", "json"),
+    Dialect(
+        "LFM2",
+        "<|tool_call_start|>",
+        "$name$arguments",
+        "<|tool_call_end|>",
+        PYTHON_LITERALS,
+        separator=", ",
+        brackets="[]",
+        between_blocks=None,
+    ),
+    _json_list("LFM2 JSON", "<|tool_call_start|>", "<|tool_call_end|>"),
+    _one_block(
+        "DeepSeek-R1",
+        _DEEPSEEK_OPENER,
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
+        _DEEPSEEK_CLOSER,
+        "json",
+    ),
+    _one_block(
+        "DeepSeek-V3.1",
+        _DEEPSEEK_OPENER,
+        "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
+        _DEEPSEEK_CLOSER,
+        "json",
+    ),
+    _one_block(
+        "DeepSeek-V3.2",
+        "<｜DSML｜function_calls>",
+        _DSML_CALL,
+        "</｜DSML｜function_calls>",
+        _DSML_TAGS,
+    ),
+    _one_block(
+        "DeepSeek-V4", "<｜DSML｜tool_calls>", _DSML_CALL, "</｜DSML｜tool_calls>", _DSML_TAGS
+    ),
+    Dialect(
+        "gpt-oss",
+        "<|channel|>commentary ",
+        "to=functions.$name <|constrain|>json<|message|>$arguments",
+        "",
+        "json",
+        between_blocks=None,
+        other_openers=("<|channel|>analysis ",),
+        other_calls=("to=functions.$name$any<|message|>$arguments",),
+        unmarked=("to=functions.",),
+    ),
+    _one_block(
+        "Kimi-K2",
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments"
+        "<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+        "json",
+    ),
+    _one_block(
+        "MiniMax-M2",
+        "<minimax:tool_call>",
+        '\n<invoke name="$name">\n$arguments</invoke>\n',
+        "</minimax:tool_call>",
+        Tags('<parameter name="$key">$value</parameter>\n'),
+    ),
+    Dialect(
+        "Seed-OSS",
+        "<seed:tool_call>",
+        "\n<function=$name>\n$arguments</function>\n",
+        "</seed:tool_call>",
+        Tags("<parameter=$key>$value</parameter>\n"),
+        between_blocks="\n",
+    ),
+    Dialect("<function=> JSON", "<function=", "$name>$arguments", "</function>", "json"),
+    Dialect(
+        "Command",
+        "<|START_ACTION|>",
+        '{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}',
+        "<|END_ACTION|>",
+        "json call",
+        separator=", ",
+        brackets="[]",
+        between_blocks=None,
+    ),
+    _json_list("Granite-3", "<|tool_call|>", ""),
+    _json_list("Phi-4", "<|tool_call|>", "<|/tool_call|>"),
+    _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
+    _json_list("<tool_calls> list", "<tool_calls>", "</tool_calls>"),
+    _json_list("JSON list", "", "", unmarked=("[{", "[\n")),
+    Dialect(
+        "Python list",
+        "",
+        "$name$arguments",
+        "",
+        PYTHON_LITERALS,
+        separator=", ",
+        brackets="[]",
+        between_blocks=None,
+        other_openers=("<|python_tag|>",),
+        unmarked=("[$name(",),
+    ),
+    Dialect(
+        "Gemma-4",
+        "<|tool_call>",
+        "call:$name$arguments",
+        "<tool_call|>",
+        GEMMA_LITERALS,
+        other_calls=(":$name$arguments", "$name$arguments"),
+        unmarked=("call:$name",),
+    ),
+]
+
+# It is used for a model that shows no other.
+THINK = Reasoning("<think>", "</think>")
+
+REASONING = [
+    Reasoning(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        is_anywhere=True,
+        header=("<|channel|>", "<|message|>"),
+        next_message="<|start|>assistant",
+        answer_header="<|channel|>final<|message|>",
+    ),
+    Reasoning("<seed:think>", "</seed:think>"),
+    Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
+    Reasoning("[THINK]", "[/THINK]"),
+    THINK,
+    Reasoning("<|channel>", "<channel|>", label="thought", is_anywhere=True),
+]

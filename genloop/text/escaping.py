@@ -1,6 +1,7 @@
-"""Keeping control-token spellings in messages as text, while the template's own stay tokens."""
+"""Keeping the spellings of markers in messages as text, while the template's own stay tokens."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from genloop.text.tokenizer import Tokenizer
@@ -13,11 +14,10 @@ _MARKS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 class Escaper:
     """A mark breaks each spelling before rendering, and is taken out again before encoding."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Mapping[int, str]) -> None:
         self._tokenizer = tokenizer
-        self._ids = {
-            spelling: id_ for id_, spelling in tokenizer.special.items() if len(spelling) > 1
-        }
+        self._markers = {id_: spelling for id_, spelling in markers.items() if len(spelling) > 1}
+        self._ids = {spelling: id_ for id_, spelling in self._markers.items()}
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._whole, self._starts = re.compile(f"({spellings})"), re.compile(f"(?={spellings})")
         self._beginnings = {s[:end] for s in self._ids for end in range(1, len(s))}
@@ -57,7 +57,8 @@ class Escaper:
         for index, piece in enumerate(self._whole.split(text)):
             bare = piece.replace(mark, "")
             if index % 2 == 0 and self._whole.search(bare):
-                ids += self._tokenizer.encode(pending) + self._tokenizer.encode(bare, plain=True)
+                ids += self._tokenizer.encode(pending)
+                ids += self._tokenizer.encode_plain(bare, self._markers)
                 pending = ""
             else:
                 pending += bare

@@ -26,7 +26,7 @@ def describe(function: Callable[..., Any]) -> Schema:
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     adapters = [(p.name, "validation", _adapter(p, name)) for p in named]
     found, definitions = pydantic.TypeAdapter.json_schemas(adapters, schema_generator=_Brief)  # type: ignore[arg-type]
-    schema = {
+    schema: Schema = {
         "type": "object",
         "properties": {p.name: found[p.name, "validation"] for p in named},
         "required": [p.name for p in named if p.default is p.empty],

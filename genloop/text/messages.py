@@ -1,15 +1,17 @@
 """Checking messages in the OpenAI form, and putting them as chat templates take them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
-from genloop.text.dialects import parse_json
+from genloop.text.scanner import parse_json
 from genloop.text.template import Message
 from genloop.text.tools import json_copy
-from genloop_models.errors import ArgumentError
+from genloop_models.errors import ArgumentError, TooLongError
 
 MAX_MESSAGES = 4096
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates disagree on the name.
 
 _ROLES = ("system", "user", "assistant", "tool")
 _PART_TYPES = ("text", "image", "image_url")
@@ -19,16 +21,46 @@ _BARE_IMAGE = {"type": "image"}
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
     """Copies of the messages, in which each image is a bare part, and the images in order."""
     if len(messages) > MAX_MESSAGES:
-        raise ArgumentError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
+        raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
     images: list[Any] = []
     normalised = [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)]
-    names = {
-        c.get("id"): c["function"]["name"] for m in normalised for c in m.get("tool_calls", ())
-    }
-    for message in normalised:
-        if message["role"] == "tool" and message.get("tool_call_id", "") in names:
-            message.setdefault("name", names[message["tool_call_id"]])
-    return normalised, images
+    return link_results(normalised), images
+
+
+def steps(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message, with the results of tools that follow it."""
+    starts = [i for i, message in enumerate(messages) if i == 0 or message["role"] != "tool"]
+    for start, end in pairwise([*starts, len(messages)]):
+        yield messages[start], messages[start + 1 : end]
+
+
+def link_results(messages: list[Message]) -> list[Message]:
+    """Give every call an id, and every result its call's id and name. This changes the messages.
+
+    Results are put in the order of their calls, which is all that many templates show of the link.
+    A result with no id answers the first call of its name, or of any name, that has no result.
+    """
+    linked: list[Message] = []
+    calls: dict[str, Message] = {}
+    for message, results in steps(messages):
+        own = message.get("tool_calls", [])
+        for index, call in enumerate(own):
+            call["id"] = call.get("id") or f"call_{len(linked)}_{index}"
+            calls[call["id"]] = call
+        answered = {result.get("tool_call_id") for result in results}
+        waiting = [call for call in own if call["id"] not in answered]
+        for result in results:
+            if waiting and not result.get("tool_call_id"):
+                named = [c for c in waiting if c["function"]["name"] == result.get("name")]
+                waiting.remove(call := (named or waiting)[0])
+                result["tool_call_id"] = call["id"]
+            if result.get("tool_call_id") in calls:
+                result.setdefault("name", calls[result["tool_call_id"]]["function"]["name"])
+        order = {call["id"]: index for index, call in enumerate(own)}
+        if not any(isinstance(result["content"], list) for result in results):  # Images keep order.
+            results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(order)))
+        linked += [message, *results]
+    return linked
 
 
 def with_images(messages: Sequence[Any], images: Sequence[Any]) -> list[Any]:
@@ -84,15 +116,16 @@ def _message(message: object, where: str, images: list[Any]) -> Message:
         raise ArgumentError(f"{where} must be a mapping whose role is one of {', '.join(_ROLES)}.")
     rest = {key: value for key, value in message.items() if key != "content" and value is not None}
     copy: Message = json_copy(rest, where) | {"role": role_of(message)}
-    for key in ("name", "tool_call_id", "reasoning", "reasoning_content"):
+    for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(copy.get(key, ""), str):
             raise ArgumentError(f"{where}.{key} must be text.")
     if calls := copy.pop("tool_calls", None):
         listed = calls if isinstance(calls, list) else [None]
         copy["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in listed]
-    # Templates disagree on the name.
-    if reasoning := copy.get("reasoning") or copy.get("reasoning_content"):
-        copy["reasoning"] = copy["reasoning_content"] = reasoning
+    if reasoning := next(filter(None, map(copy.get, REASONING_KEYS)), None):
+        copy |= dict.fromkeys(REASONING_KEYS, reasoning)
+    else:
+        copy.pop("reasoning", None)
     content: Any = message.get("content")
     if has_parts(message):
         content = [_part(part, f"{where}.content[{i}]", images) for i, part in enumerate(content)]
@@ -125,23 +158,24 @@ def _part(part: Mapping[str, Any], where: str, images: list[Any]) -> Message:
 
 def _call(call: object, where: str) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
-    if (
-        isinstance(call, dict)
-        and isinstance(function, dict)
-        and isinstance(call.get("id", ""), str)
-    ):
-        name, arguments = function.get("name"), function.get("arguments") or {}
-        try:
-            if isinstance(arguments, str):
-                arguments = json_copy(parse_json(arguments), where)
-        except (ValueError, RecursionError):
-            arguments = None
-        if isinstance(name, str) and isinstance(arguments, dict):
-            identity = {"id": call["id"]} if "id" in call else {}
-            return identity | {
-                "type": "function",
-                "function": {"name": name, "arguments": arguments},
-            }
-    raise ArgumentError(
-        f"Each of {where} needs a function's name, and its arguments as a JSON object."
-    )
+    name = function.get("name") if isinstance(function, dict) else None
+    if not (isinstance(call, dict) and function and isinstance(name, str)):
+        raise ArgumentError(f"Each of {where} needs a function's name, and its arguments.")
+    if not isinstance(call.get("id") or "", str):
+        raise ArgumentError(f"The id of each of {where} must be text.")
+    arguments = _arguments(function.get("arguments") or {}, where)
+    function = {"name": name, "arguments": arguments}
+    return {"id": call.get("id"), "type": "function", "function": function}
+
+
+def _arguments(given: object, where: str) -> Message:
+    """Templates need an object. Text that is not one, as when it was cut off, is put in one."""
+    if isinstance(given, dict):
+        return given
+    if not isinstance(given, str):
+        raise ArgumentError(f"The arguments of each of {where} must be an object, or JSON text.")
+    try:
+        parsed = json_copy(parse_json(given), where) if given.strip() else {}
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"unparsed_arguments": given}

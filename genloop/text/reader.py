@@ -1,33 +1,11 @@
-"""Reading generated tokens as they come: whole characters, reasoning, tool calls, stop strings."""
+"""Reading generated tokens as they come: whole characters, markers and stop strings."""
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
-from genloop.results import ToolCall
-from genloop.text.dialects import Dialect
+from genloop.text.markers import Markers
+from genloop.text.markup import Ending, Markup, Piece, first_marker
 from genloop.text.tokenizer import Tokenizer
-
-
-@dataclass
-class Piece:
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-
-
-def first_marker(text: str, markers: Sequence[str], final: bool) -> tuple[int, str | None]:
-    """Where the first marker begins. With no marker: where what may yet become one begins."""
-    whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
-    at, _, marker = min(whole, default=(len(text), 0, None))
-    if not final:
-        for start in range(
-            max(len(text) - max(map(len, markers), default=0), 0), min(at + 1, len(text))
-        ):
-            if any(m.startswith(text[start:]) and m != text[start:] for m in markers):
-                return start, None
-    return at, marker
 
 
 class StopStrings:
@@ -47,106 +25,49 @@ class StopStrings:
         return text[:safe]
 
 
-class Markup:
-    """Splits text into answer, reasoning and calls. What is not a valid call stays text."""
+class MarkedDecoder:
+    """Turns tokens into marked text. It holds back the bytes of a character that is not whole."""
 
-    def __init__(self, dialect: Dialect, in_reasoning: bool = False, calls: bool = True) -> None:
-        """Without `calls`, markers are text once the answer has begun."""
-        self._dialect, self._calls = dialect, calls
-        self._reasons_anywhere = dialect.reasons_anywhere and calls
-        self._state: Literal["answer", "reasoning", "call"] = (
-            "reasoning" if in_reasoning else "answer"
-        )
-        self._held = self._space = ""
-        self._trims, self._has_answered = in_reasoning, False
+    def __init__(self, tokenizer: Tokenizer, markers: Markers, stops: Sequence[str] = ()) -> None:
+        """Control tokens give no text, unless they are markers or stop strings."""
+        self._tokenizer = tokenizer
+        hidden = {id_: "" for id_, spelling in tokenizer.special.items() if spelling not in stops}
+        self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self.strips_space = False  # From the next token that has text.
 
-    def feed(self, text: str, final: bool = False) -> Piece:
-        if (
-            self._has_answered
-            and self._state == "answer"
-            and not (self._held or self._space or self._trims or "<" in text)
-        ):
-            return Piece(text)  # Every marker begins with "<", so most tokens need no search.
-        piece = Piece()
-        self._held += text
-        while self._advance(piece, final):
-            pass
-        if final:
-            piece.text += self._space if self._state == "answer" else ""
-            piece.text += self._dialect.call_open + self._held if self._state == "call" else ""
-            self._state, self._held, self._space = "answer", "", ""
-        return piece
-
-    def _advance(self, piece: Piece, final: bool) -> bool:
-        """Consume up to the next marker, and say whether there was one."""
-        dialect = self._dialect
-        if self._state == "call":
-            body, closed, rest = self._held.partition(dialect.call_close)
-            if closed:
-                call = dialect.call(body)
-                piece.tool_calls += [call] if call else []
-                piece.text += "" if call else dialect.call_open + body + closed
-                self._state, self._held, self._trims = "answer", rest, call is not None
-            return bool(closed)
-        opens = dialect.reasoning_open if self._reasons_anywhere or not self._has_answered else ()
-        markers = [dialect.reasoning_close] if self._state == "reasoning" else [*opens]
-        markers += [dialect.call_open] if self._calls and self._state == "answer" else []
-        at, marker = first_marker(self._held, markers, final)
-        if marker in opens and not self._reasons_anywhere and self._held[:at].strip():
-            self._has_answered = True
-            return True
-        self._emit(self._held[:at], piece)
-        self._held = self._held[at + len(marker or "") :]
-        if marker == dialect.call_open:
-            self._state, piece.text = "call", piece.text + self._space
-            self._space, self._has_answered = "", True
-        elif marker:
-            self._state = "reasoning" if marker in opens else "answer"
-            self._space, self._trims = "", True
-        return marker is not None
-
-    def _emit(self, text: str, piece: Piece) -> None:
-        """Space around reasoning belongs to its markers, so space is held until that is known."""
-        text = self._space + (text.lstrip() if self._trims else text)
-        self._trims &= not text
-        if self._state == "reasoning":
-            body = text.rstrip()
-            piece.reasoning += body
-        else:
-            self._has_answered |= bool(text.strip())
-            body = text if self._has_answered else ""
-            piece.text += body
-        self._space = text[len(body) :]
+    def decode(self, token_id: int | None, final: bool = False) -> str:
+        replacement = self._replacements.get(token_id)
+        if replacement is not None:
+            return self._characters.decode(b"", final or bool(replacement)) + replacement
+        data = self._tokenizer.token_bytes(token_id or 0)
+        if self.strips_space and data:
+            data, self.strips_space = data.removeprefix(b" "), False
+        return self._characters.decode(data, final)
 
 
 class Reader:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        markup: Markup | None,
-        markers: Sequence[str],
-        stops: Sequence[str],
-    ) -> None:
-        """Control tokens give no text, unless they are markers or stop strings."""
-        self._tokenizer, self._markup, self._stops = tokenizer, markup, StopStrings(stops)
-        self._hidden = {
-            id_
-            for id_, spelling in tokenizer.special.items()
-            if not (markup and spelling in markers) and spelling not in stops
-        }
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._strips_space = markup is not None and tokenizer.strips_first_space
+    """Reads one answer. With no markup, all of its text is the answer."""
+
+    def __init__(self, decoder: MarkedDecoder, markup: Markup | None, stops: Sequence[str]) -> None:
+        self._decoder = decoder
+        self._markup = markup
+        self._stops = StopStrings(stops)
+        self.stopped = False  # By a stop string, or by the one call that was allowed.
 
     @property
-    def stopped(self) -> bool:
-        return self._stops.found
+    def is_reasoning(self) -> bool:
+        return self._markup is not None and self._markup.is_reasoning
 
-    def read(self, token_id: int | None, final: bool) -> Piece:
-        is_shown = token_id is not None and token_id not in self._hidden
-        data = self._tokenizer.token_bytes(token_id or 0) if is_shown else b""
-        if data and self._strips_space:
-            data, self._strips_space = data.removeprefix(b" "), False
-        text = self._characters.decode(data, final)
-        piece = self._markup.feed(text, final) if self._markup else Piece(text)
+    def read(self, token_id: int | None, ending: Ending = None) -> Piece:
+        final = ending is not None
+        text = self._decoder.decode(token_id, final)
+        if self._markup is None:
+            piece = Piece(text)
+        else:
+            piece = self._markup.feed(text, ending)
+            if self._markup.is_done:
+                self.stopped = final = True
         piece.text = self._stops.feed(piece.text, final)
+        self.stopped |= self._stops.found
         return piece

@@ -1,4 +1,4 @@
-"""A package's chat template, and what probing shows that it can render."""
+"""A package's chat template."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -17,7 +17,11 @@ _ASKING = {"role": "user", "content": "?"}
 
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
-        self._sources, self._origin, self._tokens = sources, origin, tokens
+        self.origin = origin
+        self.named_tokens = tokens
+        self.source = "\n".join(sources.values())
+        self._sources = sources
+        self._is_runaway = False  # It met a limit of the sandbox in a probe.
         self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
 
     @classmethod
@@ -58,38 +62,41 @@ class ChatTemplate:
             if name not in self._compiled:
                 self._compiled[name] = compile_template(self._sources[name])
             variables["add_generation_prompt"] = add_generation_prompt
-            return self._compiled[name](self._tokens | variables)
+            return self._compiled[name](self.named_tokens | variables)
         except RefusedByTemplateError as refusal:
             raise ArgumentError(
                 f"The chat template refuses these messages: {refusal!s:.300}"
             ) from None
         except TemplateLimitError as limit:
-            raise ModelError(f"The chat template in {self._origin} was stopped: {limit}.") from None
+            raise ModelError(f"The chat template in {self.origin} was stopped: {limit}.") from limit
         except Exception as cause:
             raise ModelError(
-                f"The chat template in {self._origin} failed: {type(cause).__name__}: "
+                f"The chat template in {self.origin} failed: {type(cause).__name__}: "
                 f"{cause!s:.300}. Correct it, or pass the prompt with raw=True."
             ) from cause
 
     @cached_property
     def takes_parts(self) -> bool:
         """Whether content may be a list. Some templates print one as Python would, or drop it."""
-        text = self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        text = self.try_render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         return _PROBE in text and f"'{_PROBE}'" not in text
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        function = {"name": _PROBE, "description": "", "parameters": parameters}
-        return _PROBE in self._try([_ASKING], [{"type": "function", "function": function}])
 
     def opens_with(self, token: str) -> bool:
         """Whether the token begins a whole chat, and not merely each turn."""
-        text = self._try([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
+        text = self.try_render([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
         return text.startswith(token) and text.count(token) == 1
 
-    def _try(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+    def try_render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """For probes: empty if the template fails. One that runs away is not probed again."""
+        from genloop.text.sandbox import TemplateLimitError
+
         try:
-            return self.render(messages, tools)
-        except GenloopError:
+            return "" if self._is_runaway else self.render(messages, tools, add_generation_prompt)
+        except GenloopError as error:
+            self._is_runaway = isinstance(error.__cause__, TemplateLimitError)
             return ""

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +45,29 @@ class Tokenizer:
         self.added = {id_: str(token.content) for id_, token in added.items()}
         self.special = {id_: self.added[id_] for id_, token in added.items() if token.special}
         self._bytes: dict[int, bytes] = {}
+        self._size = loaded.get_vocab_size(with_added_tokens=False)
         self._check_fit()
 
-    def encode(self, text: str, plain: bool = False) -> list[int]:
-        """With `plain`, the spelling of a control token stays text. No BOS is added."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as cause:
-            raise ArgumentError(
-                f"The text has half of a character (a lone surrogate), in "
-                f"{text[max(cause.start - 10, 0) : cause.end + 10]!a}."
-            ) from None
-        ids = self._encode(text, plain)
-        if plain and len(text) > 1 and not self.special.keys().isdisjoint(ids):
-            # The vocabulary's own merges reach a control token.
-            cut = next((i for s in self.special.values() if (i := text.find(s) + 1)), 0)
-            return self.encode(text[:cut], True) + self.encode(text[cut:], True) if cut else ids
-        return ids
+    def encode(self, text: str) -> list[int]:
+        """The spelling of an added token becomes that token. No BOS is added."""
+        return self._encode(text, False)
+
+    def encode_plain(
+        self, text: str, avoided: Mapping[int, str], is_start: bool = True
+    ) -> list[int]:
+        """The spellings of control tokens, and of the `avoided` ones, stay text.
+
+        Some tokenizers put a space before a text. They do not if `is_start` is false.
+        """
+        ids = self._encode(text, True) if is_start else self._encode_inner(text)
+        if avoided.keys().isdisjoint(ids):
+            return ids
+        # No token can span a cut, so one is made after the first character of each spelling.
+        spelt = "|".join(re.escape(spelling) for spelling in avoided.values() if spelling in text)
+        cuts = [match.start() + 1 for match in re.finditer(f"(?={spelt or '(?!)'})", text)]
+        first, *rest = (text[a:b] for a, b in pairwise([0, *cuts, len(text)]))
+        ids = self._encode(first, True) if is_start else self._encode_inner(first)
+        return ids + [id_ for piece in rest for id_ in self._encode_inner(piece)]
 
     def id_of(self, token: str | None) -> int | None:
         found: int | None = self._inner.token_to_id(token) if token else None
@@ -85,15 +92,17 @@ class Tokenizer:
         text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_first_space else text
 
+    def decode_quickly(self, ids: Sequence[int]) -> str:
+        """For searching many tokens once. Bytes that are no character may spoil those near them."""
+        return self._decode([id_ for id_ in ids if id_ < self._size])
+
     @cached_property
     def strips_first_space(self) -> bool:
         word = self.id_of("▁a")
         return word is not None and self._decode([word]) == "a"
 
     def find_bytes(self, token_id: int) -> bytes:
-        if token_id in self.added:
-            return self.added[token_id].encode()
-        spelling = self.spelling(token_id)
+        spelling = self.added.get(token_id) or self.spelling(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
         if (byte := _BYTE_TOKEN.fullmatch(spelling)) and self._decode([token_id]) != spelling:
@@ -112,10 +121,27 @@ class Tokenizer:
         ids = self._encode("a", False)
         return ids, self._decode(ids)
 
+    @cached_property
+    def _adds_first_space(self) -> bool:
+        return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
+
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
+    def _encode_inner(self, text: str) -> list[int]:
+        """Plain text that goes on from other text, and so gets no space before it."""
+        if not self._adds_first_space:
+            return self._encode(text, True)
+        return self._encode("\n" + text, True)[len(self._encode("\n", True)) :]
+
     def _encode(self, text: str, plain: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as cause:
+            raise ArgumentError(
+                f"The text has half of a character (a lone surrogate), in "
+                f"{text[max(cause.start - 10, 0) : cause.end + 10]!a}."
+            ) from None
         if self._is_compiled:
             return list(
                 self._inner.encode(text, add_special_tokens=False, encode_special_tokens=plain).ids
@@ -126,7 +152,7 @@ class Tokenizer:
 
     def _check_fit(self) -> None:
         # Added tokens may lie beyond a text-only model, and models pad their vocabularies.
-        size = self._inner.get_vocab_size(with_added_tokens=False)
+        size = self._size
         fact = f"{self._path} has {size:,} tokens and the model {self.vocab_size:,}"
         if size > self.vocab_size:
             raise ModelError(f"{fact}: it belongs to another model. Use this model's tokenizer.")

@@ -1,15 +1,74 @@
-"""Tools, given as JSON schemas or Python functions, in the OpenAI form that templates expect."""
+"""Tools, given as JSON schemas or Python functions, and the caller's rules for their use."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from genloop.text.dialects import Dialect
 from genloop.text.template import Message
 from genloop_models.errors import ArgumentError
 
 MAX_TOOLS = 512
 MAX_JSON_DEPTH = 100
+
+_MODES = ("auto", "none", "required")
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What the options `tools`, `tool_choice` and `parallel_tool_calls` come to together."""
+
+    declared: Sequence[Message] = ()  # The tools that the prompt describes.
+    allowed: Mapping[str, Message] = field(default_factory=dict)  # The functions to call, by name.
+    is_restricted: bool = False  # A call to any other tool is text, however well it is formed.
+    is_required: bool = False
+    is_single: bool = False  # The answer ends at its first call.
+
+    @classmethod
+    def of(cls, tools: Sequence[Message], choice: str | Message, is_parallel: bool) -> "ToolUse":
+        """`choice` has passed `checked_tool_choice`."""
+        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+        is_single = not is_parallel
+        if isinstance(choice, str):
+            mode, names = choice, [] if choice == "none" else list(functions)
+        elif choice["type"] == "function":
+            mode, names, is_single = "required", [choice["function"]["name"]], True
+        else:
+            mode = choice["allowed_tools"]["mode"]
+            names = [tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]]
+        if unknown := [name for name in names if name not in functions]:
+            raise ArgumentError(
+                f"tool_choice must be auto, none, required, or name one of the tools. "
+                f"{unknown[0]!r:.60} is not among them: {', '.join(functions) or 'none':.200}."
+            )
+        if mode == "required" and not names:
+            raise ArgumentError("tool_choice requires a call, but there are no tools to call.")
+        allowed = {name: functions[name] for name in names}
+        # A grammar keeps a required call among the allowed tools, so the prompt need not change.
+        declared = [t for t in tools if mode == "required" or t["function"]["name"] in allowed]
+        return cls(declared, allowed, choice != "auto", mode == "required", is_single)
+
+
+def checked_tool_choice(choice: object) -> str | Message:
+    """The choice in the form that OpenAI's chat completions take."""
+    if isinstance(choice, str) and choice in _MODES:
+        return choice
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return _named_function(choice)
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(tools) | tuple(tools)}:
+            named = [_named_function(tool) for tool in tools]
+            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
+    raise ArgumentError("allowed_tools in tool_choice needs a mode, auto or required, and tools.")
+
+
+def _named_function(tool: object) -> Message:
+    match getattr(tool, "__name__", tool):
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+            return {"type": "function", "function": {"name": name}}
+    raise ArgumentError(
+        f"tool_choice must be auto, none, required, or name one of the tools, not {tool!r:.60}."
+    )
 
 
 def tool_schemas(tools: object) -> list[Message]:
@@ -49,37 +108,6 @@ def _as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it has a {type(value).__name__}")
     return dict(value)
-
-
-def spell_out_tools(
-    messages: list[Message], tools: list[Message], dialect: Dialect
-) -> list[Message]:
-    """For a template that knows nothing of tools: declarations, calls and replies as plain text."""
-
-    def call_text(name: str, arguments: dict[str, Any]) -> str:
-        return dialect.call_open + dialect.write_call(name, arguments) + dialect.call_close
-
-    def joined(content: Any, text: str) -> Any:
-        if isinstance(content, list):
-            return [*content, {"type": "text", "text": text}]
-        return f"{content}\n\n{text}" if content else text
-
-    spelt = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            content = joined(content, call_text(function["name"], function["arguments"]))
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        spelt.append({**message, "role": role, "content": content})
-        spelt[-1].pop("tool_calls", None)
-    if tools:
-        lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
-        example = call_text("NAME", {"ARGUMENT": "VALUE"})
-        guide = "\n".join(["You can call these tools:", *lines, "To call one, write:", example])
-        system = spelt.pop(0) if spelt[0]["role"] == "system" else {"role": "system", "content": ""}
-        spelt.insert(0, {**system, "content": joined(system["content"], guide)})
-    return spelt
 
 
 def _describe(function: Callable[..., Any]) -> Message:

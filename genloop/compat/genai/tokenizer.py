@@ -25,16 +25,12 @@ class Batch(np.ndarray[Any, np.dtype[np.int32]]):
 class Tokenizer(Partial):
     def __init__(self, model: Model) -> None:
         self._codec = model._runtime.require_codec("a Tokenizer")
-        self._inner, dialect = self._codec.tokenizer, self._codec.dialect
+        self._inner, structure = self._codec.tokenizer, self._codec.structure
         self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
         self.eos_token_ids = np.array(sorted(model._runtime.stop_ids), np.int32)
         self.bos_token_id, self.pad_token_id = self._codec.bos_id, pad_id(model)
-        markers = (
-            dialect.call_open,
-            dialect.call_close,
-            dialect.reasoning_open[0],
-            dialect.reasoning_close,
-        )
+        dialect, reasoning = structure.call_format.dialect, structure.reasoning
+        markers = dialect.opener, dialect.closer, reasoning.opener, reasoning.closer
         self.bot_token_id, self.eot_token_id, self.bor_token_id, self.eor_token_id = map(
             self._inner.id_of, markers
         )

@@ -157,7 +157,7 @@ def test_thinking_reaches_the_template():
         ([{"role": "user"}], r"messages\[0\].content"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "input_audio"),
         (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 7}}]}],
             "tool_calls",
         ),
         ("\ud800", "surrogate"),

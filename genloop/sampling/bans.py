@@ -1,0 +1,46 @@
+"""The tokens that a model's generation_config.json forbids."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from genloop.decoder.prediction import Logits
+
+
+@dataclass(frozen=True)
+class TokenBans:
+    always: tuple[int, ...] = ()
+    at_first: tuple[int, ...] = ()  # As an answer's first token.
+    phrases: tuple[tuple[int, ...], ...] = ()  # Each one's last token may not follow its others.
+
+    @property
+    def depend_on_text(self) -> bool:
+        return bool(self.at_first or self.phrases)
+
+    def start(self, prompt: Sequence[int]) -> "BanRule":
+        return BanRule(self, prompt)
+
+
+class BanRule:
+    """The bans that depend on the text. The sampler applies the others, with no need of a rule."""
+
+    is_complete = False
+
+    def __init__(self, bans: TokenBans, prompt: Sequence[int]) -> None:
+        self._bans = bans
+        self._is_first = True
+        longest = max(map(len, bans.phrases), default=1)
+        self._recent = deque(prompt[-longest:], longest)
+
+    def apply(self, logits: Logits) -> None:
+        if self._is_first:
+            logits[list(self._bans.at_first)] = -np.inf
+        for *beginning, last in self._bans.phrases:
+            if list(self._recent)[-len(beginning) :] == beginning:
+                logits[last] = -np.inf
+
+    def record(self, token: int) -> None:
+        self._is_first = False
+        self._recent.append(token)

@@ -1,0 +1,276 @@
+"""A Lark grammar for calls to some tools, in a model's own dialect.
+
+llguidance follows a JSON schema only as JSON. So for other syntaxes this writes the rules for
+objects, lists and plain strings, and leaves every other value to llguidance.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from genloop.text.calls import around_arguments, around_calls
+from genloop.text.dialects import Dialect, Literals, Tags
+from genloop.text.literals import write_key, write_value
+from genloop.text.markers import Markers
+from genloop.text.schemas import (
+    DEFINITIONS,
+    Schema,
+    inline_references,
+    map_children,
+    properties_of,
+    without,
+)
+from genloop.text.tags import allowed_types, tags_around
+from genloop.text.template import Message
+from genloop.text.tools import ToolUse
+from genloop_models.errors import ArgumentError
+
+# Free whitespace lets a small model write it for ever.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_EMPTY = '""'
+_NOTES = frozenset(
+    """title description default examples deprecated readOnly writeOnly $comment $schema
+    $id""".split()
+)
+_STRING_KEYWORDS = frozenset({"type", "minLength", "maxLength"})
+_ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
+_OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
+# A tool that is not strict loses these, if llguidance cannot follow its schema.
+_CORE_KEYWORDS = _STRING_KEYWORDS | _ARRAY_KEYWORDS | _OBJECT_KEYWORDS
+_CORE_KEYWORDS |= {"enum", "const", "anyOf", "oneOf", "$ref", *DEFINITIONS}
+_UNENFORCED = ("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else")
+
+
+class CallGrammar:
+    """Builds one grammar. Each method returns a Lark expression, and may add rules for it."""
+
+    def __init__(self, dialect: Dialect, markers: Markers, fault: Callable[[str], str]) -> None:
+        """`fault` says why llguidance cannot compile a grammar, and is empty if it can."""
+        self._dialect = dialect
+        self._markers = markers
+        self._fault = fault
+        self._rules: list[str] = []
+        self._definitions: Schema = {}  # Those of the tool whose rules are being written.
+
+    def build(self, tools: ToolUse) -> str:
+        dialect = self._dialect
+        call = self._rule(" | ".join(map(self._call, tools.allowed.values())))
+        calls = call
+        if dialect.separator is not None and not tools.is_single:
+            calls = f"{call} ({self._text(dialect.separator)} {call})*"
+        start, end = map(self._text, around_calls(dialect))
+        blocks = block = self._rule(f"{start} {calls} {end}")
+        if dialect.between_blocks is not None and not tools.is_single:
+            blocks = f"{block} ({self._text(dialect.between_blocks)} {block})*"
+        return "\n".join([f"start: {blocks}", *self._rules])
+
+    def _call(self, function: Message) -> str:
+        schema, syntax = self._enforceable(function), self._dialect.arguments
+        self._definitions = schema["$defs"]
+        schema = schema["$defs"]["parameters"]
+        if isinstance(syntax, Literals):
+            arguments = self._literal_arguments(inline_references(self._rooted(schema)), syntax)
+        elif isinstance(syntax, Tags):
+            arguments = self._tagged_arguments(inline_references(self._rooted(schema)), syntax)
+        else:
+            arguments = self._json(schema)
+        before, after = map(self._text, around_arguments(function["name"], self._dialect))
+        return self._rule(f"{before} {arguments} {after}")
+
+    def _enforceable(self, function: Message) -> Schema:
+        """The parameters, with as many of their keywords as can be enforced."""
+        given = {"type": "object", "additionalProperties": False} | (
+            function.get("parameters") or {}
+        )
+        relaxations: list[Callable[[Schema], Schema]] = [lambda schema: schema]
+        if not function.get("strict"):
+            relaxations += [_without_unenforced, _only_core]
+        for relax in relaxations:
+            # As a definition, it can be referred to from a schema for any one of its parts.
+            self._definitions = {"parameters": _standard(given, relax)}
+            if not (
+                fault := self._fault(f"start: {self._json_source({'$ref': '#/$defs/parameters'})}")
+            ):
+                return {"$defs": self._definitions}
+        raise ArgumentError(
+            f"The schema of the tool {function['name']} cannot be used: {fault:.500}"
+        )
+
+    def _rooted(self, schema: Schema) -> Schema:
+        return without(schema, *DEFINITIONS) | {"$defs": self._definitions}
+
+    def _tagged_arguments(self, schema: Schema, syntax: Tags) -> str:
+        arguments = []
+        for key, value in _properties(schema).items():
+            choices = []
+            members = _union_members(value)
+            for member in members:
+                is_text = allowed_types(member) <= {"string"}
+                before, after = tags_around(key, is_text, syntax)
+                rest = self._raw_string(member, after) if is_text else self._json(member, after)
+                choices.append(f"{self._text(before)} {rest}")
+            optional = "" if key in _required(schema) else "?"
+            arguments.append(self._rule(" | ".join(choices)) + optional)
+        return " ".join(arguments)
+
+    def _raw_string(self, schema: Schema, after: str) -> str:
+        """A string with no quotes or escapes, and the text that ends it."""
+        if (values := _listed_values(schema)) is not None:
+            return self._rule(" | ".join(self._plain(v) + " " + self._text(after) for v in values))
+        marked = self._markers.mark(after)
+        suffix = marked[: next((i for i, c in enumerate(marked) if c in self._markers.ids), None)]
+        body = self._rule(self._string_regex(schema), terminal=True)
+        if suffix.strip():
+            lexeme = self._rule(f"{body} {json.dumps(suffix)}", "[lazy]")
+        else:
+            lexeme = self._rule(f"{body} {json.dumps(suffix)}", terminal=True)
+        return f"{lexeme} {self._marked(marked[len(suffix) :])}"
+
+    def _string_regex(self, schema: Schema) -> str:
+        from llguidance import regex_to_lark
+
+        least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+        length = f"/(?s:.){{{least},{'' if most is None else int(most)}}}/"
+        if not isinstance(pattern := schema.get("pattern"), str):
+            return length
+        # A schema's pattern may match anywhere in the string, and llguidance's has no anchors.
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+        both = f"{length} & /{before}(?:{inner}){after}/"
+        return length if self._fault(f"start: TEXT\nTEXT: {both}") else both
+
+    def _literal_arguments(self, schema: Schema, syntax: Literals) -> str:
+        members = self._members(schema, syntax, lambda key: _argument_name(key, syntax))
+        opener, closer = map(self._text, syntax.brackets)
+        return f"{opener} {members} {closer}"
+
+    def _members(self, schema: Schema, syntax: Literals, label: Callable[[str], str]) -> str:
+        """An object's properties in order, with a comma between each two that are present."""
+        properties = _properties(schema)
+        comma = self._text(syntax.comma)
+        # What may come from some property on: if none came before it, and if one did.
+        as_first = as_later = ""
+        for key in reversed(sorted(properties, key=str.lower) if syntax.quote else [*properties]):
+            member = self._rule(f"{self._text(label(key))} {self._value(properties[key], syntax)}")
+            if key in _required(schema):
+                as_first, as_later = f"{member} {as_later}", f"{comma} {member} {as_later}"
+            else:
+                as_first = f"{member} {as_later} | {as_first or _EMPTY}"
+                as_later = f"({comma} {member})? {as_later}"
+            as_first, as_later = self._rule(as_first), self._rule(as_later)
+        return as_first
+
+    def _value(self, schema: Schema, syntax: Literals) -> str:
+        kind, keywords = schema.get("type"), schema.keys() - _NOTES
+        values = _listed_values(schema)
+        if values is None and keywords == {"type"} and kind in ("boolean", "null"):
+            values = [True, False] if kind == "boolean" else [None]
+        if values is not None:
+            return self._rule(" | ".join(self._text(write_value(v, syntax)) for v in values))
+        if len(members := _union_members(schema)) > 1:
+            return self._rule(" | ".join(self._value(member, syntax) for member in members))
+        if kind == "string" and syntax.quote and keywords <= {*_STRING_KEYWORDS, "pattern"}:
+            return f"{self._text(syntax.quote)} {self._raw_string(schema, syntax.quote)}"
+        if (
+            kind == "array"
+            and keywords <= _ARRAY_KEYWORDS
+            and isinstance(schema.get("items"), dict)
+        ):
+            return self._list(schema, syntax)
+        is_open = not properties_of(schema) or isinstance(schema.get("additionalProperties"), dict)
+        if kind == "object" and keywords <= _OBJECT_KEYWORDS and not is_open:
+            members_ = self._members(schema, syntax, lambda k: write_key(k, syntax) + syntax.colon)
+            return f'"{{" {members_} "}}"'
+        return self._json(schema)  # Whatever reads these literals reads JSON too.
+
+    def _list(self, schema: Schema, syntax: Literals) -> str:
+        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        if most == 0:
+            return '"[" "]"'
+        item = self._rule(self._value(schema["items"], syntax))
+        more = self._rule(f"{self._text(syntax.comma)} {item}")
+        count = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        items = item if most == 1 else f"{item} {more}{count}"
+        return f'"[" ({items}){"" if least else "?"} "]"'
+
+    def _json(self, schema: Schema, after: str = "") -> str:
+        return f"{self._rule(self._json_source(schema))} {self._text(after)}"
+
+    def _json_source(self, schema: Schema) -> str:
+        schema = without(schema, *DEFINITIONS)
+        definitions = {"$defs": self._definitions} if '"$ref"' in json.dumps(schema) else {}
+        guidance = {"x-guidance": JSON_LAYOUT | {"coerce_one_of": True}}
+        return f"%json {json.dumps(schema | definitions | guidance)}"
+
+    def _text(self, text: str) -> str:
+        return self._marked(self._markers.mark(text))
+
+    def _marked(self, marked: Iterable[str]) -> str:
+        """Each character is a lexeme, since llguidance cannot go back into a longer one."""
+        ids = self._markers.ids
+        return (
+            " ".join(
+                f"<[{ids[c]}]>" if c in ids else json.dumps(c, ensure_ascii=False) for c in marked
+            )
+            or '""'
+        )
+
+    def _plain(self, text: str) -> str:
+        return self._marked(text)
+
+    def _rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
+        name = f"{'TEXT' if terminal else 'rule'}_{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {body}")
+        return name
+
+
+def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
+    """Undo what was done for templates, and move references to where the schema will be."""
+    schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        schema["$ref"] = f"#/$defs/parameters{reference[1:]}"
+    members = schema.get("anyOf") or schema.get("oneOf")
+    if isinstance(members, list) and all(isinstance(m, dict) and "type" in m for m in members):
+        is_first_type = members and schema.get("type") == members[0]["type"] != "object"
+        schema = without(schema, "type") if is_first_type else schema
+    if schema.pop("nullable", None) is True:
+        return {"anyOf": [schema, {"type": "null"}]}
+    return schema
+
+
+def _without_unenforced(schema: Schema) -> Schema:
+    return without(schema, *_UNENFORCED, "format", "propertyNames", "dependentRequired")
+
+
+def _only_core(schema: Schema) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if keyword in _CORE_KEYWORDS}
+
+
+def _properties(schema: Schema) -> dict[str, Schema]:
+    """With any that is required but not described."""
+    return dict.fromkeys(_required(schema), Schema()) | properties_of(schema)
+
+
+def _required(schema: Schema) -> list[str]:
+    return list(schema.get("required") or ())
+
+
+def _union_members(schema: Schema) -> list[Schema]:
+    """The schemas of which a value must follow one. It is the schema itself if that is no union."""
+    rest = without(schema, "anyOf", "oneOf", *_NOTES)
+    members = schema.get("anyOf") or schema.get("oneOf")
+    if members and all(isinstance(member, dict) for member in members):
+        return [inner for member in members for inner in _union_members(rest | member)]
+    if isinstance(schema.get("type"), list) and _listed_values(schema) is None:
+        return [rest | {"type": kind} for kind in schema["type"]]
+    return [schema]
+
+
+def _listed_values(schema: Schema) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _argument_name(key: str, syntax: Literals) -> str:
+    return (key if key.isidentifier() else write_key(key, syntax)) + syntax.assign

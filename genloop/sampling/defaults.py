@@ -1,0 +1,91 @@
+"""What a package's generation_config.json says about answers: each key is honoured or warned of.
+
+`Package` has already read the keys that genai_config.json shares: sampling and special ids.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from genloop.sampling.bans import TokenBans
+from genloop.sampling.options import Options
+from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.package.package import Package
+from genloop_models.package.section import Section
+
+# transformers' keys that change its output and that genloop does not follow, each with the values
+# at which it changes nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "min_length": (0,),
+    "max_time": (),
+    "num_return_sequences": (1,),
+    "num_beam_groups": (1,),
+    "penalty_alpha": (0,),
+    "dola_layers": (),
+    "guidance_scale": (1,),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "exponential_decay_length_penalty": (),
+    "sequence_bias": ([], {}),
+    "force_words_ids": ([],),
+    "constraints": ([],),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "forced_decoder_ids": ([],),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+# The same, for keys that matter only in sampling.
+_UNSUPPORTED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "typical_p": (1,),
+    "top_h": (),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    options: Options
+    max_length: int | None  # Of a prompt and its answer, where the caller sets no limit.
+    bans: TokenBans
+
+
+def read_defaults(package: Package, vocab_size: int) -> Defaults:
+    config = Section.read(package.folder, "generation_config.json")
+    given = {
+        **package.sampling,
+        "max_new_tokens": config.count("max_new_tokens"),
+        "min_new_tokens": config.count("min_new_tokens"),
+        "presence_penalty": config.get("presence_penalty", float),
+        "frequency_penalty": config.get("frequency_penalty", float),
+        "stop": config.values.get("stop_strings"),
+    }
+    try:
+        options = Options().updated(given, vocab_size)
+    except ArgumentError as cause:
+        raise ModelError(
+            f"In generation_config.json or genai_config.json of {package.folder}: {cause}"
+        ) from None
+    unsupported = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if options.temperature else {})
+    for key, neutral in unsupported.items():
+        if config.has(key) and config.values[key] not in neutral:
+            config.warn(key, "is not supported and is ignored")
+    max_length = config.count("max_length") or package.max_length
+    return Defaults(options, max_length, _bans(config, package, vocab_size))
+
+
+def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
+    """Ids beyond the vocabulary are left out: a text-only export may lack media tokens."""
+    phrases = [
+        Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(
+            "bad_words_ids"
+        )
+        for words in config.items("bad_words_ids", list, [])
+    ]
+    # As in transformers, this key cannot ban a stop token.
+    words = [p[0] for p in phrases if len(p) == 1 and p[0] not in package.stop_ids]
+    return TokenBans(
+        always=tuple(id_ for id_ in (*config.ids("suppress_tokens"), *words) if id_ < vocab_size),
+        at_first=tuple(id_ for id_ in config.ids("begin_suppress_tokens") if id_ < vocab_size),
+        phrases=tuple(p for p in phrases if len(p) > 1 and max(p) < vocab_size),
+    )

@@ -1,0 +1,216 @@
+"""JSON schemas, regular expressions, Lark grammars and required tool calls, through llguidance."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.prediction import Logits
+from genloop.sampling.call_grammar import JSON_LAYOUT, CallGrammar
+from genloop.sampling.options import Options
+from genloop.text.markers import Markers
+from genloop.text.structure import Structure
+from genloop.text.tools import ToolUse
+from genloop_models.errors import ArgumentError, GenloopError
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary."""
+
+    def __init__(self, structure: Structure, stop_ids: Collection[int]) -> None:
+        try:
+            import llguidance
+        except ImportError:
+            raise GenloopError(
+                "json_schema, regex, grammar and a required tool call need llguidance. Install "
+                "genloop's `structured` extra, or run `pip install llguidance`."
+            ) from None
+        if not stop_ids:
+            raise ArgumentError(
+                "Structured output needs a stop token, and this model declares none."
+            )
+        self._matcher_class = llguidance.LLMatcher
+        self._structure = structure
+        self._stop_ids = sorted(stop_ids)
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(structure, self._stop_ids[0]))
+        self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=self._stop_ids)
+
+    def compile(self, options: Options) -> "Grammar":
+        """With both tools and a format, an answer is either calls or text in that format."""
+        tools = ToolUse() if options.raw else options.tool_use
+        answer = None if tools.is_required else self._format_matcher(options)
+        calls = self._call_matcher(tools) if tools.allowed else None
+        return Grammar(self._structure, self._stop_ids, answer, calls, options)
+
+    def _format_matcher(self, options: Options) -> Any:
+        kind = self._matcher_class
+        if options.json_schema is not None:
+            source = json.dumps(options.json_schema)
+            _require_modest("json_schema", source)
+            return self._matcher("json_schema", kind.grammar_from_json_schema, source, JSON_LAYOUT)
+        if options.regex is not None:
+            _require_modest("regex", options.regex)
+            return self._matcher("regex", kind.grammar_from_regex, options.regex)
+        _require_modest("grammar", options.grammar or "")
+        return self._matcher("grammar", kind.grammar_from_lark, options.grammar)
+
+    def _call_matcher(self, tools: ToolUse) -> Any:
+        kind, dialect = self._matcher_class, self._structure.call_format.dialect
+        _require_modest("tools", json.dumps(tools.allowed))
+        builder = CallGrammar(
+            dialect, Markers.of([dialect], self._structure.tokenizer), self._fault
+        )
+        return self._matcher("The tools' schemas", kind.grammar_from_lark, builder.build(tools))
+
+    def _fault(self, lark: str) -> str:
+        """Why llguidance cannot compile a grammar. Empty if it can."""
+        is_error, messages = self._matcher_class.validate_grammar_with_warnings(lark)
+        return str(messages[0]) if is_error else ""
+
+    def _matcher(self, name: str, convert: Any, *arguments: Any) -> Any:
+        try:
+            matcher = self._matcher_class(self._tokenizer, convert(*arguments), log_level=0)
+        except ValueError as cause:
+            raise ArgumentError(f"{name} cannot be used: {cause!s:.500}") from None
+        if matcher.is_error():
+            raise ArgumentError(f"{name} cannot be used: {matcher.get_error():.500}")
+        return matcher
+
+
+@dataclass
+class _Branch:
+    """One way for an answer to go on: some fixed tokens, and then what a matcher allows."""
+
+    tokens: list[int]
+    matcher: Any  # None if the tokens open a thought.
+
+
+class Grammar:
+    """What one request's answers may be. It keeps its matchers unused, and gives out copies."""
+
+    def __init__(
+        self, structure: Structure, stop_ids: list[int], answer: Any, calls: Any, options: Options
+    ) -> None:
+        tokenizer, style = structure.tokenizer, structure.reasoning
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        self.closer = style.closer
+        self.closer_id = tokenizer.id_of(style.closer)
+        self._answer, self._calls = answer, calls
+        self._answer_header = tokenizer.encode(style.answer_header)
+        self._next_message = tokenizer.encode(style.next_message)
+        self._is_begun = options.raw or options.continue_final_message
+        may_reason = options.thinking and self.closer_id is not None and not self._is_begun
+        self._opener = tokenizer.encode(style.opener) if may_reason else []
+        # A control token would open a call even inside a thought, where no grammar holds.
+        call_opener = structure.call_format.dialect.opener if calls else ""
+        openers = [id_ for id_, text in tokenizer.special.items() if text == call_opener]
+        self.banned_in_thought = [*stop_ids, *openers]
+
+    def start(self, is_reasoning: bool) -> "GrammarRule":
+        if is_reasoning:
+            return GrammarRule(self, [])
+        branches = self._branches([], [] if self._is_begun else self._answer_header)
+        return GrammarRule(
+            self, branches + ([_Branch([*self._opener], None)] if self._opener else [])
+        )
+
+    def after_thought(self) -> list[_Branch]:
+        return self._branches(self._next_message, self._answer_header)
+
+    def _branches(self, before: Sequence[int], header: Sequence[int]) -> list[_Branch]:
+        ways = (([*before, *header], self._answer), ([*before], self._calls))
+        return [_Branch(tokens, matcher.deep_copy()) for tokens, matcher in ways if matcher]
+
+
+class GrammarRule:
+    """Follows each branch that the answer still fits. With none, the model is reasoning freely."""
+
+    def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
+        self._grammar = grammar
+        self._branches = branches
+        self._tail = b""  # Of the thought, to find a closer that is not a token.
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._branches) and all(
+            not branch.tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
+            for branch in self._branches
+        )
+
+    def apply(self, logits: Logits) -> None:
+        if not self._branches:
+            logits[self._grammar.banned_in_thought] = -np.inf
+            return
+        allowed = np.zeros(len(logits), bool)
+        for branch in self._branches:
+            if branch.tokens:
+                allowed[branch.tokens[0]] = True
+            else:
+                allowed |= _mask(branch.matcher)[: len(logits)]
+        np.copyto(logits, -np.inf, where=~allowed)
+
+    def record(self, token: int) -> None:
+        if not self._branches:
+            if self._closes_thought(token):
+                self._branches = self._grammar.after_thought()
+        elif token not in self._grammar.stop_ids:
+            fitting = [branch for branch in self._branches if _advance(branch, token)]
+            opens_thought = any(b.matcher is None and not b.tokens for b in fitting)
+            # If none fits, one is kept, so that `apply` can report its error.
+            self._branches = [] if opens_thought else fitting or self._branches[:1]
+
+    def _closes_thought(self, token: int) -> bool:
+        grammar = self._grammar
+        if grammar.closer_id is not None:
+            return token == grammar.closer_id
+        closer = grammar.closer.encode()
+        self._tail = self._tail[-len(closer) :] + grammar.tokenizer.token_bytes(token)
+        return closer in self._tail
+
+
+def _advance(branch: _Branch, token: int) -> bool:
+    if branch.tokens:
+        return branch.tokens.pop(0) == token
+    return bool(branch.matcher.consume_token(token))
+
+
+def _mask(matcher: Any) -> NDArray[np.bool_]:
+    mask: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+    if matcher.is_error():
+        raise ArgumentError(f"The grammar cannot go on: {matcher.get_error():.300}")
+    return mask
+
+
+def _require_modest(name: str, source: str) -> None:
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise ArgumentError(
+            f"{name} has {len(source):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}."
+        )
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance takes it: every token's bytes, and a way to encode.
+
+    Every marker counts as a special token, so that a grammar's text can never be one.
+    """
+
+    def __init__(self, structure: Structure, stop_id: int) -> None:
+        tokenizer = self._tokenizer = structure.tokenizer
+        self._markers = structure.marker_tokens
+        self.eos_token_id, self.bos_token_id = stop_id, None
+        self.tokens = [tokenizer.find_bytes(id_) for id_ in range(tokenizer.vocab_size)]
+        unused = [id_ for id_, data in enumerate(self.tokens) if not data]
+        for id_ in unused:
+            self.tokens[id_] = b"<unused %d>" % id_
+        self.special_token_ids = [*unused, *(i for i in self._markers if i < tokenizer.vocab_size)]
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("llguidance asks whether bytes are taken")
+        return self._tokenizer.encode_plain(text, self._markers, is_start=False)

@@ -1,0 +1,260 @@
+"""Splitting a model's marked text, as it comes, into its answer, reasoning and tool calls."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+from genloop.results import ToolCall
+from genloop.text.calls import CallParser
+from genloop.text.dialects import Reasoning
+from genloop.text.markers import Markers
+from genloop.text.scanner import OpenStringError
+
+# Why no more text will come: the model chose to stop, or a limit or the caller cut it short.
+Ending = Literal["stop", "cut"] | None
+
+State = Literal["answer", "reasoning", "header", "call"]
+
+
+@dataclass
+class Piece:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int, str | None]:
+    """Where the first marker begins. With no marker: where what may yet become one begins."""
+    whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
+    at, _, marker = min(whole, default=(len(text), 0, None))
+    if not final:
+        longest = max(map(len, markers), default=0)
+        for start in range(max(len(text) - longest, 0), min(at + 1, len(text))):
+            if any(m.startswith(text[start:]) and m != text[start:] for m in markers):
+                return start, None
+    return at, marker
+
+
+@dataclass
+class _Block:
+    """A block of calls that has begun. Its text is the markup's held text."""
+
+    start: str  # Its opener, or else the text that began it.
+    is_draft: bool  # It is inside reasoning, where a model may only be planning a call.
+    searched: int = 0  # No marker that ends it begins before this position.
+
+
+class Markup:
+    """The result never depends on how the text is cut. What is not a valid call stays text.
+
+    A boundary is the start of the answer, or the end of its reasoning or of a call. Some markers
+    count only there, since elsewhere they may be plain text.
+    """
+
+    def __init__(
+        self, reasoning: Reasoning, calls: CallParser, markers: Markers, is_constrained: bool
+    ) -> None:
+        """In a constrained answer, a call counts only at a boundary."""
+        self._calls = calls
+        self._markers = markers
+        opener = markers.mark(reasoning.opener)
+        self._openers = {opener, opener + reasoning.label}
+        self._closer = markers.mark(reasoning.closer)
+        self._header_start, self._header_end = map(markers.mark, reasoning.header or ("", ""))
+        self._next_message = markers.mark(reasoning.next_message)
+
+        is_token = markers.has_token(opener)
+        is_anywhere = reasoning.is_anywhere and (is_token or not is_constrained)
+        self._in_answer = {self._header_start, self._next_message} - {""}
+        if is_anywhere or markers.has_control_token(opener):
+            self._in_answer |= self._openers
+        if markers.has_token(self._closer) or reasoning.header:
+            self._in_answer.add(self._closer)  # A stray one is dropped.
+        if not is_constrained:
+            self._in_answer.update(calls.opened_by)
+        self._at_boundary = {*self._in_answer, *self._openers, *calls.opened_by, *calls.begun_by}
+        if reasoning.label:
+            self._at_boundary.add(f"{reasoning.label}\n{self._closer}")  # It lost its opener.
+        self._in_reasoning = {self._closer, *calls.opened_by, *(self._openers & self._in_answer)}
+        # A call that is a message ends as any message does.
+        self._in_call = {self._closer} if reasoning.header else {*calls.closers, *calls.opened_by}
+        # Text without any of these needs no search.
+        self._initials = {marker[0] for marker in self._in_answer} | set(markers.ids)
+
+        self.state: State = "answer"
+        self.is_done = False  # The one call that was allowed has been read.
+        self._block = _Block("", False)
+        self._held = ""  # Text that may yet prove to be a marker or a call.
+        self._space = ""  # White space that is dropped if a marker follows it.
+        self._is_boundary = True
+        self._trims = False  # Leading white space belongs to the marker before it.
+        self._shown_openers = 0  # Of reasoning, as text. Their closers are text too.
+
+    def resume(self, text: str, is_mid_answer: bool) -> None:
+        """Follow the end of the prompt, which may leave reasoning or a call open."""
+        self.feed(text)
+        self._space, self.is_done = "", False
+        if self.state == "answer":
+            self._trims, self._is_boundary = False, not is_mid_answer
+            if not self._markers.has_token(self._held) and self._held not in self._openers:
+                self._held = ""
+
+    @property
+    def is_reasoning(self) -> bool:
+        """Whether a thought is open, even if its label is yet to come."""
+        return self.state == "reasoning" or self._held in self._openers
+
+    def feed(self, text: str, ending: Ending = None) -> Piece:
+        is_plain = not (self._is_boundary or self._held or ending)
+        if is_plain and self.state == "answer" and self._initials.isdisjoint(text):
+            return Piece(text)
+        piece = Piece()
+        self._held += text
+        while not self.is_done and getattr(self, f"_read_{self.state}")(piece, ending):
+            pass
+        if ending and self.state == "answer":
+            piece.text += self._space
+            self._space = ""
+        return piece
+
+    # Each of these consumes what it can of the held text, and says whether there may be more.
+
+    def _read_answer(self, piece: Piece, ending: Ending) -> bool:
+        if self._is_boundary:
+            body = self._held.lstrip()
+            if not self._trims:
+                self._space += self._held[: len(self._held) - len(body)]
+            self._held = body
+            at, marker = first_marker(body, self._at_boundary, bool(ending))
+            if at > 0:
+                self._begin_text(piece)
+                return True
+        else:
+            at, marker = first_marker(self._held, self._in_answer, bool(ending))
+            self._show(self._held[:at], piece)
+            self._held = self._held[at:]
+        if marker is not None:
+            self._follow(marker, piece)
+        return marker is not None
+
+    def _read_reasoning(self, piece: Piece, ending: Ending) -> bool:
+        at, marker = first_marker(self._held, self._in_reasoning, bool(ending))
+        self._reason(self._held[:at], piece)
+        self._held = self._held[at + len(marker or "") :]
+        if marker == self._closer:
+            self._enter("answer")
+        elif marker in self._calls.opened_by:
+            self.state = "call"
+            self._block = _Block(marker, is_draft=not self._markers.has_control_token(marker))
+            if not self._block.is_draft:
+                self._space = ""
+        return marker is not None
+
+    def _read_header(self, piece: Piece, ending: Ending) -> bool:
+        _, end, rest = self._held.partition(self._header_end)
+        if end:
+            self._held = rest
+        if end or ending == "stop":  # A header that never ends was text.
+            self._enter("answer")
+            return True
+        return False
+
+    def _read_call(self, piece: Piece, ending: Ending) -> bool:
+        block = self._block
+        if block.is_draft:
+            return self._read_draft(piece, ending)
+        while True:
+            at, end = first_marker(self._held[block.searched :], self._in_call, bool(ending))
+            block.searched += at
+            if end is None and not ending:
+                return False
+            body, after = self._held[: block.searched], self._held[block.searched :]
+            is_cut = end is None and ending == "cut"
+            try:
+                calls, rest = self._calls.parse(block.start, body, end or "", is_cut)
+            except ValueError as cause:
+                is_open = isinstance(cause, OpenStringError)
+                if is_open and end and not self._markers.has_control_token(end):
+                    block.searched += len(end)  # The marker is part of an argument.
+                    continue
+                self._refuse_block(piece)
+                return True
+            self._held = rest + (after.removeprefix(end) if end in self._calls.closers else after)
+            self._accept(calls, piece)
+            return True
+
+    def _read_draft(self, piece: Piece, ending: Ending) -> bool:
+        """A call inside reasoning counts only if the model then stops, with the reasoning open."""
+        block = self._block
+        if self._closer not in self._held:
+            if not ending:
+                return False
+            at, end = first_marker(self._held, self._in_call, True)
+            if ending == "stop" and self._is_call(self._held[:at], end):
+                block.is_draft, self._space = False, ""
+                return True
+        self.state = "reasoning"
+        self._reason(self._markers.spell(block.start), piece)
+        return True
+
+    def _is_call(self, body: str, end: str | None) -> bool:
+        try:
+            return bool(self._calls.parse(self._block.start, body, end or "", False))
+        except ValueError:
+            return False
+
+    def _follow(self, marker: str, piece: Piece) -> None:
+        """Act on the marker with which the held text begins, in the answer."""
+        if marker in self._calls.begun_by:
+            self.state, self._block = "call", _Block(marker, False)
+            return
+        self._held = self._held[len(marker) :]
+        if marker in self._calls.opened_by:
+            self.state, self._block = "call", _Block(marker, False)
+        elif marker in self._openers:
+            self._enter("reasoning")
+        elif marker == self._header_start:
+            self._enter("header")
+        elif marker == self._closer and self._shown_openers:
+            self._shown_openers -= 1
+            self._show(marker, piece)
+        else:
+            self._is_boundary = True
+
+    def _enter(self, state: State) -> None:
+        self.state, self._space, self._trims, self._is_boundary = state, "", True, True
+
+    def _accept(self, calls: list[ToolCall], piece: Piece) -> None:
+        self.is_done = self._calls.tools.is_single
+        piece.tool_calls += calls[:1] if self.is_done else calls
+        self._enter("answer")
+
+    def _refuse_block(self, piece: Piece) -> None:
+        """Give the block back as text, up to the first marker that could have ended it."""
+        start = self._block.start
+        if start in self._calls.opened_by:
+            at, end = first_marker(self._held, self._in_call, True)
+            at += len(end) if end in self._calls.closers else 0
+            text = start + self._held[:at]
+        else:
+            at, text = 1, self._held[:1]
+        self._held, self.state = self._held[at:], "answer"
+        self._begin_text(piece)
+        piece.text += self._markers.spell(text)
+
+    def _begin_text(self, piece: Piece) -> None:
+        piece.text += self._space
+        self._space, self._trims, self._is_boundary = "", False, False
+
+    def _show(self, text: str, piece: Piece) -> None:
+        self._shown_openers += text.count(min(self._openers))
+        piece.text += self._markers.visible(text)
+
+    def _reason(self, text: str, piece: Piece) -> None:
+        """White space at either end of reasoning belongs to its markers."""
+        text = self._markers.visible(text)
+        text = self._space + (text.lstrip() if self._trims else text)
+        self._trims &= not text
+        body = text.rstrip()
+        piece.reasoning += body
+        self._space = text[len(body) :]

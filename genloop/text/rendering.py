@@ -1,0 +1,137 @@
+"""From messages and tools to token ids, through the model's chat template."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from genloop.text.declarations import Declarations
+from genloop.text.escaping import Escaper
+from genloop.text.history import HistoryFitter, has_tool_use
+from genloop.text.messages import flatten
+from genloop.text.probes import CallFormat
+from genloop.text.structure import Structure
+from genloop.text.template import ChatTemplate, Message
+from genloop_models.errors import ArgumentError, warn
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """The options that decide how messages become a prompt."""
+
+    tools: list[Message]
+    thinking: bool | None
+    allow_special_tokens: bool
+    image_token: str
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class Renderer:
+    def __init__(self, template: ChatTemplate, structure: Structure) -> None:
+        self._template = template
+        self._structure = structure
+        self._escaper = Escaper(structure.tokenizer, structure.marker_tokens)
+        self._declarations = Declarations(template)
+        self._plain_fitter = HistoryFitter(template, CallFormat())
+
+    def encode(self, messages: list[Message], rendering: Rendering) -> list[int]:
+        """The messages are normalised. Each image gives one placeholder."""
+        tools = self._declared(rendering.tools)
+        mark = self._escaper.choose_mark([messages, tools])
+        if not rendering.allow_special_tokens:
+            messages = [self._escaped(message, mark) for message in messages]
+            tools = self._escaper.escape(tools, mark)
+        if any(isinstance(message["content"], list) for message in messages):
+            keeps = ("user", "assistant") if self._template.takes_parts else ()
+            token = rendering.image_token
+            messages = [m if m["role"] in keeps else flatten(m, token) for m in messages]
+        if rendering.continue_final_message:
+            text = self._left_open(messages, tools, rendering, mark)
+        else:
+            text = self._render(messages, tools, rendering, mark, rendering.add_generation_prompt)
+        return self._escaper.encode(text, mark)
+
+    def _declared(self, tools: list[Message]) -> list[Message]:
+        if not tools:
+            return []
+        call_format = self._structure.call_format
+        if not call_format.is_known:
+            warn(
+                f"The chat template in {self._template.origin} shows no way to write a tool call "
+                "that genloop can read, so this model's calls may come back as text. Use "
+                "tool_choice='required', or add its dialect as docs/tools.md describes."
+            )
+        return [self._declarations.fit(t) for t in tools] if call_format.declares_tools else tools
+
+    def _escaped(self, message: Message, mark: str) -> Message:
+        """Clients keep reasoning at the start of an answer, as `<think>...</think>`. That stays."""
+        escaped: Message = self._escaper.escape(message, mark)
+        style, content = self._structure.reasoning, message["content"]
+        is_answer = message["role"] == "assistant" and isinstance(content, str)
+        if is_answer and not style.is_anywhere and content.lstrip().startswith(style.opener):
+            space, _, rest = content.partition(style.opener)
+            thought, closer, answer = rest.partition(style.closer)
+            thought, answer = self._escaper.escape([thought, answer], mark)
+            escaped["content"] = space + style.opener + thought + closer + answer
+        return escaped
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[Message],
+        rendering: Rendering,
+        mark: str,
+        prompts: bool = True,
+    ) -> str:
+        if tools or has_tool_use(messages):
+            messages, tools = self._fitter.fit(messages, tools)
+        elif any(message["role"] == "system" for message in messages):
+            messages, tools = self._plain_fitter.fit(messages, tools)
+        thinking = rendering.thinking
+        variables: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
+        text = self._template.render(messages, tools, prompts, **variables)
+        # A template that prints a value as Python does, or as ASCII, writes the mark as an escape.
+        return text.replace(ascii(mark)[1:-1], mark)
+
+    def _left_open(
+        self, messages: list[Message], tools: list[Message], rendering: Rendering, mark: str
+    ) -> str:
+        """The prompt up to the end of the last message's text, or else of its reasoning."""
+        earlier, last = messages[:-1], messages[-1]
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            raise ArgumentError(
+                "continue_final_message needs the messages to end with an answer from the "
+                "assistant that has no tool calls."
+            )
+        content = flatten(last, rendering.image_token)["content"]
+        style = self._structure.reasoning
+        if not content and "reasoning" not in last:
+            return self._render(earlier, tools, rendering, mark)
+        if not content:
+            return self._in_thought(
+                self._render(earlier, tools, rendering, mark), last["reasoning"]
+            )
+        if content.startswith(style.opener) and style.closer not in content:
+            thought = content.removeprefix(style.opener).removeprefix(style.label).lstrip()
+            return self._in_thought(self._render(earlier, tools, rendering, mark), thought)
+        end = mark * 2  # Escaping never puts two together.
+        text = self._render(
+            [*earlier, last | {"content": content + end}], tools, rendering, mark, prompts=False
+        )
+        if end not in text:
+            raise ArgumentError(
+                "The chat template does not print the last message, so it cannot be continued."
+            )
+        return text[: text.rindex(end)]
+
+    def _in_thought(self, prompt: str, thought: str) -> str:
+        """The generation prompt may itself end with an empty thought, open or closed."""
+        style = self._structure.reasoning
+        opener, closer = re.escape(style.opener + style.label), re.escape(style.closer)
+        prompt = re.sub(rf"(?:{opener}\s*(?:{closer}\s*)?|{closer}\s*)\Z", "", prompt)
+        return prompt + style.opener + style.label + ("" if style.header else "\n") + thought
+
+    @cached_property
+    def _fitter(self) -> HistoryFitter:
+        return HistoryFitter(self._template, self._structure.call_format)

@@ -1,0 +1,95 @@
+"""A position in marked text, and the patterns of a dialect as regular expressions."""
+
+import json
+import math
+import re
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from genloop.text.markers import SURROGATES, Markers
+
+NAME = rf"[^\s\"'{{}}()<>\[\],={SURROGATES}]+"
+
+_PLACEHOLDERS = {
+    "$id": r"[\w-]*",
+    "$any": r"[^{]{0,100}?",
+    "$key": rf"(?P<key>[^\"<>\n{SURROGATES}]+)",
+}
+_PIECE = re.compile(r"\$(?:name|id|any|key)|\s+|.", re.S)
+_SPACE = re.compile(r"\s*")
+
+
+class OpenStringError(ValueError):
+    """The text ends inside a string, so what seemed to end the call may be part of that."""
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+# It is not strict, since models put real line breaks in strings.
+_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
+parse_json = _JSON.decode
+
+
+@lru_cache(maxsize=512)
+def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
+    """White space is optional where the pattern has some, and before it and its placeholders."""
+    parts = []
+    for piece in _PIECE.findall(marked.strip()):
+        if piece == "$name":
+            parts.append(rf"\s*(?P<name>{name})")
+        else:
+            parts.append(r"\s*" if piece.isspace() else _PLACEHOLDERS.get(piece, re.escape(piece)))
+    return re.compile(r"\s*" + "".join(parts))
+
+
+class Scanner:
+    """Every method raises ValueError at text that it does not expect."""
+
+    def __init__(self, text: str, markers: Markers) -> None:
+        self.text = text
+        self.markers = markers
+        self.position = 0
+        self.is_repaired = False  # Something was read that the dialect's template never prints.
+
+    @property
+    def rest(self) -> str:
+        return self.text[self.position :]
+
+    def skip_space(self) -> None:
+        self.match(_SPACE)
+
+    def sees(self, symbols: str | tuple[str, ...]) -> bool:
+        self.skip_space()
+        return self.text.startswith(symbols, self.position)
+
+    def take(self, symbol: str) -> bool:
+        found = self.sees(symbol)
+        if found:
+            self.position += len(symbol)
+        return found
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        found = pattern.match(self.text, self.position)
+        if found:
+            self.position = found.end()
+        return found
+
+    def expect(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        return self.match(pattern) or self.fail()
+
+    def json(self) -> Any:
+        self.skip_space()
+        try:
+            value, self.position = _JSON.raw_decode(self.text, self.position)
+        except json.JSONDecodeError as cause:
+            if cause.msg.startswith("Unterminated string"):
+                raise OpenStringError from None
+            raise
+        return value
+
+    def fail(self) -> NoReturn:
+        raise ValueError(f"unexpected text at character {self.position}")

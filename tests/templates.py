@@ -1,0 +1,248 @@
+"""Small chat templates in the manner of real ones, and tiny models that have them."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
+
+from support import copy_package, edit_json, forcing, fresh_model
+
+TURN_END = 106
+
+
+@dataclass(frozen=True)
+class Family:
+    template: str
+    special: str = ""  # The control tokens that its tokenizer has, apart from those of a turn.
+    added: str = ""  # Its other added tokens.
+    call: str = ""  # How it writes a call of `find` with `place` Oslo and `days` 3.
+
+
+def chat(calls, declared="{{ tools | tojson }}", result="{{ m.content }}", before="", prompt=""):
+    """A template of turns, in which `calls` prints the calls of the message `m`."""
+    return (
+        before + "{{ bos_token }}{% if tools %}<|turn>tools:" + declared + "<turn|>{% endif %}"
+        "{% for m in messages %}<|turn>{{ m.role }}:"
+        "{% if m.role == 'tool' %}" + result + "{% else %}{{ m.content }}{% endif %}"
+        "{% if m.tool_calls %}" + calls + "{% endif %}<turn|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn>assistant:" + prompt + "{% endif %}"
+    )
+
+
+def each_call(body, between=""):
+    return (
+        "{% for c in m.tool_calls %}{% set f = c.function %}" + body + "{% if not loop.last %}"
+        f"{between}{{% endif %}}{{% endfor %}}"
+    )
+
+
+def refuse(condition):
+    return "{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}"
+
+
+Q = '<|"|>'
+# Like Gemma-4's, it prints only a few of a schema's keywords.
+GEMMA_MACROS = (
+    "{% macro value(v) %}{% if v is string %}" + Q + "{{ v }}" + Q + "{% elif v is mapping %}"
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}"
+    "{% endfor %}}{% elif v is sequence %}[{% for x in v %}{{ value(x) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "{% macro schema(s) %}{{ s.type | upper }}{{ '?' if s.nullable }}{{ s.description }}"
+    "{% if s.properties %}({% for k, p in s.properties.items() if k != 'description' %}"
+    "{{ k }}={{ schema(p) }};{% endfor %}){% endif %}{{ s.required | join('!') }}"
+    "{% if s['items'] is mapping %}[{{ schema(s['items']) }}]{% endif %}{% endmacro %}"
+)
+ALTERNATES = (
+    "{% for m in messages if m.role not in ('system', 'tool') and not m.tool_calls %}"
+    + refuse("(m.role == 'user') != (loop.index0 is even)")
+    + "{% endfor %}"
+)
+ARGUMENTS = '{"place": "Oslo", "days": 3}'
+OBJECT = f'{{"name": "find", "arguments": {ARGUMENTS}}}'
+THINK = "<think> </think>"
+DEEPSEEK = "<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜>"
+HERMES = chat(each_call("<tool_call>\n{{ f | tojson }}\n</tool_call>"))
+
+FAMILIES = {
+    "Gemma-4": Family(
+        chat(
+            each_call("<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>"),
+            "{% for t in tools %}{{ t.function.name }} {{ t.function.description }} "
+            "{{ schema(t.function.parameters or {}) }}{% endfor %}",
+            before=GEMMA_MACROS,
+        ),
+        f"<|tool_call> <tool_call|> {Q} <|channel> <channel|>",
+        call=f"<|tool_call>call:find{{days:3,place:{Q}Oslo{Q}}}<tool_call|>",
+    ),
+    "Hermes JSON": Family(
+        HERMES,
+        added=f"<tool_call> </tool_call> {THINK}",
+        call=f"<tool_call>\n{OBJECT}\n</tool_call>",
+    ),
+    "Hermes JSON, spelt": Family(HERMES, call=f"<tool_call>\n{OBJECT}\n</tool_call>"),
+    "Qwen XML": Family(
+        chat(
+            each_call(
+                "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}"
+                "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+            )
+        ),
+        added=f"<tool_call> </tool_call> {THINK}",
+        call="<tool_call>\n<function=find>\n<parameter=place>\nOslo\n</parameter>\n"
+        "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "GLM": Family(
+        chat(
+            each_call(
+                "<tool_call>{{ f.name }}{% for k, v in f.arguments.items() %}<arg_key>{{ k }}"
+                "</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+            )
+        ),
+        added="<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
+        call="<tool_call>find\n<arg_key>place</arg_key>\n<arg_value>Oslo</arg_value>"
+        "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+    ),
+    "Llama-3 JSON": Family(
+        chat(
+            refuse("m.tool_calls | length > 1 or m.content")
+            + each_call('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}')
+        ),
+        "<|python_tag|>",
+        call=f'{{"name": "find", "parameters": {ARGUMENTS}}}',
+    ),
+    "Mistral list": Family(
+        chat(
+            "[TOOL_CALLS]["
+            + each_call(refuse("c.id | length != 9") + "{{ dict(f, id=c.id) | tojson }}", ", ")
+            + "]",
+            result=refuse("m.tool_call_id | length != 9") + "{{ m.tool_call_id }}={{ m.content }}",
+            before=ALTERNATES,
+        ),
+        "[TOOL_CALLS]",
+        call=f"[TOOL_CALLS][{OBJECT}]",
+    ),
+    "Mistral [ARGS]": Family(
+        chat(each_call("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")),
+        "[TOOL_CALLS] [ARGS] [THINK] [/THINK]",
+        call=f"[TOOL_CALLS]find[ARGS]{ARGUMENTS}",
+    ),
+    "LFM2": Family(
+        chat(
+            "<|tool_call_start|>["
+            + each_call(
+                "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | pprint }}"
+                "{{ '' if loop.last else ', ' }}{% endfor %})",
+                ", ",
+            )
+            + "]<|tool_call_end|>"
+        ),
+        "<|tool_call_start|> <|tool_call_end|>",
+        call='<|tool_call_start|>[find(place="Oslo", days=3)]<|tool_call_end|>',
+    ),
+    # It declares no tools, joins the arguments as text, and prints calls only with no content.
+    "DeepSeek-V3.1": Family(
+        chat(
+            "{% if m.content is none %}<｜tool▁calls▁begin｜>"
+            + each_call(
+                "<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}"
+                "<｜tool▁call▁end｜>"
+            )
+            + "<｜tool▁calls▁end｜>{% endif %}",
+            declared="",
+        ).replace("{% else %}{{ m.content }}", "{% else %}{{ m.content or '' }}"),
+        added=f"{DEEPSEEK} <｜tool▁sep｜> {THINK}",
+        call=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>find<｜tool▁sep｜>{ARGUMENTS}"
+        "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    "gpt-oss": Family(
+        "{% if tools %}<|start|>tools<|message|>{{ tools | tojson }}<|end|>{% endif %}"
+        "{% for m in messages %}{% if m.tool_calls %}"
+        + refuse("m.content and m.thinking")
+        + "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}"
+        "<|end|>{% endif %}{% set f = m.tool_calls[0].function %}<|start|>assistant to=functions."
+        "{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+        "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+        "<|start|> <|end|> <|channel|> <|message|> <|constrain|> <|call|> <|return|>",
+        call=f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{ARGUMENTS}",
+    ),
+    "Hermes JSON, declared only": Family(
+        chat("", declared="{{ tools | tojson }} Write <tool_call>...</tool_call>."),
+        call=f"<tool_call>\n{OBJECT}\n</tool_call>",
+    ),
+    # Like Gemma-3's, it knows no tools, and wants the user and the assistant to take turns.
+    "Hermes JSON, undeclared": Family(
+        chat(
+            "",
+            declared="",
+            before=refuse("'tool' in messages | map(attribute='role')") + ALTERNATES,
+        ),
+        call=f"<tool_call>\n{OBJECT}\n</tool_call>",
+    ),
+}
+FIND = {
+    "name": "find",
+    "description": "Finds things.",
+    "parameters": {
+        "type": "object",
+        "properties": {"place": {"type": "string"}, "days": {"type": "integer"}},
+        "required": ["place"],
+    },
+}
+
+
+def package_speaking(family, folder):
+    """A package whose tokenizer has the family's markers, and otherwise only single characters."""
+
+    def retrain(tokenizer):
+        vocabulary = {id_: text for text, id_ in tokenizer["model"]["vocab"].items()}
+        kept = [t for t in tokenizer["added_tokens"] if t["id"] in (0, 1, 2, 3, 105, TURN_END)]
+        for token in tokenizer["added_tokens"]:
+            if token not in kept:
+                vocabulary[token["id"]] = f"unused{token['id']}"
+        markers = [(text, True) for text in family.special.split()]
+        markers += [(text, False) for text in family.added.split()]
+        for id_, (text, special) in enumerate(markers, 5):
+            vocabulary[id_] = text
+            kept.append(kept[0] | {"id": id_, "content": text, "special": special})
+        tokenizer["model"] |= {
+            "vocab": {text: id_ for id_, text in vocabulary.items()},
+            "merges": [],
+        }
+        tokenizer["added_tokens"] = sorted(kept, key=lambda token: token["id"])
+
+    copy_package("gemma2-oga-gqa", folder)
+    edit_json(folder / "tokenizer.json", retrain)
+    (folder / "chat_template.jinja").write_text(family.template, "utf-8")
+    return folder
+
+
+@cache
+def speaking(family):
+    """A loaded model of a family, or of the one with that name."""
+    family = FAMILIES.get(family, family)
+    folder = Path(mkdtemp(dir=os.environ["GENLOOP_CACHE"])) / "model"
+    return fresh_model(package_speaking(family, folder))
+
+
+def tokens(model, text):
+    """The text's markers are their tokens. What lies between two broken bars is spelt."""
+    tokenizer, ids = model._runtime.codec.tokenizer, []
+    for index, part in enumerate(text.split("¦")):
+        for piece in part if index % 2 else [part]:
+            ids += tokenizer.encode(piece)
+    return ids
+
+
+def saying(model, text):
+    """Options under which the model writes this, and then stops."""
+    return forcing(tokens(model, text))
+
+
+def shown(model, prompt, **options):
+    """The text of a prompt, with its markers."""
+    return model._runtime.codec.tokenizer.decode(
+        model.encode(prompt, **options), skip_special=False
+    )
