@@ -97,6 +97,32 @@ def check_with_reference(model, assistant, target, near_tie=NEAR_TIE, steps=12):
     return compared / (4 * steps)
 
 
+def first_draft_errors(model, assistant, target, steps):
+    """For 16-bit floats, in which near ties are too common to compare tokens one by one.
+
+    Returns the pooled relative error of the hidden state after one draft step, and the share of
+    those steps whose token is the reference's.
+    """
+    reference, drafter, errors, agreed = Reference(assistant, target), model._runtime.drafter, [], 0
+    with model.generator(speculate=False) as generator:
+        sequence = generator._sequence
+        generator.append(random_tokens(10))
+        for token in random_tokens(steps, seed=1):
+            generator.logits()
+            sequence.append(token)
+            (draft,) = drafter.propose(sequence, 1)
+            (buffers,) = drafter.drafter._buffers.values()
+            _, _, buffer, offset, staged = buffers.tensors["hidden.1"]
+            words = model._runtime.decoder.memory.read(buffer)
+            state = as_float32(np.ndarray(staged.shape, staged.dtype, words, offset))
+            hidden, position = as_float32(sequence.last_hidden), len(sequence.tokens) - 1
+            caches = reference.caches(model, sequence)
+            expected, wanted, _ = reference._step(token, hidden, position, caches)
+            errors.append(np.linalg.norm(state - wanted) / np.linalg.norm(wanted))
+            agreed += draft == expected
+    return float(np.sqrt(np.mean(np.square(errors)))), agreed / steps
+
+
 class Reference:
     """An assistant in NumPy, straight from its checkpoint and its target's."""
 
@@ -118,14 +144,7 @@ class Reference:
     def check(self, model, sequence, near_tie=NEAR_TIE):
         """Compare the model's drafts with these. Returns how many were not after a near tie."""
         drafts, position = propose(model, sequence), len(sequence.tokens) - 1
-        with model._runtime.engine.working():
-            exported = {name: (start, rows) for name, start, rows in sequence.cache.export()}
-        caches = {}
-        for kind, index in self.donors.items():
-            window = self.config["sliding_window"] if kind == "sliding_attention" else position
-            first = max(position - window, 0)
-            pair = (exported[f"past_key_values.{index}.{part}"] for part in ("key", "value"))
-            caches[kind] = [as_float32(rows[:, first - at : position - at]) for at, rows in pair]
+        caches = self.caches(model, sequence)
         token, hidden = sequence.tokens[-1], as_float32(sequence.last_hidden)
         assert len(drafts) == 4
         for count, draft in enumerate(drafts):
@@ -134,6 +153,19 @@ class Reference:
                 return count
             assert draft == token, (position, count, margin)
         return len(drafts)
+
+    def caches(self, model, sequence):
+        """The keys and values that each type of layer sees."""
+        position = len(sequence.tokens) - 1
+        with model._runtime.engine.working():
+            exported = {name: (start, rows) for name, start, rows in sequence.cache.export()}
+        caches = {}
+        for kind, index in self.donors.items():
+            window = self.config["sliding_window"] if kind == "sliding_attention" else position
+            first = max(position - window, 0)
+            pair = (exported[f"past_key_values.{index}.{part}"] for part in ("key", "value"))
+            caches[kind] = [as_float32(rows[:, first - at : position - at]) for at, rows in pair]
+        return caches
 
     def _step(self, token, hidden, position, caches):
         weights, embedding = self.weights, self.table[token] * len(hidden) ** 0.5

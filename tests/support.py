@@ -1,7 +1,10 @@
 """The test data, and checks that many tests share."""
 
+import itertools
 import json
+import linecache
 import shutil
+import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -124,3 +127,34 @@ def counting_tokens(model, by_row=False):
         yield counts
     finally:
         del decoder.forward
+
+
+def interrupt_at(line_number, action, modules="genloop"):
+    """Raise KeyboardInterrupt at genloop's nth line. Says whether it got that far."""
+    lines, previous = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals.get("__name__", "").startswith(modules):
+            return None
+        if event == "line" and not is_cleaning_up(frame) and next(lines) == line_number:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def is_cleaning_up(frame):
+    """Lines that the tracer reports, but before which the interpreter looks for no signal."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return (
+        line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))
+        or "release()" in line
+        or frame.f_code.co_name == "__del__"
+    )

@@ -76,11 +76,6 @@ class Binding:
     def set_inputs(
         self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
-        if self._refilled and self._joined:
-            for feed, array in self._refilled:
-                array[...] = fill(feed, step, views, frozen=True)
-            self._memory.write(*self._joined)
-            return
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
@@ -109,6 +104,26 @@ class Binding:
             self._memory.write(*self._joined)
             if frozen and not embedded:
                 self._refilled = [(feed, self._staged[feed.name]) for feed in changed]
+
+    @property
+    def can_be_queued(self) -> bool:
+        """Whether the methods below apply: it is captured, and has been through `set_inputs`."""
+        return bool(self._refilled) and self.outputs.can_be_queued
+
+    @property
+    def joined_inputs(self) -> tuple[Buffer, NDArray[np.int32]]:
+        assert self._joined is not None
+        return self._joined
+
+    def stage(self, step: ForwardBatch, views: Sequence[View]) -> None:
+        """Fill the host's side of `joined_inputs`, and upload nothing."""
+        for feed, array in self._refilled:
+            array[...] = fill(feed, step, views, frozen=True)
+
+    def stage_token(self, token: int) -> None:
+        for feed, array in self._refilled:
+            if feed.role == "input_ids":
+                array.fill(token)
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
         """Move these inputs into one array, since each upload waits for the device."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from genloop.decoder.encoders import Embedder, HostGraph
 from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.pipeline import Pipeline, SettlingMemory
 from genloop.decoder.prediction import Prediction
 from genloop.decoder.runner import Runner
 from genloop.providers.device import (
@@ -83,6 +84,13 @@ class Decoder:
         if any(group.exact_rows for group in self.plan.groups):
             for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
+        self._pipeline = None
+        if (
+            device.make_queue
+            and device.provider.capture
+            and device.provider.capabilities.candidates
+        ):
+            self._pipeline = Pipeline(device.make_queue())
         self._runners: dict[str, Runner] = {}
         self._text_role = "decoder"  # The program that runs steps with no image.
         self._vision: HostGraph | None = None
@@ -90,6 +98,8 @@ class Decoder:
         for role in self.plan.programs.keys() - {"images"}:
             self.runner(role)
         self.memory = device.make_memory(device)
+        if self._pipeline:
+            self.memory = SettlingMemory(self.memory, self._pipeline)
 
     @property
     def has_vision(self) -> bool:
@@ -100,7 +110,13 @@ class Decoder:
         if role not in self._runners:
             program = self.plan.programs[role]
             self._runners[role] = Runner(
-                self.plan, program, self._graphs[role], self.device, self._tuning, self.lock
+                self.plan,
+                program,
+                self._graphs[role],
+                self.device,
+                self._tuning,
+                self.lock,
+                self._pipeline,
             )
         return self._runners[role]
 

@@ -1,6 +1,6 @@
 """What one forward call is asked to do, and the graph inputs that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.floats import stored_as
 from genloop.decoder.media import Span
+from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
+
+Chooser = Callable[[Prediction], int | None]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class ForwardBatch:
     media: Sequence[Span] = ()  # The spans that lie within the tokens.
     padding: int = 0  # Filler tokens still to be added after them. The caches have room for these.
     trailing: int = 0  # Filler tokens that were added, and for which no logits are wanted.
+    # For a step of one token: a function that chooses the next token from its prediction, or gives
+    # None if there is to be no next step. A device that can start that step early calls it.
+    choose: Chooser | None = None
 
 
 # These depend only on a step's shape, so a binding fills them once. A step with images is the

@@ -30,12 +30,22 @@ class StepOutputs:
         self, logits: Logits | Callable[[], Logits], others: Mapping[OutputRole, NDArray[Any]]
     ) -> None:
         self.others = others
+        self.was_early = False  # The step was already running when it was asked for.
         self._logits = logits
 
     def logits(self) -> Logits:
         if callable(logits := self._logits):
             self._logits = logits = logits()
         return logits
+
+    def give_up_logits(self) -> None:
+        """Their token has been chosen, and the device is about to overwrite them."""
+        if callable(self._logits):
+            self._logits = _overwritten
+
+
+def _overwritten() -> Logits:
+    raise RuntimeError("These logits were given up when the next step was started.")
 
 
 class Prediction(NamedTuple):

@@ -3,6 +3,8 @@
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from genloop.decoder.binding import Binding
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.outputs import OutputBuffers
+from genloop.decoder.pipeline import Pipeline
 from genloop.decoder.prediction import Prediction
 from genloop.providers.device import Device, Tuning
 from genloop_kv import Memory, View
@@ -42,7 +45,11 @@ class Runner:
         device: Device,
         tuning: Tuning,
         lock: threading.RLock,
+        pipeline: Pipeline | None,
     ) -> None:
+        self._pipeline = pipeline
+        if pipeline:
+            device = replace(device, options={**device.options, **pipeline.queue.options})
         self._lock = lock
         self.program, self._plan, self._device = program, plan, device
         self.captured: CapturedSteps[Binding] | None = None
@@ -83,19 +90,27 @@ class Runner:
             binding = captured.binding
         else:
             binding = self._binding(key, views, batch, rows, memory)
-        binding.set_inputs(step, views, embedded)
-        binding.outputs.prepare()
-        if captured and self.captured is not None:
-            self.captured.run(captured)
+        if self._pipeline and self.captured is not None and captured and binding.can_be_queued:
+            replay = partial(self.captured.run, captured, waits=False)
+            outputs = self._pipeline.run(step, views, binding, replay)
         else:
-            self.session.run_with_iobinding(binding.io, self._uncaptured)
+            if self._pipeline:
+                self._pipeline.settle()
+            binding.set_inputs(step, views, embedded)
+            binding.outputs.prepare()
+            if captured and self.captured is not None:
+                self.captured.run(captured)
+            else:
+                self.session.run_with_iobinding(binding.io, self._uncaptured)
+            outputs = binding.outputs.read(kept)
         if new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.worth_keeping = True
-        outputs = binding.outputs.read(kept)
         return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
 
     def close(self) -> None:
+        if self._pipeline:
+            self._pipeline.settle()
         if self.captured is not None:
             self.captured.close()
         self._bindings.clear()

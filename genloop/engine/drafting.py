@@ -123,6 +123,10 @@ class Speculator:
             self._paused_until = length + self._policy.pause_after(self._propose(sequence, 1))
         return []
 
+    def rests_at(self, length: int) -> bool:
+        """Whether `draft` is sure to propose nothing for a sequence of this length."""
+        return length < self._paused_until and not self._last_proposal
+
     def _propose(self, sequence: Sequence, count: int) -> float:
         """Returns the seconds that it took."""
         started = timing.clock()

@@ -107,12 +107,14 @@ class Engine:
         cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
         cache.reserve(tokens.shape[1] + work.padding, work.expected_length)
-        batch = ForwardBatch([cache], tokens, work.num_logits, work.media, work.padding)
+        batch = ForwardBatch(
+            [cache], tokens, work.num_logits, work.media, work.padding, choose=work.choose
+        )
         # If such a step is cut short, rows that were there before it may already be gone.
         with cache.changing() if self._steps_overwrite_rows else nullcontext():
             predictions = self._decoder.forward(batch)
             cache.advance(tokens.shape[1])
-        if len(work.tokens) == 1:
+        if len(work.tokens) == 1 and not (work.choose or predictions[0].outputs.was_early):
             self.step_times.record(tokens.shape[1], timing.clock() - started)
         return predictions
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from genloop.decoder.prediction import Prediction
 from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
 from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
@@ -97,6 +98,7 @@ class Generation:
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         self._speculator = self._new_speculator()
         self._has_calls = False
+        self._chosen: tuple[int, int] | None = None  # A position, and its token.
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
             self._follow(token, is_last=False)
@@ -109,12 +111,27 @@ class Generation:
             return self._speculator.draft(self.sequence, self.room - 1)
         return []
 
+    @property
+    def can_choose_early(self) -> bool:
+        """Whether `choose_early` may be called within the coming step, with a plain step to follow.
+
+        A caller's logits processor must not run there, and log-probabilities are read afterwards.
+        """
+        if self.options.logits_processors or self.options.logprobs is not None or self.room < 2:
+            return False
+        return not self._speculator or self._speculator.rests_at(len(self.sequence.tokens) + 1)
+
+    def choose_early(self, prediction: Prediction) -> int | None:
+        """The token that `pick` will append, or None if that token ends the answer."""
+        token = self._choose(prediction)
+        return None if token in self._config.stop_ids and not self.options.ignore_eos else token
+
     def pick(self) -> Chunk:
         """Choose a token from the sequence's prediction, which must be ready, and append it."""
         sequence, alternatives = self.sequence, self.options.logprobs
         prediction = sequence.prediction
         assert prediction is not None
-        token = self._sampler.choose(prediction, sequence.tokens, self.random)
+        token = self._choose(prediction)
         logprobs = None
         if alternatives is not None:
             logprobs = [token_logprob(prediction.logits(), token, alternatives)]
@@ -130,6 +147,13 @@ class Generation:
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
+
+    def _choose(self, prediction: Prediction) -> int:
+        """Each position is drawn once, even if an interruption has its step computed twice."""
+        tokens = self.sequence.tokens
+        if not self._chosen or self._chosen[0] != len(tokens):
+            self._chosen = len(tokens), self._sampler.choose(prediction, tokens, self.random)
+        return self._chosen[1]
 
     def _new_reader(self, prompt: list[int]) -> Reader | None:
         options, codec = self.options, self._config.codec

@@ -79,6 +79,11 @@ class Scheduler:
                 )
             except Exception as error:
                 self._fail(request, error)
+        # With nothing else to do, a lone answer's next step can be started early.
+        if len(active) == len(decoding) == len(scheduled) == 1 and not self.waiting:
+            ((request, work),) = scheduled.items()
+            if not work.draft and request.generation.can_choose_early:
+                scheduled[request] = work._replace(choose=request.generation.choose_early)
         return scheduled
 
     def _record(self, request: Request, result: StepResult) -> None:

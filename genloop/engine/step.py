@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from genloop.decoder.inputs import Chooser
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache
@@ -23,6 +24,7 @@ class Work(NamedTuple):
     batched: bool = False  # It is one token, which shares a forward call with the others so marked.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
+    choose: Chooser | None = None  # Lets the device start the next step early. See `ForwardBatch`.
 
     @property
     def end(self) -> int:

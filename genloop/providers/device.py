@@ -14,6 +14,7 @@ import psutil
 
 from genloop.providers.memory import Location
 from genloop.providers.options import COUNTS, LEVELS, SWITCHES
+from genloop.providers.queue import CUDA_STREAM_OPTION, Queue
 from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError, warn
@@ -76,6 +77,8 @@ class Device:
     total_bytes: int | None = None  # Its memory, where that is known.
     # Where weights go to another memory than caches do: what is free there, if that is known.
     free_weight_bytes: Callable[[], int | None] | None = None
+    # Where steps can be queued without waiting for them.
+    make_queue: Callable[[], Queue] | None = None
 
     @property
     def ort_name(self) -> str:
@@ -94,7 +97,7 @@ class Device:
         capture = self.provider.capture
         if capture and options.get(capture.option, "").lower() in ("0", "false"):
             return replace(self, provider=replace(self.provider, capture=None))
-        return self
+        return replace(self, make_queue=None) if CUDA_STREAM_OPTION in options else self
 
     def session(
         self,

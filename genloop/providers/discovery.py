@@ -19,6 +19,7 @@ from genloop.providers.memory import (
     ViewCopiedMemory,
     copier_graph,
 )
+from genloop.providers.queue import CudaQueue
 from genloop.providers.table import (
     PLUGIN,
     PROVIDERS,
@@ -115,6 +116,7 @@ def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Devi
         ep_device,
         options={"device_id": str(device_id)},
         total_bytes=context.total_bytes(),
+        make_queue=lambda: CudaQueue(context),
     )
 
 

@@ -1,7 +1,6 @@
 """Whatever goes wrong in a step, the generator stays correct and the model usable."""
 
 import gc
-import linecache
 import subprocess
 import sys
 import weakref
@@ -14,40 +13,17 @@ from onnx import TensorProto, helper
 import genloop
 from derived import constant, edited_graph, rename
 from genloop.decoder.prediction import Prediction
-from support import assert_close, cold_logits, copy_package, fresh_model, package, random_tokens
+from support import (
+    assert_close,
+    cold_logits,
+    copy_package,
+    fresh_model,
+    interrupt_at,
+    package,
+    random_tokens,
+)
 
 NAME = "gemma2-oga-gqa"
-
-
-def interrupt_at(line_number, action, modules="genloop"):
-    """Raise KeyboardInterrupt at genloop's nth line. Says whether it got that far."""
-    lines, previous = count(), sys.gettrace()
-
-    def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith(modules):
-            return None
-        if event == "line" and not is_cleaning_up(frame) and next(lines) == line_number:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
-def is_cleaning_up(frame):
-    """Lines that the tracer reports, but before which the interpreter looks for no signal."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return (
-        line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))
-        or "release()" in line
-        or frame.f_code.co_name == "__del__"
-    )
 
 
 @pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])

@@ -13,6 +13,7 @@ import genloop
 import lossless
 from genloop.api.loading import LoadOptions
 from genloop.api.verifying import LIMITS, compare_with_reference
+from genloop.decoder.pipeline import Pipeline
 from genloop.providers import discovery, table
 from genloop_models.convert import balance
 from support import (
@@ -329,7 +330,32 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path, mon
     target, assistant = assistants.lossless_pair(tmp_path, like, bits, **lossless.REAL_HEADS)
     loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}
     with fresh_model(target, provider=provider, **loading) as model:
-        near_tie = 0.03 if precision == "fp16" else 0.1
-        assert assistants.check_with_reference(model, assistant, target, near_tie, steps=60) > 0.08
-        assert len(captured_drafts(model)) >= 2
+        error, agreement = assistants.first_draft_errors(model, assistant, target, steps=60)
+        print(like, precision, error, agreement)
+        assert error < LIMITS[model._runtime.plan.activation_dtype]
+        assert agreement > 0.75
+        assert captured_drafts(model)
         assert model._runtime.drafter.drafter._step.tuned_products == precision.startswith("int")
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 20, "seed": 1}])
+def test_steps_that_are_started_early_give_the_same_tokens(provider, options, monkeypatch):
+    options = {"max_new_tokens": 150, "ignore_eos": True} | options
+    early, run = [], Pipeline.run
+
+    def counted(*arguments):
+        early.append((outputs := run(*arguments)).was_early)
+        return outputs
+
+    monkeypatch.setattr(Pipeline, "run", counted)
+    with fresh_model("edge-split-gqa", provider=provider, prefill_chunk=40) as model:
+        if not model._runtime.device.provider.capabilities.candidates:
+            pytest.skip("this onnxruntime or GPU has no quick TopK")
+        prompt = random_tokens(30)
+        expected = model.generate(prompt, logprobs=0, **options).token_ids
+        assert not any(early)
+        assert model.generate(prompt, **options).token_ids == expected
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(model.generate, prompt, **options).result().token_ids == expected
+        assert sum(early) > 250

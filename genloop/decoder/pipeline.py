@@ -1,0 +1,106 @@
+"""Replaying captured steps through a device's queue, and starting the next one early.
+
+Between two steps the host records a result, reads the token's text, hands it to the caller, and
+plans and stages the next step. On a GPU that is a tenth of the time. So while a step runs, the next
+one's inputs are staged, all but its token. The token is chosen as soon as the result arrives, and
+the next step is launched before the forward call returns. The rest of the host's work then overlaps
+it, and when the engine asks for that step, it has only to wait.
+
+A step that was started early writes one row past the cache's length, where nothing counts. If
+anything else is asked for first, it is waited for and forgotten.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from genloop.decoder.binding import Binding
+from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.prediction import Prediction, StepOutputs
+from genloop.providers.queue import Queue
+from genloop_kv import Buffer, Memory, Rows, View
+
+
+class Pipeline:
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self._is_busy = False
+        self._started: tuple[object, ...] | None = None  # What identifies the early step.
+
+    def settle(self) -> None:
+        """Wait for any early step, and forget it."""
+        self._started = None
+        if self._is_busy:
+            self.queue.wait()
+            self._is_busy = False
+
+    def run(
+        self,
+        step: ForwardBatch,
+        views: Sequence[View],
+        binding: Binding,
+        replay: Callable[[], None],
+    ) -> StepOutputs:
+        """`replay` queues the captured graph that `binding` belongs to."""
+        cache = step.caches[0]
+        was_early = self._started == (binding, cache, cache.length, step.tokens.item(0))
+        self._started = None
+        if not was_early:
+            self.settle()
+            binding.outputs.prepare()
+            binding.stage(step, views)
+            self._launch(binding, replay)
+        has_room = all(cache.rows(i) + 2 <= view.present_rows for i, view in enumerate(views))
+        choose = step.choose if has_room else None
+        if choose:
+            advanced = copy.copy(cache)
+            advanced.advance(1)
+            binding.stage(replace(step, caches=[advanced]), views)
+        words = self.queue.wait()
+        self._is_busy = False
+        outputs = binding.outputs.unpack(words)
+        outputs.was_early = was_early
+        prediction = Prediction(outputs, 0)
+        if choose and prediction.is_finite and (token := choose(prediction)) is not None:
+            binding.stage_token(token)
+            outputs.give_up_logits()
+            binding.outputs.forget_unread()
+            self._launch(binding, replay)
+            self._started = binding, cache, cache.length + 1, token
+        return outputs
+
+    def _launch(self, binding: Binding, replay: Callable[[], None]) -> None:
+        self._is_busy = True
+        self.queue.upload(*binding.joined_inputs)
+        replay()
+        self.queue.download(binding.outputs.small_buffer)
+
+
+class SettlingMemory:
+    """A device's memory that waits for an early step before it does anything."""
+
+    def __init__(self, memory: Memory, pipeline: Pipeline) -> None:
+        self._memory = memory
+        self._settle = pipeline.settle
+
+    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        self._settle()
+        return self._memory.allocate(rows, width, dtype, zeroed)
+
+    def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
+        self._settle()
+        self._memory.copy(source, target, count, runs)
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        self._settle()
+        return self._memory.read(buffer)
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        self._settle()
+        self._memory.write(buffer, values)
+
+    def free_bytes(self) -> int | None:
+        return self._memory.free_bytes()

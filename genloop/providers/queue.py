@@ -1,0 +1,65 @@
+"""A device's queue of work, which the host fills without waiting. CUDA calls it a stream."""
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.providers.cuda_driver import CudaContext
+from genloop_kv import Buffer
+
+LARGEST_DOWNLOAD = 1 << 20
+CUDA_STREAM_OPTION = "user_compute_stream"
+
+# Streams, each with its pinned memory, are reused and never destroyed: a session may outlive its
+# queue by a moment.
+_SPARES = defaultdict[CudaContext, list[tuple[int, int]]](list)
+
+
+class Queue(Protocol):
+    """Copies, and the runs of sessions that were given `options`, happen in the order asked."""
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        """The provider options that make a session run in this queue."""
+
+    def upload(self, buffer: Buffer, words: NDArray[np.int32]) -> None:
+        """The words may be changed as soon as this returns."""
+
+    def download(self, buffer: Buffer) -> None:
+        """Of a buffer of 32-bit words, for `wait` to return."""
+
+    def wait(self) -> NDArray[Any]:
+        """Until the queue is empty. Returns a copy of the last download."""
+
+
+class CudaQueue:
+    def __init__(self, context: CudaContext) -> None:
+        self._context = context
+        spares = _SPARES[context]
+        try:
+            self._stream, self._pinned = spares.pop()
+        except IndexError:
+            self._stream = context.create_stream()
+            self._pinned = context.allocate_pinned(LARGEST_DOWNLOAD)
+        words = (ctypes.c_int32 * (LARGEST_DOWNLOAD // 4)).from_address(self._pinned)
+        self._words = np.ctypeslib.as_array(words)
+        self._downloaded = 0
+        self.options = {CUDA_STREAM_OPTION: str(self._stream)}
+        weakref.finalize(self, spares.append, (self._stream, self._pinned))
+
+    def upload(self, buffer: Buffer, words: NDArray[np.int32]) -> None:
+        # The driver takes its own copy of ordinary host memory before it returns.
+        self._context.queue_copy(self._stream, buffer.address, words.ctypes.data, words.nbytes)
+
+    def download(self, buffer: Buffer) -> None:
+        self._downloaded = buffer.rows * buffer.width
+        self._context.queue_copy(self._stream, self._pinned, buffer.address, 4 * self._downloaded)
+
+    def wait(self) -> NDArray[Any]:
+        self._context.wait(self._stream)
+        return self._words[: self._downloaded].copy()

@@ -1,0 +1,164 @@
+"""Starting the next step early changes no result. The CPU stands in for a device with a queue."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+
+from genloop.api import loading
+from genloop.decoder.capture import CapturedSteps
+from genloop.decoder.pipeline import Pipeline
+from genloop.decoder.runner import Runner
+from genloop.providers.device import HOST
+from genloop.providers.table import PROVIDERS
+from genloop_kv import HostMemory
+from support import fresh_model, interrupt_at, random_tokens, shared_model
+
+NAME = "gemma2-oga-gqa"
+SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}
+
+
+class LazyQueue:
+    """It does its work only when waited for, which is as late as a device may."""
+
+    def __init__(self):
+        self.options, self.pending, self.words = {}, [], None
+
+    def upload(self, buffer, words):
+        self.pending.append(lambda taken=words.copy(): np.copyto(buffer.handle, taken))  # noqa: B008
+
+    def download(self, buffer):
+        self.pending.append(lambda: setattr(self, "words", buffer.handle.copy()))
+
+    def wait(self):
+        while self.pending:
+            self.pending[0]()
+            del self.pending[0]
+        return self.words
+
+
+class IdleMemory(HostMemory):
+    """Using it while the queue has work would be a race."""
+
+    def __init__(self, queue):
+        super().__init__()
+        self._queue = queue
+
+    def __getattribute__(self, name):
+        assert name not in ("allocate", "copy", "read", "write") or not self._queue.pending
+        return super().__getattribute__(name)
+
+
+@pytest.fixture
+def queued(monkeypatch):
+    """Loads a model on such a device. `queued.early` gets whether each queued step was early."""
+    queue, cuda = LazyQueue(), PROVIDERS["cuda"]
+    operators = cuda.capabilities.captured_operators
+    capabilities = replace(HOST.provider.capabilities, candidates=32, captured_operators=operators)
+    provider = replace(
+        HOST.provider, capabilities=capabilities, binds_at_offsets=True, capture=cuda.capture
+    )
+    device = replace(
+        HOST, provider=provider, make_queue=lambda: queue, make_memory=lambda _: IdleMemory(queue)
+    )
+    replay, run = CapturedSteps.run, Pipeline.run
+
+    def queue_replay(steps, step, waits=True):
+        queue.pending.append(lambda: replay(steps, step))
+        if waits:
+            queue.wait()
+
+    def counted(*arguments):
+        outputs = run(*arguments)
+        load.early.append(outputs.was_early)
+        return outputs
+
+    def load(**options):
+        with monkeypatch.context() as patch:
+            patch.setattr(loading, "candidates", lambda *_: iter([device]))
+            patch.setattr(type(HOST), "_refuse_fallback", lambda *_: None)
+            patch.setattr(Runner, "_host_inputs", lambda runner: set())
+            return fresh_model(NAME, prefill_chunk=8, **options)
+
+    load.early = []
+    monkeypatch.setattr(CapturedSteps, "run", queue_replay)
+    monkeypatch.setattr(Pipeline, "run", counted)
+    return load
+
+
+def plain(prompt, **options):
+    return shared_model(NAME).generate(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_early"),
+    [
+        ({}, True),
+        (SAMPLING, True),
+        ({"temperature": 1, "top_k": 0, "seed": 1}, True),
+        ({"regex": "[a-z ]{400}"}, True),
+        ({"logprobs": 1}, False),
+        ({"logits_processors": [lambda tokens, logits: logits]}, False),
+    ],
+)
+def test_an_answer_is_the_same_through_window_moves_and_growth(queued, options, is_early):
+    options, prompt = {"max_new_tokens": 120, "ignore_eos": True} | options, random_tokens(200)
+    assert (
+        queued(prefix_cache_bytes=0).generate(prompt, **options).token_ids
+        == plain(prompt, **options).token_ids
+    )
+    assert len(queued.early) > 100
+    assert np.mean(queued.early) > 0.8 if is_early else not any(queued.early)
+
+
+def test_whatever_comes_between_two_steps_of_an_answer(queued):
+    model, options = queued(), {"max_new_tokens": 70, "ignore_eos": True, **SAMPLING}
+    stream, generator = model.stream([200], **options), model.generator()
+    others = [
+        lambda: generator.append([201, 202]),
+        lambda: (generator.step(), generator.logits()),
+        lambda: model.generate([203], max_new_tokens=5),
+        lambda: model.score([204, 205, 206]),
+        generator.close,
+    ]
+    for other in others:
+        for _ in range(9):
+            next(stream)
+        other()
+    list(stream)
+    assert stream.result.token_ids == plain([200], **options).token_ids
+    assert sum(queued.early) > 30
+
+
+def test_an_answer_that_is_left_early_leaves_a_true_prefix(queued):
+    model, options = queued(), {"max_new_tokens": 30, "ignore_eos": True}
+    expected = plain([200], **options).token_ids
+    with model.stream([200], **options) as stream:
+        tokens = [next(stream).token_ids[0] for _ in range(10)]
+    assert queued.early[-1]
+    for following in (tokens, [*tokens[:-1], 300]):
+        result = model.generate([200, *following], **options)
+        assert result.usage.cached_tokens == 10
+        assert result.token_ids == plain([200, *following], **options).token_ids
+    assert tokens == expected[:10]
+
+
+def test_ctrl_c_at_any_line_leaves_another_callers_seeded_answer_whole(queued):
+    model, options = (
+        queued(prefix_cache_bytes=0),
+        {"max_new_tokens": 9, "ignore_eos": True, **SAMPLING},
+    )
+    expected, scheduler = plain([200], **options).token_ids, model._runtime.scheduler
+    modules = ("genloop.decoder.pipeline", "genloop.decoder.runner", "genloop.engine.engine")
+    for line_number in count():
+        stream = model.stream([200], **options)
+        for _ in range(6):
+            next(stream)
+        assert queued.early[-1]
+        was_interrupted = interrupt_at(line_number, scheduler._step, modules)
+        list(stream)
+        assert stream.result.token_ids == expected
+        if not was_interrupted:
+            break
+    assert line_number > 50
