@@ -80,6 +80,18 @@ class Comparison:
         return sum(change.verdict == "regression" for change in self.changes)
 
     @property
+    def undecided(self) -> list[Change]:
+        """Gated changes that are within the noise, and yet may be beyond the limit."""
+        return [
+            change
+            for change in self.changes
+            if change.metric.is_gated
+            and change.verdict == "within noise"
+            and change.interval
+            and change.interval[1] > 1 + self.limit / 100
+        ]
+
+    @property
     def passes(self) -> bool:
         return not self.regressions and not self.failures
 
@@ -268,16 +280,8 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             "there is no interval. A regression is then called only if every run is slower than "
             "every old one by more than the limit, which needs three runs on each side."
         )
-    open_ended = [
-        change.interval[1]
-        for change in gated
-        if change.verdict == "within noise"
-        and change.interval
-        and change.interval[1] > 1 + comparison.limit / 100
-    ]
-    if open_ended:
+    if comparison.undecided:
         yield (
-            f"The noise could hide a slowdown beyond the limit, up to a ratio of "
-            f"{max(open_ended):.3g}. Four times the runs and rounds about halve an interval, "
-            "and --resident cancels a busy machine."
+            "The noise could hide a slowdown beyond the limit. More runs (-r) and more --rounds "
+            "narrow the intervals, and --resident cancels much of a busy machine's noise."
         )

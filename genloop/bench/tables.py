@@ -83,6 +83,8 @@ def summary(comparison: Comparison) -> str:
     untested = sum(c.metric.is_gated and c.verdict == "untested" for c in comparison.changes)
     if untested:
         parts.append(f"{untested} untested")
+    if comparison.undecided and not count:
+        parts.append("the noise could hide one")
     if comparison.failures:
         parts.append("results are missing")
     return f"{'PASS' if comparison.passes else 'FAIL'}: {'; '.join(parts)}."
@@ -136,7 +138,7 @@ def _change_as_json(change: Change) -> dict[str, Any]:
 
 
 def _ratio(value: float) -> str:
-    return f"{value:.3f}" if value < 100 else f"{value:.3g}"
+    return f"{value:.3f}" if value < 100 else "over 100"
 
 
 def _verdict(change: Change) -> str:

@@ -23,10 +23,10 @@ _OGA = "onnxruntime-genai"
 _ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL, _ROUNDS_IF_RESIDENT = 5, 30, 8
 
 
-def _flag(short: str, name: str, text: str, **limits: Any) -> Any:
+def _flag(short: str, name: str, text: str, **more: Any) -> Any:
     """With benchmark_e2e.py's underscores, and with dashes like every other command."""
     spellings = dict.fromkeys([*short.split(), f"--{name}", f"--{name.replace('_', '-')}"])
-    return Option(*spellings, help=text, **limits)
+    return Option(*spellings, help=text, **more)
 
 
 @flags.takes_model(spellings=("--model", "-i", "--input_folder", "--input-folder"))
@@ -88,7 +88,9 @@ def bench(
     ] = "auto",
     libraries: Annotated[
         list[str] | None,
-        _flag("-epl --ep-library", "ep_library_path", "A provider plugin. Several are compared."),
+        _flag(
+            "-epl --ep-library", "ep_library_path", "A plugin. Repeat to compare.", metavar="PATH"
+        ),
     ] = None,
     arm_specs: Annotated[
         list[str] | None,
@@ -238,6 +240,9 @@ def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
     from genloop.bench.process import WorkerError, Workers
     from genloop.bench.sweep import make_ready
 
+    for arm in arms:  # Before the first load, which can take minutes.
+        if (library := arm.job.load.get("ep_library")) and not Path(library).is_file():
+            raise ArgumentError(f"The provider library {library} does not exist.")
     ready = []
     for arm in arms:
         note(f"Loading {arm.name if len(arms) > 1 else arm.job.source}")

@@ -36,6 +36,8 @@ def _as_text(facts: dict[str, Any]) -> str:
     providers = []
     for entry in facts["providers"]:
         lines = [_describe(device) for device in entry["devices"]] or [entry["error"]]
+        if entry["library"] and entry["devices"]:
+            lines = [f"{line}, through {entry['library']}" for line in lines]
         providers += [(entry["name"], line) for line in lines]
     providers.append(("HIP runtime", facts["hip_runtime"] or "not checked"))
     providers.append(("ROCTx", facts["roctx"] or "not found, so `bench` marks no phases"))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from genloop.bench import intervals
+from genloop.bench import intervals, tables
 from genloop.bench.comparison import Results, compare_arms, compare_runs
 from genloop.bench.figures import DECODE
 from made_up import noisy_times, record
@@ -88,7 +88,7 @@ def test_a_regression_is_both_significant_and_beyond_the_limit(slowdown, noise, 
     comparison = one_run(np.random.default_rng(3), slowdown, limit=5, between=noise, within=0)
     assert [c.verdict for c in comparison.changes if c.metric is DECODE] == [verdict]
     assert comparison.passes == (verdict != "regression")
-    assert any("could hide" in note for note in comparison.notes) == (noise == 0.3)
+    assert ("could hide" in tables.summary(comparison)) == (noise == 0.3)
 
 
 def test_two_runs_are_not_paired_and_are_said_not_to_be_interleaved():

@@ -218,7 +218,8 @@ def test_a_warning_of_every_process_is_given_once():
         (["--arm", "a", "--arm", "a"], "a name of its own"),
         (["-r", 2, "--rounds", 3], "Raise -r"),
         (["--plot", "notes.txt"], "ending in .png"),
-        (["--arm", "a:ep_library=absent.so", "--arm", "b"], "The arm a did not load"),
+        (["--arm", "a", "--arm", "b:ep_library=absent.so"], "absent.so does not exist"),
+        (["--arm", "a:cache_mode=x", "--arm", "b"], "The arm a did not load. cache_mode must"),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_measured(cli, flags, message):
