@@ -72,7 +72,7 @@ class Runtime:
 
         self.limits = limits_for(package, plan, provider, options.prefill_chunk)
         self.context_length = self.limits.context_length
-        self.cache_specs = cache_specs(plan, self.limits, provider.growth_rows)
+        self.cache_specs = cache_specs(plan, self.limits, provider)
         idle_bytes = options.prefix_cache_bytes
         if idle_bytes is None:
             free = decoder.memory.free_bytes()

@@ -50,7 +50,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     else:
         plan = make_plan(package, options.settings(provider), weights=False).plan
     limits = limits_for(package, plan, provider, options.prefill_chunk)
-    groups = cache_specs(plan, limits, provider.growth_rows)
+    groups = cache_specs(plan, limits, provider)
     length = length or min(limits.context_length, 4096)
     layers = [
         {

@@ -55,6 +55,7 @@ class Provider:
     score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
     holds_all_scores: bool = False  # GroupQueryAttention does too, in float32 and its own type.
     growth_rows: int = 1024  # The least that a full cache grows by.
+    window_row_multiple: int = 1  # A window's buffer is lengthened to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True
     batches_only_if: Callable[[Plan], bool] | None = None
@@ -117,7 +118,7 @@ _CUDA = Provider(
         tuned_product_tile=64,
         widest_split=32,
         candidates=128,
-        captured_operators=_REPLAYED,
+        captured_operators=_REPLAYED | {"ArgMax"},
     ),
     "CUDAExecutionProvider",
     install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
@@ -136,6 +137,7 @@ _CUDA = Provider(
     prefill_chunk=2048,
     score_bytes=768 << 20,
     growth_rows=2048,  # Its softmax takes twice as long over 1,024 columns as over 2,048.
+    window_row_multiple=8,  # cuBLAS takes up to 15 times as long over an odd number of rows.
     binds_at_offsets=True,
     capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),
 )
