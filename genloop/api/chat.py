@@ -17,7 +17,7 @@ from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.results import Result
 from genloop.sampling.options import Options, flag
-from genloop.text.messages import has_parts, normalise, with_images
+from genloop.text.messages import flatten, has_parts, normalise, with_images
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
@@ -94,7 +94,7 @@ class Chat:
             def record(result: Result | None) -> None:
                 self._answering = None
                 if result and is_kept(result):
-                    self._messages[:] = _with_answer(messages, result, continues)
+                    self._messages[:] = self._with_answer(messages, result, continues)
                     self.dropped_turns += dropped
                     self._last_prompt = self._runtime.engine.new_sequence()
                     self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
@@ -141,6 +141,19 @@ class Chat:
                 runtime.prefixes.keep(sequence)
             return chat
 
+    def _with_answer(
+        self, messages: list[Message], result: Result, continues: bool
+    ) -> list[Message]:
+        if not continues:
+            return [*messages, assistant_message(result)]
+        begun = flatten(normalise(messages[-1:])[0][0], "")
+        text, reasoning = begun["content"], begun.get("reasoning", "")
+        style = self._runtime.require_codec("a chat").structure.reasoning
+        if (thought := style.open_thought(text)) is not None:
+            text, reasoning = "", thought
+        whole = replace(result, text=text + result.text, reasoning=reasoning + result.reasoning)
+        return [*messages[:-1], assistant_message(whole)]
+
     def _require_idle(self) -> None:
         if self._answering and self._answering():
             raise BusyError("This chat is still answering. Finish or close its stream first.")
@@ -180,18 +193,6 @@ def assistant_message(result: Result) -> Message:
             for call in result.tool_calls
         ]
     return message
-
-
-def _with_answer(messages: list[Message], result: Result, continues: bool) -> list[Message]:
-    if not continues:
-        return [*messages, assistant_message(result)]
-    begun = normalise(messages[-1:])[0][0]
-    text = begun["content"]
-    if not isinstance(text, str):
-        text = "\n".join(part.get("text", "") for part in text)
-    reasoning = begun.get("reasoning", "") + result.reasoning
-    whole = replace(result, text=text + result.text, reasoning=reasoning)
-    return [*messages[:-1], assistant_message(whole)]
 
 
 def _as_messages(turn: object) -> list[Message]:

@@ -106,18 +106,20 @@ class Model:
             for stream in streams:
                 stream.close()
 
-    def score(self, text: str | Sequence[int]) -> Score:
+    def score(self, text: Prompt) -> Score:
         """How likely the model finds a text or token ids: log-probabilities, and the perplexity.
 
-        A text is taken as it is, with no chat template. It needs at least two tokens.
+        A text is taken as it is, with no chat template. Messages are rendered with no generation
+        prompt after them. It needs at least two tokens.
         """
         runtime, logprobs = self._runtime, list[float]()
-        ids, _ = runtime.prompter.encode(text, runtime.options({"raw": True}), False)
+        options = runtime.options({"raw": True})
+        ids, media = runtime.prompter.encode(text, options, add_generation_prompt=False)
         runtime.prompter.require_fit(len(ids))
         if len(ids) < 2:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")
         sequence = runtime.engine.new_sequence()
-        sequence.extend(ids[:-1])
+        sequence.extend(ids[:-1], media)
         try:
             for logits in all_logits(runtime.engine, sequence):
                 following = ids[len(logprobs) + 1 :][: len(logits)]

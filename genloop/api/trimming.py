@@ -1,9 +1,9 @@
 """Dropping a chat's oldest turns so that it fits the context."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 
 from genloop.text.messages import role_of
 from genloop.text.template import Message
@@ -13,6 +13,7 @@ from genloop_models.errors import TooLongError
 # usually measured only once.
 _CHARACTERS_PER_TOKEN = 6
 _CHARACTERS_PER_MESSAGE = 24
+_INTERPOLATIONS = 4
 
 
 def trim(
@@ -46,8 +47,27 @@ def trim(
         if turns == total:
             return messages, 0
         turns = min(turns * 2, total)
-    kept = max(bisect_right(range(1, turns), float(target), key=length), 1)
+    kept = max(_most_within(length, turns, target), 1)
     return newest(kept), total - kept
+
+
+def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
+    """The most turns whose length is within the target.
+
+    Rendering is slow, so the first few guesses take the turns to be alike. The rest bisect.
+    """
+    fitting, fitting_length = 0, 0.0
+    for guesses in count():
+        if too_many - fitting <= 1:
+            break
+        share = (target - fitting_length) / (length(too_many) - fitting_length)
+        share = share if guesses < _INTERPOLATIONS and length(too_many) < math.inf else 0.5
+        guess = max(fitting + int((too_many - fitting) * share), fitting + 1)
+        if length(guess) <= target:
+            fitting, fitting_length = guess, length(guess)
+        else:
+            too_many = guess
+    return fitting
 
 
 def _turns_within(messages: list[Message], characters: int) -> int:

@@ -5,7 +5,7 @@ objects, lists and plain strings, and leaves every other value to llguidance.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from genloop.text.calls import around_arguments, around_calls
@@ -15,8 +15,10 @@ from genloop.text.markers import Markers
 from genloop.text.schemas import (
     DEFINITIONS,
     Schema,
+    children_of,
     inline_references,
     map_children,
+    merge_all_of,
     properties_of,
     without,
 )
@@ -39,6 +41,14 @@ _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalPrope
 # A tool that is not strict loses these, if llguidance cannot follow its schema.
 _CORE_KEYWORDS = _STRING_KEYWORDS | _ARRAY_KEYWORDS | _OBJECT_KEYWORDS
 _CORE_KEYWORDS |= {"enum", "const", "anyOf", "oneOf", "$ref", *DEFINITIONS}
+_OPENING_KEYWORDS = {
+    "properties",
+    "additionalProperties",
+    "patternProperties",
+    "anyOf",
+    "oneOf",
+    "$ref",
+}
 _UNENFORCED = ("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else")
 
 
@@ -66,39 +76,45 @@ class CallGrammar:
         return "\n".join([f"start: {blocks}", *self._rules])
 
     def _call(self, function: Message) -> str:
-        schema, syntax = self._enforceable(function), self._dialect.arguments
-        self._definitions = schema["$defs"]
-        schema = schema["$defs"]["parameters"]
-        if isinstance(syntax, Literals):
-            arguments = self._literal_arguments(inline_references(self._rooted(schema)), syntax)
-        elif isinstance(syntax, Tags):
-            arguments = self._tagged_arguments(inline_references(self._rooted(schema)), syntax)
-        else:
-            arguments = self._json(schema)
+        # As a definition, the whole schema can be referred to from the schema of any one part.
+        schema = self._enforceable(function)
+        self._definitions = {"parameters": schema}
+        try:
+            arguments = self._arguments(schema)
+        except (TypeError, ValueError) as cause:  # llguidance skips parts that no value can reach.
+            raise _unusable(function, str(cause)) from None
         before, after = map(self._text, around_arguments(function["name"], self._dialect))
         return self._rule(f"{before} {arguments} {after}")
 
+    def _arguments(self, schema: Schema) -> str:
+        syntax = self._dialect.arguments
+        if isinstance(syntax, str):
+            return self._json(schema)
+        whole = inline_references(without(schema, *DEFINITIONS) | {"$defs": self._definitions})
+        choices = [
+            self._literal_arguments(member, syntax)
+            if isinstance(syntax, Literals)
+            else self._tagged_arguments(member, syntax) or _EMPTY
+            for member in _union_members(whole)
+        ]
+        return self._rule(" | ".join(choices))
+
     def _enforceable(self, function: Message) -> Schema:
         """The parameters, with as many of their keywords as can be enforced."""
-        given = {"type": "object", "additionalProperties": False} | (
-            function.get("parameters") or {}
-        )
+        given = (function.get("parameters") or {}) | {"type": "object"}
+        if not _extends_objects(given):
+            given = _closed(
+                given if given.keys() & _OPENING_KEYWORDS else given | {"properties": {}}
+            )
         relaxations: list[Callable[[Schema], Schema]] = [lambda schema: schema]
         if not function.get("strict"):
             relaxations += [_without_unenforced, _only_core]
         for relax in relaxations:
-            # As a definition, it can be referred to from a schema for any one of its parts.
-            self._definitions = {"parameters": _standard(given, relax)}
-            if not (
-                fault := self._fault(f"start: {self._json_source({'$ref': '#/$defs/parameters'})}")
-            ):
-                return {"$defs": self._definitions}
-        raise ArgumentError(
-            f"The schema of the tool {function['name']} cannot be used: {fault:.500}"
-        )
-
-    def _rooted(self, schema: Schema) -> Schema:
-        return without(schema, *DEFINITIONS) | {"$defs": self._definitions}
+            schema = _standard(given, relax)
+            whole = {"$ref": "#/$defs/parameters", "$defs": {"parameters": schema}}
+            if not (fault := self._fault(f"start: {_json_source(whole)}")):
+                return schema
+        raise _unusable(function, fault)
 
     def _tagged_arguments(self, schema: Schema, syntax: Tags) -> str:
         arguments = []
@@ -117,7 +133,7 @@ class CallGrammar:
     def _raw_string(self, schema: Schema, after: str) -> str:
         """A string with no quotes or escapes, and the text that ends it."""
         if (values := _listed_values(schema)) is not None:
-            return self._rule(" | ".join(self._plain(v) + " " + self._text(after) for v in values))
+            return self._rule(" | ".join(f"{self._marked(v)} {self._text(after)}" for v in values))
         marked = self._markers.mark(after)
         suffix = marked[: next((i for i, c in enumerate(marked) if c in self._markers.ids), None)]
         body = self._rule(self._string_regex(schema), terminal=True)
@@ -181,8 +197,8 @@ class CallGrammar:
             return self._list(schema, syntax)
         is_open = not properties_of(schema) or isinstance(schema.get("additionalProperties"), dict)
         if kind == "object" and keywords <= _OBJECT_KEYWORDS and not is_open:
-            members_ = self._members(schema, syntax, lambda k: write_key(k, syntax) + syntax.colon)
-            return f'"{{" {members_} "}}"'
+            pairs = self._members(schema, syntax, lambda key: write_key(key, syntax) + syntax.colon)
+            return f'"{{" {pairs} "}}"'
         return self._json(schema)  # Whatever reads these literals reads JSON too.
 
     def _list(self, schema: Schema, syntax: Literals) -> str:
@@ -196,18 +212,15 @@ class CallGrammar:
         return f'"[" ({items}){"" if least else "?"} "]"'
 
     def _json(self, schema: Schema, after: str = "") -> str:
-        return f"{self._rule(self._json_source(schema))} {self._text(after)}"
-
-    def _json_source(self, schema: Schema) -> str:
         schema = without(schema, *DEFINITIONS)
-        definitions = {"$defs": self._definitions} if '"$ref"' in json.dumps(schema) else {}
-        guidance = {"x-guidance": JSON_LAYOUT | {"coerce_one_of": True}}
-        return f"%json {json.dumps(schema | definitions | guidance)}"
+        if '"$ref"' in json.dumps(schema):
+            schema["$defs"] = self._definitions
+        return f"{self._rule(_json_source(schema))} {self._text(after)}"
 
     def _text(self, text: str) -> str:
         return self._marked(self._markers.mark(text))
 
-    def _marked(self, marked: Iterable[str]) -> str:
+    def _marked(self, marked: str) -> str:
         """Each character is a lexeme, since llguidance cannot go back into a longer one."""
         ids = self._markers.ids
         return (
@@ -217,13 +230,36 @@ class CallGrammar:
             or '""'
         )
 
-    def _plain(self, text: str) -> str:
-        return self._marked(text)
-
     def _rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
         name = f"{'TEXT' if terminal else 'rule'}_{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {body}")
         return name
+
+
+def _json_source(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT | {"coerce_one_of": True}})
+
+
+def _unusable(function: Message, fault: str) -> ArgumentError:
+    return ArgumentError(f"The schema of the tool {function['name']} cannot be used: {fault:.500}")
+
+
+def _closed(schema: Schema) -> Schema:
+    """An object that lists its properties gets no others, or a small model would invent them."""
+    schema = map_children(schema, _closed)
+    required = schema.get("required") or []
+    lists_all = isinstance(required, list) and all(
+        str(k) in properties_of(schema) for k in required
+    )
+    if "properties" in schema and lists_all:
+        return {"additionalProperties": False} | schema
+    return schema
+
+
+def _extends_objects(schema: Schema) -> bool:
+    """Whether some object has its properties listed in two places. Neither can then be closed."""
+    has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
+    return bool("allOf" in schema or has_more) or any(map(_extends_objects, children_of(schema)))
 
 
 def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
@@ -259,17 +295,18 @@ def _required(schema: Schema) -> list[str]:
 
 def _union_members(schema: Schema) -> list[Schema]:
     """The schemas of which a value must follow one. It is the schema itself if that is no union."""
+    schema = merge_all_of(schema)
     rest = without(schema, "anyOf", "oneOf", *_NOTES)
     members = schema.get("anyOf") or schema.get("oneOf")
     if members and all(isinstance(member, dict) for member in members):
-        return [inner for member in members for inner in _union_members(rest | member)]
+        return [each for member in members for each in _union_members({"allOf": [rest, member]})]
     if isinstance(schema.get("type"), list) and _listed_values(schema) is None:
         return [rest | {"type": kind} for kind in schema["type"]]
     return [schema]
 
 
 def _listed_values(schema: Schema) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else schema.get("enum")
+    return [schema["const"]] if "const" in schema else schema.get("enum") or None
 
 
 def _argument_name(key: str, syntax: Literals) -> str:

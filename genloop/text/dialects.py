@@ -1,4 +1,4 @@
-"""How model families write tool calls and mark their reasoning. This file is only data.
+"""How model families write tool calls and mark their reasoning.
 
 Reading calls, writing them into a prompt and forcing them with a grammar all follow from a row of
 `DIALECTS`. docs/tools.md says how to add one.
@@ -69,6 +69,12 @@ class Reasoning:
     header: tuple[str, str] | None = None  # What begins and ends one.
     next_message: str = ""  # Between a closer and the next header.
     answer_header: str = ""
+
+    def open_thought(self, text: str) -> str | None:
+        """The thought that a message's text opens and does not close, if it is one."""
+        if not text.startswith(self.opener) or self.closer in text:
+            return None
+        return text.removeprefix(self.opener).removeprefix(self.label).lstrip()
 
 
 GEMMA_LITERALS = Literals("{}", ":", ":", ",", ("true", "false", "null"), quote='<|"|>')

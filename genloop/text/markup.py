@@ -79,7 +79,7 @@ class Markup:
         # A call that is a message ends as any message does.
         self._in_call = {self._closer} if reasoning.header else {*calls.closers, *calls.opened_by}
         # Text without any of these needs no search.
-        self._initials = {marker[0] for marker in self._in_answer} | set(markers.ids)
+        self._initials = {m[0] for m in self._in_answer | self._in_reasoning} | set(markers.ids)
 
         self.state: State = "answer"
         self.is_done = False  # The one call that was allowed has been read.
@@ -105,19 +105,28 @@ class Markup:
         return self.state == "reasoning" or self._held in self._openers
 
     def feed(self, text: str, ending: Ending = None) -> Piece:
-        is_plain = not (self._is_boundary or self._held or ending)
-        if is_plain and self.state == "answer" and self._initials.isdisjoint(text):
+        is_plain = not (self._held or ending) and self._initials.isdisjoint(text)
+        if is_plain and self.state == "answer" and not self._is_boundary:
             return Piece(text)
         piece = Piece()
+        if is_plain and self.state == "reasoning":
+            self._reason(text, piece)
+            return piece
         self._held += text
-        while not self.is_done and getattr(self, f"_read_{self.state}")(piece, ending):
+        while not self.is_done and self._read(piece, ending):
             pass
         if ending and self.state == "answer":
             piece.text += self._space
             self._space = ""
         return piece
 
-    # Each of these consumes what it can of the held text, and says whether there may be more.
+    def _read(self, piece: Piece, ending: Ending) -> bool:
+        """Consume what can be of the held text, and say whether there may be more."""
+        if self.state == "answer":
+            return self._read_answer(piece, ending)
+        if self.state == "reasoning":
+            return self._read_reasoning(piece, ending)
+        return self._read_call(piece, ending) if self.state == "call" else self._read_header(ending)
 
     def _read_answer(self, piece: Piece, ending: Ending) -> bool:
         if self._is_boundary:
@@ -150,7 +159,7 @@ class Markup:
                 self._space = ""
         return marker is not None
 
-    def _read_header(self, piece: Piece, ending: Ending) -> bool:
+    def _read_header(self, ending: Ending) -> bool:
         _, end, rest = self._held.partition(self._header_end)
         if end:
             self._held = rest

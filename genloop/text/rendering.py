@@ -112,8 +112,7 @@ class Renderer:
             return self._in_thought(
                 self._render(earlier, tools, rendering, mark), last["reasoning"]
             )
-        if content.startswith(style.opener) and style.closer not in content:
-            thought = content.removeprefix(style.opener).removeprefix(style.label).lstrip()
+        if (thought := style.open_thought(content)) is not None:
             return self._in_thought(self._render(earlier, tools, rendering, mark), thought)
         end = mark * 2  # Escaping never puts two together.
         text = self._render(

@@ -13,7 +13,7 @@ NAME = rf"[^\s\"'{{}}()<>\[\],={SURROGATES}]+"
 _PLACEHOLDERS = {
     "$id": r"[\w-]*",
     "$any": r"[^{]{0,100}?",
-    "$key": rf"(?P<key>[^\"<>\n{SURROGATES}]+)",
+    "$key": rf"(?P<key>[^\"<>\n{SURROGATES}]*)",
 }
 _PIECE = re.compile(r"\$(?:name|id|any|key)|\s+|.", re.S)
 _SPACE = re.compile(r"\s*")

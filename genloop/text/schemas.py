@@ -48,6 +48,17 @@ def map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
     return copy
 
 
+def children_of(schema: Schema) -> list[Schema]:
+    children = []
+
+    def collect(child: Schema) -> Schema:
+        children.append(child)
+        return child
+
+    map_children(schema, collect)
+    return children
+
+
 def inline_references(root: Schema) -> Schema:
     """Replace each `$ref` with what it refers to.
 
@@ -85,7 +96,7 @@ def with_one_type(schema: Schema) -> Schema:
     An optional value becomes `nullable`. Other unions keep their `anyOf`, beside the type of the
     first member. A schema that allows anything is called a string.
     """
-    schema = map_children(_merge_all_of(schema), with_one_type)
+    schema = map_children(merge_all_of(schema), with_one_type)
     kinds = schema.get("type")
     if isinstance(kinds, list) and kinds:
         schema = {"anyOf": [{"type": kind} for kind in kinds]} | without(schema, "type")
@@ -124,13 +135,13 @@ def _target(root: Schema, reference: object) -> Schema | None:
     return target if isinstance(target, dict) else None
 
 
-def _merge_all_of(schema: Schema) -> Schema:
+def merge_all_of(schema: Schema) -> Schema:
     """Generators write `allOf` to put a description beside a reference, or to extend an object."""
     members = schema.get("allOf")
     if not isinstance(members, list) or not all(isinstance(member, dict) for member in members):
         return schema
     merged: Schema = {}
-    for member in (*map(_merge_all_of, members), without(schema, "allOf")):
+    for member in (*map(merge_all_of, members), without(schema, "allOf")):
         for keyword, value in member.items():
             earlier = merged.get(keyword)
             if keyword == "properties" and isinstance(earlier, dict) and isinstance(value, dict):

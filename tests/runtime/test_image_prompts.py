@@ -60,6 +60,28 @@ def test_two_images_after_the_window_has_moved(mode):
     assert {group.retention for group in model._runtime.plan.groups} == {"window", "full"}
 
 
+def test_two_images_that_would_be_seen_as_one_are_refused():
+    case, model = cases(NAME)["image"], shared_model(NAME)
+    run, image = [507] * case["prompt_ids"].count(507), case_images(case)
+    with pytest.raises(genloop.ArgumentError, match="side by side"):
+        model.generate([2, *run, *run, 200], images=image * 2)
+    generator = model.generator(images=image * 2)
+    generator.append([2, *run, 200, *run])
+    generator.rewind(1 + len(run))
+    with pytest.raises(genloop.ArgumentError, match="side by side"):
+        generator.append(run)
+
+
+def test_a_score_of_messages_sees_their_images():
+    model, messages = (
+        shared_model(NAME),
+        [{"role": "user", "content": [{"type": "image", "image": picture(0)}]}],
+    )
+    score = model.score(messages)
+    logits, _ = first_logits(model, score.token_ids[:-1], images=[picture(0)])
+    assert_close(score.logprobs[-1], logits[score.token_ids[-1]] - np.logaddexp.reduce(logits))
+
+
 def test_reuse_matches_an_image_by_its_content():
     model = fresh_model(NAME)
     (first, cold), (other, changed), (again, same) = (

@@ -172,6 +172,29 @@ def test_no_call_is_read_when_the_client_forbids_calls():
         assert len(reply.json()["choices"][0]["message"].get("tool_calls") or ()) == count
 
 
+def test_one_call_with_a_format_and_a_continued_answer():
+    model, call = shared_model(NAME), "<|tool_call>call:move{x:1}<tool_call|>"
+    script = forcing(model.encode(call * 2, raw=True)[1:])
+    body = {"messages": HELLO, "tools": TOOLS, "parallel_tool_calls": False}
+    body |= {"response_format": {"type": "json_object"}}
+    with TestClient(make_app(model, Settings(NAME, options=script))) as client:
+        (choice,) = client.post("/v1/chat/completions", json=body).json()["choices"]
+    assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")
+    begun, going_on = (
+        [*HELLO, {"role": "assistant", "content": "It"}],
+        {"continue_final_message": True},
+    )
+    with TestClient(make_app(model, Settings(NAME))) as client:
+        reply = client.post(
+            "/v1/chat/completions", json={"messages": begun, "max_tokens": 1} | going_on
+        )
+    assert (
+        reply.json()["usage"]["prompt_tokens"]
+        == len(model.encode(begun, **going_on))
+        < len(model.encode(begun))
+    )
+
+
 def test_a_fault_in_the_scheduler_fails_its_requests_and_not_later_ones(monkeypatch):
     model, body = shared_model(NAME), {"messages": HELLO, "max_tokens": 2}
     with TestClient(make_app(model, Settings(NAME))) as client:

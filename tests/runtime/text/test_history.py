@@ -4,8 +4,11 @@ import json
 
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import genloop
+from genloop.api.trimming import trim
 from genloop.text.template import ChatTemplate
 from templates import ALTERNATES, FAMILIES, FIND, Family, chat, saying, shown, speaking, tokens
 
@@ -180,6 +183,8 @@ def test_a_chat_goes_on_with_an_answer_that_was_cut_short():
     talk.send([], **going_on, **saying(model, "l, yes</think>It"))
     assert talk.send([], **going_on, **saying(model, " is <think>")).text == " is <think>"
     assert talk.messages == [user("hi"), assistant("It is <think>", reasoning="Well, yes")]
+    talk.send([user("and?"), assistant("<think>So")], **going_on, **saying(model, ".</think>No"))
+    assert talk.messages[-1] == assistant("No", reasoning="So.")
     with pytest.raises(genloop.ArgumentError, match="end with an answer from the assistant"):
         talk.send("more", **going_on)
 
@@ -196,6 +201,19 @@ def test_a_plain_chat_is_not_probed_for_tools_and_token_ids_render_nothing(monke
     assert rendered == []
     model.generate("hi", **saying(model, "a"))
     assert len(rendered) == 1
+
+
+@given(st.lists(st.integers(0, 400), min_size=1, max_size=40), st.integers(1, 999))
+def test_trimming_keeps_the_most_turns_that_fit(sizes, limit):
+    def length(messages):
+        return sum(len(message["content"]) // 9 + 1 for message in messages)
+
+    system, turns, target = HISTORY[:1], [user("a" * size) for size in sizes], limit * 2 // 3
+    dropped = 0
+    if length(system + turns) > limit:
+        while dropped < len(turns) - 1 and length(system + turns[dropped:]) > target:
+            dropped += 1
+    assert trim(system + turns, length, limit, target) == (system + turns[dropped:], dropped)
 
 
 def test_trimming_renders_no_more_for_a_long_chat_than_for_a_short_one(monkeypatch):

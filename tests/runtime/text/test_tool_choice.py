@@ -130,6 +130,26 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(fam
         model.generate("hi", tools=[tool | {"strict": True}], tool_choice="tag")
 
 
+ONE = {"properties": {"a": {"const": 1}}, "required": ["a"]}
+TWO = {"properties": {"b": {"const": 2}}, "required": ["b"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("family", ["Gemma-4", "Hermes JSON", "Qwen XML"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"$ref": "#/$defs/one", "$defs": {"one": ONE}}, {"a": 1}),
+        ({"anyOf": [ONE]}, {"a": 1}),
+        ({"allOf": [TWO]}, {"b": 2}),
+        ({"properties": {"in": ONE | {"type": "object"}}, "required": ["in"]}, {"in": {"a": 1}}),
+    ],
+)
+def test_a_forced_call_has_what_its_schema_lists_and_no_more(family, parameters, arguments):
+    model, tools = speaking(family), [{"name": "f", "parameters": parameters}]
+    options = {"tool_choice": "f", "logit_bias": {tokens(model, ",")[0]: 50}, "max_new_tokens": 99}
+    assert model.generate("hi", tools=tools, **options).tool_calls == [ToolCall("f", arguments)]
+
+
 class Tree(pydantic.BaseModel):
     twigs: "list[Tree]"
 
