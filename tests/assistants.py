@@ -69,7 +69,8 @@ def random_assistant(folder, like, text=(), bits=None, **changes):
         values = 1 + 0.1 * noise if len(shape) < 2 else noise / np.float32(shape[-1] ** 0.5)
         if bits and len(shape) == 2:
             values = lossless._on_grid(shape, bits, 32, random).astype(np.float32)
-        values *= 0.3 if "q_norm" in name else 1
+        if "q_norm" in name:  # Large queries fix on one key, which magnifies any rounding.
+            values *= 1.2 * shape[0] ** -0.5
         tensors[name] = random.permutation(shape[0]) if name.endswith("ordering") else values
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config), "utf-8")
