@@ -26,6 +26,7 @@ from assistants import (
 )
 from derived import onnx_community
 from genloop.api.loading import LoadOptions
+from genloop.api.runtime import Runtime
 from genloop.engine.direct import compute_pending
 from genloop.providers.table import PROVIDERS
 from genloop.server.app import make_app
@@ -178,13 +179,14 @@ def test_a_negative_layer_scalar(tmp_path):
 
 @pytest.mark.parametrize(
     ("like", "precision", "near_tie"),
-    [(EDGE, "int4", 0.05), (DENSE, "int4", 0.05), (EDGE, "fp16", 0.03)],
+    [(EDGE, "int4", 0.001), (DENSE, "int4", 0.001), (EDGE, "fp16", 0.03)],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_precisions(like, precision, near_tie, tmp_path, monkeypatch):
     monkeypatch.setattr(balance, "_STRENGTH", 0)
     target, assistant = lossless_pair(tmp_path, like, 4)
-    with fresh_model(target, drafter=assistant, precision=precision) as model:
+    options = LoadOptions("cpu", threads=1, precision=precision, rounds_activations=False)
+    with genloop.Model(Runtime(target, replace(options, drafter=assistant))) as model:
         assert check_with_reference(model, assistant, target, near_tie, steps=30) > 0.2
 
 

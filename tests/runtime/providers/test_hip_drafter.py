@@ -41,7 +41,9 @@ def test_an_export_as_the_target(on_hip, counters_if_double):
 def test_float16_activations(
     on_hip, counters_if_double, assistant, precision, tmp_path, monkeypatch
 ):
+    """Activations are not rounded to 8 bits. The real provider reads that setting only once."""
+    monkeypatch.setenv("HIPDNN_EP_MATMUL_DP4A", "0")
     monkeypatch.setattr(balance, "_STRENGTH", 0)
     target, drafter = assistants.lossless_pair(tmp_path, assistant, 4)
     with on_hip(target, drafter=drafter, precision=precision, prefill_chunk=16) as model:
-        assert assistants.check_with_reference(model, drafter, target, 0.05, steps=20) > 0.15
+        assert assistants.check_with_reference(model, drafter, target, 0.02, steps=20) > 0.3
