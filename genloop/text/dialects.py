@@ -4,12 +4,10 @@ Reading calls, writing them into a prompt and forcing them with a grammar all fo
 `DIALECTS`. docs/tools.md says how to add one.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
-@dataclass(frozen=True)
-class Literals:
+class Literals(NamedTuple):
     """Arguments written as a language's literals, as in `(city="Oslo", days=3)`."""
 
     brackets: str  # The two characters around the arguments.
@@ -22,8 +20,7 @@ class Literals:
     quote: str = ""
 
 
-@dataclass(frozen=True)
-class Tags:
+class Tags(NamedTuple):
     """Each argument in tags of its own. A string is written as it is, and other values as JSON."""
 
     pattern: str  # One argument, with `$key` and `$value`.
@@ -35,8 +32,7 @@ class Tags:
 Syntax = Literal["json", "json call"] | Literals | Tags
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     """A way to write tool calls. A block of calls runs from `opener` to `closer`.
 
     Patterns have `$name` and `$arguments`, and may have `$id`, or `$any` for text to skip. Their
@@ -57,8 +53,7 @@ class Dialect:
     unmarked: tuple[str, ...] = ()  # A block with no opener starts an answer with one of these.
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(NamedTuple):
     """A way to mark a model's reasoning."""
 
     opener: str

@@ -5,7 +5,6 @@ holds a surrogate, so no ordinary tokens can make one. A marker for which the to
 keeps its spelling, and is found as text.
 """
 
-import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -35,7 +34,7 @@ def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 def strings_of(rows: Iterable[Any]) -> str:
     """All of the text in rows of the tables in dialects.py."""
-    return "\n".join(_strings(tuple(dataclasses.astuple(row) for row in rows)))
+    return "\n".join(_strings(tuple(rows)))
 
 
 class Markers:
