@@ -32,7 +32,8 @@ def best(logits: Logits, count: int) -> NDArray[np.intp]:
     if len(logits) < count * 4 * _FOLD:
         return _largest(logits, count)
     ids = _leaders(logits, count)
-    return ids.take(_largest(logits[ids], count))
+    kept: NDArray[np.intp] = ids[_largest(logits[ids], count)]
+    return kept
 
 
 def _largest(logits: Logits, count: int) -> NDArray[np.intp]:

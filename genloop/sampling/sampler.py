@@ -70,10 +70,9 @@ class Sampler:
         needed = 1 if options.is_greedy else options.top_k
         if not 0 < needed <= LONGEST_TOP_K or (penalties and not penalties.only_lower):
             return None if penalties or self._banned else draw(prediction.logits(), options, random)
-        for ids, logits in _shortlists(prediction, needed):
+        for ids, logits, floor in _shortlists(prediction, needed):
             if self._banned and not self._banned.isdisjoint(ids):
                 return None
-            floor = min(logits, default=0.0)
             if penalties:
                 penalties.apply_to_shortlist(ids, logits)
             if (token := draw_from_shortlist(ids, logits, floor, options, random)) is not None:
@@ -103,14 +102,18 @@ class Sampler:
         return logits
 
 
-def _shortlists(prediction: Prediction, needed: int) -> Iterator[tuple[list[int], list[float]]]:
-    """Ever longer lists of the likeliest tokens' ids and logits, the graph's own first."""
+def _shortlists(
+    prediction: Prediction, needed: int
+) -> Iterator[tuple[list[int], list[float], float]]:
+    """Ever longer lists of the likeliest tokens, the graph's own first: ids, logits and floor."""
     if candidates := prediction.candidates:
-        yield candidates.ids.tolist(), candidates.logits.tolist()
+        values = candidates.logits.tolist()
+        yield candidates.ids.tolist(), values, values[-1]
     logits, count = prediction.logits(), needed + needed // 2 + _SPARE_TOKENS
     for longer in (count, 4 * count):
         ids = best(logits, longer)
-        yield ids.tolist(), logits[ids].tolist()
+        values = logits[ids].tolist()
+        yield ids.tolist(), values, min(values, default=0.0)
 
 
 def _checked(returned: Any, size: int) -> Logits:

@@ -25,18 +25,21 @@ def draw_from_shortlist(
     count = 1 if options.is_greedy else options.top_k
     if len(ids) < count:
         return None
-    # Best first, and the lower id first among equals.
-    ranked = sorted(zip([-logit for logit in logits], ids, strict=True))[:count]
-    if -ranked[-1][0] <= floor:
+    ranked = sorted(logits, reverse=True)
+    top, least = ranked[0], ranked[count - 1]
+    if least <= floor:
         return None
-    if count == 1:
-        return ranked[0][1]
+    kept = {token: logit for token, logit in zip(ids, logits, strict=True) if logit >= least}
     # The draw goes through the tokens in the order of their ids, so that a seed gives the same
     # token however the shortlist was found.
-    least, temperature = ranked[0][0], options.temperature
-    by_id = {token: negated for negated, token in ranked}
-    ids = sorted(by_id)
-    weights = [math.exp((least - by_id[token]) / temperature) for token in ids]
+    ids = sorted(kept)
+    if extra := len(ids) - count:  # Lower ids win a tie for the last places.
+        for token in [token for token in ids if kept[token] == least][-extra:]:
+            ids.remove(token)
+    if count == 1:
+        return ids[0]
+    temperature = options.temperature
+    weights = [math.exp((kept[token] - top) / temperature) for token in ids]
     nucleus = options.top_p * sum(weights)
     if options.min_p:
         weights = [weight if weight >= options.min_p else 0.0 for weight in weights]

@@ -331,7 +331,6 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path, mon
     loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}
     with fresh_model(target, provider=provider, **loading) as model:
         error, agreement = assistants.first_draft_errors(model, assistant, target, steps=60)
-        print(like, precision, error, agreement)
         assert error < LIMITS[model._runtime.plan.activation_dtype]
         assert agreement > 0.75
         assert captured_drafts(model)
