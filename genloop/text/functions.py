@@ -22,7 +22,9 @@ def describe(function: Callable[..., Any]) -> Schema:
         parameters = inspect.signature(function, eval_str=True).parameters.values()
     except (NameError, TypeError, ValueError) as cause:
         raise ArgumentError(f"The signature of the tool {name} cannot be read: {cause}.") from None
-    summary, *sections = _SECTION.split(inspect.getdoc(function) or "")
+    # A class would inherit its base's docstring, and that of Pydantic's BaseModel is pages long.
+    docstring = function.__doc__ if inspect.isclass(function) else inspect.getdoc(function)
+    summary, *sections = _SECTION.split(inspect.cleandoc(docstring or ""))
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     adapters = [(p.name, "validation", _adapter(p, name)) for p in named]
     found, definitions = pydantic.TypeAdapter.json_schemas(adapters, schema_generator=_Brief)  # type: ignore[arg-type]

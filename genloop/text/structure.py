@@ -64,7 +64,9 @@ class Structure:
         known, markers = self._with_tools if tools.allowed else self._without_tools
         parser = CallParser(known, markers, tools)
         markup = Markup(self.reasoning, parser, markers, is_constrained)
-        markup.resume(self._open_end(prompt, parser, markers, continues), continues)
+        # A grammar may begin with a call, however much of the message is already written.
+        is_mid_answer = continues and not (is_constrained and tools.allowed)
+        markup.resume(self._open_end(prompt, parser, markers, continues), is_mid_answer)
         decoder = MarkedDecoder(self.tokenizer, markers, stops)
         decoder.strips_space = self.tokenizer.strips_first_space and not continues
         return Reader(decoder, markup, stops)

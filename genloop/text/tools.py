@@ -12,6 +12,7 @@ MAX_TOOLS = 512
 MAX_JSON_DEPTH = 100
 
 _MODES = ("auto", "none", "required")
+_OTHER_NAMES_OF_PARAMETERS = ("input_schema", "inputSchema")  # Anthropic's, and MCP's.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ def tool_schemas(tools: object) -> list[Message]:
         name = function.get("name") if isinstance(function, Mapping) else None
         if not (function and name and isinstance(name, str)):
             raise ArgumentError(f"tools[{index}] must be a function, or a schema with a name.")
+        if "parameters" not in function:
+            function = {
+                "parameters" if key in _OTHER_NAMES_OF_PARAMETERS else key: value
+                for key, value in function.items()
+            }
         if not isinstance(function.get("parameters") or {}, Mapping):
             raise ArgumentError(f"The parameters of tools[{index}] must be a JSON schema object.")
         schemas.append({"type": "function", "function": json_copy(function, f"tools[{index}]")})

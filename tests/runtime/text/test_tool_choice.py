@@ -190,3 +190,32 @@ def test_a_saved_generator_keeps_its_choice(tmp_path):
 def test_a_choice_that_cannot_be_met_is_refused(options, cause):
     with pytest.raises(genloop.ArgumentError, match=cause):
         speaking("Gemma-4").generate("hi", **options)
+
+
+@pytest.mark.parametrize("family", ["Gemma-4", "Hermes JSON", "Hermes JSON, spelt", "Llama-3 JSON"])
+@pytest.mark.parametrize("rule", [{"tool_choice": "required"}, {"json_schema": YES_OR_NO}])
+def test_a_continued_message_may_go_on_with_a_constrained_call(family, rule):
+    model = speaking(family)
+    begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Let me look."}]
+    options = {"tools": [FIND], "continue_final_message": True, **rule}
+    result = model.generate(begun, **options, **urging(model, FAMILIES[family].call))
+    assert (result.text, [call.name for call in result.tool_calls]) == ("", ["find"])
+
+
+@pytest.mark.parametrize("key", ["input_schema", "inputSchema"])
+def test_parameters_may_have_the_name_that_anthropic_or_mcp_gives_them(key):
+    model = speaking("Gemma-4")
+    tool = {key if name == "parameters" else name: value for name, value in FIND.items()}
+    assert shown(model, "hi", tools=[tool]) == shown(model, "hi", tools=[FIND])
+
+
+def test_a_class_given_as_a_tool_has_only_its_own_docstring():
+    class Plain(pydantic.BaseModel):
+        place: str
+
+    class Described(pydantic.BaseModel):
+        """Finds things."""
+
+    prompt = shown(speaking("Hermes JSON"), "hi", tools=[Plain, Described])
+    assert '"name": "Plain", "description": ""' in prompt
+    assert '"description": "Finds things."' in prompt
