@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 
 Record = dict[str, Any]
 
+# Without a gated column, a comparison would pass with that figure unchecked.
+_NEEDED_COLUMNS = ("Batch Size", "Time to First Token (ms)", "Token Generation Latency (ms)")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
@@ -69,8 +71,11 @@ def read(path: Path) -> list[Record]:
         records = _from_json(text) if text.lstrip().startswith(("[", "{")) else _from_csv(text)
         versions = {record.get("format_version") or 0 for record in records}
         is_newer = max(versions) > FORMAT_VERSION
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, csv.Error):
-        raise ArgumentError(f"{path} holds no results of `genloop bench`, or is damaged.") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, csv.Error) as cause:
+        why = f": {cause}" if isinstance(cause, json.JSONDecodeError | csv.Error) else ""
+        raise ArgumentError(
+            f"{path} holds no results of `genloop bench`, or is damaged{why}."
+        ) from None
     if is_newer:
         raise ArgumentError(
             f"{path} has format version {max(versions)}, and this genloop reads up to "
@@ -92,18 +97,25 @@ def _from_json(text: str) -> list[Record]:
 
 
 def _from_csv(text: str) -> list[Record]:
+    table = csv.reader(io.StringIO(text), skipinitialspace=True)
+    lines = (cells for cells in table if "".join(cells).strip())
+    keys = [metric_key(column) for column in next(lines, [])]
+    for column in _NEEDED_COLUMNS:
+        if metric_key(column) not in keys:
+            raise csv.Error(f"its first line, split at commas, has no column {column!r}")
     records = []
-    for row in csv.DictReader(io.StringIO(text)):
-        metrics = {metric_key(column): _number(row[column]) for column in COLUMNS if column in row}
-        if "batch_size" not in metrics:
-            raise KeyError("Batch Size")
+    for cells in lines:
+        if len(cells) < len(keys):
+            raise csv.Error(f"line {table.line_num} has {len(cells)} of {len(keys)} cells")
+        row = dict(zip(keys, cells, strict=False))
+        metrics = {key: _number(row[key]) for key in map(metric_key, COLUMNS) if key in row}
         records.append(
             {
-                "format_version": _number(row.get("Format Version", "")),
-                "config": {"arm": row.get("Arm", "").removeprefix("'")},
+                "format_version": _number(row.get("format_version", "")),
+                "config": {"arm": row.get("arm", "").removeprefix("'")},
                 "metadata": {},
                 "metrics": metrics,
-                "error": row.get("Error", "").removeprefix("'") or None,
+                "error": row.get("error", "").removeprefix("'") or None,
             }
         )
     return records

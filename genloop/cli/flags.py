@@ -190,7 +190,11 @@ def read_options(given: Given) -> Given:
             try:
                 options[name] = json.loads(text)
             except (ValueError, RecursionError) as cause:
-                raise ArgumentError(f"{name} is neither a file nor valid JSON: {cause}.") from None
+                if text == given[name]:
+                    fault = f"{name} is neither a file nor valid JSON"
+                else:
+                    fault = f"The {name} file {given[name]} is not valid JSON"
+                raise ArgumentError(f"{fault}: {cause}.") from None
     if options.get("speculate") == "off":
         options["speculate"] = False
     if "logit_bias" in options:

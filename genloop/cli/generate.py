@@ -15,7 +15,7 @@ from genloop_models.errors import ArgumentError
 
 
 @flags.load_flags("prefix_cache_bytes")
-@flags.generation_flags()
+@flags.generation_flags("continue_final_message")
 def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="Read from standard input if omitted.")

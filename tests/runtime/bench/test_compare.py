@@ -215,3 +215,25 @@ def test_the_recipes_commands_are_understood():
     for _, name, *arguments in (shlex.split(line.partition(" > ")[0]) for line in recipe):
         assert any(commands[name].make_context(name, arguments).params.values())
     assert len(recipe) == 4
+
+
+def test_a_csv_may_have_blank_rows_and_other_spacing_and_case():
+    header, *rows = VERSION_1.with_suffix(".csv").read_text("utf-8").splitlines()
+    lines = [header.upper().replace(",", " , "), "  ", *rows, ",,,"]
+    Path("edited.csv").write_text("\n".join(lines), "utf-8")
+    assert records.read(Path("edited.csv")) == records.read(VERSION_1.with_suffix(".csv"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: text.replace(",", ";"), "split at commas, has no column 'Batch Size'"),
+        (lambda text: text.replace("Token Generation Latency (ms)", "Decode"), "no column 'Token"),
+        (lambda text: text.splitlines()[0] + "\n1,16", "line 2 has 2 of"),
+        (lambda text: "[\n{},\n]", "line [23] column"),
+    ],
+)
+def test_a_file_that_cannot_be_compared_is_refused_with_the_cause(edit, cause):
+    Path("edited").write_text(edit(VERSION_1.with_suffix(".csv").read_text("utf-8")), "utf-8")
+    with pytest.raises(genloop.ArgumentError, match=cause):
+        records.read(Path("edited"))

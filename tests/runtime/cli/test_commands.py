@@ -129,3 +129,10 @@ def test_migraphx_without_its_wheel_says_what_to_install(cli):
         pytest.skip("it is installed")
     status, _, notes = cli("generate", "hi", "-m", MODEL[1], "--provider", "migraphx")
     assert (status, "onnxruntime-migraphx" in notes) == (1, True)
+
+
+def test_a_file_of_tools_that_is_not_json_is_named(cli, tmp_path):
+    (path := tmp_path / "tools.json").write_text('[{"name": "find"},\n]')
+    status, _, notes = cli("generate", "hi", *MODEL, "--tools", path)
+    assert status == 1
+    assert "tools.json is not valid JSON" in notes
