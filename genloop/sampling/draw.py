@@ -43,7 +43,8 @@ def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
     is_kept = logits >= least
     if extra := np.count_nonzero(is_kept) - count:
         is_kept[(logits == least).nonzero()[0][-extra:]] = False
-    return is_kept.nonzero()[0]
+    ids: NDArray[np.intp] = is_kept.nonzero()[0]
+    return ids
 
 
 def likeliest(prediction: Prediction) -> int:
