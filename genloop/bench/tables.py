@@ -87,7 +87,8 @@ def summary(comparison: Comparison) -> str:
         parts.append("the noise could hide one")
     if comparison.failures:
         parts.append("results are missing")
-    return f"{'PASS' if comparison.passes else 'FAIL'}: {'; '.join(parts)}."
+    verdict = "FAIL" if not comparison.passes else "INCONCLUSIVE" if untested else "PASS"
+    return f"{verdict}: {'; '.join(parts)}."
 
 
 def as_markdown(comparison: Comparison) -> str:

@@ -166,7 +166,7 @@ def test_a_damaged_record_is_refused_or_compared(data):
     with suppress(genloop.ArgumentError):
         comparison = compare_runs(Results("a", whole), Results("b", damaged), 5)
         json.dumps(tables.as_json(comparison), allow_nan=False)
-        assert tables.as_markdown(comparison).startswith(("**PASS", "**FAIL"))
+        assert tables.as_markdown(comparison).startswith(("**PASS", "**FAIL", "**INCONCLUSIVE"))
 
 
 def test_a_name_stays_text_in_a_terminal_a_spreadsheet_and_markdown(cli):

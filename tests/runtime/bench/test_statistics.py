@@ -115,3 +115,5 @@ def test_one_process_on_each_side_gives_no_interval(old, new, verdict):
     comparison = compare_arms(Results("run", [record("a", [old]), record("b", [new])]), 5)
     gated = [change for change in comparison.changes if change.metric.is_gated]
     assert [(change.interval, change.verdict) for change in gated] == [(None, verdict)] * 2
+    word = {"regression": "FAIL", "untested": "INCONCLUSIVE", "better": "PASS"}[verdict]
+    assert tables.summary(comparison).startswith(word)
