@@ -148,6 +148,19 @@ _SHAPE_RULES = [
     ),
 ]
 
+_REDUCING = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+_REDUCTION_RULES = [
+    *(
+        Rule(name, _MISREAD, condition="a choice of axes that does not follow from its types")
+        # The compiler writes LpNormalization with a ReduceSum.
+        for name in (*_REDUCING, "ReduceL2", "ReduceProd", "LpNormalization")
+    ),
+    *(
+        Rule(name, _MISREAD, condition="dropping an axis before one that varies")
+        for name in _REDUCING
+    ),
+]
+
 RULES: tuple[Rule, ...] = (
     *_GQA_RULES,
     *_ATTENTION_RULES,
@@ -157,6 +170,7 @@ RULES: tuple[Rule, ...] = (
     Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
     *_TYPE_RULES,
     *_SHAPE_RULES,
+    *_REDUCTION_RULES,
     Rule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )

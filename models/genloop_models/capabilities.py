@@ -17,6 +17,8 @@ Condition = Literal[
     "a broadcast between two axes that both vary",
     "a 1 in its shape, for an axis that varies,",
     "a shape that does not follow from its types",
+    "a choice of axes that does not follow from its types",
+    "dropping an axis before one that varies",
 ]
 CacheWriter = Literal["ScatterND", "TensorScatter", "GroupQueryAttention"]
 ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]

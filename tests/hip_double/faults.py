@@ -46,6 +46,16 @@ def _attention(keys):
     )
 
 
+def _sum(source, axes, result, refusal=""):
+    keepdims = int(source.count(",") == result.count(","))
+    return Case(
+        f"(float[{source}] x) => (float[{result}] y) <int64[{axes.count(',') + 1}] a = "
+        f"{{{axes}}}> {{ y = ReduceSum<keepdims={keepdims}>(x, a) }}",
+        refusal and f"ReduceSum node .* {refusal}",
+    )
+
+
+_OTHER_AXES = "a choice of axes that does not follow"
 _UNREAD, _UNFOLLOWED = "a result that nothing reads", "Reshape node .* does not follow from its"
 _TOP = "<int64[1] k = {2}> { y, i = TopK(x, k) }"
 _SPLIT = "{ a, b = Split<axis=1, num_outputs=2>(x)"
@@ -75,6 +85,12 @@ CASES = {
         "(float[2,U] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }",
         "Add node .* two axes that both vary",
     ),
+    "sum_of_square_rows": _sum("4,4", "1", "4", _OTHER_AXES),
+    "sum_of_square_columns": _sum("4,4", "0", "4"),
+    "sum_of_varying_columns": _sum("S,4", "0", "1,4", _OTHER_AXES),
+    "sum_of_varying_rows": _sum("S,4", "1", "S"),
+    "sum_of_axes_apart": _sum("2,3,4", "0,2", "1,3,1", _OTHER_AXES),
+    "sum_before_varying_axis": _sum("B,1,S", "1", "B,S", "dropping an axis before one that varies"),
     "fixed_broadcast": Case("(float[2,1] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }"),
 }
 

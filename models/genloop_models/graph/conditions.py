@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -161,6 +162,66 @@ def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
     return next((n for n in (axis - 1, axis + 1) if 0 <= n < len(old) and old[n] is None), None)
 
 
+def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
+    """The axes that a node reduces, counted from the front. Empty if the graph computes them."""
+    axes: list[int] | None
+    if node.op_type == "LpNormalization":
+        axes = [attribute(node, "axis", -1)]
+    elif operand := input_of(node, 1):
+        axes = numbers(before(operand, "Cast", "Reshape", "Unsqueeze"))
+    else:
+        axes = attribute(node, "axes", [])
+    if axes is None or not rank:
+        return set()
+    if not axes and not attribute(node, "noop_with_empty_axes"):
+        return set(range(rank))
+    return {axis % rank for axis in axes}
+
+
+def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether HIP's kernel would reduce other elements than this node asks for.
+
+    The kernel never reads the axes. It reduces one run of neighbouring axes, and is told only the
+    stride: how many elements lie after that run.
+    """
+    source = _fixed_sizes(shapes.of(node.inputs[0]) or ())
+    reduced = _reduced_axes(node, len(source))
+    # An axis of size 1 makes no difference to where the elements lie.
+    run = [axis for axis in sorted(reduced) if source[axis] != 1]
+    if not run:
+        return False
+    if any(source[axis] != 1 and axis not in reduced for axis in range(run[0], run[-1])):
+        return True
+    result = tuple(
+        1 if axis in reduced else size
+        for axis, size in enumerate(source)
+        if axis not in reduced or attribute(node, "keepdims", 1)
+    )
+    return _assumed_stride(source, result) != _product(source[run[-1] + 1 :])
+
+
+def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
+    """The product of the last sizes in which the two shapes agree, or 1 if any axis varies."""
+    if None in source:
+        return 1
+    pairs = zip(reversed(source), reversed(result), strict=False)
+    return _product(tuple(size for size, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether a varying axis has another position in a reduction's result than in its input.
+
+    The compiler gives it the size of the input's axis at the new position.
+    """
+    source = shapes.of(node.inputs[0]) or ()
+    reduced = _reduced_axes(node, len(source))
+    if not reduced or attribute(node, "keepdims", 1) or _reduces_other_axes(node, shapes):
+        return False
+    kept = (size for axis, size in enumerate(source) if axis not in reduced)
+    pairs = zip(kept, source, strict=False)
+    return any(not isinstance(size, int) and size != taken for size, taken in pairs)
+
+
 CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "being used": lambda node, shapes: True,
     "an inner axis": _has_inner_axis,
@@ -173,4 +234,6 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "a broadcast between two axes that both vary": _broadcasts_varying_axes,
     "a 1 in its shape, for an axis that varies,": _expands_by_one,
     "a shape that does not follow from its types": _is_misderived_reshape,
+    "a choice of axes that does not follow from its types": _reduces_other_axes,
+    "dropping an axis before one that varies": _shifts_varying_axis,
 }

@@ -129,9 +129,36 @@ inline bool MisreadsBroadcast(Ort::ConstNode node) {
   return false;
 }
 
+// The axes are never read. The last sizes in which the input and the result agree are taken for the
+// axes after the reduced ones, and none are if any axis varies. A varying axis of the result gets
+// the size of the input's axis at the same position. The double judges only axes that are an input.
+inline bool MisreadsReduction(Ort::ConstNode node) {
+  const auto inputs = node.GetInputs();
+  if (inputs.size() < 2 || !inputs[1] || !inputs[1].IsConstantInitializer()) return false;
+  const Shape from = Axes(inputs[0]).sizes, to = Axes(node.GetOutputs()[0]).sizes;
+  if (from.empty() || to.empty()) return false;
+  std::vector<bool> is_reduced(from.size());
+  for (const auto& axis : Entries(inputs[1])) is_reduced[(*axis + from.size()) % from.size()] = true;
+  for (size_t axis = 0; axis < to.size(); ++axis) {
+    if (to[axis] < 0 && from[axis] >= 0) return true;
+  }
+  size_t end = from.size();  // The kernel reduces the axes just before this one.
+  if (*std::min_element(from.begin(), from.end()) >= 0) {
+    end = from.rend() - std::mismatch(to.rbegin(), to.rend(), from.rbegin()).second;
+  }
+  bool has_begun = false;
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] == 1) continue;
+    has_begun |= is_reduced[axis];
+    if (has_begun && is_reduced[axis] != (axis < end)) return true;
+  }
+  return false;
+}
+
 inline bool Miscomputes(Ort::ConstNode node) {
   const std::string name = OperatorName(node);
   if (name == "Reshape") return MisreadsReshape(node);
+  if (name.rfind("Reduce", 0) == 0) return MisreadsReduction(node);
   if (name == "Expand") return MisreadsExpand(node);
   if (name == "Attention") return MisreadsAttention(node);
   return IsBroadcasting(node) && MisreadsBroadcast(node);

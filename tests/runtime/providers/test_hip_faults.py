@@ -1,5 +1,6 @@
 """What the preflight says of a graph is what the provider then does with it."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -35,6 +36,24 @@ def test_the_preflight_refuses_just_what_goes_wrong(hip_library, name):
         assert printed[1:] != ["right"]
     else:
         assert (found, printed[1:]) == ([], ["right"])
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_a_reduction_is_refused_just_where_the_kernels_arithmetic_is_wrong(keepdims):
+    """The kernel takes the last sizes that the input and the result share for its stride."""
+    choices = [axes for count in (1, 2, 3) for axes in itertools.combinations((0, 1, -1), count)]
+    for shape, axes in itertools.product(itertools.product((1, 2, 3), repeat=3), choices):
+        x = np.random.default_rng(0).random(shape)
+        right, stride = x.mean(axes, keepdims=keepdims), 1
+        for size, other in zip(shape[::-1], right.shape[::-1], strict=False):
+            if size != other:
+                break
+            stride *= size
+        computed = x.reshape(-1, x.size // right.size, stride).mean(1)
+        text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float{list(shape)} x) => (y)
+            {{ y = ReduceMean<axes={list(axes)}, keepdims={int(keepdims)}>(x) }}"""
+        found = problems(ir.from_proto(onnx.parser.parse_model(text)), HIP)
+        assert bool(found) != np.allclose(computed.ravel(), right.ravel()), (shape, axes)
 
 
 def test_shapes_are_followed_through_onnxruntimes_own_operators():
