@@ -152,13 +152,14 @@ def test_prefill_is_chunked_and_asks_for_one_row_of_logits(monkeypatch):
     run = runner.run
 
     def recording(step, *more):
-        shapes.append((step.tokens.shape[1], (logits := run(step, *more)).shape))
-        return logits
+        predictions = run(step, *more)
+        shapes.append((step.tokens.shape[1], max(runner._outputs)))  # The most rows of logits.
+        return predictions
 
     monkeypatch.setattr(runner, "run", recording)
     started(model, 2000)
     assert max(new for new, _ in shapes) == 128
-    assert {shape for _, shape in shapes} == {(1, 1, 512)}
+    assert {rows for _, rows in shapes} == {1}
 
 
 def test_a_stream_joins_to_its_result_and_closing_cancels_it(model):

@@ -98,7 +98,12 @@ def test_a_batch_that_raises_fails_though_its_sequences_run_alone(verify, monkey
 
 def test_a_batch_whose_rows_are_mixed_up_fails(verify, monkeypatch):
     forward = Decoder.forward
-    monkeypatch.setattr(Decoder, "forward", lambda decoder, step: forward(decoder, step)[::-1])
+
+    def mixed_up(decoder, step):
+        predictions = forward(decoder, step)
+        return predictions[::-1] if len(step.caches) > 1 else predictions
+
+    monkeypatch.setattr(Decoder, "forward", mixed_up)
     assert passes(verify(package("moe-gqa"))) == {"text": True, "batch": False}
 
 
