@@ -22,6 +22,7 @@ class TokenLogprob:
     token_id: int
     logprob: float
     top: list[tuple[int, float]]  # The likeliest token ids and their log-probabilities.
+    rank: int = 0  # Among all tokens. The likeliest has rank 1.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Chunk:
     tool_calls: list[ToolCall]
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
+    prompt_logprobs: list[TokenLogprob] | None = None  # Only in the first chunk.
+    stop_string: str | None = None  # Only in the last.
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Result:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings = field(compare=False)
+    prompt_logprobs: list[TokenLogprob] | None = None  # Of each prompt token after the first.
+    stop_string: str | None = None  # The one of `stop` that ended the answer.
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,14 @@ class GenerationOptions(TypedDict, total=False):
     """The same seed gives the same draws alone, in a batch and with speculation."""
     stop: str | Sequence[str] | None
     """Text that ends the answer, and is left out of it."""
+    stop_token_ids: Sequence[int] | None
+    """Tokens that end the answer too, even with `ignore_eos`. Any text that they have is kept."""
     ignore_eos: bool | None
     """Go on past stop tokens."""
     logprobs: int | None
     """Report each token's log-probability, with this many alternatives."""
+    prompt_logprobs: int | None
+    """The same for each prompt token after the first. No cached prefix can then be reused."""
     logits_processors: Sequence[LogitsProcessor] | None
     """Functions `(token_ids, logits) -> logits`, which are given every token so far."""
     thinking: bool | None
@@ -71,6 +75,8 @@ class GenerationOptions(TypedDict, total=False):
     """Read the spellings of markers in messages as tokens. By default they stay text."""
     continue_final_message: bool | None
     """Go on with the last message, which is the assistant's, in place of starting a new one."""
+    chat_template_kwargs: Mapping[str, Any] | None
+    """Variables for the chat template, such as `reasoning_effort` or `add_generation_prompt`."""
 
 
 class LoadAndGenerationOptions(GenerationOptions, total=False):

@@ -155,6 +155,7 @@ class Prompter:
             image_token=codec.tokenizer.spelling(self.image_id or 0),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=options.continue_final_message,
+            variables=options.chat_template_kwargs,
         )
         return codec.encode_messages(messages, rendering), images
 

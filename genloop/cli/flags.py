@@ -67,8 +67,10 @@ GENERATING: dict[str, tuple[Any, ...]] = {
     "logit_bias": (list[str], "ID=AMOUNT. May be repeated."),
     "seed": (int, "Makes sampling repeatable."),
     "stop": (list[str], "Stop before this text. May be repeated."),
+    "stop_token_ids": (list[int], "Stop at this token too. May be repeated.", "--stop-token-id"),
     "ignore_eos": (bool, "Go on past stop tokens.", "--ignore-eos"),
     "logprobs": (int, "Report log-probabilities, with this many alternatives."),
+    "prompt_logprobs": (int, "The same for the prompt's tokens."),
     "thinking": (bool, "Turn the model's reasoning on or off."),
     "tools": (str, "A JSON list of tool schemas, or a file that holds one."),
     "tool_choice": (str, "auto, none, required, or the name of the one tool to call."),
@@ -89,6 +91,7 @@ GENERATING: dict[str, tuple[Any, ...]] = {
         "Go on with the last message, which is the assistant's.",
         "--continue-final-message",
     ),
+    "chat_template_kwargs": (str, "A JSON object of variables for the chat template, or a file."),
 }
 
 
@@ -184,7 +187,7 @@ def read_options(given: Given) -> Given:
     from genloop.sampling.options import Options
 
     options = dict(given)
-    for name in options.keys() & {"tools", "json_schema", "grammar"}:
+    for name in options.keys() & {"tools", "json_schema", "grammar", "chat_template_kwargs"}:
         options[name] = text = _text_or_file(options[name], name)
         if name != "grammar":
             try:

@@ -43,7 +43,7 @@ def generate(
     ]
     with flags.open_model(model, loading | {"prefix_cache_bytes": 0}) as loaded:
         options = flags.with_draft_model(options, loading)
-        if as_json or "logprobs" in options:
+        if as_json or options.keys() & {"logprobs", "prompt_logprobs"}:
             result = loaded.generate(messages if system else text, **options)
             print(json.dumps(asdict(result)))
         else:

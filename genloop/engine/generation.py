@@ -95,6 +95,7 @@ class Generation:
         self._reader = self._new_reader(prompt)
         constraint = self._new_constraint(prompt)
         stop_ids = config.stop_ids if options.min_new_tokens else config.declared_stop_ids
+        stop_ids = stop_ids.union(options.stop_token_ids)
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         self._speculator = self._new_speculator()
         self._has_calls = False
@@ -124,6 +125,8 @@ class Generation:
     def choose_early(self, prediction: Prediction) -> int | None:
         """The token that `pick` will append, or None if that token ends the answer."""
         token = self._choose(prediction)
+        if token in self.options.stop_token_ids:
+            return None
         return None if token in self._config.stop_ids and not self.options.ignore_eos else token
 
     def pick(self) -> Chunk:
@@ -138,7 +141,13 @@ class Generation:
         sequence.append(token)
         piece = self._follow(token, is_last=self.room <= 0)
         return Chunk(
-            piece.text, piece.reasoning, [token], piece.tool_calls, logprobs, self.finish_reason
+            piece.text,
+            piece.reasoning,
+            [token],
+            piece.tool_calls,
+            logprobs,
+            self.finish_reason,
+            stop_string=self._reader.stop_string if self._reader else None,
         )
 
     def end(self, reason: FinishReason) -> Chunk:
@@ -198,7 +207,7 @@ class Generation:
         """Tell the sampler and the text reader of a token, and see whether it ends the answer."""
         self._sampler.record(token)
         is_stop_id = self._is_stop_id(token)
-        stops = is_stop_id and not self.options.ignore_eos
+        stops = (is_stop_id and not self.options.ignore_eos) or token in self.options.stop_token_ids
         piece = Piece()
         if self._reader:
             ending: Ending = "stop" if stops else "cut" if is_last else None

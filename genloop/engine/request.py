@@ -2,8 +2,10 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 
 from genloop.engine.generation import Generation
+from genloop.engine.scoring import PromptScorer
 from genloop.results import Chunk, Result, Timings, Usage
 
 
@@ -23,6 +25,9 @@ class Request:
         self.prompt_tokens = self.sequence.prompt_length
         self.asked_at = self.started_at = self._first_at = self._last_at = asked_at
         self._chunks: list[Chunk] = []
+        self.scorer: PromptScorer | None = None
+        if (alternatives := generation.options.prompt_logprobs) is not None:
+            self.scorer = PromptScorer(self.sequence.tokens[: self.prompt_tokens], alternatives)
 
     @property
     def is_over(self) -> bool:
@@ -33,6 +38,11 @@ class Request:
         return self.sequence.num_computed < self.prompt_tokens
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether it needs every prompt token's logits, and so cannot reuse a prefix."""
+        return self.scorer is not None and not self.scorer.is_done
+
+    @property
     def prefill_progress(self) -> tuple[int, int]:
         return min(self.sequence.num_computed, self.prompt_tokens), self.prompt_tokens
 
@@ -41,6 +51,8 @@ class Request:
         return self.run_ahead is not None and len(self.unread) >= self.run_ahead
 
     def add(self, chunk: Chunk) -> None:
+        if self.scorer and not self._chunks:
+            chunk = replace(chunk, prompt_logprobs=self.scorer.logprobs)
         if chunk.token_ids:
             self._last_at = time.perf_counter()
             self._first_at = self._first_at if self._chunks else self._last_at
@@ -72,6 +84,8 @@ class Request:
                 self.accepted_tokens,
             ),
             timings,
+            chunks[0].prompt_logprobs,
+            last.stop_string,
         )
 
 

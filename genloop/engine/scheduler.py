@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from genloop.engine.engine import Engine
-from genloop.engine.planning import plan_batch, plan_step
+from genloop.engine.planning import plan_batch, plan_scoring, plan_step
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.step import StepResult, Work
@@ -74,9 +74,7 @@ class Scheduler:
         scheduled = {}
         for request in (*prefilling, *decoding):
             try:
-                scheduled[request] = batch.get(request.sequence) or plan_step(
-                    request.sequence, self._limits, request.generation.propose()
-                )
+                scheduled[request] = batch.get(request.sequence) or self._plan_alone(request)
             except Exception as error:
                 self._fail(request, error)
         # With nothing else to do, a lone answer's next step can be started early.
@@ -86,12 +84,28 @@ class Scheduler:
                 scheduled[request] = work._replace(choose=request.generation.choose_early)
         return scheduled
 
+    def _plan_alone(self, request: Request) -> Work:
+        if request.is_scoring:
+            return plan_scoring(request.sequence, self._limits, self._limits.scored_rows)
+        return plan_step(request.sequence, self._limits, request.generation.propose())
+
     def _record(self, request: Request, result: StepResult) -> None:
         if result.error:
             self._fail(request, result.error)
-        else:
+            return
+        if request.scorer and request.is_scoring:
+            with self._failing(request):
+                request.scorer.record(result)
+        if not request.is_over:
             request.sequence.commit(result)
             request.drafted_tokens += len(request.sequence.draft_predictions)
+            self._end_if_no_room(request)
+
+    def _end_if_no_room(self, request: Request) -> None:
+        """An answer with no room for a token ends once its prompt is scored, if that is wanted."""
+        if request.generation.finish_reason and not (request.is_over or request.is_scoring):
+            request.add(request.generation.end("length"))
+            self._finish(request)
 
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
         """Do the work once no other thread is driving, unless the caller is done by then."""
@@ -124,9 +138,7 @@ class Scheduler:
                     continue
                 if not self._start(request):
                     return
-            if request.generation.finish_reason and not request.is_over:
-                request.add(request.generation.end("length"))
-                self._finish(request)
+            self._end_if_no_room(request)
 
     def _awaits_prefix(self, request: Request) -> bool:
         """Whether a running request is still computing a prefix that this one can then copy."""
@@ -137,7 +149,7 @@ class Scheduler:
             request.follows = None
         sequence = request.sequence
         leaders = {r.sequence: r for r in self.running if r.is_prefilling}
-        if leaders and not sequence.num_computed:
+        if leaders and not (sequence.num_computed or request.is_scoring):
             others = [other.sequence for other in self.running]
             if coming := self._prefixes.coming_for(sequence, list(leaders), others):
                 request.follows = leaders[coming[0]], coming[1]
@@ -150,8 +162,8 @@ class Scheduler:
         # The tokens that it is sure to generate, and so needs memory for.
         certain = request.generation.room if runs_to_limit else options.min_new_tokens
         request.started_at = time.perf_counter()
-        if not request.generation.finish_reason:
-            if not sequence.num_computed:
+        if request.is_scoring or not request.generation.finish_reason:
+            if not (sequence.num_computed or request.is_scoring):
                 request.cached_tokens = self._prefixes.seed(
                     sequence, [r.sequence for r in self.running]
                 )

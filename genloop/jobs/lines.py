@@ -116,7 +116,8 @@ def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
     optional = {
         "reasoning": result.reasoning,
         "tool_calls": calls,
-        "logprobs": asdict(result)["logprobs"],
+        "logprobs": [asdict(entry) for entry in result.logprobs or ()],
+        "prompt_logprobs": [asdict(entry) for entry in result.prompt_logprobs or ()],
     }
     usage = {"prompt_tokens": result.usage.prompt_tokens, "generated_tokens": len(result.token_ids)}
     always = {"text": result.text, "finish_reason": result.finish_reason, "usage": usage}

@@ -97,4 +97,5 @@ def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob
     normaliser = float(log_normaliser(logits))
     ids = best(logits, alternatives).tolist() if alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])
-    return TokenLogprob(token, float(logits[token]) - normaliser, top)
+    rank = 1 + int(np.count_nonzero(logits > logits[token]))
+    return TokenLogprob(token, float(logits[token]) - normaliser, top, rank)

@@ -38,8 +38,10 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     thinking: bool | None = None
     tools: Sequence[dict[str, Any]] = ()
@@ -53,6 +55,7 @@ class Options:
     raw: bool = False
     allow_special_tokens: bool = False
     continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def tool_use(self) -> ToolUse:
@@ -80,8 +83,9 @@ class Options:
             raise ArgumentError(f"{name!r:.60} is not an option. {advice}")
         checked = {k: _CHECKS[k](k, value) for k, value in given.items() if value is not None}
         options = replace(self, **checked)
-        if outside := [token for token in options.logit_bias if token >= vocab_size]:
-            raise ArgumentError(f"logit_bias names {outside[0]}; ids run to {vocab_size - 1}.")
+        for name in ("logit_bias", "stop_token_ids"):
+            if outside := [token for token in getattr(options, name) if token >= vocab_size]:
+                raise ArgumentError(f"{name} names {outside[0]}; ids run to {vocab_size - 1}.")
         least, most = options.min_new_tokens, options.max_new_tokens
         if most is not None and least > most:
             if ("min_new_tokens" in checked) == ("max_new_tokens" in checked):
@@ -159,6 +163,21 @@ def _stops(name: str, value: object) -> tuple[str, ...]:
     return stops
 
 
+def _stop_ids(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set) or len(value) > MAX_STOPS:
+        raise _wrong(name, f"a list of up to {MAX_STOPS} token ids", value)
+    return tuple(whole_number(f"Each of {name}", token) for token in value)
+
+
+def _template_variables(name: str, value: object) -> Any:
+    if not isinstance(value, Mapping):
+        raise _wrong(name, "a mapping from names to JSON values", value)
+    if taken := [key for key in ("messages", "tools") if key in value]:
+        raise ArgumentError(f"{name} cannot set {taken[0]}. Give them in their own place.")
+    flag("add_generation_prompt", value.get("add_generation_prompt", True))
+    return json_copy(value, name)
+
+
 def _processors(name: str, value: object) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple) or not all(map(callable, value)):
         raise _wrong(name, "a list of functions (token_ids, logits) -> logits", value)
@@ -189,8 +208,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": _bias,
     "seed": lambda name, value: whole_number(name, value, 0, (1 << 64) - 1),
     "stop": _stops,
+    "stop_token_ids": _stop_ids,
     "ignore_eos": flag,
     "logprobs": lambda name, value: whole_number(name, value, 0, 1 << 20),
+    "prompt_logprobs": lambda name, value: whole_number(name, value, 0, 1 << 20),
     "logits_processors": _processors,
     "thinking": flag,
     "tools": lambda name, value: tool_schemas(value),
@@ -204,5 +225,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "raw": flag,
     "allow_special_tokens": flag,
     "continue_final_message": flag,
+    "chat_template_kwargs": _template_variables,
 }
 NAMES = [option.name for option in fields(Options)]

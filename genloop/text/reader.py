@@ -12,15 +12,19 @@ class StopStrings:
     """Ends at the first stop string to be completed, however the text is cut into pieces."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self.found = stops, "", False
+        self._stops, self._held = stops, ""
+        self.found: str | None = None
 
     def feed(self, text: str, final: bool = False) -> str:
         if self.found or not self._stops:
             return "" if self.found else text
         text = self._held + text
         ends = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.found = bool(ends)
-        safe = min(ends)[1] if ends else first_marker(text, self._stops, final)[0]
+        if ends:
+            end, safe = min(ends)
+            self.found = text[safe:end]
+        else:
+            safe = first_marker(text, self._stops, final)[0]
         self._held = text[safe:]
         return text[:safe]
 
@@ -59,6 +63,10 @@ class Reader:
     def is_reasoning(self) -> bool:
         return self._markup is not None and self._markup.is_reasoning
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
     def read(self, token_id: int | None, ending: Ending = None) -> Piece:
         final = ending is not None
         text = self._decoder.decode(token_id, final)
@@ -69,5 +77,5 @@ class Reader:
             if self._markup.is_done:
                 self.stopped = final = True
         piece.text = self._stops.feed(piece.text, final)
-        self.stopped |= self._stops.found
+        self.stopped |= self._stops.found is not None
         return piece

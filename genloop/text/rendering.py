@@ -1,7 +1,8 @@
 """From messages and tools to token ids, through the model's chat template."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,7 @@ class Rendering:
     image_token: str
     add_generation_prompt: bool
     continue_final_message: bool
+    variables: Mapping[str, Any] = field(default_factory=dict)  # More for the template to read.
 
 
 class Renderer:
@@ -38,10 +40,15 @@ class Renderer:
     def encode(self, messages: list[Message], rendering: Rendering) -> list[int]:
         """The messages are normalised. Each image gives one placeholder."""
         tools = self._declared(rendering.tools)
-        mark = self._escaper.choose_mark([messages, tools])
+        variables = dict(rendering.variables)
+        prompts = variables.pop("add_generation_prompt", rendering.add_generation_prompt)
+        if rendering.thinking is not None:
+            variables["enable_thinking"] = rendering.thinking
+        mark = self._escaper.choose_mark([messages, tools, variables])
         if not rendering.allow_special_tokens:
             messages = [self._escaped(message, mark) for message in messages]
-            tools = self._escaper.escape(tools, mark)
+            tools, variables = self._escaper.escape([tools, variables], mark)
+        rendering = replace(rendering, variables=variables)
         if any(isinstance(message["content"], list) for message in messages):
             keeps = ("user", "assistant") if self._template.takes_parts else ()
             token = rendering.image_token
@@ -49,7 +56,7 @@ class Renderer:
         if rendering.continue_final_message:
             text = self._left_open(messages, tools, rendering, mark)
         else:
-            text = self._render(messages, tools, rendering, mark, rendering.add_generation_prompt)
+            text = self._render(messages, tools, rendering, mark, prompts)
         return self._escaper.encode(text, mark)
 
     def _declared(self, tools: list[Message]) -> list[Message]:
@@ -88,9 +95,7 @@ class Renderer:
             messages, tools = self._fitter.fit(messages, tools)
         elif any(message["role"] == "system" for message in messages):
             messages, tools = self._plain_fitter.fit(messages, tools)
-        thinking = rendering.thinking
-        variables: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        text = self._template.render(messages, tools, prompts, **variables)
+        text = self._template.render(messages, tools, prompts, **rendering.variables)
         # A template that prints a value as Python does, or as ASCII, writes the mark as an escape.
         return text.replace(ascii(mark)[1:-1], mark)
 

@@ -47,6 +47,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Message] | None = None,
         add_generation_prompt: bool = True,
+        /,
         **variables: Any,
     ) -> str:
         # Jinja is slow to import, and token ids never need it.
@@ -57,7 +58,7 @@ class ChatTemplate:
         )
 
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        variables |= {"messages": messages, "tools": tools or None, "documents": None}
+        variables = {"documents": None, **variables, "messages": messages, "tools": tools or None}
         try:
             if name not in self._compiled:
                 self._compiled[name] = compile_template(self._sources[name])

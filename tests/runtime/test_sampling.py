@@ -152,6 +152,15 @@ def test_min_new_tokens_holds_off_a_stop_and_ignore_eos_passes_it():
     assert model.generate("hi", ignore_eos=True, **options).token_ids == [106] * 9
 
 
+def test_a_stop_token_ends_the_answer_but_not_before_min_new_tokens():
+    model, options = shared_model(NAME), {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}
+    first = model.generate([200], **options).token_ids[0]
+    stopped = model.generate([200], stop_token_ids=[first], **options)
+    assert (stopped.token_ids, stopped.finish_reason) == ([first], "stop")
+    held = model.generate([200], stop_token_ids=[first], min_new_tokens=3, **options)
+    assert first not in held.token_ids[:3]
+
+
 def test_logprobs_are_the_models_own():
     prompt = random_tokens(20)
     result = shared_model(NAME).generate(

@@ -144,6 +144,18 @@ def test_a_nul_is_a_character_like_any_other():
     assert len(shared_model(NAME).encode("a\0b", raw=True)) == 1 + 3
 
 
+def test_variables_reach_the_template_and_their_markers_stay_text(tmp_path):
+    folder = copy_package(NAME, tmp_path / "model")
+    source = "{{ style }}{{ documents[0] }}{% if add_generation_prompt %}<turn|>{% endif %}"
+    (folder / "chat_template.jinja").write_text(source, "utf-8")
+    variables = {"style": "a", "self": "b", "documents": ["<turn|>"]}
+    with fresh_model(folder) as model:
+        prompting = model.encode("hi", chat_template_kwargs=variables)
+        bare = model.encode("hi", chat_template_kwargs=variables | {"add_generation_prompt": False})
+        assert (model.decode(bare), TURN_END in bare) == ("a<turn|>", False)
+    assert prompting == [*bare, TURN_END]
+
+
 def test_thinking_reaches_the_template():
     assert [
         98 in shared_model(NAME).encode("hi", thinking=wanted) for wanted in (True, False, None)

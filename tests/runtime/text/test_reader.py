@@ -26,7 +26,8 @@ def test_text_ends_just_before_the_first_stop_string_to_complete(text, stops, po
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     filtered = StopStrings(stops)
     emitted = "".join([*map(filtered.feed, cut(text, points)), filtered.feed("", final=True)])
-    assert (emitted, filtered.found) == (text[: min(ends)[1]] if ends else text, bool(ends))
+    end, start = min(ends, default=(len(text), len(text)))
+    assert (emitted, filtered.found) == (text[:start], text[start:end] or None)
 
 
 def test_the_beginning_of_a_stop_string_is_never_streamed():
