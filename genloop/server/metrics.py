@@ -1,11 +1,13 @@
 """What /metrics reports."""
 
 import prometheus_client as prometheus
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from genloop.api.runtime import Runtime
 from genloop.engine.request import Request
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_MONITORING = ("/health", "/metrics")
 
 
 class Metrics:
@@ -16,7 +18,9 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"genloop_{name}", text, labels, registry=registry)
 
-        self.responses = counter("http_responses", "Responses to generation requests.", "status")
+        self.responses = counter(
+            "http_responses", "Responses, but for those of monitoring.", "status"
+        )
         self._answers = counter("answers", "Answers that have ended.", "finish_reason")
         self._tokens = counter("tokens", "Tokens of the answers that have ended.", "kind")
         self._first_token = prometheus.Histogram(
@@ -48,3 +52,33 @@ class Metrics:
 
     def render(self) -> tuple[bytes, str]:
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
+
+
+class CountResponses:
+    """ASGI middleware that counts responses by status, with refusals and unknown routes.
+
+    It leaves out those that succeed on `/health` and `/metrics`, which monitoring polls.
+    """
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._responses = app, metrics.responses
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        has_begun = False
+
+        async def counting(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                if message["status"] != 200 or scope["path"] not in _MONITORING:
+                    self._responses.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, counting)
+        except Exception:
+            if not has_begun:  # The framework, which is outside this, will send a 500.
+                self._responses.labels(500).inc()
+            raise

@@ -6,20 +6,20 @@ import uuid
 from collections import Counter
 
 from genloop.results import Chunk, Result, TokenLogprob, ToolCall
-from genloop.server.protocol import Body, Call
-from genloop.text.tokenizer import Tokenizer
+from genloop.server.interface import Event, Served
+from genloop.server.protocol import ApiError, Body, Call
 
 
 class Replies:
     """The replies to one call."""
 
-    def __init__(self, call: Call, model: str, tokenizer: Tokenizer) -> None:
-        self._call, self._tokenizer = call, tokenizer
+    def __init__(self, call: Call, served: Served) -> None:
+        self._call, self._tokenizer = call, served.tokenizer
         prefix = "chatcmpl" if call.is_chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model,
+            "model": served.settings.name,
         }
         self._started: set[int] = set()
         self._calls, self._offsets = Counter[int](), Counter[int]()
@@ -44,11 +44,18 @@ class Replies:
         kind = "chat.completion" if self._call.is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage(results)}
 
-    def event(self, index: int, chunk: Chunk) -> Body:
-        return self._event([self._choice(index, chunk)])
+    def opening(self, prompt_tokens: list[int]) -> list[Event]:
+        return []
 
-    def usage_event(self, results: list[Result]) -> Body:
-        return self._event([]) | {"usage": self._usage(results)}
+    def events(self, index: int, chunk: Chunk) -> list[Event]:
+        return [Event(self._event([self._choice(index, chunk)]))]
+
+    def closing(self, results: list[Result]) -> list[Event]:
+        usage = Event(self._event([]) | {"usage": self._usage(results)})
+        return [usage, Event("[DONE]")] if self._call.stream_usage else [Event("[DONE]")]
+
+    def failure(self, error: ApiError) -> list[Event]:
+        return [Event(error.body()), Event("[DONE]")]
 
     def _event(self, choices: list[Body]) -> Body:
         kind = "chat.completion.chunk" if self._call.is_chat else "text_completion"
