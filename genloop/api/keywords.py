@@ -94,3 +94,4 @@ class LoadAndGenerationOptions(GenerationOptions, total=False):
     provider_options: OptionValues | None
     session_options: OptionValues | None
     drafter: str | os.PathLike[str] | None
+    adapter: str | os.PathLike[str] | None

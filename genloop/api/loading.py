@@ -44,6 +44,7 @@ class LoadOptions:
     provider_options: OptionValues | None = None
     session_options: OptionValues | None = None
     drafter: Source | None = None
+    adapter: Source | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
@@ -63,6 +64,7 @@ class LoadOptions:
             ("precision", str | None),
             ("ep_library", str | os.PathLike | None),
             ("drafter", str | os.PathLike | None),
+            ("adapter", str | os.PathLike | None),
         ):
             if not isinstance(getattr(self, name), kinds):
                 raise ArgumentError(f"{name} must be text, not {getattr(self, name)!r:.60}.")
@@ -121,7 +123,9 @@ class LoadOptions:
 def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:
     with progress_bar("Converting", in_bytes=True) as report:
         target = device.provider.capabilities
-        package = open_package(source, options.precision, target, report, device.total_bytes)
+        package = open_package(
+            source, options.precision, target, report, device.total_bytes, options.adapter
+        )
     if package.why_this_precision:
         warn(package.why_this_precision)
     return package

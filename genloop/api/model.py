@@ -195,6 +195,7 @@ def load(
     provider_options: OptionValues | None = None,
     session_options: OptionValues | None = None,
     drafter: Source | None = None,
+    adapter: Source | None = None,
 ) -> Model:
     """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
 
@@ -212,6 +213,8 @@ def load(
         session_options: onnxruntime's session options and configuration entries. Likewise.
         drafter: The Gemma 4 assistant that was made for this model, as a folder or a Hub id.
             Answers then draft with it, unless `speculate` says otherwise.
+        adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
+            converted. An adapter may also be given as the model, and then finds its base.
 
     Raises:
         ModelError: The files are missing, damaged or not supported.
@@ -231,6 +234,7 @@ def load(
         provider_options,
         session_options,
         drafter,
+        adapter,
     )
     return Model(Runtime(model, options))
 

@@ -1,7 +1,8 @@
 """Saved generators and chats: one safetensors file, tied to its model.
 
 Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
-`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`.
+`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`
+and `adapter` (the digest of one that was merged as the model loaded).
 The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image, and
 any that the state refers to. In the state, `trusted` is the number of computed tokens.
 
@@ -84,7 +85,7 @@ def write(
         tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.media)}
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
-    metadata |= {"converter": runtime.package.converter}
+    metadata |= {"converter": runtime.package.converter, "adapter": _adapter_digest(runtime)}
     metadata |= {"state": text, "checksum": _checksum(text, tensors)}
     try:
         with atomic_path(_as_path(path)) as scratch:
@@ -108,7 +109,9 @@ def read(
                 "",
                 runtime.fingerprint,
             )
-            if is_other and runtime.package.converter in ("", metadata.get("converter")):
+            is_reconverted = runtime.package.converter not in ("", metadata.get("converter"))
+            has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
+            if is_other and not (is_reconverted and has_same_adapter):
                 raise _from_another_model(file, runtime)
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         if _checksum(metadata["state"], tensors) != metadata["checksum"]:
@@ -141,6 +144,10 @@ def is_saved_file(path: Path) -> bool:
             return str((opened.metadata() or {}).get("format")).startswith("genloop.")
     except (OSError, safetensors.SafetensorError):
         return False
+
+
+def _adapter_digest(runtime: Runtime) -> str:
+    return runtime.package.adapter.digest if runtime.package.adapter else ""
 
 
 def _as_path(path: object) -> Path:

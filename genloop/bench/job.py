@@ -22,6 +22,10 @@ class Job:
     image: str | None = None
     environment: dict[str, str] = field(default_factory=dict)  # Laid over this process's own.
 
+    def load_once_converted(self) -> dict[str, Any]:
+        """`load`, for the package that `source` was converted to, which has these in it already."""
+        return {k: v for k, v in self.load.items() if k not in ("precision", "adapter")}
+
 
 @dataclass(frozen=True)
 class Sample:

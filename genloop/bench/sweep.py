@@ -47,7 +47,7 @@ class ReadyArm:
     def job(self, shape: Shape) -> Job:
         job, setup = self.arm.job, self.setup
         # Both runtimes get the very same files, provider and threads.
-        load = {name: value for name, value in job.load.items() if name != "precision"}
+        load = job.load_once_converted()
         load["provider"] = setup.provider
         load.setdefault("threads", psutil.cpu_count(logical=False) or 1)
         source = setup.folder if job.runtime == "oga" else setup.source
@@ -160,6 +160,7 @@ class Sweep:
             "resident": self.resident,
             "ep_library": None,
             **job.load,
+            **{name: value for name, value in arm.job.load.items() if name == "adapter"},
             "options": job.options,
             "environment": job.environment,
             "random_tokens": job.random_tokens,

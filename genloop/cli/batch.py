@@ -32,7 +32,8 @@ def batch(
     options = flags.read_options(options)
     deciding = {name: value for name, value in options.items() if name != "speculate"}
     model_name = Path(model).absolute().name  # Not its path, so that a job can move.
-    items, strays = lines.read(source, [model_name, loading.get("precision"), deciding])
+    job = [model_name, loading.get("precision"), deciding, *_adapter_digest(model, loading)]
+    items, strays = lines.read(source, job)
     if strays:
         note(
             f"warning: these keys of {source} are not options and are ignored: {', '.join(strays)}"
@@ -57,3 +58,13 @@ def batch(
             report(record.done, len(items))
     note(f"Wrote {output}: {record.done - record.failed:,} answered, {record.failed:,} failed.")
     raise typer.Exit(int(record.failed > 0))
+
+
+def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
+    """An adapter is known by its content, since more training often goes to the same folder."""
+    from genloop_models.package.variants import has_adapter
+    from genloop_models.source.opening import list_files, open_adapter
+
+    if "adapter" in loading:
+        return [open_adapter(loading["adapter"]).digest]
+    return [open_adapter(model).digest] if has_adapter(list_files(Path(model).expanduser())) else []

@@ -12,7 +12,7 @@ from genloop_models.errors import ArgumentError, format_bytes
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
 
 
-@flags.takes_model(text="A safetensors checkpoint's folder or Hub id.")
+@flags.takes_model(text="The folder or Hub id of a safetensors checkpoint, or of an adapter.")
 def convert(
     model: str,
     output: Output,
@@ -25,27 +25,30 @@ def convert(
     provider: Annotated[
         str, typer.Option(help="The provider to convert for. It need not be here.")
     ] = "auto",
+    adapter: Annotated[str | None, typer.Option(help=flags.LOADING["adapter"][1])] = None,
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
     from genloop.api.loading import LoadOptions
     from genloop.progress import progress_bar
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
-    from genloop_models.source.opening import open_checkpoint
+    from genloop_models.source.opening import open_with_adapter
 
     if precision not in (None, *PRECISIONS):
         raise ArgumentError(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().target()
-    checkpoint, target = open_checkpoint(model), device.provider.capabilities
+    checkpoint, merged = open_with_adapter(model, adapter)
+    target = device.provider.capabilities
     chosen, reason = conversion.choose_precision(checkpoint, precision, target, device.total_bytes)
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
-        conversion.convert(checkpoint, output, chosen, target, report)
+        conversion.convert(checkpoint, output, chosen, target, report, merged)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
-    note(f"Wrote {output}: {chosen} for {target.name}, {format_bytes(size)}.")
+    tuned = f" with the adapter {merged.name}" if merged else ""
+    note(f"Wrote {output}: {chosen} for {target.name}{tuned}, {format_bytes(size)}.")
 
 
 @flags.takes_model()

@@ -61,13 +61,19 @@ def report(
     LoadOptions(**loading).checked()
 
     # Paths are made absolute, which is how the redactor knows them wherever they turn up.
-    is_on_hub = HUB_ID.fullmatch(model) and not os.path.lexists(model)
+    def is_local(source: str) -> bool:
+        return not HUB_ID.fullmatch(source) or os.path.lexists(source)
+
+    is_on_hub = not is_local(model)
     model = model if is_on_hub else _absolute(model)
+    local = [name for name in ("adapter", "drafter") if name in loading and is_local(loading[name])]
+    loading |= {name: _absolute(loading[name]) for name in local}
     loading |= {"ep_library": _absolute(libraries[0])} if libraries else {}
     picture = _absolute(image) if image else None
     settings = [value for name in flags.KEYED for value in loading.get(name, {}).values()]
     settings += tuning_variables(os.environ).values()
     paths = [value for value in settings if "/" in value or "\\" in value]
+    paths += [loading[name] for name in local]
     paths += [picture] if picture else []
     paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
     redactor = Redactor(None if is_on_hub else model, paths)

@@ -63,7 +63,9 @@ def answer_on_ray(
                 f"--workers is {workers}, and the cluster has room for {slots}."
             )
         cpus = max(int(resources.get("CPU", 0)) // workers, 1)
-        source = str(Path(source).absolute()) if Path(source).exists() else source
+        source = _from_anywhere(source)
+        if "adapter" in loading:
+            loading = loading | {"adapter": _from_anywhere(loading["adapter"])}
         blocks = max(len(items) // _LINES_PER_BLOCK, min(workers, len(items)))
         rows = [{"item": json.dumps(astuple(item))} for item in items]
         answers = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
@@ -80,3 +82,8 @@ def answer_on_ray(
             yield record
     finally:
         ray.shutdown()
+
+
+def _from_anywhere(source: str) -> str:
+    """A path made absolute, since a worker has another current folder. A Hub id stays as it is."""
+    return str(Path(source).absolute()) if Path(source).exists() else source

@@ -124,7 +124,7 @@ class PartRunner:
         made = self._parts["compile"].result
         if not made:
             raise _SkippedError("Nothing was compiled.")
-        load = {name: value for name, value in self._job.load.items() if name != "precision"}
+        load = self._job.load_once_converted()
         load["provider"] = made["provider"]
         job = replace(self._job, source=compiled, load=load, image=None)
         seconds = make_ready(Arm("compiled", job, ""), workers).setup.identity["first_load_s"]

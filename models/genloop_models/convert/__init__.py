@@ -19,6 +19,8 @@ from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.families.assistant import describe_assistant
+from genloop_models.package.adapter import FILES as ADAPTER_FILES
+from genloop_models.package.adapter import Adapter
 from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, is_assistant
 from genloop_models.package.variants import PRECISIONS, has_checkpoint
 
@@ -67,24 +69,31 @@ def convert(
     precision: Precision,
     target: Capabilities,
     progress: Progress | None = None,
+    adapter: Adapter | None = None,
 ) -> Path:
     """Write a package to `output`, a new or empty folder. A failure leaves it as it was."""
     recipe = Recipe.choose(precision, target)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
-        _convert(checkpoint, output.resolve(), recipe, progress, _fingerprint(checkpoint))
+        fingerprint = _fingerprint(checkpoint, adapter)
+        _convert(checkpoint, output.resolve(), recipe, progress, fingerprint, adapter)
     return output
 
 
 def converted(
-    checkpoint: Path, precision: Precision, target: Capabilities, progress: Progress | None = None
+    checkpoint: Path,
+    precision: Precision,
+    target: Capabilities,
+    progress: Progress | None = None,
+    adapter: Adapter | None = None,
 ) -> Path:
     """The checkpoint's package in the cache, which is made on first use."""
     recipe = Recipe.choose(precision, target)
-    fingerprint = _fingerprint(checkpoint)
+    fingerprint = _fingerprint(checkpoint, adapter)
     # Each checkpoint and recipe has a folder, its shelf, which holds only the current conversion.
     shelf = files.cache_dir().resolve() / "converted"
-    shelf /= f"{precision}-{_digest(checkpoint.resolve(), recipe)}"
+    sources = [checkpoint.resolve(), *([adapter.folder.resolve()] if adapter else [])]
+    shelf /= f"{precision}-{_digest(*sources, recipe)}"
     package = shelf / _digest(fingerprint, _converter_version())
     if _is_present(package):
         return package
@@ -94,7 +103,7 @@ def converted(
             if not _is_present(package):
                 for stale in filter(Path.is_dir, list(shelf.iterdir())):
                     _discard(stale)
-                _convert(checkpoint, package, recipe, progress, fingerprint)
+                _convert(checkpoint, package, recipe, progress, fingerprint, adapter)
     return package
 
 
@@ -104,10 +113,20 @@ def converter_id(target: Capabilities) -> str:
 
 
 def _convert(
-    checkpoint: Path, output: Path, recipe: Recipe, progress: Progress | None, fingerprint: str
+    checkpoint: Path,
+    output: Path,
+    recipe: Recipe,
+    progress: Progress | None,
+    fingerprint: str,
+    adapter: Adapter | None,
 ) -> None:
     config = files.read_json(checkpoint, "config.json")
     check_supported(config)
+    if adapter and config["model_type"] not in families.FAMILIES:
+        raise ModelError(
+            f"genloop cannot merge an adapter into a model of type {config['model_type']!r}. Merge "
+            "it with PEFT's merge_and_unload, and give the result."
+        )
     report = progress or (lambda done, total: None)
     with staging.staged_folder(output) as scratch:
         if is_assistant(config):
@@ -117,10 +136,10 @@ def _convert(
         elif config["model_type"] in families.FAMILIES:
             from genloop_models.convert.package import write_package
 
-            write_package(checkpoint, scratch, recipe, report)
+            write_package(checkpoint, scratch, recipe, report, adapter)
         else:
             oga_builder.write_package(checkpoint, scratch, recipe)
-        if _fingerprint(checkpoint) != fingerprint:
+        if _fingerprint(checkpoint, adapter) != fingerprint:
             raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
 
 
@@ -141,7 +160,7 @@ def _discard(package: Path) -> None:
     shutil.rmtree(package, ignore_errors=True)  # Windows keeps files that are in use.
 
 
-def _fingerprint(checkpoint: Path) -> str:
+def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
     """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
     files.package_file(checkpoint, "config.json")
     names = staging.companion_files(checkpoint)
@@ -151,6 +170,11 @@ def _fingerprint(checkpoint: Path) -> str:
         names += shard_names(checkpoint)
     names += [INDEX] if files.has_file(checkpoint, INDEX) else []
     stats = {name: files.package_file(checkpoint, name).stat() for name in names}
+    if adapter:
+        own = (name for name in ADAPTER_FILES if files.has_file(adapter.folder, name))
+        stats |= {
+            f"{adapter.digest}/{n}": files.package_file(adapter.folder, n).stat() for n in own
+        }
     # Copying can preserve the modification time, but not the change time.
     return _digest(*((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 

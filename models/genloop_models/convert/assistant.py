@@ -12,9 +12,13 @@ import onnx_ir as ir
 
 from genloop_models import files
 from genloop_models.convert.blocks import Blocks, Residual
-from genloop_models.convert.checkpoint import TOKEN_ORDERING, Checkpoint, Floats
-from genloop_models.convert.decoder import OWN_HEAD
-from genloop_models.convert.embedding import TOKEN_TABLE
+from genloop_models.convert.checkpoint import (
+    OWN_HEAD,
+    TOKEN_ORDERING,
+    TOKEN_TABLE,
+    Checkpoint,
+    Floats,
+)
 from genloop_models.convert.exported_weights import ExportedWeights
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.recipe import Recipe, ScaledLayer

@@ -7,7 +7,7 @@ process's memory. The format is a JSON header followed by raw tensors.
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,12 @@ INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
 _STORAGE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+TOKEN_TABLE, OWN_HEAD = "embed_tokens.weight", "lm_head.weight"
 TOKEN_ORDERING = "masked_embedding.token_ordering"  # An assistant's only tensor of integers.
 _INTEGERS = {"I32": "int32", "I64": "int64"}
 # A tensor's name depends on the class that saved it. These reduce them all to one spelling.
 _RENAMES = (
-    (r"^(model\.|language_model\.)+", ""),
+    (r"^(base_model\.|model\.|language_model\.)+", ""),
     (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
     (r"^embed_vision\.(?=patch_|pos_)", "vision_embedder."),
 )
@@ -66,15 +67,15 @@ def shard_names(folder: Path) -> list[str]:
 class Checkpoint:
     """A folder of safetensors shards. Only their headers are read until rows are asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._entries: dict[str, Entry] = {}
-        for shard in shard_names(folder):
+    def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
+        self.folder = folder
+        self.entries: dict[str, Entry] = {}
+        for shard in shards or shard_names(folder):
             for entry in _read_header(files.package_file(folder, shard), folder / shard):
                 name = entry.name
                 for pattern, replacement in _RENAMES:
                     name = re.sub(pattern, replacement, name)
-                if self._entries.setdefault(name, entry) is not entry:
+                if self.entries.setdefault(name, entry) is not entry:
                     raise ModelError(
                         f"{folder} holds the tensor {entry.name} twice. Check that {INDEX} lists "
                         "the shards of only one model."
@@ -85,41 +86,41 @@ class Checkpoint:
         self.require(needed)
         unused = [
             entry.name
-            for name, entry in self._entries.items()
+            for name, entry in self.entries.items()
             if name.startswith("layers.") and name not in needed and not _NEEDLESS.search(name)
         ]
         if unused:
             warn(
-                f"{self._folder} has {len(unused)} tensors for which its config.json has no place, "
+                f"{self.folder} has {len(unused)} tensors for which its config.json has no place, "
                 f"first {unused[0]}. They were left out; check that config.json is this model's."
             )
 
     def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         """Raise ModelError unless these tensors are here, as floats and in these shapes."""
-        missing = [name for name in needed if name not in self._entries]
+        missing = [name for name in needed if name not in self.entries]
         if missing:
             raise ModelError(
-                f"{self._folder} lacks {len(missing)} of the tensors that its config.json calls "
+                f"{self.folder} lacks {len(missing)} of the tensors that its config.json calls "
                 f"for, first {missing[0]}. Download the whole checkpoint, or correct config.json."
             )
         for name, shape in needed.items():
-            entry = self._entries[name]
+            entry = self.entries[name]
             if entry.dtype not in _STORAGE and not (
                 name == TOKEN_ORDERING and entry.dtype in _INTEGERS
             ):
                 raise ModelError(
-                    f"The tensor {entry.name} in {self._folder} is {entry.dtype}, not one of "
+                    f"The tensor {entry.name} in {self.folder} is {entry.dtype}, not one of "
                     f"{', '.join(_STORAGE)}. Convert the original float checkpoint instead."
                 )
             if entry.shape != shape:
                 raise ModelError(
-                    f"The tensor {entry.name} in {self._folder} has shape {list(entry.shape)}, "
+                    f"The tensor {entry.name} in {self.folder} has shape {list(entry.shape)}, "
                     f"but config.json calls for {list(shape)}. The two are not from one model."
                 )
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         """Rows of a tensor in float32. All the axes but the last are flattened into rows."""
-        entry = self._entries[name]
+        entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
         try:
@@ -134,7 +135,7 @@ class Checkpoint:
 
     def differs(self, name: str, other: str) -> bool:
         """Whether both matrices are here and hold different numbers."""
-        first, second = self._entries.get(name), self._entries.get(other)
+        first, second = self.entries.get(name), self.entries.get(other)
         if not (first and second and {first.dtype, second.dtype} <= set(_STORAGE)):
             return False
         if first.shape != second.shape or len(first.shape) != 2:

@@ -7,6 +7,7 @@ import numpy as np
 from genloop_models.convert import embedding
 from genloop_models.convert.attention import Attention
 from genloop_models.convert.blocks import Blocks, Residual
+from genloop_models.convert.checkpoint import OWN_HEAD
 from genloop_models.convert.experts import RoutedExperts
 from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.shared_norms import EXPERTS_NORM, MLP_NORM, refitted
@@ -14,8 +15,6 @@ from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
 from genloop_models.package.assistant import HIDDEN_FACTOR
-
-OWN_HEAD = "lm_head.weight"
 
 
 def build_decoder(graph: Blocks, model: Architecture) -> None:

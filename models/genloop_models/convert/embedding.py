@@ -3,13 +3,12 @@
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.checkpoint import TOKEN_TABLE
 from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture, Images
 from genloop_models.graph.builder import Value
 from genloop_models.package.assistant import TABLE_FACTOR
-
-TOKEN_TABLE = "embed_tokens.weight"
 
 
 def table_scale(graph: Blocks, model: Architecture) -> float:

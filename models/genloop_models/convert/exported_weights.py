@@ -31,8 +31,8 @@ class ExportedWeights(Checkpoint):
                 f"{folder / graph} is already quantised. Give a float export or the checkpoint "
                 "instead: genloop quantises it."
             )
-        self._folder = folder
-        self._entries = {}
+        self.folder = folder
+        self.entries = {}
         self._arrays = {}
         for stored, value in file.model.graph.initializers.items():
             tensor = value.const_value
@@ -46,7 +46,7 @@ class ExportedWeights(Checkpoint):
                 array = tensor.numpy()
             name = stored.removeprefix("model.").removesuffix(_TRANSPOSED)
             self._arrays[name] = array = array.T if stored.endswith(_TRANSPOSED) else array
-            self._entries[name] = Entry(stored, folder, _DTYPES[tensor.dtype], array.shape, 0)
+            self.entries[name] = Entry(stored, folder, _DTYPES[tensor.dtype], array.shape, 0)
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(np.atleast_2d(self._arrays[name])[start:stop], np.float32)

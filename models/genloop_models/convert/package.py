@@ -12,11 +12,12 @@ import onnx_ir as ir
 from genloop_models import families, files
 from genloop_models.convert import genai_config
 from genloop_models.convert.blocks import Blocks
-from genloop_models.convert.checkpoint import Checkpoint
-from genloop_models.convert.decoder import OWN_HEAD, build_decoder
-from genloop_models.convert.embedding import TOKEN_TABLE, build_embedding
+from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
+from genloop_models.convert.decoder import build_decoder
+from genloop_models.convert.embedding import build_embedding
 from genloop_models.convert.experts import warn_of_costs
 from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.merged import MergedCheckpoint, copy_tokenizer
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.shared_norms import with_shared_norms
 from genloop_models.convert.staging import companion_files, require_space
@@ -26,6 +27,7 @@ from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture, Images, VisionTower
 from genloop_models.media.images import ImageSettings
+from genloop_models.package.adapter import Adapter
 
 
 def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
@@ -45,10 +47,17 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
 
 
 def write_package(
-    source: Path, output: Path, recipe: Recipe, progress: Callable[[int, int], None]
+    source: Path,
+    output: Path,
+    recipe: Recipe,
+    progress: Callable[[int, int], None],
+    adapter: Adapter | None = None,
 ) -> None:
     model = families.describe(files.read_json(source, "config.json"))
     checkpoint = Checkpoint(source)
+    if adapter:
+        is_tied = model.tied_head and not checkpoint.differs(OWN_HEAD, TOKEN_TABLE)
+        checkpoint = MergedCheckpoint(checkpoint, adapter, is_tied)
     # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         model = replace(model, tied_head=False)
@@ -59,6 +68,8 @@ def write_package(
         warn(f"{model.omitted} is not converted: the package will read only text.")
     require_space(output, weights.nbytes)
     write_graphs(source, output, model, graphs)
+    if adapter:
+        copy_tokenizer(adapter, output)
     weights.write(output / WEIGHT_FILE, checkpoint, progress)
 
 

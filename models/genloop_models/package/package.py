@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from genloop_models.package.adapter import Adapter
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG, Graphs
 
@@ -58,6 +59,7 @@ class Package:
     # The precision that the user asked of a package that has only one. The load checks it.
     asked_precision: str | None = None
     converter: str = ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
+    adapter: Adapter | None = None  # One that was merged into it as it loaded.
     why_this_precision: str = ""  # The reason, if the converter passed over its usual precision.
 
 

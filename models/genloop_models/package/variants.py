@@ -7,6 +7,7 @@ from typing import get_args
 
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.package import adapter
 
 GENAI_CONFIG = "genai_config.json"
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -34,8 +35,14 @@ class Graphs:
 
 
 def has_checkpoint(files: Collection[str]) -> bool:
-    weights = any(name.endswith(".safetensors") and "/" not in name for name in files)
-    return weights and "config.json" in files
+    weights = {name for name in files if name.endswith(".safetensors") and "/" not in name}
+    return bool(weights - {adapter.WEIGHTS}) and "config.json" in files
+
+
+def has_adapter(files: Collection[str]) -> bool:
+    """Whether there is an adapter to merge. ONNX graphs without a checkpoint cannot take one."""
+    has_graphs = any(name.endswith(".onnx") for name in files)
+    return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)
 
 
 def find_graphs(

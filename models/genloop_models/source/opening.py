@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from genloop_models.capabilities import Capabilities
-from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import has_file, read_json
+from genloop_models.package.adapter import CONFIG as ADAPTER_CONFIG
+from genloop_models.package.adapter import Adapter
 from genloop_models.package.assistant import is_assistant
 from genloop_models.package.package import Package, configured_graphs, read_package
 from genloop_models.package.section import Section
@@ -18,10 +20,11 @@ from genloop_models.package.variants import (
     Graphs,
     find_graphs,
     graphs_beside,
+    has_adapter,
     has_checkpoint,
 )
 from genloop_models.planning import compiled
-from genloop_models.source import hub
+from genloop_models.source import adapters, hub
 
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -50,18 +53,23 @@ def open_package(
     target: Capabilities,
     progress: Progress | None = None,
     memory: int | None = None,
+    adapter: Source | None = None,
 ) -> Package:
     """The package that `source` names, downloaded and converted if need be.
 
     `memory` is the device's size in bytes. It guides the choice of a precision if none is given.
     """
+    if adapter is not None:
+        folder, merged = open_with_adapter(source, adapter)
+        _refuse_assistant(folder, source)
+        return _open_converted(folder, merged, precision, target, progress, memory)
     if (path := local_path(source)) and path.is_file():
         return replace(_open_graph_file(path), asked_precision=precision)
 
     def choose(files: list[str], download: hub.Download) -> None:
         folder = download([name for name in METADATA_FILES if name in files])
         _refuse_assistant(folder, source)
-        if _converts(folder, files, precision):
+        if has_adapter(files) or _converts(folder, files, precision):
             download_checkpoint(files, download)
             return
         for graph in _graphs(source, folder, files, precision, target).names():
@@ -70,32 +78,94 @@ def open_package(
     purpose = f"{precision} {target.activations}"
     folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
     _refuse_assistant(folder, source)
+    if has_adapter(files):
+        return _open_converted(
+            *_base_and_adapter(source, folder, files), precision, target, progress, memory
+        )
+    if ADAPTER_CONFIG in files:
+        warn(f"The adapter in {source} is not applied: it can be merged only into a checkpoint.")
     if not _converts(folder, files, precision):
         package = read_package(folder, _graphs(source, folder, files, precision, target))
         has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
         return package if has_variants else replace(package, asked_precision=precision)
+    return _open_converted(folder, None, precision, target, progress, memory)
+
+
+def _open_converted(
+    checkpoint: Path,
+    adapter: Adapter | None,
+    precision: str | None,
+    target: Capabilities,
+    progress: Progress | None,
+    memory: int | None,
+) -> Package:
     from genloop_models import convert
 
-    chosen, reason = convert.choose_precision(folder, precision, target, memory)
-    package = read_package(convert.converted(folder, chosen, target, progress))
-    return replace(package, converter=convert.converter_id(target), why_this_precision=reason)
+    chosen, reason = convert.choose_precision(checkpoint, precision, target, memory)
+    package = read_package(convert.converted(checkpoint, chosen, target, progress, adapter))
+    converter = convert.converter_id(target)
+    return replace(package, converter=converter, adapter=adapter, why_this_precision=reason)
+
+
+def open_adapter(source: Source) -> Adapter:
+    """A PEFT adapter, downloaded if need be."""
+    return adapters.find_adapter(str(source), local_path(source))
+
+
+def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
+    """A checkpoint's folder, and the adapter to merge into it: the one given, or its own."""
+    given = None if adapter is None else open_adapter(adapter)
+    folder, files = _fetch_checkpoint(source, given)
+    if not has_adapter(files):
+        return folder, given
+    if given and given.folder.resolve() != folder.resolve():
+        raise ArgumentError(
+            f"{source} has an adapter of its own, and only one can be merged. Give its base as "
+            "the model, or leave the adapter out."
+        )
+    return _base_and_adapter(source, folder, files)
+
+
+def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[Path, Adapter]:
+    """For a model that is an adapter, or holds one beside its weights."""
+    adapter = adapters.read_adapter(folder, str(local_path(source) or source))
+    if has_checkpoint(files):
+        return folder, adapter
+    base = adapters.base_of(adapter)
+    try:
+        folder, files = _fetch_checkpoint(base, adapter)
+        if has_adapter(files):
+            raise ModelError("It has an adapter of its own.")
+        _check_supported(folder)
+    except ModelError as cause:
+        raise ModelError(
+            f"{source} is an adapter of {base}, which cannot be loaded. {cause} "
+            f"{adapters.NAME_THE_BASE}"
+        ) from None
+    return folder, adapter
 
 
 def open_checkpoint(source: Source) -> Path:
     """The folder of a safetensors checkpoint, downloaded if need be."""
+    return _fetch_checkpoint(source, None)[0]
 
+
+def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
     def require(files: list[str]) -> None:
-        if not has_checkpoint(files):
-            raise ModelError(f"{source} is no checkpoint: it lacks config.json or *.safetensors.")
+        if not (has_checkpoint(files) or has_adapter(files)):
+            why = " An adapter cannot be merged into an ONNX package." if adapter else ""
+            raise ModelError(
+                f"{source} is no checkpoint: it lacks config.json or *.safetensors.{why}"
+            )
 
     def choose(files: list[str], download: hub.Download) -> None:
         require(files)
         download_checkpoint(files, download)
 
     if path := local_path(source):
-        require(list_files(path))
-        return path
-    return hub.fetch(str(source), "checkpoint", choose)[0]
+        require(files := list_files(path))
+        return path, files
+    return hub.fetch(str(source), "checkpoint", choose)
 
 
 def local_path(source: Source) -> Path | None:
@@ -179,6 +249,11 @@ def _check_supported(folder: Path) -> None:
 
 
 def download_checkpoint(files: list[str], download: hub.Download) -> None:
+    """A checkpoint, an adapter, or both."""
+    if has_adapter(files):
+        adapters.download_adapter(files, download)
+        if not has_checkpoint(files):
+            return
     folder = download([name for name in (*METADATA_FILES, _SHARD_INDEX) if name in files])
     _check_supported(folder)
     shards = Section.read(folder, _SHARD_INDEX).section("weight_map")

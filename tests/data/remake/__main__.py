@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import adapters
 import checkpoints
 import exports
 import pictures
@@ -11,6 +12,7 @@ import smollm2
 STEPS = {
     "checkpoints": checkpoints.remake_checkpoints,
     "families": checkpoints.remake_families,
+    "adapters": adapters.remake,
     "images": pictures.remake,
     "smollm2": smollm2.remake,
     "packages": lambda output: exports.remake(exports.PACKAGES, output / "packages"),

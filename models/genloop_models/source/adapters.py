@@ -1,0 +1,74 @@
+"""Finding a LoRA adapter, and the checkpoint that it was trained on."""
+
+import hashlib
+from pathlib import Path
+
+from genloop_models.errors import ModelError
+from genloop_models.files import has_file, package_file
+from genloop_models.package.adapter import CONFIG, FILES, WEIGHTS, Adapter
+from genloop_models.package.section import Section
+from genloop_models.planning.memos import digest, file_signature, remembered
+from genloop_models.source import hub
+
+_BASE = "base_model_name_or_path"
+NAME_THE_BASE = "Give the base as the model, and this as its adapter (--adapter)."
+
+
+def find_adapter(name: str, path: Path | None) -> Adapter:
+    """The adapter in the folder `path` or, if that is None, the one whose Hub id is `name`."""
+    if path is None:
+        return read_adapter(hub.fetch(name, "adapter", download_adapter)[0], name)
+    folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
+    return read_adapter(folder, str(folder))
+
+
+def download_adapter(files: list[str], download: hub.Download) -> None:
+    download([name for name in FILES if name in files])
+
+
+def read_adapter(folder: Path, name: str) -> Adapter:
+    """The adapter in a folder. One that cannot be merged is refused before its base is fetched."""
+    from genloop_models.convert.lora import read_settings
+
+    if not has_file(folder, CONFIG):
+        raise ModelError(f"{name} is no adapter: it lacks {CONFIG}. Give a folder that PEFT saved.")
+    read_settings(folder)
+    if not has_file(folder, WEIGHTS):
+        raise ModelError(
+            f"The adapter {name} lacks {WEIGHTS}. genloop does not read adapter_model.bin, which "
+            "can run code; PEFT's save_pretrained writes safetensors."
+        )
+    paths = {file: package_file(folder, file) for file in FILES if has_file(folder, file)}
+
+    def hashed() -> bytes:
+        return digest(*((file, _sha256(path)) for file, path in paths.items())).encode()
+
+    content = remembered(f"adapter {file_signature(paths.values())}", hashed)
+    return Adapter(folder, name, content.decode())
+
+
+def base_of(adapter: Adapter) -> str | Path:
+    """The folder or Hub id of the checkpoint that an adapter names as its base.
+
+    A relative path is tried from the current folder, as PEFT does, and then from the adapter's
+    parent. An adapter from the Hub can name only a Hub id.
+    """
+    config = Section.read(adapter.folder, CONFIG)
+    if not (base := config.get(_BASE, str)):
+        raise ModelError(f"{adapter.name} is an adapter that has no {_BASE}. {NAME_THE_BASE}")
+    if adapter.name == str(adapter.folder):
+        for folder in (Path(base), adapter.folder.parent / base):
+            if has_file(folder, "config.json"):
+                return folder.absolute()
+    revision = config.get("revision", str)
+    if hub.HUB_ID.fullmatch(hub_id := f"{base}@{revision}" if revision else base):
+        return hub_id
+    raise ModelError(
+        f"{adapter.name} is an adapter of {base!r:.200}, which is neither a checkpoint's folder "
+        f"nor a Hub id. {NAME_THE_BASE}"
+    )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
