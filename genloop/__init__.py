@@ -3,6 +3,7 @@
 The names in `__all__`, and `genloop.compat.genai`, are the public interface.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,10 @@ __all__ = [
 ]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Importing onnxruntime would start a telemetry thread, for which a forked child then waits for
+# ever as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the command line starts without NumPy or onnxruntime.
 _MODULES = {

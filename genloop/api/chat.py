@@ -120,7 +120,7 @@ class Chat:
 
         messages = json_copy(_map_images(_with_loaded_images(self.messages), stored), "messages")
         state = {"messages": messages, "tools": self._tools, "trim": self._trim}
-        with self._runtime.engine.working():
+        with self._runtime.engine.working(uses_weights=False):
             held, usable, _ = self._runtime.prefixes.best_for(self._last_prompt)
             # A sequence that merely shares a beginning would put someone else's text in the file.
             is_own = held and usable and held.tokens == self._last_prompt.tokens

@@ -4,7 +4,6 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,8 @@ class ImageEncoder:
         self._engine = engine
         self._decoder = decoder
         self._folder = folder
-        self._patch_positions = patch_positions
+        settings = ImageSettings.read(folder)  # Now, as the folder may be gone by the first image.
+        self._settings = replace(settings, positions=settings.positions or patch_positions)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
 
     def encode(self, source: Any) -> Span:
@@ -50,11 +50,6 @@ class ImageEncoder:
 
     def forget(self) -> None:
         self._features.clear()
-
-    @cached_property
-    def _settings(self) -> ImageSettings:
-        settings = ImageSettings.read(self._folder)
-        return replace(settings, positions=settings.positions or self._patch_positions)
 
     def _patches(self, source: Any) -> tuple[NDArray[Any], NDArray[Any], int | None]:
         """The encoder's two inputs, and the number of tokens that they should give, if known."""

@@ -21,11 +21,13 @@ from genloop.sampling.options import flag, whole_number
 from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
 from genloop_models.package.package import Package
+from genloop_models.package.weights import GraphBytes
 from genloop_models.planning import compiled
 from genloop_models.planning.cache import prepare
 from genloop_models.planning.plan import CacheMode
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.source.opening import Source, open_package
+from genloop_models.source.opening import Source, open_package, settings_signature
+from genloop_models.store.held import HeldFiles
 
 logger = logging.getLogger("genloop")
 
@@ -137,6 +139,8 @@ class Opened(NamedTuple):
     decoder: Decoder
     codec: Codec | None
     drafter: Drafter | None
+    files: HeldFiles
+    signature: str  # The package's `settings_signature` before any of this was made.
 
 
 def open_model(source: Source, options: LoadOptions) -> Opened:
@@ -161,10 +165,16 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
 def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     pairing = None if options.drafter is None else Pairing(options.drafter, source)
     package = fetch_package(source, options, device)
+    signature = settings_signature(package)
     if pairing:
         pairing.check_package(package, options.rewrite)
     read = compiled.read if compiled.is_compiled(package.folder) else prepare
     prepared = read(package, options.settings(device.provider))
+    files = HeldFiles()
+    held: dict[str, GraphBytes] = {
+        kind: graph.held_by(files) for kind, graph in prepared.graphs.items()
+    }
+    prepared = replace(prepared, graphs=held)
     if package.asked_precision not in (None, prepared.plan.precision):
         raise ArgumentError(
             f"{source} is an ONNX package in {prepared.plan.precision}, not {options.precision}. "
@@ -184,5 +194,8 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
         decoder = Decoder(prepared, device, tuning, package.image_id)
-        drafter = Drafter(*planned, device, tuning, decoder.memory) if planned else None
-        return Opened(package, prepared, decoder, codec.result(), drafter)
+        drafter = None
+        if planned:
+            step = replace(planned[0], graph=planned[0].graph.held_by(files))
+            drafter = Drafter(step, planned[1], device, tuning, decoder.memory)
+        return Opened(package, prepared, decoder, codec.result(), drafter, files, signature)

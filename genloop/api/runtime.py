@@ -1,12 +1,10 @@
 """A loaded model's parts, put together. `Model` and the front ends are thin layers over this."""
 
-import hashlib
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 from genloop.api.images import ImageEncoder
@@ -27,13 +25,14 @@ from genloop.providers.table import Provider
 from genloop.sampling.defaults import read_defaults
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
-from genloop_models.errors import ArgumentError, warn
+from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
 from genloop_models.media.images import ImageSettings
 from genloop_models.package.package import Package
-from genloop_models.planning.memos import file_signature, remembered
+from genloop_models.planning.memos import remembered
 from genloop_models.planning.plan import Plan
-from genloop_models.source.opening import Source
+from genloop_models.source.opening import Source, settings_signature
+from genloop_models.store.held import joint_sha256
 
 _UNDECLARED_CONTEXT = 32_768
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
@@ -56,7 +55,7 @@ class Runtime:
 
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
-        package, prepared, decoder, codec, drafter = open_model(source, options)
+        package, prepared, decoder, codec, drafter, files, signature = open_model(source, options)
         plan, provider = prepared.plan, decoder.device.provider
         self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
         self.package = package
@@ -67,8 +66,8 @@ class Runtime:
         self.vocab_size = plan.vocab_size
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
-        self._files = [package_file(package.folder, name) for name in names]
-        self._loaded_signature = file_signature(self._files)
+        self._files = files
+        self._own_files = [files.hold(package_file(package.folder, name)) for name in names]
 
         self.limits = limits_for(package, plan, provider, options.prefill_chunk)
         self.context_length = self.limits.context_length
@@ -77,7 +76,9 @@ class Runtime:
         if idle_bytes is None:
             free = decoder.memory.free_bytes()
             idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
-        self.engine = Engine(decoder, self.cache_specs, self.limits, idle_bytes)
+        self.engine = Engine(
+            decoder, self.cache_specs, self.limits, idle_bytes, files.require_mapped_unchanged
+        )
         if plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)
         elif self.limits.step_sizes and plan.precision.startswith("int"):
@@ -110,6 +111,10 @@ class Runtime:
         self.prompter = Prompter(
             self.config, images, package.image_id, package.image_bounds, plan.bidirectional_images
         )
+        # Nothing is read by its path after this. A file that went meanwhile would pass for absent.
+        if settings_signature(package) != signature:
+            self.close()
+            raise ModelError(f"{package.folder} changed while it was being loaded. Try again.")
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -146,27 +151,25 @@ class Runtime:
     def fingerprint(self) -> str:
         """A hash of the graphs and weights. It survives a move of the files, but not a fine-tune.
 
-        It is empty if the files have changed or gone since they were loaded.
+        It is empty if the user's files have changed or gone since they were loaded.
         """
-
-        def hashed() -> bytes:
-            digest = _hash_files(self._files)
-            if file_signature(self._files) != self._loaded_signature:
-                raise OSError("the files are no longer those that were loaded")
-            return digest
-
+        signatures = [file.signature for file in self._own_files]
+        compute = partial(joint_sha256, self._own_files)
         try:
-            return remembered(f"fingerprint {self._loaded_signature}", hashed).hex()
-        except OSError:
+            return remembered(f"fingerprint {signatures}", compute).hex()
+        except (OSError, ValueError, ModelError):
             return ""
 
     def close(self) -> None:
+        if self.engine.is_inherited:  # All of it is the parent's to close.
+            return
         with self.engine.lock:
             self.prefixes.clear()
             self.prompter.forget_images()
             if self.drafter and not self.engine.closed:
                 self.drafter.drafter.close()
             self.engine.close()
+            self._files.close()
         return_freed_memory()
 
     def _declared_stop_ids(self) -> frozenset[int]:
@@ -191,11 +194,3 @@ class Runtime:
             )
         draft.engine.require_open()
         return draft.engine
-
-
-def _hash_files(paths: list[Path]) -> bytes:
-    digests = []
-    for path in paths:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
-    return hashlib.sha256(b"".join(sorted(digests))).digest()

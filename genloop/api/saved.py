@@ -71,7 +71,7 @@ def write(
 ) -> None:
     tensors, layout = dict(attachments or {}), None
     if sequence is not None:
-        with runtime.engine.working("to save the cache"):
+        with runtime.engine.working("to save the cache", uses_weights=False):
             exported = list(sequence.cache.export())
             layout = {
                 "prompt_length": sequence.prompt_length,

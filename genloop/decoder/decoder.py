@@ -31,6 +31,7 @@ from genloop_models.errors import (
     format_bytes,
     warn,
 )
+from genloop_models.package.weights import HeldGraph
 from genloop_models.planning.plan import EMBEDDED
 from genloop_models.planning.prepared import Prepared
 
@@ -193,6 +194,8 @@ class Decoder:
                     f"({format_bytes(weights)}), so the graph for images replaces the one for text "
                     "until the model is closed. It runs text too, somewhat more slowly."
                 )
+                if isinstance(graph := self._graphs["images"], HeldGraph):
+                    graph.mappings_if_moved()  # A refusal must come while text still runs.
                 self._text_role = "images"
                 self._runners.pop("decoder").close()
                 return_freed_memory()

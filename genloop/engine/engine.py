@@ -1,7 +1,8 @@
 """The only forward path: work goes in, and results come out."""
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -29,7 +30,12 @@ class Engine:
     """
 
     def __init__(
-        self, decoder: Decoder, groups: Items[GroupSpec], limits: StepLimits, idle_bytes: int
+        self,
+        decoder: Decoder,
+        groups: Items[GroupSpec],
+        limits: StepLimits,
+        idle_bytes: int,
+        check_weights: Callable[[], None],
     ) -> None:
         self.limits = limits
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
@@ -40,11 +46,19 @@ class Engine:
         self.step_times = timing.StepTimes()
         self.closed = False
         self._decoder = decoder
+        self._check_weights = check_weights  # Raises if their files have been written to.
+        self._process = os.getpid()
         self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
         self._last_batch_failed = False
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, where another thread's lock may be held for good."""
+        return os.getpid() != self._process
+
     def run(self, works: Items[Work]) -> list[StepResult]:
         """A result for each piece of work, in order. One's failure does not stop the others."""
+        self.require_own_process()
         with self.lock:
             together = self._run_together([work for work in works if work.batched])
             return [together.get(work.cache) or self._run_alone(work) for work in works]
@@ -55,8 +69,9 @@ class Engine:
 
     def release(self, sequence: Sequence) -> None:
         """Return a sequence's cache memory. Its tokens stay, and can be computed again."""
-        with self.lock:
-            sequence.cache.clear()
+        if not self.is_inherited:
+            with self.lock:
+                sequence.cache.clear()
 
     def require_room(self, sequence: Sequence, length: int, running: Items[Sequence] = ()) -> None:
         """Raise unless the sequence can grow to `length` while the running ones finish prefill."""
@@ -67,18 +82,32 @@ class Engine:
                 self.pool.require(needed)
 
     @contextmanager
-    def working(self, doing: str = "in a step") -> Iterator[None]:
+    def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
         """Hold the lock while using the pool or the decoder, and explain what they raise."""
+        self.require_own_process()
         with self.lock:
             self.require_open()
             try:
+                # Before, as reading a truncated mapping kills the process; after, for a late write.
+                if uses_weights:
+                    self._check_weights()
                 yield
+                if uses_weights:
+                    self._check_weights()
             except GenloopError:
                 raise
             except Exception as cause:
                 raise explain(cause, doing) from cause
 
+    def require_own_process(self) -> None:
+        if self.is_inherited:
+            raise GenloopError(
+                "This model was loaded before a fork, and its threads and device exist only in the "
+                "parent. Load it in the child, or start processes with the 'spawn' method."
+            )
+
     def require_open(self) -> None:
+        self.require_own_process()
         if self.closed:
             raise GenloopError("The model is closed. Load it again.")
 

@@ -46,6 +46,8 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         """End a request, and wait until it has left the batch."""
         request.is_cancelled = True
+        if self._engine.is_inherited:
+            return
         while not request.is_over and self._driver != threading.get_ident():
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
@@ -109,6 +111,7 @@ class Scheduler:
 
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
         """Do the work once no other thread is driving, unless the caller is done by then."""
+        self._engine.require_own_process()
         me = threading.get_ident()
         if self._driver == me:
             raise BusyError("A logits processor cannot generate with the model that is calling it.")

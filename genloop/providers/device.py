@@ -12,6 +12,7 @@ from typing import Any
 import onnxruntime as ort
 import psutil
 
+from genloop.providers.forks import never_destroy_in_a_child
 from genloop.providers.memory import Location
 from genloop.providers.options import COUNTS, LEVELS, SWITCHES
 from genloop.providers.queue import CUDA_STREAM_OPTION, Queue
@@ -19,7 +20,7 @@ from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.files import cache_dir
-from genloop_models.package.weights import GraphBytes
+from genloop_models.package.weights import GraphBytes, HeldGraph
 
 logger = logging.getLogger("genloop")
 
@@ -28,6 +29,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 # Shapes may be computed on the host. These may not.
 _HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
+_USE_BUFFERS_IN_PLACE = "session.use_external_initializer_file_buffers_directly"
 
 
 def free_host_bytes() -> int:
@@ -111,6 +113,13 @@ class Device:
         for name, value in self.provider.environment.items():
             os.environ.setdefault(name, value)
         settings = self._session_options(graph, tuning, entries or {})
+        mappings = graph.mappings_if_moved() if isinstance(graph, HeldGraph) else {}
+        if mappings:
+            buffers = list(mappings.values())
+            settings.add_external_initializers_from_files_in_memory(
+                list(mappings), buffers, list(map(len, buffers))
+            )
+            settings.add_session_config_entry(_USE_BUFFERS_IN_PLACE, "1")
         options = {**self.provider.options, **tuning.provider}
         if self.provider.capture:
             options[self.provider.capture.option] = str(int(capture))
@@ -133,6 +142,14 @@ class Device:
             raise describe_failure(
                 cause, doing, ModelError if on_host else ProviderError
             ) from cause
+        session.weight_mappings = mappings  # They must last as long as it does.
+        never_destroy_in_a_child(session)
+        if isinstance(graph, HeldGraph):
+            if not mappings and graph.mappings_if_moved():  # They moved just now.
+                del session
+                return self.session(graph, tuning, capture, entries)
+            for file in graph.files.values():
+                file.is_mapped |= on_host
         if not on_host:
             self._refuse_fallback(session, graph.name)
         return session

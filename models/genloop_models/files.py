@@ -1,10 +1,13 @@
 """Reading a package's untrusted files, in any usual encoding, and writing files atomically."""
 
+import hashlib
 import json
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from genloop_models.errors import GenloopError, ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
+_SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.part", re.S)
 
 
 def cache_dir() -> Path:
@@ -32,13 +36,24 @@ def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelEr
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def hub_snapshot_of(folder: Path) -> Path | None:
+    """The snapshot in the Hub's cache that this real path is, or lies within."""
+    return next(
+        (path for path in (folder, *folder.parents) if path.parent.name == "snapshots"), None
+    )
+
+
 def allowed_roots(folder: Path) -> tuple[Path, ...]:
     """The folders that a package may read: its own and, in the Hub's cache, its blobs."""
     real = folder.resolve()
-    for snapshot in (real, *real.parents):
-        if snapshot.parent.name == "snapshots":
-            return real, (snapshot.parent.parent / "blobs").resolve()
-    return (real,)
+    if (snapshot := hub_snapshot_of(real)) is None:
+        return (real,)
+    repository = snapshot.parent.parent
+    # huggingface_hub may keep a large file once for all repositories, and link to it from theirs.
+    owners = (
+        (repository, repository.parent) if repository.name.startswith("models--") else (repository,)
+    )
+    return real, *((owner / "blobs").resolve() for owner in owners)
 
 
 def package_file(folder: Path, name: str | Path) -> Path:
@@ -95,18 +110,63 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     return value
 
 
+def checksummed(content: Any, place: str) -> dict[str, Any]:
+    """JSON for the cache that `checked` accepts only undamaged, and only in this place."""
+    text = json.dumps([place, content], sort_keys=True)
+    return {"content": content, "checksum": hashlib.sha256(text.encode()).hexdigest()}
+
+
+def checked(stored: dict[str, Any], place: str) -> Any:
+    """The content that `checksummed` was given, or None."""
+    is_whole = checksummed(stored["content"], place)["checksum"] == stored["checksum"]
+    return stored["content"] if is_whole else None
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A scratch path that replaces `path` once the block has written it without error."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with scratch_folder(path) as folder:
+            yield (scratch := folder / "new")
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     except OSError as cause:
-        if cause.filename == str(scratch):
+        if any(map(_SCRATCH.fullmatch, Path(str(cause.filename)).parts[-3:])):
             cause.filename = str(path)
         raise
+
+
+@contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """An empty hidden folder beside `target`, which is deleted afterwards.
+
+    If the process is killed, the next writer there deletes it. A lock tells that it is abandoned.
+    """
+    from filelock import FileLock
+
+    _remove_abandoned(target)
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
+    scratch.mkdir()
+    try:
+        with FileLock(scratch / "lock"):
+            (content := scratch / "package").mkdir()
+            yield content
     finally:
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """A running writer takes its lock before it makes `package`, so it is never mistaken."""
+    from filelock import FileLock
+
+    for scratch in target.parent.glob(".*.part"):
+        if not (match := _SCRATCH.fullmatch(scratch.name)):
+            continue
+        with suppress(OSError):  # filelock's Timeout is an OSError too.
+            if (scratch / "package").is_dir() and not scratch.is_symlink():
+                with FileLock(scratch / "lock", timeout=0):
+                    shutil.rmtree(scratch / "package")
+                shutil.rmtree(scratch)
+            elif scratch.is_file() and match[1] == target.name:  # As genloop 0.1 left them.
+                scratch.unlink()

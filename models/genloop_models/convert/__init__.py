@@ -4,12 +4,9 @@ Finding a cached conversion must be quick, so the graph libraries are imported o
 """
 
 import hashlib
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from genloop_models import families, files
 from genloop_models.capabilities import Capabilities, Precision
@@ -21,8 +18,9 @@ from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
-from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, is_assistant
+from genloop_models.package.assistant import EXPORTED_GRAPH, is_assistant
 from genloop_models.package.variants import PRECISIONS, has_checkpoint
+from genloop_models.store.shelves import Origin, Shelf
 
 __all__ = [
     "Progress",
@@ -90,21 +88,21 @@ def converted(
     """The checkpoint's package in the cache, which is made on first use."""
     recipe = Recipe.choose(precision, target)
     fingerprint = _fingerprint(checkpoint, adapter)
-    # Each checkpoint and recipe has a folder, its shelf, which holds only the current conversion.
-    shelf = files.cache_dir().resolve() / "converted"
-    sources = [checkpoint.resolve(), *([adapter.folder.resolve()] if adapter else [])]
-    shelf /= f"{precision}-{_digest(*sources, recipe)}"
-    package = shelf / _digest(fingerprint, _converter_version())
-    if _is_present(package):
-        return package
-    with staging.explained_write_errors(shelf):
-        shelf.mkdir(parents=True, exist_ok=True)
-        with FileLock(shelf / "lock"):
-            if not _is_present(package):
-                for stale in filter(Path.is_dir, list(shelf.iterdir())):
-                    _discard(stale)
-                _convert(checkpoint, package, recipe, progress, fingerprint, adapter)
-    return package
+    sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
+    shelf = Shelf.named(precision, _digest(*sources, recipe))
+    origin = Origin(
+        checkpoint=str(checkpoint.resolve()),
+        adapter=adapter.name if adapter else None,
+        provider=target.name,
+        fingerprint=fingerprint,
+        converter=_converter_version(),
+    )
+
+    def write(package: Path) -> None:
+        _convert(checkpoint, package, recipe, progress, fingerprint, adapter)
+
+    with staging.explained_write_errors(shelf.folder):
+        return shelf.package(origin, write)
 
 
 def converter_id(target: Capabilities) -> str:
@@ -143,33 +141,35 @@ def _convert(
             raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
 
 
-def _is_present(package: Path) -> bool:
-    forms = ("genai_config.json", "model.onnx"), ("config.json", GRAPH)
-    return any(all((package / n).is_file() for n in (*form, "model.onnx.data")) for form in forms)
-
-
 def _is_export(source: Path) -> bool:
     """Whether the weights are in a graph, as those of an assistant that mobius exported are."""
     is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
     return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)
 
 
-def _discard(package: Path) -> None:
-    """Delete a package. Its config goes first, so that a half-deleted one never looks whole."""
-    (package / "genai_config.json").unlink(missing_ok=True)
-    shutil.rmtree(package, ignore_errors=True)  # Windows keeps files that are in use.
+def _source_files(checkpoint: Path) -> dict[str, Path]:
+    """The real path of each file that a conversion depends on, by its name."""
+    files.package_file(checkpoint, "config.json")
+    names = staging.companion_files(checkpoint)
+    if _is_export(checkpoint):
+        names += sorted(p.name for p in checkpoint.iterdir() if p.is_file() and p.suffix != ".md")
+    else:
+        names += shard_names(checkpoint)
+    names += [INDEX] if files.has_file(checkpoint, INDEX) else []
+    unused = staging.OLDER_VOCABULARIES if "tokenizer.json" in names else ()
+    return {name: files.package_file(checkpoint, name) for name in names if name not in unused}
+
+
+def _location(checkpoint: Path) -> object:
+    """What a checkpoint is known by. Commits on the Hub that share its files count as one."""
+    folder = checkpoint.resolve()
+    paths = _source_files(checkpoint).values()
+    return folder if any(path.is_relative_to(folder) for path in paths) else sorted(paths)
 
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
     """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
-    files.package_file(checkpoint, "config.json")
-    names = staging.companion_files(checkpoint)
-    if _is_export(checkpoint):
-        names += sorted(path.name for path in checkpoint.iterdir() if path.is_file())
-    else:
-        names += shard_names(checkpoint)
-    names += [INDEX] if files.has_file(checkpoint, INDEX) else []
-    stats = {name: files.package_file(checkpoint, name).stat() for name in names}
+    stats = {name: path.stat() for name, path in _source_files(checkpoint).items()}
     if adapter:
         own = (name for name in ADAPTER_FILES if files.has_file(adapter.folder, name))
         stats |= {

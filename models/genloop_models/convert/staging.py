@@ -3,12 +3,9 @@
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock
 
 from genloop_models import files
 from genloop_models.errors import ArgumentError, GenloopError, format_bytes
@@ -28,6 +25,8 @@ _COMPANIONS = (
     "tokenizer_config.json",
     "vocab.json",
 )
+# Other forms of the vocabulary. transformers may download them later. genloop reads none of them.
+OLDER_VOCABULARIES = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
 _ELSEWHERE = "choose another folder (GENLOOP_CACHE moves the cache)"
 
 
@@ -76,38 +75,15 @@ def require_vacant(output: Path) -> None:
 def staged_folder(output: Path) -> Iterator[Path]:
     """A scratch folder that becomes `output` once the block has filled it without error."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(output)
-    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.part")
-    scratch.mkdir()
-    try:
-        with FileLock(scratch / "lock"):
-            package = scratch / "package"
-            package.mkdir()
-            yield package
-            for path in filter(Path.is_file, package.rglob("*")):
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            try:
-                if output.is_dir():
-                    output.rmdir()  # Windows does not rename over a folder, even an empty one.
-                package.rename(output)
-            except OSError:
-                require_vacant(output)  # Another conversion may have finished first.
-                raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _remove_abandoned(output: Path) -> None:
-    """Delete the scratch folders that killed conversions left.
-
-    A running conversion takes its lock before it makes `package`, so it is never mistaken for one.
-    """
-    for scratch in output.parent.glob(".*.part"):
-        if scratch.name.rsplit(".", 2)[0] != f".{output.name}":
-            continue
-        with suppress(OSError):  # filelock's Timeout is an OSError too.
-            if (scratch / "package").is_dir():
-                with FileLock(scratch / "lock", timeout=0):
-                    shutil.rmtree(scratch / "package")
-                shutil.rmtree(scratch)
+    with files.scratch_folder(output) as package:
+        yield package
+        for path in filter(Path.is_file, package.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        try:
+            if output.is_dir():
+                output.rmdir()  # Windows does not rename over a folder, even an empty one.
+            package.rename(output)
+        except OSError:
+            require_vacant(output)  # Another conversion may have finished first.
+            raise

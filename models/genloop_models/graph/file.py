@@ -52,7 +52,8 @@ class GraphFile:
         weight_bytes = sum(_size(tensor) for tensor in external)
         compiled = any(node.op_type == "EPContext" for node in _nodes(proto))
         content = proto.SerializeToString()
-        return GraphBytes(self.name, content, str(root), weight_bytes, compiled)
+        locations = tuple(sorted(set(map(relative, self.real_paths))))
+        return GraphBytes(self.name, content, str(root), weight_bytes, compiled, locations)
 
 
 def data_files(folder: Path, name: str) -> list[DataFile]:

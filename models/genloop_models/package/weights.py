@@ -1,10 +1,14 @@
 """The files that hold a graph's weights, and a graph ready to be given to onnxruntime."""
 
+import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.files import package_file
+from genloop_models.store.held import HeldFile, HeldFiles
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,35 @@ class GraphBytes:
     data_root: str  # The folder to which its tensors' locations are relative. They have no links.
     weight_bytes: int
     compiled: bool  # It has EPContext nodes: native code for one provider.
+    locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
+
+    @classmethod
+    def from_json(cls, content: bytes, facts: dict[str, Any]) -> "GraphBytes":
+        return cls(content=content, **facts | {"locations": tuple(facts["locations"])})
+
+    def held_by(self, files: HeldFiles) -> "HeldGraph":
+        held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
+        return HeldGraph(**vars(self), files=held)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldGraph(GraphBytes):
+    """A loaded model's graph. A session made from it at any time has the weights of the load."""
+
+    files: Mapping[str, HeldFile]  # By location.
+
+    def mappings_if_moved(self) -> dict[str, mmap.mmap]:
+        """The files' contents by location, or nothing if onnxruntime can still open their paths.
+
+        Raises ModelError if the weights of the load can no longer be had.
+        """
+        for file in self.files.values():
+            file.require_unchanged()
+        if all(file.is_at_its_path() for file in self.files.values()):
+            return {}
+        if self.compiled:  # A provider reads its compiled code only by its path.
+            raise ModelError(
+                f"The files of {self.name} were deleted or replaced after the model was loaded. "
+                "Load it again."
+            )
+        return {location: file.mapping() for location, file in self.files.items()}

@@ -7,13 +7,14 @@ import json
 import os
 import shutil
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from genloop_models.errors import ModelError
+from genloop_models.errors import ModelError, warn
 from genloop_models.files import atomic_path, cache_dir, package_file
 from genloop_models.package.package import Package
 from genloop_models.package.section import Section
@@ -22,7 +23,17 @@ from genloop_models.planning.memos import code_signature, digest, file_signature
 from genloop_models.planning.plan_format import read_plan, write_plan
 from genloop_models.planning.prepared import PlanOptions, Prepared
 
-_DAMAGE = OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile
+# A damaged header can claim any compression or encryption, and zipfile then raises accordingly.
+_DAMAGE = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def prepare(package: Package, options: PlanOptions) -> Prepared:
@@ -59,10 +70,11 @@ def cached(
     with lock:
         if prepared := _read(entry, package):  # Another process has just made it.
             return prepared
-        _forget_vanished_packages(entry.parent)
+        forget_vanished_packages()
         # The folder's name changes with its sources, so that a process which is still loading an
         # older graph can never read the new weights.
-        scratch = entry / _sources(package, _data_files(package))
+        data_files = _data_files(package)
+        scratch = entry / _sources(package, data_files)
         for stale in (path for path in entry.iterdir() if path.is_dir() and path != scratch):
             shutil.rmtree(stale, ignore_errors=True)
         with suppress(OSError):
@@ -70,7 +82,13 @@ def cached(
             (entry / "package").write_bytes(os.fsencode(package.folder.resolve()))
         # onnxruntime needs all of a graph's weights under one folder, so on one Windows drive.
         same_drive = scratch.resolve().anchor == package.folder.resolve().anchor
-        prepared = build(scratch.resolve() if same_drive else None)
+        try:
+            prepared = build(scratch.resolve() if same_drive else None)
+        except OSError as cause:
+            prepared = build(None)
+            warn(f"Merged weights could not be written to {entry}, so steps are slower: {cause}.")
+        if _sources(package, data_files) != scratch.name:
+            raise ModelError(f"{package.folder} changed while it was being loaded. Try again.")
         with suppress(OSError):
             _write(scratch, prepared)
     return prepared
@@ -110,9 +128,9 @@ def _read(entry: Path, package: Package) -> Prepared | None:
                 continue
             sources = _sources(package, (replace(file, size=0) for file in data_files))
             weights = file_signature(sorted(path.parent.glob("*.weights")))
-            if (sources, weights) == (path.parent.name, index["weights"]):
+            if (f"{entry.name} {sources}", weights) == (index["key"], index["weights"]):
                 graphs = {
-                    kind: GraphBytes(content=archive.read(kind), **facts)
+                    kind: GraphBytes.from_json(archive.read(kind), facts)
                     for kind, facts in index["graphs"].items()
                 }
                 try:
@@ -124,6 +142,7 @@ def _read(entry: Path, package: Package) -> Prepared | None:
 
 def _write(folder: Path, prepared: Prepared) -> None:
     index: dict[str, Any] = asdict(prepared)
+    index["key"] = f"{folder.parent.name} {folder.name}"  # No other entry's file passes for this.
     index["plan"] = write_plan(prepared.plan)
     index["weights"] = file_signature(sorted(folder.glob("*.weights")))
     with atomic_path(folder / "plan.zip") as scratch, zipfile.ZipFile(scratch, "w") as archive:
@@ -132,10 +151,34 @@ def _write(folder: Path, prepared: Prepared) -> None:
         archive.writestr("index.json", json.dumps(index))
 
 
-def _forget_vanished_packages(folder: Path) -> None:
-    """Delete the entries of packages whose folders no longer exist."""
-    for marker in folder.glob("*/package"):
+def entries_by_package() -> dict[Path, list[Path]]:
+    """The folder of each package that has been planned, and its entries in the cache."""
+    entries: dict[Path, list[Path]] = {}
+    for marker in sorted(cache_dir().glob("graphs/*/package")):
+        with suppress(OSError, ValueError):
+            if source := os.fsdecode(marker.read_bytes()):
+                entries.setdefault(Path(source), []).append(marker.parent)
+    return entries
+
+
+def stored_precisions(entry: Path) -> set[str]:
+    """The precision of the package that an entry was planned for, if it can be read."""
+    found = set()
+    for path in entry.glob("*/plan.zip"):
+        with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
+            found.add(str(json.loads(archive.read("index.json"))["plan"]["precision"]))
+    return found
+
+
+def forget(entries: Iterable[Path]) -> None:
+    for entry in entries:
         with suppress(OSError):
-            if (source := os.fsdecode(marker.read_bytes())) and not Path(source).exists():
-                shutil.rmtree(marker.parent)
-                marker.parent.with_suffix(".lock").unlink()
+            shutil.rmtree(entry)
+            entry.with_suffix(".lock").unlink()
+
+
+def forget_vanished_packages() -> None:
+    """Delete the entries of packages whose folders no longer exist."""
+    for folder, entries in entries_by_package().items():
+        if not os.path.lexists(folder):
+            forget(entries)

@@ -30,5 +30,5 @@ def prepare_draft_step(
     stored = remembered(f"draft step {sources} {fit} {options_key(options)}", build)
     header, _, content = stored.partition(b"\n")
     facts = json.loads(header)
-    graph = GraphBytes(content=content, **facts["graph"])
+    graph = GraphBytes.from_json(content, facts["graph"])
     return DraftStep(**facts | {"graph": graph, "problems": tuple(facts["problems"])})

@@ -15,16 +15,20 @@ def remembered(name: str, compute: Callable[[], bytes]) -> bytes:
     `name` must include everything that the result depends on, apart from this package's code.
     """
     path = cache_dir() / "memos" / digest(name, code_signature())
+
+    def checksum_of(content: bytes) -> bytes:  # Another memo's file does not pass for this one.
+        return hashlib.sha256(path.name.encode() + content).digest()
+
     with suppress(OSError):
         data = path.read_bytes()
         checksum, content = data[:32], data[32:]
-        if hashlib.sha256(content).digest() == checksum:
+        if checksum_of(content) == checksum:
             return content
     content = compute()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as scratch:
-            scratch.write_bytes(hashlib.sha256(content).digest() + content)
+            scratch.write_bytes(checksum_of(content) + content)
     return content
 
 

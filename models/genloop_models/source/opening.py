@@ -24,6 +24,7 @@ from genloop_models.package.variants import (
     has_checkpoint,
 )
 from genloop_models.planning import compiled
+from genloop_models.planning.memos import file_signature
 from genloop_models.source import adapters, hub
 
 Source = str | os.PathLike[str]
@@ -166,6 +167,12 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
         require(files := list_files(path))
         return path, files
     return hub.fetch(str(source), "checkpoint", choose)
+
+
+def settings_signature(package: Package) -> str:
+    """Changes if the package's graphs, configuration or tokenizer do, or one of them goes."""
+    paths = (package.folder / name for name in (*METADATA_FILES, *package.graphs.names()))
+    return file_signature(filter(os.path.isfile, paths))
 
 
 def local_path(source: Source) -> Path | None:

@@ -141,7 +141,7 @@ def test_a_partly_deleted_package_is_made_again():
 def test_a_checkpoint_that_changes_meanwhile_is_not_cached(tmp_path, cache):
     checkpoint = copy_of("llama", tmp_path)
     with pytest.raises(ModelError, match="changed while"):
-        converted(checkpoint, "fp32", CPU, lambda *_: (checkpoint / "vocab.json").touch())
+        converted(checkpoint, "fp32", CPU, lambda *_: (checkpoint / "config.json").touch())
     assert not list(cache.rglob("*.onnx"))
 
 

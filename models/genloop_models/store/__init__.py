@@ -1,0 +1,1 @@
+"""Keeping files safely: conversions in the cache folder, and the weights of a loaded model."""

@@ -1,0 +1,117 @@
+"""The files of a loaded model, held open so that it stays the model that was loaded.
+
+An open file outlives its name: it can be deleted or renamed over, and is still read as it was.
+Only a write into the file itself reaches the model, and that is detected.
+"""
+
+import hashlib
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from genloop_models.errors import ModelError
+from genloop_models.store.seal import stamp_of
+from genloop_models.store.shelves import sealed_digest
+
+
+class HeldFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_mapped = False  # Whether a session reads it as it runs, not only as it loads.
+        try:
+            self._file = path.open("rb", buffering=0)
+            self.close = weakref.finalize(self, self._file.close)
+            self._status = os.fstat(self._file.fileno())
+            self.known_sha256 = sealed_digest(path, self._status)
+        except OSError as cause:
+            raise ModelError(f"{path} cannot be read: {cause}") from None
+        self.signature = f"{path} {stamp_of(self._status)}"  # Of the file as it was loaded.
+        self._is_spoilt = False
+        self._reading = threading.Lock()
+
+    def is_at_its_path(self) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), self._status)
+        except OSError:
+            return False
+
+    def require_unchanged(self) -> None:
+        """One system call, unless the file has been touched."""
+        if not self._is_spoilt:
+            now, then = os.fstat(self._file.fileno()), self._status
+            if now.st_ctime_ns == then.st_ctime_ns and _written(now) == _written(then):
+                return
+            if self._has_same_content(now):
+                self._status = now
+                return
+            self._is_spoilt = True
+        raise ModelError(
+            f"{self.path} was written to after the model was loaded, so the model's weights may "
+            "have changed. Load it again. To update a model that is in use, write a new file and "
+            "rename it over the old."
+        )
+
+    def mapping(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def sha256(self) -> str:
+        """Of the file as it was loaded. Raises OSError if it is a user's, and has been replaced.
+
+        What is saved from such a model must not be tied to weights that nobody has any more.
+        """
+        if not self.known_sha256:
+            if not self.is_at_its_path():
+                raise FileNotFoundError(self.path)
+            digest = self._hash()
+            self.require_unchanged()
+            self.known_sha256 = digest
+        return self.known_sha256
+
+    def _has_same_content(self, now: os.stat_result) -> bool:
+        then = self._status
+        if now.st_size != then.st_size:
+            return False
+        # Deleting or linking a file moves its change time too, and must not cost reading it all.
+        was_only_relinked = now.st_nlink != then.st_nlink and _written(now) == _written(then)
+        if self.known_sha256 and not was_only_relinked:
+            return self._hash() == self.known_sha256
+        return _written(now) == _written(then)
+
+    def _hash(self) -> str:
+        with self._reading:
+            self._file.seek(0)
+            return hashlib.file_digest(self._file, "sha256").hexdigest()
+
+
+class HeldFiles:
+    """All the files of one loaded model, each opened once."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, HeldFile] = {}
+
+    def hold(self, path: Path) -> HeldFile:
+        if path not in self._files:
+            self._files[path] = HeldFile(path)
+        return self._files[path]
+
+    def require_mapped_unchanged(self) -> None:
+        for file in self._files.values():
+            if file.is_mapped:
+                file.require_unchanged()
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+
+def joint_sha256(files: Iterable[HeldFile]) -> bytes:
+    """It depends on the files' contents alone, not on their names or their order."""
+    digests = sorted(bytes.fromhex(file.sha256()) for file in files)
+    return hashlib.sha256(b"".join(digests)).digest()
+
+
+def _written(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
