@@ -34,6 +34,7 @@ class Usage:
     generated_tokens: int
     drafted_tokens: int = 0  # Proposed tokens that were verified.
     accepted_tokens: int = 0  # Those of them that the model chose too, each of which saved a step.
+    reasoning_tokens: int = 0  # The generated tokens that are reasoning, or its markers.
 
 
 @dataclass(frozen=True)

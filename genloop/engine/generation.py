@@ -99,6 +99,7 @@ class Generation:
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
         self._speculator = self._new_speculator()
         self._has_calls = False
+        self.reasoning_tokens = 0
         self._chosen: tuple[int, int] | None = None  # A position, and its token.
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
@@ -211,7 +212,9 @@ class Generation:
         piece = Piece()
         if self._reader:
             ending: Ending = "stop" if stops else "cut" if is_last else None
+            was_reasoning = self._reader.is_reasoning
             piece = self._reader.read(None if is_stop_id else token, ending)
+            self.reasoning_tokens += was_reasoning or self._reader.is_reasoning
             stops |= self._reader.stopped
         self._has_calls |= bool(piece.tool_calls)
         if stops:

@@ -82,6 +82,7 @@ class Request:
                 len(token_ids),
                 self.drafted_tokens,
                 self.accepted_tokens,
+                self.generation.reasoning_tokens,
             ),
             timings,
             chunks[0].prompt_logprobs,

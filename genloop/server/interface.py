@@ -54,7 +54,7 @@ class AnswerRoute:
     """A POST route that generates. `read` runs in a worker thread."""
 
     path: str
-    read: Callable[[Body], Call]
+    read: Callable[[Body, Served], Call]
     writer: Callable[[Call, Served], Writer]
 
 

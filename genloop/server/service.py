@@ -58,7 +58,9 @@ class Service:
             self._preparing -= 1
 
     async def _answer(self, route: AnswerRoute, http: fastapi.Request) -> Response:
-        call, requests = await self._work_on(http, lambda body: self._prepare(route.read(body)))
+        call, requests = await self._work_on(
+            http, lambda body: self._prepare(route.read(body, self._served))
+        )
         if len(requests) > 1 and len(self.driver):
             self._require_room(len(requests))
         chunks = _chunks(self.driver.submit(requests), requests)

@@ -51,9 +51,11 @@ class Codec:
         is_there = has_file(package.folder, tokenizing.FILE)
         return cls(package, vocab_size) if is_there else None
 
-    def encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str, adds_bos: bool = True) -> list[int]:
         """As it is, control tokens included, after exactly one BOS if the model expects one."""
         self._require_length(len(text))
+        if not adds_bos:
+            return self.tokenizer.encode(text)
         return self._with_one_bos(
             self.tokenizer.encode(text), self._needs_bos or self._template_bos
         )

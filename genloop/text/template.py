@@ -20,6 +20,7 @@ class ChatTemplate:
         self.origin = origin
         self.named_tokens = tokens
         self.source = "\n".join(sources.values())
+        self.default_source = sources["default"]
         self._sources = sources
         self._is_runaway = False  # It met a limit of the sandbox in a probe.
         self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}

@@ -1,0 +1,187 @@
+"""OpenAI's chat completions and text completions, with vLLM's extra fields: the requests."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from genloop.sampling.options import whole_number
+from genloop.server.interface import Served
+from genloop.server.protocol import Body, Call
+from genloop.server.protocols.envelope import NOT_SUPPORTED, Count, Envelope, report_ignored
+from genloop.server.protocols.formats import Formats
+from genloop.server.protocols.logprobs import MAX_LOGPROBS, Alternatives, require_scorable
+from genloop.server.protocols.translating import prompt_ids, require_inline_media, text_ids
+from genloop.text.tools import tool_schemas
+from genloop_models.errors import ArgumentError
+
+MAX_CHOICES = 16
+
+# Named, not derived, so that no option that takes a path or a model can come from a client.
+_SAME_NAME = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias presence_penalty
+    frequency_penalty repetition_penalty ignore_eos prompt_logprobs thinking""".split()
+
+
+class StreamOptions(Envelope):
+    INERT: ClassVar = {"include_obfuscation"}
+    NEUTRAL: ClassVar = {"continuous_usage_stats": False}
+
+    include_usage: bool = False
+
+
+class Sampling(Formats):
+    """The fields of both routes. Those of any type are checked as options are in Python."""
+
+    REFUSED: ClassVar = dict.fromkeys(
+        ("audio", "functions", "function_call", "suffix", "web_search_options"), NOT_SUPPORTED
+    )
+    INERT: ClassVar = """model user metadata safety_identifier service_tier prediction request_id
+        prompt_cache_key prompt_cache_options prompt_cache_retention""".split()
+    NEUTRAL: ClassVar = {
+        "best_of": 1,
+        "echo": False,
+        "length_penalty": 1,
+        "modalities": ["text"],
+        "priority": 0,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "store": False,
+        "use_beam_search": False,
+        "verbosity": "medium",
+    }
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
+    prompt_logprobs: Alternatives | None = None
+    include_stop_str_in_output: bool = False
+    temperature: Any = None
+    top_p: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    seed: Any = None
+    stop: Any = None
+    stop_token_ids: Any = None
+    logit_bias: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    ignore_eos: Any = None
+    thinking: Any = None
+
+    def sampling_options(self) -> Body:
+        options = self.given(*_SAME_NAME)
+        if type(self.seed) is int:
+            options["seed"] %= 1 << 63  # OpenAI's seeds may be negative.
+        if self.top_k == -1:  # vLLM's way to turn it off.
+            options["top_k"] = 0
+        for limit in self.given("max_tokens", "max_completion_tokens").values():
+            options["max_new_tokens"] = limit
+        if self.min_tokens is not None:
+            options["min_new_tokens"] = self.min_tokens
+        return options
+
+
+class Conversation(Envelope):
+    """The fields that decide how messages become a prompt."""
+
+    messages: Annotated[list[Any], Field(min_length=1)]
+    tools: Any = None
+    tool_choice: Any = None
+    thinking: Any = None
+    reasoning_effort: str = ""
+    continue_final_message: Any = None
+    add_generation_prompt: bool = True
+    documents: Any = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def prompt_options(self) -> tuple[Body, list[str]]:
+        """The options, and the tools that a later one of the same name overrules."""
+        require_inline_media(self.messages)
+        options = self.given("tool_choice", "continue_final_message")
+        variables = self.given("add_generation_prompt", "documents")
+        thinking = self.chat_template_kwargs.get("enable_thinking")
+        if self.reasoning_effort:
+            thinking = self.reasoning_effort != "none"
+            if thinking:
+                variables["reasoning_effort"] = self.reasoning_effort
+        options["thinking"] = thinking if self.thinking is None else self.thinking
+        options["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        if self.tools is None:
+            return options, []
+        tools = tool_schemas(self.tools)
+        last = {tool["function"]["name"]: tool for tool in tools}
+        options["tools"] = list(last.values())
+        is_kept = [last[tool["function"]["name"]] == tool for tool in tools]
+        return options, [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
+
+
+class ChatRequest(Sampling, Conversation):
+    NEUTRAL: ClassVar = Sampling.NEUTRAL | {"add_special_tokens": False}
+
+    logprobs: bool = False
+    top_logprobs: Any = 0
+    parallel_tool_calls: Any = None
+    include_reasoning: bool = True
+
+
+class CompletionRequest(Sampling):
+    prompt: Any = None
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    best_of: Any = 1
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        given = self.prompt
+        is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        return given if is_several else [given]
+
+
+def read_chat(body: Body, served: Served) -> Call:
+    request = ChatRequest.read(body)
+    prompting, overruled_tools = request.prompt_options()
+    formatting, overruled = request.format_options()
+    overruled += overruled_tools
+    options = request.sampling_options() | prompting | formatting
+    options |= request.given("parallel_tool_calls")
+    if request.logprobs:
+        options["logprobs"] = whole_number("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
+    elif request.top_logprobs:
+        overruled.append("top_logprobs")
+    if request.prompt_logprobs is not None:
+        length = len(prompt_ids(served, request.messages, options))
+        require_scorable(length * request.n, request.prompt_logprobs)
+    ignored = report_ignored(request, overruled)
+    return Call([request.messages], options, request.stream, request, ignored, request.n)
+
+
+def read_completion(body: Body, served: Served) -> Call:
+    request = CompletionRequest.read(body)
+    prompts = request.prompts
+    if (answers := len(prompts) * request.n) > MAX_CHOICES:
+        raise ArgumentError(f"A request may ask for {MAX_CHOICES} answers, not {answers}.")
+    if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
+        raise ArgumentError("prompt must be text or token ids, or a list of either.")
+    if request.best_of not in (1, request.n):
+        raise ArgumentError(f"best_of {NOT_SUPPORTED}, unless it is 1 or n.")
+    formatting, overruled = request.format_options()
+    options = {"raw": True, "max_new_tokens": 16}  # As in OpenAI's API.
+    options |= request.sampling_options() | formatting | request.given("logprobs")
+    if request.echo and request.logprobs is not None:
+        options["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
+    if "prompt_logprobs" in options or not request.add_special_tokens:
+        adds_bos = request.add_special_tokens
+        prompts = [text_ids(served, p, adds_bos) if isinstance(p, str) else p for p in prompts]
+    if "prompt_logprobs" in options:
+        require_scorable(sum(map(len, prompts)) * request.n, options["prompt_logprobs"])
+    ignored = report_ignored(request, overruled)
+    return Call(prompts, options, request.stream, request, ignored, request.n)
+
+
+def _is_ids(prompt: object) -> bool:
+    """Each id is checked later, once their number has been."""
+    return isinstance(prompt, list) and (not prompt or type(prompt[0]) is int)

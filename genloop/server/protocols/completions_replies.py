@@ -1,0 +1,164 @@
+"""OpenAI's chat completions and text completions: the replies."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+
+from genloop.results import Chunk, Result, ToolCall
+from genloop.server.interface import Event, Served
+from genloop.server.protocol import ApiError, Body, Call
+from genloop.server.protocols.completions import ChatRequest, CompletionRequest, Sampling
+from genloop.server.protocols.errors import openai_error
+from genloop.server.protocols.logprobs import CompletionLogprobs, chat_logprobs, vllm_logprobs
+from genloop.server.protocols.writing import arguments_text, as_chunk, ignored_fields, new_id
+
+_DONE = Event("[DONE]")
+
+
+class _ChoicesWriter(ABC):
+    """For a reply that is a list of choices, one for each answer."""
+
+    _ID_PREFIX: str
+    _EVENT_OBJECT: str
+
+    def __init__(self, call: Call, served: Served) -> None:
+        self._call, self._tokenizer = call, served.tokenizer
+        self._sampling: Sampling = call.fields
+        self._head = {
+            "id": new_id(self._ID_PREFIX),
+            "created": int(time.time()),
+            "model": served.settings.name,
+        }
+        self._started: set[int] = set()
+
+    def opening(self, prompt_tokens: list[int]) -> list[Event]:
+        return []
+
+    def events(self, index: int, chunk: Chunk) -> list[Event]:
+        notes = {} if self._started else ignored_fields(self._call)
+        return [Event(self._event([self._choice(index, chunk)]) | notes)]
+
+    def closing(self, results: list[Result]) -> list[Event]:
+        if not self._sampling.stream_options.include_usage:
+            return [_DONE]
+        return [Event(self._event([]) | {"usage": self._usage(results)}), _DONE]
+
+    def failure(self, error: ApiError) -> list[Event]:
+        return [Event(openai_error(error)), _DONE]
+
+    def _whole(self, kind: str, results: list[Result]) -> Body:
+        choices = [self._choice(index, as_chunk(result)) for index, result in enumerate(results)]
+        reply = self._head | {"object": kind, "choices": choices, "usage": self._usage(results)}
+        return reply | ignored_fields(self._call)
+
+    def _event(self, choices: list[Body]) -> Body:
+        return self._head | {"object": self._EVENT_OBJECT, "choices": choices}
+
+    def _choice(self, index: int, chunk: Chunk) -> Body:
+        is_first = index not in self._started
+        self._started.add(index)
+        text = chunk.text
+        if self._sampling.include_stop_str_in_output and chunk.stop_string:
+            text += chunk.stop_string
+        choice: Body = {"index": index, "finish_reason": chunk.finish_reason, "logprobs": None}
+        alternatives = self._sampling.prompt_logprobs
+        if alternatives is not None and chunk.prompt_logprobs is not None:
+            rows = vllm_logprobs(chunk.prompt_logprobs, alternatives, self._tokenizer)
+            choice["prompt_logprobs"] = rows
+        return choice | self._content(index, chunk, text, is_first)
+
+    @abstractmethod
+    def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body: ...
+
+    def _usage(self, results: list[Result]) -> Body:
+        usages = [result.usage for result in results]
+        firsts = usages[:: self._call.choices]
+        prompt = sum(usage.prompt_tokens for usage in firsts)
+        completion = sum(usage.generated_tokens for usage in usages)
+        drafted = sum(usage.drafted_tokens for usage in usages)
+        accepted = sum(usage.accepted_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(usage.cached_tokens for usage in firsts)
+            },
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
+        }
+
+
+class ChatWriter(_ChoicesWriter):
+    _ID_PREFIX, _EVENT_OBJECT = "chatcmpl-", "chat.completion.chunk"
+
+    def __init__(self, call: Call, served: Served) -> None:
+        super().__init__(call, served)
+        self._request: ChatRequest = call.fields
+        self._calls = Counter[int]()  # Of each answer, so far.
+
+    def whole(self, results: list[Result]) -> Body:
+        reply = self._whole("chat.completion", results)
+        for choice in reply["choices"]:
+            message = choice["message"] = choice.pop("delta")
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+            if "tool_calls" in message and not message["content"]:
+                message["content"] = None
+            if "prompt_logprobs" in choice:  # The choices share one prompt.
+                reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return reply
+
+    def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:
+        delta: Body = ({"role": "assistant"} if is_first else {}) | {"content": text}
+        if chunk.reasoning and self._request.include_reasoning:
+            # Clients disagree on the name.
+            delta["reasoning"] = delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            delta["tool_calls"] = [self._tool_call(index, call) for call in chunk.tool_calls]
+        if chunk.logprobs is None:
+            return {"delta": delta}
+        logprobs = {"content": chat_logprobs(chunk.logprobs, self._tokenizer), "refusal": None}
+        return {"delta": delta, "logprobs": logprobs}
+
+    def _tool_call(self, index: int, call: ToolCall) -> Body:
+        self._calls[index] += 1
+        return {
+            "index": self._calls[index] - 1,
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments_text(call)},
+        }
+
+
+class CompletionWriter(_ChoicesWriter):
+    _ID_PREFIX, _EVENT_OBJECT = "cmpl-", "text_completion"
+
+    def __init__(self, call: Call, served: Served) -> None:
+        super().__init__(call, served)
+        self._request: CompletionRequest = call.fields
+        self._logprobs: dict[int, CompletionLogprobs] = {}
+
+    def whole(self, results: list[Result]) -> Body:
+        return self._whole("text_completion", results)
+
+    def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:
+        request, which = self._request, index // self._call.choices
+        echoes, echoed = request.echo and is_first, ""
+        if echoes:
+            prompt = request.prompts[which]
+            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        if request.logprobs is None:
+            return {"text": echoed + text}
+        if is_first:
+            self._logprobs[index] = CompletionLogprobs(request.logprobs, self._tokenizer)
+        logprobs, before = self._logprobs[index], {}
+        if echoes:
+            first_id = self._call.prompts[which][0]
+            before = logprobs.of_prompt(first_id, chunk.prompt_logprobs or (), echoed)
+        columns = logprobs.of_answer(chunk.logprobs or ())
+        joined = {name: before.get(name, []) + values for name, values in columns.items()}
+        return {"text": echoed + text, "logprobs": joined}

@@ -1,0 +1,27 @@
+"""Each vendor's form of an error."""
+
+from genloop.server.protocol import ApiError, Body
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def openai_error(error: ApiError) -> Body:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _OPENAI_TYPES.get(error.status, usual)
+    details = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
+def anthropic_error(error: ApiError) -> Body:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ANTHROPIC_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": str(error)}, "request_id": None}

@@ -1,0 +1,109 @@
+"""The many fields that hold a completion to a format: OpenAI's, genloop's own and vLLM's."""
+
+import json
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from genloop.sampling.grammars import MAX_GRAMMAR_CHARACTERS
+from genloop.server.protocol import Body
+from genloop.server.protocols.envelope import Envelope, Items
+from genloop_models.errors import ArgumentError
+
+ANY_OBJECT = {"type": "object"}
+
+Choices = Annotated[Items[str], Field(min_length=1, max_length=1 << 14)]
+GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
+
+
+class StructuredOutputs(Envelope):
+    NEUTRAL: ClassVar = dict.fromkeys(
+        ("disable_any_whitespace", "disable_additional_properties"), False
+    )
+
+    json_: Any = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: GrammarText | None = None
+
+
+class Formats(Envelope):
+    response_format: dict[str, Any] = Field(default_factory=dict)
+    json_schema: Any = None
+    regex: Any = None
+    grammar: Any = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: GrammarText | None = None
+
+    def format_options(self) -> tuple[Body, list[str]]:
+        """The options, and the fields that another one overrules."""
+        options, overruled = self.given("json_schema", "regex", "grammar"), []
+        if (schema := self._response_schema()) is not None:
+            if options.get("json_schema", schema) != schema:
+                overruled.append("json_schema")
+            options["json_schema"] = schema
+        outputs = self.structured_outputs
+        for name, value, translate in (
+            ("structured_outputs.json", outputs.json_, _schema),
+            (
+                "structured_outputs.json_object",
+                ANY_OBJECT if outputs.json_object else None,
+                _schema,
+            ),
+            ("structured_outputs.regex", outputs.regex, _regex),
+            ("structured_outputs.choice", outputs.choice, _choice),
+            ("structured_outputs.grammar", outputs.grammar, _grammar),
+            ("guided_json", self.guided_json, _schema),
+            ("guided_regex", self.guided_regex, _regex),
+            ("guided_choice", self.guided_choice, _choice),
+            ("guided_grammar", self.guided_grammar, _grammar),
+        ):
+            if value is not None and options:
+                overruled.append(name)
+            elif value is not None:
+                options = translate(value)
+        return options, overruled
+
+    def _response_schema(self) -> Any:
+        match self.response_format:
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return schema
+            case {"type": "json_object"}:
+                return ANY_OBJECT
+        if self.response_format.get("type", "text") != "text":
+            raise ArgumentError(
+                "response_format must be text, json_object, or json_schema with a schema."
+            )
+        return None
+
+
+def _schema(schema: Any) -> Body:
+    """vLLM also takes a schema as text."""
+    if isinstance(schema, str) and len(schema) <= MAX_GRAMMAR_CHARACTERS:
+        try:
+            schema = json.loads(schema)
+        except (ValueError, RecursionError) as cause:
+            raise ArgumentError(f"The schema is not valid JSON: {cause!s:.200}") from None
+    return {"json_schema": schema}
+
+
+def _regex(pattern: Any) -> Body:
+    return {"regex": pattern}
+
+
+def _choice(choices: Any) -> Body:
+    return {"grammar": "start: " + " | ".join(map(json.dumps, choices))}
+
+
+def _grammar(source: Any) -> Body:
+    """vLLM's grammars are in Lark's syntax or in GBNF."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return {"grammar": any_to_lark(source)}
+    except Exception as cause:  # The converter has no class of error of its own.
+        raise ArgumentError(f"The grammar is neither Lark nor GBNF: {cause!s:.200}") from None

@@ -1,0 +1,119 @@
+"""Log-probabilities in the forms that clients read, and the limit on how many a prompt may have."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from genloop.results import TokenLogprob
+from genloop.server.protocol import Body
+from genloop.text.tokenizer import Tokenizer
+from genloop_models.errors import ArgumentError
+
+MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 1 << 18  # In one reply, which is held in memory until it is sent.
+
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+_FLOOR = -9999.0  # JSON has no infinity, and OpenAI uses this.
+
+
+def require_scorable(tokens: int, alternatives: int) -> None:
+    if (count := tokens * max(alternatives, 1)) > MAX_PROMPT_LOGPROBS:
+        raise ArgumentError(
+            f"The prompts' {tokens:,} tokens would have {count:,} log-probabilities, and the limit "
+            f"is {MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, prompts or choices."
+        )
+
+
+def chat_logprobs(entries: Iterable[TokenLogprob], tokenizer: Tokenizer) -> list[Body]:
+    """As chat completions and responses have them."""
+
+    def token(token_id: int, logprob: float) -> Body:
+        data = tokenizer.token_bytes(token_id)
+        text = data.decode(errors="replace")
+        return {"token": text, "logprob": max(logprob, _FLOOR), "bytes": list(data)}
+
+    return [
+        token(entry.token_id, entry.logprob) | {"top_logprobs": [token(*top) for top in entry.top]}
+        for entry in entries
+    ]
+
+
+def vllm_logprobs(
+    entries: Sequence[TokenLogprob], alternatives: int, tokenizer: Tokenizer
+) -> list[Body | None]:
+    """A prompt's. For each token after the first, it comes first, and then the likeliest."""
+
+    def row(entry: TokenLogprob) -> Body:
+        ranked = {entry.token_id: (entry.logprob, entry.rank)}
+        for rank, (token_id, logprob) in enumerate(entry.top[:alternatives], 1):
+            ranked[token_id] = logprob, rank
+        return {
+            str(token_id): {
+                "logprob": max(logprob, _FLOOR),
+                "rank": rank,
+                "decoded_token": _text(token_id, tokenizer),
+            }
+            for token_id, (logprob, rank) in ranked.items()
+        }
+
+    return [None, *map(row, entries)]
+
+
+class CompletionLogprobs:
+    """One text completion's, as lists side by side. It keeps its place in the text."""
+
+    def __init__(self, alternatives: int, tokenizer: Tokenizer) -> None:
+        self._alternatives, self._tokenizer = alternatives, tokenizer
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def of_prompt(self, first_id: int, entries: Sequence[TokenLogprob], echoed: str) -> Body:
+        """The first token has no log-probability. Tokens that the echo lacks take no room in it."""
+        offsets, offset = [], 0
+        for token_id in (first_id, *(entry.token_id for entry in entries)):
+            offsets.append(offset)
+            text = self._characters.decode(self._tokenizer.token_bytes(token_id))
+            # A tokenizer may put a space before a text.
+            shown = (t for t in (text, text.removeprefix(" ")) if echoed.startswith(t, offset))
+            offset += len(next(shown, ""))
+        self._characters.reset()
+        self._offset = len(echoed)
+        columns = self._columns(entries, offsets)
+        columns["tokens"].insert(0, _text(first_id, self._tokenizer))
+        columns["token_logprobs"].insert(0, None)
+        columns["top_logprobs"].insert(0, None)
+        return columns
+
+    def of_answer(self, entries: Sequence[TokenLogprob]) -> Body:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offset)
+            if entry.token_id not in self._tokenizer.special:
+                data = self._tokenizer.token_bytes(entry.token_id)
+                self._offset += len(self._characters.decode(data))
+        return self._columns(entries, offsets)
+
+    def _columns(self, entries: Sequence[TokenLogprob], offsets: list[int]) -> Body:
+        return {
+            "tokens": [_text(entry.token_id, self._tokenizer) for entry in entries],
+            "token_logprobs": [max(entry.logprob, _FLOOR) for entry in entries],
+            "top_logprobs": [self._top(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        """With the token itself. Of tokens that read the same, the likeliest is given."""
+        top: dict[str, float] = {}
+        for token_id, logprob in (
+            *entry.top[: self._alternatives],
+            (entry.token_id, entry.logprob),
+        ):
+            top.setdefault(_text(token_id, self._tokenizer), max(logprob, _FLOOR))
+        return top
+
+
+def _text(token_id: int, tokenizer: Tokenizer) -> str:
+    return tokenizer.token_bytes(token_id).decode(errors="replace")

@@ -1,0 +1,86 @@
+"""What the protocols' requests have in common: messages, tools and counts of tokens."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from genloop.server.interface import Served
+from genloop.server.protocol import Body
+from genloop.text.messages import normalise
+from genloop.text.template import Message
+from genloop_models.errors import ArgumentError, ModelError
+
+
+def require_inline_media(messages: list[Any]) -> None:
+    for image in normalise(messages)[1]:
+        if not (isinstance(image, str) and re.match("data:", image, re.I)):
+            raise ArgumentError(
+                "An image must be a data: URL. The server fetches and opens nothing."
+            )
+
+
+def text_part(text: str) -> Body:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Body:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: list[Body]) -> str | list[Body]:
+    """Plain text if there is no image. Templates join parts in many ways, some with no space."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+class History:
+    """Builds messages in the OpenAI form, from a protocol that lists their pieces one by one."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+
+    def add(self, role: str, parts: list[Body]) -> None:
+        """Parts of one role that follow each other make one message."""
+        self._current(role)["content"] += parts
+
+    def add_reasoning(self, text: str) -> None:
+        self._current("assistant").setdefault("thoughts", []).append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: str | Body) -> None:
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._current("assistant").setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str | None, parts: list[Body]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
+
+    def finish(self) -> list[Message]:
+        for message in self._messages:
+            message["content"] = content_of(message["content"])
+            if thoughts := message.pop("thoughts", None):
+                message["reasoning"] = "\n".join(thoughts)
+        require_inline_media(self._messages)
+        return self._messages
+
+    def _current(self, role: str) -> Message:
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]
+
+
+def require_distinct(names: list[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ArgumentError(f"Tools need distinct names, and {repeated[0]!r:.60} is repeated.")
+
+
+def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
+    """The tokens that an answer would start from. They may be more than the context holds."""
+    try:
+        return served.model.encode(prompt, **served.settings.options | options)
+    except ModelError as cause:
+        # The template worked for other messages, so these are at fault.
+        raise ArgumentError(str(cause)) from None
+
+
+def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
+    return served.model._runtime.require_codec("serving").encode_text(text, adds_bos)

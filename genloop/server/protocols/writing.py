@@ -1,0 +1,86 @@
+"""What the protocols' replies have in common."""
+
+import json
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Literal
+
+from genloop.results import Chunk, Result, ToolCall
+from genloop.server.interface import Event
+from genloop.server.protocol import Body, Call
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def ignored_fields(call: Call) -> Body:
+    return {"ignored_fields": call.ignored} if call.ignored else {}
+
+
+def as_chunk(result: Result) -> Chunk:
+    return Chunk(
+        result.text,
+        result.reasoning,
+        result.token_ids,
+        result.tool_calls,
+        result.logprobs,
+        result.finish_reason,
+        result.prompt_logprobs,
+        result.stop_string,
+    )
+
+
+class BlockWriter(ABC):
+    """For a protocol whose answer is a list of blocks, each of reasoning, of text or of one call.
+
+    One block is open at a time. A whole reply is what is left when the events have been made and
+    dropped, so it cannot differ from a streamed one.
+    """
+
+    _kind: Kind | None = None  # Of the open block.
+    _call: ToolCall  # Of the open block, if it is a call.
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[Event]:
+        if chunk.reasoning:
+            yield from self._add("reasoning", chunk.reasoning)
+        if chunk.text:
+            yield from self._add("text", chunk.text)
+        for self._call in chunk.tool_calls:
+            yield from self._add("call", arguments_text(self._call))
+            yield from self._end_block(is_cut=False)
+        if chunk.finish_reason:
+            yield from self._end_block(is_cut=chunk.finish_reason not in ("stop", "tool_calls"))
+
+    def _add(self, kind: Kind, piece: str) -> Iterator[Event]:
+        if kind != self._kind:
+            yield from self._end_block(is_cut=False)
+            self._kind, self._pieces = kind, []
+            yield from self._opened(kind)
+        self._pieces.append(piece)
+        yield from self._extended(kind, piece)
+
+    def _end_block(self, is_cut: bool) -> Iterator[Event]:
+        kind, self._kind = self._kind, None
+        if kind:
+            yield from self._closed(kind, "".join(self._pieces), is_cut)
+
+    @abstractmethod
+    def _opened(self, kind: Kind) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def _extended(self, kind: Kind, piece: str) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def _closed(self, kind: Kind, text: str, is_cut: bool) -> Iterator[Event]:
+        """`text` is all of the block's: for a call, its arguments."""
