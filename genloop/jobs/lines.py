@@ -14,6 +14,7 @@ from typing import Any
 from genloop import ArgumentError, GenloopError, Model, ModelError, Stream
 from genloop.api.streams import finish
 from genloop.sampling.options import NAMES
+from genloop_models.files import json_number
 
 Record = dict[str, Any]
 
@@ -85,7 +86,7 @@ def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> 
 def _parse(item: Item) -> Record:
     try:
         item.text.encode()
-        fields = json.loads(item.text)
+        fields = json.loads(item.text, parse_float=json_number)
     except UnicodeError:
         raise ArgumentError("It is not UTF-8 text. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as cause:

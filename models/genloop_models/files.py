@@ -94,12 +94,18 @@ def read_text(folder: Path, name: str) -> str:
     return decode_text(path.read_bytes(), folder / name)
 
 
+def json_number(text: str) -> float:
+    """A `parse_float` for json.loads. JSON has one kind of number, so 2.0 is the whole number 2."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
+
+
 def read_json(folder: Path, name: str) -> dict[str, Any]:
     """The object in a package's JSON file, or an empty one if the file does not exist."""
     if not has_file(folder, name):
         return {}
     try:
-        value = json.loads(read_text(folder, name))
+        value = json.loads(read_text(folder, name), parse_float=json_number)
     except (ValueError, RecursionError) as cause:
         raise ModelError(
             f"{folder / name} is not valid JSON: {cause}. JSON allows no comments or trailing "

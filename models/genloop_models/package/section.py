@@ -33,7 +33,7 @@ class Section:
 
     def __init__(self, values: dict[str, Any], file: Path | str, prefix: str = "") -> None:
         self.values = values
-        self._file = file
+        self.file = file
         self._prefix = prefix  # The keys that lead from the top of the file to this object.
 
     @classmethod
@@ -125,12 +125,12 @@ class Section:
         if not all(isinstance(part, dict) for part in parts):
             raise self.error(key, "an object")
         merged = {name: item for part in parts for name, item in part.items()}
-        return Section(merged, self._file, f"{self._prefix}{key}.")
+        return Section(merged, self.file, f"{self._prefix}{key}.")
 
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
         """A list of objects."""
         return [
-            Section(item, self._file, f"{self._prefix}{key}[{index}].")
+            Section(item, self.file, f"{self._prefix}{key}[{index}].")
             for index, item in enumerate(self.items(key, dict, default))
         ]
 
@@ -154,12 +154,12 @@ class Section:
                 self.warn(key, "is null, so its default applies")
 
     def warn(self, key: str, fact: str) -> None:
-        warn(f"{self._file}: {self._prefix + key!r:.80} {fact}.")
+        warn(f"{self.file}: {self._prefix + key!r:.120} {fact}.")
 
     def error(self, key: str, wanted: str) -> ModelError:
         found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
         return ModelError(
-            f"In {self._file}, {self._prefix}{key} is {found}; genloop needs {wanted}."
+            f"In {self.file}, {self._prefix}{key} is {found}; genloop needs {wanted}."
         )
 
     def _or_default(self, key: str, default: object) -> Any:

@@ -22,6 +22,7 @@ from genloop_models.package.variants import (
     graphs_beside,
     has_adapter,
     has_checkpoint,
+    refuse_gguf,
 )
 from genloop_models.planning import compiled
 from genloop_models.planning.memos import file_signature
@@ -154,6 +155,7 @@ def open_checkpoint(source: Source) -> Path:
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
     def require(files: list[str]) -> None:
         if not (has_checkpoint(files) or has_adapter(files)):
+            refuse_gguf(source, files)
             why = " An adapter cannot be merged into an ONNX package." if adapter else ""
             raise ModelError(
                 f"{source} is no checkpoint: it lacks config.json or *.safetensors.{why}"
@@ -193,6 +195,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def _open_graph_file(path: Path) -> Package:
+    refuse_gguf(path, [path.name])
     if path.suffix != ".onnx":
         raise ModelError(f"{path} is not a .onnx file. Give the model's folder instead.")
     # A decoder often sits one folder below the package's other files.
@@ -242,6 +245,7 @@ def _graphs(
     if GENAI_CONFIG in files:
         return configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
     if (graphs := find_graphs(files, precision, target)) is None:
+        refuse_gguf(source, files)
         raise ModelError(
             f"{source} holds no model: expected {GENAI_CONFIG}, a .onnx file, or config.json with "
             "*.safetensors."

@@ -100,6 +100,16 @@ def test_input_may_be_piped_and_the_output_must_be_a_file_of_its_own(cli, tmp_pa
         assert (status, cause in notes, source.read_bytes()) == (1, True, content)
 
 
+def test_whole_numbers_may_have_a_decimal_point(cli, tmp_path):
+    line = json.dumps(
+        {"prompt": [2, 200], "max_tokens": 3, "seed": 1, "top_k": 9, "temperature": 1}
+    )
+    (tmp_path / "in").write_text(f"{line}\n{json.dumps(json.loads(line, parse_int=float))}")
+    assert cli("batch", tmp_path / "in", "-o", tmp_path / "out", *FLAGS)[0] == 0
+    whole, pointed = records(tmp_path / "out")
+    assert whole["token_ids"] == pointed["token_ids"]
+
+
 def test_a_bad_flag_is_not_recorded_against_the_lines(cli, tmp_path):
     job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
     assert [cli(*job, "--regex", regex)[0] for regex in ("(", "a")] == [1, 0]
