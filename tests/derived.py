@@ -141,3 +141,28 @@ def hub_snapshot(cache, repository, source, commit="c0ffee"):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(shutil.copy(path, root / "blobs" / f"{commit}{index}"))
     return root / "snapshots" / commit
+
+
+def combined_cache(folder):
+    """Each layer's keys and values in one [2, batch, heads, rows, head_size] tensor."""
+    with edited_graph(copy_package("llama-optimum", folder) / "model.onnx") as graph:
+        before, after, axis = [], [], constant(graph, "first_axis", [0])
+        del graph.input[3:], graph.output[1:]
+        for layer in range(2):
+            for values, name, rows in ((graph.input, "kv", "past"), (graph.output, "new", "total")):
+                shape = [2, "batch_size", 2, rows, 16]
+                values.append(
+                    helper.make_tensor_value_info(f"{name}{layer}", TensorProto.FLOAT, shape)
+                )
+            for index, part in enumerate((f"{layer}.key", f"{layer}.value")):
+                operands = [f"kv{layer}", constant(graph, f"index.{part}", index)]
+                before.append(helper.make_node("Gather", operands, [f"past_key_values.{part}"]))
+                after.append(helper.make_node("Unsqueeze", [f"present.{part}", axis], [part]))
+            parts = [f"{layer}.key", f"{layer}.value"]
+            after.append(helper.make_node("Concat", parts, [f"new{layer}"], axis=0))
+        nodes = [*before, *graph.node, *after]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    names = {"inputs": {"past_names": "kv%d"}, "outputs": {"present_names": "new%d"}}
+    (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": names}}))
+    return folder

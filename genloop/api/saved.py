@@ -4,7 +4,8 @@ Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.c
 `model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`
 and `adapter` (the digest of one that was merged as the model loaded).
 The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image, and
-any that the state refers to. In the state, `trusted` is the number of computed tokens.
+any that the state refers to. In the state, `trusted` is the number of computed tokens, and the
+optional `encodings` says how rows were made. Rows that were made in another way are computed again.
 
 The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
 from another converter is therefore known by its rows instead: they are computed again from its
@@ -77,6 +78,7 @@ def write(
                 "prompt_length": sequence.prompt_length,
                 "length": sequence.cache.length,
                 "trusted": min(sequence.num_computed, sequence.cache.length),
+                "encodings": _encodings(runtime),
                 "starts": {name: start for name, start, _ in exported},
                 "images": [[image.start, image.digest.hex()] for image in sequence.media],
             }
@@ -213,13 +215,26 @@ def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> 
     return sequence
 
 
+def _encodings(runtime: Runtime) -> dict[str, str]:
+    """What rows mean, for each tensor whose rows are not plain floats that never change."""
+    plan = runtime.plan
+    switches = "".join(f" switch at {length}" for length in plan.switches)
+    tensors = (tensor for group in plan.groups for tensor in group.tensors)
+    return {t.past: t.encoding + switches for t in tensors if t.encoding or switches}
+
+
+def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
+    return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
+
+
 def _load_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
 ) -> None:
     length, computed, rows = layout["length"], layout["trusted"], {}
+    unlike = _encoded_otherwise(runtime, layout)
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
         start, values = layout["starts"].get(tensor.name), tensors.get(f"cache/{tensor.name}")
-        if values is None or type(start) is not int or start < 0:
+        if values is None or type(start) is not int or start < 0 or tensor.name in unlike:
             continue
         shape = tensor.heads, length - start, tensor.head_size
         if (values.shape, values.dtype) == (shape, STORAGE_TYPES[tensor.dtype]):
@@ -240,7 +255,7 @@ def _recompute_rows(
         raise _from_another_model(file, runtime)
     if not (computed := layout["trusted"]):
         return
-    prefix = runtime.engine.new_sequence()
+    prefix, unlike = runtime.engine.new_sequence(), _encoded_otherwise(runtime, layout)
     prefix.extend(sequence.tokens, sequence.media)
     prefix.truncate(computed)
     compute_pending(runtime.engine, [prefix])
@@ -248,8 +263,10 @@ def _recompute_rows(
         distances = [
             _distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
             for name, start, rows in prefix.cache.export()
+            if name not in unlike
         ]
-    if (distance := float(np.mean(distances))) > _RELATED_MODEL:
+    # With no rows that can be compared, the file is neither refused nor taken without a warning.
+    if (distance := float(np.mean(distances or [_RELATED_MODEL]))) > _RELATED_MODEL:
         runtime.engine.release(prefix)
         raise _from_another_model(file, runtime)
     if distance > _SAME_MODEL:

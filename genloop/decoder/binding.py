@@ -53,11 +53,10 @@ class Binding:
             for tensor, past, present in zip(
                 group.tensors, arenas[view.past_arena], arenas[view.present_arena], strict=True
             ):
-                front = [batch] if tensor.flat else [batch, tensor.heads]
                 kind = self._device, ONNX_TYPES[tensor.dtype]
-                shape = [*front, view.past_rows, tensor.head_size]
+                shape = tensor.shape(batch, view.past_rows)
                 self._raw.bind_input(tensor.past, *kind, shape, past.address)
-                shape = [*front, view.present_rows, tensor.head_size]
+                shape = tensor.shape(batch, view.present_rows)
                 presents[tensor.present] = (*kind, shape, present.address)
                 self._raw.bind_output(tensor.present, *presents[tensor.present])
         for echo, present_name in self._program.aliased_outputs:

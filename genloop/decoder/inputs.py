@@ -31,6 +31,7 @@ class ForwardBatch:
     # For a step of one token: a function that chooses the next token from its prediction, or gives
     # None if there is to be no next step. A device that can start that step early calls it.
     choose: Chooser | None = None
+    sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
 
 
 # These depend only on a step's shape, so a binding fills them once. A step with images is the
@@ -103,6 +104,8 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         "use_cache_branch": length > 0,
         "write_indices": length,
         "nonpad_kv_seqlen": length + new,
+        # It is negative after filler or a draft, which must not count towards the length.
+        "tokens_to_come": step.sequence_length - length - new,
     }
     return np.full((1,) * len(feed.shape), single[feed.role])
 

@@ -65,7 +65,7 @@ class Engine:
 
     def new_sequence(self) -> Sequence:
         self.require_open()
-        return Sequence(Cache(self.pool))
+        return Sequence(Cache(self.pool), self.limits.switches)
 
     def release(self, sequence: Sequence) -> None:
         """Return a sequence's cache memory. Its tokens stay, and can be computed again."""
@@ -137,7 +137,13 @@ class Engine:
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
         cache.reserve(tokens.shape[1] + work.padding, work.expected_length)
         batch = ForwardBatch(
-            [cache], tokens, work.num_logits, work.media, work.padding, choose=work.choose
+            [cache],
+            tokens,
+            work.num_logits,
+            work.media,
+            work.padding,
+            choose=work.choose,
+            sequence_length=work.expected_length,
         )
         # If such a step is cut short, rows that were there before it may already be gone.
         with cache.changing() if self._steps_overwrite_rows else nullcontext():

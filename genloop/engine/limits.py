@@ -31,6 +31,7 @@ class StepLimits:
     last_logits_only: bool = False  # The graph gives logits for its last token alone.
     chunks_after_past: bool = True  # Otherwise only a first step may have several tokens.
     can_undo_steps: bool = True  # Otherwise the graph evicts rows, so a draft is not tried.
+    switches: tuple[int, ...] = ()  # Past each of these lengths, all of a sequence's keys change.
 
     def next_chunk(self, start: int, stop: int, length: int, all_logits: bool = False) -> int:
         """The tokens in a step from `start`, on the way to `stop`, in a sequence of `length`."""
@@ -52,7 +53,8 @@ class StepLimits:
         if not self.can_undo_steps:
             return 0
         longest = self._graph_limit(position, all_logits=True) or 1 + LONGEST_DRAFT
-        return min(self.context_length - position - 1, longest - 1, LONGEST_DRAFT)
+        end = min([self.context_length, *(at for at in self.switches if at > position)])
+        return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, count: int) -> int:
         """The filler after a step of `count` tokens. It may not pass the context's end."""
@@ -108,6 +110,7 @@ def step_limits(
         last_logits_only=program.logit_rows == "last",
         chunks_after_past=plan.chunks_after_past,
         can_undo_steps=not any(g.window and g.retention == "graph" for g in plan.groups),
+        switches=plan.switches,
     )
 
 
@@ -123,7 +126,8 @@ def _takes_padding(plan: Plan) -> bool:
     """Whether filler can follow a step's tokens, unseen by them and by later steps."""
     program = plan.programs["decoder"]
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
-    if program.tokens or program.logit_rows == "last" or gives_last_rows:
+    # Filler could pass the end of the rotary table that serves up to a switch.
+    if program.tokens or program.logit_rows == "last" or gives_last_rows or plan.switches:
         return False
     return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
 

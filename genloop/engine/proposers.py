@@ -58,7 +58,7 @@ class ModelProposer:
         count = min(count, self._context_length - len(tokens))
         if count <= 0:
             return []
-        own.truncate(common_length(own.keys(), np.array(tokens)))
+        own.truncate(common_length(np.array(own.tokens), np.array(tokens)))
         if not own.tokens:
             own.extend(tokens)
         for token in tokens[len(own.tokens) :]:

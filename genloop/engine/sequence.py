@@ -1,5 +1,6 @@
 """A sequence: its tokens, and the record of how much of them its KV cache holds."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
@@ -23,10 +24,14 @@ class Sequence:
     holds beyond that, such as a rejected draft or the rows of an interrupted step, is dropped by
     the next step. Each method lowers `num_computed` before it changes tokens, and raises it last,
     so Ctrl-C at any line costs some recomputing but never a wrong result.
+
+    In some models all keys change when the sequence grows past certain lengths, its `switches`.
+    Nothing that was computed survives the crossing of one, in either direction.
     """
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, switches: Items[int] = ()) -> None:
         self.cache = cache
+        self.switches = switches
         self.tokens: list[int] = []
         self.media: list[Span] = []
         self.prompt_length = 0  # The tokens after it were generated.
@@ -54,8 +59,8 @@ class Sequence:
         return length
 
     def keys(self) -> NDArray[np.int64]:
-        """What must be equal for rows to be reused: the token ids, and the content of media."""
-        keys = np.array(self.tokens, np.int64)
+        """What must be equal for rows to be reused: token ids, media, and switches passed."""
+        keys = np.array(self.tokens, np.int64) + (self._switches_passed(len(self.tokens)) << 32)
         for span in self.media:
             keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
@@ -65,6 +70,7 @@ class Sequence:
     def extend(self, tokens: Items[int], media: Items[Span] = ()) -> None:
         """Add to the prompt. Everything generated so far becomes part of the prompt too."""
         self.forget_predictions()
+        self._before_resizing(len(self.tokens) + len(tokens))
         self.branch_points = [self.num_computed, len(self.tokens) + len(tokens)]
         self.media = [*self.media, *media]
         self.tokens += tokens
@@ -75,6 +81,7 @@ class Sequence:
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
         self.forget_predictions()
+        self._before_resizing(len(self.tokens) + 1)
         self.tokens.append(token)
         self.last_hidden = hidden
         if drafted and drafted[0][0] == token:
@@ -86,6 +93,7 @@ class Sequence:
         """Keep the first `length` tokens. The cache follows at the next step."""
         if length < len(self.tokens):
             self.forget_predictions()
+            self._before_resizing(length)
             self.num_computed = min(self.num_computed, self._outside_media(length))
             self.prompt_length = min(self.prompt_length, length)
             del self.tokens[length:]
@@ -119,7 +127,8 @@ class Sequence:
         """Take over the cache of a sequence with the same first `length` tokens, with no copy."""
         self.num_computed = other.num_computed = 0
         self.cache, other.cache = other.cache, self.cache
-        self.num_computed = length
+        passed = {self._switches_passed(len(sequence.tokens)) for sequence in (self, other)}
+        self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
         """Copy the rows of the first `length` tokens, which the two sequences share."""
@@ -142,6 +151,13 @@ class Sequence:
     def forget_predictions(self) -> None:
         self.prediction = self.last_hidden = None
         self.draft_predictions = deque()
+
+    def _switches_passed(self, length: int) -> int:
+        return bisect_left(self.switches, length)
+
+    def _before_resizing(self, length: int) -> None:
+        if self._switches_passed(length) != self._switches_passed(len(self.tokens)):
+            self.num_computed = 0
 
     def _outside_media(self, length: int) -> int:
         """An image's tokens attend to each other, so its rows are kept or recomputed as one."""

@@ -20,7 +20,7 @@ class Work(NamedTuple):
     media: Sequence[Span] = ()  # The spans that lie within the tokens.
     num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
     padding: int = 0  # Filler tokens that bring the step to one of the provider's step sizes.
-    expected_length: int = 0  # The length to allocate for, so that a long prompt allocates once.
+    expected_length: int = 0  # The whole sequence's length, so that a long prompt allocates once.
     batched: bool = False  # It is one token, which shares a forward call with the others so marked.
     checkpoint_before: bool = False
     checkpoint_after: bool = False

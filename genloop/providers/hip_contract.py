@@ -183,7 +183,7 @@ _FUSED_GROUPS = (1, 2, 3, 4, 5, 8, 16)  # Query heads per KV head.
 def fuses_every_layer(plan: Plan) -> bool:
     """Only its fused kernel decodes sequences of different lengths. The other fails silently."""
     return all(
-        plan.groups[layer.group].tensors[0].dtype == "float16"
+        plan.groups[layer.group].tensors[0].activation_dtype == "float16"
         and layer.head_size in _FUSED_HEAD_SIZES
         and layer.heads / layer.kv_heads in _FUSED_GROUPS
         for layer in plan.layers

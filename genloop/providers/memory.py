@@ -16,7 +16,15 @@ from genloop_kv import STORAGE_TYPES, Buffer, Rows
 from genloop_models.planning.memos import remembered
 
 # TensorProto's numbers, which bindings accept for every type, bfloat16 included.
-ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
+ONNX_TYPES = {
+    "float32": 1,
+    "int8": 3,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "bfloat16": 16,
+}
 
 _PIECE_BYTES = 16 << 20
 _PINNED_BYTES = 16 << 20  # The logits of a full batch.

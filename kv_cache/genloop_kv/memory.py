@@ -14,6 +14,7 @@ STORAGE_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
     "int64": np.dtype(np.int64),
     "int32": np.dtype(np.int32),
+    "int8": np.dtype(np.int8),
     "bool": np.dtype(np.bool_),
 }
 

@@ -1,6 +1,7 @@
 """Each way in which a model can be named and laid out."""
 
 import errno
+import json
 import os
 import shutil
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 import genloop
 from assistants import EDGE, check_drafts
-from derived import fixed_shape_pipeline, hub_snapshot, onnx_community
+from derived import combined_cache, fixed_shape_pipeline, hub_snapshot, onnx_community
 from support import (
     DATA,
     assert_close,
@@ -20,6 +21,7 @@ from support import (
     check_case,
     cold_logits,
     copy_package,
+    counting_tokens,
     edit_json,
     fresh_model,
     package,
@@ -189,3 +191,45 @@ def test_what_another_tool_downloaded_loads_with_no_network(hub, tmp_path):
     hub_snapshot(tmp_path / "cache", "some/model", package("moe-gqa"))
     hub.failure = ConnectionError()
     check_case(genloop.load("some/model", provider="cpu"), cases("moe-gqa")["short"])
+
+
+def test_a_combined_cache(tmp_path):
+    model, tokens = fresh_model(combined_cache(tmp_path / "m"), prefill_chunk=7), random_tokens(30)
+    assert model._runtime.plan.layers[0].kv_heads == 2
+    check_case(model, text_cases("llama-optimum")[0]).close()
+    with model.generator() as generator:
+        generator.append(tokens)
+        generator.logits()
+        generator.save(tmp_path / "saved")
+    with model.restore(tmp_path / "saved") as restored, counting_tokens(model) as counts:
+        restored.rewind(20)
+        assert_close(restored.logits(), cold_logits("llama-optimum", tokens[:20]))
+    assert counts == [1]
+
+
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
+    (tmp_path / "config.json").write_text("{}")
+    for source in (tmp_path, tmp_path / "model-Q4_0.gguf"):
+        with pytest.raises(genloop.ModelError, match=r"GGUF.*safetensors checkpoint"):
+            fresh_model(source)
+
+
+def test_a_split_pipeline_is_named(tmp_path):
+    stages = [{name: {"filename": f"{name}.onnx"}} for name in ("embed", "layers", "head")]
+    config = {"model": {"decoder": {"pipeline": stages}}}
+    (tmp_path / "genai_config.json").write_text(json.dumps(config))
+    with pytest.raises(
+        genloop.ModelError, match=r"split pipeline.*embed, layers, head.*checkpoint"
+    ):
+        fresh_model(tmp_path)
+
+
+@pytest.mark.parametrize("source", [package("moe-gqa"), DATA / "checkpoints" / "gemma4-dense"])
+def test_whole_numbers_may_have_a_decimal_point(tmp_path, source):
+    folder = copy_package(source, tmp_path / "model")
+    for path in folder.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text("utf-8"), parse_int=float)))
+    model, original = (fresh_model(name, precision="fp32") for name in (folder, source))
+    assert model._runtime.stop_ids == original._runtime.stop_ids
+    check_case(model, text_cases(source)[0])

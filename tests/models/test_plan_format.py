@@ -15,8 +15,9 @@ from support import DATA
 ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids num_logits_to_keep
     use_cache_branch write_indices nonpad_kv_seqlen last_row last_wanted_row row_count row_numbers
     new_cells first_new_row first_visible last_visible logit_rows token_numbers repeated_tokens
-    image_features feature_rows""".split()
+    image_features feature_rows tokens_to_come""".split()
 TENSOR = {"past": "a", "present": "b", "heads": 2, "head_size": 8, "dtype": "float16", "flat": True}
+TENSOR |= {"combined": True, "float_dtype": "bfloat16", "encoding": "eight"}
 OTHER_OUTPUTS = ("candidate_ids", "candidate_logits", "logit_sum", "hidden")
 FEED = {"name": "x", "dtype": "int32", "shape": [-1, 3], "group": 1, "window": 5}
 # Every key and every enumerated value of version 2, each with a value that is not its default.
@@ -44,6 +45,7 @@ STORED = {
             "rewrites": ["one"],
             "reason": "two",
             "heads": 4,
+            "why_not_int8": "nine",
         }
     ],
     "programs": {
@@ -81,6 +83,7 @@ STORED = {
     "image_problems": ["seven"],
     "expert_shapes": [{"width": 14, "size": 15, "block": 16, "has_zero_points": True}],
     "copied_bytes": 17,
+    "switches": [19],
 }
 
 

@@ -192,7 +192,7 @@ class Generator(Partial):
         for row, padded, padding in zip(self._rows, self._sequences, self._padding, strict=True):
             tokens = [token for at, token in enumerate(padded) if at not in padding] or padded
             sequence = row.sequence
-            sequence.truncate(common_length(sequence.keys(), np.array(tokens, np.int64)))
+            sequence.truncate(common_length(np.array(sequence.tokens), np.array(tokens)))
             if as_prompts or len(tokens) > len(sequence.tokens):
                 sequence.extend(tokens[len(sequence.tokens) :])
             before_answer = len(padded) - row.generated

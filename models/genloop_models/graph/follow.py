@@ -18,6 +18,7 @@ DTYPE_NAMES = {
     ir.DataType.BFLOAT16: "bfloat16",
     ir.DataType.INT64: "int64",
     ir.DataType.INT32: "int32",
+    ir.DataType.INT8: "int8",
     ir.DataType.BOOL: "bool",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from genloop_models.errors import ModelError
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG, Graphs
@@ -28,7 +29,11 @@ _CACHE_NAMES = {
     "past_value_names": "past_key_values.%d.value",
     "present_key_names": "present.%d.key",
     "present_value_names": "present.%d.value",
+    # For a cache that holds a layer's keys and values in one tensor.
+    "past_names": "past_%d",
+    "present_names": "present_%d",
 }
+_SWITCH_OPTIONS = {"multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"}
 # Options that name a file or a library could read, write or run something outside the package.
 _NAMES_A_FILE = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
 # onnxruntime would take the values of these options as memory addresses.
@@ -92,7 +97,8 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         or text.count("head_dim")
         or (hidden // heads if hidden and heads else None),
         kv_heads=decoder.count("num_key_value_heads") or text.count("num_key_value_heads") or heads,
-        context_length=model.count("context_length")
+        context_length=_provider_switch(providers)
+        or model.count("context_length")
         or text.count("max_position_embeddings")
         or text.count("n_positions"),
         max_length=search.count("max_length"),
@@ -121,7 +127,13 @@ def configured_graphs(model: Section) -> Graphs:
         decodes = [s for s in stages if s.get("run_on_token_gen", bool) is not False]
         prefills = [s for s in stages if s.get("run_on_prompt", bool) is not False]
         names = [stage.get("filename", str) for stage in (*decodes, *prefills)]
-        if len(decodes) != 1 or len(prefills) != 1 or not (names[0] and names[1]):
+        if len(decodes) > 1 or len(prefills) > 1:
+            raise ModelError(
+                f"{model.file} describes a split pipeline, whose steps pass through several "
+                f"graphs ({', '.join(pipeline.values):.100}). genloop needs each step to be one "
+                "graph. Load the model's safetensors checkpoint, or an export that is not split."
+            )
+        if not (decodes and prefills and names[0] and names[1]):
             raise decoder.error("pipeline", "one whole prefill graph and one whole decode graph")
         main, prefill = names[0], names[1] if names[1] != names[0] else None
     return Graphs(
@@ -130,6 +142,25 @@ def configured_graphs(model: Section) -> Graphs:
         model.section("embedding").get("filename", str) or None,
         model.section("vision").get("filename", str) or None,
     )
+
+
+def _provider_switch(providers: Section) -> int | None:
+    """The length past which a provider itself changes to a second rotary table, if it does.
+
+    The graph does not show this, and a chunk of a longer prompt would get the wrong table.
+    """
+    for options in map(providers.section, providers.values):
+        for key in options.values.keys() & _SWITCH_OPTIONS:
+            if not (text := str(options.values[key])).isdecimal() or len(text) > 9:
+                raise options.error(key, "a whole number")
+            if length := int(text):
+                options.warn(
+                    key,
+                    f"limits the context to {length:,} tokens. For longer ones, use an export "
+                    "that chooses its rotary table in the graph, such as the CPU's",
+                )
+                return length
+    return None
 
 
 def _names(decoder: Section) -> dict[str, str]:

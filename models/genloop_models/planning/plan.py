@@ -39,6 +39,7 @@ InputRole = Literal[
     "first_visible",  # For each new token, the first row that it attends to.
     "last_visible",  # For each new token, the last row that it attends to.
     # Inputs that rewrites add, which count the step's tokens.
+    "tokens_to_come",  # How many of the sequence's tokens follow the step. See `Plan.switches`.
     "logit_rows",  # The tokens whose logits are wanted.
     "token_numbers",  # 0, 1, 2 and so on, through the whole batch.
     "repeated_tokens",  # `token_numbers`, repeated to be at least as long as the buffer.
@@ -87,7 +88,7 @@ class Output:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """The keys or the values of one layer."""
+    """The keys or the values of one layer, or both if it is `combined`."""
 
     past: str  # The name of the graph input.
     present: str  # The name of the graph output.
@@ -95,6 +96,20 @@ class CacheTensor:
     head_size: int
     dtype: str
     flat: bool = False  # It is shaped [batch, rows, width], not [batch, heads, rows, head_size].
+    # It is shaped [2, batch, heads / 2, rows, head_size]: the keys' heads, then the values'.
+    combined: bool = False
+    # For an int8 tensor: the float type that attention computes in, and how floats are encoded.
+    float_dtype: str = ""
+    encoding: str = ""
+
+    @property
+    def activation_dtype(self) -> str:
+        return self.float_dtype or self.dtype
+
+    def shape(self, batch: int, rows: int) -> list[int]:
+        if self.combined:
+            return [2, batch, self.heads // 2, rows, self.head_size]
+        return [batch, *([] if self.flat else [self.heads]), rows, self.head_size]
 
 
 @dataclass(frozen=True)
@@ -127,6 +142,7 @@ class LayerPlan:
     rewrites: tuple[str, ...]
     reason: str  # Why it was left as exported. Empty if it was not.
     heads: int = 0  # The number of query heads, or 0 if that is unknown.
+    why_not_int8: str = ""  # Why its cache stays in floats, if int8 was asked for.
 
 
 @dataclass(frozen=True)
@@ -183,8 +199,10 @@ class Plan:
     image_problems: tuple[str, ...] = ()  # As `problems`, for the graphs that only images need.
     expert_shapes: tuple[ExpertShape, ...] = ()  # Given only if the provider tunes kernels to them.
     copied_bytes: int = 0  # The host memory that onnxruntime will use to transpose weights.
+    # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
+    switches: tuple[int, ...] = ()
 
     @property
     def activation_dtype(self) -> str:
-        """The float type in which the decoder computes attention, and so stores its cache."""
-        return self.groups[0].tensors[0].dtype
+        """The float type in which the decoder computes attention."""
+        return self.groups[0].tensors[0].activation_dtype

@@ -46,6 +46,7 @@ def write_plan(plan: Plan) -> Json:
         "image_problems": list(plan.image_problems),
         "expert_shapes": [_write_expert_shape(shape) for shape in plan.expert_shapes],
         "copied_bytes": plan.copied_bytes,
+        "switches": list(plan.switches),
     }
 
 
@@ -71,6 +72,7 @@ def read_plan(stored: Section) -> Plan:
         image_problems=stored.items("image_problems", str),
         expert_shapes=tuple(map(_read_expert_shape, stored.sections("expert_shapes", []))),
         copied_bytes=stored.value("copied_bytes", int, 0),
+        switches=stored.items("switches", int, []),
     )
 
 
@@ -106,6 +108,9 @@ def _write_tensor(tensor: CacheTensor) -> Json:
         "head_size": tensor.head_size,
         "dtype": tensor.dtype,
         "flat": tensor.flat,
+        "combined": tensor.combined,
+        "float_dtype": tensor.float_dtype,
+        "encoding": tensor.encoding,
     }
 
 
@@ -117,6 +122,9 @@ def _read_tensor(stored: Section) -> CacheTensor:
         head_size=stored.value("head_size", int),
         dtype=stored.value("dtype", str),
         flat=stored.value("flat", bool),
+        combined=stored.flag("combined"),
+        float_dtype=stored.value("float_dtype", str, ""),
+        encoding=stored.value("encoding", str, ""),
     )
 
 
@@ -131,6 +139,7 @@ def _write_layer(layer: LayerPlan) -> Json:
         "rewrites": list(layer.rewrites),
         "reason": layer.reason,
         "heads": layer.heads,
+        "why_not_int8": layer.why_not_int8,
     }
 
 
@@ -145,6 +154,7 @@ def _read_layer(stored: Section) -> LayerPlan:
         rewrites=stored.items("rewrites", str),
         reason=stored.value("reason", str),
         heads=stored.value("heads", int, 0),
+        why_not_int8=stored.value("why_not_int8", str, ""),
     )
 
 

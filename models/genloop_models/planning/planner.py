@@ -5,7 +5,7 @@ from pathlib import Path
 
 from genloop_models.errors import ArgumentError, ModelError, format_bytes
 from genloop_models.graph.file import GraphFile, load_graph
-from genloop_models.graph.follow import attribute, dims
+from genloop_models.graph.follow import UnprovedError, attribute, dims
 from genloop_models.graph.preflight import problems
 from genloop_models.package.package import Package
 from genloop_models.planning.analysis.interface import (
@@ -16,6 +16,7 @@ from genloop_models.planning.analysis.interface import (
     precision,
     read_interface,
 )
+from genloop_models.planning.analysis.switches import declare_tables, read_switches
 from genloop_models.planning.plan import (
     EMBEDDED,
     TIES_REPORTED,
@@ -29,6 +30,7 @@ from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.rewrite import gemm, portable, ties
 from genloop_models.planning.rewrite.choice import Choice, choose
 from genloop_models.planning.rewrite.program import exported_program, rewrite_program
+from genloop_models.planning.rewrite.switches import count_later_tokens
 
 _OLDEST_OPSET = 13
 _NO_WINDOW = (
@@ -67,13 +69,14 @@ def make_plan(
         rewrites=(),
         warnings=(_NO_WINDOW,) if _lacks_windows(package, choices) else (),
         problems=(),
+        switches=decoder.switches,
     )
     layers = decoder.layer_numbers()
     files, programs = {"decoder": decoder.file}, {}
     programs["decoder"], rewrites = decoder.rewrite(scratch and scratch / "decoder.weights")
     if package.graphs.prefill:
         prefill = _Decoder(package, package.graphs.prefill, options, weights)
-        if prefill.groups() != plan.groups:
+        if (prefill.groups(), prefill.switches) != (plan.groups, plan.switches):
             raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
         files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
     if decoder.needs_image_variant:
@@ -106,7 +109,7 @@ def make_plan(
         plan,
         layers=_describe(layers, decoder),
         programs=programs,
-        batchable=in_place and not reads_mask and not interface.fixed_batch,
+        batchable=in_place and not reads_mask and not interface.fixed_batch and not plan.switches,
         rewrites=tuple(rewrites),
         expert_shapes=expert_shapes(decoder.file.model.graph) if options.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
@@ -148,12 +151,13 @@ class _Decoder:
         self._package, self._options, self._weights = package, options, weights
         self.file, self.was_bfloat16 = load_runnable(package.folder, name, options, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
+        self.switches = self._expose_switches(name)
         self.reports_ties = (
             options.reports_ties
             and self.interface.logit_rows == "all"
             and ties.append_margins(self.file.model, self.interface.logits)
         )
-        if self.reports_ties:
+        if self.reports_ties or self.switches:
             self.interface = read_interface(self.file.model.graph, package, name)
         frozen = self._why_frozen(package, options)
         self.choices: list[Choice] = []
@@ -168,6 +172,20 @@ class _Decoder:
                 choice = replace(choice, style=style, form="masked" if for_images else "fused")
             self.choices.append(choice)
         self.styles = list(dict.fromkeys(choice.style for choice in self.choices))
+
+    def _expose_switches(self, name: str) -> tuple[int, ...]:
+        """The lengths past which all keys change. The graph is made to ask for the whole length."""
+        try:
+            switches = read_switches(self.file.model.graph, self.interface)
+        except UnprovedError as reason:
+            raise ModelError(
+                f"{self._package.folder / name} cannot be run with a KV cache: {reason}. Cached "
+                "keys would be wrong. Export it with fixed rotary tables."
+            ) from None
+        if switches:
+            declare_tables(self.file.model.graph)
+            count_later_tokens(self.file.model, switches)
+        return tuple(sorted({switch.length for switch in switches}))
 
     def _why_frozen(self, package: Package, options: PlanOptions) -> str:
         """Why nothing in this graph may be rewritten, or an empty string."""
@@ -259,10 +277,9 @@ def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[LayerPlan,
         index, tensor = choice.layer.index, choice.layer.tensors[0]
         group, window = decoder.styles.index(choice.style), choice.style.window
         if not choice.sites:
+            heads = tensor.heads // 2 if tensor.combined else tensor.heads
             layers.append(
-                LayerPlan(
-                    index, group, tensor.heads, tensor.head_size, window, None, (), choice.reason
-                )
+                LayerPlan(index, group, heads, tensor.head_size, window, None, (), choice.reason)
             )
         for site in choice.sites:
             layers.append(

@@ -30,6 +30,7 @@ _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "use_cache_branch",
     "write_indices",
     "nonpad_kv_seqlen",
+    "tokens_to_come",
 )
 _STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
 _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
@@ -37,12 +38,12 @@ _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "presen
 
 @dataclass(eq=False)
 class CacheLayer:
-    """The key and value tensors that one layer owns."""
+    """The key and value tensors that one layer owns, or the one tensor that combines them."""
 
     index: int
-    past: tuple[ir.Value, ir.Value]
-    present: tuple[ir.Value, ir.Value]
-    tensors: tuple[CacheTensor, CacheTensor]
+    past: tuple[ir.Value, ...]
+    present: tuple[ir.Value, ...]
+    tensors: tuple[CacheTensor, ...]
     fixed_rows: int | None  # The length of the tensors, if the graph fixes it.
 
 
@@ -122,7 +123,7 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
 def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
     bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
     floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-    dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].dtype
+    dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].activation_dtype
     return f"int{min(bits)}" if bits else floats[dtype]
 
 
@@ -156,22 +157,35 @@ def _cache_layers(
     inputs: dict[str, ir.Value], outputs: dict[str, ir.Value], package: Package
 ) -> list[CacheLayer]:
     layers = []
-    for patterns in (tuple(package.names[key] for key in _NAME_KEYS), _STATIC_NAMES):
+    # Each has the names of a layer's inputs, then those of its outputs.
+    separate = tuple(package.names[key] for key in _NAME_KEYS)
+    combined = tuple(package.names[key] for key in ("past_names", "present_names"))
+    for patterns in (separate, _STATIC_NAMES, combined):
         key_name = re.compile(re.escape(patterns[0]).replace("%d", r"(\d{1,6})", 1))
         for match in filter(None, map(key_name.fullmatch, inputs)):
             names = [pattern.replace("%d", match[1]) for pattern in patterns if match.groups()]
-            if not (names and names[1] in inputs and names[2] in outputs and names[3] in outputs):
+            past = tuple(inputs[name] for name in names[: len(names) // 2] if name in inputs)
+            present = tuple(outputs[name] for name in names[len(names) // 2 :] if name in outputs)
+            if len(past) + len(present) < len(patterns):
                 raise ValueError(f"the cache input {match[0]} lacks its value or its outputs")
-            past, present = (
-                (inputs[names[0]], inputs[names[1]]),
-                (outputs[names[2]], outputs[names[3]]),
-            )
-            key, value = (_tensor(past[i], present[i], package) for i in (0, 1))
-            rows = (dims(past[0]) or ())[1 if key.flat else 2]
-            layers.append(
-                CacheLayer(int(match[1]), past, present, (key, value), max(rows, 0) or None)
-            )
+            read = _combined_tensor if patterns is combined else _tensor
+            tensors = tuple(read(*pair, package) for pair in zip(past, present, strict=True))
+            rows = (dims(past[0]) or ())[-2]
+            layers.append(CacheLayer(int(match[1]), past, present, tensors, max(rows, 0) or None))
     return sorted(layers, key=lambda layer: layer.index)
+
+
+def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
+    shape, dtype = dims(past) or (), DTYPE_NAMES.get(past.dtype or ir.DataType.UNDEFINED, "")
+    if len(shape) == 5 and shape[0] == 2 and "float" in dtype:
+        heads, size = max(shape[2], 0) or package.kv_heads, max(shape[4], 0) or package.head_size
+        if heads and size:
+            names = str(past.name), str(present.name)
+            return CacheTensor(*names, 2 * heads, size, dtype, combined=True)
+    raise ValueError(
+        f"{past.name} is {past.dtype} {past.shape}, and a combined cache must be floats of shape "
+        "[2, batch, heads, rows, head_size], with its heads and head size declared"
+    )
 
 
 def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:

@@ -78,6 +78,7 @@ def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
 
     Raises UnprovedError unless every use of the layer's past and present is accounted for.
     """
+    require(not layer.tensors[0].combined, "its keys and values are one tensor")
     if made_by(layer.present[0], "TensorScatter"):
         return [_static_site(layer, interface)]
     owner = made_by(layer.present[0], GQA, "Attention")

@@ -84,7 +84,7 @@ def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) ->
     """The best update style and retention that the layer supports with no change to the graph."""
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
-    if writer is None:
+    if writer is None or layer.tensors[0].combined:
         return replace(style, update="swap", exact_rows=layer.fixed_rows is None)
     if evicts(layer):
         window = attribute(writer, "local_window_size")

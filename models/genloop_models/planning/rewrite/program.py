@@ -180,6 +180,8 @@ def _why_uncaptured(editor: Editor, choices: list[Choice], target: Capabilities)
     for choice in choices:
         if choice.form not in ("fused", "masked") or choice.style.update != "inplace":
             return f"layer {choice.layer.index} is not rewritten in place"
+    if any(feed.role == "tokens_to_come" for feed in editor.feeds):
+        return "the graph chooses its rotary table by the sequence's length"
     if any(feed.role == "attention_mask" for feed in editor.feeds):
         return "the graph reads the attention mask, which grows with every token"
     return replay.why_not_replayed(editor.graph, target)

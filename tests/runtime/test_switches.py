@@ -1,0 +1,214 @@
+"""Keys that depend on the sequence's total length, as with LongRoPE.
+
+The references are the same graphs with one rotary table or the other, run in one call.
+"""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper
+
+import genloop
+from derived import constant, edited_graph, rename
+from support import (
+    assert_close,
+    cold_logits,
+    copy_package,
+    edit_json,
+    fresh_model,
+    random_tokens,
+    shared_model,
+)
+
+SWITCH = 24
+TOKENS = random_tokens(60)
+node = helper.make_node
+
+
+def prepend(graph, *nodes):
+    later = list(graph.node)
+    del graph.node[:]
+    graph.node.extend([*nodes, *later])
+
+
+def tables_behind_an_if(folder, bound):
+    """As onnxruntime-genai's builder writes it. The long table turns half as fast."""
+    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
+    graph, branches = model.graph, {"then_branch": [], "else_branch": []}
+    for table in [tensor for tensor in graph.initializer if tensor.name.endswith("_cache")]:
+        rows = numpy_helper.to_array(table)
+        branches["then_branch"].append(rows.repeat(2, axis=0)[: len(rows)])
+        branches["else_branch"].append(rows[:SWITCH])
+        graph.initializer.remove(table)
+    for name, tables in branches.items():
+        nodes = [
+            node("Constant", [], [f"{name}{index}"], value=numpy_helper.from_array(rows))
+            for index, rows in enumerate(tables)
+        ]
+        outputs = [
+            helper.make_tensor_value_info(f"{name}{index}", TensorProto.FLOAT, rows.shape)
+            for index, rows in enumerate(tables)
+        ]
+        branches[name] = helper.make_graph(nodes, name, [], outputs)
+    del graph.value_info[:]
+    is_long = node("Greater", ["total", constant(graph, "bound", bound)], ["is_long"])
+    prepend(
+        graph,
+        node("Shape", ["attention_mask"], ["mask_shape"]),
+        node("Gather", ["mask_shape", constant(graph, "one", 1)], ["total"]),
+        is_long if bound else node("Identity", [constant(graph, "yes", True)], ["is_long"]),
+        node("If", ["is_long"], ["cos_cache", "sin_cache"], **branches),
+    )
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+def stretched_positions(folder, *nodes):
+    """As transformers' code does it, from the largest position. `nodes` compute `stretch`."""
+    with edited_graph(copy_package("llama-optimum", folder) / "model.onnx") as graph:
+        rename(graph, "position_ids", "stretched")
+        for name, value in {"one": 1, "three": 3, "bound": SWITCH, "root": np.float32(0.5)}.items():
+            constant(graph, name, value)
+        prepend(
+            graph,
+            node("ReduceMax", ["position_ids"], ["last"], keepdims=0),
+            *nodes,
+            node("Mul", ["position_ids", "stretch"], ["stretched"]),
+        )
+    return folder
+
+
+def chosen_by(*nodes):
+    return [*nodes, node("Where", ["is_long", "three", "one"], ["stretch"])]
+
+
+TOTAL = node("Add", ["last", "one"], ["total"])
+COMPARISONS = {
+    "total > bound": [TOTAL, node("Greater", ["total", "bound"], ["is_long"])],
+    "bound < total": [TOTAL, node("Less", ["bound", "total"], ["is_long"])],
+    "last >= bound": [node("GreaterOrEqual", ["last", "bound"], ["is_long"])],
+    "not last < bound": [
+        node("Less", ["last", "bound"], ["is_short"]),
+        node("Not", ["is_short"], ["is_long"]),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def phi(tmp_path_factory):
+    """A package with a switch, and what gives the right logits for it."""
+    root = tmp_path_factory.mktemp("switches")
+    long = tables_behind_an_if(root / "long", 0)
+
+    @cache
+    def expected(*tokens):
+        return cold_logits(long if len(tokens) > SWITCH else "gemma2-oga-gqa", tokens)
+
+    return tables_behind_an_if(root / "switching", SWITCH), expected
+
+
+@pytest.mark.parametrize("options", [{}, {"rewrite": False}, {"cache_mode": "swap"}])
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(0, 3)), min_size=1, max_size=4),
+)
+@settings(max_examples=8)
+def test_appends_rewinds_and_steps_across_the_switch(phi, options, moves):
+    folder, expected = phi
+    with shared_model(folder, prefill_chunk=7, **options).generator(ignore_eos=True) as generator:
+        for length, steps in [(SWITCH - 1, 3), *moves]:
+            if length <= len(generator.tokens):
+                generator.rewind(length)
+            else:
+                generator.append(TOKENS[len(generator.tokens) : length])
+            for _ in range(steps):
+                assert_close(generator.logits(), expected(*generator.tokens))
+                generator.step()
+            assert_close(generator.logits(), expected(*generator.tokens))
+
+
+def greedy(expected, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(expected(*tokens).argmax()))
+    return tokens[len(prompt) :]
+
+
+def test_a_prefix_is_reused_only_on_its_own_side(phi):
+    folder, expected = phi
+    model = fresh_model(folder, prefill_chunk=7)
+    assert model._runtime.plan.layers[0].rewrites[-1] == "window owned by the runtime"
+    for length, reused in ((14, 0), (16, 14), (40, 0), (50, 40), (18, 16)):
+        result = model.generate(TOKENS[:length], max_new_tokens=1, temperature=0)
+        assert result.usage.cached_tokens == reused
+        assert result.token_ids == greedy(expected, TOKENS[:length], 1)
+
+
+def test_drafts_and_batches_across_the_switch(phi):
+    folder, expected = phi
+    model, prompts = shared_model(folder, prefill_chunk=7), [TOKENS[:18], TOKENS[10:40]]
+    options = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True}
+    answers = [greedy(expected, prompt, 12) for prompt in prompts]
+    assert [r.token_ids for r in model.generate_batch(prompts, **options)] == answers
+    drafted = model.generate(prompts[0], speculate=fresh_model(folder), **options)
+    assert drafted.token_ids == answers[0]
+    assert drafted.usage.accepted_tokens
+
+
+def test_a_saved_generator_goes_on_past_the_switch(phi, tmp_path):
+    folder, expected = phi
+    model = shared_model(folder, prefill_chunk=7)
+    with model.generator() as generator:
+        generator.append(TOKENS[:20])
+        generator.logits()
+        generator.save(tmp_path / "saved")
+    with model.restore(tmp_path / "saved") as restored:
+        restored.append(TOKENS[20:30])
+        assert_close(restored.logits(), expected(*TOKENS[:30]))
+
+
+@pytest.mark.parametrize("comparison", COMPARISONS)
+def test_a_switch_on_the_largest_position(tmp_path, comparison):
+    folder = stretched_positions(tmp_path / "model", *chosen_by(*COMPARISONS[comparison]))
+    long = stretched_positions(tmp_path / "long", node("Identity", ["three"], ["stretch"]))
+    with fresh_model(folder, prefill_chunk=7).generator() as generator:
+        generator.append(TOKENS[:SWITCH])
+        assert_close(generator.logits(), cold_logits("llama-optimum", TOKENS[:SWITCH]))
+        generator.append(TOKENS[SWITCH : SWITCH + 1])
+        assert_close(generator.logits(), cold_logits(long, TOKENS[: SWITCH + 1]))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [
+            node("Max", ["last", "bound"], ["longest"]),
+            node("Cast", ["longest"], ["as_float"], to=TensorProto.FLOAT),
+            node("Pow", ["as_float", "root"], ["factor"], name="culprit"),
+            node("Cast", ["factor"], ["stretch"], to=TensorProto.INT64),
+        ],
+        chosen_by(
+            node("Mul", ["last", "three"], ["tripled"]),
+            node("Greater", ["tripled", "bound"], ["is_long"], name="culprit"),
+        ),
+        [node("Div", ["last", "bound"], ["stretch"])],
+    ],
+)
+def test_any_other_dependence_on_the_length_is_refused(tmp_path, nodes):
+    with pytest.raises(genloop.ModelError, match=r"depend on the sequence's total length, at"):
+        fresh_model(stretched_positions(tmp_path / "model", *nodes))
+
+
+def test_tables_that_a_provider_switches_serve_up_to_the_switch(tmp_path):
+    def configure(config):
+        options = [{"webgpu": {"multiRotaryCacheConcatOffset": str(SWITCH)}}]
+        config["model"]["decoder"]["session_options"]["provider_options"] = options
+
+    edit_json(copy_package("gemma2-oga-gqa", tmp_path / "model") / "genai_config.json", configure)
+    with pytest.warns(genloop.GenloopWarning, match="multiRotaryCacheConcatOffset"):
+        model = fresh_model(tmp_path / "model")
+    with pytest.raises(genloop.TooLongError):
+        model.generate(TOKENS[: SWITCH + 1])
