@@ -20,6 +20,7 @@ from genloop_models.errors import (
 )
 
 if TYPE_CHECKING:
+    from genloop.api.async_streams import AsyncStream
     from genloop.api.chat import Chat
     from genloop.api.generator import Generator
     from genloop.api.keywords import GenerationOptions
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DEFAULT_MODEL",
     "ArgumentError",
+    "AsyncStream",
     "BusyError",
     "CacheStats",
     "Chat",
@@ -64,6 +66,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the command line starts without NumPy or onnxruntime.
 _MODULES = {
+    "AsyncStream": "genloop.api.async_streams",
     "CacheStats": "genloop_kv",
     "Chat": "genloop.api.chat",
     "GenerationOptions": "genloop.api.keywords",

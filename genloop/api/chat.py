@@ -7,14 +7,17 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from genloop.api import saved, trimming
+from genloop.api.async_streams import AsyncStream, OnEnd
 from genloop.api.keywords import GenerationOptions
 from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
+from genloop.engine.request import Request
 from genloop.results import Result
 from genloop.sampling.options import Options, flag
 from genloop.text.messages import flatten, has_parts, normalise, with_images
@@ -45,7 +48,8 @@ class Chat:
             flag("trim", trim),
         )
         self._starting = threading.Lock()
-        self._answering: weakref.ref[Stream] | None = None
+        # During a turn: a function that says whether anybody may still read its stream.
+        self._answering: Callable[[], object] | None = None
         self._end_answer: Callable[[], None] = lambda: None
         self._last_prompt = runtime.engine.new_sequence()
 
@@ -74,30 +78,11 @@ class Chat:
         """As `send`, chunk by chunk.
 
         The turn and its answer join `messages` when the stream ends or is left, unless it was
-        cancelled before its first token.
+        cancelled or timed out before its first token.
         """
         with self._starting:
             self._require_idle()
-            given = {name: value for name, value in options.items() if value is not None}
-            chosen = self._runtime.options({"tools": self._tools} | given)
-            continues = chosen.continue_final_message
-            turn = [] if continues and message in ([], (), "") else _as_messages(message)
-            turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
-            chosen = replace(chosen, images=())
-            messages, dropped = self._fit([*self.messages, *turn], chosen)
-            try:
-                request = self._runtime.request(messages, chosen, RUN_AHEAD)
-            except TooLongError as cause:
-                advice = "" if self._trim else " A chat with trim=True drops its oldest turns."
-                raise TooLongError(f"{cause}{advice}") from None
-
-            def record(result: Result | None) -> None:
-                self._answering = None
-                if result and is_kept(result):
-                    self._messages[:] = self._with_answer(messages, result, continues)
-                    self.dropped_turns += dropped
-                    self._last_prompt = self._runtime.engine.new_sequence()
-                    self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
+            request, record = self._prepare(self.messages, message, options)
 
             def end_answer() -> None:
                 self._runtime.scheduler.cancel(request)
@@ -106,6 +91,50 @@ class Chat:
             stream, self._end_answer = Stream(self._runtime.scheduler, request, record), end_answer
             self._answering = weakref.ref(stream)
             return stream
+
+    async def asend(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
+        """As `send`, without blocking the event loop.
+
+        Cancelling the task ends the answer, which is kept as far as it got.
+        """
+        return await self.astream(message, **options)._finish()
+
+    def astream(self, message: Turn, **options: Unpack[GenerationOptions]) -> AsyncStream:
+        """As `stream`, for `async for`. The turn is checked when the stream starts."""
+        with self._starting:
+            self._require_idle()
+            prepare = partial(self._prepare, [*self.messages], message, options)
+            stream = AsyncStream(self._runtime.driver, prepare)
+            answer = stream._answer
+            self._answering, self._end_answer = lambda: not answer.is_left, answer.end
+            return stream
+
+    def _prepare(
+        self, history: list[Message], message: Turn, options: Mapping[str, Any]
+    ) -> tuple[Request, OnEnd]:
+        """A turn's request, and the function that adds the turn to the chat once it has ended."""
+        given = {name: value for name, value in options.items() if value is not None}
+        chosen = self._runtime.options({"tools": self._tools} | given)
+        continues = chosen.continue_final_message
+        turn = [] if continues and message in ([], (), "") else _as_messages(message)
+        turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
+        chosen = replace(chosen, images=())
+        messages, dropped = self._fit([*history, *turn], chosen)
+        try:
+            request = self._runtime.request(messages, chosen, RUN_AHEAD)
+        except TooLongError as cause:
+            advice = "" if self._trim else " A chat with trim=True drops its oldest turns."
+            raise TooLongError(f"{cause}{advice}") from None
+
+        def record(result: Result | None) -> None:
+            self._answering = None
+            if result and is_kept(result):
+                self._messages[:] = self._with_answer(messages, result, continues)
+                self.dropped_turns += dropped
+                self._last_prompt = self._runtime.engine.new_sequence()
+                self._last_prompt.extend(request.sequence.tokens, request.sequence.media)
+
+        return request, record
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the messages, their images and the cache, for `Model.restore_chat`."""
@@ -173,7 +202,7 @@ class Chat:
 
 def is_kept(result: Result) -> bool:
     """Whether a turn joins its chat."""
-    return bool(result.token_ids) or result.finish_reason != "cancelled"
+    return bool(result.token_ids) or result.finish_reason not in ("cancelled", "timeout")
 
 
 def assistant_message(result: Result) -> Message:

@@ -43,6 +43,8 @@ class Generator:
     """
 
     def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
+        if options.timeout is not None:
+            raise ArgumentError("A generator takes no timeout, since its caller takes each step.")
         self.cache = CacheView(sequence.cache)
         self._runtime = runtime
         self._engine = runtime.engine

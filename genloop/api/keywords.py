@@ -18,6 +18,8 @@ class GenerationOptions(TypedDict, total=False):
     """The most tokens to generate. By default, the room left in `max_length` or the context."""
     min_new_tokens: int | None
     """No stop token is chosen before this many tokens."""
+    timeout: float | None
+    """Seconds from the call, after which the answer ends with the finish reason "timeout"."""
     temperature: float | None
     """0 is greedy. It is applied first, then `top_k`, `top_p` and `min_p`."""
     top_k: int | None

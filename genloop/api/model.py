@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from genloop import DEFAULT_MODEL
+from genloop.api.async_streams import AsyncStream
 from genloop.api.chat import Chat
 from genloop.api.generator import Generator
 from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
@@ -28,8 +29,8 @@ from genloop_models.source.opening import Source
 class Model:
     """A model that is loaded on one device. `load` makes it.
 
-    Threads may share it, and their requests are then batched. Use it in a `with` block, or call
-    `close`, to return its memory at once.
+    Threads and asyncio tasks may share it, and their requests are then batched. Use it in a `with`
+    block, or call `close`, to return its memory at once.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -70,6 +71,18 @@ class Model:
         runtime = self._runtime
         return Stream(
             runtime.scheduler, runtime.request(prompt, runtime.options(options), RUN_AHEAD)
+        )
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
+        """As `generate`, without blocking the event loop. Cancelling the task ends the answer."""
+        return await self.astream(prompt, **options)._finish()
+
+    def astream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> AsyncStream:
+        """As `stream`, for `async for`. The options are checked at once, and the prompt later."""
+        runtime = self._runtime
+        chosen = runtime.options(options)
+        return AsyncStream(
+            runtime.driver, lambda: (runtime.request(prompt, chosen, RUN_AHEAD), None)
         )
 
     def generate_batch(

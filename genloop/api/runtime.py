@@ -2,14 +2,17 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
+from genloop.api.driver import Driver
 from genloop.api.images import ImageEncoder
 from genloop.api.loading import LoadOptions, open_model
 from genloop.api.prompts import Prompter
+from genloop.decoder.media import Span
 from genloop.engine.cache_specs import cache_specs
 from genloop.engine.drafting import DraftPolicy
 from genloop.engine.engine import Engine
@@ -20,6 +23,7 @@ from genloop.engine.proposers import AssistantProposer
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
 from genloop.engine.warming import tune_kernels, tune_step_sizes, warm_drafter
+from genloop.engine.workers import Workers
 from genloop.providers.device import HOST, return_freed_memory
 from genloop.providers.table import Provider
 from genloop.sampling.defaults import read_defaults
@@ -87,7 +91,9 @@ class Runtime:
         if self.drafter and self.device is not HOST:
             warm_drafter(self.engine, self.drafter)
         self.prefixes = PrefixStore(self.engine)
-        self.scheduler = Scheduler(self.engine, self.prefixes)
+        self.workers = Workers()
+        self.scheduler = Scheduler(self.engine, self.prefixes, self.workers)
+        self.driver = Driver(self.scheduler, self.workers)
 
         declared = read_defaults(package, self.vocab_size)
         self.defaults = declared.options
@@ -140,12 +146,30 @@ class Runtime:
 
         It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused.
         """
+        return self.requests([prompt], options, 1, run_ahead, longest)[0]
+
+    def requests(
+        self,
+        prompts: Sequence[object],
+        options: Options,
+        count: int,
+        run_ahead: int | None = None,
+        longest: int | None = None,
+    ) -> list[Request]:
+        """As `request`, for `count` answers to each prompt, with consecutive seeds.
+
+        Each prompt is encoded once, and any grammar is compiled once.
+        """
         asked_at = time.perf_counter()
-        ids, media = self.prompter.encode(prompt, options)
-        self.prompter.require_fit(len(ids), longest)
-        sequence = self.engine.new_sequence()
-        sequence.extend(ids, media)
-        return Request(Generation(self.config, options, sequence), run_ahead, asked_at)
+        encoded = [self._encode(prompt, options, longest) for prompt in prompts]
+        grammar, requests = self.config.compile_grammar(options), []
+        for (ids, media), index in product(encoded, range(count)):
+            own = options if options.seed is None else replace(options, seed=options.seed + index)
+            sequence = self.engine.new_sequence()
+            sequence.extend(ids, media)
+            generation = Generation(self.config, own, sequence, grammar)
+            requests.append(Request(generation, run_ahead, asked_at))
+        return requests
 
     @cached_property
     def fingerprint(self) -> str:
@@ -170,7 +194,15 @@ class Runtime:
                 self.drafter.drafter.close()
             self.engine.close()
             self._files.close()
+        self.workers.release()
         return_freed_memory()
+
+    def _encode(
+        self, prompt: object, options: Options, longest: int | None
+    ) -> tuple[list[int], list[Span]]:
+        ids, media = self.prompter.encode(prompt, options)
+        self.prompter.require_fit(len(ids), longest)
+        return ids, media
 
     def _declared_stop_ids(self) -> frozenset[int]:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}

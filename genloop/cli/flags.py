@@ -58,6 +58,7 @@ KEYED = ("provider_options", "session_options")  # Dicts, whose flags give one e
 GENERATING: dict[str, tuple[Any, ...]] = {
     "max_new_tokens": (int, "The most tokens to generate."),
     "min_new_tokens": (int, "No stop token before this many."),
+    "timeout": (float, "End an answer after this many seconds."),
     "temperature": (float, "0 is greedy."),
     "top_k": (int, "Sample from this many tokens. 0 is off."),
     "top_p": (float, "Sample from the tokens that make up this much probability."),

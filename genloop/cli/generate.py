@@ -64,7 +64,11 @@ def statistics(result: Result, context_length: int) -> str:
     ]
     if usage.drafted_tokens:
         parts.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts accepted")
-    ending = {"length": ["stopped at the length limit"], "cancelled": ["stopped"]}
+    ending = {
+        "length": ["stopped at the length limit"],
+        "timeout": ["stopped at the time limit"],
+        "cancelled": ["stopped"],
+    }
     return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
 
 

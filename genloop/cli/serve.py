@@ -32,23 +32,42 @@ def serve(
     max_prompt_tokens: Annotated[
         int | None, Option(min=1, help="Default: the model's context.")
     ] = None,
+    timeout: Annotated[
+        float | None, Option(min=0, help="End an answer after this many seconds.")
+    ] = None,
+    body_timeout: Annotated[
+        float, Option(min=0.001, max=1e9, help="Seconds to wait for each 64 KiB of a request.")
+    ] = Settings.body_timeout,
+    shutdown_timeout: Annotated[
+        float, Option(min=0, max=1e9, help="Seconds that answers get to finish after SIGTERM.")
+    ] = Settings.shutdown_timeout,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(help="Let web pages from this origin, or *, use the server. May be repeated."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(help="A domain, or *, that a loopback server answers to. May be repeated."),
+    ] = None,
     speculate: Annotated[str | None, Option(help=flags.SPECULATE_HELP)] = None,
     *,
     loading: flags.Given,
 ) -> None:
     """Serve a model with OpenAI's API."""
+    import ipaddress
     import socket
     from pathlib import Path
 
     try:
-        import uvicorn
-
-        from genloop.server.app import make_app
+        from genloop.server.running import Server
+        from genloop.server.sites import checked_origin
     except ImportError as cause:
         raise GenloopError(
             f"The server needs {cause.name}. Install genloop's `server` extra: in its "
             'clone, pip install ".[server]".'
         ) from None
+    origins = [checked_origin(origin) for origin in allow_origin or ()]
+    options = flags.read_options({"speculate": speculate or None, "timeout": timeout})
     try:
         # Before the model loads, so that a port in use is known at once.
         listener = socket.create_server(
@@ -61,17 +80,26 @@ def serve(
     # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, flags.open_model(model, loading) as loaded:
-        draft = flags.with_draft_model(
-            flags.read_options({"speculate": speculate} if speculate else {}), loading
-        )
-        name = name or (Path(model).absolute().name if Path(model).exists() else model)
+        options = flags.with_draft_model(options, loading)
+        loaded._runtime.options(options)
+        bound_address, bound_port, *_ = listener.getsockname()
         settings = Settings(
-            name, api_key, max_batch, max_queue, max_body_bytes, max_prompt_tokens, draft
+            name=name or (Path(model).absolute().name if Path(model).exists() else model),
+            api_key=api_key,
+            max_batch=max_batch,
+            max_queue=max_queue,
+            max_body_bytes=max_body_bytes,
+            max_prompt_tokens=max_prompt_tokens,
+            options=options,
+            body_timeout=body_timeout,
+            shutdown_timeout=shutdown_timeout,
+            is_loopback=ipaddress.ip_address(bound_address).is_loopback,
+            allowed_hosts=[host, *(allow_host or ())],
+            allowed_origins=origins,
         )
-        loaded._runtime.options(draft)
-        if not api_key and host not in ("127.0.0.1", "localhost", "::1"):
+        if not (api_key or settings.is_loopback):
             note(f"warning: anyone who can reach {host} can use this server. Consider --api-key.")
-        config = uvicorn.Config(make_app(loaded, settings), log_level="warning")
+        server = Server(loaded, settings)
         address = f"[{host}]" if ":" in host else host
-        note(f"Serving {name} at http://{address}:{listener.getsockname()[1]}/v1")
-        uvicorn.Server(config).run([listener])
+        note(f"Serving {settings.name} at http://{address}:{bound_port}/v1")
+        server.run_on(listener)

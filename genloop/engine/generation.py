@@ -1,5 +1,6 @@
 """One answer in progress: picking its tokens, reading their text, and knowing when it ends."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,11 +11,12 @@ from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
 from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
+from genloop.engine.workers import Workers
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.bans import TokenBans
 from genloop.sampling.constraints import Constraint, Rule
 from genloop.sampling.draw import token_logprob
-from genloop.sampling.grammars import Grammars
+from genloop.sampling.grammars import Grammar, GrammarRule, Grammars, Mask
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
 from genloop.text.codec import Codec
@@ -53,6 +55,9 @@ class GenerationConfig:
     def grammars(self) -> Grammars:
         return Grammars(self.require_codec("structured output").structure, self.stop_ids)
 
+    def compile_grammar(self, options: Options) -> Grammar | None:
+        return self.grammars.compile(options) if options.is_constrained else None
+
 
 class Generation:
     """One answer in progress. It turns a sequence's predictions into tokens and text.
@@ -61,14 +66,22 @@ class Generation:
     a rewind or an interruption. Only the random stream goes on from where it was.
     """
 
-    def __init__(self, config: GenerationConfig, options: Options, sequence: Sequence) -> None:
+    def __init__(
+        self,
+        config: GenerationConfig,
+        options: Options,
+        sequence: Sequence,
+        grammar: Grammar | None = None,
+    ) -> None:
+        """`grammar` is that of the options, if it is compiled already."""
         self.options = options
         self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
         self._config = config
         if options.stop:
             config.require_codec("stop strings")
-        self._grammar = config.grammars.compile(options) if options.is_constrained else None
+        self._grammar = grammar or config.compile_grammar(options)
+        self._grammar_rule: GrammarRule | None = None
         draft = options.speculate
         self._draft_model = ModelProposer(draft) if isinstance(draft, Engine) else None
         self.restart()
@@ -112,6 +125,16 @@ class Generation:
         if self._speculator and self.sequence.is_decoding:
             return self._speculator.draft(self.sequence, self.room - 1)
         return []
+
+    def look_ahead(self, workers: Workers) -> None:
+        """Start on any grammar's next mask, to be computed beside the coming step."""
+        if self._grammar_rule and not self.finish_reason:
+            self._grammar_rule.look_ahead(workers.submit)
+
+    @property
+    def pending_mask(self) -> Future[Mask] | None:
+        """What `pick` would have to wait for."""
+        return self._grammar_rule.pending if self._grammar_rule else None
 
     @property
     def can_choose_early(self) -> bool:
@@ -179,7 +202,8 @@ class Generation:
     def _new_constraint(self, prompt: list[int]) -> Constraint | None:
         rules: list[Rule] = []
         if self._grammar and self._reader:
-            rules.append(self._grammar.start(self._reader.is_reasoning))
+            self._grammar_rule = self._grammar.start(self._reader.is_reasoning)
+            rules.append(self._grammar_rule)
         if self._config.bans.depend_on_text:
             rules.append(self._config.bans.start(prompt))
         return Constraint(rules) if rules else None

@@ -24,6 +24,8 @@ class Request:
         self.result: Result | None = None
         self.prompt_tokens = self.sequence.prompt_length
         self.asked_at = self.started_at = self._first_at = self._last_at = asked_at
+        self._timeout = generation.options.timeout
+        self.deadline = None if self._timeout is None else asked_at + self._timeout
         self._chunks: list[Chunk] = []
         self.scorer: PromptScorer | None = None
         if (alternatives := generation.options.prompt_logprobs) is not None:
@@ -32,6 +34,12 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self.result is not None or self.error is not None
+
+    @property
+    def must_end(self) -> bool:
+        """Whether it was cancelled or is out of time."""
+        deadline = self.deadline
+        return self.is_cancelled or (deadline is not None and time.perf_counter() >= deadline)
 
     @property
     def is_prefilling(self) -> bool:
@@ -49,6 +57,15 @@ class Request:
     @property
     def is_paused(self) -> bool:
         return self.run_ahead is not None and len(self.unread) >= self.run_ahead
+
+    def spare_waiting(self) -> None:
+        """Count the timeout from when it starts to run, as suits a job that queues far ahead."""
+        self.deadline = None
+
+    def mark_started(self) -> None:
+        self.started_at = time.perf_counter()
+        if self.deadline is None and self._timeout is not None:
+            self.deadline = self.started_at + self._timeout
 
     def add(self, chunk: Chunk) -> None:
         if self.scorer and not self._chunks:

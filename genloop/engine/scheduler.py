@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 
 from genloop.engine.engine import Engine
@@ -11,9 +12,13 @@ from genloop.engine.planning import plan_batch, plan_scoring, plan_step
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.step import StepResult, Work
+from genloop.engine.workers import Workers
+from genloop.results import FinishReason
 from genloop_models.errors import BusyError, OutOfMemoryError
 
 MAX_BATCH = 16
+# How long a step waits for grammars' masks. An answer that misses a step has its cache moved.
+_MASK_SECONDS = 0.005
 
 
 class Scheduler:
@@ -23,13 +28,14 @@ class Scheduler:
     so a single request runs in its caller's thread, and concurrent ones are batched.
     """
 
-    def __init__(self, engine: Engine, prefixes: PrefixStore) -> None:
+    def __init__(self, engine: Engine, prefixes: PrefixStore, workers: Workers) -> None:
         self.max_batch = MAX_BATCH
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._engine = engine
         self._limits = engine.limits
         self._prefixes = prefixes
+        self._workers = workers
         # The mutex is entered directly: Ctrl-C can land inside a condition's own `with`, and
         # leave it held.
         self._mutex = threading.RLock()
@@ -51,6 +57,16 @@ class Scheduler:
         while not request.is_over and self._driver != threading.get_ident():
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
+    def fail(self, requests: Iterable[Request], error: BaseException) -> None:
+        """End requests with an error that a step raised, for a caller who cannot raise it."""
+
+        def fail_all() -> None:
+            for request in requests:
+                if not request.is_over:
+                    self._fail(request, error)
+
+        self._take_turn(fail_all, lambda: False)
+
     def _step(self) -> None:
         """Schedule, run, record."""
         self._drop_cancelled()
@@ -60,9 +76,19 @@ class Scheduler:
         results = self._engine.run(list(scheduled.values()))
         for request, result in zip(scheduled, results, strict=True):
             self._record(request, result)
+        self._pick_tokens(active, scheduled)
+
+    def _pick_tokens(self, active: list[Request], computed: Collection[Request]) -> None:
+        """An answer whose grammar is slow to give its mask sits out steps, and the others go on."""
+        deadline = time.perf_counter() + _MASK_SECONDS
         for request in active:
             # A verified draft gives predictions for several tokens.
             while request.sequence.prediction is not None and not request.is_over:
+                if mask := request.generation.pending_mask:
+                    # With nothing computed there is nobody to delay, and waiting beats spinning.
+                    may_wait = request in computed or not computed
+                    if not wait([mask], max(deadline - time.perf_counter(), 0) * may_wait).done:
+                        break
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
@@ -164,7 +190,7 @@ class Scheduler:
         runs_to_limit = options.ignore_eos and options.max_new_tokens is not None
         # The tokens that it is sure to generate, and so needs memory for.
         certain = request.generation.room if runs_to_limit else options.min_new_tokens
-        request.started_at = time.perf_counter()
+        request.mark_started()
         if request.is_scoring or not request.generation.finish_reason:
             if not (sequence.num_computed or request.is_scoring):
                 request.cached_tokens = self._prefixes.seed(
@@ -190,6 +216,8 @@ class Scheduler:
                 request.accepted_tokens += 1
             if chunk.finish_reason:
                 self._finish(request)
+            else:
+                request.generation.look_ahead(self._workers)
         except Exception as error:
             self._fail(request, error)
         except BaseException:
@@ -221,8 +249,9 @@ class Scheduler:
         for request in (*self.running, *self.waiting.copy()):
             if request.is_over:
                 self._remove(request)
-            elif request.is_cancelled:
-                request.add(request.generation.end(request.generation.finish_reason or "cancelled"))
+            elif request.must_end:
+                reason: FinishReason = "cancelled" if request.is_cancelled else "timeout"
+                request.add(request.generation.end(request.generation.finish_reason or reason))
                 self._finish(request)
 
     def _remove(self, request: Request) -> None:

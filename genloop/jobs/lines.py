@@ -74,6 +74,7 @@ def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> 
             own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not _is_stray(k)}
             prompt = fields.get("prompt", fields.get("messages"))
             request = runtime.request(prompt, runtime.options({**defaults, **own}))
+            request.spare_waiting()
             started.append((record, Stream(runtime.scheduler, request)))
         except (ArgumentError, ModelError) as error:  # A template may fail on one line alone.
             started.append((record | {"error": str(error)}, None))

@@ -1,8 +1,13 @@
 """JSON schemas, regular expressions, Lark grammars and required tool calls, through llguidance."""
 
 import json
-from collections.abc import Collection, Sequence
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +21,16 @@ from genloop.text.structure import Structure
 from genloop.text.tools import ToolUse
 from genloop_models.errors import ArgumentError, GenloopError
 
+Mask = NDArray[np.bool_]
+
 MAX_GRAMMAR_CHARACTERS = 1 << 20
+# llguidance's compile time grows with the square of an object's properties. Each takes some five
+# symbols, and this many compile in about half a second. All tools together may have more.
+MAX_SYMBOLS, MAX_SYMBOLS_OF_TOOLS = 20_000, 60_000
+MAX_SECONDS_FOR_TOOLS = 3.0  # Of CPU time, to check their schemas one by one.
+# The fuel that compiling leaves is spent on finding the text that an answer must begin with, which
+# a short regex can make endless. So the larger amount is only for a grammar that needs it.
+_FUELS = (100_000, 1_000_000)
 
 
 class Grammars:
@@ -35,6 +49,8 @@ class Grammars:
                 "Structured output needs a stop token, and this model declares none."
             )
         self._matcher_class = llguidance.LLMatcher
+        self._limits = partial(llguidance.LLParserLimits, verbose_errors=False)
+        self._compiling = threading.Lock()  # So that many costly grammars take only one core.
         self._structure = structure
         self._stop_ids = sorted(stop_ids)
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(structure, self._stop_ids[0]))
@@ -43,8 +59,9 @@ class Grammars:
     def compile(self, options: Options) -> "Grammar":
         """With both tools and a format, an answer is either calls or text in that format."""
         tools = ToolUse() if options.raw else options.tool_use
-        answer = None if tools.is_required else self._format_matcher(options)
-        calls = self._call_matcher(tools) if tools.allowed else None
+        with self._compiling:
+            answer = None if tools.is_required else self._format_matcher(options)
+            calls = self._call_matcher(tools) if tools.allowed else None
         return Grammar(self._structure, self._stop_ids, answer, calls, options)
 
     def _format_matcher(self, options: Options) -> Any:
@@ -62,23 +79,39 @@ class Grammars:
     def _call_matcher(self, tools: ToolUse) -> Any:
         kind, dialect = self._matcher_class, self._structure.call_format.dialect
         _require_modest("tools", json.dumps(tools.allowed))
-        builder = CallGrammar(
-            dialect, Markers.of([dialect], self._structure.tokenizer), self._fault
+        fault = partial(self._fault, deadline=time.thread_time() + MAX_SECONDS_FOR_TOOLS)
+        lark = CallGrammar(dialect, Markers.of([dialect], self._structure.tokenizer), fault).build(
+            tools
         )
-        return self._matcher("The tools' schemas", kind.grammar_from_lark, builder.build(tools))
+        name = "The tools' schemas"
+        return self._matcher(name, kind.grammar_from_lark, lark, symbols=MAX_SYMBOLS_OF_TOOLS)
 
-    def _fault(self, lark: str) -> str:
+    def _fault(self, lark: str, deadline: float) -> str:
         """Why llguidance cannot compile a grammar. Empty if it can."""
-        is_error, messages = self._matcher_class.validate_grammar_with_warnings(lark)
+        if time.thread_time() > deadline:
+            raise ArgumentError(
+                f"The tools' schemas take over {MAX_SECONDS_FOR_TOOLS:g} seconds to compile, which "
+                "is the limit. Offer fewer tools, or simpler ones."
+            )
+        is_error, messages = self._matcher_class.validate_grammar_with_warnings(
+            lark, limits=self._limits(max_grammar_size=MAX_SYMBOLS)
+        )
         return str(messages[0]) if is_error else ""
 
-    def _matcher(self, name: str, convert: Any, *arguments: Any) -> Any:
+    def _matcher(self, name: str, convert: Any, *arguments: Any, symbols: int = MAX_SYMBOLS) -> Any:
+        """A matcher whose first mask is computed, so that a failure there comes at once."""
         try:
-            matcher = self._matcher_class(self._tokenizer, convert(*arguments), log_level=0)
+            source = convert(*arguments)
         except ValueError as cause:
             raise ArgumentError(f"{name} cannot be used: {cause!s:.500}") from None
+        for fuel in _FUELS:
+            limits = self._limits(initial_lexer_fuel=fuel, max_grammar_size=symbols)
+            matcher = self._matcher_class(self._tokenizer, source, log_level=0, limits=limits)
+            if not matcher.is_error():
+                matcher.compute_logit_bias()
+                break
         if matcher.is_error():
-            raise ArgumentError(f"{name} cannot be used: {matcher.get_error():.500}")
+            raise ArgumentError(f"{name} cannot be used: {_error_of(matcher):.500}")
         return matcher
 
 
@@ -135,9 +168,22 @@ class GrammarRule:
         self._grammar = grammar
         self._branches = branches
         self._tail = b""  # Of the thought, to find a closer that is not a token.
+        self._coming: Future[Mask] | None = None  # The next mask, if a worker has been given it.
+
+    def look_ahead(self, submit: Callable[[Callable[[], Mask]], Future[Mask]]) -> None:
+        """Have a worker compute the next mask, which may take far longer than a step."""
+        if self._branches and not self._coming:
+            self._coming = submit(self._allowed)
+
+    @property
+    def pending(self) -> Future[Mask] | None:
+        """The worker's task, until it is done. Meanwhile every other method would wait for it."""
+        return self._coming if self._coming and not self._coming.done() else None
 
     @property
     def is_complete(self) -> bool:
+        if self._coming:
+            self._coming.result()
         return bool(self._branches) and all(
             not branch.tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
             for branch in self._branches
@@ -147,15 +193,11 @@ class GrammarRule:
         if not self._branches:
             logits[self._grammar.banned_in_thought] = -np.inf
             return
-        allowed = np.zeros(len(logits), bool)
-        for branch in self._branches:
-            if branch.tokens:
-                allowed[branch.tokens[0]] = True
-            else:
-                allowed |= _mask(branch.matcher)[: len(logits)]
+        allowed = self._coming.result() if self._coming else self._allowed()
         np.copyto(logits, -np.inf, where=~allowed)
 
     def record(self, token: int) -> None:
+        self._coming = None
         if not self._branches:
             if self._closes_thought(token):
                 self._branches = self._grammar.after_thought()
@@ -164,6 +206,15 @@ class GrammarRule:
             opens_thought = any(b.matcher is None and not b.tokens for b in fitting)
             # If none fits, one is kept, so that `apply` can report its error.
             self._branches = [] if opens_thought else fitting or self._branches[:1]
+
+    def _allowed(self) -> Mask:
+        allowed = np.zeros(self._grammar.tokenizer.vocab_size, bool)
+        for branch in self._branches:
+            if branch.tokens:
+                allowed[branch.tokens[0]] = True
+            else:
+                allowed |= _mask(branch.matcher)[: len(allowed)]
+        return allowed
 
     def _closes_thought(self, token: int) -> bool:
         grammar = self._grammar
@@ -180,11 +231,17 @@ def _advance(branch: _Branch, token: int) -> bool:
     return bool(branch.matcher.consume_token(token))
 
 
-def _mask(matcher: Any) -> NDArray[np.bool_]:
-    mask: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+def _mask(matcher: Any) -> Mask:
+    mask: Mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
     if matcher.is_error():
-        raise ArgumentError(f"The grammar cannot go on: {matcher.get_error():.300}")
+        raise ArgumentError(f"The grammar cannot go on: {_error_of(matcher):.300}")
     return mask
+
+
+def _error_of(matcher: Any) -> str:
+    message = str(matcher.get_error()).replace("<non-verbose/>", "").strip()
+    is_limit = re.search("too (many|big|large)|fuel", message)
+    return f"it is too costly to follow ({message}). Simplify it." if is_limit else message
 
 
 def _require_modest(name: str, source: str) -> None:

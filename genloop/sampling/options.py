@@ -28,6 +28,7 @@ _SCHEMA_KEYWORDS = frozenset(
 class Options:
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
+    timeout: float | None = None
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -198,6 +199,7 @@ def _schema(name: str, value: Any) -> Any:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": whole_number,
     "min_new_tokens": whole_number,
+    "timeout": _real(0, 1e9),
     "temperature": _real(0, 1e9),
     "top_k": whole_number,
     "top_p": _real(0, 1),

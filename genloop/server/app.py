@@ -1,17 +1,17 @@
 """The server, put together: guards, then the protocols' routes and those that they share."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
-from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from genloop import Model
-from genloop.server.guards import Guard, api_of
+from genloop.server.guards import api_of, guards
 from genloop.server.interface import AnswerRoute, QueryRoute
 from genloop.server.metrics import CountResponses
 from genloop.server.protocol import ApiError
@@ -27,17 +27,9 @@ _STORED = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/bat
 
 def make_app(model: Model, settings: Settings) -> FastAPI:
     service = Service(model, settings)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.driver.start()
-        yield
-        await asyncio.to_thread(service.driver.stop)
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    # The last to be added is the first to see a request.
-    app.add_middleware(Guard, settings, APIS)
-    app.add_middleware(CountResponses, service.metrics)
+    middleware = [Middleware(CountResponses, service.metrics), *guards(settings, APIS)]
+    app = FastAPI(openapi_url=None, middleware=middleware)
+    app.state.service = service
     card = {
         "id": settings.name,
         "object": "model",
@@ -85,20 +77,25 @@ def make_app(model: Model, settings: Settings) -> FastAPI:
     async def tokenizer() -> Response:
         return json_response(tokenizer_info(model))
 
-    def endpoint(route: AnswerRoute | QueryRoute) -> Callable[[Request], Awaitable[Response]]:
-        async def respond(http: Request) -> Response:
-            return await service.respond(route, http)
-
-        return respond
-
     for api in APIS:
         for route in api.routes:
-            app.post(route.path)(endpoint(route))
+            app.routes.append(Route(route.path, _Endpoint(service, route), methods=["POST"]))
     return app
 
 
+@dataclass(frozen=True)
+class _Endpoint:
+    """An ASGI application, not a function, so that a seat is held until its reply is sent."""
+
+    service: Service
+    route: AnswerRoute | QueryRoute
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.service.respond(self.route, scope, receive, send)
+
+
 def _route_names(app: FastAPI) -> str:
-    routes = (route for route in app.routes if isinstance(route, APIRoute))
+    routes = (route for route in app.routes if isinstance(route, Route))
     return (
         ", ".join(f"{method} {r.path_format}" for r in routes for method in r.methods or ()) + "."
     )

@@ -1,14 +1,17 @@
 """Who may use the server. These checks come before routing, so no route can be without them."""
 
 import hmac
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from genloop.server.interface import Api
 from genloop.server.protocol import ApiError
 from genloop.server.settings import Settings
+from genloop.server.sites import require_known_site
 from genloop.server.wire import error_response
 
 
@@ -19,30 +22,49 @@ def api_of(path: str, apis: Sequence[Api]) -> Api:
 
 
 class Guard:
-    """ASGI middleware that refuses a request without the server's key."""
+    """ASGI middleware that refuses a request if a check raises `ApiError`."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, apis: Sequence[Api]) -> None:
-        self._app, self._settings, self._apis = app, settings, apis
+    def __init__(self, app: ASGIApp, check: Callable[[Scope], None], apis: Sequence[Api]) -> None:
+        self._app, self._check, self._apis = app, check, apis
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
             try:
-                if scope["path"] != "/health":
-                    self._require_key(Headers(scope=scope))
+                self._check(scope)
             except ApiError as error:
                 app = error_response(api_of(scope["path"], self._apis), error)
         await app(scope, receive, send)
 
-    def _require_key(self, headers: Headers) -> None:
-        if not (key := self._settings.api_key):
-            return
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        names = [api.key_header for api in self._apis if api.key_header]
-        offered = [
-            token if scheme.lower() == "bearer" else "",
-            *(headers.get(n, "") for n in names),
-        ]
-        if not any(hmac.compare_digest(given.encode(), key.encode()) for given in offered):
-            ways = " or in ".join(["as a bearer token", *names])
-            raise ApiError(401, f"Send the server's API key {ways}.", "invalid_api_key")
+
+def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
+    """In the order in which they see a request. A browser's preflight carries no key."""
+
+    def check_site(scope: Scope) -> None:
+        require_known_site(Headers(scope=scope), settings)
+
+    def check_key(scope: Scope) -> None:
+        if settings.api_key and scope["path"] != "/health":
+            _require_key(Headers(scope=scope), settings.api_key, apis)
+
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
+    return [
+        Middleware(Guard, check_site, apis),
+        *([cors] if settings.allowed_origins else []),
+        Middleware(Guard, check_key, apis),
+    ]
+
+
+def _require_key(headers: Headers, key: str, apis: Sequence[Api]) -> None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    names = [api.key_header for api in apis if api.key_header]
+    offered = [token if scheme.lower() == "bearer" else "", *(headers.get(n, "") for n in names)]
+    if not any(hmac.compare_digest(given.encode(), key.encode()) for given in offered):
+        ways = " or in ".join(["as a bearer token", *names])
+        raise ApiError(401, f"Send the server's API key {ways}.", "invalid_api_key")

@@ -4,14 +4,15 @@ import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from genloop.api.runtime import Runtime
-from genloop.engine.request import Request
+from genloop.results import Result
+from genloop.server.seats import Seats
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _MONITORING = ("/health", "/metrics")
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, seats: Seats) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
 
@@ -33,6 +34,8 @@ class Metrics:
         for name, text, read in (
             ("requests_running", "Answers in progress.", lambda: len(scheduler.running)),
             ("requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting)),
+            ("seats_taken", "Uploads, answers and unsent replies.", lambda: seats.taken),
+            ("body_bytes", "Request bodies that are held.", lambda: seats.body_bytes),
             (
                 "active_cache_bytes",
                 "KV cache of the answers in progress.",
@@ -42,8 +45,8 @@ class Metrics:
         ):
             prometheus.Gauge(f"genloop_{name}", text, registry=registry).set_function(read)
 
-    def record(self, request: Request) -> None:
-        result = request.result
+    def record(self, result: Result | None) -> None:
+        """An answer has ended. One that failed has no result."""
         self._answers.labels(result.finish_reason if result else "error").inc()
         if result and result.token_ids:
             self._first_token.observe(result.timings.first_token_s)

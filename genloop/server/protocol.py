@@ -1,10 +1,7 @@
 """The one request that every protocol is translated to, and the one error."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
-
-from genloop_models.errors import ArgumentError
 
 Body = dict[str, Any]
 
@@ -30,13 +27,3 @@ class Call:
     fields: Any  # The request as its protocol read it, for the writer of the reply.
     ignored: list[str]  # The fields that were given but have no effect, which the reply names.
     choices: int = 1
-
-
-def parse_body(data: bytes) -> Body:
-    try:
-        body = json.loads(data)
-    except (ValueError, RecursionError) as cause:
-        raise ArgumentError(f"The body is not valid JSON: {cause!s:.200}") from None
-    if not isinstance(body, dict):
-        raise ArgumentError("The body must be a JSON object.")
-    return {key: value for key, value in body.items() if value is not None}

@@ -1,157 +1,185 @@
 """Answering a POST to any protocol's route."""
 
 import asyncio
+import traceback
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import TypeVar
 
-import fastapi
-from fastapi import Response
-from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.types import Receive, Scope, Send
 
-from genloop import GenloopError, Model, ModelError
+from genloop import AsyncStream, GenloopError, Model, ModelError
 from genloop.engine.request import Request
-from genloop.results import Chunk
-from genloop.server import protocol
-from genloop.server.driver import Driver, Events
+from genloop.results import Chunk, Result
+from genloop.server.answers import Answers
+from genloop.server.bodies import Uploads, parse_body, shutting_down
 from genloop.server.interface import AnswerRoute, QueryRoute, Served, Writer
 from genloop.server.metrics import Metrics
 from genloop.server.protocol import ApiError, Body, Call
+from genloop.server.seats import SMALL_BODY, Booking, Seats
 from genloop.server.settings import Settings
-from genloop.server.wire import as_api_error, event_text, json_response
+from genloop.server.wire import Reply, as_api_error, event_text, json_text
 
 T = TypeVar("T")
 
-_CLIENT_LEFT = 499
+_MANY_LOGPROBS = 2_000  # A reply with more takes several milliseconds to write.
 
 
 class Service:
+    """The event loop only moves bytes. Whatever takes time in proportion to a request or a reply
+    runs in a worker thread, and large ones take turns there."""
+
     def __init__(self, model: Model, settings: Settings) -> None:
         self._runtime, self._settings = model._runtime, settings
         self._served = Served(model, settings, self._runtime.require_codec("serving").tokenizer)
         self._runtime.scheduler.max_batch = settings.max_batch
-        self.metrics = Metrics(self._runtime)
-        self.driver = Driver(self._runtime.scheduler, self.metrics.record)
-        self._preparing = 0
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._seats = Seats(settings)
+        self._uploads = Uploads(settings)
+        self._large_work = asyncio.Lock()
+        self._answering: set[Answers] = set()
+        self._is_stopped = False
+        self.metrics = Metrics(self._runtime, self._seats)
 
-    async def respond(self, route: AnswerRoute | QueryRoute, http: fastapi.Request) -> Response:
+    async def respond(
+        self, route: AnswerRoute | QueryRoute, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        http, reply = HttpRequest(scope, receive), Reply(send, self._settings.reply_timeout)
         try:
-            if isinstance(route, QueryRoute):
-                reply = await self._work_on(http, lambda body: route.reply(body, self._served))
-                return json_response(reply)
-            return await self._answer(route, http)
+            with self._seats.booking() as booking:
+                if isinstance(route, AnswerRoute):
+                    await self._answer(route, http, booking, reply)
+                else:
+                    text = await self._work_on_body(
+                        http, booking, lambda body: json_text(route.reply(body, self._served))
+                    )
+                    await reply.send_json(text)
         except ClientDisconnect:
-            return Response(status_code=_CLIENT_LEFT)
+            await reply.abandon()
         except GenloopError as error:
             raise as_api_error(error) from None
 
-    async def _work_on(self, http: fastapi.Request, work: Callable[[Body], T]) -> T:
-        self._require_room(1)
-        data = await self._read_body(http)
-        self._require_room(1)
-        self._preparing += 1
+    def begin_shutdown(self) -> None:
+        """Refuse unfinished uploads now, and end the answers that outlast the time limit."""
+        self._uploads.stop()
+        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._stop_answers)
+
+    def _stop_answers(self) -> None:
+        self._is_stopped = True
+        for answers in self._answering:
+            answers.stop(shutting_down())
+
+    async def _answer(
+        self, route: AnswerRoute, http: HttpRequest, booking: Booking, reply: Reply
+    ) -> None:
+        def prepare(body: Body) -> tuple[Call, Writer, list[Request]]:
+            call = route.read(body, self._served)
+            return call, route.writer(call, self._served), self._requests(call)
+
+        call, writer, requests = await self._work_on_body(http, booking, prepare)
+        async with self._running(requests, call.stream, http, booking) as answers:
+            if call.stream:
+                await self._stream(answers, writer, [r.prompt_tokens for r in requests], reply)
+            else:
+                results = await answers.results()
+                text = await self._write(
+                    results, lambda large: json_text(writer.whole(results), large)
+                )
+                await reply.send_json(text)
+
+    def _requests(self, call: Call) -> list[Request]:
+        runtime, longest = self._runtime, self._settings.max_prompt_tokens
+        options = runtime.options(self._settings.options | call.options)
         try:
-            return await asyncio.to_thread(lambda: work(protocol.parse_body(data)))
-        finally:
-            self._preparing -= 1
+            return runtime.requests(call.prompts, options, call.choices, None, longest)
+        except ModelError as cause:
+            # The template worked for other messages, so these are at fault.
+            raise ApiError(400, str(cause)) from None
 
-    async def _answer(self, route: AnswerRoute, http: fastapi.Request) -> Response:
-        call, requests = await self._work_on(
-            http, lambda body: self._prepare(route.read(body, self._served))
-        )
-        if len(requests) > 1 and len(self.driver):
-            self._require_room(len(requests))
-        chunks = _chunks(self.driver.submit(requests), requests)
-        # It ends when the client leaves or the response is complete, whichever is first.
-        watcher = asyncio.create_task(_cancel_on_disconnect(http, requests))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        writer = route.writer(call, self._served)
-        if not call.stream:
-            async for _ in chunks:
+    @asynccontextmanager
+    async def _running(
+        self, requests: list[Request], in_chunks: bool, http: HttpRequest, booking: Booking
+    ) -> AsyncIterator[Answers]:
+        """The answers run until they end, the client leaves or the block does."""
+
+        def on_end(result: Result | None) -> None:
+            self.metrics.record(result)
+            if booking.count > 1:
+                booking.resize(booking.count - 1)
+
+        async def watch_client() -> None:
+            while (await http.receive())["type"] != "http.disconnect":
                 pass
-            results = [request.result for request in requests if request.result]
-            if any(result.finish_reason == "cancelled" for result in results):
-                raise ClientDisconnect
-            return json_response(writer.whole(results))
-        # An early failure can still be given its own status.
-        first = await anext(chunks)
-        lines = _event_lines(first, chunks, writer, requests)
-        return StreamingResponse(
-            lines, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
+            answers.stop(ClientDisconnect())
 
-    def _require_room(self, count: int) -> None:
-        limit = self._settings.max_batch + self._settings.max_queue
-        if len(self.driver) + self._preparing + count > limit:
-            raise ApiError(
-                429, f"The server is at its limit of {limit} requests. Try again.", "queue_full"
+        if self._is_stopped:
+            raise shutting_down()
+        booking.resize(len(requests))
+        driver = self._runtime.driver
+        answers = Answers([AsyncStream._of(driver, r, on_end) for r in requests], in_chunks)
+        self._answering.add(answers)
+        watcher = asyncio.create_task(watch_client())
+        try:
+            yield answers
+        finally:
+            watcher.cancel()
+            self._answering.remove(answers)
+            await answers.aclose()
+
+    async def _stream(
+        self, answers: Answers, writer: Writer, prompt_tokens: list[int], reply: Reply
+    ) -> None:
+        def written(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
+            return event_text((e for pair in chunks for e in writer.events(*pair)), is_large)
+
+        chunks = await answers.next_chunks()  # An early failure can still be given its own status.
+        await reply.begin_events()
+        try:
+            await reply.send(event_text(writer.opening(prompt_tokens)))
+            while chunks:
+                parts = [chunk for _, chunk in chunks]
+                await reply.send(await self._write(parts, partial(written, chunks)))
+                chunks = await answers.next_chunks()
+            results = await answers.results()
+            last = await self._write(
+                results, lambda large: event_text(writer.closing(results), large)
             )
+        except ApiError as error:
+            last = event_text(writer.failure(error))
+        await reply.send(last, is_last=True)
 
-    async def _read_body(self, http: fastapi.Request) -> bytes:
-        limit, declared = self._settings.max_body_bytes, http.headers.get("content-length", "")
-        too_large = ApiError(
-            413, f"The body is over the limit of {limit:,} bytes.", "body_too_large"
-        )
-        if declared.isdecimal() and int(declared) > limit:
-            raise too_large
-        data = bytearray()
-        async for piece in http.stream():
-            data += piece
-            if len(data) > limit:
-                raise too_large
-        return bytes(data)
+    async def _work_on_body(
+        self, http: HttpRequest, booking: Booking, work: Callable[[Body], T]
+    ) -> T:
+        pieces = await self._uploads.receive(http, booking)
 
-    def _prepare(self, call: Call) -> tuple[Call, list[Request]]:
-        runtime, requests = self._runtime, []
-        options, limit = (
-            runtime.options(self._settings.options | call.options),
-            self._settings.max_prompt_tokens,
-        )
-        for prompt in call.prompts:
-            for choice in range(call.choices):
-                seed = None if options.seed is None else options.seed + choice
-                try:
-                    own = replace(options, seed=seed)
-                    requests.append(runtime.request(prompt, own, None, limit))
-                except ModelError as cause:
-                    # The template worked for other messages, so these are at fault.
-                    raise ApiError(400, str(cause)) from None
-        return call, requests
+        def parse_and_work() -> T:
+            data = b"".join(pieces)
+            pieces.clear()
+            return work(parse_body(data, self._runtime.context_length))
 
+        async with self._large_work if sum(map(len, pieces)) > SMALL_BODY else nullcontext():
+            if await http.is_disconnected():
+                raise ClientDisconnect
+            return await self._in_worker(parse_and_work)
 
-async def _cancel_on_disconnect(http: fastapi.Request, requests: list[Request]) -> None:
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
-    for request in requests:
-        request.is_cancelled = True
+    async def _write(self, parts: list[Chunk] | list[Result], write: Callable[[bool], str]) -> str:
+        """`write` is told whether its text will be large, as only log-probabilities make it."""
+        lists = (entries for p in parts for entries in (p.logprobs, p.prompt_logprobs) if entries)
+        if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
+            return write(False)
+        async with self._large_work:
+            return await self._in_worker(partial(write, True))
 
-
-async def _chunks(events: Events, requests: list[Request]) -> AsyncIterator[tuple[int, Chunk]]:
-    unfinished = len(requests)
-    while unfinished:
-        index, chunk = await events.get()
-        if chunk:
-            yield index, chunk
-        elif error := requests[index].error:
-            raise as_api_error(error)
-        else:
-            unfinished -= 1
-
-
-async def _event_lines(
-    first: tuple[int, Chunk],
-    rest: AsyncIterator[tuple[int, Chunk]],
-    writer: Writer,
-    requests: list[Request],
-) -> AsyncIterator[str]:
-    try:
-        yield event_text(writer.opening([request.prompt_tokens for request in requests]))
-        yield event_text(writer.events(*first))
-        async for index, chunk in rest:
-            yield event_text(writer.events(index, chunk))
-        yield event_text(writer.closing([r.result for r in requests if r.result]))
-    except ApiError as error:
-        yield event_text(writer.failure(error))
+    async def _in_worker(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._runtime.workers.submit(work))
+        except (ApiError, GenloopError) as error:
+            # Its frames hold the refused body, and would until the next garbage collection.
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise

@@ -1,5 +1,6 @@
 """A server's limits. The command line takes its defaults from here, so this imports little."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,3 +14,9 @@ class Settings:
     max_body_bytes: int = 32 << 20
     max_prompt_tokens: int | None = None
     options: dict[str, Any] = field(default_factory=dict)  # Of every generation.
+    body_timeout: float = 20.0  # Seconds for each 64 KiB of a request's body.
+    reply_timeout: float = 300.0  # Seconds for which a client may leave its reply unread.
+    shutdown_timeout: float = 30.0  # Seconds that answers get to finish, after a signal.
+    is_loopback: bool = False  # Whether only this machine can connect.
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()

@@ -1,0 +1,140 @@
+"""Receiving and parsing request bodies, within limits on their size, time and contents."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+
+from starlette.requests import Request
+
+from genloop.server.protocol import ApiError, Body
+from genloop.server.seats import Booking
+from genloop.server.settings import Settings
+from genloop_models.errors import ArgumentError, TooLongError
+
+_PROGRESS = 64 << 10  # Bytes that must arrive within each time limit.
+
+# Python parses JSON without letting any other thread run, for a time that follows the number of
+# values rather than of bytes. So they are counted first.
+MAX_PARTS = 300_000  # Strings, lists and objects.
+_MAX_PROMPTS = 16  # A body may have numbers enough for this many prompts of token ids.
+_MAX_DIGITS = 400  # More than any float has. The time to read a number grows with their square.
+_SLICE = 64 << 10
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", "shutting_down")
+
+
+class Uploads:
+    """The bodies that are arriving."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._timeouts: set[asyncio.Timeout] = set()
+        self._is_stopped = False
+
+    async def receive(self, http: Request, booking: Booking) -> list[bytes]:
+        """A body, in the pieces in which it came."""
+        if (declared := http.headers.get("content-length", "")).isdecimal():
+            self._require_size(int(declared))
+        if self._is_stopped:
+            raise shutting_down()
+        seconds = self._settings.body_timeout
+        timeout = asyncio.timeout(seconds)
+        try:
+            async with timeout:
+                self._timeouts.add(timeout)
+                return await self._read(http, booking, timeout)
+        except TimeoutError:
+            if self._is_stopped:
+                raise shutting_down() from None
+            message = f"The body stalled: under {_PROGRESS >> 10} KiB came in {seconds:g} seconds."
+            raise ApiError(408, message, "body_timeout") from None
+        finally:
+            self._timeouts.discard(timeout)
+
+    def stop(self) -> None:
+        """Refuse the bodies that are still arriving, and any later ones."""
+        self._is_stopped = True
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
+
+    async def _read(self, http: Request, booking: Booking, timeout: asyncio.Timeout) -> list[bytes]:
+        pieces, size, next_goal = list[bytes](), 0, _PROGRESS
+        try:
+            async for piece in http.stream():
+                size += len(piece)
+                self._require_size(size)
+                booking.hold_bytes(size)
+                pieces.append(piece)
+                if size >= next_goal and not self._is_stopped:
+                    next_goal = size + _PROGRESS
+                    now = asyncio.get_running_loop().time()
+                    timeout.reschedule(now + self._settings.body_timeout)
+        except BaseException:
+            pieces.clear()  # The traceback would keep them until the next garbage collection.
+            raise
+        return pieces
+
+    def _require_size(self, size: int) -> None:
+        if size > (limit := self._settings.max_body_bytes):
+            raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", "body_too_large")
+
+
+def parse_body(data: bytes, context_length: int) -> Body:
+    """A JSON object, without its fields that are null."""
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        _require_few_values(text, context_length)
+        body = json.loads(text, parse_int=_integer, parse_float=_real)
+    except ArgumentError:
+        raise
+    except (ValueError, RecursionError) as cause:
+        raise ArgumentError(f"The body is not valid JSON: {cause!s:.200}") from None
+    if not isinstance(body, dict):
+        raise ArgumentError("The body must be a JSON object.")
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def _require_few_values(text: str, context_length: int) -> None:
+    most_items = MAX_PARTS + _MAX_PROMPTS * context_length
+    for parts, commas in running_counts(text):
+        if parts > MAX_PARTS:
+            raise ArgumentError(
+                f"The body has over {MAX_PARTS:,} strings, lists and objects, which is the limit."
+            )
+        if commas > most_items:
+            raise TooLongError(
+                f"The body has over {most_items:,} values, which is the limit, and the model's "
+                f"context holds {context_length:,} tokens. Shorten the prompt."
+            )
+
+
+def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
+    """After each slice of JSON: its strings, lists and objects so far, and its commas.
+
+    Commas and brackets inside strings do not count.
+    """
+    quotes = brackets = commas = 0
+    escape = ""  # A backslash that ended the last slice, and belongs with this one.
+    for start in range(0, len(text), step):
+        piece = (escape + text[start : start + step]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if piece.endswith("\\") else ""
+        stretches = piece.split('"')
+        outside = "".join(stretches[quotes % 2 :: 2])
+        quotes += len(stretches) - 1
+        brackets += outside.count("[") + outside.count("{")
+        commas += outside.count(",")
+        yield quotes // 2 + brackets, commas
+
+
+# Since these two are Python functions, other threads get turns while many numbers are parsed.
+def _integer(digits: str) -> int:
+    if len(digits) > _MAX_DIGITS:
+        raise ArgumentError(f"The body has a number of over {_MAX_DIGITS} digits.")
+    return int(digits)
+
+
+def _real(digits: str) -> float:
+    return float(digits)
