@@ -21,7 +21,13 @@ from genloop.server.settings import Settings
 
 _PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__"}
 # Users get these from a model and never construct them.
-_MADE_BY_GENLOOP = {"genloop.Model", "genloop.Chat", "genloop.Generator", "genloop.Stream", "genloop.AsyncStream"}
+_MADE_BY_GENLOOP = {
+    "genloop.Model",
+    "genloop.Chat",
+    "genloop.Generator",
+    "genloop.Stream",
+    "genloop.AsyncStream",
+}
 
 
 def describe():

@@ -15,12 +15,13 @@ import numpy as np
 from genloop.api import saved, trimming
 from genloop.api.async_streams import AsyncStream, OnEnd
 from genloop.api.keywords import GenerationOptions
+from genloop.api.media import load_media
 from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.engine.request import Request
 from genloop.results import Result
 from genloop.sampling.options import Options, flag
-from genloop.text.messages import flatten, has_parts, normalise, with_images
+from genloop.text.messages import Media, flatten, has_parts, normalise, with_media
 from genloop.text.template import Message
 from genloop.text.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
@@ -117,8 +118,11 @@ class Chat:
         chosen = self._runtime.options({"tools": self._tools} | given)
         continues = chosen.continue_final_message
         turn = [] if continues and message in ([], (), "") else _as_messages(message)
-        turn = _with_loaded_images(with_images(turn, chosen.images) if chosen.images else turn)
-        chosen = replace(chosen, images=())
+        turn = with_media(turn, chosen.media)
+        self._runtime.prompter.require_encoders(normalise(turn)[1])
+        # History holds pictures and samples, not paths, so that it does not change when files do.
+        turn = _map_media(turn, load_media)
+        chosen = replace(chosen, images=(), audio=())
         messages, dropped = self._fit([*history, *turn], chosen)
         try:
             request = self._runtime.request(messages, chosen, RUN_AHEAD)
@@ -137,17 +141,17 @@ class Chat:
         return request, record
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the messages, their images and the cache, for `Model.restore_chat`."""
+        """Write the messages, their media and the cache, for `Model.restore_chat`."""
         self._require_idle()
         attachments: saved.Tensors = {}
 
-        def stored(image: Any) -> dict[str, str]:
-            arrays = dict(image) if isinstance(image, Mapping) else {"png": _png(image)}
-            names = {key: f"image/{len(attachments)}/{key}" for key in arrays}
+        def stored(media: Media) -> dict[str, str]:
+            arrays = _as_arrays(load_media(media))
+            names = {key: f"{media.kind}/{len(attachments)}/{key}" for key in arrays}
             attachments.update({names[key]: np.ascontiguousarray(arrays[key]) for key in arrays})
             return names
 
-        messages = json_copy(_map_images(_with_loaded_images(self.messages), stored), "messages")
+        messages = json_copy(_map_media(self.messages, stored), "messages")
         state = {"messages": messages, "tools": self._tools, "trim": self._trim}
         with self._runtime.engine.working(uses_weights=False):
             held, usable, _ = self._runtime.prefixes.best_for(self._last_prompt)
@@ -159,12 +163,11 @@ class Chat:
     def _restore(cls, runtime: Runtime, path: str | os.PathLike[str]) -> Self:
         with saved.read(path, "chat", runtime) as (sequence, state, tensors):
 
-            def loaded(names: dict[str, str]) -> Any:
-                arrays = {key: tensors[name] for key, name in names.items()}
-                return load_image(arrays["png"].tobytes()) if "png" in arrays else arrays
+            def loaded(media: Media) -> Any:
+                return _from_arrays({key: tensors[name] for key, name in media.source.items()})
 
             chat = cls(runtime, None, state["tools"], state["trim"])
-            chat.messages = _map_images(state["messages"], loaded)
+            chat.messages = _map_media(state["messages"], loaded)
             if sequence:
                 chat._last_prompt.extend(sequence.tokens, sequence.media)
                 runtime.prefixes.keep(sequence)
@@ -175,7 +178,7 @@ class Chat:
     ) -> list[Message]:
         if not continues:
             return [*messages, assistant_message(result)]
-        begun = flatten(normalise(messages[-1:])[0][0], "")
+        begun = flatten(normalise(messages[-1:])[0][0], {})
         text, reasoning = begun["content"], begun.get("reasoning", "")
         style = self._runtime.require_codec("a chat").structure.reasoning
         if (thought := style.open_thought(text)) is not None:
@@ -238,20 +241,30 @@ def _as_messages(turn: object) -> list[Message]:
     return [{"role": "user", "content": turn if isinstance(turn, str) else list(turn)}]
 
 
-def _with_loaded_images(messages: list[Message]) -> list[Message]:
-    """History holds pictures, not paths, so that it does not change when files do."""
-    return _map_images(
-        messages, lambda image: image if isinstance(image, Mapping) else load_image(image)
-    )
-
-
-def _map_images(messages: list[Message], convert: Any) -> list[Message]:
-    images = iter(normalise(messages)[1])
+def _map_media(messages: list[Message], convert: Callable[[Media], Any]) -> list[Message]:
+    """The messages, with the source of each image and clip replaced by what `convert` gives."""
+    remaining = iter(normalise(messages)[1])
 
     def part(item: Any) -> Any:
-        return item if item["type"] == "text" else {"type": "image", "image": convert(next(images))}
+        if item["type"] == "text":
+            return item
+        media = next(remaining)
+        return {"type": media.kind, media.kind: convert(media)}
 
     return [{**m, "content": [*map(part, m["content"])]} if has_parts(m) else m for m in messages]
+
+
+def _as_arrays(loaded: Any) -> saved.Tensors:
+    """A clip's samples, an image's patches or a picture, in the form in which a file holds it."""
+    if isinstance(loaded, np.ndarray):
+        return {"samples": loaded}
+    return dict(loaded) if isinstance(loaded, Mapping) else {"png": _png(loaded)}
+
+
+def _from_arrays(arrays: saved.Tensors) -> Any:
+    if "png" in arrays:
+        return load_image(arrays["png"].tobytes())
+    return arrays.get("samples", arrays)
 
 
 def _png(image: Any) -> Any:

@@ -31,7 +31,7 @@ class Comparison:
     top1_agreement: float
     # Positions that differ, and at which the reference all but chose another expert.
     tipped: int = 0
-    features_l2: float | None = None  # Relative, of the vision encoder's output.
+    features_l2: float | None = None  # Relative, of the vision or audio encoder's output.
 
     @property
     def limit(self) -> float:
@@ -55,12 +55,12 @@ class Reference:
             )
 
     def run(self, trial: Trial) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
-        """The trial's logits, the routers' least margin at every position, and image features."""
+        """The trial's logits, the routers' least margin at every position, and media features."""
         engine, prompter = self.runtime.engine, self.runtime.prompter
         sequence, wanted, start = engine.new_sequence(), set(trial.positions), 0
         found: dict[int, Logits] = {}
         margins = np.full(len(trial.tokens), np.inf)
-        placed = prompter.place_images(trial.tokens, [trial.picture])[1] if trial.picture else []
+        placed = prompter.place_media(trial.tokens, [trial.media])[1] if trial.media else []
         sequence.extend(trial.tokens, placed)
         try:
             for rows in all_logits(engine, sequence, len(trial.tokens)):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from genloop.api.loading import LoadOptions, fetch_package
-from genloop.decoder.decoder import refuse_problems
+from genloop.decoder.decoder import audio_on_cpu, refuse_problems
 from genloop.providers.device import Device, Tuning
 from genloop_models.convert import staging
 from genloop_models.errors import ArgumentError, ProviderError, warn
@@ -58,6 +58,10 @@ def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
         warn(f"The vision encoder is not compiled, and images will be refused: {problems[0]}.")
     elif "vision" in prepared.graphs:
         roles.append("vision")
+    if "audio" in prepared.graphs and prepared.plan.audio_problems:
+        warn(audio_on_cpu(prepared.plan.audio_problems, device))
+    elif "audio" in prepared.graphs:
+        roles.append("audio")
     return roles
 
 

@@ -20,6 +20,7 @@ from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.results import FinishReason
 from genloop.sampling.options import Options, whole_number
+from genloop.text.messages import Media
 from genloop_kv import Cache, CacheStats
 from genloop_models.errors import ArgumentError, GenloopError
 
@@ -51,7 +52,7 @@ class Generator:
         self._prompter = runtime.prompter
         self._sequence = sequence
         self._generation = Generation(runtime.config, options, sequence)
-        self._images = options.images  # They wait here for the first append.
+        self._waiting = options.media  # They wait here for the first append.
         self._placed = list(sequence.media)
         self._rewound: list[Span] = []  # For when their placeholders are appended again.
         self._in_use = threading.Lock()
@@ -76,10 +77,10 @@ class Generator:
             sequence, prompter = self._sequence, self._prompter
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
             ids = _checked_ids(token_ids, self._runtime.vocab_size)
-            rewound = self._rewound if prompter.image_id in ids else []
-            ids, spans = prompter.place_images(ids, self._images or rewound, length)
-            if spans and self._placed and self._placed[-1].end == spans[0].start:
-                prompter.require_apart()
+            again = [span for span in self._rewound if prompter.placeholder(span.kind) in ids]
+            media = self._waiting or [Media(span.kind, span) for span in again]
+            ids, spans = prompter.place_media(ids, media, length)
+            prompter.require_apart([*self._placed[-1:], *spans])
             prompter.require_fit(length + len(ids))
             self._engine.require_room(sequence, length + len(ids))
             self._is_stale = True
@@ -91,7 +92,9 @@ class Generator:
                 sequence.start_answer_at(prompt_length)
                 raise
             if spans:
-                self._images, self._placed, self._rewound = (), self._placed + spans, []
+                kinds = {span.kind for span in spans}
+                self._rewound = [span for span in self._rewound if span.kind not in kinds]
+                self._waiting, self._placed = [], self._placed + spans
 
     def logits(self) -> NDArray[np.float32]:
         """The next token's logits, before any sampling option."""
@@ -122,8 +125,8 @@ class Generator:
             # Rewinding to the very end takes a finished answer as the prompt of a new one.
             restarts = self._generation.finish_reason and length == len(self._sequence.tokens)
             self._is_stale = True
-            self._rewound[:0] = [image for image in self._placed if image.start >= length]
-            self._placed = [image for image in self._placed if image.start < length]
+            self._rewound[:0] = [span for span in self._placed if span.start >= length]
+            self._placed = [span for span in self._placed if span.start < length]
             self._sequence.truncate(length)
             if restarts:
                 self._sequence.start_answer_at(length)
@@ -131,8 +134,10 @@ class Generator:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the cache, the options and the random stream, for `Model.restore`."""
         with self._using():
-            if self._images:
-                raise ArgumentError("Images are saved with their prompt. Append that first.")
+            if self._waiting:
+                raise ArgumentError(
+                    "Images and audio are saved with their prompt. Append that first."
+                )
             generation = self._generation
             state = saved.option_state(generation.options)
             state["random"] = generation.random.bit_generator.state

@@ -193,7 +193,7 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     # Both run without the interpreter's lock, so the tokenizer adds little to the time.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
-        decoder = Decoder(prepared, device, tuning, package.image_id)
+        decoder = Decoder(prepared, device, tuning, package.placeholders)
         drafter = None
         if planned:
             step = replace(planned[0], graph=planned[0].graph.held_by(files))

@@ -1,24 +1,30 @@
-"""From any form of prompt to checked token ids, with images encoded and placed."""
+"""From any form of prompt to checked token ids, with images and audio encoded and placed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.images import MAX_IMAGES, ImageEncoder
+from genloop.api.media import MAX_ITEMS, NOUNS, MediaEncoder
 from genloop.decoder.media import Span
 from genloop.engine.generation import GenerationConfig
 from genloop.sampling.options import Options
-from genloop.text.messages import normalise, with_images
+from genloop.text.messages import Media, normalise, with_media
 from genloop.text.rendering import Rendering
 from genloop_models.errors import ArgumentError, TooLongError
+from genloop_models.package.media import ENCODERS, MediaKind, MediaTokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 
-_IMAGE_TOKENS = ("<|image|>", "<|image>", "<image|>")  # The placeholder, and what goes around it.
+# As in `MediaTokens`: the placeholder, and what goes around it.
+_SPELLINGS: dict[MediaKind, tuple[str, str, str]] = {
+    "image": ("<|image|>", "<|image>", "<image|>"),
+    "audio": ("<|audio|>", "<|audio>", "<audio|>"),
+}
 
 
 def token_ids(values: Any, vocab_size: int) -> list[int]:
@@ -39,39 +45,48 @@ def _holds_only_text(prompt: object) -> bool:
 
 
 class Prompter:
-    """Turns the prompts of one model into token ids, and the spans of their images."""
+    """Turns the prompts of one model into token ids, and the spans of their media."""
 
     def __init__(
         self,
         config: GenerationConfig,
-        images: ImageEncoder | None,
-        image_id: int | None,
-        image_bounds: Sequence[int | None],
+        encoders: Mapping[MediaKind, MediaEncoder],
+        declared_tokens: Mapping[MediaKind, MediaTokens],
         bidirectional_images: bool,
     ) -> None:
-        """The image token ids are those that the package declares, and None where it does not."""
         self._config = config
         self._vocab_size = config.vocab_size
-        self._images = images
+        self._encoders = encoders
+        self._declared_tokens = declared_tokens
         self._bidirectional_images = bidirectional_images
-        self._declared_image_ids = (image_id, *image_bounds)
 
     def encode(
-        self, prompt: object, options: Options, add_generation_prompt: bool = True
+        self,
+        prompt: object,
+        options: Options,
+        add_generation_prompt: bool = True,
+        longest: int | None = None,
     ) -> tuple[list[int], list[Span]]:
-        """The ids may be more than the context holds: `require_fit` checks that."""
-        ids, images = self._tokenise(prompt, options, add_generation_prompt)
+        """The ids may be more than the context holds: `require_fit` checks that.
+
+        Given `longest`, media whose headers show that they cannot fit are refused undecoded.
+        """
+        ids, media = self._tokenise(prompt, options, add_generation_prompt)
         if not ids:
             raise ArgumentError("The prompt is empty.")
-        return self.place_images(token_ids(ids, self._vocab_size), images)
+        if media and longest:
+            self.require_fit(self._least_length(ids, media), longest)
+        return self.place_media(token_ids(ids, self._vocab_size), media)
 
-    @property
-    def image_id(self) -> int | None:
-        return self._image_ids[0]
+    def placeholder(self, kind: MediaKind) -> int | None:
+        return self._tokens[kind].placeholder
 
-    def forget_images(self) -> None:
-        if self._images:
-            self._images.forget()
+    def takes(self, kind: MediaKind) -> bool:
+        return kind in self._encoders and self.placeholder(kind) is not None
+
+    def forget_media(self) -> None:
+        for encoder in self._encoders.values():
+            encoder.forget()
 
     def require_fit(self, length: int, longest: int | None = None) -> None:
         """Refuse a length beyond the model's context, or beyond the caller's own limit."""
@@ -83,51 +98,71 @@ class Prompter:
                 f"That makes {length:,} tokens, and {whose} {limit:,}. Shorten the prompt."
             )
 
-    def place_images(
-        self, ids: list[int], sources: Sequence[Any], offset: int = 0
+    def place_media(
+        self, ids: list[int], media: Sequence[Media], offset: int = 0
     ) -> tuple[list[int], list[Span]]:
-        """The ids with a placeholder for every image token, and the images' spans.
+        """The ids with a placeholder for every token of the media, and their spans in order.
 
-        The ids that are given may have one placeholder for each image, or already one for each of
-        its tokens. `offset` is the position of the first id.
+        The ids that are given may have one placeholder for each image or clip, or already one for
+        each of its tokens. `offset` is the position of the first id.
         """
-        placeholder, opener, closer = self._image_ids
-        slots = [index for index, token in enumerate(ids) if token == placeholder]
-        if not sources:
-            has_run = not set(slots).isdisjoint(slot + 1 for slot in slots)
-            if has_run and self._images:
+        self.require_encoders(media)
+        encoded = {
+            kind: [encoder.encode(item.source) for item in media if item.kind == kind]
+            for kind, encoder in self._encoders.items()
+        }
+        for kind, spans in encoded.items():
+            ids = self._expanded(ids, kind, [len(span.features) for span in spans])
+        placed = [span for kind in encoded for span in self._located(ids, kind, encoded[kind])]
+        placed.sort(key=lambda span: span.start)
+        self.require_apart(placed)
+        return ids, [replace(span, start=offset + span.start) for span in placed]
+
+    def _least_length(self, ids: list[int], media: Sequence[Media]) -> int:
+        self.require_encoders(media)
+        placeholders = {self.placeholder(item.kind) for item in media}
+        text = sum(token not in placeholders for token in ids)
+        return text + sum(self._encoders[kind].least_tokens(source) for kind, source in media)
+
+    def _slots(self, ids: list[int], kind: MediaKind) -> list[int]:
+        placeholder = self.placeholder(kind)
+        return [index for index, token in enumerate(ids) if token == placeholder]
+
+    def _expanded(self, ids: list[int], kind: MediaKind, sizes: list[int]) -> list[int]:
+        """If the ids have one placeholder for each item, each becomes its whole run of tokens."""
+        if not sizes or len(slots := self._slots(ids, kind)) != len(sizes):
+            return ids
+        placeholder, opener, closer = self._tokens[kind]
+        ids = list(ids)
+        for slot, size in reversed(list(zip(slots, sizes, strict=True))):
+            # An item of one token looks the same either way, but for the token after it.
+            if size > 1 or ids[slot + 1 : slot + 2] != [closer]:
+                run = (opener, *[placeholder] * size, closer)
+                ids[slot : slot + 1] = [token for token in run if token is not None]
+        return ids
+
+    def _located(self, ids: list[int], kind: MediaKind, spans: list[Span]) -> list[Span]:
+        """Each span, moved to its run of placeholders."""
+        slots, noun = self._slots(ids, kind), NOUNS[kind]
+        if not spans:
+            if any(first + 1 == second for first, second in pairwise(slots)):
                 raise ArgumentError(
-                    "The prompt has an image's placeholder tokens, but no images were given."
+                    f"The prompt has an {noun}'s placeholder tokens, but no {noun}s were given."
                 )
-            return ids, []
-        self.require_vision(len(sources))
-        assert self._images is not None
-        encoded = [self._images.encode(source) for source in sources]
-        sizes = [len(span.features) for span in encoded]
-        if len(slots) == len(sizes) != sum(sizes):
-            ids = list(ids)
-            for slot, size in reversed(list(zip(slots, sizes, strict=True))):
-                ids[slot : slot + 1] = [
-                    t for t in (opener, *[placeholder] * size, closer) if t is not None
-                ]
-            slots = [index for index, token in enumerate(ids) if token == placeholder]
-        firsts = np.cumsum([0, *sizes]).tolist()
-        if len(slots) != firsts[-1] or any(
-            slots[first + size - 1] - slots[first] != size - 1
-            for first, size in zip(firsts, sizes, strict=False)
+            return []
+        bounds = [0, *accumulate(len(span.features) for span in spans)]
+        if len(slots) != bounds[-1] or any(
+            slots[stop - 1] - slots[first] != stop - 1 - first for first, stop in pairwise(bounds)
         ):
             raise ArgumentError(
-                f"The prompt has {len(slots)} image placeholders for {len(sizes)} images of "
-                f"{firsts[-1]} tokens. It needs one per image, or one per image token."
+                f"The prompt has {len(slots)} {kind} placeholders for {len(spans)} {noun}s of "
+                f"{bounds[-1]} tokens. It needs one per {noun}, or one per {kind} token."
             )
-        if any(slots[first] == slots[first - 1] + 1 for first in firsts[1:-1]):
-            self.require_apart()
-        starts = (offset + slots[first] for first in firsts[:-1])
-        return ids, [replace(span, start=at) for span, at in zip(encoded, starts, strict=True)]
+        return [replace(span, start=slots[at]) for span, at in zip(spans, bounds, strict=False)]
 
     def _tokenise(
         self, prompt: object, options: Options, add_generation_prompt: bool
-    ) -> tuple[list[int], Sequence[Any]]:
+    ) -> tuple[list[int], Sequence[Media]]:
         is_messages = isinstance(prompt, list | tuple) and any(
             isinstance(m, Mapping) for m in prompt[:1]
         )
@@ -137,49 +172,59 @@ class Prompter:
                 "several prompts, use generate_batch."
             )
         if not (is_messages or isinstance(prompt, str)):
-            return token_ids(prompt, self._vocab_size), options.images
+            return token_ids(prompt, self._vocab_size), options.media
         codec = self._config.require_codec("text prompts")
-        if prompt == "" and not options.images:
+        if prompt == "" and not options.media:
             return [], ()
         if isinstance(prompt, str) and (options.raw or not (codec.template or options.tools)):
-            return codec.encode_text(prompt), options.images
+            return codec.encode_text(prompt), options.media
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages, images = normalise(
-            with_images(messages, options.images) if options.images else messages
-        )
-        self.require_vision(len(images))
+        messages, media = normalise(with_media(messages, options.media))
+        self.require_encoders(media)
+        spell = codec.tokenizer.spelling
         rendering = Rendering(
             tools=list(options.tool_use.declared),
             thinking=options.thinking,
             allow_special_tokens=options.allow_special_tokens,
-            image_token=codec.tokenizer.spelling(self.image_id or 0),
+            placeholders={kind: spell(self.placeholder(kind) or 0) for kind in self._encoders},
             add_generation_prompt=add_generation_prompt,
             continue_final_message=options.continue_final_message,
             variables=options.chat_template_kwargs,
         )
-        return codec.encode_messages(messages, rendering), images
+        return codec.encode_messages(messages, rendering), media
 
-    def require_apart(self) -> None:
+    def require_apart(self, spans: Sequence[Span]) -> None:
         """Refuse two images with no token between them, if the model would see them as one."""
-        if self._bidirectional_images:
+        images = (span for span in spans if span.kind == "image")
+        if self._bidirectional_images and any(a.end == b.start for a, b in pairwise(images)):
             raise ArgumentError(
                 "Two images' placeholder tokens are side by side, and this model would take them "
                 "for one image. Put each run between its own begin and end tokens, or give one "
                 "placeholder for each image."
             )
 
-    def require_vision(self, count: int) -> None:
-        if count and not (self._images and self.image_id is not None):
-            raise ArgumentError(
-                "This model is a text-only package: it has no vision encoder to read images with."
-            )
-        if count > MAX_IMAGES:
-            raise TooLongError(f"The prompt has {count} images; the limit is {MAX_IMAGES}.")
+    def require_encoders(self, media: Sequence[Media]) -> None:
+        """Refuse media that this model cannot read, or too many."""
+        for kind, noun in NOUNS.items():
+            count = sum(item.kind == kind for item in media)
+            if count and not self.takes(kind):
+                what = "This model" if self._encoders else "This model is a text-only package: it"
+                advice = "If its checkpoint has one, load that, or convert it again."
+                raise ArgumentError(
+                    f"{what} has no {ENCODERS[kind]} encoder to read {noun}s with. {advice}"
+                )
+            if count > MAX_ITEMS:
+                raise TooLongError(f"The prompt has {count} {noun}s; the limit is {MAX_ITEMS}.")
 
     @cached_property
-    def _image_ids(self) -> list[int | None]:
-        declared, codec = self._declared_image_ids, self._config.codec
-        return [
-            codec.tokenizer.id_of(spelling) if codec and id_ is None else id_
-            for id_, spelling in zip(declared, _IMAGE_TOKENS, strict=True)
-        ]
+    def _tokens(self) -> dict[MediaKind, MediaTokens]:
+        """Those that the package declares, and otherwise the tokenizer's."""
+        codec = self._config.codec
+
+        def found(declared: int | None, spelling: str) -> int | None:
+            return codec.tokenizer.id_of(spelling) if codec and declared is None else declared
+
+        return {
+            kind: MediaTokens(*map(found, self._declared_tokens[kind], spellings))
+            for kind, spellings in _SPELLINGS.items()
+        }

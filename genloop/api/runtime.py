@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any
 
 from genloop.api.driver import Driver
-from genloop.api.images import ImageEncoder
 from genloop.api.loading import LoadOptions, open_model
+from genloop.api.media import MediaEncoder
 from genloop.api.prompts import Prompter
 from genloop.decoder.media import Span
 from genloop.engine.cache_specs import cache_specs
@@ -36,7 +36,7 @@ from genloop_models.package.package import Package
 from genloop_models.planning.memos import remembered
 from genloop_models.planning.plan import Plan
 from genloop_models.source.opening import Source, settings_signature
-from genloop_models.store.held import joint_sha256
+from genloop_models.store.held import HeldFile, joint_sha256
 
 _UNDECLARED_CONTEXT = 32_768
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
@@ -71,7 +71,7 @@ class Runtime:
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
         self._files = files
-        self._own_files = [files.hold(package_file(package.folder, name)) for name in names]
+        self._own_files = {name: files.hold(package_file(package.folder, name)) for name in names}
 
         self.limits = limits_for(package, plan, provider, options.prefill_chunk)
         self.context_length = self.limits.context_length
@@ -111,11 +111,12 @@ class Runtime:
                 f"{package.folder} declares no eos_token_id, and its tokenizer has no known "
                 "end marker, so answers never stop early. Add it to generation_config.json."
             )
-        images = None
-        if decoder.has_vision:
-            images = ImageEncoder(self.engine, decoder, package.folder, plan.patch_positions)
+        encoders = {
+            kind: MediaEncoder(kind, self.engine, decoder, package.folder)
+            for kind in decoder.media_kinds
+        }
         self.prompter = Prompter(
-            self.config, images, package.image_id, package.image_bounds, plan.bidirectional_images
+            self.config, encoders, package.media_tokens, plan.bidirectional_images
         )
         # Nothing is read by its path after this. A file that went meanwhile would pass for absent.
         if settings_signature(package) != signature:
@@ -177,19 +178,21 @@ class Runtime:
 
         It is empty if the user's files have changed or gone since they were loaded.
         """
-        signatures = [file.signature for file in self._own_files]
-        compute = partial(joint_sha256, self._own_files)
-        try:
-            return remembered(f"fingerprint {signatures}", compute).hex()
-        except (OSError, ValueError, ModelError):
-            return ""
+        return _fingerprint(list(self._own_files.values()))
+
+    @cached_property
+    def fingerprint_without_audio(self) -> str:
+        """As in files that were saved before audio encoders were loaded."""
+        audio = self.package.graphs.audio
+        own = self._own_files  # A graph's file of weights is named after it.
+        return _fingerprint([own[name] for name in own if not (audio and name.startswith(audio))])
 
     def close(self) -> None:
         if self.engine.is_inherited:  # All of it is the parent's to close.
             return
         with self.engine.lock:
             self.prefixes.clear()
-            self.prompter.forget_images()
+            self.prompter.forget_media()
             if self.drafter and not self.engine.closed:
                 self.drafter.drafter.close()
             self.engine.close()
@@ -200,7 +203,7 @@ class Runtime:
     def _encode(
         self, prompt: object, options: Options, longest: int | None
     ) -> tuple[list[int], list[Span]]:
-        ids, media = self.prompter.encode(prompt, options)
+        ids, media = self.prompter.encode(prompt, options, longest=longest or self.context_length)
         self.prompter.require_fit(len(ids), longest)
         return ids, media
 
@@ -226,3 +229,11 @@ class Runtime:
             )
         draft.engine.require_open()
         return draft.engine
+
+
+def _fingerprint(files: list[HeldFile]) -> str:
+    signatures = [file.signature for file in files]
+    try:
+        return remembered(f"fingerprint {signatures}", partial(joint_sha256, files)).hex()
+    except (OSError, ValueError, ModelError):
+        return ""

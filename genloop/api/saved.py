@@ -1,11 +1,13 @@
 """Saved generators and chats: one safetensors file, tied to its model.
 
-Format version 1. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
+Format version 2. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
 `model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`
 and `adapter` (the digest of one that was merged as the model loaded).
-The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image, and
-any that the state refers to. In the state, `trusted` is the number of computed tokens, and the
-optional `encodings` says how rows were made. Rows that were made in another way are computed again.
+The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image or
+clip, and any that the state refers to. In the state, `trusted` is the number of computed tokens,
+and the optional `encodings` says how rows were made. Rows that were made in another way are
+computed again. Version 1 had no audio: its spans are listed as `images`, where version 2 has
+`media`, and its fingerprint leaves out a package's audio encoder.
 
 The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
 from another converter is therefore known by its rows instead: they are computed again from its
@@ -37,7 +39,7 @@ from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ArgumentError, GenloopError, warn
 from genloop_models.files import atomic_path
 
-VERSION = 1
+VERSION = 2
 
 # Relative distances between saved and recomputed rows. Two conversions of one checkpoint differ by
 # their rounding, which is a few percent unless one alone is int4. Unrelated rows differ by 1.4.
@@ -48,7 +50,8 @@ Tensors = dict[str, NDArray[Any]]
 
 def option_state(options: Options) -> dict[str, Any]:
     """Functions and draft models cannot be stored. A draft model never changes the output."""
-    stored = {k: v for k, v in vars(options).items() if k not in ("logits_processors", "images")}
+    left_out = ("logits_processors", "images", "audio")
+    stored = {name: value for name, value in vars(options).items() if name not in left_out}
     stored["speculate"] = options.speculate if isinstance(options.speculate, str | bool) else None
     return {"options": stored, "had_processors": bool(options.logits_processors)}
 
@@ -80,11 +83,11 @@ def write(
                 "trusted": min(sequence.num_computed, sequence.cache.length),
                 "encodings": _encodings(runtime),
                 "starts": {name: start for name, start, _ in exported},
-                "images": [[image.start, image.digest.hex()] for image in sequence.media],
+                "media": [[span.kind, span.start, span.digest.hex()] for span in sequence.media],
             }
             tensors["tokens"] = np.array(sequence.tokens, np.int64)
         tensors |= {f"cache/{name}": rows for name, _, rows in exported}
-        tensors |= {f"features/{i}": image.features for i, image in enumerate(sequence.media)}
+        tensors |= {f"features/{i}": span.features for i, span in enumerate(sequence.media)}
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
     metadata |= {"converter": runtime.package.converter, "adapter": _adapter_digest(runtime)}
@@ -107,10 +110,9 @@ def read(
         with safetensors.safe_open(file, "numpy") as opened:
             metadata = opened.metadata() or {}
             _check_header(metadata, kind, file)
-            is_other = bool(runtime.fingerprint) and metadata["model"] not in (
-                "",
-                runtime.fingerprint,
-            )
+            is_first = metadata["version"] == "1"
+            own = runtime.fingerprint_without_audio if is_first else runtime.fingerprint
+            is_other = bool(own) and metadata["model"] not in ("", own)
             is_reconverted = runtime.package.converter not in ("", metadata.get("converter"))
             has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
             if is_other and not (is_reconverted and has_same_adapter):
@@ -120,13 +122,13 @@ def read(
             raise ValueError("its checksum does not match")
         state = json.loads(metadata["state"])
         layout = state["sequence"]
-        if layout and not (metadata["model"] and runtime.fingerprint):
+        if layout and not (metadata["model"] and own):
             warn(
                 f"The model's files changed while it was loaded, so {path} may be from another "
                 "model. Its cache is computed afresh."
             )
             layout["trusted"] = 0
-        sequence = _sequence(runtime, layout, tensors) if layout else None
+        sequence = _sequence(runtime, layout, tensors, file) if layout else None
         if sequence and is_other:
             _recompute_rows(runtime, sequence, layout, tensors, file)
         elif sequence:
@@ -190,27 +192,32 @@ def _from_another_model(file: Path, runtime: Runtime) -> ArgumentError:
     )
 
 
-def _sequence(runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors) -> Sequence:
+def _sequence(
+    runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, file: Path
+) -> Sequence:
     tokens = token_ids(tensors["tokens"], runtime.vocab_size)
     runtime.prompter.require_fit(len(tokens))
-    images = [
-        Span("image", start, tensors[f"features/{index}"], bytes.fromhex(digest))
-        for index, (start, digest) in enumerate(layout["images"])
+    listed = layout.get("media") or [("image", *entry) for entry in layout.get("images", ())]
+    media = [
+        Span(kind, start, tensors[f"features/{index}"], bytes.fromhex(digest))
+        for index, (kind, start, digest) in enumerate(listed)
     ]
+    if not {span.kind for span in media} <= set(runtime.decoder.media_kinds):
+        raise _from_another_model(file, runtime)
     length, computed, prompt_length = (
         layout[key] for key in ("length", "trusted", "prompt_length")
     )
     counts = (
         computed,
         prompt_length,
-        *(bound for image in images for bound in (image.start, image.end)),
+        *(bound for span in media for bound in (span.start, span.end)),
     )
     if any(type(count) is not int or not 0 <= count <= len(tokens) for count in counts) or not (
         type(length) is int and computed <= length <= runtime.context_length
     ):
         raise ValueError("its lengths disagree")
     sequence = runtime.engine.new_sequence()
-    sequence.extend(tokens, images)
+    sequence.extend(tokens, media)
     sequence.start_answer_at(prompt_length)
     return sequence
 
@@ -251,7 +258,7 @@ def _recompute_rows(
     """Fill the cache from the tokens, and judge by the saved rows whether the model is the same."""
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}
-    if saved not in (names, set()) or (sequence.media and not runtime.decoder.has_vision):
+    if saved not in (names, set()):
         raise _from_another_model(file, runtime)
     if not (computed := layout["trusted"]):
         return

@@ -1,4 +1,4 @@
-"""What `verify` runs on a provider: forced tokens through text, an image and a batch."""
+"""What `verify` runs on a provider: forced tokens through text, an image, a clip and a batch."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,15 +14,16 @@ from genloop.decoder.prediction import Candidates, Logits
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.planning import plan_batch
 from genloop.engine.sequence import Sequence
+from genloop.text.messages import Media
 from genloop.text.passage import random_prompt, text_prompt
 from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.media.clips import RATE, Samples
 from genloop_models.media.images import ImageSettings
-
-Picture = Mapping[str, NDArray[Any]]
 
 _PREFILLED, _DECODED = 32, 64  # The fewest positions of text that are compared, in each way.
 _MOST_POSITIONS = 512  # Their logits are all held at once.
-_BEFORE_IMAGE, _AFTER_IMAGE, _PICTURE_TOKENS = 5, 24, 20
+_BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
+_CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
 _BATCHED_STEPS = 12
 
 
@@ -34,8 +35,8 @@ class Trial:
     positions: list[int]
     logits: Logits
     window: int | None = None  # The widest, if the positions all lie past it.
-    picture: Picture | None = None
-    features: NDArray[Any] | None = None  # What the vision encoder made of the picture.
+    media: Media | None = None
+    features: NDArray[Any] | None = None  # What the encoder made of `media`.
 
 
 def widest_window(runtime: Runtime) -> int:
@@ -81,18 +82,26 @@ def text(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def images(runtime: Runtime, tokens: list[int]) -> Trial:
-    """A prompt with a picture in it, then tokens one at a time."""
-    picture, placeholder = _picture(runtime), runtime.prompter.image_id
+    return _with_media(runtime, tokens, Media("image", _picture(runtime)))
+
+
+def audio(runtime: Runtime, tokens: list[int]) -> Trial:
+    return _with_media(runtime, tokens, Media("audio", _clip()))
+
+
+def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
+    """A prompt with a picture or a clip in it, then tokens one at a time."""
+    placeholder = runtime.prompter.placeholder(media.kind)
     assert placeholder is not None
-    words = [token for token in tokens if token != placeholder] * _AFTER_IMAGE
-    prompt = [*words[:_BEFORE_IMAGE], placeholder, *words[_BEFORE_IMAGE : _BEFORE_IMAGE + 2]]
-    prompt, placed = runtime.prompter.place_images(prompt, [picture])
-    after = words[_BEFORE_IMAGE + 2 :][: min(_AFTER_IMAGE, runtime.context_length - len(prompt))]
+    words = [token for token in tokens if token != placeholder] * _AFTER_MEDIA
+    prompt = [*words[:_BEFORE_MEDIA], placeholder, *words[_BEFORE_MEDIA : _BEFORE_MEDIA + 2]]
+    prompt, placed = runtime.prompter.place_media(prompt, [media])
+    after = words[_BEFORE_MEDIA + 2 :][: min(_AFTER_MEDIA, runtime.context_length - len(prompt))]
     with _sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt, placed)
         rows = [next_logits(runtime.engine, sequence)[None], *_decoded(runtime, sequence, after)]
     positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
-    return Trial(prompt + after, positions, np.concatenate(rows), None, picture, placed[0].features)
+    return Trial(prompt + after, positions, np.concatenate(rows), None, media, placed[0].features)
 
 
 def batch(runtime: Runtime, tokens: list[int]) -> Trial:
@@ -155,7 +164,7 @@ def _sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
             runtime.engine.release(sequence)
 
 
-def _picture(runtime: Runtime) -> Picture:
+def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
     """Noise, already cut into patches, and followed by padding as a real picture's patches are."""
     settings = ImageSettings.read(runtime.package.folder)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
@@ -169,3 +178,10 @@ def _picture(runtime: Runtime) -> Picture:
     y, x = np.divmod(np.arange(patches), across * pooling)
     places[0, :patches] = np.stack([x, y], axis=1)
     return {"pixel_values": pixels, "pixel_position_ids": places}
+
+
+def _clip() -> Samples:
+    """A rising tone over noise, so that no two frames are alike."""
+    seconds = np.arange(int(_CLIP_SECONDS * RATE)) / RATE
+    tone = np.sin(2 * np.pi * 2000 * seconds**2)
+    return (0.3 * tone + np.random.default_rng(42).normal(0, 0.05, len(tone))).astype(np.float32)

@@ -103,7 +103,8 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
     dtype = tested.plan.activation_dtype
     result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
     result.unchecked = dict(_unchecked(tested, len(tokens)))
-    for path, run in (("text", trials.text), ("images", trials.images), ("batch", trials.batch)):
+    paths = ("text", trials.text), ("images", trials.images), ("audio", trials.audio)
+    for path, run in (*paths, ("batch", trials.batch)):
         try:
             if path not in result.unchecked:
                 results[path] = run(tested, tokens)
@@ -113,8 +114,12 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
 
 
 def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
-    if not tested.decoder.has_vision or tested.prompter.image_id is None:
+    if not tested.prompter.takes("image"):
         yield "images", "the package has no vision encoder"
+    if not tested.prompter.takes("audio"):
+        yield "audio", "the package has no audio encoder"
+    elif tested.plan.audio_problems:
+        yield "audio encoder", "it runs on the CPU with this provider"
     if not tested.limits.batches:
         yield "batch", "requests take turns with this graph on this provider"
     if length <= (window := trials.widest_window(tested)):

@@ -56,15 +56,15 @@ class TimedGenloop:
         if not self._job.image:
             return 0
         prompter = self.runtime.prompter
-        return len(prompter.encode([prompter.image_id or 0], self._options)[0])
+        return len(prompter.encode([prompter.placeholder("image") or 0], self._options)[0])
 
     def run(self, prompts: list[list[int]], tokenize: float | None) -> tuple[Sample, list[int]]:
         from genloop.engine.direct import compute_pending
 
         runtime, job = self.runtime, self._job
         if job.image:
-            runtime.prompter.forget_images()
-            prompts = [[runtime.prompter.image_id or 0, *prompt] for prompt in prompts]
+            runtime.prompter.forget_media()
+            prompts = [[runtime.prompter.placeholder("image") or 0, *prompt] for prompt in prompts]
         started = clock()
         with roctx.marked("vision encoder") if job.image else nullcontext():
             requests = [runtime.request(prompt, self._options) for prompt in prompts]

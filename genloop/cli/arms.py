@@ -15,7 +15,7 @@ from genloop_models.errors import ArgumentError
 _SEPARATOR = re.compile(r",\s*(?=[A-Za-z_][\w.-]*=)")
 _VARIABLE = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
 # A benchmark gives every arm the same prompt, and an answer of the same length.
-_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "images")
+_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "images", "audio")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 

@@ -12,7 +12,7 @@ from genloop.cli.terminal import note
 
 
 @flags.load_flags()
-@flags.generation_flags("images")
+@flags.generation_flags("images", "audio")
 def batch(
     source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object a line, or -.")],
     output: Annotated[Path, Option("--output", "-o", help="Written in order. A rerun resumes it.")],

@@ -10,12 +10,14 @@ from rich.console import Console
 
 from genloop import ArgumentError, Model
 from genloop.api.chat import is_kept
+from genloop.api.media import NOUNS, load_media
 from genloop.api.saved import is_saved_file
 from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
 from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
-from genloop_models.media.images import load_image
+from genloop.text.messages import Media
+from genloop_models.package.media import MediaKind
 
 COMMANDS = {
     "/help": ("", "Show this list"),
@@ -26,6 +28,7 @@ COMMANDS = {
     "/set": ("[OPTION [VALUE]]", "Set an option, put it back to its default, or list them"),
     "/think": ("[on|off]", "Turn reasoning on or off"),
     "/image": ("FILE", "Send an image with the next message"),
+    "/audio": ("FILE", "Send an audio clip with the next message"),
     "/save": ("FILE", "Save the conversation with its cache"),
     "/load": ("FILE", "Load a saved conversation"),
     "/exit": ("", "Leave, as Ctrl-D does"),
@@ -37,10 +40,13 @@ _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.S)
 class Conversation:
     def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
         self._model, self._chat = model, model.chat(system, trim=True)
-        self._options, self._images = dict(options), list[Any]()
+        self._options = dict(options)
+        self._attached: list[Media] = []  # They go with the next message.
         self._console = Console(highlight=False) if sys.stdout.isatty() else None
         for path in self._options.pop("images", ()):
             self._image(path)
+        for path in self._options.pop("audio", ()):
+            self._audio(path)
 
     def handle(self, entry: str) -> None:
         """Raises EOFError when the user leaves."""
@@ -57,7 +63,9 @@ class Conversation:
     def _answer(self, turn: Any) -> bool:
         """Says whether the turn was kept."""
         dropped = self._chat.dropped_turns
-        stream = self._chat.stream(turn, images=self._images, **self._options)
+        images = [item.source for item in self._attached if item.kind == "image"]
+        audio = [item.source for item in self._attached if item.kind == "audio"]
+        stream = self._chat.stream(turn, images=images, audio=audio, **self._options)
         result = show_markdown(stream, self._console) if self._console else show_plain(stream)
         if count := self._chat.dropped_turns - dropped:
             note(f"The context was full, so the oldest {count} turn(s) were dropped.")
@@ -66,7 +74,7 @@ class Conversation:
             self._console.print(f"{line}\n", style="dim", markup=False)
         else:
             note(line)
-        self._images = [] if is_kept(result) else self._images
+        self._attached = [] if is_kept(result) else self._attached
         return is_kept(result)
 
     def _take_last_turn(self) -> list[dict[str, Any]]:
@@ -107,7 +115,7 @@ class Conversation:
 
     def _reset(self, argument: str) -> None:
         self._chat.messages[:] = [m for m in self._chat.messages[:1] if m["role"] == "system"]
-        self._images = []
+        self._attached = []
         note("The conversation is cleared.")
 
     def _set(self, argument: str) -> None:
@@ -120,7 +128,7 @@ class Conversation:
             value = json.loads(text or "null")
         except (ValueError, RecursionError):
             value = text
-        if name in ("images", "raw"):
+        if name in ("images", "audio", "raw"):
             raise ArgumentError(f"{name} cannot be set in a chat. /help lists the commands.")
         changed = self._options | {name: value}
         self._model._runtime.options(changed)
@@ -135,9 +143,16 @@ class Conversation:
         note(f"Thinking is {'on' if wanted else 'off'}.")
 
     def _image(self, path: str) -> None:
-        self._model._runtime.prompter.require_vision(len(self._images) + 1)
-        self._images.append(load_image(path))
-        note("The image will go with your next message.")
+        self._attach("image", path)
+
+    def _audio(self, path: str) -> None:
+        self._attach("audio", path)
+
+    def _attach(self, kind: MediaKind, path: str) -> None:
+        media = Media(kind, path)
+        self._model._runtime.prompter.require_encoders([*self._attached, media])
+        self._attached.append(Media(kind, load_media(media)))
+        note(f"The {NOUNS[kind]} will go with your next message.")
 
     def _save(self, path: str) -> None:
         if (file := Path(path).expanduser()).exists() and not is_saved_file(file):

@@ -31,6 +31,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     from genloop.api.runtime import limits_for
     from genloop.engine.cache_specs import cache_specs
     from genloop.providers.table import PLUGIN, PROVIDERS
+    from genloop_models.package.media import ENCODERS
     from genloop_models.planning import compiled
     from genloop_models.planning.planner import make_plan
 
@@ -75,6 +76,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "dtype": plan.activation_dtype,
         "vocab_size": plan.vocab_size,
         "context_length": limits.context_length,
+        "media": [kind for kind, role in ENCODERS.items() if getattr(package.graphs, role)],
         "prefill_chunk": limits.chunk,
         "batching": provider.batches(plan),
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
@@ -89,6 +91,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "warnings": list(plan.warnings),
         "problems": list(plan.problems),
         "image_problems": list(plan.image_problems),
+        "audio_problems": list(plan.audio_problems),
     }
 
 
@@ -114,6 +117,7 @@ def _as_text(facts: dict[str, Any]) -> str:
             f"{facts['model']} ({facts['family'] or 'no declared type'}, {facts['precision']})",
         ),
         ("Provider", facts["provider"]),
+        ("Input", ", ".join(["text", *facts["media"]])),
         ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
         (
             "Cache",
@@ -133,5 +137,6 @@ def _as_text(facts: dict[str, Any]) -> str:
         summary.insert(2, ("Compiled", f"{what} (format version {made['version']})"))
         summary[-1] = ("Preflight", "was run when it was compiled")
     kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
+    kinds["audio_problems"] = "the audio encoder runs on the CPU"
     notes = "".join(f"{label}: {text}\n" for key, label in kinds.items() for text in facts[key])
     return f"{table(summary)}\n{table(rows)}" + (f"\n{notes}" if notes else "")

@@ -28,7 +28,7 @@ def verify(
     *,
     loading: flags.Given,
 ) -> None:
-    """Compare text, an image and a batch on a provider with the unmodified graph on the CPU."""
+    """Compare text, media and a batch on a provider with the unmodified graph on the CPU."""
     from genloop.api import verifying
     from genloop.api.loading import LoadOptions
 
@@ -65,5 +65,6 @@ def _rows(path: str, found: "Comparison") -> list[tuple[str, str]]:
     if found.tipped:
         rows.insert(4, ("Tipped experts", f"{found.tipped}; from the first on, the median counts"))
     if found.features_l2 is not None:
-        rows.append(("Vision encoder", f"{found.features_l2:.3g} (limit {found.limit:g})"))
+        encoder = "Audio encoder" if path == "audio" else "Vision encoder"
+        rows.append((encoder, f"{found.features_l2:.3g} (limit {found.limit:g})"))
     return rows

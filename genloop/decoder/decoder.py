@@ -2,14 +2,15 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.encoders import Embedder, HostGraph
-from genloop.decoder.floats import as_float32, stored_as
+from genloop.decoder.encoders import Embedder, Encoder
+from genloop.decoder.floats import stored_as
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.pipeline import Pipeline, SettlingMemory
 from genloop.decoder.prediction import Prediction
@@ -31,6 +32,7 @@ from genloop_models.errors import (
     format_bytes,
     warn,
 )
+from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.weights import HeldGraph
 from genloop_models.planning.plan import EMBEDDED
 from genloop_models.planning.prepared import Prepared
@@ -61,6 +63,13 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
         )
 
 
+def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
+    return (
+        f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
+        f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
+    )
+
+
 def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
     """Later steps overwrite the padding's rows before anything attends to them."""
     return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
@@ -75,7 +84,11 @@ class Decoder:
     """
 
     def __init__(
-        self, prepared: Prepared, device: Device, tuning: Tuning, image_id: int | None
+        self,
+        prepared: Prepared,
+        device: Device,
+        tuning: Tuning,
+        placeholders: Mapping[MediaKind, int],
     ) -> None:
         self.plan, self.device = prepared.plan, device
         self._graphs, self._tuning = prepared.graphs, tuning
@@ -94,8 +107,8 @@ class Decoder:
             self._pipeline = Pipeline(device.make_queue())
         self._runners: dict[str, Runner] = {}
         self._text_role = "decoder"  # The program that runs steps with no image.
-        self._vision: HostGraph | None = None
-        self._embedder = self._load_embedder(image_id)
+        self._encoders: dict[MediaKind, Encoder] = {}
+        self._embedder = self._load_embedder(placeholders)
         for role in self.plan.programs.keys() - {"images"}:
             self.runner(role)
         self.memory = device.make_memory(device)
@@ -103,8 +116,9 @@ class Decoder:
             self.memory = SettlingMemory(self.memory, self._pipeline)
 
     @property
-    def has_vision(self) -> bool:
-        return "vision" in self._graphs
+    def media_kinds(self) -> list[MediaKind]:
+        """Those for which the package has an encoder."""
+        return [kind for kind, role in ENCODERS.items() if role in self._graphs]
 
     def runner(self, role: str | None = None) -> Runner:
         role = role or self._text_role
@@ -140,7 +154,7 @@ class Decoder:
                 f"{self.device.description} miscomputes steps of over {limit} tokens, and this one "
                 f"needs {new}. Use another device."
             )
-        if step.media and "images" in self.plan.programs:
+        if step.images and "images" in self.plan.programs:
             runner = self._image_runner()
         else:
             runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
@@ -153,25 +167,17 @@ class Decoder:
         kept = slice(new - step.num_logits, new) if gives_more else _ALL
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
-    def encode_image(self, pixels: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
-        if self._vision is None:
-            refuse_problems(self.plan.image_problems, self.device)
-            graph = self._graphs["vision"]
-            session = self.device.session(graph, self._tuning)
-            self._vision = HostGraph(session, graph.name, {"pixel_values", "pixel_position_ids"})
-        outputs = self._vision.run({"pixel_values": pixels, "pixel_position_ids": positions})
-        features = as_float32(outputs[self._vision.outputs[0]])
-        if not np.isfinite(features).all():
-            raise ProviderError(
-                "The vision encoder's output is not finite (NaN or infinity). Its weights may be "
-                "damaged, or an activation may have overflowed: try `genloop verify`."
-            )
-        return features.reshape(-1, features.shape[-1])
+    def encode(self, kind: MediaKind, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
+        """The features of one image or clip. An encoder is loaded when it is first needed."""
+        if kind not in self._encoders:
+            self._encoders[kind] = self._load_encoder(kind)
+        return self._encoders[kind].encode(inputs)
 
     def close(self) -> None:
         while self._runners:
             self._runners.popitem()[1].close()
-        self._embedder = self._vision = None
+        self._embedder = None
+        self._encoders.clear()
 
     def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
         """The head gets one row or all of them, so that it too meets only a few sizes."""
@@ -213,14 +219,23 @@ class Decoder:
             embedded[str(feed.role)] = values.reshape(shape)
         return embedded
 
-    def _load_embedder(self, image_id: int | None) -> Embedder | None:
+    def _load_encoder(self, kind: MediaKind) -> Encoder:
+        graph, device, tuning = self._graphs[ENCODERS[kind]], self.device, self._tuning
+        if kind == "image":
+            refuse_problems(self.plan.image_problems, device)
+        elif self.plan.audio_problems:
+            warn(audio_on_cpu(self.plan.audio_problems, device))
+            device, tuning = HOST, Tuning(tuning.threads)
+        return Encoder(device.session(graph, tuning), graph.name, kind)
+
+    def _load_embedder(self, placeholders: Mapping[MediaKind, int]) -> Embedder | None:
         needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDED)
         graph, embedder = self._graphs.get("embedding"), None
         if graph and needed:
             # On the host, a second pool of threads would fight the decoder's for the cores.
             on_host = self.device is HOST or self.device.provider.embeds_on_host
             device, tuning = (HOST, Tuning(1)) if on_host else (self.device, self._tuning)
-            embedder = Embedder(device.session(graph, tuning), graph.name, image_id)
+            embedder = Embedder(device.session(graph, tuning), graph.name, placeholders)
         if missing := needed - set(embedder.outputs if embedder else ()):
             raise ModelError(
                 f"{self._graphs['decoder'].name} takes {' and '.join(sorted(missing))}, which no "

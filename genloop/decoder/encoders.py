@@ -1,4 +1,4 @@
-"""The graphs in front of a split package's decoder: token embedding and the vision encoder."""
+"""The graphs in front of a split package's decoder: token embedding and the media encoders."""
 
 import ctypes
 import math
@@ -13,9 +13,14 @@ from genloop.decoder.floats import as_float32, stored_as
 from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
-from genloop_models.errors import ModelError
+from genloop_models.errors import ModelError, ProviderError
+from genloop_models.package.media import ENCODERS, FEATURE_INPUTS, MediaKind
 
 _DTYPES = {"tensor(float)": "float32"} | {f"tensor({name})": name for name in STORAGE_TYPES}
+_ENCODER_INPUTS: dict[MediaKind, set[str]] = {
+    "image": {"pixel_values", "pixel_position_ids"},
+    "audio": {"input_features", "input_features_mask"},
+}
 
 
 class HostGraph:
@@ -49,30 +54,57 @@ def _to_array(value: ort.OrtValue) -> NDArray[Any]:
     return np.frombuffer(words, np.uint16).reshape(value.shape())
 
 
+class Encoder:
+    """The vision encoder or the audio encoder."""
+
+    def __init__(self, session: ort.InferenceSession, name: str, kind: MediaKind) -> None:
+        self._graph = HostGraph(session, name, _ENCODER_INPUTS[kind])
+        self._role = ENCODERS[kind]
+
+    def encode(self, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
+        """One row of features for each token."""
+        features = as_float32(self._graph.run(inputs)[self._graph.outputs[0]])
+        if not np.isfinite(features).all():
+            raise ProviderError(
+                f"The {self._role} encoder's output is not finite (NaN or infinity). Its weights "
+                "may be damaged, or an activation may have overflowed: try `genloop verify`."
+            )
+        return features.reshape(-1, features.shape[-1])
+
+
 class Embedder:
-    def __init__(self, session: ort.InferenceSession, name: str, image_id: int | None) -> None:
-        self._graph = HostGraph(session, name, {"input_ids", "image_features", "audio_features"})
-        self._image_id = image_id
+    """A package's embedding graph, where it is not merged into the decoder."""
+
+    def __init__(
+        self, session: ort.InferenceSession, name: str, placeholders: Mapping[MediaKind, int]
+    ) -> None:
+        self._graph = HostGraph(session, name, {"input_ids", *FEATURE_INPUTS.values()})
+        self._placeholders = placeholders
         self.outputs = self._graph.outputs
 
     def embed(self, step: ForwardBatch) -> dict[str, NDArray[Any]]:
         """`inputs_embeds` and, for models that have them, `per_layer_inputs`."""
-        inputs: dict[str, NDArray[Any]] = {"input_ids": step.tokens}
-        # The graph wants a row for every placeholder, even one that was sampled.
-        is_placeholder = step.tokens == self._image_id
-        for name in self._graph.inputs.keys() - inputs.keys():
-            width = self._graph.inputs[name].shape[-1]
-            count = int(is_placeholder.sum()) if name == "image_features" else 0
-            inputs[name] = np.zeros((count, width if isinstance(width, int) else 0), np.float32)
-        takes_images, length = "image_features" in inputs, step.caches[0].length
-        if step.media and takes_images:
-            rows = np.zeros((step.tokens.shape[1], step.media[0].features.shape[1]), np.float32)
-            for image in step.media:
-                rows[image.start - length : image.end - length] = image.features
-            inputs["image_features"] = rows[is_placeholder[0]]
-        outputs = self._graph.run(inputs)
-        if step.media and not takes_images:
+        taken = {kind: name for kind, name in FEATURE_INPUTS.items() if name in self._graph.inputs}
+        features = {name: self._feature_rows(step, kind) for kind, name in taken.items()}
+        outputs = self._graph.run({"input_ids": step.tokens, **features})
+        if left := [span for span in step.media if span.kind not in taken]:
             embeds = outputs["inputs_embeds"] = np.array(as_float32(outputs["inputs_embeds"]))
-            for image in step.media:
-                embeds[0, image.start - length : image.end - length] = image.features
+            length = step.caches[0].length
+            for span in left:
+                embeds[0, span.start - length : span.end - length] = span.features
         return outputs
+
+    def _feature_rows(self, step: ForwardBatch, kind: MediaKind) -> NDArray[np.float32]:
+        """The graph wants a row for every placeholder. One that was sampled gets zeros."""
+        is_placeholder = (step.tokens == self._placeholders.get(kind)).ravel()
+        spans = [span for span in step.media if span.kind == kind]
+        if not spans:
+            width = self._graph.inputs[FEATURE_INPUTS[kind]].shape[-1]
+            shape = int(is_placeholder.sum()), width if isinstance(width, int) else 0
+            return np.zeros(shape, np.float32)
+        rows = np.zeros((step.tokens.size, spans[0].features.shape[1]), np.float32)
+        for span in spans:
+            first = span.start - step.caches[0].length
+            rows[first : first + len(span.features)] = span.features
+            is_placeholder[first : first + len(span.features)] = True
+        return rows.compress(is_placeholder, axis=0)

@@ -33,8 +33,12 @@ class ForwardBatch:
     choose: Chooser | None = None
     sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
 
+    @property
+    def images(self) -> list[Span]:
+        return [span for span in self.media if span.kind == "image"]
 
-# These depend only on a step's shape, so a binding fills them once. A step with images is the
+
+# These depend only on a step's shape, so a binding fills them once. A step with media is the
 # exception, and gets a binding to itself.
 CONSTANT_ROLES = (
     "logit_rows",
@@ -92,13 +96,13 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
                 np.arange(batch * new), max(views[feed.group].present_rows, batch * new)
             )
         case "image_features":
-            features = [np.zeros((1, feed.shape[1])), *(image.features for image in step.media)]
+            features = [np.zeros((1, feed.shape[1])), *(span.features for span in step.media)]
             return stored_as(np.concatenate(features), feed.dtype)
         case "feature_rows":
-            is_pictured = np.zeros((batch, new), bool)
-            for image in step.media:
-                is_pictured[0, image.start - length : image.end - length] = True
-            return np.where(is_pictured, is_pictured.cumsum(axis=1), 0)
+            has_features = np.zeros((batch, new), bool)
+            for span in step.media:
+                has_features[0, span.start - length : span.end - length] = True
+            return np.where(has_features, has_features.cumsum(axis=1), 0)
     single = {
         "num_logits_to_keep": step.num_logits,
         "use_cache_branch": length > 0,
@@ -118,7 +122,7 @@ def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list
 
 def _visible_edge(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
-    for image in step.media:
+    for image in step.images:
         first = image.start - cache.length + cache.rows(feed.group)
         for cell in edge[0][image.start - cache.length : image.end - cache.length]:
             if feed.role == "last_visible" and feed.images != "causal":

@@ -70,7 +70,11 @@ def _work(
         start,
         sequence.tokens[start:end],
         draft,
-        [span for span in sequence.media if start <= span.start < end],
+        [
+            span.within(start, end)
+            for span in sequence.media
+            if span.start < end and start < span.end
+        ],
         num_logits,
         padding=limits.padding(start, end - start + len(draft)),
         expected_length=len(sequence.tokens),
@@ -80,7 +84,7 @@ def _work(
 def _whole_media(sequence: Sequence, start: int, end: int) -> int:
     """A chunk's end, moved so as not to split an image: before it, or after it if it is first."""
     for span in sequence.media:
-        if span.start < end < span.end:
+        if span.is_indivisible and span.start < end < span.end:
             return span.start if span.start > start else span.end
     return end
 

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -97,8 +96,7 @@ class Sequence:
             self.num_computed = min(self.num_computed, self._outside_media(length))
             self.prompt_length = min(self.prompt_length, length)
             del self.tokens[length:]
-        kept = (span for span in self.media if span.start < length)
-        self.media = [replace(span, features=span.features[: length - span.start]) for span in kept]
+        self.media = [span.within(0, length) for span in self.media if span.start < length]
 
     def start_answer_at(self, length: int) -> None:
         """Count the tokens from here on as generated, for limits and penalties."""
@@ -161,7 +159,8 @@ class Sequence:
 
     def _outside_media(self, length: int) -> int:
         """An image's tokens attend to each other, so its rows are kept or recomputed as one."""
-        return next((span.start for span in self.media if span.start < length < span.end), length)
+        images = (span for span in self.media if span.is_indivisible)
+        return next((span.start for span in images if span.start < length < span.end), length)
 
 
 def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

@@ -15,6 +15,7 @@ from genloop_models.files import cache_dir
 FORMAT_VERSION = 1
 EXTRAS = {
     "pillow": "images",
+    "av": "audio",
     "llguidance": "structured",
     "fastapi": "server",
     "ray": "ray",

@@ -108,7 +108,8 @@ def _accuracy(found: Values) -> Iterator[str]:
         if check["features_l2"] is not None:
             error, limit = check["features_l2"], check["limit"]
             result = "passed" if error <= limit else "failed"
-            rows.append(["vision encoder", "", "", number(error), number(limit), "", result])
+            encoder = "audio encoder" if path == "audio" else "vision encoder"
+            rows.append([encoder, "", "", number(error), number(limit), "", result])
     yield markdown.table(rows, right=range(1, 6))
     if unchecked := found["unchecked"]:
         yield markdown.bullets(f"Not checked: {path}, as {why}." for path, why in unchecked.items())

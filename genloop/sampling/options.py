@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.text.messages import Media
 from genloop.text.tools import ToolUse, checked_tool_choice, json_copy, tool_schemas
 from genloop_models.errors import ArgumentError
+from genloop_models.media.clips import is_samples_and_rate
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]]
 
@@ -52,11 +54,17 @@ class Options:
     regex: str | None = None
     grammar: str | None = None
     images: Sequence[Any] = ()
+    audio: Sequence[Any] = ()
     speculate: Any = None
     raw: bool = False
     allow_special_tokens: bool = False
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def media(self) -> list[Media]:
+        images = [Media("image", source) for source in self.images]
+        return images + [Media("audio", source) for source in self.audio]
 
     @property
     def tool_use(self) -> ToolUse:
@@ -179,6 +187,11 @@ def _template_variables(name: str, value: object) -> Any:
     return json_copy(value, name)
 
 
+def _sources(name: str, value: Any) -> tuple[Any, ...]:
+    is_several = isinstance(value, list | tuple) and not is_samples_and_rate(value)
+    return tuple(value) if is_several else (value,)
+
+
 def _processors(name: str, value: object) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple) or not all(map(callable, value)):
         raise _wrong(name, "a list of functions (token_ids, logits) -> logits", value)
@@ -222,7 +235,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "json_schema": _schema,
     "regex": _text,
     "grammar": _text,
-    "images": lambda name, value: tuple(value) if isinstance(value, list | tuple) else (value,),
+    "images": _sources,
+    "audio": _sources,
     "speculate": lambda name, value: value,  # Only the model can tell whether a draft fits it.
     "raw": flag,
     "allow_special_tokens": flag,

@@ -61,7 +61,7 @@ class Codec:
         )
 
     def encode_messages(self, messages: list[Message], rendering: Rendering) -> list[int]:
-        """The messages are normalised. Each image gives one placeholder."""
+        """The messages are normalised. Each image or clip gives one placeholder."""
         self._require_length(len(str([messages, rendering.tools, rendering.variables])))
         return self._with_one_bos(self._renderer.encode(messages, rendering), self._needs_bos)
 

@@ -3,28 +3,43 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from genloop.text.scanner import parse_json
 from genloop.text.template import Message
 from genloop.text.tools import json_copy
 from genloop_models.errors import ArgumentError, TooLongError
+from genloop_models.package.media import ENCODERS, MediaKind
 
 MAX_MESSAGES = 4096
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates disagree on the name.
 
 _ROLES = ("system", "user", "assistant", "tool")
-_PART_TYPES = ("text", "image", "image_url")
-_BARE_IMAGE = {"type": "image"}
+# The types of part that hold media: those of transformers, of OpenAI and of vLLM.
+_MEDIA_PARTS: dict[str, MediaKind] = {
+    "image": "image",
+    "image_url": "image",
+    "audio": "audio",
+    "input_audio": "audio",
+    "audio_url": "audio",
+}
+_PART_TYPES = ("text", *_MEDIA_PARTS)
 
 
-def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Any]]:
-    """Copies of the messages, in which each image is a bare part, and the images in order."""
+class Media(NamedTuple):
+    """An image or an audio clip of a prompt, in whatever form the caller gave it."""
+
+    kind: MediaKind
+    source: Any
+
+
+def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
+    """Copies of the messages, in which each image or clip is a bare part, and those in order."""
     if len(messages) > MAX_MESSAGES:
         raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
-    images: list[Any] = []
-    normalised = [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)]
-    return link_results(normalised), images
+    media: list[Media] = []
+    normalised = [_message(message, f"messages[{i}]", media) for i, message in enumerate(messages)]
+    return link_results(normalised), media
 
 
 def steps(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
@@ -57,39 +72,50 @@ def link_results(messages: list[Message]) -> list[Message]:
             if result.get("tool_call_id") in calls:
                 result.setdefault("name", calls[result["tool_call_id"]]["function"]["name"])
         order = {call["id"]: index for index, call in enumerate(own)}
-        if not any(isinstance(result["content"], list) for result in results):  # Images keep order.
+        if not any(isinstance(result["content"], list) for result in results):  # Media keep order.
             results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(order)))
         linked += [message, *results]
     return linked
 
 
-def with_images(messages: Sequence[Any], images: Sequence[Any]) -> list[Any]:
-    """The images fill the parts that have none, as in transformers, or else go before the text
-    of the last message from the user.
+def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
+    """Put media that were given beside the messages into them.
+
+    Each kind fills its bare parts, as in transformers. Otherwise it goes before the text of the
+    last message from the user, with images first.
     """
+    for kind in reversed(ENCODERS):
+        if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
+            messages = _with_parts(messages, parts, kind)
+    return list(messages)
+
+
+def _with_parts(messages: Sequence[Any], parts: list[Message], kind: MediaKind) -> list[Any]:
+    bare = {"type": kind}
     present = [p for m in messages if isinstance(m, Mapping) and has_parts(m) for p in m["content"]]
-    if present.count(_BARE_IMAGE) == len(images):
-        given = ({"type": "image", "image": image} for image in images)
+    if present.count(bare) == len(parts):
+        given = iter(parts)
         return [
-            {**m, "content": [next(given) if p == _BARE_IMAGE else p for p in m["content"]]}
+            {**m, "content": [next(given) if p == bare else p for p in m["content"]]}
             if isinstance(m, Mapping) and has_parts(m)
             else m
             for m in messages
         ]
     index = max((i for i, m in enumerate(messages) if role_of(m) == "user"), default=None)
     if index is None:
-        raise ArgumentError("images need a user message to go with.")
+        raise ArgumentError("images and audio need a user message to go with.")
     content = messages[index].get("content") or []
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    parts = [*({"type": "image", "image": image} for image in images), *parts]
-    return [*messages[:index], {**messages[index], "content": parts}, *messages[index + 1 :]]
+    own = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    changed = {**messages[index], "content": [*parts, *own]}
+    return [*messages[:index], changed, *messages[index + 1 :]]
 
 
-def flatten(message: Message, image_token: str) -> Message:
-    """For templates that take only text as content."""
+def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
+    """For templates that take only text as content. Media become their placeholders' spellings."""
     if isinstance(message["content"], str):
         return message
-    return message | {"content": "\n".join(p.get("text", image_token) for p in message["content"])}
+    texts = (part.get("text", placeholders.get(part["type"], "")) for part in message["content"])
+    return message | {"content": "\n".join(texts)}
 
 
 def has_parts(message: Mapping[str, Any]) -> bool:
@@ -111,7 +137,7 @@ def role_of(message: object) -> object:
     )
 
 
-def _message(message: object, where: str, images: list[Any]) -> Message:
+def _message(message: object, where: str, media: list[Media]) -> Message:
     if not isinstance(message, Mapping) or role_of(message) not in _ROLES:
         raise ArgumentError(f"{where} must be a mapping whose role is one of {', '.join(_ROLES)}.")
     rest = {key: value for key, value in message.items() if key != "content" and value is not None}
@@ -128,7 +154,7 @@ def _message(message: object, where: str, images: list[Any]) -> Message:
         copy.pop("reasoning", None)
     content: Any = message.get("content")
     if has_parts(message):
-        content = [_part(part, f"{where}.content[{i}]", images) for i, part in enumerate(content)]
+        content = [_part(part, f"{where}.content[{i}]", media) for i, part in enumerate(content)]
     elif content is None and copy["role"] == "assistant":
         content = ""
     elif not isinstance(content, str) and copy["role"] == "tool":
@@ -140,20 +166,31 @@ def _message(message: object, where: str, images: list[Any]) -> Message:
     return copy | {"content": content}
 
 
-def _part(part: Mapping[str, Any], where: str, images: list[Any]) -> Message:
+def _part(part: Mapping[str, Any], where: str, media: list[Media]) -> Message:
     if part["type"] == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
-    if part["type"] not in ("image", "image_url"):
+    if part["type"] == "text" or part["type"] not in _PART_TYPES:
         raise ArgumentError(
-            f"{where} must be a text or an image part; its type is {part['type']!r:.40}."
+            f"{where} must be a text, an image or an audio part; its type is {part['type']!r:.40}."
         )
-    source = next(
-        (part[k] for k in ("image_url", "image", "url", "path") if part.get(k) is not None), None
-    )
+    kind = _MEDIA_PARTS[part["type"]]
+    media.append(Media(kind, _source(part, kind, where)))
+    return {"type": kind}
+
+
+def _source(part: Mapping[str, Any], kind: MediaKind, where: str) -> Any:
+    if part["type"] == "input_audio":
+        match part.get("input_audio"):
+            # This is never a path. Its `format` is not needed, since the content shows that.
+            case {"data": str(data)}:
+                return data if data.startswith("data:") else f"data:audio/*;base64,{data}"
+        raise ArgumentError(f"{where}.input_audio needs data: the file's content, in base64.")
+    keys = (f"{kind}_url", kind, "url", "path")
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
     if source is None:
-        raise ArgumentError(f"{where} has no image. Put one in it, or give one each as images.")
-    images.append(source.get("url", source) if isinstance(source, Mapping) else source)
-    return {"type": "image"}
+        option = "images" if kind == "image" else "audio"
+        raise ArgumentError(f"{where} has no {kind}. Put one in it, or give one each as {option}.")
+    return source.get("url", source) if isinstance(source, Mapping) else source
 
 
 def _call(call: object, where: str) -> Message:

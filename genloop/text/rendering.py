@@ -14,6 +14,7 @@ from genloop.text.probes import CallFormat
 from genloop.text.structure import Structure
 from genloop.text.template import ChatTemplate, Message
 from genloop_models.errors import ArgumentError, warn
+from genloop_models.package.media import MediaKind
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Rendering:
     tools: list[Message]
     thinking: bool | None
     allow_special_tokens: bool
-    image_token: str
+    placeholders: Mapping[MediaKind, str]  # The spelling of the token for each kind of media.
     add_generation_prompt: bool
     continue_final_message: bool
     variables: Mapping[str, Any] = field(default_factory=dict)  # More for the template to read.
@@ -38,7 +39,7 @@ class Renderer:
         self._plain_fitter = HistoryFitter(template, CallFormat())
 
     def encode(self, messages: list[Message], rendering: Rendering) -> list[int]:
-        """The messages are normalised. Each image gives one placeholder."""
+        """The messages are normalised. Each image or clip gives one placeholder."""
         tools = self._declared(rendering.tools)
         variables = dict(rendering.variables)
         prompts = variables.pop("add_generation_prompt", rendering.add_generation_prompt)
@@ -51,8 +52,8 @@ class Renderer:
         rendering = replace(rendering, variables=variables)
         if any(isinstance(message["content"], list) for message in messages):
             keeps = ("user", "assistant") if self._template.takes_parts else ()
-            token = rendering.image_token
-            messages = [m if m["role"] in keeps else flatten(m, token) for m in messages]
+            tokens = rendering.placeholders
+            messages = [m if m["role"] in keeps else flatten(m, tokens) for m in messages]
         if rendering.continue_final_message:
             text = self._left_open(messages, tools, rendering, mark)
         else:
@@ -109,7 +110,7 @@ class Renderer:
                 "continue_final_message needs the messages to end with an answer from the "
                 "assistant that has no tool calls."
             )
-        content = flatten(last, rendering.image_token)["content"]
+        content = flatten(last, rendering.placeholders)["content"]
         style = self._structure.reasoning
         if not content and "reasoning" not in last:
             return self._render(earlier, tools, rendering, mark)

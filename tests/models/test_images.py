@@ -15,7 +15,7 @@ from PIL import Image
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert import convert
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
-from genloop_models.media import images
+from genloop_models.media import sources
 from genloop_models.media.images import ImageSettings, load_image, preprocess
 
 DATA = Path(__file__).parents[1] / "data"
@@ -97,7 +97,7 @@ def test_bad_pictures_are_refused(source, message):
 
 
 def test_a_file_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(images, "MAX_FILE_BYTES", len(PNG) - 1)
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", len(PNG) - 1)
     with pytest.raises(ArgumentError, match=r"rgb\.png is over .* the limit"):
         load_image(PICTURES / "rgb.png")
 

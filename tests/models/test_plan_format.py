@@ -81,6 +81,7 @@ STORED = {
     "problems": ["six"],
     "patch_positions": 13,
     "image_problems": ["seven"],
+    "audio_problems": ["eight"],
     "expert_shapes": [{"width": 14, "size": 15, "block": 16, "has_zero_points": True}],
     "copied_bytes": 17,
     "switches": [19],

@@ -107,7 +107,7 @@ def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
     logits = []
     for model in (fresh_model(name), fresh_model(name, rewrite=False)):
         sequence = model._runtime.engine.new_sequence()
-        sequence.extend([*random_tokens(5), model._runtime.package.image_id, 200])
+        sequence.extend([*random_tokens(5), model._runtime.package.placeholders["image"], 200])
         logits.append(next_logits(model._runtime.engine, sequence))
     assert_close(*logits)
 

@@ -125,9 +125,9 @@ def test_the_wrong_file_is_refused_by_name(saved, tmp_path):
     with pytest.raises(genloop.ArgumentError, match="not a saved chat. It holds a generator"):
         shared_model(NAME).restore_chat(saved[0])
     with safetensors.safe_open(saved[0], "numpy") as file:
-        metadata = file.metadata() | {"version": "2"}
+        metadata = file.metadata() | {"version": "99"}
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved[0]), tmp_path / "newer", metadata)
-    with pytest.raises(genloop.ArgumentError, match="version 2, from a newer genloop"):
+    with pytest.raises(genloop.ArgumentError, match="version 99, from a newer genloop"):
         shared_model(NAME).restore(tmp_path / "newer")
 
 

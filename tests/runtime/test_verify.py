@@ -49,14 +49,14 @@ def with_tensor(tmp_path, name, graph, change):
 def test_every_path_is_checked(verify):
     result = verify(package("moe-split-attention"))
     assert passes(result) == {"text": True, "images": True, "batch": True}
-    assert result["unchecked"].keys() == {"longer contexts"}
+    assert result["unchecked"].keys() == {"audio", "longer contexts"}
 
 
 def test_what_is_not_checked_is_said(cli, verify):
     flags = "--length", 12, "--cache-mode", "swap"
     result = verify(package("moe-gqa"), *flags)
     assert (passes(result), result["length"]) == ({"text": True}, 12)
-    assert result["unchecked"].keys() == {"images", "batch", "window", "longer contexts"}
+    assert result["unchecked"].keys() == {"images", "audio", "batch", "window", "longer contexts"}
     printed = cli("verify", package("moe-gqa"), "--provider", "cpu", *flags)[1]
     assert "Not checked: window, as 12 tokens do not pass the window of 16." in printed
 

@@ -12,10 +12,10 @@ from genloop_models.errors import ArgumentError, ModelError
 
 
 def require_inline_media(messages: list[Any]) -> None:
-    for image in normalise(messages)[1]:
-        if not (isinstance(image, str) and re.match("data:", image, re.I)):
+    for _, source in normalise(messages)[1]:
+        if not (isinstance(source, str) and re.match("data:", source, re.I)):
             raise ArgumentError(
-                "An image must be a data: URL. The server fetches and opens nothing."
+                "An image or a clip must be a data: URL. The server fetches and opens nothing."
             )
 
 

@@ -1,6 +1,7 @@
 """The parts that every graph is made of: projections, tables, norms and MLPs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -110,6 +111,23 @@ class Blocks(Graph):
             f"{name}.bias", 1, total, lambda *rows: np.hstack([b.read(*rows) for b in biases])
         )
         return self.op("Add", y, self.floats(joined, self.dtype, total))
+
+    def clipped_linear(self, x: Value, name: str, inputs: int, outputs: int, clips: bool) -> Value:
+        """An encoder's projection, which may clamp its input and output to stored bounds."""
+
+        def bound(name: str) -> Value:
+            source, limit = self.weights.source(name), float(np.finfo(self.dtype).max)
+            # A bound that was never set is infinite.
+            finite = replace(source, read=lambda *rows: source.read(*rows).clip(-limit, limit))
+            return self.floats(finite, self.dtype)
+
+        def clip(x: Value, side: str) -> Value:
+            if not clips:
+                return x
+            return self.op("Clip", x, bound(f"{name}.{side}_min"), bound(f"{name}.{side}_max"))
+
+        x = clip(self.cast(x, self.dtype), "input")
+        return clip(self.linear(x, inputs, {f"{name}.linear": outputs}), "output")
 
     def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
         """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""

@@ -50,14 +50,14 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
 
 def _inputs(graph: Blocks, model: Architecture) -> tuple[Value, list[Value]]:
     """The embeddings, and each layer's own input if the model has those."""
-    if model.images:
+    if model.placeholders:
         embeddings = graph.input("inputs_embeds", graph.dtype, [BATCH, TOKENS, model.hidden_size])
     else:
         ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
         embeddings = embedding.embed_tokens(graph, model, ids)
     if not model.per_layer_inputs:
         return embeddings, []
-    if model.images:
+    if model.placeholders:
         shape = (BATCH, TOKENS, embedding.per_layer_width(model))
         joined = graph.input("per_layer_inputs", graph.dtype, shape)
     else:

@@ -1,4 +1,4 @@
-"""From token ids, and image features where there are any, to a decoder's inputs."""
+"""From token ids, and the features of media where there are any, to a decoder's inputs."""
 
 import numpy as np
 
@@ -6,9 +6,10 @@ from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import TOKEN_TABLE
 from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.convert.weights import Matrix
-from genloop_models.families.architecture import Architecture, Images
+from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.package.assistant import TABLE_FACTOR
+from genloop_models.package.media import FEATURE_INPUTS
 
 
 def table_scale(graph: Blocks, model: Architecture) -> float:
@@ -52,29 +53,36 @@ def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: 
     return graph.scaled(graph.op("Add", x, looked_up), 0.5**0.5)
 
 
-def build_embedding(graph: Blocks, model: Architecture, images: Images) -> None:
-    """The graph that puts the rows of `image_features`, in order, in place of image tokens."""
-    ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
-    features = graph.input("image_features", graph.dtype, ["image_tokens", model.hidden_size])
-    is_image = graph.op("Equal", ids, images.token_id)
-    # An image token's own row is replaced below, so looking it up does no harm if there is one.
-    is_harmless = not model.per_layer_inputs and images.token_id < model.vocab_size
-    text_ids = ids
-    if not (is_harmless and graph.recipe.saves_launches):
-        text_ids = graph.op("Where", is_image, images.pad_token_id, ids)
-
-    # Image tokens are numbered from 1 through the whole batch. Row 0 is a filler for the others.
-    flat = graph.op("Reshape", graph.cast(is_image, np.int64), [-1])
-    numbers = graph.op("Reshape", graph.op("CumSum", flat, 0), graph.shape(ids))
-    filler = graph.constant(np.zeros((1, model.hidden_size)), graph.dtype)
-    rows = graph.op("Concat", filler, features, axis=0)
-    # The model may itself produce an image token, for which there are no features.
-    filled = graph.op("And", is_image, graph.op("Less", numbers, graph.shape(rows, 0)))
-    pictured = graph.op("Gather", rows, graph.op("Where", filled, numbers, 0), axis=0)
-    text = embed_tokens(graph, model, text_ids)
-    embeddings = graph.op("Where", graph.op("Unsqueeze", filled, [2]), pictured, text)
+def build_embedding(graph: Blocks, model: Architecture) -> None:
+    """The graph that puts the rows of each kind's features, in order, in place of its tokens."""
+    ids = text_ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
+    places = {kind: graph.op("Equal", ids, id_) for kind, id_ in model.placeholders.items()}
+    for kind, is_placeholder in places.items():
+        # A placeholder's own row is replaced below, so looking it up does no harm if there is one.
+        is_harmless = not model.per_layer_inputs and model.placeholders[kind] < model.vocab_size
+        if not (is_harmless and graph.recipe.saves_launches):
+            text_ids = graph.op("Where", is_placeholder, model.pad_token_id, text_ids)
+    embeddings = embed_tokens(graph, model, text_ids)
+    for kind, is_placeholder in places.items():
+        shape = f"{kind}_tokens", model.hidden_size
+        features = graph.input(FEATURE_INPUTS[kind], graph.dtype, shape)
+        embeddings = _put_features(graph, embeddings, features, is_placeholder, model.hidden_size)
 
     graph.output("inputs_embeds", embeddings, [BATCH, TOKENS, model.hidden_size])
     if model.per_layer_inputs:
         per_layer = embed_per_layer(graph, model, text_ids, embeddings)
         graph.output("per_layer_inputs", per_layer, [BATCH, TOKENS, per_layer_width(model)])
+
+
+def _put_features(
+    graph: Blocks, embeddings: Value, features: Value, is_placeholder: Value, width: int
+) -> Value:
+    # Placeholders are numbered from 1 through the whole batch. Row 0 is a filler for other tokens.
+    flat = graph.op("Reshape", graph.cast(is_placeholder, np.int64), [-1])
+    numbers = graph.op("Reshape", graph.op("CumSum", flat, 0), graph.shape(is_placeholder))
+    filler = graph.constant(np.zeros((1, width)), graph.dtype)
+    rows = graph.op("Concat", filler, features, axis=0)
+    # The model may itself produce a placeholder, for which there are no features.
+    filled = graph.op("And", is_placeholder, graph.op("Less", numbers, graph.shape(rows, 0)))
+    found = graph.op("Gather", rows, graph.op("Where", filled, numbers, 0), axis=0)
+    return graph.op("Where", graph.op("Unsqueeze", filled, [2]), found, embeddings)

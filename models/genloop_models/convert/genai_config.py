@@ -1,14 +1,22 @@
 """The files that tell a runtime, ours or onnxruntime-genai, how to drive the graphs."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import onnx_ir as ir
 
 from genloop_models.families.architecture import Architecture
+from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames
+from genloop_models.media.clips import RATE
 from genloop_models.media.images import ImageSettings
 
-GRAPH_FILES = {"decoder": "model.onnx", "embedding": "embedding.onnx", "vision": "vision.onnx"}
+GRAPH_FILES = {
+    "decoder": "model.onnx",
+    "embedding": "embedding.onnx",
+    "vision": "vision.onnx",
+    "audio": "audio.onnx",
+}
 IMAGE_PROCESSOR = "image_processor.json"
 
 _SEARCH_KEYS: dict[str, tuple[type, ...]] = {
@@ -44,6 +52,12 @@ def genai_config(
         "num_key_value_heads": model.layers[0].kv_heads,
         "num_hidden_layers": len(model.layers),
     }
+    if speech := parts.pop("audio", None):
+        speech["inputs"] = {"audio_embeds": "input_features"}
+        parts["speech"] = speech | {"config_filename": SETTINGS_FILE}
+    elif model.images:
+        # Otherwise onnxruntime-genai looks for the settings of an audio encoder.
+        parts["speech"] = {"config_filename": ""}
     description = {
         "type": model.model_type,
         "vocab_size": model.vocab_size,
@@ -51,11 +65,9 @@ def genai_config(
         **_special_tokens([generation, config, config.get("text_config") or {}]),
         **parts,
     }
+    description |= {f"{kind}_token_id": id_ for kind, id_ in model.placeholders.items()}
     if model.images:
-        description["image_token_id"] = model.images.token_id
         parts["vision"]["config_filename"] = IMAGE_PROCESSOR
-        # Otherwise onnxruntime-genai looks for the settings of an audio encoder.
-        description["speech"] = {"config_filename": ""}
     search = {
         "do_sample": False,
         **{
@@ -109,3 +121,12 @@ def image_processor(settings: ImageSettings) -> dict[str, Any]:
         {"name": "patches", "type": "Gemma4ImageTransform", "attrs": sizes},
     )
     return {"processor": {"name": "gemma4", "transforms": [{"operation": step} for step in steps]}}
+
+
+def audio_extractor(settings: LogMel | RawFrames) -> dict[str, Any]:
+    kind = "Gemma4LogMel" if isinstance(settings, LogMel) else "Gemma4UnifiedAudioFrames"
+    steps = (
+        {"name": "decode", "type": "AudioDecoder"},
+        {"name": "frames", "type": kind, "attrs": asdict(settings) | {"sampling_rate": RATE}},
+    )
+    return {"feature_extraction": {"sequence": [{"operation": step} for step in steps]}}

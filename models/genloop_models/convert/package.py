@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from genloop_models import families, files
 from genloop_models.convert import genai_config
+from genloop_models.convert.audio import PROJECTION, build_audio
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
 from genloop_models.convert.decoder import build_decoder
@@ -24,8 +25,9 @@ from genloop_models.convert.staging import companion_files, require_space
 from genloop_models.convert.stream import with_stream_scales
 from genloop_models.convert.vision import build_vision
 from genloop_models.convert.weights import WeightFile
-from genloop_models.errors import warn
-from genloop_models.families.architecture import Architecture, Images, VisionTower
+from genloop_models.errors import ModelError, warn
+from genloop_models.families.architecture import Architecture, Audio, Conformer, Images, VisionTower
+from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames, read_audio_settings
 from genloop_models.media.images import ImageSettings
 from genloop_models.package.adapter import Adapter
 
@@ -37,12 +39,16 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
     recipe = recipe.for_model(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
     build_decoder(graphs["decoder"], model)
-    if model.images:
+    if model.placeholders:
         graphs["embedding"] = Blocks("embedding", weights, recipe, model.norm_epsilon)
-        build_embedding(graphs["embedding"], model, model.images)
+        build_embedding(graphs["embedding"], model)
+    if model.images:
         encoder = model.images.encoder
         graphs["vision"] = Blocks("vision", weights, recipe.for_encoder(), encoder.norm_epsilon)
         build_vision(graphs["vision"], model, encoder)
+    if audio := model.audio:
+        graphs["audio"] = Blocks("audio", weights, recipe.for_encoder(), audio.encoder.norm_epsilon)
+        build_audio(graphs["audio"], model, audio.encoder)
     return {part: graph.model() for part, graph in graphs.items()}, weights
 
 
@@ -61,6 +67,10 @@ def write_package(
     # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         model = replace(model, tied_head=False)
+    # Others are saved without the audio encoder that their config.json still describes.
+    if model.audio and f"{PROJECTION}.weight" not in checkpoint.entries:
+        warn(f"{source} has no weights for its audio encoder, so the package will take no audio.")
+        model = replace(model, audio=None, model_type="gemma4" if model.images else "gemma4_text")
     recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
     graphs, weights = build_graphs(model, recipe)
     checkpoint.check(weights.needed)
@@ -86,6 +96,9 @@ def write_graphs(
     if model.images:
         processor = genai_config.image_processor(_image_settings(source, model.images))
         _write_json(output / genai_config.IMAGE_PROCESSOR, processor)
+    if model.audio:
+        extractor = genai_config.audio_extractor(_audio_settings(source, model.audio))
+        _write_json(output / SETTINGS_FILE, extractor)
     for part, graph in graphs.items():
         (output / genai_config.GRAPH_FILES[part]).write_bytes(
             ir.to_proto(graph).SerializeToString()
@@ -100,6 +113,18 @@ def _image_settings(source: Path, images: Images) -> ImageSettings:
         patch_size=encoder.patch_size,
         pooling_kernel_size=encoder.pooling if isinstance(encoder, VisionTower) else 1,
     )
+
+
+def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
+    """The encoder's weights fix the kind and the size of a frame."""
+    expected = LogMel() if isinstance(audio.encoder, Conformer) else RawFrames()
+    settings = read_audio_settings(source, expected)
+    if type(settings) is not type(expected):
+        raise ModelError(
+            f"The audio feature extractor that {source} names is not for the audio encoder in its "
+            "config.json. Take processor_config.json from the same model."
+        )
+    return replace(settings, feature_size=audio.encoder.feature_size)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

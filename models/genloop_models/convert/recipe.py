@@ -84,7 +84,7 @@ class Recipe:
         )
 
     def for_encoder(self) -> "Recipe":
-        """An encoder is small and runs once per image, so it gets the safer choices."""
+        """An encoder is small and runs once per image or clip, so it gets the safer choices."""
         precision = "int8" if self.bits else self.precision
         dtype = "float16" if self.dtype == "bfloat16" else self.dtype
         return replace(self, precision=precision, dtype=dtype, stream_scale=None)

@@ -3,8 +3,6 @@
 Patches that only pad an image have the position (-1, -1), and yield no rows.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from genloop_models.convert.blocks import Blocks, Residual
@@ -128,21 +126,7 @@ class _Tower:
         return cos, sin
 
     def _linear(self, x: Value, name: str, inputs: int, outputs: int) -> Value:
-        x = self._clip(self._graph.cast(x, self._graph.dtype), f"{name}.input")
-        y = self._graph.linear(x, inputs, {f"{name}.linear": outputs})
-        return self._clip(y, f"{name}.output")
-
-    def _clip(self, x: Value, name: str) -> Value:
-        if not self._tower.clipped:
-            return x
-        return self._graph.op("Clip", x, self._bound(f"{name}_min"), self._bound(f"{name}_max"))
-
-    def _bound(self, name: str) -> Value:
-        graph = self._graph
-        source, limit = graph.weights.source(name), float(np.finfo(graph.dtype).max)
-        # A bound that was never set is infinite.
-        finite = replace(source, read=lambda *rows: source.read(*rows).clip(-limit, limit))
-        return graph.floats(finite, graph.dtype)
+        return self._graph.clipped_linear(x, name, inputs, outputs, self._tower.clipped)
 
     def _mlp(self, x: Value, name: str) -> Value:
         width, size = self._tower.hidden_size, self._tower.mlp_size

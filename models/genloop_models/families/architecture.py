@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from genloop_models.errors import ModelError
+from genloop_models.package.media import MediaKind
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -82,8 +83,45 @@ class Images:
 
     encoder: VisionTower | PatchProjection
     token_id: int
-    pad_token_id: int  # The token whose embedding is looked up in place of an image token's.
     bidirectional: bool  # On sliding layers, the tokens of one image all see each other.
+
+
+@dataclass(frozen=True)
+class Conformer:
+    """An audio encoder over a spectrogram, whose layers have both attention and a convolution."""
+
+    feature_size: int  # The mel bands of a frame.
+    subsampling_channels: tuple[int, ...]  # Of the two convolutions that make four frames one row.
+    hidden_size: int
+    output_size: int
+    norm_epsilon: float
+    layers: int
+    heads: int
+    activation: Activation
+    kernel_size: int
+    residual_weight: float  # It scales the result of each feed-forward block.
+    past_rows: int  # A row attends to itself, to this many before it, and to `future_rows` after.
+    future_rows: int
+    distance_offset: int  # Added to the distance between two rows, before that is encoded.
+    score_cap: float
+    activation_limit: float  # The inputs of most norms are clamped to this size.
+    clipped: bool  # As in `VisionTower`.
+
+
+@dataclass(frozen=True)
+class SampleProjection:
+    """Takes the place of an audio encoder: each row of raw samples is projected to one token."""
+
+    feature_size: int
+    norm_epsilon: float
+
+
+@dataclass(frozen=True)
+class Audio:
+    """How a model hears audio clips."""
+
+    encoder: Conformer | SampleProjection
+    token_id: int
 
 
 @dataclass(frozen=True)
@@ -115,7 +153,18 @@ class Architecture:
     per_layer_inputs: PerLayerInputs | None = None
     experts: Experts | None = None
     images: Images | None = None
+    audio: Audio | None = None
+    pad_token_id: int = 0  # Its embedding is looked up in place of an image or audio token's.
     omitted: str | None = None  # A part of the checkpoint that is not converted, for a warning.
+
+    @property
+    def placeholders(self) -> dict[MediaKind, int]:
+        """The placeholder token of each kind of media that the model reads."""
+        readers: dict[MediaKind, Images | Audio | None] = {
+            "image": self.images,
+            "audio": self.audio,
+        }
+        return {kind: reader.token_id for kind, reader in readers.items() if reader}
 
     def __post_init__(self) -> None:
         for layer in self.layers:

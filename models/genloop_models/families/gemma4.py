@@ -4,12 +4,15 @@ from dataclasses import replace
 
 from genloop_models.families.architecture import (
     Architecture,
+    Audio,
+    Conformer,
     Experts,
     Images,
     Layer,
     PatchProjection,
     PerLayerInputs,
     Rope,
+    SampleProjection,
     VisionTower,
 )
 from genloop_models.families.config import (
@@ -29,6 +32,7 @@ _DEFAULT_ROPES = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
 _MAX_EXPERTS = 4096
+_MAX_AUDIO_CONTEXT = 1024
 
 
 def describe(root: Section) -> Architecture:
@@ -37,9 +41,9 @@ def describe(root: Section) -> Architecture:
     hidden_size = config.integer("hidden_size")
     context_length = config.integer("max_position_embeddings", 262144 if unified else 131072)
     biased = config.flag("attention_bias")
-    images = _images(root, config, unified)
+    images, audio = _images(root, config, unified), _audio(root, unified)
     return Architecture(
-        model_type="gemma4" if images else "gemma4_text",
+        model_type="gemma4" if images or audio else "gemma4_text",
         vocab_size=config.integer("vocab_size", 262144),
         hidden_size=hidden_size,
         heads=config.integer("num_attention_heads", 8),
@@ -60,6 +64,8 @@ def describe(root: Section) -> Architecture:
         per_layer_inputs=None if unified else _per_layer_inputs(config),
         experts=_experts(config),
         images=images,
+        audio=audio,
+        pad_token_id=config.integer("pad_token_id", 0, low=0) if images or audio else 0,
     )
 
 
@@ -139,7 +145,6 @@ def _images(root: Section, text: Section, unified: bool) -> Images | None:
     return Images(
         encoder=_patch_projection(config) if unified else _vision_tower(config),
         token_id=root.integer("image_token_id", 258880, low=0),
-        pad_token_id=text.integer("pad_token_id", 0, low=0),
         bidirectional=bidirectional is not None,
     )
 
@@ -175,4 +180,57 @@ def _vision_tower(config: Section) -> VisionTower:
         rope=Rope(tuple(base_frequencies(rope.number("rope_theta", 100), head_size // 2))),
         clipped=config.flag("use_clipped_linears"),
         standardized=config.flag("standardize"),
+    )
+
+
+def _audio(root: Section, unified: bool) -> Audio | None:
+    if not root.has("audio_config"):
+        return None
+    config = root.section("audio_config")
+    return Audio(
+        encoder=_sample_projection(config) if unified else _conformer(config),
+        token_id=root.integer("audio_token_id", 258881, low=0),
+    )
+
+
+def _sample_projection(config: Section) -> SampleProjection:
+    return SampleProjection(
+        feature_size=config.integer("audio_embed_dim", 640),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+    )
+
+
+def _conformer(config: Section) -> Conformer:
+    channels = config.items("subsampling_conv_channels", int, [128, 32])
+    if len(channels) != 2 or channels[0] < 4 or channels[1] < 1:
+        raise config.error("subsampling_conv_channels", "two sizes, the first at least 4")
+    hidden_size, heads = (
+        config.integer("hidden_size", 1024),
+        config.integer("num_attention_heads", 8),
+    )
+    if hidden_size % heads or hidden_size % 2:
+        raise config.error("hidden_size", f"an even multiple of its {heads} attention heads")
+    chunk = config.integer("attention_chunk_size", 12)
+    left = config.integer("attention_context_left", 13, low=2, high=_MAX_AUDIO_CONTEXT) - 1
+    right = config.integer("attention_context_right", 0, low=0, high=_MAX_AUDIO_CONTEXT)
+    return Conformer(
+        # transformers sizes the projection after the convolutions as if these two were equal.
+        feature_size=channels[0] // 4 * 4,
+        subsampling_channels=channels,
+        hidden_size=hidden_size,
+        output_size=config.integer("output_proj_dims", 1536),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        layers=read_layer_count(config, 12),
+        heads=heads,
+        activation=read_activation(config, "hidden_act", "silu"),
+        kernel_size=config.integer("conv_kernel_size", 5),
+        residual_weight=config.number("residual_weight", 0.5),
+        # transformers' mask leaves out the farthest row on each side.
+        past_rows=left - 1,
+        future_rows=max(right - 1, 0),
+        # It counts distances from the middle of a chunk's context. In published sizes this is 0.
+        distance_offset=(chunk + left + right) // 2 - left,
+        score_cap=config.number("attention_logit_cap", 50),
+        activation_limit=config.number("gradient_clipping", 1e10),
+        clipped=config.flag("use_clipped_linears", True),
     )

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
 import io
 import math
 import os
-import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,18 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models import files
-from genloop_models.errors import ArgumentError, GenloopError, ModelError, format_bytes
+from genloop_models.errors import ArgumentError, GenloopError, ModelError
+from genloop_models.media.processor import EncoderInputs
+from genloop_models.media.sources import read_source
 from genloop_models.package.section import Section
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_FILE_BYTES = 64 << 20
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # JPEG's own limit. Resizing needs memory in proportion to the longer side.
 # Pillow can read many more formats, but it reads some of those by running other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
+_FORMS = "a path, bytes, a data: URL or a PIL image"
+_INPUTS = ("pixel_values", "pixel_position_ids")
 _SETTING_LIMITS = {"patch_size": 256, "pooling_kernel_size": 16, "max_soft_tokens": 16_384}
 # Processor settings that `preprocess` takes for granted; a `resample` of 3 is bicubic.
 _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False, "resample": 3}
@@ -66,6 +68,25 @@ class ImageSettings:
     def token_side(self) -> int:
         return self.patch_size * self.pooling_kernel_size
 
+    @property
+    def max_tokens(self) -> int:
+        return self.max_soft_tokens
+
+    def least_tokens(self, source: Any) -> int:
+        if isinstance(source, Mapping):
+            return 1
+        with _open(source) as image:
+            return math.prod(_token_grid(*image.size, self))
+
+    def encoder_inputs(self, source: Any) -> EncoderInputs:
+        """A mapping is taken as the encoder's two inputs, which the caller has made."""
+        if not isinstance(source, Mapping):
+            pixels, positions, tokens = preprocess(load_image(source), self)
+            return EncoderInputs(dict(zip(_INPUTS, (pixels, positions), strict=True)), tokens)
+        if source.keys() != set(_INPUTS):
+            raise ArgumentError("A preprocessed image is pixel_values with pixel_position_ids.")
+        return EncoderInputs({name: np.asarray(source[name]) for name in _INPUTS}, None)
+
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
     """The file that holds the image processor's settings, and those settings."""
@@ -93,6 +114,13 @@ def _encoder_positions(folder: Path) -> int | None:
 
 def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
     """An upright RGB picture, from a path, a file's bytes, a `data:` URL or a PIL image."""
+    with _open(source) as image:
+        return _upright_rgb(image)
+
+
+@contextmanager
+def _open(source: object) -> Iterator[Image]:
+    """A picture of which only the header is read. A failure to decode it later is explained too."""
     try:
         import PIL.Image
     except ImportError:
@@ -100,9 +128,11 @@ def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
             "Reading images needs Pillow. Install it with `pip install pillow`."
         ) from None
 
-    origin, content = (
-        ("The image", source) if isinstance(source, PIL.Image.Image) else _read(source)
-    )
+    content: bytes | Image
+    if isinstance(source, PIL.Image.Image):
+        origin, content = "The image", source
+    else:
+        origin, content = read_source(source, "image", _FORMS)
     try:
         if isinstance(content, bytes):
             image: Image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
@@ -111,7 +141,7 @@ def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
         # Opening has read only the header, so an enormous picture has cost nothing yet.
         if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise _bad_size(origin, f"is {image.width:,} by {image.height:,} pixels")
-        return _upright_rgb(image)
+        yield image
     except GenloopError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
@@ -129,49 +159,6 @@ def _bad_size(origin: str, finding: str) -> ArgumentError:
         f"{origin} {finding}. An image must have from 1 to {MAX_PIXELS:,} pixels, and no side "
         f"over {MAX_SIDE:,}: resize it."
     )
-
-
-def _read(source: object) -> tuple[str, bytes]:
-    """A name for the source, for error messages, and the source's bytes."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        origin, content = "The image", bytes(source)
-    elif isinstance(source, str) and source[:5].lower() == "data:":
-        origin, content = "The image in the data: URL", _decode_data_url(source)
-    elif isinstance(source, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source):
-        raise ArgumentError(
-            "genloop does not fetch images from URLs. Pass a file, or its content as a data: URL."
-        )
-    elif isinstance(source, str | os.PathLike):
-        origin, content = f"The image {str(source)[:200]}", _read_file(Path(source))
-    else:
-        raise ArgumentError(
-            "An image must be a path, bytes, a data: URL or a PIL image, not "
-            f"{type(source).__name__}."
-        )
-    if len(content) > MAX_FILE_BYTES:
-        raise ArgumentError(f"{origin} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
-    return origin, content
-
-
-def _read_file(path: Path) -> bytes:
-    shown = str(path)[:200]
-    try:
-        if not path.is_file():  # Reading a pipe or a device might never end.
-            raise ArgumentError(f"The image {shown} does not exist, or is not a file.")
-        with path.open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except OSError as cause:
-        raise ArgumentError(f"The image {shown} cannot be read: {cause.strerror}.") from None
-
-
-def _decode_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if header.lower().endswith(";base64"):
-        try:
-            return base64.b64decode(payload)
-        except (binascii.Error, ValueError):
-            pass
-    raise ArgumentError("An image's data: URL must read data:image/TYPE;base64,VALID-BASE64.")
 
 
 def _upright_rgb(image: Image) -> Image:

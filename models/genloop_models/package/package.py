@@ -10,6 +10,7 @@ from pathlib import Path
 
 from genloop_models.errors import ModelError
 from genloop_models.package.adapter import Adapter
+from genloop_models.package.media import MediaKind, MediaTokens
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG, Graphs
 
@@ -56,8 +57,7 @@ class Package:
     bos_id: int | None
     pad_id: int | None
     stop_ids: tuple[int, ...]
-    image_id: int | None  # The placeholder token whose embedding an image's features replace.
-    image_bounds: tuple[int | None, int | None]  # The tokens that begin and end an image.
+    media_tokens: Mapping[MediaKind, MediaTokens]
     sampling: Mapping[str, float]  # Defaults, under the names of genloop's options.
     session_options: Mapping[str, str]
     provider_options: Mapping[str, Mapping[str, str]]  # By provider, in lower case.
@@ -66,6 +66,12 @@ class Package:
     converter: str = ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
     adapter: Adapter | None = None  # One that was merged into it as it loaded.
     why_this_precision: str = ""  # The reason, if the converter passed over its usual precision.
+
+    @property
+    def placeholders(self) -> dict[MediaKind, int]:
+        """The placeholder token of each kind of media for which one is declared."""
+        declared = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
+        return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
 
 def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
@@ -107,8 +113,12 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         stop_ids=tuple(
             sorted({i for s in (generation, model, config, text) for i in s.ids("eos_token_id")})
         ),
-        image_id=token("image_token_id"),
-        image_bounds=(token("boi_token_id"), token("eoi_token_id")),
+        media_tokens={
+            "image": MediaTokens(*map(token, ("image_token_id", "boi_token_id", "eoi_token_id"))),
+            "audio": MediaTokens(
+                *map(token, ("audio_token_id", "boa_token_id", "eoa_token_index"))
+            ),
+        },
         sampling=_sampling(generation, search),
         session_options=_options(session, skip="provider_options"),
         provider_options={
@@ -136,11 +146,14 @@ def configured_graphs(model: Section) -> Graphs:
         if not (decodes and prefills and names[0] and names[1]):
             raise decoder.error("pipeline", "one whole prefill graph and one whole decode graph")
         main, prefill = names[0], names[1] if names[1] != names[0] else None
+    # Other families' speech encoders take features that genloop does not compute.
+    is_gemma4 = (model.get("type", str) or "").startswith("gemma4")
     return Graphs(
         main,
         prefill,
         model.section("embedding").get("filename", str) or None,
         model.section("vision").get("filename", str) or None,
+        audio=(is_gemma4 and model.section("speech").get("filename", str)) or None,
     )
 
 

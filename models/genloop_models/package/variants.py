@@ -29,6 +29,7 @@ class Graphs:
     embedding: str | None = None
     vision: str | None = None
     images: str | None = None  # In a compiled package, the decoder for steps that have images.
+    audio: str | None = None
 
     def names(self) -> list[str]:
         return [name for name in vars(self).values() if name]

@@ -35,9 +35,8 @@ def graphs_of(folder: Path) -> Graphs:
     section = _stored(folder).section("graphs")
     if not (decoder := section.get("decoder", str)):
         raise section.error("decoder", "a file name")
-    return Graphs(
-        decoder, *(section.get(kind, str) for kind in ("prefill", "embedding", "vision", "images"))
-    )
+    others = ("prefill", "embedding", "vision", "images", "audio")
+    return Graphs(decoder, **{kind: section.get(kind, str) for kind in others})
 
 
 def stored_plan(folder: Path) -> Plan:

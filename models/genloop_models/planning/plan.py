@@ -43,7 +43,7 @@ InputRole = Literal[
     "logit_rows",  # The tokens whose logits are wanted.
     "token_numbers",  # 0, 1, 2 and so on, through the whole batch.
     "repeated_tokens",  # `token_numbers`, repeated to be at least as long as the buffer.
-    "image_features",  # A row of zeros, then the features of each image token in the step.
+    "image_features",  # A row of zeros, then the features of each image or audio token.
     "feature_rows",  # For each token, its row of `image_features`. Text tokens have row 0.
 ]
 
@@ -201,6 +201,7 @@ class Plan:
     copied_bytes: int = 0  # The host memory that onnxruntime will use to transpose weights.
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     switches: tuple[int, ...] = ()
+    audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
 
     @property
     def activation_dtype(self) -> str:

@@ -47,6 +47,7 @@ def write_plan(plan: Plan) -> Json:
         "expert_shapes": [_write_expert_shape(shape) for shape in plan.expert_shapes],
         "copied_bytes": plan.copied_bytes,
         "switches": list(plan.switches),
+        **({"audio_problems": list(plan.audio_problems)} if plan.audio_problems else {}),
     }
 
 
@@ -73,6 +74,7 @@ def read_plan(stored: Section) -> Plan:
         expert_shapes=tuple(map(_read_expert_shape, stored.sections("expert_shapes", []))),
         copied_bytes=stored.value("copied_bytes", int, 0),
         switches=stored.items("switches", int, []),
+        audio_problems=stored.items("audio_problems", str, []),
     )
 
 

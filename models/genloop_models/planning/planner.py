@@ -7,6 +7,7 @@ from genloop_models.errors import ArgumentError, ModelError, format_bytes
 from genloop_models.graph.file import GraphFile, load_graph
 from genloop_models.graph.follow import UnprovedError, attribute, dims
 from genloop_models.graph.preflight import problems
+from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.package import Package
 from genloop_models.planning.analysis.interface import (
     Interface,
@@ -82,7 +83,7 @@ def make_plan(
     if decoder.needs_image_variant:
         variant = _Decoder(package, package.graphs.decoder, options, weights, for_images=True)
         files["images"], programs["images"] = variant.file, variant.rewrite(None)[0]
-    for kind in ("embedding", "vision"):
+    for kind in ("embedding", *ENCODERS.values()):
         if name := getattr(package.graphs, kind):
             files[kind] = load_runnable(package.folder, name, options, weights)[0]
     data_files = {data for file in files.values() for data in file.data_files}
@@ -100,6 +101,10 @@ def make_plan(
             for kind, program in programs.items()
         }
 
+    def problems_in(*kinds: str) -> tuple[str, ...]:
+        models = (files[kind].model for kind in kinds if kind in files)
+        return tuple(problem for model in models for problem in problems(model, options.target))
+
     # A graph that still reads the attention mask cannot batch sequences of different lengths.
     reads_mask = any(feed.role == "attention_mask" for feed in programs["decoder"].feeds)
     in_place = all(c.form in ("fused", "masked") and c.style.update == "inplace" for c in choices)
@@ -113,18 +118,9 @@ def make_plan(
         rewrites=tuple(rewrites),
         expert_shapes=expert_shapes(decoder.file.model.graph) if options.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
-        problems=tuple(
-            problem
-            for kind in ("decoder", "prefill")
-            if kind in files
-            for problem in problems(files[kind].model, options.target)
-        ),
-        image_problems=tuple(
-            problem
-            for kind in ("images", "vision")
-            if kind in files
-            for problem in problems(files[kind].model, options.target)
-        ),
+        problems=problems_in("decoder", "prefill"),
+        image_problems=problems_in("images", "vision"),
+        audio_problems=problems_in("audio"),
     )
     if options.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
         warning = _COPIED_WEIGHTS.format(format_bytes(copied))
@@ -239,7 +235,7 @@ class _Decoder:
             grouped,
             self.target,
             embedding,
-            package.image_id,
+            _encoded_placeholders(package),
             merged_weights,
             self._options.exposes_hidden,
         )
@@ -259,6 +255,12 @@ def load_runnable(
         for node in file.model.graph.all_nodes():
             node.attributes.pop("accuracy_level", None)
     return file, target.widens_bfloat16 and portable.widen_bfloat16(file.model)
+
+
+def _encoded_placeholders(package: Package) -> dict[MediaKind, int | None]:
+    """The declared placeholder of each kind of media for which the package has an encoder."""
+    kinds = (kind for kind, role in ENCODERS.items() if getattr(package.graphs, role))
+    return {kind: package.media_tokens[kind].placeholder for kind in kinds}
 
 
 def _tensors(choice: Choice) -> list[CacheTensor]:

@@ -27,5 +27,5 @@ class Prepared:
     """A package made ready to run: its plan, and the graphs that carry the plan out."""
 
     plan: Plan
-    graphs: dict[str, GraphBytes]  # The plan's programs, and "embedding" and "vision" if present.
+    graphs: dict[str, GraphBytes]  # The plan's programs, the embedding graph and the encoders.
     data_files: tuple[DataFile, ...]  # The package's weight files that those graphs read.

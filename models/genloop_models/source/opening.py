@@ -42,6 +42,7 @@ METADATA_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "image_processor.json",
+    "audio_feature_extraction.json",
     "processor_config.json",
     "preprocessor_config.json",
     compiled.FILE,
@@ -77,7 +78,8 @@ def open_package(
         for graph in _graphs(source, folder, files, precision, target).names():
             download_graph(graph, download)
 
-    purpose = f"{precision} {target.activations}"
+    # A choice of files that was remembered before audio encoders were among them is not reused.
+    purpose = f"{precision} {target.activations} with audio"
     folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
     _refuse_assistant(folder, source)
     if has_adapter(files):
@@ -205,9 +207,9 @@ def _open_graph_file(path: Path) -> Package:
     _refuse_assistant(folder, path)
     name = path.relative_to(folder).as_posix()
     if has_file(folder, GENAI_CONFIG):
-        graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
+        graphs = _configured_graphs(folder, [])
         if name not in graphs.names():
-            graphs = Graphs(name, None, graphs.embedding, graphs.vision)
+            graphs = replace(graphs, decoder=name, prefill=None)
         return read_package(folder, graphs)
     return read_package(folder, graphs_beside(name, list_files(folder)))
 
@@ -243,7 +245,7 @@ def _graphs(
     if compiled.FILE in files:
         return compiled.graphs_of(folder)
     if GENAI_CONFIG in files:
-        return configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
+        return _configured_graphs(folder, files)
     if (graphs := find_graphs(files, precision, target)) is None:
         refuse_gguf(source, files)
         raise ModelError(
@@ -251,6 +253,13 @@ def _graphs(
             "*.safetensors."
         )
     return graphs
+
+
+def _configured_graphs(folder: Path, files: list[str]) -> Graphs:
+    """A package whose audio encoder was left out, or never downloaded, still does the rest."""
+    graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
+    is_absent = graphs.audio and graphs.audio not in files and not has_file(folder, graphs.audio)
+    return replace(graphs, audio=None) if is_absent else graphs
 
 
 def _check_supported(folder: Path) -> None:

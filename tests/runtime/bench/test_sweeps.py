@@ -136,7 +136,7 @@ def test_it_runs_beside_oga_with_no_tokenizer(cli, oga):
 
 def test_an_images_tokens_count_in_the_prompt(cli):
     image, model = DATA / "images" / "rgb.png", shared_model("edge-split-gqa")
-    ids = model.encode([model._runtime.prompter.image_id, *[200] * 16], images=[image])
+    ids = model.encode([model._runtime.prompter.placeholder("image"), *[200] * 16], images=[image])
     flags = package("edge-split-gqa"), *ON_CPU, *ONCE, "-g", 2, "--image", image
     (row,), _, _, _ = bench(cli, *flags)
     assert (int(row["Prompt Length"]), int(row["Image Tokens"])) == (len(ids), len(ids) - 16)

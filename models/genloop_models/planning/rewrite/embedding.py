@@ -1,12 +1,13 @@
 """Making a split package's embedding graph part of its decoder, so that a step is one call.
 
-The embedding graph finds each image token's features by counting image tokens, with operators that
-no provider can capture. The runtime knows where the images are, so two inputs replace the counting:
+The embedding graph finds each placeholder's features by counting placeholders, with operators that
+no provider can capture. The runtime knows where the media are, so two inputs replace the counting:
 `image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row in it.
-Both stay constant while there is only text.
+They serve audio as well as images, and both stay constant while there is only text.
 """
 
 import posixpath
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -26,17 +27,21 @@ from genloop_models.graph.follow import (
     scalar,
 )
 from genloop_models.graph.preflight import problems
+from genloop_models.package.media import FEATURE_INPUTS, MediaKind
 from genloop_models.planning.plan import EMBEDDED, Feed
 from genloop_models.planning.rewrite.editor import Editor
 
 _PREFIX = "embedding/"
+
+# The kinds of media that a package can encode, each with its placeholder if that is declared.
+Placeholders = Mapping[MediaKind, int | None]
 
 
 def merge_embedding(
     editor: Editor,
     decoder: GraphFile,
     embedding: GraphFile,
-    image_id: int | None,
+    placeholders: Placeholders,
     target: Capabilities,
 ) -> None:
     """Copy the embedding graph into the decoder, in place of the decoder's embedded inputs.
@@ -44,7 +49,7 @@ def merge_embedding(
     If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
     """
     wanted = [feed for feed in editor.feeds if feed.role in EMBEDDED]
-    source = Editor(embedding.model, prefix=_PREFIX)
+    source = Editor(embedding.model, prefix="by_row/")  # Apart from the names that it has.
     outputs = {str(value.name): value for value in source.graph.outputs}
     require(source.opset == editor.opset, "its operator set is not the decoder's")
     require(not embedding.model.functions, "it has functions")
@@ -52,7 +57,7 @@ def merge_embedding(
     ids = next((value for value in source.graph.inputs if value.name == "input_ids"), None)
     if ids is None or ids.dtype != ir.DataType.INT64:
         raise UnprovedError("it does not take input_ids as int64")
-    _take_features_by_row(source, ids, image_id)
+    _take_features_by_row(source, ids, placeholders)
     source.tidy()
     require(len(source.graph.inputs) == 1 + len(source.feeds), "it uses features in another way")
     require(not any(source.graph.subgraphs()), "it has subgraphs")
@@ -72,9 +77,12 @@ def merge_embedding(
         editor.feed(feed).replace_all_uses_with(_fitted(editor, results[feed.role], feed))
 
 
-def _take_features_by_row(source: Editor, ids: ir.Value, image_id: int | None) -> None:
-    """Make the embedding graph look up image features by `feature_rows`."""
+def _take_features_by_row(source: Editor, ids: ir.Value, placeholders: Placeholders) -> None:
+    """Make the embedding graph look up the features of media by `feature_rows`."""
     features = {str(value.name): value for value in source.graph.inputs if value is not ids}
+    tokens = {FEATURE_INPUTS[kind]: id_ for kind, id_ in placeholders.items()}
+    require(not features or tokens.keys() <= features.keys(), "it takes only some kinds of media")
+    looked_up = None
     for where in [node for node in source.graph if node.op_type == "Where"]:
         table = made_by(input_of(made_by(where.inputs[1], "Gather"), 0), "Concat")
         name = next((n for n, value in features.items() if table and value in table.inputs), None)
@@ -84,17 +92,18 @@ def _take_features_by_row(source: Editor, ids: ir.Value, image_id: int | None) -
         where.replace_input_with(
             0, source.op("Unsqueeze", is_placeholder.outputs[0], source.constant([2]))
         )
-        if name == "image_features":
-            require(scalar(is_placeholder.inputs[1]) == image_id, "its image token is another")
-            where.replace_input_with(1, _image_embeddings(source, features[name]))
-        else:  # Other media, such as audio, never have any features.
+        if name in tokens:
+            require(scalar(is_placeholder.inputs[1]) == tokens[name], "its placeholder is another")
+            looked_up = looked_up or _media_embeddings(source, features[name])
+            where.replace_input_with(1, looked_up)
+        else:  # With no encoder, this kind never has any features.
             where.replace_input_with(1, source.constant([0], _float_type(features[name])))
     embeddings = next((v for v in source.graph.outputs if v.name == "inputs_embeds"), None)
-    if image_id is not None and embeddings and "image_features" not in features:
-        # The graph embeds every token as text, and leaves it to the runtime to put images in.
+    if tokens and embeddings and not features:
+        # The graph embeds every token as text, and leaves it to the runtime to put media in.
         is_text = source.op("Equal", _feature_rows(source), source.constant(0, "int32"))
         is_text = source.op("Unsqueeze", is_text, source.constant([2]))
-        mixed = source.op("Where", is_text, embeddings, _image_embeddings(source, embeddings))
+        mixed = source.op("Where", is_text, embeddings, _media_embeddings(source, embeddings))
         mixed.type, mixed.shape = embeddings.type, embeddings.shape
         source.graph.outputs[source.graph.outputs.index(embeddings)] = mixed
         mixed.name, embeddings.name = embeddings.name, source.new_name("text")
@@ -121,8 +130,8 @@ def _feature_rows(source: Editor) -> ir.Value:
     return source.feed(Feed("", "feature_rows", "int32", (-1, -1)))
 
 
-def _image_embeddings(source: Editor, like: ir.Value) -> ir.Value:
-    """Each token's image features, or zeros for text, in the type and width of `like`."""
+def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
+    """Each token's features, or zeros for text, in the type and width of `like`."""
     width = (dims(like) or (-1,))[-1]
     require(width > 0, "its embeddings have no declared width")
     features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))

@@ -17,7 +17,7 @@ from genloop_models.planning.rewrite import fusions, gemm, heads, replay, rows
 from genloop_models.planning.rewrite.candidates import add_candidates
 from genloop_models.planning.rewrite.choice import Choice
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.embedding import merge_embedding
+from genloop_models.planning.rewrite.embedding import Placeholders, merge_embedding
 from genloop_models.planning.rewrite.fused import hoist_rotary, write_fused
 from genloop_models.planning.rewrite.hidden import expose_hidden
 from genloop_models.planning.rewrite.masked import Read, expand_reads, write_masked
@@ -55,7 +55,7 @@ def rewrite_program(
     choices: list[tuple[Choice, int]],
     target: Capabilities,
     embedding: GraphFile | None,
-    image_id: int | None,
+    placeholders: Placeholders,
     merged_weights: Path | None,
     exposes_hidden: bool,
 ) -> tuple[Program, list[str]]:
@@ -73,7 +73,7 @@ def rewrite_program(
     notes = []
     if embedding and target.merges_embedding:
         try:
-            merge_embedding(editor, file, embedding, image_id, target)
+            merge_embedding(editor, file, embedding, placeholders, target)
             notes.append("embedding graph merged")
         except UnprovedError as reason:
             notes.append(f"embedding graph left apart, because {reason}")

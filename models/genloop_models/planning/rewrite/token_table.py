@@ -54,7 +54,7 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
 
 
 def _are_token_ids(value: ir.Value | None) -> bool:
-    """Whether these are the graph's ids, perhaps with those of images replaced."""
+    """Whether these are the graph's ids, perhaps with those of media replaced."""
     value = before(value, "Cast", "Identity")
     if value and (node := value.producer()):
         return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))

@@ -1,0 +1,88 @@
+"""Encoding a prompt's images and audio clips, and remembering the features of recent ones."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.decoder import Decoder
+from genloop.decoder.media import Span
+from genloop.engine.engine import Engine
+from genloop.text.messages import Media
+from genloop_models.errors import ModelError
+from genloop_models.media.audio import RawFrames, read_audio_settings
+from genloop_models.media.clips import load_clip
+from genloop_models.media.images import ImageSettings, load_image
+from genloop_models.media.processor import Processor
+from genloop_models.package.media import ENCODERS, MediaKind
+
+MAX_ITEMS = 64  # Of each kind, in one prompt.
+NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
+
+
+def load_media(media: Media) -> Any:
+    """The decoded picture or samples, which no longer depend on a file and can be given again."""
+    if media.kind == "audio":
+        return load_clip(media.source)
+    return media.source if isinstance(media.source, Mapping) else load_image(media.source)
+
+
+class MediaEncoder:
+    """Encodes one kind of media for one model.
+
+    A chat sends its media again with every turn, so their features are kept by content.
+    """
+
+    def __init__(self, kind: MediaKind, engine: Engine, decoder: Decoder, folder: Path) -> None:
+        self._kind = kind
+        self._engine = engine
+        self._decoder = decoder
+        self._folder = folder
+        # The settings are read now, as the folder may be gone by the first use.
+        self._processor = _read_processor(kind, folder, decoder.plan.patch_positions)
+        self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+
+    def least_tokens(self, source: Any) -> int:
+        """By the source's header alone. This decodes nothing, and takes no lock."""
+        if isinstance(source, Span):
+            return len(source.features)
+        return self._processor.least_tokens(source)
+
+    def encode(self, source: Any) -> Span:
+        """A source in any form that a prompt takes, as a span that starts at 0."""
+        if isinstance(source, Span):
+            return replace(source, start=0)
+        arrays, count = self._processor.encoder_inputs(source)
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
+        with self._engine.working(f"to encode an {NOUNS[self._kind]}"):
+            if digest not in self._features:
+                features = self._decoder.encode(self._kind, arrays)
+                self._check_count(len(features), count)
+                self._features[digest] = features
+                while len(self._features) > MAX_ITEMS:
+                    self._features.popitem(last=False)
+            self._features.move_to_end(digest)
+            return Span(self._kind, 0, self._features[digest], digest)
+
+    def forget(self) -> None:
+        self._features.clear()
+
+    def _check_count(self, rows: int, expected: int | None) -> None:
+        if expected not in (None, rows) or not 0 < rows <= self._processor.max_tokens:
+            raise ModelError(
+                f"The {ENCODERS[self._kind]} encoder gave {rows} rows for an {NOUNS[self._kind]}, "
+                f"which the {self._kind} settings in {self._folder} do not allow for."
+            )
+
+
+def _read_processor(kind: MediaKind, folder: Path, patch_positions: int | None) -> Processor:
+    if kind == "audio":
+        # The only packages that have no audio settings are mobius's of the 12B model.
+        return read_audio_settings(folder, default=RawFrames())
+    settings = ImageSettings.read(folder)
+    return replace(settings, positions=settings.positions or patch_positions)

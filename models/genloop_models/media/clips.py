@@ -1,0 +1,202 @@
+"""Reading audio clips as mono samples at 16 kHz. A clip is taken whole or refused, never cut."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop_models.errors import ArgumentError, GenloopError, TooLongError
+from genloop_models.media import truncation
+from genloop_models.media.sources import read_source
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+Samples = NDArray[np.float32]
+
+RATE = 16_000
+MAX_SECONDS = 30  # The longest clip that Gemma 4 takes.
+MIN_RATE, MAX_RATE = 1_000, 768_000
+
+_FORMS = "a path, bytes, a data: URL, an array of samples at 16 kHz or (samples, rate)"
+# FFmpeg can read hundreds of formats, some of which name other files or addresses for it to open.
+_OPEN_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
+_DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
+# A header may count samples that are never decoded: Opus's warm-up, or the padding of MP3 frames.
+_HEADER_SLACK_SECONDS = {"ogg": 0.08, "mp3": 0.15}
+_MAX_CHANNELS = 64
+
+
+def load_clip(source: object) -> Samples:
+    """A clip in any form that a prompt takes. Its channels are averaged."""
+    if given := _given_samples(source):
+        origin, (channels, rate) = "The audio clip", given
+        samples = channels.mean(axis=1, dtype=np.float32)
+    else:
+        with _open(source) as file:
+            origin, rate, samples = file.origin, file.rate, file.decode()
+    if not len(samples):
+        raise ArgumentError(f"{origin} is empty.")
+    if not np.isfinite(samples).all():
+        raise ArgumentError(f"{origin} is damaged: it has samples that are NaN or infinite.")
+    return samples if rate == RATE else _resampled(samples, rate)
+
+
+def least_length(source: object) -> int:
+    """The fewest samples that `load_clip` can give, by the header alone. Nothing is decoded."""
+    if given := _given_samples(source):
+        return len(given[0]) * RATE // given[1]
+    with _open(source) as file:
+        return file.least_samples * RATE // file.rate
+
+
+def is_samples_and_rate(value: object) -> bool:
+    """Whether this is one clip, as soundfile and librosa return it, and not a list of clips."""
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and isinstance(value[1], int | float | np.number)
+        and isinstance(value[0], np.ndarray)
+    )
+
+
+def _given_samples(source: Any) -> tuple[NDArray[Any], int] | None:
+    """For a clip that is decoded already: its samples as [time, channels], and their rate."""
+    if isinstance(source, np.ndarray):
+        samples, rate = source, RATE
+    elif is_samples_and_rate(source):
+        samples, rate = source
+    elif isinstance(source, Mapping) and source.keys() >= {"array", "sampling_rate"}:
+        samples, rate = source["array"], source["sampling_rate"]
+    else:
+        return None
+    if not (isinstance(samples, np.ndarray) and samples.dtype.kind == "f" and 0 < samples.ndim < 3):
+        raise ArgumentError(
+            "An audio clip's samples must be a NumPy array of floats from -1 to 1, with one axis, "
+            "or a second for channels. Divide 16-bit integers by 32768."
+        )
+    if not samples.size:
+        raise ArgumentError("The audio clip is empty.")
+    samples = samples.reshape(len(samples), -1)
+    if samples.shape[0] < samples.shape[1]:  # Libraries differ on which axis is time.
+        samples = samples.T
+    _require_form("The audio clip", rate, samples.shape[1])
+    if len(samples) > MAX_SECONDS * rate:
+        raise _too_long("The audio clip", f"{len(samples) / rate:,.2f}")
+    return samples, int(rate)
+
+
+def _require_form(origin: str, rate: object, channels: int) -> None:
+    if not isinstance(rate, int | float | np.number) or not MIN_RATE <= rate <= MAX_RATE:
+        raise ArgumentError(
+            f"{origin} has a sample rate of {rate!r:.40}; it must be from {MIN_RATE:,} to "
+            f"{MAX_RATE:,}."
+        )
+    if not 0 < channels <= _MAX_CHANNELS:
+        raise ArgumentError(f"{origin} has {channels:,} channels; the limit is {_MAX_CHANNELS}.")
+
+
+def _too_long(origin: str, seconds: str) -> TooLongError:
+    return TooLongError(
+        f"{origin} lasts {seconds} seconds, and the limit is {MAX_SECONDS}. Split it into shorter "
+        "clips: a prompt may have several."
+    )
+
+
+def _import_av() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise GenloopError(
+            "Reading audio needs PyAV, which is genloop's `audio` extra. Install it with "
+            "`pip install av`."
+        ) from None
+    return av
+
+
+@contextmanager
+def _open(source: object) -> Iterator[_AudioFile]:
+    origin, content = read_source(source, "audio clip", _FORMS)
+    av = _import_av()
+    try:
+        container = av.open(io.BytesIO(content), options=_OPEN_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, ValueError, OSError):
+        raise ArgumentError(
+            f"{origin} is damaged, or in none of these formats: WAV, FLAC, MP3, Ogg."
+        ) from None
+    try:
+        with container:
+            yield _AudioFile(origin, content, container)
+    except GenloopError:
+        raise
+    except (av.FFmpegError, ValueError, OSError):
+        raise ArgumentError(f"{origin} is truncated or damaged: it cannot be decoded.") from None
+
+
+class _AudioFile:
+    """An open file. Making it reads the header, and refuses what that shows to be cut or long."""
+
+    def __init__(self, origin: str, content: bytes, container: InputContainer) -> None:
+        self.origin = origin
+        self._format = container.format.name
+        stream = next(iter(container.streams.audio), None)
+        if stream is None or stream.codec_context is None:
+            raise ArgumentError(f"{origin} holds no sound that can be decoded.")
+        self._decoder = stream.codec_context
+        self._decoder.options = dict(_DECODE_OPTIONS)
+        self.rate = self._decoder.sample_rate
+        _require_form(origin, self.rate, self._decoder.channels)
+        packets = container.demux(stream)
+        first = next(packets)
+        self._packets = itertools.chain([first], packets)
+
+        is_whole = {"wav": truncation.is_whole_wav, "ogg": truncation.is_whole_ogg}
+        if self._format in is_whole and not is_whole[self._format](content):
+            raise ArgumentError(f"{origin} is truncated or damaged: part of the file is missing.")
+        self._seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        if self._format == "mp3" and not truncation.mp3_declares_length(content, first.pos or 0):
+            self._seconds = 0  # FFmpeg has only guessed it, from the size of the file.
+        slack = _HEADER_SLACK_SECONDS.get(self._format, 0)
+        self.least_samples = max(round((self._seconds - slack) * self.rate), 0)
+        if self.least_samples > MAX_SECONDS * self.rate:
+            raise _too_long(origin, f"{self._seconds:,.2f}")
+
+    def decode(self) -> Samples:
+        """Mono samples at the file's own rate. Decoding stops as soon as they pass the limit."""
+        to_floats = _import_av().AudioResampler("flt")
+        pieces, count = [np.zeros(0, np.float32)], 0
+        for packet in self._packets:
+            is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")
+            if is_mp3_frame and not truncation.is_whole_mp3_frame(bytes(packet), self.rate):
+                raise ArgumentError(f"{self.origin} is truncated: it ends inside a frame.")
+            for frame in packet.decode():
+                if frame.sample_rate != self.rate:
+                    raise ArgumentError(f"{self.origin} changes its sample rate partway.")
+                if (count := count + frame.samples) > MAX_SECONDS * self.rate:
+                    raise _too_long(self.origin, f"over {MAX_SECONDS}")
+                for floats in to_floats.resample(frame):
+                    pieces.append(floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1))
+        if count < self.least_samples:
+            raise ArgumentError(
+                f"{self.origin} is truncated or damaged: it has {count / self.rate:.2f} of the "
+                f"{self._seconds:.2f} seconds that its header declares."
+            )
+        return np.concatenate(pieces)
+
+
+def _resampled(samples: Samples, rate: int) -> Samples:
+    av = _import_av()
+    # The filter holds some samples back, and gives none at all of a clip that is shorter than it.
+    silence = np.zeros(rate // 10, np.float32)
+    frame = av.AudioFrame.from_ndarray(np.concatenate([samples, silence])[None], "flt", "mono")
+    frame.sample_rate = rate
+    resampler = av.AudioResampler("flt", "mono", RATE)
+    frames = [*resampler.resample(frame), *resampler.resample(None)]
+    result: Samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
+    return result[: max(round(len(samples) * RATE / rate), 1)]

@@ -1,0 +1,56 @@
+"""What an audio file's own framing says of whether all of it is there.
+
+FFmpeg is made to play whatever it can, so it gives the first part of a cut file without an error.
+"""
+
+import struct
+
+# A program that writes a WAV file to a pipe cannot know its size, and declares one at least this.
+_UNKNOWN_SIZE = 0x7FFF0000
+_OGG_PAGE = struct.Struct("<4sxBqIIIB")  # Mark, flags, time, stream, number, checksum, segments.
+_OGG_LAST_PAGE = 4
+# In kbit/s, by the index in a frame's header: for MPEG-1 layer III, and for its lower sample rates.
+_MP3_BITRATES = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MP3_LOW_BITRATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MP3_LENGTH_TAGS = (b"Xing", b"Info", b"VBRI")
+_LONGEST_MP3_FRAME = 1441
+
+
+def is_whole_wav(content: bytes) -> bool:
+    """Whether the chunk of samples is as long as it says."""
+    order, at = ">" if content.startswith(b"RIFX") else "<", 12
+    while at + 8 <= len(content):
+        name, size = struct.unpack_from(f"{order}4sI", content, at)
+        if name == b"data":
+            return bool(size >= _UNKNOWN_SIZE or at + 8 + size <= len(content))
+        at += 8 + size + size % 2
+    return True
+
+
+def is_whole_ogg(content: bytes) -> bool:
+    """Whether every stream has all of its pages, up to the one that is marked as its last."""
+    next_pages: dict[int, int] = {}
+    at = 0
+    while content.startswith(b"OggS", at) and at + _OGG_PAGE.size <= len(content):
+        _, flags, _, stream, number, _, segments = _OGG_PAGE.unpack_from(content, at)
+        if next_pages.pop(stream, number) != number:
+            return False
+        if not flags & _OGG_LAST_PAGE:
+            next_pages[stream] = number + 1
+        at += _OGG_PAGE.size
+        at += segments + sum(content[at : at + segments])
+    return not next_pages and at <= len(content)
+
+
+def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:
+    """Whether a frame is as long as its bit rate makes it."""
+    if len(frame) < 4:
+        return False
+    bitrates, samples = (_MP3_BITRATES, 1152) if rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
+    return len(frame) >= samples // 8 * bitrates[frame[2] >> 4] * 1000 // rate
+
+
+def mp3_declares_length(content: bytes, first_frame: int) -> bool:
+    """Most encoders put the length in a silent frame before the sound, which starts here."""
+    before = content[max(first_frame - _LONGEST_MP3_FRAME, 0) : first_frame]
+    return any(tag in before for tag in _MP3_LENGTH_TAGS)
