@@ -10,7 +10,12 @@ from genloop.server.protocol import Body, Call
 from genloop.server.protocols.envelope import NOT_SUPPORTED, Count, Envelope, report_ignored
 from genloop.server.protocols.formats import Formats
 from genloop.server.protocols.logprobs import MAX_LOGPROBS, Alternatives, require_scorable
-from genloop.server.protocols.translating import prompt_ids, require_inline_media, text_ids
+from genloop.server.protocols.translating import (
+    prompt_ids,
+    require_inline_media,
+    text_ids,
+    unenforced,
+)
 from genloop.text.tools import tool_schemas
 from genloop_models.errors import ArgumentError
 
@@ -148,6 +153,7 @@ def read_chat(body: Body, served: Served) -> Call:
     overruled += overruled_tools
     options = request.sampling_options() | prompting | formatting
     options |= request.given("parallel_tool_calls")
+    overruled += unenforced(options, served)
     if request.logprobs:
         options["logprobs"] = whole_number("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
     elif request.top_logprobs:

@@ -24,4 +24,8 @@ def openai_error(error: ApiError) -> Body:
 def anthropic_error(error: ApiError) -> Body:
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ANTHROPIC_TYPES.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": str(error)}, "request_id": None}
+    fault: Body = {"type": kind, "message": str(error)}
+    if error.param == "thread":
+        # The client's tool runner asks for a thread by default. This code makes it go on without.
+        fault["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fault, "request_id": None}

@@ -25,6 +25,7 @@ from genloop.server.protocols.translating import (
     prompt_ids,
     require_distinct,
     text_part,
+    unenforced,
 )
 from genloop.text.template import Message
 from genloop_models.errors import ArgumentError
@@ -245,7 +246,8 @@ def read(body: Body, served: Served) -> Call:
     options["max_new_tokens"] = request.max_tokens
     if request.stop_sequences:
         options["stop"] = request.stop_sequences
-    return Call([messages], options, request.stream, request, report_ignored(request))
+    ignored = report_ignored(request, unenforced(options, served))
+    return Call([messages], options, request.stream, request, ignored)
 
 
 def count_tokens(body: Body, served: Served) -> Body:

@@ -25,6 +25,7 @@ from genloop.server.protocols.translating import (
     prompt_ids,
     require_distinct,
     text_part,
+    unenforced,
 )
 from genloop.text.template import Message
 from genloop_models.errors import ArgumentError
@@ -229,7 +230,8 @@ class ResponseRequest(Envelope):
 def read(body: Body, served: Served) -> Call:
     request = ResponseRequest.read(body)
     messages, options = request.messages(), request.options()
-    return Call([messages], options, request.stream, request, report_ignored(request))
+    ignored = report_ignored(request, unenforced(options, served))
+    return Call([messages], options, request.stream, request, ignored)
 
 
 def count_tokens(body: Body, served: Served) -> Body:

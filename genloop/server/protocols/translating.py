@@ -73,6 +73,14 @@ def require_distinct(names: list[str]) -> None:
         raise ArgumentError(f"Tools need distinct names, and {repeated[0]!r:.60} is repeated.")
 
 
+def unenforced(options: Body, served: Served) -> list[str]:
+    """A grammar holds a call's arguments only if the call is required, or there is a format."""
+    is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
+    if is_strict and not served.model._runtime.options(options).is_constrained:
+        return ["tools.strict"]
+    return []
+
+
 def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
     """The tokens that an answer would start from. They may be more than the context holds."""
     try:
