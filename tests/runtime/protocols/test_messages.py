@@ -197,5 +197,6 @@ def test_keys_and_other_errors(server, create, anthropic_client):
     with pytest.raises(anthropic.NotFoundError, match="stores nothing"):
         anthropic_client.messages.batches.list()
     server.says(genloop.ProviderError("The device is lost."))
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*The device is lost"):
+    with pytest.raises(anthropic.APIStatusError, match="The device is lost") as raised:
         list(create(stream=True))
+    assert raised.value.body["error"]["type"] == "api_error"
