@@ -79,7 +79,7 @@ def random_assistant(folder, like, text=(), bits=None, **changes):
 
 
 def lossless_pair(folder, like, bits, **text):
-    """A target and its assistant that quantising leaves as they are, if nothing is balanced."""
+    """A target and its assistant that quantising leaves as they are."""
     target = lossless.write_checkpoint(TARGETS[like].name, folder / "target", bits, **text)
     own = text | {"hidden_size": 64, "intermediate_size": 128}
     width = text.get("hidden_size", 64)

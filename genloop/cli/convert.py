@@ -41,7 +41,9 @@ def convert(
     device = LoadOptions(provider).checked().target()
     checkpoint, merged = open_with_adapter(model, adapter)
     target = device.provider.capabilities
-    chosen, reason = conversion.choose_precision(checkpoint, precision, target, device.total_bytes)
+    chosen, reason = conversion.choose_precision(
+        checkpoint, precision, target, device.total_bytes, merged
+    )
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:

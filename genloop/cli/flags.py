@@ -218,6 +218,10 @@ def open_model(source: str, loading: Given) -> "Model":
 
     model = load(source, **loading)
     device, precision = model._runtime.device, model._runtime.plan.precision
+    if (adapter := model._runtime.package.adapter) and "adapter" in loading:
+        source += f" with the adapter {adapter.name}"
+    elif adapter:
+        source += " with its adapter merged"
     note(f"Running on {model.provider} ({device.description}): {source}, in {precision}")
     return model
 

@@ -31,7 +31,6 @@ from genloop.engine.direct import compute_pending
 from genloop.providers.table import PROVIDERS
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
-from genloop_models.convert import balance
 from support import (
     DATA,
     assert_close,
@@ -182,8 +181,7 @@ def test_a_negative_layer_scalar(tmp_path):
     [(EDGE, "int4", 0.001), (DENSE, "int4", 0.001), (EDGE, "fp16", 0.03)],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_precisions(like, precision, near_tie, tmp_path, monkeypatch):
-    monkeypatch.setattr(balance, "_STRENGTH", 0)
+def test_precisions(like, precision, near_tie, tmp_path):
     target, assistant = lossless_pair(tmp_path, like, 4)
     options = LoadOptions("cpu", threads=1, precision=precision, rounds_activations=False)
     with genloop.Model(Runtime(target, replace(options, drafter=assistant))) as model:

@@ -13,6 +13,7 @@ from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.convert import oga_builder, staging
 from genloop_models.convert.checkpoint import INDEX, shard_names
 from genloop_models.convert.default import Chosen, default_precision
+from genloop_models.convert.grid import is_made_for_int4
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.families.assistant import describe_assistant
@@ -50,11 +51,18 @@ def check_supported(config: dict[str, Any]) -> None:
 
 
 def choose_precision(
-    checkpoint: Path, asked: str | None, target: Capabilities, memory: int | None
+    checkpoint: Path,
+    asked: str | None,
+    target: Capabilities,
+    memory: int | None,
+    adapter: Adapter | None = None,
 ) -> Chosen:
     """The precision that is asked for, or else the best for a device with `memory` bytes."""
     if not asked:
-        return default_precision(files.read_json(checkpoint, "config.json"), target, memory)
+        config = files.read_json(checkpoint, "config.json")
+        usual = default_precision(config, target, memory)
+        # An adapter moves the weights off any grid that they have.
+        return Chosen("int4") if not adapter and is_made_for_int4(checkpoint, config) else usual
     for known in PRECISIONS:
         if known == asked:
             return Chosen(known)

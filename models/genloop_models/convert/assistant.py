@@ -19,8 +19,10 @@ from genloop_models.convert.checkpoint import (
     Checkpoint,
     Floats,
 )
+from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.exported_weights import ExportedWeights
 from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.grid import with_grid
 from genloop_models.convert.recipe import Recipe, ScaledLayer
 from genloop_models.convert.staging import require_space
 from genloop_models.convert.stream import with_stream_scales
@@ -28,6 +30,7 @@ from genloop_models.convert.weights import Matrix, WeightFile
 from genloop_models.errors import ModelError
 from genloop_models.families.architecture import Architecture, Layer
 from genloop_models.families.assistant import Assistant, Centroids, describe_assistant, layer_type
+from genloop_models.families.quantization import GROUP
 from genloop_models.graph.builder import Value
 from genloop_models.package import assistant as stored
 
@@ -39,10 +42,14 @@ def write_assistant(
 ) -> None:
     """The source is a checkpoint or, if `is_export`, an export by mobius."""
     assistant = describe_assistant(files.read_json(source, "config.json"))
-    checkpoint = ExportedWeights(source, stored.EXPORTED_GRAPH) if is_export else Checkpoint(source)
+    checkpoint = (
+        ExportedWeights(source, stored.EXPORTED_GRAPH)
+        if is_export
+        else CompressedCheckpoint(source)
+    )
     if is_export or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
-    recipe = _without_scalars(recipe, assistant.model, checkpoint)
+    recipe = _without_scalars(with_grid(recipe, checkpoint), assistant.model, checkpoint)
     graph, weights = build_assistant(assistant, recipe)
     checkpoint.check(weights.needed)
     require_space(output, weights.nbytes)
@@ -54,7 +61,9 @@ def write_assistant(
 def build_assistant(assistant: Assistant, recipe: Recipe) -> tuple[ir.Model, WeightFile]:
     """The graph, and the layout of its weight file."""
     model, width = assistant.model, assistant.model.hidden_size
-    graph = Blocks("assistant", WeightFile(), recipe.for_model(model), model.norm_epsilon)
+    graph = Blocks(
+        "assistant", WeightFile(recipe.on_grid), recipe.for_model(model), model.norm_epsilon
+    )
     graph.notes[stored.VERSION_KEY] = str(stored.VERSION)
     stream = _start_stream(graph, assistant)
     inputs = {
@@ -104,8 +113,11 @@ def _start_stream(graph: Blocks, assistant: Assistant) -> Residual:
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             return np.ascontiguousarray(whole.read(checkpoint, start, stop)[:, first:][:, :width])
 
-        half = Matrix(f"{whole.name}.{name}", size, width, read).times(factor / graph.stream_scale)
-        return graph.matmul(graph.input(name, graph.dtype, [1, 1, width]), half)
+        half = replace(whole, name=f"{whole.name}.{name}", columns=width, read=read)
+        x, factor = graph.input(name, graph.dtype, [1, 1, width]), factor / graph.stream_scale
+        if half.on_grid and width % GROUP == 0:  # The factor would round its scales again.
+            return graph.matmul(graph.scaled(x, factor), half)
+        return graph.matmul(x, half.times(factor))
 
     # Gemma multiplies its embeddings by the square root of their width.
     start = graph.cast(project("embedding", 0, width**0.5), graph.stream_dtype)

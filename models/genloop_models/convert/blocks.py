@@ -63,9 +63,9 @@ class Blocks(Graph):
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
-        bits, block = self.recipe.bits, self.recipe.block_size(matrix.columns)
-        if not (bits and block):
+        if not (layout := self.recipe.layout(matrix.columns, matrix.on_grid)):
             return self.float_matmul(x, matrix)
+        bits, block = layout
         codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
         grid = [matrix.rows, matrix.columns // block]
         return self.op(
@@ -100,7 +100,7 @@ class Blocks(Graph):
         matrix = stacked(f"{name}.weight", parts)
         if refit:
             matrix = refit(matrix)
-        elif self.recipe.bits == 4 and x in self._gains and self.recipe.block_size(matrix.columns):
+        elif x in self._gains and self.recipe.balances(matrix.columns, matrix.on_grid):
             matrix = self._gains[x].balance(matrix)
         y = self.matmul(x, matrix)
         if not bias:
@@ -131,8 +131,8 @@ class Blocks(Graph):
 
     def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
         """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""
-        bits, block = self.recipe.bits, self.recipe.block_size(table.columns)
-        if bits and block:
+        if layout := self.recipe.layout(table.columns, table.on_grid):
+            bits, block = layout
             codes, scales = self.weights.quantized(table, bits, block, self.dtype)
             return self.op(
                 "com.microsoft.GatherBlockQuantized",

@@ -7,7 +7,7 @@ process's memory. The format is a JSON header followed by raw tensors.
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,10 @@ class Entry:
     shape: tuple[int, ...]
     offset: int
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _STORAGE
+
 
 def shard_names(folder: Path) -> list[str]:
     if files.has_file(folder, _SINGLE_FILE):
@@ -66,6 +70,8 @@ def shard_names(folder: Path) -> list[str]:
 
 class Checkpoint:
     """A folder of safetensors shards. Only their headers are read until rows are asked for."""
+
+    packed: Set[str] = frozenset()  # The matrices that are stored as 4-bit codes, with `scales`.
 
     def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
         self.folder = folder
@@ -105,9 +111,7 @@ class Checkpoint:
             )
         for name, shape in needed.items():
             entry = self.entries[name]
-            if entry.dtype not in _STORAGE and not (
-                name == TOKEN_ORDERING and entry.dtype in _INTEGERS
-            ):
+            if not entry.is_float and not (name == TOKEN_ORDERING and entry.dtype in _INTEGERS):
                 raise ModelError(
                     f"The tensor {entry.name} in {self.folder} is {entry.dtype}, not one of "
                     f"{', '.join(_STORAGE)}. Convert the original float checkpoint instead."
@@ -120,6 +124,14 @@ class Checkpoint:
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         """Rows of a tensor in float32. All the axes but the last are flattened into rows."""
+        return self.stored_rows(name, start, stop).astype(np.float32, copy=False)
+
+    def scales(self, name: str, start: int, stop: int) -> Floats:
+        """For these rows of a packed matrix, the scale of each group."""
+        raise KeyError(name)
+
+    def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        """Rows of a tensor, in the type that the file has."""
         entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
@@ -131,12 +143,12 @@ class Checkpoint:
             raise ModelError(f"{entry.shard} cannot be read: {cause}") from None
         if count != stored.nbytes:
             raise ModelError(f"{entry.shard} became shorter while it was read. Try again.")
-        return stored.astype(np.float32, copy=False)
+        return stored
 
     def differs(self, name: str, other: str) -> bool:
         """Whether both matrices are here and hold different numbers."""
         first, second = self.entries.get(name), self.entries.get(other)
-        if not (first and second and {first.dtype, second.dtype} <= set(_STORAGE)):
+        if not (first and second and first.is_float and second.is_float):
             return False
         if first.shape != second.shape or len(first.shape) != 2:
             return True

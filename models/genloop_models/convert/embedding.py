@@ -13,8 +13,12 @@ from genloop_models.package.media import FEATURE_INPUTS
 
 
 def table_scale(graph: Blocks, model: Architecture) -> float:
-    """The factor that is multiplied into the stored token table, to spare each step a kernel."""
-    return model.embedding_scale if graph.recipe.saves_launches else 1
+    """The factor that is multiplied into the stored token table, to spare each step a kernel.
+
+    A table with a grid of its own gets none, since its scales would be rounded again.
+    """
+    is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
+    return model.embedding_scale if is_folded else 1
 
 
 def token_table(graph: Blocks, model: Architecture) -> Matrix:

@@ -118,11 +118,11 @@ class RoutedExperts:
         )
         inner = self._by_token(graph.op("Mul", inner, shares), count * size)
         parts = [self._down.part(expert * width, width) for expert in range(count)]
-        side_by_side = Matrix(
-            self._down.name,
-            width,
-            count * size,
-            lambda *rows: np.hstack([part.read(*rows) for part in parts]),
+        side_by_side = replace(
+            self._down,
+            rows=width,
+            columns=count * size,
+            read=lambda *rows: np.hstack([part.read(*rows) for part in parts]),
         )
         return graph.op("Reshape", graph.matmul(inner, side_by_side), graph.shape(x))
 

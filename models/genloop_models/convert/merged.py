@@ -67,13 +67,10 @@ class MergedCheckpoint(Checkpoint):
         if self._shares_table:
             self.entries[OWN_HEAD] = self.entries[TOKEN_TABLE]
         self._place_tensors()
+        self.adapted = {*self._updates, *self._wholes}  # The tensors that the adapter changes.
         if self._shares_table and not self.adapted & {OWN_HEAD, TOKEN_TABLE}:
             del self.entries[OWN_HEAD]
-
-    @property
-    def adapted(self) -> set[str]:
-        """The tensors that the adapter changes."""
-        return {*self._updates, *self._wholes}
+        self.packed = base.packed - self.adapted
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         """Also warn of changes to parts that the package leaves out, such as an encoder."""
@@ -97,6 +94,9 @@ class MergedCheckpoint(Checkpoint):
                 lengths = np.linalg.norm(rows, axis=1)
                 rows *= (self._factor(update.magnitude)[0, start:stop] / lengths)[:, None]
         return rows
+
+    def scales(self, name: str, start: int, stop: int) -> Floats:
+        return self._base.scales(name, start, stop)
 
     def _product(self, update: _Update, start: int, stop: int) -> Floats:
         """Rows of the product of the two factors. Experts' rows follow one another."""
@@ -131,8 +131,8 @@ class MergedCheckpoint(Checkpoint):
         for module, parts in modules.items():
             self._place_update(module, parts)
         for module in self._settings.saved_whole:
-            name = f"{module}.weight"
-            if name not in self._wholes and name in self.entries:
+            names = [name for name in self.entries if f".{module}." in f".{name}"]
+            if names and self._wholes.keys().isdisjoint(names):
                 raise ModelError(
                     f"The adapter {self._adapter.name} lists {module} in modules_to_save, but "
                     f"{WEIGHTS} lacks it. Save it again."

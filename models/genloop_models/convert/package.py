@@ -14,10 +14,12 @@ from genloop_models.convert import genai_config
 from genloop_models.convert.audio import PROJECTION, build_audio
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
+from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.decoder import build_decoder
 from genloop_models.convert.embedding import build_embedding
 from genloop_models.convert.experts import warn_of_costs
 from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.grid import with_grid
 from genloop_models.convert.merged import MergedCheckpoint, copy_tokenizer
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.shared_norms import with_shared_norms
@@ -34,7 +36,7 @@ from genloop_models.package.adapter import Adapter
 
 def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
     """The package's graphs by part, and the plan of the one weight file that they share."""
-    weights = WeightFile()
+    weights = WeightFile(recipe.on_grid)
     warn_of_costs(model, recipe)
     recipe = recipe.for_model(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
@@ -60,10 +62,12 @@ def write_package(
     adapter: Adapter | None = None,
 ) -> None:
     model = families.describe(files.read_json(source, "config.json"))
-    checkpoint = Checkpoint(source)
+    base, merged = CompressedCheckpoint(source), None
     if adapter:
-        is_tied = model.tied_head and not checkpoint.differs(OWN_HEAD, TOKEN_TABLE)
-        checkpoint = MergedCheckpoint(checkpoint, adapter, is_tied)
+        is_tied = model.tied_head and not base.differs(OWN_HEAD, TOKEN_TABLE)
+        merged = MergedCheckpoint(base, adapter, is_tied)
+    checkpoint: Checkpoint = merged or base
+    recipe = with_grid(recipe, base, merged.adapted if merged else ())
     # Some fine-tuned checkpoints have trained a head of their own, yet still declare it tied.
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         model = replace(model, tied_head=False)

@@ -6,10 +6,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.convert.checkpoint import Floats
+from genloop_models.families.quantization import GROUP
 
 # The candidate levels for a block's largest weight. The 4-bit grid's last level is 8.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 _GAIN_LIMIT = 4
+# How far from its grid a weight may be, as a share of its group's largest. Both that weight and
+# the largest, which gives the scale, may have been rounded to bfloat16.
+_GRID_TOLERANCE = 2**-7
 _STRIP_ELEMENTS = 1 << 18  # Few enough to stay in cache, and enough for threads not to contend.
 
 
@@ -42,8 +46,63 @@ def quantize(
         levels += middle
         codes[strip] = levels.astype(np.uint8).T
     if bits == 4:
-        codes = codes[:, 0::2] | (codes[:, 1::2] << np.uint8(4))
+        codes = _paired(codes)
     return codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)
+
+
+def keep_grid(
+    rows: Floats, scale_dtype: DTypeLike, known_scales: Floats | None = None
+) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """As `quantize` in 4 bits, for weights that were trained for a grid of their own.
+
+    A group that lies on a grid keeps it. Any other is rounded exactly as llama.cpp's Q4_0 rounds
+    it: the scale is the weight of largest size, with its sign, over -8, in float16.
+    """
+    groups = rows.reshape(-1, GROUP)
+    codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
+    scales = np.empty(len(groups), scale_dtype)
+    for start in range(0, len(groups), _STRIP_ELEMENTS // GROUP):
+        strip = slice(start, start + _STRIP_ELEMENTS // GROUP)
+        known = None if known_scales is None else known_scales.ravel()[strip]
+        steps, is_off = _grid_scales(groups[strip], known)
+        halves_up = groups[strip] * _inverse(steps)[:, None] + np.float32(8.5)
+        codes[strip] = np.minimum(halves_up, 15).astype(np.uint8)
+        steps[is_off] = steps[is_off].astype(np.float16)
+        scales[strip] = steps
+    return _paired(codes).reshape(len(rows), -1), scales.reshape(len(rows), -1)
+
+
+def share_on_grid(rows: Floats) -> float:
+    """The share of the groups that lie on a 4-bit grid. Groups of zeros count against it."""
+    groups = rows.reshape(-1, GROUP)
+    with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
+        scales, is_off = _grid_scales(groups, None)
+    return float(np.mean(~is_off & (scales != 0)))
+
+
+def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
+    """Each group's scale, and whether it is on no grid, in which case the scale is Q4_0's.
+
+    Q4_0 takes a group's largest weight to be at the level -8. In Gemma 4, which learnt its scales,
+    that weight is often at a nearer level, so each is tried in turn.
+    """
+    peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
+    candidates = [peaks / np.float32(level) for level in range(-8, 0)]
+    scales, left = candidates[0].copy(), np.arange(len(groups))
+    for candidate in candidates if known is None else [known, *candidates]:
+        weights, steps = np.ascontiguousarray(groups[left].T), candidate[left]
+        errors = np.abs(_levels(weights, _inverse(steps), 8) * steps - weights).max(axis=0)
+        fits = errors <= np.abs(peaks[left]) * _GRID_TOLERANCE
+        scales[left[fits]] = steps[fits]
+        if not len(left := left[~fits]):
+            break
+    is_off = np.zeros(len(groups), np.bool_)
+    is_off[left] = True
+    return scales, is_off
+
+
+def _paired(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return codes[:, 0::2] | (codes[:, 1::2] << np.uint8(4))
 
 
 def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:

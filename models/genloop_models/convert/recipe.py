@@ -1,11 +1,12 @@
 """Everything about a precision and a provider that changes the converted package."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
 from genloop_models.errors import ArgumentError
 from genloop_models.families.architecture import Architecture
+from genloop_models.families.quantization import GROUP
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 
@@ -21,6 +22,13 @@ class ScaledLayer(NamedTuple):
 
     factor: float  # The stream is multiplied by this, which is mostly 1.
     next_scale: float
+
+
+class Layout(NamedTuple):
+    """How a matrix is quantised."""
+
+    bits: int
+    block: int  # How many weights share a scale.
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,10 @@ class Recipe:
     # These two are filled in from a checkpoint's weights, by stream.py and shared_norms.py.
     scaled_layers: tuple[ScaledLayer, ...] = ()
     spared_norms: frozenset[str] = frozenset()
+    # And these by grid.py: the tensors that keep a 4-bit grid of their own, and whether those are
+    # the bulk of the model. The cache's folders are named by a recipe's repr, so it omits them.
+    on_grid: frozenset[str] = field(default=frozenset(), repr=False)
+    is_mostly_on_grid: bool = field(default=False, repr=False)
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -67,10 +79,24 @@ class Recipe:
     def bits(self) -> int | None:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
-    def block_size(self, columns: int) -> int | None:
-        """How many weights share a scale. None means that the matrix is not quantised."""
-        blocks = {"int8": self.int8_blocks, "int4": (32,)}.get(self.precision, ())
-        return next((size for size in blocks if columns % size == 0), None)
+    def layout(self, columns: int, on_grid: bool = False) -> Layout | None:
+        """None means that the matrix is not quantised.
+
+        What a model that was made for 4 bits leaves off its grid was not trained for them, so it
+        gets 8.
+        """
+        if not self.bits:
+            return None
+        if on_grid or (self.bits == 4 and not self.is_mostly_on_grid):
+            options = [Layout(4, GROUP)]
+        else:
+            options = [Layout(8, block) for block in self.int8_blocks]
+        return next((layout for layout in options if columns % layout.block == 0), None)
+
+    def balances(self, columns: int, on_grid: bool) -> bool:
+        """Whether a matrix's columns are evened out, which only our own 4-bit rounding needs."""
+        layout = self.layout(columns, on_grid)
+        return layout is not None and layout.bits == 4 and not on_grid
 
     def for_model(self, model: Architecture) -> "Recipe":
         """This recipe, with a float type and a form of experts that suit the model."""

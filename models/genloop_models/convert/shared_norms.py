@@ -2,7 +2,8 @@
 
 The three norms read the same stream and differ only in their weights. So the router and the MLP
 can read the experts' norm, once their columns are multiplied by the ratio of the two weights.
-Uneven columns round badly, above all to 4 bits, so each matrix is tried both ways first.
+Uneven columns round badly, above all to 4 bits, so each matrix is tried both ways first. One
+that has a grid of its own is left alone.
 """
 
 from dataclasses import replace
@@ -45,7 +46,7 @@ def with_shared_norms(recipe: Recipe, model: Architecture, checkpoint: Checkpoin
     """The recipe, with the names of the norms that this checkpoint can do without."""
     if not (recipe.saves_launches and model.experts):
         return recipe
-    weights, width, spared = WeightFile(), model.hidden_size, set()
+    weights, width, spared = WeightFile(recipe.on_grid), model.hidden_size, set()
     unquantised = replace(recipe, precision="fp16")  # As the router always is.
     for index, sizes in enumerate(model.layers):
         layer = f"layers.{index}"
@@ -62,7 +63,8 @@ def with_shared_norms(recipe: Recipe, model: Architecture, checkpoint: Checkpoin
         }
         checkpoint.require(weights.needed)
         for norm, (matrix, own, stored_as) in readers.items():
-            if _rounds_as_well(checkpoint, matrix, own, shared, stored_as):
+            keeps_grid = matrix.on_grid and stored_as.bits
+            if not keeps_grid and _rounds_as_well(checkpoint, matrix, own, shared, stored_as):
                 spared.add(f"{layer}.{norm}")
     return replace(recipe, spared_norms=frozenset(spared))
 
@@ -77,7 +79,7 @@ def _rounds_as_well(
         if error <= _FLOAT16_ROUNDING:
             return True
         gain = NormWeight(own)
-        if recipe.bits == 4 and recipe.block_size(matrix.columns):
+        if recipe.balances(matrix.columns, matrix.on_grid):
             matrix = gain.balance(matrix)
         return error <= _ALLOWED_GROWTH * _rounding_error(checkpoint, matrix, gain.matrix, recipe)
 
@@ -89,8 +91,8 @@ def _rounding_error(checkpoint: Checkpoint, matrix: Matrix, gain: Matrix, recipe
     """
     rows = matrix.read(checkpoint, 0, min(matrix.rows, _SAMPLE_ROWS))
     gains = gain.read(checkpoint, 0, 1)
-    if recipe.bits and (block := recipe.block_size(matrix.columns)):
-        rounded = dequantize(*quantize(rows, recipe.bits, block, recipe.dtype, gains), recipe.bits)
+    if layout := recipe.layout(matrix.columns):
+        rounded = dequantize(*quantize(rows, *layout, recipe.dtype, gains), layout.bits)
     else:
         rounded = rows.astype(recipe.dtype).astype(np.float32)
     return float(np.linalg.norm((rounded - rows) * gains) / np.linalg.norm(rows * gains))

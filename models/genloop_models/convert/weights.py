@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.quantize import quantize
+from genloop_models.convert.quantize import keep_grid, quantize
 from genloop_models.errors import ModelError
+from genloop_models.families.quantization import GROUP
 
 # Peak memory is a small multiple of the product of these two, whatever the size of the model.
 PIECE_ELEMENTS = 1 << 23
@@ -36,6 +37,9 @@ class Matrix:
     rows: int
     columns: int
     read: Callable[[Checkpoint, int, int], Floats]
+    # Whether it must keep a 4-bit grid of its own. Its rows may then be moved or multiplied, but
+    # its columns only moved in whole groups.
+    on_grid: bool = False
 
     def pieces(self) -> list[tuple[int, int]]:
         """Ranges of rows that are small enough to hold in memory."""
@@ -46,7 +50,7 @@ class Matrix:
         def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
             return self.read(checkpoint, start + first, start + stop)
 
-        return Matrix(f"{self.name}.{start}", rows, self.columns, read)
+        return replace(self, name=f"{self.name}.{start}", rows=rows, read=read)
 
     def times(self, factor: float) -> "Matrix":
         if factor == 1:
@@ -68,7 +72,8 @@ def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
             start, stop = start - part.rows, stop - part.rows
         return np.concatenate(pieces)
 
-    return Matrix(name, sum(part.rows for part in parts), parts[0].columns, read)
+    rows = sum(part.rows for part in parts)
+    return Matrix(name, rows, parts[0].columns, read, all(part.on_grid for part in parts))
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,8 @@ class Stored:
 class WeightFile:
     """A package's weight file. Building graphs reserves regions of it, and `write` fills them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_grid: Collection[str] = ()) -> None:
+        self._on_grid = on_grid
         self.nbytes = 0
         self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
         # By a matrix's name, the weight of the norm before it, which guides its quantisation.
@@ -108,6 +114,7 @@ class WeightFile:
             math.prod(shape[:-1]),
             shape[-1] if shape else 1,
             lambda checkpoint, start, stop: checkpoint.rows(name, start, stop),
+            name in self._on_grid,
         )
 
     def floats(self, matrix: Matrix, dtype: DTypeLike, transposed: bool = False) -> Region:
@@ -146,9 +153,12 @@ class WeightFile:
         )
 
         def encode(checkpoint: Checkpoint, rows: Floats, start: int) -> _Writes:
-            gains = self.input_gains.get(matrix.name)
-            hint = gains.read(checkpoint, 0, 1) if gains else None
-            arrays = quantize(rows, bits, block, dtype, hint)
+            if matrix.on_grid:
+                arrays = keep_grid(rows, dtype, _own_scales(matrix, checkpoint, start, len(rows)))
+            else:
+                gains = self.input_gains.get(matrix.name)
+                hint = gains.read(checkpoint, 0, 1) if gains else None
+                arrays = quantize(rows, bits, block, dtype, hint)
             return [
                 (region.offset + start * (region.nbytes // matrix.rows), array)
                 for region, array in zip(regions, arrays, strict=True)
@@ -187,6 +197,29 @@ class WeightFile:
                         write_oldest()
             while pending:
                 write_oldest()
+
+
+class _ScalesAsWeights(Checkpoint):
+    """A checkpoint in which each packed weight reads as its scale, and any other matrix as 0."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def rows(self, name: str, start: int, stop: int) -> Floats:
+        checkpoint = self._checkpoint
+        if name in checkpoint.packed:
+            return np.repeat(checkpoint.scales(name, start, stop), GROUP, axis=1)
+        if len(shape := checkpoint.entries[name].shape) > 1:
+            return np.zeros((stop - start, shape[-1]), np.float32)
+        return checkpoint.rows(name, start, stop)
+
+
+def _own_scales(matrix: Matrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
+    """The checkpoint's scales for some rows, moved and multiplied just as the weights are."""
+    if not checkpoint.packed:
+        return None
+    scales = matrix.read(_ScalesAsWeights(checkpoint), start, start + rows)
+    return np.ascontiguousarray(scales[:, ::GROUP])
 
 
 def _encode(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:

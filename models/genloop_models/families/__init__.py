@@ -6,6 +6,7 @@ from typing import Any
 from genloop_models.errors import ModelError
 from genloop_models.families import gemma3, gemma4, llama
 from genloop_models.families.architecture import Architecture
+from genloop_models.families.quantization import check_quantization
 from genloop_models.package.section import Section
 
 FAMILIES: dict[str, Callable[[Section], Architecture]] = {
@@ -34,11 +35,7 @@ def describe(values: dict[str, Any]) -> Architecture:
             "Choose a causal language model."
         )
     for section in (config, config.section("text_config")):
-        if section.has("quantization_config") or section.has("quantization"):
-            raise ModelError(
-                "This checkpoint's weights are already quantised (see config.json). Convert the "
-                "original float checkpoint instead: genloop quantises it."
-            )
+        check_quantization(section)
         section.require("is_causal", True)
         section.require("rope_interleaved", False)
     return family(config)

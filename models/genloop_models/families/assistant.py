@@ -11,6 +11,7 @@ from typing import Any
 from genloop_models.errors import ModelError
 from genloop_models.families import gemma4
 from genloop_models.families.architecture import Architecture, Layer
+from genloop_models.families.quantization import check_quantization
 from genloop_models.package.assistant import MODEL_TYPES
 from genloop_models.package.section import Section
 
@@ -46,7 +47,7 @@ def describe_assistant(values: dict[str, Any]) -> Assistant:
     root = Section(values, "config.json")
     kind, text = root.choice("model_type", MODEL_TYPES), root.section("text_config")
     for section in (root, text):
-        section.require("quantization_config", None)
+        check_quantization(section)
     text.require("hidden_size_per_layer_input", 0)
     text.require("enable_moe_block", False)
     # Its config counts every layer as KV-shared, which Gemma 4's reader would refuse.

@@ -105,7 +105,7 @@ def _open_converted(
 ) -> Package:
     from genloop_models import convert
 
-    chosen, reason = convert.choose_precision(checkpoint, precision, target, memory)
+    chosen, reason = convert.choose_precision(checkpoint, precision, target, memory, adapter)
     package = read_package(convert.converted(checkpoint, chosen, target, progress, adapter))
     converter = convert.converter_id(target)
     return replace(package, converter=converter, adapter=adapter, why_this_precision=reason)
@@ -113,7 +113,13 @@ def _open_converted(
 
 def open_adapter(source: Source) -> Adapter:
     """A PEFT adapter, downloaded if need be."""
-    return adapters.find_adapter(str(source), local_path(source))
+    try:
+        path = local_path(source)
+    except (ArgumentError, ModelError) as cause:
+        raise type(cause)(
+            f"The adapter {source} does not exist. Give a folder or a Hub id."
+        ) from None
+    return adapters.find_adapter(str(source), path)
 
 
 def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import adapters
 import checkpoints
+import compressed
 import exports
 import pictures
 import smollm2
@@ -13,6 +14,7 @@ STEPS = {
     "checkpoints": checkpoints.remake_checkpoints,
     "families": checkpoints.remake_families,
     "adapters": adapters.remake,
+    "compressed": compressed.remake,
     "images": pictures.remake,
     "smollm2": smollm2.remake,
     "packages": lambda output: exports.remake(exports.PACKAGES, output / "packages"),

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from genloop.providers.table import ORT_VERSION, PROVIDERS, without_newest_kernels
-from genloop_models.convert import balance, convert
+from genloop_models.convert import balance, convert, grid
 from genloop_models.convert.blocks import Blocks
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
@@ -16,6 +16,12 @@ CUDA = replace(
     PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
 )
 NAMES = ["qwen3", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
+
+
+@pytest.fixture(autouse=True)
+def grids_unnoticed(monkeypatch):
+    """These tests are of genloop's own rounding. test_grids.py has those of keeping a grid."""
+    monkeypatch.setattr(grid, "_LEAST_SHARE", 2)
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import pytest
 import assistants
 import genloop
 import lossless
+import trained
 from genloop.api.loading import LoadOptions
 from genloop.api.verifying import LIMITS, compare_with_reference
 from genloop.decoder.pipeline import Pipeline
 from genloop.providers import discovery, table
-from genloop_models.convert import balance
 from support import (
     DATA,
     GEMMA_PACKAGES,
@@ -206,11 +206,8 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
 @pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
 @pytest.mark.parametrize("heads", [{}, lossless.REAL_HEADS], ids=["tiny", "real"])
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
-def test_tuned_kernels_match_floats_of_the_same_weights(
-    provider, tmp_path, monkeypatch, name, heads, precision
-):
+def test_tuned_kernels_match_floats_of_the_same_weights(provider, tmp_path, name, heads, precision):
     """At the median position: at a few, random weights magnify rounding or tip an expert."""
-    monkeypatch.setattr(balance, "_STRENGTH", 0)
     bits = 8 if precision == "int8" else 4
     checkpoint = lossless.write_checkpoint(name, tmp_path, bits, **heads)
     exact = lossless.stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
@@ -218,6 +215,13 @@ def test_tuned_kernels_match_floats_of_the_same_weights(
     errors = lossless.errors_by_position(actual, exact)
     limit = LIMITS["float16" if precision == "fp16" else "bfloat16"]
     assert np.median(errors) < limit
+
+
+def test_a_trained_grid_beside_a_table_in_8_bits(provider, tmp_path):
+    checkpoint, _ = trained.write_trained("gemma4-dense", tmp_path, has_trained_tables=False)
+    on_cpu = lossless.stepwise_logits(checkpoint)
+    errors = lossless.errors_by_position(lossless.stepwise_logits(checkpoint, provider), on_cpu)
+    assert np.median(errors) < LIMITS["bfloat16" if provider == "cuda" else "float16"]
 
 
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
@@ -324,8 +328,7 @@ def test_a_drafter_across_growth_threads_and_verification(provider, mode, monkey
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
 @pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
 @pytest.mark.parametrize("like", assistants.TARGETS, ids=lambda path: path.name)
-def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path, monkeypatch):
-    monkeypatch.setattr(balance, "_STRENGTH", 0)
+def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
     bits = 8 if precision == "int8" else 4
     target, assistant = assistants.lossless_pair(tmp_path, like, bits, **lossless.REAL_HEADS)
     loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}

@@ -3,7 +3,6 @@
 import pytest
 
 import assistants
-from genloop_models.convert import balance
 from support import cases
 
 BOTH = pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
@@ -43,7 +42,6 @@ def test_float16_activations(
 ):
     """Activations are not rounded to 8 bits. The real provider reads that setting only once."""
     monkeypatch.setenv("HIPDNN_EP_MATMUL_DP4A", "0")
-    monkeypatch.setattr(balance, "_STRENGTH", 0)
     target, drafter = assistants.lossless_pair(tmp_path, assistant, 4)
     with on_hip(target, drafter=drafter, precision=precision, prefill_chunk=16) as model:
         assert assistants.check_with_reference(model, drafter, target, 0.02, steps=20) > 0.3

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import genloop
+import lossless
+import trained
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import limits_for
 from genloop.api.verifying import LIMITS
@@ -141,6 +143,16 @@ def test_a_stream_far_beyond_float16_is_scaled_into_it(on_hip, tmp_path, like):
     with on_hip(folder, precision="fp16") as model, fresh_model(folder, precision="fp32") as exact:
         error = median_error(all_logits(model, tokens), all_logits(exact, tokens))
     assert error < LIMITS["float16"]
+
+
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense"])
+def test_weights_that_keep_their_grid(hip_library, counters_if_double, tmp_path, monkeypatch, name):
+    """The dense model's table is off the grid, so it has 8 bits among the others' 4."""
+    monkeypatch.setenv("HIPDNN_EP_MATMUL_DP4A", "0")
+    folder, _ = trained.write_trained(name, tmp_path, has_trained_tables=name == "gemma4-edge")
+    on_cpu = lossless.stepwise_logits(folder)
+    actual = lossless.stepwise_logits(folder, "hip", ep_library=hip_library)
+    assert np.median(lossless.errors_by_position(actual, on_cpu)) < LIMITS["float16"]
 
 
 def test_a_stream_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):

@@ -1,0 +1,58 @@
+"""Which checkpoints with quantised weights can be converted. convert/compressed.py reads them."""
+
+import json
+
+from genloop_models.errors import ModelError
+from genloop_models.package.section import Section
+
+GROUP = 32  # How many weights share a scale, in both of Google's formats.
+
+_METHOD, _FORMAT = "compressed-tensors", "pack-quantized"
+_ADVICE = (
+    f"Of quantised checkpoints, genloop converts only {_METHOD}' w4a16: symmetric int4 in groups "
+    f"of {GROUP}. Convert the original float checkpoint instead: genloop quantises it."
+)
+
+
+def check_quantization(config: Section) -> None:
+    """Refuse, by name, every form but that of Google's `qat-w4a16-ct` releases."""
+    if config.has("quantization"):
+        raise _refusal("MLX")
+    for key in filter(config.has, ("quantization_config", "compression_config")):
+        settings = config.section(key)
+        if (method := settings.values.get("quant_method")) != _METHOD:
+            raise _refusal(f"the method {json.dumps(method):.60}" if method else f"its {key}")
+        try:
+            _check_scheme(settings)
+        except ModelError as cause:
+            raise ModelError(f"{cause} {_ADVICE}") from None
+
+
+def _check_scheme(settings: Section) -> None:
+    settings.choice("format", (_FORMAT,))
+    settings.require("kv_cache_scheme", None)
+    settings.require("transform_config", {})
+    settings.section("sparsity_config").require("format", "dense")
+    groups = settings.section("config_groups")
+    if not groups:
+        raise settings.error("config_groups", "at least one group")
+    for group in map(groups.section, groups.values):
+        group.require("format", _FORMAT)
+        group.require("input_activations", None)
+        group.require("output_activations", None)
+        weights = group.section("weights")
+        weights.require("type", "int")
+        weights.require("symmetric", True)
+        weights.require("strategy", "group")
+        weights.require("dynamic", False)
+        for key, value in (("num_bits", 4), ("group_size", GROUP)):
+            if weights.values.get(key) != value:
+                raise weights.error(key, str(value))
+        if weights.values.get("actorder"):  # These two leave the columns in their order.
+            weights.choice("actorder", ("weight", "static"))
+
+
+def _refusal(method: str) -> ModelError:
+    return ModelError(
+        f"This checkpoint's weights are already quantised, by {method} (see config.json). {_ADVICE}"
+    )
