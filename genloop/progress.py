@@ -1,22 +1,34 @@
 """Progress bars, on standard error."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+_SECONDS_BETWEEN_LINES = 10
+
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """Yields `report(done, total)`. Nothing is shown, or imported, unless it is called."""
-    bars: list[Any] = []
+    """Yields `report(done, total)`. Nothing is shown, or imported, unless it is called.
+
+    A log or a notebook cannot redraw a bar, so it gets a line now and then, and one at the end.
+    """
+    bar: Any = None
+    last_line = 0.0
     with ExitStack() as stack:
 
         def report(done: int, total: int) -> None:
-            if not bars:
-                bars.append(stack.enter_context(_new_bar(in_bytes)))
-                bars[0].add_task(label)
-            bars[0].update(bars[0].task_ids[0], completed=done, total=total)
+            nonlocal bar, last_line
+            if bar is None:
+                bar, last_line = stack.enter_context(_new_bar(in_bytes)), time.monotonic()
+                bar.add_task(label)
+            bar.update(bar.task_ids[0], completed=done, total=total)
+            is_due = time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES
+            if is_due and done < total and not bar.console.is_interactive:
+                bar.console.print(bar.get_renderable())
+                last_line = time.monotonic()
 
         yield report
 
@@ -30,6 +42,11 @@ def _new_bar(in_bytes: bool) -> Any:
         progress.BarColumn(),
         progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(file=sys.stderr),
+        # rich's bars for Jupyter need ipywidgets, and a kernel's environment claims a terminal.
+        console=Console(file=sys.stderr, force_jupyter=False, force_terminal=_is_terminal()),
         redirect_stdout=False,
     )
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

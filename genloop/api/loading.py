@@ -24,6 +24,7 @@ from genloop_models.package.package import Package
 from genloop_models.package.weights import GraphBytes
 from genloop_models.planning import compiled
 from genloop_models.planning.cache import prepare
+from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.plan import CacheMode
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.source.opening import Source, open_package, settings_signature
@@ -162,7 +163,16 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
     raise ProviderError("\n".join(failures))
 
 
-def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
+class Planned(NamedTuple):
+    package: Package
+    prepared: Prepared
+    draft: tuple[DraftStep, Fit] | None
+    files: HeldFiles
+    signature: str
+
+
+def plan_on(device: Device, source: Source, options: LoadOptions) -> Planned:
+    """The part of a load that needs no device: downloading, converting and planning."""
     pairing = None if options.drafter is None else Pairing(options.drafter, source)
     package = fetch_package(source, options, device)
     signature = settings_signature(package)
@@ -180,6 +190,15 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
             f"{source} is an ONNX package in {prepared.plan.precision}, not {options.precision}. "
             "Leave precision out, or give the checkpoint that it was made from."
         )
+    draft = None
+    if pairing:
+        step, fit = pairing.plan(package, prepared, options.settings(device.provider))
+        draft = replace(step, graph=step.graph.held_by(files)), fit
+    return Planned(package, prepared, draft, files, signature)
+
+
+def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
+    package, prepared, draft, files, signature = plan_on(device, source, options)
     is_asked_for = options.provider != "auto" or options.ep_library
     if any(graph.compiled for graph in prepared.graphs.values()) and not is_asked_for:
         raise ArgumentError(
@@ -188,14 +207,10 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
         )
     if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
         warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
-    settings, tuning = options.settings(device.provider), options.tuning(package, device.provider)
-    planned = pairing and pairing.plan(package, prepared, settings)
+    tuning = options.tuning(package, device.provider)
     # Both run without the interpreter's lock, so the tokenizer adds little to the time.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
         decoder = Decoder(prepared, device, tuning, package.placeholders)
-        drafter = None
-        if planned:
-            step = replace(planned[0], graph=planned[0].graph.held_by(files))
-            drafter = Drafter(step, planned[1], device, tuning, decoder.memory)
+        drafter = Drafter(*draft, device, tuning, decoder.memory) if draft else None
         return Opened(package, prepared, decoder, codec.result(), drafter, files, signature)

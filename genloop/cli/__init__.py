@@ -20,6 +20,7 @@ from genloop.cli import (
     inspect,
     report,
     serve,
+    store,
     verify,
 )
 from genloop.cli.terminal import note
@@ -35,6 +36,9 @@ app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(batch.batch)
+app.command("list")(store.list_models)
+app.command()(store.pull)
+app.command("rm")(store.remove)
 app.command()(bench.bench)
 app.command()(compare.compare)
 app.command()(convert.convert)

@@ -1,5 +1,6 @@
 """`genloop batch`: a file of prompts to a file of answers."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -38,10 +39,16 @@ def batch(
         note(
             f"warning: these keys of {source} are not options and are ignored: {', '.join(strays)}"
         )
-    with journal.Journal(output, source, items) as record, progress_bar("Answering") as report:
+    identify = partial(_identity, model, loading, on_ray=bool(ray))
+    with (
+        journal.Journal(output, source, items, identify) as record,
+        progress_bar("Answering") as report,
+    ):
         remaining = items[record.done :]
         if record.done:
             note(f"Resuming: {record.done:,} of {len(items):,} lines are done.")
+        if remaining and not record.knows_its_model:
+            note(f"An earlier genloop began {output}, so only its model's name can be checked.")
         if not remaining:
             answers = iter(list[lines.Record]())
         elif ray:
@@ -68,3 +75,15 @@ def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
     if "adapter" in loading:
         return [open_adapter(loading["adapter"]).digest]
     return [open_adapter(model).digest] if has_adapter(list_files(Path(model).expanduser())) else []
+
+
+def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
+    from genloop.api.loading import LoadOptions
+    from genloop_models.planning.memos import digest
+    from genloop_models.source import hub, identity
+
+    if on_ray and not (Path(model).expanduser().exists() or hub.HUB_ID.fullmatch(model)):
+        return digest(model)[:12]  # Only the workers have it.
+    options = LoadOptions(**loading).checked()
+    target = options.target().provider.capabilities
+    return identity.identify(model, options.precision, target)[:12]

@@ -10,6 +10,7 @@ from typing import Any
 import genloop
 from genloop.jobs import lines
 from genloop.jobs.lines import Item, Record
+from genloop_models.source import hub
 
 _LINES_PER_BLOCK = 32
 
@@ -70,7 +71,7 @@ def answer_on_ray(
         rows = [{"item": json.dumps(astuple(item))} for item in items]
         answers = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
             _Worker,
-            batch_size=None,
+            batch_size=len(items) // blocks,  # With GPUs, Ray insists on a number.
             compute=ray.data.ActorPoolStrategy(size=workers),
             fn_constructor_args=(source, {"threads": cpus} | loading, options),
             num_cpus=cpus,
@@ -85,5 +86,10 @@ def answer_on_ray(
 
 
 def _from_anywhere(source: str) -> str:
-    """A path made absolute, since a worker has another current folder. A Hub id stays as it is."""
-    return str(Path(source).absolute()) if Path(source).exists() else source
+    """A path made absolute, since a worker has another current folder.
+
+    A Hub id gets its commit, since workers may have downloaded different ones.
+    """
+    if Path(source).exists():
+        return str(Path(source).absolute())
+    return hub.pinned(source) if hub.HUB_ID.fullmatch(source) else source

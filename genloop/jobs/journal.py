@@ -1,26 +1,36 @@
-"""A job's output file, which is also its record of progress: one line per input, in order."""
+"""A job's output file, which is also its record of progress: one line per input, in order.
 
+In format version 2, every line has `version` and `model`, a digest of the model that answered it.
+A file of version 1 has neither, and is continued as it began.
+"""
+
+import errno
 import json
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from genloop import ArgumentError, BusyError
+from genloop import ArgumentError, BusyError, GenloopError
 from genloop.jobs.lines import Item, Record
 
+VERSION = 2
 _OPENING = b'{"line": '
 # JSON allows these raw, but a terminal obeys some and other readers split lines at others.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Journal:
-    def __init__(self, path: Path, source: Path, items: Sequence[Item]) -> None:
+    def __init__(
+        self, path: Path, source: Path, items: Sequence[Item], identify_model: Callable[[], str]
+    ) -> None:
+        self._identify_model = identify_model  # It may be slow, so quick refusals come first.
+        self._stamp: Record = {}  # What is added to each line.
         self._path, self._source, self._items = path, source, items
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._lock = FileLock(self._lock_path, timeout=0)
@@ -33,29 +43,55 @@ class Journal:
             raise ArgumentError(f"The output, {path}, must be a file in a folder that exists.")
         if path.exists() and self._source.exists() and path.samefile(self._source):
             raise ArgumentError(f"The output, {path}, is the input. Choose another.")
+        with self._explained_write_errors():
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise BusyError(f"Another job is writing {self._path}.") from None
         try:
-            self._lock.acquire()
-        except Timeout:
-            raise BusyError(f"Another job is writing {self._path}.") from None
-        try:
-            whole = self._resume() if self._path.exists() else 0
-            self._file = self._path.open("ab")
-            self._file.truncate(whole)
+            self._stamp = {"version": VERSION, "model": self._identify_model()}
+            with self._explained_write_errors():
+                whole = self._resume() if self._path.exists() else 0
+                self._file = self._path.open("ab")
+                self._file.truncate(whole)
         except BaseException:
             self._unlock()
             raise
         return self
 
+    @property
+    def knows_its_model(self) -> bool:
+        return bool(self._stamp)
+
     def append(self, record: Record) -> None:
+        record = record | self._stamp
         text = _ESCAPED.sub(lambda m: f"\\u{ord(m[0]):04x}", json.dumps(record, ensure_ascii=False))
-        self._file.write(f"{text}\n".encode())
-        self._file.flush()
+        with self._explained_write_errors():
+            self._file.write(f"{text}\n".encode())
+            self._file.flush()
         self._count(record)
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        with self._file:
-            os.fsync(self._file.fileno())
-        self._unlock()
+        try:
+            with self._explained_write_errors(), self._file:
+                os.fsync(self._file.fileno())
+        finally:
+            self._unlock()
+
+    @contextmanager
+    def _explained_write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
+            why = (
+                "the disk is full. Free some space"
+                if is_full
+                else f"{cause.strerror}. Correct that"
+            )
+            raise GenloopError(
+                f"{self._path} could not be written: {why}, then run the same command to resume."
+            ) from None
 
     def _unlock(self) -> None:
         self._lock.release()
@@ -84,6 +120,21 @@ class Journal:
                         "it now is, with this model and these flags, so the job cannot resume. "
                         "Choose another output, or delete it."
                     )
+                self._check_stamp(record)
                 whole += len(line)
                 self._count(record)
         return whole
+
+    def _check_stamp(self, record: Record) -> None:
+        if not self.done and "version" not in record:
+            self._stamp = {}
+        if record.get("version") != self._stamp.get("version"):
+            raise ArgumentError(
+                f"Line {self.done + 1} of {self._path} was written by another version of genloop, "
+                "so the job cannot resume. Choose another output, or delete it."
+            )
+        if record.get("model") != self._stamp.get("model"):
+            raise ArgumentError(
+                f"{self._path} was begun with another model, or with other weights or settings in "
+                "its files, so the job cannot resume. Give that model, or choose another output."
+            )

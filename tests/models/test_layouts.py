@@ -106,12 +106,13 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     root = tmp_path / "cache" / "models--some--model"
 
-    def list_files(api, repository, revision):
+    def model_info(api, repository, revision, timeout):
         state.listings += 1
         if state.failure:
             raise state.failure
         files = (path for path in state.folder.rglob("*") if path.is_file())
-        return [path.relative_to(state.folder).as_posix() for path in files]
+        names = [path.relative_to(state.folder).as_posix() for path in files]
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
 
     def download(repository, name, revision, local_files_only):
         target = root / "snapshots" / "c0ffee" / name
@@ -123,7 +124,7 @@ def hub(tmp_path, monkeypatch):
             (root / "refs" / "main").write_text("c0ffee")
         return str(target)
 
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return state
 

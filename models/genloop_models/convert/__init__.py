@@ -30,6 +30,9 @@ __all__ = [
     "convert",
     "converted",
     "converter_id",
+    "has_sources",
+    "is_current",
+    "source_files",
 ]
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
@@ -113,6 +116,20 @@ def converted(
         return shelf.package(origin, write)
 
 
+def has_sources(checkpoint: Path) -> bool:
+    """Whether all the files that a conversion reads are there."""
+    try:
+        return bool(source_files(checkpoint))
+    except (ModelError, OSError):
+        return False
+
+
+def is_current(origin: Origin) -> bool:
+    """Whether a load would still use a conversion, as far as can be told without its adapter."""
+    is_same = origin.adapter or origin.fingerprint == _fingerprint(Path(origin.checkpoint), None)
+    return bool(is_same) and origin.converter == _converter_version()
+
+
 def converter_id(target: Capabilities) -> str:
     """Where two ids are equal, a given checkpoint and precision convert to identical bytes."""
     return _digest(_converter_version(), Recipe.choose("int4", target))
@@ -155,7 +172,7 @@ def _is_export(source: Path) -> bool:
     return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)
 
 
-def _source_files(checkpoint: Path) -> dict[str, Path]:
+def source_files(checkpoint: Path) -> dict[str, Path]:
     """The real path of each file that a conversion depends on, by its name."""
     files.package_file(checkpoint, "config.json")
     names = staging.companion_files(checkpoint)
@@ -171,13 +188,13 @@ def _source_files(checkpoint: Path) -> dict[str, Path]:
 def _location(checkpoint: Path) -> object:
     """What a checkpoint is known by. Commits on the Hub that share its files count as one."""
     folder = checkpoint.resolve()
-    paths = _source_files(checkpoint).values()
+    paths = source_files(checkpoint).values()
     return folder if any(path.is_relative_to(folder) for path in paths) else sorted(paths)
 
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
     """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
-    stats = {name: path.stat() for name, path in _source_files(checkpoint).items()}
+    stats = {name: path.stat() for name, path in source_files(checkpoint).items()}
     if adapter:
         own = (name for name in ADAPTER_FILES if files.has_file(adapter.folder, name))
         stats |= {

@@ -58,6 +58,8 @@ def cached(
     name = digest(package.folder.resolve(), package.graphs, options_key(options))
     entry = cache_dir() / "graphs" / name
     if prepared := _read(entry, package):
+        with suppress(OSError):
+            os.utime(entry)  # Its last use.
         return prepared
 
     from filelock import FileLock

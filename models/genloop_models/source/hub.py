@@ -1,23 +1,47 @@
-"""Fetching from the Hugging Face Hub only the files that a model needs."""
+"""Fetching from the Hugging Face Hub only the files that a model needs.
+
+A model stays at the commit that was downloaded until `update`, or another tool, moves it on.
+"""
 
 import errno
-import hashlib
-import json
-import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from genloop_models.errors import GenloopError, ModelError
-from genloop_models.files import atomic_path, cache_dir
+from genloop_models.errors import GenloopError, ModelError, warn
+from genloop_models.source import hub_records
+from genloop_models.source.hub_records import Fetched
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
+# How long the Hub may keep silent when asked to list a repository, in seconds.
+PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx")
 
 # Downloads the named files, and returns the folder that they are in.
 Download = Callable[[list[str]], Path]
 # Is given all of the repository's file names, and downloads the ones that it needs.
 Chooser = Callable[[list[str], Download], None]
+
+
+class HubId(NamedTuple):
+    repository: str
+    folder: str
+    revision: str
+
+    @classmethod
+    def parse(cls, hub_id: str) -> "HubId":
+        match = HUB_ID.fullmatch(hub_id)
+        assert match
+        return cls(match[1], match[2].lstrip("/"), match[3] or "main")
+
+
+class _Listing(NamedTuple):
+    names: list[str]
+    revision: str
+    is_offline: bool = False  # If so, the names are those of the files that are downloaded.
 
 
 def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
@@ -26,80 +50,136 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     `purpose` stands for whatever `choose` decides by, such as the precision. The choice is
     remembered under it, so the next call with the same purpose makes no network request.
     """
-    match = HUB_ID.fullmatch(hub_id)
-    assert match
-    repository, prefix, revision = match[1], match[2].lstrip("/"), match[3] or "main"
-    places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
-    key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
-    record = cache_dir() / "hub" / f"{key}.json"
-    with suppress(OSError, ValueError, TypeError):
-        folder, prefix_then, names = json.loads(record.read_text("utf-8"))
-        if _is_current(Path(folder), revision, [f"{prefix_then}{name}" for name in names]):
-            return Path(folder, prefix_then), names
+    wanted, record = HubId.parse(hub_id), hub_records.path_for(hub_id, purpose)
+    last = hub_records.read(record)
+    last = last if last and last.was_listed else None
+    if last is None or last.missing() or not last.is_at(wanted.revision):
+        with _explained(hub_id):
+            fetched = _fetch_anew(hub_id, choose, last)
+        if fetched is not last:
+            hub_records.write(record, last := fetched)
+    hub_records.mark_used(record)
+    return last.folder, last.names
 
+
+def update(hub_id: str) -> str | None:
+    """Point a downloaded branch at its newest commit, which the next `fetch` then downloads.
+
+    Returns the id of the version that this replaces, if there is a newer one.
+    """
+    repository, _, revision = HubId.parse(hub_id)
+    try:
+        with _explained(hub_id):
+            if (old := _downloaded(repository, revision)) is None or old.name == revision:
+                return None
+            newest = _newest_commit(repository, revision)
+    except ModelError as error:
+        cause = error.__cause__ or error
+        warn(f"{hub_id} stays as it was downloaded, as looking for a newer one failed: {cause}")
+        return None
+    return None if newest == old.name else f"{repository}@{old.name}"
+
+
+def pinned(hub_id: str) -> str:
+    """The id with the commit that `fetch` would take as its revision. No weights are downloaded."""
+    repository, _, revision = HubId.parse(hub_id)
     with _explained(hub_id):
-        everything, offline = _list(repository, revision)
-        prefix = _package_prefix(hub_id, everything, prefix)
-        chosen: set[str] = set()
-        snapshot = Path()
+        snapshot = _downloaded(repository, revision)
+        commit = snapshot.name if snapshot else _newest_commit(repository, revision)
+    return f"{hub_id.partition('@')[0]}@{commit}"
 
-        def download(wanted: list[str]) -> Path:
-            from huggingface_hub import hf_hub_download
 
-            nonlocal snapshot
-            for name in (name for name in wanted if name not in chosen):
-                # The first file fixes the commit, in case the branch moves during the download.
-                commit = snapshot.name or revision
-                path = hf_hub_download(
-                    repository, prefix + name, revision=commit, local_files_only=offline
-                )
-                snapshot = Path(path).parents[(prefix + name).count("/")]
-                chosen.add(name)
-            return snapshot / prefix
+def _newest_commit(repository: str, revision: str) -> str:
+    """Downloading any one file tells it, and records it in the Hub's cache as the revision's."""
+    from huggingface_hub import hf_hub_download
 
-        choose(
-            [name.removeprefix(prefix) for name in everything if name.startswith(prefix)], download
+    names = _list(repository, revision, PATIENCE)
+    name = min(names, key=lambda name: (not name.endswith("config.json"), len(name)))
+    path = hf_hub_download(repository, name, revision=revision, local_files_only=False)
+    return Path(path).parents[name.count("/")].name
+
+
+def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
+    """`last` is the outcome of the last fetch, if that listed the repository."""
+    from huggingface_hub import hf_hub_download
+
+    repository, folder, revision = HubId.parse(hub_id)
+    # Offline, the last version still serves when its branch has moved on to a newer one.
+    whole_last = last if last and not last.missing() else None
+    try:
+        listing = _listing(repository, revision)
+    except Exception:
+        if whole_last:
+            return whole_last
+        raise
+    if listing.is_offline and whole_last:
+        return whole_last
+    if listing.is_offline and last and last.snapshot.name == listing.revision:
+        raise ModelError(
+            f"{last.missing()[0]} has gone from {last.folder}, and the Hugging Face Hub cannot be "
+            "reached to download it again. Check the network and HF_HUB_OFFLINE."
         )
-    if not offline:
-        with suppress(OSError):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_path(record) as scratch:
-                scratch.write_text(json.dumps([str(snapshot), prefix, sorted(chosen)]), "utf-8")
-    return snapshot / prefix, sorted(chosen)
+    prefix = _package_prefix(hub_id, listing.names, folder)
+    chosen: set[str] = set()
+    snapshot = Path()
+
+    def download(wanted: list[str]) -> Path:
+        nonlocal snapshot
+        for name in (name for name in wanted if name not in chosen):
+            # The first file fixes the commit, in case the branch moves during the download.
+            commit = snapshot.name or listing.revision
+            path = hf_hub_download(
+                repository, prefix + name, revision=commit, local_files_only=listing.is_offline
+            )
+            snapshot = Path(path).parents[(prefix + name).count("/")]
+            chosen.add(name)
+        return snapshot / prefix
+
+    choose(
+        [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)], download
+    )
+    return Fetched(snapshot, prefix, sorted(chosen), not listing.is_offline)
 
 
-def _is_current(snapshot: Path, revision: str, names: list[str]) -> bool:
-    """Whether the revision still means this snapshot, and the snapshot still has these files.
+def _listing(repository: str, revision: str) -> _Listing:
+    """The files of the commit that is downloaded, if one is, or else of the revision."""
+    from huggingface_hub import errors
 
-    huggingface_hub could tell, but importing it takes longer than loading a small model.
-    """
-    reference = snapshot.parent.parent / "refs" / revision
-    commit = reference.read_text("utf-8").strip() if reference.exists() else revision
-    return commit == snapshot.name and all((snapshot / name).exists() for name in names)
+    if (snapshot := _downloaded(repository, revision)) is None:
+        return _Listing(_list(repository, revision, PATIENCE), revision)
+    with suppress(Exception):
+        with suppress(errors.HfHubHTTPError):  # A repository's history can be rewritten.
+            return _Listing(_list(repository, snapshot.name, PATIENCE_IF_DOWNLOADED), snapshot.name)
+        return _Listing(_list(repository, revision, PATIENCE_IF_DOWNLOADED), revision)
+    names = [
+        path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
+    ]
+    return _Listing(names, snapshot.name, is_offline=True)
 
 
-def _list(repository: str, revision: str) -> tuple[list[str], bool]:
-    """The repository's file names, and whether the Hub is out of reach.
+def _list(repository: str, revision: str, seconds: float) -> list[str]:
+    """`list_repo_files` takes no timeout, so it would wait for a silent Hub for ever."""
+    from huggingface_hub import HfApi
 
-    If it is, the names are those of the files that have been downloaded already.
-    """
-    from huggingface_hub import HfApi, errors, snapshot_download
+    info = HfApi().model_info(repository, revision=revision, timeout=seconds)
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _downloaded(repository: str, revision: str) -> Path | None:
+    """The revision's snapshot, unless it holds only small files, such as a tokenizer."""
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        return HfApi().list_repo_files(repository, revision=revision), False
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-        raise
-    except Exception as failure:
-        try:
-            # Asking for no file accepts a snapshot that holds only some of the repository.
-            folder = snapshot_download(
-                repository, revision=revision, local_files_only=True, ignore_patterns="*"
-            )
-        except errors.LocalEntryNotFoundError:
-            raise failure from None
-        snapshot = Path(folder)
-        files = (path for path in snapshot.rglob("*") if path.is_file())
-        return [path.relative_to(snapshot).as_posix() for path in files], True
+        # Asking for no file accepts a snapshot that holds only some of the repository.
+        folder = snapshot_download(
+            repository, revision=revision, local_files_only=True, ignore_patterns="*"
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    paths = Path(folder).rglob("*")
+    return (
+        Path(folder) if any(p.suffix in _WEIGHT_SUFFIXES and p.is_file() for p in paths) else None
+    )
 
 
 def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
@@ -125,7 +205,10 @@ def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
 @contextmanager
 def _explained(hub_id: str) -> Iterator[None]:
     """Turn a failed download into a ModelError that says what to do."""
-    from huggingface_hub import errors
+    with warnings.catch_warnings():
+        # In a notebook without ipywidgets, tqdm warns as it is imported, then draws plain bars.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from huggingface_hub import errors, utils  # noqa: F401
 
     try:
         yield

@@ -72,7 +72,7 @@ def open_package(
     def choose(files: list[str], download: hub.Download) -> None:
         folder = download([name for name in METADATA_FILES if name in files])
         _refuse_assistant(folder, source)
-        if has_adapter(files) or _converts(folder, files, precision):
+        if has_adapter(files) or converts(folder, files, precision):
             download_checkpoint(files, download)
             return
         for graph in _graphs(source, folder, files, precision, target).names():
@@ -88,7 +88,7 @@ def open_package(
         )
     if ADAPTER_CONFIG in files:
         warn(f"The adapter in {source} is not applied: it can be merged only into a checkpoint.")
-    if not _converts(folder, files, precision):
+    if not converts(folder, files, precision):
         package = read_package(folder, _graphs(source, folder, files, precision, target))
         has_variants = GENAI_CONFIG not in files and compiled.FILE not in files
         return package if has_variants else replace(package, asked_precision=precision)
@@ -228,7 +228,7 @@ def _refuse_assistant(folder: Path, source: Source) -> None:
         )
 
 
-def _converts(folder: Path, files: list[str], precision: str | None) -> bool:
+def converts(folder: Path, files: list[str], precision: str | None) -> bool:
     """Whether these files are loaded by converting their checkpoint.
 
     A checkpoint that can be converted is preferred to the exports in its onnx/ folder.

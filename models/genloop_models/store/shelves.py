@@ -5,7 +5,7 @@
         lock           Held while the shelf is written.
         89abcdef/      The package.
 
-The record is written last, so a package counts only once it is whole. Every package gets a new
+The seal is written last, so a package counts only once it is whole. Every package gets a new
 name, because Windows can neither delete nor replace one that a running model still has open.
 """
 
@@ -44,7 +44,7 @@ class Origin:
 class Record:
     origin: Origin
     package: str  # The name of its folder on the shelf.
-    seal: Seal
+    seal: Seal  # Empty until the package is whole.
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Shelf:
                 return found
             self._delete_packages()
             package = self.folder / uuid.uuid4().hex[:8]
+            self._write(Record(origin, package.name, {}))  # If this is killed, it has a name.
             write(package)
             self._write(Record(origin, package.name, sealing.seal_folder(package)))
         return package
@@ -122,7 +123,7 @@ class Shelf:
 
     def _whole_package(self, origin: Origin) -> Path | None:
         record = self.record()
-        if record is None or _decisive(record.origin) != _decisive(origin):
+        if record is None or not record.seal or _decisive(record.origin) != _decisive(origin):
             return None
         package = self.folder / record.package
         if (seal := sealing.verified(package, record.seal)) is None:

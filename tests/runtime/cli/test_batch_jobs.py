@@ -1,14 +1,18 @@
+import errno
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from genloop.decoder.decoder import Decoder
-from support import copy_package, package, shared_model
+from support import DATA, copy_package, package, shared_model
 
 NAME = "gemma2-oga-gqa"
 FLAGS = "-m", package(NAME), "--max-new-tokens", 6, "--provider", "cpu"
@@ -142,12 +146,68 @@ def test_a_lost_device_stops_the_job_and_a_rerun_finishes_it(cli, tmp_path, monk
     assert (cli(*job)[0], len(records(tmp_path / "out"))) == (0, 2)
 
 
-def test_two_ray_workers_give_the_same_file(cli, tmp_path):
+def test_a_job_knows_its_model_by_content(cli, tmp_path):
+    """Every export's graph is called model.onnx, and a fine-tune changes only the weights."""
+    first, moved, tuned, prompted = (copy_package(NAME, tmp_path / name) for name in "abcd")
+    weights = np.fromfile(first / "model.onnx.data", np.float32)
+    weights[len(weights) // 2] += 1
+    weights.tofile(tuned / "model.onnx.data")
+    (prompted / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    job = "batch", write_job(tmp_path / "in", 3), "-o", (output := tmp_path / "out"), *FLAGS
+    cli(*job, "-m", first / "model.onnx")
+    whole = output.read_bytes()
+    output.write_bytes(begun := whole[: len(whole) // 2])
+    for other in (tuned, prompted):
+        status, _, notes = cli(*job, "-m", other / "model.onnx")
+        assert (status, "another model" in notes, output.read_bytes()) == (1, True, begun)
+    assert (cli(*job, "-m", moved / "model.onnx")[0], output.read_bytes()) == (0, whole)
+
+
+def test_an_output_of_version_2_is_resumed(cli, tmp_path):
+    whole = (DATA / "batch" / "output-2.jsonl").read_bytes()
+    (output := tmp_path / "out").write_bytes(whole[: len(whole) * 3 // 5])
+    status, _, notes = cli("batch", DATA / "released" / "batch-input.jsonl", "-o", output, *FLAGS)
+    assert (status, "Resuming: 2 of 4" in notes, output.read_bytes()) == (0, True, whole)
+
+
+def test_a_full_disk_names_the_file_and_the_job_resumes(cli, tmp_path, monkeypatch):
+    class Filling(io.FileIO):
+        def write(self, data):
+            if self.tell() >= 300:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data[: 300 - self.tell()])
+
+    def open_file(path, mode="r", *arguments, real=Path.open, **more):
+        if mode == "ab":
+            return io.BufferedWriter(Filling(path, mode))
+        return real(path, mode, *arguments, **more)
+
+    job = "batch", write_job(tmp_path / "in", 4), *FLAGS, "-o"
+    cli(*job, tmp_path / "expected")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_file)
+        status, _, notes = cli(*job, tmp_path / "out")
+    assert status == 1
+    assert f"{tmp_path / 'out'} could not be written: the disk is full" in notes
+    assert "the same command to resume" in notes
+    assert cli(*job, tmp_path / "out")[0] == 0
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "expected").read_bytes()
+
+
+def test_two_ray_workers_with_a_gpu_each_give_the_same_file(cli, tmp_path):
     pytest.importorskip("ray.data")
     source = write_job(tmp_path / "in", 70)
-    cli("batch", source, "-o", tmp_path / "expected", *FLAGS)
-    command = ["batch", source, "-o", tmp_path / "out", *FLAGS, "--ray", "local", "--workers", 2]
-    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+    flags = FLAGS[:-2]  # A job that names the CPU asks Ray for no GPU.
+    cli("batch", source, "-o", tmp_path / "expected", *flags)
+    command = ["batch", source, "-o", tmp_path / "out", *flags, "--ray", "local"]
+    # Without this file, Ray asks the metadata servers of three clouds which one it is on.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It then stays on loopback.
+        "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 2}',  # Ray only counts them.
+    }
     subprocess.run(
         [sys.executable, "-m", "genloop", *map(str, command)],
         env=environment,

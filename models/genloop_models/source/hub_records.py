@@ -1,0 +1,71 @@
+"""Which files each Hub id needed, kept so that a later load makes no network request."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from genloop_models.files import atomic_path, cache_dir, checked, checksummed
+
+VERSION = 2  # Version 1 was a bare list of the first three fields.
+
+
+class Fetched(NamedTuple):
+    snapshot: Path
+    prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
+    names: list[str]
+    was_listed: bool = True  # False if they were chosen offline, from what happened to be there.
+
+    @property
+    def folder(self) -> Path:
+        return self.snapshot / self.prefix
+
+    def missing(self) -> list[str]:
+        return [name for name in self.names if not (self.folder / name).exists()]
+
+    def is_at(self, revision: str) -> bool:
+        """Whether the revision still means this snapshot.
+
+        huggingface_hub could tell, but importing it takes longer than loading a small model.
+        """
+        try:
+            commit = (self.snapshot.parent.parent / "refs" / revision).read_text("utf-8").strip()
+        except (OSError, ValueError):
+            commit = revision
+        return commit == self.snapshot.name
+
+
+def path_for(hub_id: str, purpose: str) -> Path:
+    """A record's file. It was last modified when it was last used."""
+    places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
+    key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
+    return cache_dir() / "hub" / f"{key}.json"
+
+
+def read(path: Path) -> Fetched | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, list) or stored["version"] == VERSION:
+            snapshot, *rest = stored if isinstance(stored, list) else checked(stored, path.name)
+            return Fetched(Path(snapshot), *rest)
+    return None
+
+
+def write(path: Path, fetched: Fetched) -> None:
+    stored = {"version": VERSION, **checksummed([str(fetched.snapshot), *fetched[1:]], path.name)}
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps(stored), "utf-8")
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+def all_records() -> dict[Path, Fetched]:
+    paths = sorted(cache_dir().glob("hub/*.json"))
+    return {path: fetched for path in paths if (fetched := read(path))}

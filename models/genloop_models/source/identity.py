@@ -1,0 +1,57 @@
+"""Telling whether two names are of one model, wherever it lies and however it is converted."""
+
+import hashlib
+from pathlib import Path
+
+from genloop_models import convert
+from genloop_models.capabilities import Capabilities
+from genloop_models.files import has_file, package_file
+from genloop_models.graph.file import data_files
+from genloop_models.package.variants import has_adapter, has_checkpoint
+from genloop_models.planning.memos import digest, file_signature, remembered
+from genloop_models.source import adapters, hub
+from genloop_models.source.opening import (
+    METADATA_FILES,
+    Source,
+    converts,
+    list_files,
+    local_path,
+    open_package,
+)
+
+
+def identify(source: Source, precision: str | None, target: Capabilities) -> str:
+    """A digest of a local model's weights, configuration and tokenizer, or of a Hub id's commit.
+
+    Weights are read once, and their hashes remembered. `precision` and `target` pick a variant.
+    """
+    if (path := local_path(source)) is None:
+        return digest(hub.pinned(str(source)))
+    names = list_files(path) if path.is_dir() else []
+    if has_adapter(names) and not has_checkpoint(names):
+        adapter = adapters.read_adapter(path, str(path))
+        base = adapters.base_of(adapter)
+        return digest(
+            adapter.digest, _of_checkpoint(base) if isinstance(base, Path) else hub.pinned(base)
+        )
+    if has_adapter(names):
+        return digest(adapters.read_adapter(path, str(path)).digest, _of_checkpoint(path))
+    if converts(path, names, precision):
+        return _of_checkpoint(path)
+    package = open_package(source, precision, target)
+    folder, graphs = package.folder, package.graphs.names()
+    weights = sorted({file.name for graph in graphs for file in data_files(folder, graph)})
+    settings = [name for name in METADATA_FILES if has_file(folder, name)]
+    return digest(*(_sha256(package_file(folder, n)) for n in (*graphs, *weights, *settings)))
+
+
+def _of_checkpoint(folder: Path) -> str:
+    return digest(*map(_sha256, convert.source_files(folder).values()))
+
+
+def _sha256(path: Path) -> bytes:
+    def hashed() -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return remembered(f"sha256 {file_signature([path])}", hashed)

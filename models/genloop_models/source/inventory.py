@@ -1,0 +1,286 @@
+"""What genloop has stored, by name: its conversions, and its downloads in the Hub's cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from genloop_models import convert
+from genloop_models.errors import GenloopError, ModelError
+from genloop_models.files import hub_snapshot_of, read_json
+from genloop_models.planning import cache as graph_cache
+from genloop_models.source import hub, hub_records
+from genloop_models.store import released
+from genloop_models.store.seal import has_sizes
+from genloop_models.store.shelves import Record, Shelf, all_shelves
+
+if TYPE_CHECKING:
+    from huggingface_hub import HFCacheInfo
+
+Status = Literal[
+    "ok", "checkpoint gone", "adapter gone", "package gone", "outdated", "damaged", "unfinished"
+]
+
+_ID_LENGTH = 12
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of `genloop list`."""
+
+    name: str  # What loads it: a Hub id or a folder.
+    id: str
+    kind: Literal["conversion", "download", "rewrite"]
+    precision: str | None
+    size: int  # In bytes, with the rewritten graphs that belong to it.
+    last_used: float
+    path: Path
+    status: Status = "ok"
+    provider: str | None = None
+    adapter: str | None = None
+    source: Path | None = None  # The checkpoint, package or snapshot that `name` stands for.
+
+
+class Inventory:
+    """The cache folder and the Hub's cache, as they are when this is made."""
+
+    def __init__(self) -> None:
+        self._hub_cache = _scan_hub_cache()
+        self._revisions = {
+            revision.snapshot_path: (repository, revision)
+            for repository in (self._hub_cache.repos if self._hub_cache else ())
+            for revision in repository.revisions
+            if repository.repo_type == "model"
+        }
+        self._records = hub_records.all_records()
+        self._graphs = graph_cache.entries_by_package()
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first. Downloads that genloop has never used are left out."""
+        conversions = self._conversions([])
+        used = {fetched.snapshot.resolve() for fetched in self._records.values()}
+        used |= {snapshot for e in conversions if (snapshot := _snapshot_of(e.source))}
+        downloads = [self._download(path) for path in self._revisions if path in used]
+        found = [*conversions, *downloads, *self._rewrites()]
+        return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
+
+    def matching(self, name: str) -> list[Entry]:
+        """All that is stored for a folder or a Hub id, as a model or an adapter, or for an ID."""
+        path = Path(name).expanduser()
+        downloads = map(self._download, sorted(self._revisions))
+        entries = [*self._conversions([path]), *self._rewrites(), *downloads]
+        if (by_id := [entry for entry in entries if entry.id == name]) or not name:
+            return by_id
+        if not os.path.lexists(path) and hub.HUB_ID.fullmatch(name):
+            by_hub_id = [entry for entry in entries if self._is_of_hub_id(entry, name)]
+            if by_hub_id:
+                return by_hub_id
+        folder = path.resolve()
+        return [
+            entry
+            for entry in entries
+            if entry.kind != "download"
+            and (
+                entry.source == folder
+                or (entry.adapter and Path(entry.adapter).resolve() == folder)
+            )
+        ]
+
+    def remove(self, entry: Entry) -> None:
+        """Nothing is ever deleted outside the cache folder and the Hub's cache."""
+        if entry.kind == "conversion":
+            Shelf(entry.path).remove()
+        elif entry.kind == "download":
+            self._remove_download(entry.path)
+        owner = entry.source if entry.kind == "rewrite" else entry.path
+        graph_cache.forget(self._graphs_within(owner or entry.path, entry.kind != "rewrite"))
+
+    def _conversions(self, folders: Iterable[Path]) -> list[Entry]:
+        """A shelf of genloop 0.1 has a name if it was made from `folders` or a known checkpoint."""
+        known = {*folders, *self._revisions, *(f.folder for f in self._records.values())}
+        shelves = all_shelves()
+        known |= {Path(record.origin.checkpoint) for shelf in shelves if (record := shelf.record())}
+        released_from = {
+            name: folder.resolve() for folder in known for name in released.shelf_names(folder)
+        }
+        entries = []
+        for shelf in shelves:
+            with suppress(FileNotFoundError):  # Another process has just removed it.
+                if shelf.packages():
+                    entries.append(self._conversion(shelf, released_from.get(shelf.folder.name)))
+        return entries
+
+    def _conversion(self, shelf: Shelf, released_from: Path | None) -> Entry:
+        record = shelf.record()
+        source = Path(record.origin.checkpoint) if record else released_from
+        return Entry(
+            name=self._name_of(source) if source else _unnamed(shelf),
+            id=shelf.key[:_ID_LENGTH],
+            kind="conversion",
+            precision=shelf.precision,
+            size=_size([shelf.folder, *self._graphs_within(shelf.folder)]),
+            last_used=shelf.last_used(),
+            path=shelf.folder,
+            status=_status(shelf, record, source),
+            provider=record.origin.provider if record else None,
+            adapter=record.origin.adapter if record else None,
+            source=source,
+        )
+
+    def _download(self, snapshot: Path) -> Entry:
+        revision, graphs = self._revisions[snapshot][1], self._graphs_within(snapshot)
+        uses = (_modified(path) for path in self._records_of(snapshot))
+        return Entry(
+            name=self._name_of(snapshot),
+            id=revision.commit_hash[:_ID_LENGTH],
+            kind="download",
+            precision=_planned_precisions(graphs) or _checkpoint_precision(snapshot),
+            size=revision.size_on_disk + _size(graphs),
+            last_used=max(uses, default=revision.last_modified),
+            path=snapshot,
+            source=snapshot,
+        )
+
+    def _rewrites(self) -> Iterator[Entry]:
+        """Users' own packages for which merged weights are kept. Graphs alone are small."""
+        shelves = {shelf.folder for shelf in all_shelves()}
+        for folder, graphs in self._graphs.items():
+            is_users = folder.parent not in shelves and _snapshot_of(folder) not in self._revisions
+            if is_users and any(path for entry in graphs for path in entry.glob("*/*.weights")):
+                yield Entry(
+                    name=str(folder),
+                    id=graphs[0].name[:_ID_LENGTH],
+                    kind="rewrite",
+                    precision=_planned_precisions(graphs),
+                    size=_size(graphs),
+                    last_used=max(_modified(entry) for entry in graphs),
+                    path=graphs[0],
+                    status="ok" if folder.exists() else "package gone",
+                    source=folder,
+                )
+
+    def _name_of(self, folder: Path) -> str:
+        if not (snapshot := _snapshot_of(folder)):
+            return str(folder)
+        name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
+        refs = self._revisions[snapshot][1].refs if snapshot in self._revisions else {"main"}
+        return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
+
+    def _is_of_hub_id(self, entry: Entry, hub_id: str) -> bool:
+        """An id with no revision means every revision, and one with no folder every folder."""
+        wanted = hub.HubId.parse(hub_id)
+        if entry.adapter and hub_id.lower() in (
+            adapter := entry.adapter.lower(),
+            adapter.split("@")[0],
+        ):
+            return True
+        snapshot = _snapshot_of(entry.source)
+        if not snapshot or _repository_of(snapshot).lower() != wanted.repository.lower():
+            return False
+        refs = self._revisions[snapshot][1].refs if snapshot in self._revisions else frozenset()
+        is_revision = wanted.revision in refs or snapshot.name.startswith(wanted.revision)
+        folder = snapshot / wanted.folder
+        is_folder = (
+            folder.is_dir() if entry.kind == "download" else _is_within(entry.source, folder)
+        )
+        return is_folder and (is_revision or "@" not in hub_id)
+
+    def _remove_download(self, snapshot: Path) -> None:
+        # Removing one revision changes what the next one shares, so the cache is read afresh. Only
+        # this repository is offered, as a copy of it would have the same commits.
+        if info := _scan_hub_cache():
+            own = frozenset(r for r in info.repos if r.repo_path == snapshot.parent.parent)
+            replace(info, repos=own).delete_revisions(snapshot.name).execute()
+        if snapshot.exists():
+            raise GenloopError(
+                f"Some files in {snapshot} could not be deleted. Close any program that has the "
+                "model loaded, check that you may write there, and try again."
+            )
+        for path in self._records_of(snapshot):
+            path.unlink(missing_ok=True)
+
+    def _records_of(self, snapshot: Path) -> list[Path]:
+        return [path for path, f in self._records.items() if f.snapshot.resolve() == snapshot]
+
+    def _graphs_within(self, folder: Path, or_below: bool = True) -> list[Path]:
+        owners = [p for p in self._graphs if p == folder or (or_below and _is_within(p, folder))]
+        return [entry for owner in owners for entry in self._graphs[owner]]
+
+
+def _scan_hub_cache() -> HFCacheInfo | None:
+    from huggingface_hub import constants, errors, scan_cache_dir
+
+    try:
+        return scan_cache_dir(constants.HF_HUB_CACHE)
+    except errors.CacheNotFound:
+        return None
+
+
+def _status(shelf: Shelf, record: Record | None, checkpoint: Path | None) -> Status:
+    if checkpoint and not convert.has_sources(checkpoint):
+        return "checkpoint gone"
+    if record is None:
+        return "outdated"
+    if not record.seal:
+        return "unfinished"
+    if (adapter := Path(record.origin.adapter or "")).is_absolute() and not adapter.exists():
+        return "adapter gone"
+    if not has_sizes(shelf.folder / record.package, record.seal):
+        return "damaged"
+    return "ok" if convert.is_current(record.origin) else "outdated"
+
+
+def _unnamed(shelf: Shelf) -> str:
+    """What can be told of a conversion from its own files."""
+    for package in shelf.packages():
+        with suppress(ModelError):
+            if isinstance(kind := read_json(package, "config.json").get("model_type"), str):
+                return f"(unnamed {kind:.40})"
+    return "(unnamed)"
+
+
+def _checkpoint_precision(folder: Path) -> str | None:
+    with suppress(ModelError):
+        config = read_json(folder, "config.json")
+        match config.get("quantization_config"):
+            case {"quant_method": str(method)}:
+                return method[:40]
+        return _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+    return None
+
+
+def _planned_precisions(graphs: list[Path]) -> str | None:
+    return ", ".join(sorted(set().union(*map(graph_cache.stored_precisions, graphs)))) or None
+
+
+def _snapshot_of(folder: Path | None) -> Path | None:
+    snapshot = hub_snapshot_of(folder) if folder else None
+    return snapshot if snapshot and snapshot.parent.parent.name.startswith("models--") else None
+
+
+def _repository_of(snapshot: Path) -> str:
+    return snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
+
+
+def _is_within(path: Path | None, folder: Path) -> bool:
+    return path is not None and path.is_relative_to(folder)
+
+
+def _size(folders: Iterable[Path]) -> int:
+    total = 0
+    for path in (path for folder in folders for path in folder.rglob("*")):
+        with suppress(OSError):
+            total += 0 if path.is_dir() else path.lstat().st_size
+    return total
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0

@@ -1,0 +1,97 @@
+"""Downloads, against a Hub on loopback and the real huggingface_hub."""
+
+import shutil
+
+import huggingface_hub
+import pytest
+
+import genloop
+from genloop_models.capabilities import Capabilities
+from genloop_models.source import hub as fetching
+from genloop_models.source.opening import open_checkpoint, open_package
+from support import DATA, cases, check_case, package
+
+CHECKPOINT, ID = DATA / "families" / "llama-narrow", "some/model"
+OTHER_TEMPLATE = {"chat_template.jinja": b"{{ messages[0].content }}"}
+
+
+def opened(name=ID):
+    return open_package(name, "fp32", Capabilities("cpu")).folder
+
+
+def test_files_that_a_conversion_does_not_read_do_not_repeat_it(hub):
+    hub.publish(ID, CHECKPOINT, {"vocab.json": b"{}"})
+    first = opened()
+    huggingface_hub.hf_hub_download(ID, "vocab.json")
+    assert opened() == first
+    commit = hub.publish(ID, CHECKPOINT, {"README.md": b"A new model card."})
+    snapshot = huggingface_hub.snapshot_download(ID)
+    assert open_checkpoint(ID).name == commit
+    if (open_checkpoint(ID) / "config.json").is_symlink():  # Or else the commits share nothing.
+        assert opened() == opened(snapshot) == first
+
+
+def test_a_model_stays_at_its_commit_until_it_is_pulled(hub, cache, cli):
+    old = hub.publish(ID, CHECKPOINT)
+    template = (opened() / "chat_template.jinja").read_bytes()
+    hub.publish(ID, CHECKPOINT, OTHER_TEMPLATE)
+    shutil.rmtree(cache)
+    assert (opened() / "chat_template.jinja").read_bytes() == template
+    status, _, notes = cli("pull", ID, "-p", "fp32", "--provider", "cpu")
+    assert (status, f"genloop rm {ID}@{old}" in notes) == (0, True)
+    assert cli("rm", f"{ID}@{old}", "--yes")[0] == 0
+    hub.requests.clear()
+    with genloop.load(ID, provider="cpu", precision="fp32") as model:
+        assert model.decode(model.encode("Hello")) == "Hello"
+    assert hub.requests == []
+
+
+def test_a_hub_that_never_answers_is_given_up_on(hub, cache, silence, cli):
+    hub.publish(ID, CHECKPOINT)
+    snapshot = open_checkpoint(ID)
+    shutil.rmtree(cache)
+    silence()
+    assert open_checkpoint(ID) == snapshot
+    with pytest.raises(genloop.ModelError, match="cannot be reached.*Timeout"):
+        open_checkpoint("some/other")
+    status, _, notes = cli("pull", ID, "--provider", "cpu")
+    assert (status, "stays as it was downloaded" in notes) == (0, True)
+
+
+def test_a_file_that_has_gone_from_a_download_is_fetched_again_or_missed(hub, silence):
+    hub.publish(ID, CHECKPOINT)
+    (template := open_checkpoint(ID) / "chat_template.jinja").unlink()
+    assert open_checkpoint(ID) == template.parent
+    template.unlink()
+    silence()
+    with pytest.raises(genloop.ModelError, match="chat_template.jinja has gone"):
+        open_checkpoint(ID)
+
+
+def test_an_unfinished_update_leaves_the_last_version_usable_offline(hub, silence):
+    hub.publish(ID, CHECKPOINT)
+    snapshot = open_checkpoint(ID)
+    hub.publish(ID, CHECKPOINT, OTHER_TEMPLATE)
+    assert fetching.update(ID) == f"{ID}@{snapshot.name}"
+    silence()
+    assert open_checkpoint(ID) == snapshot
+
+
+def test_one_models_record_does_not_pass_for_anothers(hub, cache):
+    hub.publish(ID, CHECKPOINT)
+    hub.publish("some/other", CHECKPOINT, OTHER_TEMPLATE)
+    snapshots = open_checkpoint(ID), open_checkpoint("some/other")
+    shutil.copyfile(*(cache / "hub").iterdir())
+    assert (open_checkpoint(ID), open_checkpoint("some/other")) == snapshots
+
+
+def test_weights_in_the_store_that_repositories_share_are_read(hub, tmp_path):
+    """huggingface_hub moves what it downloads through Xet there, and leaves a link."""
+    hub.publish(ID, package("gemma2-oga-gqa"))
+    link = opened() / "model.onnx.data"
+    if not link.is_symlink():
+        pytest.skip("the Hub's cache has no links here")
+    (store := tmp_path / "hf" / "hub" / "blobs" / "ab").mkdir(parents=True)
+    blob = link.resolve()
+    blob.symlink_to(blob.rename(store / ("ab" * 32)))
+    check_case(genloop.load(ID, provider="cpu"), cases("gemma2-oga-gqa")["short"])

@@ -1,0 +1,159 @@
+"""`genloop list`, `pull` and `rm`."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import make_dataclass
+
+import huggingface_hub
+import pytest
+
+from genloop import progress
+from genloop_models.capabilities import Capabilities
+from genloop_models.convert import converted
+from genloop_models.source import hub_records
+from genloop_models.source.opening import open_checkpoint
+from genloop_models.store.shelves import Shelf
+from support import DATA, copy_package
+
+CHECKPOINT, ID, CPU = DATA / "families" / "llama-narrow", "some/model", Capabilities("cpu")
+
+
+@pytest.fixture
+def listed(cli):
+    def fields(*names):
+        models = json.loads(cli("list", "--json")[1])["models"]
+        return [tuple(model[name] for name in names) for model in models]
+
+    return fields
+
+
+@pytest.fixture
+def mine(tmp_path):
+    return copy_package(CHECKPOINT, tmp_path.resolve() / "my model")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_pulled_model_is_listed_and_its_download_goes_only_when_agreed(hub, cli, listed, cache):
+    hub.publish(ID, CHECKPOINT)
+    hub.publish("some/copy", CHECKPOINT)  # Another program's, with the very same commit.
+    theirs = huggingface_hub.hf_hub_download("some/copy", "model.safetensors")
+    assert "is ready, in int4 for cpu" in cli("pull", ID, "-p", "int4", "--provider", "cpu")[2]
+    assert sorted(listed("name", "kind", "precision", "status")) == [
+        (ID, "conversion", "int4", "ok"),
+        (ID, "download", "fp16", "ok"),
+    ]
+    sizes = dict(listed("kind", "size_bytes"))
+    stored = (contents(cache / name).values() for name in ("converted", "graphs"))
+    assert sizes["conversion"] == sum(len(data) for files in stored for data in files)
+    assert sizes["download"] > (CHECKPOINT / "model.safetensors").stat().st_size
+
+    status, _, notes = cli("rm", ID)  # Nobody answers.
+    assert (status, "Remove it? [y/N]" in notes, listed("kind")) == (0, True, [("download",)])
+    assert (cli("rm", ID, stdin=b"n\n")[0], listed("kind")) == (1, [("download",)])
+    assert (cli("rm", ID, stdin=b"y\n")[0], listed("kind")) == (0, [])
+    assert [
+        repo.repo_id for repo in huggingface_hub.scan_cache_dir(cache.parent / "hf/hub").repos
+    ] == ["some/copy"]
+    assert (os.path.getsize(theirs) > 0, contents(cache)) == (True, {})  # noqa: PTH202
+
+
+def test_a_users_own_folders_are_never_touched(cli, listed, mine, tmp_path):
+    exported = copy_package("gemma2-oga-gqa", tmp_path.resolve() / "exported")
+    before = contents(mine), contents(exported)
+    for folder in (mine, exported):
+        cli("pull", folder, "--provider", "cpu")
+    assert listed("name", "kind") == [(str(exported), "rewrite"), (str(mine), "conversion")]
+    assert (cli("rm", mine, "-m", exported, "--yes")[0], listed("name")) == (0, [])
+    status, _, notes = cli("rm", mine, "--yes")
+    assert (status, "Nothing is stored" in notes) == (1, True)
+    assert (contents(mine), contents(exported)) == before
+
+
+def test_conversions_are_ordered_by_use_and_removed_by_precision_or_id(cli, listed, mine):
+    for precision in ("fp32", "int8", "int4"):
+        os.utime(converted(mine, precision, CPU).parent / "record.json", (0, 1e9))
+    converted(mine, "int8", CPU)
+    rows = listed("precision", "id", "last_used")
+    assert (rows[0][0], rows[0][2] > rows[1][2]) == ("int8", True)
+    assert rows[0][1] in cli("list")[1].splitlines()[1]
+    assert (cli("rm", mine, "nothing/here")[0], len(listed("id"))) == (1, 3)
+    assert (cli("rm", rows[0][1])[0], cli("rm", mine, "-p", "fp32")[0]) == (0, 0)
+    assert listed("precision") == [("int4",)]
+
+
+def test_the_status_says_why_a_conversion_is_of_no_use(cli, listed, mine):
+    def interrupt(done, total):
+        seen.append(listed("name", "status"))
+        seen.append("Another process is converting" in cli("rm", mine)[2])
+        raise KeyboardInterrupt
+
+    seen = []
+    with pytest.raises(KeyboardInterrupt):
+        converted(mine, "fp32", CPU, interrupt)
+    assert seen == [[(str(mine), "unfinished")], True]
+    (converted(mine, "fp32", CPU) / "tokenizer.json").unlink()
+    assert listed("status") == [("damaged",)]
+    converted(mine, "fp32", CPU)
+    (mine / "generation_config.json").write_text("{}")
+    assert listed("status") == [("outdated",)]
+    shutil.rmtree(mine)
+    assert listed("name", "status") == [(str(mine), "checkpoint gone")]
+    assert (cli("rm", mine)[0], listed("name")) == (0, [])
+
+
+def test_a_conversion_that_cannot_be_deleted_is_reported_and_replaced(cli, mine, monkeypatch):
+    """As on Windows, while another process has the model loaded."""
+    held, rmtree = converted(mine, "fp32", CPU), shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda path, **k: path == held or rmtree(path, **k))
+    status, _, notes = cli("rm", mine)
+    assert (status, "Close any program" in notes) == (1, True)
+    (held / "tokenizer.json").unlink()
+    assert (converted(mine, "fp32", CPU) / "tokenizer.json").exists()
+
+
+def released_shelf(cache, checkpoint):
+    """A conversion where genloop 0.1 put it."""
+    kind = make_dataclass("Recipe", ["precision", "dtype", "experts", "has_attention"])
+    key = ascii((checkpoint.resolve(), kind("int8", "float32", "grouped", True)))
+    shelf = cache / "converted" / f"int8-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    shutil.copytree(DATA / "released" / "converted", shelf / "0123456789abcdef")
+
+
+def test_what_the_release_stored_is_listed_and_removed(hub, cli, listed, cache, mine, tmp_path):
+    hub.publish(ID, CHECKPOINT)
+    snapshot = open_checkpoint(ID)
+    [(path, fetched)] = hub_records.all_records().items()
+    path.write_text(json.dumps([str(snapshot), "", fetched.names]))
+    hub.requests.clear()
+    assert (open_checkpoint(ID), hub.requests) == (snapshot, [])
+    for checkpoint in (snapshot, mine, tmp_path / "forgotten"):
+        released_shelf(cache, checkpoint)
+    (cache / "converted" / "put here by hand").mkdir()
+    unnamed = "(unnamed gemma4_text)", "outdated"
+    assert sorted(listed("name", "status")) == [unnamed, unnamed, (ID, "ok"), (ID, "outdated")]
+    assert cli("rm", ID, mine, "--yes")[0] == 0
+    assert cli("rm", *listed("id")[0])[0] == 0
+    assert [path.name for path in (cache / "converted").iterdir()] == ["put here by hand"]
+
+
+def test_records_of_each_version_are_read():
+    record = Shelf(DATA / "cache" / "int8-0123456789abcdef").record()
+    assert (record.origin.checkpoint, record.seal["model.onnx"].size) == ("/models/tuned", 3)
+    assert hub_records.read(DATA / "cache" / "hub-2.json").names == ["config.json"]
+
+
+def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):
+    """A kernel defines `get_ipython` and sets FORCE_COLOR. ipywidgets may be missing."""
+    monkeypatch.setattr("builtins.get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    with progress.progress_bar("Converting") as report:
+        for done in range(3):
+            report(done, 2)
+    shown = capsys.readouterr().err
+    assert ("1/2" in shown, "2/2" in shown, "\x1b" in shown) == (True, True, False)
