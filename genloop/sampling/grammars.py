@@ -25,12 +25,13 @@ Mask = NDArray[np.bool_]
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 # llguidance's compile time grows with the square of an object's properties. Each takes some five
-# symbols, and this many compile in about half a second. All tools together may have more.
-MAX_SYMBOLS, MAX_SYMBOLS_OF_TOOLS = 20_000, 60_000
+# symbols, and this many compile in about half a second. The limit is for each tool.
+MAX_SYMBOLS = 20_000
+_MAX_SYMBOLS_OF_TOOLS = 500_000  # Of all together, for which the time grows only in proportion.
 MAX_SECONDS_FOR_TOOLS = 3.0  # Of CPU time, to check their schemas one by one.
 # The fuel that compiling leaves is spent on finding the text that an answer must begin with, which
-# a short regex can make endless. So the larger amount is only for a grammar that needs it.
-_FUELS = (100_000, 1_000_000)
+# a short regex can make endless. So the full amount is only for a grammar that needs it to compile.
+_FIRST_FUEL, _FUEL_PER_CHARACTER, _FULL_FUEL = 100_000, 8, 1_000_000
 
 
 class Grammars:
@@ -84,7 +85,7 @@ class Grammars:
             tools
         )
         name = "The tools' schemas"
-        return self._matcher(name, kind.grammar_from_lark, lark, symbols=MAX_SYMBOLS_OF_TOOLS)
+        return self._matcher(name, kind.grammar_from_lark, lark, symbols=_MAX_SYMBOLS_OF_TOOLS)
 
     def _fault(self, lark: str, deadline: float) -> str:
         """Why llguidance cannot compile a grammar. Empty if it can."""
@@ -104,14 +105,17 @@ class Grammars:
             source = convert(*arguments)
         except ValueError as cause:
             raise ArgumentError(f"{name} cannot be used: {cause!s:.500}") from None
-        for fuel in _FUELS:
+        for fuel in (min(_FIRST_FUEL + _FUEL_PER_CHARACTER * len(source), _FULL_FUEL), _FULL_FUEL):
             limits = self._limits(initial_lexer_fuel=fuel, max_grammar_size=symbols)
             matcher = self._matcher_class(self._tokenizer, source, log_level=0, limits=limits)
-            if not matcher.is_error():
-                matcher.compute_logit_bias()
+            if not re.search("lexer|fuel", matcher.get_error()):
                 break
-        if matcher.is_error():
-            raise ArgumentError(f"{name} cannot be used: {_error_of(matcher):.500}")
+        # A limit that the first mask meets is reported only when a token is consumed.
+        allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+        trial = matcher.deep_copy()
+        trial.consume_tokens(allowed[:1].tolist())
+        if trial.is_error():
+            raise ArgumentError(f"{name} cannot be used: {_error_of(trial):.500}")
         return matcher
 
 
@@ -240,8 +244,9 @@ def _mask(matcher: Any) -> Mask:
 
 def _error_of(matcher: Any) -> str:
     message = str(matcher.get_error()).replace("<non-verbose/>", "").strip()
-    is_limit = re.search("too (many|big|large)|fuel", message)
-    return f"it is too costly to follow ({message}). Simplify it." if is_limit else message
+    if not re.search("too (many|big|large)|fuel|max is", message):
+        return message
+    return f"it is too costly to follow, so simplify it ({message.splitlines()[0]})."
 
 
 def _require_modest(name: str, source: str) -> None:

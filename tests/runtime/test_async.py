@@ -1,0 +1,260 @@
+"""The async interface, and timeouts."""
+
+import asyncio
+import gc
+import json
+import threading
+import time
+import weakref
+
+import pytest
+
+import genloop
+from genloop.api.streams import RUN_AHEAD
+from genloop.engine import request as requests
+from genloop.jobs import lines
+from support import fresh_model, package, shared_model
+
+NAME = "edge-split-gqa"
+ENDLESS = {"ignore_eos": True, "max_new_tokens": 1900}
+
+
+@pytest.fixture(scope="module")
+def model():
+    """It keeps no prefixes, so every byte of cache belongs to an answer in progress."""
+    return shared_model(NAME, prefix_cache_bytes=0)
+
+
+@pytest.fixture
+def made(model, monkeypatch):
+    """The requests that the test makes. None may hold a cache once the test is over."""
+    scheduler, submitted = model._runtime.scheduler, []
+    submit = scheduler.submit
+    monkeypatch.setattr(scheduler, "submit", lambda r: (submitted.append(r), submit(r)))
+    yield submitted
+    assert (scheduler.running, list(scheduler.waiting)) == ([], [])
+    assert [r.sequence.cache.stats().nbytes for r in submitted] == [0] * len(submitted)
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, 120))
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, monkeypatch):
+    options = {"max_new_tokens": RUN_AHEAD + 9, "ignore_eos": True, "temperature": 1}
+    expected = [model.generate(f"n{seed}", seed=seed, **options) for seed in range(3)]
+    engine, sizes = model._runtime.engine, []
+    real_run = engine.run
+    monkeypatch.setattr(engine, "run", lambda works: (sizes.append(len(works)), real_run(works))[1])
+
+    async def main():
+        async with model.astream("n0", seed=0, **options) as first:
+            in_thread = model.stream("n2", seed=2, **options)
+            async with model.astream("n1", seed=1, **options) as second:
+                chunks = [chunk async for chunk in first]
+                await asyncio.gather(asyncio.to_thread(list, in_thread), second._finish())
+        assert "".join(chunk.text for chunk in chunks) == first.result.text
+        return [first.result, second.result, in_thread.result]
+
+    assert run(main()) == expected
+    assert max(sizes) == 3
+    assert run(model.agenerate("n1", seed=1, **options)) == expected[1]  # In another event loop.
+
+
+def test_neither_the_prompt_nor_a_step_runs_in_the_event_loop(model, monkeypatch):
+    prompter, threads = model._runtime.prompter, []
+    encode = prompter.encode
+
+    def noting(function):
+        return lambda *a, **k: (threads.append(threading.current_thread()), function(*a, **k))[1]
+
+    monkeypatch.setattr(prompter, "encode", noting(encode))
+    options = {"max_new_tokens": 1, "logits_processors": [noting(lambda ids, logits: logits)]}
+    run(model.agenerate("hello", **options))
+    run(model.chat().asend("hello", **options))
+    assert len(threads) == 4
+    assert threading.main_thread() not in threads
+
+
+@pytest.mark.parametrize("how", ["agenerate", "reading", "between chunks"])
+def test_cancelling_the_task_ends_the_answer(model, made, how):
+    stream = model.astream("hello", **ENDLESS)
+
+    async def read():
+        if how == "agenerate":
+            await model.agenerate("hello", **ENDLESS)
+        async for _ in stream:
+            if how == "between chunks":
+                await asyncio.Event().wait()
+
+    async def main():
+        task = asyncio.create_task(read())
+        await until(lambda: made and len(made[0].sequence.tokens) > made[0].prompt_tokens + 2)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        if how == "between chunks":
+            await until(lambda: made[0].is_over and not model._runtime.scheduler.running)
+        assert made[0].result.finish_reason == "cancelled"
+
+    run(main())
+
+
+def test_an_unread_stream_pauses_and_ends_when_it_is_dropped_or_cancelled(model, made):
+    async def main():
+        dropped, kept = model.astream("a", **ENDLESS), model.astream("b", **ENDLESS)
+        await anext(dropped), await anext(kept)
+        await until(lambda: not model._runtime.driver._is_running)
+        assert [len(request.unread) for request in made] == [RUN_AHEAD] * 2
+        del dropped
+        await until(lambda: made[0].is_over)
+        await asyncio.to_thread(kept.cancel)
+        assert [chunk.finish_reason async for chunk in kept][-1] == "cancelled"
+
+    run(main())
+
+
+def test_a_task_that_is_cancelled_before_its_prompt_is_ready_starts_nothing(model, made):
+    async def main():
+        chat = model.chat()
+        task = asyncio.create_task(chat.asend("hello", **ENDLESS))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert (made, chat.messages) == ([], [])
+        await chat.asend("again", max_new_tokens=1)
+        assert chat.messages[0]["content"] == "again"
+
+    run(main())
+
+
+def test_errors_reach_their_own_caller(model, made):
+    def broken(ids, logits):
+        raise ZeroDivisionError
+
+    async def main():
+        with pytest.raises(genloop.ArgumentError, match="temperature"):
+            model.astream("hello", temperature=-1)
+        return await asyncio.gather(
+            model.agenerate([1] * 5000),
+            model.agenerate("hello", logits_processors=[broken]),
+            anext(model.astream("hello", logits_processors=[broken])),
+            model.agenerate("hello", max_new_tokens=5),
+            return_exceptions=True,
+        )
+
+    kinds = [genloop.TooLongError, ZeroDivisionError, ZeroDivisionError, genloop.Result]
+    assert [type(outcome) for outcome in run(main())] == kinds
+
+
+def test_a_chat_is_the_same_whether_it_is_awaited(model, made):
+    awaited, plain = model.chat("Be brief."), model.chat("Be brief.")
+
+    async def main():
+        await awaited.asend("one", max_new_tokens=5)
+        stream = awaited.astream("two", max_new_tokens=5)
+        with pytest.raises(genloop.BusyError):
+            await awaited.asend("meanwhile")
+        async for _ in stream:
+            pass
+        with pytest.raises(genloop.TooLongError):
+            await awaited.asend("word " * 5000)
+        assert awaited.messages == plain.messages
+        async for _ in awaited.astream("three", **ENDLESS):
+            break
+        assert awaited.messages[-1]["content"] == made[-1].result.text
+        await awaited.asend("four", max_new_tokens=1)
+        assert len(awaited.messages) == 9
+
+    plain.send("one", max_new_tokens=5), plain.send("two", max_new_tokens=5)
+    run(main())
+
+
+def test_closing_the_model_fails_its_answers_and_ends_its_threads():
+    before, model = set(threading.enumerate()), fresh_model(NAME)
+
+    async def main():
+        task = asyncio.create_task(model.agenerate("hello", **ENDLESS))
+        await until(lambda: model._runtime.scheduler.running)
+        threads = set(threading.enumerate()) - before
+        model.close()
+        with pytest.raises(genloop.GenloopError, match="closed"):
+            await task
+        await until(lambda: not any(thread.is_alive() for thread in threads))
+
+    run(main())
+
+
+def test_a_model_that_was_awaited_is_freed_when_it_is_dropped():
+    model = fresh_model(NAME)
+    run(model.agenerate("hello", max_new_tokens=2, timeout=100))
+    engine = weakref.ref(model._runtime.engine)
+    del model
+    run(until(lambda: (gc.collect(), engine() is None)[1]))
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """Options under which each token takes 1,000 seconds by the requests' clock."""
+    skipped = []
+
+    class Clock:
+        perf_counter = staticmethod(lambda: time.perf_counter() + sum(skipped))
+
+    monkeypatch.setattr(requests, "time", Clock)
+    monkeypatch.setattr("genloop.api.runtime.time", Clock)
+    return ENDLESS | {"logits_processors": [lambda ids, logits: (skipped.append(1000), logits)[1]]}
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda model, options: model.generate("hello", **options),
+        lambda model, options: model.generate_batch(["hello"], **options)[0],
+        lambda model, options: model.chat().send("hello", **options),
+        lambda model, options: run(model.agenerate("hello", **options)),
+        lambda model, options: run(model.chat().asend("hello", **options)),
+    ],
+    ids=["generate", "generate_batch", "send", "agenerate", "asend"],
+)
+def test_a_timeout_ends_the_answer_with_what_it_has(model, made, ticking, ask):
+    result = ask(model, ticking | {"timeout": 2500})
+    expected = model.generate("hello", **ENDLESS | {"max_new_tokens": 3})
+    assert (result.finish_reason, result.token_ids) == ("timeout", expected.token_ids)
+
+
+def test_a_timeout_ends_a_stream_that_nobody_reads(model, made):
+    async def main():
+        async with model.astream("hello", timeout=0.3, **ENDLESS) as stream:
+            await until(lambda: stream.result)
+            assert [chunk.finish_reason async for chunk in stream][-1] == "timeout"
+
+    run(main())
+
+
+def test_timeouts_at_their_edges(model, made):
+    chat = model.chat()
+    assert (chat.send("hello", timeout=0).finish_reason, chat.messages) == ("timeout", [])
+    assert model.generate("hello", timeout=1e9, max_new_tokens=2).finish_reason == "length"
+    for wrong in (-1, float("nan"), "5", True):
+        with pytest.raises(genloop.ArgumentError, match="timeout must be"):
+            model.generate("hello", timeout=wrong)
+    with pytest.raises(genloop.ArgumentError, match="takes no timeout"):
+        model.generator(timeout=5)
+
+
+def test_a_batch_jobs_line_does_not_spend_its_timeout_in_the_queue(model, ticking, monkeypatch):
+    monkeypatch.setattr(model._runtime.scheduler, "max_batch", 1)
+    items = [lines.Item(number, json.dumps({"prompt": "hello"}), "") for number in (1, 2, 3)]
+    records = lines.answer(items, model, ticking | {"timeout": 1500})
+    assert [(r["finish_reason"], len(r["token_ids"])) for r in records] == [("timeout", 2)] * 3
+
+
+def test_the_flag(cli):
+    status, _, notes = cli("generate", "hi", "-m", package(NAME), "--timeout", 0)
+    assert (status, "stopped at the time limit" in notes) == (0, True)

@@ -1,0 +1,92 @@
+"""Costly work is done once, counted before it is done, and kept away from other answers' steps."""
+
+import base64
+import io
+import threading
+
+import pytest
+from fastapi.testclient import TestClient
+from PIL import Image
+
+import genloop
+from genloop.sampling import grammars
+from genloop.server.app import make_app
+from genloop.server.settings import Settings
+from support import shared_model
+
+NAME = "edge-split-gqa"
+ENDLESS_TEXT = "((a{1000}){1000}){1000}"
+WIDE = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(10_000)}}
+
+
+def calls_of(monkeypatch, owner, name):
+    """A list that gains the arguments of each call."""
+    function, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(a), function(*a, **k))[1])
+    return calls
+
+
+def chat(content, **fields):
+    client = TestClient(make_app(shared_model(NAME), Settings(NAME)))
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    return client.post("/v1/chat/completions", json=body | fields)
+
+
+def picture():
+    Image.new("RGB", (300, 300), "red").save(data := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(data.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"regex": ENDLESS_TEXT},
+        {"grammar": f'start: "b" REST\nREST: /{ENDLESS_TEXT}/'},
+        {"json_schema": {"type": "string", "pattern": f"^{ENDLESS_TEXT}$"}},
+        {"json_schema": WIDE},
+    ],
+    ids=["regex", "grammar", "pattern", "properties"],
+)
+def test_a_costly_grammar_is_refused_before_it_joins_the_batch(options):
+    with pytest.raises(genloop.ArgumentError, match="too costly"):
+        shared_model(NAME).stream("hello", **options)
+
+
+def test_a_grammar_that_needs_more_than_the_first_fuel_still_compiles(monkeypatch):
+    monkeypatch.setattr(grammars, "_FIRST_FUEL", 1)
+    monkeypatch.setattr(grammars, "_FUEL_PER_CHARACTER", 0)
+    assert shared_model(NAME).generate("hello", regex="ab{3}c").text == "abbbc"
+
+
+def test_checking_tools_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_SECONDS_FOR_TOOLS", -1)
+    with pytest.raises(genloop.ArgumentError, match="Offer fewer tools"):
+        shared_model(NAME).stream("hello", tools=[{"name": "move"}], tool_choice="required")
+
+
+def test_an_answer_that_waits_for_its_mask_holds_up_nobody_and_is_unchanged(monkeypatch):
+    model, plain = shared_model(NAME), {"max_new_tokens": 20, "ignore_eos": True}
+    options = {"regex": "[a-z ]{40}", "temperature": 1, "seed": 3, "logprobs": 0}
+    expected = model.generate("one", **options), model.generate("two", **plain)
+    constrained, may_go_on, mask = model.stream("one", **options), threading.Event(), grammars._mask
+    next(constrained), next(constrained)
+    monkeypatch.setattr(grammars, "_mask", lambda m: mask(m) if may_go_on.wait(60) else None)
+    try:
+        assert model.generate("two", **plain).token_ids == expected[1].token_ids
+        assert constrained.result is None
+    finally:
+        may_go_on.set()
+    list(constrained)
+    assert constrained.result.token_ids == expected[0].token_ids
+    assert [entry.logprob for entry in constrained.result.logprobs] == pytest.approx(
+        [entry.logprob for entry in expected[0].logprobs], abs=1e-3
+    )
+
+
+def test_a_prompt_and_its_grammar_are_prepared_once_for_all_choices(monkeypatch):
+    content = [picture()]
+    opened = calls_of(monkeypatch, Image.Image, "resize")
+    compiled = calls_of(monkeypatch, grammars.Grammars, "compile")
+    reply = chat(content, n=4, regex="[ab]+")
+    assert (len(reply.json()["choices"]), len(opened), len(compiled)) == (4, 1, 1)
