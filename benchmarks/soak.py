@@ -1,23 +1,34 @@
 """Long runs, over which memory must stay flat and answers must stay right."""
 
 import gc
+import itertools
 import json
+import multiprocessing
 import random
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import psutil
 
+import costly_clients
 import genloop
 from genloop.bench.columns import Row
 
 PACKAGE = Path(__file__).parents[1] / "tests" / "data" / "packages" / "edge-split-attention"
+# The server's rounds: how many ordinary clients, their requests, and whether costly ones come too.
+ROUNDS = [
+    (clients, count, has_costly)
+    for clients, count, repeats in ((32, 400, 3), (1, 150, 2))
+    for has_costly in (False, True) * repeats
+]
 
 
 def resident_mib(process_id: int | None = None) -> float:
@@ -58,47 +69,65 @@ def loads(work: Path) -> Iterator[Row]:
 
 
 def server(work: Path) -> Iterator[Row]:
-    """Mixed requests from 32 clients, each answer checked against the one it gets alone."""
+    """Mixed requests, in rounds without and with another process that sends costly ones.
+
+    Each ordinary answer is checked against the one that it gets alone. Everything is aimed at a
+    server that this starts on loopback.
+    """
     prompts = [f"request {index} " + "text " * index for index in range(50)]
     with genloop.load(PACKAGE, provider="cpu") as model:
         expected = [model.generate(prompt, max_new_tokens=24).text for prompt in prompts]
-    command = [
-        sys.executable,
-        "-m",
-        "genloop",
-        "serve",
-        "-m",
-        str(PACKAGE),
-        "--port",
-        "0",
-        "--threads",
-        "1",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        url = next(m[0] for line in process.stderr if (m := re.search(r"http://\S+", line)))
-        outcomes: Counter[str] = Counter()
-        with (
-            httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
-            ThreadPoolExecutor(32) as pool,
-        ):
+    command = [sys.executable, "-m", "genloop", "serve", str(PACKAGE), "--provider", "cpu"]
+    command += ["--host", "127.0.0.1", "--port", "0", "--threads", "1", "--body-timeout", "2"]
+    with ExitStack() as stack:
+        process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        stack.callback(process.kill)
+        port = int(next(m[1] for line in process.stderr if (m := re.search(r":(\d+)/v1", line))))
+        url = f"http://127.0.0.1:{port}/v1"
+        client = stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
+        # In processes of their own, so that their work is not timed as the server's.
+        spawning = multiprocessing.get_context("spawn")
+        others = stack.enter_context(ProcessPoolExecutor(2, spawning))
+        manager = stack.enter_context(spawning.Manager())
+        numbers, costly_outcomes = itertools.count(), Counter[tuple[str, int]]()
+
+        def timed(number: int) -> tuple[str, float]:
+            started = time.perf_counter()
+            outcome = _ask(client, number, prompts[number % 50], expected[number % 50])
+            return outcome, time.perf_counter() - started
+
+        for clients, count, has_costly in ROUNDS:
+            is_over = manager.Event()
+            health = others.submit(costly_clients.watch_health, port, process.pid, is_over)
+            costly = others.submit(costly_clients.send_all, port, is_over) if has_costly else None
             try:
-                for first in range(0, 2000, 400):
-                    jobs = (
-                        (client, n, prompts[n % 50], expected[n % 50])
-                        for n in range(first, first + 400)
-                    )
-                    outcomes.update(pool.map(lambda job: _ask(*job), jobs))
-                    counts = {
-                        name: outcomes[name]
-                        for name in ("Right", "Refused", "Left", "Wrong", "5xx")
-                    }
-                    yield {
-                        "Requests": first + 400,
-                        **counts,
-                        "Resident MiB": resident_mib(process.pid),
-                    }
+                with ThreadPoolExecutor(clients) as pool:
+                    answers = list(pool.map(timed, itertools.islice(numbers, count)))
             finally:
-                process.terminate()
+                is_over.set()
+            sent = costly.result() if costly else Counter()
+            costly_outcomes += sent
+            outcomes = Counter(outcome for outcome, _ in answers)
+            slowest_health, peak_mib = health.result()
+            yield {
+                "Clients": clients,
+                "Requests": count,
+                "Costly": sent.total(),
+                "Wrong": outcomes["Wrong"],
+                "5xx": outcomes["5xx"] + sum(n for (_, code), n in sent.items() if code >= 500),
+                "Slowest answer s": max(took for outcome, took in answers if outcome == "Right"),
+                "Slowest /health s": slowest_health,
+                "Peak MiB": peak_mib,
+                "Resident MiB": resident_mib(process.pid),
+            }
+        for (kind, status), count in sorted(costly_outcomes.items()):
+            yield {"Costly request": kind, "Status": status, "Count": count}
+        with costly_clients.stalled_upload(port, 1000):
+            client.get("/models")  # By now the server has the upload's beginning.
+            started = time.perf_counter()
+            process.terminate()
+            process.wait(60)
+            yield {"Seconds from SIGTERM to exit, with half a body": time.perf_counter() - started}
 
 
 def _ask(client: httpx.Client, number: int, prompt: str, expected: str) -> str:

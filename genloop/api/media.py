@@ -1,8 +1,10 @@
 """Encoding a prompt's images and audio clips, and remembering the features of recent ones."""
 
 import hashlib
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,13 @@ def load_media(media: Media) -> Any:
     return media.source if isinstance(media.source, Mapping) else load_image(media.source)
 
 
+def _content_key(source: Any) -> bytes:
+    """A hash of a file's bytes or of a `data:` URL. Empty for a source that may change."""
+    if isinstance(source, str) and source[:5].lower() == "data:":
+        return b"url" + hashlib.sha256(source.encode(errors="replace")).digest()
+    return hashlib.sha256(source).digest() if isinstance(source, bytes) else b""
+
+
 class MediaEncoder:
     """Encodes one kind of media for one model.
 
@@ -46,6 +55,9 @@ class MediaEncoder:
         # The settings are read now, as the folder may be gone by the first use.
         self._processor = _read_processor(kind, folder, decoder.plan.patch_positions)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+        # By `_content_key`, so that a file that is sent again is not even decoded.
+        self._digests: OrderedDict[bytes, bytes] = OrderedDict()
+        self._decoding = threading.Lock()  # A small file can take hundreds of megabytes to decode.
 
     def least_tokens(self, source: Any) -> int:
         """By the source's header alone. This decodes nothing, and takes no lock."""
@@ -57,7 +69,13 @@ class MediaEncoder:
         """A source in any form that a prompt takes, as a span that starts at 0."""
         if isinstance(source, Span):
             return replace(source, start=0)
-        arrays, count = self._processor.encoder_inputs(source)
+        key = _content_key(source)
+        with suppress(KeyError):  # It is new, or has been evicted, perhaps just now.
+            digest = self._digests[key]
+            self._features.move_to_end(digest)
+            return Span(self._kind, 0, self._features[digest], digest)
+        with self._decoding:
+            arrays, count = self._processor.encoder_inputs(source)
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
         with self._engine.working(f"to encode an {NOUNS[self._kind]}"):
             if digest not in self._features:
@@ -67,6 +85,10 @@ class MediaEncoder:
                 while len(self._features) > MAX_ITEMS:
                     self._features.popitem(last=False)
             self._features.move_to_end(digest)
+            if key:
+                self._digests[key] = digest
+                while len(self._digests) > MAX_ITEMS:
+                    self._digests.popitem(last=False)
             return Span(self._kind, 0, self._features[digest], digest)
 
     def forget(self) -> None:

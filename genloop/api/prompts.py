@@ -31,6 +31,8 @@ def token_ids(values: Any, vocab_size: int) -> list[int]:
     ids = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
         raise ArgumentError(f"Token ids must be a sequence of whole numbers, not {values!r:.60}.")
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return list(ids)  # The usual case, which needs no loop in Python.
     for index, value in enumerate(ids):
         is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if not (is_whole and 0 <= value < vocab_size):
@@ -69,9 +71,10 @@ class Prompter:
     ) -> tuple[list[int], list[Span]]:
         """The ids may be more than the context holds: `require_fit` checks that.
 
-        Given `longest`, media whose headers show that they cannot fit are refused undecoded.
+        Given `longest`, what is plainly too long is refused before work is spent on it: ids by
+        their number, a huge text by its beginning, and media by their headers.
         """
-        ids, media = self._tokenise(prompt, options, add_generation_prompt)
+        ids, media = self._tokenise(prompt, options, add_generation_prompt, longest)
         if not ids:
             raise ArgumentError("The prompt is empty.")
         if media and longest:
@@ -161,7 +164,7 @@ class Prompter:
         return [replace(span, start=slots[at]) for span, at in zip(spans, bounds, strict=False)]
 
     def _tokenise(
-        self, prompt: object, options: Options, add_generation_prompt: bool
+        self, prompt: object, options: Options, add_generation_prompt: bool, longest: int | None
     ) -> tuple[list[int], Sequence[Media]]:
         is_messages = isinstance(prompt, list | tuple) and any(
             isinstance(m, Mapping) for m in prompt[:1]
@@ -172,15 +175,21 @@ class Prompter:
                 "several prompts, use generate_batch."
             )
         if not (is_messages or isinstance(prompt, str)):
+            if longest and isinstance(prompt, list | tuple):
+                self.require_fit(len(prompt), longest)
             return token_ids(prompt, self._vocab_size), options.media
         codec = self._config.require_codec("text prompts")
         if prompt == "" and not options.media:
             return [], ()
         if isinstance(prompt, str) and (options.raw or not (codec.template or options.tools)):
+            if longest:
+                codec.require_few_tokens(prompt)
             return codec.encode_text(prompt), options.media
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, media = normalise(with_media(messages, options.media))
         self.require_encoders(media)
+        if longest:
+            codec.require_few_tokens(str([messages, options.tools, options.chat_template_kwargs]))
         spell = codec.tokenizer.spelling
         rendering = Rendering(
             tools=list(options.tool_use.declared),

@@ -1,6 +1,7 @@
 """A package's text side: its tokenizer and template, and the way from prompts to token ids."""
 
 from functools import cached_property
+from itertools import accumulate
 
 from genloop.text import tokenizer as tokenizing
 from genloop.text.rendering import Renderer, Rendering
@@ -13,6 +14,7 @@ from genloop_models.package.section import Section
 
 MAX_PROMPT_CHARACTERS = 16 << 20
 _CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
+_FEW_TOKENS, _PIECE = 1 << 19, 1 << 15  # So many are always counted, in pieces of these characters.
 
 # These end an answer in any model that has them. The template may show others.
 _TURN_ENDS = (
@@ -32,6 +34,7 @@ class Codec:
         folder = package.folder
         context_length = package.context_length or MAX_PROMPT_CHARACTERS
         self._longest = min(context_length * _CHARACTERS_PER_TOKEN, MAX_PROMPT_CHARACTERS)
+        self._most_tokens = max(2 * (package.context_length or 0), _FEW_TOKENS)
         self.tokenizer = tokenizing.Tokenizer(folder, vocab_size)
         self._config = Section.read(folder, "tokenizer_config.json")
         self.named_tokens = _named_tokens(
@@ -64,6 +67,18 @@ class Codec:
         """The messages are normalised. Each image or clip gives one placeholder."""
         self._require_length(len(str([messages, rendering.tools, rendering.variables])))
         return self._with_one_bos(self._renderer.encode(messages, rendering), self._needs_bos)
+
+    def require_few_tokens(self, text: str) -> None:
+        """Refuse a huge text from its beginning, since encoding all of it stops other threads."""
+        self._require_length(len(text))
+        if len(text) > self._most_tokens:
+            pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+            counts = accumulate(len(self.tokenizer.encode(piece)) for piece in pieces)
+            if any(count > self._most_tokens for count in counts):
+                raise TooLongError(
+                    f"The prompt has over {self._most_tokens:,} tokens, far more than the model's "
+                    "context holds. Shorten it."
+                )
 
     @cached_property
     def _renderer(self) -> Renderer:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from fastapi.testclient import TestClient
-from PIL import Image
+from PIL import Image, ImageFile
 
 import genloop
 from genloop.sampling import grammars
@@ -26,14 +26,16 @@ def calls_of(monkeypatch, owner, name):
     return calls
 
 
-def chat(content, **fields):
-    client = TestClient(make_app(shared_model(NAME), Settings(NAME)))
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
-    return client.post("/v1/chat/completions", json=body | fields)
+def post(path, body):
+    return TestClient(make_app(shared_model(NAME), Settings(NAME))).post(path, json=body)
 
 
-def picture():
-    Image.new("RGB", (300, 300), "red").save(data := io.BytesIO(), "PNG")
+def chat(content, path="/v1/chat/completions", **fields):
+    return post(path, {"messages": [{"role": "user", "content": content}]} | fields)
+
+
+def picture(colour):
+    Image.new("RGB", (300, 300), colour).save(data := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(data.getvalue()).decode()
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -85,8 +87,34 @@ def test_an_answer_that_waits_for_its_mask_holds_up_nobody_and_is_unchanged(monk
 
 
 def test_a_prompt_and_its_grammar_are_prepared_once_for_all_choices(monkeypatch):
-    content = [picture()]
-    opened = calls_of(monkeypatch, Image.Image, "resize")
+    content = [picture("teal")] * 2
+    resized = calls_of(monkeypatch, Image.Image, "resize")
     compiled = calls_of(monkeypatch, grammars.Grammars, "compile")
-    reply = chat(content, n=4, regex="[ab]+")
-    assert (len(reply.json()["choices"]), len(opened), len(compiled)) == (4, 1, 1)
+    reply = chat(content, n=4, max_tokens=1, regex="[ab]+")
+    assert (len(reply.json()["choices"]), len(resized), len(compiled)) == (4, 1, 1)
+    assert chat(content, max_tokens=1).status_code == 200
+    assert len(resized) == 1
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_images_that_cannot_fit_are_refused_from_their_headers(monkeypatch, path):
+    content = [{"type": "text", "text": "word " * 400}, *[picture("navy")] * 64]
+    decoded = calls_of(monkeypatch, ImageFile.ImageFile, "load")
+    reply = chat(content, path)
+    assert (reply.json()["error"]["code"], decoded) == ("context_length_exceeded", [])
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_a_huge_text_is_refused_from_its_beginning(monkeypatch, path):
+    codec = shared_model(NAME)._runtime.codec
+    monkeypatch.setattr(codec, "_most_tokens", 5000)
+    encoded = calls_of(monkeypatch, codec.tokenizer, "encode")
+    text = "word " * 40_000
+    for reply in chat(text, path), post(path.replace("/chat", ""), {"prompt": text}):
+        assert "over 5,000 tokens" in reply.json()["error"]["message"]
+    assert max(len(piece) for (piece,) in encoded) < len(text) / 4
+
+
+def test_ids_are_counted_before_they_are_checked():
+    with pytest.raises(genloop.TooLongError):
+        shared_model(NAME).generate([-1] * 5000)

@@ -82,13 +82,17 @@ def unenforced(options: Body, served: Served) -> list[str]:
 
 
 def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
-    """The tokens that an answer would start from. They may be more than the context holds."""
+    """The tokens that an answer would start from. Text may give more than the context holds."""
+    runtime = served.model._runtime
+    chosen = runtime.options(served.settings.options | options)
     try:
-        return served.model.encode(prompt, **served.settings.options | options)
+        return runtime.prompter.encode(prompt, chosen, longest=runtime.context_length)[0]
     except ModelError as cause:
         # The template worked for other messages, so these are at fault.
         raise ArgumentError(str(cause)) from None
 
 
 def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
-    return served.model._runtime.require_codec("serving").encode_text(text, adds_bos)
+    codec = served.model._runtime.require_codec("serving")
+    codec.require_few_tokens(text)
+    return codec.encode_text(text, adds_bos)
