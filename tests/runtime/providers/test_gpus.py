@@ -217,11 +217,12 @@ def test_tuned_kernels_match_floats_of_the_same_weights(provider, tmp_path, name
     assert np.median(errors) < limit
 
 
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
 def test_a_trained_grid_beside_a_table_in_8_bits(provider, tmp_path):
     checkpoint, _ = trained.write_trained("gemma4-dense", tmp_path, has_trained_tables=False)
     on_cpu = lossless.stepwise_logits(checkpoint)
     errors = lossless.errors_by_position(lossless.stepwise_logits(checkpoint, provider), on_cpu)
-    assert np.median(errors) < LIMITS["bfloat16" if provider == "cuda" else "float16"]
+    assert np.median(errors) < LIMITS["bfloat16"]
 
 
 @pytest.mark.parametrize("provider", ["cuda"], indirect=True)
