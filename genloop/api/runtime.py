@@ -80,6 +80,8 @@ class Runtime:
         if idle_bytes is None:
             free = decoder.memory.free_bytes()
             idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
+        if not idle_bytes:  # No checkpoint is kept, so no prompt need pause for one.
+            self.limits = replace(self.limits, prompt_tail=0)
         self.engine = Engine(
             decoder, self.cache_specs, self.limits, idle_bytes, files.require_mapped_unchanged
         )

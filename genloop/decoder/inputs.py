@@ -69,7 +69,9 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         case "row_count":
             return [max([cache.rows(feed.group) for cache in step.caches]) + new]
         case "position_ids":
-            return [list(range(cache.length, cache.length + new)) for cache in step.caches]
+            positions = [list(range(cache.length, cache.length + new)) for cache in step.caches]
+            # Qwen's have a row each for time, height and width. For text, those are equal.
+            return [positions] * feed.shape[0] if len(feed.shape) == 3 else positions
         case "first_new_row":
             return [cache.rows(feed.group) for cache in step.caches]
         case "new_cells":

@@ -7,7 +7,8 @@ the next step is launched before the forward call returns. The rest of the host'
 it, and when the engine asks for that step, it has only to wait.
 
 A step that was started early writes one row past the cache's length, where nothing counts. If
-anything else is asked for first, it is waited for and forgotten.
+anything else is asked for first, it is waited for and forgotten. Recurrent state has no such spare
+row, so a model that has any is never started early.
 """
 
 import copy

@@ -2,7 +2,7 @@
 
 from genloop.engine.limits import StepLimits
 from genloop.providers.table import Provider
-from genloop_kv import Full, GraphWindow, GroupSpec, Retention, TensorSpec, Window
+from genloop_kv import Full, GraphWindow, GroupSpec, Retention, State, TensorSpec, Window
 from genloop_models.planning.plan import CacheGroup, Plan
 
 
@@ -21,6 +21,8 @@ def cache_specs(plan: Plan, limits: StepLimits, provider: Provider) -> tuple[Gro
 
 
 def _retention(group: CacheGroup, limits: StepLimits, provider: Provider) -> Retention:
+    if group.retention == "state":
+        return State()
     if group.window and group.retention == "graph":
         return GraphWindow(group.window, group.fixed_rows or group.window)
     if group.window:

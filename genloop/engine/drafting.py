@@ -2,6 +2,9 @@
 
 A round proposes k tokens and verifies them in a step of k + 1. If each is accepted with chance p,
 it yields 1 + p + ... + p^k tokens. The k with the most tokens per second is taken, which may be 0.
+
+Recurrent state cannot be cut back to the last accepted token. So after a miss, a second step redoes
+the accepted tokens together with the chosen one, and yields one more token.
 """
 
 import math
@@ -77,7 +80,9 @@ class DraftPolicy:
             hoped = max(step, plain * (1 + _HOPED_COST * length))
             step = self._times.seconds(1 + length) or hoped
             tokens = sum(chance**accepted for accepted in range(length + 1))
-            gain = tokens * plain / (step + length * record.seconds_per_token)
+            redone = 1 - chance**length if self._limits.has_state else 0
+            seconds = step * (1 + redone) + length * record.seconds_per_token
+            gain = (tokens + redone) * plain / seconds
             if gain > best_gain:
                 best, best_gain = length, gain
         return best

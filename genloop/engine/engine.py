@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -124,10 +124,10 @@ class Engine:
                 if not _rewind_for(work):
                     return StepResult(work)
                 if work.checkpoint_before:
-                    self._checkpoint(work.cache)
+                    self._checkpoint(work)
                 result = self._checked(work, self._forward_alone(work))
                 if work.checkpoint_after and not result.error:
-                    self._checkpoint(work.cache)
+                    self._checkpoint(work)
                 return result
         except GenloopError as error:
             return StepResult(work, error=error)
@@ -135,7 +135,7 @@ class Engine:
     def _forward_alone(self, work: Work) -> list[Prediction]:
         cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
-        cache.reserve(tokens.shape[1] + work.padding, work.expected_length)
+        cache.reserve(tokens.shape[1] + work.padding, work.expected_length, bool(work.draft))
         batch = ForwardBatch(
             [cache],
             tokens,
@@ -145,10 +145,7 @@ class Engine:
             choose=work.choose,
             sequence_length=work.expected_length,
         )
-        # If such a step is cut short, rows that were there before it may already be gone.
-        with cache.changing() if self._steps_overwrite_rows else nullcontext():
-            predictions = self._decoder.forward(batch)
-            cache.advance(tokens.shape[1])
+        predictions = self._forward(batch)
         if len(work.tokens) == 1 and not (work.choose or predictions[0].outputs.was_early):
             self.step_times.record(tokens.shape[1], timing.clock() - started)
         return predictions
@@ -174,13 +171,25 @@ class Engine:
         if len(works) < 2:
             return {}
         by_cache = {work.cache: work for work in works}
+        for work in (work for work in works if work.checkpoint_before):
+            self._checkpoint(work)
         caches = gather_batch(list(by_cache))
         tokens = np.array([by_cache[cache].tokens for cache in caches], np.int64)
-        predictions = self._decoder.forward(ForwardBatch(caches, tokens, num_logits=1))
-        for cache in caches:
-            cache.advance(1)
+        predictions = self._forward(ForwardBatch(caches, tokens, num_logits=1))
         pairs = zip(caches, predictions, strict=True)
         return {cache: self._checked(by_cache[cache], [own]) for cache, own in pairs}
+
+    def _forward(self, batch: ForwardBatch) -> list[Prediction]:
+        try:
+            predictions = self._decoder.forward(batch)
+            for cache in batch.caches:
+                cache.advance(batch.tokens.shape[1])
+            return predictions
+        except BaseException:
+            # Rows or state that were there before the step may already be gone.
+            for cache in batch.caches if self._steps_overwrite_rows else ():
+                cache.fall_back()
+            raise
 
     def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
         if all(prediction.is_finite for prediction in predictions):
@@ -192,9 +201,9 @@ class Engine:
         )
         return StepResult(work, error=error)
 
-    def _checkpoint(self, cache: Cache) -> None:
+    def _checkpoint(self, work: Work) -> None:
         with suppress(MemoryError):  # A checkpoint only saves time.
-            cache.checkpoint(self.idle_bytes // 2)
+            work.cache.checkpoint(self.idle_bytes // 2, work.likely_resumes)
 
 
 def _rewind_for(work: Work) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from genloop.decoder.prediction import Prediction
 from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
+from genloop.engine.planning import first_pending
 from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
 from genloop.engine.workers import Workers
@@ -122,8 +123,10 @@ class Generation:
 
     def propose(self) -> list[int]:
         """A draft for the next step to verify. It is empty in prefill, and without speculation."""
-        if self._speculator and self.sequence.is_decoding:
-            return self._speculator.draft(self.sequence, self.room - 1)
+        sequence = self.sequence
+        if self._speculator and sequence.is_decoding:
+            if first_pending(sequence) == len(sequence.tokens) - 1:  # No state is to be redone.
+                return self._speculator.draft(sequence, self.room - 1)
         return []
 
     def look_ahead(self, workers: Workers) -> None:

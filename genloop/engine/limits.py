@@ -11,6 +11,7 @@ _SHORTEST_AUTOMATIC_CHUNK = 32
 _HEADS_IF_UNKNOWN = 32
 _SCORED_BYTES = 64 << 20
 _SIZE_INTERVAL = 256  # Between step sizes, once they are too large to double.
+_PROMPT_TAIL = 8  # Enough for what a chat template adds to open an answer, and later leaves out.
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class StepLimits:
     # The budget for attention scores, as new tokens times total length. None if there is none.
     score_cells: int | None = None
     step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
+    pads: bool = True  # Otherwise a long step is cut down to one of `step_sizes`.
     fixed_tokens: int | None = None  # A fixed-shape graph's step, to which the decoder pads.
     position_limit: int | None = None  # The rows of a fixed-shape graph's cache.
     last_logits_only: bool = False  # The graph gives logits for its last token alone.
     chunks_after_past: bool = True  # Otherwise only a first step may have several tokens.
     can_undo_steps: bool = True  # Otherwise the graph evicts rows, so a draft is not tried.
     switches: tuple[int, ...] = ()  # Past each of these lengths, all of a sequence's keys change.
+    has_state: bool = False  # The cache has recurrent or convolution state, which cannot be cut.
+    prompt_tail: int = 0  # State is checkpointed this many tokens before a prompt's end.
 
     def next_chunk(self, start: int, stop: int, length: int, all_logits: bool = False) -> int:
         """The tokens in a step from `start`, on the way to `stop`, in a sequence of `length`."""
@@ -44,7 +48,10 @@ class StepLimits:
             return 1 if self._hides_logits(count) else count
         if self.step_sizes:
             # Attention is tuned for each length of past too, so those are kept to whole chunks.
-            return min(stop - start, chunk)
+            count = min(stop - start, chunk)
+            if self.pads or count <= LONGEST_DRAFT:
+                return count
+            return max(size for size in self.step_sizes if size <= count)
         # The short chunk goes first, so that the prompt's end can be rewound a whole chunk.
         return (stop - start) % chunk or chunk
 
@@ -59,7 +66,7 @@ class StepLimits:
     def padding(self, start: int, count: int) -> int:
         """The filler after a step of `count` tokens. It may not pass the context's end."""
         size = next((size for size in self.step_sizes if size >= count), count)
-        return size - count if start + size <= self.context_length else 0
+        return size - count if self.pads and start + size <= self.context_length else 0
 
     def chunk_at(self, length: int) -> int:
         """Shorter steps at great lengths keep the attention scores within their budget."""
@@ -95,7 +102,7 @@ def step_limits(
         score_cells = _score_cells(plan, provider, program.score_heads)
     chunk = min(chunk, context_length, provider.longest_step or chunk)
     longest = max(chunk, image_tokens, LONGEST_DRAFT + 1)
-    pads = provider.capabilities.pads_steps and _takes_padding(plan)
+    has_sizes = provider.capabilities.pads_steps and _takes_padding(plan)
     return StepLimits(
         context_length,
         chunk,
@@ -104,13 +111,16 @@ def step_limits(
         scored_rows=max(_SCORED_BYTES // (plan.vocab_size * 4), 2),
         batches=provider.batches(plan),
         score_cells=score_cells,
-        step_sizes=_step_sizes(chunk, longest) if pads else (),
+        step_sizes=_step_sizes(chunk, longest) if has_sizes else (),
+        pads=not plan.has_state,  # Filler would enter the state.
         fixed_tokens=program.tokens,
         position_limit=plan.position_limit,
         last_logits_only=program.logit_rows == "last",
         chunks_after_past=plan.chunks_after_past,
         can_undo_steps=not any(g.window and g.retention == "graph" for g in plan.groups),
         switches=plan.switches,
+        has_state=plan.has_state,
+        prompt_tail=min(chunk, _PROMPT_TAIL) if plan.has_state else 0,
     )
 
 
@@ -123,7 +133,7 @@ def _score_cells(plan: Plan, provider: Provider, score_heads: int) -> int | None
 
 
 def _takes_padding(plan: Plan) -> bool:
-    """Whether filler can follow a step's tokens, unseen by them and by later steps."""
+    """Whether filler can follow a step's tokens, unseen by them and by later attention."""
     program = plan.programs["decoder"]
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
     # Filler could pass the end of the rotary table that serves up to a switch.

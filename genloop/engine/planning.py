@@ -5,6 +5,7 @@ These functions only read. They change no sequence and no cache, and run no mode
 
 from collections.abc import Sequence as Items
 
+from genloop.engine.checkpointing import next_stop, state_is_due, windows_are_due
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import Work
@@ -21,14 +22,26 @@ def plan_step(sequence: Sequence, limits: StepLimits, draft: Items[int] = ()) ->
     if start + 1 == length:
         end = length
         draft = draft[: limits.longest_draft(start)] if draft else ()
+        num_logits = 1 + len(draft)
+    elif (
+        limits.has_state
+        and sequence.is_decoding
+        and length - start <= 1 + limits.longest_draft(start)
+    ):
+        # State is redone from before a rejected draft. With all its logits, the step has a draft's
+        # shape, and so shares its binding and its captured graph.
+        end, draft, num_logits = length, (), length - start
     else:
-        stop = next((point for point in sequence.branch_points if start < point < length), length)
-        end = _whole_media(sequence, start, start + limits.next_chunk(start, stop, length))
-        draft = ()
-    # Decoding takes no checkpoints, because it must not allocate.
+        count = limits.next_chunk(start, next_stop(sequence, limits, start), length)
+        end, draft, num_logits = _whole_media(sequence, start, start + count), (), 1
+    work = _work(sequence, limits, start, end, draft, num_logits)
+    if limits.has_state:
+        return _with_state_checkpoint(work, sequence, limits)
+    # Decoding takes no checkpoints of windows, because it must not allocate.
     is_prefill = end - start > 1 or end <= sequence.prompt_length
-    before, after = _checkpoints(sequence, limits, start, end if is_prefill and not draft else None)
-    work = _work(sequence, limits, start, end, draft, num_logits=1 + len(draft))
+    before, after = windows_are_due(
+        sequence, limits, start, end if is_prefill and not draft else None
+    )
     return work._replace(checkpoint_before=before, checkpoint_after=after)
 
 
@@ -50,10 +63,11 @@ def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence,
         members.pop()
     if len(members) < 2:
         return {}
-    return {
-        sequence: Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
-        for sequence in members
-    }
+    works = {}
+    for sequence in members:
+        work = Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
+        works[sequence] = _with_state_checkpoint(work, sequence, limits)
+    return works
 
 
 def first_pending(sequence: Sequence) -> int:
@@ -89,23 +103,10 @@ def _whole_media(sequence: Sequence, start: int, end: int) -> int:
     return end
 
 
-def _checkpoints(
-    sequence: Sequence, limits: StepLimits, start: int, end: int | None
-) -> tuple[bool, bool]:
-    """Whether to take a checkpoint at the step's start, and at its end if that is given.
-
-    One is due at a branch point, if it saves a chunk of recomputing, and otherwise at intervals.
-    """
-    points = sequence.branch_points
-    starts_prompt = bool(points) and 0 < start == points[0]
-    if not starts_prompt and end is None:
-        return False, False
-    last = sequence.cache.last_checkpoint(start)
-    before = starts_prompt and start - last >= limits.chunk
-    if before:
-        last = start
-    spacing = limits.chunk if end in points else limits.checkpoint_interval
-    return before, end is not None and end - last >= spacing
+def _with_state_checkpoint(work: Work, sequence: Sequence, limits: StepLimits) -> Work:
+    if limits.has_state and state_is_due(sequence, limits, work.start, work.end + len(work.draft)):
+        return work._replace(checkpoint_before=True, likely_resumes=sequence.likely_resumes)
+    return work
 
 
 def _has_one_text_token_left(sequence: Sequence) -> bool:

@@ -21,7 +21,11 @@ class PrefixStore:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pool = engine.pool
-        self._chunk = engine.limits.chunk
+        self._has_state = engine.limits.has_state
+        # The fewest tokens that a branch point must spare. A window has its slack for shorter ones.
+        self._worth_branching = engine.limits.chunk
+        if self._has_state:
+            self._worth_branching = min(engine.limits.chunk, _WORTH_AWAITING)
         self._entries: list[Sequence] = []  # Least recently used first.
         self._spared: Sequence | None = None
         # Weakly, so that a model that is dropped returns its weights at once.
@@ -38,7 +42,7 @@ class PrefixStore:
     ) -> tuple[Sequence | None, int, int]:
         """The best source of a prefix, how many tokens it can give, and the longest shared prefix.
 
-        A source may share more than it can give, if its window layers have moved on.
+        A source may share more than it can give, if its window layers or state have moved on.
         """
         keys, best, usable, shared = sequence.keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -57,7 +61,7 @@ class PrefixStore:
         """A sequence that has yet to compute a longer prefix than any held, and its length.
 
         A step's own rows are kept until the next one, so the prefix can be copied just after the
-        step that completes it, even from window layers.
+        step that completes it, even from window layers. State needs that step to end just there.
         """
         if not self._engine.idle_bytes:
             return None
@@ -77,7 +81,7 @@ class PrefixStore:
             sequence.cache.clear()
             source, usable, shared = self.best_for(sequence, running)
             points = [usable, len(sequence.tokens)]
-            if shared - usable >= self._chunk:
+            if shared - usable >= self._worth_branching:
                 points.insert(1, shared)  # Prompts that branch here once are likely to do so again.
             sequence.expect_branches_at(points)
             if source is not None and source in self._entries:
@@ -88,7 +92,7 @@ class PrefixStore:
                     return usable
                 self._entries.append(source)
             self._park()
-            if source and source.resume_point(usable) == usable:
+            if source and (usable := source.resume_point(usable)):
                 with suppress(MemoryError), self._sparing(source):
                     sequence.copy_prefix(source, usable)
             return sequence.num_computed
@@ -137,7 +141,15 @@ class PrefixStore:
             len(self._entries) > MAX_ENTRIES
             or self.nbytes + self._pool.spare_bytes > self._engine.idle_bytes
         ):
-            self._evict()
+            if len(self._entries) > MAX_ENTRIES or not self._thin():
+                self._evict()
+
+    def _thin(self) -> bool:
+        """State has many large checkpoints. Those least likely to be used go before any entry."""
+        return self._has_state and any(
+            entry.cache.thin_checkpoints([*entry.likely_resumes, entry.num_computed])
+            for entry in self._entries
+        )
 
     def _evict(self) -> bool:
         oldest = next((entry for entry in self._entries if entry is not self._spared), None)

@@ -63,6 +63,7 @@ class ModelProposer:
             own.extend(tokens)
         for token in tokens[len(own.tokens) :]:
             own.append(token)
+        own.expect_branches_at([0, len(tokens)])  # Any state is kept from before the draft.
         for _ in range(count):
             compute_pending(self._engine, [own])
             assert own.prediction is not None

@@ -181,7 +181,10 @@ class Scheduler:
         if leaders and not (sequence.num_computed or request.is_scoring):
             others = [other.sequence for other in self.running]
             if coming := self._prefixes.coming_for(sequence, list(leaders), others):
-                request.follows = leaders[coming[0]], coming[1]
+                leading, length = coming
+                if self._limits.has_state:
+                    leading.expect_branches_at([*leading.branch_points, length])
+                request.follows = leaders[leading], length
         return request.follows is not None
 
     def _start(self, request: Request) -> bool:

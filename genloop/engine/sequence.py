@@ -50,6 +50,12 @@ class Sequence:
         computed = min(self.num_computed, self.cache.length)
         return computed + 1 == len(self.tokens) > self.prompt_length
 
+    @property
+    def likely_resumes(self) -> list[int]:
+        """The lengths that a later prompt most likely goes on from: a retry's, and branch points."""
+        points = (point for point in self.branch_points if point != self.prompt_length)
+        return [*points, self.prompt_length - 1]
+
     def resume_point(self, length: int) -> int:
         """The most tokens, up to `length`, that the cache can give without computing any."""
         length = min(length, self.num_computed)
@@ -103,7 +109,7 @@ class Sequence:
         self.prompt_length = length
 
     def expect_branches_at(self, lengths: Items[int]) -> None:
-        self.branch_points = list(lengths)
+        self.branch_points = sorted(lengths)
 
     # Recording what is computed
 

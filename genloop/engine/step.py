@@ -24,6 +24,7 @@ class Work(NamedTuple):
     batched: bool = False  # It is one token, which shares a forward call with the others so marked.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
+    likely_resumes: Sequence[int] = ()  # Lengths whose checkpoints are the last to make way.
     choose: Chooser | None = None  # Lets the device start the next step early. See `ForwardBatch`.
 
     @property

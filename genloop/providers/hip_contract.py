@@ -122,6 +122,14 @@ _QMOE_RULES = [
     *_without_inputs(_QMOE, _IGNORED, *range(15, 21)),  # global and activation scales
 ]
 
+_CONV = "com.microsoft.CausalConvWithState"
+_STATE_RULES = [
+    _only(_CONV, "ndim", 1, _FAILS),
+    _only(_CONV, "dilation", 1, _IGNORED),
+    *(_only(_CONV, name, 0, _IGNORED) for name in ("channels_last", "state_channels_last")),
+    Rule(_CONV, _REJECTED, output=2),
+]
+
 _BYTES = ("bool", "int8", "uint8")
 _TYPE_RULES = [
     *(_not_typed(name, 0, _FAILS, "float32") for name in ("ReduceMax", "ReduceMin", "ReduceProd")),
@@ -167,6 +175,7 @@ RULES: tuple[Rule, ...] = (
     *_OTHER_ATTENTION_RULES,
     *_QUANTISED_RULES,
     *_QMOE_RULES,
+    *_STATE_RULES,
     Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
     *_TYPE_RULES,
     *_SHAPE_RULES,

@@ -13,6 +13,8 @@ from genloop_models.planning.plan import Plan
 ORT_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 
 _GQA = "com.microsoft.GroupQueryAttention"
+_CONV, _LINEAR = "com.microsoft.CausalConvWithState", "com.microsoft.LinearAttention"
+_GATES = "com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm"
 _HALF_AND_SINGLE = frozenset({"float32", "float16"})
 _REPLAYED = frozenset(
     """Add And Cast Concat Constant ConstantOfShape Div Equal Erf Expand Gather Gelu Gemm Greater
@@ -88,6 +90,8 @@ _CPU = Provider(
         fused_group=3,
         merged_projection_bytes=4 << 20,
         graph_window_slack=16,
+        state_in_place=frozenset({_CONV, _LINEAR}),
+        fused_gates=True,
     ),
     "CPUExecutionProvider",
     config_names=("cpu",),
@@ -118,7 +122,9 @@ _CUDA = Provider(
         tuned_product_tile=64,
         widest_split=32,
         candidates=128,
-        captured_operators=_REPLAYED | {"ArgMax"},
+        # State is never in place: onnxruntime runs a step several times in order to capture it.
+        fused_gates=True,
+        captured_operators=_REPLAYED | {"ArgMax", "Exp", "Softplus", _CONV, _LINEAR, *_GATES},
     ),
     "CUDAExecutionProvider",
     install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
@@ -155,7 +161,8 @@ _WEBGPU = Provider(
             Rule("TensorScatter", "is not supported", condition="being used"),
         ),
         masked_dtypes=_HALF_AND_SINGLE,
-        captured_operators=_REPLAYED - {"ConstantOfShape"},
+        fused_gates=True,
+        captured_operators=_REPLAYED - {"ConstantOfShape"} | {"Exp", _CONV, _LINEAR, *_GATES},
         captured_windows=False,  # Under capture, local_window_size is silently ignored.
     ),
     "WebGpuExecutionProvider",
@@ -178,6 +185,9 @@ _HIP = Provider(
         operators=hip_contract.OPERATORS,
         rules=hip_contract.RULES,
         cache_writer="GroupQueryAttention",
+        state_in_place=frozenset(
+            {_LINEAR}
+        ),  # Its convolution's threads would race over one buffer.
         reshapes_last_axes=True,
         transposed_gemm=True,
         pads_steps=True,
@@ -252,6 +262,8 @@ def for_this_version(provider: Provider) -> Provider:
     if ORT_VERSION < (1, 32):
         provider = without_newest_kernels(provider)
     capabilities = provider.capabilities
+    if ORT_VERSION < (1, 32):
+        capabilities = replace(capabilities, fused_gates=False)
     if ORT_VERSION < (1, 29):
         unknown = _no_graph_windows(f"is unknown to onnxruntime {ort.__version__}")
         capabilities = replace(capabilities, rules=(*capabilities.rules, unknown))

@@ -1,11 +1,12 @@
-"""The KV-cache manager: buffers, windows, rewinds and batches, over any memory. Internal."""
+"""The KV-cache manager: buffers, windows, state, rewinds and batches, over any memory. Internal."""
 
 from genloop_kv.batch import gather_batch
 from genloop_kv.block import Block, GroupSpec, TensorSpec
 from genloop_kv.cache import Cache, CacheStats, View
 from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
 from genloop_kv.pool import CacheTooLargeError, Pool
-from genloop_kv.retention import Full, GraphWindow, Retention, Window
+from genloop_kv.retention import Full, GraphWindow, Retention, State, Window
+from genloop_kv.storing import SavedRows
 
 __all__ = [
     "STORAGE_TYPES",
@@ -22,6 +23,8 @@ __all__ = [
     "Pool",
     "Retention",
     "Rows",
+    "SavedRows",
+    "State",
     "TensorSpec",
     "View",
     "Window",

@@ -7,7 +7,7 @@ from genloop_kv.cache import Cache
 
 
 def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
-    """Reserve one token in each in-place cache, and return the caches in slot order.
+    """Reserve one token in each cache, whose rows are updated in place, and return the caches in slot order.
 
     Those already in the batch keep their slots, so a join or a departure copies one sequence.
     """
@@ -26,10 +26,13 @@ def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
     order = [by_slot.get(slot) or next(waiting) for slot in range(len(caches))]
     try:
         for group, block in enumerate(blocks):
+            # State may swap between two arenas. Newcomers join the one that the batch is in.
+            held = (cache.places.get(group) for cache in order)
+            arena = next((place.arena for place in held if place and place.block is block), 0)
             for slot, cache in enumerate(order):
                 now, start = cache.places.get(group), cache.start_before_step(group, 1)
-                if not now or (now.block, now.slot, now.start) != (block, slot, start):
-                    cache.move(group, block, slot, start)
+                if not now or now[:4] != (block, slot, arena, start):
+                    cache.move(group, block, slot, start, arena=arena)
     except BaseException:
         # A sequence that was moved in only some groups could lose its slot in the others.
         for cache in caches:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from genloop_kv.memory import STORAGE_TYPES, Memory, Rows
-from genloop_kv.retention import Retention
+from genloop_kv.retention import Retention, State
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,21 @@ class GroupSpec:
         """The size of one position, over all tensors."""
         return sum(t.heads * t.head_size * STORAGE_TYPES[t.dtype].itemsize for t in self.tensors)
 
+    @cached_property
+    def is_state(self) -> bool:
+        return isinstance(self.retention, State)
+
+    def arenas(self, slots: int) -> int:
+        """A lone sequence's state always has two, so that a step can leave its past untouched."""
+        return 2 if self.swap or (self.is_state and slots == 1) else 1
+
     def allocation(self, length: int) -> int:
         """Rows to allocate: some ahead of need, unless unused ones are read and so cost time."""
         return self.retention.capacity(length, 0 if self.read_whole else max(length // 8, 128))
 
     def nbytes(self, length: int) -> int:
         """What one sequence of this length holds."""
-        return self.row_bytes * self.allocation(length) * (2 if self.swap else 1)
+        return self.row_bytes * self.allocation(length) * self.arenas(1)
 
 
 class Block:
@@ -58,7 +66,7 @@ class Block:
                 memory.allocate(slots * t.heads * capacity, t.head_size, t.dtype, zeroed)
                 for t in spec.tensors
             ]
-            for _ in range(2 if spec.swap and not compact else 1)
+            for _ in range(1 if compact else spec.arenas(slots))
         ]
         # Equal for blocks at the same addresses. A string, whose hash is computed only once.
         self.identity = str([buffer.address for arena in self.arenas for buffer in arena])

@@ -1,15 +1,17 @@
 """One sequence's cache: its places in the pool, its length, and how to go back."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from genloop_kv.block import Block, Place, copy_positions
-from genloop_kv.checkpoint import Checkpoint, least_useful
+from genloop_kv.checkpoint import Checkpoint, least_useful, serving
+from genloop_kv.memory import Rows
 from genloop_kv.pool import Pool
+from genloop_kv.storing import SavedRows, compact, first_usable, read_rows, write_rows
 
 MAX_CHECKPOINTS = 16
 
@@ -21,7 +23,7 @@ class CacheStats:
     nbytes: int  # Held now in the buffers that the graph reads and writes.
     allocations: int  # Of such buffers, so far.
     moved_bytes: int  # Copied so far for growth, window moves, rewinds and batches.
-    checkpoint_bytes: int  # Held now, besides, in copies of the window layers.
+    checkpoint_bytes: int  # Held now, besides, in copies of the window layers and state.
 
 
 class View(NamedTuple):
@@ -46,6 +48,10 @@ class Cache:
         self.length = 0
         self.places: dict[int, Place] = {}
         self.checkpoints: list[Checkpoint] = []
+        self._is_undoable = False  # Of the step that was last reserved.
+        # The cache as it was before such a step. It lies in the working blocks, so it lasts only
+        # until they are next written.
+        self._before_step: Checkpoint | None = None
         self._allocations = self._moved_bytes = 0
         pool.caches.add(self)
 
@@ -67,8 +73,13 @@ class Cache:
 
     # Steps
 
-    def reserve(self, new: int, expected_length: int = 0) -> None:
-        """Make room for `new` tokens, in blocks of this sequence's own."""
+    def reserve(self, new: int, expected_length: int = 0, undoable: bool = False) -> None:
+        """Make room for `new` tokens, in blocks of this sequence's own.
+
+        An `undoable` step writes any state to its second arena, so that returning to the present
+        length needs no checkpoint and no copy.
+        """
+        self._before_step, self._is_undoable = None, undoable
         for group, spec in enumerate(self.pool.groups):
             place, start = self.places.get(group), self.start_before_step(group, new)
             needed = self.length + new
@@ -85,7 +96,7 @@ class Cache:
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.places[group]
             present_rows = pitch + new if spec.exact_rows else pitch
-            views.append(View(block, arena, arena ^ spec.swap, pitch, present_rows))
+            views.append(View(block, arena, arena ^ self._swaps(block), pitch, present_rows))
         return tuple(views)
 
     def advance(self, new: int) -> None:
@@ -95,9 +106,25 @@ class Cache:
             spec = block.spec
             start = spec.retention.start_after_step(start, length)
             places[group] = Place(
-                block, slot, arena ^ spec.swap, start, pitch + new * spec.exact_rows
+                block, slot, arena ^ self._swaps(block), start, pitch + new * spec.exact_rows
             )
-        self.length, self.places = length, places
+        before = None
+        if self._is_undoable and not self.is_batched:
+            if state := {g: p for g, p in self.places.items() if p.block.spec.is_state}:
+                before = Checkpoint(self.length, places | state)
+        self.length, self.places, self._before_step = length, places, before
+
+    def fall_back(self) -> None:
+        """Return to the latest checkpoint, after a step that failed and may have overwritten rows."""
+        if not self.checkpoints:
+            self.clear()
+            return
+        with suppress(Exception):  # A device that cannot even copy leaves the cache empty.
+            self._become(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
+
+    def _swaps(self, block: Block) -> bool:
+        """Whether the step writes to the block's other arena."""
+        return block.spec.swap or (self._is_undoable and len(block.arenas) == 2)
 
     # Going back
 
@@ -113,11 +140,13 @@ class Cache:
 
     def copy_from(self, other: "Cache", length: int) -> None:
         """Become the first `other.resume_point(length)` tokens of `other`."""
-        source = other._best_source(length)
+        self._become(other, other._best_source(length))
+
+    def _become(self, other: "Cache", source: Checkpoint) -> None:
         places = {**other.places, **source.places}
         kept = {c.length: c for old in other.checkpoints if (c := old.cut(source.length))}
         with self.changing():
-            self.length = source.length
+            self.length, self._before_step = source.length, None
             self.checkpoints = [c for c in kept.values() if c.length]
             for group, place in places.items():
                 start = place.start if self.length else 0
@@ -125,18 +154,33 @@ class Cache:
                     self._adopt(group, place, start)
                 elif place.block.spec.exact_rows or start != place.start:
                     self.move(group, place.block, place.slot, start)
+                else:
+                    self.places[group] = place  # Undone state is in its block's other arena.
 
-    def checkpoint(self, byte_limit: int) -> None:
-        """Copy the window layers aside, keeping all such copies within the limit."""
-        windows = [g for g, s in enumerate(self.pool.groups) if not s.retention.keeps_all_rows]
-        size = sum(self.pool.groups[g].row_bytes * self.rows(g) for g in windows)
+    def checkpoint(self, byte_limit: int, likely: Collection[int] = ()) -> None:
+        """Copy the window layers and state aside, keeping all such copies within the limit.
+
+        The copies that serve the `likely` lengths never make way for one that serves none.
+        """
+        groups = self._partial_groups()
+        size = sum(self.pool.groups[g].row_bytes * self.rows(g) for g in groups)
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
+        spared = serving([*kept, Checkpoint(self.length, {})], likely)
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
-            kept.remove(least_useful(kept))
+            kept.remove(dropped := least_useful(kept, spared))
+            if dropped.length in spared and self.length not in spared:
+                return
         self.checkpoints = kept
-        self.checkpoints = [*kept, Checkpoint(self.length, {g: self._compact(g) for g in windows})]
+        copies = {group: compact(self.pool, self.places[group], self.length) for group in groups}
+        self.checkpoints = [*kept, Checkpoint(self.length, copies)]
+
+    def thin_checkpoints(self, likely: Collection[int]) -> bool:
+        """Keep only those that serve these lengths. Says whether any was dropped."""
+        spared, count = serving(self.checkpoints, likely), len(self.checkpoints)
+        self.checkpoints = [c for c in self.checkpoints if c.length in spared]
+        return len(self.checkpoints) < count
 
     def last_checkpoint(self, length: int) -> int:
         """The length of the latest checkpoint that a rewind to `length` would leave, or 0."""
@@ -145,8 +189,13 @@ class Cache:
     def _best_source(self, length: int) -> Checkpoint:
         if min(length, self.length) == 0:
             return Checkpoint(0, {})
-        sources = (c.cut(length) for c in [Checkpoint(self.length, self.places), *self.checkpoints])
+        held = Checkpoint(self.length, self.places), self._before_step, *self.checkpoints
+        sources = (c.cut(length) for c in held if c)
         return max(filter(None, sources), key=lambda c: c.length, default=Checkpoint(0, {}))
+
+    def _partial_groups(self) -> list[int]:
+        """Those that do not keep every position, and so are what a checkpoint holds."""
+        return [g for g, spec in enumerate(self.pool.groups) if not spec.retention.keeps_all_rows]
 
     # Storing
 
@@ -155,42 +204,44 @@ class Cache:
         if not self.length:
             self.clear()
         for group in [g for g, place in self.places.items() if not place.block.compact]:
-            self._settle(group, self._compact(group))
+            self._settle(group, compact(self.pool, self.places[group], self.length))
 
     def export(self) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Each tensor's name, its first position, and its rows as `[heads, rows, head_size]`."""
-        for group, spec in enumerate(self.pool.groups if self.length else ()):
-            place = self._compact(group)
-            for tensor, buffer in zip(spec.tensors, place.block.arenas[0], strict=True):
-                values = self.pool.memory.read(buffer).reshape(tensor.heads, -1, tensor.head_size)
-                yield tensor.name, place.start, values
+        for group in range(len(self.pool.groups) if self.length else 0):
+            yield from read_rows(self.pool, self.places[group], self.length)
 
-    def load(self, length: int, saved: Mapping[str, tuple[int, NDArray[Any]]]) -> bool:
+    def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
+        """As `export`, for what a rewind to `length`, which is a resume point, would restore."""
+        source = self._best_source(length)
+        for group in self._partial_groups():
+            yield from read_rows(self.pool, source.places[group], length)
+
+    def load(self, length: int, saved: SavedRows) -> bool:
         """Take exported rows, unless they lack positions that this layout needs."""
-        starts = []
-        for spec in self.pool.groups:
-            if any(tensor.name not in saved for tensor in spec.tensors):
-                return False
-            held = max(saved[tensor.name][0] for tensor in spec.tensors)
-            start = max(held, length - spec.retention.capacity(length))
-            start = spec.retention.start_after_step(start, length)
-            if start < held or not spec.retention.can_resume(start, length):
-                return False
-            starts.append(start)
+        starts = [first_usable(spec, saved, length) for spec in self.pool.groups]
+        if None in starts:
+            return False
         self.clear()
         with self.changing():
-            for group, (spec, start) in enumerate(zip(self.pool.groups, starts, strict=True)):
-                block, _ = self.pool.take(spec, 1, length - start, compact=True)
-                for tensor, buffer in zip(spec.tensors, block.arenas[0], strict=True):
-                    first, values = saved[tensor.name]
-                    self.pool.memory.write(buffer, values[:, start - first :])
-                self._settle(group, Place(block, 0, 0, start, block.capacity))
+            for group, spec in enumerate(self.pool.groups):
+                self._settle(group, write_rows(self.pool, spec, saved, length))
             self.length = length
         return True
 
+    def load_checkpoint(self, length: int, saved: SavedRows) -> None:
+        """After `load`, take what `export_checkpoint` gave, if it suits this layout."""
+        specs = {group: self.pool.groups[group] for group in self._partial_groups()}
+        if length < self.length and all(
+            first_usable(spec, saved, length) is not None for spec in specs.values()
+        ):
+            places = {g: write_rows(self.pool, spec, saved, length) for g, spec in specs.items()}
+            held = [*self.checkpoints, Checkpoint(length, places)]
+            self.checkpoints = sorted(held, key=lambda checkpoint: checkpoint.length)
+
     def clear(self, poisoned: bool = False) -> None:
         """Hold nothing. Blocks that may hold non-finite rows are never used again, by anyone."""
-        self.length, self.checkpoints = 0, []
+        self.length, self.checkpoints, self._before_step = 0, [], None
         places, self.places = self.places, {}
         for place in places.values():
             place.block.worth_keeping &= not poisoned
@@ -229,17 +280,30 @@ class Cache:
         return block
 
     def move(
-        self, group: int, block: Block, slot: int, start: int, source: Place | None = None
+        self,
+        group: int,
+        block: Block,
+        slot: int,
+        start: int,
+        source: Place | None = None,
+        arena: int | None = None,
     ) -> None:
         """Put positions from `start` on at the front of a slot."""
         current = self.places.get(group)
-        arena = current.arena ^ block.spec.swap if current and current.block is block else 0
+        if arena is None:
+            arena = current.arena ^ block.spec.swap if current and current.block is block else 0
         pitch = self.length - start if block.spec.exact_rows else block.capacity
         target = Place(block, slot, arena, start, pitch)
         with self.changing():
-            if source := source or current:
+            if start < 0:
+                self._zero(target)
+            elif source := source or current:
                 self._moved_bytes += copy_positions(self.pool.memory, source, target, self.length)
             self._settle(group, target)
+
+    def _zero(self, state: Place) -> None:
+        for index, tensor in enumerate(state.block.spec.tensors):
+            self.pool.memory.copy(Rows(self.pool.zeros(tensor), 0, 1), state.rows(index, -1), 1, 1)
 
     def _adopt(self, group: int, source: Place, start: int) -> None:
         current = self.places.get(group)
@@ -250,15 +314,8 @@ class Cache:
         self.move(group, block, 0, start, source)
 
     def _settle(self, group: int, place: Place) -> None:
-        previous = self.places.get(group)
+        previous, self._before_step = self.places.get(group), None
         place.block.tenants.add(self)
         self.places[group] = place
         if previous and previous.block is not place.block:
             self.pool.leave(previous.block, self)
-
-    def _compact(self, group: int) -> Place:
-        source, rows = self.places[group], self.rows(group)
-        block, _ = self.pool.take(source.block.spec, 1, rows, compact=True)
-        target = Place(block, 0, 0, source.start, rows)
-        copy_positions(self.pool.memory, source, target, self.length)
-        return target

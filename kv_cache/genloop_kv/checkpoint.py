@@ -1,6 +1,7 @@
-"""Copies of the window layers, from which a deep rewind resumes."""
+"""Copies of the window layers and of any state, from which a deep rewind resumes."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from genloop_kv.block import Place
@@ -26,11 +27,21 @@ class Checkpoint:
         return None
 
 
-def least_useful(checkpoints: list[Checkpoint]) -> Checkpoint:
-    """The one whose loss leaves the smallest gap for its age: rewinds are mostly short."""
+def serving(checkpoints: list[Checkpoint], lengths: Collection[int]) -> set[int]:
+    """The lengths of the checkpoints from which these lengths would be recomputed."""
+    held = [checkpoint.length for checkpoint in checkpoints]
+    return {max((at for at in held if at <= length), default=0) for length in lengths} - {0}
+
+
+def least_useful(checkpoints: list[Checkpoint], spared: Collection[int] = ()) -> Checkpoint:
+    """The one whose loss leaves the smallest gap for its age: rewinds are mostly short.
+
+    One whose length is among `spared` is given only if there is no other.
+    """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 
-    def loss(index: int) -> float:
-        return (lengths[index + 2] - lengths[index]) / (lengths[-1] - lengths[index + 1] + 1)
+    def loss(index: int) -> tuple[bool, float]:
+        before, own, *after = lengths[index : index + 3]
+        return own in spared, (after[0] - before) / (lengths[-1] - own + 1) if after else math.inf
 
-    return checkpoints[min(range(len(checkpoints) - 1), key=loss, default=0)]
+    return checkpoints[min(range(len(checkpoints)), key=loss)]

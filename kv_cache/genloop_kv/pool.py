@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from genloop_kv.block import Block, GroupSpec
-from genloop_kv.memory import Memory
+from genloop_kv.block import Block, GroupSpec, TensorSpec
+from genloop_kv.memory import Buffer, Memory
 
 
 class CacheTooLargeError(MemoryError):
@@ -31,6 +31,7 @@ class Pool:
         # Asked to give up something idle when memory is short; says whether it did.
         self.reclaim: Callable[[], bool] = lambda: False
         self._spares: list[Block] = []
+        self._zeros: dict[tuple[int, str], Buffer] = {}
 
     @property
     def spare_bytes(self) -> int:
@@ -56,9 +57,15 @@ class Pool:
             if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
                 self._spares.remove(block)
                 return block, 0
-        self.require(spec.row_bytes * slots * capacity * (2 if spec.swap and not compact else 1))
+        self.require(spec.row_bytes * slots * capacity * (1 if compact else spec.arenas(slots)))
         block = Block(spec, self.memory, slots, capacity, compact)
         return block, sum(map(len, block.arenas))
+
+    def zeros(self, tensor: TensorSpec) -> Buffer:
+        """One row of zeros for such a tensor, to copy from."""
+        if (key := (tensor.head_size, tensor.dtype)) not in self._zeros:
+            self._zeros[key] = self.memory.allocate(1, *key, zeroed=True)
+        return self._zeros[key]
 
     def leave(self, block: Block, tenant: object) -> None:
         if tenant not in block.tenants:
@@ -73,4 +80,5 @@ class Pool:
         for cache in list(self.caches):
             cache.clear()
         self._spares.clear()
+        self._zeros.clear()
         self.reclaim = lambda: False

@@ -95,4 +95,27 @@ class GraphWindow:
         return start == self.start_after_step(start, length)
 
 
-Retention = Full | Window | GraphWindow
+@dataclass(frozen=True)
+class State:
+    """Recurrent or convolution state: a single row, which sums up every position so far.
+
+    It counts as the row of the last position. An empty sequence's is at -1, and is all zeros.
+    """
+
+    keeps_all_rows: ClassVar[bool] = False
+    steps_overwrite_rows: ClassVar[bool] = True
+
+    def capacity(self, length: int, ahead: int = 0) -> int:
+        return 1
+
+    def start_before_step(self, start: int, length: int, new: int) -> int:
+        return length - 1
+
+    def start_after_step(self, start: int, length: int) -> int:
+        return length - 1
+
+    def can_resume(self, start: int, length: int) -> bool:
+        return start == length - 1
+
+
+Retention = Full | Window | GraphWindow | State

@@ -97,6 +97,10 @@ class Capabilities:
     # With a static cache, a step may take several tokens even when the cache is not empty.
     static_attention_chunks: bool = True
 
+    # The operators whose past and present state may be one buffer. Other state swaps between two.
+    state_in_place: frozenset[str] = frozenset()
+    fused_gates: bool = False  # It has LinearAttentionGate and GatedRMSNorm.
+
     # Which other rewrites make it quicker.
     merges_embedding: bool = True  # A separate embedding graph becomes part of the decoder.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed weight at full speed.

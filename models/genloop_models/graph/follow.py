@@ -11,6 +11,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 GQA = "com.microsoft.GroupQueryAttention"
+CAUSAL_CONV = "com.microsoft.CausalConvWithState"
+LINEAR_ATTENTION = "com.microsoft.LinearAttention"
 SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
 DTYPE_NAMES = {
     ir.DataType.FLOAT: "float32",

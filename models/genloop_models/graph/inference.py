@@ -10,7 +10,16 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from genloop_models.graph.follow import GQA, SKIP_NORMS, attribute, dims, input_of, operator
+from genloop_models.graph.follow import (
+    CAUSAL_CONV,
+    GQA,
+    LINEAR_ATTENTION,
+    SKIP_NORMS,
+    attribute,
+    dims,
+    input_of,
+    operator,
+)
 from genloop_models.graph.shapes import KEEP_THE_SHAPE
 
 Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
@@ -108,6 +117,11 @@ def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.Node
         yield from (*like(0, 0), *like(3, 0))
     elif name == GQA:
         yield from (*(like(0, 0) if second else ()), *like(1, 3), *like(2, 4))
+    elif name == CAUSAL_CONV:
+        yield from (*like(0, 0), *like(1, 3))
+    elif name == LINEAR_ATTENTION:
+        has_values_shape = attribute(node, "q_num_heads", 0) <= attribute(node, "kv_num_heads", 0)
+        yield from (*(like(0, 2) if has_values_shape else ()), *like(1, 3))
     elif name == "com.microsoft.MatMulNBits":
         weights = table(attribute(node, "K", 1), attribute(node, "N", 1))
         yield helper.make_node("MatMul", [first, weights], [result])

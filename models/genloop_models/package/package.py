@@ -21,7 +21,7 @@ _MODEL_KEYS = """type vocab_size context_length tokenizer_dir eos_token_id bos_t
     vision_start_token_id decoder_start_token_id decoder embedding draft mtp vision speech"""
 _DECODER_KEYS = """filename hidden_size head_size num_attention_heads num_key_value_heads
     num_hidden_layers layer_types shared_initializers run_options session_options inputs outputs
-    sliding_window pipeline fixed_prompt_length"""
+    conv_cache_size sliding_window pipeline fixed_prompt_length"""
 _SEARCH_KEYS = """do_sample temperature top_k top_p repetition_penalty no_repeat_ngram_size
     random_seed min_length max_length batch_size num_beams num_return_sequences length_penalty
     early_stopping diversity_penalty blank_penalty past_present_share_buffer chunk_size"""
@@ -148,11 +148,14 @@ def configured_graphs(model: Section) -> Graphs:
         main, prefill = names[0], names[1] if names[1] != names[0] else None
     # Other families' speech encoders take features that genloop does not compute.
     is_gemma4 = (model.get("type", str) or "").startswith("gemma4")
+    # Qwen's encoder takes a grid of patches, which genloop does not make. Its text is still read.
+    vision = model.section("vision")
+    is_gridded = vision.section("inputs").has("image_grid_thw")
     return Graphs(
         main,
         prefill,
         model.section("embedding").get("filename", str) or None,
-        model.section("vision").get("filename", str) or None,
+        None if is_gridded else vision.get("filename", str) or None,
         audio=(is_gemma4 and model.section("speech").get("filename", str)) or None,
     )
 

@@ -88,7 +88,7 @@ class Output:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """The keys or the values of one layer, or both if it is `combined`."""
+    """The keys or the values of one layer, or both if it is `combined`, or its recurrent state."""
 
     past: str  # The name of the graph input.
     present: str  # The name of the graph output.
@@ -101,6 +101,8 @@ class CacheTensor:
     # For an int8 tensor: the float type that attention computes in, and how floats are encoded.
     float_dtype: str = ""
     encoding: str = ""
+    # For state, its shape after the batch. It is held as one row of one head.
+    state_shape: tuple[int, ...] = ()
 
     @property
     def activation_dtype(self) -> str:
@@ -109,6 +111,8 @@ class CacheTensor:
     def shape(self, batch: int, rows: int) -> list[int]:
         if self.combined:
             return [2, batch, self.heads // 2, rows, self.head_size]
+        if self.state_shape:
+            return [batch, *self.state_shape]
         return [batch, *([] if self.flat else [self.heads]), rows, self.head_size]
 
 
@@ -119,7 +123,8 @@ class CacheGroup:
     # "inplace": past and present are one buffer. "swap": they are two, exchanged after each step.
     update: Literal["inplace", "swap"]
     # Which tokens are kept: all, a window that the runtime moves, or one that the operator moves.
-    retention: Literal["full", "window", "graph"]
+    # "state" keeps none, only what they led to. Such groups come last in a plan.
+    retention: Literal["full", "window", "graph", "state"]
     window: int | None = None
     fixed_rows: int | None = None  # The size of the buffers, where the graph dictates it.
     # The graph takes a past's length from its shape, so it must be given only the rows in use.
@@ -202,6 +207,11 @@ class Plan:
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     switches: tuple[int, ...] = ()
     audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
+
+    @property
+    def has_state(self) -> bool:
+        """Whether any layer is recurrent or a convolution, and so cannot be cut back like rows."""
+        return any(group.retention == "state" for group in self.groups)
 
     @property
     def activation_dtype(self) -> str:

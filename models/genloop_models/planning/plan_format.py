@@ -93,7 +93,7 @@ def _write_group(group: CacheGroup) -> Json:
 def _read_group(stored: Section) -> CacheGroup:
     return CacheGroup(
         update=stored.choice("update", ("inplace", "swap")),
-        retention=stored.choice("retention", ("full", "window", "graph")),
+        retention=stored.choice("retention", ("full", "window", "graph", "state")),
         window=stored.get("window", int),
         fixed_rows=stored.get("fixed_rows", int),
         exact_rows=stored.value("packed", bool),
@@ -113,6 +113,7 @@ def _write_tensor(tensor: CacheTensor) -> Json:
         "combined": tensor.combined,
         "float_dtype": tensor.float_dtype,
         "encoding": tensor.encoding,
+        **({"state_shape": list(tensor.state_shape)} if tensor.state_shape else {}),
     }
 
 
@@ -127,6 +128,7 @@ def _read_tensor(stored: Section) -> CacheTensor:
         combined=stored.flag("combined"),
         float_dtype=stored.value("float_dtype", str, ""),
         encoding=stored.value("encoding", str, ""),
+        state_shape=stored.items("state_shape", int, []),
     )
 
 

@@ -18,6 +18,7 @@ from genloop_models.planning.analysis.interface import (
     read_interface,
 )
 from genloop_models.planning.analysis.switches import declare_tables, read_switches
+from genloop_models.planning.analysis.state import state_groups
 from genloop_models.planning.plan import (
     EMBEDDED,
     TIES_REPORTED,
@@ -28,7 +29,7 @@ from genloop_models.planning.plan import (
     Program,
 )
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.planning.rewrite import gemm, portable, ties
+from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
 from genloop_models.planning.rewrite.choice import Choice, choose
 from genloop_models.planning.rewrite.program import exported_program, rewrite_program
 from genloop_models.planning.rewrite.switches import count_later_tokens
@@ -55,7 +56,7 @@ def make_plan(
     """
     decoder = _Decoder(package, package.graphs.decoder, options, weights)
     choices, interface = decoder.choices, decoder.interface
-    _require_mode(choices, options)
+    _require_mode(choices, decoder.groups(), options)
     plan = Plan(
         groups=decoder.groups(),
         layers=(),
@@ -108,6 +109,8 @@ def make_plan(
     # A graph that still reads the attention mask cannot batch sequences of different lengths.
     reads_mask = any(feed.role == "attention_mask" for feed in programs["decoder"].feeds)
     in_place = all(c.form in ("fused", "masked") and c.style.update == "inplace" for c in choices)
+    if decoder.has_flat_positions:
+        rewrites.append("three rows of positions made one")
     if decoder.reports_ties:
         rewrites.append(TIES_REPORTED)
     plan = replace(
@@ -153,9 +156,12 @@ class _Decoder:
             and self.interface.logit_rows == "all"
             and ties.append_margins(self.file.model, self.interface.logits)
         )
-        if self.reports_ties or self.switches:
-            self.interface = read_interface(self.file.model.graph, package, name)
         frozen = self._why_frozen(package, options)
+        self.has_flat_positions = not frozen and positions.flatten_positions(
+            self.file.model, package.names.get("position_ids", "position_ids")
+        )
+        if self.reports_ties or self.switches or self.has_flat_positions:
+            self.interface = read_interface(self.file.model.graph, package, name)
         self.choices: list[Choice] = []
         self.needs_image_variant = False
         for layer in self.interface.layers:
@@ -194,13 +200,15 @@ class _Decoder:
         return ""
 
     def groups(self) -> tuple[CacheGroup, ...]:
-        return tuple(
+        rows = tuple(
             replace(
                 style,
                 tensors=tuple(t for c in self.choices if c.style == style for t in _tensors(c)),
             )
             for style in self.styles
         )
+        in_place = frozenset() if self._options.cache_mode == "swap" else self.target.state_in_place
+        return rows + state_groups(self.interface.states, in_place)
 
     def layer_numbers(self) -> dict[object, int]:
         """The layer number of each KV-shared layer's attention node.
@@ -251,6 +259,7 @@ def load_runnable(
     file, target = load_graph(folder, name, weights), options.target
     if target.experts == "grouped":
         portable.spell_out_experts(file.model)
+    recurrent.simplify_state(file.model, target.fused_gates)
     if not options.rounds_activations:
         for node in file.model.graph.all_nodes():
             node.attributes.pop("accuracy_level", None)
@@ -300,9 +309,17 @@ def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[LayerPlan,
     return tuple(sorted(layers, key=lambda layer: layer.index))
 
 
-def _require_mode(choices: list[Choice], options: PlanOptions) -> None:
+def _require_mode(
+    choices: list[Choice], groups: tuple[CacheGroup, ...], options: PlanOptions
+) -> None:
     if options.cache_mode != "inplace":
         return
+    for group in groups:
+        if group.retention == "state" and group.update != "inplace":
+            raise ArgumentError(
+                f"cache_mode='inplace' is impossible for the state {group.tensors[0].past}, which "
+                f"{options.target.name} cannot safely update in one buffer. Use 'auto' or 'swap'."
+            )
     for choice in choices:
         if choice.style.update != "inplace":
             raise ArgumentError(

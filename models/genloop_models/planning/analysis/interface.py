@@ -18,6 +18,7 @@ from genloop_models.graph.follow import (
     operator,
 )
 from genloop_models.package.package import Package
+from genloop_models.planning.analysis.state import State, find_states
 from genloop_models.planning.plan import CacheTensor, ExpertShape, Feed, InputRole
 
 _EXPORTED_ROLES: tuple[InputRole, ...] = (
@@ -58,6 +59,7 @@ class Interface:
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None  # The step length, if the graph fixes it.
     fixed_batch: bool
+    states: list[State]
 
 
 def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
@@ -66,6 +68,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
     outputs = {str(value.name): value for value in graph.outputs}
     try:
         layers = _cache_layers(inputs, outputs, package)
+        states = find_states(inputs, outputs)
     except ValueError as cause:
         raise ModelError(f"{path}: {cause}.") from None
     logits = outputs.get(logits_name := package.names.get("logits", "logits"))
@@ -77,6 +80,8 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         )
     for value in (value for layer in layers for value in layer.past):
         del inputs[str(value.name)]
+    for state in states:
+        del inputs[state.tensor.past]
     roles = {package.names.get(role, role): role for role in _EXPORTED_ROLES}
     if unknown := [n for n, v in inputs.items() if n not in roles or v.dtype not in DTYPE_NAMES]:
         raise ModelError(f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}.")
@@ -92,6 +97,11 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
             f"{path} must take [batch, tokens] ids or embeddings, and give logits of shape "
             f"[batch, tokens, vocabulary] with a fixed vocabulary; its logits are {logits.shape}."
         )
+    if states and tokens[1] > 1:
+        raise ModelError(
+            f"{path} takes exactly {tokens[1]} tokens a step and has recurrent state, which the "
+            "padding of shorter steps would corrupt. Export it with a sequence length that varies."
+        )
     rows: Literal["wanted", "all", "last"] = "last" if logits_shape[1] == 1 else "all"
     return Interface(
         layers,
@@ -101,6 +111,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         "wanted" if "num_logits_to_keep" in by_role else rows,
         tokens[1] if tokens[1] > 0 else None,
         tokens[0] > 0,
+        states,
     )
 
 
@@ -108,6 +119,7 @@ def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
     """The positions that the graph's rotary tables and static caches have room for."""
     limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
     table_inputs = {GQA: 7, "com.microsoft.RotaryEmbedding": 2, "RotaryEmbedding": 1}
+    table_inputs["com.microsoft.MRotaryEmbedding"] = 2
     positions = interface.inputs.get("position_ids")
     for node in graph:
         table = None

@@ -13,7 +13,7 @@ from genloop_models.graph.preflight import faults
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.plan import Output, Program
-from genloop_models.planning.rewrite import fusions, gemm, heads, replay, rows
+from genloop_models.planning.rewrite import fusions, gemm, heads, recurrent, replay, rows
 from genloop_models.planning.rewrite.candidates import add_candidates
 from genloop_models.planning.rewrite.choice import Choice
 from genloop_models.planning.rewrite.editor import Editor
@@ -65,6 +65,7 @@ def rewrite_program(
     """
     editor, program = Editor(file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
+    presents += [state.present for state in interface.states]
     for output in list(editor.graph.outputs):
         if output is not interface.logits and output not in presents:
             editor.graph.outputs.remove(output)
@@ -79,6 +80,8 @@ def rewrite_program(
             notes.append(f"embedding graph left apart, because {reason}")
 
     counts = {"norms fused": fusions.fuse_norms(editor)}
+    if interface.states:
+        counts["norms fused"] += recurrent.fuse_unit_norms(editor)
     if target.joins_residual_norms:
         counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
     exported = program.output("logits")

@@ -1,0 +1,78 @@
+"""Giving a graph one row of positions in place of three.
+
+Qwen's graphs take a position in time, in height and in width for each token, and turn some channels
+by each. For text the three are equal, so this is a plain rotary embedding, which every provider
+runs and the other rewrites know.
+"""
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    attribute,
+    before,
+    dims,
+    input_of,
+    made_by,
+    numbers,
+    operator,
+)
+from genloop_models.planning.rewrite.editor import Editor
+
+THREE_ROW_ROTATION = "com.microsoft.MRotaryEmbedding"
+_KEPT_ATTRIBUTES = "interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"
+
+
+def flatten_positions(model: ir.Model, name: str) -> bool:
+    """Make the input of this name [batch, tokens]. Says whether it had three axes."""
+    stacked = next((value for value in model.graph.inputs if value.name == name), None)
+    shape = dims(stacked) or ()
+    if stacked is None or stacked.shape is None or len(shape) != 3 or not 0 < shape[0] <= 4:
+        return False
+    editor = Editor(model, prefix="genloop/positions/")
+    flat = ir.Value(name=name, type=stacked.type, shape=ir.Shape(stacked.shape[1:]))
+    stacked.name = editor.new_name("stacked")
+    editor.graph.inputs.append(flat)
+    for node in list(editor.graph):
+        if operator(node) == THREE_ROW_ROTATION and node.inputs[1] is stacked:
+            settings = {
+                key: node.attributes[key] for key in _KEPT_ATTRIBUTES if key in node.attributes
+            }
+            plain = editor.op(
+                "com.microsoft.RotaryEmbedding", node.inputs[0], flat, *node.inputs[2:], **settings
+            )
+            editor.replace(node.outputs[0], plain)
+        elif _is_one_row(node.outputs[0], stacked):
+            node.outputs[0].replace_all_uses_with(flat)
+        elif node.op_type == "Where" and (lookup := _same_lookup(node, flat)):
+            node.outputs[0].replace_all_uses_with(lookup)
+    # Any use that was not recognised gets its rows from the one.
+    rows = editor.op("Gather", editor.op("Unsqueeze", flat, [0]), [0] * shape[0], axis=0)
+    rows.type, rows.shape = stacked.type, stacked.shape
+    stacked.replace_all_uses_with(rows)
+    editor.tidy()
+    return True
+
+
+def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
+    """Whether the value is `stacked[row]`."""
+    squeeze = made_by(value, "Squeeze")
+    gather = made_by(input_of(squeeze, 0) or value, "Gather")
+    if not gather or attribute(gather, "axis", 0) != 0 or value.is_graph_output():
+        return False
+    if squeeze and numbers(input_of(squeeze, 1)) != [0]:
+        return False
+    source = gather.inputs[0]
+    # Exporters broadcast the positions to the shape that they already have.
+    is_stacked = before(source, "Reshape", "Expand", "Unsqueeze", "Identity") is stacked
+    takes_one = dims(gather.inputs[1]) == ((1,) if squeeze else ())
+    return bool(source and is_stacked and source.shape == stacked.shape and takes_one)
+
+
+def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
+    """If the node chooses channel by channel between equal rows of one table: those rows."""
+    first, second = (made_by(value, "Gather") for value in where.inputs[1:])
+    if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
+        return None
+    by_row = attribute(first, "axis", 0) == attribute(second, "axis", 0) == 0
+    by_channel = dims(where.inputs[0]) == (dims(first.inputs[0]) or ())[1:]
+    return second.outputs[0] if by_row and by_channel else None

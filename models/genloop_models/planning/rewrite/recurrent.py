@@ -1,0 +1,105 @@
+"""Writing recurrent and convolution layers with the operators that a provider has.
+
+As in portable.py, none of this changes what a graph means.
+"""
+
+import onnx_ir as ir
+
+from genloop_models.graph import gates
+from genloop_models.graph.follow import (
+    CAUSAL_CONV,
+    DTYPE_NAMES,
+    LINEAR_ATTENTION,
+    attribute,
+    dims,
+    input_of,
+    made_by,
+    numbers,
+    operator,
+)
+from genloop_models.planning.analysis.state import STATEFUL
+from genloop_models.planning.rewrite.editor import Editor
+
+_FLOAT = ir.DataType.FLOAT
+_LEAST_EPSILON = 1e-20  # The spelt-out norms have none. This only keeps zeros from becoming NaN.
+
+
+def simplify_state(model: ir.Model, fused_gates: bool) -> None:
+    """Leave plain stateful operators, and take fused gates apart unless the provider runs them."""
+    if not any(operator(node) in STATEFUL for node in model.graph):
+        return
+    editor = Editor(model, prefix="genloop/state/")
+    for node in list(editor.graph):
+        if operator(node) in (CAUSAL_CONV, LINEAR_ATTENTION):
+            # An exporter's own definition would replace the kernel wherever a type lacks one.
+            model.functions.pop(node.op_identifier(), None)
+            _drop_state_window(node)
+        elif operator(node) == gates.DECAY_GATE and not fused_gates:
+            _spell_out_decay(editor, node)
+        elif operator(node) == gates.GATED_NORM and not fused_gates:
+            _spell_out_gated_norm(editor, node)
+    editor.tidy()
+
+
+def fuse_unit_norms(editor: Editor) -> int:
+    """`x / length(x)` becomes an RMS norm, which is one kernel that every provider can replay."""
+    fused = 0
+    for node in list(editor.graph):
+        if (x := _scaled_to_unit_length(node)) is None or x.dtype not in DTYPE_NAMES:
+            continue
+        if (size := (dims(x) or (-1,))[-1]) > 0:
+            weight = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
+            norm = editor.op(
+                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_LEAST_EPSILON
+            )
+            editor.replace(node.outputs[0], norm)
+            fused += 1
+    return fused
+
+
+def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
+    x = input_of(node, 0)
+    if operator(node) == "LpNormalization":
+        return x if (attribute(node, "p", 2), attribute(node, "axis", -1)) == (2, -1) else None
+    squares = made_by(input_of(made_by(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare")
+    if node.op_type != "Div" or not squares or squares.inputs[0] is not x:
+        return None
+    axes = numbers(input_of(squares, 1)) or list(attribute(squares, "axes", []))
+    return x if axes == [-1] and attribute(squares, "keepdims", 1) else None
+
+
+def _drop_state_window(node: ir.Node) -> None:
+    """A window holds the state after each of the last few tokens. Only the last is ever read."""
+    window = attribute(node, "state_window", 0)
+    node.attributes.pop("state_window", None)
+    for value in (input_of(node, STATEFUL[operator(node)]), *node.outputs[1:2]):
+        if window and value and value.shape:
+            value.shape = ir.Shape(value.shape[1:])
+
+
+def _spell_out_decay(editor: Editor, node: ir.Node) -> None:
+    x, bias, scale = node.inputs[:3]
+    if not (x and bias and scale and x.dtype):
+        return
+    decay = gates.decay(editor, _cast(editor, x, x.dtype, _FLOAT), bias, scale)
+    editor.replace(node.outputs[0], _cast(editor, decay, _FLOAT, x.dtype))
+    if (rate := input_of(node, 3)) and node.outputs[1:]:
+        editor.replace(node.outputs[1], editor.op("Sigmoid", rate))
+
+
+def _spell_out_gated_norm(editor: Editor, node: ir.Node) -> None:
+    x, weight, gate = node.inputs
+    shape, size = dims(x) or dims(gate) or (), (dims(weight) or (-1,))[-1]
+    if not (x and weight and gate and weight.dtype and len(shape) == 3 and min(shape[2], size) > 0):
+        return
+    dtype, epsilon = weight.dtype, attribute(node, "epsilon", 1e-5)
+    x, weight, gate = (_cast(editor, value, dtype, _FLOAT) for value in (x, weight, gate))
+    y = gates.norm_heads(editor, x, weight, shape[2] // size, size, epsilon)
+    if attribute(node, "activation", "silu") != "sigmoid":
+        y = editor.op("Mul", y, gate)
+    y = editor.op("Mul", y, editor.op("Sigmoid", gate))
+    editor.replace(node.outputs[0], _cast(editor, y, _FLOAT, dtype))
+
+
+def _cast(editor: Editor, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
+    return value if source == target else editor.op("Cast", value, to=int(target))
