@@ -9,6 +9,9 @@ and the optional `encodings` says how rows were made. Rows that were made in ano
 computed again. Version 1 had no audio: its spans are listed as `images`, where version 2 has
 `media`, and its fingerprint leaves out a package's audio encoder.
 
+Recurrent state is saved as one row of one head. A model that has any also saves up to three earlier
+copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`.
+
 The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
 from another converter is therefore known by its rows instead: they are computed again from its
 tokens, and must come out nearly the same.
@@ -35,7 +38,7 @@ from genloop.decoder.media import Span
 from genloop.engine.direct import compute_pending
 from genloop.engine.sequence import Sequence
 from genloop.sampling.options import Options
-from genloop_kv import STORAGE_TYPES
+from genloop_kv import STORAGE_TYPES, SavedRows
 from genloop_models.errors import ArgumentError, GenloopError, warn
 from genloop_models.files import atomic_path
 
@@ -85,6 +88,8 @@ def write(
                 "starts": {name: start for name, start, _ in exported},
                 "media": [[span.kind, span.start, span.digest.hex()] for span in sequence.media],
             }
+            if runtime.plan.has_state:
+                layout["checkpoints"] = _export_checkpoints(sequence, tensors)
             tensors["tokens"] = np.array(sequence.tokens, np.int64)
         tensors |= {f"cache/{name}": rows for name, _, rows in exported}
         tensors |= {f"features/{i}": span.features for i, span in enumerate(sequence.media)}
@@ -234,22 +239,48 @@ def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
     return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
 
 
+def _export_checkpoints(sequence: Sequence, tensors: Tensors) -> dict[int, dict[str, int]]:
+    """Add the state from which the sequence would go on, or its prompt be answered again.
+
+    Returns each checkpoint's length, with the first position of each of its tensors.
+    """
+    wanted = len(sequence.tokens), len(sequence.tokens) - 1, sequence.prompt_length - 1
+    starts: dict[int, dict[str, int]] = {}
+    for length in {sequence.resume_point(max(n, 0)) for n in wanted} - {0, sequence.cache.length}:
+        for name, start, rows in sequence.cache.export_checkpoint(length):
+            tensors[f"checkpoint/{length}/{name}"] = rows
+            starts.setdefault(length, {})[name] = start
+    return starts
+
+
 def _load_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
 ) -> None:
-    length, computed, rows = layout["length"], layout["trusted"], {}
-    unlike = _encoded_otherwise(runtime, layout)
+    length, computed = layout["length"], layout["trusted"]
+    rows = _fitting_rows(runtime, tensors, "cache", layout["starts"], length)
+    checkpoints = {
+        int(at): _fitting_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
+        for at, starts in layout.get("checkpoints", {}).items()
+    }
+    # Rows saved under other load options may not suffice. The tokens always do.
+    with runtime.engine.working("to restore the cache"):
+        if computed and not _encoded_otherwise(runtime, layout):
+            sequence.load_rows(rows, length, computed, checkpoints)
+
+
+def _fitting_rows(
+    runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
+) -> SavedRows:
+    """The tensors under this prefix that have the shape and type of the model's cache."""
+    rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
-        start, values = layout["starts"].get(tensor.name), tensors.get(f"cache/{tensor.name}")
-        if values is None or type(start) is not int or start < 0 or tensor.name in unlike:
+        start, values = starts.get(tensor.name), tensors.get(f"{prefix}/{tensor.name}")
+        if values is None or type(start) is not int or start < 0:
             continue
         shape = tensor.heads, length - start, tensor.head_size
         if (values.shape, values.dtype) == (shape, STORAGE_TYPES[tensor.dtype]):
             rows[tensor.name] = start, values
-    # Rows saved under other load options may not suffice. The tokens always do.
-    with runtime.engine.working("to restore the cache"):
-        if computed:
-            sequence.load_rows(rows, length, computed)
+    return rows
 
 
 def _recompute_rows(

@@ -82,11 +82,17 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
         "why_uncaptured": plan.programs["decoder"].why_uncaptured,
         "layers": layers,
+        "state": [
+            {"name": t.past, "shape": list(t.state_shape), "dtype": t.dtype, "update": group.update}
+            for group in plan.groups
+            for t in group.tensors
+            if t.state_shape
+        ],
         "rewrites": list(plan.rewrites),
         "cache": {
             "length": length,
             "bytes": sum(group.nbytes(length) for group in groups),
-            "unbounded_bytes": sum(group.row_bytes for group in groups) * length,
+            "unbounded_bytes": sum(g.row_bytes * (1 if g.is_state else length) for g in groups),
         },
         "warnings": list(plan.warnings),
         "problems": list(plan.problems),
@@ -139,4 +145,6 @@ def _as_text(facts: dict[str, Any]) -> str:
     kinds = {"warnings": "warning", "problems": "problem", "image_problems": "problem with images"}
     kinds["audio_problems"] = "the audio encoder runs on the CPU"
     notes = "".join(f"{label}: {text}\n" for key, label in kinds.items() for text in facts[key])
-    return f"{table(summary)}\n{table(rows)}" + (f"\n{notes}" if notes else "")
+    state = [(s["name"], " x ".join(map(str, s["shape"])), s["update"]) for s in facts["state"]]
+    states = table([("State", "Shape", "Update"), *state]) if state else ""
+    return "\n".join(filter(None, (table(summary), table(rows), states, notes)))

@@ -28,9 +28,9 @@ def state_is_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -
     last, points = sequence.cache.last_checkpoint(start), sequence.branch_points
     if start == last:
         return False
-    if start in (*points[:1], sequence.prompt_length - limits.prompt_tail):
-        if _is_far_from_prompt_end(sequence, limits, last):
-            return True
+    serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail)
+    if serves_retry and _is_far_from_prompt_end(sequence, limits, last):
+        return True
     return end - last > limits.chunk or (start in points[1:] and start != sequence.prompt_length)
 
 

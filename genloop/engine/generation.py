@@ -124,10 +124,10 @@ class Generation:
     def propose(self) -> list[int]:
         """A draft for the next step to verify. It is empty in prefill, and without speculation."""
         sequence = self.sequence
-        if self._speculator and sequence.is_decoding:
-            if first_pending(sequence) == len(sequence.tokens) - 1:  # No state is to be redone.
-                return self._speculator.draft(sequence, self.room - 1)
-        return []
+        if not (self._speculator and sequence.is_decoding):
+            return []
+        redoes_state = first_pending(sequence) < len(sequence.tokens) - 1
+        return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
 
     def look_ahead(self, workers: Workers) -> None:
         """Start on any grammar's next mask, to be computed beside the coming step."""

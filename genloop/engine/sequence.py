@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.engine.step import StepResult
-from genloop_kv import Cache
+from genloop_kv import Cache, SavedRows
 
 
 class Sequence:
@@ -52,7 +52,7 @@ class Sequence:
 
     @property
     def likely_resumes(self) -> list[int]:
-        """The lengths that a later prompt most likely goes on from: a retry's, and branch points."""
+        """Where a later prompt most likely goes on from: a branch point, or a retry's length."""
         points = (point for point in self.branch_points if point != self.prompt_length)
         return [*points, self.prompt_length - 1]
 
@@ -141,11 +141,13 @@ class Sequence:
         self.num_computed = self.cache.length
 
     def load_rows(
-        self, rows: Mapping[str, tuple[int, NDArray[Any]]], length: int, num_computed: int
+        self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
         """Take what `Cache.export` gave, unless it lacks positions that this cache needs."""
         self.num_computed = 0
         if self.cache.load(length, rows):
+            for at, saved in checkpoints.items():
+                self.cache.load_checkpoint(at, saved)
             self.num_computed = num_computed
 
     def replace_logits(self, logits: Logits) -> None:

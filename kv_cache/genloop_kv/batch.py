@@ -7,9 +7,10 @@ from genloop_kv.cache import Cache
 
 
 def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
-    """Reserve one token in each cache, whose rows are updated in place, and return the caches in slot order.
+    """Reserve one token in each cache, and return the caches in slot order.
 
-    Those already in the batch keep their slots, so a join or a departure copies one sequence.
+    Their rows must be updated in place. Those already in the batch keep their slots, so a join or a
+    departure copies one sequence.
     """
     groups = range(len(caches[0].pool.groups))
     blocks = [_block_for(caches, group) for group in groups]

@@ -110,12 +110,12 @@ class Cache:
             )
         before = None
         if self._is_undoable and not self.is_batched:
-            if state := {g: p for g, p in self.places.items() if p.block.spec.is_state}:
-                before = Checkpoint(self.length, places | state)
+            state = {g: p for g, p in self.places.items() if p.block.spec.is_state}
+            before = Checkpoint(self.length, places | state) if state else None
         self.length, self.places, self._before_step = length, places, before
 
     def fall_back(self) -> None:
-        """Return to the latest checkpoint, after a step that failed and may have overwritten rows."""
+        """Return to the latest checkpoint, after a failed step that may have overwritten rows."""
         if not self.checkpoints:
             self.clear()
             return

@@ -30,9 +30,14 @@ STORED = {
             "fixed_rows": 7,
             "packed": update == "swap",
             "read_whole": update == "inplace",
-            "tensors": [TENSOR],
+            "tensors": [TENSOR | {"state_shape": [4, 2]}],
         }
-        for update, retention in (("inplace", "full"), ("swap", "window"), ("inplace", "graph"))
+        for update, retention in (
+            ("inplace", "full"),
+            ("swap", "window"),
+            ("inplace", "graph"),
+            ("swap", "state"),
+        )
     ],
     "layers": [
         {

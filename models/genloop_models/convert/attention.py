@@ -24,7 +24,8 @@ class Attention:
     It uses GroupQueryAttention, or `Attention` with a mask if image tokens must look ahead.
     """
 
-    def __init__(self, graph: Blocks, model: Architecture) -> None:
+    def __init__(self, graph: Blocks, model: Architecture, prefix: str = "") -> None:
+        self._prefix = prefix  # What comes before `layers` in the names of its weights.
         self._graph = graph
         self._model = model
         self._mask = graph.input("attention_mask", np.int64, [BATCH, _TOTAL])
@@ -39,24 +40,38 @@ class Attention:
 
     def __call__(self, x: Value, index: int) -> Value:
         graph, model, layer = self._graph, self._model, self._model.layers[index]
-        name = f"layers.{index}.self_attn"
-        sizes = {f"{name}.q_proj": model.heads * layer.head_size}
+        name = f"{self._prefix}layers.{index}.self_attn"
+        sizes = {f"{name}.q_proj": model.heads * layer.head_size * (1 + model.output_gate)}
         if layer.donor is None:
             for projection in ("k_proj",) if layer.values_from_keys else ("k_proj", "v_proj"):
                 sizes[f"{name}.{projection}"] = layer.kv_heads * layer.head_size
         projected = graph.linear(x, model.hidden_size, sizes, model.qkv_bias)
-        qkv = [projected]
+        qkv, widths, gate = [projected], list(sizes.values()), None
         if not self._packed_qkv:
-            qkv = self._prepare(projected, list(sizes.values()), name, layer)
+            qkv = graph.split(projected, widths)
+            if model.output_gate:
+                widths[0] //= 2
+                qkv[0], gate = self._queries_and_gates(qkv[0], layer.head_size)
+            qkv = self._prepare(qkv, widths, name, layer)
         attend = self._attend_masked if self._masked else self._attend_grouped
         mixed = attend(qkv, index)
+        if gate:
+            mixed = graph.op("Mul", mixed, graph.op("Sigmoid", gate))
         outputs = {f"{name}.o_proj": model.hidden_size}
         return graph.linear(mixed, model.heads * layer.head_size, outputs, model.output_bias)
 
-    def _prepare(self, projected: Value, sizes: list[int], name: str, layer: Layer) -> list[Value]:
+    def _queries_and_gates(self, both: Value, head_size: int) -> list[Value]:
+        graph, heads = self._graph, self._model.heads
+        halves = graph.split(graph.reshape(both, 0, 0, heads, 2 * head_size), [head_size] * 2)
+        return [graph.reshape(half, 0, 0, heads * head_size) for half in halves]
+
+    def _prepare(
+        self, parts: list[Value], sizes: list[int], name: str, layer: Layer
+    ) -> list[Value]:
         """Q, and K and V if the layer has its own, normalised and rotated."""
         graph, model, head = self._graph, self._model, layer.head_size
-        parts = graph.split(projected, sizes)
+        turned = 2 * len(layer.rope.frequencies)
+        partly = {"rotary_embedding_dim": turned} if turned < head else {}
         if layer.values_from_keys and layer.donor is None:
             parts, sizes = [*parts, parts[1]], [*sizes, sizes[1]]
         prepared = []
@@ -67,7 +82,7 @@ class Attention:
                 part = self._norm_heads(part, f"{name}.{letter}_norm", size, head)
             if letter != "v":
                 angles = self._rotary.rows(layer.rope)
-                part = graph.op("RotaryEmbedding", part, *angles, num_heads=size // head)
+                part = graph.op("RotaryEmbedding", part, *angles, num_heads=size // head, **partly)
             prepared.append(part)
         return prepared
 

@@ -32,6 +32,15 @@ _RENAMES = (
     (r"^(base_model\.|model\.|language_model\.)+", ""),
     (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
     (r"^embed_vision\.(?=patch_|pos_)", "vision_embedder."),
+    # LFM2 has its own names for the parts that it shares with Llama.
+    (r"^embedding_norm\.", "norm."),
+    (r"^(layers\.\d+)\.operator_norm\.", r"\1.input_layernorm."),
+    (r"^(layers\.\d+)\.ffn_norm\.", r"\1.post_attention_layernorm."),
+    (r"^(layers\.\d+)\.feed_forward\.w1\.", r"\1.mlp.gate_proj."),
+    (r"^(layers\.\d+)\.feed_forward\.w2\.", r"\1.mlp.down_proj."),
+    (r"^(layers\.\d+)\.feed_forward\.w3\.", r"\1.mlp.up_proj."),
+    (r"^(layers\.\d+\.self_attn)\.out_proj\.", r"\1.o_proj."),
+    (r"^(layers\.\d+\.self_attn\.[qk])_layernorm\.", r"\1_norm."),
 )
 # Old checkpoints store their rope frequencies, and layers that share a cache may keep projections.
 _NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")

@@ -10,7 +10,9 @@ from genloop_models.convert.blocks import Blocks, Residual
 from genloop_models.convert.checkpoint import OWN_HEAD
 from genloop_models.convert.experts import RoutedExperts
 from genloop_models.convert.graph import BATCH, TOKENS
+from genloop_models.convert.recurrent import build_recurrence
 from genloop_models.convert.shared_norms import EXPERTS_NORM, MLP_NORM, refitted
+from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
@@ -22,9 +24,10 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
     attention = Attention(graph, model)
     start = graph.cast(embeddings, graph.stream_dtype if model.branch_norms else graph.dtype)
     stream = Residual(graph, graph.scaled(start, 1 / graph.stream_scale), model.hidden_size)
-    for index in range(len(model.layers)):
+    for index, layer in enumerate(model.layers):
         name = graph.scope = f"layers.{index}"
-        attended = attention(stream.norm(f"{name}.input_layernorm"), index)
+        mix = partial(build_recurrence, graph, model) if layer.recurrence else attention
+        attended = mix(stream.norm(f"{name}.input_layernorm"), index)
         # The same name means the norm after attention in Gemma, and before the MLP in Llama.
         if model.branch_norms:
             stream.add(attended, f"{name}.post_attention_layernorm")
@@ -115,11 +118,15 @@ def _add_layer_input(
     stream.add(branch, f"{name}.post_per_layer_input_norm")
 
 
-def _head(graph: Blocks, model: Architecture, stream: Residual) -> Value:
+def head_matrix(graph: Blocks, model: Architecture) -> Matrix:
     if model.tied_head:
-        matrix, excess = embedding.token_table(graph, model), embedding.table_scale(graph, model)
-    else:
-        matrix, excess = graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size), 1
+        return embedding.token_table(graph, model)
+    return graph.weights.source(OWN_HEAD, model.vocab_size, model.hidden_size)
+
+
+def _head(graph: Blocks, model: Architecture, stream: Residual) -> Value:
+    matrix = head_matrix(graph, model)
+    excess = embedding.table_scale(graph, model) if model.tied_head else 1
     cap = model.logit_cap or 1
     divisor = cap if graph.recipe.saves_launches else 1  # The norm's weight then divides by it.
     if (factor := 1 / (excess * divisor)) != 1:

@@ -6,7 +6,7 @@ from genloop_models import families
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import format_bytes
-from genloop_models.families.architecture import Architecture
+from genloop_models.families.architecture import Architecture, DeltaNet
 
 # These include the scales, at the largest that they can be.
 _BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1.0625, "int4": 0.625}
@@ -54,9 +54,17 @@ def _weight_count(model: Architecture) -> int:
     A tied head counts twice, because providers hold it in two layouts.
     """
     inner = 2 * model.vocab_size
-    for layer in model.layers:
+    if model.mtp_layer:  # Its session has a table and a head of its own.
+        inner += 2 * (model.vocab_size + model.hidden_size)
+    for layer in (*model.layers, *filter(None, [model.mtp_layer])):
         kv_heads = layer.kv_heads if layer.donor is None else 0
-        inner += 2 * (model.heads + kv_heads) * layer.head_size + 3 * layer.mlp_size
+        inner += 3 * layer.mlp_size
+        if isinstance(layer.recurrence, DeltaNet):
+            inner += sum(layer.recurrence.widths) + 2 * layer.recurrence.widths[2]
+        elif layer.recurrence:
+            inner += 4 * model.hidden_size
+        else:
+            inner += ((2 + model.output_gate) * model.heads + 2 * kv_heads) * layer.head_size
         if model.experts:
             inner += 3 * model.experts.count * model.experts.size
     count = inner * model.hidden_size

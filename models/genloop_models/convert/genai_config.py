@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from genloop_models.families.architecture import Architecture
+from genloop_models.families.architecture import Architecture, ShortConv
 from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames
 from genloop_models.media.clips import RATE
 from genloop_models.media.images import ImageSettings
@@ -16,6 +16,7 @@ GRAPH_FILES = {
     "embedding": "embedding.onnx",
     "vision": "vision.onnx",
     "audio": "audio.onnx",
+    "mtp": "mtp.onnx",
 }
 IMAGE_PROCESSOR = "image_processor.json"
 
@@ -58,6 +59,12 @@ def genai_config(
     elif model.images:
         # Otherwise onnxruntime-genai looks for the settings of an audio encoder.
         parts["speech"] = {"config_filename": ""}
+    _describe_state(parts["decoder"], model)
+    if mtp := parts.get("mtp"):
+        del mtp["session_options"]
+        mtp["inputs"] |= _CACHE_NAMES["inputs"]
+        mtp["outputs"] = {"logits": "logits", "hidden_states": "hidden_states_out"}
+        mtp["outputs"] |= _CACHE_NAMES["outputs"]
     description = {
         "type": model.model_type,
         "vocab_size": model.vocab_size,
@@ -79,6 +86,17 @@ def genai_config(
         "past_present_share_buffer": not (model.images and model.images.bidirectional),
     }
     return {"model": description, "search": search}
+
+
+def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
+    """onnxruntime-genai needs these. genloop finds the state in the graph."""
+    for recurrence in {layer.recurrence for layer in model.layers if layer.recurrence}:
+        for kind in ("conv",) if isinstance(recurrence, ShortConv) else ("conv", "recurrent"):
+            decoder["inputs"][f"past_{kind}_names"] = f"past.%d.{kind}"
+            decoder["outputs"][f"present_{kind}_names"] = f"present.%d.{kind}"
+        if isinstance(recurrence, ShortConv):
+            types = ["conv" if layer.recurrence else "full_attention" for layer in model.layers]
+            decoder |= {"layer_types": types, "conv_cache_size": recurrence.kernel - 1}
 
 
 def _part(part: str, model: ir.Model) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop_models import families, files
-from genloop_models.convert import genai_config
+from genloop_models.convert import genai_config, mtp
 from genloop_models.convert.audio import PROJECTION, build_audio
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
@@ -40,6 +40,9 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
     warn_of_costs(model, recipe)
     recipe = recipe.for_model(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
+    if model.mtp_layer:  # First, so that the decoder's norm guides the rounding of their one head.
+        graphs["mtp"] = Blocks("mtp", weights, recipe, model.norm_epsilon, model.norm_offset)
+        mtp.build_mtp(graphs["mtp"], model, model.mtp_layer)
     build_decoder(graphs["decoder"], model)
     if model.placeholders:
         graphs["embedding"] = Blocks("embedding", weights, recipe, model.norm_epsilon)
@@ -75,6 +78,9 @@ def write_package(
     if model.audio and f"{PROJECTION}.weight" not in checkpoint.entries:
         warn(f"{source} has no weights for its audio encoder, so the package will take no audio.")
         model = replace(model, audio=None, model_type="gemma4" if model.images else "gemma4_text")
+    # transformers ignores an MTP head, so what it saves has none, whatever config.json says.
+    if mtp.FIRST_TENSOR not in checkpoint.entries:
+        model = replace(model, mtp_layer=None)
     recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
     graphs, weights = build_graphs(model, recipe)
     checkpoint.check(weights.needed)

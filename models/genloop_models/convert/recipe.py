@@ -44,6 +44,7 @@ class Recipe:
     saves_launches: bool = False
     # Gemma's residual stream starts divided by this, so that it fits float16. See stream.py.
     stream_scale: float | None = None
+    fused_gates: bool = False
     # These two are filled in from a checkpoint's weights, by stream.py and shared_norms.py.
     scaled_layers: tuple[ScaledLayer, ...] = ()
     spared_norms: frozenset[str] = frozenset()
@@ -73,6 +74,7 @@ class Recipe:
             target.int8_blocks,
             target.saves_launches,
             _LEAST_STREAM_SCALE if target.saves_launches and dtype == "float16" else None,
+            fused_gates=target.fused_gates,
         )
 
     @property

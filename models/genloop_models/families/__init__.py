@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop_models.errors import ModelError
-from genloop_models.families import gemma3, gemma4, llama
+from genloop_models.families import gemma3, gemma4, lfm2, llama, qwen3_5
 from genloop_models.families.architecture import Architecture
 from genloop_models.families.quantization import check_quantization
 from genloop_models.package.section import Section
@@ -16,10 +16,13 @@ FAMILIES: dict[str, Callable[[Section], Architecture]] = {
     "gemma4_text": gemma4.describe,
     "gemma4_unified": gemma4.describe,
     "gemma4_unified_text": gemma4.describe,
+    "lfm2": lfm2.describe,
     "llama": llama.describe_llama,
     "mistral": llama.describe_mistral,
     "qwen2": llama.describe_qwen2,
     "qwen3": llama.describe_qwen3,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
 }
 _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 

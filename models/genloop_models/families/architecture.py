@@ -13,8 +13,32 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 class Rope:
     """A rotary position embedding."""
 
-    frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's channels.
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of turned channels.
     amplitude: float = 1.0  # It multiplies the cosines and sines, as YaRN needs.
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """A causal convolution over the last few tokens, gated before and after, as in LFM2."""
+
+    kernel: int
+    bias: bool
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Linear attention by the gated delta rule, after a causal convolution, as in Qwen3.5."""
+
+    kernel: int
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the queries, the keys and the values."""
+        return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
 @dataclass(frozen=True)
@@ -28,6 +52,7 @@ class Layer:
     window: int | None = None
     donor: int | None = None  # The earlier layer whose cache this one reads, having none itself.
     values_from_keys: bool = False  # The key projection also gives the values.
+    recurrence: ShortConv | DeltaNet | None = None  # What it has in place of attention.
 
 
 @dataclass(frozen=True)
@@ -143,6 +168,8 @@ class Architecture:
     mlp_bias: bool = False
     qk_norm: bool = False
     value_norm: bool = False
+    output_gate: bool = False  # Each head's query is followed by a gate for its attention's result.
+    mtp_layer: Layer | None = None  # The one layer of a multi-token prediction (MTP) head.
     norm_offset: float = 0.0  # Added to every stored norm weight.
     # Each branch is normalised again before it joins the residual stream. The weights of those
     # norms are large enough to take the stream beyond float16.
@@ -167,6 +194,10 @@ class Architecture:
         return {kind: reader.token_id for kind, reader in readers.items() if reader}
 
     def __post_init__(self) -> None:
+        if all(layer.recurrence for layer in self.layers):
+            raise ModelError(
+                "config.json gives no layer with attention; genloop needs at least one."
+            )
         for layer in self.layers:
             if self.heads % layer.kv_heads:
                 raise ModelError(

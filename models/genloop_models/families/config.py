@@ -31,14 +31,14 @@ def read_head_size(config: Section, default: int, key: str = "head_dim") -> int:
     return config.integer(key, default, low=2, high=_MAX_HEAD_SIZE)
 
 
-def read_layer_types(config: Section, default: Sequence[str]) -> list[str]:
-    """`SLIDING` or `FULL` for each layer. `default` also gives the number of layers."""
+def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDING) -> list[str]:
+    """`other` or `FULL` for each layer. `default` also gives the number of layers."""
     types = list(config.items("layer_types", str, []) or default)
-    if len(types) != len(default) or not set(types) <= {SLIDING, FULL}:
-        raise config.error("layer_types", f"{len(default)} entries, each {SLIDING} or {FULL}")
+    if len(types) != len(default) or not set(types) <= {other, FULL}:
+        raise config.error("layer_types", f"{len(default)} entries, each {other} or {FULL}")
     return types
 
 
-def every_nth_full(period: int, layers: int) -> list[str]:
-    """Layer types in which every `period`th layer has full attention and the rest a window."""
-    return [SLIDING if number % period else FULL for number in range(1, layers + 1)]
+def every_nth_full(period: int, layers: int, other: str = SLIDING) -> list[str]:
+    """Layer types in which every `period`th layer has full attention."""
+    return [other if number % period else FULL for number in range(1, layers + 1)]

@@ -127,6 +127,10 @@ class Section:
         merged = {name: item for part in parts for name, item in part.items()}
         return Section(merged, self.file, f"{self._prefix}{key}.")
 
+    def without(self, *keys: str) -> "Section":
+        kept = {key: value for key, value in self.values.items() if key not in keys}
+        return Section(kept, self._file, self._prefix)
+
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
         """A list of objects."""
         return [

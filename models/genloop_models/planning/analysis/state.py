@@ -60,8 +60,8 @@ def state_groups(states: list[State], in_place: frozenset[str]) -> tuple[CacheGr
 def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
     """State is known by the operator that takes it or, where that is spelt out, by its name."""
     for node, position in past.uses():
-        if STATEFUL.get(operator(node)) == position:
-            if present := next((v for v in node.outputs[1:2] if v.is_graph_output()), None):
-                return present
+        present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)
+        if present and STATEFUL.get(operator(node)) == position:
+            return present
     match = _STATE_NAME.fullmatch(str(past.name))
     return outputs.get(f"present{match[1]}") if match else None

@@ -1,0 +1,53 @@
+"""LFM2: short gated convolutions, with attention in some layers."""
+
+from dataclasses import replace
+
+from genloop_models.families.architecture import Architecture, Layer, ShortConv
+from genloop_models.families.config import FULL, read_head_size, read_layer_count, read_layer_types
+from genloop_models.families.rope import read_rope
+from genloop_models.package.section import Section
+
+_CONV = "conv"
+
+
+def describe(config: Section) -> Architecture:
+    hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    head_size = read_head_size(config, hidden_size // heads)
+    context_length = config.integer("max_position_embeddings", 128_000)
+    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    attending = Layer(
+        kv_heads=config.integer("num_key_value_heads", 8),
+        head_size=head_size,
+        mlp_size=_mlp_size(config),
+        rope=read_rope(rope, config.number("rope_theta", 1e6), head_size, context_length),
+    )
+    conv = ShortConv(config.integer("conv_L_cache", 3, low=2), config.flag("conv_bias"))
+    numbers = range(read_layer_count(config))
+    full = config.items("full_attn_idxs", int, list(numbers))
+    types = read_layer_types(config, [FULL if n in full else _CONV for n in numbers], _CONV)
+    return Architecture(
+        model_type="lfm2",
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden_size,
+        heads=heads,
+        layers=tuple(replace(attending, recurrence=None if t == FULL else conv) for t in types),
+        context_length=context_length,
+        norm_epsilon=config.number("norm_eps", 1e-5),
+        activation="silu",
+        tied_head=config.flag("tie_embedding", config.flag("tie_word_embeddings", True)),
+        attention_scale=head_size**-0.5,
+        qk_norm=True,
+    )
+
+
+def _mlp_size(config: Section) -> int:
+    """The declared size is usually that of an MLP with two matrices, and is cut to suit three."""
+    size = config.integer("block_ff_dim" if config.has("block_ff_dim") else "intermediate_size")
+    if not config.flag("block_auto_adjust_ff_dim", True):
+        return size
+    size, key = 2 * size // 3, "block_ffn_dim_multiplier"
+    # Here a null differs from an absent key: it turns the rounding off too.
+    if key in config.values and not config.has(key):
+        return size
+    multiple = config.integer("block_multiple_of", 256)
+    return -(-int(config.number(key, 1) * size) // multiple) * multiple

@@ -1,0 +1,81 @@
+"""Qwen3.5's dense text model: gated delta layers, with gated attention in every few."""
+
+from dataclasses import replace
+
+from genloop_models.families.architecture import Architecture, DeltaNet, Layer, Rope
+from genloop_models.families.config import (
+    FULL,
+    every_nth_full,
+    read_head_size,
+    read_layer_count,
+    read_layer_types,
+)
+from genloop_models.families.rope import read_rope
+from genloop_models.package.section import Section
+
+_LINEAR = "linear_attention"
+_SILU = "silu", "swish"
+
+
+def describe(whole: Section) -> Architecture:
+    config = whole.section("text_config") or whole
+    config.require("attn_output_gate", True)
+    config.choice("hidden_act", _SILU, "silu")
+    config.choice("output_gate_type", _SILU, "silu")
+    head_size, biased = read_head_size(config, 256), config.flag("attention_bias")
+    context_length = config.integer("max_position_embeddings", 32768)
+    attending = Layer(
+        kv_heads=config.integer("num_key_value_heads", 4),
+        head_size=head_size,
+        mlp_size=config.integer("intermediate_size"),
+        rope=_rope(config, head_size, context_length),
+    )
+    recurrent = replace(attending, recurrence=_delta_net(config))
+    period, count = config.integer("full_attention_interval", 4), read_layer_count(config)
+    types = read_layer_types(config, every_nth_full(period, count, _LINEAR), _LINEAR)
+    has_mtp = config.get("mtp_num_hidden_layers", int) in (None, 1)
+    return Architecture(
+        model_type="qwen3_5_text",
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=config.integer("hidden_size"),
+        heads=config.integer("num_attention_heads"),
+        layers=tuple(attending if kind == FULL else recurrent for kind in types),
+        context_length=context_length,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        activation="silu",
+        tied_head=whole.flag("tie_word_embeddings") or config.flag("tie_word_embeddings"),
+        attention_scale=head_size**-0.5,
+        qkv_bias=biased,
+        output_bias=biased,
+        qk_norm=True,
+        output_gate=True,
+        mtp_layer=attending
+        if has_mtp and not config.flag("mtp_use_dedicated_embeddings")
+        else None,
+        norm_offset=1.0,
+        omitted="Qwen3.5's vision encoder" if whole.has("vision_config") else None,
+    )
+
+
+def _delta_net(config: Section) -> DeltaNet:
+    net = DeltaNet(
+        kernel=config.integer("linear_conv_kernel_dim", 4, low=2),
+        key_heads=config.integer("linear_num_key_heads", 16),
+        key_size=read_head_size(config, 128, "linear_key_head_dim"),
+        value_heads=config.integer("linear_num_value_heads", 32),
+        value_size=read_head_size(config, 128, "linear_value_head_dim"),
+    )
+    if net.value_heads % net.key_heads:
+        raise config.error("linear_num_value_heads", "a multiple of linear_num_key_heads")
+    return net
+
+
+def _rope(config: Section, head_size: int, context_length: int) -> Rope:
+    """Only a head's first channels turn. For text, the sections of M-RoPE make no difference."""
+    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    owner = rope if rope.has("partial_rotary_factor") else config
+    turned = int(head_size * owner.number("partial_rotary_factor", 0.25))
+    if turned % 2 or not 0 < turned <= head_size:
+        raise owner.error("partial_rotary_factor", "a share that is an even number of channels")
+    plain = rope.without("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+    return read_rope(plain, config.number("rope_theta", 1e4), turned, context_length)
