@@ -17,6 +17,11 @@ import genloop
 DATA = Path(__file__).parent / "data"
 PACKAGES = sorted(path.name for path in (DATA / "packages").iterdir() if path.is_dir())
 GEMMA_PACKAGES = [name for name in PACKAGES if name != "llama-optimum"]
+# Models with recurrent or convolution state. The last two have an MTP head.
+LFM2, QWEN_MOBIUS, QWEN, QWEN_CHECKPOINT = (
+    DATA / "hybrid" / name for name in ("lfm2-oga", "qwen35-mobius", "qwen35-oga", "qwen35")
+)
+HYBRID_PACKAGES = [LFM2, QWEN_MOBIUS, QWEN]
 WINDOW = 16
 TOLERANCE = 1e-3
 

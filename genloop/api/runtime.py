@@ -11,6 +11,7 @@ from typing import Any
 from genloop.api.driver import Driver
 from genloop.api.loading import LoadOptions, open_model
 from genloop.api.media import MediaEncoder
+from genloop.api.mtp import open_mtp
 from genloop.api.prompts import Prompter
 from genloop.decoder.media import Span
 from genloop.engine.cache_specs import cache_specs
@@ -90,8 +91,9 @@ class Runtime:
         elif self.limits.step_sizes and plan.precision.startswith("int"):
             tune_step_sizes(self.engine, self.device, plan.expert_shapes)
         self.drafter = AssistantProposer(self.engine, drafter) if drafter else None
-        if self.drafter and self.device is not HOST:
-            warm_drafter(self.engine, self.drafter)
+        self.mtp = open_mtp(package, options, decoder, self.engine, files)
+        if (proposer := self.drafter or self.mtp) and self.device is not HOST:
+            warm_drafter(self.engine, proposer)
         self.prefixes = PrefixStore(self.engine)
         self.workers = Workers()
         self.scheduler = Scheduler(self.engine, self.prefixes, self.workers)
@@ -197,6 +199,8 @@ class Runtime:
             self.prompter.forget_media()
             if self.drafter and not self.engine.closed:
                 self.drafter.drafter.close()
+            if self.mtp:
+                self.mtp.head.close()
             self.engine.close()
             self._files.close()
         self.workers.release()
@@ -214,9 +218,9 @@ class Runtime:
         return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
     def _draft_source(self, speculate: object) -> object:
-        """None or False, "ngram", the model's drafter, or the engine of a draft model."""
+        """None or False, "ngram", the model's own proposer, or the engine of a draft model."""
         if speculate is None:
-            return self.drafter
+            return self.drafter or self.mtp
         if speculate is False or (isinstance(speculate, str) and speculate == "ngram"):
             return speculate
         draft = getattr(speculate, "_runtime", None)

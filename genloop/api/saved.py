@@ -10,7 +10,8 @@ computed again. Version 1 had no audio: its spans are listed as `images`, where 
 `media`, and its fingerprint leaves out a package's audio encoder.
 
 Recurrent state is saved as one row of one head. A model that has any also saves up to three earlier
-copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`.
+copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`. One with an
+MTP head saves `hidden`, the hidden state after each computed token.
 
 The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
 from another converter is therefore known by its rows instead: they are computed again from its
@@ -90,6 +91,8 @@ def write(
             }
             if runtime.plan.has_state:
                 layout["checkpoints"] = _export_checkpoints(sequence, tensors)
+            if sequence.hidden.rows.size:
+                tensors["hidden"] = sequence.hidden.prefix(sequence.num_computed).rows
             tensors["tokens"] = np.array(sequence.tokens, np.int64)
         tensors |= {f"cache/{name}": rows for name, _, rows in exported}
         tensors |= {f"features/{i}": span.features for i, span in enumerate(sequence.media)}
@@ -266,6 +269,8 @@ def _load_rows(
     with runtime.engine.working("to restore the cache"):
         if computed and not _encoded_otherwise(runtime, layout):
             sequence.load_rows(rows, length, computed, checkpoints)
+            if "hidden" in tensors:
+                sequence.load_hidden(tensors["hidden"])
 
 
 def _fitting_rows(

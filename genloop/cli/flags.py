@@ -21,7 +21,7 @@ Command = Callable[..., None]
 Given = dict[str, Any]
 
 _MODEL_HELP = "A folder, a .onnx file or a Hugging Face Hub id."
-SPECULATE_HELP = "ngram, a draft model, or off. Default: the --drafter, if there is one."
+SPECULATE_HELP = "ngram, a draft model, or off. Default: the --drafter or MTP head, if any."
 # For a command that has an argument of its own. The others use `takes_model`.
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 

@@ -45,6 +45,7 @@ class Binding:
         self._refilled: list[tuple[Feed, NDArray[Any]]] = []
         self.uses = 0
         self.outputs: OutputBuffers
+        self.every_hidden: Buffer | None = None
 
     def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
         presents = {}
@@ -62,11 +63,20 @@ class Binding:
         for echo, present_name in self._program.aliased_outputs:
             self._raw.bind_output(echo, *presents[present_name])
 
-    def bind_outputs(self, outputs: OutputBuffers, batch: int) -> None:
+    def bind_outputs(self, outputs: OutputBuffers, batch: int, new: int) -> None:
         self.outputs = outputs
         for output, width, address in outputs.places():
             kind, shape = ONNX_TYPES[output.dtype], [batch, outputs.rows // batch, width]
             self._raw.bind_output(output.name, self._device, kind, shape, address)
+        for output in (output for output in self._program.outputs if output.role == "every_hidden"):
+            self.every_hidden = self._memory.allocate(batch * new, output.width, output.dtype)
+            kind, shape = ONNX_TYPES[output.dtype], [batch, new, output.width]
+            self._raw.bind_output(output.name, self._device, kind, shape, self.every_hidden.address)
+
+    @property
+    def output_rows(self) -> int:
+        """Of its longest output."""
+        return self.every_hidden.rows if self.every_hidden else self.outputs.rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
         """Give these inputs device buffers that stay put, as a captured graph needs."""

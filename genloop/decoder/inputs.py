@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,6 +32,7 @@ class ForwardBatch:
     # For a step of one token: a function that chooses the next token from its prediction, or gives
     # None if there is to be no next step. A device that can start that step early calls it.
     choose: Chooser | None = None
+    target_hidden: NDArray[Any] | None = None  # For an MTP head: [new tokens, hidden size].
     sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
 
     @property
@@ -60,6 +62,9 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
     match feed.role:
         case "input_ids":
             return step.tokens
+        case "target_hidden":
+            assert step.target_hidden is not None
+            return step.target_hidden[None]
         case "last_row":
             return [cache.rows(feed.group) + new - 1 for cache in step.caches]
         case "last_wanted_row":

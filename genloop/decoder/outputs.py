@@ -18,6 +18,7 @@ from genloop_kv import STORAGE_TYPES, Buffer, Memory
 from genloop_models.planning.plan import Output, OutputRole, Program
 
 _SAMPLED_LOGITS = 1024
+_READ_APART = "logits", "every_hidden"  # The second has rows of its own, so `Binding` holds it.
 
 
 class OutputBuffers:
@@ -39,7 +40,7 @@ class OutputBuffers:
         self._logits_output = program.output("logits")
         self._logits = memory.allocate(rows, vocab_size, self._logits_output.dtype)
         # The small outputs share a buffer where the provider allows, since each read is a wait.
-        small = [output for output in program.outputs if output.role != "logits"]
+        small = [output for output in program.outputs if output.role not in _READ_APART]
         shares = [small] if small and provider.binds_at_offsets else [[output] for output in small]
         self._small = [self._allocate(outputs) for outputs in shares]
         self._unread: weakref.ref[StepOutputs] | None = None

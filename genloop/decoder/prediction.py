@@ -30,6 +30,7 @@ class StepOutputs:
         self, logits: Logits | Callable[[], Logits], others: Mapping[OutputRole, NDArray[Any]]
     ) -> None:
         self.others = others
+        self.every_hidden: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
         self.was_early = False  # The step was already running when it was asked for.
         self._logits = logits
 

@@ -25,6 +25,8 @@ _KEPT_BINDINGS = 32
 _LONGEST_CAPTURED_STEP = 8
 _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
 
+_Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its rows of logits.
+
 
 def _warn_uncaptured(reason: str) -> None:
     warn(f"Decoding without graph capture, which is slower. {reason}")
@@ -83,13 +85,15 @@ class Runner:
         rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
         key = batch, new, rows, step.trailing, *[(view.block.identity, *view[1:]) for view in views]
-        captured = None
+        shape, captured = (batch, new, rows), None
         if step.media:
-            binding = self._new_binding(views, batch, rows, memory)
-        elif captured := self._captured_step(key, views, (batch, new, rows), memory):
+            binding = self._new_binding(views, shape, memory)
+        elif captured := self._captured_step(key, views, shape, memory):
             binding = captured.binding
         else:
-            binding = self._binding(key, views, batch, rows, memory)
+            binding = self._binding(key, views, shape, memory)
+        if binding.every_hidden:  # An early step would overwrite it before it is read.
+            step = replace(step, choose=None)
         if self._pipeline and self.captured is not None and captured and binding.can_be_queued:
             replay = partial(self.captured.run, captured, waits=False)
             outputs = self._pipeline.run(step, views, binding, replay)
@@ -103,6 +107,8 @@ class Runner:
             else:
                 self.session.run_with_iobinding(binding.io, self._uncaptured)
             outputs = binding.outputs.read(kept)
+        if binding.every_hidden:
+            outputs.every_hidden = memory.read(binding.every_hidden).reshape(batch, new, -1)
         if new == 1 and self._device.location.kind != "cpu":
             for view in views:
                 view.block.worth_keeping = True
@@ -117,13 +123,13 @@ class Runner:
         del self.session, self.captured
 
     def _captured_step(
-        self, key: Hashable, views: Sequence[View], shape: tuple[int, int, int], memory: Memory
+        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
         if self.captured is None:
             return None
         if found := self.captured.find(key):
             return found
-        batch, new, rows = shape
+        _, new, rows = shape
         recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
         if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self._has_room_to_capture):
             return None
@@ -134,23 +140,24 @@ class Runner:
                 "on new buffers or shapes are not captured until the model is reloaded."
             )
             return None
-        binding = self._new_binding(views, batch, rows, memory)
+        binding = self._new_binding(views, shape, memory)
         binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)
         return self.captured.add(key, binding, [view.block for view in views])
 
     def _binding(
-        self, key: Hashable, views: Sequence[View], batch: int, rows: int, memory: Memory
+        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> Binding:
         """A binding holds addresses, not buffers, and is found only by the same addresses."""
         if (binding := self._bindings.get(key)) is None:
-            binding = self._new_binding(views, batch, rows, memory)
-            # One with many rows of logits is worth keeping only for the steps that follow it.
-            kept = [(old, kept) for old, kept in self._bindings.items() if kept.outputs.rows <= 32]
+            binding = self._new_binding(views, shape, memory)
+            # One with many rows of output is worth keeping only for the steps that follow it.
+            kept = [(old, kept) for old, kept in self._bindings.items() if kept.output_rows <= 32]
             self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
         binding.uses += 1
         return binding
 
-    def _new_binding(self, views: Sequence[View], batch: int, rows: int, memory: Memory) -> Binding:
+    def _new_binding(self, views: Sequence[View], shape: _Shape, memory: Memory) -> Binding:
+        batch, new, rows = shape
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, batch)
         provider, total = self._device.provider, batch * rows
@@ -158,7 +165,7 @@ class Runner:
             self.program, total, self._plan.vocab_size, memory, provider, self._lock
         )
         self._outputs[total] = outputs
-        binding.bind_outputs(outputs, batch)
+        binding.bind_outputs(outputs, batch, new)
         if self._device.provider.joins_all_inputs:
             # The attention mask changes its size from one step to the next.
             names = [feed.name for feed in self.program.feeds if feed.role != "attention_mask"]

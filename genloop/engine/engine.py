@@ -143,6 +143,7 @@ class Engine:
             work.media,
             work.padding,
             choose=work.choose,
+            target_hidden=work.target_hidden,
             sequence_length=work.expected_length,
         )
         predictions = self._forward(batch)

@@ -9,6 +9,7 @@ import numpy as np
 from genloop.decoder.prediction import Prediction
 from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
+from genloop.engine.mtp import MtpProposer
 from genloop.engine.planning import first_pending
 from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.engine.sequence import Sequence
@@ -215,7 +216,7 @@ class Generation:
         source, policy = self.options.speculate, self._config.draft_policy
         if not source:
             return None
-        if isinstance(source, AssistantProposer):
+        if isinstance(source, AssistantProposer | MtpProposer):
             return Speculator(source, policy, policy.record_of(id(source)))
         # A draft model cannot be shown this model's image features.
         if self._draft_model and not self.sequence.media:

@@ -34,8 +34,8 @@ class PrefixStore:
 
     @property
     def nbytes(self) -> int:
-        held = (entry.cache.stats() for entry in self._entries.copy())
-        return sum(stats.nbytes + stats.checkpoint_bytes for stats in held)
+        held = ((entry.cache.stats(), entry.hidden.rows) for entry in self._entries.copy())
+        return sum(stats.nbytes + stats.checkpoint_bytes + rows.nbytes for stats, rows in held)
 
     def best_for(
         self, sequence: Sequence, others: Iterable[Sequence] = ()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Logits, Prediction
+from genloop.engine.hidden import HiddenStates
 from genloop.engine.step import StepResult
 from genloop_kv import Cache, SavedRows
 
@@ -40,6 +41,7 @@ class Sequence:
         self.draft_predictions: deque[tuple[int, Prediction]] = deque()
         # The hidden state from which the last token was chosen, if the model gave it.
         self.last_hidden: NDArray[Any] | None = None
+        self.hidden = HiddenStates()
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
         # Prefill stops at each, and takes a checkpoint.
         self.branch_points: list[int] = []
@@ -120,6 +122,8 @@ class Sequence:
         work, predictions = result.work, result.predictions
         if not predictions:
             return
+        if (hidden := predictions[0].outputs.every_hidden) is not None:
+            self.hidden.record(work.start, hidden[predictions[0].row if work.batched else 0])
         self.num_computed = work.end
         if work.end == len(self.tokens):
             first = len(predictions) - len(work.draft)
@@ -131,6 +135,7 @@ class Sequence:
         """Take over the cache of a sequence with the same first `length` tokens, with no copy."""
         self.num_computed = other.num_computed = 0
         self.cache, other.cache = other.cache, self.cache
+        self.hidden, other.hidden = other.hidden, self.hidden
         passed = {self._switches_passed(len(sequence.tokens)) for sequence in (self, other)}
         self.num_computed = length if len(passed) == 1 else 0
 
@@ -138,6 +143,7 @@ class Sequence:
         """Copy the rows of the first `length` tokens, which the two sequences share."""
         self.num_computed = 0
         self.cache.copy_from(other.cache, length)
+        self.hidden = other.hidden.prefix(self.cache.length)
         self.num_computed = self.cache.length
 
     def load_rows(
@@ -149,6 +155,9 @@ class Sequence:
             for at, saved in checkpoints.items():
                 self.cache.load_checkpoint(at, saved)
             self.num_computed = num_computed
+
+    def load_hidden(self, rows: NDArray[Any]) -> None:
+        self.hidden = HiddenStates(rows.copy())
 
     def replace_logits(self, logits: Logits) -> None:
         """The next token is chosen from these, in place of the model's."""

@@ -1,7 +1,9 @@
 """A step as a value: the work that the engine is given, and the results that it returns."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from genloop.decoder.inputs import Chooser
 from genloop.decoder.media import Span
@@ -26,6 +28,7 @@ class Work(NamedTuple):
     checkpoint_after: bool = False
     likely_resumes: Sequence[int] = ()  # Lengths whose checkpoints are the last to make way.
     choose: Chooser | None = None  # Lets the device start the next step early. See `ForwardBatch`.
+    target_hidden: NDArray[Any] | None = None  # For an MTP head: a row for each of the tokens.
 
     @property
     def end(self) -> int:

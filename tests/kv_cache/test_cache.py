@@ -1,5 +1,7 @@
 """The manager against a stand-in graph that writes token values and checks what it can see."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,12 +14,14 @@ from genloop_kv import (
     GroupSpec,
     HostMemory,
     Pool,
+    State,
     TensorSpec,
     Window,
     gather_batch,
 )
 
 WINDOW, SLACK = 5, 3
+ACTIONS = "feed batch batch rewind mark park fork reload draft fail".split()
 
 
 class StrictMemory(HostMemory):
@@ -34,14 +38,21 @@ class StrictMemory(HostMemory):
         super().copy(source, target, count, runs)
 
 
-def make_pool(swap=False, exact_rows=False, memory=None):
+def make_pool(swap=False, exact_rows=False, memory=None, state=False):
     groups = [
         GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, exact_rows),
         GroupSpec(
             (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, exact_rows, read_whole=True
         ),
     ]
+    for name, swaps in (("c", swap), ("d", True)) if state else ():
+        groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), State(), swaps))
     return Pool(groups, memory or StrictMemory(), spare_limit=2000)
+
+
+def summary(history):
+    """What the stand-in's state holds. It depends on every token and on their order."""
+    return reduce(lambda state, token: (state * 31 + token + 1) % 99991, history, 0)
 
 
 def forward(caches, histories, new_tokens):
@@ -62,6 +73,10 @@ def forward(caches, histories, new_tokens):
         for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
             rows = cache.rows(group)
             assert cache.length == len(history)
+            if view.block.spec.is_state:
+                assert (past[slot] == summary(history)).all()
+                present[slot] = summary(history + new_tokens[slot])
+                continue
             assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
             expected = np.array(history[len(history) - rows :])[:, None] + heads
             assert (past[slot, :, :rows] == expected).all()
@@ -72,24 +87,37 @@ def forward(caches, histories, new_tokens):
         history.extend(tokens)
 
 
-def feed(cache, history, tokens):
+def feed(cache, history, tokens, undoable=False):
     for first in range(0, len(tokens), SLACK):
         chunk = tokens[first : first + SLACK]
-        cache.reserve(len(chunk))
+        cache.reserve(len(chunk), undoable=undoable)
         forward([cache], [history], [chunk])
 
 
 @pytest.mark.parametrize(("swap", "exact_rows"), [(False, False), (True, False), (True, True)])
 @settings(max_examples=60)
-@given(st.integers(0, 1 << 30))
-def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed):
-    rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows)
+@given(st.integers(0, 1 << 30), st.booleans())
+def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed, state):
+    rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows, state=state)
     caches, histories = [Cache(pool) for _ in range(5)], [[] for _ in range(5)]
     for _ in range(80):
         index, other = rng.choice(5, 2, replace=False)
         cache, history = caches[index], histories[index]
-        action = rng.choice(["feed", "batch", "batch", "rewind", "mark", "park", "fork", "reload"])
-        if action == "rewind":
+        action = rng.choice(ACTIONS)
+        if action == "draft":
+            length = len(history)
+            feed(cache, history, [7, 8, 9], undoable=True)
+            moved = cache.stats().moved_bytes
+            if rng.integers(2):
+                assert cache.rewind(length) == length
+                assert exact_rows or cache.stats().moved_bytes == moved
+                del history[length:]
+        elif action == "fail":
+            feed(cache, history, [7])
+            cache.fall_back()
+            assert cache.length == max((c.length for c in cache.checkpoints), default=0)
+            del history[cache.length :]
+        elif action == "rewind":
             wanted = int(rng.integers(len(history) + 1))
             promised = cache.resume_point(wanted)
             assert cache.rewind(wanted) == promised <= wanted
@@ -125,6 +153,17 @@ def test_a_checkpoint_spares_recomputing_from_the_start():
     cache.checkpoint(byte_limit=1 << 20)
     feed(cache, history, list(range(30)))
     assert [cache.resume_point(n) for n in (20, 29, 45, 59)] == [0, 29, 30, 59]
+
+
+def test_checkpoints_that_serve_likely_lengths_outlast_the_others():
+    cache, history = Cache(make_pool(state=True)), []
+    for length in range(1, 60):
+        feed(cache, history, [length])
+        cache.checkpoint(byte_limit=800, likely=[3, 20])
+    assert [cache.resume_point(length) for length in (3, 20, 21)] == [3, 20, 20]
+    assert cache.last_checkpoint(59) == 59
+    assert cache.thin_checkpoints([21])
+    assert [checkpoint.length for checkpoint in cache.checkpoints] == [20]
 
 
 def test_a_request_beyond_free_memory_is_refused_with_its_size():

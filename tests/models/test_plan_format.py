@@ -15,10 +15,10 @@ from support import DATA
 ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids num_logits_to_keep
     use_cache_branch write_indices nonpad_kv_seqlen last_row last_wanted_row row_count row_numbers
     new_cells first_new_row first_visible last_visible logit_rows token_numbers repeated_tokens
-    image_features feature_rows tokens_to_come""".split()
+    image_features feature_rows target_hidden tokens_to_come""".split()
 TENSOR = {"past": "a", "present": "b", "heads": 2, "head_size": 8, "dtype": "float16", "flat": True}
 TENSOR |= {"combined": True, "float_dtype": "bfloat16", "encoding": "eight"}
-OTHER_OUTPUTS = ("candidate_ids", "candidate_logits", "logit_sum", "hidden")
+OTHER_OUTPUTS = ("candidate_ids", "candidate_logits", "logit_sum", "hidden", "every_hidden")
 FEED = {"name": "x", "dtype": "int32", "shape": [-1, 3], "group": 1, "window": 5}
 # Every key and every enumerated value of version 2, each with a value that is not its default.
 STORED = {

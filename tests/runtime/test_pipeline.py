@@ -13,7 +13,7 @@ from genloop.decoder.runner import Runner
 from genloop.providers.device import HOST
 from genloop.providers.table import PROVIDERS
 from genloop_kv import HostMemory
-from support import fresh_model, interrupt_at, random_tokens, shared_model
+from support import QWEN, fresh_model, interrupt_at, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
 SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}
@@ -55,7 +55,12 @@ def queued(monkeypatch):
     """Loads a model on such a device. `queued.early` gets whether each queued step was early."""
     queue, cuda = LazyQueue(), PROVIDERS["cuda"]
     operators = cuda.capabilities.captured_operators
-    capabilities = replace(HOST.provider.capabilities, candidates=32, captured_operators=operators)
+    capabilities = replace(
+        HOST.provider.capabilities,
+        candidates=32,
+        captured_operators=operators,
+        state_in_place=cuda.capabilities.state_in_place,
+    )
     provider = replace(
         HOST.provider, capabilities=capabilities, binds_at_offsets=True, capture=cuda.capture
     )
@@ -74,12 +79,12 @@ def queued(monkeypatch):
         load.early.append(outputs.was_early)
         return outputs
 
-    def load(**options):
+    def load(name=NAME, **options):
         with monkeypatch.context() as patch:
             patch.setattr(loading, "candidates", lambda *_: iter([device]))
             patch.setattr(type(HOST), "_refuse_fallback", lambda *_: None)
             patch.setattr(Runner, "_host_inputs", lambda runner: set())
-            return fresh_model(NAME, prefill_chunk=8, **options)
+            return fresh_model(name, prefill_chunk=8, **options)
 
     load.early = []
     monkeypatch.setattr(CapturedSteps, "run", queue_replay)
@@ -162,3 +167,17 @@ def test_ctrl_c_at_any_line_leaves_another_callers_seeded_answer_whole(queued):
         if not was_interrupted:
             break
     assert line_number > 50
+
+
+def test_state_survives_steps_that_are_run_twice_and_is_never_stepped_early(queued, monkeypatch):
+    """onnxruntime runs a step more than once to capture it."""
+    model, once = queued(QWEN), CapturedSteps.run
+    monkeypatch.setattr(CapturedSteps, "run", lambda *a, **k: once(*a, **k) or once(*a, **k))
+    prompts, exact = [random_tokens(n, n) for n in (3, 12, 30)], shared_model(QWEN, prefill_chunk=7)
+    each = [{"max_new_tokens": count, "ignore_eos": True} for count in (15, 40, 26)]
+    expected = [result.token_ids for result in exact.generate_batch(prompts, each)]
+    assert [result.token_ids for result in model.generate_batch(prompts, each)] == expected
+    for speculate in (False, None, exact):
+        assert model.generate(prompts[1], speculate=speculate, **each[1]).token_ids == expected[1]
+    assert len(queued.early) > 50
+    assert not any(queued.early)

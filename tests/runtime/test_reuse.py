@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 
 from support import (
     GEMMA_PACKAGES,
+    HYBRID_PACKAGES,
     WINDOW,
     assert_close,
     cold_logits,
     counting_tokens,
     forcing,
     fresh_model,
+    package,
     random_tokens,
     shared_model,
 )
@@ -21,7 +23,7 @@ NAME, CHUNK = "gemma2-oga-gqa", 8
 ACTIONS = st.sampled_from(["append", "step", "rewind", "reload", "prompt", "prompt"])
 
 
-@pytest.mark.parametrize("name", GEMMA_PACKAGES)
+@pytest.mark.parametrize("name", [*GEMMA_PACKAGES, *HYBRID_PACKAGES], ids=lambda n: package(n).name)
 @settings(max_examples=6)
 @given(
     st.sampled_from([{}, {}, {"cache_mode": "swap"}, {"rewrite": False}]),

@@ -5,7 +5,7 @@ Cache shapes and windows are not read here: planning takes them from the graph i
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from genloop_models.errors import ModelError
@@ -151,12 +151,14 @@ def configured_graphs(model: Section) -> Graphs:
     # Qwen's encoder takes a grid of patches, which genloop does not make. Its text is still read.
     vision = model.section("vision")
     is_gridded = vision.section("inputs").has("image_grid_thw")
+    mtp = model.section("mtp")
     return Graphs(
         main,
         prefill,
         model.section("embedding").get("filename", str) or None,
         None if is_gridded else vision.get("filename", str) or None,
         audio=(is_gemma4 and model.section("speech").get("filename", str)) or None,
+        mtp=(mtp.flag("enabled", True) and mtp.get("filename", str)) or None,
     )
 
 
@@ -177,6 +179,20 @@ def _provider_switch(providers: Section) -> int | None:
                 )
                 return length
     return None
+
+
+def mtp_package(package: Package) -> Package:
+    """A package's MTP head, as a decoder of its own that is also given hidden states."""
+    assert package.graphs.mtp is not None
+    mtp = Section.read(package.folder, GENAI_CONFIG).section("model").section("mtp")
+    hidden = mtp.section("inputs").value("hidden_states", str, "hidden_states")
+    return replace(
+        package,
+        graphs=Graphs(package.graphs.mtp),
+        names=_names(mtp) | {"target_hidden": hidden},
+        head_size=mtp.count("head_size") or package.head_size,
+        kv_heads=mtp.count("num_key_value_heads") or package.kv_heads,
+    )
 
 
 def _names(decoder: Section) -> dict[str, str]:

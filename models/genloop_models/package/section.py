@@ -129,7 +129,7 @@ class Section:
 
     def without(self, *keys: str) -> "Section":
         kept = {key: value for key, value in self.values.items() if key not in keys}
-        return Section(kept, self._file, self._prefix)
+        return Section(kept, self.file, self._prefix)
 
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
         """A list of objects."""

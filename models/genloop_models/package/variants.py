@@ -30,6 +30,7 @@ class Graphs:
     vision: str | None = None
     images: str | None = None  # In a compiled package, the decoder for steps that have images.
     audio: str | None = None
+    mtp: str | None = None  # A multi-token prediction head, which drafts for the decoder.
 
     def names(self) -> list[str]:
         return [name for name in vars(self).values() if name]

@@ -28,6 +28,7 @@ InputRole = Literal[
     "use_cache_branch",
     "write_indices",  # The sequence's length before the step.
     "nonpad_kv_seqlen",  # The sequence's length after the step.
+    "target_hidden",  # For an MTP head: the hidden state from which each token was chosen.
     # Inputs that rewrites add, which count rows of one cache group's buffers. A row's number is
     # not its token's position once a sliding window has dropped earlier rows.
     "last_row",  # For each sequence, the row of the step's last token.
@@ -55,6 +56,7 @@ OutputRole = Literal[
     "candidate_logits",  # Their logits.
     "logit_sum",  # The sum of all the logits, which shows whether any is NaN.
     "hidden",  # The hidden state after the final norm, which a drafter reads.
+    "every_hidden",  # The same for every token of the step, whatever `logit_rows` says.
 ]
 
 # The inputs of a decoder that a separate embedding graph computes.

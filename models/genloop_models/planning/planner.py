@@ -17,8 +17,8 @@ from genloop_models.planning.analysis.interface import (
     precision,
     read_interface,
 )
-from genloop_models.planning.analysis.switches import declare_tables, read_switches
 from genloop_models.planning.analysis.state import state_groups
+from genloop_models.planning.analysis.switches import declare_tables, read_switches
 from genloop_models.planning.plan import (
     EMBEDDED,
     TIES_REPORTED,
@@ -234,7 +234,7 @@ class _Decoder:
         if all(choice.form == "exported" for choice in self.choices):
             return exported_program(self.interface), []
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
-        package, embedding = self._package, None
+        package, embedding, exposes_hidden = self._package, None, self._options.exposes_hidden
         if name := package.graphs.embedding:
             embedding = load_runnable(package.folder, name, self._options, self._weights)[0]
         return rewrite_program(
@@ -245,7 +245,7 @@ class _Decoder:
             embedding,
             _encoded_placeholders(package),
             merged_weights,
-            self._options.exposes_hidden,
+            "every_hidden" if package.graphs.mtp else "hidden" if exposes_hidden else None,
         )
 
 

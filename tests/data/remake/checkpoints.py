@@ -39,8 +39,8 @@ def write(config: Config, folder: Path, shard_size: str = "1GB") -> None:
     torch.manual_seed(0)
     model_class = getattr(transformers, config["architectures"][0])
     model = model_class(transformers.AutoConfig.from_pretrained(folder))
-    # These two add 1 to the stored weight of each norm.
-    norm_offset = float(config["model_type"].startswith(("gemma2", "gemma3")))
+    # These add 1 to the stored weight of each norm.
+    norm_offset = float(config["model_type"].startswith(("gemma2", "gemma3", "qwen3_5")))
     for name, tensor in model.state_dict().items():
         tensor.copy_(_random(name, tensor, norm_offset, "gemma4" in config["model_type"]))
     # Rows near zero never win, so the model produces neither control nor stop tokens.
@@ -58,6 +58,10 @@ def _random(name: str, like: torch.Tensor, norm_offset: float, unscaled_scores: 
         return 0.9 + 0.1 * torch.rand(like.shape)
     if name.endswith(("_min", "_max")):  # Tight enough to clip many values.
         return (1.5 + 0.2 * noise) * (-1 if name.endswith("_min") else 1)
+    if name.endswith("A_log"):  # From heads that forget within a few tokens to some that hardly do.
+        return torch.linspace(-5, -1, len(like))
+    if name.endswith("linear_attn.norm.weight"):  # The one norm of Qwen3.5 that adds nothing.
+        return 1 + 0.15 * noise
     if name.endswith("bias"):
         return 0.2 * noise
     if "embed_tokens" in name or "lm_head" in name or "pos_embedding" in name or "_table" in name:
@@ -65,7 +69,7 @@ def _random(name: str, like: torch.Tensor, norm_offset: float, unscaled_scores: 
     if like.ndim > 1:
         return noise * like.shape[-1] ** -0.5
     # Random signs in the last norm keep a tied head from repeating its input.
-    if name.endswith(("model.norm.weight", "language_model.norm.weight")):
+    if name.endswith(("model.norm.weight", "language_model.norm.weight", "embedding_norm.weight")):
         return noise - norm_offset
     level = 0.6 if "post_attention" in name else 1.0
     if "q_norm" in name and unscaled_scores:

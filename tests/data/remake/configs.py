@@ -192,6 +192,36 @@ FAMILIES = {
         tie_word_embeddings=True,
     ),
     "qwen3": _like_llama("Qwen3", rope_theta=1e6, tie_word_embeddings=True),
+    # Both are spelt as the first published ones are, with no `layer_types`.
+    "lfm2": alone(_SIZES | _SMALL, "Lfm2")
+    | {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "head_dim": 8,
+        "block_ff_dim": 80,
+        "block_multiple_of": 32,
+        "conv_L_cache": 4,
+        "conv_bias": True,
+        "norm_eps": 1e-5,
+        "rope_theta": 1e5,
+        "tie_embedding": False,
+    },
+    "qwen3_5": _like_llama(
+        "Qwen3_5",
+        model_type="qwen3_5_text",
+        num_hidden_layers=3,
+        full_attention_interval=2,
+        linear_conv_kernel_dim=3,
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+        linear_key_head_dim=8,
+        linear_value_head_dim=16,
+        mtp_num_hidden_layers=1,  # As in any that transformers saves, its weights are absent.
+        attention_bias=True,
+        rope_parameters=ROPE_SCALINGS["yarn"]
+        | {"rope_theta": 1e5, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    ),
     "gemma3": alone(_GEMMA | _SMALL, "Gemma3")
     | {
         "model_type": "gemma3_text",

@@ -57,6 +57,8 @@ class PlainLoop:
         for past in self.graphs["decoder"].get_inputs():
             if past.name.startswith("past_key_values"):
                 feeds[past.name] = np.zeros((batch, past.shape[1], 0, past.shape[3]))
+            elif past.name.startswith("past."):
+                feeds[past.name] = np.zeros((batch, *past.shape[1:]))
         for ids in steps:
             start, length = length, length + len(ids[0])
             feeds["input_ids"] = ids
@@ -66,7 +68,8 @@ class PlainLoop:
                 feeds |= run(self.graphs["embedding"], feeds)
             outputs = run(self.graphs["decoder"], feeds)
             results.append(outputs.pop("logits").astype(np.float32))
-            feeds |= {k.replace("present", "past_key_values"): v for k, v in outputs.items()}
+            for past in ("past_key_values", "past"):
+                feeds |= {name.replace("present", past): value for name, value in outputs.items()}
             feeds["image_features"] = no_features
         return np.concatenate(results, axis=1)
 

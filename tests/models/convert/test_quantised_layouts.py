@@ -15,7 +15,7 @@ from models.convert.harness import CPU, PlainLoop
 CUDA = replace(
     PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
 )
-NAMES = ["qwen3", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
+NAMES = ["qwen3", "qwen3_5", "lfm2", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
 
 
 @pytest.fixture(autouse=True)

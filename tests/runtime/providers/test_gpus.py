@@ -19,6 +19,9 @@ from genloop.providers import discovery, table
 from support import (
     DATA,
     GEMMA_PACKAGES,
+    HYBRID_PACKAGES,
+    QWEN,
+    QWEN_MOBIUS,
     assert_close,
     case_images,
     cases,
@@ -362,3 +365,31 @@ def test_steps_that_are_started_early_give_the_same_tokens(provider, options, mo
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(model.generate, prompt, **options).result().token_ids == expected
         assert sum(early) > 250
+
+
+@pytest.mark.parametrize("name", HYBRID_PACKAGES, ids=lambda path: path.name)
+def test_state_is_captured_and_survives_rewinds_and_batches(provider, name):
+    skip_if_slow(provider, name != QWEN)
+    with fresh_model(name, provider=provider, prefill_chunk=40) as model:
+        case = cases(name)["chat"]
+        generator = check_case(model, case)
+        # WebGPU has no Softplus, which mobius uses, and so cannot capture its graph.
+        assert (provider, name) == ("webgpu", QWEN_MOBIUS) or len(captured(model)) >= 2
+        generator.rewind(len(case["prompt_ids"]))
+        assert_close(generator.logits(), case["prompt_logits"])
+        together = [cases(name)[key] for key in ("tiny", "short", "chat")]
+        each = [{"max_new_tokens": count, "temperature": 0} for count in (6, 15, 10)]
+        results = model.generate_batch([case["prompt_ids"] for case in together], each)
+        for case, result in zip(together, results, strict=True):
+            assert result.token_ids == case["generated_ids"][: len(result.token_ids)]
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
+def test_converted_hybrids_are_captured_and_match_the_cpu(provider, name, precision):
+    options = LoadOptions(provider, precision=precision)
+    assert compare_with_reference(DATA / "families" / name, options, None).passes
+    with fresh_model(DATA / "families" / name, provider=provider, precision=precision) as model:
+        model.generate(random_tokens(9), max_new_tokens=12, ignore_eos=True)
+        assert len(captured(model)) >= 2

@@ -31,6 +31,7 @@ _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "use_cache_branch",
     "write_indices",
     "nonpad_kv_seqlen",
+    "target_hidden",
     "tokens_to_come",
 )
 _STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")

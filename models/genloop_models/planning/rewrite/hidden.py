@@ -17,14 +17,14 @@ from genloop_models.graph.follow import (
     numbers,
 )
 from genloop_models.package.assistant import HIDDEN_FACTOR
-from genloop_models.planning.plan import Output
+from genloop_models.planning.plan import Output, OutputRole
 from genloop_models.planning.rewrite.editor import Editor
 
 _AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
 
 
-def expose_hidden(editor: Editor, logits: ir.Value) -> list[Output]:
-    """Make the head's input an output. It has the same rows as the logits.
+def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden") -> list[Output]:
+    """Make the head's input an output. It has the rows that the logits have now.
 
     The result is empty if the head is not recognised.
     """
@@ -51,7 +51,7 @@ def expose_hidden(editor: Editor, logits: ir.Value) -> list[Output]:
         hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
     hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])
     editor.graph.outputs.append(hidden)
-    return [Output(str(hidden.name), "hidden", DTYPE_NAMES[dtype], width)]
+    return [Output(str(hidden.name), role, DTYPE_NAMES[dtype], width)]
 
 
 def folded_factor(model: ir.Model, key: str) -> float:

@@ -12,7 +12,7 @@ from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError
 from genloop_models.graph.preflight import faults
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
-from genloop_models.planning.plan import Output, Program
+from genloop_models.planning.plan import Output, OutputRole, Program
 from genloop_models.planning.rewrite import fusions, gemm, heads, recurrent, replay, rows
 from genloop_models.planning.rewrite.candidates import add_candidates
 from genloop_models.planning.rewrite.choice import Choice
@@ -57,7 +57,7 @@ def rewrite_program(
     embedding: GraphFile | None,
     placeholders: Placeholders,
     merged_weights: Path | None,
-    exposes_hidden: bool,
+    hidden_role: OutputRole | None,
 ) -> tuple[Program, list[str]]:
     """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number.
 
@@ -93,14 +93,18 @@ def rewrite_program(
         editor.replace(logits, wide)
         logits = wide
     editor.tidy()
-    narrowed = set[ir.Node]()
+    narrowed, hidden = set[ir.Node](), []
     if program.logit_rows == "all":
+        if hidden_role == "every_hidden":  # Rows are then dropped only after the final norm.
+            hidden = expose_hidden(editor, logits, hidden_role)
+            editor.tidy()
         narrowed = rows.narrow(editor, logits, attention.readers)
     counts["nodes run on the wanted rows only"] = len(narrowed)
     if target.pads_steps:
         rows.end_at_wanted_row(editor, attention.readers & narrowed)
     expand_reads(editor, attention.reads, narrowed, target)
-    hidden = expose_hidden(editor, logits) if exposes_hidden else []
+    if hidden_role == "hidden":
+        hidden = expose_hidden(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
     if merged_weights and target.merged_projection_bytes:
         with suppress(OSError):  # A full or read-only cache costs speed only.

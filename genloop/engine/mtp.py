@@ -1,0 +1,129 @@
+"""Drafting with a model's own multi-token prediction (MTP) head, such as Qwen3.5's.
+
+The head is a decoder of one layer, with a KV cache of its own. Its row i is made from token i + 1
+and the model's hidden state at i, and predicts token i + 2. Each further draft token takes the one
+before it, with the head's own hidden state.
+"""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.prediction import Prediction
+from genloop.engine.engine import Engine
+from genloop.engine.sequence import Sequence, common_length
+from genloop.engine.step import Work
+from genloop.sampling.draw import likeliest
+from genloop_kv import Cache
+from genloop_models.errors import GenloopError
+
+logger = logging.getLogger("genloop")
+
+_KEPT_CACHES = 8
+
+
+@dataclass(eq=False)
+class _HeadCache:
+    """The head's rows for one sequence. They only save recomputing them from its hidden states."""
+
+    owner: weakref.ref[Sequence]
+    cache: Cache
+    tokens: NDArray[np.int64]  # Those that the rows were made from, drafts apart.
+
+    def usable_rows(self, tokens: NDArray[np.int64]) -> int:
+        """The last row is left out, since it must be computed for its logits."""
+        return self.cache.resume_point(max(common_length(self.tokens, tokens[:-1]) - 1, 0))
+
+    @property
+    def is_abandoned(self) -> bool:
+        owner = self.owner()
+        return owner is None or not owner.cache.length
+
+
+class MtpProposer:
+    """Proposes what the head expects. One serves all of a model's answers.
+
+    The head reads a prompt only when a draft is first wanted, so it never delays a first token.
+    """
+
+    def __init__(self, model: Engine, head: Engine) -> None:
+        self.head = head
+        self._model = model
+        self._caches: list[_HeadCache] = []  # Least recently used first.
+        self._has_failed = False
+
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        rows = len(sequence.tokens) - 1
+        count = min(count, self.head.limits.context_length - rows)
+        if count <= 0 or not 0 < rows <= min(sequence.num_computed, len(sequence.hidden.rows)):
+            return []
+        with self._model.working("to draft"):
+            try:
+                prediction, cache = self.predict(sequence)
+                draft = [likeliest(prediction)]
+                while len(draft) < count:
+                    assert prediction.hidden is not None
+                    prediction = self._run(cache, cache.length, draft[-1:], prediction.hidden[None])
+                    draft.append(likeliest(prediction))
+            except GenloopError as error:
+                # The answer does not need drafts. A lasting fault is reported only once.
+                level = logging.DEBUG if self._has_failed else logging.WARNING
+                logger.log(level, "The MTP head failed, so this step has no draft. %s", error)
+                self._has_failed = True
+                return []
+        return draft
+
+    def predict(self, sequence: Sequence) -> tuple[Prediction, Cache]:
+        """Bring the head's cache up to date. Its prediction is of the token after the sequence."""
+        tokens = np.array(sequence.tokens, np.int64)
+        own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
+        with self.head.working("to draft"):
+            start = own.cache.rewind(own.usable_rows(tokens))
+        own.tokens = tokens  # Only now that every row which is left is theirs.
+        while True:
+            end = start + self.head.limits.next_chunk(start, rows, rows)
+            following, hidden = (
+                sequence.tokens[start + 1 : end + 1],
+                sequence.hidden.rows[start:end],
+            )
+            prediction = self._run(own.cache, start, following, hidden, expected_length=rows)
+            if (start := end) == rows:
+                return prediction, own.cache
+
+    def _run(
+        self,
+        cache: Cache,
+        start: int,
+        tokens: list[int],
+        hidden: NDArray[Any],
+        expected_length: int = 0,
+    ) -> Prediction:
+        work = Work(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
+        (result,) = self.head.run([work])
+        if result.error:
+            raise result.error
+        return result.predictions[0]
+
+    def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:
+        """A new sequence starts from the longest prefix held, such as its chat's last turn."""
+        own = next((held for held in self._caches if held.owner() is sequence), None)
+        if own is None:
+            own = _HeadCache(weakref.ref(sequence), Cache(self.head.pool), tokens)
+            source = max(self._caches, key=lambda held: held.usable_rows(tokens), default=None)
+            with self.head.working("to draft"):
+                if source and source.is_abandoned:
+                    own = source
+                    own.owner = weakref.ref(sequence)
+                elif source:
+                    own.cache.copy_from(source.cache, source.usable_rows(tokens))
+        others = [held for held in self._caches if held is not own]
+        kept = [held for held in others if not held.is_abandoned][1 - _KEPT_CACHES :]
+        self._caches = [*kept, own]
+        for held in others:
+            if held not in kept:
+                held.cache.clear()
+        return own
