@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ class GraphBytes:
 
     @classmethod
     def from_json(cls, content: bytes, facts: dict[str, Any]) -> "GraphBytes":
-        return cls(content=content, **facts | {"locations": tuple(facts["locations"])})
+        graph = cls(content=content, **facts)
+        return replace(graph, locations=tuple(graph.locations))
 
     def held_by(self, files: HeldFiles) -> "HeldGraph":
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
