@@ -14,6 +14,8 @@ from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.planning.plan import TIES_REPORTED
 
 LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bits fewer.
+INT8_CACHE = "int8 cache"  # In place of a type, since its rounding outweighs that of any of them.
+LIMITS[INT8_CACHE] = LIMITS["bfloat16"]
 # Rounding tips few ties. A fault that is wrong at more of the positions than this is never excused.
 _MOST_TIPPED = 0.25
 

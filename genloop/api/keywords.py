@@ -102,3 +102,4 @@ class LoadAndGenerationOptions(GenerationOptions, total=False):
     session_options: OptionValues | None
     drafter: str | os.PathLike[str] | None
     adapter: str | os.PathLike[str] | None
+    kv_precision: str | None

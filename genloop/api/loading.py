@@ -48,6 +48,7 @@ class LoadOptions:
     session_options: OptionValues | None = None
     drafter: Source | None = None
     adapter: Source | None = None
+    kv_precision: str | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
@@ -61,6 +62,11 @@ class LoadOptions:
         if self.cache_mode not in get_args(CacheMode):
             raise ArgumentError(
                 f"cache_mode must be auto, inplace or swap, not {self.cache_mode!r:.60}."
+            )
+        if self.kv_precision not in (None, "int8"):
+            raise ArgumentError(
+                "kv_precision must be int8, or left out to keep the model's own, not "
+                f"{self.kv_precision!r:.60}."
             )
         for name, kinds in (
             ("provider", str),
@@ -109,6 +115,7 @@ class LoadOptions:
             self.rewrite,
             self.rounds_activations,
             self.reports_ties,
+            int8_cache=self.kv_precision == "int8",
             exposes_hidden=self.drafter is not None,
         )
 

@@ -209,6 +209,7 @@ def load(
     session_options: OptionValues | None = None,
     drafter: Source | None = None,
     adapter: Source | None = None,
+    kv_precision: str | None = None,
 ) -> Model:
     """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
 
@@ -228,6 +229,8 @@ def load(
             Answers then draft with it, unless `speculate` says otherwise.
         adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
             converted. An adapter may also be given as the model, and then finds its base.
+        kv_precision: "int8" stores the KV cache in 8 bits, in each layer where the provider can.
+            None keeps the model's own type.
 
     Raises:
         ModelError: The files are missing, damaged or not supported.
@@ -248,6 +251,7 @@ def load(
         session_options,
         drafter,
         adapter,
+        kv_precision,
     )
     return Model(Runtime(model, options))
 

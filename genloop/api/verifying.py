@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from genloop.api import trials
-from genloop.api.comparison import LIMITS, Comparison, Reference, compare
+from genloop.api.comparison import INT8_CACHE, LIMITS, Comparison, Reference, compare
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
@@ -100,7 +100,7 @@ def compare_with_reference(
 
 def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict[str, Trial]]:
     tokens = trials.sample_tokens(tested, length)
-    dtype = tested.plan.activation_dtype
+    dtype = INT8_CACHE if tested.plan.has_int8_cache else tested.plan.activation_dtype
     result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
     result.unchecked = dict(_unchecked(tested, len(tokens)))
     paths = ("text", trials.text), ("images", trials.images), ("audio", trials.audio)

@@ -34,6 +34,7 @@ def batch(
     deciding = {name: value for name, value in options.items() if name != "speculate"}
     model_name = Path(model).absolute().name  # Not its path, so that a job can move.
     job = [model_name, loading.get("precision"), deciding, *_adapter_digest(model, loading)]
+    job += [loading["kv_precision"]] if "kv_precision" in loading else []
     items, strays = lines.read(source, job)
     if strays:
         note(

@@ -36,6 +36,7 @@ LOADING: dict[str, tuple[Any, ...]] = {
         str,
         "fp32, fp16, bf16, int8 or int4: what to convert to, or which variant to take.",
     ),
+    "kv_precision": (str, "int8 stores the KV cache in 8 bits, where the provider can."),
     "device_id": (int, "Which of the provider's devices."),
     "ep_library": (str, "The path of a provider plugin.", "--ep-library", "-epl"),
     "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
@@ -217,7 +218,8 @@ def open_model(source: str, loading: Given) -> "Model":
     from genloop import load
 
     model = load(source, **loading)
-    device, precision = model._runtime.device, model._runtime.plan.precision
+    device, plan = model._runtime.device, model._runtime.plan
+    precision = plan.precision + (" with an int8 cache" if plan.has_int8_cache else "")
     if (adapter := model._runtime.package.adapter) and "adapter" in loading:
         source += f" with the adapter {adapter.name}"
     elif adapter:

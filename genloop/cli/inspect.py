@@ -48,6 +48,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         if made["provider"] != provider.name:
             provider = PROVIDERS.get(made["provider"], PLUGIN)
         plan = compiled.stored_plan(package.folder)
+        compiled.require_kv_precision(package.folder, plan, options.settings(provider))
     else:
         plan = make_plan(package, options.settings(provider), weights=False).plan
     limits = limits_for(package, plan, provider, options.prefill_chunk)
@@ -61,6 +62,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
             "window": layer.window,
             "update": plan.groups[layer.group].update,
             "retention": plan.groups[layer.group].retention,
+            "cache_dtype": "int8" if layer.is_int8 else plan.activation_dtype,
+            "why_not_int8": layer.why_not_int8,
             "donor": layer.donor,
             "rewrites": list(layer.rewrites),
             "reason": layer.reason,
@@ -77,6 +80,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "vocab_size": plan.vocab_size,
         "context_length": limits.context_length,
         "media": [kind for kind, role in ENCODERS.items() if getattr(package.graphs, role)],
+        "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
         "batching": provider.batches(plan),
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
@@ -101,21 +105,25 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     }
 
 
+def _switches(lengths: list[int]) -> list[tuple[str, str]]:
+    return [("Recomputed", f"whole, when a sequence passes {at:,} tokens") for at in lengths]
+
+
 def _as_text(facts: dict[str, Any]) -> str:
-    rows = [("Layer", "KV heads", "Window", "Update", "Keeps", "Rewrites")]
+    rows = [("Layer", "KV heads", "Window", "Update", "Type", "Keeps", "Rewrites")]
     keeps = {"full": "everything", "window": "its window", "graph": "its window (by the graph)"}
     for layer in facts["layers"]:
         done = [
             *layer["rewrites"],
             *([f"as exported: {layer['reason']}"] if layer["reason"] else []),
+            *([f"not int8: {why}"] if (why := layer["why_not_int8"]) else []),
         ]
         kept = (
             keeps[layer["retention"]] if layer["donor"] is None else f"reads layer {layer['donor']}"
         )
         heads = f"{layer['kv_heads']} x {layer['head_size']}"
-        rows.append(
-            (layer["index"], heads, layer["window"] or "-", layer["update"], kept, "; ".join(done))
-        )
+        stored = layer["window"] or "-", layer["update"], layer["cache_dtype"], kept
+        rows.append((layer["index"], heads, *stored, "; ".join(done)))
     cache, yes = facts["cache"], {True: "yes", False: "no"}
     summary = [
         (
@@ -130,6 +138,7 @@ def _as_text(facts: dict[str, Any]) -> str:
             f"{format_bytes(cache['bytes'])} at {cache['length']:,} tokens "
             f"({format_bytes(cache['unbounded_bytes'])} for every row, held once)",
         ),
+        *_switches(facts["switches"]),
         ("Batching", yes[facts["batching"]]),
         (
             "Graph capture",

@@ -40,7 +40,7 @@ class DraftBuffers:
         self._memory = memory
         self._angle_dtype = angle_dtype
         self._frequencies = [np.array(read.rope.frequencies) for read in fit.reads]
-        dtype = fit.reads[0].tensor.dtype
+        dtype = fit.reads[0].tensor.activation_dtype
         self._blocked = stored_as(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
         self.tensors: dict[str, _Tensor] = {}
 

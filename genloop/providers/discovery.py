@@ -26,6 +26,7 @@ from genloop.providers.table import (
     Provider,
     for_this_version,
     provider_named,
+    without_int8_cache,
     without_newest_kernels,
 )
 from genloop_kv import Memory
@@ -104,7 +105,7 @@ def _open_cuda(provider: Provider, device_id: int, library: Path | None) -> Devi
     # Its kernels print needless warnings through the process's logger, not the session's.
     ort.set_default_logger_severity(3)
     if context.architecture() < _AMPERE:
-        provider = without_newest_kernels(provider)
+        provider = without_int8_cache(without_newest_kernels(provider), "before Ampere")
     # With room for larger attention scores, a long prompt keeps to whole chunks, which are quicker.
     roomier = min(context.total_bytes() // 32, _MOST_SCORE_BYTES)
     return Device(
@@ -161,7 +162,8 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
         )
     device, hip = devices[0], hip_runtime.load()
     if hip_runtime.has_wide_waves(hip):
-        provider = replace(provider, ragged_batches=False)  # Such a GPU gets no fused attention.
+        # Such a GPU gets no fused attention.
+        provider = without_int8_cache(replace(provider, ragged_batches=False), "on Instinct GPUs")
 
     def make_memory(opened: Device) -> Memory:
         where, free_bytes = opened.location, opened.free_bytes

@@ -4,7 +4,7 @@ Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element typ
 NumPy spells them.
 """
 
-from genloop_models.capabilities import Rule
+from genloop_models.capabilities import Int8Cache, Rule
 from genloop_models.planning.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
@@ -187,6 +187,9 @@ RULES: tuple[Rule, ...] = (
 
 _FUSED_HEAD_SIZES = (64, 128, 256)
 _FUSED_GROUPS = (1, 2, 3, 4, 5, 8, 16)  # Query heads per KV head.
+
+# Only its fused kernel takes an int8 cache, and only on RDNA.
+INT8_CACHE = Int8Cache(("float16",), (64, 128), (64,), _FUSED_GROUPS, images=False)
 
 
 def fuses_every_layer(plan: Plan) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnxruntime as ort
 
 from genloop.providers import hip_contract
-from genloop_models.capabilities import Capabilities, Rule
+from genloop_models.capabilities import Capabilities, Int8Cache, Rule
 from genloop_models.errors import ArgumentError
 from genloop_models.planning.plan import Plan
 
@@ -92,6 +92,7 @@ _CPU = Provider(
         graph_window_slack=16,
         state_in_place=frozenset({_CONV, _LINEAR}),
         fused_gates=True,
+        int8_cache=Int8Cache(("float32", "float16"), range(8, 1025, 8)),
     ),
     "CPUExecutionProvider",
     config_names=("cpu",),
@@ -110,6 +111,7 @@ _CUDA = Provider(
         masked_dtypes=_HALF_AND_SINGLE | {"bfloat16"},
         fused_dtypes=frozenset({"float16", "bfloat16"}),
         fused_head_size=256,
+        int8_cache=Int8Cache(("float16", "bfloat16"), range(16, 257, 16)),
         transposed_matmul=True,
         cache_writer="TensorScatter",
         merged_projection_bytes=128 << 20,
@@ -184,6 +186,7 @@ _HIP = Provider(
         experts="swiglu_int4",
         operators=hip_contract.OPERATORS,
         rules=hip_contract.RULES,
+        int8_cache=hip_contract.INT8_CACHE,
         cache_writer="GroupQueryAttention",
         state_in_place=frozenset(
             {_LINEAR}
@@ -258,9 +261,14 @@ def without_newest_kernels(provider: Provider) -> Provider:
     return replace(provider, capabilities=capabilities, tuned_products={})
 
 
+def without_int8_cache(provider: Provider, why: str) -> Provider:
+    capabilities = replace(provider.capabilities, int8_cache=None, why_no_int8_cache=f" {why}")
+    return replace(provider, capabilities=capabilities)
+
+
 def for_this_version(provider: Provider) -> Provider:
     if ORT_VERSION < (1, 32):
-        provider = without_newest_kernels(provider)
+        provider = without_int8_cache(without_newest_kernels(provider), "before onnxruntime 1.32")
     capabilities = provider.capabilities
     if ORT_VERSION < (1, 32):
         capabilities = replace(capabilities, fused_gates=False)

@@ -48,6 +48,17 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Int8Cache:
+    """The layers whose cache a provider's GroupQueryAttention can keep in int8."""
+
+    dtypes: tuple[str, ...]  # Of the activations.
+    head_sizes: tuple[int, ...] | range
+    window_head_sizes: tuple[int, ...] | None = None  # With a window or a sink, if those are fewer.
+    groups: tuple[int, ...] | None = None  # Query heads for one KV head, if not any number.
+    images: bool = True  # The masked form, which images may need, can write and read it too.
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """What one provider can run, and which forms of a graph are quickest on it.
 
@@ -96,6 +107,8 @@ class Capabilities:
     graph_window_slack: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
     # With a static cache, a step may take several tokens even when the cache is not empty.
     static_attention_chunks: bool = True
+    int8_cache: Int8Cache | None = None
+    why_no_int8_cache: str = ""  # The end of the sentence that says so, such as " on this GPU".
 
     # The operators whose past and present state may be one buffer. Other state swaps between two.
     state_in_place: frozenset[str] = frozenset()

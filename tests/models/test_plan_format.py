@@ -50,6 +50,7 @@ STORED = {
             "rewrites": ["one"],
             "reason": "two",
             "heads": 4,
+            "int8": True,
             "why_not_int8": "nine",
         }
     ],

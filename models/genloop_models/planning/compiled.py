@@ -70,6 +70,7 @@ def read(package: Package, options: PlanOptions) -> Prepared:
         )
     if options.cache_mode not in ("auto", *(group.update for group in plan.groups)):
         raise ArgumentError(f"{folder} was not compiled for cache_mode={options.cache_mode!r}.")
+    require_kv_precision(folder, plan, options)
 
     def build(scratch: Path | None) -> Prepared:
         from genloop_models.graph.file import load_graph
@@ -84,6 +85,14 @@ def read(package: Package, options: PlanOptions) -> Prepared:
             f"{folder / FILE} does not name all of its graphs. Compile the model again."
         )
     return replace(cached(package, options, build), plan=plan)
+
+
+def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
+    if options.int8_cache and not plan.has_int8_cache:
+        raise ArgumentError(
+            f"{folder} was not compiled for kv_precision='int8'. Compile the original package "
+            "with --kv-precision int8."
+        )
 
 
 def _stored(folder: Path) -> Section:

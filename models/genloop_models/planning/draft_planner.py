@@ -8,8 +8,9 @@ from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, attribute, d
 from genloop_models.graph.preflight import problems
 from genloop_models.package import assistant as stored
 from genloop_models.package.package import Package
+from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
-from genloop_models.planning.planner import load_runnable
+from genloop_models.planning.planner import encodings, load_runnable
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.draft_step import write_draft_step
 from genloop_models.planning.rewrite.replay import why_not_replayed
@@ -30,8 +31,10 @@ def make_draft_step(
         )
     graph = file.model.graph
     angles = next(value for value in graph.inputs if str(value.name).endswith(".cos"))
+    int8 = _read_encodings(package, fit, options, refusal)
     try:
-        write_draft_step(file, table, fit.hidden, fit.reads[0].tensor.dtype, KEPT_DRAFTS, target)
+        dtype = fit.reads[0].tensor.activation_dtype
+        write_draft_step(file, table, fit.hidden, dtype, int8, KEPT_DRAFTS, target)
     except UnprovedError as reason:
         raise ArgumentError(
             f"{refusal}: the model's embedding table cannot be reached, because {reason}. Use the "
@@ -47,6 +50,20 @@ def make_draft_step(
         tuned_products=bool(tile and sizes and not any(size % tile for size in sizes)),
         problems=tuple(problems(file.model, target)),
     )
+
+
+def _read_encodings(
+    package: Package, fit: Fit, options: PlanOptions, refusal: str
+) -> dict[str, Encoding]:
+    """Of the int8 caches that the assistant reads, by the name of its own input for the keys."""
+    reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
+    found = encodings(package, options) if reads else {}
+    if any(read.tensor.past not in found for read in reads):
+        raise ArgumentError(
+            f"{refusal}: the scales of the model's int8 cache cannot be reached. Use the model's "
+            "checkpoint."
+        )
+    return {f"{read.layer_type}.key": found[read.tensor.past] for read in reads}
 
 
 def _check_format(folder: Path, file: GraphFile, fit: Fit) -> None:

@@ -149,6 +149,7 @@ class LayerPlan:
     rewrites: tuple[str, ...]
     reason: str  # Why it was left as exported. Empty if it was not.
     heads: int = 0  # The number of query heads, or 0 if that is unknown.
+    is_int8: bool = False  # The cache that it reads is.
     why_not_int8: str = ""  # Why its cache stays in floats, if int8 was asked for.
 
 
@@ -214,6 +215,10 @@ class Plan:
     def has_state(self) -> bool:
         """Whether any layer is recurrent or a convolution, and so cannot be cut back like rows."""
         return any(group.retention == "state" for group in self.groups)
+
+    @property
+    def has_int8_cache(self) -> bool:
+        return any(tensor.dtype == "int8" for group in self.groups for tensor in group.tensors)
 
     @property
     def activation_dtype(self) -> str:

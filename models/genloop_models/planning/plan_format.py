@@ -143,6 +143,7 @@ def _write_layer(layer: LayerPlan) -> Json:
         "rewrites": list(layer.rewrites),
         "reason": layer.reason,
         "heads": layer.heads,
+        "int8": layer.is_int8,
         "why_not_int8": layer.why_not_int8,
     }
 
@@ -158,6 +159,7 @@ def _read_layer(stored: Section) -> LayerPlan:
         rewrites=stored.items("rewrites", str),
         reason=stored.value("reason", str),
         heads=stored.value("heads", int, 0),
+        is_int8=stored.flag("int8"),
         why_not_int8=stored.value("why_not_int8", str, ""),
     )
 

@@ -9,6 +9,7 @@ from genloop_models.graph.follow import UnprovedError, attribute, dims
 from genloop_models.graph.preflight import problems
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.package import Package
+from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.analysis.interface import (
     Interface,
     expert_shapes,
@@ -30,7 +31,7 @@ from genloop_models.planning.plan import (
 )
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
-from genloop_models.planning.rewrite.choice import Choice, choose
+from genloop_models.planning.rewrite.choice import Choice, choose, choose_encoding, int8_problem
 from genloop_models.planning.rewrite.program import exported_program, rewrite_program
 from genloop_models.planning.rewrite.switches import count_later_tokens
 
@@ -57,6 +58,7 @@ def make_plan(
     decoder = _Decoder(package, package.graphs.decoder, options, weights)
     choices, interface = decoder.choices, decoder.interface
     _require_mode(choices, decoder.groups(), options)
+    _require_int8(choices, options)
     plan = Plan(
         groups=decoder.groups(),
         layers=(),
@@ -70,7 +72,7 @@ def make_plan(
         or not any(tensor.flat for group in decoder.groups() for tensor in group.tensors),
         rewrites=(),
         warnings=(_NO_WINDOW,) if _lacks_windows(package, choices) else (),
-        problems=(),
+        problems=tuple(filter(None, (int8_problem(choice, options.target) for choice in choices))),
         switches=decoder.switches,
     )
     layers = decoder.layer_numbers()
@@ -121,7 +123,7 @@ def make_plan(
         rewrites=tuple(rewrites),
         expert_shapes=expert_shapes(decoder.file.model.graph) if options.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
-        problems=problems_in("decoder", "prefill"),
+        problems=(*plan.problems, *problems_in("decoder", "prefill")),
         image_problems=problems_in("images", "vision"),
         audio_problems=problems_in("audio"),
     )
@@ -130,6 +132,12 @@ def make_plan(
         plan = replace(plan, warnings=(*plan.warnings, warning), copied_bytes=copied)
     graphs = {kind: file.serialise() for kind, file in files.items()}
     return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)))
+
+
+def encodings(package: Package, options: PlanOptions) -> dict[str, Encoding]:
+    """Those of the int8 caches that `make_plan` rewrites, by the name of each one's keys."""
+    choices = _Decoder(package, package.graphs.decoder, options, weights=True).choices
+    return {choice.layer.tensors[0].past: choice.encoding for choice in choices if choice.encoding}
 
 
 class _Decoder:
@@ -166,6 +174,7 @@ class _Decoder:
         self.needs_image_variant = False
         for layer in self.interface.layers:
             choice = choose(layer, self.interface, self.target, options.cache_mode, frozen)
+            choice = choose_encoding(choice, options, self.file, weights, frozen)
             if package.graphs.vision and choice.sees_images and choice.form == "fused":
                 # Text takes the fused form and images the masked form. Both use the same buffers,
                 # so those must suit the masked form.
@@ -275,37 +284,44 @@ def _encoded_placeholders(package: Package) -> dict[MediaKind, int | None]:
 def _tensors(choice: Choice) -> list[CacheTensor]:
     if choice.form == "exported":
         return list(choice.layer.tensors)
-    site = choice.sites[0]
-    return [
-        replace(tensor, heads=site.kv_heads, head_size=site.head_size, flat=False)
-        for tensor in choice.layer.tensors
-    ]
+    site, tensors = choice.sites[0], list(choice.layer.tensors)
+    if encoding := choice.encoding:
+        floats = tensors[0].activation_dtype
+        tensors = [
+            replace(t, dtype="int8", float_dtype=floats, encoding=encoding.name) for t in tensors
+        ]
+    return [replace(t, heads=site.kv_heads, head_size=site.head_size, flat=False) for t in tensors]
 
 
 def _describe(numbers: dict[object, int], decoder: _Decoder) -> tuple[LayerPlan, ...]:
     layers = []
     for choice in decoder.choices:
-        index, tensor = choice.layer.index, choice.layer.tensors[0]
-        group, window = decoder.styles.index(choice.style), choice.style.window
-        if not choice.sites:
-            heads = tensor.heads // 2 if tensor.combined else tensor.heads
-            layers.append(
-                LayerPlan(index, group, heads, tensor.head_size, window, None, (), choice.reason)
+        tensor = _tensors(choice)[0]
+        owner = LayerPlan(
+            index=choice.layer.index,
+            group=decoder.styles.index(choice.style),
+            kv_heads=tensor.heads // 2 if tensor.combined else tensor.heads,
+            head_size=tensor.head_size,
+            window=choice.style.window,
+            donor=None,
+            rewrites=(),
+            reason=choice.reason,
+            is_int8=tensor.dtype == "int8",
+            why_not_int8=choice.why_not_int8,
+        )
+        layers += [
+            replace(
+                owner,
+                index=numbers.get(site.node, owner.index),
+                kv_heads=site.kv_heads,
+                head_size=site.head_size,
+                window=site.visibility.window,
+                donor=owner.index if site.node in numbers else None,
+                rewrites=tuple(site.rewrites),
+                heads=site.heads,
             )
-        for site in choice.sites:
-            layers.append(
-                LayerPlan(
-                    numbers.get(site.node, index),
-                    group,
-                    site.kv_heads,
-                    site.head_size,
-                    site.visibility.window,
-                    index if site.node in numbers else None,
-                    tuple(site.rewrites),
-                    choice.reason,
-                    site.heads,
-                )
-            )
+            for site in choice.sites
+        ] or [owner]
     return tuple(sorted(layers, key=lambda layer: layer.index))
 
 
@@ -326,6 +342,16 @@ def _require_mode(
                 f"cache_mode='inplace' is impossible for layer {choice.layer.index}, whose present "
                 f"is its past plus the new rows, and {choice.reason}. Use 'auto' or 'swap'."
             )
+
+
+def _require_int8(choices: list[Choice], options: PlanOptions) -> None:
+    reasons = [choice.why_not_int8 for choice in choices]
+    if options.int8_cache and all(reasons):
+        listed = "; ".join(list(dict.fromkeys(reasons))[:3])
+        raise ArgumentError(
+            f"kv_precision='int8' is impossible for every layer of this model: {listed}. Leave "
+            "kv_precision out."
+        )
 
 
 def _lacks_windows(package: Package, choices: list[Choice]) -> bool:

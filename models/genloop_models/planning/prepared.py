@@ -20,6 +20,8 @@ class PlanOptions:
     reports_ties: bool = False
     # Whether the hidden state after the final norm becomes an output, for a drafter.
     exposes_hidden: bool = False
+    # Whether the cache becomes int8, in each layer where the provider can take that.
+    int8_cache: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A decoder's inputs and outputs: its cache tensors, what else it must be fed, and its logits."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -183,9 +183,26 @@ def _cache_layers(
                 raise ValueError(f"the cache input {match[0]} lacks its value or its outputs")
             read = _combined_tensor if patterns is combined else _tensor
             tensors = tuple(read(*pair, package) for pair in zip(past, present, strict=True))
+            if tensors[0].dtype == "int8":
+                floats = _attention_dtype(present[0], outputs)
+                tensors = tuple(
+                    replace(t, float_dtype=floats, encoding="exported") for t in tensors
+                )
             rows = (dims(past[0]) or ())[-2]
             layers.append(CacheLayer(int(match[1]), past, present, tensors, max(rows, 0) or None))
     return sorted(layers, key=lambda layer: layer.index)
+
+
+def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
+    """The float type of the node that writes an int8 cache, or else of the graph's outputs."""
+    node = made_by(present, GQA)
+    values = [
+        *(node.inputs[:3] if node else ()),
+        *(node.outputs if node else ()),
+        *outputs.values(),
+    ]
+    names = (DTYPE_NAMES.get(value.dtype, "") for value in values if value and value.dtype)
+    return next((name for name in names if "float" in name), "float32")
 
 
 def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
@@ -203,8 +220,11 @@ def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> Cac
 
 def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
     shape, dtype = dims(past) or (), DTYPE_NAMES.get(past.dtype or ir.DataType.UNDEFINED, "")
-    if "float" not in dtype:
-        raise ValueError(f"{past.name} is of type {past.dtype}; quantised caches are not supported")
+    if "float" not in dtype and dtype != "int8":
+        raise ValueError(
+            f"{past.name} is of type {past.dtype}, and of quantised caches only int8 is supported, "
+            "not int4 or float8. Export it with an int8 or a float cache"
+        )
     names = str(past.name), str(present.name)
     if len(shape) == 3 and shape[2] > 0:
         return CacheTensor(*names, 1, shape[2], dtype, flat=True)

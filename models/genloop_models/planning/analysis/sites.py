@@ -30,9 +30,12 @@ _GQA_ATTRIBUTES = {
     "rotary_interleaved",
     "sliding_window_cache",
     "smooth_softmax",
+    "k_quant_type",
+    "v_quant_type",
+    "kv_cache_bit_width",
 }
 _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_causal"}
-_GQA_HEAD_SINK = 11
+_GQA_HEAD_SINK, _GQA_SCALES = 11, (12, 13)
 
 
 @dataclass(eq=False)
@@ -69,6 +72,11 @@ class Site:
         return input_of(self.node, _GQA_HEAD_SINK) if self.is_fused else None
 
     @property
+    def scales(self) -> list[ir.Value | None]:
+        """Of the keys and the values, if the export keeps them in int8."""
+        return [input_of(self.node, position) for position in _GQA_SCALES]
+
+    @property
     def has_plain_softmax(self) -> bool:
         return self.head_sink is None and attribute(self.node, "smooth_softmax", 0) != 1
 
@@ -79,6 +87,8 @@ def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
     Raises UnprovedError unless every use of the layer's past and present is accounted for.
     """
     require(not layer.tensors[0].combined, "its keys and values are one tensor")
+    is_int8 = "int8" in {tensor.dtype for tensor in layer.tensors}
+    require(made_by(layer.present[0], GQA) or not is_int8, "it quantises its cache by other nodes")
     if made_by(layer.present[0], "TensorScatter"):
         return [_static_site(layer, interface)]
     owner = made_by(layer.present[0], GQA, "Attention")
@@ -142,7 +152,12 @@ def _fused_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bo
     require(window != 0, "its window is empty")
     require(is_last_position(node.inputs[5], interface), "its lengths are not the mask's")
     extras = [i for i, value in enumerate(node.inputs) if i > 9 and value is not None]
-    require(set(extras) <= {_GQA_HEAD_SINK}, "its attention takes a bias, scales or norm weights")
+    known = {_GQA_HEAD_SINK, *_GQA_SCALES}
+    require(set(extras) <= known, "its attention takes a bias or norm weights")
+    for letter, scale, tensor in zip("kv", site.scales, layer.tensors, strict=True):
+        is_quantised = attribute(node, f"{letter}_quant_type", "NONE") != "NONE"
+        agree = is_quantised == (scale is not None) == (tensor.dtype == "int8")
+        require(agree and tensor.dtype == layer.tensors[0].dtype, "its cache is partly quantised")
     positions = input_of(node, 9)
     require(positions in (None, interface.inputs.get("position_ids")), "it has its own positions")
     if site.has_rotary:
@@ -151,6 +166,8 @@ def _fused_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bo
     if owns:
         return replace(site, key=node.inputs[1], value=node.inputs[2])
     require(tuple(node.inputs[3:5]) == layer.present, "it reads two caches")
+    owner = layer.present[0].producer()
+    require(site.scales == [input_of(owner, i) for i in _GQA_SCALES], "its readers' scales differ")
     require(all(map(is_empty, node.inputs[1:3])), "a second node appends to it")
     require(not any(output.uses() for output in node.outputs[1:]), "a reader's present is used")
     return site

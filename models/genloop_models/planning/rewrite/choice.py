@@ -4,11 +4,19 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from genloop_models.capabilities import Capabilities
+from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import GQA, UnprovedError, attribute, made_by, operator
 from genloop_models.graph.preflight import faults
+from genloop_models.planning.analysis.encoding import (
+    Encoding,
+    exported_encoding,
+    hadamard_encoding,
+    require_int8_kernel,
+)
 from genloop_models.planning.analysis.interface import CacheLayer, Interface, evicts
 from genloop_models.planning.analysis.sites import Site, read_sites
 from genloop_models.planning.plan import CacheGroup, CacheMode
+from genloop_models.planning.prepared import PlanOptions
 
 _FUSED_HEAD_MULTIPLE = 8
 
@@ -25,6 +33,8 @@ class Choice:
     form: Literal["exported", "sliced", "fused", "masked"]
     style: CacheGroup  # The group that the cache belongs in, without any tensors yet.
     reason: str = ""  # Why it is not rewritten to update in place.
+    encoding: Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
+    why_not_int8: str = ""  # If int8 was asked for.
 
     @property
     def sees_images(self) -> bool:
@@ -42,11 +52,8 @@ def choose(
         return Choice(layer, [], "exported", exported, frozen or str(unproved))
     if frozen:
         return Choice(layer, sites, "exported", exported, frozen)
-    windows = [site.visibility.window for site in sites]
-    window = max(filter(None, windows)) if all(windows) else None
-    style = CacheGroup(
-        "swap" if mode == "swap" else "inplace", "window" if window else "full", window
-    )
+    style = _rewritten_style(sites, mode)
+    window = style.window
     can_fuse = sites[0].is_fused or sites[0].head_size % _FUSED_HEAD_MULTIPLE == 0
     runs_as_is = exported.exact_rows and not any(faults(site.node, target) for site in sites)
     if not (mode == "swap" and runs_as_is):
@@ -60,6 +67,50 @@ def choose(
             layer, sites, "sliced", replace(style, update="swap", exact_rows=True), reason
         )
     return Choice(layer, sites, "exported", exported, reason or "it already swaps two buffers")
+
+
+def choose_encoding(
+    choice: Choice, options: PlanOptions, file: GraphFile, has_weights: bool, frozen: str
+) -> Choice:
+    """Revise the choice for a cache that is int8 in the export, or that is asked to be."""
+    tensor, sites = choice.layer.tensors[0], choice.sites
+    is_int8 = tensor.dtype == "int8"
+    if not (is_int8 or options.int8_cache):
+        return choice
+    if frozen or not sites:
+        return replace(choice, why_not_int8="" if is_int8 else choice.reason)
+    try:
+        if is_int8:
+            encoding = exported_encoding(sites[0], file, has_weights)
+        else:
+            require_int8_kernel(tensor, sites, options.target)
+            encoding = hadamard_encoding(sites[0], file, has_weights)
+    except UnprovedError as unproved:
+        if not is_int8:
+            return replace(choice, why_not_int8=str(unproved))
+        style = _exported_style(choice.layer, options.cache_mode, options.target)
+        return Choice(choice.layer, sites, "exported", style, str(unproved))
+    style = _rewritten_style(sites, options.cache_mode)
+    return Choice(choice.layer, sites, "fused", style, encoding=encoding)
+
+
+def int8_problem(choice: Choice, target: Capabilities) -> str:
+    """Why the provider cannot run a cache that is int8 in the export, or an empty string."""
+    tensor = choice.layer.tensors[0]
+    try:
+        if tensor.dtype == "int8" and made_by(choice.layer.present[0], GQA):
+            require_int8_kernel(tensor, choice.sites, target)
+    except UnprovedError as unproved:
+        return f"layer {choice.layer.index} has an int8 cache, and {unproved}"
+    return ""
+
+
+def _rewritten_style(sites: list[Site], mode: CacheMode) -> CacheGroup:
+    windows = [site.visibility.window for site in sites]
+    window = max(filter(None, windows)) if all(windows) else None
+    return CacheGroup(
+        "swap" if mode == "swap" else "inplace", "window" if window else "full", window
+    )
 
 
 def _prefers_masked(

@@ -6,7 +6,7 @@ and outputs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,8 @@ from genloop_models.graph.builder import Builder, dtype_of, tensor_type
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import DTYPES, dims, is_used, numbers
 from genloop_models.graph.shapes import declare_shapes
+from genloop_models.graph.weights import Floats
+from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.plan import Output
 from genloop_models.planning.rewrite import fusions
 from genloop_models.planning.rewrite.editor import Editor
@@ -29,10 +31,14 @@ def write_draft_step(
     table: GraphFile,
     hidden: Output,
     cache_dtype: str,
+    encodings: Mapping[str, Encoding],
     kept_drafts: int,
     target: Capabilities,
 ) -> None:
-    """Rewrite the assistant in `file`. `table` is the target's graph that embeds tokens."""
+    """Rewrite the assistant in `file`. `table` is the target's graph that embeds tokens.
+
+    `cache_dtype` is the target's float type. `encodings` has each input of keys that is int8.
+    """
     editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
     graph = editor.graph
     declare_shapes(graph)
@@ -50,7 +56,8 @@ def write_draft_step(
     for node, position in uses:
         node.replace_input_with(position, state)
     for node in [node for node in graph if node.op_type == "Attention"]:
-        editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, target))
+        encoding = encodings.get(str(node.inputs[1] and node.inputs[1].name))
+        editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, encoding, target))
     for node in [node for node in graph if node.op_type == "TopK" and target.serial_top_k]:
         _select_by_rank(typed, node)
 
@@ -76,7 +83,9 @@ def write_draft_step(
     editor.tidy()
 
 
-def _attend(graph: Builder, node: ir.Node, cache_dtype: str, target: Capabilities) -> ir.Value:
+def _attend(
+    graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
+) -> ir.Value:
     """The masked form of masked.py, for one token. It computes in the type of the target's cache.
 
     The runtime gives the bias ready made, since all the steps of a round share it.
@@ -85,6 +94,11 @@ def _attend(graph: Builder, node: ir.Node, cache_dtype: str, target: Capabilitie
     dtype = DTYPES[cache_dtype].numpy()
     keys.type = values.type = bias.type = tensor_type(dtype)
     queries, swapped = graph.cast(query, dtype), [0, 1, 3, 2]
+    if encoding:
+        keys.type = values.type = tensor_type(np.int8)
+        keys, values = graph.cast(keys, dtype), graph.cast(values, dtype)
+        key_scales, value_scales = (graph.constant(x[:, None], dtype) for x in encoding.scales())
+        queries = graph.op("Mul", _rotated(graph, queries, encoding.rotation), key_scales)
     if target.transposed_matmul:
         scores = graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
     else:
@@ -92,7 +106,17 @@ def _attend(graph: Builder, node: ir.Node, cache_dtype: str, target: Capabilitie
         scores = graph.op("MatMul", keys, graph.op("Transpose", queries, perm=swapped))
         scores = graph.op("Transpose", scores, perm=swapped)
     shares = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
-    return graph.cast(graph.op("MatMul", shares, values), dtype_of(query))
+    mixed = graph.op("MatMul", shares, values)
+    if encoding:
+        inverse = None if encoding.rotation is None else encoding.rotation.T
+        mixed = _rotated(graph, graph.op("Mul", mixed, value_scales), inverse)
+    return graph.cast(mixed, dtype_of(query))
+
+
+def _rotated(graph: Builder, x: ir.Value, rotation: Floats | None) -> ir.Value:
+    if rotation is None:
+        return x
+    return graph.op("MatMul", x, graph.constant(np.ascontiguousarray(rotation), dtype_of(x)))
 
 
 def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:

@@ -11,6 +11,7 @@ from genloop_models.planning.analysis.interface import CacheLayer
 from genloop_models.planning.analysis.sites import Site
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.int8 import GQA_ATTRIBUTES, Int8Rows
 
 
 def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
@@ -51,12 +52,22 @@ def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
 
 
 def write_fused(
-    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, keeps_rotary: bool
+    editor: Editor,
+    layer: CacheLayer,
+    sites: list[Site],
+    group: int,
+    keeps_rotary: bool,
+    int8: Int8Rows | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
     """Replace each site's node. Returns the new nodes, and their `Program.aliased_outputs`."""
     owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
+    scales = int8.scale_inputs() if int8 else []
     for site in sites:
-        attributes = {"num_heads": site.heads, "kv_num_heads": site.kv_heads, "scale": site.scale}
+        attributes: dict[str, object] = {
+            "num_heads": site.heads,
+            "kv_num_heads": site.kv_heads,
+            "scale": site.scale,
+        }
         optional = {
             "local_window_size": site.visibility.window,
             "softcap": site.softcap,
@@ -68,13 +79,15 @@ def write_fused(
         tables = [input_of(site.node, i) if keeps_rotary else None for i in (7, 8)]
         # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
         inputs = [site.query, owner.key, owner.value, *past, *length_inputs(editor, group)]
-        inputs += [*tables, None, None, site.head_sink]
+        inputs += [*tables, None, None, site.head_sink, *scales]
+        attributes |= GQA_ATTRIBUTES if int8 else {}
         while inputs[-1] is None:
             inputs.pop()
         node = editor.node(GQA, *inputs, outputs=3, **attributes)
         node.name = site.node.name or node.name
         nodes.append(node)
-        editor.replace(site.node.outputs[0], node.outputs[0])
+        mixed = int8.unrotated(node.outputs[0], site.heads) if int8 else node.outputs[0]
+        editor.replace(site.node.outputs[0], mixed)
         for present, old, tensor in zip(
             node.outputs[1:], layer.present, layer.tensors, strict=True
         ):

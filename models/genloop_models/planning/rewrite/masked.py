@@ -16,6 +16,7 @@ from genloop_models.planning.analysis.sites import Site
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.fused import length_inputs
+from genloop_models.planning.rewrite.int8 import Int8Rows
 from genloop_models.planning.rewrite.rows import READ_CACHE, wanted_rows
 
 _TENSOR_SCATTER_OPSET = 24
@@ -35,17 +36,26 @@ class Read:
 
 
 def write_masked(
-    editor: Editor, layer: CacheLayer, sites: list[Site], group: int, writer: CacheWriter
+    editor: Editor,
+    layer: CacheLayer,
+    sites: list[Site],
+    group: int,
+    writer: CacheWriter,
+    int8: Int8Rows | None,
 ) -> list[Read]:
     """Add the nodes that write a layer's cache, and put a placeholder in place of each site."""
+    if int8:
+        int8.round_new_rows(sites[0])
     presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
     for past, old, present in zip(layer.past, layer.present, presents, strict=True):
         editor.replace(old, present)
-        present.shape = past.shape
+        present.type, present.shape = past.type, past.shape
+    floats = [int8.as_floats(present) for present in presents] if int8 else presents
     for site in sites:
-        node = editor.node(READ_CACHE, site.query, *presents)
-        editor.replace(site.node.outputs[0], node.outputs[0])
-        reads.append(Read(node, site, group, layer.tensors[0].dtype))
+        node = editor.node(READ_CACHE, int8.scaled_query(site) if int8 else site.query, *floats)
+        mixed = int8.decoded(node.outputs[0], site.heads) if int8 else node.outputs[0]
+        editor.replace(site.node.outputs[0], mixed)
+        reads.append(Read(node, site, group, layer.tensors[0].activation_dtype))
         site.rewrites.insert(0, "grouped MatMuls under a mask")
     return reads
 

@@ -20,6 +20,7 @@ from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.embedding import Placeholders, merge_embedding
 from genloop_models.planning.rewrite.fused import hoist_rotary, write_fused
 from genloop_models.planning.rewrite.hidden import expose_hidden
+from genloop_models.planning.rewrite.int8 import Int8Rows, Rotations
 from genloop_models.planning.rewrite.masked import Read, expand_reads, write_masked
 from genloop_models.planning.rewrite.projections import merge_projections
 from genloop_models.planning.rewrite.prologue import Prologues
@@ -149,6 +150,7 @@ def _rewrite_attention(
 ) -> _Attention:
     done, prologues = _Attention(), Prologues(editor)
     sliced: dict[tuple[ir.Value | None, int], ir.Value] = {}
+    rotations: Rotations = {}
     for choice, group in choices:
         layer, sites = choice.layer, choice.sites
         if choice.form == "sliced":
@@ -156,25 +158,35 @@ def _rewrite_attention(
         if choice.form in ("exported", "sliced"):
             done.readers |= {site.node for site in sites[1:] if not site.is_fused}
             continue
-        owner = sites[0]
+        owner, encoding = sites[0], choice.encoding
+        is_rotated = encoding is not None and encoding.rotation is not None
         for past in layer.past:
             past.shape = ir.Shape(["batch", owner.kv_heads, f"rows_{group}", owner.head_size])
+            past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
         # With no window and no sharing, rows are positions, so the node can still rotate by itself.
         is_simple = choice.form == "fused" and len(sites) == 1 and not choice.style.window
-        keeps_rotary = is_simple and owner.has_rotary and not faults(owner.node, target)
+        # But a Hadamard rotation must come after the rotary one.
+        keeps_rotary = (
+            is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
+        )
         if not keeps_rotary:
             for site in sites:
                 hoist_rotary(editor, site, owns=site is owner)
+        int8 = encoding and Int8Rows(editor, encoding, layer.tensors[0].activation_dtype, rotations)
+        if int8:
+            int8.rotate_inputs(sites)
         if choice.form == "fused":
-            nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary)
+            nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary, int8)
             done.aliased_outputs += aliased_outputs
             done.readers |= set(nodes[1:])
             for site, node in zip(sites, nodes, strict=True):
-                absorbs = target.attention_prologue and choice.style.update == "inplace"
+                absorbs = (
+                    target.attention_prologue and choice.style.update == "inplace" and not int8
+                )
                 if absorbs and (absorbed := prologues.absorb(node, site.head_size, group)):
                     site.rewrites[1:] = [absorbed]
         else:
-            done.reads += write_masked(editor, layer, sites, group, target.cache_writer)
+            done.reads += write_masked(editor, layer, sites, group, target.cache_writer, int8)
         if choice.style.window:
             for site in sites:
                 site.rewrites.append("window owned by the runtime")

@@ -1,0 +1,103 @@
+"""Reading a graph's weights as floats, whatever form they are stored in.
+
+Each function here recognises a form at once, without the weight files, and returns a function that
+reads the values. So a plan can say what it would do with weights that are not there.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import attribute, before, input_of, made_by, operator
+
+Floats = NDArray[np.float32]
+Later = Callable[[], Floats]
+
+
+def weight(value: ir.Value | None, file: GraphFile) -> Later | None:
+    """The values of a constant, or of what is folded to one as the graph loads."""
+    value = before(value, "Identity", "Cast", "CastLike")
+    if value is None:
+        return None
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        return lambda: _stored(tensor, file).astype(np.float32, copy=False)
+    node = made_by(value, "Transpose", "Add", "Mul", "DequantizeLinear")
+    if node is None or not (operands := _operands(node, file)):
+        return None
+    if node.op_type == "Transpose":
+        return lambda: operands[0]().transpose(attribute(node, "perm"))
+    if node.op_type == "DequantizeLinear":
+        return lambda: _dequantised(node, *(read() for read in operands))
+    combine = np.add if node.op_type == "Add" else np.multiply
+    return lambda: combine(operands[0](), operands[1]())
+
+
+def matrix(node: ir.Node, file: GraphFile) -> Later | None:
+    """The [inputs, outputs] matrix by which a node multiplies its first input."""
+    if operator(node) == "MatMul":
+        return weight(node.inputs[1], file)
+    if operator(node) == "MatMulInteger":
+        codes, zero = weight(node.inputs[1], file), weight(input_of(node, 3), file)
+        return (lambda: codes() - zero()) if codes and zero else codes
+    if operator(node) != "com.microsoft.MatMulNBits" or attribute(node, "weight_prepacked"):
+        return None
+    stored = [x and ir.convenience.get_const_tensor(x) for x in node.inputs[1:4]]
+    tensors = [tensor for tensor in stored if tensor is not None]
+    is_plain = attribute(node, "bits", 4) in (2, 4, 8) and input_of(node, 4) is None
+    if not is_plain or len(tensors) != sum(x is not None for x in node.inputs[1:4]):
+        return None
+    return lambda: _unblocked(node, *(_stored(tensor, file) for tensor in tensors))
+
+
+def _operands(node: ir.Node, file: GraphFile) -> list[Later] | None:
+    found = []
+    for value in filter(None, node.inputs):
+        if (read := weight(value, file)) is None:
+            return None
+        found.append(read)
+    return found
+
+
+def _stored(tensor: ir.TensorProtocol, file: GraphFile) -> NDArray[Any]:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return np.asarray(tensor.numpy())
+    path = file.real_paths[str(tensor.location)]
+    data = np.memmap(path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+    if tensor.dtype.bitwidth < 8:
+        return np.asarray(ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy())
+    return np.asarray(data).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+
+
+def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | None = None) -> Floats:
+    axis = attribute(node, "axis", 1)
+
+    def for_each_code(values: Floats) -> Floats:
+        if block := attribute(node, "block_size"):
+            return values.take(np.arange(codes.shape[axis]) // block, axis)
+        return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % max(codes.ndim, 1)))
+
+    return (codes if zero is None else codes - for_each_code(zero)) * for_each_code(scale)
+
+
+def _unblocked(
+    node: ir.Node, packed: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any] | None = None
+) -> Floats:
+    """MatMulNBits stores each output's row in blocks, with the first code in the lowest bits."""
+    bits, outputs = attribute(node, "bits", 4), attribute(node, "N")
+
+    def unpacked(data: NDArray[Any]) -> NDArray[Any]:
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        return ((data.reshape(outputs, -1, 1) >> shifts) & ((1 << bits) - 1)).reshape(outputs, -1)
+
+    rows = unpacked(packed).astype(np.float32).reshape(outputs, -1, attribute(node, "block_size"))
+    if zeros is None:
+        rows -= 1 << (bits - 1)
+    else:
+        zeros = unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(outputs, -1)
+        rows -= zeros[:, : rows.shape[1], None].astype(np.float32)
+    rows *= scales.reshape(outputs, -1, 1).astype(np.float32)
+    return rows.reshape(outputs, -1)[:, : attribute(node, "K")].T

@@ -1,0 +1,135 @@
+"""How one layer's keys and values are stored as int8, and whether a provider can take them so.
+
+A row is stored as `round(x @ rotation / scale)`. An export brings its own scales, and no rotation.
+For `kv_precision="int8"`, a Hadamard rotation gives every channel of a head about the same spread.
+One scale for each head then serves, and that can be told from the weights (see spread.py).
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.errors import ModelError
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import UnprovedError, dims, require
+from genloop_models.graph.weights import Floats, Later, weight
+from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.analysis.spread import Spread, spread_of
+from genloop_models.planning.plan import CacheTensor
+
+# Saved files name their rows' encoding. Change this name whenever the rotation or a scale changes.
+HADAMARD = "hadamard-1"
+EXPORTED = "exported"
+
+# Where values are clipped, in multiples of the RMS that the weights give. A norm fixes a head's
+# length. A projection does not: in SmolLM2, keys reach 4 times the estimate, and values are mostly
+# half of it. Clipping costs more than rounding, so these err on the wide side.
+_AFTER_A_NORM, _PROJECTED_KEYS, _PROJECTED_VALUES = 4, 8, 5
+_LEAST_SCALE = 1e-12  # For a head whose weights are all zero.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The int8 form of one layer's cache."""
+
+    name: str
+    kv_heads: int
+    head_size: int
+    sources: tuple[Later, Later] | None  # Of the scales. None if the weights are not at hand.
+
+    @property
+    def rotation(self) -> Floats | None:
+        return hadamard(self.head_size) if self.name == HADAMARD else None
+
+    def scales(self) -> tuple[Floats, Floats]:
+        """The keys' and the values', each shaped [kv_heads, head_size]."""
+        shape, sources = (self.kv_heads, self.head_size), self.sources or (_ones, _ones)
+        try:
+            keys, values = (read() for read in sources)
+        except (ValueError, TypeError, IndexError) as cause:
+            raise ModelError(
+                f"The weights of an attention layer do not have the sizes that its graph declares: "
+                f"{cause}. Download or export the model again."
+            ) from None
+        return np.resize(keys, shape), np.resize(values, shape)
+
+
+def _ones() -> Floats:
+    return np.ones(1, np.float32)
+
+
+def exported_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encoding:
+    keys, values = (weight(scale, file) for scale in owner.scales)
+    sizes = {math.prod(dims(scale) or ()) for scale in owner.scales}
+    if not (keys and values and sizes <= {1, owner.kv_heads * owner.head_size}):
+        raise UnprovedError("its int8 scales are not constants for each tensor or channel")
+    sources = (keys, values) if has_weights else None
+    return Encoding(EXPORTED, owner.kv_heads, owner.head_size, sources)
+
+
+def hadamard_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encoding:
+    """Raises UnprovedError if the size of the keys and values cannot be told from the weights."""
+    width = owner.kv_heads * owner.head_size
+    if owner.key is None:
+        first = owner.heads * owner.head_size
+        keys = values = spread_of(owner.query, file)
+        starts = first, first + width
+    else:
+        keys, values, starts = spread_of(owner.key, file), spread_of(owner.value, file), (0, 0)
+
+    def scales(spread: Spread, start: int, projected_clip: int) -> Later:
+        def read() -> Floats:
+            squares = np.resize(spread.squares(), start + width)[start:]
+            by_head = np.sqrt(squares.reshape(owner.kv_heads, -1).mean(axis=1))
+            clip = projected_clip if spread.projected else _AFTER_A_NORM
+            return np.maximum(by_head * clip / 127, _LEAST_SCALE).repeat(owner.head_size)
+
+        return read
+
+    sources = scales(keys, starts[0], _PROJECTED_KEYS), scales(values, starts[1], _PROJECTED_VALUES)
+    return Encoding(HADAMARD, owner.kv_heads, owner.head_size, sources if has_weights else None)
+
+
+def require_int8_kernel(tensor: CacheTensor, sites: list[Site], target: Capabilities) -> None:
+    """Raises UnprovedError, with the reason, unless the provider's table allows this layer."""
+    limits, name, dtype = target.int8_cache, target.name, tensor.activation_dtype
+    size = sites[0].head_size if sites else tensor.head_size
+    if limits is None:
+        raise UnprovedError(f"{name} has no kernel for it{target.why_no_int8_cache}")
+    require(dtype in limits.dtypes, f"{name} takes it only in {' or '.join(limits.dtypes)} models")
+    require(size in limits.head_sizes, f"{name} does not take it with a head size of {size}")
+    for site in sites:
+        group = site.heads // site.kv_heads
+        require(
+            limits.groups is None or group in limits.groups,
+            f"{name} does not take it with {group} query heads to a KV head",
+        )
+        is_plain = site.visibility.window is None and site.has_plain_softmax
+        require(
+            is_plain or size in (limits.window_head_sizes or limits.head_sizes),
+            f"{name} does not take it with a window or a sink at a head size of {size}",
+        )
+        require(
+            limits.images or site.visibility.images == "causal",
+            f"{name} cannot let an image's tokens see each other in it",
+        )
+
+
+@cache
+def hadamard(size: int) -> Floats:
+    """An orthogonal matrix that spreads each channel over all of them.
+
+    Hadamard matrices come in powers of two, so any odd factor of the size gets a Hartley matrix.
+    Rows are negated at random, or a vector of equal channels would land in a single one.
+    """
+    odd = size // (size & -size)
+    angles = np.outer(range(odd), range(odd)) * math.tau / odd
+    rows = np.cos(angles) + np.sin(angles)
+    while len(rows) < size:
+        rows = np.kron([[1, 1], [1, -1]], rows)
+    bits = np.frombuffer(hashlib.shake_128(HADAMARD.encode()).digest(size), np.uint8) & 1
+    return np.asarray(np.where(bits, -1, 1)[:, None] * rows / math.sqrt(size), np.float32)

@@ -1,0 +1,154 @@
+"""How large a layer's keys and values are, told from the weights alone.
+
+An RMS norm gives a vector whose channels have a mean square of 1, times its weight squared. That is
+followed forward through the projection, taking the channels as uncorrelated. Where a norm of each
+head comes last, as in Gemma 4 and Qwen3, no projection is read and nothing is assumed of it.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import (
+    SKIP_NORMS,
+    UnprovedError,
+    attribute,
+    before,
+    dims,
+    input_of,
+    made_by,
+    numbers,
+    operator,
+)
+from genloop_models.graph.shapes import RMS_NORMS, ROTATIONS, last_axis_slice
+from genloop_models.graph.weights import Floats, Later, matrix, weight
+
+# A rotation moves energy only within a head, and a Reshape keeps the order of channels.
+_KEEP_THE_SPREAD = (
+    "Cast",
+    "CastLike",
+    "Identity",
+    "Reshape",
+    "DynamicQuantizeLinear",
+    "com.microsoft.MRotaryEmbedding",
+    *ROTATIONS,
+)
+# The inputs that hold each norm's weight and bias.
+_NORMS = {
+    **dict.fromkeys(RMS_NORMS, (1, None)),
+    "LayerNormalization": (1, 2),
+    SKIP_NORMS[0]: (2, 3),
+    SKIP_NORMS[1]: (2, None),
+}
+_LONGEST_PATH = 32
+
+
+class Spread(NamedTuple):
+    # The expected square of each channel. A short vector repeats, as a head's norm does.
+    squares: Later
+    projected: bool  # It passed through a matrix after its last norm, so it is only an estimate.
+
+
+def spread_of(value: ir.Value | None, file: GraphFile, depth: int = 0) -> Spread:
+    """Raises UnprovedError if the value cannot be followed back to a norm."""
+    value = before(value, *_KEEP_THE_SPREAD)
+    node = value.producer() if value is not None else None
+    found = _follow(node, value, file, depth + 1) if node and depth < _LONGEST_PATH else None
+    if found is None:
+        where = f"{operator(node)} node {node.name!r}" if node else "an input of the graph"
+        raise UnprovedError(f"the size of its keys and values cannot be followed back past {where}")
+    return found
+
+
+def _follow(node: ir.Node, result: ir.Value | None, file: GraphFile, depth: int) -> Spread | None:
+    if operator(node) in _NORMS and result is node.outputs[0]:
+        return _after_norm(node, file)
+    if _is_spelt_out_norm(node):
+        return Spread(lambda: np.ones(1, np.float32), False)
+    if product := matrix(node, file):
+        source = spread_of(node.inputs[0], file, depth)
+        projected = Spread(cache(lambda: _through(source.squares(), product())), True)
+        return _shifted(projected, input_of(node, 5), file)
+    if node.op_type in ("Add", "Mul"):
+        return _arithmetic(node, file, depth)
+    if (kept := _kept_channels(node, result)) is not None:
+        whole = spread_of(node.inputs[0], file, depth)
+        return whole._replace(squares=lambda: np.resize(whole.squares(), kept.stop)[kept.start :])
+    return None
+
+
+def _after_norm(node: ir.Node, file: GraphFile) -> Spread | None:
+    scale, shift = (None if at is None else input_of(node, at) for at in _NORMS[operator(node)])
+    if (read := weight(scale, file)) is None:
+        return None
+    return _shifted(Spread(lambda: read().ravel() ** 2, False), shift, file)
+
+
+def _through(squares: Floats, weights: Floats) -> Floats:
+    inputs = np.resize(squares, len(weights))
+    return np.asarray(np.einsum("i,io,io->o", inputs, weights, weights), np.float32)
+
+
+def _shifted(spread: Spread, bias: ir.Value | None, file: GraphFile) -> Spread | None:
+    if bias is None:
+        return spread
+    read = weight(bias, file)
+    return spread._replace(squares=lambda: spread.squares() + read().ravel() ** 2) if read else None
+
+
+def _arithmetic(node: ir.Node, file: GraphFile, depth: int) -> Spread | None:
+    for activation, other in (node.inputs, node.inputs[::-1]):
+        if node.op_type == "Add" and weight(other, file):
+            return _shifted(spread_of(activation, file, depth), other, file)
+        if node.op_type == "Mul" and (factor := weight(_static_part(other), file)):
+            return _scaled(spread_of(activation, file, depth), factor)
+    if node.op_type == "Mul":
+        return None
+    # Such as a projection and its low-rank adapter. Deep sums would take exponential time.
+    first, second = (spread_of(x, file, depth + _LONGEST_PATH // 4) for x in node.inputs)
+    return Spread(lambda: first.squares() + second.squares(), True)
+
+
+def _scaled(spread: Spread, factor: Later) -> Spread:
+    def squares() -> Floats:
+        own, gains = spread.squares(), factor().ravel() ** 2
+        width = max(len(own), len(gains))
+        return np.resize(own, width) * np.resize(gains, width)
+
+    return spread._replace(squares=squares)
+
+
+def _static_part(scale: ir.Value | None) -> ir.Value | None:
+    """MatMulInteger's result is scaled by its weight's scale times its input's own."""
+    both = made_by(scale, "Mul")
+    return both.inputs[1] if both and made_by(both.inputs[0], "DynamicQuantizeLinear") else scale
+
+
+def _is_spelt_out_norm(node: ir.Node) -> bool:
+    """`x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal of that root."""
+    divisor = input_of(node, 1) if node.op_type in ("Div", "Mul") else None
+    if node.op_type == "Mul":
+        inverse = made_by(divisor, "Reciprocal", "Div")
+        divisor = inverse.inputs[-1] if inverse else None
+    shift = made_by(input_of(made_by(divisor, "Sqrt"), 0), "Add")
+    square = made_by(input_of(made_by(input_of(shift, 0), "ReduceMean"), 0), "Mul", "Pow")
+    return square is not None and square.inputs[0] is node.inputs[0]
+
+
+def _kept_channels(node: ir.Node, result: ir.Value | None) -> range | None:
+    """The channels that this result of a Split or Slice of [batch, tokens, width] has."""
+    source = input_of(node, 0)
+    if node.op_type == "Slice":
+        kept = last_axis_slice(node, 3)
+        return kept if kept and 0 <= kept.start < kept.stop < 1 << 24 else None
+    if node.op_type != "Split" or result is None:
+        return None
+    shape, axis = dims(source) or (-1, -1, -1), attribute(node, "axis", 0)
+    sizes = numbers(input_of(node, 1)) or [shape[-1] // len(node.outputs)] * len(node.outputs)
+    if len(shape) != 3 or axis not in (-1, 2) or not 0 < min(sizes) <= sum(sizes) < 1 << 24:
+        return None
+    start = sum(sizes[: result.index()])
+    return range(start, start + sizes[result.index() or 0])
