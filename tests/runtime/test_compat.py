@@ -7,7 +7,7 @@ import pytest
 
 import genloop.compat.genai as compat
 from genloop import BusyError
-from support import assert_close, cases, cold_logits, package, shared_model
+from support import assert_close, cases, cold_logits, package, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
 
@@ -93,6 +93,35 @@ def test_guidance_goes_on_from_a_rewind():
     generator.rewind_to(3)
     run(generator)
     assert compat.Tokenizer(model).decode(generator.get_sequence(0)) == "ABCDEFGH"
+
+
+def test_the_logits_of_the_last_run():
+    model, tokens = compat.Model(package(NAME)), random_tokens(30)
+    params = compat.GeneratorParams(model)
+    params.set_search_options(batch_size=2)
+    generator = compat.Generator(model, params)
+    generator.append_tokens([tokens, [0] * 5 + tokens[:25]])
+    logits = generator.get_output("logits")
+    assert (logits.shape, logits[1, :5].any()) == ((2, 30, 512), False)
+    assert_close(logits[0, 19], cold_logits(NAME, tokens[:20]))
+    assert_close(logits[1, 24], cold_logits(NAME, tokens[:20]))
+    generator.generate_next_token()
+    assert_close(generator.get_output("logits"), logits)
+    assert_close(generator.get_logits(), generator.get_output("logits"))
+    with pytest.raises(compat.NotSupportedError, match="hidden_states"):
+        generator.get_output("hidden_states")
+
+
+def test_the_log_goes_to_a_callback_or_a_file(tmp_path):
+    lines = []
+    compat.set_log_callback(lines.append)
+    compat.set_log_options(enabled=True, generate_next_token=True)
+    compat.Model(package(NAME))
+    compat.set_log_options(filename=str(tmp_path / "log"))
+    compat.Model(package(NAME))
+    compat.set_log_options(enabled=False, filename="")
+    assert "Running on cpu" in lines[0]
+    assert (tmp_path / "log").read_text("utf-8") == "".join(lines)
 
 
 def test_a_generator_in_use_is_refused(monkeypatch):

@@ -1,10 +1,10 @@
 """onnxruntime-genai's text generation interface: `import genloop.compat.genai as og`."""
 
-import logging
 from typing import TYPE_CHECKING, Any
 
 from genloop.compat.genai.config import Config, Model, is_available, libraries
 from genloop.compat.genai.generator import Generator, GeneratorParams
+from genloop.compat.genai.logs import set_log_callback, set_log_options
 from genloop.compat.genai.tokenizer import Tokenizer, TokenizerStream
 from genloop.compat.genai.unsupported import NotSupportedError, placeholder
 
@@ -18,12 +18,14 @@ __all__ = [
     "Tokenizer",
     "TokenizerStream",
     "disable_telemetry_events",
+    "enable_telemetry_events",
     "is_cuda_available",
     "is_dml_available",
     "is_openvino_available",
     "is_qnn_available",
     "is_webgpu_available",
     "register_execution_provider_library",
+    "set_log_callback",
     "set_log_options",
 ]
 
@@ -32,8 +34,8 @@ def register_execution_provider_library(name: str, path: str) -> None:
     libraries[name.lower().removesuffix("executionprovider")] = path
 
 
-def set_log_options(enabled: bool = False, **details: Any) -> None:
-    logging.getLogger("genloop").setLevel(logging.DEBUG if enabled else logging.NOTSET)
+def enable_telemetry_events() -> None:
+    """genloop has none to send."""
 
 
 def disable_telemetry_events() -> None:

@@ -13,9 +13,9 @@ from genloop.api.prompts import token_ids
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
 from genloop.compat.genai.unsupported import Partial, refuse
-from genloop.engine.direct import compute_pending, next_logits
+from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.generation import Generation
-from genloop.engine.sequence import common_length
+from genloop.engine.sequence import Sequence, common_length
 from genloop.sampling.options import whole_number
 from genloop_models.errors import ArgumentError, GenloopError
 
@@ -104,6 +104,8 @@ class Generator(Partial):
         self._sequences: list[list[int]] = [[] for _ in self._rows]  # With their padding.
         self._padding: list[set[int]] = [set() for _ in self._rows]  # Its positions.
         self._next = [self._pad] * len(self._rows)
+        self._last_run = range(0)  # The positions that were computed last, for `get_output`.
+        self._scored: dict[int, Sequence] = {}
         self._is_terminated = False
         self._in_use = threading.Lock()
 
@@ -123,6 +125,7 @@ class Generator(Partial):
             self._follow_sequences(as_prompts=True)
             self._next = [row[-1] for row in rows]
             self._compute()
+            self._last_run = range(self.token_count() - width, self.token_count())
 
     def generate_next_token(self) -> None:
         with sole_use(self._in_use):
@@ -159,11 +162,30 @@ class Generator(Partial):
             self._sequences = [sequence[:length] for sequence in self._sequences]
             self._padding = [{at for at in padding if at < length} for padding in self._padding]
             self._follow_sequences(as_prompts=False)
+            self._last_run = range(max(length - 1, 0), length)
 
     def get_logits(self) -> NDArray[np.float32]:
         with sole_use(self._in_use):
             self._compute()
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
+
+    def get_output(self, name: str) -> NDArray[np.float32]:
+        """The logits after each token of the last run, with zeros for padding.
+
+        A step keeps only its last token's logits, so these are computed again, in a second cache.
+        """
+        if name != "logits":
+            refuse(f"The output {name}", "access to a graph's tensors")
+        with sole_use(self._in_use):
+            run, size = self._last_run, self._runtime.vocab_size
+            logits = np.zeros((len(self._rows), len(run), size), np.float32)
+            for row, padding in enumerate(self._padding):
+                tokens = [
+                    t for at, t in enumerate(self._sequences[row][: run.stop]) if at not in padding
+                ]
+                if places := [at - run.start for at in run if at not in padding]:
+                    logits[row, places] = self._last_logits(row, tokens, len(places))
+            return logits
 
     def set_logits(self, logits: Any) -> None:
         values = np.array(logits, np.float32)
@@ -180,6 +202,17 @@ class Generator(Partial):
         if name != "terminate_session":
             refuse(f"The option {name}", "its profiler (use `genloop bench --profile`)")
         self._is_terminated = value == "1"
+
+    def _last_logits(self, row: int, tokens: list[int], count: int) -> NDArray[np.float32]:
+        if row not in self._scored:
+            self._scored[row] = self._engine.new_sequence()
+        sequence, before = self._scored[row], tokens[:-count]
+        sequence.truncate(common_length(np.array(sequence.tokens), np.array(before)))
+        sequence.extend(tokens[len(sequence.tokens) :])
+        last = np.empty((0, self._runtime.vocab_size), np.float32)
+        for rows in all_logits(self._engine, sequence):
+            last = np.concatenate([last, rows])[-count:]
+        return last
 
     def _padded_ends(self, row: list[int]) -> list[int]:
         """In a batch, the positions of the pad tokens at either end of a row."""
@@ -206,6 +239,8 @@ class Generator(Partial):
             raise ArgumentError("The generator has no tokens yet. Call append_tokens first.")
         going = [row.sequence for row in self._rows if row.finish_reason != "stop"]
         compute_pending(self._engine, going)
+        if self._last_run.stop != (length := self.token_count()):
+            self._last_run = range(length - 1, length)
 
 
 def _refuse_unsupported(search: dict[str, Any]) -> None:

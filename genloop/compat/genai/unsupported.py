@@ -14,7 +14,7 @@ _FEATURES = {
         EngineCapabilities FinishReason TurnUsage""",
     "its speculative decoding (use genloop's speculate option)": """MtpGenerator
         set_speculative_options get_speculative_options get_speculative_stats""",
-    "access to a graph's tensors": """Tensor get_input get_output set_model_input
+    "access to a graph's tensors": """Tensor get_input set_model_input
         set_hidden_states snapshot_state""",
     "models held in memory": "add_model_data remove_model_data from_package_ep",
     "choosing a device by its hardware ids": " ".join(
@@ -22,8 +22,8 @@ _FEATURES = {
         for verb in ("set", "clear")
         for what in ("device_id", "device_type", "vendor_id")
     ),
-    "process-wide settings": """set_log_callback enable_telemetry_events get_current_gpu_device_id
-        set_current_gpu_device_id unregister_execution_provider_library""",
+    "process-wide settings": """get_current_gpu_device_id set_current_gpu_device_id
+        unregister_execution_provider_library""",
 }
 _FEATURE_OF = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 

@@ -1,0 +1,47 @@
+"""`set_log_options` and `set_log_callback`, over the `genloop` logger."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from genloop_models.errors import ArgumentError
+
+logger = logging.getLogger("genloop")
+
+
+class _Callback(logging.Handler):
+    def __init__(self, callback: Callable[[str], object]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._callback(f"{self.format(record)}\n")
+
+
+_destination: list[logging.Handler] = []  # At most one: a file and a callback replace each other.
+
+
+def set_log_options(
+    enabled: bool | None = None, filename: str | None = None, **details: Any
+) -> None:
+    """The details choose among OGA's own messages, so they have no effect."""
+    if filename is not None:
+        try:
+            _send_to(logging.FileHandler(filename, "w", "utf-8") if filename else None)
+        except OSError as cause:
+            raise ArgumentError(f"The log file cannot be written: {cause}") from None
+    if enabled is not None:
+        logger.setLevel(logging.DEBUG if enabled else logging.NOTSET)
+
+
+def set_log_callback(callback: Callable[[str], object] | None) -> None:
+    _send_to(_Callback(callback) if callback else None)
+
+
+def _send_to(handler: logging.Handler | None) -> None:
+    while _destination:
+        logger.removeHandler(previous := _destination.pop())
+        previous.close()
+    if handler:
+        _destination.append(handler)
+        logger.addHandler(handler)
