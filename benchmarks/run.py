@@ -10,6 +10,7 @@ from pathlib import Path
 
 import features
 import gemma4
+import int8_cache
 import peers
 import plot
 import soak
@@ -36,6 +37,9 @@ SUITES = {
     "start-up": peers.start_up,
     "speculation": features.speculation,
     "precisions": features.precisions,
+    "int8-perplexity": int8_cache.perplexity,
+    "int8-135m": partial(int8_cache.long_context, size="135M", length=8000),
+    "int8-360m": partial(int8_cache.long_context, size="360M", length=4000),
     "prefix-reuse": features.prefix_reuse,
     "prefill-growth": features.prefill_growth,
     "valid-json": features.valid_json,

@@ -26,6 +26,22 @@ def propose(model, sequence, count=4):
     return model._runtime.drafter.propose(sequence, count)
 
 
+def first_states(model, tokens):
+    """The drafter's own hidden state after one step, at every twentieth token."""
+    runtime, found = model._runtime, []
+    with model.generator(speculate=False) as generator:
+        for end in range(19, len(tokens), 20):
+            generator.append(tokens[len(generator.tokens) : end])
+            generator.logits()
+            generator._sequence.append(tokens[end])
+            propose(model, generator._sequence, 1)
+            (buffers,) = runtime.drafter.drafter._buffers.values()
+            state = buffers.tensors["hidden.1"]
+            words = runtime.decoder.memory.read(state.buffer).ravel()
+            found.append(as_float32(words.view(state.staged.dtype)[: state.staged.size]))
+    return np.array(found)
+
+
 @contextmanager
 def always_drafting(length=3):
     """The policy would decline, since a tiny model's step costs no more than its drafter's."""

@@ -393,3 +393,16 @@ def test_converted_hybrids_are_captured_and_match_the_cpu(provider, name, precis
     with fresh_model(DATA / "families" / name, provider=provider, precision=precision) as model:
         model.generate(random_tokens(9), max_new_tokens=12, ignore_eos=True)
         assert len(captured(model)) >= 2
+
+
+@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
+def test_an_int8_cache_is_captured(provider, name, tmp_path):
+    """The sliding layers get it. The full ones have heads of 512, and stay in float16."""
+    folder = lossless.write_checkpoint(name, tmp_path, 8, **lossless.REAL_HEADS)
+    options = {"provider": provider, "precision": "fp16", "prefill_chunk": 16}
+    assert compare_with_reference(folder, LoadOptions(kv_precision="int8", **options), None).passes
+    with fresh_model(folder, kv_precision="int8", **options) as model:
+        assert all(layer.is_int8 == bool(layer.window) for layer in model._runtime.plan.layers)
+        model.generate(random_tokens(40), max_new_tokens=8, ignore_eos=True)
+        assert len(captured(model)) > 0

@@ -1,0 +1,70 @@
+"""An int8 cache on the HIP provider, whose kernel takes few shapes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import assistants
+import genloop
+from genloop.api.comparison import INT8_CACHE, LIMITS
+from random_checkpoints import random_checkpoint
+from support import DATA, fresh_model, package, random_tokens
+
+TOKENS = random_tokens(50)
+LIMIT = LIMITS[INT8_CACHE]  # Rounding alone gives about half of it, with heads this wide.
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Sliding layers with heads of 64 and full ones of 128, and KV-shared layers of each kind."""
+    wider = {layer: {"head_dim": 128} for layer in "13"}
+    like, folder = DATA / "families" / "gemma4-text", tmp_path_factory.mktemp("heads")
+    return random_checkpoint(folder, like, head_dim=64, per_layer_config=wider)
+
+
+def logits_in_steps(model):
+    with model.generator() as generator:
+        found = []
+        for start, end in ((0, 13), (13, 14), (14, 48), (48, 49), (49, 50)):
+            generator.append(TOKENS[start:end])
+            found.append(generator.logits())
+        return np.array(found)
+
+
+def test_a_compiled_package_keeps_its_int8_cache(
+    cli, on_hip, hip_flags, counters_if_double, checkpoint, tmp_path
+):
+    flags = "--kv-precision", "int8", "--precision", "fp16", *hip_flags
+    assert cli("compile", checkpoint, "-o", tmp_path / "out", *flags)[0] == 0
+    layers = json.loads(cli("inspect", tmp_path / "out", "--json")[1])["layers"]
+    assert [layer["cache_dtype"] for layer in layers] == ["int8"] * 4
+    expected = logits_in_steps(fresh_model(checkpoint, precision="fp32"))
+    with on_hip(tmp_path / "out", prefill_chunk=16) as model:
+        errors = np.linalg.norm(logits_in_steps(model) - expected, axis=1)
+    assert (errors < LIMIT * np.linalg.norm(expected, axis=1)).all()
+
+
+def test_a_package_that_was_compiled_with_floats_says_so(on_hip):
+    with pytest.raises(genloop.ArgumentError, match="was not compiled for kv_precision='int8'"):
+        on_hip(DATA / "compiled" / "version-2", kv_precision="int8")
+
+
+def test_shapes_that_it_would_miscompute_are_refused(on_hip):
+    with pytest.raises(genloop.ProviderError, match="layer 0 has an int8 cache, and hip takes"):
+        on_hip(DATA / "int8-cache")
+    with pytest.raises(genloop.ArgumentError, match="hip takes it only in float16 models"):
+        on_hip(package("moe-gqa"), kv_precision="int8")
+
+
+def test_a_drafter_reads_one_cache_of_each_type(on_hip, counters_if_double, tmp_path):
+    sizes = {"head_dim": 64, "global_head_dim": 32}
+    target, drafter = assistants.lossless_pair(tmp_path, assistants.EDGE, 4, **sizes)
+    options = {"drafter": drafter, "precision": "fp16", "prefill_chunk": 16}
+    drafts = []
+    for kv_precision in ("int8", None):
+        with on_hip(target, kv_precision=kv_precision, **options) as model:
+            kinds = {layer.is_int8 for layer in model._runtime.plan.layers}
+            assert kinds == {False, bool(kv_precision)}
+            drafts.append(assistants.first_states(model, TOKENS))
+    assert np.linalg.norm(drafts[0] - drafts[1]) < LIMIT * np.linalg.norm(drafts[1])
