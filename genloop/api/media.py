@@ -17,11 +17,12 @@ from genloop.decoder.media import Span
 from genloop.engine.engine import Engine
 from genloop.text.messages import Media
 from genloop_models.errors import ModelError
-from genloop_models.media.audio import RawFrames, read_audio_settings
+from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import load_clip
 from genloop_models.media.images import ImageSettings, load_image
 from genloop_models.media.processor import Processor
 from genloop_models.package.media import ENCODERS, MediaKind
+from genloop_models.planning.plan import Plan
 
 MAX_ITEMS = 64  # Of each kind, in one prompt.
 NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
@@ -53,7 +54,7 @@ class MediaEncoder:
         self._decoder = decoder
         self._folder = folder
         # The settings are read now, as the folder may be gone by the first use.
-        self._processor = _read_processor(kind, folder, decoder.plan.patch_positions)
+        self._processor = _read_processor(kind, folder, decoder.plan)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         # By `_content_key`, so that a file that is sent again is not even decoded.
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
@@ -102,9 +103,11 @@ class MediaEncoder:
             )
 
 
-def _read_processor(kind: MediaKind, folder: Path, patch_positions: int | None) -> Processor:
+def _read_processor(kind: MediaKind, folder: Path, plan: Plan) -> Processor:
     if kind == "audio":
-        # The only packages that have no audio settings are mobius's of the 12B model.
-        return read_audio_settings(folder, default=RawFrames())
+        # mobius writes no audio settings for the 12B model, which is known by its wider frames.
+        size = plan.audio_frame_size or LogMel.feature_size
+        is_mel = size == LogMel.feature_size
+        return read_audio_settings(folder, default=LogMel() if is_mel else RawFrames(size))
     settings = ImageSettings.read(folder)
-    return replace(settings, positions=settings.positions or patch_positions)
+    return replace(settings, positions=settings.positions or plan.patch_positions)

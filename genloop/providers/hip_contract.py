@@ -180,6 +180,8 @@ RULES: tuple[Rule, ...] = (
     *_TYPE_RULES,
     *_SHAPE_RULES,
     *_REDUCTION_RULES,
+    # MIOpen is given only the padding at the start of each axis.
+    Rule("Conv", _FAILS, condition="more padding at one end than the other"),
     Rule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )

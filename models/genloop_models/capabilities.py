@@ -13,6 +13,7 @@ Condition = Literal[
     "another layer's cache as K and V",
     "a K of another length than Q, with no past,",
     "a result that nothing reads",
+    "more padding at one end than the other",
     "an operand of over four axes",
     "a broadcast between two axes that both vary",
     "a 1 in its shape, for an axis that varies,",

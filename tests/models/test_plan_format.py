@@ -88,6 +88,7 @@ STORED = {
     "patch_positions": 13,
     "image_problems": ["seven"],
     "audio_problems": ["eight"],
+    "audio_frame_size": 20,
     "expert_shapes": [{"width": 14, "size": 15, "block": 16, "has_zero_points": True}],
     "copied_bytes": 17,
     "switches": [19],

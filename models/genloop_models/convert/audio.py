@@ -163,8 +163,12 @@ class _ConformerBuilder:
         values, gates = graph.split(both, [width, width])
         x = graph.op("Mul", values, graph.op("Sigmoid", gates))
         kernel = self._tensor(f"{name}.depthwise_conv1d.weight", width, 1, size)
+        # HIP's Conv cannot pad one end alone, and onnxruntime would fold a Pad into the Conv.
+        if size > 1:
+            silence = graph.constant(np.zeros((1, size - 1, width)), np.float32)
+            x = graph.op("Concat", silence, x, axis=1)
         x = graph.op("Transpose", x, perm=[0, 2, 1])
-        x = graph.op("Conv", x, kernel, kernel_shape=[size], pads=[size - 1, 0], group=width)
+        x = graph.op("Conv", x, kernel, kernel_shape=[size], group=width)
         x = self._norm(graph.op("Transpose", x, perm=[0, 2, 1]), f"{name}.conv_norm", epsilon)
         x = activate(graph, x, conformer.activation)
         return self._linear(x, f"{name}.linear_end", width, width)

@@ -49,6 +49,13 @@ def _has_unread_result(node: ir.Node, shapes: Shapes) -> bool:
     return any(output.name and not is_used(output) for output in node.outputs)
 
 
+def _pads_unevenly(node: ir.Node, shapes: Shapes) -> bool:
+    """onnxruntime folds a Pad before a Conv into it, so that counts too."""
+    earlier = numbers(input_of(made_by(node.inputs[0], "Pad"), 1)) or []
+    paddings = list(attribute(node, "pads", [])), earlier
+    return any(pads[: len(pads) // 2] != pads[len(pads) // 2 :] for pads in paddings)
+
+
 def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
     return any(len(shapes.of(value) or ()) > 4 for value in node.inputs)
 
@@ -230,6 +237,7 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "another layer's cache as K and V": _reads_a_present,
     "a K of another length than Q, with no past,": _has_other_keys,
     "a result that nothing reads": _has_unread_result,
+    "more padding at one end than the other": _pads_unevenly,
     "an operand of over four axes": _has_many_axes,
     "a broadcast between two axes that both vary": _broadcasts_varying_axes,
     "a 1 in its shape, for an axis that varies,": _expands_by_one,

@@ -16,6 +16,7 @@ from genloop_models.media import truncation
 from genloop_models.media.sources import read_source
 
 if TYPE_CHECKING:
+    from av import AudioFrame
     from av.container import InputContainer
 
 Samples = NDArray[np.float32]
@@ -30,7 +31,10 @@ _OPEN_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "
 _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 # A header may count samples that are never decoded: Opus's warm-up, or the padding of MP3 frames.
 _HEADER_SLACK_SECONDS = {"ogg": 0.08, "mp3": 0.15}
+_LONGEST_VORBIS_BLOCK = 8192
 _MAX_CHANNELS = 64
+# FFmpeg's default filter is short, and weakens everything above 7 kHz. This one reaches 7.8.
+_RESAMPLING = f"{RATE}:filter_size=256:cutoff=0.995"
 
 
 def load_clip(source: object) -> Samples:
@@ -111,7 +115,7 @@ def _too_long(origin: str, seconds: str) -> TooLongError:
 
 def _import_av() -> Any:
     try:
-        import av
+        import av.filter
     except ImportError:
         raise GenloopError(
             "Reading audio needs PyAV, which is genloop's `audio` extra. Install it with "
@@ -149,7 +153,10 @@ class _AudioFile:
         if stream is None or stream.codec_context is None:
             raise ArgumentError(f"{origin} holds no sound that can be decoded.")
         self._decoder = stream.codec_context
-        self._decoder.options = dict(_DECODE_OPTIONS)
+        # FFmpeg trims the wrong amount from the end of a short Vorbis file, so `decode` does it.
+        self._is_vorbis = self._decoder.name == "vorbis"
+        untrimmed = {"flags2": "+skip_manual"} if self._is_vorbis else {}
+        self._decoder.options = _DECODE_OPTIONS | untrimmed
         self.rate = self._decoder.sample_rate
         _require_form(origin, self.rate, self._decoder.channels)
         packets = container.demux(stream)
@@ -170,33 +177,53 @@ class _AudioFile:
     def decode(self) -> Samples:
         """Mono samples at the file's own rate. Decoding stops as soon as they pass the limit."""
         to_floats = _import_av().AudioResampler("flt")
-        pieces, count = [np.zeros(0, np.float32)], 0
-        for packet in self._packets:
-            is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")
-            if is_mp3_frame and not truncation.is_whole_mp3_frame(bytes(packet), self.rate):
-                raise ArgumentError(f"{self.origin} is truncated: it ends inside a frame.")
-            for frame in packet.decode():
-                if frame.sample_rate != self.rate:
-                    raise ArgumentError(f"{self.origin} changes its sample rate partway.")
-                if (count := count + frame.samples) > MAX_SECONDS * self.rate:
-                    raise _too_long(self.origin, f"over {MAX_SECONDS}")
-                for floats in to_floats.resample(frame):
-                    pieces.append(floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1))
+        pieces, count, limit = [np.zeros(0, np.float32)], 0, MAX_SECONDS * self.rate
+        for frame in self._frames():
+            if (count := count + frame.samples) > limit + _LONGEST_VORBIS_BLOCK:
+                break
+            for floats in to_floats.resample(frame):
+                pieces.append(floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1))
+        declared = round(self._seconds * self.rate)
+        if self._is_vorbis and 0 < count - declared < _LONGEST_VORBIS_BLOCK:
+            count = declared
+        if count > limit:
+            raise _too_long(self.origin, f"over {MAX_SECONDS}")
         if count < self.least_samples:
             raise ArgumentError(
                 f"{self.origin} is truncated or damaged: it has {count / self.rate:.2f} of the "
                 f"{self._seconds:.2f} seconds that its header declares."
             )
-        return np.concatenate(pieces)
+        return np.concatenate(pieces)[:count]
+
+    def _frames(self) -> Iterator[AudioFrame]:
+        """The decoded frames, refusing any sign that sound is missing between or after them."""
+        end = None
+        for index, packet in enumerate(self._packets):
+            is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")
+            if is_mp3_frame and not truncation.is_whole_mp3_frame(bytes(packet), self.rate):
+                raise ArgumentError(f"{self.origin} is truncated: it ends inside a frame.")
+            for frame in packet.decode():
+                start = frame.pts or 0
+                if frame.sample_rate != self.rate:
+                    raise ArgumentError(f"{self.origin} changes its sample rate partway.")
+                if self._format == "flac" and end not in (None, start):
+                    raise ArgumentError(
+                        f"{self.origin} is damaged: some of its frames are missing."
+                    )
+                end = start + frame.samples
+                if index or not self._is_vorbis:  # Vorbis's first packet only primes the decoder.
+                    yield frame
 
 
 def _resampled(samples: Samples, rate: int) -> Samples:
     av = _import_av()
-    # The filter holds some samples back, and gives none at all of a clip that is shorter than it.
-    silence = np.zeros(rate // 10, np.float32)
-    frame = av.AudioFrame.from_ndarray(np.concatenate([samples, silence])[None], "flt", "mono")
+    # A second of silence on each side keeps the clip clear of the filter's own edges.
+    frame = av.AudioFrame.from_ndarray(np.pad(samples, rate)[None], "flt", "mono")
     frame.sample_rate = rate
-    resampler = av.AudioResampler("flt", "mono", RATE)
-    frames = [*resampler.resample(frame), *resampler.resample(None)]
-    result: Samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
-    return result[: max(round(len(samples) * RATE / rate), 1)]
+    graph = av.filter.Graph()
+    source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono")
+    graph.link_nodes(source, graph.add("aresample", _RESAMPLING), graph.add("abuffersink"))
+    graph.configure()
+    graph.push(frame)
+    padded: Samples = graph.pull().to_ndarray()[0]
+    return padded[RATE : RATE + max(round(len(samples) * RATE / rate), 1)]

@@ -4,11 +4,13 @@ FFmpeg is made to play whatever it can, so it gives the first part of a cut file
 """
 
 import struct
+import zlib
 
 # A program that writes a WAV file to a pipe cannot know its size, and declares one at least this.
 _UNKNOWN_SIZE = 0x7FFF0000
 _OGG_PAGE = struct.Struct("<4sxBqIIIB")  # Mark, flags, time, stream, number, checksum, segments.
 _OGG_LAST_PAGE = 4
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 # In kbit/s, by the index in a frame's header: for MPEG-1 layer III, and for its lower sample rates.
 _MP3_BITRATES = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MP3_LOW_BITRATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
@@ -28,18 +30,25 @@ def is_whole_wav(content: bytes) -> bool:
 
 
 def is_whole_ogg(content: bytes) -> bool:
-    """Whether every stream has all of its pages, up to the one that is marked as its last."""
+    """Whether every stream has all of its pages intact, up to the one that is marked its last."""
     next_pages: dict[int, int] = {}
-    at = 0
-    while content.startswith(b"OggS", at) and at + _OGG_PAGE.size <= len(content):
-        _, flags, _, stream, number, _, segments = _OGG_PAGE.unpack_from(content, at)
-        if next_pages.pop(stream, number) != number:
+    start = 0
+    while content.startswith(b"OggS", start) and start + _OGG_PAGE.size <= len(content):
+        _, flags, _, stream, number, checksum, segments = _OGG_PAGE.unpack_from(content, start)
+        sizes = start + _OGG_PAGE.size
+        end = sizes + segments + sum(content[sizes : sizes + segments])
+        if next_pages.pop(stream, number) != number or _checksum(content[start:end]) != checksum:
             return False
         if not flags & _OGG_LAST_PAGE:
             next_pages[stream] = number + 1
-        at += _OGG_PAGE.size
-        at += segments + sum(content[at : at + segments])
-    return not next_pages and at <= len(content)
+        start = end
+    return not next_pages and content.find(b"OggS", start) < 0
+
+
+def _checksum(page: bytes) -> int:
+    """A CRC with its own field zeroed. It is zlib's, but uninverted and with the bits reversed."""
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
 
 
 def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:

@@ -210,6 +210,7 @@ class Plan:
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     switches: tuple[int, ...] = ()
     audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
+    audio_frame_size: int | None = None  # The width of the audio encoder's input.
 
     @property
     def has_state(self) -> bool:

@@ -29,6 +29,7 @@ Json = dict[str, Any]
 
 
 def write_plan(plan: Plan) -> Json:
+    audio = {"audio_problems": list(plan.audio_problems), "audio_frame_size": plan.audio_frame_size}
     return {
         "groups": [_write_group(group) for group in plan.groups],
         "layers": [_write_layer(layer) for layer in plan.layers],
@@ -47,7 +48,7 @@ def write_plan(plan: Plan) -> Json:
         "expert_shapes": [_write_expert_shape(shape) for shape in plan.expert_shapes],
         "copied_bytes": plan.copied_bytes,
         "switches": list(plan.switches),
-        **({"audio_problems": list(plan.audio_problems)} if plan.audio_problems else {}),
+        **(audio if any(audio.values()) else {}),
     }
 
 
@@ -75,6 +76,7 @@ def read_plan(stored: Section) -> Plan:
         copied_bytes=stored.value("copied_bytes", int, 0),
         switches=stored.items("switches", int, []),
         audio_problems=stored.items("audio_problems", str, []),
+        audio_frame_size=stored.get("audio_frame_size", int),
     )
 
 

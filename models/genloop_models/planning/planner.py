@@ -13,6 +13,7 @@ from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.analysis.interface import (
     Interface,
     expert_shapes,
+    frame_size,
     patch_positions,
     position_limit,
     precision,
@@ -126,6 +127,7 @@ def make_plan(
         problems=(*plan.problems, *problems_in("decoder", "prefill")),
         image_problems=problems_in("images", "vision"),
         audio_problems=problems_in("audio"),
+        audio_frame_size=frame_size(files["audio"].model.graph) if "audio" in files else None,
     )
     if options.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
         warning = _COPIED_WEIGHTS.format(format_bytes(copied))

@@ -140,6 +140,13 @@ def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
     return f"int{min(bits)}" if bits else floats[dtype]
 
 
+def frame_size(audio: ir.Graph) -> int | None:
+    """How many numbers an audio encoder takes for each frame."""
+    frames = next((value for value in audio.inputs if value.name == "input_features"), None)
+    size = (dims(frames) or (-1,))[-1]
+    return size if size > 0 else None
+
+
 def patch_positions(vision: ir.Graph) -> int | None:
     """How many patch positions a vision encoder has embeddings for, along one side."""
     rows = []
