@@ -5,6 +5,7 @@ from pathlib import Path
 
 import adapters
 import checkpoints
+import clips
 import compressed
 import exports
 import pictures
@@ -16,6 +17,7 @@ STEPS = {
     "adapters": adapters.remake,
     "compressed": compressed.remake,
     "images": pictures.remake,
+    "audio": clips.remake,
     "smollm2": smollm2.remake,
     "packages": lambda output: exports.remake(exports.PACKAGES, output / "packages"),
     "fp16": lambda output: exports.remake(exports.HALF_PRECISION, output / "families"),

@@ -30,6 +30,11 @@ def remake_families(output: Path) -> None:
 
 def write(config: Config, folder: Path, shard_size: str = "1GB") -> None:
     """A checkpoint, with the tokenizer and transformers' results beside it."""
+    write_weights(config, folder, shard_size)
+    expected.write(folder, config)
+
+
+def write_weights(config: Config, folder: Path, shard_size: str = "1GB") -> None:
     folder.mkdir(parents=True)
     for name in TOKENIZER_FILES:
         shutil.copyfile(TOKENIZER / name, folder / name)
@@ -49,7 +54,6 @@ def write(config: Config, folder: Path, shard_size: str = "1GB") -> None:
 
     (folder / "generation_config.json").unlink(missing_ok=True)
     (folder / "config.json").write_text(text)
-    expected.write(folder, config)
 
 
 def _random(name: str, like: torch.Tensor, norm_offset: float, unscaled_scores: bool):

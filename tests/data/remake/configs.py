@@ -5,6 +5,7 @@ from typing import Any
 Config = dict[str, Any]
 
 BEGIN_IMAGE, IMAGE, END_IMAGE = 505, 507, 509
+BEGIN_AUDIO, AUDIO, END_AUDIO = 506, 508, 510
 
 _SIZES = {
     "vocab_size": 512,
@@ -85,11 +86,11 @@ def wrapped(text: Config, vision: Config | None) -> Config:
         "dtype": text["dtype"],
         "eos_token_id": [1, 106],
         "boi_token_id": BEGIN_IMAGE,
-        "boa_token_id": 506,
+        "boa_token_id": BEGIN_AUDIO,
         "image_token_id": IMAGE,
-        "audio_token_id": 508,
+        "audio_token_id": AUDIO,
         "eoi_token_id": END_IMAGE,
-        "eoa_token_index": 510,
+        "eoa_token_index": END_AUDIO,
         "video_token_id": 511,
     }
 

@@ -32,12 +32,12 @@ def control_ids(folder: Path) -> list[int]:
 def write(folder: Path, config: Config) -> None:
     text_config = config.get("text_config", config)
     window = text_config.get("sliding_window")
-    model = _load(folder, config)
-    neighbours = [_load(folder, config, window + change) for change in (-1, 1)] if window else []
+    model = load(folder, config)
+    neighbours = [load(folder, config, window + change) for change in (-1, 1)] if window else []
     controls = set(control_ids(folder))
     cases, arrays = [], {}
     for name, draw in _prompts(folder, config, controls).items():
-        pixels = _pixels(config["vision_config"]) if name == "image" else {}
+        pixels = random_pixels(config["vision_config"]) if name == "image" else {}
         case, logits = _find_case(model, draw, pixels, controls)
         arrays |= {f"{name}.prompt_logits": logits[0], f"{name}.last_logits": logits[-1]}
         if neighbours:
@@ -61,7 +61,7 @@ def write(folder: Path, config: Config) -> None:
     np.savez(folder / "expected.npz", **{key: array.numpy() for key, array in arrays.items()})
 
 
-def _load(folder: Path, config: Config, window: int | None = None):
+def load(folder: Path, config: Config, window: int | None = None):
     settings = json.loads(json.dumps(config))
     if window:
         settings.get("text_config", settings)["sliding_window"] = window
@@ -118,7 +118,7 @@ def _prompts(folder: Path, config: Config, controls: set[int]) -> dict[str, Call
     }
 
 
-def _pixels(vision: Config) -> Pixels:
+def random_pixels(vision: Config) -> Pixels:
     """Random patches in reading order. The 12B model takes a token's patches as one."""
     pooling, side = vision["pooling_kernel_size"], vision["patch_size"]
     if "unified" in vision["model_type"]:
