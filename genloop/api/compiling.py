@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from genloop.api.loading import LoadOptions, fetch_package
@@ -33,6 +34,9 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
     )
     if compiled.is_compiled(package.folder):
         raise ArgumentError(f"{source} is compiled already. Give the original package.")
+    if package.graphs.mtp:
+        warn("The MTP head is not compiled, so the compiled package will not draft with it.")
+        package = replace(package, graphs=replace(package.graphs, mtp=None))
     prepared, tuning = prepare(package, settings), options.tuning(package, device.provider)
     refuse_problems(prepared.plan.problems, device)
     before = _session_seconds(device, prepared.graphs["decoder"], tuning)

@@ -1,6 +1,7 @@
 """Cache buffers in a device's memory, and the ways of copying rows within it."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ ONNX_TYPES = {
 }
 
 _PIECE_BYTES = 16 << 20
+_WIDEST_SCATTERED_ROW = 512  # In 32-bit words.
 _PINNED_BYTES = 16 << 20  # The logits of a full batch.
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
@@ -121,6 +123,11 @@ class GraphCopiedMemory(DeviceMemory):
     def _scatter(
         self, source: Buffer, rows: NDArray[np.int64], target: Buffer, to: NDArray[np.int64]
     ) -> None:
+        # One thread writes a whole row, and recurrent state is a single row of megabytes.
+        parts, width = 1, source.row_bytes // 4
+        if width > _WIDEST_SCATTERED_ROW:
+            parts = width // math.gcd(width, _WIDEST_SCATTERED_ROW)
+            rows, to = ((x[:, None] * parts + np.arange(parts)).ravel() for x in (rows, to))
         binding, words = self._session.io_binding(), ONNX_TYPES["int32"]
         raw = raw_binding(binding)
         for bind, name, buffer in (
@@ -128,9 +135,9 @@ class GraphCopiedMemory(DeviceMemory):
             (raw.bind_input, "target", target),
             (raw.bind_output, "result", target),
         ):
-            bind(name, self._device, words, [buffer.rows, buffer.row_bytes // 4], buffer.address)
+            bind(name, self._device, words, [buffer.rows * parts, width // parts], buffer.address)
         # The gathered rows are a temporary, which the session's arena would keep.
-        piece = _PIECE_BYTES // source.row_bytes
+        piece = _PIECE_BYTES * parts // source.row_bytes
         for first in range(0, len(rows), piece):
             binding.bind_cpu_input("rows", rows[first : first + piece].astype(np.int32))
             binding.bind_cpu_input("to", to[first : first + piece, None].astype(np.int64))

@@ -14,6 +14,7 @@ ORT_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 
 _GQA = "com.microsoft.GroupQueryAttention"
 _CONV, _LINEAR = "com.microsoft.CausalConvWithState", "com.microsoft.LinearAttention"
+_DELTA_NET = "com.microsoft.GatedDeltaNet"
 _GATES = "com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm"
 _HALF_AND_SINGLE = frozenset({"float32", "float16"})
 _REPLAYED = frozenset(
@@ -90,7 +91,7 @@ _CPU = Provider(
         fused_group=3,
         merged_projection_bytes=4 << 20,
         graph_window_slack=16,
-        state_in_place=frozenset({_CONV, _LINEAR}),
+        state_in_place=frozenset({_CONV, _LINEAR, _DELTA_NET}),
         fused_gates=True,
         int8_cache=Int8Cache(("float32", "float16"), range(8, 1025, 8)),
     ),
@@ -126,7 +127,8 @@ _CUDA = Provider(
         candidates=128,
         # State is never in place: onnxruntime runs a step several times in order to capture it.
         fused_gates=True,
-        captured_operators=_REPLAYED | {"ArgMax", "Exp", "Softplus", _CONV, _LINEAR, *_GATES},
+        captured_operators=_REPLAYED
+        | {"ArgMax", "Exp", "Softplus", _CONV, _LINEAR, _DELTA_NET, *_GATES},
     ),
     "CUDAExecutionProvider",
     install='pip uninstall -y onnxruntime, then pip install "onnxruntime-gpu[cuda,cudnn]"',
@@ -188,9 +190,8 @@ _HIP = Provider(
         rules=hip_contract.RULES,
         int8_cache=hip_contract.INT8_CACHE,
         cache_writer="GroupQueryAttention",
-        state_in_place=frozenset(
-            {_LINEAR}
-        ),  # Its convolution's threads would race over one buffer.
+        # Not its convolution, whose threads would race over one buffer.
+        state_in_place=frozenset({_LINEAR}),
         reshapes_last_axes=True,
         transposed_gemm=True,
         pads_steps=True,

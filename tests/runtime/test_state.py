@@ -276,6 +276,20 @@ def test_state_that_cannot_be_kept_rightly_is_refused_at_load(tmp_path, part, ax
         fresh_model(edited(LFM2, tmp_path / "model", resize))
 
 
+def test_a_gpu_export_that_normalises_inside_attention_runs_and_batches(tmp_path):
+    def fuse_norms(graph):
+        made = {name: node for node in graph.node for name in node.output}
+        (attention,) = (node for node in graph.node if node.op_type == "GroupQueryAttention")
+        norms = [made[made[name].input[0]] for name in attention.input[:2]]
+        attention.input[:2] = [made[norm.input[0]].input[0] for norm in norms]
+        attention.input.extend(["", "", *(norm.input[1] for norm in norms)])
+        attention.attribute.append(onnx.helper.make_attribute("qk_norm_epsilon", 1e-5))
+
+    model = fresh_model(edited(LFM2, tmp_path / "model", fuse_norms))
+    check_case(model, cases(LFM2)["short"])
+    assert model._runtime.limits.batches
+
+
 def test_three_rows_of_positions_reach_a_use_that_is_not_recognised(tmp_path):
     def obscure(graph):
         for node in (node for node in graph.node if node.op_type == "MRotaryEmbedding"):

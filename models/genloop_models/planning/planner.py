@@ -270,6 +270,7 @@ def load_runnable(
     file, target = load_graph(folder, name, weights), options.target
     if target.experts == "grouped":
         portable.spell_out_experts(file.model)
+    portable.spell_out_head_norms(file.model)
     recurrent.simplify_state(file.model, target.fused_gates)
     if not options.rounds_activations:
         for node in file.model.graph.all_nodes():

@@ -37,7 +37,7 @@ class CompiledGraph : public OrtNodeComputeInfo {
  private:
   struct Output {
     std::string name;
-    std::string past;     // For a GQA present: the input whose shape it takes.
+    std::string past;     // For a present that may be in place: the input whose shape it takes.
     std::string view_of;  // The input that it merely passes through.
   };
   using Inputs = std::map<std::string, Ort::ConstValue>;

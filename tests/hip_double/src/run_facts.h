@@ -21,6 +21,10 @@ inline const std::string kViewOf = "view_of:";
 using Step = Ort::ConstValueInfo (*)(Ort::ConstNode producer, int64_t output);
 
 inline Ort::ConstValueInfo PresentToPast(Ort::ConstNode node, int64_t output) {
+  // Its convolution is not listed: in one buffer, the threads of a prefill would race.
+  if (OperatorName(node) == "com.microsoft.LinearAttention" && output == 1) {
+    return node.GetInputs()[3];
+  }
   const bool is_present = OperatorName(node) == kGqa && (output == 1 || output == 2);
   return is_present ? node.GetInputs()[output + 2] : Ort::ConstValueInfo(nullptr);
 }

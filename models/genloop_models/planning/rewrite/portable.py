@@ -1,4 +1,4 @@
-"""Running a graph that was made for a GPU on a provider that lacks its type or its experts.
+"""Running a graph that was made for a GPU on a provider that lacks its type or its fused forms.
 
 These change how a graph is written and not what it means, so they apply with `rewrite=False` too.
 That is what lets `genloop verify` compare a GPU's result with the CPU's.
@@ -10,7 +10,8 @@ import onnx_ir as ir
 from genloop_models.families.architecture import Experts
 from genloop_models.graph.builder import Builder, Value
 from genloop_models.graph.feedforward import Product, grouped_experts
-from genloop_models.graph.follow import attribute, dims, operator
+from genloop_models.graph.follow import GQA, attribute, dims, input_of, operator
+from genloop_models.graph.gates import norm_heads
 from genloop_models.graph.shapes import FUSED_EXPERTS
 from genloop_models.planning.rewrite.editor import Editor
 
@@ -19,6 +20,7 @@ _PLAIN_GEGLU = {"activation_type": "geglu", "swiglu_fusion": 2, "normalize_routi
 _SIZE_ATTRIBUTES = {"k", "expert_weight_bits", "block_size"}
 # Where each projection's weights, and their scales if they have any, are among the inputs.
 _PROJECTIONS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
+_HEAD_NORMS = 14, 15  # Where GroupQueryAttention takes the weights of its norms of Q and K.
 
 
 def spell_out_experts(model: ir.Model) -> int:
@@ -91,6 +93,29 @@ def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
         return builder.op("com.microsoft.MatMulNBits", rows, codes, scales, **sizes)
 
     return quantised if node.op_type == "QMoE" else in_floats
+
+
+def spell_out_head_norms(model: ir.Model) -> None:
+    """Take the norms of Q and K out of GroupQueryAttention, where only some providers run them."""
+    nodes = [n for n in model.graph if operator(n) == GQA and input_of(n, _HEAD_NORMS[0])]
+    editor = Editor(model, prefix="genloop/head_norms/")
+    for node in nodes:
+        parts = node.inputs[:2]
+        weights = [input_of(node, position) for position in _HEAD_NORMS]
+        size = (dims(weights[0]) or (-1,))[-1]
+        if None in (*parts, *weights) or size <= 0 or any(node.inputs[_HEAD_NORMS[1] + 1 :]):
+            continue
+        epsilon = attribute(node, "qk_norm_epsilon", 1e-6)
+        for position, count in enumerate(("num_heads", "kv_num_heads")):
+            x, weight = parts[position], weights[position]
+            assert x is not None and weight is not None
+            normed = norm_heads(editor, x, weight, attribute(node, count), size, epsilon)
+            normed.type, normed.shape = x.type, x.shape
+            node.replace_input_with(position, normed)
+        node.attributes.pop("qk_norm_epsilon", None)
+        node.resize_inputs(_HEAD_NORMS[0])
+    if nodes:
+        editor.tidy()
 
 
 def widen_bfloat16(model: ir.Model) -> bool:
