@@ -15,6 +15,7 @@ from support import DATA, package
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
+    "path/to/adapter": (DATA / "adapters" / "edge-dora").as_posix(),
     "path/to/model": package("gemma2-oga-gqa").as_posix(),
     "google/gemma-4-E2B-it-assistant": (DATA / "assistants" / "edge").as_posix(),
     "google/gemma-4-E2B-it": (DATA / "checkpoints" / "gemma4-edge").as_posix(),
