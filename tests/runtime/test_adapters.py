@@ -262,3 +262,9 @@ def test_what_is_no_adapter_is_refused(adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(genloop.ModelError, match="does not read adapter_model.bin"):
         tuned(adapter=adapter)
+
+
+def test_a_drafters_adapter_is_not_ignored(adapter):
+    shutil.copytree(DATA / "assistants" / "dense", adapter, dirs_exist_ok=True)
+    with pytest.raises(genloop.ModelError, match="which a drafter cannot take"):
+        tuned(drafter=adapter)

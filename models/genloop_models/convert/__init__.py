@@ -209,7 +209,7 @@ def _converter_version() -> str:
     folders = (Path(__file__).parent, Path(families.__file__).parent)
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
     shared = ["graph/builder.py", "graph/feedforward.py", "graph/gates.py", "package/section.py"]
-    shared += ["media/audio.py", "media/images.py", "package/media.py"]
+    shared += ["media/audio.py", "media/images.py", "package/adapter.py", "package/media.py"]
     sources += [folders[0].parent / name for name in shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

@@ -132,6 +132,6 @@ def _pattern(section: Section, key: str) -> re.Pattern[str]:
         pass
     raise section.error(
         key,
-        f"that key to be a regular expression with at most {_MOST_REPEATS} repeats, none of them "
-        f"of a group, and {_MOST_CHOICES} bars",
+        f"that key to be a regular expression with at most {_MOST_REPEATS} quantifiers and "
+        f"{_MOST_CHOICES} alternations, in which no group repeats",
     )

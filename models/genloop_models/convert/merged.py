@@ -13,20 +13,17 @@ All the experts of a layer share one pair of factors for each of their two matri
 
 import math
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
-from genloop_models import files
 from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint, Floats
 from genloop_models.convert.lora import ends_with_any, read_settings
 from genloop_models.errors import ModelError, warn
-from genloop_models.package.adapter import CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, WEIGHTS, Adapter
+from genloop_models.package.adapter import CONFIG, WEIGHTS, Adapter
 
 _LINEAR, _TABLE = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 _MAGNITUDE = "lora_magnitude_vector"
@@ -216,14 +213,3 @@ class MergedCheckpoint(Checkpoint):
         return ModelError(
             f"In the adapter {self._adapter.name}, {tensor!r:.{_LONGEST_NAME}} {fault}"
         )
-
-
-def copy_tokenizer(adapter: Adapter, package: Path) -> None:
-    """Lay the adapter's tokenizer and chat template, where it has them, over the base's."""
-    names = [name for name in TOKENIZER_FILES if files.has_file(adapter.folder, name)]
-    settings = files.read_json(adapter.folder, "tokenizer_config.json")
-    if settings.get("chat_template") or set(names) & set(TEMPLATE_FILES):
-        for name in TEMPLATE_FILES:  # One of the base's could take precedence.
-            (package / name).unlink(missing_ok=True)
-    for name in names:
-        shutil.copyfile(files.package_file(adapter.folder, name), package / name)

@@ -20,7 +20,7 @@ from genloop_models.convert.embedding import build_embedding
 from genloop_models.convert.experts import warn_of_costs
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
-from genloop_models.convert.merged import MergedCheckpoint, copy_tokenizer
+from genloop_models.convert.merged import MergedCheckpoint
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.shared_norms import with_shared_norms
 from genloop_models.convert.staging import companion_files, require_space
@@ -31,7 +31,7 @@ from genloop_models.errors import ModelError, warn
 from genloop_models.families.architecture import Architecture, Audio, Conformer, Images, VisionTower
 from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames, read_audio_settings
 from genloop_models.media.images import ImageSettings
-from genloop_models.package.adapter import Adapter
+from genloop_models.package.adapter import TEMPLATE_FILES, TOKENIZER_FILES, Adapter
 
 
 def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
@@ -89,7 +89,7 @@ def write_package(
     require_space(output, weights.nbytes)
     write_graphs(source, output, model, graphs)
     if adapter:
-        copy_tokenizer(adapter, output)
+        _copy_tokenizer(adapter, output)
     weights.write(output / WEIGHT_FILE, checkpoint, progress)
 
 
@@ -135,6 +135,17 @@ def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
             "config.json. Take processor_config.json from the same model."
         )
     return replace(settings, feature_size=audio.encoder.feature_size)
+
+
+def _copy_tokenizer(adapter: Adapter, package: Path) -> None:
+    """Lay the adapter's tokenizer and chat template, where it has them, over the base's."""
+    names = [name for name in TOKENIZER_FILES if files.has_file(adapter.folder, name)]
+    settings = files.read_json(adapter.folder, "tokenizer_config.json")
+    if settings.get("chat_template") or set(names) & set(TEMPLATE_FILES):
+        for name in TEMPLATE_FILES:  # One of the base's could take precedence.
+            (package / name).unlink(missing_ok=True)
+    for name in names:
+        shutil.copyfile(files.package_file(adapter.folder, name), package / name)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from genloop_models.errors import ModelError
 from genloop_models.families.assistant import Assistant, describe_assistant
 from genloop_models.files import has_file, read_json
 from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, MODEL_TYPES, is_assistant
-from genloop_models.package.variants import PRECISIONS, has_checkpoint
+from genloop_models.package.variants import PRECISIONS, has_adapter, has_checkpoint
 from genloop_models.planning.plan import Plan
 from genloop_models.source import hub
 from genloop_models.source.opening import (
@@ -55,6 +55,8 @@ def find_assistant(source: Source) -> FoundAssistant:
             raise ModelError(
                 f"The drafter {source} has neither *.safetensors nor {EXPORTED_GRAPH}."
             )
+        if has_adapter(files):
+            raise ModelError(f"The drafter {source} has an adapter, which a drafter cannot take.")
         return describe_assistant(config)
 
     def choose(files: list[str], download: hub.Download) -> None:
