@@ -19,7 +19,7 @@ from genloop.providers.table import PROVIDERS, Provider
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
 from genloop.text.codec import Codec
-from genloop_models.errors import ArgumentError, OutOfMemoryError, ProviderError, warn
+from genloop_models.errors import ArgumentError, ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.package.package import Package
 from genloop_models.package.weights import GraphBytes
 from genloop_models.planning import compiled
@@ -53,6 +53,7 @@ class LoadOptions:
     profile_prefix: str = ""
     rounds_activations: bool = True
     reports_ties: bool = False
+    needs_tokenizer: bool = True  # Otherwise one that cannot be used is left out.
 
     def checked(self) -> "LoadOptions":
         def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
@@ -204,6 +205,15 @@ def plan_on(device: Device, source: Source, options: LoadOptions) -> Planned:
     return Planned(package, prepared, draft, files, signature)
 
 
+def _find_codec(package: Package, vocab_size: int, options: LoadOptions) -> Codec | None:
+    try:
+        return Codec.find(package, vocab_size)
+    except ModelError:
+        if options.needs_tokenizer:
+            raise
+        return None
+
+
 def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     package, prepared, draft, files, signature = plan_on(device, source, options)
     is_asked_for = options.provider != "auto" or options.ep_library
@@ -217,7 +227,7 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     tuning = options.tuning(package, device.provider)
     # Both run without the interpreter's lock, so the tokenizer adds little to the time.
     with ThreadPoolExecutor(1) as beside:
-        codec = beside.submit(Codec.find, package, prepared.plan.vocab_size)
+        codec = beside.submit(_find_codec, package, prepared.plan.vocab_size, options)
         decoder = Decoder(prepared, device, tuning, package.placeholders)
         drafter = Drafter(*draft, device, tuning, decoder.memory) if draft else None
         return Opened(package, prepared, decoder, codec.result(), drafter, files, signature)

@@ -112,6 +112,7 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
             return np.where(has_features, has_features.cumsum(axis=1), 0)
     single = {
         "num_logits_to_keep": step.num_logits,
+        "keep_all_logits": 0,
         "use_cache_branch": length > 0,
         "write_indices": length,
         "nonpad_kv_seqlen": length + new,

@@ -134,6 +134,7 @@ _BYTES = ("bool", "int8", "uint8")
 _TYPE_RULES = [
     *(_not_typed(name, 0, _FAILS, "float32") for name in ("ReduceMax", "ReduceMin", "ReduceProd")),
     *(_not_typed(name, 0, _FAILS, *_BYTES) for name in ("Equal", "Gather", "Pad", "Tile")),
+    _not_typed("Cast", 0, _FAILS, "int8"),
     _not_typed("Where", 1, _FAILS, *_BYTES),
     _not_typed("ReduceMean", 0, _FAILS, "int32", "int64"),
     _not_typed("MatMul", 0, _MISREAD, "int32", "int64"),
@@ -191,7 +192,7 @@ _FUSED_HEAD_SIZES = (64, 128, 256)
 _FUSED_GROUPS = (1, 2, 3, 4, 5, 8, 16)  # Query heads per KV head.
 
 # Only its fused kernel takes an int8 cache, and only on RDNA.
-INT8_CACHE = Int8Cache(("float16",), (64, 128), (64,), _FUSED_GROUPS, images=False)
+INT8_CACHE = Int8Cache(("float16",), (64, 128), (64,), _FUSED_GROUPS, casts=False)
 
 
 def fuses_every_layer(plan: Plan) -> bool:

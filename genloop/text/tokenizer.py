@@ -155,6 +155,9 @@ class Tokenizer:
         size = self._size
         fact = f"{self._path} has {size:,} tokens and the model {self.vocab_size:,}"
         if size > self.vocab_size:
-            raise ModelError(f"{fact}: it belongs to another model. Use this model's tokenizer.")
+            raise ModelError(
+                f"{fact}: it belongs to another model. Use this model's tokenizer, or remove the "
+                "file and work with token ids."
+            )
         if size + len(self.added) < self.vocab_size * 0.9:
             warn(f"{fact}: it may belong to another model. The other ids will give no text.")

@@ -56,7 +56,7 @@ class Int8Cache:
     head_sizes: tuple[int, ...] | range
     window_head_sizes: tuple[int, ...] | None = None  # With a window or a sink, if those are fewer.
     groups: tuple[int, ...] | None = None  # Query heads for one KV head, if not any number.
-    images: bool = True  # The masked form, which images may need, can write and read it too.
+    casts: bool = True  # It casts int8 to and from floats, as the masked form and drafters need.
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class TooLongError(ArgumentError):
 class ModelError(GenloopError):
     """A model's files are missing, damaged or unsupported."""
 
+    _is_sound = False
+
 
 class ProviderError(GenloopError):
     """An execution provider is absent, cannot run the graph, or failed in a step."""
@@ -48,6 +50,17 @@ for _public in (
     GenloopWarning,
 ):
     _public.__module__ = "genloop"
+
+
+def unsupported_model(message: str) -> ModelError:
+    """For files that are sound, but hold a kind of model that genloop does not run."""
+    error = ModelError(message)
+    error._is_sound = True
+    return error
+
+
+def is_unsupported(error: ModelError) -> bool:
+    return error._is_sound
 
 
 def warn(message: str) -> None:

@@ -10,10 +10,18 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
+from onnx import TensorProto, helper
 
 import genloop
 from assistants import EDGE, check_drafts
-from derived import combined_cache, fixed_shape_pipeline, hub_snapshot, onnx_community
+from derived import (
+    combined_cache,
+    edited_graph,
+    fixed_shape_pipeline,
+    hub_snapshot,
+    onnx_community,
+    rename,
+)
 from support import (
     DATA,
     assert_close,
@@ -206,6 +214,15 @@ def test_a_combined_cache(tmp_path):
         restored.rewind(20)
         assert_close(restored.logits(), cold_logits("llama-optimum", tokens[:20]))
     assert counts == [1]
+
+
+def test_a_count_of_logits_that_cuts_nothing_is_given_as_zero(tmp_path):
+    with edited_graph(copy_package("llama-optimum", tmp_path / "m") / "model.onnx") as graph:
+        graph.input.append(helper.make_tensor_value_info("onnx::Neg_67", TensorProto.INT64, []))
+        rename(graph, "logits", "plain")
+        graph.node.append(helper.make_node("Cast", ["onnx::Neg_67"], ["n"], to=TensorProto.FLOAT))
+        graph.node.append(helper.make_node("Add", ["plain", "n"], ["logits"]))
+    check_case(fresh_model(tmp_path / "m"), text_cases("llama-optimum")[0])
 
 
 def test_gguf_is_named(tmp_path):

@@ -13,6 +13,7 @@ from genloop_models.planning.plan_format import read_plan, write_plan
 from support import DATA
 
 ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids num_logits_to_keep
+    keep_all_logits
     use_cache_branch write_indices nonpad_kv_seqlen last_row last_wanted_row row_count row_numbers
     new_cells first_new_row first_visible last_visible logit_rows token_numbers repeated_tokens
     image_features feature_rows target_hidden tokens_to_come""".split()

@@ -6,8 +6,16 @@ import numpy as np
 import pytest
 
 import genloop.compat.genai as compat
-from genloop import BusyError
-from support import assert_close, cases, cold_logits, package, random_tokens, shared_model
+from genloop import BusyError, ModelError, load
+from support import (
+    assert_close,
+    cases,
+    cold_logits,
+    copy_package,
+    package,
+    random_tokens,
+    shared_model,
+)
 
 NAME = "gemma2-oga-gqa"
 
@@ -110,6 +118,24 @@ def test_the_logits_of_the_last_run():
     assert_close(generator.get_logits(), generator.get_output("logits"))
     with pytest.raises(compat.NotSupportedError, match="hidden_states"):
         generator.get_output("hidden_states")
+
+
+def test_a_bad_tokenizer_is_reported_only_when_it_is_needed(tmp_path):
+    (copy_package(NAME, tmp_path / "model") / "tokenizer.json").write_text("{}")
+    model = compat.Model(tmp_path / "model")
+    generator = compat.Generator(model, compat.GeneratorParams(model))
+    generator.append_tokens([2, 200])
+    assert_close(generator.get_logits(), cold_logits(NAME, [2, 200]))
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+        compat.Tokenizer(model)
+
+
+def test_an_encoder_decoder_is_named(tmp_path):
+    (tmp_path / "genai_config.json").write_text('{"model": {"encoder": {"filename": "e.onnx"}}}')
+    with pytest.raises(compat.NotSupportedError, match="encoder-decoder"):
+        compat.Model(tmp_path)
+    with pytest.raises(ModelError, match="encoder-decoder"):
+        load(tmp_path)
 
 
 def test_the_log_goes_to_a_callback_or_a_file(tmp_path):

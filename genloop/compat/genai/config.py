@@ -7,9 +7,10 @@ from typing import Any
 
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
-from genloop.compat.genai.unsupported import Partial, refuse
+from genloop.compat.genai.unsupported import ModelNotSupportedError, Partial, refuse
 from genloop.providers.table import PROVIDERS
-from genloop_models.errors import ArgumentError, GenloopError
+from genloop.text.codec import Codec
+from genloop_models.errors import ArgumentError, GenloopError, ModelError, is_unsupported
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG
 
@@ -66,10 +67,22 @@ class Model(Partial):
             device_id=int(options.get("device_id", 0)),
             prefill_chunk=int(config._search.get("chunk_size") or 0) or None,
             provider_options=options,
+            needs_tokenizer=False,  # OGA reads it only for a `Tokenizer`.
             **config._loading,
         )
-        self._runtime = Runtime(config._path, loading)
+        try:
+            self._runtime = Runtime(config._path, loading)
+        except ModelError as cause:
+            if is_unsupported(cause):
+                raise ModelNotSupportedError(str(cause)) from None
+            raise
         self._search = {key: value for key, value in config._search.items() if value is not None}
+
+    def _require_codec(self, needed_for: str) -> Codec:
+        runtime = self._runtime
+        if runtime.codec is None:
+            Codec.find(runtime.package, runtime.vocab_size)  # Raises what the load passed over.
+        return runtime.require_codec(needed_for)
 
     @property
     def type(self) -> str:

@@ -81,6 +81,8 @@ class Generator(Partial):
     def __init__(self, model: Model, params: GeneratorParams) -> None:
         search, self._runtime, self._pad = params._search, model._runtime, pad_id(model)
         _refuse_unsupported(search)
+        if params._guidance:
+            model._require_codec("guidance")
         self._engine = self._runtime.engine
         self._max_length = min(int(search["max_length"]), self._runtime.context_length)
         self._min_length = int(search["min_length"])

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from genloop_models.errors import GenloopError
+from genloop_models.errors import GenloopError, ModelError
 
 _FEATURES = {
     "adapters": "Adapters set_active_adapter",
@@ -29,6 +29,10 @@ _FEATURE_OF = {name: feature for feature, names in _FEATURES.items() for name in
 
 
 class NotSupportedError(GenloopError, NotImplementedError):
+    pass
+
+
+class ModelNotSupportedError(NotSupportedError, ModelError):
     pass
 
 

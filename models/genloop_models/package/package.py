@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from genloop_models.errors import ModelError
+from genloop_models.errors import unsupported_model
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.media import MediaKind, MediaTokens
 from genloop_models.package.section import Section
@@ -130,6 +130,11 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
 
 def configured_graphs(model: Section) -> Graphs:
     """The graphs named by genai_config.json's `model` section."""
+    if model.has("encoder"):
+        raise unsupported_model(
+            f"{model.file} describes an encoder-decoder model, such as Whisper or Marian. genloop "
+            "runs only decoders, so run this one with onnxruntime-genai."
+        )
     decoder = model.section("decoder")
     main, prefill = decoder.get("filename", str) or "model.onnx", None
     if pipeline := decoder.section("pipeline"):
@@ -138,7 +143,7 @@ def configured_graphs(model: Section) -> Graphs:
         prefills = [s for s in stages if s.get("run_on_prompt", bool) is not False]
         names = [stage.get("filename", str) for stage in (*decodes, *prefills)]
         if len(decodes) > 1 or len(prefills) > 1:
-            raise ModelError(
+            raise unsupported_model(
                 f"{model.file} describes a split pipeline, whose steps pass through several "
                 f"graphs ({', '.join(pipeline.values):.100}). genloop needs each step to be one "
                 "graph. Load the model's safetensors checkpoint, or an export that is not split."

@@ -57,6 +57,11 @@ def _read_encodings(
 ) -> dict[str, Encoding]:
     """Of the int8 caches that the assistant reads, by the name of its own input for the keys."""
     reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
+    if reads and not (options.target.int8_cache and options.target.int8_cache.casts):
+        raise ArgumentError(
+            f"{refusal}: on {options.target.name}, it cannot read an int8 cache. Leave "
+            "kv_precision or the drafter out."
+        )
     found = encodings(package, options) if reads else {}
     if any(read.tensor.past not in found for read in reads):
         raise ArgumentError(

@@ -25,6 +25,7 @@ InputRole = Literal[
     "attention_mask",
     "position_ids",
     "num_logits_to_keep",
+    "keep_all_logits",  # A `num_logits_to_keep` whose effect is not proved. 0 keeps them all.
     "use_cache_branch",
     "write_indices",  # The sequence's length before the step.
     "nonpad_kv_seqlen",  # The sequence's length after the step.

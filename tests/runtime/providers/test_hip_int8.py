@@ -57,14 +57,7 @@ def test_shapes_that_it_would_miscompute_are_refused(on_hip):
         on_hip(package("moe-gqa"), kv_precision="int8")
 
 
-def test_a_drafter_reads_one_cache_of_each_type(on_hip, counters_if_double, tmp_path):
-    sizes = {"head_dim": 64, "global_head_dim": 32}
-    target, drafter = assistants.lossless_pair(tmp_path, assistants.EDGE, 4, **sizes)
-    options = {"drafter": drafter, "precision": "fp16", "prefill_chunk": 16}
-    drafts = []
-    for kv_precision in ("int8", None):
-        with on_hip(target, kv_precision=kv_precision, **options) as model:
-            kinds = {layer.is_int8 for layer in model._runtime.plan.layers}
-            assert kinds == {False, bool(kv_precision)}
-            drafts.append(assistants.first_states(model, TOKENS))
-    assert np.linalg.norm(drafts[0] - drafts[1]) < LIMIT * np.linalg.norm(drafts[1])
+def test_a_drafter_is_refused_since_int8_cannot_be_cast(on_hip, counters_if_double, tmp_path):
+    target, drafter = assistants.lossless_pair(tmp_path, assistants.EDGE, 4, head_dim=64)
+    with pytest.raises(genloop.ArgumentError, match="on hip, it cannot read an int8 cache"):
+        on_hip(target, drafter=drafter, precision="fp16", kv_precision="int8")

@@ -114,7 +114,7 @@ def require_int8_kernel(tensor: CacheTensor, sites: list[Site], target: Capabili
             f"{name} does not take it with a window or a sink at a head size of {size}",
         )
         require(
-            limits.images or site.visibility.images == "causal",
+            limits.casts or site.visibility.images == "causal",
             f"{name} cannot let an image's tokens see each other in it",
         )
 

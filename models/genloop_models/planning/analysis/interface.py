@@ -6,7 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from genloop_models.errors import ModelError
+from genloop_models.errors import ModelError, unsupported_model
 from genloop_models.graph.follow import (
     DTYPE_NAMES,
     GQA,
@@ -34,7 +34,9 @@ _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "target_hidden",
     "tokens_to_come",
 )
+_LOGIT_COUNT = re.compile(r"onnx::Neg_\d+")  # What PyTorch calls an unnamed num_logits_to_keep.
 _STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
+_INDEX_ARITHMETIC = {"Neg", "Mul", "Sub", "Cast", "Identity", "Unsqueeze", "Reshape", "Concat"}
 _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
 
 
@@ -74,7 +76,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         raise ModelError(f"{path}: {cause}.") from None
     logits = outputs.get(logits_name := package.names.get("logits", "logits"))
     if logits is None or not layers:
-        raise ModelError(
+        raise unsupported_model(
             f"{path} is not a decoder with a KV cache: it needs inputs named like "
             f"{package.names['past_key_names']!r} and an output named {logits_name!r}. Correct "
             "those names in genai_config.json, or export it for text generation with a past."
@@ -84,8 +86,14 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
     for state in states:
         del inputs[state.tensor.past]
     roles = {package.names.get(role, role): role for role in _EXPORTED_ROLES}
+    for key in filter(_LOGIT_COUNT.fullmatch, inputs):
+        roles[key] = "num_logits_to_keep"
+    for key in [key for key in inputs if roles.get(key) == "num_logits_to_keep"]:
+        roles[key] = roles[key] if _bounds_a_slice(inputs[key]) else "keep_all_logits"
     if unknown := [n for n, v in inputs.items() if n not in roles or v.dtype not in DTYPE_NAMES]:
-        raise ModelError(f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}.")
+        raise unsupported_model(
+            f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}."
+        )
     feeds = [
         Feed(name, roles[name], DTYPE_NAMES[ir.DataType(value.dtype or 0)], dims(value) or ())
         for name, value in inputs.items()
@@ -171,6 +179,19 @@ def evicts(layer: CacheLayer) -> bool:
     """Whether the layer's operator itself drops the rows that leave its sliding window."""
     node = made_by(layer.present[0], GQA)
     return node is not None and attribute(node, "sliding_window_cache", 0) == 1
+
+
+def _bounds_a_slice(count: ir.Value) -> bool:
+    """Whether a Slice starts at a place that is computed from this count."""
+    pending, seen = [count], {count}
+    for value in pending:
+        for node, position in value.uses():
+            if node.op_type == "Slice" and position == 1:
+                return True
+            if node.op_type in _INDEX_ARITHMETIC and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])
+    return False
 
 
 def _cache_layers(
