@@ -1,4 +1,4 @@
-"""`genloop serve`: an OpenAI-compatible server."""
+"""`genloop serve`: a server for OpenAI's and Anthropic's clients."""
 
 from typing import Annotated
 
@@ -53,7 +53,7 @@ def serve(
     *,
     loading: flags.Given,
 ) -> None:
-    """Serve a model with OpenAI's API."""
+    """Serve a model with OpenAI's and Anthropic's APIs."""
     import ipaddress
     import socket
     from pathlib import Path

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over one model."""
+"""A server over one model, with OpenAI's and Anthropic's APIs."""

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import openai
 import pydantic
@@ -160,6 +161,27 @@ def test_a_forced_tool_call_and_its_reply(client):
     )
     history = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "moved"}]
     assert ask(client, history, tools=TOOLS).usage.prompt_tokens_details.cached_tokens > 50
+
+
+def test_the_responses_and_messages_clients_call_a_tool_and_send_its_result(client):
+    asking = {"model": NAME, "tools": [{"type": "function", **TOOLS[0]["function"]}]}
+    (call,) = client.responses.create(
+        input=HELLO, tool_choice="required", parallel_tool_calls=False, **asking
+    ).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "moved"}
+    reply = client.responses.create(input=[*HELLO, call, result], max_output_tokens=4, **asking)
+    assert reply.usage.input_tokens_details.cached_tokens > 50
+
+    asking = {"model": NAME, "tools": [{"name": "move", "input_schema": PARAMETERS}]}
+    url, choice = str(client.base_url).removesuffix("/v1/"), {"type": "tool", "name": "move"}
+    with anthropic.Anthropic(base_url=url, api_key=KEY, max_retries=0) as other:
+        (use,) = other.messages.create(
+            messages=HELLO, tool_choice=choice, max_tokens=100, **asking
+        ).content
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "moved"}
+        turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        answer = other.messages.create(messages=HELLO + turns, max_tokens=4, **asking)
+    assert (use.input, answer.content[0].text) == (json.loads(call.arguments), reply.output_text)
 
 
 def test_no_call_is_read_when_the_client_forbids_calls():

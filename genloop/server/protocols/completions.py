@@ -16,6 +16,7 @@ from genloop.server.protocols.translating import (
     text_ids,
     unenforced,
 )
+from genloop.text.messages import role_of
 from genloop.text.tools import tool_schemas
 from genloop_models.errors import ArgumentError
 
@@ -103,24 +104,33 @@ class Conversation(Envelope):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def prompt_options(self) -> tuple[Body, list[str]]:
-        """The options, and the tools that a later one of the same name overrules."""
+        """The options, and the fields that something else in the request overrules."""
         require_inline_media(self.messages)
-        options = self.given("tool_choice", "continue_final_message")
+        options, overruled = self.given("tool_choice", "continue_final_message"), []
+        if self.continue_final_message and role_of(self.messages[-1]) != "assistant":
+            overruled.append("continue_final_message")
+            del options["continue_final_message"]
+        options |= self._template_options()
+        if self.tools is not None:
+            tools = tool_schemas(self.tools)
+            last = {tool["function"]["name"]: tool for tool in tools}  # Of each name.
+            options["tools"] = list(last.values())
+            is_kept = [last[tool["function"]["name"]] == tool for tool in tools]
+            overruled += [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
+        return options, overruled
+
+    def _template_options(self) -> Body:
         variables = self.given("add_generation_prompt", "documents")
         thinking = self.chat_template_kwargs.get("enable_thinking")
         if self.reasoning_effort:
             thinking = self.reasoning_effort != "none"
             if thinking:
                 variables["reasoning_effort"] = self.reasoning_effort
-        options["thinking"] = thinking if self.thinking is None else self.thinking
-        options["chat_template_kwargs"] = variables | self.chat_template_kwargs
-        if self.tools is None:
-            return options, []
-        tools = tool_schemas(self.tools)
-        last = {tool["function"]["name"]: tool for tool in tools}
-        options["tools"] = list(last.values())
-        is_kept = [last[tool["function"]["name"]] == tool for tool in tools]
-        return options, [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
+        variables |= {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        return {
+            "thinking": thinking if self.thinking is None else self.thinking,
+            "chat_template_kwargs": variables,
+        }
 
 
 class ChatRequest(Sampling, Conversation):

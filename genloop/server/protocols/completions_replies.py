@@ -103,7 +103,7 @@ class ChatWriter(_ChoicesWriter):
     def whole(self, results: list[Result]) -> Body:
         reply = self._whole("chat.completion", results)
         for choice in reply["choices"]:
-            message = choice["message"] = choice.pop("delta")
+            message = choice["message"] = choice.pop("delta") | {"refusal": None}
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if "tool_calls" in message and not message["content"]:

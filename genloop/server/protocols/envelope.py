@@ -5,6 +5,7 @@ named in the reply as ignored, so that a client with a newer or another server's
 """
 
 import logging
+import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -110,5 +111,5 @@ def _explained(fault: ErrorDetails) -> ApiError:
         found, known = fault["ctx"]["tag"], fault["ctx"]["expected_tags"]
         message = f"{where} has the type {found!r:.60}, which {NOT_SUPPORTED}. It may be {known}."
     else:
-        message = f"{where}: {fault['msg']}, not {fault['input']!r:.60}."
+        message = f"{where} is {reprlib.repr(fault['input']):.60}. {fault['msg']}."
     return ApiError(400, message, param=where)

@@ -12,7 +12,7 @@ from genloop_models.errors import ArgumentError
 
 ANY_OBJECT = {"type": "object"}
 
-Choices = Annotated[Items[str], Field(min_length=1, max_length=1 << 14)]
+Choices = Annotated[Items[str], Field(max_length=1 << 14)]
 GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 
 
@@ -62,9 +62,9 @@ class Formats(Envelope):
             ("guided_choice", self.guided_choice, _choice),
             ("guided_grammar", self.guided_grammar, _grammar),
         ):
-            if value is not None and options:
+            if value and options:
                 overruled.append(name)
-            elif value is not None:
+            elif value:
                 options = translate(value)
         return options, overruled
 

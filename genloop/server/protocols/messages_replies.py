@@ -14,8 +14,9 @@ from genloop.server.protocols.writing import BlockWriter, Kind, as_chunk, ignore
 class MessageWriter(BlockWriter):
     def __init__(self, call: Call, served: Served) -> None:
         super().__init__()
-        self._request: MessageRequest = call.fields
-        self._shows_thoughts = self._request.thinking.display != "omitted"
+        request: MessageRequest = call.fields
+        self._shows_thoughts = request.thinking.display != "omitted"
+        self._context_length = served.model.context_length
         self._head = {
             "id": new_id("msg_"),
             "type": "message",
@@ -84,7 +85,7 @@ class MessageWriter(BlockWriter):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if result.finish_reason == "stop":
             reason = "stop_sequence" if result.stop_string else "end_turn"
-        elif result.usage.generated_tokens < self._request.max_tokens:
+        elif result.usage.prompt_tokens + result.usage.generated_tokens >= self._context_length:
             reason = "model_context_window_exceeded"
         else:
             reason = "max_tokens"

@@ -139,9 +139,9 @@ class ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         }
-        if result.finish_reason in ("stop", "tool_calls"):
+        if result.finish_reason != "length":
             return self._response("completed") | {"usage": counts, "completed_at": int(time.time())}
-        why = {"reason": "max_output_tokens"} if result.finish_reason == "length" else {}
+        why = {"reason": "max_output_tokens"}
         return self._response("incomplete") | {"usage": counts, "incomplete_details": why}
 
     def _of_text(self, result: Result) -> list[TokenLogprob]:

@@ -60,7 +60,7 @@ class BlockWriter(ABC):
             yield from self._add("call", arguments_text(self._call))
             yield from self._end_block(is_cut=False)
         if chunk.finish_reason:
-            yield from self._end_block(is_cut=chunk.finish_reason not in ("stop", "tool_calls"))
+            yield from self._end_block(is_cut=chunk.finish_reason == "length")
 
     def _add(self, kind: Kind, piece: str) -> Iterator[Event]:
         if kind != self._kind:

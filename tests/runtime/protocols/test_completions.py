@@ -161,11 +161,13 @@ def test_a_field_with_no_effect_is_named_in_the_reply_and_logged_once(
         "regex": "a",
         "guided_choice": ["b"],
         "tools": [tool("move", type="string"), tool("move")],
+        "continue_final_message": True,
         "top_logprobs": 3,
         "use_beam_search": True,
         "stream_options": {"new": 1},
     }
-    names = ["guided_choice", "tools[0]", "top_logprobs", "use_beam_search", "stream_options.new"]
+    names = """guided_choice continue_final_message tools[0] top_logprobs use_beam_search
+        stream_options.new""".split()
     assert chat(**fields)["ignored_fields"] == names
     stream = http.post("/v1/chat/completions", json=fields | {"messages": HELLO, "stream": True})
     assert stream.text.count(json.dumps(names)) == 1

@@ -51,6 +51,13 @@ def test_why_an_answer_stopped(server, create):
         assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == expected
 
 
+def test_a_full_context_is_not_the_limit_on_tokens(server, create):
+    room = server.model.context_length - len(server.model.encode("a"))
+    server.says("one two three")
+    reply = create([{"role": "user", "content": "a" + "!" * (room - 1)}])
+    assert (reply.stop_reason, reply.usage.output_tokens) == ("model_context_window_exceeded", 1)
+
+
 def test_a_stream_has_the_blocks_of_a_whole_reply(server, create, anthropic_client):
     fields = {"tools": TOOLS, "thinking": {"type": "adaptive"}}
     server.says(f"{THOUGHT}Going.{CALLS}")

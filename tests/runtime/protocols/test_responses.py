@@ -157,7 +157,7 @@ def user(**part):
         ({"tool_choice": {"type": "mcp", "name": "move"}, "tools": TOOLS}, "tool_choice must be"),
         ({"tools": TOOLS * 2}, "move.*is repeated"),
         ({"given": []}, "at least one message"),
-        ({"max_output_tokens": -1}, "max_output_tokens: Input should be greater"),
+        ({"max_output_tokens": -1}, "max_output_tokens is -1. Input should be greater"),
     ],
 )
 def test_a_refusal_names_its_cause(create, fields, message):
