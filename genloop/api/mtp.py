@@ -29,7 +29,7 @@ def open_mtp(
         # Its profile would replace the decoder's.
         tuning = replace(options.tuning(package, provider), profile_prefix="")
         held = prepared.graphs["decoder"].held_by(files)
-        head = Decoder(replace(prepared, graphs={"decoder": held}), device, tuning, None)
+        head = Decoder(replace(prepared, graphs={"decoder": held}), device, tuning, {})
     except (ModelError, OutOfMemoryError, ProviderError) as reason:
         warn(f"The model's MTP head will not draft. {reason}")
         return None
