@@ -102,6 +102,7 @@ def step_limits(
         score_cells = _score_cells(plan, provider, program.score_heads)
     chunk = min(chunk, context_length, provider.longest_step or chunk)
     longest = max(chunk, image_tokens, LONGEST_DRAFT + 1)
+    pads = not plan.has_state  # Filler would enter the state.
     has_sizes = provider.capabilities.pads_steps and _takes_padding(plan)
     return StepLimits(
         context_length,
@@ -111,8 +112,8 @@ def step_limits(
         scored_rows=max(_SCORED_BYTES // (plan.vocab_size * 4), 2),
         batches=provider.batches(plan),
         score_cells=score_cells,
-        step_sizes=_step_sizes(chunk, longest) if has_sizes else (),
-        pads=not plan.has_state,  # Filler would enter the state.
+        step_sizes=_step_sizes(chunk, longest, pads) if has_sizes else (),
+        pads=pads,
         fixed_tokens=program.tokens,
         position_limit=plan.position_limit,
         last_logits_only=program.logit_rows == "last",
@@ -142,7 +143,9 @@ def _takes_padding(plan: Plan) -> bool:
     return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
 
 
-def _step_sizes(chunk: int, longest: int) -> tuple[int, ...]:
+def _step_sizes(chunk: int, longest: int, pads: bool) -> tuple[int, ...]:
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
+    if not pads:  # What is left of a prompt then takes one step, and a draft may have any length.
+        sizes |= {*range(1, LONGEST_DRAFT + 1)}
     return tuple(sorted(size for size in sizes if size <= longest))

@@ -77,6 +77,7 @@ def _run(engine: Engine, size: int) -> None:
         next(all_logits(engine, sequence))
         sequence.truncate(0)
         sequence.extend([0] * size)
+        sequence.start_answer_at(0)  # A prompt's step could be split for a checkpoint of state.
         next_logits(engine, sequence)
     finally:
         engine.release(sequence)
