@@ -72,16 +72,16 @@ def cached(
     with lock:
         if prepared := _read(entry, package):  # Another process has just made it.
             return prepared
-        forget_vanished_packages()
         # The folder's name changes with its sources, so that a process which is still loading an
         # older graph can never read the new weights.
         data_files = _data_files(package)
         scratch = entry / _sources(package, data_files)
-        for stale in (path for path in entry.iterdir() if path.is_dir() and path != scratch):
+        for stale in (path for path in entry.glob("*") if path.is_dir() and path != scratch):
             shutil.rmtree(stale, ignore_errors=True)
         with suppress(OSError):
             scratch.mkdir(exist_ok=True)
             (entry / "package").write_bytes(os.fsencode(package.folder.resolve()))
+        forget_vanished_packages()  # Only now: damage may have made this entry look like one.
         # onnxruntime needs all of a graph's weights under one folder, so on one Windows drive.
         same_drive = scratch.resolve().anchor == package.folder.resolve().anchor
         try:

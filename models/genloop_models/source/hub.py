@@ -208,7 +208,8 @@ def _explained(hub_id: str) -> Iterator[None]:
     with warnings.catch_warnings():
         # In a notebook without ipywidgets, tqdm warns as it is imported, then draws plain bars.
         warnings.filterwarnings("ignore", "IProgress not found")
-        from huggingface_hub import errors, utils  # noqa: F401
+        from huggingface_hub import errors
+        from huggingface_hub.utils.tqdm import tqdm  # noqa: F401
 
     try:
         yield

@@ -78,7 +78,7 @@ def damage(cache, stand_ins, kind, number):
         return False
     path = paths[number % len(paths)]
     with suppress(PermissionError):  # Windows refuses much of this to a file that is in use.
-        kind(path, stand_ins.get(path.name, stand_ins["record.json"]))
+        kind(path, stand_ins.get(path.name, stand_ins["config.json"]))
     return kind in IN_PLACE and path.suffix in (".data", ".weights")
 
 
@@ -142,6 +142,13 @@ def test_weights_are_read_again_only_when_their_file_was_touched(cache, monkeypa
         with fresh_model(TEXT) as model:
             assert model._runtime.package.folder == folder
     assert read == [str(folder / "model.onnx.data")]
+
+
+def test_graphs_that_no_longer_name_their_package_are_made_again(cache):
+    fresh_model("gemma2-oga-gqa").close()
+    for pattern in ("graphs/*/package", "graphs/*/*/plan.zip"):
+        truncate(next(cache.glob(pattern)), None)
+    check_case(fresh_model("gemma2-oga-gqa"), cases("gemma2-oga-gqa")["short"])
 
 
 def test_a_memo_does_not_pass_for_another(cache):
