@@ -129,7 +129,7 @@ def _agrees_to_remove(download: "Entry") -> bool:
     """With no answer to be had, as in a script, the download stays."""
     note(
         f"Other programs, such as transformers, share {_describe(download)}, in "
-        f"{download.path.parent.parent}.\nRemove it? [y/N] ",
+        f"{download.path}.\nRemove it? [y/N] ",
         end="",
     )
     try:

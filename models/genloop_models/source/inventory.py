@@ -50,10 +50,10 @@ class Inventory:
     """The cache folder and the Hub's cache, as they are when this is made."""
 
     def __init__(self) -> None:
-        self._hub_cache = _scan_hub_cache()
+        hub_cache = _scan_hub_cache()
         self._revisions = {
-            revision.snapshot_path: (repository, revision)
-            for repository in (self._hub_cache.repos if self._hub_cache else ())
+            revision.snapshot_path: revision
+            for repository in (hub_cache.repos if hub_cache else ())
             for revision in repository.revisions
             if repository.repo_type == "model"
         }
@@ -66,13 +66,13 @@ class Inventory:
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
         used |= {snapshot for e in conversions if (snapshot := _snapshot_of(e.source))}
         downloads = [self._download(path) for path in self._revisions if path in used]
-        found = [*conversions, *downloads, *self._rewrites()]
+        found = [*conversions, *downloads, *self._damaged_downloads(), *self._rewrites()]
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
     def matching(self, name: str) -> list[Entry]:
         """All that is stored for a folder or a Hub id, as a model or an adapter, or for an ID."""
         path = Path(name).expanduser()
-        downloads = map(self._download, sorted(self._revisions))
+        downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
         entries = [*self._conversions([path]), *self._rewrites(), *downloads]
         if (by_id := [entry for entry in entries if entry.id == name]) or not name:
             return by_id
@@ -96,9 +96,11 @@ class Inventory:
         if entry.kind == "conversion":
             Shelf(entry.path).remove()
         elif entry.kind == "download":
-            self._remove_download(entry.path)
-        owner = entry.source if entry.kind == "rewrite" else entry.path
-        graph_cache.forget(self._graphs_within(owner or entry.path, entry.kind != "rewrite"))
+            self._remove_download(entry)
+        if entry.kind == "rewrite" and entry.source:
+            graph_cache.forget(self._graphs[entry.source])
+        else:
+            graph_cache.forget(self._graphs_within(entry.path))
 
     def _conversions(self, folders: Iterable[Path]) -> list[Entry]:
         """A shelf of genloop 0.1 has a name if it was made from `folders` or a known checkpoint."""
@@ -133,18 +135,36 @@ class Inventory:
         )
 
     def _download(self, snapshot: Path) -> Entry:
-        revision, graphs = self._revisions[snapshot][1], self._graphs_within(snapshot)
+        revision, graphs = self._revisions.get(snapshot), self._graphs_within(snapshot)
         uses = (_modified(path) for path in self._records_of(snapshot))
         return Entry(
             name=self._name_of(snapshot),
-            id=revision.commit_hash[:_ID_LENGTH],
+            id=snapshot.name[:_ID_LENGTH],
             kind="download",
             precision=_planned_precisions(graphs) or _checkpoint_precision(snapshot),
-            size=revision.size_on_disk + _size(graphs),
-            last_used=max(uses, default=revision.last_modified),
+            size=(revision.size_on_disk if revision else 0) + _size(graphs),
+            last_used=max(uses, default=_modified(snapshot)),
             path=snapshot,
             source=snapshot,
         )
+
+    def _damaged_downloads(self) -> Iterator[Entry]:
+        """huggingface_hub's scan leaves out a whole repository if one of its links is broken."""
+        from huggingface_hub import constants
+
+        root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        scanned = {snapshot.parent.parent for snapshot in self._revisions}
+        snapshots = filter(
+            None, (_snapshot_of(f.snapshot.resolve()) for f in self._records.values())
+        )
+        for repository, snapshot in {s.parent.parent: s for s in snapshots}.items():
+            if repository.parent == root and repository not in scanned and snapshot.exists():
+                yield replace(
+                    self._download(snapshot),
+                    size=_size([repository]),
+                    path=repository,
+                    status="damaged",
+                )
 
     def _rewrites(self) -> Iterator[Entry]:
         """Users' own packages for which merged weights are kept. Graphs alone are small."""
@@ -168,7 +188,7 @@ class Inventory:
         if not (snapshot := _snapshot_of(folder)):
             return str(folder)
         name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
-        refs = self._revisions[snapshot][1].refs if snapshot in self._revisions else {"main"}
+        refs = self._revisions[snapshot].refs if snapshot in self._revisions else {"main"}
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
     def _is_of_hub_id(self, entry: Entry, hub_id: str) -> bool:
@@ -182,7 +202,7 @@ class Inventory:
         snapshot = _snapshot_of(entry.source)
         if not snapshot or _repository_of(snapshot).lower() != wanted.repository.lower():
             return False
-        refs = self._revisions[snapshot][1].refs if snapshot in self._revisions else frozenset()
+        refs = self._revisions[snapshot].refs if snapshot in self._revisions else frozenset()
         is_revision = wanted.revision in refs or snapshot.name.startswith(wanted.revision)
         folder = snapshot / wanted.folder
         is_folder = (
@@ -190,25 +210,31 @@ class Inventory:
         )
         return is_folder and (is_revision or "@" not in hub_id)
 
-    def _remove_download(self, snapshot: Path) -> None:
+    def _remove_download(self, entry: Entry) -> None:
+        from huggingface_hub import DeleteCacheStrategy
+
+        if entry.status == "damaged":
+            none = frozenset[Path]()
+            DeleteCacheStrategy(entry.size, none, none, frozenset([entry.path]), none).execute()
         # Removing one revision changes what the next one shares, so the cache is read afresh. Only
         # this repository is offered, as a copy of it would have the same commits.
-        if info := _scan_hub_cache():
-            own = frozenset(r for r in info.repos if r.repo_path == snapshot.parent.parent)
-            replace(info, repos=own).delete_revisions(snapshot.name).execute()
-        if snapshot.exists():
+        elif info := _scan_hub_cache():
+            own = frozenset(r for r in info.repos if r.repo_path == entry.path.parent.parent)
+            replace(info, repos=own).delete_revisions(entry.path.name).execute()
+        if entry.path.exists():
             raise GenloopError(
-                f"Some files in {snapshot} could not be deleted. Close any program that has the "
+                f"Some files in {entry.path} could not be deleted. Close any program that has the "
                 "model loaded, check that you may write there, and try again."
             )
-        for path in self._records_of(snapshot):
+        for path in self._records_of(entry.path):
             path.unlink(missing_ok=True)
 
-    def _records_of(self, snapshot: Path) -> list[Path]:
-        return [path for path, f in self._records.items() if f.snapshot.resolve() == snapshot]
+    def _records_of(self, folder: Path) -> list[Path]:
+        records = self._records.items()
+        return [path for path, f in records if _is_within(f.snapshot.resolve(), folder)]
 
-    def _graphs_within(self, folder: Path, or_below: bool = True) -> list[Path]:
-        owners = [p for p in self._graphs if p == folder or (or_below and _is_within(p, folder))]
+    def _graphs_within(self, folder: Path) -> list[Path]:
+        owners = [p for p in self._graphs if p.is_relative_to(folder)]
         return [entry for owner in owners for entry in self._graphs[owner]]
 
 

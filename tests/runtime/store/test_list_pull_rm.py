@@ -12,6 +12,7 @@ import pytest
 from genloop import progress
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert import converted
+from genloop_models.source import hub as fetching
 from genloop_models.source import hub_records
 from genloop_models.source.opening import open_checkpoint
 from genloop_models.store.shelves import Shelf
@@ -60,6 +61,26 @@ def test_a_pulled_model_is_listed_and_its_download_goes_only_when_agreed(hub, cl
         repo.repo_id for repo in huggingface_hub.scan_cache_dir(cache.parent / "hf/hub").repos
     ] == ["some/copy"]
     assert (os.path.getsize(theirs) > 0, contents(cache)) == (True, {})  # noqa: PTH202
+
+
+def test_a_download_with_a_broken_link_is_listed_and_removed(hub, cli, listed):
+    hub.publish(ID, CHECKPOINT)
+    if not (link := open_checkpoint(ID) / "model.safetensors").is_symlink():
+        pytest.skip("the Hub's cache has no links here")
+    link.resolve().unlink()
+    assert listed("name", "status") == [(ID, "damaged")]
+    assert (cli("rm", ID, "--yes")[0], link.parents[2].exists()) == (0, False)
+
+
+def test_a_batch_job_knows_a_hub_id_by_its_commit(hub, cli, tmp_path):
+    hub.publish(ID, CHECKPOINT)
+    (source := tmp_path / "in").write_text('{"prompt": "hi", "max_new_tokens": 1}')
+    job = "batch", source, "-o", tmp_path / "out", "-m", ID, "--provider", "cpu"
+    assert cli(*job)[0] == 0
+    hub.publish(ID, CHECKPOINT, {"generation_config.json": b"{}"})
+    assert cli(*job)[0] == 0
+    fetching.update(ID)
+    assert "begun with another model" in cli(*job)[2]
 
 
 def test_a_users_own_folders_are_never_touched(cli, listed, mine, tmp_path):
