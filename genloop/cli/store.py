@@ -21,7 +21,7 @@ _PULL_FLAGS = ("provider", "adapter", "drafter", "device_id", "ep_library")
 def list_models(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List stored models: conversions and downloads, with their sizes and last use."""
+    """List stored models, with their sizes and last use."""
     from genloop_models.source.inventory import Inventory
 
     entries = Inventory().entries()
@@ -45,7 +45,7 @@ def pull(
     *,
     loading: flags.Given,
 ) -> None:
-    """Download or update a model and convert it, so that it loads at once and offline."""
+    """Download or update a model, and convert it."""
     from genloop.api.loading import LoadOptions, plan_on
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
@@ -65,9 +65,7 @@ def pull(
 def remove(
     models: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="MODEL...", help="A Hub id, a folder, or an ID from `genloop list`."
-        ),
+        typer.Argument(metavar="MODEL", help="A Hub id, a folder, or an ID from `genloop list`."),
     ] = None,
     more: Annotated[
         list[str] | None, typer.Option("--model", "-m", help="The same as MODEL.")

@@ -116,6 +116,11 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     return value
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def checksummed(content: Any, place: str) -> dict[str, Any]:
     """JSON for the cache that `checked` accepts only undamaged, and only in this place."""
     text = json.dumps([place, content], sort_keys=True)

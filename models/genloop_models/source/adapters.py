@@ -1,10 +1,9 @@
 """Finding a LoRA adapter, and the checkpoint that it was trained on."""
 
-import hashlib
 from pathlib import Path
 
 from genloop_models.errors import ModelError
-from genloop_models.files import has_file, package_file
+from genloop_models.files import file_sha256, has_file, package_file
 from genloop_models.package.adapter import CONFIG, FILES, WEIGHTS, Adapter
 from genloop_models.package.section import Section
 from genloop_models.planning.memos import digest, file_signature, remembered
@@ -41,7 +40,7 @@ def read_adapter(folder: Path, name: str) -> Adapter:
     paths = {file: package_file(folder, file) for file in FILES if has_file(folder, file)}
 
     def hashed() -> bytes:
-        return digest(*((file, _sha256(path)) for file, path in paths.items())).encode()
+        return digest(*((file, file_sha256(path)) for file, path in paths.items())).encode()
 
     content = remembered(f"adapter {file_signature(paths.values())}", hashed)
     return Adapter(folder, name, content.decode())
@@ -67,8 +66,3 @@ def base_of(adapter: Adapter) -> str | Path:
         f"{adapter.name} is an adapter of {base!r:.200}, which is neither a checkpoint's folder "
         f"nor a Hub id. {NAME_THE_BASE}"
     )
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,11 +1,10 @@
 """Telling whether two names are of one model, wherever it lies and however it is converted."""
 
-import hashlib
 from pathlib import Path
 
 from genloop_models import convert
 from genloop_models.capabilities import Capabilities
-from genloop_models.files import has_file, package_file
+from genloop_models.files import file_sha256, has_file, package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package.variants import has_adapter, has_checkpoint
 from genloop_models.planning.memos import digest, file_signature, remembered
@@ -50,8 +49,4 @@ def _of_checkpoint(folder: Path) -> str:
 
 
 def _sha256(path: Path) -> bytes:
-    def hashed() -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    return remembered(f"sha256 {file_signature([path])}", hashed)
+    return remembered(f"sha256 {file_signature([path])}", lambda: bytes.fromhex(file_sha256(path)))

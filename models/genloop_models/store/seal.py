@@ -1,10 +1,11 @@
 """Telling that a folder still holds exactly what was written to it, without reading it all."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from genloop_models.files import file_sha256
 
 
 class SealedFile(NamedTuple):
@@ -59,10 +60,8 @@ def stamp_of(status: os.stat_result) -> str:
 
 
 def _sealed(path: Path) -> SealedFile:
-    stamp = stamp_of(path.stat())  # First, so that a write during the reading shows next time.
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return SealedFile(file.tell(), stamp, digest)
+    status = path.stat()  # First, so that a write during the reading shows next time.
+    return SealedFile(status.st_size, stamp_of(status), file_sha256(path))
 
 
 def _files(folder: Path) -> dict[str, Path]:

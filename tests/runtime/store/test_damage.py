@@ -239,10 +239,11 @@ def test_a_killed_write_is_cleared_by_the_next_and_a_running_one_is_not(tmp_path
 
 
 FORK = """
-import os, signal, sys, threading
+import asyncio, os, signal, sys, threading
 import genloop
 model = genloop.load(sys.argv[1], provider="cpu", threads=2)
 expected = model.generate("hi", max_new_tokens=3).token_ids
+asyncio.run(model.agenerate("hi", max_new_tokens=1))
 stream, in_step, forked = model.stream("hi"), threading.Event(), threading.Event()
 
 def step():
@@ -257,7 +258,8 @@ if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
 else:
     signal.alarm(60)
-    for use in (lambda: model.generate("hi"), lambda: next(stream), model.generator):
+    awaited = lambda: asyncio.run(model.agenerate("hi"))
+    for use in (lambda: model.generate("hi"), lambda: next(stream), model.generator, awaited):
         try:
             use()
         except genloop.GenloopError as error:
@@ -273,4 +275,4 @@ def test_a_forked_child_is_told_to_load_its_own_model_and_can():
     environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
     command = [sys.executable, "-c", FORK, DATA / "packages" / "gemma2-oga-gqa"]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert (ran.returncode, ran.stdout.count("loaded before a fork")) == (0, 3), ran.stderr
+    assert (ran.returncode, ran.stdout.count("loaded before a fork")) == (0, 4), ran.stderr
