@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     "path/to/adapter": (DATA / "adapters" / "edge-dora").as_posix(),
+    "google/gemma-4-E4B-it": (DATA / "audio" / "edge").as_posix(),
     "path/to/model": package("gemma2-oga-gqa").as_posix(),
     "google/gemma-4-E2B-it-assistant": (DATA / "assistants" / "edge").as_posix(),
     "google/gemma-4-E2B-it": (DATA / "checkpoints" / "gemma4-edge").as_posix(),
@@ -45,6 +47,7 @@ def start_server(arguments, stack):
 def test_examples_run(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (48, 48), "green").save("photo.jpg")
+    shutil.copy(DATA / "audio" / "b.wav", "clip.wav")
     lines = "".join(code for kind, code in examples(page) if kind == "json")
     Path("prompts.jsonl").write_text(lines, "utf-8")
     names, address = {}, ""

@@ -57,8 +57,16 @@ class ImagePart(Part):
         return image_part(self.image_url)
 
 
+class AudioPart(Part):
+    type: Literal["input_audio"]
+    input_audio: Body
+
+    def translate(self) -> Body:
+        return {"type": "input_audio", "input_audio": self.input_audio}
+
+
 Content = Annotated[
-    Items[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]],
+    Items[Annotated[TextPart | RefusalPart | ImagePart | AudioPart, Field(discriminator="type")]],
     text_as("input_text"),
 ]
 

@@ -28,7 +28,7 @@ def image_part(url: str) -> Body:
 
 
 def content_of(parts: list[Body]) -> str | list[Body]:
-    """Plain text if there is no image. Templates join parts in many ways, some with no space."""
+    """Plain text if there are no media. Templates join parts in many ways, some with no space."""
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts

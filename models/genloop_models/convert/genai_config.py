@@ -142,9 +142,13 @@ def image_processor(settings: ImageSettings) -> dict[str, Any]:
 
 
 def audio_extractor(settings: LogMel | RawFrames) -> dict[str, Any]:
-    kind = "Gemma4LogMel" if isinstance(settings, LogMel) else "Gemma4UnifiedAudioFrames"
+    if isinstance(settings, LogMel):
+        kind, values = "Gemma4LogMel", asdict(settings)
+    else:
+        kind = "Gemma4Audio"
+        values = {"type": "raw_frames", "audio_samples_per_token": settings.feature_size}
     steps = (
         {"name": "decode", "type": "AudioDecoder"},
-        {"name": "frames", "type": kind, "attrs": asdict(settings) | {"sampling_rate": RATE}},
+        {"name": "frames", "type": kind, "attrs": values | {"sampling_rate": RATE}},
     )
     return {"feature_extraction": {"sequence": [{"operation": step} for step in steps]}}

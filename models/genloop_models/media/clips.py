@@ -30,7 +30,7 @@ _FORMS = "a path, bytes, a data: URL, an array of samples at 16 kHz or (samples,
 _OPEN_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
 _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 # A header may count samples that are never decoded: Opus's warm-up, or the padding of MP3 frames.
-_HEADER_SLACK_SECONDS = {"ogg": 0.08, "mp3": 0.15}
+_HEADER_SLACK = {"ogg": 3840, "mp3": 2304}
 _LONGEST_VORBIS_BLOCK = 8192
 _MAX_CHANNELS = 64
 # FFmpeg's default filter is short, and weakens everything above 7 kHz. This one reaches 7.8.
@@ -169,8 +169,8 @@ class _AudioFile:
         self._seconds = float((stream.duration or 0) * (stream.time_base or 0))
         if self._format == "mp3" and not truncation.mp3_declares_length(content, first.pos or 0):
             self._seconds = 0  # FFmpeg has only guessed it, from the size of the file.
-        slack = _HEADER_SLACK_SECONDS.get(self._format, 0)
-        self.least_samples = max(round((self._seconds - slack) * self.rate), 0)
+        slack = _HEADER_SLACK.get(self._format, 0)
+        self.least_samples = max(round(self._seconds * self.rate) - slack, 0)
         if self.least_samples > MAX_SECONDS * self.rate:
             raise _too_long(origin, f"{self._seconds:,.2f}")
 

@@ -27,11 +27,12 @@ inline std::vector<Ort::ConstNode> AllNodes(Ort::ConstGraph graph) {
 }
 
 inline bool Compiles(Ort::ConstNode node) {
-  // Those of hip-ep's converters that language and vision models use.
+  // Those of hip-ep's converters that language, vision and audio models use.
   static const std::set<std::string> operators = {
       "Abs", "Add", "And", "Attention", "Cast", "CastLike", "Ceil", "Clip", "Compress", "Concat",
-      "Constant", "ConstantOfShape", "Cos", "CumSum", "Div", "Equal", "Exp", "Expand", "Flatten",
-      "Gather", "GatherElements", "GatherND", "Gelu", "Gemm", "Greater", "GreaterOrEqual",
+      "Constant", "ConstantOfShape", "Conv", "Cos", "CumSum", "Div", "Equal", "Exp", "Expand",
+      "Flatten", "Gather", "GatherElements", "GatherND", "Gelu", "Gemm", "Greater",
+      "GreaterOrEqual",
       "Identity", "If", "LayerNormalization", "Less", "LessOrEqual", "Log", "Loop", "MatMul", "Max",
       "Min", "Mod", "Mul", "Neg", "NonZero", "Not", "OneHot", "Or", "Pad", "Pow",
       "RMSNormalization", "Range", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceMin",

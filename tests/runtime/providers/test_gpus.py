@@ -16,6 +16,7 @@ from genloop.api.loading import LoadOptions
 from genloop.api.verifying import LIMITS, compare_with_reference
 from genloop.decoder.pipeline import Pipeline
 from genloop.providers import discovery, table
+from sounds import MIXED, MOBIUS, audio_cases
 from support import (
     DATA,
     GEMMA_PACKAGES,
@@ -83,6 +84,14 @@ def test_expected_tokens_with_the_cache_in_device_memory(provider, name):
         assert_close(generator.logits(), cases(name)["window_x5"]["prompt_logits"])
         if "image" in cases(name):
             check_case(model, cases(name)["image"])
+
+
+@pytest.mark.parametrize("folder", [*MIXED, MOBIUS], ids=lambda folder: folder.name)
+def test_audio(provider, folder):
+    skip_if_slow(provider, folder != MIXED[0])
+    with fresh_model(folder, provider=provider, prefill_chunk=16, precision="fp32") as model:
+        for case, paths in audio_cases(folder):
+            check_case(model, case, audio=paths)
 
 
 @pytest.mark.parametrize("name", ["edge-split-attention", "edge-split-gqa", "gemma2-oga-gqa"])

@@ -1,0 +1,205 @@
+"""Reading audio files, and the features that transformers makes of their samples."""
+
+import base64
+import json
+import struct
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from genloop_models.errors import ArgumentError, GenloopError, ModelError, TooLongError
+from genloop_models.media import clips
+from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
+from genloop_models.media.clips import least_length, load_clip
+from sounds import DENSE, EDGE, MOBIUS, A, written
+from support import DATA
+
+
+def tone(rate, seconds=0.5):
+    return 0.4 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
+
+
+NOISE = np.random.default_rng(0).normal(0, 0.1, 48_000)
+FILES = {
+    "wav": written(NOISE, 16_000, "WAV"),
+    "rf64": written(NOISE, 16_000, "RF64"),
+    "flac": written(NOISE, 16_000, "FLAC"),
+    "mp3": written(NOISE, 16_000, "MP3"),
+    "vorbis": written(NOISE, 16_000, "OGG"),
+    "opus": written(NOISE, 16_000, "OGG", "OPUS"),
+}
+
+
+def without_length_tag(mp3):
+    """As an encoder writes to a pipe. The tag is in the first frame, which is silent."""
+    return mp3[mp3.index(mp3[:2], mp3.index(b"Xing") + 160) :]
+
+
+def test_every_form_of_source_gives_the_same_samples():
+    samples, content = soundfile.read(A, dtype="float32")[0], A.read_bytes()
+    url = f"data:audio/wav;base64,{base64.b64encode(content).decode()}"
+    stereo = np.stack([1.5 * samples, 0.5 * samples])
+    arrays = samples, (stereo, 16_000), (stereo.T, 16e3), {"array": samples, "sampling_rate": 16000}
+    for source in (A, str(A), content, url, *arrays):
+        np.testing.assert_array_equal(load_clip(source), samples)
+        assert least_length(source) == len(samples)
+    assert not np.shares_memory(load_clip(samples), samples)  # A chat keeps it.
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "rate", "channels", "tolerance"),
+    [
+        ("WAV", "PCM_U8", 8000, 1, 0.02),
+        ("WAV", "PCM_24", 96_000, 6, 1e-3),
+        ("WAV", "FLOAT", 12_345, 16, 1e-3),
+        ("FLAC", None, 44_100, 2, 1e-3),
+        ("FLAC", None, 48_000, 8, 1e-3),
+        ("MP3", None, 44_100, 2, 0.03),
+        ("MP3", None, 11_025, 1, 0.03),
+        ("OGG", "VORBIS", 22_050, 1, 0.03),
+        ("OGG", "VORBIS", 44_100, 3, 0.03),
+        ("OGG", "OPUS", 48_000, 2, 0.03),
+    ],
+)
+def test_any_rate_and_channels_give_the_mean_at_16_khz(format, subtype, rate, channels, tolerance):
+    gains = np.linspace(0.5, 1.5, channels) if channels > 1 else np.ones(1)
+    content = written(tone(rate)[:, None] * gains, rate, format, subtype)
+    samples = load_clip(content)
+    assert least_length(content) <= len(samples) == pytest.approx(8000, abs=1)
+    assert np.abs(samples[500:7500] - tone(16_000)[500:7500]).max() < tolerance
+
+
+def test_files_that_do_not_declare_their_length_are_read_to_their_end():
+    piped = bytearray(FILES["wav"])
+    struct.pack_into("<I", piped, piped.index(b"data") + 4, 0xFFFFFFFF)
+    assert len(load_clip(piped)) == len(NOISE)
+    # The first frames are large, so a length that is guessed from them is far too short.
+    fading = written(np.concatenate([NOISE[:4000], np.zeros(44_000)]), 16_000, "MP3")
+    assert len(load_clip(without_length_tag(fading))) >= 48_000
+    assert len(load_clip(FILES["vorbis"] + written(NOISE, 16_000, "OGG"))) >= 2 * len(NOISE)
+
+
+@pytest.mark.parametrize("name", FILES)
+@settings(max_examples=12)
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_file_that_is_cut_anywhere_is_refused(name, share):
+    content = FILES[name]
+    with pytest.raises(ArgumentError, match="truncated|damaged"):
+        load_clip(content[: int(share * len(content))])
+
+
+def test_a_cut_that_leaves_whole_frames_is_refused():
+    last_page = FILES["vorbis"].rindex(b"OggS")
+    last_frame = FILES["flac"].rindex(b"\xff\xf8")
+    for content in (FILES["vorbis"][:last_page], FILES["flac"][:last_frame]):
+        with pytest.raises(ArgumentError, match="truncated"):
+            load_clip(content)
+    with pytest.raises(ArgumentError, match="ends inside a frame"):
+        load_clip(without_length_tag(FILES["mp3"])[:-9])
+
+
+@pytest.mark.parametrize("name", ["flac", "vorbis", "opus"])
+@settings(max_examples=15)
+@given(st.floats(0.01, 1, exclude_max=True))
+def test_a_changed_byte_is_refused_where_there_are_checksums(name, share):
+    content = bytearray(FILES[name])
+    content[int(share * len(content))] ^= 0x10
+    with pytest.raises(ArgumentError, match="damaged"):
+        load_clip(content)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(list(FILES)), st.integers(0, 120), st.binary(min_size=1, max_size=4))
+def test_a_damaged_header_gives_samples_or_a_clear_error(name, at, junk):
+    content = FILES[name]
+    try:
+        samples = load_clip(content[:at] + junk + content[at + len(junk) :])
+    except ArgumentError as error:
+        assert str(error).startswith("The audio clip ")
+    else:
+        assert 0 < len(samples) <= 480_000
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
+def test_thirty_seconds_is_the_limit_and_the_header_shows_it(format, monkeypatch):
+    assert len(load_clip(written(np.zeros(240_000), 8000, format))) == 480_000
+    with pytest.raises(TooLongError, match="the limit is 30"):
+        load_clip(written(np.zeros(240_001), 8000, format))
+    monkeypatch.delattr(clips._AudioFile, "decode")
+    with pytest.raises(TooLongError, match=r"lasts 31\.00 seconds"):
+        load_clip(written(np.zeros(248_000), 8000, format))
+
+
+def test_a_long_file_with_no_declared_length_is_refused_too():
+    with pytest.raises(TooLongError, match="lasts over 30 seconds"):
+        load_clip(without_length_tag(written(np.zeros(640_000), 16_000, "MP3")))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("absent.wav", "absent.wav does not exist"),
+        ("https://example.com/a.wav", "does not fetch audio clips"),
+        ("data:audio/wav,text", "data:audio/TYPE;base64"),
+        (DATA / "images" / "rgb.png", "none of these formats"),
+        (written(NOISE, 16_000, "AIFF"), "none of these formats"),
+        (written(NOISE[:0], 16_000, "WAV"), "is empty"),
+        (written(NOISE[:9], 10, "WAV"), "sample rate of 10"),
+        (np.zeros(0), "is empty"),
+        (np.zeros(9, np.int16), "array of floats"),
+        (np.array([0, np.nan]), "NaN or infinite"),
+        (np.zeros((99, 99)), "99 channels"),
+        (np.zeros(496_000), r"lasts 31\.00 seconds"),
+        ((np.zeros(9), 0), "sample rate of 0"),
+        (7, "must be a path"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_sources_are_named(source, message):
+    with pytest.raises(ArgumentError, match=message):
+        load_clip(source)
+
+
+def test_only_files_and_resampling_need_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert len(load_clip(NOISE)) == len(NOISE)
+    with pytest.raises(GenloopError, match="`audio` extra"):
+        load_clip(A)
+
+
+def test_the_spectrogram_is_transformers():
+    with np.load(EDGE / "expected.npz") as arrays:
+        expected = arrays["a.input_features"][arrays["a.input_features_mask"]]
+    found = LogMel().features(load_clip(A))
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() < 1e-3
+
+
+@settings(max_examples=30)
+@given(st.integers(161, 4000))
+def test_tokens_follow_the_number_of_samples(count):
+    arrays, tokens = LogMel().encoder_inputs(NOISE[:count])
+    frames = (count - 161) // 160 + 1
+    assert (arrays["input_features"].shape, tokens) == ((1, frames, 128), -(-frames // 4))
+    arrays, tokens = RawFrames().encoder_inputs(NOISE[:count])
+    assert arrays["input_features"].shape == (1, tokens, 640) == (1, -(-count // 640), 640)
+
+
+def test_a_clip_of_no_frames_is_refused():
+    with pytest.raises(ArgumentError, match="10.0 ms, which is too short"):
+        LogMel().encoder_inputs(NOISE[:160])
+
+
+def test_settings_are_read_or_refused_by_name(tmp_path):
+    default = RawFrames(1)
+    found = [read_audio_settings(folder, default) for folder in (EDGE, MOBIUS, DENSE, tmp_path)]
+    assert found == [LogMel(), LogMel(), RawFrames(), default]
+    for key, value in (("preemphasis", 0.97), ("sampling_rate", 8000), ("min_frequency", 9000)):
+        extractor = {"feature_extractor_type": "Gemma4AudioFeatureExtractor", key: value}
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(extractor))
+        with pytest.raises(ModelError, match=f"{key} is {value}"):
+            read_audio_settings(tmp_path, default)
