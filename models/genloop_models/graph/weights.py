@@ -45,10 +45,10 @@ def matrix(node: ir.Node, file: GraphFile) -> Later | None:
         return (lambda: codes() - zero()) if codes and zero else codes
     if operator(node) != "com.microsoft.MatMulNBits" or attribute(node, "weight_prepacked"):
         return None
-    stored = [x and ir.convenience.get_const_tensor(x) for x in node.inputs[1:4]]
+    stored = [ir.convenience.get_const_tensor(x) for x in node.inputs[1:4] if x is not None]
     tensors = [tensor for tensor in stored if tensor is not None]
     is_plain = attribute(node, "bits", 4) in (2, 4, 8) and input_of(node, 4) is None
-    if not is_plain or len(tensors) != sum(x is not None for x in node.inputs[1:4]):
+    if not is_plain or len(tensors) < len(stored):
         return None
     return lambda: _unblocked(node, *(_stored(tensor, file) for tensor in tensors))
 
@@ -80,7 +80,8 @@ def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | Non
             return values.take(np.arange(codes.shape[axis]) // block, axis)
         return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % max(codes.ndim, 1)))
 
-    return (codes if zero is None else codes - for_each_code(zero)) * for_each_code(scale)
+    centred: Floats = codes if zero is None else codes - for_each_code(zero)
+    return np.asarray(centred * for_each_code(scale), np.float32)
 
 
 def _unblocked(
@@ -91,7 +92,8 @@ def _unblocked(
 
     def unpacked(data: NDArray[Any]) -> NDArray[Any]:
         shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return ((data.reshape(outputs, -1, 1) >> shifts) & ((1 << bits) - 1)).reshape(outputs, -1)
+        codes: NDArray[Any] = (data.reshape(outputs, -1, 1) >> shifts) & ((1 << bits) - 1)
+        return codes.reshape(outputs, -1)
 
     rows = unpacked(packed).astype(np.float32).reshape(outputs, -1, attribute(node, "block_size"))
     if zeros is None:

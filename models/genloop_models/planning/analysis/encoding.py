@@ -86,7 +86,8 @@ def hadamard_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encodi
             squares = np.resize(spread.squares(), start + width)[start:]
             by_head = np.sqrt(squares.reshape(owner.kv_heads, -1).mean(axis=1))
             clip = projected_clip if spread.projected else _AFTER_A_NORM
-            return np.maximum(by_head * clip / 127, _LEAST_SCALE).repeat(owner.head_size)
+            steps: Floats = np.maximum(by_head * clip / 127, _LEAST_SCALE)
+            return steps.repeat(owner.head_size)
 
         return read
 

@@ -172,8 +172,9 @@ def _rewrite_attention(
         if not keeps_rotary:
             for site in sites:
                 hoist_rotary(editor, site, owns=site is owner)
-        int8 = encoding and Int8Rows(editor, encoding, layer.tensors[0].activation_dtype, rotations)
-        if int8:
+        int8 = None
+        if encoding:
+            int8 = Int8Rows(editor, encoding, layer.tensors[0].activation_dtype, rotations)
             int8.rotate_inputs(sites)
         if choice.form == "fused":
             nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary, int8)
