@@ -166,3 +166,45 @@ def combined_cache(folder):
     names = {"inputs": {"past_names": "kv%d"}, "outputs": {"present_names": "new%d"}}
     (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": names}}))
     return folder
+
+
+def prepend(graph, *nodes):
+    later = list(graph.node)
+    del graph.node[:]
+    graph.node.extend([*nodes, *later])
+
+
+def tables_behind_an_if(folder, switch, always_long=False):
+    """LongRoPE, as onnxruntime-genai's builder writes it. The long table turns half as fast."""
+    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
+    graph, branches = model.graph, {"then_branch": [], "else_branch": []}
+    for table in [tensor for tensor in graph.initializer if tensor.name.endswith("_cache")]:
+        rows = numpy_helper.to_array(table)
+        branches["then_branch"].append(rows.repeat(2, axis=0)[: len(rows)])
+        branches["else_branch"].append(rows[:switch])
+        graph.initializer.remove(table)
+    for name, tables in branches.items():
+        nodes = [
+            helper.make_node(
+                "Constant", [], [f"{name}{index}"], value=numpy_helper.from_array(rows)
+            )
+            for index, rows in enumerate(tables)
+        ]
+        outputs = [
+            helper.make_tensor_value_info(f"{name}{index}", TensorProto.FLOAT, rows.shape)
+            for index, rows in enumerate(tables)
+        ]
+        branches[name] = helper.make_graph(nodes, name, [], outputs)
+    del graph.value_info[:]
+    is_long = helper.make_node("Greater", ["total", constant(graph, "bound", switch)], ["is_long"])
+    prepend(
+        graph,
+        helper.make_node("Shape", ["attention_mask"], ["mask_shape"]),
+        helper.make_node("Gather", ["mask_shape", constant(graph, "one", 1)], ["total"]),
+        is_long
+        if not always_long
+        else helper.make_node("Identity", [constant(graph, "yes", True)], ["is_long"]),
+        helper.make_node("If", ["is_long"], ["cos_cache", "sin_cache"], **branches),
+    )
+    onnx.save(model, folder / "model.onnx")
+    return folder

@@ -74,7 +74,7 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         case "row_count":
             return [max([cache.rows(feed.group) for cache in step.caches]) + new]
         case "position_ids":
-            positions = [list(range(cache.length, cache.length + new)) for cache in step.caches]
+            positions = [list(_positions(feed, step, cache)) for cache in step.caches]
             # Qwen's have a row each for time, height and width. For text, those are equal.
             return [positions] * feed.shape[0] if len(feed.shape) == 3 else positions
         case "first_new_row":
@@ -120,6 +120,13 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         "tokens_to_come": step.sequence_length - length - new,
     }
     return np.full((1,) * len(feed.shape), single[feed.role])
+
+
+def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
+    first, new = cache.length, step.tokens.shape[1]
+    if feed.switch and max(step.sequence_length, first + new) > feed.switch:
+        first += feed.switch
+    return range(first, first + new)
 
 
 def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list[int]]]:

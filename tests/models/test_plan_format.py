@@ -20,7 +20,7 @@ ROLES = """input_ids inputs_embeds per_layer_inputs attention_mask position_ids 
 TENSOR = {"past": "a", "present": "b", "heads": 2, "head_size": 8, "dtype": "float16", "flat": True}
 TENSOR |= {"combined": True, "float_dtype": "bfloat16", "encoding": "eight"}
 OTHER_OUTPUTS = ("candidate_ids", "candidate_logits", "logit_sum", "hidden", "every_hidden")
-FEED = {"name": "x", "dtype": "int32", "shape": [-1, 3], "group": 1, "window": 5}
+FEED = {"name": "x", "dtype": "int32", "shape": [-1, 3], "group": 1, "window": 5, "switch": 20}
 # Every key and every enumerated value of version 2, each with a value that is not its default.
 STORED = {
     "groups": [

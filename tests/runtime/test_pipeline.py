@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 import pytest
 
+from derived import tables_behind_an_if
 from genloop.api import loading
 from genloop.decoder.capture import CapturedSteps
 from genloop.decoder.pipeline import Pipeline
@@ -115,6 +116,16 @@ def test_an_answer_is_the_same_through_window_moves_and_growth(queued, options, 
     )
     assert len(queued.early) > 100
     assert np.mean(queued.early) > 0.8 if is_early else not any(queued.early)
+
+
+def test_an_early_step_is_dropped_at_a_switch(queued, tmp_path):
+    folder, options = tables_behind_an_if(tmp_path / "m", 24), {"max_new_tokens": 30} | SAMPLING
+    expected = fresh_model(folder, rewrite=False).generate([200] * 9, ignore_eos=True, **options)
+    assert (
+        queued(folder).generate([200] * 9, ignore_eos=True, **options).token_ids
+        == expected.token_ids
+    )
+    assert np.mean(queued.early) > 0.5
 
 
 def test_whatever_comes_between_two_steps_of_an_answer(queued):

@@ -3,21 +3,22 @@
 The references are the same graphs with one rotary table or the other, run in one call.
 """
 
+import json
 from functools import cache
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 import genloop
-from derived import constant, edited_graph, rename
+from derived import constant, edited_graph, prepend, rename, tables_behind_an_if
 from support import (
     assert_close,
     cold_logits,
     copy_package,
+    counting_tokens,
     edit_json,
     fresh_model,
     random_tokens,
@@ -27,44 +28,6 @@ from support import (
 SWITCH = 24
 TOKENS = random_tokens(60)
 node = helper.make_node
-
-
-def prepend(graph, *nodes):
-    later = list(graph.node)
-    del graph.node[:]
-    graph.node.extend([*nodes, *later])
-
-
-def tables_behind_an_if(folder, bound):
-    """As onnxruntime-genai's builder writes it. The long table turns half as fast."""
-    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
-    graph, branches = model.graph, {"then_branch": [], "else_branch": []}
-    for table in [tensor for tensor in graph.initializer if tensor.name.endswith("_cache")]:
-        rows = numpy_helper.to_array(table)
-        branches["then_branch"].append(rows.repeat(2, axis=0)[: len(rows)])
-        branches["else_branch"].append(rows[:SWITCH])
-        graph.initializer.remove(table)
-    for name, tables in branches.items():
-        nodes = [
-            node("Constant", [], [f"{name}{index}"], value=numpy_helper.from_array(rows))
-            for index, rows in enumerate(tables)
-        ]
-        outputs = [
-            helper.make_tensor_value_info(f"{name}{index}", TensorProto.FLOAT, rows.shape)
-            for index, rows in enumerate(tables)
-        ]
-        branches[name] = helper.make_graph(nodes, name, [], outputs)
-    del graph.value_info[:]
-    is_long = node("Greater", ["total", constant(graph, "bound", bound)], ["is_long"])
-    prepend(
-        graph,
-        node("Shape", ["attention_mask"], ["mask_shape"]),
-        node("Gather", ["mask_shape", constant(graph, "one", 1)], ["total"]),
-        is_long if bound else node("Identity", [constant(graph, "yes", True)], ["is_long"]),
-        node("If", ["is_long"], ["cos_cache", "sin_cache"], **branches),
-    )
-    onnx.save(model, folder / "model.onnx")
-    return folder
 
 
 def stretched_positions(folder, *nodes):
@@ -102,7 +65,7 @@ COMPARISONS = {
 def phi(tmp_path_factory):
     """A package with a switch, and what gives the right logits for it."""
     root = tmp_path_factory.mktemp("switches")
-    long = tables_behind_an_if(root / "long", 0)
+    long = tables_behind_an_if(root / "long", SWITCH, always_long=True)
 
     @cache
     def expected(*tokens):
@@ -152,10 +115,17 @@ def test_drafts_and_batches_across_the_switch(phi):
     model, prompts = shared_model(folder, prefill_chunk=7), [TOKENS[:18], TOKENS[10:40]]
     options = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True}
     answers = [greedy(expected, prompt, 12) for prompt in prompts]
-    assert [r.token_ids for r in model.generate_batch(prompts, **options)] == answers
+    with counting_tokens(model, by_row=True) as sizes:
+        assert [r.token_ids for r in model.generate_batch(prompts, **options)] == answers
+    assert max(sizes) == 2
     drafted = model.generate(prompts[0], speculate=fresh_model(folder), **options)
     assert drafted.token_ids == answers[0]
     assert drafted.usage.accepted_tokens
+
+
+def test_stacked_tables_can_be_captured(phi, cli):
+    facts = json.loads(cli("inspect", phi[0], "--provider", "cuda", "--json")[1])
+    assert (facts["switches"], facts["why_uncaptured"]) == ([SWITCH], "")
 
 
 def test_a_saved_generator_goes_on_past_the_switch(phi, tmp_path):

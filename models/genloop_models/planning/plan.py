@@ -77,6 +77,8 @@ class Feed:
     group: int = 0  # The cache group whose rows it counts, if it counts any.
     window: int | None = None  # For "first_visible": the size of the sliding window.
     images: ImageView = "causal"  # For "first_visible" and "last_visible".
+    # For "position_ids": a longer sequence adds this to its positions, to reach a second table.
+    switch: int | None = None
 
 
 @dataclass(frozen=True)

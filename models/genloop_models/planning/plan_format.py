@@ -232,6 +232,7 @@ def _write_feed(feed: Feed) -> Json:
         "group": feed.group,
         "window": feed.window,
         "images": feed.images,
+        "switch": feed.switch,
     }
 
 
@@ -244,6 +245,7 @@ def _read_feed(stored: Section) -> Feed:
         group=stored.value("group", int),
         window=stored.get("window", int),
         images=stored.choice("images", get_args(ImageView)),
+        switch=stored.get("switch", int),
     )
 
 

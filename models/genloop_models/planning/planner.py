@@ -20,7 +20,7 @@ from genloop_models.planning.analysis.interface import (
     read_interface,
 )
 from genloop_models.planning.analysis.state import state_groups
-from genloop_models.planning.analysis.switches import declare_tables, read_switches
+from genloop_models.planning.analysis.switches import Switch, declare_tables, read_switches
 from genloop_models.planning.plan import (
     EMBEDDED,
     TIES_REPORTED,
@@ -34,7 +34,7 @@ from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
 from genloop_models.planning.rewrite.choice import Choice, choose, choose_encoding, int8_problem
 from genloop_models.planning.rewrite.program import exported_program, rewrite_program
-from genloop_models.planning.rewrite.switches import count_later_tokens
+from genloop_models.planning.rewrite.switches import count_later_tokens, stack_tables
 
 _OLDEST_OPSET = 13
 _NO_WINDOW = (
@@ -109,8 +109,10 @@ def make_plan(
         models = (files[kind].model for kind in kinds if kind in files)
         return tuple(problem for model in models for problem in problems(model, options.target))
 
-    # A graph that still reads the attention mask cannot batch sequences of different lengths.
-    reads_mask = any(feed.role == "attention_mask" for feed in programs["decoder"].feeds)
+    # A graph that still reads one sequence's length cannot batch sequences of different lengths.
+    reads_length = any(
+        feed.role in ("attention_mask", "tokens_to_come") for feed in programs["decoder"].feeds
+    )
     in_place = all(c.form in ("fused", "masked") and c.style.update == "inplace" for c in choices)
     if decoder.has_flat_positions:
         rewrites.append("three rows of positions made one")
@@ -120,7 +122,7 @@ def make_plan(
         plan,
         layers=_describe(layers, decoder),
         programs=programs,
-        batchable=in_place and not reads_mask and not interface.fixed_batch and not plan.switches,
+        batchable=in_place and not reads_length and not interface.fixed_batch,
         rewrites=tuple(rewrites),
         expert_shapes=expert_shapes(decoder.file.model.graph) if options.target.pads_steps else (),
         patch_positions=patch_positions(files["vision"].model.graph) if "vision" in files else None,
@@ -160,7 +162,8 @@ class _Decoder:
         self._package, self._options, self._weights = package, options, weights
         self.file, self.was_bfloat16 = load_runnable(package.folder, name, options, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
-        self.switches = self._expose_switches(name)
+        self._switches = self._expose_switches(name)
+        self.switches = tuple(sorted({switch.length for switch in self._switches}))
         self.reports_ties = (
             options.reports_ties
             and self.interface.logit_rows == "all"
@@ -186,8 +189,8 @@ class _Decoder:
             self.choices.append(choice)
         self.styles = list(dict.fromkeys(choice.style for choice in self.choices))
 
-    def _expose_switches(self, name: str) -> tuple[int, ...]:
-        """The lengths past which all keys change. The graph is made to ask for the whole length."""
+    def _expose_switches(self, name: str) -> list[Switch]:
+        """A graph that has any is made to ask for the whole sequence's length."""
         try:
             switches = read_switches(self.file.model.graph, self.interface)
         except UnprovedError as reason:
@@ -198,7 +201,7 @@ class _Decoder:
         if switches:
             declare_tables(self.file.model.graph)
             count_later_tokens(self.file.model, switches)
-        return tuple(sorted({switch.length for switch in switches}))
+        return switches
 
     def _why_frozen(self, package: Package, options: PlanOptions) -> str:
         """Why nothing in this graph may be rewritten, or an empty string."""
@@ -244,6 +247,10 @@ class _Decoder:
     def rewrite(self, merged_weights: Path | None) -> tuple[Program, list[str]]:
         if all(choice.form == "exported" for choice in self.choices):
             return exported_program(self.interface), []
+        is_rewritten = all(choice.form in ("fused", "masked") for choice in self.choices)
+        if is_rewritten and len(self._switches) == 1:
+            feeds = stack_tables(self.file.model, self.interface, self._switches[0])
+            self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
         package, embedding, exposes_hidden = self._package, None, self._options.exposes_hidden
         if name := package.graphs.embedding:

@@ -49,6 +49,10 @@ class Switch:
     bound: int  # Which of the node's inputs is the constant.
     length: int  # The longest sequence on the short side.
 
+    @property
+    def is_true_if_long(self) -> bool:
+        return self.node.op_type.startswith("Greater") == (self.bound == 1)
+
 
 class _Count(NamedTuple):
     """A value that is `past` times the past's length, `new` times the step's, and `offset`."""
@@ -91,6 +95,7 @@ def declare_tables(graph: ir.Graph) -> None:
         for result, *tables in zip(node.outputs, *branches, strict=False):
             widths = {(dims(table) or ())[1:] for table in tables}
             if len(widths) == 1 and len(width := widths.pop()) == 1 and width[0] > 0:
+                result.type = result.type or tables[0].type
                 result.shape = ir.Shape([None, width[0]])
 
 

@@ -165,7 +165,8 @@ def _rewrite_attention(
             past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
         # With no window and no sharing, rows are positions, so the node can still rotate by itself.
         is_simple = choice.form == "fused" and len(sites) == 1 and not choice.style.window
-        # But a Hadamard rotation must come after the rotary one.
+        # But a Hadamard rotation must come after the rotary one, and a switch moves positions.
+        is_simple &= not any(feed.switch for feed in editor.feeds)
         keeps_rotary = (
             is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
         )

@@ -34,7 +34,8 @@ def _obstacle(node: ir.Node, target: Capabilities) -> str:
     if _is_uneven_split(node):
         return "takes its sizes from host memory"
     # Shapes are joined on the host, and do not change between replays.
-    if node.op_type == "Concat" and node.outputs[0].dtype != ir.DataType.INT64:
+    is_joined_on_device = node.op_type == "Concat" and node.outputs[0].dtype != ir.DataType.INT64
+    if is_joined_on_device and not all(map(is_weight, node.inputs)):
         return "takes its operands' places from host memory"
     if operator(node) not in target.captured_operators and not is_weight(node.outputs[0]):
         return "is not known to replay correctly"
