@@ -77,7 +77,7 @@ def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | Non
 
     def for_each_code(values: Floats) -> Floats:
         if block := attribute(node, "block_size"):
-            return values.take(np.arange(codes.shape[axis]) // block, axis)
+            return np.asarray(values.take(np.arange(codes.shape[axis]) // block, axis))
         return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % max(codes.ndim, 1)))
 
     centred: Floats = codes if zero is None else codes - for_each_code(zero)
