@@ -1,6 +1,7 @@
 """Encoding a prompt's images and audio clips, and remembering the features of recent ones."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -54,7 +55,8 @@ class MediaEncoder:
         self._decoder = decoder
         self._folder = folder
         # The settings are read now, as the folder may be gone by the first use.
-        self._processor = _read_processor(kind, folder, decoder.plan)
+        read = audio_settings if kind == "audio" else image_settings
+        self._processor: Processor = read(folder, decoder.plan)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         # By `_content_key`, so that a file that is sent again is not even decoded.
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
@@ -103,11 +105,17 @@ class MediaEncoder:
             )
 
 
-def _read_processor(kind: MediaKind, folder: Path, plan: Plan) -> Processor:
-    if kind == "audio":
-        # mobius writes no audio settings for the 12B model, which is known by its wider frames.
-        size = plan.audio_frame_size or LogMel.feature_size
-        is_mel = size == LogMel.feature_size
-        return read_audio_settings(folder, default=LogMel() if is_mel else RawFrames(size))
+def image_settings(folder: Path, plan: Plan) -> ImageSettings:
     settings = ImageSettings.read(folder)
+    # mobius writes no settings for the 12B model, whose encoder takes one large patch per token.
+    is_unset = replace(settings, positions=None) == ImageSettings()
+    side = math.isqrt(plan.patch_values // 3) if plan.patch_values else settings.patch_size
+    if is_unset and side != settings.patch_size:
+        settings = replace(settings, patch_size=side, pooling_kernel_size=1)
     return replace(settings, positions=settings.positions or plan.patch_positions)
+
+
+def audio_settings(folder: Path, plan: Plan) -> LogMel | RawFrames:
+    # mobius writes none for the 12B model, which is known by its wider frames.
+    size = plan.frame_values or LogMel.feature_size
+    return read_audio_settings(folder, LogMel() if size == LogMel.feature_size else RawFrames(size))

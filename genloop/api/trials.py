@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.api.media import image_settings
 from genloop.api.runtime import Runtime
 from genloop.decoder.prediction import Candidates, Logits
 from genloop.engine.direct import all_logits, next_logits
@@ -18,7 +19,6 @@ from genloop.text.messages import Media
 from genloop.text.passage import random_prompt, text_prompt
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.clips import RATE, Samples
-from genloop_models.media.images import ImageSettings
 
 _PREFILLED, _DECODED = 32, 64  # The fewest positions of text that are compared, in each way.
 _MOST_POSITIONS = 512  # Their logits are all held at once.
@@ -166,9 +166,9 @@ def _sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
 
 def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
     """Noise, already cut into patches, and followed by padding as a real picture's patches are."""
-    settings = ImageSettings.read(runtime.package.folder)
+    settings = image_settings(runtime.package.folder, runtime.plan)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
-    side = settings.positions or runtime.plan.patch_positions or count * pooling
+    side = settings.positions or count * pooling
     down = min(math.isqrt(count), side // pooling)
     across = min(count // down, side // pooling)
     patches, capacity = across * down * pooling**2, min(2 * count, settings.max_soft_tokens)

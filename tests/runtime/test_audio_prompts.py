@@ -35,6 +35,7 @@ from support import (
     check_case,
     copy_package,
     counting_tokens,
+    edit_json,
     fresh_model,
     shared_model,
 )
@@ -137,6 +138,25 @@ def test_a_prefix_is_reused_by_the_content_of_its_clip():
     assert ask(samples).usage.cached_tokens <= CASE["prompt_ids"].index(508)
 
 
+def test_a_drafter_changes_no_answer_about_a_clip(tmp_path):
+    """The drafter's own target is given the audio encoder of a model of the same width."""
+    target = copy_package(DATA / "checkpoints" / "gemma4-edge", tmp_path / "target")
+    tensors, hearing = (
+        safetensors.numpy.load_file(f / "model.safetensors") for f in (target, EDGE)
+    )
+    tensors |= {name: tensor for name, tensor in hearing.items() if "audio" in name}
+    safetensors.numpy.save_file(tensors, target / "model.safetensors")
+    settings = json.loads((EDGE / "config.json").read_bytes())["audio_config"]
+    edit_json(target / "config.json", lambda config: config.update(audio_config=settings))
+    with fresh_model(target, precision="fp32", drafter=DATA / "assistants" / "edge") as model:
+        drafted, plain = (
+            model.generate([2, 200, 508, 210], audio=A, max_new_tokens=32, speculate=speculate)
+            for speculate in (None, False)
+        )
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.usage.accepted_tokens > 0
+
+
 def test_a_generator_is_rewound_and_saved_with_its_clips(tmp_path):
     model, ids = exact_model(EDGE), TWO_CLIPS["prompt_ids"]
     generator = check_case(model, TWO_CLIPS, audio=[B, A])
@@ -214,13 +234,16 @@ def test_models_with_no_audio_encoder_say_so_and_do_the_rest(tmp_path):
             model.generate("Hi", audio=A)
 
 
-def test_a_package_with_no_audio_settings_is_known_by_its_encoder(cli, tmp_path):
+def test_a_package_with_no_media_settings_is_known_by_its_encoders(cli, tmp_path):
     """As mobius exports the 12B model."""
     cli("convert", MIXED[1], "-o", tmp_path / "package", "--precision", "fp32", "--provider", "cpu")
-    for name in ("audio_feature_extraction.json", "processor_config.json"):
-        (tmp_path / "package" / name).unlink()
-    found = features(fresh_model(tmp_path / "package"), A)
-    assert_close(found, expected_features(MIXED[1], "a"))
+    for name in ("audio_feature_extraction", "image_processor", "processor_config"):
+        (tmp_path / "package" / f"{name}.json").unlink()
+    bare, whole = (
+        model.generate("Hi", images=PICTURE, audio=A, logprobs=1, **GREEDY)
+        for model in (fresh_model(tmp_path / "package"), exact_model(MIXED[1]))
+    )
+    assert (bare.usage.prompt_tokens, bare.logprobs) == (whole.usage.prompt_tokens, whole.logprobs)
 
 
 @pytest.mark.parametrize("folder", MIXED, ids=lambda folder: folder.name)

@@ -213,7 +213,9 @@ class Plan:
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     switches: tuple[int, ...] = ()
     audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
-    audio_frame_size: int | None = None  # The width of the audio encoder's input.
+    # The numbers that the encoders take for each patch and for each frame, where that is declared.
+    patch_values: int | None = None
+    frame_values: int | None = None
 
     @property
     def has_state(self) -> bool:

@@ -29,7 +29,11 @@ Json = dict[str, Any]
 
 
 def write_plan(plan: Plan) -> Json:
-    audio = {"audio_problems": list(plan.audio_problems), "audio_frame_size": plan.audio_frame_size}
+    media = {
+        "audio_problems": list(plan.audio_problems),
+        "patch_values": plan.patch_values,
+        "frame_values": plan.frame_values,
+    }
     return {
         "groups": [_write_group(group) for group in plan.groups],
         "layers": [_write_layer(layer) for layer in plan.layers],
@@ -48,7 +52,7 @@ def write_plan(plan: Plan) -> Json:
         "expert_shapes": [_write_expert_shape(shape) for shape in plan.expert_shapes],
         "copied_bytes": plan.copied_bytes,
         "switches": list(plan.switches),
-        **(audio if any(audio.values()) else {}),
+        **{key: value for key, value in media.items() if value},
     }
 
 
@@ -76,7 +80,8 @@ def read_plan(stored: Section) -> Plan:
         copied_bytes=stored.value("copied_bytes", int, 0),
         switches=stored.items("switches", int, []),
         audio_problems=stored.items("audio_problems", str, []),
-        audio_frame_size=stored.get("audio_frame_size", int),
+        patch_values=stored.get("patch_values", int),
+        frame_values=stored.get("frame_values", int),
     )
 
 

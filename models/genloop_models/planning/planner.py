@@ -13,7 +13,7 @@ from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.analysis.interface import (
     Interface,
     expert_shapes,
-    frame_size,
+    input_width,
     patch_positions,
     position_limit,
     precision,
@@ -105,6 +105,9 @@ def make_plan(
             for kind, program in programs.items()
         }
 
+    def width_of(kind: str, name: str) -> int | None:
+        return input_width(files[kind].model.graph, name) if kind in files else None
+
     def problems_in(*kinds: str) -> tuple[str, ...]:
         models = (files[kind].model for kind in kinds if kind in files)
         return tuple(problem for model in models for problem in problems(model, options.target))
@@ -129,7 +132,8 @@ def make_plan(
         problems=(*plan.problems, *problems_in("decoder", "prefill")),
         image_problems=problems_in("images", "vision"),
         audio_problems=problems_in("audio"),
-        audio_frame_size=frame_size(files["audio"].model.graph) if "audio" in files else None,
+        patch_values=width_of("vision", "pixel_values"),
+        frame_values=width_of("audio", "input_features"),
     )
     if options.target.transposed_gemm and (copied := gemm.folded_bytes(decoder.file.model.graph)):
         warning = _COPIED_WEIGHTS.format(format_bytes(copied))

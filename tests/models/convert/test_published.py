@@ -56,3 +56,13 @@ def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     assert in_text / 1e9 == pytest.approx(billions, abs=0.05)
     # 4.5 bits a weight, and a little for the parts that stay wider: no rope tables, no copies.
     assert weights.nbytes * 8 / sum(counts.values()) < 4.9
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "weights"), [("E2B", 752, 307_184_384), ("12B", 1, 2_457_600)]
+)
+def test_audio_encoders_read_as_many_tensors_as_transformers_has(name, tensors, weights):
+    config = CONFIGS[name] | {"audio_config": {}}  # The defaults are the published sizes.
+    needed = build_graphs(families.describe(config), Recipe.choose("int4", GPU))[1].needed
+    sizes = [math.prod(shape) for key, shape in needed.items() if "audio" in key]
+    assert (len(sizes), sum(sizes)) == (tensors, weights)

@@ -148,10 +148,9 @@ def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
     return f"int{min(bits)}" if bits else floats[dtype]
 
 
-def frame_size(audio: ir.Graph) -> int | None:
-    """How many numbers an audio encoder takes for each frame."""
-    frames = next((value for value in audio.inputs if value.name == "input_features"), None)
-    size = (dims(frames) or (-1,))[-1]
+def input_width(graph: ir.Graph, name: str) -> int | None:
+    """The size of an input's last axis, if the graph fixes it."""
+    size = (dims(next((value for value in graph.inputs if value.name == name), None)) or (-1,))[-1]
     return size if size > 0 else None
 
 
