@@ -12,6 +12,9 @@ from genloop_models.errors import ArgumentError
 
 ANY_OBJECT = {"type": "object"}
 
+# The time to convert GBNF grows with the product of these.
+_GBNF_RULES, _GBNF_CHARACTERS = 256, 1 << 15
+
 Choices = Annotated[Items[str], Field(max_length=1 << 14)]
 GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 
@@ -96,14 +99,22 @@ def _regex(pattern: Any) -> Body:
 
 
 def _choice(choices: Any) -> Body:
-    return {"grammar": "start: " + " | ".join(map(json.dumps, choices))}
+    """As one terminal, since the parser limits how many alternatives a rule may have."""
+    return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 
 
 def _grammar(source: Any) -> Body:
     """vLLM's grammars are in Lark's syntax or in GBNF."""
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+    if is_lark_syntax(source):
+        return {"grammar": source}
+    if source.count("::=") > _GBNF_RULES or len(source) > _GBNF_CHARACTERS:
+        raise ArgumentError(
+            f"A grammar in GBNF may have {_GBNF_RULES} rules and {_GBNF_CHARACTERS:,} characters. "
+            "Write a larger one in Lark's syntax."
+        )
     try:
-        return {"grammar": any_to_lark(source)}
+        return {"grammar": gbnf_to_lark(source)}
     except Exception as cause:  # The converter has no class of error of its own.
         raise ArgumentError(f"The grammar is neither Lark nor GBNF: {cause!s:.200}") from None

@@ -113,6 +113,14 @@ def test_each_field_for_a_format_holds_on_both_routes(chat, complete, fields):
     assert message(chat(**fields))["content"] == complete(**fields)[0]["text"] == '"é."'
 
 
+def test_thousands_of_choices_are_taken_but_a_long_grammar_in_gbnf_is_not(http, chat):
+    choices = [f"item {index}" for index in range(3000)]
+    assert message(chat(guided_choice=choices))["content"] in choices
+    rules = "".join(f"r{index} ::= r{index + 1}\n" for index in range(3000))
+    reply = http.post("/v1/completions", json={"prompt": "a", "guided_grammar": rules})
+    assert "may have 256 rules" in reply.json()["error"]["message"]
+
+
 def test_a_required_call_among_allowed_tools_relaxes_keywords(chat):
     unique = tool("pick", type="array", items={"enum": [1]}, maxItems=1, uniqueItems=True)
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [unique]}}
