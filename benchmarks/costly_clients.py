@@ -7,7 +7,6 @@ import base64
 import io
 import json
 import socket
-import threading
 import time
 import uuid
 from collections import Counter
@@ -16,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from http.client import HTTPConnection, HTTPResponse
+from threading import Barrier, Event
 
 import psutil
 from PIL import Image
@@ -25,9 +25,10 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 Outcomes = Counter[tuple[str, int]]  # By the kind of request and the status of its reply.
 
 
-def watch_health(port: int, server_id: int, is_over: threading.Event) -> tuple[float, float]:
+def watch_health(port: int, server_id: int, start: Barrier, is_over: Event) -> tuple[float, float]:
     """The slowest reply in seconds, and the most memory that the server had, in MiB."""
     slowest, peak, server = 0.0, 0, psutil.Process(server_id)
+    start.wait(120)
     while not is_over.wait(0.02):
         started = time.perf_counter()
         if (status := _request(port, "/health")) != 200:
@@ -37,9 +38,11 @@ def watch_health(port: int, server_id: int, is_over: threading.Event) -> tuple[f
     return slowest, peak / 2**20
 
 
-def send_all(port: int, is_over: threading.Event) -> Outcomes:
+def send_all(port: int, start: Barrier, is_over: Event) -> Outcomes:
     """Each kind of costly request in turn with no pause, and stalled uploads beside them."""
     outcomes = Outcomes()
+    _png()
+    start.wait(120)
     with ThreadPoolExecutor(1) as pool:
         stalls = pool.submit(_keep_stalling, port, is_over)
         while not is_over.is_set():
@@ -57,7 +60,7 @@ def stalled_upload(port: int, size: int) -> Iterator[socket.socket]:
         yield connection
 
 
-def _keep_stalling(port: int, is_over: threading.Event) -> Outcomes:
+def _keep_stalling(port: int, is_over: Event) -> Outcomes:
     outcomes = Outcomes()
     while not is_over.is_set():
         with ExitStack() as stack:

@@ -97,10 +97,13 @@ def server(work: Path) -> Iterator[Row]:
             return outcome, time.perf_counter() - started
 
         for clients, count, has_costly in ROUNDS:
-            is_over = manager.Event()
-            health = others.submit(costly_clients.watch_health, port, process.pid, is_over)
-            costly = others.submit(costly_clients.send_all, port, is_over) if has_costly else None
+            start, is_over = manager.Barrier(3 if has_costly else 2), manager.Event()
+            health = others.submit(costly_clients.watch_health, port, process.pid, start, is_over)
+            costly = (
+                others.submit(costly_clients.send_all, port, start, is_over) if has_costly else None
+            )
             try:
+                start.wait(120)
                 with ThreadPoolExecutor(clients) as pool:
                     answers = list(pool.map(timed, itertools.islice(numbers, count)))
             finally:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from genloop.decoder.decoder import Decoder
 from genloop.decoder.media import Span
 from genloop.engine.engine import Engine
+from genloop.engine.workers import Workers
 from genloop.text.messages import Media
 from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
@@ -49,10 +49,13 @@ class MediaEncoder:
     A chat sends its media again with every turn, so their features are kept by content.
     """
 
-    def __init__(self, kind: MediaKind, engine: Engine, decoder: Decoder, folder: Path) -> None:
+    def __init__(
+        self, kind: MediaKind, engine: Engine, decoder: Decoder, workers: Workers, folder: Path
+    ) -> None:
         self._kind = kind
         self._engine = engine
         self._decoder = decoder
+        self._workers = workers
         self._folder = folder
         # The settings are read now, as the folder may be gone by the first use.
         read = audio_settings if kind == "audio" else image_settings
@@ -60,7 +63,6 @@ class MediaEncoder:
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         # By `_content_key`, so that a file that is sent again is not even decoded.
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
-        self._decoding = threading.Lock()  # A small file can take hundreds of megabytes to decode.
 
     def least_tokens(self, source: Any) -> int:
         """By the source's header alone. This decodes nothing, and takes no lock."""
@@ -77,8 +79,8 @@ class MediaEncoder:
             digest = self._digests[key]
             self._features.move_to_end(digest)
             return Span(self._kind, 0, self._features[digest], digest)
-        with self._decoding:
-            arrays, count = self._processor.encoder_inputs(source)
+        decoding = self._workers.submit(lambda: self._processor.encoder_inputs(source), "media")
+        arrays, count = decoding.result()
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
         with self._engine.working(f"to encode an {NOUNS[self._kind]}"):
             if digest not in self._features:

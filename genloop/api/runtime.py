@@ -116,7 +116,7 @@ class Runtime:
                 "end marker, so answers never stop early. Add it to generation_config.json."
             )
         encoders = {
-            kind: MediaEncoder(kind, self.engine, decoder, package.folder)
+            kind: MediaEncoder(kind, self.engine, decoder, self.workers, package.folder)
             for kind in decoder.media_kinds
         }
         self.prompter = Prompter(
@@ -167,7 +167,12 @@ class Runtime:
         """
         asked_at = time.perf_counter()
         encoded = [self._encode(prompt, options, longest) for prompt in prompts]
-        grammar, requests = self.config.compile_grammar(options), []
+        grammar, requests = None, []
+        if options.is_constrained:
+            compiling = self.workers.submit(
+                lambda: self.config.grammars.compile(options), "grammars"
+            )
+            grammar = compiling.result()
         for (ids, media), index in product(encoded, range(count)):
             own = options if options.seed is None else replace(options, seed=options.seed + index)
             sequence = self.engine.new_sequence()

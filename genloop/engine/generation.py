@@ -57,9 +57,6 @@ class GenerationConfig:
     def grammars(self) -> Grammars:
         return Grammars(self.require_codec("structured output").structure, self.stop_ids)
 
-    def compile_grammar(self, options: Options) -> Grammar | None:
-        return self.grammars.compile(options) if options.is_constrained else None
-
 
 class Generation:
     """One answer in progress. It turns a sequence's predictions into tokens and text.
@@ -82,7 +79,9 @@ class Generation:
         self._config = config
         if options.stop:
             config.require_codec("stop strings")
-        self._grammar = grammar or config.compile_grammar(options)
+        if grammar is None and options.is_constrained:
+            grammar = config.grammars.compile(options)
+        self._grammar = grammar
         self._grammar_rule: GrammarRule | None = None
         draft = options.speculate
         self._draft_model = ModelProposer(draft) if isinstance(draft, Engine) else None

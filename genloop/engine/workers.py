@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 T = TypeVar("T")
+# The kinds of work for which a small request can ask much time and memory.
+Lane = Literal["bodies", "grammars", "media"]
 
 # A thread starts only when none is idle. There may be this many so that quick work, such as
 # rendering a short prompt, never queues behind slow work.
@@ -12,18 +14,23 @@ _MAX_THREADS = 256
 
 
 class Workers:
-    """Runs what must hold up neither a step nor an event loop."""
+    """Runs what must hold up neither a step nor an event loop.
+
+    Work in a lane takes turns on one thread, so a flood of it takes only one core. A lock would do
+    that too, but the allocator keeps memory for each thread that has once needed it.
+    """
 
     def __init__(self) -> None:
-        self._pool = _new_pool()
+        self._pools = _new_pools()
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
-        return self._pool.submit(work)
+    def submit(self, work: Callable[[], T], lane: Lane | None = None) -> Future[T]:
+        return self._pools[lane].submit(work)
 
     def release(self) -> None:
         """Let the threads end once their work is done. Later work starts new ones."""
-        self._pool = _new_pool()  # A pool that is dropped ends its threads.
+        self._pools = _new_pools()  # A pool that is dropped ends its threads.
 
 
-def _new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS, "genloop")
+def _new_pools() -> dict[Lane | None, ThreadPoolExecutor]:
+    pools = {lane: ThreadPoolExecutor(1, f"genloop-{lane}") for lane in get_args(Lane)}
+    return pools | {None: ThreadPoolExecutor(_MAX_THREADS, "genloop")}

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -51,7 +50,6 @@ class Grammars:
             )
         self._matcher_class = llguidance.LLMatcher
         self._limits = partial(llguidance.LLParserLimits, verbose_errors=False)
-        self._compiling = threading.Lock()  # So that many costly grammars take only one core.
         self._structure = structure
         self._stop_ids = sorted(stop_ids)
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(structure, self._stop_ids[0]))
@@ -60,9 +58,8 @@ class Grammars:
     def compile(self, options: Options) -> "Grammar":
         """With both tools and a format, an answer is either calls or text in that format."""
         tools = ToolUse() if options.raw else options.tool_use
-        with self._compiling:
-            answer = None if tools.is_required else self._format_matcher(options)
-            calls = self._call_matcher(tools) if tools.allowed else None
+        answer = None if tools.is_required else self._format_matcher(options)
+        calls = self._call_matcher(tools) if tools.allowed else None
         return Grammar(self._structure, self._stop_ids, answer, calls, options)
 
     def _format_matcher(self, options: Options) -> Any:

@@ -27,7 +27,7 @@ _STORED = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/bat
 
 def make_app(model: Model, settings: Settings) -> FastAPI:
     service = Service(model, settings)
-    middleware = [Middleware(CountResponses, service.metrics), *guards(settings, APIS)]
+    middleware = [Middleware(CountResponses, metrics=service.metrics), *guards(settings, APIS)]
     app = FastAPI(openapi_url=None, middleware=middleware)
     app.state.service = service
     card = {

@@ -55,9 +55,9 @@ def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
         expose_headers=["Retry-After"],
     )
     return [
-        Middleware(Guard, check_site, apis),
+        Middleware(Guard, check=check_site, apis=apis),
         *([cors] if settings.allowed_origins else []),
-        Middleware(Guard, check_key, apis),
+        Middleware(Guard, check=check_key, apis=apis),
     ]
 
 

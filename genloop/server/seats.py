@@ -1,6 +1,6 @@
 """The limit on requests in progress, and on the memory that their bodies hold."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from genloop.server.protocol import ApiError
@@ -14,7 +14,8 @@ class Seats:
     """A request has a seat from its first byte until its reply is sent, and one for each further
     answer. Only the event loop uses this."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_large_freed: Callable[[], object]) -> None:
+        self._on_large_freed = on_large_freed
         self.limit = settings.max_batch + settings.max_queue
         self.byte_limit = _LARGEST_BODIES * settings.max_body_bytes
         self.taken = 0
@@ -27,6 +28,8 @@ class Seats:
         try:
             yield booking
         finally:
+            if booking.body_bytes > SMALL_BODY:
+                self._on_large_freed()
             booking.resize(0)
             booking.hold_bytes(0)
 
@@ -37,7 +40,7 @@ class Booking:
     def __init__(self, seats: Seats) -> None:
         self._seats = seats
         self.count = 0
-        self._bytes = 0
+        self.body_bytes = 0
 
     def resize(self, count: int) -> None:
         """A request that is alone may have more answers than there are seats."""
@@ -49,10 +52,10 @@ class Booking:
 
     def hold_bytes(self, count: int) -> None:
         seats = self._seats
-        others = seats.body_bytes - self._bytes
+        others = seats.body_bytes - self.body_bytes
         if count > SMALL_BODY and others + count > seats.byte_limit:
             raise _full(f"{seats.byte_limit:,} bytes of request bodies")
-        seats.body_bytes, self._bytes = others + count, count
+        seats.body_bytes, self.body_bytes = others + count, count
 
 
 def _full(limit: str) -> ApiError:

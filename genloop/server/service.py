@@ -1,9 +1,8 @@
 """Answering a POST to any protocol's route."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from genloop import AsyncStream, GenloopError, Model, ModelError
 from genloop.engine.request import Request
+from genloop.providers.device import return_freed_memory
 from genloop.results import Chunk, Result
 from genloop.server.answers import Answers
 from genloop.server.bodies import Uploads, parse_body, shutting_down
@@ -36,9 +36,9 @@ class Service:
         self._runtime, self._settings = model._runtime, settings
         self._served = Served(model, settings, self._runtime.require_codec("serving").tokenizer)
         self._runtime.scheduler.max_batch = settings.max_batch
-        self._seats = Seats(settings)
+        # The allocator would keep the memory of a burst of large bodies for good.
+        self._seats = Seats(settings, lambda: self._runtime.workers.submit(return_freed_memory))
         self._uploads = Uploads(settings)
-        self._large_work = asyncio.Lock()
         self._answering: set[Answers] = set()
         self._is_stopped = False
         self.metrics = Metrics(self._runtime, self._seats)
@@ -58,7 +58,7 @@ class Service:
                     await reply.send_json(text)
         except ClientDisconnect:
             await reply.abandon()
-        except GenloopError as error:
+        except (ApiError, GenloopError) as error:
             raise as_api_error(error) from None
 
     def begin_shutdown(self) -> None:
@@ -160,26 +160,15 @@ class Service:
             pieces.clear()
             return work(parse_body(data, self._runtime.context_length))
 
-        async with self._large_work if sum(map(len, pieces)) > SMALL_BODY else nullcontext():
-            if await http.is_disconnected():
-                raise ClientDisconnect
-            return await self._in_worker(parse_and_work)
+        return await self._in_worker(parse_and_work, is_large=booking.body_bytes > SMALL_BODY)
 
     async def _write(self, parts: list[Chunk] | list[Result], write: Callable[[bool], str]) -> str:
         """`write` is told whether its text will be large, as only log-probabilities make it."""
         lists = (entries for p in parts for entries in (p.logprobs, p.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
             return write(False)
-        async with self._large_work:
-            return await self._in_worker(partial(write, True))
+        return await self._in_worker(partial(write, True), is_large=True)
 
-    async def _in_worker(self, work: Callable[[], T]) -> T:
-        try:
-            return await asyncio.wrap_future(self._runtime.workers.submit(work))
-        except (ApiError, GenloopError) as error:
-            # Its frames hold the refused body, and would until the next garbage collection.
-            cause: BaseException | None = error
-            while cause:
-                traceback.clear_frames(cause.__traceback__)
-                cause = cause.__context__
-            raise
+    async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:
+        workers = self._runtime.workers
+        return await asyncio.wrap_future(workers.submit(work, "bodies" if is_large else None))

@@ -44,6 +44,8 @@ def event_text(events: Iterable[Event], is_large: bool = False) -> str:
 
 
 def as_api_error(error: BaseException) -> ApiError:
+    """It drops the tracebacks, which would hold the request until the next garbage collection."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
         return error
     kinds = {ValueError: 400, OutOfMemoryError: 503}
