@@ -40,16 +40,32 @@ from genloop_models.source.opening import Source, settings_signature
 from genloop_models.store.held import HeldFile, joint_sha256
 
 _UNDECLARED_CONTEXT = 32_768
+_PHI_SWITCHES = 4096, 8192
 _IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
 
 
 def limits_for(package: Package, plan: Plan, provider: Provider, chunk: int | None) -> StepLimits:
-    limits = filter(None, (package.context_length, plan.position_limit))
+    limits = filter(
+        None, (package.context_length, plan.position_limit, _unmarked_switch(package, plan))
+    )
     context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
     image_tokens = (
         ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
     )
     return step_limits(plan, provider, context_length, chunk, image_tokens)
+
+
+def _unmarked_switch(package: Package, plan: Plan) -> int | None:
+    """Phi's exports for DirectML stack two rotary tables, and nothing in the graph chooses one."""
+    short_rows = (plan.position_limit or 0) - (package.context_length or 0)
+    is_stacked = short_rows in _PHI_SWITCHES and short_rows < (package.context_length or 0)
+    if not (is_stacked and package.family.startswith("phi")) or plan.switches:
+        return None
+    warn(
+        f"{package.folder} has a second rotary table that its graph never chooses, which limits "
+        f"the context to {short_rows:,} tokens. For longer ones, use an export for the CPU or CUDA."
+    )
+    return short_rows
 
 
 class Runtime:

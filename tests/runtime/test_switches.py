@@ -7,6 +7,7 @@ import json
 from functools import cache
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -182,3 +183,17 @@ def test_tables_that_a_provider_switches_serve_up_to_the_switch(tmp_path):
         model = fresh_model(tmp_path / "model")
     with pytest.raises(genloop.TooLongError):
         model.generate(TOKENS[: SWITCH + 1])
+
+
+def test_tables_that_nothing_switches_serve_up_to_the_switch(tmp_path):
+    path = copy_package("gemma2-oga-gqa", tmp_path / "model") / "model.onnx"
+    model = onnx.load(path)
+    del model.graph.value_info[:]
+    for table in (tensor for tensor in model.graph.initializer if tensor.name.endswith("_cache")):
+        rows = np.resize(onnx.numpy_helper.to_array(table), (4096 + 8192, 8))
+        table.CopyFrom(onnx.numpy_helper.from_array(rows, table.name))
+    onnx.save(model, path)
+    phi = {"type": "phi3", "context_length": 8192}
+    edit_json(path.with_name("genai_config.json"), lambda config: config["model"].update(phi))
+    with pytest.warns(genloop.GenloopWarning, match="limits the context to 4,096 tokens"):
+        assert fresh_model(path.parent)._runtime.context_length == 4096

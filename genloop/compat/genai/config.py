@@ -11,6 +11,7 @@ from genloop.compat.genai.unsupported import ModelNotSupportedError, Partial, re
 from genloop.providers.table import PROVIDERS
 from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, is_unsupported
+from genloop_models.files import json_number
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG
 
@@ -31,7 +32,7 @@ class Config(Partial):
 
     def overlay(self, text: str) -> None:
         try:
-            overlay = dict(json.loads(text))
+            overlay = dict(json.loads(text, parse_float=json_number))
         except (ValueError, TypeError) as cause:
             raise ArgumentError(f"The overlay is not a JSON object: {cause}") from None
         for key, value in _leaves(overlay):
