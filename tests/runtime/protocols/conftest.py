@@ -44,7 +44,7 @@ class Server:
         return self._force(tokens, logits) if isinstance(self._script, str) else logits
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running():
     with fresh_model("edge-split-gqa") as model, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -64,27 +64,27 @@ def server(running):
     return running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def openai_client(running):
     options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
     with openai.OpenAI(base_url=f"{running.url}/v1", **options) as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def anthropic_client(running):
     options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
     with anthropic.Anthropic(base_url=running.url, **options) as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def http(running):
     with httpx.Client(base_url=running.url, headers={"x-api-key": KEY}, trust_env=False) as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def png():
     """In base 64."""
     Image.new("RGB", (60, 20), "blue").save(data := io.BytesIO(), "PNG")

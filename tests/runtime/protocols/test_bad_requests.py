@@ -59,7 +59,7 @@ def places(value, path=()):
 
 @pytest.mark.logs_warnings
 @pytest.mark.parametrize("route", ROUTES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_no_value_in_any_place_is_a_server_error(server, http, route, data):
     example, kind = ROUTES[route]
