@@ -68,11 +68,17 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture(scope="session")
-def oga():
+def any_oga():
     try:
         return pytest.importorskip("onnxruntime_genai")
     except ImportError as cause:
         pytest.skip(f"onnxruntime-genai does not load with this onnxruntime: {cause}")
+
+
+@pytest.fixture(scope="session")
+def oga(any_oga):
+    """A version of onnxruntime-genai that runs Gemma-4."""
+    return pytest.importorskip("onnxruntime_genai", minversion="0.18")
 
 
 @pytest.fixture(scope="session")

@@ -99,13 +99,12 @@ def test_a_type_that_the_provider_lacks_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_onnxruntime_genai_generates_the_expected_tokens(package, name):
-    genai = pytest.importorskip("onnxruntime_genai")
+def test_onnxruntime_genai_generates_the_expected_tokens(oga, package, name):
     case = expected(CHECKPOINTS[name])[0]["short"]
-    model = genai.Model(str(package(name)))
-    parameters = genai.GeneratorParams(model)
+    model = oga.Model(str(package(name)))
+    parameters = oga.GeneratorParams(model)
     parameters.set_search_options(max_length=len(case["prompt_ids"] + case["generated_ids"]))
-    generator = genai.Generator(model, parameters)
+    generator = oga.Generator(model, parameters)
     generator.append_tokens(case["prompt_ids"])
     while not generator.is_done():
         generator.generate_next_token()

@@ -123,7 +123,7 @@ def test_each_library_is_measured_and_identified(cli, hip_library):
     assert "Library's SHA-256" in printed
 
 
-def test_it_runs_beside_oga_with_no_tokenizer(cli, oga):
+def test_it_runs_beside_oga_with_no_tokenizer(cli, any_oga):
     folder = copy_package(NAME, Path("model"))
     (folder / "tokenizer.json").unlink()
     flags = "-g", 4, "--baseline", "oga", "--profile"
