@@ -1,5 +1,6 @@
 """The server's guards and limits: no client may hurt another."""
 
+import asyncio
 import json
 import re
 import signal
@@ -298,3 +299,21 @@ def test_the_command_checks_sites_and_exits_past_half_a_body():
         assert status_of(stalled) == 503
         assert process.wait(60) in (0, -signal.SIGTERM)
         assert "Traceback" not in process.stderr.read()
+
+
+def test_a_client_that_reads_nothing_loses_its_seat_and_its_answers():
+    app = make_app(shared_model(NAME), Settings(NAME, reply_timeout=0.05))
+    messages = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            await asyncio.Future()
+
+    scope = {"type": "http", "method": "POST", "path": PATH, "headers": [], "query_string": b""}
+    asyncio.run(asyncio.wait_for(app(scope, receive, send), 60))
+    client = TestClient(app)
+    assert metric(client, 'answers_total{finish_reason="cancelled"}') == 1
+    assert metric(client, "seats_taken") == metric(client, "active_cache_bytes") == 0
