@@ -1,7 +1,9 @@
 """JSON schemas, regular expressions, Lark grammars and required tool calls, through llguidance."""
 
 import json
+import os
 import re
+import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -133,6 +135,8 @@ class Grammar:
         tokenizer, style = structure.tokenizer, structure.reasoning
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
+        # The masks of all of its answers leave half of the cores to everybody else.
+        self.cores = threading.Semaphore(max((os.cpu_count() or 1) // 2, 1))
         self.closer = style.closer
         self.closer_id = tokenizer.id_of(style.closer)
         self._answer, self._calls = answer, calls
@@ -174,7 +178,7 @@ class GrammarRule:
     def look_ahead(self, submit: Callable[[Callable[[], Mask]], Future[Mask]]) -> None:
         """Have a worker compute the next mask, which may take far longer than a step."""
         if self._branches and not self._coming:
-            self._coming = submit(self._allowed)
+            self._coming = submit(self._allowed_in_turn)
 
     @property
     def pending(self) -> Future[Mask] | None:
@@ -207,6 +211,10 @@ class GrammarRule:
             opens_thought = any(b.matcher is None and not b.tokens for b in fitting)
             # If none fits, one is kept, so that `apply` can report its error.
             self._branches = [] if opens_thought else fitting or self._branches[:1]
+
+    def _allowed_in_turn(self) -> Mask:
+        with self._grammar.cores:
+            return self._allowed()
 
     def _allowed(self) -> Mask:
         allowed = np.zeros(self._grammar.tokenizer.vocab_size, bool)
