@@ -32,11 +32,11 @@ class _HeadCache:
 
     owner: weakref.ref[Sequence]
     cache: Cache
-    tokens: NDArray[np.int64]  # Those that the rows were made from, drafts apart.
+    made_from: NDArray[np.int64]  # The tokens behind the rows, drafts apart.
 
     def usable_rows(self, tokens: NDArray[np.int64]) -> int:
         """The last row is left out, since it must be computed for its logits."""
-        return self.cache.resume_point(max(common_length(self.tokens, tokens[:-1]) - 1, 0))
+        return self.cache.resume_point(max(common_length(self.made_from, tokens[:-1]) - 1, 0))
 
     @property
     def is_abandoned(self) -> bool:
@@ -83,7 +83,7 @@ class MtpProposer:
         own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
         with self.head.working("to draft"):
             start = own.cache.rewind(own.usable_rows(tokens))
-        own.tokens = tokens  # Only now that every row which is left is theirs.
+        own.made_from = tokens  # Only now that every row which is left is theirs.
         while True:
             end = start + self.head.limits.next_chunk(start, rows, rows)
             following, hidden = (

@@ -19,15 +19,12 @@ _MOST_BATCH_WASTE = 3
 def plan_step(sequence: Sequence, limits: StepLimits, draft: Items[int] = ()) -> Work:
     """The next chunk of a sequence's tokens. A draft goes with it if only one token is left."""
     start, length = first_pending(sequence), len(sequence.tokens)
+    longest_draft = limits.longest_draft(start)
     if start + 1 == length:
         end = length
-        draft = draft[: limits.longest_draft(start)] if draft else ()
+        draft = draft[:longest_draft] if draft else ()
         num_logits = 1 + len(draft)
-    elif (
-        limits.has_state
-        and sequence.is_decoding
-        and length - start <= 1 + limits.longest_draft(start)
-    ):
+    elif limits.has_state and sequence.is_decoding and length - start <= longest_draft + 1:
         # State is redone from before a rejected draft. With all its logits, the step has a draft's
         # shape, and so shares its binding and its captured graph.
         end, draft, num_logits = length, (), length - start

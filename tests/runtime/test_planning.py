@@ -47,6 +47,7 @@ def pretend_to_run(sequence, work):
 def state_of(sequence):
     cache = sequence.cache
     own = {name: copy.copy(value) for name, value in vars(sequence).items() if name != "cache"}
+    own["hidden"] = sequence.hidden.rows.tolist()
     return own, cache.length, dict(cache.places), list(cache.checkpoints), cache.stats()
 
 

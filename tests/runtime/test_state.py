@@ -5,6 +5,8 @@ from itertools import count
 
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import genloop
 from support import (
@@ -89,6 +91,19 @@ def test_after_a_long_history_a_turn_or_a_retry_computes_at_most_a_chunk_more(na
     assert recomputed("why") <= chunk
 
 
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 10)), min_size=1, max_size=2))
+def test_until_checkpoints_are_thinned_every_length_is_within_a_chunk_of_one(turns):
+    generator = shared_model(QWEN, prefill_chunk=CHUNK).generator(ignore_eos=True)
+    for appended, generated in turns:
+        generator.append(random_tokens(appended, generated))
+        for _ in range(generated):
+            generator.step()
+    sequence = generator._sequence
+    for length in range(sequence.num_computed + 1):
+        assert length - CHUNK <= sequence.resume_point(length) <= length
+
+
 def test_a_retry_stays_cheap_after_an_answer_of_more_checkpoints_than_are_kept():
     model, prompt = fresh_model(LFM2, prefill_chunk=CHUNK), random_tokens(100)
     first = model.generate(prompt, max_new_tokens=25 * CHUNK, ignore_eos=True)
@@ -154,7 +169,7 @@ def test_each_request_of_a_ragged_batch_gives_what_it_gives_alone(name):
 @pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}])
 def test_a_rejected_draft_is_undone_in_one_step_and_changes_no_token(mode):
     model, case = shared_model(LFM2, prefill_chunk=CHUNK, **mode), cases(LFM2)["chat"]
-    # The second is wrong only now and then, and is itself rewound whenever it is.
+    # The first two are mostly wrong, and so have their own state rewound. The last is always right.
     draft_models = shared_model(QWEN, prefill_chunk=7), fresh_model(DATA / "families" / "lfm2")
     for draft_model in (*draft_models, shared_model(LFM2, prefill_chunk=7)):
         generator = model.generator(temperature=0, speculate=draft_model)
