@@ -113,7 +113,7 @@ class Capabilities:
 
     # The operators whose past and present state may be one buffer. Other state swaps between two.
     state_in_place: frozenset[str] = frozenset()
-    fused_gates: bool = False  # It has LinearAttentionGate and GatedRMSNorm.
+    fused_gates: bool = False  # It has LinearAttentionGate, GatedRMSNorm and MRotaryEmbedding.
 
     # Which other rewrites make it quicker.
     merges_embedding: bool = True  # A separate embedding graph becomes part of the decoder.

@@ -6,6 +6,7 @@ import pytest
 
 import genloop
 from genloop.engine.direct import next_logits
+from genloop.providers.table import ORT_VERSION
 from support import (
     QWEN,
     QWEN_CHECKPOINT,
@@ -56,6 +57,7 @@ def test_the_head_of_an_export_and_of_a_checkpoint_give_the_reference_logits(con
         check_case(model, cases(QWEN)["chat"])
 
 
+@pytest.mark.skipif(ORT_VERSION < (1, 32), reason="the graph keeps its MRotaryEmbedding")
 def test_later_drafts_are_those_of_the_head_run_without_a_cache():
     model, tokens = shared_model(QWEN, prefill_chunk=7), random_tokens(20)
     sequence, head = about_to_draft(model, tokens), ort.InferenceSession(QWEN / "mtp.onnx")

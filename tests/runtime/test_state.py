@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
+from genloop.providers.table import ORT_VERSION
 from support import (
     DATA,
     HYBRID_PACKAGES,
@@ -305,6 +306,7 @@ def test_a_gpu_export_that_normalises_inside_attention_runs_and_batches(tmp_path
     assert model._runtime.limits.batches
 
 
+@pytest.mark.skipif(ORT_VERSION < (1, 32), reason="the graph keeps its MRotaryEmbedding")
 def test_three_rows_of_positions_reach_a_use_that_is_not_recognised(tmp_path):
     def obscure(graph):
         for node in (node for node in graph.node if node.op_type == "MRotaryEmbedding"):

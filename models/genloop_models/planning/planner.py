@@ -174,7 +174,10 @@ class _Decoder:
             and ties.append_margins(self.file.model, self.interface.logits)
         )
         frozen = self._why_frozen(package, options)
-        self.has_flat_positions = not frozen and positions.flatten_positions(
+        lacks_rotation = not self.target.fused_gates and positions.has_fused_rotation(
+            self.file.model
+        )
+        self.has_flat_positions = (not frozen or lacks_rotation) and positions.flatten_positions(
             self.file.model, package.names.get("position_ids", "position_ids")
         )
         if self.reports_ties or self.switches or self.has_flat_positions:

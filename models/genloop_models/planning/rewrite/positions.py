@@ -22,6 +22,10 @@ THREE_ROW_ROTATION = "com.microsoft.MRotaryEmbedding"
 _KEPT_ATTRIBUTES = "interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"
 
 
+def has_fused_rotation(model: ir.Model) -> bool:
+    return any(operator(node) == THREE_ROW_ROTATION for node in model.graph)
+
+
 def flatten_positions(model: ir.Model, name: str) -> bool:
     """Make the input of this name [batch, tokens]. Says whether it had three axes."""
     stacked = next((value for value in model.graph.inputs if value.name == name), None)
