@@ -21,16 +21,14 @@ class _Callback(logging.Handler):
 _destination: list[logging.Handler] = []  # At most one: a file and a callback replace each other.
 
 
-def set_log_options(
-    enabled: bool | None = None, filename: str | None = None, **details: Any
-) -> None:
+def set_log_options(enabled: bool = False, filename: str | None = None, **details: Any) -> None:
     """The details choose among OGA's own messages, so they have no effect."""
     if filename is not None:
         try:
             _send_to(logging.FileHandler(filename, "w", "utf-8") if filename else None)
         except OSError as cause:
             raise ArgumentError(f"The log file cannot be written: {cause}") from None
-    if enabled is not None:
+    if enabled or not filename:  # Naming a file alone leaves the log on.
         logger.setLevel(logging.DEBUG if enabled else logging.NOTSET)
 
 
