@@ -55,6 +55,15 @@ def _sum(source, axes, result, refusal=""):
     )
 
 
+def _conv(nodes, refusal=""):
+    return Case(
+        "(float[1,2,6,6] x, float[3,2,3,3] w) => (float[1,3,6,6] y) "
+        f"<int64[8] p = {{0,0,2,1,0,0,0,1}}> {{ {nodes} }}",
+        refusal and f"Conv node .* {refusal}",
+    )
+
+
+_UNEVEN = "more padding at one end"
 _OTHER_AXES = "a choice of axes that does not follow"
 _UNREAD, _UNFOLLOWED = "a result that nothing reads", "Reshape node .* does not follow from its"
 _TOP = "<int64[1] k = {2}> { y, i = TopK(x, k) }"
@@ -91,6 +100,9 @@ CASES = {
     "sum_of_varying_rows": _sum("S,4", "1", "S"),
     "sum_of_axes_apart": _sum("2,3,4", "0,2", "1,3,1", _OTHER_AXES),
     "sum_before_varying_axis": _sum("B,1,S", "1", "B,S", "dropping an axis before one that varies"),
+    "causal_conv": _conv("y = Conv<pads=[2,1,0,1]>(x, w)", _UNEVEN),
+    "conv_after_pad": _conv("z = Pad(x, p)  y = Conv(z, w)", _UNEVEN),
+    "centred_conv": _conv("y = Conv<pads=[1,1,1,1]>(x, w)"),
     "fixed_broadcast": Case("(float[2,1] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }"),
 }
 

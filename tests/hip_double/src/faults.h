@@ -155,6 +155,19 @@ inline bool MisreadsReduction(Ort::ConstNode node) {
   return false;
 }
 
+// MIOpen is given the padding at the start of each axis for both ends, and then refuses the size
+// of the result. By now onnxruntime has folded into the node any Pad that came before it.
+inline bool PadsUnevenly(Ort::ConstNode node) {
+  if (OperatorName(node) != "Conv") return false;
+  for (const auto& attribute : node.GetAttributes()) {
+    if (attribute.GetName() != "pads") continue;
+    const auto pads = ValuesOf<int64_t>(attribute);
+    const auto ends = pads.begin() + pads.size() / 2;
+    return !std::equal(pads.begin(), ends, ends);
+  }
+  return false;
+}
+
 inline bool Miscomputes(Ort::ConstNode node) {
   const std::string name = OperatorName(node);
   if (name == "Reshape") return MisreadsReshape(node);
