@@ -218,7 +218,10 @@ class Prompter:
             count = sum(item.kind == kind for item in media)
             if count and not self.takes(kind):
                 what = "This model" if self._encoders else "This model is a text-only package: it"
-                advice = "If its checkpoint has one, load that, or convert it again."
+                advice = (
+                    "If its checkpoint has one, load that, or convert it again. If its Hub "
+                    "repository has one, `genloop pull` downloads it."
+                )
                 raise ArgumentError(
                     f"{what} has no {ENCODERS[kind]} encoder to read {noun}s with. {advice}"
                 )

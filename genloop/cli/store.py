@@ -143,6 +143,8 @@ def _describe(entry: "Entry") -> str:
 
 
 def _full_name(entry: "Entry") -> str:
+    if entry.adapter == entry.name:
+        return f"{entry.name} + its adapter"
     return f"{entry.name} + {entry.adapter}" if entry.adapter else entry.name
 
 

@@ -125,9 +125,11 @@ def has_sources(checkpoint: Path) -> bool:
 
 
 def is_current(origin: Origin) -> bool:
-    """Whether a load would still use a conversion, as far as can be told without its adapter."""
-    is_same = origin.adapter or origin.fingerprint == _fingerprint(Path(origin.checkpoint), None)
-    return bool(is_same) and origin.converter == _converter_version()
+    """Whether a load would still use a conversion. An adapter on the Hub is not looked at."""
+    expected = _fingerprint(Path(origin.checkpoint), None)
+    if (adapter := Path(origin.adapter or "")).is_absolute():
+        expected += _adapter_fingerprint(adapter)
+    return origin.fingerprint.startswith(expected) and origin.converter == _converter_version()
 
 
 def converter_id(target: Capabilities) -> str:
@@ -194,12 +196,17 @@ def _location(checkpoint: Path) -> object:
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
     """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
-    stats = {name: path.stat() for name, path in source_files(checkpoint).items()}
-    if adapter:
-        own = (name for name in ADAPTER_FILES if files.has_file(adapter.folder, name))
-        stats |= {
-            f"{adapter.digest}/{n}": files.package_file(adapter.folder, n).stat() for n in own
-        }
+    own = _digest_of_stats(source_files(checkpoint))
+    return own + _adapter_fingerprint(adapter.folder) if adapter else own
+
+
+def _adapter_fingerprint(folder: Path) -> str:
+    names = (name for name in ADAPTER_FILES if files.has_file(folder, name))
+    return _digest_of_stats({name: files.package_file(folder, name) for name in names})
+
+
+def _digest_of_stats(paths: dict[str, Path]) -> str:
+    stats = {name: path.stat() for name, path in paths.items()}
     # Copying can preserve the modification time, but not the change time.
     return _digest(*((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 

@@ -1,6 +1,7 @@
 """Fetching from the Hugging Face Hub only the files that a model needs.
 
-A model stays at the commit that was downloaded until `update`, or another tool, moves it on.
+A model stays at the commit that was downloaded until `update`, or another tool, moves it on, or
+until something is asked for that only a newer commit has.
 """
 
 import errno
@@ -9,11 +10,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from genloop_models.errors import GenloopError, ModelError, warn
 from genloop_models.source import hub_records
 from genloop_models.source.hub_records import Fetched
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
 # How long the Hub may keep silent when asked to list a repository, in seconds.
@@ -53,7 +57,7 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     wanted, record = HubId.parse(hub_id), hub_records.path_for(hub_id, purpose)
     last = hub_records.read(record)
     last = last if last and last.was_listed else None
-    if last is None or last.missing() or not last.is_at(wanted.revision):
+    if last is None or not last.serves(wanted.revision):
         with _explained(hub_id):
             fetched = _fetch_anew(hub_id, choose, last)
         if fetched is not last:
@@ -101,9 +105,7 @@ def _newest_commit(repository: str, revision: str) -> str:
 
 def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
     """`last` is the outcome of the last fetch, if that listed the repository."""
-    from huggingface_hub import hf_hub_download
-
-    repository, folder, revision = HubId.parse(hub_id)
+    repository, _, revision = HubId.parse(hub_id)
     # Offline, the last version still serves when its branch has moved on to a newer one.
     whole_last = last if last and not last.missing() else None
     try:
@@ -119,6 +121,34 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
             f"{last.missing()[0]} has gone from {last.folder}, and the Hugging Face Hub cannot be "
             "reached to download it again. Check the network and HF_HUB_OFFLINE."
         )
+    try:
+        return _download_chosen(hub_id, listing, choose)
+    except GenloopError:
+        is_held_back = not listing.is_offline and listing.revision != revision
+        if is_held_back and (fetched := _fetch_added(hub_id, listing, choose)):
+            return fetched
+        raise
+
+
+def _fetch_added(hub_id: str, old: _Listing, choose: Chooser) -> Fetched | None:
+    """Try the newest commit, for a folder or a precision that the downloaded one lacks.
+
+    The branch is moved only if that works, so that a mistyped name updates nothing.
+    """
+    repository, _, revision = HubId.parse(hub_id)
+    info = _describe(repository, revision, PATIENCE)
+    if set(names := _file_names(info)) <= set(old.names):
+        return None
+    fetched = _download_chosen(hub_id, _Listing(names, info.sha or revision), choose)
+    _newest_commit(repository, revision)
+    warn(f"{repository} is updated, as its downloaded version lacked what was asked for.")
+    return fetched
+
+
+def _download_chosen(hub_id: str, listing: _Listing, choose: Chooser) -> Fetched:
+    from huggingface_hub import hf_hub_download
+
+    repository, folder, _ = HubId.parse(hub_id)
     prefix = _package_prefix(hub_id, listing.names, folder)
     chosen: set[str] = set()
     snapshot = Path()
@@ -158,10 +188,17 @@ def _listing(repository: str, revision: str) -> _Listing:
 
 
 def _list(repository: str, revision: str, seconds: float) -> list[str]:
+    return _file_names(_describe(repository, revision, seconds))
+
+
+def _describe(repository: str, revision: str, seconds: float) -> "ModelInfo":
     """`list_repo_files` takes no timeout, so it would wait for a silent Hub for ever."""
     from huggingface_hub import HfApi
 
-    info = HfApi().model_info(repository, revision=revision, timeout=seconds)
+    return HfApi().model_info(repository, revision=revision, timeout=seconds)
+
+
+def _file_names(info: "ModelInfo") -> list[str]:
     return [file.rfilename for file in info.siblings or ()]
 
 

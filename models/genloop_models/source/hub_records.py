@@ -17,6 +17,7 @@ class Fetched(NamedTuple):
     prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
     names: list[str]
     was_listed: bool = True  # False if they were chosen offline, from what happened to be there.
+    version: int = VERSION  # Version 1's names leave out audio encoders and adapters.
 
     @property
     def folder(self) -> Path:
@@ -25,7 +26,11 @@ class Fetched(NamedTuple):
     def missing(self) -> list[str]:
         return [name for name in self.names if not (self.folder / name).exists()]
 
-    def is_at(self, revision: str) -> bool:
+    def serves(self, revision: str) -> bool:
+        """Whether listing the repository again would give these same files."""
+        return self.version == VERSION and not self.missing() and self._is_at(revision)
+
+    def _is_at(self, revision: str) -> bool:
         """Whether the revision still means this snapshot.
 
         huggingface_hub could tell, but importing it takes longer than loading a small model.
@@ -47,14 +52,18 @@ def path_for(hub_id: str, purpose: str) -> Path:
 def read(path: Path) -> Fetched | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(path.read_bytes())
-        if isinstance(stored, list) or stored["version"] == VERSION:
-            snapshot, *rest = stored if isinstance(stored, list) else checked(stored, path.name)
+        if isinstance(stored, list):
+            snapshot, prefix, names = stored
+            return Fetched(Path(snapshot), prefix, names, version=1)
+        if stored["version"] == VERSION:
+            snapshot, *rest = checked(stored, path.name)
             return Fetched(Path(snapshot), *rest)
     return None
 
 
 def write(path: Path, fetched: Fetched) -> None:
-    stored = {"version": VERSION, **checksummed([str(fetched.snapshot), *fetched[1:]], path.name)}
+    fields = [str(fetched.snapshot), fetched.prefix, fetched.names, fetched.was_listed]
+    stored = {"version": VERSION, **checksummed(fields, path.name)}
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as scratch:

@@ -78,8 +78,7 @@ def open_package(
         for graph in _graphs(source, folder, files, precision, target).names():
             download_graph(graph, download)
 
-    # A choice of files that was remembered before audio encoders were among them is not reused.
-    purpose = f"{precision} {target.activations} with audio"
+    purpose = f"{precision} {target.activations}"
     folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
     _refuse_assistant(folder, source)
     if has_adapter(files):

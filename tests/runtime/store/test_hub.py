@@ -1,6 +1,8 @@
 """Downloads, against a Hub on loopback and the real huggingface_hub."""
 
+import json
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -8,7 +10,9 @@ import pytest
 import genloop
 from genloop_models.capabilities import Capabilities
 from genloop_models.source import hub as fetching
-from genloop_models.source.opening import open_checkpoint, open_package
+from genloop_models.source import hub_records
+from genloop_models.source.opening import open_checkpoint, open_package, open_with_adapter
+from sounds import MOBIUS
 from support import DATA, cases, check_case, package
 
 CHECKPOINT, ID = DATA / "families" / "llama-narrow", "some/model"
@@ -44,6 +48,53 @@ def test_a_model_stays_at_its_commit_until_it_is_pulled(hub, cache, cli):
     with genloop.load(ID, provider="cpu", precision="fp32") as model:
         assert model.decode(model.encode("Hello")) == "Hello"
     assert hub.requests == []
+
+
+def test_only_asking_for_what_a_newer_commit_added_updates_a_model(hub):
+    files = {path.name: path.read_bytes() for path in CHECKPOINT.iterdir()}
+    old = hub.publish(ID, CHECKPOINT)
+    assert open_checkpoint(ID).name == old
+    new = hub.publish(ID, CHECKPOINT, {f"added/{name}": files[name] for name in files})
+    with pytest.raises(genloop.ModelError, match="is no checkpoint"):
+        open_checkpoint(f"{ID}/mistyped")
+    assert open_checkpoint(ID).name == old
+    with pytest.warns(genloop.GenloopWarning, match=f"{ID} is updated"):
+        assert open_checkpoint(f"{ID}/added").parent.name == new
+    hub.requests.clear()
+    assert (open_checkpoint(f"{ID}/added").parent.name, hub.requests) == (new, [])
+
+
+def as_the_release_left_it(left_out):
+    """It did not download these files, and wrote records of version 1."""
+    for path, fetched in hub_records.all_records().items():
+        for name in filter(left_out, fetched.names):
+            (fetched.folder / name).unlink(missing_ok=True)
+        names = [name for name in fetched.names if not left_out(name)]
+        path.write_text(json.dumps([str(fetched.snapshot), fetched.prefix, names]))
+
+
+def test_a_download_by_the_release_gains_its_adapter_and_keeps_its_commit(hub):
+    base = DATA / "checkpoints" / "gemma4-dense"
+    adapter = {p.name: p.read_bytes() for p in (DATA / "adapters" / "dense-lora").glob("adapter_*")}
+    commit = hub.publish(ID, base, adapter)
+    opened(), open_checkpoint(ID)
+    as_the_release_left_it(lambda name: name in adapter)
+    hub.publish(ID, base, adapter | OTHER_TEMPLATE)
+    for _ in range(2):
+        hub.requests.clear()
+        folder, merged = open_with_adapter(ID, None)
+        assert (folder.name, merged.name) == (commit, ID)
+        assert open_package(ID, "fp32", Capabilities("cpu")).adapter == merged
+    assert hub.requests == []
+
+
+def test_a_download_by_the_release_opens_offline_and_later_gains_its_audio_encoder(hub):
+    hub.publish(ID, MOBIUS)
+    opened()
+    as_the_release_left_it(lambda name: name.startswith("audio"))
+    with mock.patch.object(fetching, "_describe", side_effect=TimeoutError):
+        assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio is None
+    assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio
 
 
 def test_a_hub_that_never_answers_is_given_up_on(hub, cache, silence, cli):

@@ -14,7 +14,7 @@ from genloop_models.capabilities import Capabilities
 from genloop_models.convert import converted
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_records
-from genloop_models.source.opening import open_checkpoint
+from genloop_models.source.opening import open_adapter, open_checkpoint
 from genloop_models.store.shelves import Shelf
 from support import DATA, copy_package
 
@@ -127,6 +127,16 @@ def test_the_status_says_why_a_conversion_is_of_no_use(cli, listed, mine):
     assert (cli("rm", mine)[0], listed("name")) == (0, [])
 
 
+@pytest.mark.parametrize("changed", ["base/config.json", "adapter/adapter_model.safetensors"])
+def test_a_merged_conversion_is_outdated_by_either_of_its_sources(listed, tmp_path, changed):
+    base = copy_package(DATA / "checkpoints" / "gemma4-dense", tmp_path / "base")
+    adapter = copy_package(DATA / "adapters" / "dense-lora", tmp_path / "adapter")
+    converted(base, "fp32", CPU, adapter=open_adapter(adapter))
+    assert listed("status") == [("ok",)]
+    os.utime(tmp_path / changed, (0, 0))
+    assert listed("status") == [("outdated",)]
+
+
 def test_a_conversion_that_cannot_be_deleted_is_reported_and_replaced(cli, mine, monkeypatch):
     """As on Windows, while another process has the model loaded."""
     held, rmtree = converted(mine, "fp32", CPU), shutil.rmtree
@@ -150,8 +160,6 @@ def test_what_the_release_stored_is_listed_and_removed(hub, cli, listed, cache, 
     snapshot = open_checkpoint(ID)
     [(path, fetched)] = hub_records.all_records().items()
     path.write_text(json.dumps([str(snapshot), "", fetched.names]))
-    hub.requests.clear()
-    assert (open_checkpoint(ID), hub.requests) == (snapshot, [])
     for checkpoint in (snapshot, mine, tmp_path / "forgotten"):
         released_shelf(cache, checkpoint)
     (cache / "converted" / "put here by hand").mkdir()
