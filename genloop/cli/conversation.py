@@ -1,6 +1,7 @@
 """A terminal conversation: its turns and its slash commands."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -37,6 +38,13 @@ _ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit", "/clear": "/reset"
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.S)
 
 
+def _typed_path(text: str) -> str:
+    """A file that is dropped on a terminal comes in quotes, or with a shell's backslashes."""
+    if os.sep == "\\" or text.startswith(('"', "'")):
+        return text.strip("\"'")
+    return re.sub(r"\\(\W)", r"\1", text)
+
+
 class Conversation:
     def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
         self._model, self._chat = model, model.chat(system, trim=True)
@@ -51,20 +59,21 @@ class Conversation:
     def handle(self, entry: str) -> None:
         """Raises EOFError when the user leaves."""
         if not (match := _COMMAND.fullmatch(entry.strip())):
-            self._answer(entry)
+            if self._answer(entry, self._attached):
+                self._attached = []
             return
         name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
         if name not in COMMANDS:
             raise ArgumentError(f"{name} is not a command. /help lists them.")
-        if COMMANDS[name][0] == "FILE" and not (argument := argument.strip("\"'")):
+        if COMMANDS[name][0] == "FILE" and not (argument := _typed_path(argument)):
             raise ArgumentError(f"{name} needs a file's path.")
         getattr(self, f"_{name[1:]}")(argument)
 
-    def _answer(self, turn: Any) -> bool:
+    def _answer(self, turn: Any, attached: list[Media]) -> bool:
         """Says whether the turn was kept."""
         dropped = self._chat.dropped_turns
-        images = [item.source for item in self._attached if item.kind == "image"]
-        audio = [item.source for item in self._attached if item.kind == "audio"]
+        images = [item.source for item in attached if item.kind == "image"]
+        audio = [item.source for item in attached if item.kind == "audio"]
         stream = self._chat.stream(turn, images=images, audio=audio, **self._options)
         result = show_markdown(stream, self._console) if self._console else show_plain(stream)
         if count := self._chat.dropped_turns - dropped:
@@ -74,7 +83,6 @@ class Conversation:
             self._console.print(f"{line}\n", style="dim", markup=False)
         else:
             note(line)
-        self._attached = [] if is_kept(result) else self._attached
         return is_kept(result)
 
     def _take_last_turn(self) -> list[dict[str, Any]]:
@@ -105,7 +113,7 @@ class Conversation:
     def _retry(self, argument: str) -> None:
         turn, was_kept = self._take_last_turn(), False
         try:
-            was_kept = self._answer(turn[0])
+            was_kept = self._answer(turn[0], [])
         finally:
             self._chat.messages += [] if was_kept else turn
 

@@ -32,10 +32,11 @@ def generate(
     """Answer one prompt."""
     from genloop.cli.display import show_plain
 
-    text, options = _read_prompt(prompt), flags.read_options(options)
+    options = flags.read_options(options)
+    text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if system and options.get("raw"):
         raise ArgumentError("--system needs the chat template, which --raw leaves out.")
-    if os.path.isfile(f"{text}/config.json") or os.path.isfile(f"{text}/genai_config.json"):  # noqa: PTH113
+    if text and any(os.path.isfile(f"{text}/{n}") for n in ("config.json", "genai_config.json")):  # noqa: PTH113
         note(f"warning: {text} is taken as the prompt. Give a model with -m.")
     messages: list[dict[str, Any]] = [
         {"role": "system", "content": system},
@@ -72,13 +73,16 @@ def statistics(result: Result, context_length: int) -> str:
     return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
 
 
-def _read_prompt(prompt: str | None) -> str:
+def _read_prompt(prompt: str | None, has_media: bool) -> str:
+    """With media there need be no text: a clip may be the question."""
     from genloop_models.files import decode_text
 
     if prompt is None and sys.stdin.isatty():
+        if has_media:
+            return ""
         raise ArgumentError("Give a prompt as an argument, or on standard input.")
     if prompt is None or prompt == "-":
         prompt = decode_text(sys.stdin.buffer.read(), "Standard input", ArgumentError).rstrip("\n")
-    if not prompt:
+    if not prompt and not has_media:
         raise ArgumentError("The prompt is empty.")
     return prompt

@@ -92,6 +92,42 @@ def test_a_file_that_is_cut_anywhere_is_refused(name, share):
         load_clip(content[: int(share * len(content))])
 
 
+def with_declared_size(wav, size):
+    at = wav.index(b"data") + 4
+    return wav[:at] + struct.pack("<I", size) + wav[at + 4 :]
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 2 * len(NOISE) - 16))
+def test_samples_beyond_the_declared_size_are_not_dropped(size):
+    """A recorder that is killed leaves the size that it last wrote."""
+    with pytest.raises(ArgumentError, match="beyond the length that it declares"):
+        load_clip(with_declared_size(FILES["wav"], size))
+
+
+def test_tags_may_follow_the_samples_but_another_file_may_not():
+    wav = FILES["wav"]
+    for content in (b"LIST\4\0\0\0INFO", b"TAG" + b"x" * 125, bytes(500)):
+        assert len(load_clip(wav + content)) == len(NOISE)
+    assert len(load_clip(with_declared_size(wav, 0))) == len(NOISE)
+    with pytest.raises(ArgumentError, match="beyond the length"):
+        load_clip(wav + wav)
+
+
+def test_a_big_endian_wav_file_is_not_read_as_noise(tmp_path):
+    soundfile.write(tmp_path / "big.wav", NOISE, 16_000, endian="BIG")
+    with pytest.raises(ArgumentError, match="big-endian"):
+        load_clip(tmp_path / "big.wav")
+
+
+def test_base64_is_read_in_each_of_its_forms_and_no_character_is_dropped():
+    for encode in (base64.urlsafe_b64encode, base64.encodebytes):
+        url = f"data:audio/wav;base64,{encode(FILES['wav']).decode()}"
+        np.testing.assert_array_equal(load_clip(url), load_clip(FILES["wav"]))
+    with pytest.raises(ArgumentError, match="VALID-BASE64"):
+        load_clip(f"{url[:999]}%2B%2B{url[999:]}")
+
+
 def test_a_cut_that_leaves_whole_frames_is_refused():
     last_page = FILES["vorbis"].rindex(b"OggS")
     last_frame = FILES["flac"].rindex(b"\xff\xf8")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 
 import numpy as np
@@ -269,6 +270,28 @@ def test_the_commands_take_audio(cli, tmp_path):
     assert "none of these formats" in third["error"]
 
     assert json.loads(cli("inspect", MOBIUS, "--json")[1])["media"] == ["image", "audio"]
+
+
+def test_a_clip_may_be_the_whole_question(cli):
+    flags = "-m", MOBIUS, "--provider", "cpu", "--max-new-tokens", 8, "--json"
+    printed = cli("generate", "--audio", A, *flags, stdin=b"")[1]
+    alone = [{"role": "user", "content": [INLINE]}]
+    assert json.loads(printed)["text"] == exact_model(MOBIUS).generate(alone, **GREEDY).text
+
+
+def test_a_clip_in_a_chat_is_named_as_in_a_shell_and_waits_through_a_retry(
+    cli, tmp_path, monkeypatch
+):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    shutil.copy(B, tmp_path / "my clip.wav")
+    typed = '"~/my clip.wav"' if os.name == "nt" else r"~/my\ clip.wav"
+    script = f"one\n/audio {typed}\n/retry\ntwo\n/retry\n/save ~/chat\n"
+    flags = "-m", MOBIUS, "--provider", "cpu", "--max-new-tokens", 2
+    assert cli("chat", *flags, stdin=script.encode())[0] == 0
+    first, _, second, _ = exact_model(MOBIUS).restore_chat(tmp_path / "chat").messages
+    assert first["content"] == "one"
+    assert [part["type"] for part in second["content"]] == ["audio", "text"]
 
 
 def test_the_server_takes_inline_audio_and_opens_no_path():

@@ -128,6 +128,11 @@ def _import_av() -> Any:
 def _open(source: object) -> Iterator[_AudioFile]:
     origin, content = read_source(source, "audio clip", _FORMS)
     av = _import_av()
+    if content.startswith(b"RIFX"):  # FFmpeg takes its samples for little-endian, and gives noise.
+        raise ArgumentError(
+            f"{origin} is a big-endian WAV file (RIFX), which genloop does not read. Convert it, "
+            "as with `sox IN.wav -L OUT.wav`."
+        )
     try:
         container = av.open(io.BytesIO(content), options=_OPEN_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError):
@@ -165,7 +170,10 @@ class _AudioFile:
 
         is_whole = {"wav": truncation.is_whole_wav, "ogg": truncation.is_whole_ogg}
         if self._format in is_whole and not is_whole[self._format](content):
-            raise ArgumentError(f"{origin} is truncated or damaged: part of the file is missing.")
+            raise ArgumentError(
+                f"{origin} is truncated or damaged: part of the file is missing, or lies beyond "
+                "the length that it declares."
+            )
         self._seconds = float((stream.duration or 0) * (stream.time_base or 0))
         if self._format == "mp3" and not truncation.mp3_declares_length(content, first.pos or 0):
             self._seconds = 0  # FFmpeg has only guessed it, from the size of the file.

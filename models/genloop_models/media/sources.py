@@ -4,11 +4,13 @@ import base64
 import binascii
 import os
 import re
+import string
 from pathlib import Path
 
 from genloop_models.errors import ArgumentError, format_bytes
 
 MAX_FILE_BYTES = 64 << 20
+_PLAIN_BASE64 = str.maketrans("-_", "+/", string.whitespace)  # From its form for URLs, or in lines.
 
 
 def read_source(source: object, noun: str, forms: str) -> tuple[str, bytes]:
@@ -26,7 +28,7 @@ def read_source(source: object, noun: str, forms: str) -> tuple[str, bytes]:
         )
     elif isinstance(source, str | os.PathLike):
         origin = f"The {noun} {str(source)[:200]}"
-        content = _read_file(Path(source), origin)
+        content = _read_file(Path(os.path.expanduser(source)), origin)  # noqa: PTH111
     else:
         raise ArgumentError(f"An {noun} must be {forms}, not {type(source).__name__}.")
     if len(content) > MAX_FILE_BYTES:
@@ -48,7 +50,8 @@ def _decode_data_url(url: str, noun: str) -> bytes:
     header, _, payload = url.partition(",")
     if header.lower().endswith(";base64"):
         try:
-            return base64.b64decode(payload)
+            # Unless it validates, the decoder drops what it does not know, and shifts all the rest.
+            return base64.b64decode(payload.translate(_PLAIN_BASE64), validate=True)
         except (binascii.Error, ValueError):
             pass
     kind = noun.split()[0]

@@ -3,11 +3,14 @@
 FFmpeg is made to play whatever it can, so it gives the first part of a cut file without an error.
 """
 
+import re
 import struct
 import zlib
 
-# A program that writes a WAV file to a pipe cannot know its size, and declares one at least this.
+# A program that writes a WAV file to a pipe cannot know its size, and declares 0, or this or more.
 _UNKNOWN_SIZE = 0x7FFF0000
+_CHUNK_NAME = re.compile(rb"(?!RIFF|data)[ -~]{4}")
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _OGG_PAGE = struct.Struct("<4sxBqIIIB")  # Mark, flags, time, stream, number, checksum, segments.
 _OGG_LAST_PAGE = 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -19,14 +22,28 @@ _LONGEST_MP3_FRAME = 1441
 
 
 def is_whole_wav(content: bytes) -> bool:
-    """Whether the chunk of samples is as long as it says."""
-    order, at = ">" if content.startswith(b"RIFX") else "<", 12
+    """Whether the chunk of samples is as long as it says, and no more samples follow it.
+
+    A recorder that is killed leaves a size that is too small, and FFmpeg would stop there.
+    """
+    at = 12
     while at + 8 <= len(content):
-        name, size = struct.unpack_from(f"{order}4sI", content, at)
+        name, size = struct.unpack_from("<4sI", content, at)
         if name == b"data":
-            return bool(size >= _UNKNOWN_SIZE or at + 8 + size <= len(content))
+            end = at + 8 + size
+            is_unknown = size == 0 or size >= _UNKNOWN_SIZE
+            return is_unknown or (end <= len(content) and _is_wav_trailer(content[end:]))
         at += 8 + size + size % 2
     return True
+
+
+def _is_wav_trailer(rest: bytes) -> bool:
+    """Whether what follows the samples is padding, a tag or another chunk of the same file."""
+    rest = rest.lstrip(b"\0")
+    if len(rest) < 8 or rest.startswith(_TAGS):
+        return True
+    name, size = struct.unpack_from("<4sI", rest)
+    return bool(_CHUNK_NAME.fullmatch(name) and 8 + size <= len(rest))
 
 
 def is_whole_ogg(content: bytes) -> bool:
