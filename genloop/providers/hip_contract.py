@@ -183,6 +183,8 @@ RULES: tuple[Rule, ...] = (
     *_REDUCTION_RULES,
     # MIOpen is given only the padding at the start of each axis.
     Rule("Conv", _FAILS, condition="more padding at one end than the other"),
+    Rule("Conv", _IGNORED, attribute="auto_pad", allowed=("NOTSET", "VALID"), default="NOTSET"),
+    Rule("Conv", "ends the process", condition="leaving out kernel_shape"),
     Rule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )

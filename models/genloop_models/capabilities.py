@@ -14,6 +14,7 @@ Condition = Literal[
     "a K of another length than Q, with no past,",
     "a result that nothing reads",
     "more padding at one end than the other",
+    "leaving out kernel_shape",
     "an operand of over four axes",
     "a broadcast between two axes that both vary",
     "a 1 in its shape, for an axis that varies,",

@@ -57,12 +57,13 @@ def _sum(source, axes, result, refusal=""):
 
 def _conv(nodes, refusal=""):
     return Case(
-        "(float[1,2,6,6] x, float[3,2,3,3] w) => (float[1,3,6,6] y) "
-        f"<int64[8] p = {{0,0,2,1,0,0,0,1}}> {{ {nodes} }}",
+        f"(float[1,2,6,6] x, float[3,2,3,3] w) => (float[1,3,6,6] y) {{ {nodes} }}",
         refusal and f"Conv node .* {refusal}",
     )
 
 
+_KERNEL = "kernel_shape=[3,3]"
+_PAD = "p = Constant<value=int64[8] {0,0,2,1,0,0,0,1}>()  z = Pad(x, p)"
 _UNEVEN = "more padding at one end"
 _OTHER_AXES = "a choice of axes that does not follow"
 _UNREAD, _UNFOLLOWED = "a result that nothing reads", "Reshape node .* does not follow from its"
@@ -100,9 +101,11 @@ CASES = {
     "sum_of_varying_rows": _sum("S,4", "1", "S"),
     "sum_of_axes_apart": _sum("2,3,4", "0,2", "1,3,1", _OTHER_AXES),
     "sum_before_varying_axis": _sum("B,1,S", "1", "B,S", "dropping an axis before one that varies"),
-    "causal_conv": _conv("y = Conv<pads=[2,1,0,1]>(x, w)", _UNEVEN),
-    "conv_after_pad": _conv("z = Pad(x, p)  y = Conv(z, w)", _UNEVEN),
-    "centred_conv": _conv("y = Conv<pads=[1,1,1,1]>(x, w)"),
+    "causal_conv": _conv(f"y = Conv<{_KERNEL}, pads=[2,1,0,1]>(x, w)", _UNEVEN),
+    "conv_after_pad": _conv(f"{_PAD}  y = Conv<{_KERNEL}>(z, w)", _UNEVEN),
+    "centred_conv": _conv(f"y = Conv<{_KERNEL}, pads=[1,1,1,1]>(x, w)"),
+    "conv_padded_by_name": _conv(f'y = Conv<{_KERNEL}, auto_pad="SAME_UPPER">(x, w)', "auto_pad"),
+    "conv_without_kernel_shape": _conv("y = Conv<pads=[1,1,1,1]>(x, w)", "kernel_shape"),
     "fixed_broadcast": Case("(float[2,1] x, float[2,S] z) => (float[2,S] y) { y = Add(x, z) }"),
 }
 

@@ -238,6 +238,7 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "a K of another length than Q, with no past,": _has_other_keys,
     "a result that nothing reads": _has_unread_result,
     "more padding at one end than the other": _pads_unevenly,
+    "leaving out kernel_shape": lambda node, shapes: "kernel_shape" not in node.attributes,
     "an operand of over four axes": _has_many_axes,
     "a broadcast between two axes that both vary": _broadcasts_varying_axes,
     "a 1 in its shape, for an axis that varies,": _expands_by_one,

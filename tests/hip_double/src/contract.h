@@ -48,7 +48,7 @@ inline bool Compiles(Ort::ConstNode node) {
   const size_t outputs = node.GetOutputs().size();
   if (name == kGqa) return node.GetInputs().size() <= 14 && outputs >= 3;
   if (name == "Attention") return !HasInput(node, /*nonpad_kv_seqlen*/ 6) && outputs <= 3;
-  return operators.count(name) && !HasTooManyAxes(node);
+  return operators.count(name) && !HasTooManyAxes(node) && !LacksKernelShape(node);
 }
 
 inline bool IgnoresAttribute(Ort::ConstNode node, const std::string& attribute) {
@@ -67,7 +67,7 @@ inline bool IgnoresAttribute(Ort::ConstNode node, const std::string& attribute) 
 }
 
 inline bool FailsSilently(Ort::ConstNode node) {
-  return PadsUnevenly(node) || (OperatorName(node) == kGqa && HasInput(node, /*position_ids*/ 9));
+  return MispadsConv(node) || (OperatorName(node) == kGqa && HasInput(node, /*position_ids*/ 9));
 }
 
 inline int64_t IntegerOf(Ort::ConstNode node, const std::string& name) {

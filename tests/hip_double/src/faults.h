@@ -155,17 +155,27 @@ inline bool MisreadsReduction(Ort::ConstNode node) {
   return false;
 }
 
-// MIOpen is given the padding at the start of each axis for both ends, and then refuses the size
+// MIOpen is given only `pads`, with the start of each axis for both ends, and then refuses the size
 // of the result. By now onnxruntime has folded into the node any Pad that came before it.
-inline bool PadsUnevenly(Ort::ConstNode node) {
+inline bool MispadsConv(Ort::ConstNode node) {
   if (OperatorName(node) != "Conv") return false;
   for (const auto& attribute : node.GetAttributes()) {
-    if (attribute.GetName() != "pads") continue;
+    const std::string name = attribute.GetName();
+    if (name == "auto_pad" && ValueOf<std::string>(attribute).rfind("SAME", 0) == 0) return true;
+    if (name != "pads") continue;
     const auto pads = ValuesOf<int64_t>(attribute);
     const auto ends = pads.begin() + pads.size() / 2;
-    return !std::equal(pads.begin(), ends, ends);
+    if (!std::equal(pads.begin(), ends, ends)) return true;
   }
   return false;
+}
+
+// ONNX lets the weights give the kernel's shape. AMD's compiler reads it from the attribute alone.
+inline bool LacksKernelShape(Ort::ConstNode node) {
+  const auto attributes = node.GetAttributes();
+  return OperatorName(node) == "Conv" &&
+         std::none_of(attributes.begin(), attributes.end(),
+                      [](Ort::ConstOpAttr given) { return given.GetName() == "kernel_shape"; });
 }
 
 inline bool Miscomputes(Ort::ConstNode node) {
