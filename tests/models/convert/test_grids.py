@@ -187,6 +187,25 @@ def test_groups_on_no_grid_are_rounded_as_q4_0_is():
     assert (dequantize(*keep_grid(rows, np.float32), 4) == q4_0(rows)).all()
 
 
+@settings(max_examples=20)
+@given(st.integers(0, 2**32 - 1), st.sampled_from([np.float16, ml_dtypes.bfloat16, np.float32]))
+def test_q4_0s_own_grid_gives_its_result_and_another_grid_a_closer_one(seed, stored_as):
+    random = np.random.default_rng(seed)
+    own = q4_0(random.normal(0, 0.02, (8, 96)).astype(np.float32))
+    own = own.astype(stored_as).astype(np.float32)
+    assert share_on_grid(own) == 1
+    assert (dequantize(*keep_grid(own, np.float32), 4) == q4_0(own)).all()
+
+    other = trained.weights_of(*trained.random_grid((8, 96), random))
+    other = other.astype(stored_as).astype(np.float32)
+    ours, theirs = (
+        np.abs(rounded - other).reshape(-1, 32).max(axis=1)
+        for rounded in (dequantize(*keep_grid(other, np.float32), 4), q4_0(other))
+    )
+    assert (ours <= theirs).all()
+    assert ours.sum() < theirs.sum() / 4
+
+
 @pytest.mark.parametrize(
     "folder", ["gemma-4-it-qat-q4_0-unquantized", "models--a--b-QAT-Q4_0/snapshots/c0ffee"]
 )
