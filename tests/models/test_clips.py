@@ -187,6 +187,8 @@ def test_a_long_file_with_no_declared_length_is_refused_too():
         (written(NOISE[:9], 10, "WAV"), "sample rate of 10"),
         (np.zeros(0), "is empty"),
         (np.zeros(9, np.int16), "array of floats"),
+        (np.array([0, -20_000.0]), "as large as 20,000"),
+        (written(NOISE * 32768, 16_000, "WAV", "FLOAT"), "Divide 16-bit values"),
         (np.array([0, np.nan]), "NaN or infinite"),
         (np.zeros((99, 99)), "99 channels"),
         (np.zeros(496_000), r"lasts 31\.00 seconds"),

@@ -202,6 +202,7 @@ def test_bench_measures_the_converted_package():
         ("a_setting_of_a_later_peft", {"on": True}),
         ("r", 0),
         ("lora_alpha", "16"),
+        ("lora_alpha", None),
         ("alpha_pattern", {"(.*)*x": 2}),
         ("alpha_pattern", {"(": 2}),
         # These are implemented, but the tensors were not saved with them.

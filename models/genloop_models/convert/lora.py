@@ -99,6 +99,8 @@ def read_settings(folder: Path) -> LoraSettings:
     if not isinstance(config.values.get("init_lora_weights"), bool):
         config.choice("init_lora_weights", _STARTS_THAT_KEEP_THE_BASE, "gaussian")
     for key, value in config.values.items():
+        if value is None and key in ("r", "lora_alpha"):  # PEFT gives a null no default.
+            raise config.error(key, "the number that the adapter was trained with")
         if value and key not in _READ | _WITHOUT_EFFECT:
             raise config.error(key, "it to be off, as it is not implemented")
 

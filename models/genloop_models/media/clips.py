@@ -33,6 +33,7 @@ _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 _HEADER_SLACK = {"ogg": 3840, "mp3": 2304}
 _LONGEST_VORBIS_BLOCK = 8192
 _MAX_CHANNELS = 64
+_LOUDEST = 64  # Float samples may overshoot 1. Beyond this they are integers that were not scaled.
 # FFmpeg's default filter is short, and weakens everything above 7 kHz. This one reaches 7.8.
 _RESAMPLING = f"{RATE}:filter_size=256:cutoff=0.995"
 
@@ -49,6 +50,11 @@ def load_clip(source: object) -> Samples:
         raise ArgumentError(f"{origin} is empty.")
     if not np.isfinite(samples).all():
         raise ArgumentError(f"{origin} is damaged: it has samples that are NaN or infinite.")
+    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise ArgumentError(
+            f"{origin} has samples as large as {peak:,.0f}, and they must be from -1 to 1. Divide "
+            "16-bit values by 32768."
+        )
     return samples if rate == RATE else _resampled(samples, rate)
 
 
