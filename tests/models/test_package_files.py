@@ -179,6 +179,12 @@ def test_a_package_cannot_name_libraries_or_files_to_write(folder, tmp_path, key
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_draft_model_in_the_configuration_gets_a_warning(folder):
+    edit_json(folder / "genai_config.json", lambda c: c["model"].update(draft={"filename": "d"}))
+    with pytest.warns(genloop.GenloopWarning, match="'model.draft' is ignored"):
+        check_chat(folder).close()
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (

@@ -87,6 +87,10 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         (search, _SEARCH_KEYS),
     ):
         section.warn_of_strays(known.split())
+    if model.has("draft"):
+        model.warn(
+            "draft", "is ignored. To draft with that model, load it and give it as speculate"
+        )
 
     def token(key: str) -> int | None:
         return next((id_ for s in (generation, model, config, text) for id_ in s.ids(key)), None)
