@@ -132,13 +132,12 @@ class Model:
         if len(ids) < 2:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")
         sequence = runtime.engine.new_sequence()
-        sequence.extend(ids[:-1], media)
+        sequence.extend(ids, media)  # The last token too, as keys may depend on the total length.
         try:
             for logits in all_logits(runtime.engine, sequence):
                 following = ids[len(logprobs) + 1 :][: len(logits)]
-                logprobs += (
-                    logits[np.arange(len(logits)), following] - log_normaliser(logits)
-                ).tolist()
+                rows = np.arange(len(following))
+                logprobs += (logits[rows, following] - log_normaliser(logits)[rows]).tolist()
         finally:
             runtime.engine.release(sequence)
         return Score(ids, logprobs, math.exp(min(-math.fsum(logprobs) / len(logprobs), 709)))

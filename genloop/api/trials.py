@@ -69,7 +69,9 @@ def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
 def text(runtime: Runtime, tokens: list[int]) -> Trial:
     """A prompt's last logits, then those of every token in prefill chunks, then one at a time."""
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
-    first = max(window, len(tokens) - _MOST_POSITIONS, 1)
+    # The reference runs the whole text, and so has the keys of a sequence past these switches.
+    passed = (switch for switch in runtime.limits.switches if switch < len(tokens))
+    first = max(window, len(tokens) - _MOST_POSITIONS, 1, *passed)
     prefilled = max(len(tokens) - _DECODED, first + 1)
     with _sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[: first + 1])
@@ -106,6 +108,8 @@ def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
 
 def batch(runtime: Runtime, tokens: list[int]) -> Trial:
     """Three beginnings of the text, of different lengths, are decoded together."""
+    # One run of the reference serves all three only if none of them passes a switch.
+    tokens = tokens[: min(runtime.limits.switches, default=None)]
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
     longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
     positions, rows = [], []

@@ -126,6 +126,11 @@ def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
         yield "window", f"{length:,} tokens do not pass the window of {window:,}"
     elif length <= (rows := trials.window_rows(tested)):
         yield "window move", f"the window's rows are first moved after {rows:,} tokens"
+    if ahead := [at for at in tested.limits.switches if length <= at < tested.context_length]:
+        yield (
+            "long rotary table",
+            f"it serves only sequences of over {ahead[0]:,} tokens (--length)",
+        )
     if length < tested.context_length:
         yield "longer contexts", f"it ran {length:,} of {tested.context_length:,} tokens (--length)"
     if tested.plan.precision.startswith("int"):

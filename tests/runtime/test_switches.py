@@ -124,9 +124,29 @@ def test_drafts_and_batches_across_the_switch(phi):
     assert drafted.usage.accepted_tokens
 
 
+@pytest.mark.parametrize("length", [SWITCH, SWITCH + 1])
+def test_a_text_is_scored_on_the_side_of_its_whole_length(phi, length):
+    model, tokens = shared_model(phi[0], prefill_chunk=7), TOKENS[:length]
+    one_table = phi[0].with_name("long") if length > SWITCH else "gemma2-oga-gqa"
+    expected = np.array(
+        shared_model(one_table, rewrite=False, prefill_chunk=2048).score(tokens).logprobs
+    )
+    assert_close(model.score(tokens).logprobs, expected)
+    scored = model.generate(tokens, prompt_logprobs=0, max_new_tokens=2).prompt_logprobs
+    assert_close([token.logprob for token in scored], expected)
+
+
 def test_stacked_tables_can_be_captured(phi, cli):
     facts = json.loads(cli("inspect", phi[0], "--provider", "cuda", "--json")[1])
     assert (facts["switches"], facts["why_uncaptured"]) == ([SWITCH], "")
+
+
+@pytest.mark.parametrize("length", [SWITCH, SWITCH + 1, 120])
+def test_verify_passes_on_either_side_and_says_if_it_stayed_short(phi, cli, length):
+    status, printed, _ = cli("verify", phi[0], "--provider", "cpu", "--length", length, "--json")
+    found = json.loads(printed)
+    assert (status, list(found["checks"])) == (0, ["text", "batch"])
+    assert ("long rotary table" in found["unchecked"]) == (length == SWITCH)
 
 
 def test_a_saved_generator_goes_on_past_the_switch(phi, tmp_path):
