@@ -32,22 +32,22 @@ def plan_step(sequence: Sequence, limits: StepLimits, draft: Items[int] = ()) ->
         count = limits.next_chunk(start, next_stop(sequence, limits, start), length)
         end, draft, num_logits = _whole_media(sequence, start, start + count), (), 1
     work = _work(sequence, limits, start, end, draft, num_logits)
-    if limits.has_state:
-        return _with_state_checkpoint(work, sequence, limits)
-    # Decoding takes no checkpoints of windows, because it must not allocate.
-    is_prefill = end - start > 1 or end <= sequence.prompt_length
-    before, after = windows_are_due(
-        sequence, limits, start, end if is_prefill and not draft else None
-    )
-    return work._replace(checkpoint_before=before, checkpoint_after=after)
+    return _with_checkpoints(work, sequence, limits)
 
 
-def plan_scoring(sequence: Sequence, limits: StepLimits, most_logits: int) -> Work:
-    """The next chunk of a sequence's tokens, with the logits after every one of them."""
+def plan_scoring(
+    sequence: Sequence, limits: StepLimits, most_logits: int, is_kept: bool = False
+) -> Work:
+    """The next chunk of a sequence's tokens, with the logits after every one of them.
+
+    A sequence that `is_kept` for later prompts takes the checkpoints of any other prefill.
+    """
     start, length = first_pending(sequence), len(sequence.tokens)
-    count = min(limits.next_chunk(start, length, length, all_logits=True), most_logits)
+    stop = next_stop(sequence, limits, start) if is_kept else length
+    count = min(limits.next_chunk(start, stop, length, all_logits=True), most_logits)
     end = _whole_media(sequence, start, start + count)
-    return _work(sequence, limits, start, end, (), num_logits=end - start)
+    work = _work(sequence, limits, start, end, (), num_logits=end - start)
+    return _with_checkpoints(work, sequence, limits) if is_kept else work
 
 
 def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
@@ -98,6 +98,16 @@ def _whole_media(sequence: Sequence, start: int, end: int) -> int:
         if span.is_indivisible and span.start < end < span.end:
             return span.start if span.start > start else span.end
     return end
+
+
+def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Work:
+    if limits.has_state:
+        return _with_state_checkpoint(work, sequence, limits)
+    # Decoding takes no checkpoints of windows, because it must not allocate.
+    is_prefill = len(work.tokens) > 1 or work.end <= sequence.prompt_length
+    end = work.end if is_prefill and not work.draft else None
+    before, after = windows_are_due(sequence, limits, work.start, end)
+    return work._replace(checkpoint_before=before, checkpoint_after=after)
 
 
 def _with_state_checkpoint(work: Work, sequence: Sequence, limits: StepLimits) -> Work:

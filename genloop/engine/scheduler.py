@@ -114,7 +114,8 @@ class Scheduler:
 
     def _plan_alone(self, request: Request) -> Work:
         if request.is_scoring:
-            return plan_scoring(request.sequence, self._limits, self._limits.scored_rows)
+            rows = self._limits.scored_rows
+            return plan_scoring(request.sequence, self._limits, rows, is_kept=True)
         return plan_step(request.sequence, self._limits, request.generation.propose())
 
     def _record(self, request: Request, result: StepResult) -> None:
