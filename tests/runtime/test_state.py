@@ -143,6 +143,19 @@ def test_a_shared_beginning_is_computed_once_together_and_reused_later():
     assert [r.token_ids for r in results] == [[cold_logits(QWEN, p).argmax()] for p in prompts]
 
 
+@pytest.mark.parametrize("name", [LFM2, "gemma2-oga-gqa"], ids=["state", "windows"])
+def test_a_scored_prompt_is_reused_as_any_other_is(name):
+    prompt, reused = random_tokens(120), []
+    for scoring in (None, 0):
+        model = fresh_model(name, prefill_chunk=CHUNK)
+        model.generate(prompt, max_new_tokens=80, ignore_eos=True, prompt_logprobs=scoring)
+        results = [model.generate(prompt[:n], max_new_tokens=1) for n in (120, 100)]
+        reused.append([result.usage.cached_tokens for result in results])
+        assert results[1].token_ids == [cold_logits(name, prompt[:100]).argmax()]
+    assert reused[0] == reused[1]
+    assert min(reused[1]) > 0
+
+
 def test_checkpoints_make_way_before_whole_prefixes_do():
     model = fresh_model(QWEN_MOBIUS, prefill_chunk=CHUNK, prefix_cache_bytes=(limit := 600_000))
     prompts = [random_tokens(120, seed) for seed in range(5)]
@@ -265,6 +278,20 @@ def test_state_that_no_known_operator_takes_is_found_by_its_name_and_swapped(tmp
     check_case(model, cases(LFM2)["short"])
     with pytest.raises(genloop.ArgumentError, match=r"impossible for the state past\.0\.conv"):
         fresh_model(tmp_path / "model", cache_mode="inplace")
+
+
+@pytest.mark.parametrize(
+    ("operator", "past"),
+    [("GroupQueryAttention", "past_key_values.2.key"), ("CausalConvWithState", "past.3.conv")],
+)
+def test_a_layer_whose_result_is_never_read_gets_a_warning(tmp_path, operator, past):
+    def bypass(graph):
+        last = [node for node in graph.node if node.op_type == operator][-1]
+        for node in (node for node in graph.node if last.output[0] in node.input):
+            node.input[list(node.input).index(last.output[0])] = last.input[0]
+
+    with pytest.warns(genloop.GenloopWarning, match=f"logits do not depend on {past}"):
+        fresh_model(edited(LFM2, tmp_path / "model", bypass))
 
 
 def test_an_export_with_a_window_of_states_runs_without_it(tmp_path):

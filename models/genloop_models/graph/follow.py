@@ -4,6 +4,7 @@ Most of these accept None and then answer None, so a pattern can be followed bac
 nodes and checked once at the end.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,22 @@ def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
     while node := made_by(value, *operators):
         value = node.inputs[0]
     return value
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """The nodes whose results flow into these values. A shape takes nothing from its tensor."""
+    found, pending = set[ir.Node](), list(values)
+    while pending:
+        value = pending.pop()
+        if (node := value.producer() if value is not None else None) and node not in found:
+            found.add(node)
+            pending += [] if node.op_type == "Shape" else node.inputs
+            pending += [output for branch in subgraphs(node) for output in branch.outputs]
+    return found
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:

@@ -1,5 +1,6 @@
 """From a package to a plan, and the graphs that carry it out."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from genloop_models.planning.analysis.interface import (
     position_limit,
     precision,
     read_interface,
+    unread_caches,
 )
 from genloop_models.planning.analysis.state import state_groups
 from genloop_models.planning.analysis.switches import Switch, declare_tables, read_switches
@@ -41,6 +43,10 @@ _NO_WINDOW = (
     "This Gemma-4 graph has no sliding window, a known defect of mobius's multimodal exports for "
     "GroupQueryAttention. Its answers will be wrong beyond the window's length, and may be before "
     "it. Convert the checkpoint with `genloop convert` instead."
+)
+_UNREAD_LAYER = (
+    "This graph's logits do not depend on {:.200}: a layer's result is computed and never read. "
+    "That is a defect of the export, so expect wrong answers. Load the model's checkpoint instead."
 )
 _COPIED_WEIGHTS = (
     "As it loads this graph, onnxruntime copies {} of transposed weights into memory. With "
@@ -72,7 +78,7 @@ def make_plan(
         chunks_after_past=options.target.static_attention_chunks
         or not any(tensor.flat for group in decoder.groups() for tensor in group.tensors),
         rewrites=(),
-        warnings=(_NO_WINDOW,) if _lacks_windows(package, choices) else (),
+        warnings=tuple(_export_defects(package, decoder)),
         problems=tuple(filter(None, (int8_problem(choice, options.target) for choice in choices))),
         switches=decoder.switches,
     )
@@ -369,6 +375,13 @@ def _require_int8(choices: list[Choice], options: PlanOptions) -> None:
             f"kv_precision='int8' is impossible for every layer of this model: {listed}. Leave "
             "kv_precision out."
         )
+
+
+def _export_defects(package: Package, decoder: _Decoder) -> Iterator[str]:
+    if _lacks_windows(package, decoder.choices):
+        yield _NO_WINDOW
+    if unread := unread_caches(decoder.interface):
+        yield _UNREAD_LAYER.format(", ".join(unread))
 
 
 def _lacks_windows(package: Package, choices: list[Choice]) -> bool:

@@ -6,7 +6,6 @@ of it are wrong on the other, and so is a chunk that does not know how long its 
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,9 +19,11 @@ from genloop_models.graph.follow import (
     dims,
     input_of,
     made_by,
+    nodes_behind,
     numbers,
     operator,
     scalar,
+    subgraphs,
 )
 from genloop_models.planning.analysis.interface import Interface
 
@@ -73,7 +74,7 @@ _REDUCTIONS = {
 
 def read_switches(graph: ir.Graph, interface: Interface) -> list[Switch]:
     """Raises UnprovedError, naming the node, if the angles follow the length in any other way."""
-    deciding, switches = _nodes_behind(_angles(graph, interface)), []
+    deciding, switches = nodes_behind(_angles(graph, interface)), []
     counts: _Counts = {}
     for node in (node for node in graph.all_nodes() if node in deciding):
         if node.op_type in _CHANGES_ABOVE and (switch := _switch(node, counts)):
@@ -91,7 +92,7 @@ def read_switches(graph: ir.Graph, interface: Interface) -> list[Switch]:
 def declare_tables(graph: ir.Graph) -> None:
     """Give the width of a table to an `If` that chooses between two, so that rewrites know it."""
     for node in (node for node in graph if node.op_type == "If"):
-        branches = [branch.outputs for branch in _subgraphs(node)]
+        branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
             widths = {(dims(table) or ())[1:] for table in tables}
             if len(widths) == 1 and len(width := widths.pop()) == 1 and width[0] > 0:
@@ -110,22 +111,6 @@ def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
     if joined := made_by(keys, "Concat"):
         return [*values, joined.inputs[-1]]
     return [*values, input_of(made_by(keys, GQA, "Attention", "TensorScatter"), 1)]
-
-
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def _nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """The nodes whose results flow into these values. A shape takes nothing from its tensor."""
-    found, pending = set[ir.Node](), list(values)
-    while pending:
-        value = pending.pop()
-        if (node := value.producer() if value is not None else None) and node not in found:
-            found.add(node)
-            pending += [] if node.op_type == "Shape" else node.inputs
-            pending += [output for branch in _subgraphs(node) for output in branch.outputs]
-    return found
 
 
 def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
