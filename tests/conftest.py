@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import os
@@ -13,6 +14,10 @@ from genloop.engine import timing
 from genloop_models.source.opening import open_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# A graph is a great many small objects. At Python's default, collecting them takes up to a third
+# of a test's time, since each full collection also walks every model that the tests share.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",

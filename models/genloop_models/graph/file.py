@@ -151,9 +151,11 @@ def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         attribute for function in proto.functions for attribute in function.attribute_proto
     ]
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    sparse += [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
+    sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
+    sparse += [tensor for a in attributes for tensor in a.sparse_tensors]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [tensor for a in attributes for tensor in (a.t, *a.tensors)]
+    tensors += [a.t for a in attributes if a.HasField("t")]
+    tensors += [tensor for a in attributes for tensor in a.tensors]
     tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
     return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
