@@ -41,7 +41,7 @@ def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
     """In the order in which they see a request. A browser's preflight carries no key."""
 
     def check_site(scope: Scope) -> None:
-        require_known_site(Headers(scope=scope), settings)
+        require_known_site(scope, settings)
 
     def check_key(scope: Scope) -> None:
         if settings.api_key and scope["path"] != "/health":

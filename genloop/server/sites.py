@@ -9,6 +9,7 @@ import re
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from genloop.server.protocol import ApiError
 from genloop.server.settings import Settings
@@ -31,12 +32,14 @@ def checked_origin(given: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
-def require_known_site(headers: Headers, settings: Settings) -> None:
+def require_known_site(scope: Scope, settings: Settings) -> None:
     """A key already keeps pages out, and a server on a network cannot know its own names."""
     if settings.api_key or not settings.is_loopback:
         return
+    headers = Headers(scope=scope)
     host, origin = headers.get("host", "").lower(), headers.get("origin")
-    is_proxied = any(name in headers for name in _PROXY_HEADERS)
+    # By default nginx adds no header, but it speaks HTTP/1.0, which no browser does.
+    is_proxied = scope["http_version"] == "1.0" or any(name in headers for name in _PROXY_HEADERS)
     if origin is not None and not _is_known_origin(origin.lower(), headers, is_proxied, settings):
         raise ApiError(
             403,
@@ -66,6 +69,8 @@ def _is_known_origin(origin: str, headers: Headers, is_proxied: bool, settings: 
     if f".{name}".endswith(".localhost") or (address and address.is_loopback):
         return True
     # A front end that shares a proxy with this server. Only a proxy can have spoken TLS to it.
+    if scheme == "https" and headers.get("sec-fetch-site") == "same-origin":
+        return True  # The browser says so itself, which holds even if the proxy rewrote `Host`.
     fronts = (headers.get(key, "").lower() for key in ("host", "x-forwarded-host"))
     return is_proxied and scheme == "https" and bool(name) and name in map(_name_in, fronts)
 

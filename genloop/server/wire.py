@@ -68,8 +68,12 @@ class Reply:
         await self.send(text, is_last=True)
 
     async def begin_events(self) -> None:
-        kind = "text/event-stream; charset=utf-8"
-        await self._begin(200, {"content-type": kind, "cache-control": "no-cache"})
+        headers: dict[str, object] = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # By default nginx holds events until a buffer is full.
+        }
+        await self._begin(200, headers)
 
     async def send(self, text: str, is_last: bool = False) -> None:
         for start in range(0, len(text) or is_last, _WRITE):

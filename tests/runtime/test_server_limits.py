@@ -110,6 +110,9 @@ PROXY = {"Host": "llm.example", "X-Forwarded-For": "192.0.2.7"}
         (PROXY | {"Origin": "https://llm.example"}, True),
         (PROXY | {"Origin": "https://evil.example"}, False),
         (PROXY | {"Origin": "http://llm.example"}, False),  # A page that imitates a proxy.
+        ({"Origin": "https://llm.example", "Sec-Fetch-Site": "same-origin"}, True),
+        ({"Origin": "http://evil.example", "Sec-Fetch-Site": "same-origin"}, False),
+        ({"Origin": "https://evil.example", "Sec-Fetch-Site": "cross-site"}, False),
     ],
     ids=str,
 )
@@ -117,6 +120,20 @@ def test_a_keyless_loopback_server_refuses_strangers_pages(headers, is_allowed):
     response = in_process(is_loopback=True).get("/v1/models", headers=headers)
     assert response.status_code == (200 if is_allowed else 403)
     assert is_allowed or "--allow-" in response.json()["error"]["message"]
+
+
+def test_a_request_as_nginx_sends_it_gets_a_stream_that_nginx_does_not_buffer():
+    body = json.dumps(SHORT | {"stream": True})
+    request = f"POST {PATH} HTTP/1.0\r\nHost: llm.example\r\nContent-Length: {len(body)}\r\n\r\n"
+    with (
+        listening(is_loopback=True) as client,
+        socket.create_connection(("127.0.0.1", client.base_url.port), 60) as connection,
+        HTTPResponse(connection) as response,
+    ):
+        connection.sendall((request + body).encode())
+        response.begin()
+        assert (response.status, response.getheader("X-Accel-Buffering")) == (200, "no")
+        assert b"data: [DONE]" in response.read()
 
 
 def test_a_key_a_network_address_or_a_flag_lets_other_sites_in():
