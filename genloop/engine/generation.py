@@ -18,7 +18,7 @@ from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.bans import TokenBans
 from genloop.sampling.constraints import Constraint, Rule
 from genloop.sampling.draw import token_logprob
-from genloop.sampling.grammars import Grammar, GrammarRule, Grammars, Mask
+from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
 from genloop.text.codec import Codec
@@ -135,7 +135,7 @@ class Generation:
             self._grammar_rule.look_ahead(workers.submit)
 
     @property
-    def pending_mask(self) -> Future[Mask] | None:
+    def pending_mask(self) -> Future[Allowed] | None:
         """What `pick` would have to wait for."""
         return self._grammar_rule.pending if self._grammar_rule else None
 

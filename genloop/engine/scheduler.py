@@ -208,6 +208,7 @@ class Scheduler:
                 if others:
                     return False
                 raise
+        request.generation.look_ahead(self._workers)
         self.running = [*self.running, request]
         self.waiting.remove(request)
         return True

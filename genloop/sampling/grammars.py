@@ -1,7 +1,6 @@
 """JSON schemas, regular expressions, Lark grammars and required tool calls, through llguidance."""
 
 import json
-import os
 import re
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -135,8 +134,9 @@ class Grammar:
         tokenizer, style = structure.tokenizer, structure.reasoning
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
-        # The masks of all of its answers leave half of the cores to everybody else.
-        self.cores = threading.Semaphore(max((os.cpu_count() or 1) // 2, 1))
+        # Copies of a matcher share one lexer. llguidance waits for it while holding the
+        # interpreter, which would stop every thread, so the answers take turns here instead.
+        self.lock = threading.Lock()
         self.closer = style.closer
         self.closer_id = tokenizer.id_of(style.closer)
         self._answer, self._calls = answer, calls
@@ -166,57 +166,81 @@ class Grammar:
         return [_Branch(tokens, matcher.deep_copy()) for tokens, matcher in ways if matcher]
 
 
+class Allowed(NamedTuple):
+    """What a grammar says of an answer's next token."""
+
+    mask: Mask | None  # None while the model is reasoning freely.
+    is_complete: bool
+
+
 class GrammarRule:
-    """Follows each branch that the answer still fits. With none, the model is reasoning freely."""
+    """Follows each branch that the answer still fits. With none, the model is reasoning freely.
+
+    After `look_ahead`, only workers use the matchers, since any use can wait for another answer's.
+    """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
         self._grammar = grammar
         self._branches = branches
         self._tail = b""  # Of the thought, to find a closer that is not a token.
-        self._coming: Future[Mask] | None = None  # The next mask, if a worker has been given it.
+        self._unfollowed: int | None = None  # The last token, if it is left to the next worker.
+        self._coming: Future[Allowed] | None = None
+        self._known: Allowed | None = None
 
-    def look_ahead(self, submit: Callable[[Callable[[], Mask]], Future[Mask]]) -> None:
+    def look_ahead(self, submit: Callable[[Callable[[], Allowed]], Future[Allowed]]) -> None:
         """Have a worker compute the next mask, which may take far longer than a step."""
         if self._branches and not self._coming:
-            self._coming = submit(self._allowed_in_turn)
+            self._coming = submit(self._compute)
 
     @property
-    def pending(self) -> Future[Mask] | None:
+    def pending(self) -> Future[Allowed] | None:
         """The worker's task, until it is done. Meanwhile every other method would wait for it."""
         return self._coming if self._coming and not self._coming.done() else None
 
     @property
     def is_complete(self) -> bool:
-        if self._coming:
-            self._coming.result()
-        return bool(self._branches) and all(
-            not branch.tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
-            for branch in self._branches
-        )
+        return self._next().is_complete
 
     def apply(self, logits: Logits) -> None:
-        if not self._branches:
+        if (mask := self._next().mask) is None:
             logits[self._grammar.banned_in_thought] = -np.inf
-            return
-        allowed = self._coming.result() if self._coming else self._allowed()
-        np.copyto(logits, -np.inf, where=~allowed)
+        else:
+            np.copyto(logits, -np.inf, where=~mask)
 
     def record(self, token: int) -> None:
-        self._coming = None
+        was_ahead, self._coming, self._known = self._coming is not None, None, None
         if not self._branches:
             if self._closes_thought(token):
                 self._branches = self._grammar.after_thought()
-        elif token not in self._grammar.stop_ids:
+        elif was_ahead:
+            self._unfollowed = token
+        else:
+            with self._grammar.lock:
+                self._follow(token)
+
+    def _next(self) -> Allowed:
+        if not self._known:
+            self._known = self._coming.result() if self._coming else self._compute()
+        return self._known
+
+    def _compute(self) -> Allowed:
+        if self._branches:
+            with self._grammar.lock:
+                token, self._unfollowed = self._unfollowed, None
+                if token is not None:
+                    self._follow(token)
+                if self._branches:
+                    return Allowed(self._joint_mask(), all(map(_is_complete, self._branches)))
+        return Allowed(None, is_complete=False)
+
+    def _follow(self, token: int) -> None:
+        if token not in self._grammar.stop_ids:
             fitting = [branch for branch in self._branches if _advance(branch, token)]
             opens_thought = any(b.matcher is None and not b.tokens for b in fitting)
-            # If none fits, one is kept, so that `apply` can report its error.
+            # If none fits, one is kept, so that its mask can report its error.
             self._branches = [] if opens_thought else fitting or self._branches[:1]
 
-    def _allowed_in_turn(self) -> Mask:
-        with self._grammar.cores:
-            return self._allowed()
-
-    def _allowed(self) -> Mask:
+    def _joint_mask(self) -> Mask:
         allowed = np.zeros(self._grammar.tokenizer.vocab_size, bool)
         for branch in self._branches:
             if branch.tokens:
@@ -238,6 +262,10 @@ def _advance(branch: _Branch, token: int) -> bool:
     if branch.tokens:
         return branch.tokens.pop(0) == token
     return bool(branch.matcher.consume_token(token))
+
+
+def _is_complete(branch: _Branch) -> bool:
+    return not branch.tokens and branch.matcher.is_stopped() and not branch.matcher.is_error()
 
 
 def _mask(matcher: Any) -> Mask:

@@ -86,6 +86,20 @@ def test_an_answer_that_waits_for_its_mask_holds_up_nobody_and_is_unchanged(monk
     )
 
 
+def test_the_thread_that_steps_never_uses_a_matcher(monkeypatch):
+    """The answers to one request share a lexer, so any use could wait for another's slow mask."""
+    threads = []
+
+    def watched(function):
+        return lambda *a: (threads.append(threading.current_thread()), function(*a))[1]
+
+    for name in ("_mask", "_advance", "_is_complete"):
+        monkeypatch.setattr(grammars, name, watched(getattr(grammars, name)))
+    results = shared_model(NAME).generate_batch(["one", "two", "three"], regex="ab{3}c")
+    assert [result.text for result in results] == ["abbbc"] * 3
+    assert threads and threading.current_thread() not in threads
+
+
 def test_a_prompt_and_its_grammar_are_prepared_once_for_all_choices(monkeypatch):
     content = [picture("teal")] * 2
     resized = calls_of(monkeypatch, Image.Image, "resize")
