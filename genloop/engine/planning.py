@@ -51,10 +51,13 @@ def plan_scoring(
 
 
 def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Work for those of the sequences that can share one forward call, if two or more can."""
+    """Work for those of the sequences that can share one forward call, if two or more can.
+
+    A prompt of which only the last token is left can too, as for the further answers to a request.
+    """
     if not limits.batches or len(sequences) < 2:
         return {}
-    members = [sequence for sequence in sequences if _has_one_text_token_left(sequence)]
+    members = [sequence for sequence in sequences if _can_be_batched(sequence, limits)]
     members.sort(key=lambda sequence: len(sequence.tokens))
     while not _have_similar_lengths([len(sequence.tokens) - 1 for sequence in members]):
         members.pop()
@@ -116,9 +119,15 @@ def _with_state_checkpoint(work: Work, sequence: Sequence, limits: StepLimits) -
     return work
 
 
-def _has_one_text_token_left(sequence: Sequence) -> bool:
+def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
+    """Whether one text token is left, after others, and no checkpoint of windows is due at it."""
     last = len(sequence.tokens) - 1
-    return first_pending(sequence) == last and all(span.end <= last for span in sequence.media)
+    if not 0 < last == first_pending(sequence) or any(span.end > last for span in sequence.media):
+        return False
+    is_prompt = last < sequence.prompt_length
+    return limits.has_state or not (
+        is_prompt and any(windows_are_due(sequence, limits, last, last + 1))
+    )
 
 
 def _have_similar_lengths(lengths: list[int]) -> bool:

@@ -94,11 +94,11 @@ class Scheduler:
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
         """One chunk of one prompt, and one token for every answer that is being decoded."""
         pending = [request for request in active if request.sequence.prediction is None]
-        decoding = [request for request in pending if request.sequence.is_decoding]
+        batch = plan_batch([r.sequence for r in pending if not r.is_scoring], self._limits)
+        decoding = [r for r in pending if r.sequence in batch or r.sequence.is_decoding]
         prefilling = [request for request in pending if request not in decoding][:1]
         for request in prefilling:  # It goes to the back, so that prompts take turns.
             self.running = [*(other for other in self.running if other is not request), request]
-        batch = plan_batch([request.sequence for request in decoding], self._limits)
         scheduled = {}
         for request in (*prefilling, *decoding):
             try:

@@ -1,9 +1,18 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import genloop
-from support import PACKAGES, counting_tokens, fresh_model, random_tokens, shared_model
+from support import (
+    HYBRID_PACKAGES,
+    PACKAGES,
+    cold_logits,
+    counting_tokens,
+    fresh_model,
+    random_tokens,
+    shared_model,
+)
 
 NAME = "gemma2-oga-gqa"
 PROMPTS = [random_tokens(length, length) for length in (1, 9, 16, 17, 41, 70)]
@@ -35,6 +44,21 @@ def test_each_request_of_a_ragged_batch_gives_what_it_gives_alone(name):
         alone(name, *r) for r in zip(PROMPTS, EACH, strict=True)
     ]
     assert max(rows) >= 4 if name != "llama-optimum" else max(rows) == 1
+
+
+@pytest.mark.parametrize("name", [NAME, "edge-split-attention", *HYBRID_PACKAGES])
+def test_prompts_with_only_their_last_token_left_start_together(name):
+    model, start = fresh_model(name), random_tokens(40)
+    prompts = [[*start, last] for last in range(200, 204)]
+    model.generate(start, max_new_tokens=1)
+    with counting_tokens(model, by_row=True) as rows:
+        results = model.generate_batch(prompts, max_new_tokens=3, logprobs=0, ignore_eos=True)
+    assert rows == [4, 4, 4]
+    for prompt, result in zip(prompts, results, strict=True):
+        for index, entry in enumerate(result.logprobs):
+            logits = cold_logits(name, prompt + result.token_ids[:index])
+            expected = logits.max() - np.logaddexp.reduce(logits)
+            assert entry.logprob == pytest.approx(expected, abs=1e-3)
 
 
 def test_requests_beyond_the_batch_wait_and_the_shared_cache_grows():

@@ -96,6 +96,17 @@ def test_a_far_longer_sequence_is_left_out_of_the_batch():
     assert plan_batch(short, limits_with(1024)) == {}
 
 
+def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
+    limits = limits_with(8, batches=True)
+    answer, short, long = (decoding(limits, 5), new_sequence(limits), new_sequence(limits))
+    for sequence, length in ((short, 5), (long, 9)):
+        sequence.extend([0] * length)
+        work = plan_step(sequence, limits_with(16))
+        pretend_to_run(sequence, work._replace(tokens=work.tokens[:-1]))
+    assert plan_step(long, limits).checkpoint_after
+    assert set(plan_batch([answer, short, long], limits)) == {answer, short}
+
+
 def test_a_draft_ends_with_the_context_and_needs_a_step_that_can_be_undone():
     limits, draft = limits_with(1024), [1, 2, 3, 4]
     assert plan_step(decoding(limits, 9), limits, draft).draft == draft
