@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -64,7 +65,8 @@ def print_tables(rows: Iterable[Row]) -> None:
 
 def run_suite(name: str, work: Path) -> None:
     print(f"\n## {name}")
-    print_tables(SUITES[name](work))
+    with closing(SUITES[name](work)) as rows:  # So that a failure to print stops a suite's server.
+        print_tables(rows)
 
 
 def main() -> None:
