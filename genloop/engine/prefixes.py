@@ -53,6 +53,8 @@ class PrefixStore:
                 and (point := source.resume_point(min(common, len(keys) - 1))) > usable
             ):
                 best, usable = source, point
+                if usable == len(keys) - 1:  # None can give more, as the last token is computed.
+                    break
         return best, usable, shared
 
     def coming_for(
