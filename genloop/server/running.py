@@ -15,6 +15,9 @@ _LAST_WRITES = 2  # Seconds after the shutdown's time limit, to tell clients tha
 # A step gives up the interpreter many times. By default, a thread that is reading a large request
 # could keep it for 5 ms at each of them.
 _SWITCH_SECONDS = 0.0002
+# A request is lost if it is sent just as the server closes an idle connection. So this is longer
+# than clients and proxies keep theirs: 5 s in httpx, 60 s in nginx and 90 s in Go.
+_IDLE_SECONDS = 120
 
 
 class Server(uvicorn.Server):
@@ -22,9 +25,13 @@ class Server(uvicorn.Server):
         app = make_app(model, settings)
         self._service = app.state.service
         longest = math.ceil(settings.shutdown_timeout) + _LAST_WRITES
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=longest)
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=longest,
         )
+        super().__init__(config)
 
     def run_on(self, listener: socket.socket) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)

@@ -334,3 +334,9 @@ def test_a_client_that_reads_nothing_loses_its_seat_and_its_answers():
     client = TestClient(app)
     assert metric(client, 'answers_total{finish_reason="cancelled"}') == 1
     assert metric(client, "seats_taken") == metric(client, "active_cache_bytes") == 0
+
+
+def test_the_client_is_the_one_to_close_an_idle_connection():
+    """Otherwise a request that is sent just as the server closes it is lost."""
+    server = Server(shared_model(NAME), Settings(NAME))
+    assert server.config.timeout_keep_alive > 2 * httpx.Limits().keepalive_expiry
