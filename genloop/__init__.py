@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from genloop.api.streams import Stream
     from genloop_kv import CacheStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DEFAULT_MODEL",
     "ArgumentError",
