@@ -74,7 +74,8 @@ class GenerationOptions(TypedDict, total=False):
     speculate: "Literal['ngram', False] | Model | None"
     """Where drafts come from: the text so far, or a smaller model with the same vocabulary.
 
-    By default they come from the model's `drafter`, if it has one. False turns drafting off.
+    By default they come from the model's `drafter` or MTP head, if it has one. False turns
+    drafting off.
     """
     raw: bool | None
     """Complete a string as it is: no template, and no parsing of reasoning or tool calls."""

@@ -17,7 +17,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="GENLOOP_API_KEY", help="Require this bearer token.")
+        str | None,
+        Option(envvar="GENLOOP_API_KEY", help="Require this key, as a bearer token or x-api-key."),
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
     max_batch: Annotated[
