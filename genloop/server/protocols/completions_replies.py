@@ -100,6 +100,12 @@ class ChatWriter(_ChoicesWriter):
         self._request: ChatRequest = call.fields
         self._calls = Counter[int]()  # Of each answer, so far.
 
+    def events(self, index: int, chunk: Chunk) -> list[Event]:
+        # OpenAI's client counts log-probabilities twice if they are in a choice's first event.
+        opens_apart = chunk.logprobs and index not in self._started
+        opening = super().events(index, Chunk("", "", [], [], None, None)) if opens_apart else []
+        return opening + super().events(index, chunk)
+
     def whole(self, results: list[Result]) -> Body:
         reply = self._whole("chat.completion", results)
         for choice in reply["choices"]:

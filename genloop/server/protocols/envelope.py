@@ -64,7 +64,7 @@ class Envelope(Part):
         try:
             return cls.model_validate(body)
         except ValidationError as cause:
-            raise _explained(cause.errors()[0]) from None
+            raise _explained(cause.errors()[0], body) from None
 
     def unused(self) -> Iterator[str]:
         """The names of the fields, here and in groups of settings, that nothing reads."""
@@ -102,8 +102,24 @@ def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[s
     return names
 
 
-def _explained(fault: ErrorDetails) -> ApiError:
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
+def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
+    """The way to a fault in the request. pydantic's own also names each member of a union."""
+    may_be_tag = True
+    for number, step in enumerate(fault["loc"], 1):
+        is_last = number == len(fault["loc"])
+        if isinstance(value, dict):
+            is_tag = may_be_tag and not is_last and step == value.get("type")
+            is_real = (step in value and not is_tag) or (is_last and fault["type"] == "missing")
+        else:
+            is_real = isinstance(value, list) and isinstance(step, int)
+        if is_real:
+            yield step
+            value = value.get(step) if isinstance(value, dict) else value[step]
+        may_be_tag = is_real
+
+
+def _explained(fault: ErrorDetails, body: Body) -> ApiError:
+    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in _steps(fault, body))
     where = f"{path.removeprefix('.'):.200}"
     if fault["type"] == "missing":
         message = f"{where} is required."

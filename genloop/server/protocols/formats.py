@@ -43,7 +43,7 @@ class Formats(Envelope):
     guided_grammar: GrammarText | None = None
 
     def format_options(self) -> tuple[Body, list[str]]:
-        """The options, and the fields that another one overrules."""
+        """The options, and the fields that another one overrules or that offer no choice."""
         options, overruled = self.given("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
             if options.get("json_schema", schema) != schema:
@@ -65,7 +65,7 @@ class Formats(Envelope):
             ("guided_choice", self.guided_choice, _choice),
             ("guided_grammar", self.guided_grammar, _grammar),
         ):
-            if value and options:
+            if (value and options) or value == []:
                 overruled.append(name)
             elif value:
                 options = translate(value)

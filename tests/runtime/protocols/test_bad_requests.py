@@ -70,3 +70,25 @@ def test_no_value_in_any_place_is_a_server_error(server, http, route, data):
     holder[last] = data.draw(st.sampled_from(VALUES))
     reply = http.post(route, content=json.dumps(body))
     assert reply.status_code in (200, 400), reply.text
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "place"),
+    [
+        ("/v1/responses", {"tools": [{"type": "function", "function": {}}]}, "tools[0].name"),
+        ("/v1/messages", {"tools": [{"name": "move"}]}, "tools[0].input_schema"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": 1}]}]},
+            "input[0].content[0].image_url",
+        ),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": 1}]}]},
+            "messages[0].content[0].text",
+        ),
+    ],
+)
+def test_an_error_names_the_place_as_the_request_has_it(server, http, route, fields, place):
+    reply = http.post(route, json=ROUTES[route][0] | fields)
+    assert reply.json()["error"]["message"].startswith(f"{place} is ")

@@ -216,3 +216,16 @@ def test_the_tokenizers_routes(server, http):
     )
     assert http.post("/detokenize", json={"tokens": [model.vocab_size]}).status_code == 400
     assert http.get("/tokenizer_info").json()["bos_token"] == "<bos>"
+
+
+def test_openais_stream_helper_gets_each_choices_logprobs_once(openai_client):
+    fields = {"model": "any", "messages": HELLO, "n": 3, "max_tokens": 4, "logprobs": True}
+    with openai_client.chat.completions.stream(**fields, extra_body={"ignore_eos": True}) as stream:
+        list(stream)
+        choices = stream.current_completion_snapshot.choices
+    assert [(c.message.role, len(c.logprobs.content)) for c in choices] == [("assistant", 4)] * 3
+
+
+@pytest.mark.logs_warnings
+def test_an_empty_list_of_choices_is_named_as_ignored(chat):
+    assert chat(guided_choice=[], max_tokens=1)["ignored_fields"] == ["guided_choice"]

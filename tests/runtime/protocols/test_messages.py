@@ -181,7 +181,10 @@ def user(kind, **source):
         ({"container": "container_1"}, "container needs stored state"),
         (user("image", type="file", file_id="file_1"), "file_id needs stored state"),
         (user("image", type="url", url="photo.png"), "must be a data: URL"),
-        (user("document", type="base64", data="AAAA"), "document.source.type"),
+        (
+            user("document", type="base64", data="AAAA"),
+            "source.type is .base64.. Input should be .text",
+        ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124.*not supported"),
         ({"tools": TOOLS * 2}, "move.*is repeated"),
         ({"messages": []}, "at least one message"),
