@@ -12,7 +12,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from http.client import HTTPConnection, HTTPResponse
 from threading import Barrier, Event
@@ -61,14 +61,15 @@ def stalled_upload(port: int, size: int) -> Iterator[socket.socket]:
 
 
 def _keep_stalling(port: int, is_over: Event) -> Outcomes:
+    def stall(_: int) -> tuple[str, int]:
+        with stalled_upload(port, 30_000_000) as connection, HTTPResponse(connection) as response:
+            response.begin()
+            return "A stalled upload of 30 MB, one of 20", response.status
+
     outcomes = Outcomes()
-    while not is_over.is_set():
-        with ExitStack() as stack:
-            uploads = [stack.enter_context(stalled_upload(port, 30_000_000)) for _ in range(20)]
-            for connection in uploads:
-                with HTTPResponse(connection) as response:
-                    response.begin()
-                    outcomes["A stalled upload of 30 MB, one of 20", response.status] += 1
+    with ThreadPoolExecutor(20) as pool:
+        while not is_over.is_set():
+            outcomes.update(pool.map(stall, range(20)))
     return outcomes
 
 

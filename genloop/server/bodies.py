@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from starlette.requests import Request
 
 from genloop.server.protocol import ApiError, Body
-from genloop.server.seats import Booking
+from genloop.server.seats import SMALL_BODY, Booking
 from genloop.server.settings import Settings
 from genloop_models.errors import ArgumentError, TooLongError
 
 _PROGRESS = 64 << 10  # Bytes that must arrive within each time limit.
+# For all large bodies together. Receiving holds the interpreter, and at the speed of loopback it
+# would leave little of it to the steps.
+_BYTES_PER_SECOND = 100e6
+_BURST_SECONDS = 0.02  # Time that went unused can be made up, since timers on Windows are coarse.
 
 # Python parses JSON without letting any other thread run, for a time that follows the number of
 # values rather than of bytes. So they are counted first.
@@ -32,6 +36,7 @@ class Uploads:
         self._settings = settings
         self._timeouts: set[asyncio.Timeout] = set()
         self._is_stopped = False
+        self._paced_until = 0.0  # By the event loop's clock.
 
     async def receive(self, http: Request, booking: Booking) -> list[bytes]:
         """A body, in the pieces in which it came."""
@@ -72,10 +77,17 @@ class Uploads:
                     next_goal = size + _PROGRESS
                     now = asyncio.get_running_loop().time()
                     timeout.reschedule(now + self._settings.body_timeout)
+                if size > SMALL_BODY:
+                    await self._pace(len(piece))
         except BaseException:
             pieces.clear()  # The traceback would keep them until the next garbage collection.
             raise
         return pieces
+
+    async def _pace(self, count: int) -> None:
+        now = asyncio.get_running_loop().time()
+        self._paced_until = max(self._paced_until, now - _BURST_SECONDS) + count / _BYTES_PER_SECOND
+        await asyncio.sleep(self._paced_until - now)
 
     def _require_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):

@@ -24,6 +24,7 @@ from genloop.server import bodies
 from genloop.server.app import make_app
 from genloop.server.routes import APIS
 from genloop.server.running import Server
+from genloop.server.seats import SMALL_BODY
 from genloop.server.settings import Settings
 from genloop.server.sites import checked_origin
 from support import package, shared_model
@@ -280,6 +281,16 @@ def test_a_stalled_or_trickling_upload_times_out():
                 time.sleep(0.02)
             assert status_of(stalled) == 408
         assert metric(client, "seats_taken") == 0
+
+
+def test_large_bodies_share_one_rate(monkeypatch):
+    monkeypatch.setattr(bodies, "_BYTES_PER_SECOND", 2e6)
+    body = SHORT | {"user": " " * (SMALL_BODY + 300_000)}
+    with listening() as client, ThreadPoolExecutor() as pool:
+        started = time.monotonic()
+        replies = list(pool.map(lambda _: client.post(PATH, json=body), range(4)))
+        assert time.monotonic() - started > 0.5
+    assert [reply.status_code for reply in replies] == [200] * 4
 
 
 def test_answers_that_outlast_a_shutdown_end_with_an_error():
