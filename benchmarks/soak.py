@@ -24,9 +24,10 @@ from genloop.bench.columns import Row
 
 PACKAGE = Path(__file__).parents[1] / "tests" / "data" / "packages" / "edge-split-attention"
 # The server's rounds: how many ordinary clients, their requests, and whether costly ones come too.
+# A round is long enough for each kind of costly request to come several times.
 ROUNDS = [
     (clients, count, has_costly)
-    for clients, count, repeats in ((32, 400, 3), (1, 150, 2))
+    for clients, count, repeats in ((32, 1200, 3), (1, 750, 2))
     for has_costly in (False, True) * repeats
 ]
 
