@@ -35,7 +35,7 @@ class Driver:
         """Look at the requests again, after one was read, was cancelled or ran out of time."""
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
-                self.workers.submit(self._run)
+                self.workers.submit(self._run, "steps")
                 self._is_running = True
 
     async def until(self, is_ready: Callable[[], object]) -> None:

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, TypeVar, get_args
 
 T = TypeVar("T")
-# The kinds of work for which a small request can ask much time and memory.
-Lane = Literal["bodies", "grammars", "media"]
+# The kinds of work that can take much time and memory.
+Lane = Literal["bodies", "grammars", "media", "steps"]
 
 # A thread starts only when none is idle. There may be this many so that quick work, such as
 # rendering a short prompt, never queues behind slow work.

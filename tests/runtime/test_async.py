@@ -258,3 +258,20 @@ def test_a_batch_jobs_line_does_not_spend_its_timeout_in_the_queue(model, tickin
 def test_the_flag(cli):
     status, _, notes = cli("generate", "hi", "-m", package(NAME), "--timeout", 0)
     assert (status, "stopped at the time limit" in notes) == (0, True)
+
+
+def test_one_thread_takes_every_step():
+    """The allocator keeps a batch's memory for each thread that has stepped one."""
+    model, threads = fresh_model(NAME), set()
+
+    def note(tokens, logits):
+        threads.add(threading.current_thread())
+        return logits
+
+    async def main():
+        for _ in range(10):
+            asks = (model.agenerate(p, max_new_tokens=2, logits_processors=[note]) for p in "abcd")
+            await asyncio.gather(*asks)
+
+    asyncio.run(main())
+    assert len(threads) == 1
