@@ -174,7 +174,17 @@ def prepend(graph, *nodes):
     graph.node.extend([*nodes, *later])
 
 
-def tables_behind_an_if(folder, switch, always_long=False):
+def long_tables(folder):
+    """The package of `tables_behind_an_if`, with only its long tables and no choice."""
+    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
+    for table in [tensor for tensor in model.graph.initializer if tensor.name.endswith("_cache")]:
+        rows = numpy_helper.to_array(table)
+        table.CopyFrom(numpy_helper.from_array(rows.repeat(2, axis=0)[: len(rows)], table.name))
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+def tables_behind_an_if(folder, switch):
     """LongRoPE, as onnxruntime-genai's builder writes it. The long table turns half as fast."""
     model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
     graph, branches = model.graph, {"then_branch": [], "else_branch": []}
@@ -196,14 +206,11 @@ def tables_behind_an_if(folder, switch, always_long=False):
         ]
         branches[name] = helper.make_graph(nodes, name, [], outputs)
     del graph.value_info[:]
-    is_long = helper.make_node("Greater", ["total", constant(graph, "bound", switch)], ["is_long"])
     prepend(
         graph,
         helper.make_node("Shape", ["attention_mask"], ["mask_shape"]),
         helper.make_node("Gather", ["mask_shape", constant(graph, "one", 1)], ["total"]),
-        is_long
-        if not always_long
-        else helper.make_node("Identity", [constant(graph, "yes", True)], ["is_long"]),
+        helper.make_node("Greater", ["total", constant(graph, "bound", switch)], ["is_long"]),
         helper.make_node("If", ["is_long"], ["cos_cache", "sin_cache"], **branches),
     )
     onnx.save(model, folder / "model.onnx")

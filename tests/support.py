@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.providers.table import ORT_VERSION
 
 DATA = Path(__file__).parent / "data"
 PACKAGES = sorted(path.name for path in (DATA / "packages").iterdir() if path.is_dir())
@@ -24,6 +25,10 @@ LFM2, QWEN_MOBIUS, QWEN, QWEN_CHECKPOINT = (
 HYBRID_PACKAGES = [LFM2, QWEN_MOBIUS, QWEN]
 WINDOW = 16
 TOLERANCE = 1e-3
+
+needs_int8_kernels = pytest.mark.skipif(
+    ORT_VERSION < (1, 32), reason="an int8 cache needs onnxruntime 1.32, and genloop says so"
+)
 
 
 def package(name):

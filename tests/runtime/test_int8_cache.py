@@ -11,6 +11,7 @@ from onnx import TensorProto
 import assistants
 import genloop
 from derived import attention_nodes, edited_graph, set_attribute
+from genloop.providers.table import ORT_VERSION
 from genloop_models.planning.analysis.encoding import hadamard
 from random_checkpoints import random_checkpoint
 from support import (
@@ -21,6 +22,7 @@ from support import (
     copy_package,
     counting_tokens,
     fresh_model,
+    needs_int8_kernels,
     package,
     random_tokens,
     shared_model,
@@ -48,6 +50,7 @@ def logits_and_rows(model, tokens=TOKENS, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+@needs_int8_kernels
 def test_an_export_matches_transformers_rounding_alike(options):
     model = shared_model(EXPORT, prefill_chunk=7, **options)
     for case in cases(EXPORT).values():
@@ -58,6 +61,7 @@ def test_an_export_matches_transformers_rounding_alike(options):
             assert_close(generator.logits(), case["prompt_logits"], TIPPED)
 
 
+@needs_int8_kernels
 def test_an_export_is_updated_in_place_within_its_windows():
     model = shared_model(EXPORT, prefill_chunk=7)
     groups = model._runtime.plan.groups
@@ -76,6 +80,7 @@ def test_other_quantised_caches_are_refused(tmp_path, dtype):
         fresh_model(tmp_path / "model")
 
 
+@needs_int8_kernels
 def test_an_export_with_one_scale_for_each_tensor(tmp_path):
     model = onnx.load(copy_package(EXPORT, folder := tmp_path / "model") / "model.onnx")
     for tensor in (tensor for tensor in model.graph.initializer if tensor.name.endswith("_scale")):
@@ -111,6 +116,7 @@ def test_the_rotation_stays_that_of_saved_files():
         DATA / "families" / "fp16-moe-attention",
     ],
 )
+@needs_int8_kernels
 def test_logits_stay_near_those_of_a_float_cache(name):
     expected, floats = logits_and_rows(shared_model(name, prefill_chunk=7))
     logits, rows = logits_and_rows(int8_model(name))
@@ -137,6 +143,7 @@ def check_first_layer(folder, precision, key_scale, value_scale, slack=0):
         assert (np.abs(found - steps) <= 0.501 + slack * np.abs(steps)).all()
 
 
+@needs_int8_kernels
 def test_normed_heads_with_outliers_are_clipped_at_four_times_the_weights_rms(tmp_path):
     def with_outliers(name, values):
         return values * np.where(np.arange(len(values)) < 2, 10, 1) if "k_norm" in name else values
@@ -147,6 +154,7 @@ def test_normed_heads_with_outliers_are_clipped_at_four_times_the_weights_rms(tm
 
 
 @pytest.mark.parametrize(("precision", "slack"), [("fp32", 0), ("int8", 0.002), ("int4", 0.03)])
+@needs_int8_kernels
 def test_other_heads_take_their_scales_from_the_projections(tmp_path, precision, slack):
     def uneven(name, values):
         is_scaled = any(part in name for part in ("k_proj", "v_proj", "input_layernorm"))
@@ -165,6 +173,7 @@ def test_other_heads_take_their_scales_from_the_projections(tmp_path, precision,
     check_first_layer(folder, precision, *scales, slack)
 
 
+@needs_int8_kernels
 def test_an_image_and_the_text_after_it_share_the_cache():
     case, model = cases("moe-split-attention")["image"], int8_model("moe-split-attention")
     assert all(layer.is_int8 for layer in model._runtime.plan.layers)
@@ -175,6 +184,7 @@ def test_an_image_and_the_text_after_it_share_the_cache():
         assert distance(generator.logits(), case["last_logits"]) < ROUNDED
 
 
+@needs_int8_kernels
 def test_batches_and_reused_prefixes_give_what_a_lone_prompt_does():
     model, prompts = int8_model("edge-split-gqa"), [TOKENS[:50], TOKENS[:45], TOKENS[20:29]]
     options = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -187,6 +197,7 @@ def test_batches_and_reused_prefixes_give_what_a_lone_prompt_does():
         assert_close(np.array([entry.logprob for entry in result.logprobs]), alone, TIPPED)
 
 
+@needs_int8_kernels
 def test_saved_rows_are_used_only_with_their_own_encoding(tmp_path, monkeypatch):
     name, path = "gemma2-oga-gqa", tmp_path / "saved"
     int8, floats = int8_model(name), shared_model(name, prefill_chunk=7)
@@ -210,6 +221,7 @@ def test_saved_rows_are_used_only_with_their_own_encoding(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("target", "assistant"), [("edge-split-gqa", assistants.EDGE), (EXPORT, assistants.DENSE)]
 )
+@needs_int8_kernels
 def test_a_drafter_reads_the_int8_cache(tmp_path, target, assistant):
     floats = target
     if target is EXPORT:
@@ -229,6 +241,7 @@ def test_a_drafter_reads_the_int8_cache(tmp_path, target, assistant):
     assert 0 < distance(found, expected) < ROUNDED
 
 
+@needs_int8_kernels
 def test_each_layer_follows_the_providers_table(cli, tmp_path):
     sizes = {"head_dim": 64, "per_layer_config": {layer: {"head_dim": 512} for layer in "13"}}
     folder = random_checkpoint(tmp_path, DATA / "families" / "gemma4-text", **sizes)
@@ -241,6 +254,7 @@ def test_each_layer_follows_the_providers_table(cli, tmp_path):
     assert f"not int8: {why}" in cli(*flags)[1]
 
 
+@needs_int8_kernels
 def test_inspect_needs_no_weights(cli, tmp_path):
     (copy_package("gemma2-oga-gqa", tmp_path / "model") / "model.onnx.data").unlink()
     int8, floats = (
@@ -250,6 +264,7 @@ def test_inspect_needs_no_weights(cli, tmp_path):
     assert 4 * int8["cache"]["bytes"] == floats["cache"]["bytes"]
 
 
+@needs_int8_kernels
 def test_an_export_is_refused_where_there_is_no_kernel(cli):
     facts = json.loads(cli("inspect", EXPORT, "--provider", "webgpu", "--json")[1])
     assert facts["problems"][0] == "layer 0 has an int8 cache, and webgpu has no kernel for it"
@@ -268,7 +283,16 @@ def test_asking_in_vain_is_an_error(name, options, message):
         fresh_model(name, **{"kv_precision": "int8"} | options)
 
 
+@needs_int8_kernels
 def test_verify_allows_for_the_rounding(cli):
     flags = "--provider", "cpu", "--kv-precision", "int8", "-l", 40, "--json"
     status, printed, _ = cli("verify", package("gemma2-oga-gqa"), *flags)
     assert (status, json.loads(printed)["dtype"]) == (0, "int8 cache")
+
+
+@pytest.mark.skipif(ORT_VERSION >= (1, 32), reason="this onnxruntime has the kernels")
+def test_an_older_onnxruntime_is_named_as_the_cause():
+    with pytest.raises(genloop.ArgumentError, match="before onnxruntime 1.32"):
+        int8_model("edge-split-gqa")
+    with pytest.raises(genloop.ProviderError, match="before onnxruntime 1.32"):
+        fresh_model(EXPORT)

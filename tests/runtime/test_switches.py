@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 import genloop
-from derived import constant, edited_graph, prepend, rename, tables_behind_an_if
+from derived import constant, edited_graph, long_tables, prepend, rename, tables_behind_an_if
 from support import (
     assert_close,
     cold_logits,
@@ -66,7 +66,7 @@ COMPARISONS = {
 def phi(tmp_path_factory):
     """A package with a switch, and what gives the right logits for it."""
     root = tmp_path_factory.mktemp("switches")
-    long = tables_behind_an_if(root / "long", SWITCH, always_long=True)
+    long = long_tables(root / "long")
 
     @cache
     def expected(*tokens):

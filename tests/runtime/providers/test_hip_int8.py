@@ -9,7 +9,7 @@ import assistants
 import genloop
 from genloop.api.comparison import INT8_CACHE, LIMITS
 from random_checkpoints import random_checkpoint
-from support import DATA, fresh_model, package, random_tokens
+from support import DATA, fresh_model, needs_int8_kernels, package, random_tokens
 
 TOKENS = random_tokens(50)
 LIMIT = LIMITS[INT8_CACHE]  # Rounding alone gives about half of it, with heads this wide.
@@ -32,6 +32,7 @@ def logits_in_steps(model):
         return np.array(found)
 
 
+@needs_int8_kernels
 def test_a_compiled_package_keeps_its_int8_cache(
     cli, on_hip, hip_flags, counters_if_double, checkpoint, tmp_path
 ):
@@ -50,6 +51,7 @@ def test_a_package_that_was_compiled_with_floats_says_so(on_hip):
         on_hip(DATA / "compiled" / "version-2", kv_precision="int8")
 
 
+@needs_int8_kernels
 def test_shapes_that_it_would_miscompute_are_refused(on_hip):
     with pytest.raises(genloop.ProviderError, match="layer 0 has an int8 cache, and hip takes"):
         on_hip(DATA / "int8-cache")
@@ -57,6 +59,7 @@ def test_shapes_that_it_would_miscompute_are_refused(on_hip):
         on_hip(package("moe-gqa"), kv_precision="int8")
 
 
+@needs_int8_kernels
 def test_a_drafter_is_refused_since_int8_cannot_be_cast(on_hip, counters_if_double, tmp_path):
     target, drafter = assistants.lossless_pair(tmp_path, assistants.EDGE, 4, head_dim=64)
     with pytest.raises(genloop.ArgumentError, match="on hip, it cannot read an int8 cache"):
