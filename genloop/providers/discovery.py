@@ -21,6 +21,7 @@ from genloop.providers.memory import (
 )
 from genloop.providers.queue import CudaQueue
 from genloop.providers.table import (
+    ORT_VERSION,
     PLUGIN,
     PROVIDERS,
     Provider,
@@ -132,6 +133,8 @@ def _open_webgpu(provider: Provider, device_id: int, library: Path | None) -> De
     library = library or plugins.wheel_library("onnxruntime_ep_webgpu")
     if not library:
         raise ProviderError("its plugin is not installed")
+    if ORT_VERSION < (1, 30):  # Its plugin does not accept the buffers that those allocate.
+        raise ProviderError(f"it needs onnxruntime 1.30 or later, and this is {ort.__version__}")
     device = _pick(plugins.plugin_devices(library, "webgpu"), device_id)
     if not plugins.is_gpu(device):
         # From 32 tokens on it uses an attention kernel that SwiftShader miscomputes.

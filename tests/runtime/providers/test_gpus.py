@@ -415,3 +415,10 @@ def test_an_int8_cache_is_captured(provider, name, tmp_path):
         assert all(layer.is_int8 == bool(layer.window) for layer in model._runtime.plan.layers)
         model.generate(random_tokens(40), max_new_tokens=8, ignore_eos=True)
         assert len(captured(model)) > 0
+
+
+def test_webgpu_is_refused_with_an_onnxruntime_that_is_too_old(monkeypatch):
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    monkeypatch.setattr(discovery, "ORT_VERSION", min(table.ORT_VERSION, (1, 29)))
+    with pytest.raises(genloop.ProviderError, match="needs onnxruntime 1.30"):
+        fresh_model("edge-split-gqa", provider="webgpu")
