@@ -23,7 +23,7 @@ NEAR_TIE = 1e-3  # Of two tokens or centroids, in float32.
 
 def propose(model, sequence, count=4):
     """The drafter's own proposal, whether or not the policy would ask for one."""
-    return model._runtime.drafter.propose(sequence, count)
+    return list(model._runtime.drafter.propose(sequence, count))
 
 
 def first_states(model, tokens):

@@ -229,5 +229,5 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(_find_codec, package, prepared.plan.vocab_size, options)
         decoder = Decoder(prepared, device, tuning, package.placeholders)
-        drafter = Drafter(*draft, device, tuning, decoder.memory) if draft else None
+        drafter = Drafter(*draft, decoder, tuning) if draft else None
         return Opened(package, prepared, decoder, codec.result(), drafter, files, signature)

@@ -1,6 +1,6 @@
 """Binding a step's buffers to a session, by address, so that the cache is never copied."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -133,6 +133,14 @@ class Binding:
         for feed, array in self._refilled:
             if feed.role == "input_ids":
                 array.fill(token)
+
+    def token_addresses(self) -> Iterator[range]:
+        """For each input of token ids, where each of them lies on the device."""
+        buffer, words = self.joined_inputs
+        for feed, array in self._refilled:
+            if feed.role == "input_ids":
+                first = buffer.address + array.ctypes.data - words.ctypes.data
+                yield range(first, first + array.nbytes, array.itemsize)
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
         """Move these inputs into one array, since each upload waits for the device."""

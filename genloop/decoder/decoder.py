@@ -72,6 +72,7 @@ def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
 
 def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
     """Later steps overwrite the padding's rows before anything attends to them."""
+    step = step.with_all_tokens()
     return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
 
 
@@ -98,13 +99,13 @@ class Decoder:
         if any(group.exact_rows for group in self.plan.groups):
             for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
-        self._pipeline = None
+        self.pipeline = None
         if (
             device.make_queue
             and device.provider.capture
             and device.provider.capabilities.candidates
         ):
-            self._pipeline = Pipeline(device.make_queue())
+            self.pipeline = Pipeline(device.make_queue())
         self._runners: dict[str, Runner] = {}
         self._text_role = "decoder"  # The program that runs steps with no image.
         self._encoders: dict[MediaKind, Encoder] = {}
@@ -112,8 +113,8 @@ class Decoder:
         for role in self.plan.programs.keys() - {"images"}:
             self.runner(role)
         self.memory = device.make_memory(device)
-        if self._pipeline:
-            self.memory = SettlingMemory(self.memory, self._pipeline)
+        if self.pipeline:
+            self.memory = SettlingMemory(self.memory, self.pipeline)
 
     @property
     def media_kinds(self) -> list[MediaKind]:
@@ -131,7 +132,7 @@ class Decoder:
                 self.device,
                 self._tuning,
                 self.lock,
-                self._pipeline,
+                self.pipeline,
             )
         return self._runners[role]
 
@@ -210,7 +211,7 @@ class Decoder:
     def _embed(self, step: ForwardBatch, runner: Runner) -> dict[str, NDArray[Any]]:
         if self._embedder is None:
             return {}
-        outputs, embedded = self._embedder.embed(step), {}
+        outputs, embedded = self._embedder.embed(step.with_all_tokens()), {}
         for feed in (feed for feed in runner.program.feeds if feed.role in EMBEDDED):
             values = outputs[feed.role]
             if values.dtype != STORAGE_TYPES[feed.dtype]:

@@ -16,6 +16,7 @@ from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
 from genloop_models.planning.draft_plan import KEPT_DRAFTS, Fit
 
 _CARRIED = "token", "hidden", "drafts"  # What each step gives the next.
+_TABLED_POSITIONS = 32
 
 _Form = tuple[str, tuple[int, ...]]  # A tensor's type and shape.
 
@@ -39,7 +40,8 @@ class DraftBuffers:
         self.fit, self.device = fit, device
         self._memory = memory
         self._angle_dtype = angle_dtype
-        self._frequencies = [np.array(read.rope.frequencies) for read in fit.reads]
+        self._tabled = range(0)  # The positions that the tables of cosines and sines have.
+        self._tables: list[tuple[NDArray[Any], NDArray[Any]]] = []  # Each after its staged input.
         dtype = fit.reads[0].tensor.activation_dtype
         self._blocked = stored_as(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
         self.tensors: dict[str, _Tensor] = {}
@@ -56,34 +58,39 @@ class DraftBuffers:
         # Each upload waits for the device, so they share a buffer where the provider allows.
         is_joined = device.provider.binds_at_offsets
         shares = [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
-        self._uploads = [self._allocate(share) for share in shares]
+        self.uploads = [self._allocate(share) for share in shares]
         for name, form in state.items():
             self._allocate({f"{name}.1": form})
         for turn in (0, 1):
             self._allocate({f"drafts.{turn}": ("int32", (1, KEPT_DRAFTS))})
 
-    def upload(
-        self, token: int, hidden: NDArray[Any], position: int, starts: Sequence[int]
-    ) -> None:
-        """Fill the inputs of a round. `starts` has the position in row 0 of each cache buffer."""
+    def stage(self, token: int, hidden: NDArray[Any], position: int, starts: Sequence[int]) -> None:
+        """Fill the host's side of `uploads`. `starts` has each cache buffer's first position."""
         tensors = self.tensors
         tensors["token.0"].staged[0] = token
         tensors["hidden.0"].staged[:] = hidden
-        for read, frequencies, start in zip(self.fit.reads, self._frequencies, starts, strict=True):
-            angles = position * frequencies
-            for part, function in (("cos", np.cos), ("sin", np.sin)):
-                values = stored_as(function(angles) * read.rope.amplitude, self._angle_dtype)
-                tensors[f"{read.layer_type}.{part}"].staged[:] = values
+        if position not in self._tabled:
+            self._make_tables(range(position, position + _TABLED_POSITIONS))
+        for staged, table in self._tables:
+            staged[:] = table[position - self._tabled.start]
+        for read, start in zip(self.fit.reads, starts, strict=True):
             bias, end = tensors[f"{read.layer_type}.bias"].staged, position - start
             bias[:] = self._blocked
             bias[max(end - (read.window or end), 0) : end] = 0
-        for buffer, words in self._uploads:
-            self._memory.write(buffer, words)
 
-    def read_drafts(self, steps: int) -> NDArray[np.int32]:
-        """The tokens of a round of so many steps, in order."""
-        newest_first = self._memory.read(self.tensors[f"drafts.{steps % 2}"].buffer)
-        return newest_first[0, :steps][::-1]
+    def drafts_after(self, steps: int) -> Buffer:
+        """Where a round of so many steps leaves its tokens, with the newest first."""
+        return self.tensors[f"drafts.{steps % 2}"].buffer
+
+    def _make_tables(self, positions: range) -> None:
+        """The device is idle while a round is staged, so angles are worked out for many rounds."""
+        self._tabled, self._tables = range(0), []
+        for read in self.fit.reads:
+            angles = np.outer(positions, read.rope.frequencies)
+            for part, function in (("cos", np.cos), ("sin", np.sin)):
+                table = stored_as(function(angles) * read.rope.amplitude, self._angle_dtype)
+                self._tables.append((self.tensors[f"{read.layer_type}.{part}"].staged, table))
+        self._tabled = positions
 
     def _allocate(self, forms: Mapping[str, _Form]) -> tuple[Buffer, NDArray[np.int32]]:
         """One buffer for these tensors, and a host array of the same layout."""

@@ -3,16 +3,17 @@
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
-from genloop.decoder.decoder import refuse_problems
+from genloop.decoder.decoder import Decoder, refuse_problems
 from genloop.decoder.draft_buffers import DraftBinding, DraftBuffers
-from genloop.providers.device import HOST, Device, Tuning
-from genloop_kv import Cache, Memory, View
+from genloop.decoder.queued_draft import QueuedDraft
+from genloop.providers.device import HOST, Tuning
+from genloop_kv import Cache, View
 from genloop_models.errors import OutOfMemoryError, ProviderError, format_bytes, warn
 from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
 
@@ -29,12 +30,14 @@ class Drafter:
     A round uploads its inputs once, runs a step for each token, and reads the tokens back once.
     Steps take turns with two sets of buffers, each reading what the one before it wrote. So a
     round of any length needs two bindings, or two captured graphs, for each set of cache buffers.
+    Where the target has a pipeline, a captured round is put in its queue and is not waited for.
     """
 
-    def __init__(
-        self, step: DraftStep, fit: Fit, device: Device, tuning: Tuning, memory: Memory
-    ) -> None:
-        self._step, self._fit, self._device, self._memory = step, fit, device, memory
+    def __init__(self, step: DraftStep, fit: Fit, target: Decoder, tuning: Tuning) -> None:
+        device, self._pipeline, self._lock = target.device, target.pipeline, target.lock
+        if self._pipeline:
+            device = replace(device, options={**device.options, **self._pipeline.queue.options})
+        self._step, self._fit, self._device, self._memory = step, fit, device, target.memory
         refuse_problems(step.problems, device)
         self._refuse_oversize()
         self.captured: CapturedSteps[DraftBinding] | None = None
@@ -58,14 +61,17 @@ class Drafter:
         self._bindings: dict[Hashable, DraftBinding] = {}
         # By the rows of the cache buffers. The bindings that use them keep them alive.
         self._buffers = weakref.WeakValueDictionary[Hashable, DraftBuffers]()
+        self._queued: QueuedDraft | None = None
 
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
-    ) -> list[int]:
+    ) -> Sequence[int]:
         """The `count` tokens that the assistant expects after `token`, which is at `position`.
 
         The cache must hold every earlier position, in blocks of its own. Later rows are ignored.
         """
+        if self._queued:
+            self._queued.tokens()  # Another answer may yet verify them, and they are overwritten.
         count, reads, every_view = min(count, KEPT_DRAFTS), self._fit.reads, cache.views(0)
         views = [every_view[read.group] for read in reads]
         rows = tuple(view.past_rows for view in views)
@@ -75,19 +81,28 @@ class Drafter:
         self._buffers[rows] = buffers
         steps = [self._bound_step(views, buffers, turn) for turn in range(min(count, 2))]
         starts = [cache.places[read.group].start for read in reads]
-        buffers.upload(token, hidden, position, starts)
+        buffers.stage(token, hidden, position, starts)
+        is_replayed = all(isinstance(step, CapturedStep) for step in steps)
+        pipeline = self._pipeline if is_replayed else None
+        for buffer, words in buffers.uploads:
+            (pipeline.upload if pipeline else self._memory.write)(buffer, words)
         for index in range(count):
             step = steps[index % 2]
             if isinstance(step, DraftBinding):
                 self.session.run_with_iobinding(step.io, self._uncaptured)
             elif self.captured is not None:
-                self.captured.run(step, waits=index + 1 == count)
-        drafts = buffers.read_drafts(count)
+                self.captured.run(step, waits=not pipeline and index + 1 == count)
+        draft = QueuedDraft(buffers.drafts_after(count), count, self._memory, self._lock)
+        if pipeline:
+            self._queued = draft
+            return draft
         # A kernel that failed unreported leaves whatever the buffer held.
-        is_valid = np.logical_and.accumulate((drafts >= 0) & (drafts < self._fit.vocab_size))
-        return list(drafts[is_valid].tolist())
+        return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, draft.tokens()))
 
     def close(self) -> None:
+        if self._pipeline:
+            self._pipeline.settle()
+        self._queued = None
         if self.captured is not None:
             self.captured.close()
         self._bindings.clear()

@@ -1,7 +1,7 @@
 """What one forward call is asked to do, and the graph inputs that follow from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from genloop.decoder.floats import stored_as
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
+from genloop.decoder.queued_draft import QueuedDraft
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
 
@@ -34,10 +35,19 @@ class ForwardBatch:
     choose: Chooser | None = None
     target_hidden: NDArray[Any] | None = None  # For an MTP head: [new tokens, hidden size].
     sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
+    queued_draft: QueuedDraft | None = None  # All but the first of `tokens`, which has zeros there.
 
     @property
     def images(self) -> list[Span]:
         return [span for span in self.media if span.kind == "image"]
+
+    def with_all_tokens(self) -> "ForwardBatch":
+        """For a step that needs its tokens on the host. This waits for any queued draft."""
+        if self.queued_draft is None:
+            return self
+        tokens = self.tokens.copy()
+        tokens[0, 1:] = self.queued_draft.tokens()
+        return replace(self, tokens=tokens, queued_draft=None)
 
 
 # These depend only on a step's shape, so a binding fills them once. A step with media is the

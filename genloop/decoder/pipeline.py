@@ -9,6 +9,9 @@ it, and when the engine asks for that step, it has only to wait.
 A step that was started early writes one row past the cache's length, where nothing counts. If
 anything else is asked for first, it is waited for and forgotten. Recurrent state has no such spare
 row, so a model that has any is never started early.
+
+An assistant's draft steps go through the same queue. The step that verifies them is planned and
+launched while they run, and takes their tokens on the device.
 """
 
 import copy
@@ -16,11 +19,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.binding import Binding
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction, StepOutputs
+from genloop.decoder.queued_draft import TOKEN_BYTES, QueuedDraft
 from genloop.providers.queue import Queue
 from genloop_kv import Buffer, Memory, Rows, View
 
@@ -38,6 +43,11 @@ class Pipeline:
             self.queue.wait()
             self._is_busy = False
 
+    def upload(self, buffer: Buffer, words: NDArray[np.int32]) -> None:
+        """Begin work in the queue that is not waited for. Any early step is forgotten."""
+        self._started, self._is_busy = None, True
+        self.queue.upload(buffer, words)
+
     def run(
         self,
         step: ForwardBatch,
@@ -50,18 +60,19 @@ class Pipeline:
         was_early = self._started == (binding, cache, cache.length, step.tokens.item(0))
         self._started = None
         if not was_early:
-            self.settle()
             binding.outputs.prepare()
             binding.stage(step, views)
-            self._launch(binding, replay)
+            self._launch(binding, replay, step.queued_draft)
         has_room = all(cache.rows(i) + 2 <= view.present_rows for i, view in enumerate(views))
         choose = step.choose if has_room else None
         if choose:
             advanced = copy.copy(cache)
             advanced.advance(1)
             binding.stage(replace(step, caches=[advanced]), views)
-        words = self.queue.wait()
+        words, *drafted = self.queue.wait()
         self._is_busy = False
+        if step.queued_draft:
+            step.queued_draft.receive(*drafted)
         outputs = binding.outputs.unpack(words)
         outputs.was_early = was_early
         prediction = Prediction(outputs, 0)
@@ -73,11 +84,20 @@ class Pipeline:
             self._started = binding, cache, cache.length + 1, token
         return outputs
 
-    def _launch(self, binding: Binding, replay: Callable[[], None]) -> None:
-        self._is_busy = True
-        self.queue.upload(*binding.joined_inputs)
+    def _launch(
+        self, binding: Binding, replay: Callable[[], None], draft: QueuedDraft | None = None
+    ) -> None:
+        self.upload(*binding.joined_inputs)
+        if draft:
+            self._copy_to_input(draft, binding)
         replay()
-        self.queue.download(binding.outputs.small_buffer)
+        self.queue.download(binding.outputs.small_buffer, *([draft.buffer] if draft else []))
+
+    def _copy_to_input(self, draft: QueuedDraft, binding: Binding) -> None:
+        """Zeros were staged in the draft's places, so a 64-bit id needs only its lower half."""
+        for addresses in binding.token_addresses():
+            for target, source in zip(addresses[1:], draft.addresses(), strict=True):
+                self.queue.copy(target, source, TOKEN_BYTES)
 
 
 class SettlingMemory:

@@ -100,7 +100,7 @@ class Runner:
         else:
             if self._pipeline:
                 self._pipeline.settle()
-            binding.set_inputs(step, views, embedded)
+            binding.set_inputs(step.with_all_tokens(), views, embedded)
             binding.outputs.prepare()
             if captured and self.captured is not None:
                 self.captured.run(captured)

@@ -10,6 +10,7 @@ the accepted tokens together with the chosen one, and yields one more token.
 import math
 from collections import deque
 from collections.abc import Hashable
+from collections.abc import Sequence as Items
 
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
@@ -39,7 +40,7 @@ class TrackRecord:
     def acceptance(self) -> float:
         return self._accepted / self._judged
 
-    def judge(self, draft: list[int], actual: list[int]) -> None:
+    def judge(self, draft: Items[int], actual: list[int]) -> None:
         """Tokens after a draft's first miss followed a wrong one, and so say nothing."""
         for proposed, token in zip(draft, actual, strict=False):
             self._accepted = self._accepted * _MEMORY + (proposed == token)
@@ -106,9 +107,9 @@ class Speculator:
         self._record = record
         self._paused_until = 0
         self._last_start = 0
-        self._last_proposal: list[int] = []
+        self._last_proposal: Items[int] = []
 
-    def draft(self, sequence: Sequence, room: int) -> list[int]:
+    def draft(self, sequence: Sequence, room: int) -> Items[int]:
         """At most `room` tokens, for the sequence's next step to verify."""
         length = len(sequence.tokens)
         is_judged = bool(self._last_proposal)
@@ -125,19 +126,24 @@ class Speculator:
             self._propose(sequence, count)
             return self._last_proposal
         if longest > 0 and not is_paused:
-            self._paused_until = length + self._policy.pause_after(self._propose(sequence, 1))
+            self._paused_until = length + self._policy.pause_after(self._probe(sequence))
         return []
 
     def rests_at(self, length: int) -> bool:
         """Whether `draft` is sure to propose nothing for a sequence of this length."""
         return length < self._paused_until and not self._last_proposal
 
-    def _propose(self, sequence: Sequence, count: int) -> float:
-        """Returns the seconds that it took."""
+    def _probe(self, sequence: Sequence) -> float:
+        """Returns the seconds that it took, on the device too."""
+        started = timing.clock()
+        self._propose(sequence, 1)
+        self._last_proposal = list(self._last_proposal)
+        return timing.clock() - started
+
+    def _propose(self, sequence: Sequence, count: int) -> None:
+        """The device's time for a queued draft counts as part of the step that verifies it."""
         started = timing.clock()
         self._last_start = len(sequence.tokens)
         self._last_proposal = self._proposer.propose(sequence, count)
-        seconds = timing.clock() - started
         if self._last_proposal:
-            self._record.record_cost(seconds / len(self._last_proposal))
-        return seconds
+            self._record.record_cost((timing.clock() - started) / len(self._last_proposal))

@@ -11,6 +11,7 @@ import numpy as np
 from genloop.decoder.decoder import Decoder, explain
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction
+from genloop.decoder.queued_draft import QueuedDraft
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
@@ -134,8 +135,10 @@ class Engine:
 
     def _forward_alone(self, work: Work) -> list[Prediction]:
         cache, started = work.cache, timing.clock()
-        tokens = np.array([[*work.tokens, *work.draft]], np.int64)
-        cache.reserve(tokens.shape[1] + work.padding, work.expected_length, bool(work.draft))
+        draft = work.draft
+        queued = draft if isinstance(draft, QueuedDraft) and not draft.has_arrived else None
+        tokens = np.array([[*work.tokens, *([0] * len(queued) if queued else draft)]], np.int64)
+        cache.reserve(tokens.shape[1] + work.padding, work.expected_length, bool(draft))
         batch = ForwardBatch(
             [cache],
             tokens,
@@ -145,6 +148,7 @@ class Engine:
             choose=work.choose,
             target_hidden=work.target_hidden,
             sequence_length=work.expected_length,
+            queued_draft=queued,
         )
         predictions = self._forward(batch)
         if len(work.tokens) == 1 and not (work.choose or predictions[0].outputs.was_early):

@@ -1,5 +1,6 @@
 """One answer in progress: picking its tokens, reading their text, and knowing when it ends."""
 
+from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,7 +122,7 @@ class Generation:
         if self.room <= 0:
             self.finish_reason = self.finish_reason or "length"
 
-    def propose(self) -> list[int]:
+    def propose(self) -> Items[int]:
         """A draft for the next step to verify. It is empty in prefill, and without speculation."""
         sequence = self.sequence
         if not (self._speculator and sequence.is_decoding):

@@ -22,7 +22,7 @@ def plan_step(sequence: Sequence, limits: StepLimits, draft: Items[int] = ()) ->
     longest_draft = limits.longest_draft(start)
     if start + 1 == length:
         end = length
-        draft = draft[:longest_draft] if draft else ()
+        draft = draft[:longest_draft] if len(draft) > longest_draft else draft
         num_logits = 1 + len(draft)
     elif limits.has_state and sequence.is_decoding and length - start <= longest_draft + 1:
         # State is redone from before a rejected draft. With all its logits, the step has a draft's

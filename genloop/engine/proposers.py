@@ -4,6 +4,7 @@ A draft only saves steps. Every token is still drawn from the model's own logits
 the same with and without it.
 """
 
+from collections.abc import Sequence as Items
 from typing import Protocol
 
 import numpy as np
@@ -19,7 +20,7 @@ _NGRAM = 3
 
 
 class Proposer(Protocol):
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
+    def propose(self, sequence: Sequence, count: int) -> Items[int]:
         """Up to `count` tokens that are likely to follow the sequence."""
 
 
@@ -81,7 +82,7 @@ class AssistantProposer:
         self._engine = engine
         self.drafter = drafter
 
-    def propose(self, sequence: Sequence, count: int) -> list[int]:
+    def propose(self, sequence: Sequence, count: int) -> Items[int]:
         cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
         with self._engine.working("to draft"):
             if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:

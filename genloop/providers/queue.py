@@ -13,6 +13,7 @@ from genloop.providers.cuda_driver import CudaContext
 from genloop_kv import Buffer
 
 LARGEST_DOWNLOAD = 1 << 20
+_PINNED_BYTES = 2 * LARGEST_DOWNLOAD
 CUDA_STREAM_OPTION = "user_compute_stream"
 
 # Streams, each with its pinned memory, are reused and never destroyed: a session may outlive its
@@ -30,11 +31,14 @@ class Queue(Protocol):
     def upload(self, buffer: Buffer, words: NDArray[np.int32]) -> None:
         """The words may be changed as soon as this returns."""
 
-    def download(self, buffer: Buffer) -> None:
-        """Of a buffer of 32-bit words, for `wait` to return."""
+    def copy(self, target: int, source: int, size: int) -> None:
+        """So many bytes, between two addresses on the device."""
 
-    def wait(self) -> NDArray[Any]:
-        """Until the queue is empty. Returns a copy of the last download."""
+    def download(self, *buffers: Buffer) -> None:
+        """Of buffers of 32-bit words, for `wait` to return. Two of `LARGEST_DOWNLOAD` fit."""
+
+    def wait(self) -> list[NDArray[Any]]:
+        """Until the queue is empty. Returns copies of what the last `download` asked for."""
 
 
 class CudaQueue:
@@ -45,10 +49,10 @@ class CudaQueue:
             self._stream, self._pinned = spares.pop()
         except IndexError:
             self._stream = context.create_stream()
-            self._pinned = context.allocate_pinned(LARGEST_DOWNLOAD)
-        words = (ctypes.c_int32 * (LARGEST_DOWNLOAD // 4)).from_address(self._pinned)
+            self._pinned = context.allocate_pinned(_PINNED_BYTES)
+        words = (ctypes.c_int32 * (_PINNED_BYTES // 4)).from_address(self._pinned)
         self._words = np.ctypeslib.as_array(words)
-        self._downloaded = 0
+        self._downloads: list[NDArray[np.int32]] = []
         self.options = {CUDA_STREAM_OPTION: str(self._stream)}
         weakref.finalize(self, spares.append, (self._stream, self._pinned))
 
@@ -56,10 +60,17 @@ class CudaQueue:
         # The driver takes its own copy of ordinary host memory before it returns.
         self._context.queue_copy(self._stream, buffer.address, words.ctypes.data, words.nbytes)
 
-    def download(self, buffer: Buffer) -> None:
-        self._downloaded = buffer.rows * buffer.width
-        self._context.queue_copy(self._stream, self._pinned, buffer.address, 4 * self._downloaded)
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._context.queue_copy(self._stream, target, source, size)
 
-    def wait(self) -> NDArray[Any]:
+    def download(self, *buffers: Buffer) -> None:
+        self._downloads, start = [], 0
+        for buffer in buffers:
+            count = buffer.rows * buffer.width
+            self.copy(self._pinned + 4 * start, buffer.address, 4 * count)
+            self._downloads.append(self._words[start : start + count])
+            start += count
+
+    def wait(self) -> list[NDArray[Any]]:
         self._context.wait(self._stream)
-        return self._words[: self._downloaded].copy()
+        return [words.copy() for words in self._downloads]

@@ -1,11 +1,13 @@
-"""Starting the next step early changes no result. The CPU stands in for a device with a queue."""
+"""Early steps and queued drafts change no result. The CPU stands in for a device with a queue."""
 
+import ctypes
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 
+import assistants
 from derived import tables_behind_an_if
 from genloop.api import loading
 from genloop.decoder.capture import CapturedSteps
@@ -14,7 +16,7 @@ from genloop.decoder.runner import Runner
 from genloop.providers.device import HOST
 from genloop.providers.table import PROVIDERS
 from genloop_kv import HostMemory
-from support import QWEN, fresh_model, interrupt_at, random_tokens, shared_model
+from support import QWEN, cases, fresh_model, interrupt_at, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
 SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}
@@ -24,19 +26,22 @@ class LazyQueue:
     """It does its work only when waited for, which is as late as a device may."""
 
     def __init__(self):
-        self.options, self.pending, self.words = {}, [], None
+        self.options, self.pending, self.downloads = {}, [], None
 
     def upload(self, buffer, words):
         self.pending.append(lambda taken=words.copy(): np.copyto(buffer.handle, taken))  # noqa: B008
 
-    def download(self, buffer):
-        self.pending.append(lambda: setattr(self, "words", buffer.handle.copy()))
+    def copy(self, target, source, size):
+        self.pending.append(lambda: ctypes.memmove(target, source, size))
+
+    def download(self, *buffers):
+        self.pending.append(lambda: setattr(self, "downloads", [b.handle.copy() for b in buffers]))
 
     def wait(self):
         while self.pending:
             self.pending[0]()
             del self.pending[0]
-        return self.words
+        return self.downloads
 
 
 class IdleMemory(HostMemory):
@@ -53,7 +58,11 @@ class IdleMemory(HostMemory):
 
 @pytest.fixture
 def queued(monkeypatch):
-    """Loads a model on such a device. `queued.early` gets whether each queued step was early."""
+    """Loads a model on such a device.
+
+    For each queued step, `queued.early` gets whether it was early, and `queued.drafted` whether it
+    took a draft on the device.
+    """
     queue, cuda = LazyQueue(), PROVIDERS["cuda"]
     operators = cuda.capabilities.captured_operators
     capabilities = replace(
@@ -78,6 +87,7 @@ def queued(monkeypatch):
     def counted(*arguments):
         outputs = run(*arguments)
         load.early.append(outputs.was_early)
+        load.drafted.append(arguments[1].queued_draft is not None)
         return outputs
 
     def load(name=NAME, **options):
@@ -87,7 +97,7 @@ def queued(monkeypatch):
             patch.setattr(Runner, "_host_inputs", lambda runner: set())
             return fresh_model(name, prefill_chunk=8, **options)
 
-    load.early = []
+    load.early, load.drafted = [], []
     monkeypatch.setattr(CapturedSteps, "run", queue_replay)
     monkeypatch.setattr(Pipeline, "run", counted)
     return load
@@ -192,3 +202,47 @@ def test_state_survives_steps_that_are_run_twice_and_is_never_stepped_early(queu
         assert model.generate(prompts[1], speculate=speculate, **each[1]).token_ids == expected[1]
     assert len(queued.early) > 50
     assert not any(queued.early)
+
+
+@pytest.mark.parametrize(
+    ("name", "assistant"),
+    [("edge-split-gqa", assistants.EDGE), ("dense-oga-windowed", assistants.DENSE)],
+)
+def test_drafts_reach_the_step_that_verifies_them_on_the_device(queued, name, assistant):
+    case = cases(assistant)["window"]
+    with assistants.always_drafting(4):
+        result = queued(name, drafter=assistant).generate(case["prompt_ids"], max_new_tokens=48)
+    assert result.token_ids == case["generated_ids"]
+    assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
+    assert sum(queued.drafted) > 5
+
+
+def test_answers_that_draft_in_one_step_each_verify_their_own_drafts(queued):
+    model = queued("dense-oga-windowed", drafter=assistants.DENSE)
+    model._runtime.scheduler._limits = replace(model._runtime.engine.limits, batches=False)
+    own = [cases(assistants.DENSE)[name] for name in ("short", "window")]
+    with assistants.always_drafting(4):
+        results = model.generate_batch([case["prompt_ids"] for case in own], max_new_tokens=48)
+    for case, result in zip(own, results, strict=True):
+        assert result.token_ids == case["generated_ids"]
+        assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
+    assert sum(queued.drafted) > 5
+
+
+def test_ctrl_c_at_any_line_of_a_queued_round_leaves_the_answer_whole(queued):
+    model = queued("dense-oga-windowed", drafter=assistants.DENSE, prefix_cache_bytes=0)
+    case, scheduler = cases(assistants.DENSE)["short"], model._runtime.scheduler
+    modules = [f"genloop.decoder.{name}" for name in ("pipeline", "drafter", "queued_draft")]
+    with assistants.always_drafting(2):
+        model.generate(case["prompt_ids"], max_new_tokens=30)
+        for line_number in count():
+            stream = model.stream(case["prompt_ids"], max_new_tokens=9)
+            next(stream)
+            was_interrupted = interrupt_at(line_number, scheduler._step, tuple(modules))
+            took_a_draft = queued.drafted[-1]
+            list(stream)
+            assert stream.result.token_ids == case["generated_ids"][:9]
+            if not was_interrupted:
+                break
+    assert took_a_draft
+    assert line_number > 50
