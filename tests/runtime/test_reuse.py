@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from histories import HISTORIES, check_history
 from support import (
     GEMMA_PACKAGES,
     HYBRID_PACKAGES,
@@ -20,48 +21,17 @@ from support import (
 )
 
 NAME, CHUNK = "gemma2-oga-gqa", 8
-ACTIONS = st.sampled_from(["append", "step", "rewind", "reload", "prompt", "prompt"])
 
 
 @pytest.mark.parametrize("name", [*GEMMA_PACKAGES, *HYBRID_PACKAGES], ids=lambda n: package(n).name)
 @settings(max_examples=6)
 @given(
     st.sampled_from([{}, {}, {"cache_mode": "swap"}, {"rewrite": False}]),
-    st.lists(st.tuples(ACTIONS, st.integers(0, 1000)), min_size=10, max_size=16),
+    HISTORIES,
 )
 def test_any_history_gives_the_logits_of_a_cold_run(tmp_path_factory, name, mode, actions):
-    model, path = (
-        shared_model(name, prefill_chunk=CHUNK, **mode),
-        tmp_path_factory.mktemp("saved") / "state",
-    )
-    generator = model.generator(temperature=1, seed=0, ignore_eos=True, logit_bias={507: -100})
-    generator.append(random_tokens(50))
-    prompts = [generator.tokens]
-    for action, number in actions:
-        room = 200 - len(generator.tokens)
-        if action == "append" and room > 0:
-            generator.append(random_tokens(1 + number % min(40, room), number))
-        elif action == "step":
-            for _ in range(min(number % 25, room)):
-                generator.step()
-        elif action == "rewind":
-            generator.rewind(1 + number % len(generator.tokens))
-        elif action == "reload":
-            generator.save(path)
-            generator = model.restore(path)
-        elif action == "prompt":
-            earlier, seen = prompts[number % len(prompts)], []
-            prompt = earlier[: number % 170] + random_tokens(number % 23 or 1, number)
-            result = model.generate(
-                prompt,
-                max_new_tokens=1 + number % 9,
-                logits_processors=[lambda _, x, seen=seen: seen.append(x.copy()) or x],
-            )
-            assert_close(seen[0], cold_logits(name, prompt))
-            prompts.append(prompt + result.token_ids)
-            continue
-        if number % 3:  # Otherwise the next action meets work that is still pending.
-            assert_close(generator.logits(), cold_logits(name, generator.tokens))
+    model = shared_model(name, prefill_chunk=CHUNK, **mode)
+    check_history(model, name, actions, tmp_path_factory.mktemp("saved") / "state")
 
 
 def test_reuse_goes_on_after_the_window_has_filled_and_is_reported_truly():

@@ -1,11 +1,9 @@
 """The real WebGPU and CUDA providers, wherever they open. CI has WebGPU on a software adapter."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 import assistants
@@ -16,13 +14,11 @@ from genloop.api.loading import LoadOptions
 from genloop.api.verifying import LIMITS, compare_with_reference
 from genloop.decoder.pipeline import Pipeline
 from genloop.providers import discovery, table
+from gpus import captured, only_cuda, skip_if_slow
 from sounds import MIXED, MOBIUS, audio_cases
 from support import (
     DATA,
     GEMMA_PACKAGES,
-    HYBRID_PACKAGES,
-    QWEN,
-    QWEN_MOBIUS,
     assert_close,
     case_images,
     cases,
@@ -33,40 +29,6 @@ from support import (
     random_tokens,
     shared_model,
 )
-
-
-@pytest.fixture(params=["webgpu", "cuda"])
-def provider(request):
-    try:
-        discovery.check_device(next(discovery.candidates(request.param, 0, None)))
-    except genloop.ProviderError as reason:
-        if request.param in os.environ.get("GENLOOP_TEST_PROVIDERS", "").split():
-            raise
-        pytest.skip(str(reason))
-    return request.param
-
-
-@pytest.fixture
-def dirty_memory(monkeypatch):
-    """New buffers hold NaN, as recycled ones may."""
-    allocate = ort.OrtValue.ortvalue_from_shape_and_type
-
-    def dirtied(shape, dtype, *where):
-        value, bits = allocate(shape, dtype, *where), np.empty(shape, dtype)
-        bits.view(np.uint8)[:] = 0xFF
-        value.update_inplace(bits)
-        return value
-
-    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_shape_and_type", dirtied)
-
-
-def skip_if_slow(provider, is_extra):
-    if is_extra and not next(discovery.candidates(provider, 0, None)).is_hardware:
-        pytest.skip("a software adapter takes too long for every package")
-
-
-def captured(model):
-    return model._runtime.decoder.runner().captured
 
 
 @pytest.mark.parametrize("name", GEMMA_PACKAGES)
@@ -167,7 +129,7 @@ def test_batches_and_drafts(provider):
         )
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("mode", [{"cache_mode": "swap"}, {"rewrite": False}])
 @pytest.mark.parametrize("name", ["moe-attention", "moe-static-attention", "llama-optimum"])
 def test_graphs_that_keep_their_attention(provider, name, mode):
@@ -195,7 +157,7 @@ def test_verify_passes_in_float32(provider, cli):
     assert cli("verify", package("edge-split-attention"), "--provider", provider)[0] == 0
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize(
     "folder",
     [DATA / "families" / "fp16-edge-gqa", DATA / "checkpoints" / "gemma4-dense"],
@@ -206,7 +168,7 @@ def test_verify_passes_in_float16(provider, cli, folder, dirty_memory):
     assert status == 0, printed
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
     """At two positions its router's scores tie exactly, so either expert is right."""
     folder = DATA / "families" / "fp16-moe-attention"
@@ -214,7 +176,7 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
     assert found.median_l2 < found.limit
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
 @pytest.mark.parametrize("heads", [{}, lossless.REAL_HEADS], ids=["tiny", "real"])
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
@@ -229,7 +191,7 @@ def test_tuned_kernels_match_floats_of_the_same_weights(provider, tmp_path, name
     assert np.median(errors) < limit
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 def test_a_trained_grid_beside_a_table_in_8_bits(provider, tmp_path):
     checkpoint, _ = trained.write_trained("gemma4-dense", tmp_path, has_trained_tables=False)
     on_cpu = lossless.stepwise_logits(checkpoint)
@@ -237,7 +199,7 @@ def test_a_trained_grid_beside_a_table_in_8_bits(provider, tmp_path):
     assert np.median(errors) < LIMITS["bfloat16"]
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense", "gemma4-moe"])
 def test_bfloat16_is_captured_and_matches_transformers(provider, name):
     folder = DATA / "checkpoints" / name
@@ -257,7 +219,7 @@ def test_bfloat16_is_captured_and_matches_transformers(provider, name):
         assert len(captured(model)) > 0
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
     """Each token that they choose must be the best, or within rounding of it, in a plain run."""
@@ -278,7 +240,7 @@ def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
             assert np.quantile(shortfalls, 0.9) < 0.1
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("precision", ["int4", "int8"])
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3", "gemma4-text"])
 def test_verify_passes_for_quantised_families(provider, cli, name, precision):
@@ -316,7 +278,7 @@ def test_a_drafter_that_runs_out_of_captured_graphs_warns(provider, monkeypatch)
         assert assistants.check_drafts(model, assistants.DENSE, "window", steps=6) > 0.95
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("mode", ["auto", "swap"])
 def test_a_drafter_across_growth_threads_and_verification(provider, mode, monkeypatch):
     monkeypatch.setitem(
@@ -338,7 +300,7 @@ def test_a_drafter_across_growth_threads_and_verification(provider, mode, monkey
             assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("precision", ["int4", "int8", "bf16", "fp16"])
 @pytest.mark.parametrize("like", assistants.TARGETS, ids=lambda path: path.name)
 def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
@@ -353,7 +315,7 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
         assert model._runtime.drafter.drafter._step.tuned_products == precision.startswith("int")
 
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
+@only_cuda
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 20, "seed": 1}])
 def test_steps_that_are_started_early_give_the_same_tokens(provider, options, monkeypatch):
     options = {"max_new_tokens": 150, "ignore_eos": True} | options
@@ -376,45 +338,20 @@ def test_steps_that_are_started_early_give_the_same_tokens(provider, options, mo
         assert sum(early) > 250
 
 
-@pytest.mark.parametrize("name", HYBRID_PACKAGES, ids=lambda path: path.name)
-def test_state_is_captured_and_survives_rewinds_and_batches(provider, name):
-    skip_if_slow(provider, name != QWEN)
-    with fresh_model(name, provider=provider, prefill_chunk=40) as model:
-        case = cases(name)["chat"]
-        generator = check_case(model, case)
-        # WebGPU has no Softplus, which mobius uses, and so cannot capture its graph.
-        assert (provider, name) == ("webgpu", QWEN_MOBIUS) or len(captured(model)) >= 2
-        generator.rewind(len(case["prompt_ids"]))
-        assert_close(generator.logits(), case["prompt_logits"])
-        together = [cases(name)[key] for key in ("tiny", "short", "chat")]
-        each = [{"max_new_tokens": count, "temperature": 0} for count in (6, 15, 10)]
-        results = model.generate_batch([case["prompt_ids"] for case in together], each)
-        for case, result in zip(together, results, strict=True):
-            assert result.token_ids == case["generated_ids"][: len(result.token_ids)]
+@only_cuda
+def test_a_scored_prompt_and_prompts_that_start_together(provider):
+    name, start = "edge-split-gqa", random_tokens(40)
 
+    def logprobs(model):
+        scored = model.generate(start, max_new_tokens=1, prompt_logprobs=0).prompt_logprobs
+        prompts = [[*start, last] for last in range(200, 204)]
+        results = model.generate_batch(prompts, max_new_tokens=6, logprobs=0, ignore_eos=True)
+        return np.array(
+            [x.logprob for own in (scored, *(r.logprobs for r in results)) for x in own]
+        )
 
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "int4"])
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
-def test_converted_hybrids_are_captured_and_match_the_cpu(provider, name, precision):
-    options = LoadOptions(provider, precision=precision)
-    assert compare_with_reference(DATA / "families" / name, options, None).passes
-    with fresh_model(DATA / "families" / name, provider=provider, precision=precision) as model:
-        model.generate(random_tokens(9), max_new_tokens=12, ignore_eos=True)
-        assert len(captured(model)) >= 2
-
-
-@pytest.mark.parametrize("provider", ["cuda"], indirect=True)
-@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
-def test_an_int8_cache_is_captured(provider, name, tmp_path):
-    """The sliding layers get it. The full ones have heads of 512, and stay in float16."""
-    folder = lossless.write_checkpoint(name, tmp_path, 8, **lossless.REAL_HEADS)
-    options = {"provider": provider, "precision": "fp16", "prefill_chunk": 16}
-    assert compare_with_reference(folder, LoadOptions(kv_precision="int8", **options), None).passes
-    with fresh_model(folder, kv_precision="int8", **options) as model:
-        assert all(layer.is_int8 == bool(layer.window) for layer in model._runtime.plan.layers)
-        model.generate(random_tokens(40), max_new_tokens=8, ignore_eos=True)
-        assert len(captured(model)) > 0
+    with fresh_model(name, provider=provider, prefill_chunk=16) as model:
+        assert_close(logprobs(model), logprobs(shared_model(name)))
 
 
 def test_webgpu_is_refused_with_an_onnxruntime_that_is_too_old(monkeypatch):
