@@ -6,7 +6,7 @@ from a pool of random numbers, so that a model is written as fast as the disk al
 
 import json
 import math
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from genloop_models.convert.assistant import build_assistant
 from genloop_models.convert.checkpoint import TOKEN_ORDERING
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.package import build_graphs, write_graphs
-from genloop_models.convert.recipe import Recipe, ScaledLayer
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package import assistant
@@ -54,9 +55,8 @@ def write_package(config: dict, folder: Path, provider: str, precision: str = "i
     model, source = families.describe(config), folder / "checkpoint"
     source.mkdir(parents=True, exist_ok=True)
     (source / "config.json").write_text(json.dumps(config))
-    graphs, weights = build_graphs(
-        model, Recipe.choose(precision, PROVIDERS[provider].capabilities)
-    )
+    recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
+    graphs, weights = build_graphs(model, with_stream_scales(recipe, model, _Vectors()))
     write_graphs(source, folder, model, graphs)
     _write_weights(weights, folder)
     return folder
@@ -92,10 +92,10 @@ def write_drafter(size: str, folder: Path, provider: str, precision: str = "int4
     """What `genloop convert` would make of this size's assistant. Give the folder as `drafter`."""
     config = drafter_config_of(size)
     recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
-    # The converter folds the layers' scalars, all 1 here, into the scale of the residual stream.
-    unscaled = ScaledLayer(1, recipe.stream_scale or 1)
-    recipe = replace(recipe, scaled_layers=(unscaled,) * config["text_config"]["num_hidden_layers"])
-    graph, weights = build_assistant(describe_assistant(config), recipe)
+    described = describe_assistant(config)
+    graph, weights = build_assistant(
+        described, without_scalars(recipe, described.model, _Vectors())
+    )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / assistant.GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
@@ -128,8 +128,11 @@ def _write_weights(weights: WeightFile, folder: Path) -> None:
 class _Vectors:
     """Stands in for a checkpoint, of which only vectors are read."""
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        self._shapes = dict(shapes or {})
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._shapes |= shapes
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
         return np.full((1, math.prod(self._shapes[name])), _level(name), np.float32)

@@ -3,8 +3,6 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
-from operator import mul
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +21,9 @@ from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.exported_weights import ExportedWeights
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
-from genloop_models.convert.recipe import Recipe, ScaledLayer
+from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.staging import require_space
-from genloop_models.convert.stream import with_stream_scales
+from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import Matrix, WeightFile
 from genloop_models.errors import ModelError
 from genloop_models.families.architecture import Architecture, Layer
@@ -33,8 +31,6 @@ from genloop_models.families.assistant import Assistant, Centroids, describe_ass
 from genloop_models.families.quantization import GROUP
 from genloop_models.graph.builder import Value
 from genloop_models.package import assistant as stored
-
-_SAFE_SCALES = 1e-10, 1e10  # A norm's epsilon is divided by the square, and must fit float32.
 
 
 def write_assistant(
@@ -49,7 +45,9 @@ def write_assistant(
     )
     if is_export or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
-    recipe = _without_scalars(with_grid(recipe, checkpoint), assistant.model, checkpoint)
+    recipe = with_stream_scales(with_grid(recipe, checkpoint), assistant.model, checkpoint)
+    if not recipe.scaled_layers:  # A draft step is so short that every kernel counts.
+        recipe = without_scalars(recipe, assistant.model, checkpoint)
     graph, weights = build_assistant(assistant, recipe)
     checkpoint.check(weights.needed)
     require_space(output, weights.nbytes)
@@ -85,20 +83,6 @@ def build_assistant(assistant: Assistant, recipe: Recipe) -> tuple[ir.Model, Wei
     graph.scope = "head"
     _head(graph, assistant, stream.norm("norm"))
     return graph.model(), graph.weights
-
-
-def _without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Let the stream's scale stand for the layers' scalars, which spares a kernel in each layer."""
-    recipe = with_stream_scales(recipe, model, checkpoint)
-    if recipe.for_model(model).stream_scale:
-        return recipe
-    # The stream is not in float16, so any moderate scale will do.
-    names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
-    checkpoint.require(dict.fromkeys(names, (1,)))
-    scales = list(accumulate((checkpoint.rows(name, 0, 1).item() for name in names), mul))
-    if not all(_SAFE_SCALES[0] < scale < _SAFE_SCALES[1] for scale in scales):
-        return recipe
-    return replace(recipe, scaled_layers=tuple(ScaledLayer(1, scale) for scale in scales))
 
 
 def _start_stream(graph: Blocks, assistant: Assistant) -> Residual:

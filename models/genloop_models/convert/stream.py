@@ -1,8 +1,8 @@
-"""Keeping Gemma's residual stream in float16, divided by a scale so that it cannot overflow.
+"""Storing Gemma's residual stream divided by a scale, which spares kernels in two ways.
 
-That spares two casts at every branch. Only norms write to the stream, and no element of a norm's
-result exceeds the square root of its width times its weight. So the weights bound the stream,
-whatever the tokens are.
+The stream can then be in float16 without overflowing, with no casts at its branches. Only norms
+write to it, and no element of a norm's result exceeds the square root of its width times its
+weight. So the weights bound the stream, whatever the tokens are.
 
 Gemma 4 multiplies the stream by a scalar after each layer. Multiplying the scale instead takes no
 kernel. Only when the stream would drift out of range is it multiplied, by a power of two.
@@ -25,6 +25,7 @@ _ROOM_FOR_ROUNDING = 1.25
 # Root mean squares of the scaled stream. Float16 starts to lose digits below 2**-14.
 _AMPLE_SIZE, _LEAST_SIZE = 2**-4, 2**-10
 _LARGEST_SHIFT = 14  # Float16 holds two to this power, and its inverse.
+_WIDEST_SCALE = 2**24  # Norms square the stream and the scale, and the squares must fit float32.
 
 
 class _Range(NamedTuple):
@@ -38,7 +39,10 @@ class _Range(NamedTuple):
 def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """The recipe with scales that are safe for this checkpoint, or else with a float32 stream."""
     if recipe.for_model(model).stream_scale is None:
-        return recipe
+        # A per-layer gate's matrix takes the scale in, which is free only before it is rounded.
+        is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
+        is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
+        return without_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
     ranges = _ranges(model, checkpoint)
     if not np.isfinite(ranges).all():
         return recipe  # Writing the weights will name the one that is damaged.
@@ -56,6 +60,23 @@ def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoi
         "is kept in float32, which takes more kernels in each step."
     )
     return replace(recipe, stream_scale=None)
+
+
+def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
+    """For a stream with the range of float32, where any moderate scale will do."""
+    if not model.layer_scalars:
+        return recipe
+    names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
+    checkpoint.require(dict.fromkeys(names, (1,)))
+    layers, scale = [], 1.0
+    for scalar in (checkpoint.rows(name, 0, 1).item() for name in names):
+        if not 1 / _WIDEST_SCALE < abs(scalar) < _WIDEST_SCALE:
+            return recipe
+        scale *= scalar
+        factor = 1 if 1 / _WIDEST_SCALE < scale < _WIDEST_SCALE else _power_of_two(scale)
+        scale /= factor
+        layers.append(ScaledLayer(factor, scale))
+    return replace(recipe, scaled_layers=tuple(layers))
 
 
 def _power_of_two(factor: float) -> float:

@@ -9,6 +9,7 @@ import pytest
 
 from genloop.providers.table import PROVIDERS
 from genloop_models.convert import convert, stream
+from genloop_models.convert import package as packaging
 from genloop_models.convert.quantize import dequantize, quantize
 from genloop_models.errors import GenloopWarning
 from models.convert.harness import (
@@ -46,6 +47,15 @@ def layers_with(package, weight):
     return [index for index in range(6) if f"layers.{index}.{weight}" in names]
 
 
+def factors_in_layers(package):
+    return [
+        float(tensor.numpy())
+        for node in ir.load(package / "model.onnx").graph
+        if node.op_type == "Mul" and node.name.startswith("layers.")
+        if (tensor := node.inputs[1].const_value) is not None and tensor.size == 1
+    ]
+
+
 def with_scalars(*scalars):
     def edit(name, values):
         if not name.endswith("layer_scalar"):
@@ -66,14 +76,37 @@ def test_layer_scalars_take_a_kernel_only_to_keep_the_stream_in_range(
     folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
     package, extra_error = converted_and_its_extra_error(folder, "fp16")
     assert extra_error < 2
-    factors = [
-        float(tensor.numpy())
-        for node in ir.load(package / "model.onnx").graph
-        if node.op_type == "Mul" and node.name.startswith("layers.")
-        if (tensor := node.inputs[1].const_value) is not None and tensor.size == 1
-    ]
+    factors = factors_in_layers(package)
     assert bool(factors) == multiplies
     assert all(math.log2(abs(factor)).is_integer() for factor in factors)
+
+
+@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    ("scalars", "multiplies"),
+    [((0.9, 1.1), False), ((0.02, 0.03, 0.01), True), ((3, 0.1, 1, -0.5), True)],
+)
+def test_a_wide_stream_gives_the_same_logits_without_layer_scalars(
+    tmp_path, monkeypatch, like, scalars, multiplies
+):
+    """In float32, where no rounding can hide a wrong scale."""
+    folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
+    exact = sample_logits(convert(folder, tmp_path / "exact", "fp32", CPU))
+    monkeypatch.setattr(packaging, "with_stream_scales", stream.without_scalars)
+    package = convert(folder, tmp_path / "folded", "fp32", CPU)
+    assert relative_error(sample_logits(package), exact) < 1e-3
+    assert not layers_with(package, "layer_scalar")
+    assert bool(factors_in_layers(package)) == multiplies
+
+
+@pytest.mark.parametrize(
+    ("precision", "scalar", "is_folded"),
+    [("int4", 0.5, True), ("int4", 0, False), ("bf16", 0.5, False)],
+)
+def test_quantised_bfloat16_models_do_without_layer_scalars(tmp_path, precision, scalar, is_folded):
+    folder = checkpoint_without_ties(tmp_path, EDGE, with_scalars(1, scalar))
+    package = convert(folder, tmp_path / "out", precision, replace(CPU, converts_to_bfloat16=True))
+    assert bool(layers_with(package, "layer_scalar")) != is_folded
 
 
 def test_a_scalar_of_zero_leaves_the_stream_in_float32(tmp_path):
