@@ -55,7 +55,9 @@ class Prompter:
         encoders: Mapping[MediaKind, MediaEncoder],
         declared_tokens: Mapping[MediaKind, MediaTokens],
         bidirectional_images: bool,
+        family: str,
     ) -> None:
+        self._family = family
         self._config = config
         self._vocab_size = config.vocab_size
         self._encoders = encoders
@@ -217,6 +219,11 @@ class Prompter:
         for kind, noun in NOUNS.items():
             count = sum(item.kind == kind for item in media)
             if count and not self.takes(kind):
+                if self._family and not self._family.startswith("gemma4"):
+                    raise ArgumentError(
+                        f"genloop reads {noun}s only with Gemma-4. Other models are text-only "
+                        "here, even if they have an encoder."
+                    )
                 what = "This model" if self._encoders else "This model is a text-only package: it"
                 advice = (
                     "If its checkpoint has one, load that, or convert it again. If its Hub "

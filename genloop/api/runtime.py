@@ -136,7 +136,7 @@ class Runtime:
             for kind in decoder.media_kinds
         }
         self.prompter = Prompter(
-            self.config, encoders, package.media_tokens, plan.bidirectional_images
+            self.config, encoders, package.media_tokens, plan.bidirectional_images, package.family
         )
         # Nothing is read by its path after this. A file that went meanwhile would pass for absent.
         if settings_signature(package) != signature:

@@ -1,8 +1,8 @@
 """Saved generators and chats: one safetensors file, tied to its model.
 
 Format version 2. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
-`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`
-and `adapter` (the digest of one that was merged as the model loaded).
+`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`,
+`precision` and `adapter` (the digest of one that was merged as the model loaded).
 The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image or
 clip, and any that the state refers to. In the state, `trusted` is the number of computed tokens,
 and the optional `encodings` says how rows were made. Rows that were made in another way are
@@ -99,6 +99,7 @@ def write(
     text = json.dumps({**state, "sequence": layout})
     metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
     metadata |= {"converter": runtime.package.converter, "adapter": _adapter_digest(runtime)}
+    metadata["precision"] = runtime.plan.precision
     metadata |= {"state": text, "checksum": _checksum(text, tensors)}
     try:
         with atomic_path(_as_path(path)) as scratch:
@@ -124,7 +125,7 @@ def read(
             is_reconverted = runtime.package.converter not in ("", metadata.get("converter"))
             has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
             if is_other and not (is_reconverted and has_same_adapter):
-                raise _from_another_model(file, runtime)
+                raise _from_another_model(file, runtime, metadata.get("precision"))
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         if _checksum(metadata["state"], tensors) != metadata["checksum"]:
             raise ValueError("its checksum does not match")
@@ -193,7 +194,15 @@ def _check_header(metadata: Mapping[str, str], kind: str, file: Path) -> None:
         )
 
 
-def _from_another_model(file: Path, runtime: Runtime) -> ArgumentError:
+def _from_another_model(
+    file: Path, runtime: Runtime, precision: str | None = None
+) -> ArgumentError:
+    if precision not in (None, runtime.plan.precision):
+        return ArgumentError(
+            f"{file} was saved from another model: its precision was {precision!r:.20}, and "
+            f"{runtime.name} is loaded in {runtime.plan.precision!r}. Load the model that it was "
+            "saved from, in that precision."
+        )
     return ArgumentError(
         f"{file} was saved from another model, or another precision, than {runtime.name}. Load "
         "the model that it was saved from."

@@ -57,6 +57,7 @@ def first_load(settings: dict[str, Any]) -> dict[str, Any]:
             "family": package.family,
             "model_sha256": runtime.fingerprint,
             "precision": runtime.plan.precision,
+            "int8_cache": runtime.plan.has_int8_cache,
             "library": plugin,
             "library_sha256": _sha256(Path(plugin)) if plugin else None,
             "libraries_beside": _loaded_beside(Path(plugin)) if plugin else {},

@@ -255,7 +255,8 @@ def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
         identity = ready[-1].setup.identity
         digest = identity["library_sha256"]
         library = f", library SHA-256 {digest[:12]}" if digest else ""
-        note(f"  On {identity['device']}, in {identity['precision']}{library}")
+        cache = " with an int8 cache" if identity["int8_cache"] else ""
+        note(f"  On {identity['device']}, in {identity['precision']}{cache}{library}")
     return ready
 
 

@@ -238,7 +238,10 @@ def with_draft_model(options: Given, loading: Given) -> Given:
     try:
         return options | {"speculate": load(options["speculate"], **device)}
     except ModelError as cause:
-        raise ModelError(f"--speculate takes ngram, off or a draft model. {cause}") from None
+        raise ModelError(
+            f"--speculate takes ngram, off or a draft model. {cause} A --drafter or an MTP head "
+            "drafts without this flag."
+        ) from None
 
 
 def _text_or_file(value: str, name: str) -> str:

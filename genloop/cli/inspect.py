@@ -80,6 +80,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "vocab_size": plan.vocab_size,
         "context_length": limits.context_length,
         "media": [kind for kind, role in ENCODERS.items() if getattr(package.graphs, role)],
+        "mtp_head": bool(package.graphs.mtp and options.rewrite),
         "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
         "batching": provider.batches(plan),
@@ -136,9 +137,10 @@ def _as_text(facts: dict[str, Any]) -> str:
         (
             "Cache",
             f"{format_bytes(cache['bytes'])} at {cache['length']:,} tokens "
-            f"({format_bytes(cache['unbounded_bytes'])} for every row, held once)",
+            f"({format_bytes(cache['unbounded_bytes'])} with no window and no spare rows)",
         ),
         *_switches(facts["switches"]),
+        *([("MTP head", "drafts, unless --speculate says otherwise")] if facts["mtp_head"] else []),
         ("Batching", yes[facts["batching"]]),
         (
             "Graph capture",

@@ -10,6 +10,7 @@ from PIL import Image
 import genloop
 from genloop.providers.device import Device
 from support import (
+    QWEN_MOBIUS,
     assert_close,
     case_images,
     cases,
@@ -134,6 +135,8 @@ def test_a_chat_keeps_and_saves_its_images(tmp_path):
 def test_images_that_cannot_be_used_are_refused():
     with pytest.raises(genloop.ArgumentError, match="text-only package"):
         shared_model("moe-gqa").generate("what?", images=[picture(0)])
+    with pytest.raises(genloop.ArgumentError, match="only with Gemma-4"):
+        shared_model(QWEN_MOBIUS).generate("what?", images=[picture(0)])
     with pytest.raises(genloop.ArgumentError, match="damaged"):
         shared_model(NAME).generate("what?", images=[io.BytesIO(b"not a picture").getvalue()])
     with pytest.raises(genloop.ArgumentError, match="no images were given"):

@@ -128,3 +128,19 @@ def test_a_head_that_is_turned_off_or_does_not_fit_is_left_out(tmp_path):
         check_case(fresh_model(folder), cases(QWEN)["short"])
     edit_json(path, lambda config: config["model"]["mtp"].update(enabled=False))
     assert fresh_model(folder)._runtime.mtp is None
+
+
+@pytest.mark.filterwarnings("ignore:.*vision encoder is not converted")
+@pytest.mark.parametrize(
+    "change", [{"mtp_num_hidden_layers": 2}, {"mtp_use_dedicated_embeddings": True}]
+)
+def test_a_head_that_cannot_be_converted_is_left_out_with_a_warning(tmp_path, change):
+    folder = copy_package(QWEN_CHECKPOINT, tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(change))
+    with pytest.warns(genloop.GenloopWarning, match="MTP head of .* is not converted"):
+        assert fresh_model(folder)._runtime.mtp is None
+
+
+def test_inspect_says_whether_a_head_drafts(cli):
+    assert "MTP head" in cli("inspect", QWEN)[1]
+    assert "MTP head" not in cli("inspect", QWEN, "--no-rewrite")[1]

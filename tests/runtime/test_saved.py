@@ -98,7 +98,7 @@ def test_with_one_converter_the_fingerprint_decides(tmp_path):
     generator = fresh_model(checkpoint, precision="int8").generator()
     generator.append(random_tokens(20))
     generator.save(tmp_path / "state")
-    with pytest.raises(genloop.ArgumentError, match="or another precision"):
+    with pytest.raises(genloop.ArgumentError, match="was 'int8', and .* is loaded in 'fp32'"):
         fresh_model(checkpoint, precision="fp32").restore(tmp_path / "state")
 
 

@@ -15,8 +15,6 @@ from genloop_models.convert.decoder import head_matrix
 from genloop_models.convert.graph import BATCH, TOKENS
 from genloop_models.families.architecture import Architecture, Layer
 
-FIRST_TENSOR = "mtp.fc.weight"
-
 
 def build_mtp(graph: Blocks, model: Architecture, layer: Layer) -> None:
     width, name = model.hidden_size, "mtp.layers.0"

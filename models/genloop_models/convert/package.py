@@ -79,8 +79,13 @@ def write_package(
         warn(f"{source} has no weights for its audio encoder, so the package will take no audio.")
         model = replace(model, audio=None, model_type="gemma4" if model.images else "gemma4_text")
     # transformers ignores an MTP head, so what it saves has none, whatever config.json says.
-    if mtp.FIRST_TENSOR not in checkpoint.entries:
+    if not any(name.startswith("mtp.") for name in checkpoint.entries):
         model = replace(model, mtp_layer=None)
+    elif not model.mtp_layer:
+        warn(
+            f"The MTP head of {source} is not converted, so it will not draft. genloop takes only "
+            "Qwen3.5's head of one layer that shares the model's embeddings."
+        )
     recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
     graphs, weights = build_graphs(model, recipe)
     checkpoint.check(weights.needed)
