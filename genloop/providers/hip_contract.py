@@ -150,6 +150,8 @@ _SHAPE_RULES = [
     ),
     Rule("Reshape", _MISREAD, condition="a shape that does not follow from its types"),
     Rule("Expand", _MISREAD, condition="a 1 in its shape, for an axis that varies,"),
+    Rule("Slice", _MISREAD, condition="a length that does not follow from constants and sizes"),
+    Rule("Slice", _FAILS, condition="a cut of booleans or bytes that is not fixed"),
     *(Rule(name, _REJECTED, condition="an operand of over four axes") for name in _BROADCASTING),
     *(
         Rule(name, _MISREAD, condition="a broadcast between two axes that both vary")

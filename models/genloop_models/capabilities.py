@@ -21,6 +21,8 @@ Condition = Literal[
     "a shape that does not follow from its types",
     "a choice of axes that does not follow from its types",
     "dropping an axis before one that varies",
+    "a length that does not follow from constants and sizes",
+    "a cut of booleans or bytes that is not fixed",
 ]
 CacheWriter = Literal["ScatterND", "TensorScatter", "GroupQueryAttention"]
 ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]

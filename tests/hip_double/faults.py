@@ -19,7 +19,8 @@ class Case(NamedTuple):
     refusal: str = ""  # What the preflight must say. Empty where the provider computes it rightly.
 
     def model(self) -> onnx.ModelProto:
-        return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 23]> g {self.text}')
+        header = '<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>'
+        return onnx.parser.parse_model(f"{header} g {self.text}")
 
 
 def _reshape(source, target, result, refusal=""):
@@ -30,11 +31,11 @@ def _reshape(source, target, result, refusal=""):
     )
 
 
-def _expand(first):
+def _expand(first, refusal=""):
     return Case(
-        "(float[B,1,S] x) => (float[B,S,S] y) <int64[1] one = {1}> { n = Shape<start=2>(x)"
-        f"  b = Shape<end=1>(x)  s = Concat<axis=0>({first}, n, n)  y = Expand(x, s) }}",
-        "Expand node .* a 1 in its shape" if first == "one" else "",
+        f"(float[B,1,S] x) => (float[B,S,S] y) {{ b = {first}  n = Shape<start=2>(x)"
+        "  s = Concat<axis=0>(b, n, n)  y = Expand(x, s) }",
+        refusal and f"Expand node .* {refusal}",
     )
 
 
@@ -55,6 +56,27 @@ def _sum(source, axes, result, refusal=""):
     )
 
 
+def _slice(nodes, bounds, refusal=""):
+    """Of five rows, by a size of three."""
+    numbers = (
+        "int64[1] zero = {0}, int64[1] back = {-1}, int64[1] far = {-9999999999}, int64 at = {0}"
+    )
+    return Case(
+        f"(float[T,4] x, float[S] z) => (float[?,4] y) <{numbers}> "
+        f"{{ n = Shape(z)  {nodes}  r = Slice(x, {bounds})  y = Neg(r) }}",
+        refusal and f"Slice node .* {refusal}",
+    )
+
+
+def _of_booleans(source, node, result, refusal=""):
+    """No type is declared for them."""
+    return Case(
+        f"(float[{source}] x) => (float[{result}] y) <float t = {{0}}, int64[1] a = {{1}}, "
+        f"int64[1] e = {{3}}> {{ b = Less(t, x)  r = {node}  y = Cast<to=1>(r) }}",
+        refusal,
+    )
+
+
 def _conv(nodes, refusal=""):
     return Case(
         f"(float[1,2,6,6] x, float[3,2,3,3] w) => (float[1,3,6,6] y) {{ {nodes} }}",
@@ -67,8 +89,11 @@ _PAD = "p = Constant<value=int64[8] {0,0,2,1,0,0,0,1}>()  z = Pad(x, p)"
 _UNEVEN = "more padding at one end"
 _OTHER_AXES = "a choice of axes that does not follow"
 _UNREAD, _UNFOLLOWED = "a result that nothing reads", "Reshape node .* does not follow from its"
+_UNBOUNDED = "a length that does not follow"
 _TOP = "<int64[1] k = {2}> { y, i = TopK(x, k) }"
 _SPLIT = "{ a, b = Split<axis=1, num_outputs=2>(x)"
+_PAIR, _WEIGHT = "(float[S,2] x, float[S,2] z) => (float[S,2] y)", "<float[2] w = {1, 2}>"
+_NORM = "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.001>(x, z, w)"
 
 CASES = {
     "unread_indices": Case(f"(float[S,8] x) => (float[S,2] y) {_TOP}", f"TopK node .* {_UNREAD}"),
@@ -77,14 +102,41 @@ CASES = {
         f"(float[S,8] x) => (float[S,4] y) {_SPLIT}  y = Neg(a) }}", f"Split node .* {_UNREAD}"
     ),
     "both_parts": Case(f"(float[S,8] x) => (float[S,4] y) {_SPLIT}  y = Mul(a, b) }}"),
+    "unread_node": Case(f"{_PAIR} {{ y = Add(x, z)  d = Neg(y) }}", f"Neg node .* {_UNREAD}"),
+    "unread_constant": Case(f"{_PAIR} {_WEIGHT} {{ y = Add(x, z)  c = Abs(w)  d = Neg(c) }}"),
+    "unread_identity": Case(f"{_PAIR} {{ y = Add(x, z)  d = Identity(z) }}"),
+    "unread_input": Case(f"{_PAIR} {{ y = Neg(x) }}", "nothing reads the input z"),
+    "unread_sum": Case(f"{_PAIR} {_WEIGHT} {{ y, , , s = {_NORM} }}", f"Skip.* {_UNREAD}"),
+    "unread_sum_within": Case(f"{_PAIR} {_WEIGHT} {{ n, , , s = {_NORM}  y = Neg(n) }}"),
     "reshape_beside_batch": _reshape("B,4,S,T", "0,2,-1,0", "B,2,?,T", _UNFOLLOWED),
     "reshape_ambiguous": _reshape("B,4,S,8", "0,-1,8", "B,?,8", _UNFOLLOWED),
     "reshape_equal_axes": _reshape("B,S,8,8", "0,-1,8", "B,?,8", _UNFOLLOWED),
     "reshape_unequal_axes": _reshape("B,S,4,8", "0,-1,8", "B,?,8"),
     "reshape_into_heads": _reshape("B,S,32", "0,0,4,8", "B,S,4,8"),
     "reshape_last_two": _reshape("B,2,S,32", "0,0,-1,8", "B,2,?,8"),
-    "expand_by_one": _expand("one"),
-    "expand_by_shape": _expand("b"),
+    "expand_by_one": _expand("Constant<value=int64[1] {1}>()", "a 1 in its shape"),
+    "expand_by_shape": _expand("Shape<end=1>(x)"),
+    "slice_by_sizes": _slice("g = Gather(n, zero)  e = Add(g, back)", "zero, e, zero"),
+    "slice_by_product": _slice("e = Mul(n, back)", "zero, e, zero"),
+    "slice_by_idle_cast": _slice("e = Cast<to=7>(n)", "zero, e, zero"),
+    "slice_by_negation": _slice("e = Neg(n)", "zero, e, zero", _UNBOUNDED),
+    "slice_by_scalar": _slice(
+        "g = Gather(n, at)  e = Unsqueeze(g, zero)", "zero, e, zero", _UNBOUNDED
+    ),
+    "slice_backwards": _slice("", "n, far, zero, back", _UNBOUNDED),
+    "slice_by_fixed_shape": Case(
+        "(float[S,4] x, float[2] z) => (float[?,4] y) <int64[1] a = {0}> "
+        "{ n = Shape(z)  e = Neg(n)  r = Slice(x, a, e, a)  m = ReduceSum(z)  y = Add(r, m) }"
+    ),
+    "reversal": Case(
+        "(float[T,4] x) => (float[T,4] y) <int64[1] a = {0}, int64[1] b = {-1}, "
+        "int64[1] e = {-9999999999}> { r = Slice(x, b, e, a, b)  y = Neg(r) }"
+    ),
+    "fixed_slice_of_booleans": _of_booleans("S,8", "Slice(b, a, e, a)", "S,2"),
+    "varying_slice_of_booleans": _of_booleans(
+        "8,T", "Slice(b, a, e, a)", "8,?", "Slice .* of booleans"
+    ),
+    "gather_of_booleans": _of_booleans("T,8", "Gather(b, e)", "1,8", "Gather .* of type bool"),
     "cross_attention": _attention("T"),
     "self_attention": _attention("S"),
     "five_axes": Case(

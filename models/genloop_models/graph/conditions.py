@@ -21,6 +21,8 @@ from genloop_models.graph.follow import (
 from genloop_models.graph.inference import Shape, Shapes
 
 _PAST_KEY = 4  # Among the inputs of `Attention`.
+_DEEPEST_BOUND = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
+_TO_THE_END = 2**31 - 1  # The least that exporters write for a bound past any axis.
 
 
 def _has_inner_axis(node: ir.Node, shapes: Shapes) -> bool:
@@ -229,6 +231,68 @@ def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
     return any(not isinstance(size, int) and size != taken for size, taken in pairs)
 
 
+def _sliced_axes(node: ir.Node) -> list[int] | None:
+    """None if the graph computes which they are."""
+    if axes := input_of(node, 3):
+        return numbers(axes)
+    return list(range(len(numbers(input_of(node, 1)) or ()))) or None
+
+
+def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
+    """A function's parameter has no type, and is taken for a constant, since it may be one."""
+    if value is None or (value.is_graph_input() and value.type is None):
+        return True
+    return shapes.is_folded(value)
+
+
+def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) -> bool:
+    """Whether HIP's compiler can work a Slice's bound out. Even an Unsqueeze or a Neg stops it."""
+    if depth > _DEEPEST_BOUND:
+        return False
+    if _is_constant(bound, shapes):
+        return True
+    if node := made_by(bound, "Gather"):
+        return bool(made_by(node.inputs[0], "Shape")) and len(numbers(node.inputs[1]) or ()) == 1
+    if node := made_by(bound, "Add", "Sub", "Mul"):
+        return all(_follows_from_sizes(value, shapes, depth + 1) for value in node.inputs)
+    if (node := made_by(bound, "Identity", "Cast")) and (source := node.inputs[0]):
+        # onnxruntime removes these where they change nothing.
+        is_idle = attribute(node, "to", ir.DataType.INT64) == ir.DataType.INT64
+        is_idle &= shapes.type_name(source) == "int64"
+        return is_idle and _follows_from_sizes(source, shapes, depth)
+    return made_by(bound, "Shape") is not None
+
+
+def _is_unfollowed_slice(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether HIP's compiler would give a Slice's result the whole length of its input."""
+    starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
+    if _cuts_at_fixed_places(node, shapes) or not shapes.varies(
+        node.outputs[0], _sliced_axes(node)
+    ):
+        return False
+    if _steps_back(node):
+        reverses = numbers(starts) == numbers(steps) == [-1]
+        return not (reverses and (numbers(ends) or [0])[0] <= -_TO_THE_END)
+    has_bounds = _follows_from_sizes(starts, shapes) and _follows_from_sizes(ends, shapes)
+    return not (has_bounds and _is_constant(axes, shapes) and _is_constant(steps, shapes))
+
+
+def _steps_back(node: ir.Node) -> bool:
+    return any(step < 0 for step in numbers(input_of(node, 4)) or ())
+
+
+def _cuts_at_fixed_places(node: ir.Node, shapes: Shapes) -> bool:
+    are_constant = all(_is_constant(value, shapes) for value in node.inputs[1:])
+    return are_constant and not shapes.varies(node.inputs[0], _sliced_axes(node))
+
+
+def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
+    """A forward Slice at fixed places is a view. Any other takes a kernel, which has few types."""
+    source = node.inputs[0]
+    has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")
+    return has_bytes and (_steps_back(node) or not _cuts_at_fixed_places(node, shapes))
+
+
 CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "being used": lambda node, shapes: True,
     "an inner axis": _has_inner_axis,
@@ -245,4 +309,6 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "a shape that does not follow from its types": _is_misderived_reshape,
     "a choice of axes that does not follow from its types": _reduces_other_axes,
     "dropping an axis before one that varies": _shifts_varying_axis,
+    "a length that does not follow from constants and sizes": _is_unfollowed_slice,
+    "a cut of booleans or bytes that is not fixed": _copies_a_slice_of_bytes,
 }

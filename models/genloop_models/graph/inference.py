@@ -12,6 +12,7 @@ from onnx import helper
 
 from genloop_models.graph.follow import (
     CAUSAL_CONV,
+    DTYPE_NAMES,
     GQA,
     LINEAR_ATTENTION,
     SKIP_NORMS,
@@ -32,7 +33,7 @@ _LARGEST_SHAPE = 64  # No larger constant can be a shape, so inference needs no 
 
 
 class Shapes:
-    """The inferred shape of each value in a model.
+    """The inferred shape and element type of each value in a model.
 
     Inference is slow. Given no model, this skips it and reports the shapes that values declare.
     """
@@ -41,16 +42,45 @@ class Shapes:
         self._inferred = _infer(model) if model else {}
         inputs = [list(value.shape or ()) for value in (model.graph.inputs if model else ())]
         self._names = {str(size) for shape in inputs for size in shape}
+        sizes = [size for shape in inputs for size in shape]
+        self._is_fixed = bool(sizes) and all(isinstance(size, int) for size in sizes)
         # Inputs may each have their own name for the batch, which is one size all the same.
         self._batch_names = {str(shape[0]) for shape in inputs if len(shape) > 1}
 
     def of(self, value: ir.Value | None) -> Shape | None:
         if value is None:
             return None
-        if (shape := self._inferred.get(str(value.name))) is not None:
-            return tuple(s if isinstance(s, int) or s in self._names else None for s in shape)
+        inferred = self._inferred.get(str(value.name))
+        if inferred is not None and inferred.HasField("shape"):
+            sizes = (
+                s.dim_value if s.HasField("dim_value") else s.dim_param for s in inferred.shape.dim
+            )
+            return tuple(s if isinstance(s, int) or s in self._names else None for s in sizes)
         declared = dims(value)
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
+
+    def varies(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
+        """Whether any of these axes, or any at all, may vary. None does if no input's do."""
+        shape = self.of(value)
+        sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
+        return not self._is_fixed and (sizes is None or not all(isinstance(s, int) for s in sizes))
+
+    def is_folded(self, value: ir.Value) -> bool:
+        """Whether onnxruntime computes the value as it loads: from constants and fixed shapes."""
+        pending, seen = [value], {value}
+        for each in pending:
+            if each.is_graph_input():
+                return False
+            node = each.producer()
+            if node and (node.op_type != "Shape" or self.varies(node.inputs[0])):
+                pending += (operands := {x for x in node.inputs if x is not None} - seen)
+                seen |= operands
+        return True
+
+    def type_name(self, value: ir.Value) -> str:
+        inferred = self._inferred.get(str(value.name))
+        dtype = value.dtype or ir.DataType(0 if inferred is None else inferred.elem_type)
+        return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def differ(self, first: Size, second: Size) -> bool:
         """Whether two sizes are known, and are not declared to be the same."""
@@ -58,7 +88,7 @@ class Shapes:
         return is_known and first != second and not {first, second} <= self._batch_names
 
 
-def _infer(model: ir.Model) -> dict[str, Shape]:
+def _infer(model: ir.Model) -> dict[str, onnx.TypeProto.Tensor]:
     graph, source = onnx.GraphProto(), model.graph
     for value in source.inputs:
         graph.input.append(ir.serde.serialize_value(value))
@@ -82,14 +112,7 @@ def _infer(model: ir.Model) -> dict[str, Shape]:
         ).graph
     except onnx.shape_inference.InferenceError:
         return {}  # onnxruntime will say what is wrong with the graph.
-    return {
-        value.name: tuple(
-            size.dim_value if size.HasField("dim_value") else size.dim_param
-            for size in value.type.tensor_type.shape.dim
-        )
-        for value in (*graph.input, *graph.value_info)
-        if value.type.tensor_type.HasField("shape")
-    }
+    return {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info)}
 
 
 def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onnx.ValueInfoProto:

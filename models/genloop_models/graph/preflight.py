@@ -7,34 +7,37 @@ import onnx_ir as ir
 from genloop_models.capabilities import Capabilities, Rule
 from genloop_models.graph.conditions import CONDITIONS
 from genloop_models.graph.follow import (
-    DTYPE_NAMES,
     attribute,
     before,
     input_of,
+    is_used,
     is_weight,
     operator,
 )
 from genloop_models.graph.inference import Shapes
 
+_UNSUPPORTED = "the operator is not supported"  # These are listed first.
+
 
 def problems(model: ir.Model, target: Capabilities) -> list[str]:
     """A sentence for each thing in the model that the provider cannot be trusted to run."""
     found = []
+    # Only a provider that compiles whole graphs has rules about shapes.
+    shapes = Shapes(model if target.operators else None)
     for value in (*model.graph.inputs, *model.graph.outputs):
-        dtype = _type_name(value)
+        dtype = shapes.type_name(value)
         if "float" in dtype and dtype not in target.dtypes:
             found.append(f"{value.name} is {dtype}, which {target.name} does not compute in")
             break
     for output in model.graph.outputs if target.operators else ():
         if (source := before(output, "Identity")) and source.is_graph_input():
             found.append(f"the output {output.name} only repeats an input, which ends the process")
-    # Only a provider that compiles whole graphs has rules about shapes.
-    shapes = Shapes(model if target.operators else None)
+    found += _unread_values(model.graph, target, shapes) if target.operators else ()
     for node in _computed_nodes(model, model.graph, target):
         # Shapes are looked up by name, and a name inside a function may also be used outside it.
         known = shapes if node.graph is model.graph else None
-        found += [f"{operator(node)} node {node.name!r}: {f}" for f in faults(node, target, known)]
-    return found
+        found += [f"{_label(node)}: {fault}" for fault in faults(node, target, known)]
+    return sorted(found, key=lambda problem: not problem.endswith(_UNSUPPORTED))
 
 
 def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
@@ -43,10 +46,31 @@ def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) ->
         *target.operators,
         "com.microsoft.EPContext",
     }:
-        return ["the operator is not supported"]
+        return [_UNSUPPORTED]
     rules = (rule for rule in target.rules if rule.operator == operator(node))
     broken = ((rule, _use(node, rule, shapes or Shapes())) for rule in rules)
     return [f"{use} {rule.consequence}" for rule, use in broken if use]
+
+
+def _label(node: ir.Node) -> str:
+    return f"{operator(node)} node {node.name!r}"
+
+
+def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Iterator[str]:
+    """Those that would give the compiled graph other inputs or outputs than onnxruntime passes.
+
+    The importer keeps every input. If no node reads any result of a node, all become outputs.
+    """
+    for value in graph.inputs:
+        if not (is_used(value) or value.is_initializer()):
+            yield f"nothing reads the input {value.name}, which ends the process"
+    for node in graph:
+        results = [value for value in node.outputs if value.name]
+        if any(value.uses() for value in results) or all(map(is_used, results)):
+            continue
+        is_removed = node.op_type == "Identity" or shapes.is_folded(node.outputs[0])
+        if not (is_removed or faults(node, target, shapes)):
+            yield f"{_label(node)}: a result that nothing reads ends the process"
 
 
 def _computed_nodes(
@@ -72,11 +96,7 @@ def _use(node: ir.Node, rule: Rule, shapes: Shapes) -> str | None:
         is_given = any(output.name for output in node.outputs[rule.output : rule.output + 1])
         return f"output {rule.output}" if is_given else None
     value = None if rule.input is None else input_of(node, rule.input)
-    if value is None or (rule.input_types and _type_name(value) not in rule.input_types):
+    if value is None or (rule.input_types and shapes.type_name(value) not in rule.input_types):
         return None
-    return f"input {rule.input}" + (f" of type {_type_name(value)}" if rule.input_types else "")
-
-
-def _type_name(value: ir.Value) -> str:
-    dtype = value.dtype or ir.DataType.UNDEFINED
-    return DTYPE_NAMES.get(dtype, dtype.name.lower())
+    kind = f" of type {shapes.type_name(value)}" if rule.input_types else ""
+    return f"input {rule.input}{kind}"

@@ -67,7 +67,8 @@ inline bool IgnoresAttribute(Ort::ConstNode node, const std::string& attribute) 
 }
 
 inline bool FailsSilently(Ort::ConstNode node) {
-  return MispadsConv(node) || (OperatorName(node) == kGqa && HasInput(node, /*position_ids*/ 9));
+  return MispadsConv(node) || MovesBooleans(node) ||
+         (OperatorName(node) == kGqa && HasInput(node, /*position_ids*/ 9));
 }
 
 inline int64_t IntegerOf(Ort::ConstNode node, const std::string& name) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "ort.h"
 
@@ -71,6 +72,29 @@ inline bool HasUnreadResult(Ort::ConstNode node) {
   });
 }
 
+// The importer keeps an input that nothing reads, and makes outputs of all the results of a node
+// from which no other node reads. onnxruntime passes neither. Returns such a value's name, if any.
+inline std::string SurplusArgument(Ort::ConstGraph graph) {
+  std::set<std::string> read;
+  for (const auto& node : graph.GetNodes()) {
+    for (const auto& name : NamesOf(node.GetInputs())) read.insert(name);
+    for (const auto& name : NamesOf(node.GetImplicitInputs())) read.insert(name);
+  }
+  read.erase("");
+  for (const auto& input : graph.GetInputs()) {
+    if (input.IsRequiredGraphInput() && !read.count(input.GetName())) return input.GetName();
+  }
+  for (const auto& node : graph.GetNodes()) {
+    const auto results = node.GetOutputs();
+    const auto is_read = [&](Ort::ConstValueInfo value) { return read.count(NameOf(value)); };
+    if (std::any_of(results.begin(), results.end(), is_read)) continue;
+    for (const auto& value : results) {
+      if (value && !value.IsGraphOutput()) return value.GetName();
+    }
+  }
+  return "";
+}
+
 inline bool MisreadsReshape(Ort::ConstNode node) {
   const Shape from = Axes(node.GetInputs()[0]).sizes, to = Axes(node.GetOutputs()[0]).sizes;
   const auto entries = Entries(node.GetInputs()[1]);
@@ -102,6 +126,55 @@ inline bool MisreadsExpand(Ort::ConstNode node) {
     if (from[from.size() - back] < 0 && entries[entries.size() - back] == 1) return true;
   }
   return false;
+}
+
+// A bound is worked out only from constants, sizes, and their sums, differences and products.
+inline bool FollowsFromSizes(Ort::ConstValueInfo bound) {
+  if (bound.IsConstantInitializer()) return true;
+  const auto node = bound.GetProducerNode().node;
+  if (!node) return false;
+  const std::string name = OperatorName(node);
+  const auto inputs = node.GetInputs();
+  if (name == "Add" || name == "Sub" || name == "Mul") {
+    return std::all_of(inputs.begin(), inputs.end(), FollowsFromSizes);
+  }
+  if (name != "Gather") return name == "Shape";
+  const auto source = inputs[0].GetProducerNode().node;
+  return source && OperatorName(source) == "Shape" && inputs[1].IsConstantInitializer();
+}
+
+// Whether any axis that a Slice cuts varies in this value, which is its input or its result.
+inline bool CutVaries(Ort::ConstNode node, Ort::ConstValueInfo value) {
+  const auto inputs = node.GetInputs();
+  const Shape sizes = Axes(value).sizes;
+  if (sizes.empty()) return false;
+  if (inputs.size() < 4 || !inputs[3]) return sizes[0] < 0;
+  const auto axes = Entries(inputs[3]);
+  return std::any_of(axes.begin(), axes.end(), [&](std::optional<int64_t> axis) {
+    return !axis || sizes[(*axis + sizes.size()) % sizes.size()] < 0;
+  });
+}
+
+// With any other bound, or backwards, the result is as long as the input.
+inline bool MisreadsSlice(Ort::ConstNode node) {
+  const auto inputs = node.GetInputs();
+  if (!CutVaries(node, node.GetOutputs()[0])) return false;
+  if (inputs.size() > 4 && inputs[4] && Entries(inputs[4])[0] < 0) {
+    return Entries(inputs[1])[0] != -1 || Entries(inputs[2])[0].value_or(0) > -INT32_MAX;
+  }
+  return !FollowsFromSizes(inputs[1]) || !FollowsFromSizes(inputs[2]);
+}
+
+// Their kernels take no booleans. A Slice at fixed places needs no kernel.
+inline bool MovesBooleans(Ort::ConstNode node) {
+  const std::string name = OperatorName(node);
+  if (name != "Gather" && name != "Slice") return false;
+  const auto inputs = node.GetInputs();
+  const auto type = inputs[0].TypeInfo();
+  if (type.GetTensorTypeAndShapeInfo().GetElementType() != ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL) {
+    return false;
+  }
+  return name == "Gather" || CutVaries(node, inputs[0]) || CutVaries(node, node.GetOutputs()[0]);
 }
 
 // With no past, there are taken to be as many keys as queries.
@@ -183,6 +256,7 @@ inline bool Miscomputes(Ort::ConstNode node) {
   if (name == "Reshape") return MisreadsReshape(node);
   if (name.rfind("Reduce", 0) == 0) return MisreadsReduction(node);
   if (name == "Expand") return MisreadsExpand(node);
+  if (name == "Slice") return MisreadsSlice(node);
   if (name == "Attention") return MisreadsAttention(node);
   return IsBroadcasting(node) && MisreadsBroadcast(node);
 }

@@ -41,6 +41,8 @@ class Provider : public OrtEp {
     const bool supported = IsExported(graph) || std::all_of(all.begin(), all.end(), Compiles);
     Count([](Counts& counts) { ++counts.claims; });
     if (all.empty() || !supported) return;
+    const std::string surplus = IsExported(graph) ? "" : SurplusArgument(graph);
+    if (!surplus.empty()) Fatal("nothing reads " + surplus);
 
     const auto top = graph.GetNodes();
     const std::vector<const OrtNode*> nodes(top.begin(), top.end());
