@@ -168,15 +168,42 @@ def combined_cache(folder):
     return folder
 
 
+def with_int8_cache(folder):
+    """Give a package the int8 cache that onnxruntime-genai's builder writes, scaled by channel."""
+    random = np.random.default_rng(0)
+    with edited_graph(folder / "model.onnx") as graph:
+        declared = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
+        for node in attention_nodes(graph):
+            for name in (*node.input[3:5], *node.output[1:3]):
+                declared[name].elem_type = TensorProto.INT8
+            _, heads, _, size = (axis.dim_value for axis in declared[node.input[3]].shape.dim)
+            node.input.extend([""] * (12 - len(node.input)))
+            for letter in "kv":
+                scales = random.uniform(4, 7, heads * size).astype(np.float32) / 127
+                node.input.append(constant(graph, f"{node.input[3]}.{letter}_scale", scales))
+                set_attribute(node, f"{letter}_quant_type", "PER_CHANNEL")
+            set_attribute(node, "kv_cache_bit_width", 8)
+        del graph.value_info[:]
+    return folder
+
+
 def prepend(graph, *nodes):
     later = list(graph.node)
     del graph.node[:]
     graph.node.extend([*nodes, *later])
 
 
-def long_tables(folder):
+def uncapped(folder):
+    """Gemma-2 without its attention softcap, which HIP lacks."""
+    with edited_graph(copy_package("gemma2-oga-gqa", folder) / "model.onnx") as graph:
+        for node in attention_nodes(graph):
+            set_attribute(node, "softcap", None)
+    return folder
+
+
+def long_tables(folder, source="gemma2-oga-gqa"):
     """The package of `tables_behind_an_if`, with only its long tables and no choice."""
-    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
+    model = onnx.load(copy_package(source, folder) / "model.onnx")
     for table in [tensor for tensor in model.graph.initializer if tensor.name.endswith("_cache")]:
         rows = numpy_helper.to_array(table)
         table.CopyFrom(numpy_helper.from_array(rows.repeat(2, axis=0)[: len(rows)], table.name))
@@ -184,9 +211,9 @@ def long_tables(folder):
     return folder
 
 
-def tables_behind_an_if(folder, switch):
+def tables_behind_an_if(folder, switch, source="gemma2-oga-gqa"):
     """LongRoPE, as onnxruntime-genai's builder writes it. The long table turns half as fast."""
-    model = onnx.load(copy_package("gemma2-oga-gqa", folder) / "model.onnx")
+    model = onnx.load(copy_package(source, folder) / "model.onnx")
     graph, branches = model.graph, {"then_branch": [], "else_branch": []}
     for table in [tensor for tensor in graph.initializer if tensor.name.endswith("_cache")]:
         rows = numpy_helper.to_array(table)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from genloop_models.capabilities import Condition
 from genloop_models.graph.follow import (
     GQA,
+    TO_THE_END,
     attribute,
     before,
     dims,
@@ -22,7 +23,6 @@ from genloop_models.graph.inference import Shape, Shapes
 
 _PAST_KEY = 4  # Among the inputs of `Attention`.
 _DEEPEST_BOUND = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
-_TO_THE_END = 2**31 - 1  # The least that exporters write for a bound past any axis.
 
 
 def _has_inner_axis(node: ir.Node, shapes: Shapes) -> bool:
@@ -272,7 +272,7 @@ def _is_unfollowed_slice(node: ir.Node, shapes: Shapes) -> bool:
         return False
     if _steps_back(node):
         reverses = numbers(starts) == numbers(steps) == [-1]
-        return not (reverses and (numbers(ends) or [0])[0] <= -_TO_THE_END)
+        return not (reverses and (numbers(ends) or [0])[0] <= -TO_THE_END)
     has_bounds = _follows_from_sizes(starts, shapes) and _follows_from_sizes(ends, shapes)
     return not (has_bounds and _is_constant(axes, shapes) and _is_constant(steps, shapes))
 

@@ -25,6 +25,7 @@ DTYPE_NAMES = {
     ir.DataType.BOOL: "bool",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+TO_THE_END = 2**31 - 1  # The least that exporters write for a Slice's bound past any axis.
 
 
 class UnprovedError(Exception):

@@ -35,6 +35,7 @@ from genloop_models.planning.plan import (
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
 from genloop_models.planning.rewrite.choice import Choice, choose, choose_encoding, int8_problem
+from genloop_models.planning.rewrite.logit_count import drop_logit_count
 from genloop_models.planning.rewrite.program import exported_program, rewrite_program
 from genloop_models.planning.rewrite.switches import count_later_tokens, stack_tables
 
@@ -186,7 +187,8 @@ class _Decoder:
         self.has_flat_positions = (not frozen or lacks_rotation) and positions.flatten_positions(
             self.file.model, package.names.get("position_ids", "position_ids")
         )
-        if self.reports_ties or self.switches or self.has_flat_positions:
+        lost_count = not frozen and drop_logit_count(self.file.model, self.interface, self.target)
+        if self.reports_ties or self.switches or self.has_flat_positions or lost_count:
             self.interface = read_interface(self.file.model.graph, package, name)
         self.choices: list[Choice] = []
         self.needs_image_variant = False
