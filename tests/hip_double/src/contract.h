@@ -32,13 +32,13 @@ inline bool Compiles(Ort::ConstNode node) {
       "Abs", "Add", "And", "Attention", "Cast", "CastLike", "Ceil", "Clip", "Compress", "Concat",
       "Constant", "ConstantOfShape", "Conv", "Cos", "CumSum", "Div", "Equal", "Exp", "Expand",
       "Flatten", "Gather", "GatherElements", "GatherND", "Gelu", "Gemm", "Greater",
-      "GreaterOrEqual",
-      "Identity", "If", "LayerNormalization", "Less", "LessOrEqual", "Log", "Loop", "MatMul", "Max",
-      "Min", "Mod", "Mul", "Neg", "NonZero", "Not", "OneHot", "Or", "Pad", "Pow",
-      "RMSNormalization", "Range", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceMin",
-      "ReduceSum", "Relu", "Reshape", "RotaryEmbedding", "ScatterElements", "ScatterND", "Shape",
-      "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Size", "Slice", "Softmax", "Split", "Sqrt",
-      "Softplus", "Squeeze", "Sub", "Tanh", "Tile", "TopK", "Transpose", "Unsqueeze", "Where",
+      "GreaterOrEqual", "Identity", "If", "LayerNormalization", "Less", "LessOrEqual", "Log",
+      "Loop", "LpNormalization", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "NonZero", "Not",
+      "OneHot", "Or", "Pad", "Pow", "RMSNormalization", "Range", "Reciprocal", "ReduceMax",
+      "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Reshape", "RotaryEmbedding",
+      "ScatterElements", "ScatterND", "Shape", "Sigmoid", "SimplifiedLayerNormalization", "Sin",
+      "Size", "Slice", "Softmax", "Split", "Sqrt", "Softplus", "Squeeze", "Sub", "Tanh", "Tile",
+      "TopK", "Transpose", "Unsqueeze", "Where",
       "com.microsoft.CausalConvWithState", "com.microsoft.LinearAttention",
       "com.microsoft.BiasGelu", "com.microsoft.FastGelu", "com.microsoft.GatherBlockQuantized",
       "com.microsoft.MatMulNBits", "com.microsoft.QMoE", "com.microsoft.RotaryEmbedding",
@@ -83,8 +83,11 @@ inline bool DecodesFused(Ort::ConstNode node) {
   const auto type = past.GetTensorTypeAndShapeInfo();
   const int64_t size = type.GetShape().back();
   const int64_t group = IntegerOf(node, "num_heads") / IntegerOf(node, "kv_num_heads");
-  return type.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 &&
-         (size == 64 || size == 128 || size == 256) && (group <= 5 || group == 8 || group == 16);
+  const bool is_half = type.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
+  const bool is_int8 = type.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8;
+  const bool is_narrow = size == 64 || size == 128;
+  const bool has_kernel = is_narrow ? is_half || is_int8 : is_half && size == 256;
+  return has_kernel && (group <= 5 || group == 8 || group == 16);
 }
 
 // Products of 4-bit weights round their activations to 8 bits, whatever the graph asks for.

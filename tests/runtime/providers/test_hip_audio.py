@@ -30,7 +30,7 @@ def test_a_converted_encoder_is_compiled(cli, on_hip, hip_flags, tmp_path):
 def test_an_encoder_that_hip_would_miscompute_runs_on_the_cpu(cli, on_hip, hip_flags, tmp_path):
     status, _, notes = cli("compile", MOBIUS, "-o", tmp_path, *hip_flags)
     assert (status, "audio encoder runs on the CPU" in notes) == (0, True)
-    assert "the audio encoder runs on the CPU: Conv node" in cli("inspect", tmp_path)[1]
+    assert "the audio encoder runs on the CPU: Slice node" in cli("inspect", tmp_path)[1]
     case, paths = audio_cases(MOBIUS)[0]
     with on_hip(tmp_path) as model, pytest.warns(genloop.GenloopWarning, match="runs on the CPU"):
         check_case(model, case, audio=paths)

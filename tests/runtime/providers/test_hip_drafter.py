@@ -30,9 +30,18 @@ def test_many_centroids(on_hip, counters_if_double, tmp_path):
         assert assistants.check_with_reference(model, drafter, target) > 0.6
 
 
-def test_an_export_as_the_target(on_hip, counters_if_double):
-    with on_hip("edge-split-attention", drafter=assistants.EDGE, prefill_chunk=16) as model:
-        assert assistants.check_drafts(model, assistants.EDGE, "window", steps=12) > 0.95
+@pytest.mark.parametrize(
+    ("target", "assistant", "drafter"),
+    [
+        ("edge-split-attention", assistants.EDGE, assistants.EDGE),
+        ("edge-split-gqa", assistants.EDGE, assistants.ASSISTANTS / "edge-mobius"),
+        ("dense-oga-windowed", assistants.DENSE, assistants.DENSE),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_exports_of_either(on_hip, counters_if_double, target, assistant, drafter):
+    with on_hip(target, drafter=drafter, prefill_chunk=16) as model:
+        assert assistants.check_drafts(model, assistant, "window", steps=12) > 0.95
 
 
 @BOTH

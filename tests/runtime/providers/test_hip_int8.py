@@ -7,6 +7,7 @@ import pytest
 
 import assistants
 import genloop
+from derived import with_int8_cache
 from genloop.api.comparison import INT8_CACHE, LIMITS
 from random_checkpoints import random_checkpoint
 from support import DATA, fresh_model, needs_int8_kernels, package, random_tokens
@@ -44,6 +45,31 @@ def test_a_compiled_package_keeps_its_int8_cache(
     with on_hip(tmp_path / "out", prefill_chunk=16) as model:
         errors = np.linalg.norm(logits_in_steps(model) - expected, axis=1)
     assert (errors < LIMIT * np.linalg.norm(expected, axis=1)).all()
+
+
+@needs_int8_kernels
+@pytest.mark.parametrize("size", [64, 128])
+def test_verify_passes_with_ragged_batches(cli, hip_flags, counters_if_double, tmp_path, size):
+    folder = random_checkpoint(tmp_path / "m", DATA / "families" / "llama", head_dim=size)
+    flags = "--kv-precision", "int8", "--precision", "fp16", "--json", "--length", 64, *hip_flags
+    found = json.loads(cli("verify", folder, *flags)[1])
+    assert (found["dtype"], list(found["checks"])) == (INT8_CACHE, ["text", "batch"])
+    assert found["passes"], found
+
+
+@needs_int8_kernels
+@pytest.mark.parametrize("options", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+def test_an_export_with_one_gives_the_cpus_logits(
+    cli, on_hip, counters_if_double, tmp_path, options
+):
+    source = random_checkpoint(tmp_path / "source", DATA / "families" / "llama", head_dim=64)
+    assert cli("convert", source, "-o", tmp_path / "m", "-p", "fp16", "--provider", "hip")[0] == 0
+    folder = with_int8_cache(tmp_path / "m")
+    expected = logits_in_steps(fresh_model(folder, rewrite=False))
+    with on_hip(folder, prefill_chunk=16, **options) as model:
+        assert all(layer.is_int8 for layer in model._runtime.plan.layers)
+        errors = np.linalg.norm(logits_in_steps(model) - expected, axis=1)
+    assert (errors < LIMITS["float16"] * np.linalg.norm(expected, axis=1)).all()
 
 
 def test_a_package_that_was_compiled_with_floats_says_so(on_hip):

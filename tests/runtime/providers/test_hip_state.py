@@ -1,7 +1,11 @@
 """Recurrent and convolution state on HIP, through the double or AMD's own plugin."""
 
+import numpy as np
 import pytest
 
+import assistants
+from genloop.api.comparison import LIMITS
+from genloop.engine.direct import next_logits
 from support import (
     DATA,
     HYBRID_PACKAGES,
@@ -23,6 +27,37 @@ def test_exports_give_the_expected_tokens_through_a_rewind(on_hip, name):
         generator.rewind(len(case["prompt_ids"]))
         assert_close(generator.logits(), case["prompt_logits"])
         assert (model._runtime.mtp is not None) == (name == QWEN)
+
+
+@pytest.mark.filterwarnings("ignore:As it loads this graph, onnxruntime copies")
+def test_three_rows_of_positions_are_made_one_even_with_rewrites_off(on_hip):
+    with on_hip(QWEN, rewrite=False) as model:
+        assert "three rows of positions made one" in model._runtime.plan.rewrites
+        check_case(model, cases(QWEN)["short"])
+
+
+@pytest.mark.filterwarnings("ignore:Qwen3.5's vision encoder is not converted")
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [(QWEN, None), (QWEN_CHECKPOINT, "fp32"), (QWEN_CHECKPOINT, "fp16")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_mtp_head_drafts_from_the_reference_logits(on_hip, counters_if_double, name, precision):
+    limit = LIMITS["float16" if precision == "fp16" else "float32"]
+    with on_hip(name, precision=precision, prefill_chunk=16) as model:
+        runtime = model._runtime
+        for case in cases(QWEN).values():
+            (sequence := runtime.engine.new_sequence()).extend(case["prompt_ids"])
+            next_logits(runtime.engine, sequence)
+            sequence.append(case["generated_ids"][0])
+            error = runtime.mtp.predict(sequence)[0].logits() - case["mtp_logits"]
+            assert np.linalg.norm(error) < limit * np.linalg.norm(case["mtp_logits"])
+        case = cases(QWEN)["short"]
+        with assistants.always_drafting():
+            result = model.generate(case["prompt_ids"], max_new_tokens=16, temperature=0)
+    assert result.usage.drafted_tokens > 0
+    if precision != "fp16":  # The eighth token leads by 0.02, which rounding can undo.
+        assert result.token_ids == case["generated_ids"][:16]
 
 
 def test_a_prompt_is_cut_to_the_tuned_sizes_and_never_padded(on_hip):

@@ -22,6 +22,8 @@ from genloop_models.source.opening import open_package
 from random_checkpoints import random_checkpoint
 from support import (
     DATA,
+    LFM2,
+    QWEN,
     assert_close,
     cold_logits,
     counting_tokens,
@@ -67,6 +69,16 @@ def test_padding_changes_no_logits(on_hip, mode):
         options = {"temperature": 0, "max_new_tokens": 20, "speculate": "ngram"}
         drafted = model.generate(tokens[:6] * 4, **options).token_ids
         assert drafted == shared_model(name).generate(tokens[:6] * 4, **options).token_ids
+
+
+@pytest.mark.parametrize("name", ["edge-split-gqa", QWEN, LFM2], ids=lambda x: package(x).name)
+def test_a_prompts_logprobs_are_those_of_the_unmodified_graph(on_hip, counters_if_double, name):
+    """Its last step is padded, or is cut to the tuned sizes where there is state."""
+    tokens = random_tokens(43)
+    expected = shared_model(name, rewrite=False, prefill_chunk=2048).score(tokens).logprobs
+    with on_hip(name, prefill_chunk=32) as model:
+        scored = model.generate(tokens, prompt_logprobs=0, max_new_tokens=2).prompt_logprobs
+    assert_close([token.logprob for token in scored], np.array(expected))
 
 
 def test_padding_stops_at_the_end_of_the_context(on_hip, tmp_path):
