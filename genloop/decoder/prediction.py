@@ -33,11 +33,18 @@ class StepOutputs:
         self.every_hidden: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
         self.was_early = False  # The step was already running when it was asked for.
         self._logits = logits
+        self._best_ids: list[int] | None = None
 
     def logits(self) -> Logits:
         if callable(logits := self._logits):
             self._logits = logits = logits()
         return logits
+
+    def best_ids(self) -> list[int]:
+        """For each row, the first id with the largest logit, or else the first with NaN."""
+        if self._best_ids is None:
+            self._best_ids = self.logits().argmax(axis=1).tolist()
+        return self._best_ids
 
     def give_up_logits(self) -> None:
         """Their token has been chosen, and the device is about to overwrite them."""
@@ -82,7 +89,7 @@ class Prediction(NamedTuple):
         """Whether some logit is finite, and none is NaN or plus infinity."""
         others, row = self.outputs.others, self.row
         if "logit_sum" not in others:
-            return math.isfinite(self.logits().max())
+            return math.isfinite(self.outputs.logits().item(row, self.outputs.best_ids()[row]))
         best, total = others["candidate_logits"].item(row, 0), others["logit_sum"].item(row, 0)
         return math.isfinite(best) and total < math.inf
 

@@ -55,7 +55,7 @@ def likeliest(prediction: Prediction) -> int:
             return int(ids[0])
         if logits[0] > logits[-1]:
             return int(ids[logits == logits[0]].min())
-    return int(prediction.logits().argmax())
+    return prediction.outputs.best_ids()[prediction.row]
 
 
 def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
