@@ -114,6 +114,14 @@ def test_tags_may_follow_the_samples_but_another_file_may_not():
         load_clip(wav + wav)
 
 
+def test_a_title_that_is_not_utf8_does_no_harm():
+    title = b"INFOINAM" + struct.pack("<I", 6) + "cafés".encode("latin-1") + b"\0"
+    wav = FILES["wav"]
+    chunks = wav[8:36] + b"LIST" + struct.pack("<I", len(title)) + title + wav[36:]
+    tagged = b"RIFF" + struct.pack("<I", len(chunks)) + chunks
+    np.testing.assert_array_equal(load_clip(tagged), load_clip(wav))
+
+
 def test_a_big_endian_wav_file_is_not_read_as_noise(tmp_path):
     soundfile.write(tmp_path / "big.wav", NOISE, 16_000, endian="BIG")
     with pytest.raises(ArgumentError, match="big-endian"):

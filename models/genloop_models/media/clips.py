@@ -139,8 +139,10 @@ def _open(source: object) -> Iterator[_AudioFile]:
             f"{origin} is a big-endian WAV file (RIFX), which genloop does not read. Convert it, "
             "as with `sox IN.wav -L OUT.wav`."
         )
+    # Tags need not be UTF-8. PyAV 19, which needs Python 3.12, allows that and has no such option.
+    any_tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        container = av.open(io.BytesIO(content), options=_OPEN_OPTIONS, metadata_errors="ignore")
+        container = av.open(io.BytesIO(content), options=_OPEN_OPTIONS, **any_tags)
     except (av.FFmpegError, ValueError, OSError):
         raise ArgumentError(
             f"{origin} is damaged, or in none of these formats: WAV, FLAC, MP3, Ogg."
