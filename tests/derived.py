@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from support import copy_package, edit_json, package
+from support import DATA, copy_package, edit_json, package
 
 
 @contextmanager
@@ -184,6 +184,23 @@ def with_int8_cache(folder):
                 set_attribute(node, f"{letter}_quant_type", "PER_CHANNEL")
             set_attribute(node, "kv_cache_bit_width", 8)
         del graph.value_info[:]
+    return folder
+
+
+def int8_export_in_float16(folder):
+    """The builder's export with an int8 cache, in which only the cache's scales stay float32."""
+    shutil.copytree(DATA / "int8-cache", folder, ignore=shutil.ignore_patterns("*.data"))
+    model = onnx.load(DATA / "int8-cache" / "model.onnx")
+    graph = model.graph
+    constants = [node.attribute[0].t for node in graph.node if node.op_type == "Constant"]
+    for tensor in (*graph.initializer, *constants):
+        if tensor.data_type == TensorProto.FLOAT and not tensor.name.endswith("_scale"):
+            halves = numpy_helper.to_array(tensor).astype(np.float16)
+            tensor.CopyFrom(numpy_helper.from_array(halves, tensor.name))
+    for declared in (value.type.tensor_type for value in (*graph.output, *graph.value_info)):
+        if declared.elem_type == TensorProto.FLOAT:
+            declared.elem_type = TensorProto.FLOAT16
+    onnx.save(model, folder / "model.onnx")
     return folder
 
 

@@ -1,13 +1,15 @@
 """Recurrent state, int8 rows and unusual cache layouts on the real WebGPU and CUDA providers."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
 import assistants
+import genloop
 import lossless
-from derived import combined_cache, long_tables, tables_behind_an_if
+from derived import combined_cache, int8_export_in_float16, long_tables, tables_behind_an_if
 from genloop.api.loading import LoadOptions
-from genloop.api.verifying import compare_with_reference
+from genloop.api.verifying import LIMITS, compare_with_reference
 from gpus import captured, only_cuda, skip_if_slow
 from histories import HISTORIES, check_history
 from support import (
@@ -129,15 +131,19 @@ def test_a_combined_cache(provider, tmp_path):
 
 
 @only_cuda
-def test_an_export_with_an_int8_cache(provider):
-    """A value that lies between two steps may round either way, hence the tolerance."""
-    with fresh_model(DATA / "int8-cache", provider=provider, prefill_chunk=7) as model:
+def test_an_export_with_an_int8_cache(provider, tmp_path):
+    with pytest.raises(genloop.ProviderError, match="only in float16 or bfloat16"):
+        fresh_model(DATA / "int8-cache", provider=provider)
+    folder = int8_export_in_float16(tmp_path / "m")
+    with fresh_model(folder, provider=provider, prefill_chunk=7) as model:
         for case in cases(DATA / "int8-cache").values():
             with model.generator() as generator:
                 generator.append(case["prompt_ids"])
-                assert_close(generator.logits(), case["prompt_logits"], 0.02)
+                found = {"prompt_logits": generator.logits()}
                 for token in case["generated_ids"][:-1]:
                     generator.append([token])
-                    generator.logits()
-                assert_close(generator.logits(), case["last_logits"], 0.02)
+                    found["last_logits"] = generator.logits()
+            for name, logits in found.items():
+                error = np.linalg.norm(logits - case[name]) / np.linalg.norm(case[name])
+                assert error < LIMITS["float16"]
         assert len(captured(model)) > 0
