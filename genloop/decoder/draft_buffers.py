@@ -69,14 +69,18 @@ class DraftBuffers:
         tensors = self.tensors
         tensors["token.0"].staged[0] = token
         tensors["hidden.0"].staged[:] = hidden
-        if position not in self._tabled:
-            self._make_tables(range(position, position + _TABLED_POSITIONS))
+        self.expect(position, position)
         for staged, table in self._tables:
             staged[:] = table[position - self._tabled.start]
         for read, start in zip(self.fit.reads, starts, strict=True):
             bias, end = tensors[f"{read.layer_type}.bias"].staged, position - start
             bias[:] = self._blocked
             bias[max(end - (read.window or end), 0) : end] = 0
+
+    def expect(self, first: int, last: int) -> None:
+        """Have the angles ready for a round at any of these positions."""
+        if first not in self._tabled or last not in self._tabled:
+            self._make_tables(range(first, last + _TABLED_POSITIONS))
 
     def drafts_after(self, steps: int) -> Buffer:
         """Where a round of so many steps leaves its tokens, with the newest first."""
@@ -111,7 +115,7 @@ class DraftBinding:
         self, session: ort.InferenceSession, buffers: DraftBuffers, views: Sequence[View], turn: int
     ) -> None:
         self.io = session.io_binding()
-        self._buffers = buffers  # The binding itself holds only their addresses.
+        self.buffers = buffers  # The binding itself holds only their addresses.
         raw, device = raw_binding(self.io), buffers.device.location.for_binding()
 
         def place(name: str) -> tuple[object, ...]:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
 from genloop.decoder.decoder import Decoder, refuse_problems
 from genloop.decoder.draft_buffers import DraftBinding, DraftBuffers
+from genloop.decoder.inputs import DraftStarter
+from genloop.decoder.prediction import Prediction, StepOutputs
 from genloop.decoder.queued_draft import QueuedDraft
 from genloop.providers.device import HOST, Tuning
 from genloop_kv import Cache, View
@@ -22,6 +24,11 @@ _KEPT_BINDINGS = 8
 
 def _warn_uncaptured(reason: str) -> None:
     warn(f"Drafting without graph capture, which is slower. {reason}")
+
+
+def _key(views: Sequence[View], turn: int) -> Hashable:
+    """A binding holds the cache's addresses, and is found only by the same addresses."""
+    return turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
 
 
 class Drafter:
@@ -72,21 +79,22 @@ class Drafter:
         """
         if self._queued:
             self._queued.tokens()  # Another answer may yet verify them, and they are overwritten.
-        count, reads, every_view = min(count, KEPT_DRAFTS), self._fit.reads, cache.views(0)
-        views = [every_view[read.group] for read in reads]
+        count = min(count, KEPT_DRAFTS)
+        views, starts = self._read_from(cache)
         rows = tuple(view.past_rows for view in views)
         buffers = self._buffers.get(rows) or DraftBuffers(
             self._fit, self._step.angle_dtype, rows, self._memory, self._device
         )
         self._buffers[rows] = buffers
         steps = [self._bound_step(views, buffers, turn) for turn in range(min(count, 2))]
-        starts = [cache.places[read.group].start for read in reads]
-        buffers.stage(token, hidden, position, starts)
         is_replayed = all(isinstance(step, CapturedStep) for step in steps)
         pipeline = self._pipeline if is_replayed else None
-        for buffer, words in buffers.uploads:
-            (pipeline.upload if pipeline else self._memory.write)(buffer, words)
-        for index in range(count):
+        was_early = pipeline is not None and pipeline.claim((steps[0], position, token, starts))
+        if not was_early:
+            buffers.stage(token, hidden, position, starts)
+            for buffer, words in buffers.uploads:
+                (pipeline.upload if pipeline else self._memory.write)(buffer, words)
+        for index in range(1 if was_early else 0, count):
             step = steps[index % 2]
             if isinstance(step, DraftBinding):
                 self.session.run_with_iobinding(step.io, self._uncaptured)
@@ -99,6 +107,33 @@ class Drafter:
         # A kernel that failed unreported leaves whatever the buffer held.
         return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, draft.tokens()))
 
+    def prepare_early_step(self, cache: Cache) -> DraftStarter | None:
+        """Get ready to start the next round's first step as soon as this round is verified.
+
+        That step assumes that the likeliest tokens will be picked. It takes about as long as the
+        host needs to pick them and plan the round, so little is lost if others are.
+        """
+        views, starts = self._read_from(cache)
+        pipeline, captured = self._pipeline, self.captured
+        if not (pipeline and captured is not None and (step := captured.find(_key(views, 0)))):
+            return None
+        buffers = step.binding.buffers
+        buffers.expect(cache.length - len(self._queued or ()), cache.length)
+
+        def start(draft: Sequence[int], outputs: StepOutputs) -> None:
+            ids, row = outputs.others["candidate_ids"], 0
+            while row < len(draft) and ids.item(row, 0) == draft[row]:
+                row += 1
+            token, position = ids.item(row, 0), cache.length - len(draft) + row
+            if Prediction(outputs, row).is_finite:
+                buffers.stage(token, outputs.others["hidden"][row], position, starts)
+                for buffer, words in buffers.uploads:
+                    pipeline.upload(buffer, words)
+                captured.run(step, waits=False)
+                pipeline.mark_started((step, position, token, starts))
+
+        return start
+
     def close(self) -> None:
         if self._pipeline:
             self._pipeline.settle()
@@ -108,11 +143,15 @@ class Drafter:
         self._bindings.clear()
         del self.session, self.captured
 
+    def _read_from(self, cache: Cache) -> tuple[list[View], list[int]]:
+        """The cache buffers that the assistant reads, and the first position in each."""
+        views, groups = cache.views(0), [read.group for read in self._fit.reads]
+        return [views[group] for group in groups], [cache.places[group].start for group in groups]
+
     def _bound_step(
         self, views: Sequence[View], buffers: DraftBuffers, turn: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        """A binding holds the cache's addresses, and is found only by the same addresses."""
-        key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
+        key = _key(views, turn)
         if self.captured is not None and (found := self.captured.find(key)):
             return found
         binding = self._bindings.get(key) or DraftBinding(self.session, buffers, views, turn)

@@ -9,12 +9,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop.decoder.floats import stored_as
 from genloop.decoder.media import Span
-from genloop.decoder.prediction import Prediction
+from genloop.decoder.prediction import Prediction, StepOutputs
 from genloop.decoder.queued_draft import QueuedDraft
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
 
 Chooser = Callable[[Prediction], int | None]
+# Takes a draft and the outputs of the step that verified it, and starts on the next draft.
+DraftStarter = Callable[[Sequence[int], StepOutputs], None]
+DraftPreparer = Callable[[Cache], DraftStarter | None]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class ForwardBatch:
     target_hidden: NDArray[Any] | None = None  # For an MTP head: [new tokens, hidden size].
     sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
     queued_draft: QueuedDraft | None = None  # All but the first of `tokens`, which has zeros there.
+    # For a step with a queued draft: called while the step runs, with the cache as it will be.
+    prepare_draft: DraftPreparer | None = None
 
     @property
     def images(self) -> list[Span]:

@@ -11,7 +11,8 @@ anything else is asked for first, it is waited for and forgotten. Recurrent stat
 row, so a model that has any is never started early.
 
 An assistant's draft steps go through the same queue. The step that verifies them is planned and
-launched while they run, and takes their tokens on the device.
+launched while they run, and takes their tokens on the device. When its result arrives, the first
+step of the next draft is started early in the same way.
 """
 
 import copy
@@ -27,7 +28,13 @@ from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction, StepOutputs
 from genloop.decoder.queued_draft import TOKEN_BYTES, QueuedDraft
 from genloop.providers.queue import Queue
-from genloop_kv import Buffer, Memory, Rows, View
+from genloop_kv import Buffer, Cache, Memory, Rows, View
+
+
+def _cache_after(step: ForwardBatch) -> Cache:
+    advanced = copy.copy(step.caches[0])
+    advanced.advance(step.tokens.shape[1])
+    return advanced
 
 
 class Pipeline:
@@ -48,6 +55,15 @@ class Pipeline:
         self._started, self._is_busy = None, True
         self.queue.upload(buffer, words)
 
+    def mark_started(self, key: tuple[object, ...]) -> None:
+        """Name the early step that has just been queued."""
+        self._started = key
+
+    def claim(self, key: tuple[object, ...]) -> bool:
+        """Whether this is the early step, with nothing done since. It is forgotten either way."""
+        started, self._started = self._started, None
+        return started == key
+
     def run(
         self,
         step: ForwardBatch,
@@ -57,8 +73,7 @@ class Pipeline:
     ) -> StepOutputs:
         """`replay` queues the captured graph that `binding` belongs to."""
         cache = step.caches[0]
-        was_early = self._started == (binding, cache, cache.length, step.tokens.item(0))
-        self._started = None
+        was_early = self.claim((binding, cache, cache.length, step.tokens.item(0)))
         if not was_early:
             binding.outputs.prepare()
             binding.stage(step, views)
@@ -66,22 +81,23 @@ class Pipeline:
         has_room = all(cache.rows(i) + 2 <= view.present_rows for i, view in enumerate(views))
         choose = step.choose if has_room else None
         if choose:
-            advanced = copy.copy(cache)
-            advanced.advance(1)
-            binding.stage(replace(step, caches=[advanced]), views)
+            binding.stage(replace(step, caches=[_cache_after(step)]), views)
+        prepare_draft = step.prepare_draft if step.queued_draft else None
+        start_draft = prepare_draft(_cache_after(step)) if prepare_draft else None
         words, *drafted = self.queue.wait()
         self._is_busy = False
-        if step.queued_draft:
-            step.queued_draft.receive(*drafted)
+        draft = step.queued_draft.receive(*drafted) if step.queued_draft else []
         outputs = binding.outputs.unpack(words)
         outputs.was_early = was_early
+        if start_draft:
+            start_draft(draft, outputs)
         prediction = Prediction(outputs, 0)
         if choose and prediction.is_finite and (token := choose(prediction)) is not None:
             binding.stage_token(token)
             outputs.give_up_logits()
             binding.outputs.forget_unread()
             self._launch(binding, replay)
-            self._started = binding, cache, cache.length + 1, token
+            self.mark_started((binding, cache, cache.length + 1, token))
         return outputs
 
     def _launch(

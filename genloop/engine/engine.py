@@ -149,6 +149,7 @@ class Engine:
             target_hidden=work.target_hidden,
             sequence_length=work.expected_length,
             queued_draft=queued,
+            prepare_draft=work.prepare_draft,
         )
         predictions = self._forward(batch)
         if len(work.tokens) == 1 and not (work.choose or predictions[0].outputs.was_early):

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from genloop.decoder.inputs import DraftPreparer
 from genloop.decoder.prediction import Prediction
 from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
@@ -156,6 +157,12 @@ class Generation:
         if token in self.options.stop_token_ids:
             return None
         return None if token in self._config.stop_ids and not self.options.ignore_eos else token
+
+    @property
+    def draft_preparer(self) -> DraftPreparer | None:
+        """For a proposer that can start its next draft before this answer's tokens are picked."""
+        source = self.options.speculate
+        return source.drafter.prepare_early_step if isinstance(source, AssistantProposer) else None
 
     def pick(self) -> Chunk:
         """Choose a token from the sequence's prediction, which must be ready, and append it."""

@@ -108,7 +108,9 @@ class Scheduler:
         # With nothing else to do, a lone answer's next step can be started early.
         if len(active) == len(decoding) == len(scheduled) == 1 and not self.waiting:
             ((request, work),) = scheduled.items()
-            if not work.draft and request.generation.can_choose_early:
+            if work.draft:
+                scheduled[request] = work._replace(prepare_draft=request.generation.draft_preparer)
+            elif request.generation.can_choose_early:
                 scheduled[request] = work._replace(choose=request.generation.choose_early)
         return scheduled
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import Chooser
+from genloop.decoder.inputs import Chooser, DraftPreparer
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache
@@ -28,6 +28,7 @@ class Work(NamedTuple):
     checkpoint_after: bool = False
     likely_resumes: Sequence[int] = ()  # Lengths whose checkpoints are the last to make way.
     choose: Chooser | None = None  # Lets the device start the next step early. See `ForwardBatch`.
+    prepare_draft: DraftPreparer | None = None  # Lets it start the next draft early, likewise.
     target_hidden: NDArray[Any] | None = None  # For an MTP head: a row for each of the tokens.
 
     @property

@@ -10,7 +10,8 @@ import pytest
 import assistants
 from derived import tables_behind_an_if
 from genloop.api import loading
-from genloop.decoder.capture import CapturedSteps
+from genloop.decoder.capture import CapturedStep, CapturedSteps
+from genloop.decoder.drafter import Drafter
 from genloop.decoder.pipeline import Pipeline
 from genloop.decoder.runner import Runner
 from genloop.providers.device import HOST
@@ -68,6 +69,7 @@ def queued(monkeypatch):
     capabilities = replace(
         HOST.provider.capabilities,
         candidates=32,
+        quick_top_k_width=16,  # Half of the tiny assistant's centroids.
         captured_operators=operators,
         state_in_place=cuda.capabilities.state_in_place,
     )
@@ -230,15 +232,21 @@ def test_answers_that_draft_in_one_step_each_verify_their_own_drafts(queued):
 
 
 def test_ctrl_c_at_any_line_of_a_queued_round_leaves_the_answer_whole(queued):
-    model = queued("dense-oga-windowed", drafter=assistants.DENSE, prefix_cache_bytes=0)
+    model = queued("dense-oga-windowed", drafter=assistants.DENSE)
     case, scheduler = cases(assistants.DENSE)["short"], model._runtime.scheduler
     modules = [f"genloop.decoder.{name}" for name in ("pipeline", "drafter", "queued_draft")]
+
+    def two_steps():
+        """The second round's draft is started early."""
+        scheduler._step()
+        scheduler._step()
+
     with assistants.always_drafting(2):
         model.generate(case["prompt_ids"], max_new_tokens=30)
         for line_number in count():
             stream = model.stream(case["prompt_ids"], max_new_tokens=9)
             next(stream)
-            was_interrupted = interrupt_at(line_number, scheduler._step, tuple(modules))
+            was_interrupted = interrupt_at(line_number, two_steps, tuple(modules))
             took_a_draft = queued.drafted[-1]
             list(stream)
             assert stream.result.token_ids == case["generated_ids"][:9]

@@ -8,8 +8,9 @@ import assistants
 import genloop
 import lossless
 from derived import combined_cache, int8_export_in_float16, long_tables, tables_behind_an_if
+from genloop.api.comparison import LIMITS
 from genloop.api.loading import LoadOptions
-from genloop.api.verifying import LIMITS, compare_with_reference
+from genloop.api.verifying import compare_with_reference
 from gpus import captured, only_cuda, skip_if_slow
 from histories import HISTORIES, check_history
 from support import (
