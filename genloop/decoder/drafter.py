@@ -69,6 +69,7 @@ class Drafter:
         # By the rows of the cache buffers. The bindings that use them keep them alive.
         self._buffers = weakref.WeakValueDictionary[Hashable, DraftBuffers]()
         self._queued: QueuedDraft | None = None
+        self._early_steps = 0  # Of the round that was last started early.
 
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
@@ -94,7 +95,7 @@ class Drafter:
             buffers.stage(token, hidden, position, starts)
             for buffer, words in buffers.uploads:
                 (pipeline.upload if pipeline else self._memory.write)(buffer, words)
-        for index in range(1 if was_early else 0, count):
+        for index in range(self._early_steps if was_early else 0, count):
             step = steps[index % 2]
             if isinstance(step, DraftBinding):
                 self.session.run_with_iobinding(step.io, self._uncaptured)
@@ -107,18 +108,23 @@ class Drafter:
         # A kernel that failed unreported leaves whatever the buffer held.
         return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, draft.tokens()))
 
-    def prepare_early_step(self, cache: Cache) -> DraftStarter | None:
-        """Get ready to start the next round's first step as soon as this round is verified.
+    def prepare_early_steps(self, cache: Cache, is_greedy: bool) -> DraftStarter | None:
+        """Get ready to start the next round as soon as this one is verified.
 
-        That step assumes that the likeliest tokens will be picked. It takes about as long as the
-        host needs to pick them and plan the round, so little is lost if others are.
+        The early steps assume that the likeliest tokens will be picked. Two keep the device busy
+        while the host picks and plans, and both turns' drafts survive them, for a round of any
+        length. A sampled answer often picks other tokens, so it risks only one step.
         """
-        views, starts = self._read_from(cache)
-        pipeline, captured = self._pipeline, self.captured
-        if not (pipeline and captured is not None and (step := captured.find(_key(views, 0)))):
+        pipeline, captured, drafted = self._pipeline, self.captured, len(self._queued or ())
+        if not (pipeline and captured is not None):
             return None
-        buffers = step.binding.buffers
-        buffers.expect(cache.length - len(self._queued or ()), cache.length)
+        views, starts = self._read_from(cache)
+        turns = range(2 if is_greedy and drafted > 1 else 1)
+        steps = [step for turn in turns if (step := captured.find(_key(views, turn)))]
+        if len(steps) < len(turns):
+            return None
+        buffers = steps[0].binding.buffers
+        buffers.expect(cache.length - drafted, cache.length)
 
         def start(draft: Sequence[int], outputs: StepOutputs) -> None:
             ids, row = outputs.others["candidate_ids"], 0
@@ -129,8 +135,10 @@ class Drafter:
                 buffers.stage(token, outputs.others["hidden"][row], position, starts)
                 for buffer, words in buffers.uploads:
                     pipeline.upload(buffer, words)
-                captured.run(step, waits=False)
-                pipeline.mark_started((step, position, token, starts))
+                for step in steps:
+                    captured.run(step, waits=False)
+                self._early_steps = len(steps)
+                pipeline.mark_started((steps[0], position, token, starts))
 
         return start
 

@@ -11,8 +11,8 @@ anything else is asked for first, it is waited for and forgotten. Recurrent stat
 row, so a model that has any is never started early.
 
 An assistant's draft steps go through the same queue. The step that verifies them is planned and
-launched while they run, and takes their tokens on the device. When its result arrives, the first
-step of the next draft is started early in the same way.
+launched while they run, and takes their tokens on the device. When its result arrives, the next
+draft is started early in the same way.
 """
 
 import copy

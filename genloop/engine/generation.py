@@ -3,7 +3,7 @@
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -162,7 +162,9 @@ class Generation:
     def draft_preparer(self) -> DraftPreparer | None:
         """For a proposer that can start its next draft before this answer's tokens are picked."""
         source = self.options.speculate
-        return source.drafter.prepare_early_step if isinstance(source, AssistantProposer) else None
+        if not isinstance(source, AssistantProposer):
+            return None
+        return partial(source.drafter.prepare_early_steps, is_greedy=self.options.is_greedy)
 
     def pick(self) -> Chunk:
         """Choose a token from the sequence's prediction, which must be ready, and append it."""

@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from genloop.decoder.capture import CapturedStep, CapturedSteps
 from genloop.decoder.drafter import Drafter
 from genloop.decoder.pipeline import Pipeline
 from genloop.decoder.runner import Runner
+from genloop.engine.drafting import DraftPolicy
 from genloop.providers.device import HOST
 from genloop.providers.table import PROVIDERS
 from genloop_kv import HostMemory
@@ -69,7 +70,6 @@ def queued(monkeypatch):
     capabilities = replace(
         HOST.provider.capabilities,
         candidates=32,
-        quick_top_k_width=16,  # Half of the tiny assistant's centroids.
         captured_operators=operators,
         state_in_place=cuda.capabilities.state_in_place,
     )
@@ -217,6 +217,40 @@ def test_drafts_reach_the_step_that_verifies_them_on_the_device(queued, name, as
     assert result.token_ids == case["generated_ids"]
     assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
     assert sum(queued.drafted) > 5
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("name", "assistant"),
+    [("edge-split-gqa", assistants.EDGE), ("dense-oga-windowed", assistants.DENSE)],
+)
+def test_a_draft_that_is_started_early_is_the_same(queued, monkeypatch, name, assistant, options):
+    """A sampled token is often not the likeliest, and the early step must then be done again."""
+    drafts, claims, draft, claim = [], [], Drafter.draft, Pipeline.claim
+
+    def recorded_draft(*arguments):
+        drafts.append(draft(*arguments))
+        return drafts[-1]
+
+    def recorded_claim(pipeline, key):
+        was_started, was_early = pipeline._started is not None, claim(pipeline, key)
+        if was_started and isinstance(key[0], CapturedStep):
+            claims.append(was_early)
+        return was_early
+
+    monkeypatch.setattr(Drafter, "draft", recorded_draft)
+    monkeypatch.setattr(Pipeline, "claim", recorded_claim)
+    prompt, found = cases(assistant)["window"]["prompt_ids"], []
+    for load in (fresh_model, queued):
+        with assistants.always_drafting(), load(name, drafter=assistant) as model:
+            drafts.clear()  # Of its warm-up.
+            lengths = cycle([3, 3, 1, 1, 2, 5, 2, 1, 3])
+            DraftPolicy.best_length = lambda _, __, longest, n=lengths: min(next(n), longest)
+            result = model.generate(prompt, max_new_tokens=150, ignore_eos=True, **options)
+            found.append((result.token_ids, [list(own) for own in drafts]))
+    assert found[0] == found[1]
+    assert sum(claims) > 10
+    assert all(claims) == (options is not SAMPLING)
 
 
 def test_answers_that_draft_in_one_step_each_verify_their_own_drafts(queued):
