@@ -71,6 +71,10 @@ class DraftPolicy:
         """0 until plain steps have been timed, since every estimate is relative to them."""
         return self._limits.longest_draft(position) if self._times.seconds(1) else 0
 
+    def has_measured(self, length: int) -> bool:
+        """Whether the time of a step that verifies so many tokens is known."""
+        return self._times.seconds(1 + length) is not None
+
     def best_length(self, record: TrackRecord, longest: int) -> int:
         plain = step = self._times.seconds(1) or math.inf
         best, best_gain, chance = 0, _LEAST_GAIN, record.acceptance
@@ -141,9 +145,14 @@ class Speculator:
         return timing.clock() - started
 
     def _propose(self, sequence: Sequence, count: int) -> None:
-        """The device's time for a queued draft counts as part of the step that verifies it."""
+        """The device's time for a queued draft counts as part of the step that verifies it.
+
+        Until such a step has been measured, the draft is waited for, or it would seem to be free.
+        """
         started = timing.clock()
         self._last_start = len(sequence.tokens)
         self._last_proposal = self._proposer.propose(sequence, count)
+        if not self._policy.has_measured(count):
+            self._last_proposal = list(self._last_proposal)
         if self._last_proposal:
             self._record.record_cost((timing.clock() - started) / len(self._last_proposal))

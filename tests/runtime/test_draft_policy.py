@@ -22,7 +22,7 @@ class Simulation:
 
     def __init__(self, machine, accuracy, monkeypatch, limits=None):
         self.step_time, self.proposing_time = MACHINES[machine]
-        self.accuracy, self.now, self.proposals = accuracy, 0.0, 0
+        self.accuracy, self.now, self.proposals, self.rounds = accuracy, 0.0, 0, 0
         self.random = np.random.default_rng(0)
         self.limits = limits or StepLimits(100_000, 64, 64, 256, 64)
         monkeypatch.setattr(timing, "clock", lambda: self.now)
@@ -34,13 +34,17 @@ class Simulation:
             (self.random.random(count) >= self.accuracy(len(sequence.tokens))).astype(int).tolist()
         )
 
+    def take_queued_time(self):
+        return 0
+
     def speed(self, tokens):
         """Over that of plain decoding."""
         times, sequence = timing.StepTimes(), Sequence(cache=None)
         speculator = Speculator(self, DraftPolicy(self.limits, times), TrackRecord())
         while len(sequence.tokens) < tokens:
             draft = speculator.draft(sequence, tokens - len(sequence.tokens) - 1)
-            seconds = self.step_time(1 + len(draft))
+            seconds = self.step_time(1 + len(draft)) + self.take_queued_time()
+            self.rounds += bool(draft)
             times.record(1 + len(draft), seconds * self.random.uniform(1, 1.05))
             self.now += seconds
             for _ in range([*draft, 1].index(1) + 1):
@@ -55,6 +59,28 @@ class Simulation:
         return max(map(speed, range(16)))
 
 
+class QueuedSimulation(Simulation):
+    """Proposing returns at once. Its time passes when the draft is read, or in the next step."""
+
+    queued_time = 0
+
+    def propose(self, sequence, count):
+        simulation, started = self, self.now
+
+        class Draft(list):
+            def __iter__(self):
+                simulation.now += simulation.take_queued_time()
+                return super().__iter__()
+
+        draft = Draft(super().propose(sequence, count))
+        self.queued_time, self.now = self.now - started, started
+        return draft
+
+    def take_queued_time(self):
+        seconds, self.queued_time = self.queued_time, 0
+        return seconds
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("chance", [0, 0.2, 0.4, 0.6, 0.8, 0.95])
 def test_it_never_loses_and_nears_the_best_fixed_length(machine, chance, monkeypatch):
@@ -67,6 +93,22 @@ def test_it_never_loses_and_nears_the_best_fixed_length(machine, chance, monkeyp
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_proposer_that_is_always_wrong_costs_little_even_in_a_short_answer(machine, monkeypatch):
     assert Simulation(machine, lambda at: 0, monkeypatch).speed(256) >= 0.95
+
+
+def test_queued_drafts_are_not_taken_for_free(monkeypatch):
+    """A few more rounds matter, since a device captures a graph for a shape that recurs."""
+    rounds = []
+    for kind in (Simulation, QueuedSimulation):
+        simulation = kind("gpu", lambda at: 0, monkeypatch)
+        simulation.speed(256)
+        rounds.append(simulation.rounds)
+    assert rounds[0] == rounds[1]
+
+
+@pytest.mark.parametrize("chance", [0, 0.4, 0.8])
+def test_queued_drafts_gain_as_much(chance, monkeypatch):
+    simulation = QueuedSimulation("gpu", lambda at: chance, monkeypatch)
+    assert simulation.speed(2000) >= max(0.95, 0.85 * simulation.best_fixed_speed(chance))
 
 
 def test_drafting_resumes_when_the_proposer_becomes_right(monkeypatch):
