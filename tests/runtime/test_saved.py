@@ -66,7 +66,12 @@ def test_what_an_earlier_converter_saved_from_a_checkpoint_opens_whole():
     generator = model.restore(DATA / "saved" / "checkpoint-generator-1.safetensors")
     fresh = model.generator(temperature=1, seed=3, ignore_eos=True)
     fresh.append(random_tokens(40))
-    assert generator.tokens[40:] == [fresh.step() for _ in range(3)]
+    assert generator.tokens == [*random_tokens(40), 51, 92, 313]
+    # Int8 kernels round differently on each kind of CPU, so this one may draw three other tokens.
+    for _ in range(3):
+        fresh.step()
+    fresh.rewind(40)
+    fresh.append(generator.tokens[40:])
     with counting_tokens(model) as computed:
         logits = generator.logits()
     assert sum(computed) == 1
