@@ -33,12 +33,18 @@ class Penalties:
         self._generated.add(token)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
+        """In place. The best stay first."""
         deductions, factor = self._deductions, self._factor
+        if deductions.keys().isdisjoint(ids):
+            return
         for index, token in enumerate(ids):
             if token in deductions:
                 logit = logits[index]
                 scaled = logit / factor if logit > 0 else logit * factor
                 logits[index] = scaled - deductions[token]
+        order = sorted(range(len(ids)), key=logits.__getitem__, reverse=True)
+        ids[:] = [ids[index] for index in order]
+        logits.sort(reverse=True)
 
     def apply(self, logits: Logits) -> None:
         """To the whole vocabulary, in place."""

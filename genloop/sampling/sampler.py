@@ -105,13 +105,17 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, needed: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Ever longer lists of the likeliest tokens, the graph's own first: ids, logits and floor."""
+    """Ever longer lists of the likeliest tokens, the graph's own first: ids, logits and floor.
+
+    Each has the best token first.
+    """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
         yield candidates.ids.tolist(), values, values[-1]
     logits, count = prediction.logits(), needed + needed // 2 + _SPARE_TOKENS
     for longer in (count, 4 * count):
         ids = best(logits, longer)
+        ids = ids[np.argsort(-logits[ids])]
         values = logits[ids].tolist()
         yield ids.tolist(), values, min(values, default=0.0)
 

@@ -4,9 +4,9 @@ This is plain Python. Just after a step the processor's caches are cold, and for
 short arrays would take a twentieth of a GPU's step.
 """
 
-import math
 from bisect import bisect_right
 from itertools import accumulate
+from math import exp
 
 import numpy as np
 
@@ -18,28 +18,29 @@ LONGEST_TOP_K = 256  # Beyond this, NumPy is quicker.
 def draw_from_shortlist(
     ids: list[int], logits: list[float], floor: float, options: Options, random: np.random.Generator
 ) -> int | None:
-    """No token outside the shortlist has a logit above `floor`.
+    """The shortlist has the best first. No token outside it has a logit above `floor`.
 
     Returns None, and leaves the random stream alone, if such a token might be drawn.
     """
     count = 1 if options.is_greedy else options.top_k
     if len(ids) < count:
         return None
-    ranked = sorted(logits, reverse=True)
-    top, least = ranked[0], ranked[count - 1]
+    top, least = logits[0], logits[count - 1]
     if least <= floor:
         return None
-    kept = {token: logit for token, logit in zip(ids, logits, strict=True) if logit >= least}
-    # The draw goes through the tokens in the order of their ids, so that a seed gives the same
-    # token however the shortlist was found.
-    ids = sorted(kept)
-    if extra := len(ids) - count:  # Lower ids win a tie for the last places.
-        for token in [token for token in ids if kept[token] == least][-extra:]:
-            ids.remove(token)
+    end = count
+    while end < len(ids) and logits[end] == least:
+        end += 1
+    first = logits.index(least)
+    tied = sorted(ids[first:end])  # Lower ids win a tie for the last places.
+    ids = ids[:first] + tied[: count - first]
     if count == 1:
         return ids[0]
+    # The draw goes through the tokens in the order of their ids, so that a seed gives the same
+    # token however the shortlist was found.
+    order = sorted(range(count), key=ids.__getitem__)
     temperature = options.temperature
-    weights = [math.exp((kept[token] - top) / temperature) for token in ids]
+    weights = [exp((logits[rank] - top) / temperature) for rank in order]
     nucleus = options.top_p * sum(weights)
     if options.min_p:
         weights = [weight if weight >= options.min_p else 0.0 for weight in weights]
@@ -49,5 +50,5 @@ def draw_from_shortlist(
         index = bisect_right(totals, random.random() * totals[-1])
         drawn = weights[index]
         if options.top_p == 1 or sum([weight for weight in weights if weight > drawn]) < nucleus:
-            return ids[index]
+            return ids[order[index]]
         weights = [weight if weight > drawn else 0.0 for weight in weights]
