@@ -41,6 +41,8 @@ COLUMNS = (
     "Image Tokens",
     "First Use Time to First Token (ms)",
     "First Use Token Generation Latency (ms)",
+    "Drafted Tokens",
+    "Accepted Tokens",
 )
 
 
@@ -113,4 +115,6 @@ def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row
         "Vision Encoder Share of First Token": encoder / aggregate(first_tokens),
         "First Use Time to First Token (ms)": ms(of(use.first_token for use in first_uses)),
         "First Use Token Generation Latency (ms)": ms(of(first_steps)),
+        "Drafted Tokens": of(sample.drafted for sample in samples),
+        "Accepted Tokens": of(sample.accepted for sample in samples),
     }

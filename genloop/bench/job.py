@@ -37,6 +37,8 @@ class Sample:
     steps: list[float]
     wall: float
     encoder: float = 0.0
+    drafted: int | None = None  # Tokens, as in `Usage`. None without speculation.
+    accepted: int | None = None
 
     @property
     def first_token(self) -> float:

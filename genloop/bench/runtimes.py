@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -77,21 +78,34 @@ class TimedGenloop:
         runtime.prefixes.clear()
         encoder = encoded - started if job.image else 0.0
         tokens = requests[0].sequence.tokens[requests[0].prompt_tokens :]
-        return _sample(tokenize, started, started, times, encoder), tokens
+        sample = _sample(tokenize, started, started, times, encoder)
+        if self._options.speculate:
+            drafted = sum(request.drafted_tokens for request in requests)
+            accepted = sum(request.accepted_tokens for request in requests)
+            sample = replace(sample, drafted=drafted, accepted=accepted)
+        return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """The time now, and then the time at which every request had each new token."""
+        """The time now, and then the time at which every request had each new token.
+
+        The tokens of one verified draft share its time equally, or their median would be zero.
+        """
+        from genloop.engine.drafting import LONGEST_DRAFT
+
         scheduler, wanted = self.runtime.scheduler, self._job.generation_length
+        could_end_from = wanted - (LONGEST_DRAFT if self._options.speculate else 0)
         times = [clock()]
         for request in requests:
             scheduler.submit(request)
         while len(times) <= wanted:
-            if len(times) == wanted:
+            if len(times) >= could_end_from:
                 self.cache_bytes = sum(r.sequence.cache.stats().nbytes for r in requests)
             scheduler.run_until(
                 lambda: all(len(r.unread) >= len(times) or r.is_over for r in requests)
             )
-            times.append(clock())
+            now, last = clock(), times[-1]
+            arrived = max(min(len(r.unread) for r in requests) + 1 - len(times), 1)
+            times.extend(last + (now - last) * (i + 1) / arrived for i in range(arrived))
         for request in requests:
             if request.error:
                 raise request.error

@@ -19,6 +19,7 @@ from genloop.engine.sequence import Sequence
 from genloop.engine.timing import StepTimes
 
 _LENGTHS = (1, 2, 3, 5, 7, 15)  # Few, since each is a shape of step to measure and to capture.
+LONGEST_DRAFT = _LENGTHS[-1]
 _LONGEST_UNPROVEN = 3
 _LEAST_GAIN = 1.03  # Over plain decoding. Less than this is within the error of the estimates.
 _HOPED_COST = 0.04  # Of a plain step, for each draft token, until such a step has been measured.

@@ -62,7 +62,7 @@ def test_it_counts_what_was_really_there(cli):
     ]
     released = (DATA / "released" / "bench.csv").read_text().splitlines()[0].split(",")
     assert list(rows[0])[: len(released)] == released
-    assert rows[0]["Token Generation Latency (ms)"] == ""
+    assert rows[0]["Token Generation Latency (ms)"] == rows[1]["Drafted Tokens"] == ""
     metrics, (process,) = records[1]["metrics"], records[1]["processes"]
     for phase in ("prompt_processing", "token_generation"):
         product = metrics[f"{phase}_throughput_tps"] * metrics[f"{phase}_latency_ms"]
@@ -80,6 +80,26 @@ def test_it_counts_what_was_really_there(cli):
     assert all(old[part].keys() <= records[0][part].keys() for part in old)
     assert "Row 2 of 2" in notes
     assert "Decode step (ms)" in Path("out.svg").read_text("utf-8")
+
+
+def test_drafts_are_counted_and_their_tokens_share_a_steps_time(cli, in_workers):
+    in_workers(
+        """
+from genloop.engine.drafting import DraftPolicy
+DraftPolicy.best_length = lambda self, record, longest: min(3, longest)
+DraftPolicy.longest_draft = lambda self, position: 3
+"""
+    )
+    # The model drafts for itself, so every draft is right: the first token, then four a step.
+    model = package(NAME)
+    flags = "--speculate", model, "-k", 1, "-g", 13, *ONCE
+    (row,), (record,), printed, _ = bench(cli, model, *ON_CPU, *flags)
+    assert float(row["Drafted Tokens"]) == record["metrics"]["accepted_tokens"] == 9
+    assert "Accepted Tokens" in printed
+    assert record["metrics"]["cache_bytes"] > 0
+    steps = record["processes"][0]["samples"][0]["steps"]
+    assert steps == pytest.approx([first for first in steps[::4] for _ in range(4)], abs=1e-6)
+    assert len(steps) == 12
 
 
 def test_arms_take_turns_in_processes_and_folders_of_their_own(cli, in_workers):
