@@ -94,7 +94,8 @@ class Model:
         """Answer many prompts together, and return the results in order.
 
         Args:
-            prompts: Each as for `generate`, and with the answer that it would get alone.
+            prompts: Each as for `generate`, and with the answer that it would get alone, apart
+                from rounding.
             each: For each prompt, options of its own, which are laid over `options`.
             options: For all of the prompts.
         """

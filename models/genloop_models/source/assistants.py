@@ -53,7 +53,8 @@ def find_assistant(source: Source) -> FoundAssistant:
             )
         if not (has_checkpoint(files) or GRAPH in files or EXPORTED_GRAPH in files):
             raise ModelError(
-                f"The drafter {source} has neither *.safetensors nor {EXPORTED_GRAPH}."
+                f"The drafter {source} has neither *.safetensors nor {EXPORTED_GRAPH}, nor the "
+                f"{GRAPH} of a converted one."
             )
         if has_adapter(files):
             raise ModelError(f"The drafter {source} has an adapter, which a drafter cannot take.")
