@@ -210,6 +210,7 @@ class KernelWriter:
             GATED=is_gated,
             FIRST_HALF_ROW=halves[0].first_row + task.parts[0].start,
             LAST_HALF_ROW=halves[1].first_row + task.parts[-1].start,
+            ROW_STEP=node.row_step,
             EXPERTS=routing.experts if routing else 0,
             CHOSEN=routing.chosen if routing else 1,
             SUMS=bool(routing and routing.sums),

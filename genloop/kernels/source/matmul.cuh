@@ -71,7 +71,8 @@ template <class Job> struct Matmul {
     if constexpr (Job::EXPERTS > 0) {
       constexpr int EACH = Job::SUMS ? Job::OUTPUTS : Job::OUTPUTS / Job::CHOSEN;
       const int slot = Job::SUMS ? slot_of(unit) : first / EACH;
-      output += shared.routing.chosen[slot] * (Job::ROWS / Job::EXPERTS) - (Job::SUMS ? 0 : slot * EACH);
+      output *= Job::ROW_STEP;
+      output += shared.routing.chosen[slot] * (Job::ROWS / Job::EXPERTS) - (Job::SUMS ? 0 : slot * EACH * Job::ROW_STEP);
     }
     return output + (half ? Job::LAST_HALF_ROW : Job::FIRST_HALF_ROW);
   }
@@ -84,7 +85,7 @@ template <class Job> struct Matmul {
     UNROLL for (int half = 0; half < 2; half++) {
       const int first = row_of(unit, half, first_row);
       const u8* values = (const u8*)arguments.values[half] + (long long)first * ROW_BYTES + (part * LINES * SHARING + lane() % SHARING) * 16;
-      const long long apart = Job::NAMES_ROWS || Job::OUTPUTS % TILE_OUTPUTS ? row_of(unit, half, first_row + 4) - first : 4;
+      const long long apart = Job::NAMES_ROWS || Job::OUTPUTS % TILE_OUTPUTS ? row_of(unit, half, first_row + 4) - first : 4 * Job::ROW_STEP;
       UNROLL for (int line = 0; line < LINES; line++) UNROLL for (int i = 0; i < 2; i++) {
         constexpr int LAST_BYTES = LAST_PIECES * Line::PIECE_BYTES;
         if (128 * line + 128 <= LAST_BYTES || part < PARTS - 1 || 128 * line + 16 * sixteen < LAST_BYTES)

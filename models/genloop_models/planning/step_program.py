@@ -152,6 +152,7 @@ class Matmul(Node):
     first_row: int = 0  # Within each expert, if it is routed.
     routing: Routing | None = None
     row_ids: int | None = None  # The node that names its rows, if they are not consecutive.
+    row_step: int = 1  # It is 2 where the rows of a gate and of an up matrix alternate.
 
     @property
     def operands(self) -> tuple[int, ...]:

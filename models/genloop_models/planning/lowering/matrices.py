@@ -13,7 +13,7 @@ from genloop_models.graph.follow import (
     require,
 )
 from genloop_models.planning.lowering.tracer import VECTOR_MULTIPLE, Rule, Traced, Tracer
-from genloop_models.planning.lowering.vectors import combined
+from genloop_models.planning.lowering.vectors import combined, sigmoid_gated
 from genloop_models.planning.lowering.weights import (
     float_weight,
     interleaved,
@@ -25,11 +25,13 @@ from genloop_models.planning.step_program import Largest, Lookup, Matmul, Matrix
 
 _MOST_EXPERTS, _MOST_CHOSEN, _MOST_LARGEST = 1024, 16, 128
 _ROWS_IN_A_TILE = 16
-_GATE_THEN_UP = 2
+_ALTERNATING, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 _EXPERT_ATTRIBUTES = {
     "k",
     "normalize_routing_weights",
     "activation_type",
+    "activation_alpha",
+    "activation_beta",
     "swiglu_fusion",
     "weights_prepacked",
     "expert_weight_bits",
@@ -73,7 +75,11 @@ def _matmul_nbits(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 def _experts(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     x, scores = map(tracer.of, node.inputs[:2])
     form = [attribute(node, name) for name in ("activation_type", "swiglu_fusion")]
-    require(form == ["geglu", _GATE_THEN_UP], "its experts are not GELU-gated, gate first")
+    is_gelu = form == ["geglu", _GATE_THEN_UP]
+    require(is_gelu or form == ["swiglu", _ALTERNATING], "its experts' gate is of an unknown form")
+    slope = attribute(node, "activation_alpha", 1.0)
+    is_plain = not attribute(node, "activation_beta") and (slope == 1 or not is_gelu)
+    require(is_plain, "its experts' gate is shifted or scaled")
     require(attribute(node, "normalize_routing_weights"), "its shares do not add up to 1")
     require(set(node.attributes) <= _EXPERT_ATTRIBUTES, "it has unknown attributes")
     places = (2, 3, 5, 6) if node.op_type == "QMoE" else (2, 4)
@@ -88,8 +94,13 @@ def _experts(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     require(sizes == (count * 2 * size, width, count * width), "its matrices do not fit each other")
     require(size % _ROWS_IN_A_TILE == width % VECTOR_MULTIPLE == 0, f"its size is {size}")
     routing = Routing(scores.node, count, chosen, sums=False)
-    gate, up = (tracer.add(Matmul(chosen * size, x.node, gate_up, at, routing)) for at in (0, size))
-    inner = tracer.apply("multiply", tracer.apply("gelu_tanh", gate), up)
+    firsts, step = ((0, size), 1) if is_gelu else ((0, 1), 2)
+    gate, up = (
+        tracer.add(Matmul(chosen * size, x.node, gate_up, first, routing, row_step=step))
+        for first in firsts
+    )
+    gate = tracer.apply("gelu_tanh", gate) if is_gelu else sigmoid_gated(tracer, gate, slope)
+    inner = tracer.apply("multiply", gate, up)
     routing = Routing(scores.node, count, chosen, sums=True)
     return [x._replace(node=tracer.add(Matmul(width, inner, down, 0, routing)))]
 
@@ -101,11 +112,14 @@ def _stacked(tracer: Tracer, node: ir.Node, position: int, count: int) -> Matrix
     _, rows, columns = values.shape
     if node.op_type == "MoE":
         return Matrix(float_weight(node.inputs[position], tracer.file), count * rows, columns)
-    require(attribute(node, "weights_prepacked") == 0, "its weights are prepacked")
+    # CUDA, which alone has GELU experts, reads codes in its own layout unless it is told not to.
+    is_for_cuda = attribute(node, "activation_type") == "geglu"
+    require(not attribute(node, "weights_prepacked", is_for_cuda), "its weights are prepacked")
     bits, block = attribute(node, "expert_weight_bits", 4), attribute(node, "block_size", 0)
     scales = float_weight(node.inputs[position + 1], tracer.file)
     columns = columns * 8 // max(bits, 1)
-    return interleaved(quantised_matrix(values, scales, count * rows, columns, bits, block), rows)
+    matrix = quantised_matrix(values, scales, count * rows, columns, bits, block)
+    return interleaved(matrix, rows) if is_for_cuda else matrix
 
 
 def _look_up(tracer: Tracer, index: Traced, table: Matrix, row_shape: tuple[int, ...]) -> Traced:

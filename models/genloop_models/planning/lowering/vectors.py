@@ -20,6 +20,8 @@ _FUNCTIONS = {
     "Neg": "negate",
     "Tanh": "hyperbolic_tangent",
     "Sigmoid": "sigmoid",
+    "Cos": "cosine",
+    "Sin": "sine",
     "Equal": "equal",
     "Or": "either",
     "Where": "choose",
@@ -58,9 +60,13 @@ def _gelu(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _quick_gelu(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    x, slope = tracer.of(node.inputs[0]), tracer.number(attribute(node, "alpha", 1.702))
-    gate = tracer.apply("sigmoid", tracer.apply("multiply", x.node, slope))
-    return [x._replace(node=tracer.apply("multiply", x.node, gate))]
+    x = tracer.of(node.inputs[0])
+    return [x._replace(node=sigmoid_gated(tracer, x.node, attribute(node, "alpha", 1.702)))]
+
+
+def sigmoid_gated(tracer: Tracer, x: int, slope: float) -> int:
+    gate = tracer.apply("sigmoid", tracer.apply("multiply", x, tracer.number(slope)))
+    return tracer.apply("multiply", x, gate)
 
 
 def _cast(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
