@@ -13,7 +13,7 @@ import decode_costs
 import floor
 import real_sizes
 from genloop.bench.columns import Row
-from genloop.bench.process import run_watched
+from genloop.processes.calls import run_watched
 from genloop.providers import gpu_memory
 from genloop.providers.table import PROVIDERS
 from genloop_models.files import cache_dir

@@ -15,8 +15,8 @@ import floor
 import workloads
 from genloop.bench.columns import Row, row
 from genloop.bench.job import Job
-from genloop.bench.process import Workers
 from genloop.bench.rounds import interleave
+from genloop.processes.calls import Workers
 
 THREADS = psutil.cpu_count(logical=False) or 1
 _RANGE = "Token Generation Latency Min (ms)", "Token Generation Latency Max (ms)"

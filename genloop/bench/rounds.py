@@ -7,7 +7,7 @@ from typing import Any
 
 from genloop.bench import measuring
 from genloop.bench.job import Job, Measurement, Outcome
-from genloop.bench.process import WorkerError, Workers
+from genloop.processes.calls import WorkerError, Workers
 from genloop.providers import gpu_memory
 
 Prompts = list[list[int]]

@@ -13,10 +13,10 @@ import psutil
 from genloop.bench import columns, measuring
 from genloop.bench.first_load import Setup, first_load
 from genloop.bench.job import Job, Measurement
-from genloop.bench.process import WorkerError, Workers
 from genloop.bench.records import FORMAT_VERSION, Record, metric_key
 from genloop.bench.rounds import interleave
 from genloop.bench.variables import tuning_variables
+from genloop.processes.calls import WorkerError, Workers
 from genloop_models.errors import ArgumentError, warn
 
 

@@ -122,8 +122,8 @@ def bench(
     from genloop.bench import columns, records
     from genloop.bench import plot as plotting
     from genloop.bench.job import Job
-    from genloop.bench.process import Workers
     from genloop.bench.sweep import Sweep, oga_beside, sampling_options
+    from genloop.processes.calls import Workers
     from genloop.providers.wheels import version_of
 
     stem = output.with_suffix("") if output.suffix in (".csv", ".json") else output
@@ -237,8 +237,8 @@ def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str |
 
 
 def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
-    from genloop.bench.process import WorkerError, Workers
     from genloop.bench.sweep import make_ready
+    from genloop.processes.calls import WorkerError, Workers
 
     for arm in arms:  # Before the first load, which can take minutes.
         if (library := arm.job.load.get("ep_library")) and not Path(library).is_file():

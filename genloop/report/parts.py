@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from genloop.bench.job import Job
-from genloop.bench.process import Workers
 from genloop.bench.records import Record
 from genloop.bench.sweep import Arm, ReadyArm, Shape, Sweep, make_ready
+from genloop.processes.calls import Workers
 from genloop.providers.diagnosis import diagnose
 from genloop.report import checks
 from genloop_models.errors import GenloopError, GenloopWarning

@@ -13,8 +13,8 @@ import pytest
 
 import genloop
 from genloop.bench.outputs import Output
-from genloop.bench.process import WorkerError, Workers
 from genloop.bench.records import read as read_records
+from genloop.processes.calls import WorkerError, Workers
 from genloop_models.errors import warn
 from open_files import opened
 from support import DATA, copy_package, package, shared_model
@@ -26,7 +26,7 @@ ONCE = "-r", 1, "-w", 0
 # Logs each worker's call, then does what the test asks.
 SPY = """
 import json, os, sys, tempfile, time
-if "genloop.bench.worker" in sys.orig_argv:
+if "genloop.processes.worker" in sys.orig_argv:
     call = json.load(open(sys.orig_argv[-1], encoding="utf-8"))
     job = call["with"][0]
     seen = {"name": call["name"], "arm": os.environ.get("ARM"), "pid": os.getpid(), "job": job}

@@ -1,4 +1,4 @@
-"""The other end of `process.py`: reads a call from a file, and writes its outcome there.
+"""The other end of `calls.py`: reads a call from a file, and writes its outcome there.
 
 A file is used because providers print to standard output.
 """
@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from genloop.bench import turns
+from genloop.processes import turns
 from genloop_models.errors import GenloopError, GenloopWarning
 from genloop_models.files import atomic_path
 

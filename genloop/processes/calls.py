@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 import psutil
 
-from genloop.bench import turns
+from genloop.processes import turns
 from genloop.providers.gpu_memory import PeakMeter
 from genloop_models.errors import GenloopError, GenloopWarning
 
@@ -133,7 +133,7 @@ def _prepared(
         exchange.write_text(json.dumps(request), "utf-8")
         variables = {**os.environ, **dict.fromkeys(_TEMPORARY_VARIABLES, str(private))}
         variables |= {"PYTHONIOENCODING": "utf-8", **environment}
-        command = [sys.executable, "-P", "-m", "genloop.bench.worker", str(exchange)]
+        command = [sys.executable, "-P", "-m", "genloop.processes.worker", str(exchange)]
         yield _Call(command, variables, exchange)
 
 
