@@ -25,7 +25,7 @@ from genloop_models.convert.weights import WeightFile
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package import assistant
 
-_SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_sizes.json"
+SIZES = Path(__file__).parents[1] / "tests" / "data" / "families" / "gemma4_sizes.json"
 _SPREAD = 0.02  # The standard deviation of a weight.
 _LARGEST = 0.07  # About the largest weight of a block, which sets its scale.
 _POOL = 1 << 24
@@ -42,7 +42,7 @@ _LEVELS = {
 
 
 def config_of(size: str, text_only: bool = False) -> dict:
-    config = json.loads(_SIZES.read_text())[size]
+    config = json.loads(SIZES.read_text())[size]
     if not text_only:
         return config
     ids = {key: config[key] for key in ("bos_token_id", "eos_token_id")}

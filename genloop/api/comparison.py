@@ -17,7 +17,7 @@ LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bi
 INT8_CACHE = "int8 cache"  # In place of a type, since its rounding outweighs that of any of them.
 LIMITS[INT8_CACHE] = LIMITS["bfloat16"]
 # Rounding tips few ties. A fault that is wrong at more of the positions than this is never excused.
-_MOST_TIPPED = 0.25
+MOST_TIPPED = 0.25
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Reference:
 
 def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Comparison:
     expected, margins, features = reference.run(trial)
-    errors, sizes = _distances(trial.logits, expected)
+    errors, sizes = distances(trial.logits, expected)
     if not sizes.all():
         raise ProviderError("Its logits are all zero.")
     limit = LIMITS[dtype]
@@ -86,10 +86,10 @@ def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Co
     # The positions before the first that is compared are not seen, but it attends to them.
     is_tied[np.argmin(trial.positions)] = (margins[: min(trial.positions) + 1] < limit).any()
     is_tipped = (errors > limit * sizes) & is_tied
-    is_tipped &= is_tipped.mean() <= _MOST_TIPPED
+    is_tipped &= is_tipped.mean() <= MOST_TIPPED
     features_l2 = None
     if features is not None and trial.features is not None:
-        features_l2 = _ratio(*_distances(trial.features, features))
+        features_l2 = _ratio(*distances(trial.features, features))
     return Comparison(
         provider,
         reference.runtime.device.provider.name,
@@ -117,7 +117,7 @@ def _judged_error(
     return max(_ratio(errors[is_before], sizes[is_before]), median)
 
 
-def _distances(actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def distances(actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each row's error, and its size. A token that both rule out, by minus infinity, has none."""
     errors, sizes = [], []
     for row, wanted in zip(actual, expected, strict=True):

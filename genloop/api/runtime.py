@@ -78,7 +78,8 @@ class Runtime:
     @DEVICE_USERS.loading()
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
-        package, prepared, decoder, codec, drafter, files, signature = open_model(source, options)
+        opened = open_model(source, options)
+        package, prepared, decoder, codec, drafter, files, signature, self.verdict = opened
         plan, provider = prepared.plan, decoder.device.provider
         if decoder.device is not HOST:
             DEVICE_USERS.add(decoder.lock)
@@ -108,10 +109,11 @@ class Runtime:
         self.engine = Engine(
             decoder, self.cache_specs, self.limits, idle_bytes, files.require_mapped_unchanged
         )
-        if decoder.fused or plan.programs["decoder"].tuned_products:
+        if provider.capabilities.pads_steps:
+            if self.limits.step_sizes and plan.precision.startswith("int"):
+                tune_step_sizes(self.engine, self.device, plan.expert_shapes)
+        elif decoder.fused or plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)
-        elif self.limits.step_sizes and plan.precision.startswith("int"):
-            tune_step_sizes(self.engine, self.device, plan.expert_shapes)
         self.drafter = AssistantProposer(self.engine, drafter) if drafter else None
         self.mtp = open_mtp(package, options, decoder, self.engine, files)
         if (proposer := self.drafter or self.mtp) and self.device is not HOST:

@@ -139,7 +139,8 @@ def _as_cell(text: str) -> str:
 def _from_json(text: str) -> list[Record]:
     content = json.loads(text)
     if isinstance(content, dict):
-        return [record for part in content["parts"].values() for record in part.get("records", ())]
+        sweeps = (content["parts"].get(name, {}) for name in _SWEEP_PARTS)
+        return [record for part in sweeps for record in part.get("records", ())]
     return list(content)
 
 

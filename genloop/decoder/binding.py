@@ -29,7 +29,7 @@ class Binding:
     def __init__(
         self, session: ort.InferenceSession, program: Program, memory: Memory, device: Device
     ) -> None:
-        self.io = session.io_binding()
+        self.io = device.new_binding(session)
         self._raw, self._device = raw_binding(self.io), device.location.for_binding()
         self._program, self._memory, self._reads_host = program, memory, device is HOST
         # An input bound from the host is copied into the session's own memory. A captured graph

@@ -18,7 +18,6 @@ from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction
 from genloop.decoder.runner import Runner
 from genloop.kernels.gpu import KernelError
-from genloop.kernels.shapes import Settings
 from genloop.providers.device import (
     HOST,
     Device,
@@ -238,9 +237,7 @@ class Decoder:
             f for graph in graphs if isinstance(graph, HeldGraph) for f in graph.files.values()
         }
         try:
-            gpu = self.device.make_gpu()
-            settings = Settings(gpu.multiprocessors, gpu.shared_bytes)
-            model = FusedModel(gpu, settings, self.plan, program, drafting, files)
+            model = FusedModel(self.device.make_gpu(), self.plan, program, drafting, files)
             return FusedRunner(model, self.plan.vocab_size, self.lock)
         except MemoryError as cause:
             raise explain(cause, "for the weights") from cause

@@ -126,8 +126,9 @@ class Device:
             )
             settings.add_session_config_entry(_USE_BUFFERS_IN_PLACE, "1")
         views = views_of(shared, self.location) if shared else {}
-        for name, view in views.items():
-            settings.add_initializer(name, view)
+        if not self.provider.capabilities.weights_as_inputs:
+            for name, view in views.items():
+                settings.add_initializer(name, view)
         options = {**self.provider.options, **tuning.provider}
         if self.provider.capture:
             options[self.provider.capture.option] = str(int(capture))
@@ -161,6 +162,14 @@ class Device:
         if not on_host:
             self._refuse_fallback(session, graph.name)
         return session
+
+    def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
+        """With any shared weights that the session takes as inputs bound already."""
+        binding = session.io_binding()
+        if self.provider.capabilities.weights_as_inputs:
+            for name, view in session.weight_views[1].items():
+                binding.bind_ortvalue_input(name, view)
+        return binding
 
     def tuned_product_entries(self, tuning: Tuning) -> dict[str, str]:
         """For a decoder's session. The caller's and the package's own entries come first."""
