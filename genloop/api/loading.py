@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, cast, get_args
 
 from genloop.api.pairing import Pairing
-from genloop.decoder.decoder import UNFUSED_WARNING, Decoder
+from genloop.api.proving import UnprovenError, proven
+from genloop.decoder.decoder import UNFUSED_WARNING, Decoder, refuse_problems
 from genloop.decoder.drafter import Drafter
 from genloop.kernels.gpu import KernelError
 from genloop.progress import progress_bar
@@ -17,6 +18,7 @@ from genloop.providers.device import HOST, Device, Tuning
 from genloop.providers.discovery import candidates
 from genloop.providers.options import OptionValues, as_text, checked_session_options
 from genloop.providers.table import PROVIDERS, Provider
+from genloop.providers.verdicts import Verdict
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.sampling.options import flag, whole_number
 from genloop.text.codec import Codec
@@ -56,6 +58,7 @@ class LoadOptions:
     rounds_activations: bool = True
     reports_ties: bool = False
     needs_tokenizer: bool = True  # Otherwise one that cannot be used is left out.
+    is_on_trial: bool = False  # This load is part of the fused kernels' trial, so it starts none.
 
     def checked(self) -> "LoadOptions":
         def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
@@ -164,6 +167,7 @@ class Opened(NamedTuple):
     drafter: Drafter | Decoder | None  # The decoder, if its fused kernels draft.
     files: HeldFiles
     signature: str  # The package's `settings_signature` before any of this was made.
+    verdict: Verdict | None  # Of the fused kernels' trial, where they need one.
 
 
 def open_model(source: Source, options: LoadOptions) -> Opened:
@@ -232,10 +236,16 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
     try:
         return _open_on(device, source, options)
     except KernelError as failure:
+        if options.is_on_trial:
+            raise
         if options.fused_decode:
             raise ProviderError(f"fused_decode is on, and the kernels failed: {failure}.") from None
-        warn(f"{UNFUSED_WARNING} {failure}.")
-    return _open_on(device, source, replace(options, fused_decode=False))
+        verdict = failure.verdict if isinstance(failure, UnprovenError) else None
+        if verdict and verdict.is_right:
+            logger.info("The model runs on the provider's kernels: %s.", failure)
+        else:
+            warn(f"{UNFUSED_WARNING} {failure}.")
+    return _open_on(device, source, replace(options, fused_decode=False))._replace(verdict=verdict)
 
 
 def _report_unfused(what: str, why: str, device: Device, options: LoadOptions) -> None:
@@ -250,9 +260,9 @@ def _report_unfused(what: str, why: str, device: Device, options: LoadOptions) -
 
 
 def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
-    package, prepared, draft, files, signature = plan_on(device, source, options)
+    package, prepared, draft, files, signature = planned = plan_on(device, source, options)
     _report_unfused("model", prepared.lowering.why_not, device, options)
-    if draft and prepared.lowering.program:
+    if draft and prepared.lowering.program and not options.is_on_trial:
         _report_unfused("drafter", draft[0].lowering.why_not, device, options)
     is_asked_for = options.provider != "auto" or options.ep_library
     if any(graph.compiled for graph in prepared.graphs.values()) and not is_asked_for:
@@ -262,7 +272,12 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
         )
     if device is not HOST and len(wheels := onnxruntime_wheels()) > 1:
         warn(f"These wheels overwrite each other: {', '.join(wheels)}. See `genloop doctor`.")
-    tuning = options.tuning(package, device.provider)
+    tuning, verdict = options.tuning(package, device.provider), None
+    if device.provider.tries_fused_kernels and not prepared.lowering.program:
+        device = replace(device, make_gpu=None)  # The provider then keeps the cache in its own way.
+    elif device.provider.tries_fused_kernels and not options.is_on_trial:
+        refuse_problems(prepared.plan.problems, device)
+        device, verdict = proven(device, source, options, planned)
     # Both run without the interpreter's lock, so the tokenizer adds little to the time.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(_find_codec, package, prepared.plan.vocab_size, options)
@@ -272,4 +287,6 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
         if draft:
             is_fused = decoder.fused and decoder.fused.model.has_assistant
             drafter = decoder if is_fused else Drafter(*draft, decoder, tuning)
-        return Opened(package, prepared, decoder, codec.result(), drafter, files, signature)
+        return Opened(
+            package, prepared, decoder, codec.result(), drafter, files, signature, verdict
+        )

@@ -1,4 +1,4 @@
-"""What `verify` runs on a provider: forced tokens through text, an image, a clip and a batch."""
+"""What `verify` runs on a provider: forced tokens through text, media, a batch and drafts."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -25,6 +25,7 @@ _MOST_POSITIONS = 512  # Their logits are all held at once.
 _BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
 _CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
 _BATCHED_STEPS = 12
+_DRAFTS, _DRAFT_LENGTH = 8, 3
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def text(runtime: Runtime, tokens: list[int]) -> Trial:
     passed = (switch for switch in runtime.limits.switches if switch < len(tokens))
     first = max(window, len(tokens) - _MOST_POSITIONS, 1, *passed)
     prefilled = max(len(tokens) - _DECODED, first + 1)
-    with _sequences(runtime, 1) as (sequence,):
+    with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(tokens[: first + 1])
         rows = [next_logits(runtime.engine, sequence)[None]]
         if prefilled > first + 1:
@@ -99,7 +100,7 @@ def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
     prompt = [*words[:_BEFORE_MEDIA], placeholder, *words[_BEFORE_MEDIA : _BEFORE_MEDIA + 2]]
     prompt, placed = runtime.prompter.place_media(prompt, [media])
     after = words[_BEFORE_MEDIA + 2 :][: min(_AFTER_MEDIA, runtime.context_length - len(prompt))]
-    with _sequences(runtime, 1) as (sequence,):
+    with new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt, placed)
         rows = [next_logits(runtime.engine, sequence)[None], *_decoded(runtime, sequence, after)]
     positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
@@ -113,7 +114,7 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
     longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
     positions, rows = [], []
-    with _sequences(runtime, 3) as sequences:
+    with new_sequences(runtime, 3) as sequences:
         for sequence, length in zip(sequences, (longest, 1, longest // 2 + 1), strict=True):
             sequence.extend(tokens[: min(length, longest)])
             next_logits(runtime.engine, sequence)
@@ -125,6 +126,28 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
                 positions.append(len(sequence.tokens) - 1)
                 rows.append(next_logits(runtime.engine, sequence))
     return Trial(tokens[: max(positions) + 1], positions, np.stack(rows))
+
+
+def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
+    """Past the window, the drafter continues the text, and each draft is verified in one step."""
+    assert runtime.drafter is not None
+    # One run of the reference serves only if the sequence passes no switch.
+    tokens = tokens[: min(runtime.limits.switches, default=None)]
+    first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFTS * (_DRAFT_LENGTH + 1)), 1)
+    rows: list[Logits] = []
+    with new_sequences(runtime, 1) as (sequence,):
+        sequence.extend(tokens[:first])
+        next_logits(runtime.engine, sequence)
+        for token in tokens[first : first + _DRAFTS * (_DRAFT_LENGTH + 1) : _DRAFT_LENGTH + 1]:
+            sequence.append(token)
+            count = min(_DRAFT_LENGTH, len(tokens) - len(sequence.tokens))
+            if len(draft := runtime.drafter.propose(sequence, count)) != count:
+                raise ProviderError("The drafter gave no draft.")
+            for drafted in draft:
+                sequence.append(drafted)
+            rows += all_logits(runtime.engine, sequence)
+        text = list(sequence.tokens)
+    return Trial(text, list(range(first, len(text))), np.concatenate(rows))
 
 
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
@@ -141,10 +164,14 @@ def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
     for token in tokens:
         sequence.append(token)
-        logits = next_logits(runtime.engine, sequence)
-        if sequence.prediction and (candidates := sequence.prediction.candidates):
-            _check_candidates(candidates, logits)
-        yield logits[None]
+        yield decoded_logits(runtime, sequence)[None]
+
+
+def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
+    logits = next_logits(runtime.engine, sequence)
+    if sequence.prediction and (candidates := sequence.prediction.candidates):
+        _check_candidates(candidates, logits)
+    return logits
 
 
 def _check_candidates(candidates: Candidates, logits: Logits) -> None:
@@ -157,7 +184,7 @@ def _check_candidates(candidates: Candidates, logits: Logits) -> None:
 
 
 @contextmanager
-def _sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
+def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
     sequences = [runtime.engine.new_sequence() for _ in range(count)]
     try:
         with runtime.engine.working():

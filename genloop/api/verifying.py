@@ -12,6 +12,7 @@ from genloop.api.comparison import INT8_CACHE, LIMITS, Comparison, Reference, co
 from genloop.api.loading import LoadOptions
 from genloop.api.runtime import Runtime
 from genloop.api.trials import Trial
+from genloop.providers.verdicts import Verdict
 from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.planning import compiled
 from genloop_models.source.opening import Source
@@ -31,6 +32,8 @@ class Verification:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # Why a path gave nothing to compare.
     unchecked: dict[str, str] = field(default_factory=dict)
+    is_fused: bool = False  # Whether the fused kernels took the short steps.
+    verdict: Verdict | None = None  # Of their trial, where they need one.
 
     @property
     def passes(self) -> bool:
@@ -39,7 +42,9 @@ class Verification:
     def as_json(self) -> dict[str, Any]:
         checks = {path: _figures(found) for path, found in self.comparisons.items()}
         checks |= {path: {"passes": False, "error": error} for path, error in self.errors.items()}
-        facts = {"provider": self.provider, "dtype": self.dtype, "length": self.length}
+        facts: dict[str, Any] = {"provider": self.provider, "dtype": self.dtype}
+        facts["length"] = self.length
+        facts |= {"fused_decode": self.is_fused, "verdict": self.verdict and self.verdict.as_json()}
         return facts | {"passes": self.passes, "checks": checks, "unchecked": self.unchecked}
 
 
@@ -104,12 +109,14 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
     result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
     result.unchecked = dict(_unchecked(tested, len(tokens)))
     paths = ("text", trials.text), ("images", trials.images), ("audio", trials.audio)
-    for path, run in (*paths, ("batch", trials.batch)):
+    drafting = [("drafter", trials.drafts)] if tested.drafter else []
+    for path, run in (*paths, ("batch", trials.batch), *drafting):
         try:
             if path not in result.unchecked:
                 results[path] = run(tested, tokens)
         except (ProviderError, ModelError) as failure:
             result.errors[path] = str(failure)
+    result.is_fused, result.verdict = tested.engine.is_fused, tested.verdict
     return result, results
 
 
@@ -122,6 +129,8 @@ def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
         yield "audio encoder", "it runs on the CPU with this provider"
     if not tested.limits.batches:
         yield "batch", "requests take turns with this graph on this provider"
+    if tested.drafter:
+        yield "the drafts themselves", "a wrong draft costs time, and changes no token"
     if length <= (window := trials.widest_window(tested)):
         yield "window", f"{length:,} tokens do not pass the window of {window:,}"
     elif length <= (rows := trials.window_rows(tested)):

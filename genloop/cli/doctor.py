@@ -25,7 +25,7 @@ def doctor(
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    from genloop.providers.diagnosis import EXTRAS
+    from genloop.providers.diagnosis import EXTRAS, fused_kernel_lines
 
     versions = [("Python", f"{facts['python']} on {facts['platform']}")]
     for name, version in facts["packages"].items():
@@ -39,6 +39,8 @@ def _as_text(facts: dict[str, Any]) -> str:
         if entry["library"] and entry["devices"]:
             lines = [f"{line}, through {entry['library']}" for line in lines]
         providers += [(entry["name"], line) for line in lines]
+        for device in entry["devices"]:
+            providers += [("Fused kernels", line) for line in fused_kernel_lines(device)]
     providers.append(("HIP runtime", facts["hip_runtime"] or "not checked"))
     providers.append(("ROCTx", facts["roctx"] or "not found, so `bench` marks no phases"))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @flags.takes_model()
-@flags.load_flags("drafter", "prefix_cache_bytes")
+@flags.load_flags("prefix_cache_bytes")
 def verify(
     model: str,
     reference: Annotated[
@@ -28,7 +28,7 @@ def verify(
     *,
     loading: flags.Given,
 ) -> None:
-    """Compare text, media and a batch on a provider with the unmodified graph on the CPU."""
+    """Compare text, media, a batch and drafts with those of the unmodified graph on the CPU."""
     from genloop.api import verifying
     from genloop.api.loading import LoadOptions
 
@@ -41,7 +41,10 @@ def _as_text(result: "Verification") -> str:
     summary = [
         ("Provider", f"{result.provider}, {result.dtype}"),
         ("Reference", "the unmodified graph on cpu"),
+        ("Decoding", "genloop's fused kernels" if result.is_fused else "the provider's kernels"),
     ]
+    if result.verdict:
+        summary.append(("The fused kernels' trial", str(result.verdict)))
     parts = [table(summary)]
     parts += [table(_rows(path, found)) for path, found in result.comparisons.items()]
     parts += [f"{path.capitalize()}: FAIL. {error}\n" for path, error in result.errors.items()]

@@ -11,6 +11,7 @@ import numpy as np
 from cuda.bindings import driver, nvrtc
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
+from genloop.kernels.shapes import Settings
 
 _HOPPER = 90
 # Only the source's own `fmaf` fuses, so that an expression rounds alike wherever it is inlined.
@@ -70,8 +71,8 @@ class CudaGpu:
             kind = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(driver.cuDeviceGetAttribute(kind, device)))
 
-        self.multiprocessors = fact("MULTIPROCESSOR_COUNT")
-        self.shared_bytes = fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        sizes = fact("MULTIPROCESSOR_COUNT"), fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.shapes = {"default": Settings(*sizes)}
         major, minor = fact("COMPUTE_CAPABILITY_MAJOR"), fact("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._stream = self._new_stream()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.kernels.shapes import Settings
 from genloop_models.errors import ProviderError
 
 Bytes = NDArray[np.uint8]
@@ -34,12 +35,8 @@ class Gpu(Protocol):
     Failures raise KernelError, or MemoryError.
     """
 
-    @property
-    def multiprocessors(self) -> int: ...
-
-    @property
-    def shared_bytes(self) -> int:
-        """The most shared memory that a block may have."""
+    # The settings that suit it, by name. The first is used, unless a trial has chosen another.
+    shapes: dict[str, Settings]
 
     @property
     def compiler(self) -> str:
@@ -61,7 +58,7 @@ class Gpu(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def record(self, launches: Sequence[Launch]) -> Any:
-        """A graph for `replay`. Each kernel may start early, as `wait_for_previous` describes."""
+        """What `replay` takes. Each kernel may start early, as `wait_for_previous` describes."""
 
     def replay(self, graph: Any) -> None: ...
 

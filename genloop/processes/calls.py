@@ -22,7 +22,7 @@ from genloop.providers.gpu_memory import PeakMeter
 from genloop_models.errors import GenloopError, GenloopWarning
 
 # Python reads the first of these, and Windows the second. The HIP provider reads TEMP on Linux too.
-_TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
+TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
 _LOG_LINES = 40
 
 
@@ -131,7 +131,7 @@ def _prepared(
         }
         request |= {"parent": os.getpid(), "takes_turns": takes_turns}
         exchange.write_text(json.dumps(request), "utf-8")
-        variables = {**os.environ, **dict.fromkeys(_TEMPORARY_VARIABLES, str(private))}
+        variables = {**os.environ, **dict.fromkeys(TEMPORARY_VARIABLES, str(private))}
         variables |= {"PYTHONIOENCODING": "utf-8", **environment}
         command = [sys.executable, "-P", "-m", "genloop.processes.worker", str(exchange)]
         yield _Call(command, variables, exchange)

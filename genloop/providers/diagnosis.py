@@ -4,12 +4,15 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import genloop
 from genloop.providers import roctx, wheels
 from genloop_models.errors import GenloopError
 from genloop_models.files import cache_dir
+
+if TYPE_CHECKING:
+    from genloop.providers.device import Device
 
 FORMAT_VERSION = 1
 EXTRAS = {
@@ -50,9 +53,10 @@ def diagnose(libraries: Sequence[str] = ()) -> Facts:
     except (ImportError, AttributeError) as cause:
         return facts | {"problems": wheels.problems(cause)}
     facts["problems"] = wheels.problems(None)
-    from genloop.providers import hip_runtime
+    from genloop.providers import hip_runtime, plugins
 
-    facts["hip_runtime"] = hip_runtime.status()
+    plugin = next(filter(plugins.is_hip_library, map(Path, libraries)), plugins.find_hip_library())
+    facts["hip_runtime"] = hip_runtime.status(plugin.parent if plugin else None)
     for entry in facts["providers"]:
         if entry["library"] and entry["error"]:
             facts["problems"].append(f"{entry['library']} was named, but does not load.")
@@ -99,5 +103,27 @@ def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
                 "description": device.description,
                 "free_bytes": device.room_for_weights(),
                 "is_hardware": device.is_hardware,
+                **(_fused_kernels(device) if device.provider.tries_fused_kernels else {}),
             },
         )
+
+
+def _fused_kernels(device: "Device") -> Facts:
+    from genloop.providers import verdicts
+
+    why, found = device.provider.why_no_fused_kernels, []
+    try:
+        found = [] if why else verdicts.all_for(device)
+    except GenloopError as reason:
+        why = str(reason)
+    return {"why_no_fused_kernels": why, "verdicts": [verdict.as_json() for verdict in found]}
+
+
+def fused_kernel_lines(device: Facts) -> list[str]:
+    """What a device's facts say of the fused kernels, where they need a trial."""
+    if "verdicts" not in device:
+        return []
+    if why := device["why_no_fused_kernels"]:
+        return [f"not available: {why}"]
+    lines = [f"{verdict['model']}: {verdict['summary']}" for verdict in device["verdicts"]]
+    return lines or ["not tried yet with this driver and build. A model's first load tries them"]

@@ -4,12 +4,14 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from genloop.kernels.gpu import Gpu, KernelError
+from genloop.kernels.hip import HipGpu, has_kernels
 from genloop.providers import cuda_driver, hip_memory, hip_runtime, plugins
 from genloop.providers.device import HOST, Device, Tuning, free_host_bytes
 from genloop.providers.memory import (
@@ -165,36 +167,46 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
     umbrella = plugins.is_umbrella(library)
     devices = plugins.plugin_devices(library, "AMDGPUExecutionProvider" if umbrella else "hipgpu")
     if not devices:
-        raise ProviderError(f"{library} found no AMD GPU ({hip_runtime.status()})")
+        raise ProviderError(f"{library} found no AMD GPU ({hip_runtime.status(library.parent)})")
     if device_id:
         raise ProviderError(
             f"device_id is {device_id}, but it always computes on the first GPU that HIP sees. "
             f"Leave device_id out, and set HIP_VISIBLE_DEVICES={device_id} before Python starts"
         )
-    device, hip = devices[0], hip_runtime.load()
+    device, folder = devices[0], library.parent
+    hip = hip_runtime.load(folder)
+    if not hip:
+        provider = replace(provider, why_no_fused_kernels=hip_runtime.status(folder))
+    elif not has_kernels(architecture := hip.devices[0].architecture):
+        why = f"they are for RDNA 3, 3.5 and 4, and this GPU is a {architecture}"
+        provider = replace(provider, why_no_fused_kernels=why)
     if hip_runtime.has_wide_waves(hip):
         # Such a GPU gets no fused attention.
         provider = without_int8_cache(replace(provider, ragged_batches=False), "on Instinct GPUs")
 
     def free_weight_bytes() -> int | None:
-        return now.free_bytes if (now := hip_memory.if_known(device_id)) else None
+        return now.free_bytes if (now := hip_memory.if_known(device_id, folder)) else None
 
     def make_memory(opened: Device) -> Memory:
         where, free_bytes = opened.location, opened.free_bytes
+        if hip and opened.make_gpu:
+            return hip_memory.HipMemory(where, hip)
         return StridedMemory(where, free_bytes, hip) if hip else ViewCopiedMemory(where, free_bytes)
 
+    memory = hip_memory.if_known(device_id, folder)
     return Device(
         provider,
-        hip.describe(device_id).name if hip else _describe(device),
+        hip.devices[0].name if hip else _describe(device),
         _location(device),
-        free_host_bytes,  # Caches are pinned host memory, whatever the GPU reports.
+        free_host_bytes,  # The provider's own caches are pinned host memory.
         make_memory,
         device,
         # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
         options={"profile": "hip"} if umbrella else {},
         option_prefix="ep.hipgpu.",
-        total_bytes=memory.total_bytes if (memory := hip_memory.if_known(device_id)) else None,
+        total_bytes=memory.total_bytes if memory else None,
         free_weight_bytes=free_weight_bytes,
+        make_gpu=partial(HipGpu, hip.library, folder) if hip else None,
     )
 
 

@@ -4,7 +4,7 @@ Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element typ
 NumPy spells them.
 """
 
-from genloop_models.capabilities import Int8Cache, Rule
+from genloop_models.capabilities import Condition, Int8Cache, Rule
 from genloop_models.planning.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
@@ -96,6 +96,7 @@ _OTHER_ATTENTION_RULES = [
     Rule(_MULTI_HEAD, _FAILS, output=3),
 ]
 
+_NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
 _NBITS = "com.microsoft.MatMulNBits"
 _GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
 _QUANTISED_RULES = [
@@ -105,6 +106,7 @@ _QUANTISED_RULES = [
     _not_typed(_NBITS, 3, _REJECTED, "float32"),  # zero_points
     _not_typed(_NBITS, 3, _MISREAD, "float16"),
     Rule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
+    Rule(_NBITS, _MISREAD, condition=_NARROW),
     Rule(_NBITS, _FAILS, input=4),  # g_idx
     Rule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
 ]
@@ -115,6 +117,7 @@ _QMOE_RULES = [
     Rule(_QMOE, _IGNORED, attribute="activation_type", allowed=("swiglu",), default="relu"),
     _only(_QMOE, "expert_weight_bits", 4, _MISREAD),
     Rule(_QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"),  # As MatMulNBits.
+    Rule(_QMOE, _MISREAD, condition=_NARROW),
     _only(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "quant_type", "int", _IGNORED),

@@ -1,16 +1,19 @@
-"""How much memory an AMD GPU has, asked of HIP's own library. On Windows the driver installs it."""
+"""An AMD GPU's own memory: how much there is, and keeping a cache in it."""
 
-import ctypes
-import sys
-from ctypes import byref, c_int, c_size_t
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.kernels.hip import allocate
+from genloop.kernels.hip_library import INFERRED_DIRECTION, open_runtime
+from genloop.providers.hip_runtime import HipRuntime
+from genloop.providers.memory import Location, StridedMemory
+from genloop_kv import STORAGE_TYPES, Buffer
 from genloop_models.errors import ProviderError
 
-# The plain name belongs to a whole ROCm. A runtime alone has only the numbered one.
-LIBRARIES = (
-    ["amdhip64_7.dll"] if sys.platform == "win32" else ["libamdhip64.so", "libamdhip64.so.7"]
-)
+_PROVIDER_BYTES = 512 << 20  # Left free, because the provider's working memory grows with a prompt.
 
 
 class GpuMemory(NamedTuple):
@@ -18,35 +21,58 @@ class GpuMemory(NamedTuple):
     total_bytes: int
 
 
-def of_device(device_id: int) -> GpuMemory:
+def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
     """Raises ProviderError if HIP is not installed, or has no such device."""
-    hip, current, free, total = _library(), c_int(), c_size_t(), c_size_t()
-
-    def call(function: str, *arguments: object) -> None:
-        if status := getattr(hip, function)(*arguments):
-            raise ProviderError(f"{function} failed with HIP's error {status}")
-
+    hip = open_runtime(provider_folder)
     # HIP reports on the thread's current device, which the provider relies on too.
-    call("hipGetDevice", byref(current))
-    call("hipSetDevice", device_id)
+    current = hip.call("hipGetDevice")
+    hip.call("hipSetDevice", device_id)
     try:
-        call("hipMemGetInfo", byref(free), byref(total))
+        return GpuMemory(*hip.call("hipMemGetInfo"))
     finally:
-        call("hipSetDevice", current)
-    return GpuMemory(free.value, total.value)
+        hip.call("hipSetDevice", current)
 
 
-def if_known(device_id: int) -> GpuMemory | None:
+def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory | None:
     try:
-        return of_device(device_id)
+        return of_device(device_id, provider_folder)
     except ProviderError:
         return None
 
 
-def _library() -> Any:
-    for name in LIBRARIES:
-        try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
-    raise ProviderError(f"HIP's library, {LIBRARIES[0]}, does not load")
+class HipMemory(StridedMemory):
+    """For the fused kernels. The provider's allocator gives host memory, which a GPU cannot cache.
+
+    Integers still come from that allocator. They are a step's ids and lengths, which the provider's
+    compiled code may read on the host.
+    """
+
+    def __init__(self, location: Location, runtime: HipRuntime) -> None:
+        self._hip = hip = runtime.library
+        super().__init__(
+            location, lambda: max(hip.call("hipMemGetInfo")[0] - _PROVIDER_BYTES, 0), runtime
+        )
+
+    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        if dtype in ("int32", "int64"):
+            return super().allocate(rows, width, dtype, zeroed)
+        size = rows * width * STORAGE_TYPES[dtype].itemsize
+        address, owner = allocate(self._hip, size)
+        if zeroed:
+            self._hip.call("hipMemset", address, 0, size)
+            self._hip.call("hipDeviceSynchronize")  # No stream waits for the default one.
+        return Buffer(owner, address, rows, width, dtype)
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        values = np.empty((buffer.rows, buffer.width), STORAGE_TYPES[buffer.dtype])
+        self._copy(values.ctypes.data, buffer.address, values.nbytes)
+        return values
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        values = np.ascontiguousarray(values, STORAGE_TYPES[buffer.dtype])
+        values = values.reshape(buffer.rows, buffer.width)
+        self._copy(buffer.address, values.ctypes.data, values.nbytes)
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        self._hip.call("hipMemcpy", target, source, nbytes, INFERRED_DIRECTION)
+        self._hip.call("hipDeviceSynchronize")

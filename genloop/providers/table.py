@@ -71,6 +71,8 @@ class Provider:
     joins_all_inputs: bool = False  # They do so in every step, and not only in captured ones.
     capture: Capture | None = None
     why_no_fused_kernels: str = "genloop has no fused kernels for this provider"  # Or empty.
+    # No such GPU has run them in a test, so they must pass a trial on each machine.
+    tries_fused_kernels: bool = False
 
     @property
     def name(self) -> str:
@@ -199,6 +201,7 @@ _HIP = Provider(
         # Not its convolution, whose threads would race over one buffer.
         state_in_place=frozenset({_LINEAR}),
         reshapes_last_axes=True,
+        weights_as_inputs=True,
         transposed_gemm=True,
         pads_steps=True,
         saves_launches=True,
@@ -228,6 +231,8 @@ _HIP = Provider(
     binds_at_offsets=True,
     joins_all_inputs=True,
     embeds_on_host=True,  # It allocates a null pointer for the empty image features of text.
+    why_no_fused_kernels="",
+    tries_fused_kernels=True,
 )
 
 # Of these nothing is assumed: the cache stays in host memory, on two buffers.
@@ -268,7 +273,9 @@ def without_newest_kernels(provider: Provider) -> Provider:
         tuned_product_tile=None,
         candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
     )
-    why = provider.why_no_fused_kernels or "they need onnxruntime 1.32, and a GPU from Ampere on"
+    why = provider.why_no_fused_kernels
+    if not (why or capabilities.weights_as_inputs):
+        why = "they need onnxruntime 1.32, and a GPU from Ampere on"
     return replace(provider, capabilities=capabilities, tuned_products={}, why_no_fused_kernels=why)
 
 

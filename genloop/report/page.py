@@ -6,6 +6,7 @@ from typing import Any
 
 from genloop.bench import markdown
 from genloop.bench.tables import number
+from genloop.providers.diagnosis import fused_kernel_lines
 from genloop_models.errors import format_bytes
 
 Values = dict[str, Any]
@@ -20,6 +21,7 @@ _HEADINGS = {
     "compile": "EPContext export",
     "reload": "EPContext import",
     "text": "Text speed",
+    "other kernels": "Text speed on the other kernels",
     "images": "Image speed",
 }
 _SPEEDS = {
@@ -80,6 +82,9 @@ def _machine(found: Values) -> Iterator[str]:
         devices = "; ".join(device["description"] for device in provider["devices"])
         facts[f"Provider {provider['name']}"] = devices or provider["error"].split(" Install:")[0]
     yield _facts(facts | {"HIP runtime": found["hip_runtime"], "ROCTx": found["roctx"]})
+    every = (device for provider in found["providers"] for device in provider["devices"])
+    if lines := [line for device in every for line in fused_kernel_lines(device)]:
+        yield markdown.bullets(f"Fused kernels, before this report: {line}." for line in lines)
 
 
 def _model(found: Values) -> Iterator[str]:
@@ -101,6 +106,10 @@ def _model(found: Values) -> Iterator[str]:
 
 
 def _accuracy(found: Values) -> Iterator[str]:
+    if "fused_decode" in found:
+        facts = {"Decoding": "fused kernels" if found["fused_decode"] else "the provider's kernels"}
+        verdict = found["verdict"] or {}
+        yield _facts(facts | {"The fused kernels' trial": verdict.get("summary")})
     rows = [["Path", "Positions", "L2", "Relative L2", "Limit", "Top-1 agreement", "Result"]]
     for path, check in found["checks"].items():
         if "error" in check:
@@ -135,6 +144,12 @@ def _import(found: Values) -> Iterator[str]:
         yield from _accuracy(found)
 
 
+def _other_kernels(found: Values) -> Iterator[str]:
+    fused, provider = "the fused kernels", "the provider's kernels"
+    own, default = (fused, provider) if found["fused_decode"] else (provider, fused)
+    yield f"These rows decode on {own}. The other parts decode on {default}.\n"
+
+
 def _speeds(records: list[Values]) -> Iterator[str]:
     results = [record["metrics"] for record in records]
     shown = {head: key for head, key in _SPEEDS.items() if any(r.get(key) for r in results)}
@@ -159,4 +174,5 @@ _RESULTS = {
     "verify": _accuracy,
     "compile": _export,
     "reload": _import,
+    "other kernels": _other_kernels,
 }

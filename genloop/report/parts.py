@@ -18,7 +18,7 @@ from genloop.providers.diagnosis import diagnose
 from genloop.report import checks
 from genloop_models.errors import GenloopError, GenloopWarning
 
-NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "images")
+NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "other kernels", "images")
 _PICTURE_SIZE = (896, 672)
 
 
@@ -69,6 +69,7 @@ class PartRunner:
             self._run("compile", self._compile, compiled)
             self._run("reload", self._reload, compiled)
             self._run("text", self._text)
+            self._run("other kernels", self._other_kernels)
             self._run("images", self._images, picture)
         return self._parts
 
@@ -135,6 +136,18 @@ class PartRunner:
 
     def _text(self, part: Part, workers: Workers) -> None:
         self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
+
+    def _other_kernels(self, part: Part, workers: Workers) -> None:
+        """The text sweep again, on whichever kernels their trial did not choose."""
+        verified = self._parts["verify"].result or {}
+        if not (verdict := verified.get("verdict")):
+            raise _SkippedError("No trial chose between the provider's kernels and the fused ones.")
+        if verdict["outcome"] not in ("quicker", "slower"):
+            raise GenloopError(f"The fused kernels' verdict is {verdict['summary']}.")
+        part.result = choice = {"fused_decode": not verified["fused_decode"]}
+        job = replace(self._job, load=self._job.load | choice, image=None)
+        name = "genloop, fused" if choice["fused_decode"] else "genloop, unfused"
+        self._sweep(part, workers, make_ready(Arm(name, job, self._request.model_label), workers))
 
     def _images(self, part: Part, workers: Workers, picture: Path) -> None:
         if self._ready and not self._ready.setup.has_vision:

@@ -16,6 +16,7 @@ Condition = Literal[
     "more padding at one end than the other",
     "leaving out kernel_shape",
     "a block of under 32 weights of 4 bits",
+    "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,",
     "an operand of over four axes",
     "a broadcast between two axes that both vary",
     "a 1 in its shape, for an axis that varies,",
@@ -81,6 +82,8 @@ class Capabilities:
     # Its compiler works a Reshape out from the input's and result's types, and gets only some
     # right. Masked attention is then written so that it reshapes only the last axes.
     reshapes_last_axes: bool = False
+    # It copies every initializer as it compiles. So weights that genloop holds are graph inputs.
+    weights_as_inputs: bool = False
 
     # How checkpoints are converted for it.
     activations: Literal["float32", "float16"] = "float32"  # When the weights are quantised.

@@ -8,6 +8,8 @@ ignores some attributes, gives a GQA present its past's shape, rounds the activa
 products, and fails on ragged batches outside its fused kernel. It has the faults in src/faults.h
 too, and takes nothing from genloop's own rules.
 
+`with_runtime` also gives it HIP's runtime and hipRTC, which run the fused kernels' host build.
+
 It differs in three ways. A mistake that would kill the process raises, and counts under `fatals`.
 A graph that would be miscomputed gets outputs that are finite and wrong, but not the same wrong
 ones. And attention is onnxruntime's CPU kernel, which raises on bad lengths, reads
@@ -16,6 +18,6 @@ its past.
 """
 
 from hip_double.counters import Counters, Counts
-from hip_double.library import build
+from hip_double.library import build, with_runtime
 
-__all__ = ["Counters", "Counts", "build"]
+__all__ = ["Counters", "Counts", "build", "with_runtime"]

@@ -31,10 +31,14 @@ class Counts(NamedTuple):
     claims: int  # Graphs that it was asked about. AMD's provider compiles a graph to answer.
     weight_bytes: int  # In compiled graphs, after onnxruntime has folded constants.
     tunings: int  # Steps with a number of rows that a model's quantised products had not met.
+    gpu_bytes: int  # The part of `live_bytes` that came from hipMalloc. A reset leaves it too.
+    launches: int  # Of genloop's own kernels.
+    synchronisations: int  # By genloop's own calls of HIP.
+    microseconds: int  # A clock that only runs and launches advance, so that trials repeat.
 
 
 class Counters:
-    def __init__(self, library: Path) -> None:
+    def __init__(self, library: Path | str) -> None:
         self._library = ctypes.CDLL(str(library))
         self._library.hip_double_read.restype = ctypes.c_bool
 

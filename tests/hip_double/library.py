@@ -37,6 +37,14 @@ def build(folder: Path, slowdown_percent: int = 0) -> Path:
     return library
 
 
+def with_runtime(built: Path, folder: Path) -> Path:
+    """A copy of the library, which is HIP's runtime and hipRTC too, under their names beside it."""
+    library = Path(shutil.copy(built, folder))
+    for name in ("libamdhip64.so", "libhiprtc.so"):
+        (folder / name).symlink_to(library.name)
+    return library
+
+
 def _find_headers() -> Path:
     root = os.environ.get("ORT_INCLUDE_DIR")
     if not root:

@@ -5,15 +5,10 @@ out, and every step must be short enough for the fused kernels.
 """
 
 import ctypes
-import hashlib
 import os
-import shutil
-import subprocess
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -21,34 +16,21 @@ import numpy as np
 
 from genloop.api import loading
 from genloop.kernels.gpu import Allocation, KernelError
+from genloop.kernels.shapes import Settings
 from genloop.providers import table
 from genloop.providers.device import Device
 from genloop_kv import HostMemory
+from host_gpu.building import COMPILER, BuildError, build
 
-COMPILER = shutil.which("g++") if sys.platform == "linux" else None
-_HEADER = Path(__file__).with_name("host.h").read_text("utf-8")
-_FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing"
-_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w -x c++ -"
+__all__ = ["COMPILER", "HostGpu", "as_the_device", "provider"]
 
 
 @cache
-def _build(source, names):
-    launchers = [
-        f'extern "C" __global__ void launch_{name}(int blocks, int threads, const void* words) '
-        f"{{ using namespace {name}_jobs; host::launch({name}, blocks, threads, words); }}"
-        for name in names
-    ]
-    namespaces = [f"namespace {name}_jobs {{}}" for name in names]
-    text = "\n".join([_HEADER, source, *namespaces, *launchers])
-    folder = Path(os.environ.get("GENLOOP_TEST_BUILDS") or os.environ["GENLOOP_CACHE"])
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{hashlib.sha256((_FLAGS + text).encode()).hexdigest()[:20]}.so"
-    if not path.exists():
-        command = [COMPILER, *_FLAGS.split(), "-o", path]
-        done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
-        if done.returncode:
-            raise KernelError(done.stderr[:4000])
-    return ctypes.CDLL(str(path))
+def _library(source):
+    try:
+        return ctypes.CDLL(str(build(source)))
+    except BuildError as failure:
+        raise KernelError(str(failure)) from None
 
 
 @dataclass(eq=False)
@@ -59,18 +41,17 @@ class _Event:
 class HostGpu:
     """It does its work only when that is waited for, which is as late as a device may."""
 
-    multiprocessors = 3
-    shared_bytes = 99 << 10
     compiler = "the host's"
 
     def __init__(self):
+        self.shapes = {"default": Settings(3, 99 << 10)}
         self.pending, self._done = [], 0
 
     def compile(self, source):
         return source.encode()
 
     def load(self, image, names):
-        library = _build(image.decode(), tuple(names))
+        library = _library(image.decode())
         return [getattr(library, f"launch_{name}") for name in names]
 
     def allocate(self, nbytes):

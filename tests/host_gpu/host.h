@@ -76,12 +76,15 @@ static void run(void (*kernel)(), unsigned blocks, unsigned count) {
   }
 }
 
-template <class Arguments> void launch(void (*kernel)(Arguments), unsigned blocks, unsigned count, const void* words) {
+// Returns the size of the arguments. With no blocks, it does nothing else.
+template <class Arguments> size_t launch(void (*kernel)(Arguments), unsigned blocks, unsigned count, const void* words) {
   static void (*chosen)(Arguments);
   static Arguments arguments;
+  if (!blocks) return sizeof arguments;
   chosen = kernel;
   memcpy(&arguments, words, sizeof arguments);
   run([] { chosen(arguments); }, blocks, count);
+  return sizeof arguments;
 }
 }  // namespace host
 

@@ -1,12 +1,16 @@
 """The HIP tests' provider: the double, or the real library that GENLOOP_TEST_HIP_LIBRARY names."""
 
 import os
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
-from hip_double import Counters, build
+import host_gpu
+from genloop.providers import discovery
+from hip_double import Counters, build, with_runtime
 from support import fresh_model
 
 _REAL = os.environ.get("GENLOOP_TEST_HIP_LIBRARY")
@@ -18,6 +22,25 @@ def hip_library(tmp_path_factory):
         return Path(_REAL)
     built = build(tmp_path_factory.getbasetemp().parent / "hip_double")
     return Path(shutil.copy(built, tmp_path_factory.mktemp("amd") / "libhipgpu.so"))
+
+
+@pytest.fixture(scope="session")
+def fusing_hip_library(tmp_path_factory):
+    """As `hip_library`, on a GPU for which there are fused kernels."""
+    if _REAL:
+        return Path(_REAL)
+    if not host_gpu.COMPILER:
+        pytest.skip("the host build needs g++, on Linux")
+    os.environ["HIP_DOUBLE_COMPILER"] = shlex.join([sys.executable, host_gpu.building.__file__])
+    built = build(tmp_path_factory.getbasetemp().parent / "hip_double")
+    return with_runtime(built, tmp_path_factory.mktemp("amd"))
+
+
+@pytest.fixture(autouse=True)
+def providers_own_kernels(request, monkeypatch):
+    """Tests of the real provider get no fused kernels unless they ask, as with the double."""
+    if _REAL and "fusing_hip_library" not in request.fixturenames:
+        monkeypatch.setattr(discovery, "has_kernels", lambda architecture: False)
 
 
 @pytest.fixture
@@ -46,3 +69,12 @@ def counters_if_double(hip_library):
 @pytest.fixture
 def counters(counters_if_double):
     return counters_if_double or pytest.skip("only the double can do this")
+
+
+@pytest.fixture
+def fusing_counters(fusing_hip_library):
+    if _REAL:
+        pytest.skip("only the double can do this")
+    (counters := Counters(fusing_hip_library)).reset()
+    yield counters
+    assert counters.read().fatals == 0

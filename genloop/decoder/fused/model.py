@@ -25,42 +25,53 @@ def records_for(plan: Plan) -> Records:
     return Records(tensors, hidden[0].dtype, hidden[0].width) if hidden else Records(tensors)
 
 
+def launches_for(
+    program: StepProgram, assistant: StepProgram | None, settings: Settings, records: Records
+) -> dict[Kind, Launches]:
+    launches: dict[Kind, Launches] = {
+        size: Launches(program, size, settings, records) for size in STEP_SIZES
+    }
+    if assistant:
+        launches["assistant"] = Launches(assistant, 1, settings, records, True)
+    return launches
+
+
 class FusedModel:
     """Raises KernelError if its kernels cannot be compiled or launched."""
 
     def __init__(
         self,
         gpu: Gpu,
-        settings: Settings,
         plan: Plan,
         program: StepProgram,
         assistant: StepProgram | None,
         files: Iterable[HeldFile],
     ) -> None:
-        self.gpu, self.records, self._threads = gpu, records_for(plan), settings.threads
+        self.gpu, self.records, self._programs = gpu, records_for(plan), (program, assistant)
         self.gives_hidden, self.has_assistant = program.hidden is not None, assistant is not None
-        self._launches: dict[Kind, Launches] = {
-            size: Launches(program, size, settings, self.records) for size in STEP_SIZES
-        }
-        if assistant:
-            self._launches["assistant"] = Launches(assistant, 1, settings, self.records, True)
+        self.reshape(next(iter(gpu.shapes.values())))
+        self.weights = DeviceWeights(gpu, [program, assistant] if assistant else [program])
+        self.weights.upload(files, self._kernels, self._threads)
+        self._graph(1)
+
+    def reshape(self, settings: Settings) -> None:
+        """Compile the kernels for these settings, and use them from now on. None may be running."""
+        self._threads = settings.threads
+        self._launches = launches_for(*self._programs, settings, self.records)
         every = self._launches.values()
         sources = {kernel.name: kernel.source for own in every for kernel in own.kernels}
-        self._kernels = load_kernels(gpu, settings.threads, self.records, sources)
-        self.weights = DeviceWeights(gpu, [program, assistant] if assistant else [program])
-        self.weights.upload(files, self._kernels, settings.threads)
+        self._kernels = load_kernels(self.gpu, settings.threads, self.records, sources)
 
         self.logits = self._launches[1].logits  # Where each token's lie, in a step's buffer.
         self.logits_bytes = max(MOST_TOKENS * own.logits.buffer.row_bytes for own in every)
         sizes = self.records.step.itemsize, self.records.carried_bytes
-        self._memory = gpu.allocate(
+        self._memory = self.gpu.allocate(
             sum(map(aligned, sizes)) + max(o.workspace_bytes for o in every)
         )
         self._step = self._memory.address
         self._carried = self._step + aligned(sizes[0])
         self._workspace = self._carried + aligned(sizes[1])
         self._graphs: dict[Kind, Any] = {}
-        self._graph(1)
 
     def begin(self, request: int, count: int, guessed_from: int, for_assistant: bool) -> None:
         """Launch `source/begin.cuh` for the request at this address."""

@@ -121,22 +121,55 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
   __builtin_amdgcn_wave_barrier();
 }
-template <int BYTES> DEVICE void copy_ahead(void* to, const void* from) {
-  __builtin_memcpy(__builtin_assume_aligned(to, BYTES), __builtin_assume_aligned(from, BYTES), BYTES);
-}
 DEVICE void end_copies() {}
 template <int PENDING> DEVICE void wait_for_copies() { sync_warp(); }
 DEVICE void let_next_start() {}
 DEVICE void wait_for_previous(bool = true) {}
 
-DEVICE int byte_dot(u32 codes, u32 inputs, int sum) {
+DEVICE float widen(BFloat value);
+// Adds the products of two pairs of 16-bit floats.
+template <class T> DEVICE float pair_dot(T, u32 a, u32 b, float sum) {
+  UNROLL for (int shift = 0; shift < 32; shift += 16) sum = fmaf(widen(T{(u16)(a >> shift)}), widen(T{(u16)(b >> shift)}), sum);
+  return sum;
+}
+
 #if defined(__HIPCC_RTC__)
-  return __builtin_amdgcn_sudot4(false, codes, true, inputs, sum, false);
+
+// Once it knows that the source is not shared memory, the compiler starts all of a run of loads
+// before it waits for the first.
+template <int BYTES> DEVICE void copy_ahead(void* to, const void* from) {
+  if constexpr (BYTES == 2) {
+    *(u16*)to = *(const __attribute__((address_space(1))) u16*)from;
+  } else {
+    typedef u32 Words __attribute__((ext_vector_type(BYTES / 4), may_alias));
+    *(Words*)to = *(const __attribute__((address_space(1))) Words*)from;
+  }
+}
+
+// Unlike a shuffle, this takes no turn at the shared memory.
+template <int PLACE> DEVICE u32 from_own_quad(u32 value) { return __builtin_amdgcn_mov_dpp((int)value, 0x55 * PLACE, 15, 15, true); }
+
+DEVICE int byte_dot(u32 codes, u32 inputs, int sum) { return __builtin_amdgcn_sudot4(false, codes, true, inputs, sum, false); }
+
+DEVICE float pair_dot(Half, u32 a, u32 b, float sum) {
+  typedef _Float16 Pair __attribute__((ext_vector_type(2)));
+  return __builtin_amdgcn_fdot2(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b), sum, false);
+}
+
 #else
+
+template <int BYTES> DEVICE void copy_ahead(void* to, const void* from) {
+  __builtin_memcpy(__builtin_assume_aligned(to, BYTES), __builtin_assume_aligned(from, BYTES), BYTES);
+}
+
+template <int PLACE> DEVICE u32 from_own_quad(u32 value) { return __shfl(value, threadIdx.x % 32 / 4 * 4 + PLACE); }
+
+DEVICE int byte_dot(u32 codes, u32 inputs, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (u8)(codes >> shift) * (signed char)(inputs >> shift);
   return sum;
-#endif
 }
+
+#endif
 
 DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch, int start, int (&dots)[2]) {
   dots[0] = dots[1] = 0;
@@ -153,28 +186,29 @@ DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch,
 }
 
 // Calls `visit(i, row's word, column's word)` for each pair of words that adds to the lane's c[i].
-template <class Visit> DEVICE void each_word_pair(const u32 (&a)[4], const u32 (&b)[2], Visit visit) {
-  const int lane = threadIdx.x % 32;
-  UNROLL for (int place = 0; place < 4; place++) UNROLL for (int further = 0; further < 2; further++) {
+template <int PLACE = 0, class Visit> DEVICE void each_word_pair(const u32 (&a)[4], const u32 (&b)[2], Visit visit) {
+  UNROLL for (int further = 0; further < 2; further++) {
     u32 rows[2], columns[2];
     UNROLL for (int i = 0; i < 2; i++) {
-      rows[i] = __shfl(a[2 * further + i], lane / 4 * 4 + place);
-      columns[i] = __shfl(b[further], (lane % 4 * 2 + i) * 4 + place);
+      rows[i] = from_own_quad<PLACE>(a[2 * further + i]);
+      columns[i] = __shfl(b[further], (threadIdx.x % 4 * 2 + i) * 4 + PLACE);
     }
     UNROLL for (int i = 0; i < 4; i++) visit(i, rows[i / 2], columns[i % 2]);
   }
+  if constexpr (PLACE < 3) each_word_pair<PLACE + 1>(a, b, visit);
 }
 
 DEVICE void byte_product(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
   each_word_pair(a, b, [&](int i, u32 row, u32 column) { c[i] = byte_dot(row, column, c[i]); });
+#if defined(__HIPCC_RTC__)
+  // Otherwise the compiler puts the dots off until it has done all the shuffles, and runs out of registers.
+  asm volatile("" : "+v"(c[0]), "+v"(c[1]), "+v"(c[2]), "+v"(c[3]));
+  __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
-DEVICE float widen(BFloat value);
 template <class T> DEVICE void tile_product(T, const u32 (&a)[4], const u32 (&b)[2], float (&c)[4]) {
-  each_word_pair(a, b, [&](int i, u32 row, u32 column) {
-    UNROLL for (int shift = 0; shift < 32; shift += 16)
-      c[i] = fmaf(widen(T{(u16)(row >> shift)}), widen(T{(u16)(column >> shift)}), c[i]);
-  });
+  each_word_pair(a, b, [&](int i, u32 row, u32 column) { c[i] = pair_dot(T(), row, column, c[i]); });
 }
 
 #endif

@@ -21,6 +21,8 @@ from genloop_models.graph.follow import (
 )
 from genloop_models.graph.inference import Shape, Shapes
 
+NARROW_ROWS = 64
+NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
 _PAST_KEY = 4  # Among the inputs of `Attention`.
 _DEEPEST_BOUND = 8  # HIP's compiler follows a Slice's bound back through this many nodes.
 
@@ -37,6 +39,17 @@ def _rotates_part(node: ir.Node, shapes: Shapes) -> bool:
 def _has_small_blocks(node: ir.Node, shapes: Shapes) -> bool:
     bits = attribute(node, "expert_weight_bits" if node.op_type == "QMoE" else "bits", 4)
     return bool(bits == 4 and attribute(node, "block_size", 0) < 32)
+
+
+def is_narrow(node: ir.Node) -> bool:
+    """Whether HIP's tuner may give one of the node's matrices a tile that reads past its rows."""
+    if node.op_type == "QMoE":
+        bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
+        matrices = [(shape[1], 2 * shape[2]) for shape in stacks if shape and len(shape) == 3]
+    else:
+        bits, outputs, inputs = (attribute(node, name, 4) for name in ("bits", "N", "K"))
+        matrices = [(outputs, inputs)]
+    return bits == 4 and any(rows <= NARROW_ROWS and size % 64 == 32 for rows, size in matrices)
 
 
 def _reads_a_present(node: ir.Node, shapes: Shapes) -> bool:
@@ -309,6 +322,7 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "more padding at one end than the other": _pads_unevenly,
     "leaving out kernel_shape": lambda node, shapes: "kernel_shape" not in node.attributes,
     "a block of under 32 weights of 4 bits": _has_small_blocks,
+    NARROW: lambda node, shapes: is_narrow(node),
     "an operand of over four axes": _has_many_axes,
     "a broadcast between two axes that both vary": _broadcasts_varying_axes,
     "a 1 in its shape, for an axis that varies,": _expands_by_one,

@@ -24,7 +24,7 @@ def weight(value: ir.Value | None, file: GraphFile) -> Later | None:
     if value is None:
         return None
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        return lambda: _stored(tensor, file).astype(np.float32, copy=False)
+        return lambda: stored_values(tensor, file).astype(np.float32, copy=False)
     node = made_by(value, "Transpose", "Add", "Mul", "DequantizeLinear")
     if node is None or not (operands := _operands(node, file)):
         return None
@@ -50,7 +50,7 @@ def matrix(node: ir.Node, file: GraphFile) -> Later | None:
     is_plain = attribute(node, "bits", 4) in (2, 4, 8) and input_of(node, 4) is None
     if not is_plain or len(tensors) < len(stored):
         return None
-    return lambda: _unblocked(node, *(_stored(tensor, file) for tensor in tensors))
+    return lambda: _unblocked(node, *(stored_values(tensor, file) for tensor in tensors))
 
 
 def _operands(node: ir.Node, file: GraphFile) -> list[Later] | None:
@@ -62,7 +62,7 @@ def _operands(node: ir.Node, file: GraphFile) -> list[Later] | None:
     return found
 
 
-def _stored(tensor: ir.TensorProtocol, file: GraphFile) -> NDArray[Any]:
+def stored_values(tensor: ir.TensorProtocol, file: GraphFile) -> NDArray[Any]:
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())
     path = file.real_paths[str(tensor.location)]

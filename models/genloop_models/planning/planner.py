@@ -35,6 +35,7 @@ from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
 from genloop_models.planning.rewrite.choice import Choice, choose, choose_encoding, int8_problem
 from genloop_models.planning.rewrite.logit_count import drop_logit_count
+from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
 from genloop_models.planning.rewrite.program import Rewritten, exported_program, rewrite_program
 from genloop_models.planning.rewrite.sharing import keep_only_cache, share_weights
 from genloop_models.planning.rewrite.switches import count_later_tokens, stack_tables
@@ -95,9 +96,11 @@ def make_plan(
     if not any(feed.role in EMBEDDED for p in programs.values() for feed in p.feeds):
         files.pop("embedding", None)
 
+    if sum(pad_narrow_matrices(file, options.target) for file in files.values()):
+        rewrites.append("narrow 4-bit matrices padded")
     if lowering.program:
-        held = lowering.program.weights()
-        shared = (w for kind in programs for w in share_weights(kind, files[kind], held))
+        held, target = lowering.program.weights(), options.target
+        shared = (w for kind in programs for w in share_weights(kind, files[kind], held, target))
         lowering = replace(lowering, shared=tuple(shared))
         uncaptured = "the fused kernels take its short steps"
         programs = {
@@ -150,7 +153,13 @@ def make_plan(
         warning = _COPIED_WEIGHTS.format(format_bytes(copied))
         plan = replace(plan, warnings=(*plan.warnings, warning), copied_bytes=copied)
     graphs = {kind: file.serialise() for kind, file in files.items()}
-    if lowering.program and any(layer.donor is not None for layer in plan.layers):
+    if options.target.weights_as_inputs:  # They are no longer initializers, but still take memory.
+        for own in lowering.shared:
+            total = graphs[own.graph].weight_bytes + own.weight.nbytes
+            graphs[own.graph] = replace(graphs[own.graph], weight_bytes=total)
+    # A provider that compiles whole graphs would take as long again, and as much memory, for this.
+    has_donors = any(layer.donor is not None for layer in plan.layers)
+    if lowering.program and has_donors and options.target.operators is None:
         lowering = keep_only_cache(decoder.file, plan, lowering)
         graphs[CACHE_ONLY] = decoder.file.serialise()
     return Prepared(plan, graphs, tuple(sorted(data_files, key=lambda data: data.name)), lowering)

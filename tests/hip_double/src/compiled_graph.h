@@ -6,6 +6,7 @@
 
 #include "device_memory.h"
 #include "run_facts.h"
+#include "stream.h"
 
 class CompiledGraph : public OrtNodeComputeInfo {
  public:
@@ -131,6 +132,7 @@ class CompiledGraph : public OrtNodeComputeInfo {
   }
 
   void Run(Ort::KernelContext context) {
+    if (!stream.IsIdle()) Fatal("a run began while genloop's own kernels were running");
     const Inputs inputs = CheckedInputs(context);
     const bool fails = StartRun() || fails_silently_ || IsRaggedAndUnfused(inputs);
     Tune(inputs);

@@ -14,6 +14,7 @@ struct Counts {
   int64_t compilations, context_loads, unranked_values;
   int64_t runs, silent_failures, fatals;
   int64_t claims, weight_bytes, tunings;
+  int64_t gpu_bytes, launches, synchronisations, microseconds;
 };
 
 struct Ledger {
@@ -34,6 +35,7 @@ void Count(Update&& update) {
 inline bool StartRun() {
   std::lock_guard lock(ledger.mutex);
   ++ledger.counts.runs;
+  ledger.counts.microseconds += 20'000;
   return ledger.runs_before_failure >= 0 && ledger.runs_before_failure-- == 0;
 }
 

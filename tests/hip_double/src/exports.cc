@@ -1,8 +1,7 @@
 // The library's C interface. It is the only translation unit, because onnxruntime's headers take
 // seconds to compile.
 #include "factory.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "hip_runtime.h"
 
 EXPORT OrtStatus* CreateEpFactories(const char* registration_name, const OrtApiBase* api_base,
                                     const OrtLogger*, OrtEpFactory** factories, size_t,
@@ -32,9 +31,9 @@ EXPORT bool hip_double_read(Counts* copy, size_t size) {
 
 EXPORT void hip_double_reset() {
   std::lock_guard lock(ledger.mutex);
-  const int64_t live_bytes = ledger.counts.live_bytes;
-  ledger.counts = {};
-  ledger.counts.live_bytes = live_bytes;
+  const Counts before = std::exchange(ledger.counts, {});
+  ledger.counts.live_bytes = before.live_bytes;
+  ledger.counts.gpu_bytes = before.gpu_bytes;
   ledger.runs_before_failure = -1;
 }
 

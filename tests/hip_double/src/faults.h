@@ -251,8 +251,25 @@ inline bool LacksKernelShape(Ort::ConstNode node) {
                       [](Ort::ConstOpAttr given) { return given.GetName() == "kernel_shape"; });
 }
 
+// Its tuner may pick a tile that takes 64 inputs at a time, if a matrix has at most 64 outputs.
+inline bool OverrunsRows(Ort::ConstValueInfo codes, bool is_stacked) {
+  const Shape sizes = Axes(codes).sizes;
+  if (sizes.size() != 3) return false;
+  return sizes[is_stacked] <= 64 && (is_stacked ? 1 : sizes[1]) * sizes[2] % 32 == 16;
+}
+
+inline bool HasFourBits(Ort::ConstNode node) {
+  for (const auto& attribute : node.GetAttributes()) {
+    if (attribute.GetName() == "bits") return ValueOf<int64_t>(attribute) == 4;
+  }
+  return true;
+}
+
 inline bool Miscomputes(Ort::ConstNode node) {
   const std::string name = OperatorName(node);
+  const auto inputs = node.GetInputs();
+  if (name == "com.microsoft.MatMulNBits") return HasFourBits(node) && OverrunsRows(inputs[1], false);
+  if (name == "com.microsoft.QMoE") return OverrunsRows(inputs[2], true) || OverrunsRows(inputs[5], true);
   if (name == "Reshape") return MisreadsReshape(node);
   if (name.rfind("Reduce", 0) == 0) return MisreadsReduction(node);
   if (name == "Expand") return MisreadsExpand(node);

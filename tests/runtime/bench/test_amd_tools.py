@@ -105,7 +105,7 @@ def test_linux_gives_the_peak_of_the_gpu_that_rises(drm):
 def test_hip_serves_where_linux_lists_no_gpu(drm, monkeypatch):
     free = [900, 900, 700, 400, genloop.ProviderError("The device is lost."), 900]
 
-    def of_device(device_id):
+    def of_device(device_id, provider_folder=None):
         if isinstance(answer := free.pop(0), Exception):
             raise answer
         return hip_memory.GpuMemory(answer, 1000)

@@ -123,17 +123,10 @@ def test_requests_take_turns_and_give_what_they_give_alone(on_hip):
         ]
 
 
-def test_hip_python_does_the_strided_copies_and_each_memory_limits_its_own(
-    on_hip, counters, monkeypatch
-):
+def test_hip_does_the_strided_copies_and_each_memory_limits_its_own(on_hip, counters, monkeypatch):
     class Runtime:
-        copies, free = 0, 1 << 30
-
-        def device_count(self):
-            return 1
-
-        def describe(self, index):
-            return hip_runtime.HipDevice("Radeon", "gfx1151", True, 1 << 30)
+        copies, free, library = 0, 1 << 30, None
+        devices = (hip_runtime.HipDevice("Radeon", "gfx1030", True, 1 << 30, 20, 1 << 16),)
 
         def copy_2d(self, target, target_pitch, source, source_pitch, width, height):
             self.copies += 1
@@ -142,8 +135,8 @@ def test_hip_python_does_the_strided_copies_and_each_memory_limits_its_own(
 
     runtime, host = Runtime(), [1 << 30]
     monkeypatch.setattr(discovery, "free_host_bytes", lambda: host[0])
-    monkeypatch.setattr(hip_runtime, "load", lambda: runtime)
-    monkeypatch.setattr(hip_memory, "of_device", lambda _: hip_memory.GpuMemory(runtime.free, 0))
+    monkeypatch.setattr(hip_runtime, "load", lambda _: runtime)
+    monkeypatch.setattr(hip_memory, "of_device", lambda *_: hip_memory.GpuMemory(runtime.free, 0))
     with on_hip("moe-attention", prefill_chunk=7, prefix_cache_bytes=0) as model:
         check_case(model, cases("moe-attention")["window_x5"])
         assert runtime.copies > 0

@@ -1,6 +1,7 @@
 """An AMD GPU's memory is its own, with or without hip-python."""
 
 import ctypes
+import sys
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t
 
 import pytest
@@ -18,6 +19,8 @@ class Driver:
     def __init__(self):
         self.totals, self.current = [16 * GIB, 192 * GIB], 0
         self.hipGetDevice = CFUNCTYPE(c_int, POINTER(c_int))(self._get)
+        self.hipGetLastError = CFUNCTYPE(c_int)(lambda: 0)
+        self.hipGetErrorName = lambda status: b"hipErrorInvalidDevice"
         self.hipSetDevice = CFUNCTYPE(c_int, c_int)(self._set)
         self.hipMemGetInfo = CFUNCTYPE(c_int, POINTER(c_size_t), POINTER(c_size_t))(self._measure)
 
@@ -39,16 +42,20 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     driver, load = Driver(), ctypes.CDLL
-    monkeypatch.setattr(hip_memory, "LIBRARIES", ["absent-hip", "present-hip"])
-    monkeypatch.setattr(
-        ctypes, "CDLL", lambda name: driver if name == "present-hip" else load(name)
-    )
+
+    def find(name):
+        if "amdhip64" in name and not driver.totals:
+            raise OSError(name)
+        return driver if "amdhip64" in name else load(name)
+
+    monkeypatch.setitem(sys.modules, "hip", None)
+    monkeypatch.setattr(ctypes, "CDLL", find)
     return driver
 
 
 def test_reading_a_device_leaves_the_current_one_alone(driver):
     assert (hip_memory.of_device(1), driver.current) == ((191 * GIB, 192 * GIB), 0)
-    with pytest.raises(ProviderError, match="hipSetDevice failed with HIP's error 101"):
+    with pytest.raises(ProviderError, match="hipSetDevice failed with hipErrorInvalidDevice"):
         hip_memory.of_device(2)
 
 
@@ -57,7 +64,7 @@ def test_the_hosts_memory_is_never_taken_for_the_gpus(hip_library, driver, monke
         device = next(discovery.candidates("hip", 0, hip_library))
         return device.total_bytes, device.room_for_weights()
 
-    monkeypatch.setattr(hip_runtime, "load", lambda: None)
+    monkeypatch.setattr(hip_runtime, "load", lambda _=None: None)
     assert sizes() == (16 * GIB, 15 * GIB)
-    monkeypatch.setattr(hip_memory, "LIBRARIES", ["absent-hip"])
+    driver.totals = []  # It is not installed.
     assert sizes() == (None, None)

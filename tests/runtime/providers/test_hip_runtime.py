@@ -1,14 +1,22 @@
+"""Calling HIP through each version of hip-python, and through ctypes."""
+
 import ctypes
 import enum
+import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import lossless
+from genloop.kernels import hip_library
+from genloop.kernels.hip_library import HipDevice
 from genloop.providers import hip_runtime
-from genloop.providers.hip_runtime import HipDevice
 from genloop_models.errors import ProviderError
+from support import fresh_model
 
 GIB = 1 << 30
 
@@ -43,8 +51,12 @@ class FakeHip:
     def hipGetDeviceCount(self):
         return Error.hipSuccess if self.devices else Error.hipErrorNoDevice, len(self.devices)
 
+    def hipGetLastError(self):
+        self.was_cleared = True
+        return (Error.hipSuccess,)
+
     def hipMemcpy2D(self, dst, dpitch, src, spitch, width, height, kind):
-        assert kind == Kind.hipMemcpyDefault
+        assert kind is Kind.hipMemcpyDefault
         if not 0 < width <= min(dpitch, spitch):
             return (Error.hipErrorInvalidPitchValue,)
         self.pending += [(dst + i * dpitch, src + i * spitch, width) for i in range(height)]
@@ -60,6 +72,7 @@ class FakeHip:
             return Error.hipErrorInvalidDevice
         name, architecture, properties.integrated, properties.totalGlobalMem = self.devices[device]
         properties.name, properties.gcnArchName = text(name), text(architecture)
+        properties.multiProcessorCount, properties.sharedMemPerBlock = 20, 1 << 16
         return Error.hipSuccess
 
 
@@ -74,8 +87,16 @@ class Hip10(FakeHip):
         return self.fill(properties, device, str), properties
 
 
+@pytest.fixture
+def no_rocm(monkeypatch):
+    def refuse(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", refuse)
+
+
 @pytest.fixture(params=[Hip7, Hip10])
-def hip(request, monkeypatch):
+def hip(request, monkeypatch, no_rocm):
     bindings = request.param()
     monkeypatch.setitem(sys.modules, "hip", SimpleNamespace(hip=bindings))
     return bindings
@@ -85,24 +106,60 @@ def unloadable(*arguments):
     raise RuntimeError("failed to dlopen 'libamdhip64.so'")
 
 
-def test_without_hip_python(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hip", None)
+@pytest.mark.parametrize("installed", [None, "broken", "for another ROCm"])
+def test_without_a_hip_python_that_works(monkeypatch, tmp_path, no_rocm, installed):
+    bindings = SimpleNamespace(hip=SimpleNamespace(hipGetDeviceCount=unloadable))
+    monkeypatch.setitem(sys.modules, "hip", installed and bindings)
+    if installed == "broken":
+        (tmp_path / "hip.py").write_text("import absent_bindings")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "hip")
     assert hip_runtime.load() is None
-    assert "hip-python is not installed" in hip_runtime.status()
+    assert "amdhip64 was not found" in hip_runtime.status()
 
 
-def test_with_a_broken_hip_python(monkeypatch, tmp_path):
-    (tmp_path / "hip.py").write_text("import absent_bindings")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "hip", raising=False)
-    assert hip_runtime.load() is None
-    assert "cannot be imported: No module named 'absent_bindings'" in hip_runtime.status()
+def test_the_providers_own_copy_comes_before_hip_python(
+    fusing_hip_library, fusing_counters, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "hip", SimpleNamespace(hip=Hip10()))
+    (device,) = hip_runtime.load(fusing_hip_library.parent).devices
+    assert device == HipDevice("A double of a Radeon", "gfx1151", False, 16 * GIB, 1, 1 << 16)
 
 
-def test_without_rocm(hip):
-    hip.hipGetDeviceCount = unloadable
-    assert hip_runtime.load() is None
-    assert "libamdhip64" in hip_runtime.status()
+@pytest.mark.parametrize(
+    ("name", "expected"), [("amdhip64", "amdhip64_7.dll"), ("hiprtc", "hiprtc0715.dll")]
+)
+@pytest.mark.parametrize("place", ["beside the provider", "on the path"])
+def test_windows_libraries_have_versions_in_their_names(
+    monkeypatch, tmp_path, name, expected, place
+):
+    for file in "amdhip64_6 amdhip64_7 hiprtc0701 hiprtc0715 hiprtc-builtins0715".split():
+        (tmp_path / f"{file}.dll").touch()
+    monkeypatch.setenv("PATH", str(tmp_path) if place == "on the path" else "")
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: Path(path).stat())
+    monkeypatch.setattr(hip_library, "sys", SimpleNamespace(platform="win32"))
+    found = hip_library._open(name, None if place == "on the path" else tmp_path)
+    assert Path(found.path) == tmp_path / expected
+
+
+def test_hip_python_itself_launches_the_kernels(fusing_hip_library, fusing_counters, tmp_path):
+    """It finds the double's runtime on the search path, as it would ROCm's."""
+    pytest.importorskip("hip")
+    (provider := tmp_path / "libhipgpu.so").symlink_to(fusing_hip_library)
+    source = lossless.write_checkpoint("mistral", tmp_path / "model", 4, num_hidden_layers=1)
+    with fresh_model(source, precision="fp32") as model:
+        expected = model.generate(list(range(20)), max_new_tokens=8, temperature=0).token_ids
+    script = f"""
+from genloop import Model
+from genloop.api.runtime import LoadOptions, Runtime
+given = dict(ep_library={str(provider)!r}, precision="fp16", fused_decode=True, is_on_trial=True)
+runtime = Runtime({str(source)!r}, LoadOptions("hip", **given))
+answer = Model(runtime).generate(list(range(20)), max_new_tokens=8, temperature=0)
+print(type(runtime.decoder.fused.model.gpu._hip).__name__, answer.token_ids)
+"""
+    variables = os.environ | {"LD_LIBRARY_PATH": str(fusing_hip_library.parent)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert printed == f"_HipPython {expected}\n"
 
 
 def test_without_a_device(hip):
@@ -112,9 +169,10 @@ def test_without_a_device(hip):
 
 
 def test_with_a_driver_error(hip):
-    hip.hipGetDeviceCount = lambda: (Error.hipErrorInsufficientDriver, 32705)
+    hip.fill = lambda *_: Error.hipErrorInsufficientDriver
     assert hip_runtime.load() is None
     assert "hipErrorInsufficientDriver (35)" in hip_runtime.status()
+    assert hip.was_cleared  # The provider checks HIP's last error after each of its launches.
 
 
 def test_status_names_a_function_that_an_old_rocm_lacks(hip):
@@ -124,8 +182,9 @@ def test_status_names_a_function_that_an_old_rocm_lacks(hip):
 
 def test_devices_are_described(hip):
     runtime = hip_runtime.load()
-    assert runtime.device_count() == 2
-    assert runtime.describe(1) == HipDevice("Instinct MI300X", "gfx942", False, 192 * GIB)
+    assert runtime.devices[1:] == [
+        HipDevice("Instinct MI300X", "gfx942", False, 192 * GIB, 20, 1 << 16)
+    ]
     assert hip_runtime.status() == (
         "HIP finds Radeon 8060S (gfx1151, integrated, 96.00 GiB); "
         "Instinct MI300X (gfx942, discrete, 192.00 GiB)"
@@ -134,7 +193,7 @@ def test_devices_are_described(hip):
 
 def test_an_absent_device_is_an_error(hip):
     with pytest.raises(ProviderError, match="hipErrorInvalidDevice"):
-        hip_runtime.load().describe(2)
+        hip_runtime.load().library.describe(2)
 
 
 def test_copy_2d_has_finished_when_it_returns(hip):

@@ -212,7 +212,7 @@ def test_other_models_and_gpus_take_turns(on_hip, wide_heads, tmp_path, monkeypa
             model.generate_batch([[5, 6], [7, 8, 9]], max_new_tokens=4, ignore_eos=True)
         return max(counts)
 
-    monkeypatch.setattr(hip_runtime, "load", lambda: None)
+    monkeypatch.setattr(hip_runtime, "load", lambda _=None: None)
     assert most_at_once(wide_heads["llama"], "fp32") == 1
     assert most_at_once(DATA / "families" / "llama", "fp16") == 1
     (tmp_path / "1").mkdir()

@@ -22,6 +22,7 @@ from genloop_models.planning.draft_plan import KEPT_DRAFTS, Fit
 from genloop_models.planning.lowering.graphs import lower_assistant
 from genloop_models.planning.rewrite import fusions
 from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
 from genloop_models.planning.rewrite.token_table import copy_lookup
 from genloop_models.planning.step_program import NOT_ASKED, Lowering
 
@@ -80,6 +81,7 @@ def write_draft_step(
     if any(rule.condition == "a result that nothing reads" for rule in target.rules):
         unread = (node.outputs[0] for node in graph if node.op_type == "TopK")
         graph.outputs.extend([values for values in unread if not is_used(values)])
+    pad_narrow_matrices(file, target)
     if target.joins_residual_norms:
         fusions.join_residual_norms(editor)
     if target.doubles_norms:

@@ -1,0 +1,201 @@
+"""An AMD GPU of RDNA 3, 3.5 or 4, through HIP's runtime and hipRTC."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
+from genloop.kernels.hip_library import INFERRED_DIRECTION, HipLibrary, open_compiler
+from genloop.kernels.shapes import Settings
+
+# Only the source's own `fmaf` fuses, so that an expression rounds alike wherever it is inlined.
+_OPTIONS = "-std=c++17", "-O3", "-ffp-contract=off"
+_NON_BLOCKING = 1  # A stream that neither waits for the default one nor delays it.
+_MAPPED_AND_COHERENT = 0x2 | 0x40000000
+
+
+def has_kernels(architecture: str) -> bool:
+    """Whether its waves have 32 lanes, and it has the dot products that the kernels use."""
+    return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
+
+
+def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, Settings]:
+    """The settings that are worth timing on a device, by name. The first is the likeliest.
+
+    RDNA has no asynchronous copy, so a wave waits for each of its loads, and only other waves hide
+    that wait. A warp therefore has one stage, and a multiprocessor has several blocks, whose shared
+    memory must fit into its 128 KiB. More blocks hide more, but each computes a matmul's input.
+    """
+    one = Settings(
+        multiprocessors,
+        shared_bytes,
+        ring_bytes=0,
+        paired_bytes=shared_bytes,
+        most_lines=2,
+        long_lines=0,  # No kernel starts before the previous one has ended.
+        tile_elements=8192,
+        expert_blocks=1,
+    )
+    return {
+        "2 blocks": replace(one, multiprocessors=2 * multiprocessors),
+        "4 blocks": replace(one, multiprocessors=4 * multiprocessors, most_lines=1),
+        "1 block": one,
+    }
+
+
+def compile_for(
+    compiler: HipLibrary, architecture: str, source: str, *options: str
+) -> tuple[bytes, str]:
+    """The code object and the compiler's log. This needs no GPU.
+
+    A target that the compiler does not know can end the process.
+    """
+
+    def fetch(what: str) -> bytes:
+        size = compiler.call(f"hiprtcGet{what}Size", program)
+        content = ctypes.create_string_buffer(size + 1)
+        if size:
+            compiler.call(f"hiprtcGet{what}", program, ctypes.addressof(content))
+        return content.raw[:size]
+
+    def log() -> str:
+        return fetch("ProgramLog").decode(errors="replace").strip("\0\n")
+
+    program = compiler.call("hiprtcCreateProgram", source.encode(), b"genloop.hip", 0, None, None)
+    try:
+        flags = [flag.encode() for flag in (f"--offload-arch={architecture}", *_OPTIONS, *options)]
+        pointers = (ctypes.c_char_p * len(flags))(*flags)
+        try:
+            compiler.call("hiprtcCompileProgram", program, len(flags), ctypes.addressof(pointers))
+        except KernelError as failure:
+            raise KernelError(f"hipRTC could not compile them: {log() or failure!s:.600}") from None
+        return fetch("Code"), log()
+    finally:
+        handle = ctypes.c_void_p(program)
+        compiler.call("hiprtcDestroyProgram", ctypes.addressof(handle))
+
+
+class Handle:
+    """Something of the runtime's, which is released when the last reference to this goes."""
+
+    def __init__(self, hip: HipLibrary, value: int, release: str) -> None:
+        self.value = value
+        weakref.finalize(self, _release, hip, value, release, os.getpid()).atexit = False
+
+
+def _release(hip: HipLibrary, value: int, release: str, process: int) -> None:
+    if process == os.getpid():  # HIP cannot be called in a forked child.
+        with suppress(KernelError):
+            hip.call(release, value)
+
+
+def allocate(hip: HipLibrary, nbytes: int) -> Allocation:
+    address = hip.call("hipMalloc", max(nbytes, 1))
+    return Allocation(address, Handle(hip, address, "hipFree"))
+
+
+class HipGpu:
+    """HIP's device 0, on which the provider computes too.
+
+    Launches are not recorded as a graph. That would save the device under a tenth of each launch,
+    and AMD's own trial of graph capture crashed on Windows.
+    """
+
+    def __init__(self, hip: HipLibrary, provider_folder: Path | None) -> None:
+        self._hip, self._provider_folder = hip, provider_folder
+        device = hip.describe(0)
+        self._architecture = device.architecture
+        self.shapes = launch_shapes(device.multiprocessors, device.shared_bytes)
+        self._stream = self._new("hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING)
+
+    @cached_property
+    def _compiler(self) -> HipLibrary:
+        return open_compiler(self._provider_folder)
+
+    @cached_property
+    def compiler(self) -> str:
+        # hipRTC's own version stays the same from one release of ROCm to the next.
+        versions = self._compiler.call("hiprtcVersion"), self._hip.call("hipRuntimeGetVersion")
+        return f"hipRTC {versions} {self._architecture} {_OPTIONS}"
+
+    @property
+    def driver(self) -> str:
+        """Changes when the driver is updated, though HIP itself may come with the provider."""
+        stamps: list[object] = [self._hip.call("hipDriverGetVersion"), platform.release()]
+        with suppress(OSError):
+            if sys.platform == "win32":  # The driver installs its own copy of HIP here.
+                system = Path(os.environ.get("SYSTEMROOT", ""), "System32")
+                stamps += [path.stat().st_mtime_ns for path in system.glob("amdhip64*.dll")]
+            else:
+                stamps.append(Path("/sys/module/amdgpu/version").read_bytes())
+        return str(stamps)
+
+    def compile(self, source: str) -> bytes:
+        return compile_for(self._compiler, self._architecture, source)[0]
+
+    def load(self, image: bytes, names: Sequence[str]) -> list[Any]:
+        module = self._new("hipModuleLoadData", "hipModuleUnload", image)
+        found = (self._hip.call("hipModuleGetFunction", module.value, n.encode()) for n in names)
+        return [(function, module, image) for function in found]  # HIP may read the image later.
+
+    def allocate(self, nbytes: int) -> Allocation:
+        return allocate(self._hip, nbytes)
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        owner = self._new("hipHostMalloc", "hipHostFree", nbytes, _MAPPED_AND_COHERENT)
+        if self._hip.call("hipHostGetDevicePointer", owner.value, 0) != owner.value:
+            raise KernelError("the GPU sees pinned memory at other addresses than the host does")
+        raw: Any = (ctypes.c_uint8 * nbytes).from_address(owner.value)
+        raw.owner = owner
+        array = np.frombuffer(raw, np.uint8)
+        array[:] = 0
+        return array
+
+    def read(self, address: int, into: Bytes) -> None:
+        self._hip.call("hipMemcpy", into.ctypes.data, address, into.nbytes, INFERRED_DIRECTION)
+
+    def launch(self, launch: Launch) -> None:
+        self.replay(self.record([launch]))
+
+    def record(self, launches: Sequence[Launch]) -> Any:
+        calls = []
+        for launch in launches:
+            # A kernel has one parameter, a struct of words.
+            words = (ctypes.c_uint64 * len(launch.arguments))(*launch.arguments)
+            parameters = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+            sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+            arguments = launch.kernel[0], *sizes, self._stream.value, parameters, None
+            calls.append((arguments, (words, launch.kernel)))
+        return calls
+
+    def replay(self, graph: Any) -> None:
+        launch_kernel = self._hip.launch_kernel
+        for arguments, _ in graph:
+            if status := launch_kernel(*arguments):
+                self._hip.check("hipModuleLaunchKernel", status)
+
+    def new_event(self) -> Any:
+        return self._new("hipEventCreate", "hipEventDestroy")
+
+    def mark(self, event: Any) -> None:
+        self._hip.call("hipEventRecord", event.value, self._stream.value)
+
+    def wait(self, event: Any) -> None:
+        self._hip.call("hipEventSynchronize", event.value)
+
+    def seconds_between(self, first: Any, last: Any) -> float:
+        return float(self._hip.call("hipEventElapsedTime", first.value, last.value)) / 1000
+
+    def _new(self, create: str, release: str, *arguments: object) -> Handle:
+        return Handle(self._hip, self._hip.call(create, *arguments), release)

@@ -1,0 +1,87 @@
+"""Padding the narrow 4-bit matrices that a provider may miscompute, as `is_narrow` describes.
+
+What is added has scales of zero. A node that is not padded is left for the preflight to refuse.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.conditions import NARROW, NARROW_ROWS, is_narrow
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import UnprovedError, attribute, dims, input_of, require
+from genloop_models.graph.weights import stored_values
+from genloop_models.planning.rewrite.editor import Editor
+
+_BLOCK = 32
+_MOST_BYTES = 4 << 20  # Of a padded weight, which the graph itself then holds.
+
+
+def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
+    """Returns the number of nodes that were changed."""
+    if not any(rule.condition == NARROW for rule in target.rules):
+        return 0
+    editor, done = Editor(file.model, prefix="genloop/narrow/"), 0
+    for node in [node for node in editor.graph if node.op_type in _PADDERS and is_narrow(node)]:
+        with suppress(UnprovedError):
+            _PADDERS[node.op_type](editor, file, node)
+            done += 1
+    if done:
+        editor.graph.sort()
+        for name in [name for name, value in editor.graph.initializers.items() if not value.uses()]:
+            del editor.graph.initializers[name]
+    return done
+
+
+def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
+    """A MatMulNBits gets more outputs, which a Slice then drops."""
+    rows, padded_rows = attribute(node, "N"), NARROW_ROWS + _BLOCK
+    require(rows, "it has no outputs")
+    inputs = list(node.inputs)
+    for position in (1, 2, 3, 5):  # Codes, scales, zero points and the bias.
+        if value := input_of(node, position):
+            shape = dims(value) or (0,)
+            require(shape[0] % rows == 0, "its weights do not have a row for each output")
+            inputs[position] = _padded(editor, file, value, {0: shape[0] // rows * padded_rows})
+    attributes = {**node.attributes, "N": padded_rows}
+    wide = editor.op("com.microsoft.MatMulNBits", *inputs, **attributes)
+    editor.replace(node.outputs[0], editor.op("Slice", wide, [0], [rows], [-1]))
+    editor.graph.remove(node, safe=True)
+
+
+def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
+    """A QMoE's experts get 32 more inner elements, which mends either of their two matrices."""
+    given = [position for position, value in enumerate(node.inputs) if value is not None]
+    require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
+    require(attribute(node, "block_size") == _BLOCK, "its blocks are of another size")
+    require(attribute(node, "swiglu_fusion") == 1, "its gate and up rows do not alternate")
+    size = 2 * (dims(node.inputs[5]) or (0,))[-1] + _BLOCK
+    sizes = {2: {1: 2 * size}, 3: {1: 2 * size}, 5: {2: size // 2}, 6: {2: size // _BLOCK}}
+    padded = {at: _padded(editor, file, node.inputs[at], own) for at, own in sizes.items()}
+    for position, value in padded.items():
+        node.replace_input_with(position, value)
+
+
+def _padded(
+    editor: Editor, file: GraphFile, value: ir.Value | None, sizes: Mapping[int, int]
+) -> ir.Value:
+    """A copy of a constant, with zeros after it so that some axes have these sizes."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    if tensor is None:
+        raise UnprovedError("its weights are computed")
+    shape = tensor.shape.numpy()
+    new_shape = [sizes.get(axis, size) for axis, size in enumerate(shape)]
+    require(max(sizes) < len(shape) and prod(new_shape) >= prod(shape), "its weights do not fit")
+    require(prod(new_shape) * tensor.dtype.itemsize <= _MOST_BYTES, "its weights are too large")
+    padded = np.zeros(new_shape, tensor.dtype.numpy())
+    # A graph can be planned without its weights, though it cannot then be run.
+    if file.real_paths or not isinstance(tensor, ir.ExternalTensor):
+        padded[tuple(map(slice, shape))] = stored_values(tensor, file)
+    return editor.constant(padded, padded.dtype)
+
+
+_PADDERS = {"MatMulNBits": _add_outputs, "QMoE": _widen_experts}
