@@ -28,7 +28,7 @@ _NEW_TOKENS = {"cuda": 128, "cpu": 32}
 def beside_peers(
     work: Path, size: str, provider: str, lengths: list[int], with_oga: bool = True, batch: int = 1
 ) -> Iterator[Row]:
-    folder = work / f"{'gemma4' if batch == 1 else 'batch'}-{provider}-{size}"
+    folder = work / f"{'gemma4' if batch == 1 else f'batch{batch}'}-{provider}-{size}"
     shutil.rmtree(folder, ignore_errors=True)
     os.environ["GENLOOP_CACHE"] = str(folder / "cache")  # So that the first load is a first.
     try:

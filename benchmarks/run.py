@@ -15,6 +15,7 @@ import gemma4
 import int8_cache
 import peers
 import plot
+import small_cards
 import soak
 from genloop.bench.columns import Row
 from genloop.providers import cuda_driver
@@ -27,6 +28,15 @@ SUITES = {
     "gpu-26b-batch": partial(
         gemma4.beside_peers, size="26B-A4B", provider="cuda", lengths=[512], with_oga=False, batch=8
     ),
+    "gpu-26b-batch-32": partial(
+        gemma4.beside_peers,
+        size="26B-A4B",
+        provider="cuda",
+        lengths=[512],
+        with_oga=False,
+        batch=32,
+    ),
+    "gpu-small-cards": small_cards.answers,
     "gpu-perplexity": fused_accuracy.perplexity,
     "cpu-e2b": partial(gemma4.beside_peers, size="E2B", provider="cpu", lengths=[512]),
     "cpu-26b": partial(

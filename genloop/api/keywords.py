@@ -109,3 +109,4 @@ class LoadAndGenerationOptions(GenerationOptions, total=False):
     adapter: str | os.PathLike[str] | None
     kv_precision: str | None
     fused_decode: bool | None
+    max_cache_bytes: int | None

@@ -51,6 +51,7 @@ class LoadOptions:
     adapter: Source | None = None
     kv_precision: str | None = None
     fused_decode: bool | None = None
+    max_cache_bytes: int | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
@@ -91,6 +92,7 @@ class LoadOptions:
             threads=count("threads", 1, 1024),
             device_id=count("device_id", 0) or 0,
             prefix_cache_bytes=count("prefix_cache_bytes", 0),
+            max_cache_bytes=count("max_cache_bytes", 1),
             provider_options=as_text("provider_options", self.provider_options),
             session_options=checked_session_options(self.session_options),
         )

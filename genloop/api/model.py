@@ -211,6 +211,7 @@ def load(
     adapter: Source | None = None,
     kv_precision: str | None = None,
     fused_decode: bool | None = None,
+    max_cache_bytes: int | None = None,
 ) -> Model:
     """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
 
@@ -234,6 +235,7 @@ def load(
             None keeps the model's own type.
         fused_decode: Whether steps of a few tokens run on genloop's own kernels. None uses them
             wherever they can run the model. With True, it is an error if they cannot.
+        max_cache_bytes: The limit on all KV cache memory. None allows whatever is free.
 
     Raises:
         ModelError: The files are missing, damaged or not supported.
@@ -256,6 +258,7 @@ def load(
         adapter,
         kv_precision,
         fused_decode,
+        max_cache_bytes,
     )
     return Model(Runtime(model, options))
 

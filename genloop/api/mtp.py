@@ -40,8 +40,9 @@ def open_mtp(
     limits = replace(limits, pads=False)  # Filler would have no hidden states.
     specs = cache_specs(head.plan, limits, provider)
     head_engine = Engine(
-        head, specs, limits, engine.idle_bytes // 8, files.require_mapped_unchanged
+        head, specs, limits, files.require_mapped_unchanged, engine.idle_bytes // 8
     )
+    engine.pool.host(head_engine.pool)
     return MtpProposer(engine, head_engine)
 
 

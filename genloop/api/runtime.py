@@ -42,10 +42,11 @@ from genloop_models.store.held import HeldFile, joint_sha256
 
 _UNDECLARED_CONTEXT = 32_768
 _PHI_SWITCHES = 4096, 8192
-_IDLE_SHARE, _IDLE_IF_UNKNOWN = 8, 1 << 30  # An eighth of free memory, where that is known.
 
 
-def limits_for(package: Package, plan: Plan, provider: Provider, chunk: int | None) -> StepLimits:
+def limits_for(
+    package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
+) -> StepLimits:
     limits = filter(
         None, (package.context_length, plan.position_limit, _unmarked_switch(package, plan))
     )
@@ -53,7 +54,7 @@ def limits_for(package: Package, plan: Plan, provider: Provider, chunk: int | No
     image_tokens = (
         ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
     )
-    return step_limits(plan, provider, context_length, chunk, image_tokens)
+    return step_limits(plan, provider, context_length, chunk, image_tokens, is_fused)
 
 
 def _unmarked_switch(package: Package, plan: Plan) -> int | None:
@@ -94,19 +95,16 @@ class Runtime:
         self._files = files
         self._own_files = {name: files.hold(package_file(package.folder, name)) for name in names}
 
-        self.limits = limits_for(package, plan, provider, options.prefill_chunk)
+        self.limits = limits_for(
+            package, plan, provider, options.prefill_chunk, bool(decoder.fused)
+        )
         self.context_length = self.limits.context_length
         self.cache_specs = cache_specs(plan, self.limits, provider)
-        idle_bytes = options.prefix_cache_bytes
-        if idle_bytes is None:
-            free = decoder.memory.free_bytes()
-            idle_bytes = _IDLE_IF_UNKNOWN if free is None else free // _IDLE_SHARE
-        if not idle_bytes:  # No checkpoint is kept, so no prompt need pause for one.
+        if options.prefix_cache_bytes == 0:  # No checkpoint is kept, so no prompt pauses for one.
             self.limits = replace(self.limits, prompt_tail=0)
-        if decoder.fused:
-            self.limits = replace(self.limits, batches=True, pads_batches=False)
+        budgets = options.prefix_cache_bytes, options.max_cache_bytes
         self.engine = Engine(
-            decoder, self.cache_specs, self.limits, idle_bytes, files.require_mapped_unchanged
+            decoder, self.cache_specs, self.limits, files.require_mapped_unchanged, *budgets
         )
         if decoder.fused or plan.programs["decoder"].tuned_products:
             tune_kernels(self.engine)

@@ -17,6 +17,7 @@ from genloop.engine.planning import plan_batch
 from genloop.engine.sequence import Sequence
 from genloop.text.messages import Media
 from genloop.text.passage import random_prompt, text_prompt
+from genloop_kv import Window
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.clips import RATE, Samples
 
@@ -45,9 +46,8 @@ def widest_window(runtime: Runtime) -> int:
 
 def window_rows(runtime: Runtime) -> int:
     """The most rows that a window's buffer holds before the cache manager must move them."""
-    retentions = (group.retention for group in runtime.cache_specs)
-    moved = (r for r in retentions if not (r.keeps_all_rows or r.steps_overwrite_rows))
-    return max((retention.capacity(0) for retention in moved), default=0)
+    groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
+    return max((group.most_rows() for group in groups), default=0)
 
 
 def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:

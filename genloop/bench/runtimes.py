@@ -71,8 +71,7 @@ class TimedGenloop:
             requests = [runtime.request(prompt, self._options) for prompt in prompts]
         encoded = clock()
         with roctx.marked("prefill"):
-            for request in requests:
-                compute_pending(runtime.engine, [request.sequence])
+            compute_pending(runtime.engine, [request.sequence for request in requests])
         with roctx.marked("decode"):
             times = self._decode(requests)
         runtime.prefixes.clear()

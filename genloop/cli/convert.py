@@ -54,7 +54,7 @@ def convert(
 
 
 @flags.takes_model()
-@flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes")
+@flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
 def compile_package(model: str, output: Output, loading: flags.Given) -> None:
     """Export a package as its provider compiles it, so that it loads sooner."""
     from genloop.api.compiling import compile_to

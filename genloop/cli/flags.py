@@ -41,6 +41,7 @@ LOADING: dict[str, tuple[Any, ...]] = {
     "device_id": (int, "Which of the provider's devices."),
     "ep_library": (str, "The path of a provider plugin.", "--ep-library", "-epl"),
     "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
+    "max_cache_bytes": (int, "The limit on all KV cache memory. By default, whatever is free."),
     "drafter": (str, "The model's Gemma 4 assistant, to draft with: a folder or a Hub id."),
     "adapter": (str, "A PEFT LoRA adapter to merge into the checkpoint: a folder or a Hub id."),
     "provider_options": (

@@ -48,15 +48,15 @@ class Binding:
     def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
         presents = {}
         for group, view in zip(groups, views, strict=True):
-            arenas = view.block.arenas
+            arenas = view.block.addresses
             for tensor, past, present in zip(
                 group.tensors, arenas[view.past_arena], arenas[view.present_arena], strict=True
             ):
                 kind = self._device, ONNX_TYPES[tensor.dtype]
                 shape = tensor.shape(batch, view.past_rows)
-                self._raw.bind_input(tensor.past, *kind, shape, past.address)
+                self._raw.bind_input(tensor.past, *kind, shape, past)
                 shape = tensor.shape(batch, view.present_rows)
-                presents[tensor.present] = (*kind, shape, present.address)
+                presents[tensor.present] = (*kind, shape, present)
                 self._raw.bind_output(tensor.present, *presents[tensor.present])
         for echo, present_name in self._program.aliased_outputs:
             self._raw.bind_output(echo, *presents[present_name])

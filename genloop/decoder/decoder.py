@@ -17,6 +17,7 @@ from genloop.decoder.fused.runner import LONGEST_STEP, FusedRunner, SettlingMemo
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction
 from genloop.decoder.runner import Runner
+from genloop.decoder.workspace import Workspace
 from genloop.kernels.gpu import KernelError
 from genloop.kernels.shapes import Settings
 from genloop.providers.device import (
@@ -116,6 +117,7 @@ class Decoder:
         program = prepared.lowering.program
         self.fused = self._load_fused(program, assistant) if program else None
         self._weights = self.fused.model.weights if self.fused else None
+        self._has_donors = any(layer.donor is not None for layer in self.plan.layers)
         self._runners: dict[str, Runner] = {}
         self._text_role = "decoder"  # The program that runs steps with no image.
         self._encoders: dict[MediaKind, Encoder] = {}
@@ -138,14 +140,16 @@ class Decoder:
             program = self.plan.programs["decoder" if role == CACHE_ONLY else role]
             if role == CACHE_ONLY:
                 program = replace(program, outputs=(), aliased_outputs=())
+            arena = self.device.provider.arena if self._weights else ""
             self._runners[role] = Runner(
                 self.plan,
                 program,
                 self._graphs[role],
                 self.device,
-                self._tuning,
+                self._prompt_tuning() if arena else self._tuning,
                 self.lock,
                 self._shared_with(role),
+                Workspace(f"{arena}:{self.device.location.index}") if arena else None,
             )
         return self._runners[role]
 
@@ -162,6 +166,9 @@ class Decoder:
 
     def forward(self, step: ForwardBatch) -> list[Prediction]:
         """Write the step's rows to the caches. Returns `num_logits` predictions for each cache."""
+        if not step.num_logits:
+            self._write_cache(step)
+            return []
         try:
             if self.fused and (predictions := self._forward_fused(step, self.fused)):
                 return predictions
@@ -183,7 +190,8 @@ class Decoder:
             runner = self._image_runner()
         else:
             runner = self.runner("prefill" if new > 1 and "prefill" in self.plan.programs else None)
-        if step.padding:
+        # A KV-shared layer would take the padding for the prompt's end, unless it was rewritten.
+        if step.padding and (self.device.provider.capabilities.pads_steps or not self._has_donors):
             return self._forward_padded(step, runner)
         if padding := max((runner.program.tokens or 0) - new, 0):
             step = _padded(step, padding)
@@ -199,10 +207,20 @@ class Decoder:
         if len(step.caches) > 1 or step.tokens.size <= LONGEST_STEP:
             return fused.run(step)
         if CACHE_ONLY in self._graphs and step.num_logits == 1:
-            fused.settle()
-            self.runner(CACHE_ONLY).write_cache(step, self.memory)
+            self._write_cache(step)
             return fused.run(step, skipped=step.tokens.size - 1)
         return None
+
+    def _write_cache(self, step: ForwardBatch) -> None:
+        """On onnxruntime, with as little else computed as the graphs allow."""
+        if self.fused:
+            self.fused.settle()
+        step = replace(_padded(step, step.padding), num_logits=1)
+        if CACHE_ONLY in self._graphs:
+            self.runner(CACHE_ONLY).write_cache(step, self.memory)
+        else:
+            runner = self.runner()
+            runner.run(step, self._embed(step, runner), self.memory, slice(0))
 
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
@@ -252,6 +270,20 @@ class Decoder:
         fused, self.fused = self.fused, None
         fused.settle()  # If the device itself has failed, this says so.
         warn(f"{UNFUSED_WARNING} {failure}.")
+
+    def _prompt_tuning(self) -> Tuning:
+        """For a session that has a `Workspace`. The caller's own options come first.
+
+        onnxruntime copies the experts' scales as it loads, which spares it transposing them in each
+        step. The copy is a ninth of their size, so it is made only where there is room to spare.
+        """
+        tuning, free = self._tuning, self.device.free_bytes()
+        is_roomy = free is None or 2 * free > self._graphs["decoder"].weight_bytes
+        return replace(
+            tuning,
+            session={"session.disable_prepacking": str(int(not is_roomy)), **tuning.session},
+            provider={"arena_extend_strategy": "kSameAsRequested", **tuning.provider},
+        )
 
     def _shared_with(self, role: str) -> dict[str, DeviceTensor]:
         addresses = self._weights.addresses if self._weights else {}

@@ -131,5 +131,5 @@ class DraftBinding:
                 [1, tensor.heads, view.past_rows, tensor.head_size],
             )
             for offset, part in enumerate(("key", "value")):
-                cache = view.block.arenas[view.past_arena][read.key_index + offset]
-                raw.bind_input(f"{kind}.{part}", *form, cache.address)
+                address = view.block.addresses[view.past_arena][read.key_index + offset]
+                raw.bind_input(f"{kind}.{part}", *form, address)

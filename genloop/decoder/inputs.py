@@ -36,10 +36,10 @@ def is_pending(draft: Sequence[int]) -> bool:
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The tokens and caches of one forward call: any tokens for one cache, or one for several.
+    """The tokens and caches of one forward call: any tokens for one cache, or as many for several.
 
-    The caches have room reserved. For onnxruntime, several lie in the first slots of one block, in
-    this order.
+    The caches have room reserved. Several take one token each, unless they are all empty. For
+    onnxruntime, they lie in the first slots of one block, in this order.
     """
 
     caches: Sequence[Cache]

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.outputs import OutputBuffers
 from genloop.decoder.prediction import Prediction
+from genloop.decoder.workspace import Workspace
 from genloop.providers.device import Device, Tuning
 from genloop.providers.memory import DeviceTensor
 from genloop_kv import Memory, View
@@ -47,9 +49,13 @@ class Runner:
         tuning: Tuning,
         lock: threading.RLock,
         shared: Mapping[str, DeviceTensor],
+        workspace: Workspace | None = None,
     ) -> None:
-        """`shared` has the initializers that are on the device already."""
-        self._lock = lock
+        """`shared` has the initializers that are on the device already.
+
+        A session that runs only prompts has a `workspace`.
+        """
+        self._lock, self._workspace = lock, workspace
         self.program, self._plan, self._device = program, plan, device
         self.captured: CapturedSteps[Binding] | None = None
         # A replay has no nodes to time.
@@ -99,7 +105,7 @@ class Runner:
         if captured and self.captured is not None:
             self.captured.run(captured)
         else:
-            self.session.run_with_iobinding(binding.io, self._uncaptured)
+            self._run_uncaptured(binding, step, views)
         outputs = binding.outputs.read(kept)
         if binding.every_hidden:
             outputs.every_hidden = memory.read(binding.every_hidden).reshape(batch, new, -1)
@@ -112,15 +118,20 @@ class Runner:
         """Run a graph that has no other outputs."""
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
-        binding.bind_cache(self._plan.groups, views, batch=1)
+        binding.bind_cache(self._plan.groups, views, len(step.caches))
         binding.set_inputs(step, views, {})
-        self.session.run_with_iobinding(binding.io)
+        self._run_uncaptured(binding, step, views)
 
     def close(self) -> None:
         if self.captured is not None:
             self.captured.close()
         self._bindings.clear()
         del self.session, self.captured
+
+    def _run_uncaptured(self, binding: Binding, step: ForwardBatch, views: Sequence[View]) -> None:
+        sized = self._workspace.sized_for(step, views) if self._workspace else None
+        with sized or nullcontext(self._uncaptured) as options:
+            self.session.run_with_iobinding(binding.io, options)
 
     def _captured_step(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory

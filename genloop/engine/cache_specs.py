@@ -1,34 +1,46 @@
 """From a plan's cache tensors to the descriptions that the cache manager allocates by."""
 
-from genloop.engine.limits import StepLimits
+from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
 from genloop_kv import Full, GraphWindow, GroupSpec, Retention, State, TensorSpec, Window
 from genloop_models.planning.plan import CacheGroup, Plan
 
+_GROWTH_ROWS = 256  # Each new size costs a copy, and perhaps the capture of a graph.
+_FUSED_GROWTH_ROWS = 128
+
 
 def cache_specs(plan: Plan, limits: StepLimits, provider: Provider) -> tuple[GroupSpec, ...]:
-    return tuple(
-        GroupSpec(
-            tuple(TensorSpec(t.past, t.heads, t.head_size, t.dtype) for t in group.tensors),
-            _retention(group, limits, provider),
-            group.update == "swap",
-            group.exact_rows,
-            # Static caches leave it to the operator whether unused rows are read.
-            group.read_whole or group.fixed_rows is not None,
-        )
-        for group in plan.groups
+    return tuple(_spec(group, limits, provider) for group in plan.groups)
+
+
+def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpec:
+    # Static caches leave it to the operator whether unused rows are read.
+    read_whole = group.read_whole or group.fixed_rows is not None
+    slows_decoding = read_whole and not limits.is_fused
+    growth = provider.growth_rows
+    if group.window or not slows_decoding:
+        growth = min(growth, _FUSED_GROWTH_ROWS if limits.is_fused else _GROWTH_ROWS)
+    return GroupSpec(
+        tuple(TensorSpec(t.past, t.heads, t.head_size, t.dtype) for t in group.tensors),
+        _retention(group, limits.context_length, growth, provider.window_row_multiple),
+        group.update == "swap",
+        group.exact_rows,
+        read_whole,
+        ahead=0 if slows_decoding else GroupSpec.ahead,
+        joins_tensors=provider.binds_at_offsets,
     )
 
 
-def _retention(group: CacheGroup, limits: StepLimits, provider: Provider) -> Retention:
+def _retention(group: CacheGroup, context_length: int, growth: int, multiple: int) -> Retention:
     if group.retention == "state":
         return State()
     if group.window and group.retention == "graph":
         return GraphWindow(group.window, group.fixed_rows or group.window)
     if group.window:
-        size = min(group.window, limits.context_length)
-        margin = min(max(limits.chunk // 4, 4), 32)
-        rows = Window(size, limits.longest_step, margin).capacity(0)
-        return Window(size, limits.longest_step + -rows % provider.window_row_multiple, margin)
-    limit = group.fixed_rows or limits.context_length
-    return Full(provider.growth_rows, limit, fixed=group.fixed_rows is not None)
+        size = min(group.window, context_length)
+        slack = window_slack(size)
+        margin = slack // 4
+        return Window(
+            size, slack + -(size - 1 + margin + slack) % multiple, margin, growth, multiple
+        )
+    return Full(growth, group.fixed_rows or context_length, fixed=group.fixed_rows is not None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence as Items
 
 from genloop.decoder.prediction import Logits, stacked_logits
 from genloop.engine.engine import Engine
-from genloop.engine.planning import plan_batch, plan_scoring, plan_step
+from genloop.engine.planning import plan_batch, plan_prompts, plan_scoring, plan_step
 from genloop.engine.sequence import Sequence
 
 
@@ -40,6 +40,8 @@ def all_logits(
 
 def _step(engine: Engine, sequences: Items[Sequence], propose: Callable[[], Items[int]]) -> None:
     batch = plan_batch(sequences, engine.limits)
+    if prompts := plan_prompts([one for one in sequences if one not in batch], engine.limits):
+        batch, sequences = prompts, list(prompts)
     works = [batch.get(one) or plan_step(one, engine.limits, propose()) for one in sequences]
     for sequence, result in zip(sequences, engine.run(works), strict=True):
         sequence.commit(result)

@@ -1,7 +1,9 @@
 """The only forward path: work goes in, and results come out."""
 
 import logging
+import math
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager, suppress
@@ -15,10 +17,13 @@ from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult, Work
-from genloop_kv import Cache, GroupSpec, Pool, gather_batch
-from genloop_models.errors import GenloopError, ProviderError
+from genloop_kv import Cache, GroupSpec, Pool, bytes_needed, gather_batch, longest_within
+from genloop_models.errors import GenloopError, OutOfMemoryError, ProviderError, format_bytes
 
 logger = logging.getLogger("genloop")
+
+_IDLE_IF_UNKNOWN = 1 << 30
+_KEPT_CHAT = 16_384  # Tokens.
 
 
 class Engine:
@@ -34,14 +39,17 @@ class Engine:
         decoder: Decoder,
         groups: Items[GroupSpec],
         limits: StepLimits,
-        idle_bytes: int,
         check_weights: Callable[[], None],
+        idle_bytes: int | None,
+        max_bytes: int | None = None,
     ) -> None:
+        """The last two are the caller's `prefix_cache_bytes` and `max_cache_bytes`."""
         self.limits = limits
+        self.pool = Pool(groups, decoder.memory, limit=max_bytes)
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
         # so may one sequence's checkpoints.
-        self.idle_bytes = idle_bytes
-        self.pool = Pool(groups, decoder.memory, spare_limit=idle_bytes // 2)
+        self.idle_bytes = self._usual_idle_bytes() if idle_bytes is None else idle_bytes
+        self.pool.spare_limit = self.idle_bytes // 2
         self.lock = decoder.lock
         self.step_times = timing.StepTimes()
         self.closed = False
@@ -65,7 +73,9 @@ class Engine:
         """A result for each piece of work, in order. One's failure does not stop the others."""
         self.require_own_process()
         with self.lock:
-            together = self._run_together([work for work in works if work.batched])
+            batched = [work for work in works if work.batched]
+            together = self._run_together([work for work in batched if not work.num_logits])
+            together |= self._run_together([work for work in batched if work.num_logits])
             return [together.get(work.cache) or self._run_alone(work) for work in works]
 
     def new_sequence(self) -> Sequence:
@@ -78,13 +88,24 @@ class Engine:
             with self.lock:
                 sequence.cache.clear()
 
-    def require_room(self, sequence: Sequence, length: int, running: Items[Sequence] = ()) -> None:
-        """Raise unless the sequence can grow to `length` while the running ones finish prefill."""
+    def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
+        """Raise unless it could grow to `length`, if the `others` gave up their caches.
+
+        Returns the bytes that would then be left for them.
+        """
         with self.working(f"for {length:,} tokens"):
-            wanted = [(sequence, length), *((other, len(other.tokens)) for other in running)]
-            needed = sum(max(self.pool.nbytes(n) - s.cache.stats().nbytes, 0) for s, n in wanted)
-            if needed:
-                self.pool.require(needed)
+            room = self.pool.room_for([own.cache for own in (sequence, *others)])
+            if room is None:
+                return math.inf
+            if (needed := bytes_needed(self.pool.groups, length)) <= room:
+                return room - needed
+            longest = longest_within(self.pool.groups, room, length)
+            raise OutOfMemoryError(
+                f"The KV cache needs {format_bytes(needed)} for {length:,} tokens, and has room "
+                f"for {format_bytes(room)}, which is {longest:,} tokens. Use fewer tokens, "
+                f"{'raise max_cache_bytes' if self._is_at_its_limit() else 'free some memory'}, "
+                "or close any other generators."
+            )
 
     @contextmanager
     def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
@@ -123,6 +144,17 @@ class Engine:
                 self._decoder.close()
                 self.pool.close()
 
+    def _usual_idle_bytes(self) -> int:
+        """An eighth of what is free. Where that is little, more, so that a long chat is kept."""
+        if (free := self.pool.free_bytes()) is None:
+            return _IDLE_IF_UNKNOWN
+        chat = self.pool.nbytes(min(self.limits.context_length, _KEPT_CHAT), self.limits.chunk)
+        return max(free // 8, min(2 * chat, 3 * free // 4))
+
+    def _is_at_its_limit(self) -> bool:
+        limit = self.pool.limit
+        return limit is not None and self.pool.free_bytes() == limit - self.pool.held_bytes
+
     def _run_alone(self, work: Work) -> StepResult:
         try:
             with self.working():
@@ -131,16 +163,33 @@ class Engine:
                 if work.checkpoint_before:
                     self._checkpoint(work)
                 result = self._checked(work, self._forward_alone(work))
+                if len(work.tokens) > 1 and not (work.to_come or result.error):
+                    with suppress(MemoryError):  # Its next step will try again.
+                        work.cache.narrow(self.idle_bytes // 2, work.likely_resumes)
                 if work.checkpoint_after and not result.error:
                     self._checkpoint(work)
                 return result
+        except OutOfMemoryError as error:
+            return self._with_less_memory(work, error)
         except GenloopError as error:
             return StepResult(work, error=error)
+
+    def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
+        """Every saving gives way, and steps get shorter. Only then is it an error."""
+        _release_frames(error)
+        while self.pool.give_way():  # The provider's own allocations do not ask the pool.
+            pass
+        limit, least = work.step_limit, self.limits.lean_step
+        if limit and limit <= least:
+            return StepResult(work, error=error)
+        tried = min(len(work.tokens), limit) if limit else len(work.tokens)
+        return StepResult(work, step_limit=max(tried // 2, least))
 
     def _forward_alone(self, work: Work) -> list[Prediction]:
         cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
-        cache.reserve(tokens.shape[1] + work.padding, work.expected_length, bool(work.draft))
+        self._before_long_step(tokens.size + work.padding, cache)
+        cache.reserve(tokens.size + work.padding, work.to_come, bool(work.draft))
         batch = ForwardBatch(
             [cache],
             tokens,
@@ -151,12 +200,18 @@ class Engine:
             sequence_length=work.expected_length,
             guesses=[work.guess] if work.guess else [],
         )
-        predictions = self._forward(batch)
+        predictions = self._forward(batch, [tokens.size])
         if len(work.tokens) == 1:
             # A step that ran ahead was partly done before it was asked for.
             seconds = predictions[0].outputs.seconds or timing.clock() - started
-            self.step_times.record(tokens.shape[1], seconds)
+            self.step_times.record(tokens.size, seconds)
         return predictions
+
+    def _before_long_step(self, tokens: int, own: Cache | None = None) -> None:
+        """A prompt keeps the room for its chunks only until another one takes a turn."""
+        for cache in list(self.pool.caches) if tokens > self.limits.lean_step else ():
+            if cache is not own and cache.idle_since is None:
+                cache.narrow()
 
     def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
         """Empty if the call fails. Each is then run alone, so only those at fault get an error."""
@@ -166,10 +221,13 @@ class Engine:
             with self.working():
                 results = self._forward_together([work for work in works if _rewind_for(work)])
         except GenloopError as error:
+            _release_frames(error)
             # A fault that persists would otherwise be reported for every token.
             level = logging.DEBUG if self._last_batch_failed or self.closed else logging.WARNING
+            if isinstance(error, OutOfMemoryError):  # A batch is one of the savings that give way.
+                level = min(level, logging.INFO)
             message = "A step of %d sequences failed, so they run one at a time, more slowly. %s"
-            logger.log(level, message, len(works), error)
+            logger.log(level, message, len(works), str(error))
             self._last_batch_failed = True
             return {}
         self._last_batch_failed = False
@@ -181,24 +239,27 @@ class Engine:
         by_cache = {work.cache: work for work in works}
         for work in (work for work in works if work.checkpoint_before):
             self._checkpoint(work)
-        caches = list(by_cache)
-        if self.is_fused:  # Its kernels read each sequence where it lies.
+        caches, new = list(by_cache), len(works[0].tokens) + works[0].padding
+        if self.is_fused and new == 1:  # Its kernels read each sequence where it lies.
             for cache in caches:
                 cache.reserve(1)
         else:
-            caches = gather_batch(caches)
-        tokens = np.array([by_cache[cache].tokens for cache in caches], np.int64)
+            self._before_long_step(new)
+            caches = gather_batch(caches, new)
+        works = [by_cache[cache] for cache in caches]
+        tokens = np.array([[*w.tokens, *[w.tokens[-1]] * w.padding] for w in works], np.int64)
         guesses = [work.guess for work in works if work.guess]
         guesses = guesses if len(guesses) == len(works) else []
-        predictions = self._forward(ForwardBatch(caches, tokens, num_logits=1, guesses=guesses))
-        pairs = zip(caches, predictions, strict=True)
-        return {cache: self._checked(by_cache[cache], [own]) for cache, own in pairs}
+        batch = ForwardBatch(caches, tokens, works[0].num_logits, guesses=guesses)
+        predictions = self._forward(batch, [len(work.tokens) for work in works])
+        return {w.cache: self._checked(w, predictions[i : i + 1]) for i, w in enumerate(works)}
 
-    def _forward(self, batch: ForwardBatch) -> list[Prediction]:
+    def _forward(self, batch: ForwardBatch, counts: Items[int]) -> list[Prediction]:
+        """`counts` has each cache's tokens, less any padding."""
         try:
             predictions = self._decoder.forward(batch)
-            for cache in batch.caches:
-                cache.advance(batch.tokens.shape[1])
+            for cache, count in zip(batch.caches, counts, strict=True):
+                cache.advance(count)
             return predictions
         except BaseException:
             # Rows or state that were there before the step may already be gone.
@@ -222,6 +283,13 @@ class Engine:
     def _checkpoint(self, work: Work) -> None:
         with suppress(MemoryError):  # A checkpoint only saves time.
             work.cache.checkpoint(self.idle_bytes // 2, work.likely_resumes)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """A traceback would keep the blocks that its frames refer to."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 def _rewind_for(work: Work) -> bool:

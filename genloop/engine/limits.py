@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from genloop.decoder.fused.runner import LONGEST_STEP
 from genloop.providers.table import Provider
 from genloop_kv import STORAGE_TYPES
 from genloop_models.planning.plan import Plan
@@ -11,7 +12,16 @@ _SHORTEST_AUTOMATIC_CHUNK = 32
 _HEADS_IF_UNKNOWN = 32
 _SCORED_BYTES = 64 << 20
 _SIZE_INTERVAL = 256  # Between step sizes, once they are too large to double.
+_MOST_SLACK = 128
+# Beside the fused kernels, the most that a prompt's attention may take for its scores and its mask.
+_FUSED_SCORE_BYTES = 768 << 20
+_MASK_BYTES = 7  # For each score of one head: a comparison, a float32, and its rounding.
 _PROMPT_TAIL = 8  # Enough for what a chat template adds to open an answer, and later leaves out.
+
+
+def window_slack(window: int) -> int:
+    """The tokens that a window's buffer takes between two moves. Any draft must fit."""
+    return min(max(window // 4, LONGEST_DRAFT + 1), _MOST_SLACK)
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,9 @@ class StepLimits:
     checkpoint_interval: int  # Tokens between the checkpoints of a long prefill.
     scored_rows: int  # The most rows of logits in one step, where every token's are wanted.
     batches: bool = False  # Whether sequences of different lengths can share a forward call.
-    pads_batches: bool = True  # Each of them then takes as many rows as the longest.
+    batches_prompts: bool = False  # Whether short prompts can too.
+    is_fused: bool = False  # Steps of a few tokens run on genloop's own kernels.
+    lean_step: int = _MOST_SLACK  # The most tokens in a step that takes no room of its own.
     # The budget for attention scores, as new tokens times total length. None if there is none.
     score_cells: int | None = None
     step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
@@ -39,9 +51,11 @@ class StepLimits:
     has_state: bool = False  # The cache has recurrent or convolution state, which cannot be cut.
     prompt_tail: int = 0  # State is checkpointed this many tokens before a prompt's end.
 
-    def next_chunk(self, start: int, stop: int, length: int, all_logits: bool = False) -> int:
+    def next_chunk(
+        self, start: int, stop: int, length: int, all_logits: bool = False, most: int | None = None
+    ) -> int:
         """The tokens in a step from `start`, on the way to `stop`, in a sequence of `length`."""
-        chunk = self.chunk_at(min(length, start + self.chunk))
+        chunk = min(self.chunk_at(min(length, start + self.chunk)), most or self.chunk)
         if longest := self._graph_limit(start, all_logits):
             count = min(length - start, chunk, longest)
             # A padded step's last logits would be a filler's, so the last token is left over.
@@ -75,7 +89,13 @@ class StepLimits:
 
         onnxruntime's CPU kernels take rows in pairs, and round a row that is left over differently.
         In even steps, a token's result does not depend on where the prompt was cut.
+
+        Beside the fused kernels, steps are rounded up to whole tiles of the matmuls, which costs
+        little. cuBLAS takes milliseconds to choose its kernels for each new size.
         """
+        if self.is_fused and self.pads and not self.step_sizes and count > LONGEST_STEP:
+            size = count + -count % (128 if count > 512 else 64 if count > 32 else 32)
+            return size - count if size <= min(self.chunk, self.context_length - start) else 0
         has_room = count < min(self.longest_step, self.context_length - start)
         return count % 2 if self.evens_prompt_steps and has_room else self.padding(start, count)
 
@@ -101,7 +121,12 @@ class StepLimits:
 
 
 def step_limits(
-    plan: Plan, provider: Provider, context_length: int, chunk: int | None, image_tokens: int
+    plan: Plan,
+    provider: Provider,
+    context_length: int,
+    chunk: int | None,
+    image_tokens: int,
+    is_fused: bool = False,
 ) -> StepLimits:
     """`chunk` is the caller's `prefill_chunk`. Without one, memory decides."""
     program = plan.programs.get("prefill", plan.programs["decoder"])
@@ -110,21 +135,28 @@ def step_limits(
         chunk = program.tokens or provider.prefill_chunk
         if program.logit_rows == "all" and not program.tokens:
             chunk = min(chunk, max(provider.score_bytes // (plan.vocab_size * 4), 1))
-        score_cells = _score_cells(plan, provider, program.score_heads)
+        score_cells = _score_cells(plan, provider, program.score_heads, is_fused)
     chunk = min(chunk, context_length, provider.longest_step or chunk)
     longest = max(chunk, image_tokens, LONGEST_DRAFT + 1)
-    pads = not plan.has_state  # Filler would enter the state.
+    pads = _takes_padding(plan) and not plan.has_state  # Padding would enter the state.
     has_sizes = provider.capabilities.pads_steps and _takes_padding(plan)
     # The CPU's graphs would show filler to a KV-shared layer, which runs on the wanted row alone.
     has_donors = any(layer.donor is not None for layer in plan.layers)
-    can_even = pads and _takes_padding(plan) and plan.chunks_after_past and not has_donors
+    can_even = pads and plan.chunks_after_past and not has_donors
+    gives_hidden = any(output.role == "every_hidden" for output in program.outputs)
+    windows = [min(group.window, context_length) for group in plan.groups if group.window]
     return StepLimits(
         context_length,
         chunk,
         longest,
         checkpoint_interval=4 * max(chunk, *(group.window or 0 for group in plan.groups)),
         scored_rows=max(_SCORED_BYTES // (plan.vocab_size * 4), 2),
-        batches=provider.batches(plan),
+        batches=is_fused or provider.batches(plan),
+        batches_prompts=provider.batches(plan)
+        and pads
+        and not (has_sizes or gives_hidden or "prefill" in plan.programs),
+        is_fused=is_fused,
+        lean_step=min(map(window_slack, windows), default=_MOST_SLACK),
         score_cells=score_cells,
         step_sizes=_step_sizes(chunk, longest, pads) if has_sizes else (),
         pads=pads,
@@ -140,11 +172,13 @@ def step_limits(
     )
 
 
-def _score_cells(plan: Plan, provider: Provider, score_heads: int) -> int | None:
+def _score_cells(plan: Plan, provider: Provider, score_heads: int, is_fused: bool) -> int | None:
     itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
     if provider.holds_all_scores:
         heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
         return provider.score_bytes // (heads * (4 + itemsize))
+    if is_fused and score_heads:  # Softmax reads one tensor of scores and writes another.
+        return _FUSED_SCORE_BYTES // (2 * score_heads * itemsize + _MASK_BYTES)
     return provider.score_bytes // (score_heads * itemsize) if score_heads else None
 
 

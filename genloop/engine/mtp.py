@@ -20,7 +20,7 @@ from genloop.engine.sequence import Sequence, common_length
 from genloop.engine.step import Work
 from genloop.sampling.draw import likeliest
 from genloop_kv import Cache
-from genloop_models.errors import GenloopError
+from genloop_models.errors import GenloopError, OutOfMemoryError
 
 logger = logging.getLogger("genloop")
 
@@ -71,6 +71,8 @@ class MtpProposer:
                     assert prediction.hidden is not None
                     prediction = self._run(cache, cache.length, draft[-1:], prediction.hidden[None])
                     draft.append(likeliest(prediction))
+            except OutOfMemoryError:
+                return []
             except GenloopError as error:
                 # The answer does not need drafts. A lasting fault is reported only once.
                 level = logging.DEBUG if self._has_failed else logging.WARNING
@@ -105,9 +107,12 @@ class MtpProposer:
         expected_length: int = 0,
     ) -> Prediction:
         work = Work(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
-        (result,) = self.head.run([work])
+        to_come = max(expected_length - work.end, 0)
+        # It takes no shorter steps when memory is short. The answer then does without its drafts.
+        (result,) = self.head.run([work._replace(to_come=to_come, step_limit=1)])
         if result.error:
             raise result.error
+        assert result.predictions
         return result.predictions[0]
 
     def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:

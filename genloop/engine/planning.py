@@ -4,7 +4,9 @@ These functions only read. They change no sequence and no cache, and run no mode
 """
 
 from collections.abc import Sequence as Items
+from statistics import fmean
 
+from genloop.decoder.fused.runner import LONGEST_STEP
 from genloop.decoder.inputs import is_pending
 from genloop.engine.checkpointing import next_stop, state_is_due, windows_are_due
 from genloop.engine.limits import StepLimits
@@ -15,6 +17,10 @@ from genloop.engine.step import Work
 _ALWAYS_BATCHED = 2048
 # Beyond it, a batch may hold this many times the rows that its sequences use.
 _MOST_BATCH_WASTE = 3
+# Prompts that share a step are padded to the longest, which may be this many times their mean.
+_MOST_PADDING = 1.5
+# They all start from nothing, so a reused prefix that is shorter than this is computed again.
+_RECOMPUTED_PREFIX = 16
 
 
 def plan_step(
@@ -25,7 +31,7 @@ def plan_step(
     If the sequence `is_kept` for later prompts, even a lone token of its prompt is padded.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
-    longest_draft = limits.longest_draft(start)
+    longest_draft = 0 if sequence.step_limit else limits.longest_draft(start)
     if start + 1 == length:
         end = length
         draft = draft[:longest_draft] if len(draft) > longest_draft else draft
@@ -35,7 +41,11 @@ def plan_step(
         # shape, and so shares its binding and its captured graph.
         end, draft, num_logits = length, (), length - start
     else:
-        count = limits.next_chunk(start, next_stop(sequence, limits, start), length)
+        stop = next_stop(sequence, limits, start)
+        count = limits.next_chunk(start, stop, length, most=sequence.step_limit)
+        if limits.is_fused and start >= sequence.prompt_length > 0:
+            # An answer is recomputed on the kernels that generated it, and so gets the same rows.
+            count = min(stop - start, LONGEST_STEP)
         end, draft, num_logits = _whole_media(sequence, start, start + count), (), 1
     work = _work(sequence, limits, start, end, draft, num_logits)
     if end <= sequence.prompt_length and not draft and (is_kept or length - start > 1):
@@ -52,7 +62,7 @@ def plan_scoring(
     """
     start, length = first_pending(sequence), len(sequence.tokens)
     stop = next_stop(sequence, limits, start) if is_kept else length
-    count = min(limits.next_chunk(start, stop, length, all_logits=True), most_logits)
+    count = min(limits.next_chunk(start, stop, length, True, sequence.step_limit), most_logits)
     end = _whole_media(sequence, start, start + count)
     work = _work(sequence, limits, start, end, (), num_logits=end - start)
     return _with_checkpoints(work, sequence, limits) if is_kept else work
@@ -67,7 +77,7 @@ def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence,
         return {}
     members = [sequence for sequence in sequences if _can_be_batched(sequence, limits)]
     members.sort(key=lambda sequence: len(sequence.tokens))
-    while limits.pads_batches and not _have_similar_lengths([len(m.tokens) - 1 for m in members]):
+    while not limits.is_fused and not _have_similar_lengths([len(m.tokens) - 1 for m in members]):
         members.pop()
     if len(members) < 2:
         return {}
@@ -76,6 +86,41 @@ def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence,
         work = Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
         works[sequence] = _with_checkpoints(work, sequence, limits)
     return works
+
+
+def plan_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+    """Work for the first of these prompts and for others, if it is short and can share a call.
+
+    The call reads all but each prompt's last token, which then joins a batch of answers.
+    """
+
+    def is_short(sequence: Sequence) -> bool:
+        length = len(sequence.tokens)
+        is_plain = not (sequence.media or sequence.step_limit) and length == sequence.prompt_length
+        # The fused kernels read the shortest prompts, and round them alike in any company.
+        is_worthwhile = (LONGEST_STEP if limits.is_fused else 2) < length <= limits.chunk // 2
+        start = first_pending(sequence)
+        is_new = start < min(_RECOMPUTED_PREFIX, length // 2)
+        return (
+            is_plain and is_worthwhile and is_new and next_stop(sequence, limits, start) == length
+        )
+
+    if not (limits.batches_prompts and len(sequences) > 1 and is_short(sequences[0])):
+        return {}
+    members: dict[Sequence, int] = {}
+    for sequence in filter(is_short, sequences):
+        counts = [*members.values(), len(sequence.tokens) - 1]
+        size = max(counts) + limits.prompt_padding(0, max(counts))
+        if size * len(counts) <= limits.chunk and max(counts) <= _MOST_PADDING * fmean(counts):
+            members[sequence], shared_size = counts[-1], size
+    if len(members) < 2:
+        return {}
+    return {
+        sequence: Work(
+            sequence.cache, 0, sequence.tokens[:-1], (), (), 0, shared_size - count, batched=True
+        )
+        for sequence, count in members.items()
+    }
 
 
 def first_pending(sequence: Sequence) -> int:
@@ -100,6 +145,9 @@ def _work(
         num_logits,
         padding=limits.padding(start, end - start + len(draft)),
         expected_length=len(sequence.tokens),
+        to_come=(sequence.prompt_length if end <= sequence.prompt_length else len(sequence.tokens))
+        - end,
+        step_limit=sequence.step_limit,
         target_hidden=sequence.last_hidden if is_pending(draft) else None,
     )
 

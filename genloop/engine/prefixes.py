@@ -1,8 +1,8 @@
 """Finished sequences, kept so that a later prompt need not recompute what it shares with them."""
 
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 
 from genloop.decoder.prediction import Prediction
 from genloop.engine.engine import Engine
@@ -18,7 +18,7 @@ class PrefixStore:
     """Holds finished sequences within the engine's limit on idle memory.
 
     The newest entry stays in its working buffers, so that a chat's next turn can take it over with
-    no copy. Older ones are parked: copied into buffers that have only the rows in use.
+    no copy. Older ones are parked, and the pool empties them when it needs their memory.
 
     A prompt that is held whole is not computed at all: it gets the same rows and the same first
     prediction as before, and so the same answer.
@@ -28,15 +28,12 @@ class PrefixStore:
         self._engine = engine
         self._pool = engine.pool
         self._has_state = engine.limits.has_state
-        # The fewest tokens that a branch point must spare. A window has its slack for shorter ones.
-        self._worth_branching = engine.limits.chunk
+        # The fewest tokens that a branch point must spare.
+        self._worth_branching = min(engine.limits.chunk, engine.limits.lean_step)
         if self._has_state:
             self._worth_branching = min(engine.limits.chunk, _WORTH_AWAITING)
         self._entries: list[Sequence] = []  # Least recently used first.
-        self._spared: Sequence | None = None
-        # Weakly, so that a model that is dropped returns its weights at once.
-        evict = weakref.WeakMethod(self._evict)
-        self._pool.reclaim = lambda: bool((method := evict()) and method())
+        self._uses = count()
 
     @property
     def nbytes(self) -> int:
@@ -68,8 +65,7 @@ class PrefixStore:
     ) -> tuple[Sequence, int] | None:
         """A sequence that has yet to compute a longer prefix than any held, and its length.
 
-        A step's own rows are kept until the next one, so the prefix can be copied just after the
-        step that completes it, even from window layers. State needs that step to end just there.
+        Its step must then end just there, since windows and state soon move on.
         """
         if not self._engine.idle_bytes:
             return None
@@ -104,7 +100,7 @@ class PrefixStore:
                     sequence.adopt(source, usable)
                     sequence.recall_prompt_end()
                     return usable
-                self._entries.append(source)
+                self._add(source)
             self._park()
             if source and (usable := source.resume_point(usable)):
                 with suppress(MemoryError), self._sparing(source):
@@ -137,14 +133,18 @@ class PrefixStore:
                 prediction.logits()  # They may still be on the device.
                 prediction.outputs.every_hidden = None
             self._park()
-            self._entries.append(sequence)
+            self._add(sequence)
             if sequence.cache.is_batched:
                 self._park()
             self._trim()
 
     def clear(self) -> None:
-        while self._evict():
-            pass
+        while self._entries:
+            self._evict()
+
+    def _add(self, entry: Sequence) -> None:
+        self._entries.append(entry)
+        entry.cache.idle_since = next(self._uses)
 
     def _park(self) -> None:
         """Store entries compactly, which frees their working buffers for the next sequence."""
@@ -160,11 +160,11 @@ class PrefixStore:
     @contextmanager
     def _sparing(self, entry: Sequence) -> Iterator[None]:
         """An entry that is being copied must not be evicted to make room for its own copy."""
-        self._spared = entry
+        since, entry.cache.idle_since = entry.cache.idle_since, None
         try:
             yield
         finally:
-            self._spared = None
+            entry.cache.idle_since = since
 
     def _trim(self) -> None:
         while self._entries and (
@@ -181,12 +181,10 @@ class PrefixStore:
             for entry in self._entries
         )
 
-    def _evict(self) -> bool:
-        oldest = next((entry for entry in self._entries if entry is not self._spared), None)
-        if oldest:
-            self._entries.remove(oldest)
-            oldest.cache.clear()
-        return oldest is not None
+    def _evict(self) -> None:
+        cache = self._entries.pop(0).cache
+        cache.idle_since = None
+        cache.clear()
 
 
 def _held_bytes(entry: Sequence) -> int:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING
 
 from genloop.engine.generation import Generation
@@ -11,6 +12,8 @@ from genloop.results import Chunk, Result, Timings, Usage
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+_ARRIVALS = count()
 
 
 class Request:
@@ -22,6 +25,9 @@ class Request:
         self.unread: deque[Chunk] = deque()
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.is_cancelled = False
+        self.arrival = next(_ARRIVALS)
+        self.has_started = False
+        self.restarted_at = 0  # Its length when it last gave up its cache for its own sake.
         self.loop: AbstractEventLoop | None = None  # Of the task that awaits it, if one does.
         # While it waits: the request that is computing a shared prefix, and that prefix's length.
         self.follows: tuple[Request, int] | None = None
@@ -79,6 +85,7 @@ class Request:
         self.deadline = None
 
     def mark_started(self) -> None:
+        self.has_started = True
         self.started_at = time.perf_counter()
         if self.deadline is None and self._timeout is not None:
             self.deadline = self.started_at + self._timeout

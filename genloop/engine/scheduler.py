@@ -1,20 +1,24 @@
 """Continuous batching: requests join and leave between steps."""
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
+from itertools import takewhile
 
 from genloop.engine.engine import Engine
-from genloop.engine.planning import plan_batch, plan_scoring, plan_step
+from genloop.engine.planning import plan_batch, plan_prompts, plan_scoring, plan_step
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.step import StepResult, Work
 from genloop.engine.workers import Workers
 from genloop.results import FinishReason
 from genloop_models.errors import BusyError, OutOfMemoryError
+
+logger = logging.getLogger("genloop")
 
 MAX_BATCH = 16
 # How long a step waits for grammars' masks. An answer that misses a step has its cache moved.
@@ -41,6 +45,7 @@ class Scheduler:
         self._mutex = threading.RLock()
         self._changed = threading.Condition(self._mutex)
         self._driver: int | None = None  # The thread that is taking a step.
+        self._is_full = False  # A request has given up its cache, and none has ended since.
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -74,9 +79,53 @@ class Scheduler:
         active = [request for request in self.running if not request.is_paused]
         scheduled = self._schedule(active)
         results = self._engine.run(list(scheduled.values()))
+        starved: dict[Request, OutOfMemoryError] = {}
         for request, result in zip(scheduled, results, strict=True):
-            self._record(request, result)
+            if isinstance(result.error, OutOfMemoryError):
+                starved[request] = result.error
+            else:
+                self._record(request, result)
         self._pick_tokens(active, scheduled)
+        if starved:
+            oldest = min(starved, key=lambda request: request.arrival)
+            self._make_room(oldest, starved[oldest])
+
+    def _make_room(self, starved: Request, error: OutOfMemoryError) -> None:
+        """Every saving has given way, so a request gives up its cache, and goes on later.
+
+        That is one that is not being computed, or else the newest.
+        """
+        sequence = starved.sequence
+        if others := [r for r in self._holders() if r is not starved and r.sequence.cache.places]:
+            self._preempt(
+                max([starved, *others], key=lambda r: (not self._is_active(r), r.arrival))
+            )
+            sequence.limit_steps(None)
+        elif starved.restarted_at != len(sequence.tokens):
+            # Its own blocks may be in the way: those of a batch that it was in, or of a long step.
+            starved.restarted_at = len(sequence.tokens)
+            self._preempt(starved)
+            sequence.limit_steps(self._limits.lean_step)
+        else:
+            self._fail(starved, error)
+
+    def _preempt(self, request: Request) -> None:
+        logger.info("Memory is short, so a request gives up its cache and will go on later.")
+        self._engine.release(request.sequence)
+        request.sequence.limit_steps(None)
+        if not request.generation.generated:
+            request.cached_tokens = 0
+        if request in self.running:
+            self.waiting.appendleft(request)  # The newest go first, so the oldest end up in front.
+            self.running = [other for other in self.running if other is not request]
+            self._is_full = True
+
+    def _holders(self) -> list[Request]:
+        """Those that may have a cache. A request can be submitted with one."""
+        return [*self.running, *(r for r in self.waiting.copy() if r.sequence.cache.places)]
+
+    def _is_active(self, request: Request) -> bool:
+        return request in self.running and not request.is_paused
 
     def _pick_tokens(self, active: list[Request], computed: Collection[Request]) -> None:
         """An answer whose grammar is slow to give its mask sits out steps, and the others go on."""
@@ -92,17 +141,23 @@ class Scheduler:
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
-        """One chunk of one prompt, and one token for every answer that is being decoded."""
+        """One chunk of one prompt, or several short ones, and a token for every answer."""
         pending = [request for request in active if request.sequence.prediction is None]
         batch = plan_batch([r.sequence for r in pending if not r.is_scoring], self._limits)
         decoding = [r for r in pending if r.sequence in batch or r.sequence.is_decoding]
-        prefilling = [request for request in pending if request not in decoding][:1]
+        prefilling = [request for request in pending if request not in decoding]
+        unscored = takewhile(lambda request: not request.is_scoring, prefilling)
+        prompts = plan_prompts([request.sequence for request in unscored], self._limits)
+        prefilling = [r for r in prefilling if r.sequence in prompts] or prefilling[:1]
+        for request in prefilling if prompts else ():
+            request.cached_tokens = 0
         for request in prefilling:  # It goes to the back, so that prompts take turns.
             self.running = [*(other for other in self.running if other is not request), request]
         scheduled = {}
         for request in (*prefilling, *decoding):
             try:
-                scheduled[request] = batch.get(request.sequence) or self._plan_alone(request)
+                shared = prompts.get(request.sequence) or batch.get(request.sequence)
+                scheduled[request] = shared or self._plan_alone(request)
             except Exception as error:
                 self._fail(request, error)
         # If one call is all that there is to do, the device can run ahead.
@@ -163,10 +218,14 @@ class Scheduler:
                     self._changed.notify_all()
 
     def _admit(self) -> None:
-        seats = self.max_batch - sum(not request.is_paused for request in self.running)
+        active = sum(not request.is_paused for request in self.running)
+        # A request that started now would take the memory that was just freed for the others.
+        seats = 0 if self._is_full and active else self.max_batch - active
         for request in self.waiting.copy() if self.waiting else ():
             if seats <= 0:
                 return
+            if request.has_started and request.is_paused:
+                continue
             seats -= 1  # One that awaits a prefix keeps its seat.
             with self._failing(request):
                 if self._awaits_prefix(request):
@@ -188,8 +247,7 @@ class Scheduler:
             others = [other.sequence for other in self.running]
             if coming := self._prefixes.coming_for(sequence, list(leaders), others):
                 leading, length = coming
-                if self._limits.has_state:
-                    leading.expect_branches_at([*leading.branch_points, length])
+                leading.expect_branches_at([*{*leading.branch_points, length}])
                 request.follows = leaders[leading], length
         return request.follows is not None
 
@@ -199,20 +257,20 @@ class Scheduler:
         runs_to_limit = options.ignore_eos and options.max_new_tokens is not None
         # The tokens that it is sure to generate, and so needs memory for.
         certain = request.generation.room if runs_to_limit else options.min_new_tokens
-        request.mark_started()
-        if request.is_scoring or not request.generation.finish_reason:
-            if not (sequence.num_computed or request.is_scoring):
-                request.cached_tokens = self._prefixes.seed(
-                    sequence, [r.sequence for r in self.running]
-                )
-            others = [other.sequence for other in self.running if not other.is_paused]
-            try:
-                length = len(sequence.tokens) + min(certain, request.generation.room)
-                self._engine.require_room(sequence, length, others)
-            except OutOfMemoryError:
-                if others:
-                    return False
-                raise
+        is_computed = request.is_scoring or not request.generation.finish_reason
+        if is_computed:
+            certain = max(certain - (0 if runs_to_limit else request.generation.generated), 0)
+            length = len(sequence.tokens) + min(certain, request.generation.room)
+            holders = [other.sequence for other in self._holders()]
+            left = self._engine.require_room(sequence, length, holders)
+            active = (other.sequence for other in self.running if not other.is_paused)
+            if sum(self._engine.pool.nbytes(len(other.tokens)) for other in active) > left:
+                return False
+        if not request.has_started:
+            request.mark_started()
+            if is_computed and not (sequence.num_computed or request.is_scoring):
+                running = [other.sequence for other in self.running]
+                request.cached_tokens = self._prefixes.seed(sequence, running)
         request.generation.look_ahead(self._workers)
         self.running = [*self.running, request]
         self.waiting.remove(request)
@@ -265,6 +323,7 @@ class Scheduler:
                 self._finish(request)
 
     def _remove(self, request: Request) -> None:
+        self._is_full &= request not in self.running
         self.running = [other for other in self.running if other is not request]
         request.follows = None
         if request in self.waiting.copy():

@@ -19,8 +19,9 @@ class PromptScorer:
 
     def record(self, result: StepResult) -> None:
         """A step may recompute tokens that are already scored. Those are passed over."""
-        first_predicted = result.work.end - len(result.predictions) + 1
-        for position, prediction in enumerate(result.predictions, first_predicted):
+        predictions = result.predictions or ()
+        first_predicted = result.work.end - len(predictions) + 1
+        for position, prediction in enumerate(predictions, first_predicted):
             if position == len(self.logprobs) + 1 and not self.is_done:
                 token = self._prompt[position]
                 self.logprobs.append(token_logprob(prediction.logits(), token, self._alternatives))

@@ -57,6 +57,8 @@ class Sequence:
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
         # Prefill stops at each, and takes a checkpoint.
         self.branch_points: list[int] = []
+        # While memory is short, its steps have at most so many tokens, and no draft.
+        self.step_limit: int | None = None
         self.scope: Hashable = None  # Only sequences with equal scopes share a prefix.
         # By length: the ends of its prompt, and of earlier prompts that it begins with.
         self.prompt_ends: dict[int, PromptEnd] = {}
@@ -136,6 +138,9 @@ class Sequence:
     def expect_branches_at(self, lengths: Items[int]) -> None:
         self.branch_points = sorted(lengths)
 
+    def limit_steps(self, tokens: int | None) -> None:
+        self.step_limit = tokens
+
     def share_within(self, scope: Hashable) -> None:
         self.scope = scope
 
@@ -146,9 +151,10 @@ class Sequence:
         if result.error:
             raise result.error
         work, predictions = result.work, result.predictions
-        if not predictions:
+        if predictions is None:
+            self.step_limit = result.step_limit or self.step_limit
             return
-        if (hidden := predictions[0].outputs.every_hidden) is not None:
+        if predictions and (hidden := predictions[0].outputs.every_hidden) is not None:
             self.hidden.record(work.start, hidden[predictions[0].row if work.batched else 0])
         self.prompt_ends = self._prompt_ends_within(work.start)
         self.num_computed, self.last_draft = work.end, work.draft
@@ -156,7 +162,7 @@ class Sequence:
             first = len(predictions) - len(work.draft)
             if work.draft:
                 self.draft_predictions = deque(zip(work.draft, predictions[first:], strict=True))
-            self.prediction = predictions[first - 1]
+            self.prediction, self.step_limit = predictions[first - 1], None
 
     def remember_prompt_end(self, prediction: Prediction) -> None:
         earlier = list(self.prompt_ends.items())[1 - _KEPT_PROMPT_ENDS :]
@@ -173,6 +179,7 @@ class Sequence:
         self.prompt_ends = other._prompt_ends_within(length)
         self.num_computed = other.num_computed = 0
         self.cache, other.cache = other.cache, self.cache
+        self.cache.idle_since = None
         self.hidden, other.hidden = other.hidden, self.hidden
         passed = {self._switches_passed(len(sequence.tokens)) for sequence in (self, other)}
         self.num_computed = length if len(passed) == 1 else 0

@@ -22,8 +22,12 @@ class Work(NamedTuple):
     media: Sequence[Span] = ()  # The spans that lie within the tokens.
     num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
     padding: int = 0  # Filler tokens that bring the step to one of the provider's step sizes.
-    expected_length: int = 0  # The whole sequence's length, so that a long prompt allocates once.
-    batched: bool = False  # It is one token, which shares a forward call with the others so marked.
+    expected_length: int = 0  # The whole sequence's length.
+    to_come: int = 0  # Tokens of the prompt that follow, so that a long one allocates once.
+    # It shares a forward call with the others so marked that are as long: one token each, or else
+    # the starts of short prompts, with their padding and no logits.
+    batched: bool = False
+    step_limit: int | None = None  # The sequence's, under which this was planned.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
     likely_resumes: Sequence[int] = ()  # Lengths whose checkpoints are the last to make way.
@@ -39,10 +43,11 @@ class Work(NamedTuple):
 class StepResult(NamedTuple):
     """What came of a piece of work: predictions, or an error, or neither.
 
-    It is neither if the cache lost rows after the work was planned, as it does when a neighbour
-    in its batch fails. Planning again recomputes them.
+    It is neither if the work must be planned again: the cache lost rows after it was planned, as it
+    does when a neighbour in its batch fails, or memory was short.
     """
 
     work: Work  # With any pending draft filled in.
-    predictions: Sequence[Prediction] = ()  # As many as `work.num_logits`.
+    predictions: Sequence[Prediction] | None = None  # As many as `work.num_logits`.
     error: GenloopError | None = None
+    step_limit: int | None = None  # If memory was short: the most tokens to try in a step.

@@ -24,8 +24,9 @@ def tune_kernels(engine: Engine) -> None:
     """The provider loads or tunes kernels for powers of two, and keeps its results on disk."""
     longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
-    if engine.is_fused:  # The provider gets only prompts, and no short ones.
-        sizes = [size for size in sizes if size > LONGEST_STEP]
+    if engine.is_fused:
+        # The provider gets only prompts, and no short ones. The longest sizes its workspace.
+        sizes = [size for size in reversed(sizes) if size > LONGEST_STEP]
     run = _run_prompt if engine.is_fused else _run
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.

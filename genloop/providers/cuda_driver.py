@@ -7,6 +7,7 @@ from functools import cache
 
 from genloop_models.errors import ProviderError
 
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 _DEVICE_MEMORY = 2  # CU_MEMORYTYPE_DEVICE
 _COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
@@ -95,6 +96,14 @@ class CudaContext:
     def zero(self, address: int, size: int) -> None:
         self._call("cuMemsetD8_v2", c_void_p(address), 0, c_size_t(size))
 
+    def allocate(self, size: int) -> int:
+        address = c_void_p()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        return address.value or 0
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree_v2", c_void_p(address))
+
     def allocate_pinned(self, size: int) -> int:
         address = c_void_p()
         self._call("cuMemAllocHost_v2", byref(address), c_size_t(size))
@@ -108,6 +117,8 @@ class CudaContext:
         status = driver.cuCtxSetCurrent(self._handle) or getattr(driver, function)(*arguments)
         # onnxruntime's streams do not wait for the default one, which these calls use.
         if status := status or driver.cuStreamSynchronize(None):
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError("the GPU is out of memory")
             raise ProviderError(f"NVIDIA's driver reported error {status} in {function}.")
 
 

@@ -4,6 +4,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from genloop.providers.cuda_driver import CudaContext
 from genloop.providers.ort_binding import raw_binding, raw_device
 from genloop_kv import STORAGE_TYPES, Buffer, Rows
+from genloop_models.errors import ProviderError
 from genloop_models.planning.memos import remembered
 
 # TensorProto's numbers, which bindings accept for every type, bfloat16 included.
@@ -31,6 +33,7 @@ ONNX_TYPES = {
 _PIECE_BYTES = 16 << 20
 _WIDEST_SCATTERED_ROW = 512  # In 32-bit words.
 _PINNED_BYTES = 16 << 20  # The logits of a full batch.
+_DRIVER_BYTES = 128 << 20  # Left free, for the kernels and graphs that are loaded at first use.
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
@@ -199,11 +202,25 @@ class StridedMemory(DeviceMemory):
         self._copier.copy_2d(*sides, count * size, runs)
 
 
+class _CudaAllocation:
+    def __init__(self, context: CudaContext, size: int) -> None:
+        self.address = context.allocate(max(size, 1))
+        weakref.finalize(self, _free, context, self.address).atexit = False
+
+
+def _free(context: CudaContext, address: int) -> None:
+    with suppress(ProviderError):  # As in a forked child, which has no context.
+        context.free(address)
+
+
 class CudaMemory(StridedMemory):
-    """Transfers go through the driver too: onnxruntime's would take a tenth of a decode step."""
+    """All through the driver.
+
+    onnxruntime's allocator never returns memory, and its transfers take a tenth of a decode step.
+    """
 
     def __init__(self, location: Location, context: CudaContext) -> None:
-        super().__init__(location, context.free_bytes, context)
+        super().__init__(location, lambda: max(context.free_bytes() - _DRIVER_BYTES, 0), context)
         self._context = context
         self._pinned = context.allocate_pinned(_PINNED_BYTES)
         self._staging = np.ctypeslib.as_array(
@@ -211,9 +228,18 @@ class CudaMemory(StridedMemory):
         )
         weakref.finalize(self, context.free_pinned, self._pinned).atexit = False
 
+    def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer:
+        size = rows * width * STORAGE_TYPES[dtype].itemsize
+        allocation = _CudaAllocation(self._context, size)
+        if zeroed:
+            self._context.zero(allocation.address, size)
+        return Buffer(allocation, allocation.address, rows, width, dtype)
+
     def read(self, buffer: Buffer) -> NDArray[Any]:
         if (size := buffer.rows * buffer.row_bytes) > _PINNED_BYTES:
-            return super().read(buffer)
+            values = np.empty((buffer.rows, buffer.width), STORAGE_TYPES[buffer.dtype])
+            self._context.copy(values.ctypes.data, buffer.address, size)
+            return values
         self._context.copy(self._pinned, buffer.address, size)
         return (
             self._staging[:size].view(STORAGE_TYPES[buffer.dtype]).reshape(buffer.rows, -1).copy()
@@ -224,9 +250,6 @@ class CudaMemory(StridedMemory):
             buffer.rows, buffer.width
         )
         self._context.copy(buffer.address, values.ctypes.data, values.nbytes)
-
-    def _zero(self, buffer: Buffer) -> None:
-        self._context.zero(buffer.address, buffer.rows * buffer.row_bytes)
 
 
 class ViewCopiedMemory(DeviceMemory):

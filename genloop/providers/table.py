@@ -58,7 +58,8 @@ class Provider:
     longest_step: int | None = None  # Beyond which its attention is wrong.
     score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
     holds_all_scores: bool = False  # GroupQueryAttention does too, in float32 and its own type.
-    growth_rows: int = 1024  # The least that a full cache grows by.
+    growth_rows: int = 1024  # The least that a cache grows by, if its unused rows are read too.
+    arena: str = ""  # onnxruntime's name for the device, if it can empty a session's arena there.
     window_row_multiple: int = 1  # A window's buffer is lengthened to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
     ragged_batches: bool = True
@@ -152,6 +153,7 @@ _CUDA = Provider(
     prefill_chunk=2048,
     score_bytes=768 << 20,
     growth_rows=2048,  # Its softmax takes twice as long over 1,024 columns as over 2,048.
+    arena="gpu",
     window_row_multiple=8,  # cuBLAS takes up to 15 times as long over an odd number of rows.
     binds_at_offsets=True,
     capture=Capture("enable_cuda_graph", limit=128, releases=False, per_thread=True),

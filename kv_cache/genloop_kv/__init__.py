@@ -4,7 +4,7 @@ from genloop_kv.batch import gather_batch
 from genloop_kv.block import Block, GroupSpec, Place, TensorSpec
 from genloop_kv.cache import Cache, CacheStats, View
 from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
-from genloop_kv.pool import CacheTooLargeError, Pool
+from genloop_kv.pool import CacheTooLargeError, Pool, bytes_needed, longest_within
 from genloop_kv.retention import Full, GraphWindow, Retention, State, Window
 from genloop_kv.storing import SavedRows
 
@@ -29,5 +29,7 @@ __all__ = [
     "TensorSpec",
     "View",
     "Window",
+    "bytes_needed",
     "gather_batch",
+    "longest_within",
 ]

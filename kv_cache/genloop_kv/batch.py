@@ -1,4 +1,4 @@
-"""Gathering several sequences into the first slots of one block, for a batched decode step."""
+"""Gathering several sequences into the first slots of one block, for a batched step."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,14 @@ from genloop_kv.block import Block
 from genloop_kv.cache import Cache
 
 
-def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
-    """Reserve one token in each cache, and return the caches in slot order.
+def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
+    """Reserve `new` tokens in each cache, and return the caches in slot order.
 
     Their rows must be updated in place. Those already in the batch keep their slots, so a join or a
     departure copies one sequence.
     """
     groups = range(len(caches[0].pool.groups))
-    blocks = [_block_for(caches, group) for group in groups]
+    blocks = [_block_for(caches, group, new) for group in groups]
     for block in blocks:
         for tenant in [tenant for tenant in block.tenants if tenant not in caches]:
             tenant.park()
@@ -31,7 +31,7 @@ def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
             held = (cache.places.get(group) for cache in order)
             arena = next((place.arena for place in held if place and place.block is block), 0)
             for slot, cache in enumerate(order):
-                now, start = cache.places.get(group), cache.start_before_step(group, 1)
+                now, start = cache.places.get(group), cache.start_before_step(group, new)
                 if not now or now[:4] != (block, slot, arena, start):
                     cache.move(group, block, slot, start, arena=arena)
     except BaseException:
@@ -42,12 +42,14 @@ def gather_batch(caches: Sequence[Cache]) -> list[Cache]:
     return order
 
 
-def _block_for(caches: Sequence[Cache], group: int) -> Block:
-    length = max(cache.length for cache in caches) + 1
+def _block_for(caches: Sequence[Cache], group: int, new: int) -> Block:
+    length = max(cache.length for cache in caches) + new
     # The sequences may come from two earlier batches. Every group takes its block from the same
     # sequence, so that a sequence has the same slot in all of them.
     member = next((cache for cache in caches if cache.is_batched), None)
-    if member and Cache.fits(member.places[group].block, len(caches), length):
+    if member and Cache.fits(member.places[group].block, len(caches), length, new):
         return member.places[group].block
-    slots = 1 << (len(caches) - 1).bit_length()
-    return caches[0].take(group, slots, caches[0].pool.groups[group].allocation(length))
+    # Two sizes per doubling, so that not every join copies the whole batch.
+    step = 1 << max((len(caches) - 1).bit_length() - 2, 0)
+    slots = -(-len(caches) // step) * step
+    return caches[0].take(group, slots, caches[0].pool.groups[group].allocation(length, new))

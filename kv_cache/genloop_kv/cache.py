@@ -10,10 +10,19 @@ from numpy.typing import NDArray
 from genloop_kv.block import Block, Place, copy_positions
 from genloop_kv.checkpoint import Checkpoint, least_useful, serving
 from genloop_kv.memory import Rows
-from genloop_kv.pool import Pool
-from genloop_kv.storing import SavedRows, compact, first_usable, read_rows, write_rows
+from genloop_kv.pool import Pool, bytes_needed
+from genloop_kv.storing import (
+    SavedRows,
+    compact,
+    first_usable,
+    read_rows,
+    room_to_transfer,
+    transfer,
+    write_rows,
+)
 
 MAX_CHECKPOINTS = 16
+_MOST_PIECES = 32  # Of a move within a block. One that needs more goes to a new block instead.
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Cache:
         self.length = 0
         self.places: dict[int, Place] = {}
         self.checkpoints: list[Checkpoint] = []
+        # Set while it is kept only for reuse. The pool may then empty it, the lowest value first.
+        self.idle_since: int | None = None
         self._is_undoable = False  # Of the step that was last reserved.
         # The cache as it was before such a step. It lies in the working blocks, so it lasts only
         # until they are next written.
@@ -73,23 +84,41 @@ class Cache:
 
     # Steps
 
-    def reserve(self, new: int, expected_length: int = 0, undoable: bool = False) -> None:
+    def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
         """Make room for `new` tokens, in blocks of this sequence's own.
 
-        An `undoable` step writes any state to its second arena, so that returning to the present
-        length needs no checkpoint and no copy.
+        `to_come` more tokens of a prompt will follow. An `undoable` step writes any state to its
+        second arena, so that returning to the present length needs no checkpoint and no copy.
         """
         self._before_step, self._is_undoable = None, undoable
+        needed = self.length + new
+        if new > 1 and (wide := self.pool.nbytes(needed, new) - self.pool.nbytes(needed)):
+            # A long step must leave room for the rest of the prompt, and for narrowing again.
+            wanted = wide + bytes_needed(self.pool.groups, needed + to_come)
+            self.pool.require(wanted - self.stats().nbytes)
         for group, spec in enumerate(self.pool.groups):
-            place, start = self.places.get(group), self.start_before_step(group, new)
-            needed = self.length + new
             # A group whose unused rows are read too is slower with more of them, so it is not
             # allocated ahead for the rest of a prompt.
-            wanted = needed if spec.read_whole else max(needed, expected_length)
-            if place is None or not self.fits(place.block, 1, wanted):
-                self.move(group, self.take(group, 1, spec.allocation(wanted)), 0, start)
-            elif start != place.start:
-                self.move(group, place.block, 0, start)
+            if spec.read_whole and to_come:
+                self._fit(group, needed, new, ahead=0)
+            else:
+                self._fit(group, needed + to_come, new, spec.ahead)
+
+    def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
+        """Give back the room that a long step took in the window layers.
+
+        If that drops rows, and the limit and the free memory allow, their blocks become a
+        checkpoint, with no copy. The arguments are those of `checkpoint`.
+        """
+        wide = {
+            group: place
+            for group, place in self.places.items()
+            if place.block.capacity > place.block.spec.most_rows() and self._owns(place.block)
+        }
+        if any(self.start_before_step(group, 1) > place.start for group, place in wide.items()):
+            self._take_checkpoint(byte_limit, likely, wide)
+        for group in wide:
+            self._fit(group, self.length + 1, 1, self.pool.groups[group].ahead)
 
     def views(self, new: int) -> tuple[View, ...]:
         views = []
@@ -124,7 +153,7 @@ class Cache:
 
     def _swaps(self, block: Block) -> bool:
         """Whether the step writes to the block's other arena."""
-        return block.spec.swap or (self._is_undoable and len(block.arenas) == 2)
+        return block.spec.swap or (self._is_undoable and block.arenas == 2)
 
     # Going back
 
@@ -182,19 +211,36 @@ class Cache:
 
         The copies that serve the `likely` lengths never make way for one that serves none.
         """
-        groups = self._partial_groups()
-        size = sum(self.pool.groups[g].row_bytes * self.rows(g) for g in groups)
+        if self.last_checkpoint(self.length) < self.length:
+            self._take_checkpoint(byte_limit, likely, {})
+
+    def _take_checkpoint(
+        self, byte_limit: int, likely: Collection[int], given: dict[int, Place]
+    ) -> None:
+        """It takes over the `given` places, and the caller must then move out of them."""
+        specs = {group: self.pool.groups[group] for group in self._partial_groups()}
+        rows = {g: min(self.rows(g), spec.most_rows()) for g, spec in specs.items()}
+        copied = sum(specs[g].row_bytes * rows[g] for g in specs.keys() - given.keys())
+        size = copied + sum(place.block.nbytes for place in given.values())
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
         spared = serving([*kept, Checkpoint(self.length, {})], likely)
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
-            kept.remove(dropped := least_useful(kept, spared))
-            if dropped.length in spared and self.length not in spared:
+            dropped = least_useful(kept, spared).length
+            if dropped in spared and self.length not in spared:
                 return
+            kept = [c for c in kept if c.length != dropped]
         self.checkpoints = kept
-        copies = {group: compact(self.pool, self.places[group], self.length) for group in groups}
-        self.checkpoints = [*kept, Checkpoint(self.length, copies)]
+        if not self.pool.has_room(copied + sum(specs[g].nbytes(self.length + 1) for g in given)):
+            return
+        places = {
+            g: given.get(g) or compact(self.pool, self.places[g], self.length - count, self.length)
+            for g, count in rows.items()
+        }
+        for place in given.values():
+            place.block.compact, place.block.worth_keeping = True, False
+        self.checkpoints = [*kept, Checkpoint(self.length, places)]
 
     def thin_checkpoints(self, likely: Collection[int]) -> bool:
         """Keep only those that serve these lengths. Says whether any was dropped."""
@@ -220,11 +266,14 @@ class Cache:
     # Storing
 
     def park(self) -> None:
-        """Keep only the rows in use, and give the working blocks back to the pool."""
+        """Give back the blocks that others could use, or that are largely empty."""
         if not self.length:
             self.clear()
-        for group in [g for g, place in self.places.items() if not place.block.compact]:
-            self._settle(group, compact(self.pool, self.places[group], self.length))
+        for group, (block, _, _, start, _) in list(self.places.items()):
+            rows = self.length - start
+            is_snug = 2 * block.slots * block.capacity * block.arenas <= 3 * rows
+            if not block.compact and (block.worth_keeping or block.slots > 1 or not is_snug):
+                self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
         """Each tensor's name, its first position, and its rows as `[heads, rows, head_size]`.
@@ -290,18 +339,21 @@ class Cache:
         return self.pool.groups[group].retention.start_before_step(start, self.length, new)
 
     @staticmethod
-    def fits(block: Block, sequences: int, length: int) -> bool:
+    def fits(block: Block, sequences: int, length: int, new: int = 1) -> bool:
         """Whether a block is large enough, and not so large that it should be given back."""
         spec = block.spec
+        most = min(2 * spec.allocation(length, new), spec.most_rows(new))
         return (
             not block.compact
-            and spec.retention.capacity(length) <= block.capacity <= 2 * spec.allocation(length)
-            and sequences <= block.slots < 3 * sequences - 1
+            and spec.retention.capacity(length, 0, new) <= block.capacity <= most
+            and sequences <= block.slots <= sequences + sequences // 2
         )
 
     def take(self, group: int, slots: int, capacity: int) -> Block:
-        block, allocations = self.pool.take(self.pool.groups[group], slots, capacity)
-        self._allocations += allocations
+        spec = self.pool.groups[group]
+        if not (block := self.pool.spare(spec, slots, capacity)):
+            block = self.pool.take(spec, slots, capacity)
+            self._allocations += len(spec.tensors) * block.arenas
         return block
 
     def move(
@@ -317,25 +369,70 @@ class Cache:
         current = self.places.get(group)
         if arena is None:
             arena = current.arena ^ block.spec.swap if current and current.block is block else 0
-        pitch = self.length - start if block.spec.exact_rows else block.capacity
-        target = Place(block, slot, arena, start, pitch)
+        target = self._place_in(block, slot, arena, start)
         with self.changing():
             if start < 0:
                 self._zero(target)
             elif source := source or current:
-                self._moved_bytes += copy_positions(self.pool.memory, source, target, self.length)
+                for part in block.spec.parts:
+                    copy_positions(self.pool.memory, source, target, self.length, part)
+                self._moved_bytes += (self.length - start) * block.spec.row_bytes
             self._settle(group, target)
 
+    def _fit(self, group: int, length: int, new: int, ahead: int) -> None:
+        """Have a block of its own, in which a step of `new` tokens can end at `length`."""
+        place, start = self.places.get(group), self.start_before_step(group, new)
+        if place and self.fits(place.block, 1, length, new):
+            if start == place.start:
+                return
+            if self.length - start <= _MOST_PIECES * (start - place.start) or place.block.spec.swap:
+                self.move(group, place.block, 0, start)
+                return
+        self._relocate(group, self.pool.groups[group].retention.capacity(length, ahead, new), start)
+
+    def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
+        """Move to another block. The old one is freed on the way, unless it is still of use."""
+        spec, source = self.pool.groups[group], self.places.get(group)
+        whole = spec.row_bytes * capacity * (1 if is_compact else spec.arenas(1))
+        if source and start >= 0 and self._owns(source.block):
+            block = self.pool.unallocated(spec, 1, capacity, is_compact)
+            if not (source.block.worth_keeping and self.pool.has_room(whole)):
+                self.pool.require(room_to_transfer(source.block, block))
+                with self.changing():
+                    target = self._place_in(block, 0, 0, start)
+                    transfer(self.pool, source, target, self.length)
+                    self._settle(group, target)
+                if not is_compact:
+                    self._allocations += len(spec.tensors) * block.arenas
+                    self._moved_bytes += (self.length - start) * spec.row_bytes
+                return
+        if source and is_compact:
+            self._settle(group, compact(self.pool, source, start, self.length))
+        else:
+            self.move(group, self.take(group, 1, capacity), 0, start)
+
+    def _owns(self, block: Block) -> bool:
+        """Whether nothing else refers to its rows. Checkpoints and forks share compact blocks."""
+        return not block.compact and len(block.tenants) == 1
+
+    def _place_in(self, block: Block, slot: int, arena: int, start: int) -> Place:
+        pitch = self.length - start if block.spec.exact_rows else block.capacity
+        return Place(block, slot, arena, start, pitch)
+
     def _zero(self, state: Place) -> None:
-        for index, tensor in enumerate(state.block.spec.tensors):
-            self.pool.memory.copy(Rows(self.pool.zeros(tensor), 0, 1), state.rows(index, -1), 1, 1)
+        for part in state.block.spec.parts:
+            zeros = Rows(self.pool.zeros(state.block.spec.tensors[part.start]), 0, 1)
+            for index in range(len(part)):
+                self.pool.memory.copy(zeros, state.rows(part, index, -1), 1, 1)
 
     def _adopt(self, group: int, source: Place, start: int) -> None:
-        current = self.places.get(group)
+        """Copy another's rows, or a checkpoint's: as many of the last as short steps keep."""
+        spec, current = source.block.spec, self.places.get(group)
+        start = max(start, self.length - spec.most_rows())
         if current and self.fits(current.block, 1, self.length):
             block = current.block
         else:
-            block = self.take(group, 1, source.block.spec.allocation(self.length))
+            block = self.take(group, 1, spec.allocation(self.length))
         self.move(group, block, 0, start, source)
 
     def _settle(self, group: int, place: Place) -> None:

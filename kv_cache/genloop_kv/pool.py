@@ -1,11 +1,16 @@
-"""A model's buffers: handing blocks out, keeping useful ones, and refusing what cannot fit."""
+"""A model's cache memory: handing blocks out within a limit, and giving up savings to make room."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from genloop_kv.block import Block, GroupSpec, TensorSpec
+from genloop_kv.checkpoint import least_useful
 from genloop_kv.memory import Buffer, Memory
+
+if TYPE_CHECKING:
+    from genloop_kv.cache import Cache
 
 
 class CacheTooLargeError(MemoryError):
@@ -19,47 +24,116 @@ class CacheTooLargeError(MemoryError):
         return f"{self.needed} bytes are needed and {self.free} are free"
 
 
+def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
+    """For one sequence to reach this length in short steps: what it holds, and room to resize."""
+    resizing = (g.part_row_bytes * g.allocation(length) * g.arenas(1) for g in groups)
+    return sum(group.nbytes(length) for group in groups) + max(resizing)
+
+
+def longest_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int) -> int:
+    """The longest sequence that fits in so many bytes."""
+    lengths = range(1, context_length + 1)
+    return bisect_right(lengths, nbytes, key=lambda length: bytes_needed(groups, length))
+
+
 class Pool:
     """Allocates the blocks of one model's caches, and keeps spare ones that are worth reusing.
 
     It is not thread-safe: the caller serialises everything that touches one pool.
     """
 
-    def __init__(self, groups: Sequence[GroupSpec], memory: Memory, spare_limit: int = 0) -> None:
-        self.groups, self.memory, self.spare_limit = tuple(groups), memory, spare_limit
-        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Asked to give up something idle when memory is short; says whether it did.
-        self.reclaim: Callable[[], bool] = lambda: False
+    def __init__(
+        self,
+        groups: Sequence[GroupSpec],
+        memory: Memory,
+        spare_limit: int = 0,
+        limit: int | None = None,
+    ) -> None:
+        """`limit` is on the bytes of all blocks together, at any moment."""
+        self.groups, self.memory = tuple(groups), memory
+        self.spare_limit, self.limit = spare_limit, limit
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._spares: list[Block] = []
+        self._guests: list[Pool] = []
         self._zeros: dict[tuple[int, str], Buffer] = {}
+
+    def host(self, guest: "Pool") -> None:
+        """Count another pool against this one's limit. All its caches are savings to this one."""
+        guest.limit, guest._blocks = self.limit, self._blocks
+        self._guests.append(guest)
 
     @property
     def spare_bytes(self) -> int:
         return sum(block.nbytes for block in self._spares)
 
-    def nbytes(self, length: int) -> int:
-        """What one sequence of this length holds."""
-        return sum(group.nbytes(length) for group in self.groups)
+    @property
+    def held_bytes(self) -> int:
+        return sum(block.nbytes for block in self._blocks)
+
+    def nbytes(self, length: int, new: int = 1) -> int:
+        """What one sequence of this length holds, during a step of `new` tokens."""
+        return sum(group.nbytes(length, new) for group in self.groups)
+
+    def free_bytes(self) -> int | None:
+        """What can be allocated without giving anything up, if that is known."""
+        free = self.memory.free_bytes()
+        if self.limit is None:
+            return free
+        allowed = self.limit - self.held_bytes
+        return allowed if free is None else min(free, allowed)
+
+    def has_room(self, nbytes: int) -> bool:
+        return (free := self.free_bytes()) is None or nbytes <= free
+
+    def room_for(self, caches: Sequence["Cache"]) -> int | None:
+        """What these caches could hold between them, once every saving has given way."""
+        if (free := self.free_bytes()) is None:
+            return None
+        others = (c for c in self.caches if c.idle_since is None and c not in caches)
+        return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
     def require(self, nbytes: int) -> None:
         """Make room, or refuse before allocating: unified memory does not fail gracefully."""
-        while (free := self.memory.free_bytes()) is not None and nbytes > free:
-            if self._spares:
-                del self._spares[0]
-            elif not self.reclaim():
+        while (free := self.free_bytes()) is not None and nbytes > free:
+            if not self.give_way():
                 raise CacheTooLargeError(nbytes, free)
 
-    def take(
-        self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False
-    ) -> tuple[Block, int]:
-        """A block, and the number of buffers that had to be allocated for it."""
-        for block in reversed([] if compact else self._spares):
+    def give_way(self) -> bool:
+        """Give up one thing that only saves time, the cheapest to lose. False if none is left."""
+        if self._spares:
+            del self._spares[0]
+        elif holders := [cache for cache in self.caches if cache.checkpoints]:
+            cache = max(holders, key=lambda cache: len(cache.checkpoints))
+            dropped = least_useful(cache.checkpoints)
+            cache.checkpoints = [kept for kept in cache.checkpoints if kept is not dropped]
+        elif idle := [c for c in self.caches if c.idle_since is not None and c.places]:
+            min(idle, key=lambda cache: cache.idle_since or 0).clear()
+        elif drafting := [c for guest in self._guests for c in guest.caches if c.places]:
+            drafting[0].clear()
+        else:
+            return any(guest.give_way() for guest in self._guests)
+        return True
+
+    def spare(self, spec: GroupSpec, slots: int, capacity: int) -> Block | None:
+        """Hand out a spare block of this size, if there is one."""
+        for block in reversed(self._spares):
             if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
                 self._spares.remove(block)
-                return block, 0
-        self.require(spec.row_bytes * slots * capacity * (1 if compact else spec.arenas(slots)))
-        block = Block(spec, self.memory, slots, capacity, compact)
-        return block, sum(map(len, block.arenas))
+                return block
+        return None
+
+    def take(self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False) -> Block:
+        block = self.unallocated(spec, slots, capacity, compact)
+        self.require(spec.row_bytes * slots * capacity * block.arenas)
+        for part in spec.parts:
+            block.allocate(self.memory, part)
+        return block
+
+    def unallocated(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> Block:
+        """A block that has no buffers yet. The caller must `require` room for them."""
+        self._blocks.add(block := Block(spec, slots, capacity, compact))
+        return block
 
     def zeros(self, tensor: TensorSpec) -> Buffer:
         """One row of zeros for such a tensor, to copy from."""
@@ -81,4 +155,3 @@ class Pool:
             cache.clear()
         self._spares.clear()
         self._zeros.clear()
-        self.reclaim = lambda: False

@@ -2,11 +2,16 @@
 
 A buffer holds positions `start` to `length - 1`, in order, from row 0. Each kind of retention also
 says whether it `keeps_all_rows`, and so needs no checkpoints, and whether `steps_overwrite_rows`
-that the buffer held before them, so that a step cannot be undone.
+that the buffer held before them, so that a step cannot be undone. Its `capacity` is the rows of a
+buffer in which a step of `new` tokens can end at `length`, with room for `ahead` more if it grows.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return max(-(-count // multiple), 1) * multiple
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,12 @@ class Full:
     limit: int | None = None  # No buffer needs more rows than the context has positions.
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
-    def capacity(self, length: int, ahead: int = 0) -> int:
+    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
         """Eight sizes per doubling: growth is logarithmic and at most an eighth lies unused."""
         if self.fixed and self.limit is not None:
             return self.limit
         step = max(self.granule, 1 << max((length + ahead).bit_length() - 4, 0))
-        rows = max(-(-(length + ahead) // step), 1) * step
+        rows = _round_up(length + ahead, step)
         return rows if self.limit is None else max(min(rows, self.limit), length)
 
     def start_before_step(self, start: int, length: int, new: int) -> int:
@@ -42,8 +47,9 @@ class Full:
 class Window:
     """The runtime evicts. A query sees `size` keys, itself included.
 
-    `slack` is the room for new rows after a move, and so the longest step. `margin` rows behind
-    the window survive a move, so that a short rewind is free even just after one.
+    `slack` is the room for new rows after a move. A longer step has a larger buffer while it is
+    computed. `margin` rows behind the window survive a move, so that a short rewind is free even
+    just after one.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -52,14 +58,15 @@ class Window:
     size: int
     slack: int
     margin: int = 0
+    granule: int = 256  # What a buffer grows by, until it holds a whole window.
+    multiple: int = 1  # Every buffer's rows are a multiple of this.
 
-    def capacity(self, length: int, ahead: int = 0) -> int:
-        return self.size - 1 + self.margin + self.slack
+    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
+        rows = min(_round_up(length + ahead, self.granule), self._most_rows(new))
+        return _round_up(rows, self.multiple)
 
     def start_before_step(self, start: int, length: int, new: int) -> int:
-        if new > self.slack:
-            raise ValueError(f"A step of {new} tokens exceeds the window's slack of {self.slack}.")
-        if length + new - start <= self.capacity(length):
+        if length + new - start <= self._most_rows(new):
             return start
         return length - (self.size - 1 + self.margin)
 
@@ -68,6 +75,9 @@ class Window:
 
     def can_resume(self, start: int, length: int) -> bool:
         return start <= max(length - (self.size - 1), 0)
+
+    def _most_rows(self, new: int) -> int:
+        return self.size - 1 + self.margin + max(self.slack, new)
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class GraphWindow:
     size: int
     rows: int
 
-    def capacity(self, length: int, ahead: int = 0) -> int:
+    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
         return self.rows
 
     def start_before_step(self, start: int, length: int, new: int) -> int:
@@ -105,7 +115,7 @@ class State:
     keeps_all_rows: ClassVar[bool] = False
     steps_overwrite_rows: ClassVar[bool] = True
 
-    def capacity(self, length: int, ahead: int = 0) -> int:
+    def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
         return 1
 
     def start_before_step(self, start: int, length: int, new: int) -> int:

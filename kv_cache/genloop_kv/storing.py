@@ -1,31 +1,54 @@
-"""Rows outside the working blocks: compact copies, and the arrays that a saved file holds."""
+"""Copying rows out of their block: to a new one, or to and from the arrays of a saved file."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from genloop_kv.block import GroupSpec, Place, copy_positions
+from genloop_kv.block import Block, GroupSpec, Place, copy_positions
 from genloop_kv.pool import Pool
 
 # By a tensor's name: its first position, and its rows as [heads, rows, head_size].
 SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 
 
-def compact(pool: Pool, source: Place, length: int) -> Place:
-    """A copy of the positions before `length`, in a block that has room for no others."""
-    block, _ = pool.take(source.block.spec, 1, length - source.start, compact=True)
-    target = Place(block, 0, 0, source.start, block.capacity)
-    copy_positions(pool.memory, source, target, length)
+def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
+    """A copy of these positions, in a block that has room for no others."""
+    target = Place(pool.take(source.block.spec, 1, end - start, True), 0, 0, start, end - start)
+    for part in source.block.spec.parts:
+        copy_positions(pool.memory, source, target, end, part)
     return target
+
+
+def room_to_transfer(source: Block, target: Block) -> int:
+    """The most bytes that `transfer` holds beyond the source's."""
+    old, new = (block.slots * block.capacity * block.arenas for block in (source, target))
+    return max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.part_row_bytes
+
+
+def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
+    """Fill an unallocated block, and free each of the source's buffers as soon as it is copied."""
+    source.block.worth_keeping = False
+    for part in source.block.spec.parts:
+        target.block.allocate(pool.memory, part)
+        copy_positions(pool.memory, source, target, end, part)
+        source.block.release(part)
 
 
 def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
     """Each tensor's name, its first position, and its rows up to `length`."""
-    block = compact(pool, source, length).block
-    for tensor, buffer in zip(block.spec.tensors, block.arenas[0], strict=True):
-        values = pool.memory.read(buffer).reshape(tensor.heads, -1, tensor.head_size)
-        yield tensor.name, source.start, values
+    spec, count = source.block.spec, length - source.start
+    target = Place(pool.unallocated(spec, 1, count, compact=True), 0, 0, source.start, count)
+    for part in spec.parts:
+        pool.require(count * spec.part_row_bytes)
+        target.block.allocate(pool.memory, part)
+        copy_positions(pool.memory, source, target, length, part)
+        values = pool.memory.read(target.block.buffers[part][0])
+        target.block.release(part)
+        for index, own in zip(part, np.split(values, len(part)), strict=True):
+            tensor = spec.tensors[index]
+            yield tensor.name, source.start, own.reshape(tensor.heads, -1, tensor.head_size)
 
 
 def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
@@ -42,8 +65,8 @@ def write_rows(pool: Pool, spec: GroupSpec, saved: SavedRows, length: int) -> Pl
     """A compact block of the saved rows, which `first_usable` must have accepted."""
     start = first_usable(spec, saved, length)
     assert start is not None
-    block, _ = pool.take(spec, 1, length - start, compact=True)
-    for tensor, buffer in zip(spec.tensors, block.arenas[0], strict=True):
-        first, values = saved[tensor.name]
-        pool.memory.write(buffer, values[:, start - first :])
+    block = pool.take(spec, 1, length - start, compact=True)
+    for part, (buffer,) in block.buffers.items():
+        tensors = (saved[spec.tensors[index].name] for index in part)
+        pool.memory.write(buffer, np.stack([rows[:, start - first :] for first, rows in tensors]))
     return Place(block, 0, 0, start, block.capacity)

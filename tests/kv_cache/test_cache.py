@@ -20,8 +20,8 @@ from genloop_kv import (
     gather_batch,
 )
 
-WINDOW, SLACK = 5, 3
-ACTIONS = "feed batch batch rewind mark park fork reload draft fail".split()
+WINDOW, SLACK, CHUNK = 5, 3, 9
+ACTIONS = "feed batch batch prompts narrow rewind mark park fork reload draft fail".split()
 
 
 class StrictMemory(HostMemory):
@@ -39,15 +39,18 @@ class StrictMemory(HostMemory):
 
 
 def make_pool(swap=False, exact_rows=False, memory=None, state=False):
+    joined = tuple(TensorSpec(f"a{index}", 2, 32, "float32") for index in range(3))
+    windowed = *joined, TensorSpec("odd", 2, 3, "float32")
+    window = Window(WINDOW, SLACK, margin=1, granule=2)
     groups = [
-        GroupSpec((TensorSpec("a", 2, 3, "float32"),), Window(WINDOW, SLACK, 1), swap, exact_rows),
+        GroupSpec(windowed, window, swap, exact_rows, ahead=1, joins_tensors=True),
         GroupSpec(
-            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, exact_rows, read_whole=True
+            (TensorSpec("b", 3, 2, "bfloat16"),), Full(granule=4), swap, exact_rows, True, ahead=0
         ),
     ]
     for name, swaps in (("c", swap), ("d", True)) if state else ():
         groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), State(), swaps))
-    return Pool(groups, memory or StrictMemory(), spare_limit=2000)
+    return Pool(groups, memory or StrictMemory(), spare_limit=20_000)
 
 
 def summary(history):
@@ -55,42 +58,45 @@ def summary(history):
     return reduce(lambda state, token: (state * 31 + token + 1) % 99991, history, 0)
 
 
+def bound(block, arena, index, batch, rows):
+    """The tensor that a graph would see at the block's address for it."""
+    tensor, part = block.spec.tensors[index], next(p for p in block.buffers if index in p)
+    buffer, shape = block.buffers[part][arena], (batch, tensor.heads, rows, tensor.head_size)
+    first = (block.addresses[arena][index] - buffer.address) // buffer.row_bytes
+    return buffer.handle[first:].ravel()[: np.prod(shape)].reshape(shape)
+
+
 def forward(caches, histories, new_tokens):
     new = len(new_tokens[0])
     for group, view in enumerate(caches[0].views(new)):
-        view.block.worth_keeping = True
-        (tensor,) = view.block.spec.tensors
-
-        def bound(arena, rows, view=view, tensor=tensor):
-            shape = (len(caches), tensor.heads, rows, tensor.head_size)
-            return view.block.arenas[arena][0].handle.ravel()[: np.prod(shape)].reshape(shape)
-
-        past = bound(view.past_arena, view.past_rows)
-        present = bound(view.present_arena, view.present_rows)
-        assert np.isfinite(past).all()
-        assert np.isfinite(present).all()
-        heads = np.arange(tensor.heads)[:, None, None] * 1000
-        for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
-            rows = cache.rows(group)
-            assert cache.length == len(history)
-            if view.block.spec.is_state:
-                assert (past[slot] == summary(history)).all()
-                present[slot] = summary(history + new_tokens[slot])
-                continue
-            assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
-            expected = np.array(history[len(history) - rows :])[:, None] + heads
-            assert (past[slot, :, :rows] == expected).all()
-            present[slot, :, :rows] = past[slot, :, :rows]
-            present[slot, :, rows : rows + new] = np.array(new_tokens[slot])[:, None] + heads
+        view.block.worth_keeping = len(histories[0]) % 2 == 0
+        for index, tensor in enumerate(view.block.spec.tensors):
+            past = bound(view.block, view.past_arena, index, len(caches), view.past_rows)
+            present = bound(view.block, view.present_arena, index, len(caches), view.present_rows)
+            assert np.isfinite(past).all()
+            assert np.isfinite(present).all()
+            heads = np.arange(tensor.heads)[:, None, None] * 1000 + index * 5000
+            for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
+                rows = cache.rows(group)
+                assert cache.length == len(history)
+                if view.block.spec.is_state:
+                    assert (past[slot] == summary(history)).all()
+                    present[slot] = summary(history + new_tokens[slot])
+                    continue
+                assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
+                expected = np.array(history[len(history) - rows :])[:, None] + heads
+                assert (past[slot, :, :rows] == expected).all()
+                present[slot, :, :rows] = past[slot, :, :rows]
+                present[slot, :, rows : rows + new] = np.array(new_tokens[slot])[:, None] + heads
     for cache, history, tokens in zip(caches, histories, new_tokens, strict=True):
         cache.advance(new)
         history.extend(tokens)
 
 
 def feed(cache, history, tokens, undoable=False):
-    for first in range(0, len(tokens), SLACK):
-        chunk = tokens[first : first + SLACK]
-        cache.reserve(len(chunk), undoable=undoable)
+    for first in range(0, len(tokens), CHUNK):
+        chunk = tokens[first : first + CHUNK]
+        cache.reserve(len(chunk), len(tokens[first + CHUNK :]), undoable)
         forward([cache], [history], [chunk])
 
 
@@ -123,8 +129,18 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
             assert cache.rewind(wanted) == promised <= wanted
             del history[promised:]
         elif action == "mark" and history:
-            cache.checkpoint(byte_limit=600)
-            assert cache.stats().checkpoint_bytes <= 600
+            cache.checkpoint(byte_limit=16_000)
+            assert cache.stats().checkpoint_bytes <= 16_000
+        elif action == "narrow":
+            cache.narrow(byte_limit=int(rng.choice([0, 16_000])))
+        elif action == "prompts" and not swap:
+            chosen = [caches[index], caches[other]]
+            for emptied in chosen:
+                emptied.clear()
+                histories[caches.index(emptied)].clear()
+            order = gather_batch(chosen, CHUNK)
+            tokens = rng.integers(1000, size=(2, CHUNK)).tolist()
+            forward(order, [histories[caches.index(c)] for c in order], tokens)
         elif action == "park":
             cache.park()
         elif action == "fork":
@@ -140,7 +156,7 @@ def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed,
             tokens = rng.integers(1000, size=(len(order), 1)).tolist()
             forward(order, [histories[caches.index(c)] for c in order], tokens)
         else:
-            feed(cache, history, rng.integers(1000, size=rng.integers(1, 12)).tolist())
+            feed(cache, history, rng.integers(1000, size=rng.integers(1, 22)).tolist())
         assert pool.spare_bytes <= pool.spare_limit
     for cache, history in zip(caches, histories, strict=True):
         feed(cache, history, [1])
@@ -159,7 +175,7 @@ def test_checkpoints_that_serve_likely_lengths_outlast_the_others():
     cache, history = Cache(make_pool(state=True)), []
     for length in range(1, 60):
         feed(cache, history, [length])
-        cache.checkpoint(byte_limit=800, likely=[3, 20])
+        cache.checkpoint(byte_limit=26_000, likely=[3, 20])
     assert [cache.resume_point(length) for length in (3, 20, 21)] == [3, 20, 20]
     assert cache.last_checkpoint(59) == 59
     assert cache.thin_checkpoints([21])
@@ -170,7 +186,7 @@ def test_a_request_beyond_free_memory_is_refused_with_its_size():
     cache = Cache(make_pool(memory=HostMemory(lambda: 100)))
     with pytest.raises(CacheTooLargeError) as raised:
         cache.reserve(1)
-    assert (raised.value.needed, raised.value.free) == (8 * 2 * 3 * 4, 100)
+    assert (raised.value.needed, raised.value.free) == (2 * cache.pool.groups[0].row_bytes, 100)
 
 
 def test_an_interrupted_move_leaves_an_empty_cache():

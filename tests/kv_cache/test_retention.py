@@ -17,11 +17,13 @@ def test_full_capacity_takes_few_values_and_respects_the_limit():
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 5), st.data())
 def test_a_window_always_holds_what_the_step_attends_to(size, slack, margin, data):
-    window, start, length = Window(size, slack, margin), 0, 0
-    for new in data.draw(st.lists(st.integers(1, slack), max_size=40)):
+    window, start, length = Window(size, slack, margin, granule=4, multiple=2), 0, 0
+    for new in data.draw(st.lists(st.integers(1, 2 * slack), max_size=40)):
         start = window.start_before_step(start, length, new)
         assert 0 <= start <= max(length - size + 1 - margin, 0)
-        assert length + new - start <= window.capacity(length)
+        capacity = window.capacity(length + new, new=new)
+        assert length + new - start <= capacity < length + new + 4
+        assert capacity <= size + margin + max(slack, new)
         assert window.can_resume(start, max(length - margin, 0))
         length += new
 

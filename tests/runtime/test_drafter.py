@@ -311,7 +311,7 @@ def test_drafting_neither_writes_nor_copies_the_cache():
         cache = generator._sequence.cache
 
         def state():
-            buffers = (buffer for p in cache.places.values() for buffer in p.block.arenas[0])
+            buffers = (own[0] for p in cache.places.values() for own in p.block.buffers.values())
             return cache.stats(), [buffer.handle.tobytes() for buffer in buffers]
 
         before = state()

@@ -11,8 +11,8 @@ A step that ran ahead writes one row past the cache's length, where nothing coun
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
-from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +27,8 @@ from genloop_kv import Buffer, Cache, Memory, Place, Rows
 from genloop_models.planning.plan import OutputRole
 
 LONGEST_STEP = 2 * MOST_TOKENS  # Beyond this, onnxruntime's matmuls are as quick.
-# A forward call makes up to four: a draft, two passes, and one ahead. One more may precede them.
-_SUBMISSIONS = 5
+# Besides its passes, a forward call may submit a draft, and one ahead. One more may precede them.
+_OTHER_SUBMISSIONS = 3
 
 
 class _Ahead(NamedTuple):
@@ -40,8 +40,8 @@ class _Ahead(NamedTuple):
 class FusedRunner:
     def __init__(self, model: FusedModel, vocab_size: int, lock: threading.RLock) -> None:
         self.model, self._vocab_size, self._lock = model, vocab_size, lock
-        self._all = [Submission(model) for _ in range(_SUBMISSIONS)]
-        self._turns = cycle(self._all)
+        self._all = deque[Submission]()  # The least recently used is first.
+        self._have_submissions_for(LONGEST_STEP)
         self._staging = model.gpu.allocate_pinned(model.logits_bytes)
         self._idle = model.gpu.new_event()
         self._ahead: _Ahead | None = None
@@ -50,6 +50,7 @@ class FusedRunner:
 
     def run(self, step: ForwardBatch, skipped: int = 0) -> list[Prediction]:
         """The first `skipped` tokens are in the cache already."""
+        self._have_submissions_for(step.tokens[:, skipped:].size)
         self._start_submitting()
         tokens = [
             Token(cache, cache.length + offset, id_)
@@ -64,8 +65,6 @@ class FusedRunner:
             self._run_ahead(tokens, step.guesses, drafts)
         seconds = sum(submission.wait() for submission in (*drafting, *passes))
         self._is_busy, self._is_submitting = self._ahead is not None, False
-        for block in (block for submission in passes for block in submission.blocks):
-            block.worth_keeping = True  # Allocating and zeroing it again would delay a first token.
         wanted = len(step.caches) * step.num_logits
         outputs = self._collect(passes, len(tokens) - wanted)
         outputs.seconds = seconds
@@ -92,6 +91,14 @@ class FusedRunner:
         for submission in self._all:
             submission.blocks = []
 
+    def _have_submissions_for(self, tokens: int) -> None:
+        while len(self._all) < -(-tokens // MOST_TOKENS) + _OTHER_SUBMISSIONS:
+            self._all.appendleft(Submission(self.model))
+
+    def _next_submission(self) -> Submission:
+        self._all.rotate(-1)
+        return self._all[-1]
+
     def _start_submitting(self) -> None:
         if self._is_submitting:
             self.settle()
@@ -100,14 +107,14 @@ class FusedRunner:
     def _submit(self, tokens: Sequence[Token]) -> list[Submission]:
         passes = []
         for first in range(0, len(tokens), MOST_TOKENS):
-            passes.append(submission := next(self._turns))
+            passes.append(submission := self._next_submission())
             submission.begin(own := tokens[first : first + MOST_TOKENS])
             submission.compute(len(own))
         return passes
 
     def _draft(self, token: Token, hidden: NDArray[Any] | None, count: int) -> Submission:
         if not (submission := self._claim([token], is_draft=True)):
-            submission = next(self._turns)
+            submission = self._next_submission()
             submission.begin([token], hidden=hidden, for_assistant=True)
         submission.draft_up_to(count)
         return submission
@@ -130,7 +137,7 @@ class FusedRunner:
             for place in cache.places.values()
         )
         if drafts or (each == 1 and has_room):
-            submission = next(self._turns)
+            submission = self._next_submission()
             submission.begin(last, guesses, each, for_assistant=bool(drafts))
             if drafts:
                 submission.draft_up_to(drafts)

@@ -14,19 +14,11 @@ from genloop.kernels.records import MOST_PENALTIES, MOST_TOKENS, PENALTY, RESULT
 from genloop_kv import Block, Cache
 from genloop_models.planning.draft_plan import KEPT_DRAFTS
 
-_ADDRESSES = weakref.WeakKeyDictionary[Block, list[int]]()
-
 
 class Token(NamedTuple):
     cache: Cache
     position: int
     id: int  # Or -1 - n, for the assistant's nth draft.
-
-
-def _addresses(block: Block) -> list[int]:
-    if block not in _ADDRESSES:
-        _ADDRESSES[block] = [buffer.address for buffer in block.arenas[0]]
-    return _ADDRESSES[block]
 
 
 class Submission:
@@ -64,7 +56,7 @@ class Submission:
             fresh = fresh + 1 if index and cache is tokens[index - 1].cache else 1
             places = [cache.places[group] for group in range(len(cache.places))]
             rows = [(place.start, place.pitch) for place in places]
-            addresses = [address for place in places for address in _addresses(place.block)]
+            addresses = [address for place in places for address in place.block.addresses[0]]
             self._tokens[index] = id_, position, fresh, 0, rows, addresses
             self.blocks += [place.block for place in places]
         self._request["step"]["count"] = len(tokens)

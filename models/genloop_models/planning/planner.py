@@ -87,7 +87,8 @@ def make_plan(
         files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
     if decoder.needs_image_variant:
         variant = _Decoder(package, package.graphs.decoder, options, weights, for_images=True)
-        files["images"], programs["images"] = variant.file, variant.rewrite(None).program
+        files["images"] = variant.file
+        programs["images"] = variant.rewrite(None, only_prompts=bool(lowering.program)).program
     for kind in ("embedding", *ENCODERS.values()):
         if name := getattr(package.graphs, kind):
             files[kind] = load_runnable(package.folder, name, options, weights)[0]
@@ -266,7 +267,9 @@ class _Decoder:
                 numbers[node] = number
         return numbers
 
-    def rewrite(self, merged_weights: Path | None, lowers: bool = False) -> Rewritten:
+    def rewrite(
+        self, merged_weights: Path | None, lowers: bool = False, only_prompts: bool = False
+    ) -> Rewritten:
         if all(choice.form == "exported" for choice in self.choices):
             lowering = Lowering(why_not="the graph runs as it was exported")
             return Rewritten(exported_program(self.interface), [], lowering)
@@ -288,6 +291,7 @@ class _Decoder:
             merged_weights,
             "every_hidden" if package.graphs.mtp else "hidden" if exposes_hidden else None,
             lowers,
+            only_prompts,
         )
 
 

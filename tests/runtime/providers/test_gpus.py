@@ -38,7 +38,7 @@ def test_expected_tokens_with_the_cache_in_device_memory(provider, name):
     with fresh_model(name, provider=provider, prefill_chunk=40) as model:
         generator = check_case(model, cases(name)["window_x5"])
         block = generator._sequence.cache.places[0].block
-        assert block.arenas[0][0].handle.device_name() != "cpu"
+        assert not any(isinstance(own[0].handle, np.ndarray) for own in block.buffers.values())
         # WebGPU computes the shapes of unfused experts on the host, which rules capture out.
         assert (provider == "webgpu" and name.startswith("moe")) or len(captured(model)) > 0
         generator.rewind(80)

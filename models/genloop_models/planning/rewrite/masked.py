@@ -20,6 +20,7 @@ from genloop_models.planning.rewrite.int8 import Int8Rows
 from genloop_models.planning.rewrite.rows import READ_CACHE, wanted_rows
 
 _TENSOR_SCATTER_OPSET = 24
+_COUNTED_SPLIT_OPSET = 18
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,18 @@ _WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAtte
 
 
 def expand_reads(
-    editor: Editor, reads: list[Read], narrowed: set[ir.Node], target: Capabilities
-) -> None:
-    """Replace each placeholder with real nodes. Layers that see the same rows share one bias."""
+    editor: Editor,
+    reads: list[Read],
+    narrowed: set[ir.Node],
+    target: Capabilities,
+    only_prompts: bool,
+) -> int:
+    """Replace each placeholder with real nodes. Layers that see the same rows share one bias.
+
+    A graph that reads `only_prompts` takes the query heads of a KV head in turn. That costs more
+    launches, and less memory. Returns the most heads whose scores a full layer holds at once.
+    """
+    score_heads = 0
     biases: dict[object, ir.Value] = {}
     for read in reads:
         site = read.site
@@ -129,10 +139,32 @@ def expand_reads(
         kind = read.group, site.visibility, read.dtype, read.node in narrowed, repeats
         if kind not in biases:
             biases[kind] = _bias(editor, *kind)
-        attend = _attend_by_token if target.reshapes_last_axes else _attend_by_head
+        attend, heads = (
+            _attend_by_token if target.reshapes_last_axes else _attend_by_head,
+            site.heads,
+        )
+        if only_prompts and not target.reshapes_last_axes:
+            attend, heads = _attend_in_turn, site.kv_heads
+        score_heads = max(score_heads, 0 if site.visibility.window else heads)
         mixed = attend(editor, read, biases[kind], target.transposed_matmul)
         editor.replace(read.node.outputs[0], mixed)
     editor.model.opset_imports.pop(READ_CACHE.rpartition(".")[0], None)
+    return score_heads
+
+
+def _attend_in_turn(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+    """Attend with one query head of each KV head at a time."""
+    heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
+    by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
+    stacked, turns = editor.reshape(by_head, 0, kv_heads, -1, size), heads // kv_heads
+    sizes = {"num_outputs": turns} if editor.opset >= _COUNTED_SPLIT_OPSET else {}
+    results = []
+    for queries in editor.node("Split", stacked, outputs=turns, axis=2, **sizes).outputs:
+        masked = editor.op("Add", _scores(editor, read, queries, transposed), bias)
+        weights = editor.op("Softmax", masked, axis=-1)
+        results.append(editor.op("MatMul", weights, read.node.inputs[2]))
+    mixed = editor.reshape(editor.op("Concat", *results, axis=2), 0, heads, -1, size)
+    return editor.reshape(editor.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, heads * size)
 
 
 def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:

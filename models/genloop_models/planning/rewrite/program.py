@@ -73,8 +73,12 @@ def rewrite_program(
     merged_weights: Path | None,
     hidden_role: OutputRole | None,
     lowers: bool,
+    only_prompts: bool,
 ) -> Rewritten:
-    """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number."""
+    """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number.
+
+    It reads `only_prompts` if another graph was lowered, and takes the short steps.
+    """
     editor, program = Editor(file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
     presents += [state.present for state in interface.states]
@@ -120,7 +124,8 @@ def rewrite_program(
     counts["nodes run on the wanted rows only"] = len(narrowed)
     if target.pads_steps:
         rows.end_at_wanted_row(editor, attention.readers & narrowed)
-    expand_reads(editor, attention.reads, narrowed, target)
+    only_prompts |= lowering.program is not None
+    score_heads = expand_reads(editor, attention.reads, narrowed, target, only_prompts)
     if hidden_role == "hidden":
         hidden = expose_hidden(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
@@ -149,7 +154,6 @@ def rewrite_program(
         notes.append("the likeliest tokens found in the graph")
     editor.tidy()
 
-    whole = [c.sites[0].heads for c, _ in choices if c.form == "masked" and not c.style.window]
     why_uncaptured = _why_uncaptured(editor, [choice for choice, _ in choices], target)
     program = replace(
         program,
@@ -159,7 +163,7 @@ def rewrite_program(
         aliased_outputs=tuple(attention.aliased_outputs),
         capturable=not why_uncaptured,
         why_uncaptured=why_uncaptured,
-        score_heads=max(whole, default=0),
+        score_heads=score_heads,
     )
     notes += [f"{count} {what}" for what, count in counts.items() if count]
     return Rewritten(program, notes, lowering)
