@@ -19,7 +19,7 @@ from support import DATA, random_tokens
 REAL_HEADS = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 256, "global_head_dim": 512}
 
 
-def write_checkpoint(name, folder, bits, block=32, **changes):
+def write_checkpoint(name, folder, bits, block=32, head_bits=None, **changes):
     """Random weights for a stored checkpoint's configuration, with `changes` to its text model."""
     like = next(DATA.glob(f"*/{name}/config.json")).parent
     config = json.loads((like / "config.json").read_text("utf-8"))
@@ -29,6 +29,8 @@ def write_checkpoint(name, folder, bits, block=32, **changes):
     def draw(key, shape, model, random):
         if key.endswith("router.proj.weight"):  # It is never quantised, so bfloat16 must hold it.
             values = _on_grid(shape, bits, block, random)
+        elif head_bits and key.endswith(("embed_tokens.weight", "lm_head.weight")):
+            return _on_grid(shape, head_bits, block, random)
         elif len(shape) > 1:
             return _on_grid(shape, bits, block, random)
         elif key.endswith("per_expert_scale"):  # It multiplies the scales, which must stay exact.

@@ -63,7 +63,7 @@ class Blocks(Graph):
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
-        if not (layout := self.recipe.layout(matrix.columns, matrix.on_grid)):
+        if not (layout := self.recipe.layout(matrix.columns, matrix.on_grid, matrix.name)):
             return self.float_matmul(x, matrix)
         bits, block = layout
         codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
@@ -131,7 +131,7 @@ class Blocks(Graph):
 
     def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
         """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""
-        if layout := self.recipe.layout(table.columns, table.on_grid):
+        if layout := self.recipe.layout(table.columns, table.on_grid, table.name):
             bits, block = layout
             codes, scales = self.weights.quantized(table, bits, block, self.dtype)
             return self.op(

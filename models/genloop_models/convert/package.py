@@ -39,7 +39,7 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
     """The package's graphs by part, and the plan of the one weight file that they share."""
     weights = WeightFile(recipe.on_grid)
     warn_of_costs(model, recipe)
-    recipe = recipe.for_model(model)
+    recipe = recipe.for_model(model).with_head_of(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
     if model.mtp_layer:  # First, so that the decoder's norm guides the rounding of their one head.
         graphs["mtp"] = Blocks("mtp", weights, recipe, model.norm_epsilon, model.norm_offset)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
+from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE
+from genloop_models.convert.counts import head_share
 from genloop_models.errors import ArgumentError
 from genloop_models.families.architecture import Architecture
 from genloop_models.families.quantization import GROUP
@@ -14,6 +16,9 @@ FUSED_BLOCK = 32  # How many weights share a scale in the experts of a QMoE node
 GEGLU_TILE = 64  # CUDA's fused experts need both of their sizes to be multiples of this.
 
 _LEAST_STREAM_SCALE = 2
+# In int4, a head gets 8 bits from this share of the weights that a token is multiplied by. In
+# SmolLM2, a 4-bit head's share of the error is about twice its share of those weights.
+_WIDE_HEAD_SHARE = 0.1
 _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -52,6 +57,7 @@ class Recipe:
     # the bulk of the model. The cache's folders are named by a recipe's repr, so it omits them.
     on_grid: frozenset[str] = field(default=frozenset(), repr=False)
     is_mostly_on_grid: bool = field(default=False, repr=False)
+    wide_head: str | None = field(default=None, repr=False)  # Its name, if it keeps 8 bits in int4.
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
@@ -81,7 +87,7 @@ class Recipe:
     def bits(self) -> int | None:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
-    def layout(self, columns: int, on_grid: bool = False) -> Layout | None:
+    def layout(self, columns: int, on_grid: bool = False, name: str = "") -> Layout | None:
         """None means that the matrix is not quantised.
 
         What a model that was made for 4 bits leaves off its grid was not trained for them, so it
@@ -89,7 +95,7 @@ class Recipe:
         """
         if not self.bits:
             return None
-        if on_grid or (self.bits == 4 and not self.is_mostly_on_grid):
+        if on_grid or (self.bits == 4 and not self.is_mostly_on_grid and name != self.wide_head):
             options = [Layout(4, GROUP)]
         else:
             options = [Layout(8, block) for block in self.int8_blocks]
@@ -110,6 +116,15 @@ class Recipe:
             experts=self._expert_kernel(model),
             stream_scale=self.stream_scale if model.branch_norms else None,
         )
+
+    def with_head_of(self, model: Architecture) -> "Recipe":
+        """This recipe, with 8 bits for a head that would cause much of int4's error.
+
+        Rounding a head changes the logits directly, and rounding a tied one the embeddings too.
+        """
+        if head_share(model) < _WIDE_HEAD_SHARE:
+            return self
+        return replace(self, wide_head=TOKEN_TABLE if model.tied_head else OWN_HEAD)
 
     def for_encoder(self) -> "Recipe":
         """An encoder is small and runs once per image or clip, so it gets the safer choices."""

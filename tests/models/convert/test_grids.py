@@ -222,7 +222,8 @@ def test_a_release_is_also_known_by_its_name_or_configuration(tmp_path, folder):
 
 def test_an_ordinary_checkpoint_is_not_taken_for_one(package):
     assert choose_precision(CHECKPOINTS["gemma4-dense"], None, CPU, None).precision != "int4"
-    assert {bits for bits, _, _ in quantised(package("gemma4-dense", "int4")).values()} == {4}
+    stored = quantised(package("gemma4-dense", "int4"))
+    assert {bits for name, (bits, _, _) in stored.items() if name.startswith("layers.")} == {4}
 
 
 def test_what_an_adapter_moves_off_the_grid_gets_more_bits_or_a_warning(tmp_path):

@@ -137,7 +137,8 @@ def test_a_tied_head_is_stored_once_at_the_precision(package, name, precision, b
     ]
     hidden_size = 32 if name == "qwen3" else 64
     assert len({(tensor.location, tensor.offset) for tensor in tensors}) == 1
-    assert tensors[0].length == 512 * hidden_size * bits // 8
+    is_wide = (name, bits) == ("qwen3", 4)  # Its head is a large share of it.
+    assert tensors[0].length == 512 * hidden_size * (8 if is_wide else bits) // 8
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

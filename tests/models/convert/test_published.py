@@ -55,7 +55,8 @@ def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     in_text = sum(count for key, count in counts.items() if "vision" not in key)
     assert in_text / 1e9 == pytest.approx(billions, abs=0.05)
     # 4.5 bits a weight, and a little for the parts that stay wider: no rope tables, no copies.
-    assert weights.nbytes * 8 / sum(counts.values()) < 4.9
+    wider_head = 4 * counts["embed_tokens.weight"] if name in ("E2B", "E4B", "26B-A4B") else 0
+    assert 4.5 < (weights.nbytes * 8 - wider_head) / sum(counts.values()) < 4.9
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from genloop.providers.table import ORT_VERSION, PROVIDERS, without_newest_kernels
-from genloop_models.convert import balance, convert, grid
+from genloop_models.convert import balance, convert, grid, recipe
 from genloop_models.convert.blocks import Blocks
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
@@ -22,6 +22,12 @@ NAMES = ["qwen3", "qwen3_5", "lfm2", "gemma4-edge", "gemma4-dense", "gemma4-moe"
 def grids_unnoticed(monkeypatch):
     """These tests are of genloop's own rounding. test_grids.py has those of keeping a grid."""
     monkeypatch.setattr(grid, "_LEAST_SHARE", 2)
+
+
+@pytest.fixture(autouse=True)
+def narrow_heads(monkeypatch):
+    """A table on the 4-bit grid is not on the 8-bit one. test_wide_head.py has those of 8 bits."""
+    monkeypatch.setattr(recipe, "_WIDE_HEAD_SHARE", 2)
 
 
 @pytest.fixture

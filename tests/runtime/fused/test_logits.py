@@ -38,6 +38,7 @@ MODELS = {
     "experts-bf16": ("gemma4-moe", "bf16", TWO_LAYERS),
     "wide-groups-fp16": ("gemma4-dense", "fp16", WIDE_GROUPS | lossless.REAL_HEADS),
     "gemma3-int8": ("gemma3", "int8", {}),
+    "wide-head-int4": ("gemma4-edge", "int4", {"head_bits": 8}),
     "llama-int4": ("llama", "int4", {}),
     # With 99 KiB of shared memory, a row of its last matrix has no room for a sum of each unit.
     "long-rows-fp16": ("llama", "fp16", {"num_hidden_layers": 1, "intermediate_size": 19200}),
