@@ -139,24 +139,20 @@ class _Vectors:
 
 
 def write_gguf(config: dict, path: Path) -> Path:
-    """The language model of the same geometry, with every matrix but the routers in Q4_0."""
+    """The language model of the same geometry, in the types that `llama-quantize Q4_0` gives it."""
     import gguf
 
     model = families.describe(config)
     writer = gguf.GGUFWriter(path, "gemma4")
     _describe(writer, model)
     shapes = _gguf_tensors(model)
-    floats = {name for name, shape in shapes.items() if len(shape) == 1 or "gate_inp" in name}
-    # A Q4_0 block is a float16 scale and 32 codes.
-    blocks = _codes(4)[: 18 << 19].reshape(-1, 18).copy()
-    blocks[:, :2] = np.array([_LARGEST / 16], np.float16).view(np.uint8)
+    kinds = {name: gguf.GGMLQuantizationType[_gguf_type(name, shapes[name])] for name in shapes}
     sizes = {
-        name: 4 * math.prod(shape) if name in floats else math.prod(shape) // 32 * 18
-        for name, shape in shapes.items()
+        name: math.prod(gguf.quant_shape_to_byte_shape(shapes[name], kinds[name]))
+        for name in shapes
     }
     for name, shape in shapes.items():
-        kind = None if name in floats else gguf.GGMLQuantizationType.Q4_0
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], kinds[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -164,12 +160,50 @@ def write_gguf(config: dict, path: Path) -> Path:
     with path.open("ab") as file:
         for name, shape in shapes.items():
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            pool = _floats(np.dtype(np.float32)) if name in floats else blocks
-            if len(shape) == 1:
-                pool = np.full(shape, _level(name), np.float32)
+            is_vector = len(shape) == 1
+            pool = (
+                np.full(shape, _level(name), np.float32) if is_vector else _blocks(kinds[name].name)
+            )
             _repeat(file, pool, sizes[name])
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
     return path
+
+
+def _gguf_type(name: str, shape: tuple[int, ...]) -> str:
+    """What llama.cpp's quantiser makes of a float16 file's tensor, in a model with a tied head."""
+    if len(shape) == 1 or "gate_inp" in name:
+        return "F32"
+    if name == "per_layer_model_proj.weight":
+        return "F16"
+    if name.endswith("token_embd.weight"):
+        return "Q8_0" if shape[-1] % 256 else "Q6_K"
+    return "Q4_0"
+
+
+@cache
+def _blocks(kind: str) -> np.ndarray:
+    """A pool of random weights in one of GGUF's types, with a block in each row."""
+
+    def codes(bits: int, width: int) -> np.ndarray:
+        return _codes(bits)[: _POOL // width * width].reshape(-1, width).copy()
+
+    def scale(value: float) -> np.ndarray:
+        return np.array([value], np.float16).view(np.uint8)
+
+    match kind:
+        case "Q4_0":  # A scale, then 32 codes.
+            blocks = codes(4, 18)
+            blocks[:, :2] = scale(_LARGEST / 16)
+        case "Q8_0":
+            blocks = codes(8, 34) ^ np.uint8(128)
+            blocks[:, :2] = scale(_LARGEST / 256)
+        case "Q6_K":  # 256 codes, a signed factor for each 16 of them, then a scale.
+            blocks = codes(8, 210)
+            blocks[:, 192:208] = np.resize(np.array([64, -64], np.int8).view(np.uint8), 16)
+            blocks[:, 208:] = scale(_LARGEST / 64 / 64)
+        case _:
+            return _floats(np.dtype({"F32": np.float32, "F16": np.float16}[kind]))
+    return blocks
 
 
 def _describe(writer, model) -> None:
