@@ -234,7 +234,9 @@ class Engine:
         return results
 
     def _forward_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
-        if len(works) < 2:
+        decoder = self._decoder
+        # Once the fused kernels have failed, the provider may be unable to take their batches.
+        if len(works) < 2 or not (self.is_fused or decoder.device.provider.batches(decoder.plan)):
             return {}
         by_cache = {work.cache: work for work in works}
         for work in (work for work in works if work.checkpoint_before):

@@ -39,10 +39,9 @@ def tune_kernels(engine: Engine) -> None:
 
 def tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
     """For a provider that tunes for each number of rows, and so gets steps of a few sizes only."""
-    limits = engine.limits
-    jobs: list[tuple[int, Callable[[], None]]] = [
-        (size, partial(_run, engine, size)) for size in limits.step_sizes if size <= limits.chunk
-    ]
+    limits, fused_up_to = engine.limits, LONGEST_STEP if engine.is_fused else 0
+    sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk)
+    jobs: list[tuple[int, Callable[[], None]]] = [(n, partial(_run, engine, n)) for n in sizes]
     for shape in expert_shapes:
         experts = SampleExperts(device, shape)
         jobs += [(rows, partial(experts.run, rows)) for rows in range(1, limits.chunk + 1)]
