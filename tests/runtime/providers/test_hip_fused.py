@@ -73,7 +73,7 @@ def test_drafts_are_the_references_and_change_no_token(options_for, name):
         plain = model.generate(random_tokens(20), speculate=False, **GREEDY)
         with assistants.always_drafting():
             drafted = model.generate(random_tokens(20), **GREEDY)
-    assert (drafted.token_ids, drafted.usage.draft_tokens > 0) == (plain.token_ids, True)
+    assert (drafted.token_ids, drafted.usage.drafted_tokens > 0) == (plain.token_ids, True)
 
 
 def test_the_provider_reads_the_kernels_own_weights(options_for, fusing_hip_library):
@@ -96,14 +96,16 @@ def test_there_is_one_copy_of_the_weights_and_the_cache_is_the_gpus(
     before = fusing_counters.read()
     with load(*options_for(name)) as model:
         decoder = model._runtime.decoder
+        decoder._runners.clear()
+        fusing_counters.reset()
         for role in decoder.plan.programs:  # For text, and any for images.
             decoder.runner(role)
         loaded = fusing_counters.read()
         # The provider's graphs have compiled in only their vectors.
-        assert loaded.weight_bytes < 0.05 * decoder.fused.model.weights.nbytes
+        assert 0 < loaded.weight_bytes < 0.05 * decoder.fused.model.weights.nbytes
         sequence = fusing.computed(model, random_tokens(400))
-        cached = sequence.cache.stats().allocated_bytes
-        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= cached / 2 > 0
+        held = sequence.cache.stats().nbytes
+        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= held > 0
         del decoder, sequence
     assert fusing_counters.read().gpu_bytes == before.gpu_bytes
 
@@ -119,6 +121,7 @@ def test_a_step_takes_one_synchronisation_and_never_the_provider(options_for, fu
     assert (counts.launches, counts.synchronisations, counts.runs) == (launches, 1, 0)
 
 
+@pytest.mark.logs_warnings
 def test_gemma_batches_until_a_launch_fails_and_then_takes_turns(
     options_for, fusing_counters, monkeypatch
 ):
