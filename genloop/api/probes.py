@@ -25,7 +25,7 @@ from genloop.engine.sequence import Sequence
 from genloop_models.errors import OutOfMemoryError
 
 _PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. The prompt is this much longer than the window.
-_TIMINGS = 3  # The first may include tuning, so the quickest counts.
+_TIMINGS = 2  # The first may include tuning, so the quicker counts.
 _LOOSEST_LIMIT = 0.05
 _LEAST_AGREEMENT = 0.5  # Of first drafts. Rounding changes few, and a wrong drafter nearly all.
 

@@ -68,7 +68,8 @@ def trials(monkeypatch):
     return found
 
 
-def test_right_kernels_pass_on_any_provider(load, expected, trials):
+@pytest.mark.skipif("GENLOOP_TEST_HIP_LIBRARY" not in os.environ, reason="needs AMD's provider")
+def test_the_kernels_prove_right_beside_the_real_provider(load, expected, trials):
     with load(fused_decode=True) as model:
         assert model.generate(PROMPT, **GREEDY).token_ids == expected
     (verdict,) = trials
@@ -83,6 +84,7 @@ def test_a_verdict_is_kept_for_one_driver(load, double, expected, trials, kept, 
             assert model.generate(PROMPT, **GREEDY).token_ids == expected
             assert list(model._runtime.decoder.fused.model.gpu.shapes) == ["4 blocks"]
     assert [(verdict.outcome, verdict.shape) for verdict in trials] == [("quicker", "4 blocks")]
+    assert 0 < trials[0].error < trials[0].limit == 0.01
 
     def tried_again():
         before = len(repeats)
