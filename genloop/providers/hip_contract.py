@@ -107,8 +107,11 @@ _QUANTISED_RULES = [
     _not_typed(_NBITS, 3, _MISREAD, "float16"),
     Rule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
     Rule(_NBITS, _MISREAD, condition=_NARROW),
+    Rule(_NBITS, _MISREAD, condition="a row of weights that ends within a block"),
     Rule(_NBITS, _FAILS, input=4),  # g_idx
     Rule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
+    _not_typed(_GATHER_BLOCKS, 0, _MISREAD, "uint4"),
+    Rule(_GATHER_BLOCKS, _MISREAD, condition="packed zero points for an odd number of blocks"),
 ]
 
 _QMOE = "com.microsoft.QMoE"
@@ -118,6 +121,10 @@ _QMOE_RULES = [
     _only(_QMOE, "expert_weight_bits", 4, _MISREAD),
     Rule(_QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"),  # As MatMulNBits.
     Rule(_QMOE, _MISREAD, condition=_NARROW),
+    Rule(_QMOE, _MISREAD, condition="a row of weights that ends within a block"),
+    Rule(_QMOE, _FAILS, condition="having over 1,024 experts"),
+    Rule(_QMOE, _MISREAD, attribute="k", allowed=tuple(range(1, 17)), default=1),
+    *(_not_typed(_QMOE, scales, _MISREAD, "float32", "bfloat16") for scales in (3, 6)),
     _only(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "quant_type", "int", _IGNORED),

@@ -41,15 +41,35 @@ def _has_small_blocks(node: ir.Node, shapes: Shapes) -> bool:
     return bool(bits == 4 and attribute(node, "block_size", 0) < 32)
 
 
-def is_narrow(node: ir.Node) -> bool:
-    """Whether HIP's tuner may give one of the node's matrices a tile that reads past its rows."""
+def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
+    """The bits of a code, and the numbers of outputs and of inputs of each of a node's matrices."""
     if node.op_type == "QMoE":
         bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
-        matrices = [(shape[1], 2 * shape[2]) for shape in stacks if shape and len(shape) == 3]
-    else:
-        bits, outputs, inputs = (attribute(node, name, 4) for name in ("bits", "N", "K"))
-        matrices = [(outputs, inputs)]
+        shapes = (shape for shape in stacks if shape and len(shape) == 3)
+        return bits, [(rows, size * 8 // max(bits, 1)) for _, rows, size in shapes]
+    return attribute(node, "bits", 4), [(attribute(node, "N", 0), attribute(node, "K", 0))]
+
+
+def is_narrow(node: ir.Node) -> bool:
+    """Whether HIP's tuner may give one of the node's matrices a tile that reads past its rows."""
+    bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(rows <= NARROW_ROWS and size % 64 == 32 for rows, size in matrices)
+
+
+def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
+    """HIP's kernels ignore the padding that completes a row's last block.
+
+    The exception is its slowest, which takes a 4-bit MatMulNBits of no multiple of 32 inputs.
+    """
+    (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
+    has_exception = bits == 4 and node.op_type == "MatMulNBits"
+    return any(size % block and not (has_exception and size % 32) for _, size in matrices)
+
+
+def _has_odd_zero_points(node: ir.Node, shapes: Shapes) -> bool:
+    """Each row's zero points are padded to whole bytes, and HIP's lookup ignores that."""
+    blocks = (dims(node.inputs[2]) or (0,))[-1]
+    return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
 
 
 def _reads_a_present(node: ir.Node, shapes: Shapes) -> bool:
@@ -323,6 +343,9 @@ CONDITIONS: dict[Condition, Callable[[ir.Node, Shapes], bool]] = {
     "leaving out kernel_shape": lambda node, shapes: "kernel_shape" not in node.attributes,
     "a block of under 32 weights of 4 bits": _has_small_blocks,
     NARROW: lambda node, shapes: is_narrow(node),
+    "a row of weights that ends within a block": _has_partial_block,
+    "packed zero points for an odd number of blocks": _has_odd_zero_points,
+    "having over 1,024 experts": lambda node, shapes: (dims(node.inputs[2]) or (0,))[0] > 1024,
     "an operand of over four axes": _has_many_axes,
     "a broadcast between two axes that both vary": _broadcasts_varying_axes,
     "a 1 in its shape, for an axis that varies,": _expands_by_one,

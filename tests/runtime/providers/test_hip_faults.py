@@ -12,7 +12,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import genloop
+import lossless
 from derived import edited_graph
+from genloop.api import verifying
+from genloop.api.loading import LoadOptions, plan_on
 from genloop.decoder import decoder
 from genloop.providers.table import PROVIDERS
 from genloop_models.graph.preflight import problems
@@ -58,6 +61,71 @@ def test_quantised_forms_that_give_wrong_logits_are_refused(bits, block, zero_po
     assert [refusal in problem for problem in found] == [True] * bool(refusal)
 
 
+def _matmul(inputs, outputs, bits=4, block=32):
+    return (
+        f"(float16[S,{inputs}] x, uint8[?] w, float16[?] s) => (float16[S,{outputs}] y) {{ y = "
+        f"com.microsoft.MatMulNBits<K={inputs}, N={outputs}, bits={bits}, block_size={block}>"
+        "(x, w, s) }"
+    )
+
+
+def _experts(count=4, chosen=2, width=128, size=128, block=32, scales="float16"):
+    return (
+        f"(float16[S,{width}] x, float16[S,{count}] r, uint8[{count},{2 * size},{width // 2}] a, "
+        f"{scales}[?] s, uint8[{count},{width},{size // 2}] b) => (float16[S,{width}] y) {{ y = "
+        f'com.microsoft.QMoE<k={chosen}, block_size={block}, activation_type="swiglu", '
+        'swiglu_fusion=1>(x, r, a, s, "", b, s) }'
+    )
+
+
+def _lookup(codes, blocks):
+    return (
+        f"({codes}[9,?] w, int64[S] i, float16[9,{blocks}] s, {codes}[9,?] z) => (float16[S,?] y) "
+        "{ y = com.microsoft.GatherBlockQuantized<block_size=32>(w, i, s, z) }"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal"),
+    [
+        (_matmul(96, 64), "at most 64 outputs"),
+        (_matmul(96, 65), ""),
+        (_matmul(128, 64), ""),
+        (_matmul(96, 64, bits=8), ""),
+        (_matmul(96, 80, block=64), "ends within a block"),
+        (_matmul(80, 80, bits=8), "ends within a block"),
+        (_matmul(80, 80), ""),
+        (_experts(300, 16), ""),
+        (_experts(300, 17), "k=17"),
+        (_experts(1025), "over 1,024 experts"),
+        (_experts(width=64, size=96), "at most 64 outputs"),
+        (_experts(width=96, size=32), "at most 64 outputs"),
+        (_experts(size=96, block=64), "ends within a block"),
+        (_experts(scales="float"), "of type float32"),
+        (_lookup("uint8", 4), ""),
+        (_lookup("uint8", 3), "an odd number of blocks"),
+        (_lookup("uint4", 4), "of type uint4"),
+    ],
+    ids=lambda value: value[-60:],
+)
+def test_quantised_sizes_that_give_wrong_results_are_refused(text, refusal):
+    found = problems(ir.from_proto(faults.Case(text).model()), HIP)
+    assert {refusal in problem for problem in found} == ({True} if refusal else set())
+
+
+@pytest.mark.filterwarnings("ignore:This provider routes experts only")
+def test_narrow_matrices_and_experts_are_padded_and_give_the_same_logits(hip_library, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    source = lossless.write_checkpoint("gemma4-moe", tmp_path, 4, **layers)
+    options = LoadOptions("hip", precision="int4", ep_library=hip_library)
+    planned = plan_on(options.target(), source, options)
+    converted = ir.load(planned.package.folder / planned.package.graphs.decoder)
+    narrow = {problem.split()[0] for problem in problems(converted, HIP) if "64 outputs" in problem}
+    assert narrow == {"com.microsoft.MatMulNBits", "com.microsoft.QMoE"}
+    result = verifying.verify(source, options, None)
+    assert (result.passes, set(result.comparisons)) == (True, {"text", "images"})
+
+
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_a_reduction_is_refused_just_where_the_kernels_arithmetic_is_wrong(keepdims):
     """The kernel takes the last sizes that the input and the result share for its stride."""
@@ -78,9 +146,9 @@ def test_a_reduction_is_refused_just_where_the_kernels_arithmetic_is_wrong(keepd
 
 def test_shapes_are_followed_through_onnxruntimes_own_operators():
     text = """<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
-        g (float16[B,S,32] x, uint8[64,1,16] codes, float16[64,1] scales) => (float16[B,?,8] y)
+        g (float16[B,S,64] x, uint8[64,2,16] codes, float16[64,2] scales) => (float16[B,?,8] y)
         <int64[4] by_head = {0, 0, 8, 8}, int64[3] merged = {0, -1, 8}> {
-            p = com.microsoft.MatMulNBits<K=32, N=64, block_size=32>(x, codes, scales)
+            p = com.microsoft.MatMulNBits<K=64, N=64, block_size=32>(x, codes, scales)
             q = com.microsoft.FastGelu(p)
             heads = Reshape(q, by_head)
             y = Reshape(heads, merged)
