@@ -82,9 +82,12 @@ class MediaEncoder:
         decoding = self._workers.submit(lambda: self._processor.encoder_inputs(source), "media")
         arrays, count = decoding.result()
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
-        with self._engine.working(f"to encode an {NOUNS[self._kind]}"):
+        doing = f"to encode an {NOUNS[self._kind]}"
+        with self._engine.working(doing):
             if digest not in self._features:
-                features = self._decoder.encode(self._kind, arrays)
+                features = self._engine.making_room(
+                    lambda: self._decoder.encode(self._kind, arrays), doing
+                )
                 self._check_count(len(features), count)
                 self._features[digest] = features
                 while len(self._features) > MAX_ITEMS:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from genloop_kv import Cache, GroupSpec, Pool, bytes_needed, gather_batch, longe
 from genloop_models.errors import GenloopError, OutOfMemoryError, ProviderError, format_bytes
 
 logger = logging.getLogger("genloop")
+
+T = TypeVar("T")
 
 _IDLE_IF_UNKNOWN = 1 << 30
 _KEPT_CHAT = 16_384  # Tokens.
@@ -107,6 +110,15 @@ class Engine:
                 "or close any other generators."
             )
 
+    def making_room(self, work: Callable[[], T], doing: str) -> T:
+        """For work that allocates beside the pool. If memory is short, every saving gives way."""
+        with self.lock:
+            with suppress(OutOfMemoryError), self.working(doing):
+                return work()
+            self.pool.give_way_wholly()
+            with self.working(doing):
+                return work()
+
     @contextmanager
     def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
         """Hold the lock while using the pool or the decoder, and explain what they raise."""
@@ -177,8 +189,7 @@ class Engine:
     def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
         """Every saving gives way, and steps get shorter. Only then is it an error."""
         _release_frames(error)
-        while self.pool.give_way():  # The provider's own allocations do not ask the pool.
-            pass
+        self.pool.give_way_wholly()  # The provider's own allocations do not ask the pool.
         limit, least = work.step_limit, self.limits.lean_step
         if limit and limit <= least:
             return StepResult(work, error=error)
@@ -189,7 +200,8 @@ class Engine:
         cache, started = work.cache, timing.clock()
         tokens = np.array([[*work.tokens, *work.draft]], np.int64)
         self._before_long_step(tokens.size + work.padding, cache)
-        cache.reserve(tokens.size + work.padding, work.to_come, bool(work.draft))
+        to_come = max(work.to_come - work.padding, 0)
+        cache.reserve(tokens.size + work.padding, to_come, bool(work.draft))
         batch = ForwardBatch(
             [cache],
             tokens,

@@ -50,6 +50,8 @@ def plan_step(
     work = _work(sequence, limits, start, end, draft, num_logits)
     if end <= sequence.prompt_length and not draft and (is_kept or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
+    if sequence.step_limit == limits.lean_step and end + work.padding > length:
+        work = work._replace(padding=0)  # There may be room for the tokens alone.
     return _with_checkpoints(work, sequence, limits)
 
 
@@ -84,6 +86,7 @@ def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence,
     works = {}
     for sequence in members:
         work = Work(sequence.cache, len(sequence.tokens) - 1, sequence.tokens[-1:], batched=True)
+        work = work._replace(step_limit=sequence.step_limit)
         works[sequence] = _with_checkpoints(work, sequence, limits)
     return works
 

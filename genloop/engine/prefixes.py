@@ -98,8 +98,9 @@ class PrefixStore:
                 self._entries.remove(source)
                 if _supersedes(sequence, source, usable):
                     sequence.adopt(source, usable)
-                    sequence.recall_prompt_end()
-                    return usable
+                    with suppress(MemoryError):  # The cache is then empty.
+                        sequence.recall_prompt_end()
+                    return min(usable, sequence.cache.length)
                 self._add(source)
             self._park()
             if source and (usable := source.resume_point(usable)):

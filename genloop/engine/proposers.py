@@ -6,6 +6,7 @@ the same with and without it.
 
 import logging
 from collections.abc import Sequence as Items
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -18,7 +19,7 @@ from genloop.engine.limits import LONGEST_DRAFT
 from genloop.engine.sequence import Sequence, common_length
 from genloop.sampling.draw import likeliest
 from genloop_kv import Cache
-from genloop_models.errors import GenloopError
+from genloop_models.errors import GenloopError, OutOfMemoryError
 
 logger = logging.getLogger("genloop")
 
@@ -107,7 +108,7 @@ class AssistantProposer:
 
     def propose(self, sequence: Sequence, count: int) -> Items[int]:
         cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
-        with self._engine.working("to draft"):
+        with suppress(OutOfMemoryError), self._engine.working("to draft"):
             if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:
                 return []
             if cache.is_batched or any(place.block.compact for place in cache.places.values()):
@@ -116,3 +117,4 @@ class AssistantProposer:
                     return []
                 cache.reserve(1)
             return self.drafter.draft(cache, position, sequence.tokens[-1], hidden, count)
+        return []

@@ -99,6 +99,7 @@ class Block:
         self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
         # Set where the buffers cost more than their bytes: pinned, or part of a captured graph.
         self.worth_keeping = False
+        self.is_checkpoint = False  # A checkpoint took it over, and forks may share that.
 
     def allocate(self, memory: Memory, part: range) -> None:
         tensor = self.spec.tensors[part.start]

@@ -100,9 +100,9 @@ class Cache:
             # A group whose unused rows are read too is slower with more of them, so it is not
             # allocated ahead for the rest of a prompt.
             if spec.read_whole and to_come:
-                self._fit(group, needed, new, ahead=0)
+                self._fit(group, needed, new, is_answer_next=False)
             else:
-                self._fit(group, needed + to_come, new, spec.ahead)
+                self._fit(group, needed + to_come, new)
 
     def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
         """Give back the room that a long step took in the window layers.
@@ -118,7 +118,7 @@ class Cache:
         if any(self.start_before_step(group, 1) > place.start for group, place in wide.items()):
             self._take_checkpoint(byte_limit, likely, wide)
         for group in wide:
-            self._fit(group, self.length + 1, 1, self.pool.groups[group].ahead)
+            self._fit(group, self.length, 1)
 
     def views(self, new: int) -> tuple[View, ...]:
         views = []
@@ -199,6 +199,9 @@ class Cache:
             self.checkpoints = [c for c in kept.values() if c.length]
             for group, place in places.items():
                 start = place.start if self.length else 0
+                is_parked = place.block.compact and place is self.places.get(group)
+                if is_parked and self.length:
+                    continue  # Its next step moves it.
                 if other is not self or place.block.compact:
                     self._adopt(group, place, start)
                 elif place.block.spec.exact_rows or start != place.start:
@@ -232,14 +235,15 @@ class Cache:
                 return
             kept = [c for c in kept if c.length != dropped]
         self.checkpoints = kept
-        if not self.pool.has_room(copied + sum(specs[g].nbytes(self.length + 1) for g in given)):
+        if not self.pool.has_room(copied + sum(specs[g].nbytes(self.length) for g in given)):
             return
         places = {
             g: given.get(g) or compact(self.pool, self.places[g], self.length - count, self.length)
             for g, count in rows.items()
         }
         for place in given.values():
-            place.block.compact, place.block.worth_keeping = True, False
+            place.block.compact = place.block.is_checkpoint = True
+            place.block.worth_keeping = False
         self.checkpoints = [*kept, Checkpoint(self.length, places)]
 
     def thin_checkpoints(self, likely: Collection[int]) -> bool:
@@ -379,16 +383,27 @@ class Cache:
                 self._moved_bytes += (self.length - start) * block.spec.row_bytes
             self._settle(group, target)
 
-    def _fit(self, group: int, length: int, new: int, ahead: int) -> None:
+    def _fit(self, group: int, length: int, new: int, is_answer_next: bool = True) -> None:
         """Have a block of its own, in which a step of `new` tokens can end at `length`."""
         place, start = self.places.get(group), self.start_before_step(group, new)
         if place and self.fits(place.block, 1, length, new):
             if start == place.start:
                 return
-            if self.length - start <= _MOST_PIECES * (start - place.start) or place.block.spec.swap:
+            is_quick = self.length - start <= _MOST_PIECES * abs(start - place.start)
+            if is_quick or place.block.spec.swap:
                 self.move(group, place.block, 0, start)
                 return
-        self._relocate(group, self.pool.groups[group].retention.capacity(length, ahead, new), start)
+        self._relocate(group, self._capacity(group, length, new, is_answer_next), start)
+
+    def _capacity(self, group: int, length: int, new: int = 1, is_answer_next: bool = True) -> int:
+        """With rows ahead for an answer, unless memory is short."""
+        spec = self.pool.groups[group]
+        least, ample = spec.retention.capacity(length, 0, new), spec.allocation(length, new)
+        if least == ample or not is_answer_next:
+            return least
+        room = self.pool.room_for([self])
+        needed = bytes_needed(self.pool.groups, length + spec.ahead)
+        return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
         """Move to another block. The old one is freed on the way, unless it is still of use."""
@@ -412,8 +427,8 @@ class Cache:
             self.move(group, self.take(group, 1, capacity), 0, start)
 
     def _owns(self, block: Block) -> bool:
-        """Whether nothing else refers to its rows. Checkpoints and forks share compact blocks."""
-        return not block.compact and len(block.tenants) == 1
+        """Whether nothing else refers to its rows."""
+        return not block.is_checkpoint and len(block.tenants) == 1
 
     def _place_in(self, block: Block, slot: int, arena: int, start: int) -> Place:
         pitch = self.length - start if block.spec.exact_rows else block.capacity
@@ -432,7 +447,7 @@ class Cache:
         if current and self.fits(current.block, 1, self.length):
             block = current.block
         else:
-            block = self.take(group, 1, spec.allocation(self.length))
+            block = self.take(group, 1, self._capacity(group, self.length))
         self.move(group, block, 0, start, source)
 
     def _settle(self, group: int, place: Place) -> None:

@@ -25,9 +25,10 @@ class CacheTooLargeError(MemoryError):
 
 
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
-    """For one sequence to reach this length in short steps: what it holds, and room to resize."""
-    resizing = (g.part_row_bytes * g.allocation(length) * g.arenas(1) for g in groups)
-    return sum(group.nbytes(length) for group in groups) + max(resizing)
+    """For one sequence to reach this length in short steps: its rows, and room to resize."""
+    sizes = [(group, group.retention.capacity(length) * group.arenas(1)) for group in groups]
+    resizing = max(group.part_row_bytes * rows for group, rows in sizes)
+    return resizing + sum(group.row_bytes * rows for group, rows in sizes)
 
 
 def longest_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int) -> int:
@@ -114,6 +115,10 @@ class Pool:
         else:
             return any(guest.give_way() for guest in self._guests)
         return True
+
+    def give_way_wholly(self) -> None:
+        while self.give_way():
+            pass
 
     def spare(self, spec: GroupSpec, slots: int, capacity: int) -> Block | None:
         """Hand out a spare block of this size, if there is one."""

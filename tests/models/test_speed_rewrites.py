@@ -26,6 +26,7 @@ from genloop_models.graph.shapes import declare_shapes
 from genloop_models.package.package import read_package
 from genloop_models.planning.planner import make_plan
 from genloop_models.planning.prepared import PlanOptions
+from genloop_models.planning.rewrite import program
 from support import (
     DATA,
     assert_close,
@@ -249,3 +250,16 @@ def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, mo
     # Four are for every token, and six for the wanted rows, of which one is left over.
     assert "9 slices joined into splits" in model._runtime.plan.rewrites
     check_case(model, cases(EDGE)["window_x5"])
+
+
+@pytest.mark.parametrize("name", ["edge-split-attention", "moe-split-attention"])
+def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
+    expand, wanted = program.expand_reads, replace(CPU, fused_group=1, transposed_matmul=True)
+    monkeypatch.setattr(program, "expand_reads", lambda *given: expand(*given[:-1], True))
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
+    plan_for(monkeypatch, wanted)
+    model = fresh_model(name, prefill_chunk=24)
+    plan = model._runtime.plan
+    full = next(layer for layer in plan.layers if not layer.window)
+    assert plan.programs["decoder"].score_heads == full.kv_heads < full.heads
+    check_case(model, cases(name)["window_x5"])

@@ -5,6 +5,7 @@ import pytest
 
 import genloop
 from support import (
+    GEMMA_PACKAGES,
     HYBRID_PACKAGES,
     PACKAGES,
     cold_logits,
@@ -137,3 +138,20 @@ def test_a_batched_step_that_fails_is_logged_once_and_its_requests_go_on(monkeyp
     (record,) = caplog.records
     assert record.levelname == "WARNING"
     assert "one at a time" in record.message and "no kernel for a batch" in record.message
+
+
+@pytest.mark.parametrize("name", GEMMA_PACKAGES)
+def test_short_prompts_that_arrive_together_are_read_in_one_step(name):
+    model = fresh_model(name, prefill_chunk=200)
+    prompts = [[2, *random_tokens(length, length)] for length in (30, 41, 17, 36)]
+    model.generate([2, 5], max_new_tokens=1)  # They all begin as this does.
+    with counting_tokens(model, by_row=True) as rows:
+        results = model.generate_batch(prompts, max_new_tokens=3, logprobs=0, ignore_eos=True)
+    assert rows == [4, 4, 4, 4]
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.usage.cached_tokens == 0
+        for index, entry in enumerate(result.logprobs):
+            logits = cold_logits(name, prompt + result.token_ids[:index])
+            assert entry.logprob == pytest.approx(
+                logits.max() - np.logaddexp.reduce(logits), abs=1e-3
+            )

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 import genloop
 from derived import constant, edited_graph, rename
 from genloop.decoder.prediction import Prediction
+from genloop_kv import bytes_needed
 from support import (
     assert_close,
     cold_logits,
@@ -133,12 +134,13 @@ def test_a_provider_error_midway_through_an_append_undoes_it(monkeypatch, failur
 
     def failing(*arguments):
         run(*arguments)
-        if next(calls) == 5:
+        if next(calls) in range(5, 7):  # Where memory is short, a step is tried once more.
             raise failure
 
     monkeypatch.setattr(session, "run_with_iobinding", failing)
     with pytest.raises(error, match=str(failure)):
         generator.append(random_tokens(80, 1))
+    monkeypatch.undo()
     assert generator.tokens == random_tokens(30)
     assert_close(generator.logits(), cold_logits(NAME, generator.tokens))
 
@@ -202,13 +204,9 @@ def test_a_float16_overflow_suggests_a_wider_precision(monkeypatch):
 def test_a_request_waits_for_memory_or_is_refused_up_front(monkeypatch):
     model = fresh_model(NAME, prefix_cache_bytes=0)
     pool = model._runtime.engine.pool
-    budget = pool.nbytes(700) + 1000
-    monkeypatch.setattr(
-        pool.memory, "free_bytes", lambda: budget - sum(c.stats().nbytes for c in pool.caches)
-    )
-    with pytest.raises(
-        genloop.OutOfMemoryError, match=r"needs .*iB more for 2,000 tokens, and .*iB is free"
-    ):
+    budget = bytes_needed(pool.groups, 700)
+    monkeypatch.setattr(pool.memory, "free_bytes", lambda: budget - pool.held_bytes)
+    with pytest.raises(genloop.OutOfMemoryError, match="2,000 tokens.* 768 tokens.* free some"):
         model.generate(random_tokens(2000))
     results = model.generate_batch(
         [random_tokens(600, seed) for seed in range(3)], max_new_tokens=3, ignore_eos=True

@@ -10,10 +10,11 @@ import assistants
 import fusing
 from genloop.api.streams import finish
 from genloop.decoder.floats import as_float32
+from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.drafting import DraftPolicy
 from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence
-from support import interrupt_at, random_tokens
+from support import counting_tokens, interrupt_at, random_tokens
 
 SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}
 
@@ -183,3 +184,27 @@ def test_the_next_draft_starts_after_the_tokens_that_were_accepted(pair):
     assert result.token_ids == expected
     assert result.usage.accepted_tokens >= 3
     assert claims[:2] == [True, True]
+
+
+def test_a_batch_of_many_passes_gives_each_answer_its_own_tokens(small):
+    prompts = [random_tokens(1, seed) * 2 for seed in range(41)]
+    sequences = [fusing.computed(small, prompt) for prompt in prompts]
+    for sequence in sequences:
+        sequence.append(7)
+    compute_pending(small._runtime.engine, sequences)
+    for prompt, sequence in list(zip(prompts, sequences, strict=True))[::20]:
+        alone = fusing.computed(small, [*prompt, 7]).prediction
+        assert np.array_equal(sequence.prediction.logits(), alone.logits())
+        assert np.array_equal(sequence.prediction.candidates.ids, alone.candidates.ids)
+
+
+def test_an_answer_that_lost_its_cache_is_recomputed_to_the_last_bit(small):
+    sequence, engine = fusing.computed(small, random_tokens(5)), small._runtime.engine
+    for token in random_tokens(20, 1):
+        sequence.append(token)
+        logits = next_logits(engine, sequence)
+    engine.release(sequence)
+    sequence.forget_predictions()
+    with counting_tokens(small) as steps:
+        assert np.array_equal(next_logits(engine, sequence), logits)
+    assert steps == [5, 16, 4]
