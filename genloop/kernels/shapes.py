@@ -79,7 +79,8 @@ def matmul_shape(
     lines = min(range(1, most + 1), key=lambda n: units_of_a_warp(usual_tiles, n) * (n + 1))
     scale_bytes = ITEM_BYTES[matrix.scales.dtype] if matrix.scales else 4
     scales = ceiling(8 * _LINE_BYTES // matrix.bits, matrix.block) if matrix.bits else 1
-    stage_bytes = settings.warps * lines * 16 * (_LINE_BYTES + scales * scale_bytes)  # All warps'.
+    line_bytes = _LINE_BYTES + scales * (8 * scale_bytes + matrix.offset_bits) // 8
+    stage_bytes = settings.warps * lines * 16 * line_bytes  # All warps'.
     row_sums, sums_bytes = ceiling(row_lines, lines), 64 * slots
     least_room = min(settings.shared_bytes, settings.paired_bytes) - _STATIC_BYTES
     if stage_bytes + row_sums * MOST_TOKENS * sums_bytes > least_room:
