@@ -119,9 +119,10 @@ def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
     values = arguments.weight(table.values)
     if node.width == 1:
         return f"widen({values}[row_within({row}, {table.rows})])"
-    sizes = f"{table.rows}, {table.columns}, {table.bits}, {table.block}"
+    sizes = f"{table.rows}, {table.columns}, {table.bits}, {table.block}, {table.offset_bits}"
+    scales, offsets = map(arguments.weight, (table.scales, table.offsets))
     index = f"[&](int n) {{ return {row}; }}"
-    return f"span.template look_up<{sizes}>({values}, {arguments.weight(table.scales)}, {index})"
+    return f"span.template look_up<{sizes}>({values}, {scales}, {offsets}, {index})"
 
 
 def write_epilogue(

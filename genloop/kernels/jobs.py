@@ -206,6 +206,7 @@ class KernelWriter:
             COLUMNS=matrix.columns,
             BITS=matrix.bits,
             BLOCK=matrix.block,
+            OFFSET_BITS=matrix.offset_bits,
             INTERLEAVE=_INTERLEAVES.get(matrix.values.layout, 1),
             GATED=is_gated,
             FIRST_HALF_ROW=halves[0].first_row + task.parts[0].start,
@@ -230,13 +231,14 @@ class KernelWriter:
         addresses = [
             *(arguments.weight(half.matrix.values) for half in halves),
             *(arguments.weight(half.matrix.scales) for half in halves),
+            *(arguments.weight(half.matrix.offsets) for half in halves),
             inputs,
             arguments.pointer(task.choices) if task.choices else "nullptr",
             arguments.pointer(task.output),
         ]
         epilogue = write_epilogue(task.root, task.parts, self._nodes, arguments)
         given = [
-            "{{{{{}, {}}}, {{{}, {}}}, {}, {}, {}}}".format(*addresses),
+            "{{{{{}, {}}}, {{{}, {}}}, {{{}, {}}}, {}, {}, {}}}".format(*addresses),
             _lambda("const auto& span, auto& norms", lines),
             _lambda("float a, float b, int n", epilogue),
         ]

@@ -3,7 +3,7 @@
 // The matrix has a row for each output. A row is cut into pieces of 32 codes, or of 8 floats.
 //
 //   a tile    16 rows. A gated job takes 8 of each of two matrices, and combines them pairwise.
-//   a line    128 bytes of each of a tile's rows, with their scales.
+//   a line    128 bytes of each of a tile's rows, with their scales and any offsets.
 //   a unit    LINES consecutive lines of a tile. One warp sums it, and leaves that in shared memory.
 //   a stage   Room for a unit in shared memory. Each warp has STAGES units on their way there, even
 //             before its input exists.
@@ -21,15 +21,15 @@
 struct MatmulArguments {
   const void* values[2];  // For a tile's first and last 8 rows.
   const void* scales[2];
+  const void* offsets[2];
   const void* inputs;     // Unless they are computed inline.
   const float* choices;   // The experts' scores, or the ids of the rows.
   float* outputs;
 };
 
 template <class Job> struct Matmul {
-  typedef typename Job::Scale Scale;
   static constexpr int BITS = Job::BITS, TOKENS = Job::TOKENS, INTERLEAVE = Job::INTERLEAVE;
-  typedef LineOf<typename Job::Value, Scale, BITS, Job::BLOCK> Line;
+  typedef LineOf<typename Job::Value, typename Job::Scale, BITS, Job::BLOCK, Job::OFFSET_BITS> Line;
   static constexpr int PIECES = Job::COLUMNS / Line::PIECE, ROW_BYTES = PIECES * Line::PIECE_BYTES;
   static constexpr int LINES = Job::LINES, STAGE_BYTES = LINES * sizeof(Line), UNIT_PIECES = LINES * Line::PIECES;
   static constexpr int PARTS = CEILING(PIECES, UNIT_PIECES);              // Units along a row.
@@ -94,24 +94,28 @@ template <class Job> struct Matmul {
     }
   }
 
-  // Two lanes share a row's scales, which they copy in the largest pieces that are aligned.
-  DEVICE void fetch_scales(u32 unit, u32 stage) const {
-    constexpr int PITCH = Job::COLUMNS / Job::BLOCK * sizeof(Scale), BYTES = Line::SCALES * sizeof(Scale);
+  // Two lanes share a row's scales or offsets, which they copy in the largest pieces that are aligned.
+  // Each takes SIZE bits, and the lane's row of them goes to `row` in the stage's first line.
+  template <int SIZE> DEVICE void fetch_beside(const void* const (&halves)[2], u32 unit, u32 row) const {
+    constexpr int PITCH = CEILING(PIECES / Line::SHARING * SIZE, 8), BYTES = Line::SCALES * SIZE / 8;
     constexpr int EACH = (PITCH | BYTES | 16) & -(PITCH | BYTES | 16);
-    const u8* scales = (const u8*)(lane() & 8 ? arguments.scales[1] : arguments.scales[0]) +
-                       (long long)row_of(unit, lane() / 8 % 2, lane() % 8) * PITCH;
+    const u8* stored = (const u8*)(lane() & 8 ? halves[1] : halves[0]) + (long long)row_of(unit, lane() / 8 % 2, lane() % 8) * PITCH;
     UNROLL for (int i = 0; i < LINES * BYTES; i += 2 * EACH) {
       const u32 own = i + lane() / 16 * EACH, line = own / BYTES;
-      const u32 start = (unit % PARTS * LINES + line) * Line::PIECES / Line::SHARING * sizeof(Scale) + own % BYTES;
-      if (line < LINES && start < PITCH)
-        copy_ahead<EACH>(shared_at<u8>(stage + Line::scales_offset(lane() % 16) + line * sizeof(Line) + own % BYTES), scales + start);
+      const u32 start = (unit % PARTS * LINES + line) * Line::PIECES / Line::SHARING / Line::SCALES * BYTES + own % BYTES;
+      if (line < LINES && start < PITCH) {
+        u8* const to = shared_at<u8>(row + line * sizeof(Line) + own % BYTES);
+        if constexpr (EACH == 1) *to = stored[start];
+        else copy_ahead<EACH>(to, stored + start);
+      }
     }
   }
 
   DEVICE void fetch(u32 unit, u32 units, u32 stage) const {
     if (unit < units) {
       fetch_values(unit, stage);
-      if constexpr (BITS > 0) fetch_scales(unit, stage);
+      if constexpr (BITS > 0) fetch_beside<8 * sizeof(typename Line::Scale)>(arguments.scales, unit, stage + Line::scales_offset(lane() % 16));
+      if constexpr (Line::HAS_OFFSETS) fetch_beside<Job::OFFSET_BITS>(arguments.offsets, unit, stage + Line::offsets_offset(lane() % 16));
     }
     end_copies();
   }

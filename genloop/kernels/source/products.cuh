@@ -2,19 +2,37 @@
 
 DEVICE void leave(float& to, float sum, bool adds) { to = adds ? to + sum : sum; }
 
-// A line in shared memory. BITS is 0 for floats.
-template <class ValueType, class ScaleType, int CODE_BITS, int BLOCK> struct alignas(16) LineOf {
+// A line in shared memory. BITS is 0 for floats. OFFSET_BITS is as in `Offsets`, or 0 for none.
+template <class ValueType, class ScaleType, int CODE_BITS, int BLOCK, int OFFSET_BITS> struct alignas(16) LineOf {
   typedef ValueType Value;
-  typedef ScaleType Scale;
   static constexpr int BITS = CODE_BITS, PIECE = BITS ? 32 : 8, PIECE_BYTES = BITS ? 4 * BITS : 8 * sizeof(Value);
-  static constexpr int PIECES = 128 / PIECE_BYTES, SHARING = BITS ? BLOCK / 32 : PIECES, SCALES = CEILING(PIECES, SHARING);
+  static constexpr int PIECES = 128 / PIECE_BYTES, SHARING = BITS ? CEILING(BLOCK, 32) : PIECES, SCALES = CEILING(PIECES, SHARING);
+  static constexpr int PIECE_BLOCKS = BLOCK == 16 ? 2 : 1;
+  static constexpr bool HAS_OFFSETS = OFFSET_BITS > 0;
+  typedef Several<ScaleType, PIECE_BLOCKS> Scale;  // A piece's.
+  typedef Several<Scale, SCALES> Scales;           // A row's.
+  typedef Offsets<ScaleType, BITS, BLOCK, OFFSET_BITS> Offset;
+  typedef Several<typename Offset::Stored, HAS_OFFSETS ? SCALES * OFFSET_BITS / 8 / sizeof(typename Offset::Stored) : 1> RowOffsets;
 
   uint4 values[16][8];
-  Several<Scale, SCALES> scales[16];
+  u8 scales_and_offsets[16 * (sizeof(Scales) + SCALES * OFFSET_BITS / 8)];
 
   // Rows keep their sixteens of bytes in different orders, so that a warp's reads meet in no bank.
   static DEVICE u32 offset(int row, int sixteen) { return 128 * row + 16 * (sixteen ^ (row % 2 * 4 + row / 2 % 4)); }
-  static DEVICE u32 scales_offset(int row) { return sizeof(values) + row * sizeof(scales[0]); }
+  static DEVICE u32 scales_offset(int row) { return sizeof(values) + row * sizeof(Scales); }
+  static DEVICE u32 offsets_offset(int row) { return scales_offset(16) + row * sizeof(RowOffsets); }
+
+  // A word of a piece's codes, for the product of one of its blocks. The other block's codes become
+  // the middle one, which stands for zero, so the whole piece's `start` holds for either.
+  static DEVICE u32 of_block(int block, int own_block, u32 codes) {
+    return PIECE_BLOCKS == 1 || block == own_block ? codes : 0x01010101u << (BITS + 7) % 8;
+  }
+
+  // Adds what a block's offset gives with a piece of inputs, whose sum is in their `start`.
+  static DEVICE float with_offset(float sum, const Rounding& rounding, float offset, float scale) {
+    const float inputs = rounding.start * rounding.step * (-2.f / (BLOCK << BITS));
+    return fmaf(inputs, Offset::total(offset, scale), sum);
+  }
 };
 
 // The codes in the low or the high halves of a word's bytes.
@@ -30,6 +48,7 @@ struct Products {
   static constexpr int EACH = Line::PIECES / 4, OWN = LINES * EACH, WORDS = Line::PIECE_BYTES / 4;
   Several<u32, 4> words[OWN][2][WORDS / 4];
   typename Line::Scale scales[OWN][2];
+  float offsets[OWN][2];
   // Where the lane's first weights and scale lie in a line.
   const u32 source = Line::offset(lane() / 4, lane() % 4 * WORDS / 4);
   const u32 scale_source = Line::scales_offset(lane() / 4) + lane() % 4 / Line::SHARING * sizeof(scales[0][0]);
@@ -40,6 +59,10 @@ struct Products {
       UNROLL for (int j = 0; j < WORDS / 4; j++)
         words[i][half][j] = *shared_at<Several<u32, 4>>(stage + (source ^ 16 * (piece + j)), line + half * 8 * 128);
       if (Line::BITS) scales[i][half] = shared_at<typename Line::Scale>(stage + scale_source, line)[8 * half * Line::SCALES + piece / Line::SHARING];
+      if constexpr (Line::HAS_OFFSETS) {
+        const auto& own = shared_at<typename Line::RowOffsets>(stage + Line::offsets_offset(lane() / 4), line)[8 * half];
+        offsets[i][half] = Line::Offset::read(own.at, (piece + lane() % 4) / Line::SHARING);
+      }
     }
   }
 
@@ -50,14 +73,19 @@ struct Products {
       const int piece = first + lane() % 4 + 4 * i;
       auto word = [&](int half, int index) { return words[i][half][index / 4].at[index % 4]; };
       if constexpr (Line::BITS > 0) {
-        u32 codes[2][8];
-        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int j = 0; j < 8; j++)
-          codes[half][j] = Line::BITS == 4 ? nibbles(word(half, j / 2), j % 2) : word(half, j);
-        const Rounding rounding = inputs.rounding(0, piece);
-        int dots[2];
-        piece_dots(codes, inputs.planes(piece), 2 * Input::ROOM, rounding.start, dots);
-        UNROLL for (int half = 0; half < 2; half++)
-          sums[0][half] = fmaf(dots[half] * (exists ? rounding.step : 0), exists ? widen(scales[i][half]) : 0, sums[0][half]);
+        UNROLL for (int block = 0; block < Line::PIECE_BLOCKS; block++) {
+          u32 codes[2][8];
+          UNROLL for (int half = 0; half < 2; half++) UNROLL for (int j = 0; j < 8; j++)
+            codes[half][j] = Line::of_block(block, j / 4, Line::BITS == 4 ? nibbles(word(half, j / 2), j % 2) : word(half, j));
+          const Rounding rounding = inputs.rounding(0, piece);
+          int dots[2];
+          piece_dots(codes, inputs.planes(piece), 2 * Input::ROOM, rounding.start, dots);
+          UNROLL for (int half = 0; half < 2; half++) {
+            float& sum = sums[0][half];
+            sum = fmaf(dots[half] * (exists ? rounding.step : 0), exists ? widen(scales[i][half].at[block]) : 0, sum);
+            if (Line::HAS_OFFSETS && exists) sum = Line::with_offset(sum, rounding, offsets[i][half], widen(scales[i][half].at[0]));
+          }
+        }
       } else if (exists) UNROLL for (int t = 0; t < TOKENS; t++) {
         const Several<float, 8> x = *(const Several<float, 8>*)&inputs.values[t][8 * piece];
         UNROLL for (int half = 0; half < 2; half++) UNROLL for (int j = 0; j < 8; j++) {
@@ -80,15 +108,18 @@ struct Products {
 template <class Line, int LINES, int LEAST_LEFT, class Input, int TOKENS>
 struct Products<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
   static constexpr int SIXTEENS = Line::PIECE_BYTES / 16;  // In a piece.
-  typedef Several<typename Line::Scale, Line::SCALES> Scales;
+  typedef typename Line::Scales Scales;
+  typedef typename Line::RowOffsets RowOffsets;
   u32 words[8 * LINES][2];
   Scales scales[LINES][2];
+  RowOffsets offsets[LINES][2];
   const u32 source = Line::offset(lane() / 4, 0) + lane() % 4 * 4;
 
   DEVICE void take(u32 stage) {
     UNROLL for (int line = 0; line < LINES; line++) UNROLL for (int half = 0; half < 2; half++) {
       UNROLL for (int i = 0; i < 8; i++) words[8 * line + i][half] = *shared_at<u32>(stage + (source ^ 16 * i), line * sizeof(Line) + half * 8 * 128);
       scales[line][half] = shared_at<Scales>(stage + Line::scales_offset(lane() / 4), line * sizeof(Line))[8 * half];
+      if constexpr (Line::HAS_OFFSETS) offsets[line][half] = shared_at<RowOffsets>(stage + Line::offsets_offset(lane() / 4), line * sizeof(Line))[8 * half];
     }
   }
 
@@ -98,17 +129,20 @@ struct Products<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
       const typename Input::Pair& both = (inputs.pairs + first / 2)[pair][four];
       const Several<u32, 4> bytes = both.words[lane()];
       const Several<Rounding, 2> roundings = both.roundings[lane() % 4];
-      UNROLL for (int i = 0; i < 2; i++) {
-        const int piece = 2 * pair + i;
+      UNROLL for (int i = 0; i < 2; i++) UNROLL for (int block = 0; block < Line::PIECE_BLOCKS; block++) {
+        const int piece = 2 * pair + i, line = piece / Line::PIECES, at = piece % Line::PIECES / Line::SHARING;
         u32 codes[4];
         UNROLL for (int j = 0; j < 4; j++)
-          codes[j] = Line::BITS == 4 ? nibbles(words[piece][j % 2], j / 2) : words[SIXTEENS * piece + j / 2][j % 2];
+          codes[j] = Line::BITS == 4 ? Line::of_block(block, lane() % 4 / 2, nibbles(words[piece][j % 2], j / 2))
+                                     : Line::of_block(block, j / 2, words[SIXTEENS * piece + j / 2][j % 2]);
         int dots[4] = {};
         byte_product(codes, {bytes.at[2 * i], bytes.at[2 * i + 1]}, dots);
         if (piece < LEAST_LEFT || piece < left) UNROLL for (int half = 0; half < 2; half++) {
           const float dot = dots[2 * half] + 256 * dots[2 * half + 1] + roundings.at[i].start;
-          const float scale = widen(scales[piece / Line::PIECES][half].at[piece % Line::PIECES / Line::SHARING]);
-          sums[four][half][piece % 4] = fmaf(dot * roundings.at[i].step, scale, sums[four][half][piece % 4]);
+          const float scale = widen(scales[line][half].at[at].at[block]);
+          float& sum = sums[four][half][piece % 4];
+          sum = fmaf(dot * roundings.at[i].step, scale, sum);
+          if constexpr (Line::HAS_OFFSETS) sum = Line::with_offset(sum, roundings.at[i], Line::Offset::read(offsets[line][half].at, at), scale);
         }
       }
     }

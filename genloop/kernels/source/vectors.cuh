@@ -13,6 +13,20 @@ template <class T, int CHUNKS> DEVICE float element(const Vector<T, CHUNKS>& v, 
   return widen(v.chunks[chunk].at[i]);
 }
 
+// What is added to the weights of each block of codes, in one of two forms. If OFFSET_BITS is the
+// codes' own, a packed zero point takes the place of the middle code. Otherwise a float, of the
+// scale's type, is shared out among the block's weights.
+template <class Scale, int BITS, int BLOCK, int OFFSET_BITS, bool IS_ZERO_POINT = OFFSET_BITS == BITS> struct Offsets {
+  typedef Scale Stored;
+  static DEVICE float read(const Stored* row, int block) { return widen(row[block]); }
+  static DEVICE float total(float offset, float) { return offset; }
+};
+template <class Scale, int BITS, int BLOCK, int OFFSET_BITS> struct Offsets<Scale, BITS, BLOCK, OFFSET_BITS, true> {
+  typedef u8 Stored;
+  static DEVICE float read(const Stored* row, int block) { return (1 << BITS) / 2 - (row[block * BITS / 8] >> block * BITS % 8 & (1 << BITS) - 1); }
+  static DEVICE float total(float steps, float scale) { return steps * BLOCK * scale; }
+};
+
 template <int NORMS> struct NormSums { alignas(16) float of_warps[NORMS + 1][WARPS]; };
 
 template <int WIDTH, int CHUNKS> struct Span {
@@ -76,8 +90,8 @@ template <int WIDTH, int CHUNKS> struct Span {
   }
 
   // Rows of a table, one after another. `index(n)` names the nth. BITS is 0 for plain values.
-  template <int ROWS, int COLUMNS, int BITS, int BLOCK, class T, class Scale, class Index>
-  DEVICE Floats look_up(const T* values, const Scale* scales, Index index) const {
+  template <int ROWS, int COLUMNS, int BITS, int BLOCK, int OFFSET_BITS, class T, class Scale, class Index>
+  DEVICE Floats look_up(const T* values, const Scale* scales, const void* offsets, Index index) const {
     Floats result = {};
     UNROLL for (int c = 0; c < CHUNKS; c++) if (has(c)) {
       const u64 start = (u64)row_within(index(at(c) / COLUMNS), ROWS) * COLUMNS + at(c) % COLUMNS;
@@ -90,6 +104,12 @@ template <int WIDTH, int CHUNKS> struct Span {
         const float scale = widen(scales[start / BLOCK]);
         UNROLL for (int i = 0; i < 8; i++)
           to[i] = ((int)(codes >> BITS * i & (1 << BITS) - 1) - (1 << BITS) / 2) * scale;
+        if constexpr (OFFSET_BITS > 0) {
+          typedef Offsets<Scale, BITS, BLOCK, OFFSET_BITS> Offset;
+          const u8* row = (const u8*)offsets + start / COLUMNS * CEILING(COLUMNS / BLOCK * OFFSET_BITS, 8);
+          const float total = Offset::total(Offset::read((const typename Offset::Stored*)row, at(c) % COLUMNS / BLOCK), scale);
+          UNROLL for (int i = 0; i < 8; i++) to[i] = fmaf(total, 1.f / BLOCK, to[i]);
+        }
       }
     }
     return result;

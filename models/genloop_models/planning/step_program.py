@@ -43,6 +43,19 @@ class Matrix:
     bits: int = 0  # Of a code, or 0 for floats.
     scales: Weight | None = None
     block: int = 0  # How many codes share a scale.
+    # For each block, either a float that is shared out equally among its weights and added to them,
+    # or a zero point that takes the middle code's place. Zero points are packed as codes are.
+    offsets: Weight | None = None
+
+    @property
+    def offset_bits(self) -> int:
+        if self.offsets is None:
+            return 0
+        return self.bits if self.offsets.dtype == "uint8" else 8 * ITEM_BYTES[self.offsets.dtype]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(filter(None, (self.offsets, self.scales, self.values)))
 
 
 @dataclass(frozen=True)
@@ -95,7 +108,7 @@ class Lookup(Node):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return tuple(filter(None, (self.table.scales, self.table.values)))
+        return self.table.weights
 
 
 @dataclass(frozen=True)
@@ -160,7 +173,7 @@ class Matmul(Node):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return tuple(filter(None, (self.matrix.scales, self.matrix.values)))
+        return self.matrix.weights
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The rules for operators that read a matrix: matmuls, routed experts and table lookups."""
 
+from dataclasses import replace
 from math import prod
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from genloop_models.graph.follow import (
     numbers,
     require,
 )
+from genloop_models.graph.offsets import find_offsets
 from genloop_models.planning.lowering.tracer import VECTOR_MULTIPLE, Rule, Traced, Tracer
 from genloop_models.planning.lowering.vectors import combined
 from genloop_models.planning.lowering.weights import (
@@ -20,6 +22,7 @@ from genloop_models.planning.lowering.weights import (
     plain_matrix,
     quantised_matrix,
     stored_weight,
+    with_offsets,
 )
 from genloop_models.planning.step_program import Largest, Lookup, Matmul, Matrix, Number, Routing
 
@@ -59,15 +62,40 @@ def _matmul(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 def _matmul_nbits(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     x = tracer.of(node.inputs[0])
-    require(not any(node.inputs[3:5]), "it has zero points or reordered groups")
+    require(input_of(node, 4) is None, "it has reordered groups")
     require(not attribute(node, "weight_prepacked"), "its weights are prepacked")
     matrix = quantised_matrix(
         stored_weight(node.inputs[1], tracer.file),
         float_weight(node.inputs[2], tracer.file),
         *(attribute(node, name, 4) for name in ("N", "K", "bits", "block_size")),
     )
-    result, bias = _times(tracer, x, matrix), input_of(node, 5)
+    result, bias = _times(tracer, x, _with_zero_points(tracer, node, matrix)), input_of(node, 5)
     return [combined(tracer, "add", result, tracer.of(bias)) if bias else result]
+
+
+def _with_zero_points(tracer: Tracer, node: ir.Node, matrix: Matrix) -> Matrix:
+    if (given := input_of(node, 3)) is None:
+        return matrix
+    zero_points = stored_weight(given, tracer.file)
+    require(zero_points.dtype == "uint8", "its zero points are floats")
+    return with_offsets(matrix, zero_points)
+
+
+def _add(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
+    """A sum that gives a quantised matrix its offsets becomes part of the node that reads it."""
+    if (found := find_offsets(node.outputs[0])) is None:
+        return [combined(tracer, "add", *map(tracer.of, node.inputs))]
+    result = tracer.of(node.inputs[0])
+    totals = plain_matrix(found.totals, tracer.file, found.by_rows, multiple=1).values
+    require("float" in totals.dtype, "its offsets are not floats")
+    match reader := tracer.nodes[result.node]:
+        case Matmul():
+            reader = replace(reader, matrix=with_offsets(reader.matrix, totals))
+        case Lookup():
+            reader = replace(reader, table=with_offsets(reader.table, totals))
+        case _:
+            raise UnprovedError("it has both a bias and offsets")
+    return [result._replace(node=tracer.add(reader))]
 
 
 def _experts(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
@@ -149,10 +177,9 @@ def _gather_quantised(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     codes, bits = stored_weight(node.inputs[0], tracer.file), attribute(node, "bits", 4)
     axes = attribute(node, "gather_axis", 0), attribute(node, "quantize_axis", 1) % 2
     require(axes == (0, 1) and len(codes.shape) == 2, "its table is not quantised along rows")
-    require(input_of(node, 3) is None, "it has zero points")
     sizes = codes.shape[0], codes.shape[1] * 8 // max(bits, 1)
     scales, block = float_weight(node.inputs[2], tracer.file), attribute(node, "block_size", 128)
-    table = quantised_matrix(codes, scales, *sizes, bits, block)
+    table = _with_zero_points(tracer, node, quantised_matrix(codes, scales, *sizes, bits, block))
     return [_look_up(tracer, tracer.of(node.inputs[1]), table, (table.columns,))]
 
 
@@ -165,6 +192,7 @@ def _top_k(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 RULES: dict[str, Rule] = {
+    "Add": _add,
     "MatMul": _matmul,
     "Gather": _gather,
     "Transpose": _transpose,

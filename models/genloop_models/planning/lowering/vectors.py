@@ -14,7 +14,6 @@ from genloop_models.planning.lowering.weights import plain_matrix
 from genloop_models.planning.step_program import Lookup, Norm
 
 _FUNCTIONS = {
-    "Add": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "Neg": "negate",

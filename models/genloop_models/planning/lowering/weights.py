@@ -17,7 +17,8 @@ from genloop_models.graph.follow import (
 from genloop_models.planning.step_program import ITEM_BYTES, Layout, Matrix, Weight
 
 _TYPE_NAMES = DTYPE_NAMES | {ir.DataType.UINT8: "uint8"}
-_CODES_IN_A_PIECE = 32  # The kernels multiply so many at a time, with one scale.
+_CODES_IN_A_PIECE = 32  # The kernels multiply so many at a time, with one or two scales.
+_LARGEST_PACKED_BLOCK = 128  # A line of the kernels must have a whole byte of 4-bit zero points.
 _FLOATS_IN_A_PIECE = 8
 _INTERLEAVED: dict[int, Layout] = {4: "interleaved4", 8: "interleaved8"}
 _INTERLEAVED_TILE = 64
@@ -48,7 +49,9 @@ def float_weight(value: ir.Value | None, file: GraphFile) -> Weight:
     return weight
 
 
-def plain_matrix(value: ir.Value | None, file: GraphFile, by_rows: bool) -> Matrix:
+def plain_matrix(
+    value: ir.Value | None, file: GraphFile, by_rows: bool, multiple: int = _FLOATS_IN_A_PIECE
+) -> Matrix:
     """An unquantised matrix. `by_rows` says that the graph's value has a row for each output."""
     if (swap := made_by(value, "Transpose")) and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
         value, by_rows = swap.inputs[0], not by_rows
@@ -58,7 +61,7 @@ def plain_matrix(value: ir.Value | None, file: GraphFile, by_rows: bool) -> Matr
         require("float" in weight.dtype, "its weights are not floats")
         weight = replace(weight, shape=weight.shape[::-1], layout="transposed")
     rows, columns = weight.shape[0], prod(weight.shape[1:])
-    require(columns == 1 or columns % _FLOATS_IN_A_PIECE == 0, _odd(columns, _FLOATS_IN_A_PIECE))
+    require(columns == 1 or columns % multiple == 0, _odd(columns, multiple))
     return Matrix(weight, rows, columns)
 
 
@@ -66,18 +69,36 @@ def quantised_matrix(
     codes: Weight, scales: Weight, rows: int, columns: int, bits: int, block: int
 ) -> Matrix:
     require(bits in (4, 8) and codes.dtype == "uint8", f"its codes are not bytes of {bits} bits")
-    require(
-        block >= _CODES_IN_A_PIECE and block.bit_count() == 1,
-        f"its scales cover {block} weights each",
-    )
-    require(columns % block == 0, _odd(columns, block))
+    is_covered = 2 * block >= _CODES_IN_A_PIECE and block.bit_count() == 1
+    require(is_covered, f"its scales cover {block} weights each")
+    multiple = max(block, _CODES_IN_A_PIECE)
+    require(columns % multiple == 0, _odd(columns, multiple))
     sizes = prod(codes.shape) * 8 // bits, prod(scales.shape) * block
     require(sizes == (rows * columns,) * 2, "its weights do not have the size that it declares")
     return Matrix(codes, rows, columns, bits, scales, block)
 
 
+def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
+    """The matrix with zero points, or with floats that have a row for each of its own."""
+    assert matrix.scales is not None
+    require(matrix.offsets is None, "it has both zero points and offsets")
+    block, blocks = matrix.block, matrix.columns // matrix.block
+    if offsets.dtype == "uint8":
+        is_whole = prod(offsets.shape) == matrix.rows * -(-blocks * matrix.bits // 8)
+        require(
+            matrix.bits == 8 or block <= _LARGEST_PACKED_BLOCK, f"its blocks have {block} codes"
+        )
+    else:
+        is_whole = offsets.shape == (matrix.rows, blocks)
+        require(offsets.dtype == matrix.scales.dtype, "its offsets are not of its scales' type")
+    require(is_whole, "it has not one offset for each block")
+    require(block >= _CODES_IN_A_PIECE, f"its offsets cover {block} weights each")
+    return replace(matrix, offsets=offsets)
+
+
 def interleaved(matrix: Matrix, rows_each: int) -> Matrix:
     """Experts' codes, in the only layout that onnxruntime reads without copying them."""
+    require(matrix.block >= _CODES_IN_A_PIECE, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_each):
         require(size % _INTERLEAVED_TILE == 0, _odd(size, _INTERLEAVED_TILE))
     return replace(matrix, values=replace(matrix.values, layout=_INTERLEAVED[matrix.bits]))

@@ -16,6 +16,7 @@ from genloop_models.graph.follow import (
     made_by,
     numbers,
 )
+from genloop_models.graph.offsets import find_offsets
 from genloop_models.package.assistant import HIDDEN_FACTOR
 from genloop_models.planning.plan import Output, OutputRole
 from genloop_models.planning.rewrite.editor import Editor
@@ -41,6 +42,8 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
     # An export may keep the wanted rows only after the head.
     if (cut := made_by(product, "Slice")) and numbers(input_of(cut, 3)) == [1]:
         product = before(cut.inputs[0], *_AFTER_THE_HEAD)
+    if found := find_offsets(product):
+        product = found.node.outputs[0]
     head = made_by(product, "MatMul", "com.microsoft.MatMulNBits")
     hidden, weight = input_of(head, 0), input_of(head, 1)
     if not (head and hidden and is_weight(weight)):

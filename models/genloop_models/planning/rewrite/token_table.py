@@ -5,6 +5,7 @@ import onnx_ir as ir
 from genloop_models.graph.builder import dtype_of
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import UnprovedError, attribute, before, dims, operator, require
+from genloop_models.graph.offsets import find_offsets
 from genloop_models.package.assistant import TABLE_FACTOR
 from genloop_models.planning.rewrite import gemm
 from genloop_models.planning.rewrite.editor import Editor
@@ -25,10 +26,8 @@ def copy_lookup(
     lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
     require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
     file.real_paths.update({_PREFIX + at: path for at, path in target.real_paths.items()})
-    table, _, *scales = lookup.inputs
-    copies: dict[ir.Value, ir.Value] = {}
-    operands = [value and _copy_constant(editor, value, copies) for value in (table, *scales)]
-    row = editor.op(operator(lookup), operands[0], token, *operands[1:], **lookup.attributes)
+    assert lookup.inputs[1] is not None
+    row = _copy_constant(editor, _rows(lookup), {lookup.inputs[1]: token})
     # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
     row = editor.reshape(row, *dims(like) or ())
     row = editor.op("Cast", row, to=int(like.dtype or 0))  # onnxruntime drops a needless one.
@@ -47,10 +46,18 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
         and _are_token_ids(node.inputs[1])
         and "per_layer" not in str(getattr(before(node.inputs[0], "Cast", "Reshape"), "name", ""))
     ]
+    offsets = [found.totals for node in lookups if (found := find_offsets(_rows(node)))]
+    lookups = [node for node in lookups if node.inputs[0] not in offsets]
     require(len(lookups) == 1, f"it looks tokens up in {len(lookups)} tables")
     is_by_column = attribute(lookups[0], "axis", 0) == 1
     require(not is_by_column or len(dims(lookups[0].inputs[0]) or ()) == 2, "its table is not flat")
     return lookups[0]
+
+
+def _rows(lookup: ir.Node) -> ir.Value:
+    """A lookup's result, with its table's offsets if it has any."""
+    results = (node.outputs[0] for node in lookup.outputs[0].consumers())
+    return next((value for value in results if find_offsets(value)), lookup.outputs[0])
 
 
 def _are_token_ids(value: ir.Value | None) -> bool:
@@ -63,14 +70,14 @@ def _are_token_ids(value: ir.Value | None) -> bool:
 
 def _is_scaled_next(lookup: ir.Node) -> bool:
     """Whether the rows are then multiplied, which shows that the table holds them unscaled."""
-    nodes = list(lookup.outputs[0].consumers())
+    nodes = list(_rows(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())
     return any(node.op_type == "Mul" for node in nodes)
 
 
 def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
-    """Copy a weight, or the nodes that compute a value from weights alone."""
+    """Copy a weight, or the nodes that compute a value from weights and `copies` alone."""
     if value in copies:
         return copies[value]
     name, tensor = f"{_PREFIX}{value.name}", ir.convenience.get_const_tensor(value)

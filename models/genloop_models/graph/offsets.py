@@ -1,0 +1,101 @@
+"""Quantised weights with an offset for each block, in operators that every provider runs quickly.
+
+Such a weight is `(code - middle) * scale + total / block`, where `total` is what the offset adds to
+the whole block. MatMulNBits could take that as a float zero point, but providers are then slow or
+wrong, or refuse it. So the offsets are a term of their own, beside the node for symmetric weights:
+
+    a matmul    MatMulNBits(x) + block_means(x) @ totals
+    a lookup    GatherBlockQuantized(ids) + repeat(totals[ids] / block)
+
+Means are taken because sums could overflow float16. This file writes both forms, and finds them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.graph.builder import Builder, Value, dtype_of
+from genloop_models.graph.follow import (
+    attribute,
+    constant,
+    dims,
+    input_of,
+    made_by,
+    numbers,
+    scalar,
+)
+
+_MATMUL, _LOOKUP = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
+
+
+class Offset(NamedTuple):
+    """A quantised node whose result has offsets added to it."""
+
+    node: ir.Node
+    totals: Value | None
+    by_rows: bool  # Whether `totals` has a row for each of the matrix's, or else a column.
+
+
+def add_to_matmul(graph: Builder, product: Value, totals: Value, rank: int) -> Value:
+    """`product` is the result of MatMulNBits, with `rank` axes. `totals` is [blocks, outputs]."""
+    node = product.producer()
+    assert node is not None
+    block, kept = attribute(node, "block_size"), [0] * (rank - 1)
+    count = attribute(node, "K") // block
+    mean = graph.constant(np.full((block, 1), 1 / block), dtype_of(product))
+    means = graph.op("MatMul", graph.reshape(node.inputs[0], *kept, count, block), mean)
+    return graph.op("Add", product, graph.op("MatMul", graph.reshape(means, *kept, count), totals))
+
+
+def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, block: int) -> Value:
+    """`rows` is the result of GatherBlockQuantized, and `totals` has theirs. Both have rank 3."""
+    blocks = graph.constant(np.arange(columns) // block, np.int32)
+    return graph.op(
+        "Add", rows, graph.op("Gather", graph.scaled(totals, 1 / block), blocks, axis=2)
+    )
+
+
+def find_offsets(value: Value | None) -> Offset | None:
+    """What the value is made of, if it is the result of either function above."""
+    if (add := made_by(value, "Add")) and (node := made_by(add.inputs[0], _MATMUL, _LOOKUP)):
+        find = _of_matmul if node.op_type == "MatMulNBits" else _of_lookup
+        return find(node, add.inputs[1], attribute(node, "block_size", 128))
+    return None
+
+
+def _of_matmul(node: ir.Node, term: Value | None, block: int) -> Offset | None:
+    product = made_by(term, "MatMul")
+    flat = made_by(input_of(product, 0), "Reshape")
+    means = made_by(input_of(flat, 0), "MatMul")
+    blocks = made_by(input_of(means, 0), "Reshape")
+    if not (product and flat and means and blocks and blocks.inputs[0] is node.inputs[0]):
+        return None
+    count, shape = attribute(node, "K", 0) // max(block, 1), numbers(flat.inputs[1]) or []
+    is_proved = (
+        shape in ([0, count], [0, 0, count])
+        and numbers(blocks.inputs[1]) == [*shape, block]
+        and not (attribute(flat, "allowzero") or attribute(blocks, "allowzero"))
+        and dims(means.inputs[1]) == (block, 1)
+        and numbers(means.inputs[1]) == [1 / block] * block
+    )
+    return Offset(node, product.inputs[1], by_rows=False) if is_proved else None
+
+
+def _of_lookup(node: ir.Node, term: Value | None, block: int) -> Offset | None:
+    repeat = made_by(term, "Gather")
+    share = made_by(input_of(repeat, 0), "Mul")
+    swap = made_by(input_of(share, 0), "Transpose")
+    lookup = made_by(input_of(swap or share, 0), "Gather")
+    if not (repeat and share and lookup and lookup.inputs[1] is node.inputs[1] and block > 0):
+        return None
+    blocks, count = constant(repeat.inputs[1]), (dims(input_of(node, 2)) or (0,))[-1]
+    is_proved = (
+        (attribute(repeat, "axis"), attribute(lookup, "axis", 0)) == (2, int(bool(swap)))
+        and (not swap or tuple(attribute(swap, "perm", ())) == (1, 2, 0))
+        and scalar(share.inputs[1]) == 1 / block
+        and blocks is not None
+        and blocks.shape == (count * block,)
+        and np.array_equal(blocks, np.arange(count * block) // block)
+    )
+    return Offset(node, lookup.inputs[0], by_rows=not swap) if is_proved else None
