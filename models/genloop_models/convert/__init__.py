@@ -1,4 +1,6 @@
-"""Converting safetensors checkpoints to ONNX packages, without PyTorch.
+"""Converting safetensors checkpoints and GGUF files to ONNX packages, without PyTorch.
+
+A checkpoint is given as its folder, and a model in GGUF as its file.
 
 Finding a cached conversion must be quick, so the graph libraries are imported only to convert.
 """
@@ -6,13 +8,15 @@ Finding a cached conversion must be quick, so the graph libraries are imported o
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 from genloop_models import families, files
 from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.checkpoint.gguf.parts import find_parts
 from genloop_models.convert import oga_builder, staging
 from genloop_models.convert.checkpoint import INDEX, shard_names
-from genloop_models.convert.default import Chosen, default_precision
+from genloop_models.convert.compressed import CompressedCheckpoint
+from genloop_models.convert.default import default_precision
 from genloop_models.convert.grid import is_made_for_int4
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
@@ -24,6 +28,7 @@ from genloop_models.package.variants import PRECISIONS, has_checkpoint
 from genloop_models.store.shelves import Origin, Shelf
 
 __all__ = [
+    "AS_STORED",
     "Progress",
     "check_supported",
     "choose_precision",
@@ -36,6 +41,9 @@ __all__ = [
 ]
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+
+AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
+Choice = Precision | Literal["gguf"]
 
 
 def check_supported(config: dict[str, Any]) -> None:
@@ -59,59 +67,62 @@ def choose_precision(
     target: Capabilities,
     memory: int | None,
     adapter: Adapter | None = None,
-) -> Chosen:
-    """The precision that is asked for, or else the best for a device with `memory` bytes."""
+) -> tuple[Choice, str]:
+    """The precision that is asked for, or else the best for a device with `memory` bytes.
+
+    The reason comes with it, if that is not the provider's usual one.
+    """
+    if not asked and checkpoint.is_file():
+        return AS_STORED, ""
     if not asked:
         config = files.read_json(checkpoint, "config.json")
         usual = default_precision(config, target, memory)
         # An adapter moves the weights off any grid that they have.
-        return Chosen("int4") if not adapter and is_made_for_int4(checkpoint, config) else usual
+        return ("int4", "") if not adapter and is_made_for_int4(checkpoint, config) else usual
     for known in PRECISIONS:
         if known == asked:
-            return Chosen(known)
+            return known, ""
     raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {asked!r}.")
 
 
 def convert(
     checkpoint: Path,
     output: Path,
-    precision: Precision,
+    precision: Choice,
     target: Capabilities,
     progress: Progress | None = None,
     adapter: Adapter | None = None,
+    memory: int | None = None,
 ) -> Path:
     """Write a package to `output`, a new or empty folder. A failure leaves it as it was."""
-    recipe = Recipe.choose(precision, target)
+    write = _writer(checkpoint, precision, target, progress, adapter, memory)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
-        fingerprint = _fingerprint(checkpoint, adapter)
-        _convert(checkpoint, output.resolve(), recipe, progress, fingerprint, adapter)
+        write(output.resolve())
     return output
 
 
 def converted(
     checkpoint: Path,
-    precision: Precision,
+    precision: Choice,
     target: Capabilities,
     progress: Progress | None = None,
     adapter: Adapter | None = None,
+    memory: int | None = None,
 ) -> Path:
     """The checkpoint's package in the cache, which is made on first use."""
-    recipe = Recipe.choose(precision, target)
+    recipe = _recipe(precision, target)
+    write = _writer(checkpoint, precision, target, progress, adapter, memory)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
     shelf = Shelf.named(precision, _digest(*sources, recipe))
     origin = Origin(
-        checkpoint=str(checkpoint.resolve()),
+        checkpoint=str(_real_path(checkpoint)),
         adapter=adapter.name if adapter else None,
         provider=target.name,
         fingerprint=fingerprint,
         converter=_converter_version(),
     )
-
-    def write(package: Path) -> None:
-        _convert(checkpoint, package, recipe, progress, fingerprint, adapter)
-
     with staging.explained_write_errors(shelf.folder):
         return shelf.package(origin, write)
 
@@ -137,35 +148,59 @@ def converter_id(target: Capabilities) -> str:
     return _digest(_converter_version(), Recipe.choose("int4", target))
 
 
-def _convert(
+def _recipe(precision: Choice, target: Capabilities) -> Recipe:
+    return Recipe.choose("int4" if precision == AS_STORED else precision, target)
+
+
+def _writer(
     checkpoint: Path,
-    output: Path,
-    recipe: Recipe,
+    precision: Choice,
+    target: Capabilities,
     progress: Progress | None,
-    fingerprint: str,
     adapter: Adapter | None,
+    memory: int | None,
+) -> Callable[[Path], None]:
+    """A function that converts into a folder, which appears only once it is whole."""
+    recipe, report = _recipe(precision, target), progress or (lambda done, total: None)
+
+    def write(output: Path) -> None:
+        fingerprint = _fingerprint(checkpoint, adapter)
+        with staging.staged_folder(output) as scratch:
+            if checkpoint.is_file():
+                from genloop_models.convert.gguf_import import write_import
+
+                asked = None if precision == AS_STORED else precision
+                write_import(checkpoint, scratch, asked, target, memory, report)
+            else:
+                _convert(checkpoint, scratch, recipe, report, adapter)
+            if _fingerprint(checkpoint, adapter) != fingerprint:
+                raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
+
+    return write
+
+
+def _convert(
+    folder: Path, output: Path, recipe: Recipe, progress: Progress, adapter: Adapter | None
 ) -> None:
-    config = files.read_json(checkpoint, "config.json")
+    config = files.read_json(folder, "config.json")
     check_supported(config)
     if adapter and config["model_type"] not in families.FAMILIES:
         raise ModelError(
             f"genloop cannot merge an adapter into a model of type {config['model_type']!r}. Merge "
             "it with PEFT's merge_and_unload, and give the result."
         )
-    report = progress or (lambda done, total: None)
-    with staging.staged_folder(output) as scratch:
-        if is_assistant(config):
-            from genloop_models.convert.assistant import write_assistant
+    if is_assistant(config):
+        from genloop_models.convert.assistant import write_assistant
+        from genloop_models.convert.exported_weights import ExportedWeights
 
-            write_assistant(checkpoint, _is_export(checkpoint), scratch, recipe, report)
-        elif config["model_type"] in families.FAMILIES:
-            from genloop_models.convert.package import write_package
+        exported = ExportedWeights(folder, EXPORTED_GRAPH) if _is_export(folder) else None
+        write_assistant(folder, exported or CompressedCheckpoint(folder), output, recipe, progress)
+    elif config["model_type"] in families.FAMILIES:
+        from genloop_models.convert.package import write_package
 
-            write_package(checkpoint, scratch, recipe, report, adapter)
-        else:
-            oga_builder.write_package(checkpoint, scratch, recipe)
-        if _fingerprint(checkpoint, adapter) != fingerprint:
-            raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
+        write_package(folder, CompressedCheckpoint(folder), output, recipe, progress, adapter)
+    else:
+        oga_builder.write_package(folder, output, recipe)
 
 
 def _is_export(source: Path) -> bool:
@@ -176,6 +211,8 @@ def _is_export(source: Path) -> bool:
 
 def source_files(checkpoint: Path) -> dict[str, Path]:
     """The real path of each file that a conversion depends on, by its name."""
+    if checkpoint.is_file():
+        return {path.name: path.resolve() for kind in find_parts(checkpoint) for path in kind}
     files.package_file(checkpoint, "config.json")
     names = staging.companion_files(checkpoint)
     if _is_export(checkpoint):
@@ -187,10 +224,18 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
     return {name: files.package_file(checkpoint, name) for name in names if name not in unused}
 
 
+def _real_path(checkpoint: Path) -> Path:
+    """A file keeps its own name, by which its shards and its mmproj are found."""
+    is_file = checkpoint.is_file()
+    return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
+
+
 def _location(checkpoint: Path) -> object:
     """What a checkpoint is known by. Commits on the Hub that share its files count as one."""
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()
+    if checkpoint.is_file():
+        return next(iter(paths))
     return folder if any(path.is_relative_to(folder) for path in paths) else sorted(paths)
 
 
@@ -215,7 +260,14 @@ def _converter_version() -> str:
     """A hash of the converter's source. Unlike a version number, nobody can forget to change it."""
     folders = (Path(__file__).parent, Path(families.__file__).parent)
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    shared = ["graph/builder.py", "graph/feedforward.py", "graph/gates.py", "package/section.py"]
+    sources += sorted((folders[0].parent / "checkpoint").rglob("*.py"))
+    shared = [
+        "graph/offsets.py",
+        "graph/builder.py",
+        "graph/feedforward.py",
+        "graph/gates.py",
+        "package/section.py",
+    ]
     shared += ["media/audio.py", "media/images.py", "package/adapter.py", "package/media.py"]
     sources += [folders[0].parent / name for name in shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,7 +1,7 @@
 """Converting a Gemma 4 assistant. package/assistant.py describes the result."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop_models import files
+from genloop_models.checkpoint.form import FLOATS, Form
 from genloop_models.convert.blocks import Blocks, Residual
 from genloop_models.convert.checkpoint import (
     OWN_HEAD,
@@ -17,7 +18,6 @@ from genloop_models.convert.checkpoint import (
     Checkpoint,
     Floats,
 )
-from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.exported_weights import ExportedWeights
 from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
@@ -34,21 +34,20 @@ from genloop_models.package import assistant as stored
 
 
 def write_assistant(
-    source: Path, is_export: bool, output: Path, recipe: Recipe, progress: Callable[..., None]
+    source: Path,
+    checkpoint: Checkpoint,
+    output: Path,
+    recipe: Recipe,
+    progress: Callable[..., None],
 ) -> None:
-    """The source is a checkpoint or, if `is_export`, an export by mobius."""
+    """`source` is the folder of its config.json."""
     assistant = describe_assistant(files.read_json(source, "config.json"))
-    checkpoint = (
-        ExportedWeights(source, stored.EXPORTED_GRAPH)
-        if is_export
-        else CompressedCheckpoint(source)
-    )
-    if is_export or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
+    if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
     recipe = with_stream_scales(with_grid(recipe, checkpoint), assistant.model, checkpoint)
     if not recipe.scaled_layers:  # A draft step is so short that every kernel counts.
         recipe = without_scalars(recipe, assistant.model, checkpoint)
-    graph, weights = build_assistant(assistant, recipe)
+    graph, weights = build_assistant(assistant, recipe, checkpoint.forms)
     checkpoint.check(weights.needed)
     require_space(output, weights.nbytes)
     shutil.copyfile(files.package_file(source, "config.json"), output / "config.json")
@@ -56,12 +55,13 @@ def write_assistant(
     weights.write(output / WEIGHT_FILE, checkpoint, progress)
 
 
-def build_assistant(assistant: Assistant, recipe: Recipe) -> tuple[ir.Model, WeightFile]:
+def build_assistant(
+    assistant: Assistant, recipe: Recipe, forms: Mapping[str, Form] | None = None
+) -> tuple[ir.Model, WeightFile]:
     """The graph, and the layout of its weight file."""
     model, width = assistant.model, assistant.model.hidden_size
-    graph = Blocks(
-        "assistant", WeightFile(recipe.on_grid), recipe.for_model(model), model.norm_epsilon
-    )
+    weights = WeightFile(recipe.on_grid, forms)
+    graph = Blocks("assistant", weights, recipe.for_model(model), model.norm_epsilon)
     graph.notes[stored.VERSION_KEY] = str(stored.VERSION)
     stream = _start_stream(graph, assistant)
     inputs = {
@@ -92,12 +92,17 @@ def _start_stream(graph: Blocks, assistant: Assistant) -> Residual:
     """
     width, size = assistant.target_width, assistant.model.hidden_size
     whole = graph.weights.source("pre_projection.weight", size, 2 * width)
+    if whole.form and width % GROUP:  # A block lies across the halves.
+        whole = replace(whole, form=FLOATS, planes=())
 
-    def project(name: str, first: int, factor: float) -> Value:
-        def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-            return np.ascontiguousarray(whole.read(checkpoint, start, stop)[:, first:][:, :width])
+    def project(name: str, side: int, factor: float) -> Value:
+        def cut(both: Matrix) -> Matrix:
+            def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+                return np.ascontiguousarray(np.hsplit(both.read(checkpoint, start, stop), 2)[side])
 
-        half = replace(whole, name=f"{whole.name}.{name}", columns=width, read=read)
+            return replace(both, name=f"{both.name}.{name}", columns=both.columns // 2, read=read)
+
+        half = whole.rearranged(cut)
         x, factor = graph.input(name, graph.dtype, [1, 1, width]), factor / graph.stream_scale
         if half.on_grid and width % GROUP == 0:  # The factor would round its scales again.
             return graph.matmul(graph.scaled(x, factor), half)
@@ -106,7 +111,7 @@ def _start_stream(graph: Blocks, assistant: Assistant) -> Residual:
     # Gemma multiplies its embeddings by the square root of their width.
     start = graph.cast(project("embedding", 0, width**0.5), graph.stream_dtype)
     stream = Residual(graph, start, size)
-    stream.add(project("hidden", width, 1))
+    stream.add(project("hidden", 1, 1))
     return stream
 
 

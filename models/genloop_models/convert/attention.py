@@ -45,10 +45,12 @@ class Attention:
         if layer.donor is None:
             for projection in ("k_proj",) if layer.values_from_keys else ("k_proj", "v_proj"):
                 sizes[f"{name}.{projection}"] = layer.kv_heads * layer.head_size
-        projected = graph.linear(x, model.hidden_size, sizes, model.qkv_bias)
-        qkv, widths, gate = [projected], list(sizes.values()), None
+        runs, widths, gate = graph.runs(sizes), list(sizes.values()), None
+        qkv = [graph.linear(x, model.hidden_size, run, model.qkv_bias) for run in runs]
+        if runs[1:] or not self._packed_qkv:
+            parts = (graph.split(y, list(run.values())) for y, run in zip(qkv, runs, strict=True))
+            qkv = [part for own in parts for part in own]
         if not self._packed_qkv:
-            qkv = graph.split(projected, widths)
             if model.output_gate:
                 widths[0] //= 2
                 qkv[0], gate = self._queries_and_gates(qkv[0], layer.head_size)
@@ -115,7 +117,7 @@ class Attention:
             operands = [qkv[0], nothing, nothing, *self._presents[layer.donor], *self._lengths]
         elif self._packed_qkv:
             tables = self._rotary.tables(layer.rope)
-            operands = [qkv[0], None, None, *self._past(index), *self._lengths, *tables]
+            operands = [*[*qkv, None, None][:3], *self._past(index), *self._lengths, *tables]
         else:
             operands = [*qkv, *self._past(index), *self._lengths]
         mixed, keys, values = graph.ops(

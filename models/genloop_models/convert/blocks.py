@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from genloop_models.convert.balance import NormWeight
 from genloop_models.convert.graph import Graph
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import Layout, Recipe
 from genloop_models.convert.weights import Matrix, WeightFile, stacked
 from genloop_models.families.architecture import Activation
 from genloop_models.graph.builder import Value, dtype_of
 from genloop_models.graph.feedforward import activate, gated
 from genloop_models.graph.follow import DTYPES
+from genloop_models.graph.offsets import add_to_lookup, add_to_matmul
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
 
@@ -58,17 +60,30 @@ class Blocks(Graph):
         region = self.weights.floats(matrix, dtype, transposed=True)
         return self.weight(matrix.name, region, [matrix.columns, matrix.rows])
 
-    def matmul(self, x: Value, matrix: Matrix) -> Value:
-        """Multiply by a matrix, which is quantised if the recipe and its size allow."""
+    def _layout(self, matrix: Matrix) -> Layout | None:
+        if form := matrix.form:
+            return Layout(form.bits, form.block) if form.bits else None
+        return self.recipe.layout(matrix.columns, matrix.on_grid, matrix.name)
+
+    def _offsets(self, matrix: Matrix, transposed: bool) -> Value:
+        region, plane = self.weights.offsets(matrix, self.dtype, transposed), matrix.planes[-1]
+        shape = [plane.columns, plane.rows] if transposed else [plane.rows, plane.columns]
+        return self.weight(f"{matrix.name}.offsets", region, shape)
+
+    def matmul(self, x: Value, matrix: Matrix, rank: int = 3) -> Value:
+        """Multiply by a matrix, which is quantised if the recipe and its size allow.
+
+        `rank` is that of `x`. It matters only if the matrix has offsets.
+        """
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
         x = self.cast(x, self.dtype)
-        if not (layout := self.recipe.layout(matrix.columns, matrix.on_grid, matrix.name)):
+        if not (layout := self._layout(matrix)):
             return self.float_matmul(x, matrix)
         bits, block = layout
         codes, scales = self.weights.quantized(matrix, bits, block, self.dtype)
         grid = [matrix.rows, matrix.columns // block]
-        return self.op(
+        product = self.op(
             "com.microsoft.MatMulNBits",
             x,
             self.weight(f"{matrix.name}.codes", codes, [*grid, block * bits // 8]),
@@ -79,6 +94,14 @@ class Blocks(Graph):
             block_size=block,
             accuracy_level=_INT8_ARITHMETIC if self.dtype == np.float32 else 0,
         )
+        if matrix.form and matrix.form.has_offsets:
+            return add_to_matmul(self, product, self._offsets(matrix, transposed=True), rank)
+        return product
+
+    def runs(self, outputs: Mapping[str, int]) -> list[dict[str, int]]:
+        """These projections, in the runs that `linear` can take together: those of one form."""
+        forms = groupby(outputs.items(), lambda own: self.weights.forms.get(f"{own[0]}.weight"))
+        return [dict(run) for _, run in forms]
 
     def linear(
         self,
@@ -131,10 +154,10 @@ class Blocks(Graph):
 
     def lookup(self, ids: Value, table: Matrix, tied: bool = False) -> Value:
         """Rows of a table, for ids of rank 2. A tied table is read where the head stores it."""
-        if layout := self.recipe.layout(table.columns, table.on_grid, table.name):
+        if layout := self._layout(table):
             bits, block = layout
             codes, scales = self.weights.quantized(table, bits, block, self.dtype)
-            return self.op(
+            rows = self.op(
                 "com.microsoft.GatherBlockQuantized",
                 self.weight(f"{table.name}.rows", codes, [table.rows, table.columns * bits // 8]),
                 ids,
@@ -144,11 +167,17 @@ class Blocks(Graph):
                 gather_axis=0,
                 quantize_axis=1,
             )
+            if table.form and table.form.has_offsets:
+                totals = self._gather(self._offsets(table, transposed=tied), ids, tied)
+                return add_to_lookup(self, rows, totals, table.columns, block)
+            return rows
         if tied:
-            columns = self.op("Gather", self._transposed(table, self.dtype), ids, axis=1)
-            return self.op("Transpose", columns, perm=[1, 2, 0])
-        rows = self.floats(table, self.dtype, table.rows, table.columns)
-        return self.op("Gather", rows, ids, axis=0)
+            return self._gather(self._transposed(table, self.dtype), ids, is_transposed=True)
+        return self._gather(self.floats(table, self.dtype, table.rows, table.columns), ids)
+
+    def _gather(self, table: Value, ids: Value, is_transposed: bool = False) -> Value:
+        found = self.op("Gather", table, ids, axis=int(is_transposed))
+        return self.op("Transpose", found, perm=[1, 2, 0]) if is_transposed else found
 
     def gain(self, name: str, size: int) -> Matrix:
         """The weight of the named norm."""
@@ -213,7 +242,9 @@ class Blocks(Graph):
         halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         # Splitting one product's result takes two kernels. A second product takes only one, except
         # in 4 bits, where it takes two.
-        if self.recipe.saves_launches and self.recipe.bits != 4:
+        form = self.weights.forms.get(f"{name}.gate_proj.weight")
+        is_apart = self.recipe.saves_launches and (form or self.recipe).bits != 4
+        if is_apart or self.runs(halves)[1:]:
             gate, up = (self.linear(x, width, {half: size}, bias, refit) for half in halves)
             inner = self.op("Mul", activate(self, gate, activation), up)
         else:

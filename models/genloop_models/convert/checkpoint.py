@@ -10,12 +10,14 @@ import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models import files
+from genloop_models.checkpoint.form import Form
 from genloop_models.errors import ModelError, warn
 
 Floats = NDArray[np.float32]
@@ -86,6 +88,7 @@ class Checkpoint:
     """A folder of safetensors shards. Only their headers are read until rows are asked for."""
 
     packed: Set[str] = frozenset()  # The matrices that are stored as 4-bit codes, with `scales`.
+    forms: Mapping[str, Form] = MappingProxyType({})  # Of the matrices that a recipe leaves alone.
 
     def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
         self.folder = folder
@@ -104,16 +107,15 @@ class Checkpoint:
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         """Do what `require` does, and warn of any layer's tensor that is not needed."""
         self.require(needed)
-        unused = [
-            entry.name
-            for name, entry in self.entries.items()
-            if name.startswith("layers.") and name not in needed and not _NEEDLESS.search(name)
-        ]
+        unused = [self.entries[n].name for n in self.unused(needed) if n.startswith("layers.")]
         if unused:
             warn(
                 f"{self.folder} has {len(unused)} tensors for which its config.json has no place, "
                 f"first {unused[0]}. They were left out; check that config.json is this model's."
             )
+
+    def unused(self, needed: Mapping[str, tuple[int, ...]]) -> list[str]:
+        return [name for name in self.entries if name not in needed and not _NEEDLESS.search(name)]
 
     def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
         """Raise ModelError unless these tensors are here, as floats and in these shapes."""
@@ -142,6 +144,10 @@ class Checkpoint:
 
     def scales(self, name: str, start: int, stop: int) -> Floats:
         """For these rows of a packed matrix, the scale of each group."""
+        raise KeyError(name)
+
+    def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
+        """For these rows of a matrix that has a form, its codes, its scales or its offsets."""
         raise KeyError(name)
 
     def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:

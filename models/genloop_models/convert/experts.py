@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -56,11 +57,12 @@ class RoutedExperts:
         down = source(f"{layer}.experts.down_proj", self._count, self._width, self._size)
         gains = source(f"{layer}.router.per_expert_scale", self._count)
 
-        def read_with_gains(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+        def read_gains(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             gain: Floats = gains.read(checkpoint, 0, 1)[0, np.arange(start, stop) // self._width]
-            return down.read(checkpoint, start, stop) * gain[:, None]
+            return gain[:, None]
 
-        self._down = replace(down, read=read_with_gains)
+        self._down = down.rows_times(read_gains)
+        self._bits = (down.form or graph.recipe).bits  # In a fused node.
         self._router_gain = router_gain(graph.weights, model, layer)
 
     def __call__(self, stream: Value, x: Value) -> Value:
@@ -92,7 +94,7 @@ class RoutedExperts:
 
         def product(matrices: Matrix) -> Product:
             each = matrices.rows // self._count
-            return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))
+            return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each), 2)
 
         mixed = grouped_experts(
             graph,
@@ -112,19 +114,23 @@ class RoutedExperts:
         shares = graph.op("Unsqueeze", graph.cast(shares, graph.dtype), [1])
         members = graph.cast(one_hot(graph, chosen, self._experts), graph.dtype)
         shares = graph.op("Reshape", graph.op("MatMul", shares, members), [-1, count, 1])
-        both = graph.matmul(self._by_token(x, width), self._gate_up)
+        both = graph.matmul(self._by_token(x, width), self._gate_up, rank=2)
         inner = gated(
             graph, graph.op("Reshape", both, [-1, count, 2 * size]), size, self._activation
         )
         inner = self._by_token(graph.op("Mul", inner, shares), count * size)
-        parts = [self._down.part(expert * width, width) for expert in range(count)]
-        side_by_side = replace(
-            self._down,
-            rows=width,
-            columns=count * size,
-            read=lambda *rows: np.hstack([part.read(*rows) for part in parts]),
-        )
-        return graph.op("Reshape", graph.matmul(inner, side_by_side), graph.shape(x))
+
+        def side_by_side(down: Matrix) -> Matrix:
+            parts = [down.part(expert * width, width) for expert in range(count)]
+            return replace(
+                down,
+                rows=width,
+                columns=count * down.columns,
+                read=lambda *rows: np.hstack([part.read(*rows) for part in parts]),
+            )
+
+        mixed = graph.matmul(inner, self._down.rearranged(side_by_side), rank=2)
+        return graph.op("Reshape", mixed, graph.shape(x))
 
     def _padded(self, multiple: int, interleaved: bool) -> tuple[Matrix, Matrix]:
         """The gate-and-up and the down matrices, padded with zeros to a size the kernel takes."""
@@ -134,16 +140,21 @@ class RoutedExperts:
             halves = np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
             return halves.swapaxes(0, 1) if interleaved else halves
 
-        def read_down(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-            return np.pad(self._down.read(checkpoint, start, stop), ((0, 0), (0, padding)))
+        def pad_columns(down: Matrix) -> Matrix:
+            added = down.columns * padding // size
+            return replace(
+                down,
+                columns=down.columns + added,
+                read=lambda *rows: np.pad(down.read(*rows), ((0, 0), (0, added))),
+            )
 
-        gate_up = self._rearranged(pad_halves, 2 * (size + padding))
-        return gate_up, replace(self._down, columns=size + padding, read=read_down)
+        pad_rows = partial(self._each_expert, change=pad_halves, rows=2 * (size + padding))
+        return self._gate_up.rearranged(pad_rows), self._down.rearranged(pad_columns)
 
     def _geglu(self, x: Value, scores: Value) -> Value:
         gate_up, down = self._padded(GEGLU_TILE, interleaved=False)
         # Without `weights_prepacked=0`, CUDA would read the codes as its own layout.
-        layout = {"weights_prepacked": 0} if self._graph.recipe.bits else {}
+        layout = {"weights_prepacked": 0} if self._bits else {}
         return self._fused(
             x, scores, gate_up, down, activation_type="geglu", swiglu_fusion=_GATE_THEN_UP, **layout
         )
@@ -159,23 +170,25 @@ class RoutedExperts:
             swiglu_fusion=_INTERLEAVED,
         )
 
-    def _rearranged(self, change: Callable[[Floats], Floats], rows: int) -> Matrix:
+    def _each_expert(
+        self, gate_up: Matrix, change: Callable[[Floats], Floats], rows: int
+    ) -> Matrix:
         """All experts' gate and up matrices, after `change` has given each pair `rows` rows."""
         each = 2 * self._size
 
         def expert(number: int) -> Matrix:
             def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-                both = self._gate_up.read(checkpoint, number * each, (number + 1) * each)
+                both = gate_up.read(checkpoint, number * each, (number + 1) * each)
                 return change(both).reshape(rows, -1)[start:stop]
 
-            return replace(self._gate_up, rows=rows, read=read)
+            return replace(gate_up, rows=rows, read=read)
 
-        return stacked(self._gate_up.name, [expert(number) for number in range(self._count)])
+        return stacked(gate_up.name, [expert(number) for number in range(self._count)])
 
     def _fused(
         self, x: Value, scores: Value, gate_up: Matrix, down: Matrix, **attributes: object
     ) -> Value:
-        graph, bits = self._graph, self._graph.recipe.bits
+        graph, bits = self._graph, self._bits
         if bits:
             attributes |= {"expert_weight_bits": bits, "block_size": FUSED_BLOCK}
         return graph.op(
@@ -192,7 +205,7 @@ class RoutedExperts:
 
     def _fused_weights(self, matrices: Matrix) -> list[Value]:
         graph, name, columns = self._graph, matrices.name, matrices.columns
-        grid, bits = [self._count, matrices.rows // self._count], graph.recipe.bits
+        grid, bits = [self._count, matrices.rows // self._count], self._bits
         if not bits:
             return [graph.floats(matrices, graph.dtype, *grid, columns)]
         codes, scales = graph.weights.quantized(matrices, bits, FUSED_BLOCK, graph.dtype)

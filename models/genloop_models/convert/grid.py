@@ -28,7 +28,7 @@ _LEAST_SHARE = 0.9  # Of the sample's groups. Next to none of an ordinary matrix
 
 def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
     """The recipe, with the matrices that are to keep their grid. An adapter moves some off it."""
-    if recipe.bits != 4:
+    if recipe.bits != 4 or checkpoint.forms:
         return recipe
     sizes = _matrix_sizes(checkpoint, "")
     found = {name for name in sizes if _has_grid(checkpoint, name)}
@@ -79,6 +79,8 @@ def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
 
 def _is_declared_for_q4_0(folder: Path) -> bool:
     """Such a release was trained for Q4_0's rounding, even if it is not rounded yet."""
+    if not folder.is_dir():  # A GGUF file's weights are rounded already.
+        return False
     is_named = _NAMED_FOR_Q4_0.search(_release_name(folder))
     return bool(is_named) or is_trained_for_q4_0(Section.read(folder, "config.json"))
 

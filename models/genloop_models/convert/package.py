@@ -1,7 +1,7 @@
 """A whole conversion: check the checkpoint, build the graphs, then write everything."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop_models import families, files
+from genloop_models.checkpoint.form import Form
 from genloop_models.convert import genai_config, mtp
 from genloop_models.convert.audio import build_audio
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
-from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.decoder import build_decoder
 from genloop_models.convert.embedding import build_embedding
 from genloop_models.convert.experts import warn_of_costs
@@ -35,10 +35,13 @@ from genloop_models.package.adapter import MAIN_TEMPLATES, TEMPLATE_FILES, TOKEN
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
-def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
+def build_graphs(
+    model: Architecture, recipe: Recipe, forms: Mapping[str, Form] | None = None
+) -> tuple[dict[str, ir.Model], WeightFile]:
     """The package's graphs by part, and the plan of the one weight file that they share."""
-    weights = WeightFile(recipe.on_grid)
-    warn_of_costs(model, recipe)
+    weights = WeightFile(recipe.on_grid, forms)
+    if not forms or recipe.bits == 4:  # Otherwise every load says what the experts cost.
+        warn_of_costs(model, recipe)
     recipe = recipe.for_model(model).with_head_of(model)
     graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
     if model.mtp_layer:  # First, so that the decoder's norm guides the rounding of their one head.
@@ -60,13 +63,14 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
 
 def write_package(
     source: Path,
+    base: Checkpoint,
     output: Path,
     recipe: Recipe,
     progress: Callable[[int, int], None],
     adapter: Adapter | None = None,
 ) -> None:
-    model = families.describe(files.read_json(source, "config.json"))
-    base, merged = CompressedCheckpoint(source), None
+    """`source` is the folder of the settings and the tokenizer, and `base` has the weights."""
+    model, merged = families.describe(files.read_json(source, "config.json")), None
     if adapter:
         is_tied = model.tied_head and not base.differs(OWN_HEAD, TOKEN_TABLE)
         merged = MergedCheckpoint(base, adapter, replace(model, tied_head=is_tied))
@@ -85,7 +89,7 @@ def write_package(
             "Qwen3.5's head of one layer that shares the model's embeddings."
         )
     recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
-    graphs, weights = build_graphs(model, recipe)
+    graphs, weights = build_graphs(model, recipe, checkpoint.forms)
     checkpoint.check(weights.needed)
     if model.omitted:
         warn(f"{model.omitted} is not converted: the package will read only text.")

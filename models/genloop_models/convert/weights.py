@@ -3,15 +3,17 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from genloop_models.checkpoint.form import Form
 from genloop_models.convert.checkpoint import Checkpoint, Floats
 from genloop_models.convert.quantize import keep_grid, quantize
 from genloop_models.errors import ModelError
@@ -40,29 +42,43 @@ class Matrix:
     # Whether it must keep a 4-bit grid of its own. Its rows may then be moved or multiplied, but
     # its columns only moved in whole groups.
     on_grid: bool = False
+    form: Form | None = None  # How it is stored, unless that is left to the recipe.
+    # Its codes, scales and any offsets, if they are copied from the checkpoint. They are stored in
+    # place of what `read` gives, so change such a matrix only with the methods below.
+    planes: tuple["Matrix", ...] = ()
 
     def pieces(self) -> list[tuple[int, int]]:
         """Ranges of rows that are small enough to hold in memory."""
         step = max(PIECE_ELEMENTS // self.columns, 1)
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
-    def part(self, start: int, rows: int) -> "Matrix":
-        def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
-            return self.read(checkpoint, start + first, start + stop)
+    def rearranged(self, move: Callable[["Matrix"], "Matrix"]) -> "Matrix":
+        """`move` may move or add rows and whole blocks. It is given each plane too."""
+        return replace(move(replace(self, planes=())), planes=tuple(map(move, self.planes)))
 
-        return replace(self, name=f"{self.name}.{start}", rows=rows, read=read)
+    def part(self, start: int, rows: int) -> "Matrix":
+        def cut(whole: Matrix) -> Matrix:
+            def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
+                return whole.read(checkpoint, start + first, start + stop)
+
+            return replace(whole, name=f"{whole.name}.{start}", rows=rows, read=read)
+
+        return self.rearranged(cut)
 
     def times(self, factor: float) -> "Matrix":
-        if factor == 1:
-            return self
-        return replace(self, read=lambda *rows: self.read(*rows) * np.float32(factor))
+        return self if factor == 1 else self.rows_times(lambda *_: np.float32(factor))
+
+    def rows_times(self, factors: Callable[[Checkpoint, int, int], Any]) -> "Matrix":
+        """`factors` gives a number for these rows, or a column with one for each."""
+        planes = *self.planes[:1], *(plane.rows_times(factors) for plane in self.planes[1:])
+        return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), planes=planes)
 
     def plus(self, offset: float) -> "Matrix":
         return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
 
 
 def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
-    """The rows of all the parts, one part after another."""
+    """The rows of all the parts, one part after another. They must have one form."""
 
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
         pieces = []
@@ -73,7 +89,9 @@ def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
         return np.concatenate(pieces)
 
     rows = sum(part.rows for part in parts)
-    return Matrix(name, rows, parts[0].columns, read, all(part.on_grid for part in parts))
+    (form,) = {part.form for part in parts}
+    planes = tuple(stacked(name, each) for each in zip(*(p.planes for p in parts), strict=True))
+    return Matrix(name, rows, parts[0].columns, read, all(p.on_grid for p in parts), form, planes)
 
 
 @dataclass(frozen=True)
@@ -98,8 +116,11 @@ class Stored:
 class WeightFile:
     """A package's weight file. Building graphs reserves regions of it, and `write` fills them."""
 
-    def __init__(self, on_grid: Collection[str] = ()) -> None:
+    def __init__(
+        self, on_grid: Collection[str] = (), forms: Mapping[str, Form] | None = None
+    ) -> None:
         self._on_grid = on_grid
+        self.forms = forms or {}
         self.nbytes = 0
         self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
         # By a matrix's name, the weight of the norm before it, which guides its quantisation.
@@ -109,12 +130,19 @@ class WeightFile:
     def source(self, name: str, *shape: int) -> Matrix:
         """A tensor of the checkpoint. All the axes but the last are flattened into rows."""
         self.needed[name] = shape
+        rows, columns, form = math.prod(shape[:-1]), shape[-1] if shape else 1, self.forms.get(name)
+
+        def plane(index: int, width: int) -> Matrix:
+            return Matrix(name, rows, width, lambda own, *span: own.plane(name, index, *span))
+
         return Matrix(
             name,
-            math.prod(shape[:-1]),
-            shape[-1] if shape else 1,
+            rows,
+            columns,
             lambda checkpoint, start, stop: checkpoint.rows(name, start, stop),
             name in self._on_grid,
+            form,
+            tuple(starmap(plane, enumerate(form.plane_widths(columns) if form else ()))),
         )
 
     def floats(self, matrix: Matrix, dtype: DTypeLike, transposed: bool = False) -> Region:
@@ -144,6 +172,8 @@ class WeightFile:
         self, matrix: Matrix, bits: int, block: int, dtype: DTypeLike
     ) -> tuple[Region, ...]:
         """Store a matrix as codes, and scales of type `dtype`."""
+        if matrix.planes:
+            return self._plane(matrix, 0, np.uint8), self._plane(matrix, 1, dtype)
         key = (matrix.name, np.dtype(dtype), bits, block)
         if key in self.stored:
             return self.stored[key].regions
@@ -153,7 +183,7 @@ class WeightFile:
         )
 
         def encode(checkpoint: Checkpoint, rows: Floats, start: int) -> _Writes:
-            if matrix.on_grid:
+            if matrix.on_grid and not matrix.form:
                 arrays = keep_grid(rows, dtype, _own_scales(matrix, checkpoint, start, len(rows)))
             else:
                 gains = self.input_gains.get(matrix.name)
@@ -166,6 +196,16 @@ class WeightFile:
 
         self.stored[key] = Stored(matrix, regions, encode)
         return regions
+
+    def offsets(self, matrix: Matrix, dtype: DTypeLike, transposed: bool) -> Region:
+        """Store the offsets of a matrix whose form has them."""
+        return self._plane(matrix, 2, dtype, transposed)
+
+    def _plane(
+        self, matrix: Matrix, index: int, dtype: DTypeLike, transposed: bool = False
+    ) -> Region:
+        name = f"{matrix.name}.{('codes', 'scales', 'offsets')[index]}"
+        return self.floats(replace(matrix.planes[index], name=name), dtype, transposed)
 
     def _reserve(self, count: int, dtype: DTypeLike) -> Region:
         nbytes = count * np.dtype(dtype).itemsize

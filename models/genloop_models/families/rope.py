@@ -50,6 +50,14 @@ def _proportional(settings: Section, frequencies: list[float], theta: float, len
     return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
 
 
+def _divided(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
+    """A divisor for each pair of channels, which is how GGUF stores Llama 3's scaling."""
+    divisors = settings.items("divisors", float)
+    if len(divisors) != len(frequencies) or not all(divisor > 1e-6 for divisor in divisors):
+        raise settings.error("divisors", f"{len(frequencies)} positive numbers")
+    return Rope(tuple(f / divisor for f, divisor in zip(frequencies, divisors, strict=True)))
+
+
 def _slowed(frequency: float, factor: float, share: float) -> float:
     """Blend from `frequency`, at a share of 0, to `frequency / factor`, at a share of 1."""
     return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
@@ -98,6 +106,7 @@ _SCALINGS: dict[str, _Scaling] = {
     "default": _unscaled,
     # Dynamic scaling starts only beyond the context length, which generation never passes.
     "dynamic": _unscaled,
+    "divided": _divided,
     "linear": _linear,
     "llama3": _llama3,
     "proportional": _proportional,

@@ -1,21 +1,26 @@
 """From what a user names as a drafter to a converted assistant on disk."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.checkpoint.gguf.parts import find_parts, is_gguf, ollama_layers
 from genloop_models.errors import ModelError
 from genloop_models.families.assistant import Assistant, describe_assistant
 from genloop_models.files import has_file, read_json
 from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, MODEL_TYPES, is_assistant
 from genloop_models.package.variants import PRECISIONS, has_adapter, has_checkpoint
+from genloop_models.planning.memos import file_signature, remembered
 from genloop_models.planning.plan import Plan
-from genloop_models.source import hub
+from genloop_models.source import gguf_files, hub
 from genloop_models.source.opening import (
     Progress,
     Source,
     download_checkpoint,
     download_graph,
+    gguf_among,
     list_files,
     local_path,
 )
@@ -23,34 +28,46 @@ from genloop_models.source.opening import (
 
 @dataclass(frozen=True)
 class FoundAssistant:
-    """An assistant's checkpoint, its export by mobius, or its conversion."""
+    """An assistant's checkpoint, its export by mobius, its GGUF file, or its conversion."""
 
-    folder: Path
+    folder: Path  # Or its file, in GGUF.
     assistant: Assistant
 
     def converted(self, plan: Plan, target: Capabilities, progress: Progress | None) -> Path:
-        """Its converted folder. Unless it is converted already, it gets its target's precision."""
-        if has_file(self.folder, GRAPH):
+        """Its converted folder. A checkpoint or an export gets its target's precision."""
+        if self.folder.is_dir() and has_file(self.folder, GRAPH):
             return self.folder
         from genloop_models import convert
 
         precision: Precision = next((p for p in PRECISIONS if p == plan.precision), "int4")
         if precision == "bf16" and not target.converts_to_bfloat16:
             precision = "fp32"
+        if self.folder.is_file() and precision.startswith("int"):
+            return convert.converted(self.folder, convert.AS_STORED, target, progress)
         return convert.converted(self.folder, precision, target, progress)
 
 
 def find_assistant(source: Source) -> FoundAssistant:
     """The assistant that `source` names, downloaded if need be."""
 
-    def read(folder: Path, files: list[str]) -> Assistant:
-        if not is_assistant(config := read_json(folder, "config.json")):
+    def require_assistant(config: dict[str, Any]) -> dict[str, Any]:
+        if not is_assistant(config):
             found = f"is of type {config['model_type']!r:.60}" if "model_type" in config else ""
             raise ModelError(
                 f"The drafter {source} {found or 'has no config.json with a model_type'}, and must "
                 f"be of type {' or '.join(MODEL_TYPES)}. To draft with an ordinary model, use "
                 "speculate."
             )
+        return config
+
+    def from_gguf(path: Path) -> FoundAssistant:
+        config = json.loads(
+            remembered(f"GGUF {file_signature([path])}", lambda: _gguf_config(path))
+        )
+        return FoundAssistant(path, describe_assistant(require_assistant(config)))
+
+    def read(folder: Path, files: list[str]) -> Assistant:
+        config = require_assistant(read_json(folder, "config.json"))
         if not (has_checkpoint(files) or GRAPH in files or EXPORTED_GRAPH in files):
             raise ModelError(
                 f"The drafter {source} has neither *.safetensors nor {EXPORTED_GRAPH}, nor the "
@@ -61,16 +78,34 @@ def find_assistant(source: Source) -> FoundAssistant:
         return describe_assistant(config)
 
     def choose(files: list[str], download: hub.Download) -> None:
+        if name := gguf_among(source, files, is_drafter=True):
+            gguf_files.download(name, files, download)
+            return
         read(download([name for name in files if name == "config.json"]), files)
         if GRAPH not in files and has_checkpoint(files):
             download_checkpoint(files, download)
         else:
             download_graph(GRAPH if GRAPH in files else EXPORTED_GRAPH, download)
 
-    if path := local_path(source):
+    if (path := local_path(source)) and path.is_file() and is_gguf(path):
+        is_in_ollama = str(source).startswith(gguf_files.OLLAMA)
+        drafts = ollama_layers(path, "draft") if is_in_ollama else []
+        return from_gguf(drafts[0] if drafts else path)
+    if path:
         folder = path.parent if path.name in (GRAPH, EXPORTED_GRAPH) else path
         if not folder.is_dir():
             raise ModelError(f"The drafter {source} is a file. Give its folder instead.")
-        return FoundAssistant(folder, read(folder, list_files(folder)))
-    folder, files = hub.fetch(str(source), "drafter", choose)
+        files = list_files(folder)
+    else:
+        folder, files = hub.fetch(str(source), "drafter", choose)
+    if name := gguf_among(source, files, is_drafter=True):
+        return from_gguf(folder / name)
     return FoundAssistant(folder, read(folder, files))
+
+
+def _gguf_config(path: Path) -> bytes:
+    from genloop_models.checkpoint.gguf.decoder import read_decoder
+    from genloop_models.checkpoint.gguf.header import read_header
+
+    config, _ = read_decoder(read_header(find_parts(path).shards))
+    return json.dumps(config).encode()

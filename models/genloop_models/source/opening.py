@@ -1,4 +1,4 @@
-"""From what a user names (a folder, a graph file or a Hub id) to a package on disk."""
+"""From what a user names (a folder, a file, a Hub id or an ollama model) to a package on disk."""
 
 import os
 import posixpath
@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from genloop_models.capabilities import Capabilities
+from genloop_models.checkpoint.gguf.parts import is_gguf
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.files import has_file, path_in, read_json
 from genloop_models.package.adapter import CONFIG as ADAPTER_CONFIG
@@ -22,11 +23,10 @@ from genloop_models.package.variants import (
     graphs_beside,
     has_adapter,
     has_checkpoint,
-    refuse_gguf,
 )
 from genloop_models.planning import compiled
 from genloop_models.planning.memos import file_signature
-from genloop_models.source import adapters, hub
+from genloop_models.source import adapters, gguf_files, hub
 
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -66,9 +66,14 @@ def open_package(
         _refuse_assistant(folder, source)
         return _open_converted(folder, merged, precision, target, progress, memory)
     if (path := local_path(source)) and path.is_file():
+        if is_gguf(path):
+            return _open_converted(path, None, precision, target, progress, memory)
         return replace(_open_graph_file(path), asked_precision=precision)
 
     def choose(files: list[str], download: hub.Download) -> None:
+        if name := gguf_among(source, files):
+            gguf_files.download(name, files, download)
+            return
         folder = download([name for name in METADATA_FILES if name in files])
         _refuse_assistant(folder, source)
         if has_adapter(files) or converts(folder, files, precision):
@@ -80,6 +85,8 @@ def open_package(
 
     purpose = f"{precision} {target.activations}"
     folder, files = (path, list_files(path)) if path else hub.fetch(str(source), purpose, choose)
+    if name := gguf_among(source, files):
+        return _open_converted(folder / name, None, precision, target, progress, memory)
     _refuse_assistant(folder, source)
     if has_adapter(files):
         return _open_converted(
@@ -104,9 +111,18 @@ def _open_converted(
     from genloop_models import convert
 
     chosen, reason = convert.choose_precision(checkpoint, precision, target, memory, adapter)
-    package = read_package(convert.converted(checkpoint, chosen, target, progress, adapter))
-    converter = convert.converter_id(target)
+    folder = convert.converted(checkpoint, chosen, target, progress, adapter, memory)
+    _refuse_assistant(folder, checkpoint)
+    package, converter = read_package(folder), convert.converter_id(target)
+    reason = reason or package.why_this_precision
     return replace(package, converter=converter, adapter=adapter, why_this_precision=reason)
+
+
+def gguf_among(source: Source, files: list[str], is_drafter: bool = False) -> str | None:
+    """The GGUF file that a folder or a Hub id stands for, if it stands for one."""
+    tag = None if local_path(source) else gguf_files.tag_of(str(source))
+    is_chosen = gguf_files.is_chosen(files, tag)
+    return gguf_files.choose(source, files, tag, is_drafter) if is_chosen else None
 
 
 def open_adapter(source: Source) -> Adapter:
@@ -121,7 +137,10 @@ def open_adapter(source: Source) -> Adapter:
 
 
 def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
-    """A checkpoint's folder, and the adapter to merge into it: the one given, or its own."""
+    """A checkpoint's folder, and the adapter to merge into it: the one given, or its own.
+
+    For a model in GGUF, its file takes the folder's place.
+    """
     given = None if adapter is None else open_adapter(adapter)
     folder, files = _fetch_checkpoint(source, given)
     if not has_adapter(files):
@@ -159,9 +178,17 @@ def open_checkpoint(source: Source) -> Path:
 
 
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
+    def refuse_adapter() -> None:
+        if adapter:
+            raise ModelError(
+                f"{source} is in GGUF, into which an adapter cannot be merged. Give the "
+                "safetensors checkpoint that it was made from."
+            )
+
     def require(files: list[str]) -> None:
-        if not (has_checkpoint(files) or has_adapter(files)):
-            refuse_gguf(source, files)
+        if gguf_among(source, files):
+            refuse_adapter()
+        elif not (has_checkpoint(files) or has_adapter(files)):
             why = " An adapter cannot be merged into an ONNX package." if adapter else ""
             raise ModelError(
                 f"{source} is no checkpoint: it lacks config.json or *.safetensors.{why}"
@@ -169,12 +196,19 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
 
     def choose(files: list[str], download: hub.Download) -> None:
         require(files)
-        download_checkpoint(files, download)
+        if name := gguf_among(source, files):
+            gguf_files.download(name, files, download)
+        else:
+            download_checkpoint(files, download)
 
-    if path := local_path(source):
-        require(files := list_files(path))
-        return path, files
-    return hub.fetch(str(source), "checkpoint", choose)
+    if (path := local_path(source)) and path.is_file() and is_gguf(path):
+        refuse_adapter()
+        return path, []
+    folder, files = (
+        (path, list_files(path)) if path else hub.fetch(str(source), "checkpoint", choose)
+    )
+    require(files)
+    return (folder / name, []) if (name := gguf_among(source, files)) else (folder, files)
 
 
 def settings_signature(package: Package) -> str:
@@ -186,13 +220,16 @@ def settings_signature(package: Package) -> str:
 def local_path(source: Source) -> Path | None:
     """The path that the source names, or None for a Hub id."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise ArgumentError(f"A model is a folder, a .onnx file or a Hub id, not {source!r:.60}.")
+        raise ArgumentError(f"A model is a folder, a file or a Hub id, not {source!r:.60}.")
     path = Path(source).expanduser()
     if os.path.lexists(path):
         return path.absolute()
-    if isinstance(source, str) and hub.HUB_ID.fullmatch(source) and path.suffix != ".onnx":
+    if isinstance(source, str) and source.startswith(gguf_files.OLLAMA):
+        return gguf_files.ollama_manifest(source)
+    match = isinstance(source, str) and hub.HUB_ID.fullmatch(source)
+    if match and path.suffix != ".onnx" and not match[1].lower().endswith(".gguf"):
         return None
-    raise ModelError(f"{source} does not exist. Give a folder, a .onnx file or a Hub id.")
+    raise ModelError(f"{source} does not exist. Give a folder, a .onnx or .gguf file, or a Hub id.")
 
 
 def list_files(folder: Path) -> list[str]:
@@ -201,9 +238,8 @@ def list_files(folder: Path) -> list[str]:
 
 
 def _open_graph_file(path: Path) -> Package:
-    refuse_gguf(path, [path.name])
     if path.suffix != ".onnx":
-        raise ModelError(f"{path} is not a .onnx file. Give the model's folder instead.")
+        raise ModelError(f"{path} is not a .onnx or .gguf file. Give the model's folder instead.")
     # A decoder often sits one folder below the package's other files.
     folders = (path.parent, path.parent.parent)
     markers = (GENAI_CONFIG, "config.json", "tokenizer.json")
@@ -262,10 +298,9 @@ def _graphs(
     if GENAI_CONFIG in files:
         return _configured_graphs(folder, files)
     if (graphs := find_graphs(files, precision, target)) is None:
-        refuse_gguf(source, files)
         raise ModelError(
-            f"{source} holds no model: expected {GENAI_CONFIG}, a .onnx file, or config.json with "
-            "*.safetensors."
+            f"{source} holds no model: expected {GENAI_CONFIG}, a .onnx or .gguf file, or "
+            "config.json with *.safetensors."
         )
     return graphs
 

@@ -1,0 +1,148 @@
+"""Repacking llama.cpp's blocks as the codes, scales and offsets of MatMulNBits. Nothing is rounded.
+
+Each function takes blocks of one type, one in each row, and gives one plane of them. Codes of 5 or
+6 bits, and IQ4's levels, become 8 bits. graph/offsets.py says what the offsets mean.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from gguf.quants import IQ4_NL, Q4_K
+from numpy.typing import NDArray
+
+from genloop_models.checkpoint.form import Form
+from genloop_models.checkpoint.gguf.header import Bytes
+
+Floats = NDArray[np.float32]
+
+_IQ4_CODES = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
+_EACH_BYTE = 0x0101010101010101
+
+
+class Repacking(NamedTuple):
+    form: Form
+    planes: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
+
+
+def _half(blocks: Bytes, at: int) -> Floats:
+    return blocks[:, at : at + 2].view("<f2").astype(np.float32)
+
+
+def _fields(data: Bytes, bits: int, run: int) -> Bytes:
+    """A byte for each field of `bits`. Each `run` bytes hold so many fields in their lowest bits,
+    then as many in the next, and so on."""
+    words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, run // 8)
+    fields = np.empty((len(words), 8 // bits, run // 8), np.uint64)
+    for index in range(8 // bits):
+        fields[:, index] = words >> np.uint64(bits * index) & np.uint64(_EACH_BYTE * (2**bits - 1))
+    return fields.view(np.uint8).reshape(len(data), -1)
+
+
+def _pairs(codes: Bytes) -> Bytes:
+    """Two neighbouring codes in a byte, the first in its low half."""
+    both = codes.view("<u2")
+    pairs: Bytes = (both | both >> 4).astype(np.uint8)
+    return pairs
+
+
+def _widened(low: Bytes, high: Bytes, bits: int) -> Bytes:
+    """Codes of 5 or 6 bits from their parts, moved so that their middle one is 128."""
+    codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
+    return codes
+
+
+def _q4(blocks: Bytes) -> Bytes:
+    return _pairs(_fields(blocks[:, -16:], 4, 16))
+
+
+def _q5(blocks: Bytes) -> Bytes:
+    high = np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little")
+    return _widened(_fields(blocks[:, -16:], 4, 16), high, 5)
+
+
+def _q8(blocks: Bytes) -> Bytes:
+    return blocks[:, 2:] ^ np.uint8(128)
+
+
+def _q4_k(blocks: Bytes) -> Bytes:
+    return _pairs(_fields(blocks[:, 16:], 4, 32))
+
+
+def _q5_k(blocks: Bytes) -> Bytes:
+    return _widened(_fields(blocks[:, 48:], 4, 32), _fields(blocks[:, 16:48], 1, 32), 5)
+
+
+def _q6_k(blocks: Bytes) -> Bytes:
+    return _widened(_fields(blocks[:, :128], 4, 64), _fields(blocks[:, 128:192], 2, 32), 6)
+
+
+def _q3_k(blocks: Bytes) -> Bytes:
+    low, high = _fields(blocks[:, 32:96], 2, 32), _fields(blocks[:, :32], 1, 32)
+    return _pairs(high * np.uint8(4) + low + np.uint8(4))
+
+
+def _iq4(start: int) -> Callable[[Bytes], Bytes]:
+    return lambda blocks: _IQ4_CODES.take(_fields(blocks[:, start:], 4, 16))
+
+
+def _one_scale(blocks: Bytes) -> Floats:
+    return _half(blocks, 0)
+
+
+def _k_scales(blocks: Bytes) -> Floats:
+    scales: Floats = _half(blocks, 0) * Q4_K.get_scale_min(blocks[:, 4:16])[0]
+    return scales
+
+
+def _q6_k_scales(blocks: Bytes) -> Floats:
+    scales: Floats = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
+    return scales
+
+
+def _six_bit_scales(unit: Floats, low: Bytes, high: Bytes) -> Floats:
+    numbers = (low & 15 | (high & 3) << 4).reshape(len(unit), -1)
+    scales: Floats = unit * (numbers.astype(np.float32) - 32)
+    return scales
+
+
+def _q3_k_scales(blocks: Bytes) -> Floats:
+    low = _fields(blocks[:, 96:104], 4, 8).reshape(-1, 4, 4)
+    high = blocks[:, None, 104:108] >> np.arange(0, 8, 2, dtype=np.uint8)[:, None]
+    return _six_bit_scales(_half(blocks, 108), low, high)
+
+
+def _iq4_xs_scales(blocks: Bytes) -> Floats:
+    low = (blocks[:, 4:8, None] >> np.array([0, 4], np.uint8)).reshape(-1, 2, 4)
+    high = blocks[:, 2:4, None] >> np.arange(0, 8, 2, dtype=np.uint8)
+    return _six_bit_scales(_half(blocks, 0), low, high)
+
+
+def _offsets(middle: int) -> Callable[[Bytes], Floats]:
+    """For types whose weights are `code * scale + minimum`."""
+    return lambda blocks: 32 * (middle * _half(blocks, 0) + _half(blocks, 2))
+
+
+def _k_offsets(middle: int) -> Callable[[Bytes], Floats]:
+    def offsets(blocks: Bytes) -> Floats:
+        scales, minimums = Q4_K.get_scale_min(blocks[:, 4:16])
+        totals: Floats = 32 * (middle * _half(blocks, 0) * scales - _half(blocks, 2) * minimums)
+        return totals
+
+    return offsets
+
+
+REPACKINGS = {
+    Kind.Q4_0: Repacking(Form(4, 32), (_q4, _one_scale)),
+    Kind.Q4_1: Repacking(Form(4, 32, has_offsets=True), (_q4, _one_scale, _offsets(8))),
+    Kind.Q5_0: Repacking(Form(8, 32), (_q5, _one_scale)),
+    Kind.Q5_1: Repacking(Form(8, 32, has_offsets=True), (_q5, _one_scale, _offsets(16))),
+    Kind.Q8_0: Repacking(Form(8, 32), (_q8, _one_scale)),
+    Kind.Q3_K: Repacking(Form(4, 16), (_q3_k, _q3_k_scales)),
+    Kind.Q4_K: Repacking(Form(4, 32, has_offsets=True), (_q4_k, _k_scales, _k_offsets(8))),
+    Kind.Q5_K: Repacking(Form(8, 32, has_offsets=True), (_q5_k, _k_scales, _k_offsets(16))),
+    Kind.Q6_K: Repacking(Form(8, 16), (_q6_k, _q6_k_scales)),
+    Kind.IQ4_NL: Repacking(Form(8, 32), (_iq4(2), _one_scale)),
+    Kind.IQ4_XS: Repacking(Form(8, 32), (_iq4(8), _iq4_xs_scales)),
+}

@@ -1,0 +1,209 @@
+"""A GGUF file's metadata, and the type and place of each of its tensors.
+
+The `gguf` library defines the types and their sizes. Its `GGUFReader` is not used, because it makes
+NumPy arrays for every string, which is slow and large for Gemma's vocabulary. It also trusts the
+file's counts, and maps the weights, which counts towards the process's memory.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
+
+from genloop_models.checkpoint.gguf.parts import MAGIC
+from genloop_models.errors import ModelError
+from genloop_models.package.section import Section
+
+Bytes = NDArray[np.uint8]
+
+_VERSIONS = 2, 3
+_MAX_HEADER_BYTES = 128 << 20
+_MAX_AXES = 4
+_FORMATS: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where one tensor is stored. All the axes but the last are flattened into rows."""
+
+    name: str
+    path: Path
+    kind: GGMLQuantizationType
+    shape: tuple[int, ...]  # In NumPy's order, which is the reverse of the file's.
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        weights, nbytes = GGML_QUANT_SIZES[self.kind]
+        return self.shape[-1] // weights * nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def read(self, start: int, stop: int) -> Bytes:
+        rows = np.empty((stop - start, self.row_bytes), np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * self.row_bytes)
+                count = file.readinto(rows.data)
+        except OSError as cause:
+            raise ModelError(f"{self.path} cannot be read: {cause}") from None
+        if count != rows.nbytes:
+            raise ModelError(f"{self.path} became shorter while it was read. Try again.")
+        return rows
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    metadata: Section
+    tensors: dict[str, Tensor]
+
+    def keys(self, prefix: str) -> Section:
+        """The metadata whose keys begin with the prefix and a dot, without those."""
+        start = f"{prefix}."
+        own = {
+            k.removeprefix(start): v for k, v in self.metadata.values.items() if k.startswith(start)
+        }
+        return Section(own, self.path, start)
+
+
+def read_header(shards: Sequence[Path]) -> Header:
+    """The first shard's metadata, and the tensors of all."""
+    first, *others = map(_read_file, shards)
+    if (count := first.metadata.get("split.count", int) or 1) != len(shards):
+        raise ModelError(
+            f"{first.path} is one of {count} shards. Put them all in one folder, under their "
+            f"own names, such as model-00001-of-{count:05}.gguf."
+        )
+    tensors = dict(first.tensors)
+    for tensor in (tensor for other in others for tensor in other.tensors.values()):
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise ModelError(f"{tensor.path} repeats another shard's tensor {tensor.name!r:.80}.")
+    return Header(first.path, first.metadata, tensors)
+
+
+def read_architecture(path: Path) -> str | None:
+    return _read_file(path).metadata.get("general.architecture", str)
+
+
+def _read_file(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            return _Parser(file, path).header()
+    except OSError as cause:
+        raise ModelError(f"{path} cannot be read: {cause}") from None
+
+
+class _Parser:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path, self._size = file, path, path.stat().st_size
+        self._position = 0
+
+    def header(self) -> Header:
+        self._check_start()
+        tensor_count, key_count = self._numbers("Q", 2)
+        values = {self._text(): self._value(*self._numbers("I")) for _ in range(key_count)}
+        listed = [self._listed_tensor() for _ in range(tensor_count)]
+        metadata = Section(values, self._path)
+        alignment = metadata.integer("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        start = self._position + -self._position % alignment
+        tensors = {
+            name: Tensor(name, self._path, kind, shape, start + offset)
+            for name, kind, shape, offset in listed
+        }
+        if len(tensors) < len(listed):
+            raise self._damaged("it lists a tensor twice")
+        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+        if self._size < end:
+            raise ModelError(
+                f"{self._path} is truncated: it has {self._size:,} of {end:,} bytes. "
+                "Download it again."
+            )
+        # Tensors that overlapped could make a small file into a package of any size.
+        if sum(tensor.nbytes for tensor in tensors.values()) > self._size:
+            raise self._damaged("its tensors overlap")
+        return Header(self._path, metadata, tensors)
+
+    def _check_start(self) -> None:
+        start = self._take(len(MAGIC))
+        if start == b"vers":
+            raise ModelError(
+                f"{self._path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            )
+        if start != MAGIC:
+            raise ModelError(f"{self._path} is not a GGUF file: it begins with {start!r}.")
+        (version,) = self._numbers("I")
+        if version not in _VERSIONS:
+            found = "big-endian" if version >> 24 else f"of version {version}"
+            raise ModelError(
+                f"{self._path} is {found}. genloop reads little-endian GGUF of versions 2 and 3."
+            )
+
+    def _listed_tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+        name, (axes,) = self._text(), self._numbers("I")
+        if axes > _MAX_AXES:
+            raise self._damaged(f"the tensor {name!r:.80} has {axes} axes")
+        shape = self._numbers("Q", axes)[::-1] or (1,)
+        (number,), (offset,) = self._numbers("I"), self._numbers("Q")
+        if number not in GGML_QUANT_SIZES:
+            raise ModelError(
+                f"In {self._path}, the tensor {name!r:.80} has the unknown tensor type {number}. "
+                "Use another quantisation of the model, such as Q4_0, Q4_K_M or Q8_0."
+            )
+        kind = GGMLQuantizationType(number)
+        if not all(shape) or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+            raise self._damaged(f"the {kind.name} tensor {name!r:.80} has shape {list(shape)}")
+        return name, kind, shape, offset
+
+    def _value(self, kind: int) -> Any:
+        if kind != GGUFValueType.ARRAY:
+            return self._items(kind, 1)[0]
+        return self._items(*self._numbers("I"), *self._numbers("Q"))
+
+    def _items(self, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self._text() for _ in range(count)]
+        if kind not in _FORMATS:
+            raise self._damaged(f"it has metadata of the unknown type {kind}")
+        return list(self._numbers(_FORMATS[kind], count))
+
+    def _text(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        data = self._take(count * struct.calcsize(f"<{code}"))
+        return struct.unpack(f"<{count}{code}", data)
+
+    def _take(self, count: int) -> bytes:
+        self._position += count
+        if self._position > _MAX_HEADER_BYTES:
+            raise self._damaged("its header is impossibly long")
+        if len(data := self._file.read(count)) < count:
+            raise ModelError(
+                f"{self._path} is truncated: its {self._size:,} bytes end within its header. "
+                "Download it again."
+            )
+        return data
+
+    def _damaged(self, fact: str) -> ModelError:
+        return ModelError(f"{self._path} is damaged: {fact}. Download it again.")

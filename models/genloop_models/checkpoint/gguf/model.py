@@ -1,0 +1,99 @@
+"""A whole model in GGUF: its weights, and the files that a checkpoint would have beside them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from genloop_models.checkpoint.gguf.decoder import Config, Weights, read_decoder
+from genloop_models.checkpoint.gguf.encoders import has_encoders_for, read_encoders
+from genloop_models.checkpoint.gguf.header import Header, read_header
+from genloop_models.checkpoint.gguf.parts import find_parts
+from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
+from genloop_models.errors import ModelError, warn
+
+_MEDIA_TOKENS = {
+    "vision_config": {
+        "boi_token_id": "<|image>",
+        "image_token_id": "<|image|>",
+        "eoi_token_id": "<image|>",
+    },
+    "audio_config": {
+        "boa_token_id": "<|audio>",
+        "audio_token_id": "<|audio|>",
+        "eoa_token_index": "<audio|>",
+    },
+}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    header: Header
+    config: Config  # Its `config.json`.
+    weights: Weights
+    vocabulary: Vocabulary
+
+    def write_settings(self, folder: Path) -> None:
+        files = {"config.json": self.config, "generation_config.json": self._sampling()}
+        if self.vocabulary.ids:
+            files["tokenizer.json"] = self.vocabulary.tokenizer()
+            files["tokenizer_config.json"] = self.vocabulary.settings()
+        for name, content in files.items():
+            text = json.dumps(content, indent=None if name == "tokenizer.json" else 2)
+            (folder / name).write_text(text + "\n", "utf-8")
+
+    def _sampling(self) -> Config:
+        keys = self.header.keys("general.sampling")
+        given = {ours: keys.get(theirs, float) for theirs, ours in _SAMPLING.items()}
+        found: Config = {key: round(value, 6) for key, value in given.items() if value is not None}
+        if (count := keys.get("top_k", int)) and count > 0:
+            found["top_k"] = count
+        return found | {"do_sample": bool(found.keys() - {"repetition_penalty"})}
+
+
+def read_model(path: Path) -> GgufModel:
+    """Only headers and small tensors are read. `path` is as `find_parts` takes it."""
+    parts = find_parts(path)
+    header = read_header(parts.shards)
+    config, weights = read_decoder(header)
+    vocabulary = Vocabulary(header)
+    if config["model_type"] == "gemma4_text":
+        if found := _find_encoders(header, parts.encoders, config["hidden_size"]):
+            root, encoder_weights = read_encoders(found)
+            config, weights = _with_encoders(config, root, vocabulary), weights | encoder_weights
+    elif any(name.startswith("v.") for name in header.tensors):
+        warn(f"The vision encoder in {header.path} is not converted: it will read only text.")
+    return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary)
+
+
+def _find_encoders(header: Header, others: list[Path], width: int) -> Header | None:
+    if has_encoders_for(header, width):
+        return header
+    for path in others:
+        if has_encoders_for(other := read_header([path]), width):
+            return other
+    if others:
+        warn(f"{others[0]} is another model's mmproj, so {header.path.name} will read only text.")
+    return None
+
+
+def _with_encoders(text: Config, root: Config, vocabulary: Vocabulary) -> Config:
+    for tokens in (tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in root):
+        if missing := [token for token in tokens.values() if token not in vocabulary.ids]:
+            raise ModelError(
+                f"The model's vocabulary lacks {missing[0]}, which its mmproj needs. To run it on "
+                "text alone, move the mmproj file out of its folder."
+            )
+        root |= {key: vocabulary.ids[token] for key, token in tokens.items()}
+    # No key says so, but an image's tokens see each other in all sizes without per-layer inputs.
+    looks_ahead = not text["hidden_size_per_layer_input"]
+    own = {
+        "use_bidirectional_attention": "vision" if looks_ahead else None,
+        "pad_token_id": vocabulary.special_ids()["pad_token_id"],
+    }
+    return root | {"tie_word_embeddings": text["tie_word_embeddings"], "text_config": text | own}

@@ -1,0 +1,115 @@
+"""The files that make up a model in GGUF: its shards, and any mmproj with its encoders.
+
+A model is known by one path: that of its first file, or of its manifest in ollama's store.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from genloop_models.errors import ModelError
+from genloop_models.files import hub_snapshot_of, read_json
+from genloop_models.package.section import Section
+
+MAGIC = b"GGUF"
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I | re.S)
+
+_DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
+_MANIFEST_DEPTH = 3  # Between `manifests` and a tag lie a host, a namespace and a model.
+_ENCODER_TYPES = "F16", "BF16", "F32"  # The best first. The encoders compute in float16 at most.
+
+
+class Parts(NamedTuple):
+    shards: list[Path]
+    encoders: list[Path]  # Files that may hold its encoders, the likeliest first.
+
+
+def is_gguf_name(name: str) -> bool:
+    # macOS writes a file of attributes, whose name begins with "._", beside each on other disks.
+    return name.lower().endswith(".gguf") and not name.rpartition("/")[2].startswith("._")
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether a file is in GGUF or should be, whatever its name."""
+    if is_gguf_name(path.name) or _is_manifest(path):
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def find_parts(path: Path) -> Parts:
+    if _is_manifest(path):
+        if not (shards := ollama_layers(path, "model")):
+            raise ModelError(
+                f"ollama's {path} lists no GGUF file. It may be a cloud model, or one for MLX."
+            )
+        return Parts(shards, ollama_layers(path, "projector"))
+    shards = [path.with_name(name) for name in shard_names(path.name)]
+    if missing := [shard for shard in shards if not shard.is_file()]:
+        raise ModelError(f"{missing[0]} is missing. Download every shard of the model.")
+    # A repository may keep a quantisation in a folder of its own, and the mmproj at its top.
+    folder = path.parent
+    for place in filter(None, (folder, hub_snapshot_of(folder))):
+        names = (file.name for file in place.iterdir() if file.is_file() and file not in shards)
+        if encoders := encoder_names(names, path.name):
+            return Parts(shards, [place / name for name in encoders])
+    return Parts(shards, [])
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards, given any one's."""
+    if not (match := SHARD.fullmatch(name)):
+        return [name]
+    numbers = range(1, max(int(match[3]), 1) + 1)
+    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in numbers]
+
+
+def encoder_names(names: Iterable[str], model: str) -> list[str]:
+    """The mmproj files among these. First come those that are named after the model."""
+
+    def rank(name: str) -> tuple[object, ...]:
+        own = words(name)
+        named = (word for word in own if word not in ("MMPROJ", "MODEL", *_ENCODER_TYPES))
+        likeness = sum(1 if word in words(model) else -1 for word in named if not _is_type(word))
+        return -likeness, *(kind not in own for kind in _ENCODER_TYPES), name
+
+    return sorted((name for name in names if is_gguf_name(name) and is_encoder(name)), key=rank)
+
+
+def is_encoder(name: str) -> bool:
+    return "mmproj" in name.rpartition("/")[2].lower()
+
+
+def words(name: str) -> list[str]:
+    """The parts of a file's name, in capitals. A quantisation such as Q4_K_M is one part."""
+    return re.split(r"[-./ ]", os.path.splitext(name)[0].upper())  # noqa: PTH122
+
+
+def ollama_layers(manifest: Path, kind: str) -> list[Path]:
+    """The blobs of one kind that a manifest lists: "model", "projector" or "draft"."""
+    blobs, found = manifest.parents[_MANIFEST_DEPTH + 1] / "blobs", []
+    for layer in Section(read_json(manifest.parent, manifest.name), manifest).sections("layers"):
+        if layer.get("mediaType", str) == f"application/vnd.ollama.image.{kind}":
+            if not (digest := _DIGEST.fullmatch(layer.value("digest", str))):
+                raise layer.error("digest", "a SHA-256 digest")
+            found.append(blobs / f"sha256-{digest[1]}")
+            if not found[-1].is_file():
+                raise ModelError(f"{found[-1]} is missing. Run `ollama pull` for the model again.")
+    if kind == "model" and b"image.adapter" in manifest.read_bytes():
+        raise ModelError(f"ollama's {manifest} has an adapter, which genloop cannot merge in GGUF.")
+    return found
+
+
+def _is_type(word: str) -> bool:
+    return bool(re.fullmatch(r"I?Q\d\w*", word))
+
+
+def _is_manifest(path: Path) -> bool:
+    parents = path.parents
+    is_placed = len(parents) > _MANIFEST_DEPTH + 1 and parents[_MANIFEST_DEPTH].name == "manifests"
+    return is_placed and not is_gguf_name(path.name)

@@ -1,0 +1,174 @@
+"""A GGUF file's vocabulary, as a `tokenizer.json`, with its special tokens and chat template."""
+
+from typing import Any
+
+from gguf import TokenType
+
+from genloop_models.checkpoint.gguf.header import Header
+from genloop_models.errors import ModelError
+
+Json = dict[str, Any]
+
+_SPACE = "▁"
+_LONGEST_TOKEN = 512  # Characters. It bounds the search for merges.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITALS}*{_SMALL}+|[^\r\n\p{{L}}\p{{N}}]?{_CAPITALS}+{_SMALL}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3, _QWEN2 = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
+# How each byte-level tokenizer cuts a text, by its `tokenizer.ggml.pre`. None is GPT-2's way.
+_PATTERNS: dict[str, str | None] = {
+    "gpt-2": None,
+    "smollm": None,
+    **dict.fromkeys(_LLAMA3, _WORDS.replace("DIGITS", r"\p{N}{1,3}")),
+    **dict.fromkeys(_QWEN2, _WORDS.replace("DIGITS", r"\p{N}")),
+    "tekken": _CASED_WORDS,
+}
+_TAKES_WHOLE_WORDS = (*_LLAMA3, "tekken")  # These also begin with BOS unless the file says not.
+# llama.cpp makes these ordinary tokens so that it prints them. Google's tokenizer has them special.
+_GEMMA4_MARKERS = frozenset(
+    """<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|>
+    <|"|>""".split()
+)
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# A file names one EOS token. These end an answer too, besides those that end a turn in any model.
+_STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>"
+
+
+class Vocabulary:
+    """It is empty if the file has none."""
+
+    def __init__(self, header: Header) -> None:
+        self._header, self._keys = header, header.keys("tokenizer.ggml")
+        keys = self._keys
+        self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
+        self._pre = keys.value("pre", str, "default")
+        self._tokens = list(keys.items("tokens", str, []))
+        self._types = keys.items("token_type", int, [TokenType.NORMAL.value] * len(self._tokens))
+        if len(self._types) != len(self._tokens):
+            raise keys.error("token_type", "a type for each token")
+        while self._tokens and self._types[len(self._tokens) - 1] == TokenType.UNUSED:
+            self._tokens.pop()  # These only pad the vocabulary to the table's size.
+        self.ids: dict[str, int] = {}
+        for id_, token in enumerate(self._tokens):
+            self.ids[f"{token}<{id_}>" if token in self.ids or not token else token] = id_
+
+    def special_ids(self) -> Json:
+        """As `config.json` has them."""
+        keys = self._keys
+        declared = (keys.ids(f"{name}_token_id") for name in ("eos", "eot", "eom"))
+        stops = [*(id_ for ids in declared for id_ in ids), *keys.ids("eos_token_ids")]
+        stops += [self.ids[token] for token in _STOPS if self._is_added(self.ids.get(token))]
+        found = {f"{name}_token_id": self._id_of(name) for name in ("bos", "pad")}
+        return found | {"eos_token_id": list(dict.fromkeys(stops))}
+
+    def settings(self) -> Json:
+        """`tokenizer_config.json`."""
+        ids = {name: self._id_of(name) for name in _NAMED}
+        settings: Json = {f"{n}_token": self._tokens[i] for n, i in ids.items() if i is not None}
+        begins = self._kind != "gpt2" or self._pre in _TAKES_WHOLE_WORDS
+        settings["add_bos_token"] = self._keys.flag("add_bos_token", begins)
+        keys = {
+            "default": "tokenizer.chat_template",
+            "tool_use": "tokenizer.chat_template.tool_use",
+        }
+        templates = {use: self._header.metadata.get(key, str) for use, key in keys.items()}
+        if templates["default"]:
+            listed = [{"name": use, "template": text} for use, text in templates.items() if text]
+            settings["chat_template"] = listed if listed[1:] else templates["default"]
+        return settings
+
+    def tokenizer(self) -> Json:
+        """`tokenizer.json`."""
+        is_gemma4 = "gemma4" in (self._kind, self._pre)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = [
+            {"id": id_, "content": token, **flags}
+            | {
+                "special": self._types[id_] != TokenType.USER_DEFINED
+                or (is_gemma4 and token in _GEMMA4_MARKERS)
+            }
+            for token, id_ in self.ids.items()
+            if self._is_added(id_)
+        ]
+        is_byte_level = self._kind == "gpt2" and not is_gemma4
+        steps = self._byte_level() if is_byte_level else self._sentencepiece(is_gemma4)
+        unknown = None if is_byte_level else self._id_of("unk")
+        model = {
+            "type": "BPE",
+            "unk_token": None if unknown is None else self._tokens[unknown],
+            "fuse_unk": not is_byte_level,
+            "byte_fallback": not is_byte_level,
+            "ignore_merges": self._pre in _TAKES_WHOLE_WORDS,
+            "vocab": self.ids,
+            "merges": self._merges(),
+        }
+        return {"version": "1.0", "added_tokens": added, **steps, "model": model}
+
+    def _is_added(self, id_: int | None) -> bool:
+        kinds = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
+        return id_ is not None and self._types[id_] in kinds
+
+    def _id_of(self, name: str) -> int | None:
+        """Files write a large number for a token that the model lacks."""
+        ids = self._keys.ids(f"{_NAMED[name]}_token_id")
+        return next((id_ for id_ in ids if id_ < len(self._tokens)), None)
+
+    def _byte_level(self) -> Json:
+        if self._pre not in _PATTERNS:
+            raise ModelError(
+                f"{self._header.path} has the pre-tokenizer {self._pre!r:.60}, which genloop does "
+                f"not know. It knows {', '.join(_PATTERNS)}. Load the model's safetensors "
+                "checkpoint, which has its tokenizer.json."
+            )
+        pattern, steps = _PATTERNS[self._pre], list[Json]()
+        if self._pre == "smollm":
+            steps.append({"type": "Digits", "individual_digits": True})
+        if pattern:
+            cut = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            steps.append({"type": "Split", **cut})
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        level["use_regex"] = pattern is None
+        return {
+            "normalizer": {"type": "NFC"} if self._pre in _QWEN2 else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, level]},
+            "decoder": level,
+        }
+
+    def _sentencepiece(self, is_gemma4: bool) -> Json:
+        def replacing(old: str, new: str) -> Json:
+            return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+        normalizers = [replacing(" ", _SPACE)]
+        decoders = [replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        is_gemma = is_gemma4 or "gemma" in self._header.metadata.value("general.architecture", str)
+        if self._keys.flag("add_space_prefix", not is_gemma):
+            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+
+    def _merges(self) -> list[tuple[str, str]]:
+        ids = self.ids
+        if listed := self._keys.items("merges", str, []):
+            cuts = ((merge, merge.find(" ", 1)) for merge in listed)
+            pairs = ((merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0)
+            return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+        # SentencePiece lists no merges. It joins whichever two neighbours make the likeliest token.
+        scores = self._keys.items("scores", float, [])
+        if len(scores) < len(self._tokens):
+            raise self._keys.error("scores", "a score for each token, or else merges")
+        made = [token for token, id_ in ids.items() if self._types[id_] == TokenType.NORMAL]
+        return [
+            (token[:at], token[at:])
+            for token in sorted(made, key=lambda token: -scores[ids[token]])
+            for at in range(1, min(len(token), _LONGEST_TOKEN))
+            if token[:at] in ids and token[at:] in ids
+        ]

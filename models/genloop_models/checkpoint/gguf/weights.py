@@ -1,0 +1,132 @@
+"""A tensor's rows, as floats or repacked, and the changes that undo llama.cpp's converter."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, dequantize
+from gguf import GGMLQuantizationType as Kind
+from numpy.typing import NDArray
+
+from genloop_models.checkpoint.form import FLOATS, Form
+from genloop_models.checkpoint.gguf.blocks import REPACKINGS, Floats
+from genloop_models.checkpoint.gguf.header import Bytes, Tensor
+from genloop_models.errors import ModelError
+
+_FLOAT_KINDS = Kind.F32, Kind.F16, Kind.BF16
+_STRIP_WEIGHTS = 1 << 20  # Few enough to stay in the processor's cache.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor as transformers has it. All the axes but the last are flattened into rows."""
+
+    tensor: Tensor  # The one that it is made from, or the first.
+    shape: tuple[int, ...]
+    kind: Kind  # Of the bytes that `read` gives.
+    read: Callable[[int, int], Bytes]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Weight":
+        try:
+            dequantize(np.zeros((1, GGML_QUANT_SIZES[tensor.kind][1]), np.uint8), tensor.kind)
+        except NotImplementedError:
+            raise ModelError(
+                f"In {tensor.path}, the tensor {tensor.name!r:.80} has the tensor type "
+                f"{tensor.kind.name}, which genloop cannot read. Use another quantisation of the "
+                "model, such as Q4_0, Q4_K_M or Q8_0."
+            ) from None
+        return cls(tensor, tensor.shape, tensor.kind, tensor.read)
+
+    @property
+    def form(self) -> Form | None:
+        """The form that holds it exactly, if there is one."""
+        if self.tensor.kind in _FLOAT_KINDS:
+            return FLOATS
+        return REPACKINGS[self.kind].form if self.kind in REPACKINGS else None
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self._in_strips(lambda rows: dequantize(rows, self.kind), start, stop)
+
+    def whole(self) -> Floats:
+        return self.floats(0, math.prod(self.shape[:-1])).reshape(self.shape)
+
+    def plane(self, index: int, start: int, stop: int) -> NDArray[Any]:
+        """Rows of its codes, its scales or its offsets."""
+        unpack, size = REPACKINGS[self.kind].planes[index], GGML_QUANT_SIZES[self.kind][1]
+        return self._in_strips(lambda rows: unpack(rows.reshape(-1, size)), start, stop)
+
+    def _in_strips(self, decode: Callable[[Bytes], Any], start: int, stop: int) -> NDArray[Any]:
+        step = max(_STRIP_WEIGHTS // self.shape[-1], 1)
+        strips = (self.read(first, min(first + step, stop)) for first in range(start, stop, step))
+        with np.errstate(invalid="ignore"):  # Damaged weights are reported when they are written.
+            return np.concatenate([decode(strip).reshape(len(strip), -1) for strip in strips])
+
+    def require_axes(self, count: int) -> None:
+        if len(self.shape) != count:
+            raise self.misshapen(f"{count} axes")
+
+    def misshapen(self, wanted: str) -> ModelError:
+        return ModelError(
+            f"In {self.tensor.path}, the tensor {self.tensor.name} has shape {list(self.shape)}, "
+            f"but the metadata calls for {wanted}. The file is damaged, or of an unknown variant."
+        )
+
+
+def changed(weight: Weight, change: Callable[[Floats], NDArray[Any]]) -> Weight:
+    """A small tensor, which is read whole, after some change."""
+    try:
+        with np.errstate(all="ignore"):
+            values = np.ascontiguousarray(change(weight.whole()), np.float32)
+    except ValueError:
+        raise weight.misshapen("another") from None
+    rows = values.reshape(-1, values.shape[-1] if values.shape else 1).view(np.uint8)
+    return Weight(weight.tensor, values.shape, Kind.F32, lambda start, stop: rows[start:stop])
+
+
+def part(weight: Weight, first: int, count: int) -> Weight:
+    """Some rows of a matrix, or elements of a vector."""
+    if len(weight.shape) == 1:
+        return changed(weight, lambda vector: vector[first : first + count])
+    shape = min(count, weight.shape[0] - first), *weight.shape[1:]
+    return replace(weight, shape=shape, read=lambda a, b: weight.read(first + a, first + b))
+
+
+def in_halves(weight: Weight, head_size: int) -> Weight:
+    """Llama's queries or keys. llama.cpp rotates neighbours, and transformers a head's halves."""
+    if weight.shape[0] % head_size or head_size % 2 or len(weight.shape) > 2:
+        raise weight.misshapen(f"heads of {head_size}")
+
+    def order(count: int) -> NDArray[np.intp]:
+        return np.arange(count).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+
+    def read(start: int, stop: int) -> Bytes:
+        first = start - start % head_size
+        heads = weight.read(first, stop + -stop % head_size)
+        return heads[order(len(heads))[start - first : stop - first]]
+
+    if len(weight.shape) == 1:
+        return changed(weight, lambda bias: bias[order(len(bias))])
+    return replace(weight, read=read)
+
+
+def gate_then_up(gate: Weight, up: Weight) -> Weight:
+    """Each expert's two matrices as one."""
+    gate.require_axes(3)
+    if up.shape != gate.shape:
+        raise up.misshapen(str(list(gate.shape)))
+    (experts, each, columns), is_alike = gate.shape, gate.kind == up.kind
+
+    def read(start: int, stop: int) -> Bytes:
+        runs = []
+        for first in range(start - start % each, stop, each):
+            expert, half = divmod(first // each, 2)
+            rows = (expert * each + min(max(at - first, 0), each) for at in (start, stop))
+            source = (gate, up)[half]
+            runs.append(source.read(*rows) if is_alike else source.floats(*rows).view(np.uint8))
+        return np.concatenate(runs)
+
+    kind = gate.kind if is_alike else Kind.F32
+    return Weight(gate.tensor, (experts, 2 * each, columns), kind, read)

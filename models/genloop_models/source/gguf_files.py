@@ -1,0 +1,121 @@
+"""Finding a model in GGUF: among a folder's or a repository's files, or in ollama's store."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from genloop_models.checkpoint.gguf import parts
+from genloop_models.errors import ModelError
+from genloop_models.package.adapter import CONFIG as ADAPTER_CONFIG
+from genloop_models.package.variants import has_checkpoint
+from genloop_models.source import hub
+
+OLLAMA = "ollama:"
+
+_TAG = re.compile(r"[^@]*(?::([\w.-]+)|/([\w.-]+\.gguf))(?:@.*)?", re.I)
+_USUAL = "Q4_K_M", "Q4_0"  # What llama.cpp and ollama take by default, and Google's only one.
+_DRAFTERS = {"MTP", "ASSISTANT", "DRAFT"}
+_OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_OLLAMA_DEFAULTS = "registry.ollama.ai", "library"
+_OLLAMA_SERVICES = "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models"
+
+
+def tag_of(hub_id: str) -> str | None:
+    """The quantisation or the file that an id such as `owner/name:Q4_K_M` asks for."""
+    match = _TAG.fullmatch(hub_id)
+    return match and (match[1] or match[2])
+
+
+def is_chosen(files: Collection[str], tag: str | None) -> bool:
+    """Whether the model is taken from GGUF files. Unless a tag asks for one, others come first."""
+    has_other = any(name.endswith((".onnx", ADAPTER_CONFIG)) for name in files)
+    return bool(tag) or (
+        any(map(parts.is_gguf_name, files)) and not has_other and not has_checkpoint(files)
+    )
+
+
+def choose(
+    source: object, files: Collection[str], tag: str | None, is_drafter: bool = False
+) -> str:
+    """The name of the model's file, or of its first shard."""
+    names = {parts.shard_names(name)[0] for name in files if parts.is_gguf_name(name)}
+    models = sorted(n for n in names if not parts.is_encoder(n) and not _is_imatrix(n))
+    if not models:
+        raise ModelError(f"{source} has no model in GGUF{', only an mmproj' if names else ''}.")
+    if tag and (named := [name for name in models if tag in (name, name.rpartition("/")[2])]):
+        return named[0]
+    drafters = [name for name in models if _DRAFTERS & set(parts.words(name))]
+    models = [name for name in models if (name in drafters) == is_drafter] or models
+    if not tag and len(models) == 1:
+        return models[0]
+    for wanted in [tag] if tag else (*_USUAL, *["Q8_0"] * is_drafter):
+        if found := _with_tag(models, wanted):
+            if len(found) == 1:
+                return found[0]
+            raise ModelError(f"{source} has several {wanted} files. Name one: {', '.join(found)}.")
+    wrong = f"no {tag} file" if tag else "several GGUF files"
+    raise ModelError(
+        f"{source} has {wrong}. Give one's path, or for a Hub id its quantisation after a colon, "
+        f"as in owner/name:Q8_0. Its files are {', '.join(models)}."
+    )
+
+
+def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
+    """The model's shards and, for Gemma 4, the one mmproj that it would use."""
+    shards = parts.shard_names(name)
+    folder = fetch(shards[:1])
+    from genloop_models.checkpoint.gguf.header import read_architecture
+
+    reads_media = read_architecture(folder / name) == "gemma4"
+    places = {"", name.rpartition("/")[0]}
+    beside = (file for file in files if file.rpartition("/")[0] in places)
+    fetch([*shards[1:], *parts.encoder_names(beside, name)[:reads_media]])
+
+
+def ollama_manifest(source: str) -> Path:
+    """The manifest of `ollama:[[host/]namespace/]model[:tag]`. Nothing in the store is written."""
+    if not (match := _OLLAMA_NAME.fullmatch(source.removeprefix(OLLAMA))):
+        raise ModelError(f"{source!r:.80} is not an ollama model's name, as ollama:gemma4:e4b is.")
+    given = match[1].split("/")
+    place = [*_OLLAMA_DEFAULTS[: 3 - len(given)], *given, match[2] or "latest"]
+    own = os.environ.get("OLLAMA_MODELS")
+    stores = (
+        [Path(own)] if own else [Path.home() / ".ollama" / "models", *map(Path, _OLLAMA_SERVICES)]
+    )
+    held = [path for store in stores for path in _manifests(store)]
+    for path in held:  # ollama's names ignore case.
+        if [part.lower() for part in path.parts[-4:]] == [part.lower() for part in place]:
+            return path
+    names = ", ".join(sorted(map(ollama_name, held))[:20])
+    raise ModelError(
+        f"{source} is not in ollama's store ({', '.join(map(str, stores))}), which has "
+        f"{names or 'no model that can be read'}. Run `ollama pull` for it, or set OLLAMA_MODELS "
+        "to the store's folder."
+    )
+
+
+def ollama_name(manifest: Path) -> str:
+    *place, tag = manifest.parts[-4:]
+    name = "/".join(place).removeprefix(f"{_OLLAMA_DEFAULTS[0]}/").removeprefix("library/")
+    return f"{OLLAMA}{name}:{tag}"
+
+
+def _manifests(store: Path) -> list[Path]:
+    try:
+        return [path for path in store.absolute().glob("manifests/*/*/*/*") if path.is_file()]
+    except OSError:  # The service's store may be closed to other users.
+        return []
+
+
+def _is_imatrix(name: str) -> bool:
+    """Whether the file holds the statistics that guided the quantiser, and no model."""
+    return bool(re.search(r"(^|/)imatrix|imatrix\.gguf$", name, re.I))
+
+
+def _with_tag(names: list[str], tag: str) -> list[str]:
+    """Those whose names have the tag. A plain one comes before a variant such as UD-Q4_K_M."""
+    pattern = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|_[a-z]{2})", re.I)
+    found = [name for name in names if pattern.search(name)]
+    plain = [name for name in found if "UD" not in parts.words(name)]
+    return plain or found
