@@ -12,7 +12,9 @@ from genloop_models.errors import ArgumentError, format_bytes
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
 
 
-@flags.takes_model(text="The folder or Hub id of a safetensors checkpoint, or of an adapter.")
+@flags.takes_model(
+    text="A safetensors checkpoint, a model in GGUF or an adapter: its path or Hub id."
+)
 def convert(
     model: str,
     output: Output,
@@ -47,7 +49,7 @@ def convert(
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
-        conversion.convert(checkpoint, output, chosen, target, report, merged)
+        conversion.convert(checkpoint, output, chosen, target, report, merged, device.total_bytes)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     tuned = f" with the adapter {merged.name}" if merged else ""
     note(f"Wrote {output}: {chosen} for {target.name}{tuned}, {format_bytes(size)}.")

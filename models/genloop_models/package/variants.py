@@ -82,13 +82,3 @@ def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
         return next((name for name in names if name in files), None)
 
     return Graphs(decoder, embedding=part("embed_tokens"), vision=part("vision_encoder"))
-
-
-def refuse_gguf(source: object, files: Collection[str]) -> None:
-    """For a source in which no model was found, since its files may be llama.cpp's."""
-    if any(name.lower().endswith(".gguf") for name in files):
-        raise ModelError(
-            f"{source} is in GGUF, llama.cpp's format, which genloop does not read. Load the "
-            "safetensors checkpoint that it was made from, with precision='int4' for a similar "
-            "size, or an ONNX export."
-        )

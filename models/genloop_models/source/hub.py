@@ -20,10 +20,12 @@ from genloop_models.source.hub_records import Fetched
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
 
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
+HUB_ID = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?::\w[\w.-]*)?(?:@(\w[\w./-]*))?", re.ASCII
+)
 # How long the Hub may keep silent when asked to list a repository, in seconds.
 PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
-_WEIGHT_SUFFIXES = (".safetensors", ".onnx")
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".gguf")
 
 # Downloads the named files, and returns the folder that they are in.
 Download = Callable[[list[str]], Path]
@@ -40,7 +42,9 @@ class HubId(NamedTuple):
     def parse(cls, hub_id: str) -> "HubId":
         match = HUB_ID.fullmatch(hub_id)
         assert match
-        return cls(match[1], match[2].lstrip("/"), match[3] or "main")
+        return cls(
+            match[1], re.sub(r"(?i)/[^/]*\.gguf$", "", match[2]).lstrip("/"), match[3] or "main"
+        )
 
 
 class _Listing(NamedTuple):

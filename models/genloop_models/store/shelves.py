@@ -27,7 +27,7 @@ from genloop_models.store.seal import Seal, SealedFile
 
 VERSION = 1
 _RECORD, _LOCK = "record.json", "lock"
-_NAME = re.compile(r"([a-z]+\d+)-([0-9a-f]{16})")
+_NAME = re.compile(r"([a-z]+\d*)-([0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
