@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import divergence
 import features
 import fused_accuracy
 import gemma4
@@ -40,6 +41,8 @@ SUITES = {
     "start-up": peers.start_up,
     "speculation": features.speculation,
     "precisions": features.precisions,
+    "kl-135m": partial(divergence.beside_llama_cpp, size="135M"),
+    "kl-360m": partial(divergence.beside_llama_cpp, size="360M"),
     "int8-perplexity": int8_cache.perplexity,
     "int8-135m": partial(int8_cache.long_context, size="135M", length=8000),
     "int8-360m": partial(int8_cache.long_context, size="360M", length=4000),
