@@ -22,7 +22,7 @@ from peers import THREADS
 _WORKER = Path(__file__).with_name("gemma4_worker.py")
 _UNFUSED = "genloop, unfused"
 _ROUNDS = 2
-_NEW_TOKENS = {"cuda": 128, "cpu": 32}
+NEW_TOKENS = {"cuda": 128, "cpu": 32}
 
 
 def beside_peers(
@@ -35,10 +35,10 @@ def beside_peers(
         arms = _write_arms(folder, size, provider, with_oga and _has_oga(provider))
         if provider == "cuda" and batch == 1:
             arms[_UNFUSED] = arms["genloop"] | {"fused_decode": False}
-        job = {"provider": provider, "threads": THREADS, "new_tokens": _NEW_TOKENS[provider]}
+        job = {"provider": provider, "threads": THREADS, "new_tokens": NEW_TOKENS[provider]}
         job["batch"] = batch
         first_loads = {
-            name: _run(folder, job | arms[name] | {"lengths": []})["load_seconds"]
+            name: run(folder, job | arms[name] | {"lengths": []})["load_seconds"]
             for name in ("genloop", _UNFUSED)
             if name in arms
         }
@@ -46,8 +46,8 @@ def beside_peers(
         runs: dict[str, list[dict]] = {name: [] for name in arms}
         for turn in range(_ROUNDS):
             for name in list(arms)[:: -1 if turn % 2 else 1]:
-                runs[name].append(_run(folder, job | arms[name]))
-        rows = [row for n in sorted(job["lengths"]) for row in _compared(size, n, runs)]
+                runs[name].append(run(folder, job | arms[name]))
+        rows = [row for n in sorted(job["lengths"]) for row in compared(size, n, runs)]
         (work / f"{folder.name}.json").write_text(json.dumps(rows))
         yield from rows
         if batch > 1:
@@ -101,7 +101,7 @@ def _for_oga(package: Path, provider: str) -> Path:
     return folder
 
 
-def _run(folder: Path, job: dict) -> dict:
+def run(folder: Path, job: dict) -> dict:
     (exchange := folder / "job.json").write_text(json.dumps(job))
     with gpu_memory.metering(job["provider"], 0, {}) as meter:
         status = run_watched([sys.executable, str(_WORKER), str(exchange)], meter)
@@ -111,7 +111,7 @@ def _run(folder: Path, job: dict) -> dict:
     return outcome | {"peak_bytes": meter.peak_bytes if meter else outcome["peak_host_bytes"]}
 
 
-def _compared(size: str, length: int, runs: dict[str, list[dict]]) -> Iterator[Row]:
+def compared(size: str, length: int, runs: dict[str, list[dict]]) -> Iterator[Row]:
     """Step times are means, so that graph capture, growth and window moves are in them."""
     ours = None
     for name, outcomes in runs.items():

@@ -6,7 +6,7 @@ from a pool of random numbers, so that a model is written as fast as the disk al
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -138,15 +138,15 @@ class _Vectors:
         return np.full((1, math.prod(self._shapes[name])), _level(name), np.float32)
 
 
-def write_gguf(config: dict, path: Path) -> Path:
-    """The language model of the same geometry, in the types that `llama-quantize Q4_0` gives it."""
+def write_gguf(config: dict, path: Path, type_of: Callable[..., str] | None = None) -> Path:
+    """The language model of the same geometry, by default in the types of `q4_0_type`."""
     import gguf
 
     model = families.describe(config)
     writer = gguf.GGUFWriter(path, "gemma4")
     _describe(writer, model)
-    shapes = _gguf_tensors(model)
-    kinds = {name: gguf.GGMLQuantizationType[_gguf_type(name, shapes[name])] for name in shapes}
+    shapes, type_of = _gguf_tensors(model), type_of or q4_0_type
+    kinds = {name: gguf.GGMLQuantizationType[type_of(name, shapes[name])] for name in shapes}
     sizes = {
         name: math.prod(gguf.quant_shape_to_byte_shape(shapes[name], kinds[name]))
         for name in shapes
@@ -169,7 +169,7 @@ def write_gguf(config: dict, path: Path) -> Path:
     return path
 
 
-def _gguf_type(name: str, shape: tuple[int, ...]) -> str:
+def q4_0_type(name: str, shape: tuple[int, ...]) -> str:
     """What llama.cpp's quantiser makes of a float16 file's tensor, in a model with a tied head."""
     if len(shape) == 1 or "gate_inp" in name:
         return "F32"
@@ -194,6 +194,12 @@ def _blocks(kind: str) -> np.ndarray:
         case "Q4_0":  # A scale, then 32 codes.
             blocks = codes(4, 18)
             blocks[:, :2] = scale(_LARGEST / 16)
+        case (
+            "Q4_K"
+        ):  # Two scales, then each 32 codes' factor and minimum, from 56 to 63, and codes.
+            blocks = codes(4, 144)
+            blocks[:, :4] = np.concatenate([scale(_LARGEST / 16 / 60), scale(_LARGEST / 2 / 60)])
+            blocks[:, 4:16] |= np.array([0xF8] * 8 + [0x88] * 4, np.uint8)
         case "Q8_0":
             blocks = codes(8, 34) ^ np.uint8(128)
             blocks[:, :2] = scale(_LARGEST / 256)

@@ -13,6 +13,7 @@ import divergence
 import features
 import fused_accuracy
 import gemma4
+import gguf_files
 import int8_cache
 import peers
 import plot
@@ -33,6 +34,13 @@ SUITES = {
     "cpu-26b": partial(
         gemma4.beside_peers, size="26B-A4B", provider="cpu", lengths=[128], with_oga=False
     ),
+    **{
+        f"{place}-gguf-{kind.lower()}": partial(
+            gguf_files.beside_llama_cpp, kind=kind, provider=provider, lengths=[512]
+        )
+        for place, provider in (("gpu", "cuda"), ("cpu", "cpu"))
+        for kind in ("Q4_0", "Q4_K_M")
+    },
     "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
     "gpu-batches": partial(peers.batches, kind="gpu"),
     "cpu-sweep": partial(peers.context_sweep, kind="cpu"),
