@@ -50,6 +50,8 @@ def convert(
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
         conversion.convert(checkpoint, output, chosen, target, report, merged, device.total_bytes)
+    if remark := conversion.note_on(output):
+        note(remark)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     tuned = f" with the adapter {merged.name}" if merged else ""
     note(f"Wrote {output}: {chosen} for {target.name}{tuned}, {format_bytes(size)}.")

@@ -229,7 +229,7 @@ def test_gguf_is_named(tmp_path):
     (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
     (tmp_path / "config.json").write_text("{}")
     for source in (tmp_path, tmp_path / "model-Q4_0.gguf"):
-        with pytest.raises(genloop.ModelError, match=r"GGUF.*safetensors checkpoint"):
+        with pytest.raises(genloop.ModelError, match=r"is truncated"):
             fresh_model(source)
 
 

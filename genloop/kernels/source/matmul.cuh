@@ -95,16 +95,18 @@ template <class Job> struct Matmul {
   }
 
   // Two lanes share a row's scales or offsets, which they copy in the largest pieces that are aligned.
-  // Each takes SIZE bits, and the lane's row of them goes to `row` in the stage's first line.
-  template <int SIZE> DEVICE void fetch_beside(const void* const (&halves)[2], u32 unit, u32 row) const {
+  template <bool OFFSETS> DEVICE void fetch_beside(u32 unit, u32 stage) const {
+    constexpr int SIZE = OFFSETS ? Job::OFFSET_BITS : 8 * sizeof(typename Line::Scale);  // In bits.
+    const auto& halves = OFFSETS ? arguments.offsets : arguments.scales;
     constexpr int PITCH = CEILING(PIECES / Line::SHARING * SIZE, 8), BYTES = Line::SCALES * SIZE / 8;
     constexpr int EACH = (PITCH | BYTES | 16) & -(PITCH | BYTES | 16);
     const u8* stored = (const u8*)(lane() & 8 ? halves[1] : halves[0]) + (long long)row_of(unit, lane() / 8 % 2, lane() % 8) * PITCH;
     UNROLL for (int i = 0; i < LINES * BYTES; i += 2 * EACH) {
       const u32 own = i + lane() / 16 * EACH, line = own / BYTES;
-      const u32 start = (unit % PARTS * LINES + line) * Line::PIECES / Line::SHARING / Line::SCALES * BYTES + own % BYTES;
+      const u32 first = (unit % PARTS * LINES + line) * Line::PIECES / Line::SHARING;
+      const u32 start = (SIZE < 8 ? first / 2 : first * (u64)(SIZE / 8)) + own % BYTES;
       if (line < LINES && start < PITCH) {
-        u8* const to = shared_at<u8>(row + line * sizeof(Line) + own % BYTES);
+        u8* const to = shared_at<u8>(stage + (OFFSETS ? Line::offsets_offset(lane() % 16) : Line::scales_offset(lane() % 16)) + line * sizeof(Line) + own % BYTES);
         if constexpr (EACH == 1) *to = stored[start];
         else copy_ahead<EACH>(to, stored + start);
       }
@@ -114,8 +116,8 @@ template <class Job> struct Matmul {
   DEVICE void fetch(u32 unit, u32 units, u32 stage) const {
     if (unit < units) {
       fetch_values(unit, stage);
-      if constexpr (BITS > 0) fetch_beside<8 * sizeof(typename Line::Scale)>(arguments.scales, unit, stage + Line::scales_offset(lane() % 16));
-      if constexpr (Line::HAS_OFFSETS) fetch_beside<Job::OFFSET_BITS>(arguments.offsets, unit, stage + Line::offsets_offset(lane() % 16));
+      if constexpr (BITS > 0) fetch_beside<false>(unit, stage);
+      if constexpr (Line::HAS_OFFSETS) fetch_beside<true>(unit, stage);
     }
     end_copies();
   }

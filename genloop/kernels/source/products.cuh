@@ -80,11 +80,10 @@ struct Products {
           const Rounding rounding = inputs.rounding(0, piece);
           int dots[2];
           piece_dots(codes, inputs.planes(piece), 2 * Input::ROOM, rounding.start, dots);
-          UNROLL for (int half = 0; half < 2; half++) {
-            float& sum = sums[0][half];
-            sum = fmaf(dots[half] * (exists ? rounding.step : 0), exists ? widen(scales[i][half].at[block]) : 0, sum);
-            if (Line::HAS_OFFSETS && exists) sum = Line::with_offset(sum, rounding, offsets[i][half], widen(scales[i][half].at[0]));
-          }
+          UNROLL for (int half = 0; half < 2; half++)
+            sums[0][half] = fmaf(dots[half] * (exists ? rounding.step : 0), exists ? widen(scales[i][half].at[block]) : 0, sums[0][half]);
+          if constexpr (Line::HAS_OFFSETS) if (exists) UNROLL for (int half = 0; half < 2; half++)
+            sums[0][half] = Line::with_offset(sums[0][half], rounding, offsets[i][half], widen(scales[i][half].at[0]));
         }
       } else if (exists) UNROLL for (int t = 0; t < TOKENS; t++) {
         const Several<float, 8> x = *(const Several<float, 8>*)&inputs.values[t][8 * piece];

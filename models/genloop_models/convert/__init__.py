@@ -37,12 +37,14 @@ __all__ = [
     "converter_id",
     "has_sources",
     "is_current",
+    "note_on",
     "source_files",
 ]
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
 AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
+NOTE = "genloop_note"  # The key of `note_on` in a package's config.json.
 Choice = Precision | Literal["gguf"]
 
 
@@ -125,6 +127,11 @@ def converted(
     )
     with staging.explained_write_errors(shelf.folder):
         return shelf.package(origin, write)
+
+
+def note_on(package: Path) -> str:
+    """What the user should know of the weights that a conversion could not keep, if anything."""
+    return str(files.read_json(package, "config.json").get(NOTE, ""))
 
 
 def has_sources(checkpoint: Path) -> bool:

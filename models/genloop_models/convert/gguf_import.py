@@ -16,6 +16,7 @@ from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.checkpoint.form import FLOATS, ROUNDED, Form
 from genloop_models.checkpoint.gguf.decoder import Weights
 from genloop_models.checkpoint.gguf.model import GgufModel, read_model
+from genloop_models.convert import NOTE
 from genloop_models.convert.assistant import write_assistant
 from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
@@ -24,7 +25,6 @@ from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.assistant import is_assistant
-from genloop_models.package.package import NOTE
 
 _Q4_0, _Q8_0 = Form(4, 32), Form(8, 32)
 _EXPERTS = re.compile(r"(layers\.\d+\.experts)\.")

@@ -14,8 +14,6 @@ from genloop_models.package.media import MediaKind, MediaTokens
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG, Graphs
 
-NOTE = "genloop_note"  # In a converted config.json: what each load says of how it was converted.
-
 _ROOT_KEYS = "model search speculative engine"
 _MODEL_KEYS = """type vocab_size context_length tokenizer_dir eos_token_id bos_token_id
     pad_token_id sep_token_id image_token_id audio_token_id video_token_id boa_token_id
@@ -125,7 +123,6 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
                 *map(token, ("audio_token_id", "boa_token_id", "eoa_token_index"))
             ),
         },
-        why_this_precision=config.get(NOTE, str) or "",
         sampling=_sampling(generation, search),
         session_options=_options(session, skip="provider_options"),
         provider_options={

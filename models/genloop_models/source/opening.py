@@ -114,7 +114,7 @@ def _open_converted(
     folder = convert.converted(checkpoint, chosen, target, progress, adapter, memory)
     _refuse_assistant(folder, checkpoint)
     package, converter = read_package(folder), convert.converter_id(target)
-    reason = reason or package.why_this_precision
+    reason = reason or convert.note_on(folder)
     return replace(package, converter=converter, adapter=adapter, why_this_precision=reason)
 
 
