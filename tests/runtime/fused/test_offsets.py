@@ -1,4 +1,4 @@
-"""Weights with offsets, zero points or blocks of 16, as GGUF files and other exporters have them."""
+"""Weights with offsets, zero points or blocks of 16, from GGUF files and other exporters."""
 
 import shutil
 
