@@ -1,4 +1,4 @@
-"""Progress bars, on standard error."""
+"""Progress bars and notices, on standard error."""
 
 import sys
 import time
@@ -7,6 +7,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _SECONDS_BETWEEN_LINES = 10
+
+
+def announce(text: str) -> None:
+    if sys.stderr is not None:
+        print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from genloop.api.pairing import Pairing
 from genloop.decoder.decoder import UNFUSED_WARNING, Decoder
 from genloop.decoder.drafter import Drafter
 from genloop.kernels.gpu import KernelError
-from genloop.progress import progress_bar
+from genloop.progress import announce, progress_bar
 from genloop.providers.device import HOST, Device, Tuning
 from genloop.providers.discovery import candidates
 from genloop.providers.options import OptionValues, as_text, checked_session_options
@@ -28,7 +28,8 @@ from genloop_models.planning.cache import prepare
 from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.plan import CacheMode
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.source.opening import Source, open_package, settings_signature
+from genloop_models.source.finding import Finder
+from genloop_models.source.opening import Source, settings_signature
 from genloop_models.store.held import HeldFiles
 
 logger = logging.getLogger("genloop")
@@ -109,6 +110,10 @@ class LoadOptions:
                 raise
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
+    def finder(self, source: Source, device: Device) -> Finder:
+        target = device.provider.capabilities
+        return Finder(source, self.precision, target, device.total_bytes, self.adapter)
+
     def why_unfused(self, provider: Provider) -> str:
         """Why no graph is lowered for this load, or an empty string if it may be."""
         if self.fused_decode is False:
@@ -147,10 +152,7 @@ class LoadOptions:
 
 def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:
     with progress_bar("Converting", in_bytes=True) as report:
-        target = device.provider.capabilities
-        package = open_package(
-            source, options.precision, target, report, device.total_bytes, options.adapter
-        )
+        package = options.finder(source, device).find(report, announce)
     if package.why_this_precision:
         warn(package.why_this_precision)
     return package

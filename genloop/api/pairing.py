@@ -1,13 +1,13 @@
 """Pairing a model with its drafter, in the order that refuses a bad pair soonest."""
 
-from genloop.progress import progress_bar
+from genloop.progress import announce, progress_bar
 from genloop_models.errors import ArgumentError
 from genloop_models.package.package import Package
 from genloop_models.planning import compiled
 from genloop_models.planning.draft_cache import prepare_draft_step
 from genloop_models.planning.draft_plan import DraftStep, Fit, fit
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.source.assistants import find_assistant
+from genloop_models.source.drafters import StoredDrafter
 from genloop_models.source.opening import Source
 
 
@@ -15,7 +15,7 @@ class Pairing:
     """A drafter that has been found, on its way to being planned for one model."""
 
     def __init__(self, drafter: Source, model: Source) -> None:
-        self._found = find_assistant(drafter)
+        self._drafter = StoredDrafter(drafter, announce)
         self._refusal = f"The drafter {drafter} cannot draft for {model}"
 
     def check_package(self, package: Package, rewrite: bool) -> None:
@@ -38,7 +38,7 @@ class Pairing:
         self, package: Package, prepared: Prepared, options: PlanOptions
     ) -> tuple[DraftStep, Fit]:
         """Convert the drafter if it fits, and join it to the model."""
-        found = fit(self._found.assistant, prepared.plan, self._refusal)
+        found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:
-            folder = self._found.converted(prepared.plan, options.target, report)
+            folder = self._drafter.converted(prepared.plan, options.target, report)
         return prepare_draft_step(folder, package, prepared, found, options, self._refusal), found

@@ -29,9 +29,11 @@ def convert(
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
     from genloop.api.loading import LoadOptions
-    from genloop.progress import progress_bar
+    from genloop.progress import announce, progress_bar
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
+    from genloop_models.source import hub
+    from genloop_models.source.needs import download_gate
     from genloop_models.source.opening import open_with_adapter
 
     if precision not in (None, *PRECISIONS):
@@ -39,8 +41,12 @@ def convert(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().target()
-    checkpoint, merged = open_with_adapter(model, adapter)
     target = device.provider.capabilities
+    # The package may be for another machine, so only the disks can refuse it.
+    with hub.gated_by(
+        download_gate(precision, target, device.total_bytes, output, announce, for_here=False)
+    ):
+        checkpoint, merged = open_with_adapter(model, adapter)
     chosen, reason = conversion.choose_precision(
         checkpoint, precision, target, device.total_bytes, merged
     )

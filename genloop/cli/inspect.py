@@ -1,16 +1,27 @@
-"""`genloop inspect`: what would be done to a model, without running it."""
+"""`genloop inspect`: what a model would take and what would be done to it, without running it."""
 
 import json
-from typing import Annotated, Any
+import tempfile
+from bisect import bisect_right
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from genloop.cli import flags
 from genloop.cli.terminal import table, write
-from genloop_models.errors import ArgumentError, format_bytes
+from genloop_models.errors import ArgumentError, format_bytes, warn
+
+if TYPE_CHECKING:
+    from genloop.api.loading import LoadOptions
+    from genloop.providers.device import Device
+    from genloop_models.package.package import Package
+
+_WORKSPACE_BYTES = 1 << 30  # About what a prefill step and the provider's libraries take.
 
 
-@flags.takes_model()
+@flags.takes_model(text="A folder, a .onnx file, a Hub id, or a checkpoint's config.json.")
 @flags.load_flags("drafter", "threads", "prefix_cache_bytes", *flags.KEYED)
 def inspect(
     model: str,
@@ -21,13 +32,39 @@ def inspect(
     *,
     loading: flags.Given,
 ) -> None:
-    """Show each layer's window, update style and rewrites. The provider need not be here."""
+    """Show a model's sizes, and each layer's window and rewrites. No weights are downloaded."""
     facts = describe(model, length, loading)
     write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
 
 
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
-    from genloop.api.loading import LoadOptions, fetch_package
+    from genloop.api.loading import LoadOptions
+
+    options = LoadOptions(**loading).checked()
+    device = options.target()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name).resolve()
+        # The weights decide which layers of an int8 cache stay in floats.
+        converts = options.kv_precision is not None
+        package, needs = options.finder(source, device).preview(scratch, converts)
+        facts: dict[str, Any] = {"model": source, "weight_bytes": needs.weights or None}
+        if package:
+            if package.why_this_precision:
+                warn(package.why_this_precision)
+            facts = _planned(package, length, options, device)
+    is_unconverted = package is not None and package.folder == scratch
+    conversion = facts["weight_bytes"] if is_unconverted else needs.conversion
+    return facts | {
+        **({"model": source} if is_unconverted else {}),
+        "download_bytes": needs.download,
+        "disk_bytes": needs.download + (conversion or 0),
+        "device": {"total_bytes": device.total_bytes, "free_bytes": _free_bytes(device)},
+    }
+
+
+def _planned(
+    package: "Package", length: int | None, options: "LoadOptions", device: "Device"
+) -> dict[str, Any]:
     from genloop.api.runtime import limits_for
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
@@ -38,9 +75,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     from genloop_models.planning.planner import make_plan
     from genloop_models.planning.step_program import Lowering
 
-    options = LoadOptions(**loading).checked()
-    device = options.target()
-    provider, package = device.provider, fetch_package(source, options, device)
+    provider = device.provider
     made = compiled.describe(package.folder) if compiled.is_compiled(package.folder) else None
     if made:
         if options.provider not in ("auto", made["provider"]):
@@ -51,7 +86,9 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         if made["provider"] != provider.name:
             provider = PROVIDERS.get(made["provider"], PLUGIN)
         plan = compiled.stored_plan(package.folder)
-        lowering, weight_bytes = Lowering(why_not="the package is compiled"), None
+        lowering = Lowering(why_not="the package is compiled")
+        stored = (path for path in package.folder.rglob("*") if path.suffix != ".json")
+        weight_bytes = held = sum(path.stat().st_size for path in stored if path.is_file())
         compiled.require_kv_precision(package.folder, plan, options.settings(provider))
     else:
         settings = options.settings(provider)
@@ -60,11 +97,20 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         if settings.int8_cache and has_weights:  # They decide which layers stay in floats.
             prepared = make_plan(package, settings)
         plan, lowering = prepared.plan, prepared.lowering
-        weight_bytes = prepared.graphs["decoder"].weight_bytes
+        weight_bytes = held = sum(data.size for data in prepared.data_files)
+        if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
+            held = max(held, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program
     limits = limits_for(package, plan, provider, options.prefill_chunk)
     groups = cache_specs(plan, limits, provider)
     length = length or min(limits.context_length, 4096)
+
+    def cache_bytes(tokens: int) -> int:
+        return sum(group.nbytes(tokens) for group in groups)
+
+    def memory_bytes(tokens: int) -> int:
+        return held + _WORKSPACE_BYTES + cache_bytes(tokens)
+
     layers = [
         {
             "index": layer.index,
@@ -95,6 +141,8 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
         "weight_bytes": weight_bytes,
+        "memory_bytes": memory_bytes(length),
+        "fitting_context": _longest(limits.context_length, memory_bytes, _free_bytes(device)),
         # One more launch begins each step.
         "fused_decode_launches": len(Schedule(program, 1, CANDIDATES).launches) + 1
         if program
@@ -113,7 +161,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
         "rewrites": list(plan.rewrites),
         "cache": {
             "length": length,
-            "bytes": sum(group.nbytes(length) for group in groups),
+            "bytes": cache_bytes(length),
             "unbounded_bytes": sum(g.row_bytes * (1 if g.is_state else length) for g in groups),
         },
         "warnings": list(plan.warnings),
@@ -123,11 +171,38 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     }
 
 
+def _free_bytes(device: "Device") -> int | None:
+    """None for a device that is not here, or that does not tell."""
+    return device.room_for_weights() if device.total_bytes else None
+
+
+def _longest(context: int, memory_bytes: Callable[[int], int], free: int | None) -> int | None:
+    return None if free is None else bisect_right(range(1, context + 1), free, key=memory_bytes)
+
+
+def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    keys = {"Download": "download_bytes", "More disk": "disk_bytes", "Weights": "weight_bytes"}
+    return [(label, format_bytes(facts[key])) for label, key in keys.items() if facts[key]]
+
+
+def _fit(facts: dict[str, Any]) -> str:
+    if (tokens := facts["fitting_context"]) is None:
+        return "not known, since the device is not here or does not tell its memory"
+    free, total = (format_bytes(facts["device"][key]) for key in ("free_bytes", "total_bytes"))
+    if not tokens:
+        return f"no: {free} of {total} is free"
+    whole = ", the whole context" if tokens == facts["context_length"] else ""
+    return f"{tokens:,} tokens{whole}, with {free} of {total} free"
+
+
 def _switches(lengths: list[int]) -> list[tuple[str, str]]:
     return [("Recomputed", f"whole, when a sequence passes {at:,} tokens") for at in lengths]
 
 
 def _as_text(facts: dict[str, Any]) -> str:
+    if "layers" not in facts:
+        rest = "Layers", "not known until it is downloaded"
+        return table([("Model", facts["model"]), *_sizes(facts), rest])
     rows = [("Layer", "KV heads", "Window", "Update", "Type", "Keeps", "Rewrites")]
     keeps = {"full": "everything", "window": "its window", "graph": "its window (by the graph)"}
     for layer in facts["layers"]:
@@ -152,11 +227,14 @@ def _as_text(facts: dict[str, Any]) -> str:
         ("Provider", facts["provider"]),
         ("Input", ", ".join(["text", *facts["media"]])),
         ("Context", f"{facts['context_length']:,} tokens, in chunks of {facts['prefill_chunk']:,}"),
+        *_sizes(facts),
         (
             "Cache",
             f"{format_bytes(cache['bytes'])} at {cache['length']:,} tokens "
             f"({format_bytes(cache['unbounded_bytes'])} with no window and no spare rows)",
         ),
+        ("Memory", f"about {format_bytes(facts['memory_bytes'])}, with that cache"),
+        ("Fits", _fit(facts)),
         *_switches(facts["switches"]),
         *([("MTP head", "drafts, unless --speculate says otherwise")] if facts["mtp_head"] else []),
         (

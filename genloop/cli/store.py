@@ -45,7 +45,7 @@ def pull(
     *,
     loading: flags.Given,
 ) -> None:
-    """Download or update a model, and convert it."""
+    """Download or update a model, and convert it. It then loads at the precision given."""
     from genloop.api.loading import LoadOptions, plan_on
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
@@ -55,8 +55,11 @@ def pull(
     named = [name for name in (model, options.adapter, options.drafter) if name is not None]
     hub_ids = [str(name) for name in named if local_path(name) is None]
     replaced = [old for hub_id in hub_ids if (old := hub.update(hub_id))]
+    finder = options.finder(model, device)
+    finder.look_for_update()
     planned = plan_on(device, model, options)
     planned.files.close()
+    finder.keep_precision(planned.package)
     note(f"{model} is ready, in {planned.prepared.plan.precision} for {device.provider.name}.")
     for name in replaced:
         note(f"The version before is still stored. To remove it: genloop rm {name}")

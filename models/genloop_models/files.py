@@ -19,7 +19,7 @@ from genloop_models.in_use import is_in_use, patiently
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
 _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.part", re.S)
-_CACHE_FOLDERS = ("converted", "graphs", "hub", "kernels", "memos")
+_CACHE_FOLDERS = ("choices", "converted", "graphs", "hub", "kernels", "memos")
 _OTHERS_ACCESS = 0o077
 _KEEP = "keep"  # A scratch folder with a file of this name is never deleted as abandoned.
 _PATIENCE_FOR_FOLDERS = 60.0  # In seconds. A virus scanner may be reading gigabytes.

@@ -4,14 +4,18 @@ Finding a cached conversion must be quick, so the graph libraries are imported o
 """
 
 import hashlib
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from genloop_models import families, files
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.convert import oga_builder, staging
-from genloop_models.convert.checkpoint import INDEX, shard_names
+from genloop_models.convert.checkpoint import INDEX, Checkpoint, shard_names
 from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.grid import is_made_for_int4
 from genloop_models.convert.recipe import Recipe
@@ -23,6 +27,9 @@ from genloop_models.package.assistant import EXPORTED_GRAPH, is_assistant
 from genloop_models.package.variants import PRECISIONS, has_checkpoint
 from genloop_models.store.shelves import Origin, Shelf
 
+if TYPE_CHECKING:
+    from genloop_models.convert.weights import WeightFile
+
 __all__ = [
     "Progress",
     "check_supported",
@@ -31,11 +38,16 @@ __all__ = [
     "converted",
     "converter_id",
     "has_sources",
+    "has_this_version",
     "is_current",
+    "known_precision",
+    "only_graphs",
     "source_files",
 ]
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+
+_graphs_folder: ContextVar[Path | None] = ContextVar("graphs_folder", default=None)
 
 
 def check_supported(config: dict[str, Any]) -> None:
@@ -66,9 +78,13 @@ def choose_precision(
         usual = default_precision(config, target, memory)
         # An adapter moves the weights off any grid that they have.
         return Chosen("int4") if not adapter and is_made_for_int4(checkpoint, config) else usual
+    return Chosen(known_precision(asked))
+
+
+def known_precision(asked: str) -> Precision:
     for known in PRECISIONS:
         if known == asked:
-            return Chosen(known)
+            return known
     raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {asked!r}.")
 
 
@@ -106,14 +122,32 @@ def converted(
         adapter=adapter.name if adapter else None,
         provider=target.name,
         fingerprint=fingerprint,
-        converter=_converter_version(),
+        converter=_current_converter(),
     )
 
     def write(package: Path) -> None:
         _convert(checkpoint, package, recipe, progress, fingerprint, adapter)
 
+    def is_same(other: Origin, package: Path) -> bool:
+        return has_this_version(other) and _would_write(package, checkpoint, recipe, adapter)
+
     with staging.explained_write_errors(shelf.folder):
-        return shelf.package(origin, write)
+        if folder := _graphs_folder.get():
+            if found := shelf.whole_package(origin, is_same):
+                return found
+            if _start(checkpoint, folder, recipe, adapter):
+                return folder
+        return shelf.package(origin, write, is_same)
+
+
+@contextmanager
+def only_graphs(folder: Path) -> Iterator[None]:
+    """Within this, `converted` writes a new package to `folder`, and leaves out its weights."""
+    token = _graphs_folder.set(folder)
+    try:
+        yield
+    finally:
+        _graphs_folder.reset(token)
 
 
 def has_sources(checkpoint: Path) -> bool:
@@ -125,16 +159,23 @@ def has_sources(checkpoint: Path) -> bool:
 
 
 def is_current(origin: Origin) -> bool:
-    """Whether a load would still use a conversion. An adapter on the Hub is not looked at."""
+    """False if a load would surely convert again. An adapter on the Hub is not looked at."""
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
         expected += _adapter_fingerprint(adapter)
-    return origin.fingerprint.startswith(expected) and origin.converter == _converter_version()
+    return origin.fingerprint.startswith(expected) and has_this_version(origin)
 
 
-def converter_id(target: Capabilities) -> str:
+def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
     """Where two ids are equal, a given checkpoint and precision convert to identical bytes."""
-    return _digest(_converter_version(), Recipe.choose("int4", target))
+    return _digest(
+        origin.converter if origin else _current_converter(), Recipe.choose("int4", target)
+    )
+
+
+def _current_converter() -> str:
+    """The `Origin.converter` of what is converted now."""
+    return f"{_converter_version()}:{_code_digest()}"
 
 
 def _convert(
@@ -145,6 +186,23 @@ def _convert(
     fingerprint: str,
     adapter: Adapter | None,
 ) -> None:
+    from genloop_models.convert.graph import WEIGHT_FILE
+
+    with staging.staged_folder(output) as scratch:
+        if started := _start(checkpoint, scratch, recipe, adapter):
+            weights, source = started
+            staging.require_space(scratch, weights.nbytes)
+            weights.write(scratch / WEIGHT_FILE, source, progress or (lambda done, total: None))
+        else:
+            oga_builder.write_package(checkpoint, scratch, recipe)
+        if _fingerprint(checkpoint, adapter) != fingerprint:
+            raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
+
+
+def _start(
+    checkpoint: Path, output: Path, recipe: Recipe, adapter: Adapter | None
+) -> "tuple[WeightFile, Checkpoint] | None":
+    """Write all but the weights. For a model that OGA's builder takes, write nothing."""
     config = files.read_json(checkpoint, "config.json")
     check_supported(config)
     if adapter and config["model_type"] not in families.FAMILIES:
@@ -152,20 +210,24 @@ def _convert(
             f"genloop cannot merge an adapter into a model of type {config['model_type']!r}. Merge "
             "it with PEFT's merge_and_unload, and give the result."
         )
-    report = progress or (lambda done, total: None)
-    with staging.staged_folder(output) as scratch:
-        if is_assistant(config):
-            from genloop_models.convert.assistant import write_assistant
+    if is_assistant(config):
+        from genloop_models.convert.assistant import start_assistant
 
-            write_assistant(checkpoint, _is_export(checkpoint), scratch, recipe, report)
-        elif config["model_type"] in families.FAMILIES:
-            from genloop_models.convert.package import write_package
+        return start_assistant(checkpoint, _is_export(checkpoint), output, recipe)
+    if config["model_type"] in families.FAMILIES:
+        from genloop_models.convert.package import start_package
 
-            write_package(checkpoint, scratch, recipe, report, adapter)
-        else:
-            oga_builder.write_package(checkpoint, scratch, recipe)
-        if _fingerprint(checkpoint, adapter) != fingerprint:
-            raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
+        return start_package(checkpoint, output, recipe, adapter)
+    return None
+
+
+def _would_write(package: Path, checkpoint: Path, recipe: Recipe, adapter: Adapter | None) -> bool:
+    """Whether converting again would give this package. What OGA's builder made is kept."""
+    from genloop_models.convert.comparing import is_same_package
+
+    with tempfile.TemporaryDirectory() as scratch:
+        started = _start(checkpoint, Path(scratch), recipe, adapter)
+        return not started or is_same_package(package, Path(scratch), *started)
 
 
 def _is_export(source: Path) -> bool:
@@ -212,12 +274,19 @@ def _digest_of_stats(paths: dict[str, Path]) -> str:
 
 
 def _converter_version() -> str:
-    """A hash of the converter's source. Unlike a version number, nobody can forget to change it."""
-    folders = (Path(__file__).parent, Path(families.__file__).parent)
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    shared = ["graph/builder.py", "graph/feedforward.py", "graph/gates.py", "package/section.py"]
-    shared += ["media/audio.py", "media/images.py", "package/adapter.py", "package/media.py"]
-    sources += [folders[0].parent / name for name in shared]
+    """Raise this for a change that comparing.py can miss, such as one to only a few weights."""
+    return "1"
+
+
+def has_this_version(origin: Origin) -> bool:
+    version = origin.converter.rpartition(":")[0] or "1"  # Release 0.2 recorded only a digest.
+    return version == _converter_version()
+
+
+@cache
+def _code_digest() -> str:
+    """Of all the code that a conversion could run. While it is the same, nothing is compared."""
+    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

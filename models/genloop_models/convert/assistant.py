@@ -1,7 +1,6 @@
 """Converting a Gemma 4 assistant. package/assistant.py describes the result."""
 
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +18,8 @@ from genloop_models.convert.checkpoint import (
 )
 from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.exported_weights import ExportedWeights
-from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.staging import require_space
 from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import Matrix, WeightFile
 from genloop_models.errors import ModelError
@@ -33,10 +30,10 @@ from genloop_models.graph.builder import Value
 from genloop_models.package import assistant as stored
 
 
-def write_assistant(
-    source: Path, is_export: bool, output: Path, recipe: Recipe, progress: Callable[..., None]
-) -> None:
-    """The source is a checkpoint or, if `is_export`, an export by mobius."""
+def start_assistant(
+    source: Path, is_export: bool, output: Path, recipe: Recipe
+) -> tuple[WeightFile, Checkpoint]:
+    """As `start_package`. The source is a checkpoint or, if `is_export`, an export by mobius."""
     assistant = describe_assistant(files.read_json(source, "config.json"))
     checkpoint = (
         ExportedWeights(source, stored.EXPORTED_GRAPH)
@@ -50,10 +47,9 @@ def write_assistant(
         recipe = without_scalars(recipe, assistant.model, checkpoint)
     graph, weights = build_assistant(assistant, recipe)
     checkpoint.check(weights.needed)
-    require_space(output, weights.nbytes)
     shutil.copyfile(files.package_file(source, "config.json"), output / "config.json")
     (output / stored.GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
-    weights.write(output / WEIGHT_FILE, checkpoint, progress)
+    return weights, checkpoint
 
 
 def build_assistant(assistant: Assistant, recipe: Recipe) -> tuple[ir.Model, WeightFile]:

@@ -70,14 +70,14 @@ def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
         return False
     if name in checkpoint.packed:
         return True
-    if name.startswith("layers.") and _is_declared_for_q4_0(checkpoint.folder):
+    if name.startswith("layers.") and is_declared_for_q4_0(checkpoint.folder):
         return True
     rows = math.prod(outputs)
     stop = min(rows // 2 + math.ceil(_SAMPLE_WEIGHTS / inputs), rows)
     return share_on_grid(checkpoint.rows(name, rows // 2, stop)) >= _LEAST_SHARE
 
 
-def _is_declared_for_q4_0(folder: Path) -> bool:
+def is_declared_for_q4_0(folder: Path) -> bool:
     """Such a release was trained for Q4_0's rounding, even if it is not rounded yet."""
     is_named = _NAMED_FOR_Q4_0.search(_release_name(folder))
     return bool(is_named) or is_trained_for_q4_0(Section.read(folder, "config.json"))

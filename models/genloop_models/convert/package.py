@@ -1,7 +1,6 @@
-"""A whole conversion: check the checkpoint, build the graphs, then write everything."""
+"""A conversion up to its weights: check the checkpoint, build the graphs, and write them."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,11 @@ from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.decoder import build_decoder
 from genloop_models.convert.embedding import build_embedding
 from genloop_models.convert.experts import warn_of_costs
-from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
 from genloop_models.convert.merged import MergedCheckpoint
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.shared_norms import with_shared_norms
-from genloop_models.convert.staging import companion_files, copy_files, require_space
+from genloop_models.convert.staging import companion_files, copy_files
 from genloop_models.convert.stream import with_stream_scales
 from genloop_models.convert.vision import build_vision
 from genloop_models.convert.weights import WeightFile
@@ -58,13 +56,10 @@ def build_graphs(model: Architecture, recipe: Recipe) -> tuple[dict[str, ir.Mode
     return {part: graph.model() for part, graph in graphs.items()}, weights
 
 
-def write_package(
-    source: Path,
-    output: Path,
-    recipe: Recipe,
-    progress: Callable[[int, int], None],
-    adapter: Adapter | None = None,
-) -> None:
+def start_package(
+    source: Path, output: Path, recipe: Recipe, adapter: Adapter | None = None
+) -> tuple[WeightFile, Checkpoint]:
+    """Write every file but the weights. Returns their plan, and the checkpoint to fill it from."""
     model = families.describe(files.read_json(source, "config.json"))
     base, merged = CompressedCheckpoint(source), None
     if adapter:
@@ -89,11 +84,10 @@ def write_package(
     checkpoint.check(weights.needed)
     if model.omitted:
         warn(f"{model.omitted} is not converted: the package will read only text.")
-    require_space(output, weights.nbytes)
     write_graphs(source, output, model, graphs)
     if adapter:
         _copy_tokenizer(adapter, output)
-    weights.write(output / WEIGHT_FILE, checkpoint, progress)
+    return weights, checkpoint
 
 
 def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Architecture:

@@ -192,7 +192,7 @@ class WeightFile:
 
             for job in self.stored.values():
                 for start, stop in job.matrix.pieces():
-                    pending.append(pool.submit(_encode, job, checkpoint, start, stop))
+                    pending.append(pool.submit(encode_rows, job, checkpoint, start, stop))
                     if len(pending) > threads:
                         write_oldest()
             while pending:
@@ -222,7 +222,7 @@ def _own_scales(matrix: Matrix, checkpoint: Checkpoint, start: int, rows: int) -
     return np.ascontiguousarray(scales[:, ::GROUP])
 
 
-def _encode(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
+def encode_rows(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
     rows = job.matrix.read(checkpoint, start, stop)
     if not np.isfinite(rows).all():
         raise ModelError(

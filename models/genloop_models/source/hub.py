@@ -9,21 +9,28 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from genloop_models.errors import GenloopError, ModelError, warn
+from genloop_models.errors import ArgumentError, GenloopError, ModelError, warn
 from genloop_models.files import path_in
-from genloop_models.source import hub_records
+from genloop_models.package.adapter import WEIGHTS as ADAPTER_WEIGHTS
+from genloop_models.source import disks, hub_records
 from genloop_models.source.hub_records import Fetched
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
+    from huggingface_hub.hf_api import RepoSibling
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
 # How long the Hub may keep silent when asked to list a repository, in seconds.
 PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx")
+# These are downloaded unannounced, because they tell which weights are needed and what those take.
+_SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model", ADAPTER_WEIGHTS)
+_SMALL_GRAPH_BYTES = 32 << 20
 
 # Downloads the named files, and returns the folder that they are in.
 Download = Callable[[list[str]], Path]
@@ -41,6 +48,33 @@ class HubId(NamedTuple):
         match = HUB_ID.fullmatch(hub_id)
         assert match
         return cls(match[1], match[2].lstrip("/"), match[3] or "main")
+
+
+class Pending(NamedTuple):
+    """Weights that are about to be downloaded."""
+
+    hub_id: str
+    folder: Path  # It has the model's small files, if it exists.
+    sizes: dict[str, int]  # By name. 0 if the Hub does not tell.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
+
+
+# Is asked before weights are downloaded. It may raise, or return False to go on without them.
+Gate = Callable[[Pending], bool]
+_gate: ContextVar[Gate | None] = ContextVar("gate", default=None)
+
+
+@contextmanager
+def gated_by(gate: Gate) -> Iterator[None]:
+    """Within this, `fetch` asks the gate, also for an adapter's base."""
+    token = _gate.set(gate)
+    try:
+        yield
+    finally:
+        _gate.reset(token)
 
 
 class _Listing(NamedTuple):
@@ -61,6 +95,8 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     if last is None or not last.serves(wanted.revision):
         with _explained(hub_id):
             fetched = _fetch_anew(hub_id, choose, last)
+        if fetched is not last and fetched.missing():  # The gate held its weights back.
+            return fetched.folder, fetched.names
         if fetched is not last:
             hub_records.write(record, last := fetched)
     hub_records.mark_used(record)
@@ -147,7 +183,7 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
         )
     try:
         return _download_chosen(hub_id, listing, choose)
-    except GenloopError:
+    except (ArgumentError, ModelError):
         is_held_back = not listing.is_offline and listing.revision != revision
         if is_held_back and (fetched := _fetch_added(hub_id, listing, choose)):
             return fetched
@@ -170,30 +206,115 @@ def _fetch_added(hub_id: str, old: _Listing, choose: Chooser) -> Fetched | None:
 
 
 def _download_chosen(hub_id: str, listing: _Listing, choose: Chooser) -> Fetched:
-    from huggingface_hub import hf_hub_download
+    """`choose` first runs with the weights held back, to learn their total size.
 
-    repository, folder, _ = HubId.parse(hub_id)
-    prefix = _package_prefix(hub_id, listing.names, folder)
-    chosen: set[str] = set()
-    snapshot = Path()
+    If it has to read one of them to choose the rest, it runs again once that is here.
+    """
+    prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).folder)
+    names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]
+    files = _Files(hub_id, listing, prefix)
+    while True:
+        try:
+            choose(names, files.download_small)
+            is_complete = True
+        except GenloopError:
+            if not files.held_back:
+                raise
+            is_complete = False
+        pending, gate = Pending(hub_id, files.folder, files.held_back), _gate.get()
+        if pending.sizes:
+            if gate and not gate(pending):
+                break
+            disks.require_room(hub_id, pending.nbytes)
+            files.download_held_back()
+        if is_complete:
+            break
+    chosen = sorted({*files.downloaded, *files.held_back})
+    return Fetched(files.snapshot, prefix, chosen, not listing.is_offline)
 
-    def download(wanted: list[str]) -> Path:
-        nonlocal snapshot
-        for name in (name for name in wanted if name not in chosen):
-            path_in(Path(repository), name)  # huggingface_hub would look for it on the disk.
-            # The first file fixes the commit, in case the branch moves during the download.
-            commit = snapshot.name or listing.revision
-            path = hf_hub_download(
-                repository, prefix + name, revision=commit, local_files_only=listing.is_offline
+
+class _Files:
+    """The files of one commit, as they are downloaded. Names are relative to the model's folder."""
+
+    def __init__(self, hub_id: str, listing: _Listing, prefix: str) -> None:
+        self._repository, self._listing, self._prefix = HubId.parse(hub_id)[0], listing, prefix
+        self._is_pinned = False
+        self.snapshot = disks.hub_cache() / "no snapshot yet"
+        self.downloaded: set[str] = set()
+        self.held_back: dict[str, int] = {}  # With their sizes.
+
+    @property
+    def folder(self) -> Path:
+        return self.snapshot / self._prefix
+
+    @property
+    def _revision(self) -> str:
+        """The first file fixes the commit, in case the branch moves during the download."""
+        return self.snapshot.name if self._is_pinned else self._listing.revision
+
+    def download_small(self, wanted: list[str]) -> Path:
+        for name in (name for name in wanted if name not in self.downloaded):
+            path_in(Path(self._repository), name)  # huggingface_hub would look for it on the disk.
+            is_quick = name.endswith(_SETTINGS_SUFFIXES) or self._is_here(name)
+            size = 0 if is_quick else self._size(name)
+            if is_quick or (name.endswith(".onnx") and 0 < size <= _SMALL_GRAPH_BYTES):
+                self._download(name)
+            else:
+                self.held_back[name] = size
+        return self.folder
+
+    def download_held_back(self) -> None:
+        for name in self.held_back:
+            self._download(name)
+        self.held_back = {}
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        full, is_offline = self._prefix + name, self._listing.is_offline
+        path = hf_hub_download(
+            self._repository, full, revision=self._revision, local_files_only=is_offline
+        )
+        self.snapshot, self._is_pinned = Path(path).parents[full.count("/")], True
+        self.downloaded.add(name)
+
+    def _is_here(self, name: str) -> bool:
+        """Also if another commit has the same content, so that only a link is missing."""
+        from huggingface_hub import try_to_load_from_cache
+
+        full = self._prefix + name
+        if self._listing.is_offline:
+            return True
+        if isinstance(try_to_load_from_cache(self._repository, full, revision=self._revision), str):
+            return True
+        file = self._details.get(full)
+        blob = file and (file.lfs.sha256 if file.lfs else file.blob_id)
+        return bool(
+            blob and blob.isalnum() and (self.snapshot.parents[1] / "blobs" / blob).exists()
+        )
+
+    def _size(self, name: str) -> int:
+        """A size that cannot be had does not stop the download."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if file := self._details.get(self._prefix + name):
+            if file.size is not None:
+                return file.size
+            with suppress(Exception):  # Some mirrors list no sizes.
+                url = hf_hub_url(self._repository, file.rfilename, revision=self._revision)
+                return get_hf_file_metadata(url).size or 0
+        return 0
+
+    @cached_property
+    def _details(self) -> "dict[str, RepoSibling]":
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):
+            info = HfApi().model_info(
+                self._repository, revision=self._revision, timeout=PATIENCE, files_metadata=True
             )
-            snapshot = Path(path).parents[(prefix + name).count("/")]
-            chosen.add(name)
-        return snapshot / prefix
-
-    choose(
-        [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)], download
-    )
-    return Fetched(snapshot, prefix, sorted(chosen), not listing.is_offline)
+            return {file.rfilename: file for file in info.siblings or ()}
+        return {}
 
 
 def _listing(repository: str, revision: str) -> _Listing:

@@ -30,18 +30,19 @@ class Fetched(NamedTuple):
 
     def serves(self, revision: str) -> bool:
         """Whether listing the repository again would give these same files."""
-        return self.version == VERSION and not self.missing() and self._is_at(revision)
+        is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
+        return self.version == VERSION and not self.missing() and is_at_revision
 
-    def _is_at(self, revision: str) -> bool:
-        """Whether the revision still means this snapshot.
 
-        huggingface_hub could tell, but importing it takes longer than loading a small model.
-        """
-        try:
-            commit = (self.snapshot.parent.parent / "refs" / revision).read_text("utf-8").strip()
-        except (OSError, ValueError):
-            commit = revision
-        return commit == self.snapshot.name
+def commit_of(snapshot: Path, revision: str) -> str | None:
+    """The commit of a branch or tag, as the Hub's cache has it for this snapshot's repository.
+
+    huggingface_hub could tell, but importing it takes longer than loading a small model.
+    """
+    try:
+        return (snapshot.parent.parent / "refs" / revision).read_text("utf-8").strip()
+    except (OSError, ValueError):
+        return None
 
 
 def path_for(hub_id: str, purpose: str) -> Path:

@@ -10,13 +10,14 @@ from genloop_models.package.adapter import Adapter
 from genloop_models.package.variants import has_adapter, has_checkpoint
 from genloop_models.planning.memos import digest, file_signature, remembered
 from genloop_models.source import adapters, hub
+from genloop_models.source.finding import Finder
+from genloop_models.source.kept import all_kept
 from genloop_models.source.opening import (
     METADATA_FILES,
     Source,
     converts,
     list_files,
     local_path,
-    open_package,
 )
 
 
@@ -26,6 +27,9 @@ def identify(source: Source, precision: str | None, target: Capabilities) -> str
     An adapter is known by its own content together with its base's.
     Weights are read once, and their hashes remembered. `precision` and `target` pick a variant.
     """
+    for kept in all_kept(str(source)) if local_path(source) is None else ():
+        if not kept.is_superseded and kept.origin.adapter != str(source):
+            return digest(f"{str(source).partition('@')[0]}@{kept.snapshot.name}")
     if adapter := lone_adapter(source):
         base = adapters.base_of(adapter)
         return digest(
@@ -38,7 +42,7 @@ def identify(source: Source, precision: str | None, target: Capabilities) -> str
         return digest(adapters.read_adapter(path, str(path)).digest, _of_checkpoint(path))
     if converts(path, names, precision):
         return _of_checkpoint(path)
-    package = open_package(source, precision, target)
+    package = Finder(source, precision, target).find()
     folder, graphs = package.folder, package.graphs.names()
     weights = sorted({file.name for graph in graphs for file in data_files(folder, graph)})
     settings = [name for name in METADATA_FILES if has_file(folder, name)]

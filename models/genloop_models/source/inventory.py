@@ -14,7 +14,7 @@ from genloop_models.errors import GenloopError, ModelError
 from genloop_models.files import hub_snapshot_of, read_json
 from genloop_models.in_use import require_deletable
 from genloop_models.planning import cache as graph_cache
-from genloop_models.source import hub, hub_cache, hub_records
+from genloop_models.source import choices, hub, hub_cache, hub_records
 from genloop_models.store import released
 from genloop_models.store.seal import has_sizes
 from genloop_models.store.shelves import Record, Shelf, all_shelves
@@ -57,6 +57,7 @@ class Inventory:
         }
         self._records = hub_records.all_records()
         self._graphs = graph_cache.entries_by_package()
+        self._chosen = {Path(choice.stored) for choice in choices.all_choices()}
 
     def entries(self) -> list[Entry]:
         """The most recently used first. Downloads that genloop has never used are left out."""
@@ -104,6 +105,9 @@ class Inventory:
         elif entry.kind == "download":
             self._remove_download(entry)
         graph_cache.forget(self._graphs_of(entry))
+        choices.forget_within(
+            entry.source if entry.kind == "rewrite" and entry.source else entry.path
+        )
 
     def _graphs_of(self, entry: Entry) -> list[Path]:
         if entry.kind == "rewrite" and entry.source:
@@ -136,7 +140,7 @@ class Inventory:
             size=_size([shelf.folder, *self._graphs_within(shelf.folder)]),
             last_used=shelf.last_used(),
             path=shelf.folder,
-            status=_status(shelf, record, source),
+            status=_status(shelf, record, source, shelf.folder in self._chosen),
             provider=record.origin.provider if record else None,
             adapter=record.origin.adapter if record else None,
             source=source,
@@ -246,8 +250,12 @@ class Inventory:
         return [entry for owner in owners for entry in self._graphs[owner]]
 
 
-def _status(shelf: Shelf, record: Record | None, checkpoint: Path | None) -> Status:
-    if checkpoint and not convert.has_sources(checkpoint):
+def _status(
+    shelf: Shelf, record: Record | None, checkpoint: Path | None, is_chosen: bool
+) -> Status:
+    """A conversion that a name leads to (`is_chosen`) needs its download no more."""
+    is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
+    if is_gone and not (is_chosen and _snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:
         return "outdated"
@@ -257,7 +265,7 @@ def _status(shelf: Shelf, record: Record | None, checkpoint: Path | None) -> Sta
         return "adapter gone"
     if not has_sizes(shelf.folder / record.package, record.seal):
         return "damaged"
-    return "ok" if convert.is_current(record.origin) else "outdated"
+    return "ok" if is_gone or convert.is_current(record.origin) else "outdated"
 
 
 def _unnamed(shelf: Shelf) -> str:

@@ -22,7 +22,7 @@ _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".directory")
 
 def seal_folder(folder: Path) -> Seal:
     """Read every file once, and record it."""
-    return {name: _sealed(path) for name, path in _files(folder).items()}
+    return {name: _sealed(path) for name, path in package_files(folder).items()}
 
 
 def verified(folder: Path, seal: Seal) -> Seal | None:
@@ -32,7 +32,7 @@ def verified(folder: Path, seal: Seal) -> Seal | None:
     restored from a backup, and the seal that is returned then has its new stamp.
     """
     try:
-        paths = _files(folder)
+        paths = package_files(folder)
         if not has_sizes(folder, seal):
             return None
         present = {
@@ -48,7 +48,7 @@ def verified(folder: Path, seal: Seal) -> Seal | None:
 def has_sizes(folder: Path, seal: Seal) -> bool:
     """The quick part of `verified`, which reads no file."""
     try:
-        sizes = {name: path.stat().st_size for name, path in _files(folder).items()}
+        sizes = {name: path.stat().st_size for name, path in package_files(folder).items()}
     except OSError:
         return False
     return sizes == {name: file.size for name, file in seal.items()}
@@ -64,6 +64,6 @@ def _sealed(path: Path) -> SealedFile:
     return SealedFile(status.st_size, stamp_of(status), file_sha256(path))
 
 
-def _files(folder: Path) -> dict[str, Path]:
+def package_files(folder: Path) -> dict[str, Path]:
     paths = (path for path in folder.rglob("*") if path.name not in _LITTER and not path.is_dir())
     return {path.relative_to(folder).as_posix(): path for path in paths}

@@ -38,7 +38,11 @@ class Origin:
     adapter: str | None  # Its folder or Hub id.
     provider: str  # The first that asked for it. Others with the same recipe share it.
     fingerprint: str  # Changes with the files of the checkpoint and the adapter.
-    converter: str  # Changes with the converter's code.
+    converter: str  # Changes with the converter's code, though its output may stay the same.
+
+
+# Given another converter's origin and package, tells whether this one would write the same.
+IsSame = Callable[[Origin, Path], bool]
 
 
 @dataclass(frozen=True)
@@ -64,15 +68,15 @@ class Shelf:
     def key(self) -> str:
         return self.folder.name.partition("-")[2]
 
-    def package(self, origin: Origin, write: Callable[[Path], None]) -> Path:
+    def package(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
         """The package of this origin. Unless a whole one is here, `write` makes it in a folder."""
-        if found := self._whole_package(origin):
+        if found := self.whole_package(origin, is_same):
             return found
         from filelock import FileLock
 
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / _LOCK):
-            if found := self._whole_package(origin):  # Another process has just made it.
+            if found := self.whole_package(origin):  # Another process has just made it.
                 return found
             self._delete_packages()
             package = self.folder / uuid.uuid4().hex[:8]
@@ -133,12 +137,16 @@ class Shelf:
         except Timeout:
             raise BusyError(f"Another process is converting into {self.folder}.") from None
 
-    def _whole_package(self, origin: Origin) -> Path | None:
+    def whole_package(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
+        """The package of this origin, if it is here. Another converter's counts if `is_same`."""
         record = self.record()
-        if record is None or not record.seal or _decisive(record.origin) != _decisive(origin):
+        if record is None or not record.seal or record.origin.fingerprint != origin.fingerprint:
             return None
         package = self.folder / record.package
         if (seal := sealing.verified(package, record.seal)) is None:
+            return None
+        is_ours = record.origin.converter == origin.converter
+        if not (is_ours or (is_same and is_same(record.origin, package))):
             return None
         origin = replace(origin, provider=record.origin.provider)
         with suppress(OSError):  # A cache that cannot be written still serves.
@@ -167,17 +175,17 @@ def all_shelves() -> list[Shelf]:
     return [Shelf(folder) for folder in folders if _NAME.fullmatch(folder.name)]
 
 
+def shelf_of(package: Path) -> Shelf | None:
+    """None for a package that is not a conversion in the cache."""
+    return Shelf(package.parent) if package.parent.parent == _root() else None
+
+
 def sealed_digest(path: Path, status: os.stat_result) -> str | None:
     """The SHA-256 of a file of a cached conversion, if its seal vouches for it as it now is."""
-    package = path.parent
-    if package.parent.parent != _root() or not (record := Shelf(package.parent).record()):
+    if not (shelf := shelf_of(path.parent)) or not (record := shelf.record()):
         return None
     file = record.seal.get(path.name)
     return file.sha256 if file and file.stamp == sealing.stamp_of(status) else None
-
-
-def _decisive(origin: Origin) -> tuple[str, str]:
-    return origin.fingerprint, origin.converter
 
 
 def _root() -> Path:

@@ -1,0 +1,90 @@
+"""What a conversion would be, given only a checkpoint's configuration.
+
+The graphs are the converter's own, so the sizes are exact unless the weights hold a surprise: an
+encoder that was left out, a second head, or a 4-bit grid that nothing declares.
+"""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from genloop_models import families
+from genloop_models.capabilities import Capabilities
+from genloop_models.convert import known_precision
+from genloop_models.convert.default import Chosen, default_precision
+from genloop_models.convert.grid import is_declared_for_q4_0
+from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.weights import WeightFile
+from genloop_models.errors import GenloopWarning, ModelError
+from genloop_models.families.architecture import Architecture
+from genloop_models.files import read_json
+
+_MOST_EXPERTS = 1 << 16  # In all layers. Each may get nodes of its own.
+# Weights that need not be in memory for text: encoders, which load on first use.
+_ENCODER_PREFIXES = ("vision", "audio", "embed_vision", "embed_audio")
+_PER_LAYER_TABLE = "embed_tokens_per_layer"
+
+
+class Sizes(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    least_memory: int  # What the device must hold of them to generate text at all.
+
+
+class Estimate:
+    """For a folder that has `config.json`, of a family that genloop converts by itself."""
+
+    def __init__(
+        self, folder: Path, precision: str | None, target: Capabilities, memory: int | None
+    ) -> None:
+        config = read_json(folder, "config.json")
+        self._folder, self._target = folder, target
+        self._model = model = families.describe(config)
+        if model.experts and model.experts.count * len(model.layers) > _MOST_EXPERTS:
+            raise ModelError(
+                f"config.json gives {model.experts.count:,} experts in each of {len(model.layers)} "
+                f"layers. genloop takes {_MOST_EXPERTS:,} in all."
+            )
+        is_declared = is_declared_for_q4_0(folder)
+        settings = config.get("quantization_config") or config.get("compression_config")
+        self._is_packed = bool(settings) and not is_declared
+        if precision:
+            self.chosen = Chosen(known_precision(precision))
+        elif is_declared or self._is_packed:
+            self.chosen = Chosen("int4")
+        else:
+            self.chosen = default_precision(config, target, memory)
+        self._recipe = Recipe.choose(self.chosen.precision, target)
+
+    def sizes(self) -> Sizes:
+        recipe = self._recipe
+        if recipe.for_model(self._model).experts == "grouped":
+            recipe = replace(recipe, experts="dense")  # The same weights, in far fewer nodes.
+        weights = self._build(recipe)[1]
+        # The CPU maps its weights, and so reads only the rows that it looks up.
+        spared = (*_ENCODER_PREFIXES, *([_PER_LAYER_TABLE] if self._target.name == "cpu" else []))
+        held = (job for job in weights.stored.values() if not job.matrix.name.startswith(spared))
+        return Sizes(weights.nbytes, sum(region.nbytes for job in held for region in job.regions))
+
+    def write_graphs(self, output: Path) -> None:
+        """A package that lacks only its weight file."""
+        write_graphs(self._folder, output, self._model, self._build(self._recipe)[0])
+
+    def _build(self, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", GenloopWarning)  # The conversion gives them.
+            if self._is_packed and recipe.bits == 4:
+                recipe = _with_layers_on_grid(recipe, self._model)
+            return build_graphs(self._model, recipe)
+
+
+def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
+    """compressed-tensors packs the layers' matrices, and leaves the tables in floats."""
+    names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
+    packed = frozenset(name for name in names if name.startswith("layers."))
+    return replace(recipe, on_grid=packed, is_mostly_on_grid=True)
