@@ -18,6 +18,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # The commit and its files, by repository and by branch or commit.
         self.requests = []
+        self.downloads = []  # The names of the files whose content was sent.
+        self.claimed_sizes = {}  # By a file's name: what a listing says in place of its size.
         self.is_silent = False  # It accepts requests, and never answers them.
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -55,9 +57,15 @@ class _Handler(BaseHTTPRequestHandler):
             return
         commit, files = hub.revisions[match[1], match[2]]
         if match.re is _LISTING:
-            listed = {"id": match[1], "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            siblings = [{"rfilename": name} for name in files]
+            for file in siblings if "blobs=true" in self.path.lower() else ():
+                content = files[name := file["rfilename"]]
+                file["size"] = hub.claimed_sizes.get(name, len(content))
+                file["blobId"] = hashlib.sha256(content).hexdigest()
+            listed = {"id": match[1], "sha": commit, "siblings": siblings}
             self._answer(200, json.dumps(listed).encode(), {})
         else:
+            hub.downloads += [match[3]] if self.command == "GET" else []
             etag = hashlib.sha256(files[match[3]]).hexdigest()
             self._answer(200, files[match[3]], {"ETag": f'"{etag}"', "X-Repo-Commit": commit})
 

@@ -56,6 +56,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
     conversion = facts["weight_bytes"] if is_unconverted else needs.conversion
     return facts | {
         **({"model": source} if is_unconverted else {}),
+        "sizes_are_least": needs.is_least,
         "download_bytes": needs.download,
         "disk_bytes": needs.download + (conversion or 0),
         "device": {"total_bytes": device.total_bytes, "free_bytes": _free_bytes(device)},
@@ -182,7 +183,9 @@ def _longest(context: int, memory_bytes: Callable[[int], int], free: int | None)
 
 def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
     keys = {"Download": "download_bytes", "More disk": "disk_bytes", "Weights": "weight_bytes"}
-    return [(label, format_bytes(facts[key])) for label, key in keys.items() if facts[key]]
+    least = dict.fromkeys(("More disk", "Weights"), "at least ") if facts["sizes_are_least"] else {}
+    known = ((label, facts[key]) for label, key in keys.items() if facts[key])
+    return [(label, least.get(label, "") + format_bytes(size)) for label, size in known]
 
 
 def _fit(facts: dict[str, Any]) -> str:

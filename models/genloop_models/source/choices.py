@@ -24,6 +24,7 @@ class Request:
     adapter: str | None
     provider: str
     precision: str | None
+    is_drafter: bool = False  # One repository may hold both a model and its drafter.
 
     @property
     def path(self) -> Path:

@@ -18,13 +18,16 @@ from genloop_models.store.shelves import shelf_of
 class StoredDrafter:
     def __init__(self, source: Source, announce: Callable[[str], None]) -> None:
         self._source, self._announce = source, announce
-        kept = (found for found in all_kept(str(source)) if not found.is_superseded)
+        kept = (
+            found for found in all_kept(str(source), is_drafter=True) if not found.is_superseded
+        )
         self._kept = {found.choice.request: found.folder for found in kept}
         self._found = self._find(next(iter(self._kept.values()), source))
         self.assistant = self._found.assistant
 
     def converted(self, plan: Plan, target: Capabilities, progress: Progress | None) -> Path:
-        request = Request(choices.normal_name(self._source), None, target.name, plan.precision)
+        name = choices.normal_name(self._source)
+        request = Request(name, None, target.name, plan.precision, is_drafter=True)
         if request in self._kept:
             return self._kept[request]
         found = self._find(self._source) if self._kept else self._found

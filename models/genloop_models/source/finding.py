@@ -6,11 +6,11 @@ pulled, a conversion serves without its download, and what cannot fit is not dow
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from genloop_models import convert
+from genloop_models import convert, families
 from genloop_models.capabilities import Capabilities
 from genloop_models.errors import GenloopError, ModelError, warn
 from genloop_models.files import cache_dir, hub_snapshot_of, read_json
@@ -38,10 +38,7 @@ class Finder:
         self, progress: Progress | None = None, announce: Callable[[str], None] = lambda text: None
     ) -> Package:
         """`announce` is told what a download will take, before it starts."""
-        kept = self._kept()
-        if kept and not kept.is_superseded and (package := kept.package(self.target)):
-            return package
-        return self._open_or_fall_back(progress, announce)
+        return self._kept_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
         """What `hub.update` does for a download, for a conversion that has outlived it."""
@@ -63,34 +60,35 @@ class Finder:
         No weights are downloaded, and none are converted unless `converts`. There is no package if
         its graphs cannot be had without them.
         """
-        precision, held_back = self._wanted_precision(), list[hub.Pending]()
+        package, pending = None, None
+        if folder := _bare_configuration(self.source):
+            pending = hub.Pending(str(self.source), folder, {})
+        else:
+            with nullcontext() if converts else convert.only_graphs(scratch):
+                package, pending = self._open_without_weights()
+        if not pending:
+            return package, Needs()
+        precision = self._wanted_precision()
+        if estimate := estimate_of(pending, precision, self.target, self.memory):
+            estimate.write_graphs(scratch)
+            package = replace(read_package(scratch), why_this_precision=estimate.chosen.reason)
+        return package, needs_of(pending, estimate, precision, self.target)
+
+    def _open_without_weights(self) -> tuple[Package | None, hub.Pending | None]:
+        held_back: list[hub.Pending] = []
 
         def hold_back(pending: hub.Pending) -> bool:
             held_back.append(pending)
             return False
 
-        if folder := _bare_configuration(self.source):
-            held_back.append(hub.Pending(str(self.source), folder, {}))
-        else:
-            with ExitStack() as stack:
-                stack.enter_context(hub.gated_by(hold_back))
-                if not converts:
-                    stack.enter_context(convert.only_graphs(scratch))
-                try:
-                    kept = self._kept()
-                    package = (kept and kept.package(self.target)) or self._open(None)
-                    return package, needs_of(
-                        held_back[0], None, self.target
-                    ) if held_back else Needs()
-                except GenloopError:
-                    if not held_back:
-                        raise
-        estimate = estimate_of(held_back[0], precision, self.target, self.memory)
-        needs = needs_of(held_back[0], estimate, self.target)
-        if not estimate:
-            return None, needs
-        estimate.write_graphs(scratch)
-        return replace(read_package(scratch), why_this_precision=estimate.chosen.reason), needs
+        try:
+            with hub.gated_by(hold_back):
+                package = self._kept_package() or self._open(None)
+        except GenloopError:
+            if not held_back:
+                raise
+            package = None
+        return package, held_back[0] if held_back else None
 
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
@@ -133,6 +131,10 @@ class Finder:
         choice = choices.find(self._request(self.precision))
         return kept_for(choice) if choice else None
 
+    def _kept_package(self) -> Package | None:
+        kept = self._kept()
+        return kept.package(self.target) if kept and not kept.is_superseded else None
+
     def _request(self, precision: str | None) -> Request:
         local_path(self.source)  # It refuses what is no name at all.
         adapter = None if self.adapter is None else choices.normal_name(self.adapter)
@@ -157,5 +159,5 @@ def _bare_configuration(source: Source) -> Path | None:
         has_model |= any(n.endswith((".onnx", ".gguf", "genai_config.json")) for n in files)
         if has_model or "config.json" not in files:
             return None
-    convert.check_supported(read_json(folder, "config.json"))
+    families.describe(read_json(folder, "config.json"))  # It refuses what it cannot size.
     return folder

@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
     from huggingface_hub.hf_api import RepoSibling
 
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
+HUB_ID = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?::\w[\w.-]*)?(?:@(\w[\w./-]*))?", re.ASCII
+)
 # How long the Hub may keep silent when asked to list a repository, in seconds.
 PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
-_WEIGHT_SUFFIXES = (".safetensors", ".onnx")
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".gguf")
 # These are downloaded unannounced, because they tell which weights are needed and what those take.
 _SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model", ADAPTER_WEIGHTS)
 _SMALL_GRAPH_BYTES = 32 << 20
@@ -47,7 +49,9 @@ class HubId(NamedTuple):
     def parse(cls, hub_id: str) -> "HubId":
         match = HUB_ID.fullmatch(hub_id)
         assert match
-        return cls(match[1], match[2].lstrip("/"), match[3] or "main")
+        return cls(
+            match[1], re.sub(r"(?i)/[^/]*\.gguf$", "", match[2]).lstrip("/"), match[3] or "main"
+        )
 
 
 class Pending(NamedTuple):

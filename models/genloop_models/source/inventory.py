@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from genloop_models import convert
+from genloop_models.checkpoint.gguf import parts
 from genloop_models.errors import GenloopError, ModelError
 from genloop_models.files import hub_snapshot_of, read_json
 from genloop_models.in_use import require_deletable
 from genloop_models.planning import cache as graph_cache
-from genloop_models.source import choices, hub, hub_cache, hub_records
+from genloop_models.source import choices, gguf_files, hub, hub_cache, hub_records
 from genloop_models.store import released
 from genloop_models.store.seal import has_sizes
 from genloop_models.store.shelves import Record, Shelf, all_shelves
@@ -78,14 +79,22 @@ class Inventory:
         if not os.path.lexists(path) and hub.HUB_ID.fullmatch(name):
             found = [entry for entry in entries if self._is_of_hub_id(entry, name)]
             if found:
-                return [self._narrowed(entry, name) for entry in found]
+                return [part for entry in found for part in self._narrowed(entry, name)]
+        if name.startswith(gguf_files.OLLAMA):
+            spellings = name.lower(), f"{name.lower()}:latest"
+            return [entry for entry in entries if entry.name.lower() in spellings]
         folder = path.resolve()
         return [
             entry
             for entry in entries
             if entry.kind != "download"
             and (
-                entry.source == folder
+                entry.source in (folder, path.parent.resolve() / path.name)
+                or (
+                    entry.source
+                    and parts.is_gguf_name(entry.source.name)
+                    and entry.source.parent == folder
+                )
                 or (entry.adapter and Path(entry.adapter).resolve() == folder)
             )
         ]
@@ -195,7 +204,7 @@ class Inventory:
 
     def _name_of(self, folder: Path) -> str:
         if not (snapshot := _snapshot_of(folder)):
-            return str(folder)
+            return gguf_files.ollama_name(folder) if parts.is_manifest(folder) else str(folder)
         name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
         refs = hub_cache.refs_of(snapshot) if snapshot.exists() else {"main"}
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
@@ -223,13 +232,43 @@ class Inventory:
         )
         return is_folder and (is_revision or "@" not in hub_id)
 
-    def _narrowed(self, entry: Entry, hub_id: str) -> Entry:
-        """A download, reduced to the folder that the id names."""
-        folder = entry.path / hub.HubId.parse(hub_id).folder
-        if entry.kind != "download" or folder == entry.path:
-            return entry
-        size = _content_size(folder) + _size(self._graphs_within(folder))
-        return replace(entry, name=self._name_of(folder), size=size, path=folder)
+    def _narrowed(self, entry: Entry, hub_id: str) -> list[Entry]:
+        """What an entry has of the folder, or of the GGUF files, that the id names."""
+        folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
+        if entry.kind != "download":
+            is_named = not tag or not entry.source or self._is_tagged(entry.source, hub_id)
+            return [entry] if is_named else []
+        if not tag and folder == entry.path:
+            return [entry]
+        paths = (
+            sorted(p for p in folder.rglob("*") if self._is_tagged(p, hub_id)) if tag else [folder]
+        )
+        return [
+            replace(
+                entry,
+                name=self._name_of(path),
+                size=_content_size(path) + _size(self._graphs_within(path)),
+                path=path,
+            )
+            for path in paths
+        ]
+
+    def _is_tagged(self, path: Path, hub_id: str) -> bool:
+        """Whether this is a shard of the one file that the id's tag picks among those stored."""
+        snapshot = _snapshot_of(path)
+        if not snapshot or not parts.is_gguf_name(path.name):
+            return False
+        folder = snapshot / hub.HubId.parse(hub_id).folder
+        stored = {path, *folder.rglob("*"), *self._converted_within(folder)}
+        names = [file.relative_to(folder).as_posix() for file in stored]
+        with suppress(ModelError):
+            chosen = gguf_files.choose(hub_id, names, gguf_files.tag_of(hub_id))
+            return path in (folder / name for name in parts.shard_names(chosen))
+        return False
+
+    def _converted_within(self, folder: Path) -> Iterator[Path]:
+        records = filter(None, (shelf.record() for shelf in all_shelves()))
+        return (p for r in records if (p := Path(r.origin.checkpoint)).is_relative_to(folder))
 
     def _remove_download(self, entry: Entry) -> None:
         hub_cache.remove(entry.path)
@@ -243,7 +282,11 @@ class Inventory:
 
     def _records_of(self, folder: Path) -> list[Path]:
         records = self._records.items()
-        return [path for path, f in records if _is_within(f.folder.resolve(), folder)]
+        return [
+            path
+            for path, f in records
+            if any(_is_within(f.folder.resolve() / name, folder) for name in f.names)
+        ]
 
     def _graphs_within(self, folder: Path) -> list[Path]:
         owners = [p for p in self._graphs if p.is_relative_to(folder)]
@@ -313,8 +356,8 @@ def _size(folders: Iterable[Path]) -> int:
 
 
 def _content_size(folder: Path) -> int:
-    """Of the files that a folder of the Hub's cache has, or links to."""
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """Of a file in the Hub's cache, or of those in a folder there. Links are followed."""
+    return sum(path.stat().st_size for path in (folder, *folder.rglob("*")) if path.is_file())
 
 
 def _modified(path: Path) -> float:

@@ -59,7 +59,8 @@ def kept_for(choice: Choice) -> Kept | None:
     return Kept(folder, record.origin, snapshot, choice) if folder else None
 
 
-def all_kept(name: str) -> list[Kept]:
+def all_kept(name: str, is_drafter: bool = False) -> list[Kept]:
     """For a Hub id: at any precision, for any provider, and with any adapter."""
-    own = (c for c in choices.all_choices() if c.request.model == choices.normal_name(name))
+    wanted = choices.normal_name(name), is_drafter
+    own = (c for c in choices.all_choices() if (c.request.model, c.request.is_drafter) == wanted)
     return list(filter(None, map(kept_for, own)))

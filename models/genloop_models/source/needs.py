@@ -1,5 +1,6 @@
 """What a model on the Hub will take: its download, its conversion, and the device's memory."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities
+from genloop_models.checkpoint.gguf.parts import is_encoder, is_gguf_name
 from genloop_models.errors import OutOfMemoryError, format_bytes
 from genloop_models.files import read_json
 from genloop_models.source import disks
@@ -25,6 +27,7 @@ class Needs:
     weights: int = 0  # As they are loaded.
     least_memory: int = 0  # What the device must hold of them to generate text at all.
     precision: str | None = None
+    is_least: bool = False  # The conversion and the weights may be larger than these.
 
     @property
     def disk(self) -> int:
@@ -43,12 +46,15 @@ class Needs:
         disks.require_room(name, self.download, self.conversion, output)
 
     def summary(self, name: str) -> str:
+        least = "at least " if self.is_least else ""
         parts = [f"a download of {format_bytes(self.download)}"] if self.download else []
         if self.download and self.conversion:
             precision = f" to {self.precision}" if self.precision else ""
-            parts.append(f"{format_bytes(self.disk)} of disk with its conversion{precision}")
+            parts.append(f"{least}{format_bytes(self.disk)} of disk with its conversion{precision}")
         if self.weights:
-            parts.append(f"about {format_bytes(self.weights)} of memory for its weights")
+            parts.append(
+                f"{least or 'about '}{format_bytes(self.weights)} of memory for its weights"
+            )
         return f"{name} takes {', '.join(parts) or 'a download of unknown size'}."
 
 
@@ -66,7 +72,9 @@ def download_gate(
     """
 
     def check(pending: Pending) -> bool:
-        needs = needs_of(pending, estimate_of(pending, precision, target, memory), target)
+        needs = needs_of(
+            pending, estimate_of(pending, precision, target, memory), precision, target
+        )
         needs.require_fit(pending.hub_id, memory if for_here else None, output)
         announce(needs.summary(pending.hub_id))
         return True
@@ -87,13 +95,27 @@ def estimate_of(
     return Estimate(pending.folder, precision, target, memory)
 
 
-def needs_of(pending: Pending, estimate: "Estimate | None", target: Capabilities) -> Needs:
+def needs_of(
+    pending: Pending, estimate: "Estimate | None", precision: str | None, target: Capabilities
+) -> Needs:
     if estimate:
         weights, least = estimate.sizes()
         return Needs(pending.nbytes, weights, weights, least, estimate.chosen.precision)
     if all(name.endswith(".safetensors") for name in pending.sizes):
         return Needs(pending.nbytes)  # onnxruntime-genai's builder will convert it.
+    if all(map(is_gguf_name, pending.sizes)):
+        return _of_gguf(pending, precision, target)
     # An ONNX package is loaded as it is. Only its largest file is surely the decoder's, and the
     # CPU maps that.
     least = 0 if target.name == "cpu" else max(pending.sizes.values())
     return Needs(pending.nbytes, 0, pending.nbytes, least)
+
+
+def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
+    """Its tensors' types are inside the file. Quantised ones keep their size, or grow."""
+    model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
+    if precision or not all(re.search(r"q\d", name, re.I) for name in model):
+        return Needs(pending.nbytes)
+    # The CPU maps its weights, and up to half of them are tables of which it reads a few rows.
+    least = sum(model.values()) // (2 if target.name == "cpu" else 1)
+    return Needs(pending.nbytes, pending.nbytes, pending.nbytes, least, is_least=True)

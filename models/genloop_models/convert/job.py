@@ -1,0 +1,106 @@
+"""One conversion: the choice of its converter, and its two halves, the graphs and the weights."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, Literal
+
+from genloop_models import families, files
+from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.convert import oga_builder, staging
+from genloop_models.convert.checkpoint import Checkpoint
+from genloop_models.convert.compressed import CompressedCheckpoint
+from genloop_models.convert.recipe import Recipe
+from genloop_models.errors import ModelError
+from genloop_models.families.assistant import describe_assistant
+from genloop_models.package.adapter import Adapter
+from genloop_models.package.assistant import EXPORTED_GRAPH, is_assistant
+from genloop_models.package.variants import has_checkpoint
+
+if TYPE_CHECKING:
+    from genloop_models.convert.weights import WeightFile
+
+Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+
+AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
+Choice = Precision | Literal["gguf"]
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Path
+    precision: Choice
+    target: Capabilities
+    adapter: Adapter | None
+    memory: int | None  # The device's, in bytes.
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.choose("int4" if self.precision == AS_STORED else self.precision, self.target)
+
+    def write(self, output: Path, progress: Progress) -> None:
+        from genloop_models.convert.graph import WEIGHT_FILE
+
+        if started := self.start(output):
+            weights, source = started
+            staging.require_space(output, weights.nbytes)
+            weights.write(output / WEIGHT_FILE, source, progress)
+        else:
+            oga_builder.write_package(self.checkpoint, output, self.recipe)
+
+    def would_write(self, package: Path) -> bool:
+        """Whether `write` would give this package again. What OGA's builder made is kept."""
+        from genloop_models.convert.comparing import is_same_package
+
+        with tempfile.TemporaryDirectory() as scratch:
+            started = self.start(Path(scratch))
+            return not started or is_same_package(package, Path(scratch), *started)
+
+    def start(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
+        """Write all but the weights. For a model that OGA's builder takes, write nothing."""
+        path, recipe = self.checkpoint, self.recipe
+        if path.is_file():
+            from genloop_models.convert.gguf_import import start_import
+
+            asked = None if self.precision == AS_STORED else self.precision
+            return start_import(path, output, asked, self.target, self.memory)
+        config = files.read_json(path, "config.json")
+        check_supported(config)
+        if self.adapter and config["model_type"] not in families.FAMILIES:
+            raise ModelError(
+                f"genloop cannot merge an adapter into a model of type {config['model_type']!r}. "
+                "Merge it with PEFT's merge_and_unload, and give the result."
+            )
+        if is_assistant(config):
+            from genloop_models.convert.assistant import start_assistant
+            from genloop_models.convert.exported_weights import ExportedWeights
+
+            exported = ExportedWeights(path, EXPORTED_GRAPH) if is_export(path) else None
+            return start_assistant(path, exported or CompressedCheckpoint(path), output, recipe)
+        if config["model_type"] in families.FAMILIES:
+            from genloop_models.convert.package import start_package
+
+            return start_package(path, CompressedCheckpoint(path), output, recipe, self.adapter)
+        return None
+
+
+def check_supported(config: dict[str, Any]) -> None:
+    """Refuse a model that cannot be converted, given only its `config.json`."""
+    model_type = config.get("model_type")
+    if is_assistant(config):
+        describe_assistant(config)
+    elif not isinstance(model_type, str) or model_type in families.FAMILIES:
+        families.describe(config)
+    elif not oga_builder.is_installed():
+        raise ModelError(
+            f"genloop cannot convert a model of type {model_type!r}. It converts "
+            f"{', '.join(families.FAMILIES)}. For more, install onnxruntime-genai's model builder "
+            "(genloop's `builder` extra), or use a ready-made ONNX export."
+        )
+
+
+def is_export(source: Path) -> bool:
+    """Whether the weights are in a graph, as those of an assistant that mobius exported are."""
+    is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
+    return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)
