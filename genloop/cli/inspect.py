@@ -98,7 +98,9 @@ def _planned(
         if settings.int8_cache and has_weights:  # They decide which layers stay in floats.
             prepared = make_plan(package, settings)
         plan, lowering = prepared.plan, prepared.lowering
-        weight_bytes = held = sum(data.size for data in prepared.data_files)
+        # Graphs that share a file each say how far into it they read.
+        ends = {data.name: data.size for data in sorted(prepared.data_files, key=lambda d: d.size)}
+        weight_bytes = held = sum(ends.values())
         if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
             held = max(held, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program

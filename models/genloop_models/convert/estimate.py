@@ -19,11 +19,10 @@ from genloop_models.convert.grid import is_declared_for_q4_0
 from genloop_models.convert.package import build_graphs, write_graphs
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
-from genloop_models.errors import GenloopWarning, ModelError
+from genloop_models.errors import GenloopWarning
 from genloop_models.families.architecture import Architecture
 from genloop_models.files import read_json
 
-_MOST_EXPERTS = 1 << 16  # In all layers. Each may get nodes of its own.
 # Weights that need not be in memory for text: encoders, which load on first use.
 _ENCODER_PREFIXES = ("vision", "audio", "embed_vision", "embed_audio")
 _PER_LAYER_TABLE = "embed_tokens_per_layer"
@@ -44,12 +43,7 @@ class Estimate:
     ) -> None:
         config = read_json(folder, "config.json")
         self._folder, self._target = folder, target
-        self._model = model = families.describe(config)
-        if model.experts and model.experts.count * len(model.layers) > _MOST_EXPERTS:
-            raise ModelError(
-                f"config.json gives {model.experts.count:,} experts in each of {len(model.layers)} "
-                f"layers. genloop takes {_MOST_EXPERTS:,} in all."
-            )
+        self._model = families.describe(config)
         is_declared = is_declared_for_q4_0(folder)
         settings = config.get("quantization_config") or config.get("compression_config")
         self._is_packed = bool(settings) and not is_declared

@@ -88,6 +88,8 @@ class Finder:
             if not held_back:
                 raise
             package = None
+        if package and held_back and held_back[0].sizes.keys() & set(package.graphs.names()):
+            package = None
         return package, held_back[0] if held_back else None
 
     def _open_or_fall_back(

@@ -1,0 +1,70 @@
+"""After an upgrade, a checkpoint is converted again only if the result would differ."""
+
+from dataclasses import replace
+
+import pytest
+
+import genloop_models.convert
+from genloop_models.convert import balance, comparing, converted, graph, quantize, recipe
+from genloop_models.convert.job import Job
+from genloop_models.source.opening import open_adapter
+from genloop_models.store.shelves import Shelf
+from models.convert.harness import CHECKPOINTS, CPU, DATA, GPU
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def upgrade(monkeypatch):
+    return lambda: monkeypatch.setattr(genloop_models.convert, "_code_digest", lambda: "another")
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "precision", "target", "adapter"),
+    [
+        (CHECKPOINTS["llama"], "fp32", CPU, None),
+        (CHECKPOINTS["gemma4-moe"], "int4", GPU, None),
+        (CHECKPOINTS["gemma4-dense"], "int4", CPU, DATA / "adapters" / "dense-lora"),
+        (DATA / "assistants" / "edge", "int8", CPU, None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:This provider")
+def test_the_same_output_is_kept_and_compared_only_once(
+    upgrade, monkeypatch, checkpoint, precision, target, adapter
+):
+    monkeypatch.setattr(comparing, "_SAMPLE_WEIGHTS", 700)
+    arguments = checkpoint, precision, target, None, adapter and open_adapter(adapter)
+    old = converted(*arguments)
+    upgrade()
+    assert converted(*arguments) == old
+    monkeypatch.delattr(Job, "start")
+    assert converted(*arguments) == old
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "changes_int8"),
+    [
+        (quantize, "_INT4_REACHES", (7.0,), False),
+        (balance, "_STRENGTH", 0.5, False),
+        (recipe, "_WIDE_HEAD_SHARE", 2, False),
+        (graph, "FORMAT_VERSION", "2", True),
+    ],
+)
+def test_only_the_conversions_that_it_changes_are_made_again(
+    upgrade, monkeypatch, module, name, value, changes_int8
+):
+    old = {p: converted(CHECKPOINTS["qwen3"], p, CPU) for p in ("int4", "int8")}
+    upgrade()
+    monkeypatch.setattr(module, name, value)
+    changed = [converted(CHECKPOINTS["qwen3"], p, CPU) != old[p] for p in old]
+    assert changed == [True, changes_int8]
+
+
+def test_the_releases_record_needs_no_new_conversion():
+    package = converted(CHECKPOINTS["llama"], "int8", CPU)
+    record = (shelf := Shelf(package.parent)).record()
+    shelf._write(replace(record, origin=replace(record.origin, converter="ab" * 32)))
+    assert converted(CHECKPOINTS["llama"], "int8", CPU) == package
