@@ -12,7 +12,7 @@ from genloop.api.pairing import Pairing
 from genloop.decoder.decoder import UNFUSED_WARNING, Decoder
 from genloop.decoder.drafter import Drafter
 from genloop.kernels.gpu import KernelError
-from genloop.progress import progress_bar
+from genloop.progress import announce, progress_bar
 from genloop.providers.device import HOST, Device, Tuning
 from genloop.providers.discovery import candidates
 from genloop.providers.options import OptionValues, as_text, checked_session_options
@@ -28,7 +28,8 @@ from genloop_models.planning.cache import prepare
 from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.plan import CacheMode
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.source.opening import Source, open_package, settings_signature
+from genloop_models.source.finding import Finder
+from genloop_models.source.opening import Source, settings_signature
 from genloop_models.store.held import HeldFiles
 
 logger = logging.getLogger("genloop")
@@ -51,6 +52,7 @@ class LoadOptions:
     adapter: Source | None = None
     kv_precision: str | None = None
     fused_decode: bool | None = None
+    max_cache_bytes: int | None = None
     # These are for the front ends, and are not arguments of `load`.
     profile_prefix: str = ""
     rounds_activations: bool = True
@@ -91,6 +93,7 @@ class LoadOptions:
             threads=count("threads", 1, 1024),
             device_id=count("device_id", 0) or 0,
             prefix_cache_bytes=count("prefix_cache_bytes", 0),
+            max_cache_bytes=count("max_cache_bytes", 1),
             provider_options=as_text("provider_options", self.provider_options),
             session_options=checked_session_options(self.session_options),
         )
@@ -108,6 +111,10 @@ class LoadOptions:
             if self.provider not in PROVIDERS:
                 raise
             return Device(PROVIDERS[self.provider], "a device that is not here")
+
+    def finder(self, source: Source, device: Device) -> Finder:
+        target = device.provider.capabilities
+        return Finder(source, self.precision, target, device.total_bytes, self.adapter)
 
     def why_unfused(self, provider: Provider) -> str:
         """Why no graph is lowered for this load, or an empty string if it may be."""
@@ -147,10 +154,7 @@ class LoadOptions:
 
 def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:
     with progress_bar("Converting", in_bytes=True) as report:
-        target = device.provider.capabilities
-        package = open_package(
-            source, options.precision, target, report, device.total_bytes, options.adapter
-        )
+        package = options.finder(source, device).find(report, announce)
     if package.why_this_precision:
         warn(package.why_this_precision)
     return package

@@ -31,9 +31,11 @@ def convert(
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
     from genloop.api.loading import LoadOptions
-    from genloop.progress import progress_bar
+    from genloop.progress import announce, progress_bar
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
+    from genloop_models.source import hub
+    from genloop_models.source.needs import download_gate
     from genloop_models.source.opening import open_with_adapter
 
     if precision not in (None, *PRECISIONS):
@@ -41,8 +43,12 @@ def convert(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().target()
-    checkpoint, merged = open_with_adapter(model, adapter)
     target = device.provider.capabilities
+    # The package may be for another machine, so only the disks can refuse it.
+    with hub.gated_by(
+        download_gate(precision, target, device.total_bytes, output, announce, for_here=False)
+    ):
+        checkpoint, merged = open_with_adapter(model, adapter)
     chosen, reason = conversion.choose_precision(
         checkpoint, precision, target, device.total_bytes, merged
     )
@@ -58,7 +64,7 @@ def convert(
 
 
 @flags.takes_model()
-@flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes")
+@flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
 def compile_package(model: str, output: Output, loading: flags.Given) -> None:
     """Export a package as its provider compiles it, so that it loads sooner."""
     from genloop.api.compiling import compile_to

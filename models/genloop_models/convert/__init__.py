@@ -6,25 +6,33 @@ Finding a cached conversion must be quick, so the graph libraries are imported o
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Final, Literal
 
-from genloop_models import families, files
+from genloop_models import files
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.checkpoint.gguf.parts import find_parts
-from genloop_models.convert import oga_builder, staging
+from genloop_models.convert import staging
 from genloop_models.convert.checkpoint import INDEX, shard_names
-from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.default import default_precision
 from genloop_models.convert.grid import is_made_for_int4
+from genloop_models.convert.job import (
+    AS_STORED,
+    NOTE,
+    Choice,
+    Job,
+    Progress,
+    check_supported,
+    is_export,
+)
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
-from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
-from genloop_models.package.assistant import EXPORTED_GRAPH, is_assistant
-from genloop_models.package.variants import PRECISIONS, has_checkpoint
+from genloop_models.package.variants import PRECISIONS
 from genloop_models.store.shelves import Origin, Shelf
 
 __all__ = [
@@ -36,31 +44,15 @@ __all__ = [
     "converted",
     "converter_id",
     "has_sources",
+    "has_this_version",
     "is_current",
+    "known_precision",
     "note_on",
+    "only_graphs",
     "source_files",
 ]
 
-Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
-
-AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
-NOTE = "genloop_note"  # The key of `note_on` in a package's config.json.
-Choice = Precision | Literal["gguf"]
-
-
-def check_supported(config: dict[str, Any]) -> None:
-    """Refuse a model that cannot be converted, given only its `config.json`."""
-    model_type = config.get("model_type")
-    if is_assistant(config):
-        describe_assistant(config)
-    elif not isinstance(model_type, str) or model_type in families.FAMILIES:
-        families.describe(config)
-    elif not oga_builder.is_installed():
-        raise ModelError(
-            f"genloop cannot convert a model of type {model_type!r}. It converts "
-            f"{', '.join(families.FAMILIES)}. For more, install onnxruntime-genai's model builder "
-            "(genloop's `builder` extra), or use a ready-made ONNX export."
-        )
+_graphs_folder: ContextVar[Path | None] = ContextVar("graphs_folder", default=None)
 
 
 def choose_precision(
@@ -81,9 +73,13 @@ def choose_precision(
         usual = default_precision(config, target, memory)
         # An adapter moves the weights off any grid that they have.
         return ("int4", "") if not adapter and is_made_for_int4(checkpoint, config) else usual
+    return known_precision(asked), ""
+
+
+def known_precision(asked: str) -> Precision:
     for known in PRECISIONS:
         if known == asked:
-            return known, ""
+            return known
     raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {asked!r}.")
 
 
@@ -97,10 +93,10 @@ def convert(
     memory: int | None = None,
 ) -> Path:
     """Write a package to `output`, a new or empty folder. A failure leaves it as it was."""
-    write = _writer(checkpoint, precision, target, progress, adapter, memory)
+    job = Job(checkpoint, precision, target, adapter, memory)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
-        write(output.resolve())
+        _write(job, progress, output.resolve())
     return output
 
 
@@ -113,20 +109,38 @@ def converted(
     memory: int | None = None,
 ) -> Path:
     """The checkpoint's package in the cache, which is made on first use."""
-    recipe = _recipe(precision, target)
-    write = _writer(checkpoint, precision, target, progress, adapter, memory)
+    job = Job(checkpoint, precision, target, adapter, memory)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
-    shelf = Shelf.named(precision, _digest(*sources, recipe))
+    shelf = Shelf.named(precision, _digest(*sources, job.recipe))
     origin = Origin(
         checkpoint=str(_real_path(checkpoint)),
         adapter=adapter.name if adapter else None,
         provider=target.name,
         fingerprint=fingerprint,
-        converter=_converter_version(),
+        converter=_current_converter(),
     )
+
+    def is_same(other: Origin, package: Path) -> bool:
+        return has_this_version(other) and job.would_write(package)
+
     with staging.explained_write_errors(shelf.folder):
-        return shelf.package(origin, write)
+        if folder := _graphs_folder.get():
+            if found := shelf.whole_package(origin, is_same):
+                return found
+            if job.start(folder):
+                return folder
+        return shelf.package(origin, partial(_write, job, progress), is_same)
+
+
+@contextmanager
+def only_graphs(folder: Path) -> Iterator[None]:
+    """Within this, `converted` writes a new package to `folder`, and leaves out its weights."""
+    token = _graphs_folder.set(folder)
+    try:
+        yield
+    finally:
+        _graphs_folder.reset(token)
 
 
 def note_on(package: Path) -> str:
@@ -143,77 +157,31 @@ def has_sources(checkpoint: Path) -> bool:
 
 
 def is_current(origin: Origin) -> bool:
-    """Whether a load would still use a conversion. An adapter on the Hub is not looked at."""
+    """False if a load would surely convert again. An adapter on the Hub is not looked at."""
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
         expected += _adapter_fingerprint(adapter)
-    return origin.fingerprint.startswith(expected) and origin.converter == _converter_version()
+    return origin.fingerprint.startswith(expected) and has_this_version(origin)
 
 
-def converter_id(target: Capabilities) -> str:
+def has_this_version(origin: Origin) -> bool:
+    version = origin.converter.rpartition(":")[0] or "1"  # Release 0.2 recorded only a digest.
+    return version == _converter_version()
+
+
+def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
     """Where two ids are equal, a given checkpoint and precision convert to identical bytes."""
-    return _digest(_converter_version(), Recipe.choose("int4", target))
+    converter = origin.converter if origin else _current_converter()
+    return _digest(converter, Recipe.choose("int4", target))
 
 
-def _recipe(precision: Choice, target: Capabilities) -> Recipe:
-    return Recipe.choose("int4" if precision == AS_STORED else precision, target)
-
-
-def _writer(
-    checkpoint: Path,
-    precision: Choice,
-    target: Capabilities,
-    progress: Progress | None,
-    adapter: Adapter | None,
-    memory: int | None,
-) -> Callable[[Path], None]:
-    """A function that converts into a folder, which appears only once it is whole."""
-    recipe, report = _recipe(precision, target), progress or (lambda done, total: None)
-
-    def write(output: Path) -> None:
-        fingerprint = _fingerprint(checkpoint, adapter)
-        with staging.staged_folder(output) as scratch:
-            if checkpoint.is_file():
-                from genloop_models.convert.gguf_import import write_import
-
-                asked = None if precision == AS_STORED else precision
-                write_import(checkpoint, scratch, asked, target, memory, report)
-            else:
-                _convert(checkpoint, scratch, recipe, report, adapter)
-            if _fingerprint(checkpoint, adapter) != fingerprint:
-                raise ModelError(f"{checkpoint} changed while it was being converted. Try again.")
-
-    return write
-
-
-def _convert(
-    folder: Path, output: Path, recipe: Recipe, progress: Progress, adapter: Adapter | None
-) -> None:
-    config = files.read_json(folder, "config.json")
-    check_supported(config)
-    if adapter and config["model_type"] not in families.FAMILIES:
-        raise ModelError(
-            f"genloop cannot merge an adapter into a model of type {config['model_type']!r}. Merge "
-            "it with PEFT's merge_and_unload, and give the result."
-        )
-    if is_assistant(config):
-        from genloop_models.convert.assistant import write_assistant
-        from genloop_models.convert.exported_weights import ExportedWeights
-
-        exported = ExportedWeights(folder, EXPORTED_GRAPH) if _is_export(folder) else None
-        write_assistant(folder, exported or CompressedCheckpoint(folder), output, recipe, progress)
-    elif config["model_type"] in families.FAMILIES:
-        from genloop_models.convert.package import write_package
-
-        write_package(folder, CompressedCheckpoint(folder), output, recipe, progress, adapter)
-    else:
-        oga_builder.write_package(folder, output, recipe)
-
-
-def _is_export(source: Path) -> bool:
-    """Whether the weights are in a graph, as those of an assistant that mobius exported are."""
-    is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
-    return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)
+def _write(job: Job, progress: Progress | None, output: Path) -> None:
+    """The folder appears only once it is whole."""
+    fingerprint = _fingerprint(job.checkpoint, job.adapter)
+    with staging.staged_folder(output) as scratch:
+        job.write(scratch, progress or (lambda done, total: None))
+        if _fingerprint(job.checkpoint, job.adapter) != fingerprint:
+            raise ModelError(f"{job.checkpoint} changed while it was being converted. Try again.")
 
 
 def source_files(checkpoint: Path) -> dict[str, Path]:
@@ -222,7 +190,7 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
         return {path.name: path.resolve() for kind in find_parts(checkpoint) for path in kind}
     files.package_file(checkpoint, "config.json")
     names = staging.companion_files(checkpoint)
-    if _is_export(checkpoint):
+    if is_export(checkpoint):
         names += sorted(p.name for p in checkpoint.iterdir() if p.is_file() and p.suffix != ".md")
     else:
         names += shard_names(checkpoint)
@@ -263,20 +231,19 @@ def _digest_of_stats(paths: dict[str, Path]) -> str:
     return _digest(*((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 
 
+def _current_converter() -> str:
+    return f"{_converter_version()}:{_code_digest()}"
+
+
 def _converter_version() -> str:
-    """A hash of the converter's source. Unlike a version number, nobody can forget to change it."""
-    folders = (Path(__file__).parent, Path(families.__file__).parent)
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    sources += sorted((folders[0].parent / "checkpoint").rglob("*.py"))
-    shared = [
-        "graph/offsets.py",
-        "graph/builder.py",
-        "graph/feedforward.py",
-        "graph/gates.py",
-        "package/section.py",
-    ]
-    shared += ["media/audio.py", "media/images.py", "package/adapter.py", "package/media.py"]
-    sources += [folders[0].parent / name for name in shared]
+    """Raise this for a change that comparing.py can miss, such as one to only a few weights."""
+    return "1"
+
+
+@cache
+def _code_digest() -> str:
+    """Of all the code that a conversion could run. While it is the same, nothing is compared."""
+    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -1,7 +1,7 @@
 """Converting a Gemma 4 assistant. package/assistant.py describes the result."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +19,8 @@ from genloop_models.convert.checkpoint import (
     Floats,
 )
 from genloop_models.convert.exported_weights import ExportedWeights
-from genloop_models.convert.graph import WEIGHT_FILE
 from genloop_models.convert.grid import with_grid
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.staging import require_space
 from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import Matrix, WeightFile
 from genloop_models.errors import ModelError
@@ -33,14 +31,10 @@ from genloop_models.graph.builder import Value
 from genloop_models.package import assistant as stored
 
 
-def write_assistant(
-    source: Path,
-    checkpoint: Checkpoint,
-    output: Path,
-    recipe: Recipe,
-    progress: Callable[..., None],
-) -> None:
-    """`source` is the folder of its config.json."""
+def start_assistant(
+    source: Path, checkpoint: Checkpoint, output: Path, recipe: Recipe
+) -> tuple[WeightFile, Checkpoint]:
+    """As `start_package`. `source` is the folder of its config.json."""
     assistant = describe_assistant(files.read_json(source, "config.json"))
     if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
@@ -49,10 +43,9 @@ def write_assistant(
         recipe = without_scalars(recipe, assistant.model, checkpoint)
     graph, weights = build_assistant(assistant, recipe, checkpoint.forms)
     checkpoint.check(weights.needed)
-    require_space(output, weights.nbytes)
     shutil.copyfile(files.package_file(source, "config.json"), output / "config.json")
     (output / stored.GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
-    weights.write(output / WEIGHT_FILE, checkpoint, progress)
+    return weights, checkpoint
 
 
 def build_assistant(

@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.checkpoint.form import FLOATS, ROUNDED, Form
 from genloop_models.checkpoint.gguf.decoder import Weights
 from genloop_models.checkpoint.gguf.model import GgufModel, read_model
-from genloop_models.convert import NOTE
-from genloop_models.convert.assistant import write_assistant
+from genloop_models.convert.assistant import start_assistant
 from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
-from genloop_models.convert.package import write_package
+from genloop_models.convert.job import NOTE
+from genloop_models.convert.package import start_package
 from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.assistant import is_assistant
@@ -66,15 +67,17 @@ class GgufCheckpoint(Checkpoint):
             )
 
 
-def write_import(
+def start_import(
     path: Path,
     output: Path,
     precision: Precision | None,
     target: Capabilities,
     memory: int | None,
-    progress: Callable[[int, int], None],
-) -> None:
-    """With no precision, the file's own weights are kept. `memory` is the device's, in bytes."""
+) -> tuple[WeightFile, Checkpoint]:
+    """As `start_package`. With no precision, the file's own weights are kept.
+
+    `memory` is the device's, in bytes.
+    """
     model = read_model(path)
     (describe_assistant if is_assistant(model.config) else families.describe)(model.config)
     recipe, forms, notes = _choose(model, precision, target, memory)
@@ -83,9 +86,8 @@ def write_import(
     with tempfile.TemporaryDirectory(dir=output) as scratch:
         replace(model, config=config).write_settings(settings := Path(scratch))
         if is_assistant(config):
-            write_assistant(settings, checkpoint, output, recipe, progress)
-        else:
-            write_package(settings, checkpoint, output, recipe, progress)
+            return start_assistant(settings, checkpoint, output, recipe)
+        return start_package(settings, checkpoint, output, recipe)
 
 
 def _choose(

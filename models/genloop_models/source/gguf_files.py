@@ -64,13 +64,15 @@ def choose(
 def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
     """The model's shards and, for Gemma 4, the one mmproj that it would use."""
     shards = parts.shard_names(name)
-    folder = fetch(shards[:1])
     from genloop_models.checkpoint.gguf.header import read_architecture
 
-    reads_media = read_architecture(folder / name) == "gemma4"
     places = {"", name.rpartition("/")[0]}
     beside = (file for file in files if file.rpartition("/")[0] in places)
-    fetch([*shards[1:], *parts.encoder_names(beside, name)[:reads_media]])
+    encoder = parts.encoder_names(beside, name)[:1]
+    # Where the name tells already, they are asked for together, so that their total is announced.
+    folder = fetch([*shards, *(encoder if re.search(r"gemma.?4", name, re.I) else ())])
+    if read_architecture(folder / name) == "gemma4":
+        fetch(encoder)
 
 
 def ollama_manifest(source: str) -> Path:

@@ -33,7 +33,7 @@ def is_gguf_name(name: str) -> bool:
 
 def is_gguf(path: Path) -> bool:
     """Whether a file is in GGUF or should be, whatever its name."""
-    if is_gguf_name(path.name) or _is_manifest(path):
+    if is_gguf_name(path.name) or is_manifest(path):
         return True
     try:
         with path.open("rb") as file:
@@ -43,7 +43,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def find_parts(path: Path) -> Parts:
-    if _is_manifest(path):
+    if is_manifest(path):
         if not (shards := ollama_layers(path, "model")):
             raise ModelError(
                 f"ollama's {path} lists no GGUF file. It may be a cloud model, or one for MLX."
@@ -109,7 +109,7 @@ def _is_type(word: str) -> bool:
     return bool(re.fullmatch(r"I?Q\d\w*", word))
 
 
-def _is_manifest(path: Path) -> bool:
+def is_manifest(path: Path) -> bool:
     parents = path.parents
     is_placed = len(parents) > _MANIFEST_DEPTH + 1 and parents[_MANIFEST_DEPTH].name == "manifests"
     return is_placed and not is_gguf_name(path.name)
