@@ -44,7 +44,8 @@ class Kept:
             if adapter.digest != self.choice.adapter_digest:
                 return None
         converter = convert.converter_id(target, self.origin)
-        return replace(read_package(self.folder), converter=converter, adapter=adapter)
+        package, note = read_package(self.folder), convert.note_on(self.folder)
+        return replace(package, converter=converter, adapter=adapter, why_this_precision=note)
 
 
 def kept_for(choice: Choice) -> Kept | None:
