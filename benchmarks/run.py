@@ -9,9 +9,11 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import divergence
 import features
 import fused_accuracy
 import gemma4
+import gguf_files
 import int8_cache
 import peers
 import plot
@@ -42,6 +44,13 @@ SUITES = {
     "cpu-26b": partial(
         gemma4.beside_peers, size="26B-A4B", provider="cpu", lengths=[128], with_oga=False
     ),
+    **{
+        f"{place}-gguf-{kind.lower()}": partial(
+            gguf_files.beside_llama_cpp, kind=kind, provider=provider, lengths=[512]
+        )
+        for place, provider in (("gpu", "cuda"), ("cpu", "cpu"))
+        for kind in ("Q4_0", "Q4_K_M")
+    },
     "gpu-sweep": partial(peers.context_sweep, kind="gpu"),
     "gpu-batches": partial(peers.batches, kind="gpu"),
     "cpu-sweep": partial(peers.context_sweep, kind="cpu"),
@@ -50,6 +59,8 @@ SUITES = {
     "start-up": peers.start_up,
     "speculation": features.speculation,
     "precisions": features.precisions,
+    "kl-135m": partial(divergence.beside_llama_cpp, size="135M"),
+    "kl-360m": partial(divergence.beside_llama_cpp, size="360M"),
     "int8-perplexity": int8_cache.perplexity,
     "int8-135m": partial(int8_cache.long_context, size="135M", length=8000),
     "int8-360m": partial(int8_cache.long_context, size="360M", length=4000),

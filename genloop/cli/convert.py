@@ -12,7 +12,9 @@ from genloop_models.errors import ArgumentError, format_bytes
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
 
 
-@flags.takes_model(text="The folder or Hub id of a safetensors checkpoint, or of an adapter.")
+@flags.takes_model(
+    text="A safetensors checkpoint, a model in GGUF or an adapter: its path or Hub id."
+)
 def convert(
     model: str,
     output: Output,
@@ -29,9 +31,11 @@ def convert(
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
     from genloop.api.loading import LoadOptions
-    from genloop.progress import progress_bar
+    from genloop.progress import announce, progress_bar
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
+    from genloop_models.source import hub
+    from genloop_models.source.needs import download_gate
     from genloop_models.source.opening import open_with_adapter
 
     if precision not in (None, *PRECISIONS):
@@ -39,15 +43,21 @@ def convert(
             f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}."
         )
     device = LoadOptions(provider).checked().target()
-    checkpoint, merged = open_with_adapter(model, adapter)
     target = device.provider.capabilities
+    # The package may be for another machine, so only the disks can refuse it.
+    with hub.gated_by(
+        download_gate(precision, target, device.total_bytes, output, announce, for_here=False)
+    ):
+        checkpoint, merged = open_with_adapter(model, adapter)
     chosen, reason = conversion.choose_precision(
         checkpoint, precision, target, device.total_bytes, merged
     )
     if reason:
         note(reason)
     with progress_bar("Converting", in_bytes=True) as report:
-        conversion.convert(checkpoint, output, chosen, target, report, merged)
+        conversion.convert(checkpoint, output, chosen, target, report, merged, device.total_bytes)
+    if remark := conversion.note_on(output):
+        note(remark)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     tuned = f" with the adapter {merged.name}" if merged else ""
     note(f"Wrote {output}: {chosen} for {target.name}{tuned}, {format_bytes(size)}.")
