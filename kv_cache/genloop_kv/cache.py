@@ -408,20 +408,22 @@ class Cache:
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
         """Move to another block. The old one is freed on the way, unless it is still of use."""
         spec, source = self.pool.groups[group], self.places.get(group)
-        whole = spec.row_bytes * capacity * (1 if is_compact else spec.arenas(1))
-        if source and start >= 0 and self._owns(source.block):
-            block = self.pool.unallocated(spec, 1, capacity, is_compact)
-            if not (source.block.worth_keeping and self.pool.has_room(whole)):
-                self.pool.require(room_to_transfer(source.block, block))
-                with self.changing():
-                    target = self._place_in(block, 0, 0, start)
-                    transfer(self.pool, source, target, self.length)
-                    self._settle(group, target)
-                if not is_compact:
-                    self._allocations += len(spec.tensors) * block.arenas
-                    self._moved_bytes += (self.length - start) * spec.row_bytes
-                return
-        if source and is_compact:
+        if not is_compact and (spare := self.pool.spare(spec, 1, capacity)):
+            self.move(group, spare, 0, start)
+            return
+        block = self.pool.unallocated(spec, 1, capacity, is_compact)
+        whole = spec.row_bytes * capacity * block.arenas
+        is_kept = source and source.block.worth_keeping and self.pool.has_room(whole)
+        if source and start >= 0 and self._owns(source.block) and not is_kept:
+            self.pool.require(room_to_transfer(source.block, block))
+            with self.changing():
+                target = self._place_in(block, 0, 0, start)
+                transfer(self.pool, source, target, self.length)
+                self._settle(group, target)
+            if not is_compact:
+                self._allocations += len(spec.tensors) * block.arenas
+                self._moved_bytes += (self.length - start) * spec.row_bytes
+        elif source and is_compact:
             self._settle(group, compact(self.pool, source, start, self.length))
         else:
             self.move(group, self.take(group, 1, capacity), 0, start)

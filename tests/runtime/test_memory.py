@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
-from genloop_kv import GroupSpec, bytes_needed
+from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.workspace import Workspace
+from genloop_kv import Cache, GroupSpec, HostMemory, Pool, View, bytes_needed
 from support import (
     LFM2,
     QWEN_CHECKPOINT,
@@ -202,7 +204,7 @@ def random_traffic(model, seed):
     for index in range(14):
         prompt = start[: rng.integers(60)] + random_tokens(int(rng.integers(1, 20)), index) * 2
         options = {"max_new_tokens": int(rng.integers(1, 50)), "temperature": index % 2}
-        options |= {"seed": index, "speculate": [None, False, "ngram"][rng.integers(3)]}
+        options |= {"seed": index, "top_k": 4, "speculate": [None, False, "ngram"][rng.integers(3)]}
         options["logit_bias"] = dict.fromkeys(model._runtime.stop_ids, -100)
         action = rng.choice(["open", "open", "open", "read", "cancel", "batch", "rewind"])
         if action == "open" or (action in ("read", "cancel") and not streams):
@@ -244,3 +246,20 @@ def test_any_traffic_keeps_within_the_limit_and_gets_the_same_tokens(name, seed)
         answers = random_traffic(model, seed)
     assert answers == random_traffic(unlimited, seed)
     assert meter.peak <= limit
+
+
+def test_the_arena_is_emptied_only_when_a_step_outgrows_it():
+    workspace, cache = Workspace("gpu:0"), Cache(Pool([], HostMemory()))
+
+    def empties(start, tokens, length):
+        cache.length = start
+        step = ForwardBatch([cache], np.zeros((1, tokens)), 1, sequence_length=length)
+        with workspace.sized_for(step, [View(None, 0, 0, 0, start + tokens)]) as options:
+            return options is not None
+
+    def long_prompt():
+        return [empties(start, 100, 400) for start in range(0, 400, 100)]
+
+    assert [empties(0, tokens, tokens) for tokens in (100, 20, 70)] == [False] * 3
+    assert long_prompt() == [False, True, True, False]
+    assert long_prompt() == [False] * 4

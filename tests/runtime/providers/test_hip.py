@@ -153,7 +153,7 @@ def test_hip_python_does_the_strided_copies_and_each_memory_limits_its_own(
         host[0] = 100_000
         with pytest.raises(
             genloop.OutOfMemoryError,
-            match=r"needs .* KiB more for 1,500 tokens, and 97.7 KiB is free",
+            match=r"needs .* KiB for 1,500 tokens, and has room for 97.7 KiB",
         ):
             model.generate(random_tokens(1500))
     with pytest.raises(genloop.OutOfMemoryError, match="The weights take"):
