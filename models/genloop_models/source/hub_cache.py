@@ -30,7 +30,7 @@ def refs_of(snapshot: Path) -> set[str]:
 
 
 def remove(folder: Path) -> None:
-    """Delete a snapshot or a folder of one, with the blobs that only it uses."""
+    """Delete a snapshot, or a folder or a file of one, with the blobs that only it uses."""
     if plan := _plan_removal(folder):
         plan.execute()
 
