@@ -11,6 +11,7 @@ import pytest
 import assistants
 import fusing
 import genloop
+import ggufs
 import lossless
 from genloop.api import verifying
 from genloop.api.loading import LoadOptions
@@ -37,9 +38,15 @@ def options_for(fusing_hip_library, tmp_path_factory):
             )
         elif name == "edge-int4":  # Some of its matrices are narrow, and so are padded.
             source, drafter = assistants.lossless_pair(folder, assistants.EDGE, 4)
+        elif name == "offsets":
+            source = ggufs.llama(folder / "model.gguf", "Q4_K", layers=1, attn_v="Q6_K")
         else:
             source = lossless.write_checkpoint("gemma4-dense", folder, 4, **TWO_LAYERS)
-        given = {"precision": name.partition("-")[2], "drafter": drafter, "prefill_chunk": 32}
+        given = {
+            "precision": name.partition("-")[2] or None,
+            "drafter": drafter,
+            "prefill_chunk": 32,
+        }
         given |= {"ep_library": fusing_hip_library, "fused_decode": True, "is_on_trial": True}
         return source, LoadOptions("hip", **given)
 
@@ -53,15 +60,15 @@ def load(source, options, **changes):
 pytestmark = pytest.mark.filterwarnings("ignore:This provider routes experts only")
 
 
-@pytest.mark.parametrize("name", ["experts-int4", "edge-int4", "dense-fp16"])
+@pytest.mark.parametrize("name", ["experts-int4", "edge-int4", "dense-fp16", "offsets"])
 def test_every_path_passes_verify(options_for, name):
     source, options = options_for(name)
     result = verifying.verify(source, options, None)
     print({path: f"{found.relative_l2:.2g}" for path, found in result.comparisons.items()})
     assert (result.errors, result.is_fused) == ({}, True)
     passed = {path for path, found in result.comparisons.items() if found.passes}
-    assert passed == {"text", "batch", *(() if "dense" in name else ("images", "drafter"))}
-    assert result.comparisons["text"].window == 16
+    assert passed == {"text", "batch", *(("images", "drafter") if options.drafter else ())}
+    assert result.comparisons["text"].window == (None if name == "offsets" else 16)
 
 
 @pytest.mark.parametrize("name", ["experts-int4", "edge-int4"])
