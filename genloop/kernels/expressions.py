@@ -73,7 +73,7 @@ def write_expression(
         places[index] = row = f"{arguments.pointer(place)} + span.token * {place.pitch}"
         width = nodes[index].width
         value = f"*({row})" if width == 1 else f"span.template read<{width}>({row})"
-        loads.append(f"const auto {names[index]} = {value};")
+        loads.append(f"[[maybe_unused]] const auto {names[index]} = {value};")
     for index in expression.computes:
         match node := nodes[index]:
             case Number():
