@@ -14,6 +14,7 @@ import features
 import fused_accuracy
 import gemma4
 import int8_cache
+import model_sizes
 import peers
 import plot
 import small_cards
@@ -51,6 +52,7 @@ SUITES = {
     "start-up": peers.start_up,
     "speculation": features.speculation,
     "precisions": features.precisions,
+    "sizes": model_sizes.gemma4,
     "kl-135m": partial(divergence.beside_llama_cpp, size="135M"),
     "kl-360m": partial(divergence.beside_llama_cpp, size="360M"),
     "int8-perplexity": int8_cache.perplexity,

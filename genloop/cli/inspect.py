@@ -104,7 +104,7 @@ def _planned(
         if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
             held = max(held, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program
-    limits = limits_for(package, plan, provider, options.prefill_chunk)
+    limits = limits_for(package, plan, provider, options.prefill_chunk, program is not None)
     groups = cache_specs(plan, limits, provider)
     length = length or min(limits.context_length, 4096)
 
