@@ -19,7 +19,15 @@ from genloop_models.convert import staging
 from genloop_models.convert.checkpoint import INDEX, shard_names
 from genloop_models.convert.default import default_precision
 from genloop_models.convert.grid import is_made_for_int4
-from genloop_models.convert.job import AS_STORED, Choice, Job, Progress, check_supported, is_export
+from genloop_models.convert.job import (
+    AS_STORED,
+    NOTE,
+    Choice,
+    Job,
+    Progress,
+    check_supported,
+    is_export,
+)
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
@@ -39,6 +47,7 @@ __all__ = [
     "has_this_version",
     "is_current",
     "known_precision",
+    "note_on",
     "only_graphs",
     "source_files",
 ]
@@ -132,6 +141,11 @@ def only_graphs(folder: Path) -> Iterator[None]:
         yield
     finally:
         _graphs_folder.reset(token)
+
+
+def note_on(package: Path) -> str:
+    """What the user should know of the weights that a conversion could not keep, if anything."""
+    return str(files.read_json(package, "config.json").get(NOTE, ""))
 
 
 def has_sources(checkpoint: Path) -> bool:

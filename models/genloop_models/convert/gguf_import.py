@@ -19,13 +19,13 @@ from genloop_models.checkpoint.gguf.model import GgufModel, read_model
 from genloop_models.convert.assistant import start_assistant
 from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
+from genloop_models.convert.job import NOTE
 from genloop_models.convert.package import start_package
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.assistant import is_assistant
-from genloop_models.package.package import NOTE
 
 _Q4_0, _Q8_0 = Form(4, 32), Form(8, 32)
 _EXPERTS = re.compile(r"(layers\.\d+\.experts)\.")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
 AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
+NOTE = "genloop_note"  # In a package's config.json: what became of weights that were not kept.
 Choice = Precision | Literal["gguf"]
 
 
