@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from genloop_models import convert, families
 from genloop_models.capabilities import Capabilities
 from genloop_models.errors import GenloopError, ModelError, warn
 from genloop_models.files import cache_dir, hub_snapshot_of, read_json
@@ -60,6 +59,8 @@ class Finder:
         No weights are downloaded, and none are converted unless `converts`. There is no package if
         its graphs cannot be had without them.
         """
+        from genloop_models import convert
+
         package, pending = None, None
         if folder := _bare_configuration(self.source):
             pending = hub.Pending(str(self.source), folder, {})
@@ -151,6 +152,8 @@ class Finder:
 
 def _bare_configuration(source: Source) -> Path | None:
     """The folder of a `config.json` that is named itself, or that has no model beside it."""
+    from genloop_models import families
+
     if (path := local_path(source)) is None:
         return None
     if path.name == "config.json" and path.is_file():

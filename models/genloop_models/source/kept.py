@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from genloop_models import convert
 from genloop_models.capabilities import Capabilities
 from genloop_models.files import hub_snapshot_of
 from genloop_models.package.adapter import Adapter
@@ -30,12 +29,16 @@ class Kept:
     @property
     def is_superseded(self) -> bool:
         """Whether the name has moved on to another commit, or the converter to another version."""
+        from genloop_models import convert
+
         revision = self.choice.request.model.partition("@")[2] or "main"
         commit = hub_records.commit_of(self.snapshot, revision) or self.snapshot.name
         return commit != self.snapshot.name or not convert.has_this_version(self.origin)
 
     def package(self, target: Capabilities) -> Package | None:
         """None if its adapter has changed since it was merged."""
+        from genloop_models import convert
+
         adapter = None
         if name := self.origin.adapter:
             adapter = Adapter(self.folder, name, self.choice.adapter_digest or "")
@@ -52,6 +55,8 @@ def kept_for(choice: Choice) -> Kept | None:
     shelf = Shelf(Path(choice.stored))
     if not (record := shelf.record()):
         return None
+    from genloop_models import convert
+
     snapshot = hub_snapshot_of(checkpoint := Path(record.origin.checkpoint))
     if not snapshot or convert.has_sources(checkpoint):
         return None

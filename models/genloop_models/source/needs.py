@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from genloop_models import families
 from genloop_models.capabilities import Capabilities
 from genloop_models.checkpoint.gguf.parts import is_encoder, is_gguf_name
 from genloop_models.errors import OutOfMemoryError, format_bytes
@@ -86,6 +85,8 @@ def estimate_of(
     pending: Pending, precision: str | None, target: Capabilities, memory: int | None
 ) -> "Estimate | None":
     """None unless these are a checkpoint's weights, and its configuration tells their sizes."""
+    from genloop_models import families
+
     is_checkpoint = all(name.endswith(".safetensors") for name in pending.sizes)
     kind = str(read_json(pending.folder, "config.json").get("model_type")) if is_checkpoint else ""
     if kind not in families.FAMILIES:
