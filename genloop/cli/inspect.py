@@ -3,7 +3,6 @@
 import json
 import tempfile
 from bisect import bisect_right
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from genloop.api.loading import LoadOptions
     from genloop.providers.device import Device
     from genloop_models.package.package import Package
+    from genloop_models.planning.step_program import StepProgram
 
 _WORKSPACE_BYTES = 1 << 30  # About what a prefill step and the provider's libraries take.
 
@@ -101,7 +101,9 @@ def _planned(
         # Graphs that share a file each say how far into it they read.
         ends = {data.name: data.size for data in sorted(prepared.data_files, key=lambda d: d.size)}
         weight_bytes = held = sum(ends.values())
-        if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
+        if lowering.program:
+            held += _copied_scales(lowering.program)
+        else:  # onnxruntime holds a tied table once for each of its uses.
             held = max(held, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program
     limits = limits_for(package, plan, provider, options.prefill_chunk, program is not None)
@@ -111,9 +113,10 @@ def _planned(
     def cache_bytes(tokens: int) -> int:
         return sum(group.nbytes(tokens) for group in groups)
 
-    def memory_bytes(tokens: int) -> int:
-        return held + _WORKSPACE_BYTES + cache_bytes(tokens)
-
+    room = options.max_cache_bytes
+    if (free := _free_bytes(device)) is not None:
+        room = min(free - held - _WORKSPACE_BYTES, room or free)
+    lengths = range(1, limits.context_length + 1)
     layers = [
         {
             "index": layer.index,
@@ -144,8 +147,8 @@ def _planned(
         "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
         "weight_bytes": weight_bytes,
-        "memory_bytes": memory_bytes(length),
-        "fitting_context": _longest(limits.context_length, memory_bytes, _free_bytes(device)),
+        "memory_bytes": held + _WORKSPACE_BYTES + cache_bytes(length),
+        "fitting_context": None if room is None else bisect_right(lengths, room, key=cache_bytes),
         # One more launch begins each step.
         "fused_decode_launches": len(Schedule(program, 1, CANDIDATES).launches) + 1
         if program
@@ -179,8 +182,10 @@ def _free_bytes(device: "Device") -> int | None:
     return device.room_for_weights() if device.total_bytes else None
 
 
-def _longest(context: int, memory_bytes: Callable[[int], int], free: int | None) -> int | None:
-    return None if free is None else bisect_right(range(1, context + 1), free, key=memory_bytes)
+def _copied_scales(program: "StepProgram") -> int:
+    """CUDA's QMoE keeps a copy of its scales, which have two bytes for every 32 codes."""
+    codes_per_byte = {"interleaved4": 2, "interleaved8": 1}
+    return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16
 
 
 def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -193,11 +198,14 @@ def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
 def _fit(facts: dict[str, Any]) -> str:
     if (tokens := facts["fitting_context"]) is None:
         return "not known, since the device is not here or does not tell its memory"
-    free, total = (format_bytes(facts["device"][key]) for key in ("free_bytes", "total_bytes"))
-    if not tokens:
-        return f"no: {free} of {total} is free"
     whole = ", the whole context" if tokens == facts["context_length"] else ""
-    return f"{tokens:,} tokens{whole}, with {free} of {total} free"
+    answer = f"{tokens:,} tokens{whole}" if tokens else "no"
+    free, total = facts["device"]["free_bytes"], facts["device"]["total_bytes"]
+    return (
+        answer
+        if free is None
+        else f"{answer} ({format_bytes(free)} of {format_bytes(total)} is free)"
+    )
 
 
 def _switches(lengths: list[int]) -> list[tuple[str, str]]:

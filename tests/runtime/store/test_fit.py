@@ -126,7 +126,14 @@ def test_a_bare_configuration_tells_how_long_a_context_fits(inspect, memory, cli
     at, past = (inspect(tmp_path, *flags, "-l", n)["memory_bytes"] for n in (tokens, tokens + 1))
     assert at <= 5 * GIB < past
     memory(8 * GIB, free=2 * GIB)
-    assert "no: 2.00 GiB of 8.00 GiB is free" in cli("inspect", tmp_path, "--provider", "cpu")[1]
+    assert "no (2.00 GiB of 8.00 GiB is free)" in cli("inspect", tmp_path, "--provider", "cpu")[1]
+
+
+def test_a_limit_on_the_cache_limits_the_context(inspect):
+    model = package("gemma2-oga-gqa")
+    limit = inspect(model, "-l", 1)["cache"]["bytes"]
+    limited, free = inspect(model, "--max-cache-bytes", limit), inspect(model)
+    assert 0 < limited["fitting_context"] < free["fitting_context"] == free["context_length"]
 
 
 @pytest.mark.parametrize(
