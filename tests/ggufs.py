@@ -1,10 +1,14 @@
 """GGUF files for tests, written with the `gguf` library alone."""
 
 import math
+import re
 
 import gguf
 import numpy as np
 
+import genloop
+from genloop.api.loading import LoadOptions
+from genloop.api.runtime import Runtime
 from support import DATA
 
 EDGE, MOE = (DATA / "gguf" / name for name in ("gemma4-edge-Q4_K_M", "gemma4-moe-Q4_0"))
@@ -39,11 +43,15 @@ def write(path, metadata, tensors, **options):
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
     for name, (kind, data) in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=Kind[kind])
+    finish(writer)
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def changed(source, path, metadata=(), tensors=()):
@@ -112,3 +120,26 @@ def llama(path, usual, layers=2, width=256, mlp_size=768, **kinds):
         for seed, (name, shape) in enumerate(shapes.items())
     }
     return write(path, metadata, tensors)
+
+
+def pair(folder):
+    """A random Gemma 4 and its assistant, whose tables and matrices all have offsets."""
+    metadata, tensors = read(MOE)
+    sizes = {"embedding_length_out": 256, "attention.shared_kv_layers": 2, "expert_count": None}
+    own = {key.replace("gemma4.", "gemma4-assistant."): value for key, value in metadata.items()}
+    own |= {f"gemma4-assistant.{key}": value for key, value in sizes.items()}
+    absent = re.compile(r"attn_[kv]|exps|gate_inp|norm_[12]")
+    tensors = {name: tensor for name, tensor in tensors.items() if not absent.search(name)}
+    tensors["nextn.pre_projection.weight"] = random_tensor("Q4_0", (256, 512))
+    tensors["nextn.post_projection.weight"] = random_tensor("Q4_0", (256, 256))
+    plain = write(
+        folder / "plain.gguf", own | {"general.architecture": "gemma4-assistant"}, tensors
+    )
+    experts = dict.fromkeys(("ffn_gate_up_exps", "ffn_down_exps"), "Q4_0")
+    target = retyped(MOE, folder / "target.gguf", "Q4_K", **experts)
+    return target, retyped(plain, folder / "assistant.gguf", "Q5_K")
+
+
+def loaded(source, **options):
+    """On the CPU, with options that `genloop.load` does not take."""
+    return genloop.Model(Runtime(source, LoadOptions("cpu", **options)))

@@ -19,12 +19,11 @@ from genloop_models.checkpoint.gguf.model import GgufModel, read_model
 from genloop_models.convert.assistant import start_assistant
 from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
-from genloop_models.convert.job import NOTE
+from genloop_models.convert.job import NOTE, check_supported
 from genloop_models.convert.package import start_package
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, format_bytes
-from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.assistant import is_assistant
 
 _Q4_0, _Q8_0 = Form(4, 32), Form(8, 32)
@@ -79,7 +78,12 @@ def start_import(
     `memory` is the device's, in bytes.
     """
     model = read_model(path)
-    (describe_assistant if is_assistant(model.config) else families.describe)(model.config)
+    try:
+        check_supported(model.config)
+    except ModelError as cause:
+        raise ModelError(
+            f"{model.header.path} cannot be run. Its metadata was read as a config.json. {cause}"
+        ) from None
     recipe, forms, notes = _choose(model, precision, target, memory)
     config = model.config | ({NOTE: " ".join(notes)} if notes else {})
     checkpoint = GgufCheckpoint(model, forms)

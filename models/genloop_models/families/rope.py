@@ -52,8 +52,9 @@ def _proportional(settings: Section, frequencies: list[float], theta: float, len
 
 def _divided(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
     """A divisor for each pair of channels, which is how GGUF stores Llama 3's scaling."""
-    divisors = settings.items("divisors", float)
-    if len(divisors) != len(frequencies) or not all(divisor > 1e-6 for divisor in divisors):
+    divisors = settings.value("divisors", list)
+    are_positive = all(type(divisor) in (int, float) and divisor > 1e-6 for divisor in divisors)
+    if len(divisors) != len(frequencies) or not are_positive:
         raise settings.error("divisors", f"{len(frequencies)} positive numbers")
     return Rope(tuple(f / divisor for f, divisor in zip(frequencies, divisors, strict=True)))
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from itertools import takewhile
 from pathlib import Path
 
 from genloop_models.checkpoint.gguf import parts
@@ -49,7 +50,10 @@ def choose(
     models = [name for name in models if (name in drafters) == is_drafter] or models
     if not tag and len(models) == 1:
         return models[0]
-    for wanted in [tag] if tag else (*_USUAL, *["Q8_0"] * is_drafter):
+    # A repository has one model in several quantisations. A folder of the user's may have any.
+    is_one_model = hub.HUB_ID.fullmatch(str(source)) or len(set(map(_model_name, models))) == 1
+    usual = [*_USUAL, *["Q8_0"] * is_drafter] if is_one_model else []
+    for wanted in [tag] if tag else usual:
         if found := _with_tag(models, wanted):
             if len(found) == 1:
                 return found[0]
@@ -108,6 +112,12 @@ def _manifests(store: Path) -> list[Path]:
         return [path for path in store.absolute().glob("manifests/*/*/*/*") if path.is_file()]
     except OSError:  # The service's store may be closed to other users.
         return []
+
+
+def _model_name(name: str) -> tuple[str, ...]:
+    """The parts of a file's name before its quantisation."""
+    own = parts.words(name.rpartition("/")[2])
+    return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 
 
 def _is_imatrix(name: str) -> bool:

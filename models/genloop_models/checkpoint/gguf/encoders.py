@@ -128,7 +128,7 @@ def read_encoders(header: Header) -> tuple[Config, Weights]:
         raise ModelError(f"{header.path} lacks the tensor {key}. Download it again.") from None
     for name in filter(_CLAMP.search, stored):
         if stored[name].shape == (1,):
-            stored[name] = replace(changed(stored[name], lambda bound: bound), shape=())
+            stored[name] = replace(stored[name], shape=())
     names = _UNIFIED_NAMES if is_unified else _TOWER_NAMES
     return config, {_renamed(name, names): weight for name, weight in stored.items()}
 

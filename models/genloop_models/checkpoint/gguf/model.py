@@ -7,7 +7,8 @@ from pathlib import Path
 from genloop_models.checkpoint.gguf.decoder import Config, Weights, read_decoder
 from genloop_models.checkpoint.gguf.encoders import has_encoders_for, read_encoders
 from genloop_models.checkpoint.gguf.header import Header, read_header
-from genloop_models.checkpoint.gguf.parts import find_parts
+from genloop_models.checkpoint.gguf.parts import find_parts, is_manifest
+from genloop_models.checkpoint.gguf.templates import template_for
 from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
 from genloop_models.errors import ModelError, warn
 
@@ -37,12 +38,15 @@ class GgufModel:
     config: Config  # Its `config.json`.
     weights: Weights
     vocabulary: Vocabulary
+    spare_template: str | None  # For a file that has no chat template.
 
     def write_settings(self, folder: Path) -> None:
         files = {"config.json": self.config, "generation_config.json": self._sampling()}
         if self.vocabulary.ids:
             files["tokenizer.json"] = self.vocabulary.tokenizer()
             files["tokenizer_config.json"] = self.vocabulary.settings()
+            if self.spare_template:
+                files["tokenizer_config.json"].setdefault("chat_template", self.spare_template)
         for name, content in files.items():
             text = json.dumps(content, indent=None if name == "tokenizer.json" else 2)
             (folder / name).write_text(text + "\n", "utf-8")
@@ -53,7 +57,10 @@ class GgufModel:
         found: Config = {key: round(value, 6) for key, value in given.items() if value is not None}
         if (count := keys.get("top_k", int)) and count > 0:
             found["top_k"] = count
-        return found | {"do_sample": bool(found.keys() - {"repetition_penalty"})}
+        found["do_sample"] = bool(found.keys() - {"repetition_penalty"})
+        if banned := self.header.metadata.ids("tokenizer.ggml.suppress_tokens"):
+            found["suppress_tokens"] = banned
+        return found
 
 
 def read_model(path: Path) -> GgufModel:
@@ -61,14 +68,17 @@ def read_model(path: Path) -> GgufModel:
     parts = find_parts(path)
     header = read_header(parts.shards)
     config, weights = read_decoder(header)
-    vocabulary = Vocabulary(header)
+    vocabulary, template = Vocabulary(header), None
+    # Only ollama writes this key. Any other file with no template is a base model.
+    if is_manifest(path) or header.metadata.has("tokenizer.ggml.eos_token_ids"):
+        template = template_for(config["model_type"], "embed_tokens_per_layer.weight" in weights)
     if config["model_type"] == "gemma4_text":
         if found := _find_encoders(header, parts.encoders, config["hidden_size"]):
             root, encoder_weights = read_encoders(found)
             config, weights = _with_encoders(config, root, vocabulary), weights | encoder_weights
     elif any(name.startswith("v.") for name in header.tensors):
         warn(f"The vision encoder in {header.path} is not converted: it will read only text.")
-    return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary)
+    return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary, template)
 
 
 def _find_encoders(header: Header, others: list[Path], width: int) -> Header | None:

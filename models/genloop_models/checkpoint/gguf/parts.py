@@ -3,7 +3,6 @@
 A model is known by one path: that of its first file, or of its manifest in ollama's store.
 """
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -87,7 +86,7 @@ def is_encoder(name: str) -> bool:
 
 def words(name: str) -> list[str]:
     """The parts of a file's name, in capitals. A quantisation such as Q4_K_M is one part."""
-    return re.split(r"[-./ ]", os.path.splitext(name)[0].upper())  # noqa: PTH122
+    return re.split(r"[-./ ]", name.upper().removesuffix(".GGUF"))
 
 
 def ollama_layers(manifest: Path, kind: str) -> list[Path]:

@@ -30,10 +30,12 @@ _PATTERNS: dict[str, str | None] = {
     "tekken": _CASED_WORDS,
 }
 _TAKES_WHOLE_WORDS = (*_LLAMA3, "tekken")  # These also begin with BOS unless the file says not.
-# llama.cpp makes these ordinary tokens so that it prints them. Google's tokenizer has them special.
-_GEMMA4_MARKERS = frozenset(
-    """<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|>
-    <|"|>""".split()
+# These are control tokens, whatever type a file gives them. llama.cpp's converter makes some of
+# Gemma 4's ordinary so that they are printed, and misses any that tokenizer_config.json omits.
+_MARKERS = frozenset(
+    """<|turn> <turn|> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|>
+    <|tool_response> <tool_response|> <|"|> <|image> <|image|> <image|> <|audio> <|audio|> <audio|>
+    <|video|> <start_of_turn> <end_of_turn> <|im_start|> <|im_end|> <|eot_id|>""".split()
 )
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one EOS token. These end an answer too, besides those that end a turn in any model.
@@ -49,7 +51,8 @@ class Vocabulary:
         self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
         self._pre = keys.value("pre", str, "default")
         self._tokens = list(keys.items("tokens", str, []))
-        self._types = keys.items("token_type", int, [TokenType.NORMAL.value] * len(self._tokens))
+        normal = [TokenType.NORMAL.value] * len(self._tokens)
+        self._types = list(keys.items("token_type", int, normal))
         if len(self._types) != len(self._tokens):
             raise keys.error("token_type", "a type for each token")
         while self._tokens and self._types[len(self._tokens) - 1] == TokenType.UNUSED:
@@ -57,6 +60,8 @@ class Vocabulary:
         self.ids: dict[str, int] = {}
         for id_, token in enumerate(self._tokens):
             self.ids[f"{token}<{id_}>" if token in self.ids or not token else token] = id_
+            if token in _MARKERS:
+                self._types[id_] = TokenType.CONTROL
 
     def special_ids(self) -> Json:
         """As `config.json` has them."""
@@ -88,11 +93,8 @@ class Vocabulary:
         is_gemma4 = "gemma4" in (self._kind, self._pre)
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
-            {"id": id_, "content": token, **flags}
-            | {
-                "special": self._types[id_] != TokenType.USER_DEFINED
-                or (is_gemma4 and token in _GEMMA4_MARKERS)
-            }
+            {"id": id_, "content": token, "special": self._types[id_] != TokenType.USER_DEFINED}
+            | flags
             for token, id_ in self.ids.items()
             if self._is_added(id_)
         ]
@@ -103,7 +105,7 @@ class Vocabulary:
             "type": "BPE",
             "unk_token": None if unknown is None else self._tokens[unknown],
             "fuse_unk": not is_byte_level,
-            "byte_fallback": not is_byte_level,
+            "byte_fallback": not is_byte_level and "<0x00>" in self.ids,
             "ignore_merges": self._pre in _TAKES_WHOLE_WORDS,
             "vocab": self.ids,
             "merges": self._merges(),

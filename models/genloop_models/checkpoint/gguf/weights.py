@@ -59,7 +59,7 @@ class Weight:
         return self._in_strips(lambda rows: unpack(rows.reshape(-1, size)), start, stop)
 
     def _in_strips(self, decode: Callable[[Bytes], Any], start: int, stop: int) -> NDArray[Any]:
-        step = max(_STRIP_WEIGHTS // self.shape[-1], 1)
+        step = max(_STRIP_WEIGHTS // math.prod(self.shape[-1:]), 1)
         strips = (self.read(first, min(first + step, stop)) for first in range(start, stop, step))
         with np.errstate(invalid="ignore"):  # Damaged weights are reported when they are written.
             return np.concatenate([decode(strip).reshape(len(strip), -1) for strip in strips])
