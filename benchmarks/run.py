@@ -15,6 +15,7 @@ import fused_accuracy
 import gemma4
 import gguf_files
 import int8_cache
+import model_sizes
 import peers
 import plot
 import small_cards
@@ -59,6 +60,7 @@ SUITES = {
     "start-up": peers.start_up,
     "speculation": features.speculation,
     "precisions": features.precisions,
+    "sizes": model_sizes.gemma4,
     "kl-135m": partial(divergence.beside_llama_cpp, size="135M"),
     "kl-360m": partial(divergence.beside_llama_cpp, size="360M"),
     "int8-perplexity": int8_cache.perplexity,
