@@ -1,8 +1,8 @@
 // The part of HIP's runtime and of hipRTC that genloop calls, for a gfx1151 with one multiprocessor.
 // A "code object" is the path of the kernels' host build, which HIP_DOUBLE_COMPILER makes.
 //
-// HIP_DOUBLE_KERNELS gives the kernels a fault: "crash", "hang", "slow", or "stale", with which a
-// step of eight tokens skips a kernel. The compiler knows another, "wrong".
+// HIP_DOUBLE_KERNELS gives the kernels a fault: "crash", "hang", "slow", "refused", or "uneven",
+// with which only steps of eight tokens go wrong. The compiler knows another, "wrong".
 #pragma once
 
 #include <dlfcn.h>
@@ -123,20 +123,21 @@ EXPORT int hipModuleGetFunction(Kernel** kernel, void* module, const char* name)
 EXPORT int hipModuleLaunchKernel(Kernel* kernel, unsigned blocks, unsigned, unsigned,
                                  unsigned threads, unsigned, unsigned, unsigned shared_bytes,
                                  Stream* own, char** parameters, void**) {
-  static unsigned tokens;  // Of the step: `begin` has a block for each.
   if (shared_bytes > kSharedBytes || Setting("HIP_DOUBLE_KERNELS") == "refused") return kInvalidValue;
-  if (kernel->name == "begin") tokens = blocks;
+  // `begin` has a block for each token.
+  const bool misreads = Setting("HIP_DOUBLE_KERNELS") == "uneven" && kernel->name == "begin" && blocks == 8;
   const std::string fault = kernel->name.rfind("merge", 0) ? "" : Setting("HIP_DOUBLE_KERNELS");
   const std::vector<char> words(*parameters, *parameters + kernel->launch(0, 0, nullptr));
   Count([&](Counts& counts) {
     ++counts.launches;
     counts.microseconds += fault == "slow" ? 50'000 : 10 + 40 / blocks;
   });
-  if (fault == "stale" && tokens == 8) return kSuccess;
   own->Add([=] {
     if (fault == "crash") std::raise(SIGSEGV);
     while (fault == "hang") pause();
     kernel->launch(blocks, threads, words.data());
+    // Its second argument is the Step, whose first token's id follows 32 bytes of other things.
+    if (misreads) reinterpret_cast<int* const*>(words.data())[1][8] ^= 1;
   });
   return kSuccess;
 }

@@ -109,7 +109,7 @@ def test_a_verdict_is_kept_for_one_driver(load, double, expected, trials, kept, 
     ("fault", "said"),
     [
         ("wrong", "wrong: with 2 blocks, the logits differ from the provider's"),
-        ("stale", "wrong: .* between steps of different sizes"),
+        ("uneven", "wrong: .* between steps of different sizes"),
         ("crash", "failed: Its process was ended by signal 11"),
         ("hang", "failed: Its process was stopped after"),
         ("refused", "failed: hipModuleLaunchKernel failed with hipErrorOfTheDouble"),
