@@ -39,7 +39,7 @@ def options_for(fusing_hip_library, tmp_path_factory):
         elif name == "edge-int4":  # Some of its matrices are narrow, and so are padded.
             source, drafter = assistants.lossless_pair(folder, assistants.EDGE, 4)
         elif name == "offsets":
-            source = ggufs.llama(folder / "model.gguf", "Q4_K", layers=1, attn_v="Q6_K")
+            source = ggufs.llama(folder / "model.gguf", "Q4_K", layers=1)
         else:
             source = lossless.write_checkpoint("gemma4-dense", folder, 4, **TWO_LAYERS)
         given = {
