@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from bisect import bisect_right
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,10 +66,12 @@ def _planned(
     package: "Package", length: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
     from genloop.api.runtime import limits_for
+    from genloop.decoder.workspace import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
     from genloop.kernels.schedule import Schedule
     from genloop.providers.table import PLUGIN, PROVIDERS
+    from genloop_kv import longest_within
     from genloop_models.package.media import ENCODERS
     from genloop_models.planning import compiled
     from genloop_models.planning.planner import make_plan
@@ -101,9 +102,7 @@ def _planned(
         # Graphs that share a file each say how far into it they read.
         ends = {data.name: data.size for data in sorted(prepared.data_files, key=lambda d: d.size)}
         weight_bytes = held = sum(ends.values())
-        if lowering.program:
-            held += _copied_scales(lowering.program)
-        else:  # onnxruntime holds a tied table once for each of its uses.
+        if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
             held = max(held, prepared.graphs["decoder"].weight_bytes)
     program = lowering.program
     limits = limits_for(package, plan, provider, options.prefill_chunk, program is not None)
@@ -115,8 +114,9 @@ def _planned(
 
     room = options.max_cache_bytes
     if (free := _free_bytes(device)) is not None:
-        room = min(free - held - _WORKSPACE_BYTES, room or free)
-    lengths = range(1, limits.context_length + 1)
+        is_roomy = has_room_for_scales(free - held, held)
+        copied = _copied_scales(program) if program and is_roomy else 0
+        room = min(free - held - copied - _WORKSPACE_BYTES, room or free)
     layers = [
         {
             "index": layer.index,
@@ -148,13 +148,15 @@ def _planned(
         "prefill_chunk": limits.chunk,
         "weight_bytes": weight_bytes,
         "memory_bytes": held + _WORKSPACE_BYTES + cache_bytes(length),
-        "fitting_context": None if room is None else bisect_right(lengths, room, key=cache_bytes),
+        "fitting_context": None
+        if room is None
+        else longest_within(groups, room, limits.context_length),
         # One more launch begins each step.
         "fused_decode_launches": len(Schedule(program, 1, CANDIDATES).launches) + 1
         if program
         else None,
         "why_unfused": options.why_unfused(provider) or lowering.why_not,
-        "batching": provider.batches(plan) or program is not None,
+        "batching": limits.batches,
         "graph_capture": plan.programs["decoder"].capturable and provider.capture is not None,
         "why_uncaptured": plan.programs["decoder"].why_uncaptured,
         "layers": layers,

@@ -17,7 +17,7 @@ from genloop.decoder.fused.runner import LONGEST_STEP, FusedRunner, SettlingMemo
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.prediction import Prediction
 from genloop.decoder.runner import Runner
-from genloop.decoder.workspace import Workspace
+from genloop.decoder.workspace import Workspace, has_room_for_scales
 from genloop.kernels.gpu import KernelError
 from genloop.kernels.shapes import Settings
 from genloop.providers.device import (
@@ -272,13 +272,10 @@ class Decoder:
         warn(f"{UNFUSED_WARNING} {failure}.")
 
     def _prompt_tuning(self) -> Tuning:
-        """For a session that has a `Workspace`. The caller's own options come first.
-
-        onnxruntime copies the experts' scales as it loads, which spares it transposing them in each
-        step. The copy is a ninth of their size, so it is made only where there is room to spare.
-        """
-        tuning, free = self._tuning, self.device.free_bytes()
-        is_roomy = free is None or 2 * free > self._graphs["decoder"].weight_bytes
+        """For a session that has a `Workspace`. The caller's own options come first."""
+        assert self._weights is not None
+        tuning = self._tuning
+        is_roomy = has_room_for_scales(self.device.free_bytes(), self._weights.nbytes)
         return replace(
             tuning,
             session={"session.disable_prepacking": str(int(not is_roomy)), **tuning.session},

@@ -9,6 +9,14 @@ from genloop.decoder.inputs import ForwardBatch
 from genloop_kv import View
 
 
+def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
+    """Whether a session may copy the experts' scales, given what is free beside the weights.
+
+    The copy is a ninth of the experts' size. It spares transposing them in each step of a prompt.
+    """
+    return free_bytes is not None and 2 * free_bytes > weight_bytes
+
+
 class Workspace:
     """Decides after which steps onnxruntime's arena is emptied.
 

@@ -16,6 +16,7 @@ from genloop_models.errors import OutOfMemoryError, warn
 from genloop_models.planning.plan import ExpertShape
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
+_COMMON_PROMPT = 512  # Tokens. Choosing kernels for a new size would double its time.
 _QUIET_SECONDS = 2  # With the results of an earlier load, it is usually over by then.
 _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load gets further.
 
@@ -26,7 +27,9 @@ def tune_kernels(engine: Engine) -> None:
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
         # The provider gets only prompts, and no short ones. The longest sizes its workspace.
-        sizes = [size for size in reversed(sizes) if size > LONGEST_STEP]
+        counts = range(LONGEST_STEP + 1, min(longest, _COMMON_PROMPT))
+        padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
+        sizes = sorted({longest, *padded} if longest > LONGEST_STEP else (), reverse=True)
     run = _run_prompt if engine.is_fused else _run
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.

@@ -222,7 +222,9 @@ class Cache:
     ) -> None:
         """It takes over the `given` places, and the caller must then move out of them."""
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
-        rows = {g: min(self.rows(g), spec.most_rows()) for g, spec in specs.items()}
+        rows = {group: self.rows(group) for group in specs}
+        for group in (group for group in specs if rows[group] > specs[group].most_rows()):
+            rows[group] = self.length - self.start_before_step(group, 1)  # Not a whole chunk's.
         copied = sum(specs[g].row_bytes * rows[g] for g in specs.keys() - given.keys())
         size = copied + sum(place.block.nbytes for place in given.values())
         if not 0 < size <= byte_limit:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -19,18 +20,22 @@ _MOST_READERS = 8
 _BLOCK_BYTES = 64 << 10
 
 
+def _contents(weight: Weight) -> Weight:
+    """Equal for equal bytes on the device. A tied table has a shape for each of its two uses."""
+    return replace(weight, shape=(prod(weight.shape),)) if weight.layout == "plain" else weight
+
+
 class DeviceWeights:
     """All the weights of some step programs, in one allocation."""
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu
-        weights = list(dict.fromkeys(w for program in programs for w in program.weights()))
-        *offsets, self.nbytes = accumulate((aligned(w.nbytes) for w in weights), initial=0)
+        weights = [weight for program in programs for weight in program.weights()]
+        self._distinct = list({_contents(weight): weight for weight in weights}.values())
+        *offsets, self.nbytes = accumulate((aligned(w.nbytes) for w in self._distinct), initial=0)
         self._allocation = gpu.allocate(self.nbytes)
-        self.addresses = {
-            weight: self._allocation.address + offset
-            for weight, offset in zip(weights, offsets, strict=True)
-        }
+        placed = dict(zip(map(_contents, self._distinct), offsets, strict=True))
+        self.addresses = {w: self._allocation.address + placed[_contents(w)] for w in weights}
 
     def upload(self, files: Iterable[HeldFile], kernels: Mapping[str, Any], threads: int) -> None:
         """Several threads read, each through its own pinned buffer. A kernel lays each part out."""
@@ -64,7 +69,7 @@ class DeviceWeights:
             file.require_unchanged()
 
     def _parts(self, contents: Mapping[str, Bytes]) -> Iterator[tuple[Weight, int, Bytes]]:
-        for weight in self.addresses:
+        for weight in self._distinct:
             if weight.path:
                 stored = contents[weight.path][weight.offset : weight.offset + weight.nbytes]
             else:

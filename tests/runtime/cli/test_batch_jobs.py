@@ -137,6 +137,7 @@ def test_a_line_that_breaks_the_template_fails_alone(cli, tmp_path):
     assert (status, "line 2" in notes, "3/3" in notes) == (1, True, True)
 
 
+@pytest.mark.logs_warnings
 def test_a_lost_device_stops_the_job_and_a_rerun_finishes_it(cli, tmp_path, monkeypatch):
     job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
     with monkeypatch.context() as patch:

@@ -139,3 +139,14 @@ def test_logits_that_are_read_late_are_still_their_own(small):
         fusing.computed(small, random_tokens(3, seed))
     again = fusing.computed(small, random_tokens(9)).prediction
     assert np.array_equal(first.logits(), again.logits())
+
+
+def test_a_tied_table_is_on_the_device_once(pair):
+    model = pair[0]
+    addresses = model._runtime.decoder.fused.model.weights.addresses
+    places = [
+        (w.path, w.offset, address)
+        for w, address in addresses.items()
+        if w.layout == "plain" and w.path
+    ]
+    assert len({place[:2] for place in places}) == len(set(places)) < len(places)
