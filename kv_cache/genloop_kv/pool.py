@@ -87,7 +87,7 @@ class Pool:
     def has_room(self, nbytes: int) -> bool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
-    def room_for(self, caches: Sequence["Cache"]) -> int | None:
+    def room_for(self, caches: Sequence[object]) -> int | None:
         """What these caches could hold between them, once every saving has given way."""
         if (free := self.free_bytes()) is None:
             return None

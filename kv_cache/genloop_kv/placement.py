@@ -1,0 +1,169 @@
+"""Where one sequence's rows lie, and moving them within a block or to another."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from genloop_kv.block import Block, Place, copy_positions
+from genloop_kv.memory import Rows
+from genloop_kv.pool import Pool, bytes_needed
+from genloop_kv.storing import compact, room_to_transfer, transfer
+
+_MOST_PIECES = 32  # Of a move within a block. One that needs more goes to a new block instead.
+
+
+class Placement:
+    """A sequence's length, and its place in a block of the pool for each group of layers."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.length = 0
+        self.places: dict[int, Place] = {}
+        self._allocations = self._moved_bytes = 0
+
+    @property
+    def is_batched(self) -> bool:
+        return any(place.block.slots > 1 for place in self.places.values())
+
+    def rows(self, group: int) -> int:
+        """The rows in use in this group."""
+        return self.length - self.places[group].start
+
+    def clear(self, poisoned: bool = False) -> None:
+        """Hold nothing. Blocks that may hold non-finite rows are never used again, by anyone."""
+        self.length = 0
+        places, self.places = self.places, {}
+        for place in places.values():
+            place.block.worth_keeping &= not poisoned
+            self.pool.leave(place.block, self)
+            for neighbour in list(place.block.tenants) if poisoned else ():
+                neighbour.clear()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """A change cut short leaves an empty cache, never a wrong one."""
+        try:
+            yield
+        except BaseException:
+            self.clear()
+            raise
+
+    def start_before_step(self, group: int, new: int) -> int:
+        start = self.places[group].start if group in self.places else 0
+        return self.pool.groups[group].retention.start_before_step(start, self.length, new)
+
+    @staticmethod
+    def fits(block: Block, sequences: int, length: int, new: int = 1) -> bool:
+        """Whether a block is large enough, and not so large that it should be given back."""
+        spec = block.spec
+        most = min(2 * spec.allocation(length, new), spec.most_rows(new))
+        return (
+            not block.compact
+            and spec.retention.capacity(length, 0, new) <= block.capacity <= most
+            and sequences <= block.slots <= sequences + sequences // 2
+        )
+
+    def take(self, group: int, slots: int, capacity: int) -> Block:
+        spec = self.pool.groups[group]
+        if not (block := self.pool.spare(spec, slots, capacity)):
+            block = self.pool.take(spec, slots, capacity)
+            self._allocations += len(spec.tensors) * block.arenas
+        return block
+
+    def move(
+        self,
+        group: int,
+        block: Block,
+        slot: int,
+        start: int,
+        source: Place | None = None,
+        arena: int | None = None,
+    ) -> None:
+        """Put positions from `start` on at the front of a slot."""
+        current = self.places.get(group)
+        if arena is None:
+            arena = current.arena ^ block.spec.swap if current and current.block is block else 0
+        target = self._place_in(block, slot, arena, start)
+        with self.changing():
+            if start < 0:
+                self._zero(target)
+            elif source := source or current:
+                for part in block.spec.parts:
+                    copy_positions(self.pool.memory, source, target, self.length, part)
+                self._moved_bytes += (self.length - start) * block.spec.row_bytes
+            self._settle(group, target)
+
+    def _fit(self, group: int, length: int, new: int, is_answer_next: bool = True) -> None:
+        """Have a block of its own, in which a step of `new` tokens can end at `length`."""
+        place, start = self.places.get(group), self.start_before_step(group, new)
+        if place and self.fits(place.block, 1, length, new):
+            if start == place.start:
+                return
+            is_quick = self.length - start <= _MOST_PIECES * abs(start - place.start)
+            if is_quick or place.block.spec.swap:
+                self.move(group, place.block, 0, start)
+                return
+        self._relocate(group, self._capacity(group, length, new, is_answer_next), start)
+
+    def _capacity(self, group: int, length: int, new: int = 1, is_answer_next: bool = True) -> int:
+        """With rows ahead for an answer, unless memory is short."""
+        spec = self.pool.groups[group]
+        least, ample = spec.retention.capacity(length, 0, new), spec.allocation(length, new)
+        if least == ample or not is_answer_next:
+            return least
+        room = self.pool.room_for([self])
+        needed = bytes_needed(self.pool.groups, length + spec.ahead)
+        return ample if room is None or needed <= room else least
+
+    def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
+        """Move to another block. The old one is freed on the way, unless it is still of use."""
+        spec, source = self.pool.groups[group], self.places.get(group)
+        if not is_compact and (spare := self.pool.spare(spec, 1, capacity)):
+            self.move(group, spare, 0, start)
+            return
+        block = self.pool.unallocated(spec, 1, capacity, is_compact)
+        whole = spec.row_bytes * capacity * block.arenas
+        is_kept = source and source.block.worth_keeping and self.pool.has_room(whole)
+        if source and start >= 0 and self._owns(source.block) and not is_kept:
+            self.pool.require(room_to_transfer(source.block, block))
+            with self.changing():
+                target = self._place_in(block, 0, 0, start)
+                transfer(self.pool, source, target, self.length)
+                self._settle(group, target)
+            if not is_compact:
+                self._allocations += len(spec.tensors) * block.arenas
+                self._moved_bytes += (self.length - start) * spec.row_bytes
+        elif source and is_compact:
+            self._settle(group, compact(self.pool, source, start, self.length))
+        else:
+            self.move(group, self.take(group, 1, capacity), 0, start)
+
+    def _owns(self, block: Block) -> bool:
+        """Whether nothing else refers to its rows."""
+        return not block.is_checkpoint and len(block.tenants) == 1
+
+    def _place_in(self, block: Block, slot: int, arena: int, start: int) -> Place:
+        pitch = self.length - start if block.spec.exact_rows else block.capacity
+        return Place(block, slot, arena, start, pitch)
+
+    def _zero(self, state: Place) -> None:
+        for part in state.block.spec.parts:
+            zeros = Rows(self.pool.zeros(state.block.spec.tensors[part.start]), 0, 1)
+            for index in range(len(part)):
+                self.pool.memory.copy(zeros, state.rows(part, index, -1), 1, 1)
+
+    def _adopt(self, group: int, source: Place, start: int) -> None:
+        """Copy another's rows, or a checkpoint's: as many of the last as short steps keep."""
+        spec, current = source.block.spec, self.places.get(group)
+        start = max(start, self.length - spec.most_rows())
+        if current and self.fits(current.block, 1, self.length):
+            block = current.block
+        else:
+            block = self.take(group, 1, self._capacity(group, self.length))
+        self.move(group, block, 0, start, source)
+
+    def _settle(self, group: int, place: Place) -> None:
+        previous = self.places.get(group)
+        place.block.tenants.add(self)
+        self.places[group] = place
+        if previous and previous.block is not place.block:
+            self.pool.leave(previous.block, self)
