@@ -25,7 +25,7 @@ from genloop_models.planning.step_program import (
     StepProgram,
 )
 
-_LARGEST_INLINE_INPUT = 32 << 10  # Bytes. A launch of its own computes a larger one sooner.
+LARGEST_INLINE_INPUT = 32 << 10  # Bytes. A launch of its own computes a larger one sooner.
 _PIECE, _PIECE_BYTES = 32, 72
 
 
@@ -249,7 +249,7 @@ class Schedule:
         choices = self._place(node.operands[1]) if len(node.operands) > 1 else None
         launch, width = self._ready(node.source), self.nodes[node.source].width
         nbytes = input_bytes(width, node.matrix)
-        is_inline = (self.tokens == 1 or choices is not None) and nbytes <= _LARGEST_INLINE_INPUT
+        is_inline = (self.tokens == 1 or choices is not None) and nbytes <= LARGEST_INLINE_INPUT
         prepared = None if is_inline else self._prepare(node, self.tokens > 1 and not choices)
         launch = prepared.first + 1 if prepared else launch
         if choices:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from genloop.kernels.records import MOST_TOKENS
+from genloop.kernels.schedule import LARGEST_INLINE_INPUT
 from genloop_models.planning.step_program import ITEM_BYTES, Attention, Matrix
 
 _STATIC_BYTES = 3 << 10  # Of a block's shared memory, for what the kernel declares itself.
@@ -80,9 +81,13 @@ def matmul_shape(
     scale_bytes = ITEM_BYTES[matrix.scales.dtype] if matrix.scales else 4
     scales = ceiling(8 * _LINE_BYTES // matrix.bits, matrix.block) if matrix.bits else 1
     line_bytes = _LINE_BYTES + scales * (8 * scale_bytes + matrix.offset_bits) // 8
-    stage_bytes = settings.warps * lines * 16 * line_bytes  # All warps'.
-    row_sums, sums_bytes = ceiling(row_lines, lines), 64 * slots
+    warps_bytes, sums_bytes = settings.warps * 16 * line_bytes, 64 * slots
     least_room = min(settings.shared_bytes, settings.paired_bytes) - _STATIC_BYTES
+    # A block must hold any input that it may compute itself.
+    inline_bytes = input_bytes + ceiling(row_lines, lines) * sums_bytes
+    if input_bytes <= LARGEST_INLINE_INPUT and lines * warps_bytes + inline_bytes > least_room:
+        lines = 1
+    stage_bytes, row_sums = lines * warps_bytes, ceiling(row_lines, lines)
     if stage_bytes + row_sums * MOST_TOKENS * sums_bytes > least_room:
         row_sums = min(row_sums, settings.warps)
     tile_bytes = row_sums * tokens * sums_bytes

@@ -1,15 +1,20 @@
-"""Launch shapes fit every GPU from Ampere on, and keep the order of sums whatever the step."""
+"""Launch shapes fit every GPU that has kernels, and keep the order of sums whatever the step."""
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from genloop.kernels.schedule import input_bytes
+from genloop.kernels.hip import launch_shapes
+from genloop.kernels.schedule import LARGEST_INLINE_INPUT, input_bytes
 from genloop.kernels.shapes import Settings, ceiling, matmul_shape
 from genloop_models.planning.step_program import Matrix, Weight
 
 
+@example(settings=launch_shapes(20, 64 << 10)["2 blocks"], rows=1536, columns=12288, bits=4)
 @given(
-    settings=st.builds(Settings, st.integers(8, 160), st.sampled_from([99 << 10, 227 << 10])),
+    settings=st.builds(Settings, st.integers(8, 160), st.sampled_from([99 << 10, 227 << 10]))
+    | st.sampled_from(
+        [own for count in (6, 48) for own in launch_shapes(count, 64 << 10).values()]
+    ),
     rows=st.integers(1, 1 << 18),
     columns=st.integers(1, 1024).map(lambda blocks: 32 * blocks),
     bits=st.sampled_from([0, 4, 8]),
@@ -23,6 +28,8 @@ def test_a_matmul_fits_and_has_the_same_units_for_any_tokens(settings, rows, col
     )
     sizes = settings.multiprocessors, input_bytes(columns, matrix)
     shapes = [matmul_shape(settings, matrix, tiles, 1, n, *sizes, False, False) for n in (1, 4, 8)]
+    if sizes[1] <= LARGEST_INLINE_INPUT:
+        shapes.append(matmul_shape(settings, matrix, tiles, 1, 1, *sizes, True, True))
     assert len({(shape.lines, shape.row_sums) for shape in shapes}) == 1
     assert all(shape.shared_bytes < settings.shared_bytes for shape in shapes)
     assert all(1 <= shape.blocks <= tiles and shape.stages >= 1 for shape in shapes)
