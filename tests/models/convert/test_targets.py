@@ -11,7 +11,9 @@ import pytest
 from genloop.providers.table import PROVIDERS
 from genloop_models.convert import convert
 from genloop_models.errors import ArgumentError, GenloopWarning
+from genloop_models.graph.file import load_graph
 from genloop_models.graph.preflight import problems
+from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
 from models.convert.harness import (
     CHECKPOINTS,
     CPU,
@@ -69,8 +71,10 @@ def test_fused_experts_differ_only_by_their_stated_approximation(tmp_path, packa
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pytest.mark.parametrize("precision", ["fp16", "int4"])
 def test_hip_can_run_every_node(package, name, precision):
-    graphs = package(name, precision, HIP).glob("*.onnx")
-    found = [problem for path in graphs for problem in problems(ir.load(path), HIP)]
+    folder, found = package(name, precision, HIP), []
+    for path in folder.glob("*.onnx"):
+        pad_narrow_matrices(file := load_graph(folder, path.name), HIP)  # As loading does.
+        found += problems(file.model, HIP)
     # Loading rewrites the layers that share a cache.
     shared = "an empty K and V|another layer's cache|GroupQueryAttention.*nothing reads"
     assert [problem for problem in found if not re.search(shared, problem)] == []

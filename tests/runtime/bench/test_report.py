@@ -53,6 +53,7 @@ def test_every_part_runs_on_hip(cli, tmp_path, hip_flags):
     flags = "-o", tmp_path, "-l", "8,9999", *SHORT, *hip_flags
     status, _, notes = cli("report", package("edge-split-gqa"), *flags)
     report, statuses, markdown = read(tmp_path)
+    assert statuses.pop("other kernels") == "skipped"  # A float32 model has no fused kernels.
     assert (status, set(statuses.values()), report["passes"]) == (0, {"passed"}, True), notes
     parts = report["parts"]
     for name in ("verify", "reload"):
@@ -60,7 +61,7 @@ def test_every_part_runs_on_hip(cli, tmp_path, hip_flags):
     assert [record["metrics"]["prompt_length"] for record in parts["text"]["records"]] == [8]
     assert "A row is left out" in parts["text"]["warnings"][0]
     assert parts["images"]["records"][0]["metrics"]["image_tokens"] > 0
-    assert len(re.findall(r"(?m)^## ", markdown)) == len(parts)
+    assert len(re.findall(r"(?m)^## ", markdown)) == len(statuses)
     printed = cli("compare", tmp_path / "report.json", tmp_path / "report.json")[1]
     assert "prompt 8 + image" in printed
 
@@ -78,7 +79,8 @@ def test_failures_are_recorded_with_no_name_or_private_path(
     status, _, _ = cli("report", f"Secret-client/{USER}'s model", "-o", "out", *flags)
     report, statuses, markdown = read(work / "out")
     assert (status, report["passes"]) == (1, False)
-    assert list(statuses.values()) == "passed passed failed failed skipped failed skipped".split()
+    expected = "passed passed failed failed skipped failed skipped skipped"
+    assert list(statuses.values()) == expected.split()
     assert [bool(record["error"]) for record in report["parts"]["text"]["records"]] == [True, False]
     for said in ("<user>@<host>: no kernels in <path>/b.hip:12", "<path>/gqa.cpp for <model>"):
         assert said in markdown

@@ -30,6 +30,7 @@ from genloop_models.graph.preflight import problems
 from genloop_models.package.media import FEATURE_INPUTS, MediaKind
 from genloop_models.planning.plan import EMBEDDED, Feed
 from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
 
 _PREFIX = "embedding/"
 
@@ -61,6 +62,7 @@ def merge_embedding(
     source.tidy()
     require(len(source.graph.inputs) == 1 + len(source.feeds), "it uses features in another way")
     require(not any(source.graph.subgraphs()), "it has subgraphs")
+    pad_narrow_matrices(embedding, target)
     require(not problems(embedding.model, target), "the provider cannot run it")
     computed = {operator(node) for node in source.graph if not is_weight(node.outputs[0])}
     replayed = target.captured_operators
