@@ -35,7 +35,7 @@ class Settings:
     long_lines: int = 24  # unless it has more than these in all.
     tile_elements: int = 16384  # Of attention's keys.
     expert_blocks: int = 2  # On a multiprocessor, in steps of several tokens.
-    splits_per_lane: int = 2  # In a merge.
+    splits_per_lane: int = 4  # In a merge.
 
     @property
     def warps(self) -> int:

@@ -36,17 +36,25 @@ DEVICE void narrow(float value, Half& to) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(
 // Starts a copy from global to shared memory. `end_copies` closes a group of them, and
 // `wait_for_copies` waits until only the warp's last PENDING groups are on their way.
 //
-// What is copied is read once, so it is the first to leave the L2 cache. The kernels' code and the
-// small vectors then stay there from one layer to the next.
-template <int BYTES> DEVICE void copy_ahead(void* to, const void* from) {
-  // Without the mask, ptxas 13 may add a uniform register to the address, and with a policy that
-  // makes an illegal instruction.
-  const u32 address = (u32)__cvta_generic_to_shared(to) & 0xfffffffu;
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(policy) : "memory");
-  else if constexpr (BYTES == 2) *(u16*)to = *(const u16*)from;
-  else asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(BYTES), "l"(policy) : "memory");
+// What is copied is read once. If it LEAVES_FIRST from the L2 cache, the kernels' code and the small
+// vectors stay there from one layer to the next. But a long run of such copies is slower.
+template <int BYTES, bool LEAVES_FIRST = true> DEVICE void copy_ahead(void* to, const void* from) {
+  const u32 address = __cvta_generic_to_shared(to);
+  if constexpr (BYTES == 2) {
+    *(u16*)to = *(const u16*)from;
+  } else if constexpr (LEAVES_FIRST) {
+    // Without the mask, ptxas 13 may add a uniform register to the address, and with a policy that
+    // makes an illegal instruction.
+    const u32 masked = address & 0xfffffffu;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(masked), "l"(from), "l"(policy) : "memory");
+    else asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3;" ::"r"(masked), "l"(from), "n"(BYTES), "l"(policy) : "memory");
+  } else if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(BYTES) : "memory");
+  }
 }
 DEVICE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() {
@@ -128,7 +136,7 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
   __builtin_amdgcn_wave_barrier();
 }
-template <int BYTES> DEVICE void copy_ahead(void* to, const void* from) {
+template <int BYTES, bool = true> DEVICE void copy_ahead(void* to, const void* from) {
   __builtin_memcpy(__builtin_assume_aligned(to, BYTES), __builtin_assume_aligned(from, BYTES), BYTES);
 }
 DEVICE void end_copies() {}
