@@ -97,6 +97,15 @@ def retyped(source, path, usual, **kinds):
     return write(path, metadata, tensors)
 
 
+def quantised(source, folder, kind):
+    """A float file, with each matrix whose rows suit them in blocks of 32."""
+    metadata, tensors = read(source)
+    for name, (_, data) in tensors.items():
+        if data.ndim == 2 and data.shape[1] % 32 == 0:
+            tensors[name] = kind, gguf.quantize(data, Kind[kind])
+    return write(folder / source.name, metadata, tensors)
+
+
 def llama(path, usual, layers=2, width=256, mlp_size=768, **kinds):
     """Random layers, with a head of its own if `kinds` has `output`."""
     metadata = {key: own for key, own in read(MOE)[0].items() if key.startswith("tokenizer.")}

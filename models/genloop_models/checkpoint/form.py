@@ -18,4 +18,5 @@ class Form(NamedTuple):
 
 
 FLOATS = Form(0, 0)
+Q4_0, Q8_0 = Form(4, 32), Form(8, 32)
 ROUNDED = Form(8, 32, is_rounded=True)

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from genloop_models.checkpoint.form import Q4_0
 from genloop_models.convert.blocks import Blocks
 from genloop_models.convert.checkpoint import Checkpoint, Floats
 from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
@@ -74,7 +75,10 @@ class RoutedExperts:
             "swiglu_int4": self._swiglu,
             "dense": self._dense,
         }
-        return kernels[graph.recipe.experts](graph.cast(x, graph.dtype), scores)
+        kernel, forms = graph.recipe.experts, {self._gate_up.form, self._down.form}
+        if kernel == "swiglu_int4" and not forms <= {None, Q4_0}:
+            kernel = "dense"  # A GGUF file may have other types in only some layers.
+        return kernels[kernel](graph.cast(x, graph.dtype), scores)
 
     def _scores(self, stream: Value, x: Value) -> Value:
         """The router is never quantised: rounding there changes which experts are chosen."""

@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from numpy.typing import NDArray
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities, Precision
-from genloop_models.checkpoint.form import FLOATS, ROUNDED, Form
+from genloop_models.checkpoint.form import FLOATS, Q4_0, Q8_0, ROUNDED, Form
 from genloop_models.checkpoint.gguf.decoder import Weights
-from genloop_models.checkpoint.gguf.model import GgufModel, read_model
+from genloop_models.checkpoint.gguf.model import GgufModel, holds_encoders, read_model
 from genloop_models.convert.assistant import start_assistant
 from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
@@ -23,11 +24,11 @@ from genloop_models.convert.job import NOTE, check_supported
 from genloop_models.convert.package import start_package
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
-from genloop_models.errors import ModelError, format_bytes
+from genloop_models.errors import ModelError, format_bytes, warn
 from genloop_models.package.assistant import is_assistant
 
-_Q4_0, _Q8_0 = Form(4, 32), Form(8, 32)
-_EXPERTS = re.compile(r"(layers\.\d+\.experts)\.")
+_REMEDY = "Use a Q4_0 file such as Google's, or give precision int4 to round this one again."
+_EXPERTS = re.compile(r"layers\.\d+\.experts\.")
 _ENCODER = re.compile(r"(vision|audio)_|embed_(vision|audio)\.")
 _SHARE_FOR_WEIGHTS = 0.9  # Of a device's memory. Beyond it, no useful cache would fit.
 
@@ -77,7 +78,25 @@ def start_import(
 
     `memory` is the device's, in bytes.
     """
-    model = read_model(path)
+    start = partial(_start, output=output, precision=precision, target=target, memory=memory)
+    try:
+        return start(read_model(path))
+    except ModelError as cause:
+        # An mmproj that cannot be read can be moved away, but ollama's encoders cannot.
+        if not holds_encoders(path):
+            raise
+        started = start(read_model(path, with_encoders=False))
+        warn(f"The encoders are left out, so the model will read only text. {cause}")
+        return started
+
+
+def _start(
+    model: GgufModel,
+    output: Path,
+    precision: Precision | None,
+    target: Capabilities,
+    memory: int | None,
+) -> tuple[WeightFile, Checkpoint]:
     try:
         check_supported(model.config)
     except ModelError as cause:
@@ -99,47 +118,55 @@ def _choose(
 ) -> tuple[Recipe, dict[str, Form], list[str]]:
     """The recipe, the form of each matrix that the recipe does not decide, and what to announce."""
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
-    sizes = Counter[Form | None]()
-    for name, weight in matrices.items():
-        sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
-    usual = max(sizes, key=sizes.__getitem__)
-    # To ask for the precision that the file has already is to ask for no change.
-    if precision and precision != {_Q4_0: "int4", _Q8_0: "int8"}.get(usual or FLOATS):
-        return Recipe.choose(precision, target), {}, []
-    if all(weight.form == FLOATS for weight in matrices.values()):
+    if not precision and all(weight.form == FLOATS for weight in matrices.values()):
         exact: Precision = "fp32" if target.activations == "float32" else "fp16"
         chosen = default_precision(model.config, replace(target, default_precision=exact), memory)
         return Recipe.choose(chosen.precision, target), {}, [chosen.reason] * bool(chosen.reason)
 
-    forms, notes = {name: _form(name, matrices, target) for name in matrices}, []
+    forms = {name: _form(name, matrices, target) for name in matrices}
     experts = [name for name in matrices if _EXPERTS.match(name)]
     recipe = Recipe.choose("int4", target)
     kernel = recipe.for_model(families.describe(model.config)).experts if experts else None
     if kernel == "geglu":
         forms |= _for_fused_experts({name: forms[name] for name in experts})
-    elif kernel == "swiglu_int4" and any(forms[name] != _Q4_0 for name in experts):
-        recipe = Recipe.choose("int8", target)
+    unrouted = [name for name in experts if kernel == "swiglu_int4" and forms[name] != Q4_0]
+    rounded = [name for name, form in forms.items() if form.is_rounded]
+    # To ask for the precision that the file has already is to ask for no change.
+    if precision and (precision != _own_precision(matrices) or unrouted or rounded):
+        return Recipe.choose(precision, target), {}, []
+
+    notes = []
+    if unrouted:
+        layers, count = ({name.rpartition(".")[0] for name in own} for own in (unrouted, experts))
+        recipe = Recipe.choose("int8", target) if layers == count else recipe
         notes.append(
-            f"{target.name} routes only Q4_0 experts, and these are {_kinds(matrices, experts)}. "
-            "So every expert runs for every token, which is exact but several times slower. Use "
-            "the model's Q4_0 file, or give precision int4 to round this one again."
+            f"{target.name} routes only Q4_0 experts, and this file has "
+            f"{_kinds(matrices, unrouted)}. So in {len(layers)} of {len(count)} layers every "
+            f"expert runs for every token, which is exact but several times slower. {_REMEDY}"
         )
-    if rounded := [name for name, form in forms.items() if form.is_rounded]:
+    if rounded:
         needed = sum(_nbytes(matrices[name].shape, form, target) for name, form in forms.items())
-        cause = f"{target.name} cannot run {len(rounded)} of this file's tensors as they are"
+        cause = f"{target.name} has no quick form for {len(rounded)} of this file's tensors"
         cause += f" ({_kinds(matrices, rounded)})"
         if memory and needed > memory * _SHARE_FOR_WEIGHTS:
             raise ModelError(
                 f"{cause}. With those in 8 bits, {model.header.path.name} would take "
-                f"{format_bytes(needed)} of the device's {format_bytes(memory)}. Use the model's "
-                "Q4_0 file, or give precision int4 to round this one again."
+                f"{format_bytes(needed)} of the device's {format_bytes(memory)}. {_REMEDY}"
             )
         notes.append(
-            f"{cause}, so they are converted to 8 bits, and the weights take "
-            f"{format_bytes(needed)}. A Q4_0 or Q8_0 file keeps its layers' weights."
+            f"{cause}, so they are converted to 8 bits. The weights take {format_bytes(needed)}."
         )
     # Nothing may be folded into the matrices' columns, as for a checkpoint with a 4-bit grid.
     return replace(recipe, on_grid=frozenset(forms), is_mostly_on_grid=True), forms, notes
+
+
+def _own_precision(matrices: Weights) -> str | None:
+    """The precision whose form most of the layers' weights have, if there is one."""
+    sizes = Counter[Form | None]()
+    for name, weight in matrices.items():
+        sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    return {Q4_0: "int4", Q8_0: "int8"}.get(usual or FLOATS)
 
 
 def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
@@ -159,7 +186,7 @@ def _for_fused_experts(forms: dict[str, Form]) -> dict[str, Form]:
     for name, form in forms.items():
         layer = name.rpartition(".")[0]
         both = {forms.get(f"{layer}.{matrix}") for matrix in ("gate_up_proj", "down_proj")}
-        if form != _Q8_0 and both not in ({_Q4_0}, {FLOATS}):
+        if form != Q8_0 and both not in ({Q4_0}, {FLOATS}):
             changed[name] = ROUNDED
     return changed
 

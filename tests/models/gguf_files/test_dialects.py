@@ -79,6 +79,7 @@ def as_ollama_writes(source, path):
             ):
                 name = re.sub(old, new, name)
             tensors[name] = tensor
+        tensors["v.clamp_data"] = "F32", np.zeros(32, np.float32)
     for name in [name for name in tensors if "ffn_gate_up_exps" in name]:
         kind, both = tensors.pop(name)
         for half, data in zip(("gate", "up"), np.split(both, 2, axis=1), strict=True):
@@ -95,6 +96,28 @@ def as_ollama_writes(source, path):
 def test_ollamas_file_holds_the_encoders_too(tmp_path):
     with fresh_model(as_ollama_writes(FILES / "audio-edge", tmp_path / "blob")) as model:
         check_media(model, EDGE)
+
+
+def test_ollamas_file_still_reads_text_if_its_encoders_are_unknown(tmp_path):
+    whole = as_ollama_writes(FILES / "audio-edge", tmp_path / "whole")
+    source = ggufs.changed(whole, tmp_path / "blob", tensors={"a.blk.1.ln1.weight": None})
+    with pytest.warns(genloop.GenloopWarning, match="read only text.*layers.1.norm_pre_attn"):
+        model = fresh_model(source)
+    with model:
+        assert_close(*(lossless.stepwise_logits(own) for own in (source, whole)))
+        assert not model._runtime.package.graphs.audio
+
+
+def test_quantised_encoders_and_tables_keep_their_weights(tmp_path):
+    source = ggufs.quantised(FILES / "audio-edge" / "model.gguf", tmp_path, "Q4_1")
+    ggufs.quantised(FILES / "audio-edge" / "mmproj-F32.gguf", tmp_path, "Q8_0")
+    found = []
+    for precision in (None, "fp32"):
+        with ggufs.loaded(source, precision=precision, rounds_activations=False) as model:
+            generator = model.generator(images=[PICTURE], audio=[AUDIO / "a.wav"])
+            generator.append([2, 507, 200, 508, *random_tokens(20)])
+            found.append(generator.logits())
+    assert_close(*found)
 
 
 def test_ollamas_experts_are_joined_and_stay_exact(tmp_path):

@@ -132,12 +132,23 @@ def test_q4_0_experts_are_one_node_with_their_own_codes(target, tmp_path):
 def test_other_experts_are_announced_or_refused(tmp_path):
     source = ggufs.retyped(ggufs.MOE, tmp_path / "model.gguf", "Q4_K", ffn_down_exps="Q8_0")
     on_hip = convert.note_on(imported(source, tmp_path / "hip", "hip"))
-    assert "routes only Q4_0 experts, and these are Q4_K, Q8_0" in on_hip
+    assert "only Q4_0 experts, and this file has Q4_K, Q8_0. So in 2 of 2 layers" in on_hip
     on_cuda = convert.note_on(imported(source, tmp_path / "cuda", "cuda", memory=1 << 20))
-    assert "2 of this file's tensors as they are (Q4_K), so they are converted to 8" in on_cuda
+    assert "2 of this file's tensors (Q4_K), so they are converted to 8" in on_cuda
     with pytest.raises(genloop.ModelError, match=r"of the device's 700.0 KiB. Use .* Q4_0 file"):
         imported(source, tmp_path / "small", "cuda", memory=700 << 10)
     assert not convert.note_on(imported(source, tmp_path / "asked", "cuda", "int4", 700 << 10))
+
+
+@pytest.mark.filterwarnings("ignore:This provider routes experts only through a sigmoid")
+@pytest.mark.parametrize(("precision", "routed"), [(convert.AS_STORED, 1), ("int4", 2)])
+def test_hip_routes_the_layers_that_are_q4_0(precision, routed, tmp_path):
+    """With an importance matrix, llama.cpp's Q4_0 has Q4_1 in its first layers."""
+    changes = {"blk.0.ffn_down_exps.weight": ggufs.random_tensor("Q4_1", (4, 256, 32))}
+    source = ggufs.changed(ggufs.MOE, tmp_path / "model.gguf", tensors=changes)
+    package = imported(source, tmp_path, "hip", precision)
+    assert [n.op_type for n in onnx.load(package / "model.onnx").graph.node].count("QMoE") == routed
+    assert ("has Q4_1. So in 1 of 2 layers" in convert.note_on(package)) == (routed == 1)
 
 
 def test_every_load_announces_8_bits(tmp_path, cli):

@@ -6,21 +6,20 @@ import numpy as np
 import onnx
 import pytest
 
+import assistants
 import fusing
-import genloop
 import ggufs
 import host_gpu
 import lossless
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop_models import convert
 from genloop_models.source.opening import open_package
-from support import fresh_model, random_tokens
+from support import DATA, fresh_model, random_tokens
 
 LIMITS = {"float16": 2e-3, "bfloat16": 0.015}
 FILES = {
     "edge-Q4_K_M": lambda path: ggufs.EDGE / "model.gguf",
     "edge-Q5_K": lambda path: ggufs.retyped(ggufs.EDGE, path, "Q5_K", per_layer_token_embd="Q4_K"),
+    "with-encoders": lambda path: with_encoders(path.parent),
     "experts-Q4_0": lambda path: ggufs.MOE / "model.gguf",
     "experts-Q4_K": lambda path: ggufs.retyped(ggufs.MOE, path, "Q4_K", attn_k="Q6_K"),
     # Rows of several units, and in one launch every form that a matmul has.
@@ -35,9 +34,15 @@ FILES = {
 }
 
 
+def with_encoders(folder):
+    """Its tables are then read by a graph of their own, which is merged into the decoder."""
+    shutil.copy(DATA / "gguf" / "audio-edge" / "mmproj-F32.gguf", folder)
+    return ggufs.quantised(DATA / "gguf" / "audio-edge" / "model.gguf", folder, "Q4_1")
+
+
 def float32_logits(source, precision, tokens):
-    options = LoadOptions("cpu", rewrite=False, precision=precision, rounds_activations=False)
-    with genloop.Model(Runtime(source, options)) as reference:
+    options = {"rewrite": False, "precision": precision, "rounds_activations": False}
+    with ggufs.loaded(source, **options) as reference:
         return fusing.logits_in_steps_of(len(tokens), reference, tokens)
 
 
@@ -73,6 +78,21 @@ def test_a_gguf_file_gives_the_logits_of_its_dequantised_weights(device, name, t
         original, exact = exact, float32_logits(folder, None, tokens)
         assert np.median(lossless.errors_by_position(exact, original)) < 0.03
     check(device, folder, exact, tokens)
+
+
+def test_an_assistant_with_offsets_drafts_on_the_fused_kernels(device, tmp_path):
+    (target, assistant), tokens, drafts = ggufs.pair(tmp_path), random_tokens(30), []
+    fused = fusing.load(device, target, drafter=assistant)
+    assert fused._runtime.drafter.drafts_in_step
+    for model in (fused, fresh_model(target, precision="fp32", drafter=assistant)):
+        with model, model.generator(speculate=False) as generator:
+            generator.append(tokens[:10])
+            for token in tokens[10:]:
+                generator.logits()
+                generator._sequence.append(token)
+                drafts += assistants.propose(model, generator._sequence, 1)
+    assert len(set(drafts)) > 10
+    assert np.mean(np.equal(drafts[:20], drafts[20:])) >= 0.9
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -108,7 +108,7 @@ def read_encoders(header: Header) -> tuple[Config, Weights]:
     stored = {
         name: Weight.of(tensor)
         for name, tensor in header.tensors.items()
-        if name.startswith(("v.", "a.", "mm."))
+        if name.startswith(("v.", "a.", "mm.")) and name != "v.clamp_data"  # ollama's spare copy.
     }
     if "mm.a.fc.weight" in stored:
         stored = {

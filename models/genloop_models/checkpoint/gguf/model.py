@@ -63,22 +63,28 @@ class GgufModel:
         return found
 
 
-def read_model(path: Path) -> GgufModel:
+def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
     """Only headers and small tensors are read. `path` is as `find_parts` takes it."""
     parts = find_parts(path)
     header = read_header(parts.shards)
     config, weights = read_decoder(header)
-    vocabulary, template = Vocabulary(header), None
+    vocabulary, template = Vocabulary(header, config.get("vocab_size")), None
     # Only ollama writes this key. Any other file with no template is a base model.
     if is_manifest(path) or header.metadata.has("tokenizer.ggml.eos_token_ids"):
         template = template_for(config["model_type"], "embed_tokens_per_layer.weight" in weights)
     if config["model_type"] == "gemma4_text":
-        if found := _find_encoders(header, parts.encoders, config["hidden_size"]):
+        width = config["hidden_size"]
+        if with_encoders and (found := _find_encoders(header, parts.encoders, width)):
             root, encoder_weights = read_encoders(found)
             config, weights = _with_encoders(config, root, vocabulary), weights | encoder_weights
     elif any(name.startswith("v.") for name in header.tensors):
         warn(f"The vision encoder in {header.path} is not converted: it will read only text.")
     return GgufModel(header, config | vocabulary.special_ids(), weights, vocabulary, template)
+
+
+def holds_encoders(path: Path) -> bool:
+    """Whether the model's own file has encoders in it, as ollama's do."""
+    return any(name.startswith("mm.") for name in read_header(find_parts(path).shards).tensors)
 
 
 def _find_encoders(header: Header, others: list[Path], width: int) -> Header | None:

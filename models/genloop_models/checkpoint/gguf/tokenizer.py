@@ -45,7 +45,8 @@ _STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text
 class Vocabulary:
     """It is empty if the file has none."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, size: int | None = None) -> None:
+        """`size` is the model's. ollama lists a token beyond it for Gemma 3."""
         self._header, self._keys = header, header.keys("tokenizer.ggml")
         keys = self._keys
         self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
@@ -55,6 +56,7 @@ class Vocabulary:
         self._types = list(keys.items("token_type", int, normal))
         if len(self._types) != len(self._tokens):
             raise keys.error("token_type", "a type for each token")
+        self._tokens = self._tokens[:size]
         while self._tokens and self._types[len(self._tokens) - 1] == TokenType.UNUSED:
             self._tokens.pop()  # These only pad the vocabulary to the table's size.
         self.ids: dict[str, int] = {}
