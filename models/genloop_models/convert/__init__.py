@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from genloop_models import files
 from genloop_models.capabilities import Capabilities, Precision
@@ -55,25 +56,28 @@ __all__ = [
 _graphs_folder: ContextVar[Path | None] = ContextVar("graphs_folder", default=None)
 
 
+class Decision(NamedTuple):
+    precision: Choice
+    reason: str = ""  # A note for the user, if this is not the provider's usual precision.
+
+
 def choose_precision(
     checkpoint: Path,
     asked: str | None,
     target: Capabilities,
     memory: int | None,
     adapter: Adapter | None = None,
-) -> tuple[Choice, str]:
-    """The precision that is asked for, or else the best for a device with `memory` bytes.
-
-    The reason comes with it, if that is not the provider's usual one.
-    """
+) -> Decision:
+    """The precision that is asked for, or else the best for a device with `memory` bytes."""
     if not asked and checkpoint.is_file():
-        return AS_STORED, ""
+        return Decision(AS_STORED)
     if not asked:
         config = files.read_json(checkpoint, "config.json")
         usual = default_precision(config, target, memory)
         # An adapter moves the weights off any grid that they have.
-        return ("int4", "") if not adapter and is_made_for_int4(checkpoint, config) else usual
-    return known_precision(asked), ""
+        is_on_grid = not adapter and is_made_for_int4(checkpoint, config)
+        return Decision("int4") if is_on_grid else Decision(*usual)
+    return Decision(known_precision(asked))
 
 
 def known_precision(asked: str) -> Precision:
