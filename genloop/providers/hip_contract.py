@@ -4,7 +4,7 @@ Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element typ
 NumPy spells them.
 """
 
-from genloop_models.capabilities import Int8Cache, Rule
+from genloop_models.capabilities import Condition, Int8Cache, Rule
 from genloop_models.planning.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
@@ -96,6 +96,7 @@ _OTHER_ATTENTION_RULES = [
     Rule(_MULTI_HEAD, _FAILS, output=3),
 ]
 
+_NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
 _NBITS = "com.microsoft.MatMulNBits"
 _GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
 _QUANTISED_RULES = [
@@ -105,8 +106,12 @@ _QUANTISED_RULES = [
     _not_typed(_NBITS, 3, _REJECTED, "float32"),  # zero_points
     _not_typed(_NBITS, 3, _MISREAD, "float16"),
     Rule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
+    Rule(_NBITS, _MISREAD, condition=_NARROW),
+    Rule(_NBITS, _MISREAD, condition="a row of weights that ends within a block"),
     Rule(_NBITS, _FAILS, input=4),  # g_idx
     Rule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
+    _not_typed(_GATHER_BLOCKS, 0, _MISREAD, "uint4"),
+    Rule(_GATHER_BLOCKS, _MISREAD, condition="packed zero points for an odd number of blocks"),
 ]
 
 _QMOE = "com.microsoft.QMoE"
@@ -115,6 +120,11 @@ _QMOE_RULES = [
     Rule(_QMOE, _IGNORED, attribute="activation_type", allowed=("swiglu",), default="relu"),
     _only(_QMOE, "expert_weight_bits", 4, _MISREAD),
     Rule(_QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"),  # As MatMulNBits.
+    Rule(_QMOE, _MISREAD, condition=_NARROW),
+    Rule(_QMOE, _MISREAD, condition="a row of weights that ends within a block"),
+    Rule(_QMOE, _FAILS, condition="having over 1,024 experts"),
+    Rule(_QMOE, _MISREAD, attribute="k", allowed=tuple(range(1, 17)), default=1),
+    *(_not_typed(_QMOE, scales, _MISREAD, "float32", "bfloat16") for scales in (3, 6)),
     _only(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "quant_type", "int", _IGNORED),
