@@ -71,7 +71,7 @@ def _planned(
     from genloop.kernels.records import CANDIDATES
     from genloop.kernels.schedule import Schedule
     from genloop.providers.table import PLUGIN, PROVIDERS
-    from genloop_kv import longest_within
+    from genloop_kv import bytes_needed, longest_within
     from genloop_models.package.media import ENCODERS
     from genloop_models.planning import compiled
     from genloop_models.planning.planner import make_plan
@@ -109,9 +109,6 @@ def _planned(
     groups = cache_specs(plan, limits, provider)
     length = length or min(limits.context_length, 4096)
 
-    def cache_bytes(tokens: int) -> int:
-        return sum(group.nbytes(tokens) for group in groups)
-
     room = options.max_cache_bytes
     if (free := _free_bytes(device)) is not None:
         is_roomy = has_room_for_scales(free - held, held)
@@ -147,7 +144,7 @@ def _planned(
         "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
         "weight_bytes": weight_bytes,
-        "memory_bytes": held + _WORKSPACE_BYTES + cache_bytes(length),
+        "memory_bytes": held + _WORKSPACE_BYTES + bytes_needed(groups, length),
         "fitting_context": None
         if room is None
         else longest_within(groups, room, limits.context_length),
@@ -169,7 +166,7 @@ def _planned(
         "rewrites": list(plan.rewrites),
         "cache": {
             "length": length,
-            "bytes": cache_bytes(length),
+            "bytes": sum(group.nbytes(length) for group in groups),
             "unbounded_bytes": sum(g.row_bytes * (1 if g.is_state else length) for g in groups),
         },
         "warnings": list(plan.warnings),

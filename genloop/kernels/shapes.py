@@ -36,7 +36,7 @@ class Settings:
     long_lines: int = 24  # unless it has more than these in all.
     tile_elements: int = 16384  # Of attention's keys.
     expert_blocks: int = 2  # On a multiprocessor, in steps of several tokens.
-    splits_per_lane: int = 2  # In a merge.
+    splits_per_lane: int = 4  # In a merge.
 
     @property
     def warps(self) -> int:
@@ -123,6 +123,8 @@ def attention_shape(settings: Settings, node: Attention) -> AttentionShape:
     sets = ceiling(node.width // node.head_size // node.kv_heads, 8)
     splits = min(max(settings.multiprocessors // (node.kv_heads * sets), 1), 128)
     if node.window:
+        if ceiling(node.window, tile) > splits and tile > 32:
+            tile //= 2  # A block with several tiles starts sooner on smaller ones.
         tiles = ceiling(node.window, tile)
         splits = ceiling(tiles, ceiling(tiles, splits))
     parts = min(settings.warps * 16 // tile, ceiling(node.head_size, 32))

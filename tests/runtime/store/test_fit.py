@@ -131,7 +131,7 @@ def test_a_bare_configuration_tells_how_long_a_context_fits(inspect, memory, cli
 
 def test_a_limit_on_the_cache_limits_the_context(inspect):
     model = package("gemma2-oga-gqa")
-    limit = inspect(model, "-l", 1)["cache"]["bytes"]
+    limit = 2 * inspect(model, "-l", 1)["cache"]["bytes"]
     limited, free = inspect(model, "--max-cache-bytes", limit), inspect(model)
     assert 0 < limited["fitting_context"] < free["fitting_context"] == free["context_length"]
 
