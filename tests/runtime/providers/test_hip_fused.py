@@ -110,10 +110,11 @@ def test_there_is_one_copy_of_the_weights_and_the_cache_is_the_gpus(
         loaded = fusing_counters.read()
         # The provider's graphs have compiled in only their vectors.
         assert 0 < loaded.weight_bytes < 0.05 * decoder.fused.model.weights.nbytes
+        pool = model._runtime.engine.pool
+        warm = pool.held_bytes  # The blocks of the warm-up's last step.
         sequence = fusing.computed(model, random_tokens(400))
-        held = sequence.cache.stats().nbytes
-        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= held > 0
-        del decoder, sequence
+        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= pool.held_bytes - warm > 0
+        del decoder, pool, sequence
     assert fusing_counters.read().gpu_bytes == before.gpu_bytes
 
 
