@@ -65,7 +65,7 @@ class Blocks(Graph):
             return Layout(form.bits, form.block) if form.bits else None
         return self.recipe.layout(matrix.columns, matrix.on_grid, matrix.name)
 
-    def _offsets(self, matrix: Matrix, transposed: bool) -> Value:
+    def offsets(self, matrix: Matrix, transposed: bool) -> Value:
         region, plane = self.weights.offsets(matrix, self.dtype, transposed), matrix.planes[-1]
         shape = [plane.columns, plane.rows] if transposed else [plane.rows, plane.columns]
         return self.weight(f"{matrix.name}.offsets", region, shape)
@@ -95,7 +95,7 @@ class Blocks(Graph):
             accuracy_level=_INT8_ARITHMETIC if self.dtype == np.float32 else 0,
         )
         if matrix.form and matrix.form.has_offsets:
-            return add_to_matmul(self, product, self._offsets(matrix, transposed=True), rank)
+            return add_to_matmul(self, product, self.offsets(matrix, transposed=True), rank)
         return product
 
     def runs(self, outputs: Mapping[str, int]) -> list[dict[str, int]]:
@@ -168,7 +168,7 @@ class Blocks(Graph):
                 quantize_axis=1,
             )
             if table.form and table.form.has_offsets:
-                totals = self._gather(self._offsets(table, transposed=tied), ids, tied)
+                totals = self._gather(self.offsets(table, transposed=tied), ids, tied)
                 return add_to_lookup(self, rows, totals, table.columns, block)
             return rows
         if tied:

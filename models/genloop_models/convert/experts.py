@@ -15,7 +15,15 @@ from genloop_models.convert.weights import Matrix, stacked
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import Product, gated, grouped_experts, one_hot, route
+from genloop_models.graph.feedforward import (
+    Product,
+    WithOffsets,
+    gated,
+    grouped_experts,
+    one_hot,
+    route,
+)
+from genloop_models.graph.offsets import block_means
 
 # x * sigmoid(1.702 * x) is within 0.021 of GELU everywhere.
 _SIGMOID_SLOPES = {"silu": 1.0, "gelu": 1.702, "gelu_tanh": 1.702}
@@ -96,9 +104,19 @@ class RoutedExperts:
     def _grouped(self, x: Value, scores: Value) -> Value:
         graph = self._graph
 
-        def product(matrices: Matrix) -> Product:
-            each = matrices.rows // self._count
-            return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each), 2)
+        def product(matrices: Matrix) -> Product | WithOffsets:
+            each, form = matrices.rows // self._count, matrices.form
+            if not (form and form.has_offsets):
+                return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))
+
+            def offsets(means: Value, expert: int) -> Value:
+                totals = graph.offsets(matrices.part(expert * each, each), transposed=True)
+                return graph.op("MatMul", means, totals)
+
+            symmetric = product(replace(matrices, form=form._replace(has_offsets=False)))
+            assert not isinstance(symmetric, WithOffsets)
+            means = partial(block_means, graph, columns=matrices.columns, block=form.block, rank=2)
+            return WithOffsets(symmetric, means, offsets)
 
         mixed = grouped_experts(
             graph,

@@ -4,6 +4,7 @@ The converter builds with these, and so does the rewrite that takes a fused node
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,14 @@ from genloop_models.families.architecture import Activation, Experts
 from genloop_models.graph.builder import Builder, Value, dtype_of
 
 Product = Callable[[Value, int], Value]  # Some rows, times the matrix of the expert so numbered.
+
+
+class WithOffsets(NamedTuple):
+    """Experts whose weights have offsets, as in offsets.py. Their inputs' means are taken once."""
+
+    symmetric: Product
+    means: Callable[[Value], Value]
+    offsets: Product  # Of the means.
 
 
 def activate(graph: Builder, x: Value, activation: Activation) -> Value:
@@ -40,8 +49,8 @@ def grouped_experts(
     scores: Value,
     experts: Experts,
     activation: Activation,
-    gate_up: Product,
-    down: Product,
+    gate_up: Product | WithOffsets,
+    down: Product | WithOffsets,
 ) -> Value:
     """Sort the rows of `x` by expert and multiply each group. An empty group reads no weights."""
 
@@ -49,7 +58,10 @@ def grouped_experts(
         floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.
         return graph.top_k(floats, graph.shape(numbers), largest=False)[1]
 
-    def multiply_groups(rows: Value, product: Product) -> Value:
+    def multiply_groups(rows: Value, product: Product | WithOffsets) -> Value:
+        if isinstance(product, WithOffsets):
+            offsets = multiply_groups(product.means(rows), product.offsets)
+            return graph.op("Add", multiply_groups(rows, product.symmetric), offsets)
         groups = graph.ops(experts.count, "Split", rows, sizes, axis=0)
         products = (product(group, expert) for expert, group in enumerate(groups))
         return graph.op("Concat", *products, axis=0)

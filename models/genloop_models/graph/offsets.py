@@ -41,11 +41,16 @@ def add_to_matmul(graph: Builder, product: Value, totals: Value, rank: int) -> V
     """`product` is the result of MatMulNBits, with `rank` axes. `totals` is [blocks, outputs]."""
     node = product.producer()
     assert node is not None
-    block, kept = attribute(node, "block_size"), [0] * (rank - 1)
-    count = attribute(node, "K") // block
-    mean = graph.constant(np.full((block, 1), 1 / block), dtype_of(product))
-    means = graph.op("MatMul", graph.reshape(node.inputs[0], *kept, count, block), mean)
-    return graph.op("Add", product, graph.op("MatMul", graph.reshape(means, *kept, count), totals))
+    assert node.inputs[0] is not None
+    sizes = attribute(node, "K"), attribute(node, "block_size")
+    means = block_means(graph, node.inputs[0], *sizes, rank)
+    return graph.op("Add", product, graph.op("MatMul", means, totals))
+
+
+def block_means(graph: Builder, x: Value, columns: int, block: int, rank: int) -> Value:
+    shape = *[0] * (rank - 1), columns // block
+    mean = graph.constant(np.full((block, 1), 1 / block), dtype_of(x))
+    return graph.reshape(graph.op("MatMul", graph.reshape(x, *shape, block), mean), *shape)
 
 
 def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, block: int) -> Value:
