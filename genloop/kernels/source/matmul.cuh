@@ -50,6 +50,8 @@ template <class Job> struct Matmul {
   // So each warp first sums TURNS_ALONE units.
   static constexpr bool IS_SHORT = Job::TURNS_ALONE == 0;
 
+  static constexpr bool IS_SMALL = 16ll * TILES * SLOTS * ROW_BYTES < 20 << 20;  // See `copy_ahead`.
+
   struct Shared {
     NormSums<Job::NORMS> norms;
     Routing<Job::EXPERTS ? Job::EXPERTS : 1, Job::CHOSEN> routing;
@@ -71,7 +73,8 @@ template <class Job> struct Matmul {
     if constexpr (Job::EXPERTS > 0) {
       constexpr int EACH = Job::SUMS ? Job::OUTPUTS : Job::OUTPUTS / Job::CHOSEN;
       const int slot = Job::SUMS ? slot_of(unit) : first / EACH;
-      output += shared.routing.chosen[slot] * (Job::ROWS / Job::EXPERTS) - (Job::SUMS ? 0 : slot * EACH);
+      output *= Job::ROW_STEP;
+      output += shared.routing.chosen[slot] * (Job::ROWS / Job::EXPERTS) - (Job::SUMS ? 0 : slot * EACH * Job::ROW_STEP);
     }
     return output + (half ? Job::LAST_HALF_ROW : Job::FIRST_HALF_ROW);
   }
@@ -84,11 +87,11 @@ template <class Job> struct Matmul {
     UNROLL for (int half = 0; half < 2; half++) {
       const int first = row_of(unit, half, first_row);
       const u8* values = (const u8*)arguments.values[half] + (long long)first * ROW_BYTES + (part * LINES * SHARING + lane() % SHARING) * 16;
-      const long long apart = Job::NAMES_ROWS || Job::OUTPUTS % TILE_OUTPUTS ? row_of(unit, half, first_row + 4) - first : 4;
+      const long long apart = Job::NAMES_ROWS || Job::OUTPUTS % TILE_OUTPUTS ? row_of(unit, half, first_row + 4) - first : 4 * Job::ROW_STEP;
       UNROLL for (int line = 0; line < LINES; line++) UNROLL for (int i = 0; i < 2; i++) {
         constexpr int LAST_BYTES = LAST_PIECES * Line::PIECE_BYTES;
         if (128 * line + 128 <= LAST_BYTES || part < PARTS - 1 || 128 * line + 16 * sixteen < LAST_BYTES)
-          copy_ahead<16>(shared_at<u8>(stage + Line::offset(row + 4 * i, sixteen), line * sizeof(Line) + half * 8 * 128),
+          copy_ahead<16, IS_SMALL>(shared_at<u8>(stage + Line::offset(row + 4 * i, sixteen), line * sizeof(Line) + half * 8 * 128),
                          values + i * apart * ROW_BYTES + line * 128 * INTERLEAVE);
       }
     }
@@ -108,7 +111,7 @@ template <class Job> struct Matmul {
       if (line < LINES && start < PITCH) {
         u8* const to = shared_at<u8>(stage + (OFFSETS ? Line::offsets_offset(lane() % 16) : Line::scales_offset(lane() % 16)) + line * sizeof(Line) + own % BYTES);
         if constexpr (EACH == 1) *to = stored[start];
-        else copy_ahead<EACH>(to, stored + start);
+        else copy_ahead<EACH, IS_SMALL>(to, stored + start);
       }
     }
   }
