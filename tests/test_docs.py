@@ -20,6 +20,7 @@ STAND_INS = {
     "google/gemma-4-E4B-it": (DATA / "audio" / "edge").as_posix(),
     "path/to/model.gguf": (DATA / "gguf" / "gemma4-moe-Q4_0" / "model.gguf").as_posix(),
     "path/to/model": package("gemma2-oga-gqa").as_posix(),
+    "google/gemma-4-E2B-it-qat-q4_0-gguf": (DATA / "gguf" / "gemma4-moe-Q4_0").as_posix(),
     "google/gemma-4-E2B-it-assistant": (DATA / "assistants" / "edge").as_posix(),
     "google/gemma-4-E2B-it": (DATA / "checkpoints" / "gemma4-edge").as_posix(),
 }

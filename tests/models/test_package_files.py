@@ -118,7 +118,7 @@ def test_missing_things_are_named(folder, tmp_path):
         (folder, r"model.onnx.data is missing"),
         (tmp_path, "holds no model"),
         (tmp_path / "absent", "does not exist"),
-        (folder / "tokenizer.json", "not a .onnx file"),
+        (folder / "tokenizer.json", "not a .onnx or .gguf file"),
     ):
         with pytest.raises(genloop.ModelError, match=message):
             fresh_model(source)
