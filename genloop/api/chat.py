@@ -204,7 +204,7 @@ class Chat:
         """Drop the oldest turns, never the system prompt, to leave room for an answer."""
         if not self._trim:
             return messages, 0
-        context, prompter = self._runtime.context_length, self._runtime.prompter
+        context, prompter = self._runtime.longest_sequence, self._runtime.prompter
         limit = context - min(options.max_new_tokens or 1024, context // 4)
         # Going well below the limit lets the next few turns reuse this prefix.
         target = min(limit, context * 2 // 3)

@@ -31,6 +31,7 @@ from genloop.providers.table import Provider
 from genloop.sampling.defaults import read_defaults
 from genloop.sampling.options import Options
 from genloop.text.codec import Codec
+from genloop_kv import longest_within
 from genloop_models.errors import ArgumentError, ModelError, warn
 from genloop_models.files import package_file
 from genloop_models.media.images import ImageSettings
@@ -152,6 +153,13 @@ class Runtime:
     @property
     def stop_ids(self) -> frozenset[int]:
         return self.config.stop_ids
+
+    @cached_property
+    def longest_sequence(self) -> int:
+        """The context's length, or less if `max_cache_bytes` has no room for that."""
+        if (limit := self.engine.pool.limit) is None:
+            return self.context_length
+        return longest_within(self.cache_specs, limit, self.context_length)
 
     def require_codec(self, needed_for: str) -> Codec:
         return self.config.require_codec(needed_for)

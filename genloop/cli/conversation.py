@@ -78,7 +78,7 @@ class Conversation:
         result = show_markdown(stream, self._console) if self._console else show_plain(stream)
         if count := self._chat.dropped_turns - dropped:
             note(f"The context was full, so the oldest {count} turn(s) were dropped.")
-        line = statistics(result, self._model.context_length)
+        line = statistics(result, self._model._runtime.longest_sequence)
         if self._console:
             self._console.print(f"{line}\n", style="dim", markup=False)
         else:

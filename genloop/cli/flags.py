@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 Given = dict[str, Any]
 
-_MODEL_HELP = "A folder, a .onnx file or a Hugging Face Hub id."
+_MODEL_HELP = "A folder, a .gguf or .onnx file, a Hugging Face Hub id, or ollama:NAME."
 SPECULATE_HELP = "ngram, a draft model, or off. Default: the --drafter or MTP head, if any."
 # For a command that has an argument of its own. The others use `takes_model`.
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]

@@ -143,6 +143,7 @@ def _planned(
         "mtp_head": bool(package.graphs.mtp and options.rewrite),
         "switches": list(plan.switches),
         "prefill_chunk": limits.chunk,
+        "max_cache_bytes": options.max_cache_bytes,
         "weight_bytes": weight_bytes,
         "memory_bytes": held + _WORKSPACE_BYTES + bytes_needed(groups, length),
         "fitting_context": None
@@ -199,6 +200,8 @@ def _fit(facts: dict[str, Any]) -> str:
         return "not known, since the device is not here or does not tell its memory"
     whole = ", the whole context" if tokens == facts["context_length"] else ""
     answer = f"{tokens:,} tokens{whole}" if tokens else "no"
+    if limit := facts["max_cache_bytes"]:
+        answer += f", with a cache of at most {format_bytes(limit)}"
     free, total = facts["device"]["free_bytes"], facts["device"]["total_bytes"]
     return (
         answer

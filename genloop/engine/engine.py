@@ -103,12 +103,14 @@ class Engine:
             if (needed := bytes_needed(self.pool.groups, length)) <= room:
                 return room - needed
             longest = longest_within(self.pool.groups, room, length)
-            raise OutOfMemoryError(
+            remedy = "raise max_cache_bytes" if self._is_at_its_limit() else "free some memory"
+            error = OutOfMemoryError(
                 f"The KV cache needs {format_bytes(needed)} for {length:,} tokens, and has room "
-                f"for {format_bytes(room)}, which is {longest:,} tokens. Use fewer tokens, "
-                f"{'raise max_cache_bytes' if self._is_at_its_limit() else 'free some memory'}, "
-                "or close any other generators."
+                f"for {format_bytes(room)}, which is {longest:,} tokens of prompt and answer. Use "
+                f"fewer tokens, {remedy}, or close any other generators."
             )
+            error.is_too_long = True
+            raise error
 
     def making_room(self, work: Callable[[], T], doing: str) -> T:
         """For work that allocates beside the pool. If memory is short, every saving gives way."""

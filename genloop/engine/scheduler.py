@@ -260,7 +260,8 @@ class Scheduler:
         is_computed = request.is_scoring or not request.generation.finish_reason
         if is_computed:
             certain = max(certain - (0 if runs_to_limit else request.generation.generated), 0)
-            length = len(sequence.tokens) + min(certain, request.generation.room)
+            # The last token of an answer is never computed.
+            length = len(sequence.tokens) + max(min(certain, request.generation.room) - 1, 0)
             holders = [other.sequence for other in self._holders()]
             left = self._engine.require_room(sequence, length, holders)
             active = (other.sequence for other in self.running if not other.is_paused)

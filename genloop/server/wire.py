@@ -50,6 +50,8 @@ def as_api_error(error: BaseException) -> ApiError:
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, OutOfMemoryError) and error.is_too_long:  # A retry would not help.
+        return ApiError(400, str(error), "context_length_exceeded")
     kinds = {ValueError: 400, OutOfMemoryError: 503}
     status = next((code for kind, code in kinds.items() if isinstance(error, kind)), 500)
     code = "context_length_exceeded" if isinstance(error, TooLongError) else None

@@ -28,6 +28,8 @@ class ProviderError(GenloopError):
 class OutOfMemoryError(GenloopError, MemoryError):
     """A request needs more memory than the device has free."""
 
+    is_too_long = False  # It would not fit even with the memory to itself, but a shorter one might.
+
 
 class BusyError(GenloopError):
     """A generator or chat is already in use."""

@@ -241,7 +241,7 @@ def test_a_package_with_no_media_settings_is_known_by_its_encoders(cli, tmp_path
     for name in ("audio_feature_extraction", "image_processor", "processor_config"):
         (tmp_path / "package" / f"{name}.json").unlink()
     bare, whole = (
-        model.generate("Hi", images=PICTURE, audio=A, logprobs=1, **GREEDY)
+        model.generate("Hi", images=PICTURE, audio=A, logprobs=1, cache_salt="own", **GREEDY)
         for model in (fresh_model(tmp_path / "package"), exact_model(MIXED[1]))
     )
     assert (bare.usage.prompt_tokens, bare.logprobs) == (whole.usage.prompt_tokens, whole.logprobs)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import genloop
 from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.workspace import Workspace
+from genloop.server.wire import as_api_error
 from genloop_kv import Cache, GroupSpec, HostMemory, Pool, View, bytes_needed
 from support import (
     LFM2,
@@ -107,7 +108,7 @@ def test_a_prompt_that_cannot_fit_is_refused_at_once_with_the_length_that_would(
     longest = int(re.search(r"which is (\d+) tokens.*max_cache_bytes", str(refusal.value))[1])
     running.close()
     assert longest >= 700
-    assert model.generate(random_tokens(longest), max_new_tokens=1).token_ids
+    assert model.generate(random_tokens(longest), max_new_tokens=1, **GREEDY).token_ids
     with pytest.raises(genloop.OutOfMemoryError):
         model.generate(random_tokens(longest + 1), max_new_tokens=1)
 
@@ -117,6 +118,20 @@ def test_an_answer_that_outgrows_the_limit_alone_fails_with_the_length_that_fits
     with at_most_steps(model, 2000), pytest.raises(genloop.OutOfMemoryError, match="which is"):
         model.generate(random_tokens(100), **GREEDY)
     assert meter.peak <= limit
+
+
+def test_a_chat_that_trims_keeps_within_the_limit():
+    chat = limited(NAME, needed(NAME, 256))[0].chat(trim=True)
+    for _ in range(8):
+        chat.send("word " * 12, max_new_tokens=4)
+    assert chat.dropped_turns > 0
+
+
+def test_the_server_does_not_invite_a_retry_of_what_cannot_fit():
+    with pytest.raises(genloop.OutOfMemoryError) as refusal:
+        limited(NAME, needed(NAME, 256))[0].generate(random_tokens(300))
+    reply = as_api_error(refusal.value)
+    assert (reply.status, reply.code) == (400, "context_length_exceeded")
 
 
 def test_savings_give_way_before_steps_get_shorter():

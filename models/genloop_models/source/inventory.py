@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
@@ -143,7 +144,7 @@ class Inventory:
         source = Path(record.origin.checkpoint) if record else released_from
         return Entry(
             name=self._name_of(source) if source else _unnamed(shelf),
-            id=shelf.key[:_ID_LENGTH],
+            id=sha256(shelf.folder.name.encode()).hexdigest()[:_ID_LENGTH],
             kind="conversion",
             precision=shelf.precision,
             size=_size([shelf.folder, *self._graphs_within(shelf.folder)]),

@@ -282,3 +282,11 @@ def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):
             report(done, 2)
     shown = capsys.readouterr().err
     assert ("1/2" in shown, "2/2" in shown, "\x1b" in shown) == (True, True, False)
+
+
+def test_each_conversion_of_a_gguf_file_has_its_own_id(cli, listed):
+    source = DATA / "gguf" / "gemma4-moe-Q4_0" / "model.gguf"
+    for flags in ([], ["--precision", "int4"]):
+        cli("generate", "hi", "-m", source, "--provider", "cpu", "--max-new-tokens", 1, *flags)
+    first, second = listed("id")
+    assert (cli("rm", *first)[0], listed("id")) == (0, [second])
