@@ -38,8 +38,11 @@ def build(folder: Path, slowdown_percent: int = 0) -> Path:
 
 
 def with_runtime(built: Path, folder: Path) -> Path:
-    """A copy of the library, which is HIP's runtime and hipRTC too, under their names beside it."""
-    library = Path(shutil.copy(built, folder))
+    """The library in a folder where it is HIP's runtime and hipRTC too, under their names.
+
+    It is a link, since onnxruntime would hand one copy's memory to another in the same process.
+    """
+    (library := folder / built.name).hardlink_to(built)
     for name in ("libamdhip64.so", "libhiprtc.so"):
         (folder / name).symlink_to(library.name)
     return library

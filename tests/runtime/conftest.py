@@ -25,15 +25,14 @@ def hip_library(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def fusing_hip_library(tmp_path_factory):
+def fusing_hip_library(hip_library, tmp_path_factory):
     """As `hip_library`, on a GPU for which there are fused kernels."""
     if _REAL:
         return Path(_REAL)
     if not host_gpu.COMPILER:
         pytest.skip("the host build needs g++, on Linux")
     os.environ["HIP_DOUBLE_COMPILER"] = shlex.join([sys.executable, host_gpu.building.__file__])
-    built = build(tmp_path_factory.getbasetemp().parent / "hip_double")
-    return with_runtime(built, tmp_path_factory.mktemp("amd"))
+    return with_runtime(hip_library, tmp_path_factory.mktemp("amd"))
 
 
 @pytest.fixture(autouse=True)
