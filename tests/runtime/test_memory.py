@@ -2,7 +2,6 @@
 
 import logging
 import re
-import warnings
 import weakref
 from contextlib import contextmanager
 from functools import cache
@@ -19,7 +18,7 @@ from genloop.server.wire import as_api_error
 from genloop_kv import Cache, GroupSpec, HostMemory, Pool, View, bytes_needed
 from support import (
     LFM2,
-    QWEN_CHECKPOINT,
+    QWEN,
     QWEN_MOBIUS,
     counting_tokens,
     fresh_model,
@@ -202,11 +201,10 @@ def test_a_stream_that_nobody_reads_keeps_no_request_waiting():
 @cache
 def tight_and_unlimited(name):
     """Room for one sequence of 160 tokens. Caches grow by few rows, so that short ones compete."""
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*vision encoder is not converted")
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GroupSpec, "ahead", 4)
         patch.setattr("genloop.engine.cache_specs._GROWTH_ROWS", 16)
-        options = {"prefill_chunk": 48, "precision": "fp32" if name is QWEN_CHECKPOINT else None}
+        options = {"prefill_chunk": 48}
         unlimited = fresh_model(name, **options)
         limit = bytes_needed(unlimited._runtime.cache_specs, 160)
         return *limited(name, limit, **options), limit, unlimited
@@ -250,7 +248,7 @@ def random_traffic(model, seed):
 
 @pytest.mark.parametrize(
     "name",
-    [NAME, "edge-split-attention", LFM2, QWEN_MOBIUS, QWEN_CHECKPOINT],
+    [NAME, "edge-split-attention", LFM2, QWEN_MOBIUS, QWEN],
     ids=lambda name: getattr(name, "name", name),
 )
 @settings(max_examples=5)

@@ -1,5 +1,7 @@
 """GGUF files pass `verify` on HIP's test double, on WebGPU and on CUDA."""
 
+import os
+
 import pytest
 
 import ggufs
@@ -21,6 +23,8 @@ def test_on_hip(cli, hip_flags, name, tmp_path):
 
 @pytest.mark.parametrize("name", FILES)
 def test_on_others(cli, provider, name, tmp_path):
+    if provider == "webgpu" and os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
+        pytest.skip("the software adapter has no float16")
     source = FILES[name](tmp_path / "model.gguf")
     status, printed, errors = cli("verify", source, "--provider", provider)
     assert status == 0, printed + errors
