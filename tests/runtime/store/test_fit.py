@@ -89,6 +89,7 @@ def test_sizes_are_asked_of_each_file_where_a_listing_has_none(hub, inspect):
     assert WEIGHTS not in hub.downloads
 
 
+@pytest.mark.filterwarnings("ignore:.*cache-system uses symlinks")  # From the other program.
 def test_a_checkpoint_that_is_here_is_not_converted(hub, inspect, cache):
     hub.publish(ID, CHECKPOINT)
     for name in ("config.json", WEIGHTS):
