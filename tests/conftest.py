@@ -64,6 +64,8 @@ def cli(monkeypatch, capsys):
     """Runs the command line in this process. Returns its status, output and error output."""
 
     def run(*arguments, stdin=b""):
+        if arguments[:1] == ("rm",):  # An earlier command's process would have closed its files.
+            gc.collect()
         monkeypatch.setattr(sys, "argv", ["genloop", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         with pytest.raises(SystemExit) as ended, warnings.catch_warnings():
