@@ -21,13 +21,13 @@ from unittest.mock import patch
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from genloop.api.loading import LoadOptions, plan_on
 from genloop.decoder.fused.model import launches_for, records_for
 from genloop.kernels import hip, hip_library
 from genloop.kernels.library import translation_units
 from genloop.providers.device import Device
 from genloop.providers.table import PROVIDERS
-from genloop_models.convert.graph import WEIGHT_FILE
+from genloop.runtime.loading import LoadOptions, plan_on
+from genloop_models.convert.graphs.graph import WEIGHT_FILE
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import real_sizes

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import genloop
 import real_sizes
 from genloop.bench.columns import Row
-from genloop.engine.drafting import DraftPolicy, TrackRecord
+from genloop.speculation.policy import DraftPolicy, TrackRecord
 from genloop.text.passage import random_prompt
 from peers import THREADS
 

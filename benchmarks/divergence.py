@@ -18,7 +18,7 @@ import genloop
 from genloop.bench.columns import Row
 from genloop.engine.direct import all_logits
 from genloop_models import families
-from genloop_models.convert.checkpoint import Checkpoint
+from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.files import read_json
 from genloop_models.source.opening import open_checkpoint
 from peers import THREADS

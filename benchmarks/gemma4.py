@@ -12,9 +12,9 @@ from pathlib import Path
 import decode_costs
 import floor
 import real_sizes
+from genloop.bench import gpu_memory
 from genloop.bench.columns import Row
 from genloop.processes.calls import run_watched
-from genloop.providers import gpu_memory
 from genloop.providers.table import PROVIDERS
 from genloop_models.files import cache_dir
 from peers import THREADS
@@ -90,8 +90,8 @@ def _for_oga(package: Path, provider: str) -> Path:
         os.link(package / name, folder / name)
     config = json.loads((package / "genai_config.json").read_text())
     session = config["model"]["decoder"]["session_options"]
-    session |= entry.session_entries | entry.tuned_products
-    if entry.tuned_products:
+    session |= entry.session_entries | entry.tuned_matmuls
+    if entry.tuned_matmuls:
         session[entry.tuning_folder_entry] = str(cache_dir() / "kernels")
     if entry.capture:
         session["provider_options"] = [{provider: {entry.capture.option: "1", **entry.options}}]

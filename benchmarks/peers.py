@@ -16,7 +16,7 @@ import workloads
 from genloop.bench.columns import Row, row
 from genloop.bench.job import Job
 from genloop.bench.rounds import interleave
-from genloop.processes.calls import Workers
+from genloop.processes.calls import WorkerProcesses
 
 THREADS = psutil.cpu_count(logical=False) or 1
 _RANGE = "Token Generation Latency Min (ms)", "Token Generation Latency Max (ms)"
@@ -33,7 +33,7 @@ def measure(
     )
     common = replace(common, max_length=common.prompt_length + common.generation_length)
     jobs = [replace(common, runtime=runtime, source=str(path)) for runtime, path in arms.values()]
-    measurements = interleave(jobs, min(rounds, common.repetitions), Workers())
+    measurements = interleave(jobs, min(rounds, common.repetitions), WorkerProcesses())
     for name, measurement in zip(arms, measurements, strict=True):
         if measurement.error:
             raise SystemExit(f"{name} failed. {measurement.error}")

@@ -15,12 +15,12 @@ import onnx_ir as ir
 
 from genloop.providers.table import PROVIDERS
 from genloop_models import families
+from genloop_models.checkpoint.safetensors import TOKEN_ORDERING
 from genloop_models.convert.assistant import build_assistant
-from genloop_models.convert.checkpoint import TOKEN_ORDERING
-from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.convert.graphs.graph import WEIGHT_FILE
+from genloop_models.convert.graphs.residual import with_stream_scales, without_scalars
 from genloop_models.convert.package import build_graphs, write_graphs
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.assistant import describe_assistant
 from genloop_models.package import assistant

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import lossless
 from genloop.decoder.floats import as_float32
-from genloop.engine.drafting import DraftPolicy
+from genloop.speculation.policy import DraftPolicy
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert.assistant import build_assistant
 from genloop_models.convert.recipe import Recipe

@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 
 import genloop
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
 from support import DATA
 
 EDGE, MOE = (DATA / "gguf" / name for name in ("gemma4-edge-Q4_K_M", "gemma4-moe-Q4_0"))

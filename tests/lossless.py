@@ -9,9 +9,9 @@ import json
 import ml_dtypes
 import numpy as np
 
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.engine.direct import next_logits
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
 from random_checkpoints import drawn_checkpoint
 from support import DATA, random_tokens
 

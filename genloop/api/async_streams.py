@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from genloop.api.driver import Driver
+from genloop.engine.driver import Driver
 from genloop.engine.request import Request
 from genloop.results import Chunk, Result
 

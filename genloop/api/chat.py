@@ -11,19 +11,19 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from genloop.api import saved, trimming
 from genloop.api.async_streams import AsyncStream, OnEnd
 from genloop.api.keywords import GenerationOptions
-from genloop.api.media import load_media
-from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, Stream, finish
 from genloop.engine.request import Request
 from genloop.engine.sequence import Sequence as CachedSequence
 from genloop.results import Result
+from genloop.runtime import saved, trimming
+from genloop.runtime.media import load_media
+from genloop.runtime.runtime import Runtime
 from genloop.sampling.options import Options, flag
 from genloop.text.messages import Media, flatten, has_parts, normalise, with_media
-from genloop.text.template import Message
-from genloop.text.tools import json_copy, tool_schemas
+from genloop.text.templates.template import Message
+from genloop.text.tool_calls.tools import json_copy, tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, GenloopError, TooLongError
 from genloop_models.media.images import load_image
 

@@ -10,15 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api import saved
 from genloop.api.exclusive import sole_use
-from genloop.api.prompts import token_ids
-from genloop.api.runtime import Runtime
 from genloop.decoder.media import Span
 from genloop.engine import sequence as sequences
 from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.results import FinishReason
+from genloop.runtime import saved
+from genloop.runtime.prompts import token_ids
+from genloop.runtime.runtime import Runtime
 from genloop.sampling.options import Options, whole_number
 from genloop.text.messages import Media
 from genloop_kv import Cache, CacheStats

@@ -13,13 +13,13 @@ from genloop.api.async_streams import AsyncStream
 from genloop.api.chat import Chat
 from genloop.api.generator import Generator
 from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
-from genloop.api.loading import LoadOptions
-from genloop.api.prompts import Prompt, token_ids
-from genloop.api.runtime import Runtime
 from genloop.api.streams import RUN_AHEAD, DeferredStream, Stream, finish
 from genloop.engine.direct import all_logits
 from genloop.providers.options import OptionValues
 from genloop.results import Result, Score
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.prompts import Prompt, token_ids
+from genloop.runtime.runtime import Runtime
 from genloop.sampling.draw import log_normaliser
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError

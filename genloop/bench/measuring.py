@@ -9,11 +9,10 @@ from typing import Any
 
 import psutil
 
-from genloop.bench import profile
+from genloop.bench import profile, roctx
 from genloop.bench.job import Job, Outcome
 from genloop.bench.runtimes import TimedGenloop, TimedOga, TimedRuntime, clock
 from genloop.processes import turns
-from genloop.providers import roctx
 from genloop.text.passage import random_prompt, text_prompt
 
 _PROFILED_TOKENS = 33

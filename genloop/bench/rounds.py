@@ -5,10 +5,9 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from typing import Any
 
-from genloop.bench import measuring
+from genloop.bench import gpu_memory, measuring
 from genloop.bench.job import Job, Measurement, Outcome
-from genloop.processes.calls import WorkerError, Workers
-from genloop.providers import gpu_memory
+from genloop.processes.calls import WorkerError, WorkerProcesses
 
 Prompts = list[list[int]]
 Round = list[tuple[Measurement, Job]]  # In order, each with its share of the repetitions.
@@ -17,7 +16,7 @@ Round = list[tuple[Measurement, Job]]  # In order, each with its share of the re
 def interleave(
     jobs: Sequence[Job],
     rounds: int,
-    workers: Workers,
+    workers: WorkerProcesses,
     on_round: Callable[[int, list[Measurement]], None] = lambda done, measurements: None,
     resident: bool = False,
 ) -> list[Measurement]:
@@ -43,7 +42,9 @@ def interleave(
     return measurements
 
 
-def _process_by_process(shares: Round, workers: Workers, prompts: Prompts | None) -> Prompts | None:
+def _process_by_process(
+    shares: Round, workers: WorkerProcesses, prompts: Prompts | None
+) -> Prompts | None:
     """Returns the prompts of the first process that there was."""
     for measurement, job in shares:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
@@ -65,7 +66,7 @@ def _process_by_process(shares: Round, workers: Workers, prompts: Prompts | None
     return prompts
 
 
-def _run_by_run(shares: Round, workers: Workers) -> None:
+def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
     """The processes stay loaded together, and only one works at a time.
 
     Runs that are compared are then moments apart, which cancels even a quickly changing machine.

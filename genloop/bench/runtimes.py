@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from genloop.bench import roctx
 from genloop.bench.job import Job, Sample
-from genloop.providers import roctx
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class TimedGenloop:
     """It imports the engine late, to keep that out of onnxruntime-genai's peak memory."""
 
     def __init__(self, job: Job, profile_prefix: str = "") -> None:
-        from genloop.api.loading import LoadOptions
-        from genloop.api.runtime import Runtime
+        from genloop.runtime.loading import LoadOptions
+        from genloop.runtime.runtime import Runtime
 
         self._job = job
         self.runtime = Runtime(job.source, LoadOptions(**job.load, profile_prefix=profile_prefix))
@@ -89,7 +89,7 @@ class TimedGenloop:
 
         The tokens of one verified draft share its time equally, or their median would be zero.
         """
-        from genloop.engine.drafting import LONGEST_DRAFT
+        from genloop.speculation.policy import LONGEST_DRAFT
 
         scheduler, wanted = self.runtime.scheduler, self._job.generation_length
         could_end_from = wanted - (LONGEST_DRAFT if self._options.speculate else 0)

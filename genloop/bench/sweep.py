@@ -16,7 +16,7 @@ from genloop.bench.job import Job, Measurement
 from genloop.bench.records import FORMAT_VERSION, Record, metric_key
 from genloop.bench.rounds import interleave
 from genloop.bench.variables import tuning_variables
-from genloop.processes.calls import WorkerError, Workers
+from genloop.processes.calls import WorkerError, WorkerProcesses
 from genloop_models.errors import ArgumentError, warn
 
 
@@ -77,7 +77,7 @@ def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
     }
 
 
-def make_ready(arm: Arm, workers: Workers) -> ReadyArm:
+def make_ready(arm: Arm, workers: WorkerProcesses) -> ReadyArm:
     """Loads the arm's model once, in a worker process."""
     found = workers.call(first_load, asdict(arm.job), environment=arm.job.environment)
     return ReadyArm(arm, Setup(**found))
@@ -99,7 +99,7 @@ class Sweep:
     shapes: Sequence[Shape]
     rounds: int
     aggregation: str
-    workers: Workers
+    workers: WorkerProcesses
     say: Callable[[str], None]  # Shows a line of progress.
     profiles: bool = False
     says_answers: bool = False

@@ -79,9 +79,9 @@ def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
 
 
 def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
-    from genloop.api.loading import LoadOptions
-    from genloop_models.planning.memos import digest
+    from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity
+    from genloop_models.store.memos import digest
 
     if on_ray and not (Path(model).expanduser().exists() or hub.HUB_ID.fullmatch(model)):
         return digest(model)[:12]  # Only the workers have it.

@@ -123,7 +123,7 @@ def bench(
     from genloop.bench import plot as plotting
     from genloop.bench.job import Job
     from genloop.bench.sweep import Sweep, oga_beside, sampling_options
-    from genloop.processes.calls import Workers
+    from genloop.processes.calls import WorkerProcesses
     from genloop.providers.wheels import version_of
 
     stem = output.with_suffix("") if output.suffix in (".csv", ".json") else output
@@ -160,7 +160,7 @@ def bench(
         image=image,
     )
     arms = [_arm(each, common, model_name, precision) for each in changes]
-    workers = Workers(on_log=note)
+    workers = WorkerProcesses(on_log=note)
     ready = _make_ready(arms, workers.warned)
     ready += [oga_beside(ready[0])] if baseline else []
     most_rounds = _ROUNDS_FOR_SEVERAL if len(ready) > 1 else _ROUNDS_FOR_ONE_ARM
@@ -238,7 +238,7 @@ def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str |
 
 def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
     from genloop.bench.sweep import make_ready
-    from genloop.processes.calls import WorkerError, Workers
+    from genloop.processes.calls import WorkerError, WorkerProcesses
 
     for arm in arms:  # Before the first load, which can take minutes.
         if (library := arm.job.load.get("ep_library")) and not Path(library).is_file():
@@ -248,7 +248,7 @@ def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
         note(f"Loading {arm.name if len(arms) > 1 else arm.job.source}")
         try:
             # Its output is not held back, so that a download or a conversion shows its progress.
-            ready.append(make_ready(arm, Workers(warned=warned)))
+            ready.append(make_ready(arm, WorkerProcesses(warned=warned)))
         except WorkerError as failure:
             which = f"The arm {arm.name}" if len(arms) > 1 else "The model"
             raise WorkerError(f"{which} did not load. {failure}") from None

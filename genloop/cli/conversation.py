@@ -11,12 +11,12 @@ from rich.console import Console
 
 from genloop import ArgumentError, Model
 from genloop.api.chat import is_kept
-from genloop.api.media import NOUNS, load_media
-from genloop.api.saved import is_saved_file
 from genloop.cli.display import show_plain
 from genloop.cli.generate import statistics
 from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
+from genloop.runtime.media import NOUNS, load_media
+from genloop.runtime.saved import is_saved_file
 from genloop.text.messages import Media
 from genloop_models.package.media import MediaKind
 

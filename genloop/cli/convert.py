@@ -30,8 +30,8 @@ def convert(
     adapter: Annotated[str | None, typer.Option(help=flags.LOADING["adapter"][1])] = None,
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
-    from genloop.api.loading import LoadOptions
     from genloop.progress import announce, progress_bar
+    from genloop.runtime.loading import LoadOptions
     from genloop_models import convert as conversion
     from genloop_models.package.variants import PRECISIONS
     from genloop_models.source import hub
@@ -67,8 +67,8 @@ def convert(
 @flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
 def compile_package(model: str, output: Output, loading: flags.Given) -> None:
     """Export a package as its provider compiles it, so that it loads sooner."""
-    from genloop.api.compiling import compile_to
-    from genloop.api.loading import LoadOptions
+    from genloop.runtime.compiling import compile_to
+    from genloop.runtime.loading import LoadOptions
 
     provider, before, after = compile_to(model, output, LoadOptions(**loading).checked())
     note(f"Wrote {output}. Load it with --provider {provider}.")

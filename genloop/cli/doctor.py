@@ -17,7 +17,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show versions, providers and devices, and what to install."""
-    from genloop.providers.diagnosis import diagnose
+    from genloop.report.diagnosis import diagnose
 
     facts = diagnose(libraries or ())
     write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
@@ -25,7 +25,7 @@ def doctor(
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    from genloop.providers.diagnosis import EXTRAS, fused_kernel_lines
+    from genloop.report.diagnosis import EXTRAS, fused_kernel_lines
 
     versions = [("Python", f"{facts['python']} on {facts['platform']}")]
     for name, version in facts["packages"].items():

@@ -12,8 +12,8 @@ from genloop.cli.terminal import table, write
 from genloop_models.errors import ArgumentError, format_bytes, warn
 
 if TYPE_CHECKING:
-    from genloop.api.loading import LoadOptions
     from genloop.providers.device import Device
+    from genloop.runtime.loading import LoadOptions
     from genloop_models.package.package import Package
     from genloop_models.planning.step_program import StepProgram
 
@@ -37,7 +37,7 @@ def inspect(
 
 
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
-    from genloop.api.loading import LoadOptions
+    from genloop.runtime.loading import LoadOptions
 
     options = LoadOptions(**loading).checked()
     device = options.target()
@@ -65,12 +65,12 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
 def _planned(
     package: "Package", length: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
-    from genloop.api.runtime import limits_for
-    from genloop.decoder.workspace import has_room_for_scales
+    from genloop.decoder.ort.workspace import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
     from genloop.kernels.schedule import Schedule
     from genloop.providers.table import PLUGIN, PROVIDERS
+    from genloop.runtime.runtime import limits_for
     from genloop_kv import bytes_needed, longest_within
     from genloop_models.package.media import ENCODERS
     from genloop_models.planning import compiled
@@ -141,7 +141,7 @@ def _planned(
         "context_length": limits.context_length,
         "media": [kind for kind, role in ENCODERS.items() if getattr(package.graphs, role)],
         "mtp_head": bool(package.graphs.mtp and options.rewrite),
-        "switches": list(plan.switches),
+        "switches": list(plan.rope_thresholds),
         "prefill_chunk": limits.chunk,
         "max_cache_bytes": options.max_cache_bytes,
         "weight_bytes": weight_bytes,
@@ -210,7 +210,7 @@ def _fit(facts: dict[str, Any]) -> str:
     )
 
 
-def _switches(lengths: list[int]) -> list[tuple[str, str]]:
+def _rope_thresholds(lengths: list[int]) -> list[tuple[str, str]]:
     return [("Recomputed", f"whole, when a sequence passes {at:,} tokens") for at in lengths]
 
 
@@ -250,7 +250,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         ),
         ("Memory", f"about {format_bytes(facts['memory_bytes'])}, with that cache"),
         ("Fits", _fit(facts)),
-        *_switches(facts["switches"]),
+        *_rope_thresholds(facts["switches"]),
         *([("MTP head", "drafts, unless --speculate says otherwise")] if facts["mtp_head"] else []),
         (
             "Fused decoding",

@@ -45,12 +45,12 @@ def report(
     loading: flags.Given,
 ) -> None:
     """Run doctor, verify, compile and benchmarks, and write one report that is fit to share."""
-    from genloop.api.loading import LoadOptions
     from genloop.bench.job import Job
     from genloop.bench.sweep import sampling_options
     from genloop.report.files import ReportFolder
     from genloop.report.parts import PartRunner, Request
     from genloop.report.sources import redactor_for
+    from genloop.runtime.loading import LoadOptions
     from genloop_models.source.hub import HUB_ID
 
     if len(libraries or ()) > 1:

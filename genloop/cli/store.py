@@ -46,7 +46,7 @@ def pull(
     loading: flags.Given,
 ) -> None:
     """Download or update a model, and convert it. It then loads at the precision given."""
-    from genloop.api.loading import LoadOptions, plan_on
+    from genloop.runtime.loading import LoadOptions, plan_on
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
 

@@ -9,8 +9,8 @@ from genloop.cli import flags
 from genloop.cli.terminal import table, write
 
 if TYPE_CHECKING:
-    from genloop.api.comparison import Comparison
-    from genloop.api.verifying import Verification
+    from genloop.verify.comparison import Comparison
+    from genloop.verify.paths import Verification
 
 
 @flags.takes_model()
@@ -29,10 +29,10 @@ def verify(
     loading: flags.Given,
 ) -> None:
     """Compare text, media, a batch and drafts with those of the unmodified graph on the CPU."""
-    from genloop.api import verifying
-    from genloop.api.loading import LoadOptions
+    from genloop.runtime.loading import LoadOptions
+    from genloop.verify import paths
 
-    result = verifying.verify(model, LoadOptions(**loading), reference, length)
+    result = paths.verify(model, LoadOptions(**loading), reference, length)
     write(json.dumps(result.as_json(), indent=2) + "\n" if as_json else _as_text(result))
     raise typer.Exit(0 if result.passes else 1)
 

@@ -15,14 +15,14 @@ from genloop.decoder.floats import stored_as
 from genloop.decoder.fused.model import FusedModel
 from genloop.decoder.fused.runner import LONGEST_STEP, FusedRunner, SettlingMemory
 from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.ort.runner import Runner
+from genloop.decoder.ort.workspace import Workspace, has_room_for_scales
 from genloop.decoder.prediction import Prediction
-from genloop.decoder.runner import Runner
-from genloop.decoder.workspace import Workspace, has_room_for_scales
 from genloop.kernels.gpu import KernelError
 from genloop.providers.device import (
     HOST,
     Device,
-    Tuning,
+    SessionConfig,
     describe_failure,
     free_host_bytes,
     return_freed_memory,
@@ -39,7 +39,7 @@ from genloop_models.errors import (
 )
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.weights import HeldGraph
-from genloop_models.planning.draft_plan import DraftStep
+from genloop_models.planning.assistant.plan import DraftStep
 from genloop_models.planning.plan import CACHE_ONLY, EMBEDDED
 from genloop_models.planning.prepared import Prepared
 from genloop_models.planning.step_program import StepProgram
@@ -98,7 +98,7 @@ class Decoder:
         self,
         prepared: Prepared,
         device: Device,
-        tuning: Tuning,
+        session_config: SessionConfig,
         placeholders: Mapping[MediaKind, int],
         assistant: DraftStep | None = None,
         must_fuse: bool = False,
@@ -106,7 +106,7 @@ class Decoder:
         """Raises KernelError if the decoder was lowered, and its kernels do not work here."""
         self.plan, self.device = prepared.plan, device
         self._shared, self._must_fuse = prepared.lowering.shared, must_fuse
-        self._graphs, self._tuning = prepared.graphs, tuning
+        self._graphs, self._session_config = prepared.graphs, session_config
         self.lock = threading.RLock()  # Whoever uses the sessions or the memory holds it.
         refuse_problems(self.plan.problems, device)
         self._refuse_oversize()
@@ -145,7 +145,7 @@ class Decoder:
                 program,
                 self._graphs[role],
                 self.device,
-                self._prompt_tuning() if arena else self._tuning,
+                self._prompt_session_config() if arena else self._session_config,
                 self.lock,
                 self._shared_with(role),
                 Workspace(f"{arena}:{self.device.location.index}") if arena else None,
@@ -268,15 +268,18 @@ class Decoder:
         fused.settle()  # If the device itself has failed, this says so.
         warn(f"{UNFUSED_WARNING} {failure}.")
 
-    def _prompt_tuning(self) -> Tuning:
+    def _prompt_session_config(self) -> SessionConfig:
         """For a session that has a `Workspace`. The caller's own options come first."""
         assert self._weights is not None
-        tuning = self._tuning
+        session_config = self._session_config
         is_roomy = has_room_for_scales(self.device.free_bytes(), self._weights.nbytes)
         return replace(
-            tuning,
-            session={"session.disable_prepacking": str(int(not is_roomy)), **tuning.session},
-            provider={"arena_extend_strategy": "kSameAsRequested", **tuning.provider},
+            session_config,
+            session={
+                "session.disable_prepacking": str(int(not is_roomy)),
+                **session_config.session,
+            },
+            provider={"arena_extend_strategy": "kSameAsRequested", **session_config.provider},
         )
 
     def _shared_with(self, role: str) -> dict[str, DeviceTensor]:
@@ -333,13 +336,17 @@ class Decoder:
         return embedded
 
     def _load_encoder(self, kind: MediaKind) -> Encoder:
-        graph, device, tuning = self._graphs[ENCODERS[kind]], self.device, self._tuning
+        graph, device, session_config = (
+            self._graphs[ENCODERS[kind]],
+            self.device,
+            self._session_config,
+        )
         if kind == "image":
             refuse_problems(self.plan.image_problems, device)
         elif self.plan.audio_problems:
             warn(audio_on_cpu(self.plan.audio_problems, device))
-            device, tuning = HOST, Tuning(tuning.threads)
-        return Encoder(device.session(graph, tuning), graph.name, kind)
+            device, session_config = HOST, SessionConfig(session_config.threads)
+        return Encoder(device.session(graph, session_config), graph.name, kind)
 
     def _load_embedder(self, placeholders: Mapping[MediaKind, int]) -> Embedder | None:
         needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDED)
@@ -347,8 +354,10 @@ class Decoder:
         if graph and needed:
             # On the host, a second pool of threads would fight the decoder's for the cores.
             on_host = self.device is HOST or self.device.provider.embeds_on_host
-            device, tuning = (HOST, Tuning(1)) if on_host else (self.device, self._tuning)
-            embedder = Embedder(device.session(graph, tuning), graph.name, placeholders)
+            device, session_config = (
+                (HOST, SessionConfig(1)) if on_host else (self.device, self._session_config)
+            )
+            embedder = Embedder(device.session(graph, session_config), graph.name, placeholders)
         if missing := needed - set(embedder.outputs if embedder else ()):
             raise ModelError(
                 f"{self._graphs['decoder'].name} takes {' and '.join(sorted(missing))}, which no "

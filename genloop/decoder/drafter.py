@@ -8,13 +8,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from genloop.decoder.capture import CapturedStep, CapturedSteps, run_options
 from genloop.decoder.decoder import Decoder, refuse_problems
-from genloop.decoder.draft_buffers import DraftBinding, DraftBuffers
-from genloop.providers.device import HOST, Tuning
+from genloop.decoder.ort.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.ort.draft_buffers import DraftBinding, DraftBuffers
+from genloop.providers.device import HOST, SessionConfig
 from genloop_kv import Cache, View
 from genloop_models.errors import OutOfMemoryError, ProviderError, format_bytes, warn
-from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
+from genloop_models.planning.assistant.plan import KEPT_DRAFTS, DraftStep, Fit
 
 _KEPT_BINDINGS = 8
 
@@ -36,25 +36,32 @@ class Drafter:
     round of any length needs two bindings, or two captured graphs, for each set of cache buffers.
     """
 
-    def __init__(self, step: DraftStep, fit: Fit, target: Decoder, tuning: Tuning) -> None:
+    def __init__(
+        self, step: DraftStep, fit: Fit, target: Decoder, session_config: SessionConfig
+    ) -> None:
         device = target.device
         self._step, self._fit, self._device, self._memory = step, fit, device, target.memory
         refuse_problems(step.problems, device)
         self._refuse_oversize()
         self.captured: CapturedSteps[DraftBinding] | None = None
         self._uncaptured = None
-        tuning = replace(tuning, profile_prefix="")  # Its profile would replace the decoder's.
+        session_config = replace(
+            session_config, profile_prefix=""
+        )  # Its profile would replace the decoder's.
         # Buffers that are swapped or resized in every step would not recur.
         capture = device.provider.capture if fit.in_place else None
-        entries = device.tuned_product_entries(tuning) if step.tuned_products else {}
+        entries = device.tuned_matmul_entries(session_config) if step.tuned_matmuls else {}
         try:
             if capture and step.why_uncaptured:
                 raise ProviderError(f"Its {step.why_uncaptured}.")
-            self.session = device.session(step.graph, tuning, capture is not None, entries)
+            self.session = device.session(step.graph, session_config, capture is not None, entries)
         except ProviderError as reason:
             if not capture:
                 raise
-            self.session, capture = device.session(step.graph, tuning, entries=entries), None
+            self.session, capture = (
+                device.session(step.graph, session_config, entries=entries),
+                None,
+            )
             _warn_uncaptured(str(reason))
         if capture:
             self.captured, self._uncaptured = CapturedSteps(self.session, capture), run_options()

@@ -142,8 +142,8 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
 
 def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
     first, new = cache.length, step.tokens.shape[1]
-    if feed.switch and max(step.sequence_length, first + new) > feed.switch:
-        first += feed.switch
+    if feed.rope_threshold and max(step.sequence_length, first + new) > feed.rope_threshold:
+        first += feed.rope_threshold
     return range(first, first + new)
 
 

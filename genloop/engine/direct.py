@@ -5,7 +5,7 @@ from collections.abc import Sequence as Items
 
 from genloop.decoder.prediction import Logits, stacked_logits
 from genloop.engine.engine import Engine
-from genloop.engine.planning import plan_batch, plan_prompts, plan_scoring, plan_step
+from genloop.engine.scheduling import plan_batch, plan_prompts, plan_scoring, plan_step
 from genloop.engine.sequence import Sequence
 
 

@@ -83,7 +83,7 @@ class Engine:
 
     def new_sequence(self) -> Sequence:
         self.require_open()
-        return Sequence(Cache(self.pool), self.limits.switches)
+        return Sequence(Cache(self.pool), self.limits.rope_thresholds)
 
     def release(self, sequence: Sequence) -> None:
         """Return a sequence's cache memory. Its tokens stay, and can be computed again."""

@@ -9,13 +9,10 @@ import numpy as np
 
 from genloop.decoder.inputs import Guess, is_pending
 from genloop.decoder.prediction import Prediction
-from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.engine import Engine
-from genloop.engine.mtp import MtpProposer
-from genloop.engine.planning import first_pending
-from genloop.engine.proposers import AssistantProposer, ModelProposer, NgramProposer
+from genloop.engine.scheduling import first_pending
 from genloop.engine.sequence import Sequence
-from genloop.engine.workers import Workers
+from genloop.engine.workers import WorkerThreads
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.bans import TokenBans
 from genloop.sampling.constraints import Constraint, Rule
@@ -23,6 +20,9 @@ from genloop.sampling.draw import token_logprob
 from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
+from genloop.speculation.mtp import MtpProposer
+from genloop.speculation.policy import DraftPolicy, Speculator, TrackRecord
+from genloop.speculation.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.text.codec import Codec
 from genloop.text.markup import Ending, Piece
 from genloop.text.reader import Reader
@@ -149,7 +149,7 @@ class Generation:
                 del end.drafts[next(iter(end.drafts))]
         return draft[: self.room - 1]
 
-    def look_ahead(self, workers: Workers) -> None:
+    def look_ahead(self, workers: WorkerThreads) -> None:
         """Start on any grammar's next mask, to be computed beside the coming step."""
         if self._grammar_rule and not self.finish_reason:
             self._grammar_rule.look_ahead(workers.submit)

@@ -47,7 +47,9 @@ class StepLimits:
     last_logits_only: bool = False  # The graph gives logits for its last token alone.
     chunks_after_past: bool = True  # Otherwise only a first step may have several tokens.
     can_undo_steps: bool = True  # Otherwise the graph evicts rows, so a draft is not tried.
-    switches: tuple[int, ...] = ()  # Past each of these lengths, all of a sequence's keys change.
+    rope_thresholds: tuple[
+        int, ...
+    ] = ()  # Past each of these lengths, all of a sequence's keys change.
     has_state: bool = False  # The cache has recurrent or convolution state, which cannot be cut.
     prompt_tail: int = 0  # State is checkpointed this many tokens before a prompt's end.
 
@@ -76,7 +78,7 @@ class StepLimits:
         if not self.can_undo_steps:
             return 0
         longest = self._graph_limit(position, all_logits=True) or 1 + LONGEST_DRAFT
-        end = min([self.context_length, *(at for at in self.switches if at > position)])
+        end = min([self.context_length, *(at for at in self.rope_thresholds if at > position)])
         return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, count: int) -> int:
@@ -166,7 +168,7 @@ def step_limits(
         last_logits_only=program.logit_rows == "last",
         chunks_after_past=plan.chunks_after_past,
         can_undo_steps=not any(g.window and g.retention == "graph" for g in plan.groups),
-        switches=plan.switches,
+        rope_thresholds=plan.rope_thresholds,
         has_state=plan.has_state,
         prompt_tail=min(chunk, _PROMPT_TAIL) if plan.has_state else 0,
     )
@@ -187,7 +189,7 @@ def _takes_padding(plan: Plan) -> bool:
     program = plan.programs["decoder"]
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
     # Filler could pass the end of the rotary table that serves up to a switch.
-    if program.tokens or program.logit_rows == "last" or gives_last_rows or plan.switches:
+    if program.tokens or program.logit_rows == "last" or gives_last_rows or plan.rope_thresholds:
         return False
     return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
 

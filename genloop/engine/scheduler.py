@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from genloop.engine.engine import Engine
-from genloop.engine.planning import plan_batch, plan_prompts, plan_scoring, plan_step
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
+from genloop.engine.scheduling import plan_batch, plan_prompts, plan_scoring, plan_step
 from genloop.engine.step import StepResult, Work
-from genloop.engine.workers import Workers
+from genloop.engine.workers import WorkerThreads
 from genloop.results import FinishReason
 from genloop_models.errors import BusyError, OutOfMemoryError
 
@@ -32,7 +32,7 @@ class Scheduler:
     so a single request runs in its caller's thread, and concurrent ones are batched.
     """
 
-    def __init__(self, engine: Engine, prefixes: PrefixStore, workers: Workers) -> None:
+    def __init__(self, engine: Engine, prefixes: PrefixStore, workers: WorkerThreads) -> None:
         self.max_batch = MAX_BATCH
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []

@@ -36,13 +36,13 @@ class Sequence:
     the next step. Each method lowers `num_computed` before it changes tokens, and raises it last,
     so Ctrl-C at any line costs some recomputing but never a wrong result.
 
-    In some models all keys change when the sequence grows past certain lengths, its `switches`.
+    In some models all keys change when the sequence grows past one of its `rope_thresholds`.
     Nothing that was computed survives the crossing of one, in either direction.
     """
 
-    def __init__(self, cache: Cache, switches: Items[int] = ()) -> None:
+    def __init__(self, cache: Cache, rope_thresholds: Items[int] = ()) -> None:
         self.cache = cache
-        self.switches = switches
+        self.rope_thresholds = rope_thresholds
         self.tokens: list[int] = []
         self.media: list[Span] = []
         self.prompt_length = 0  # The tokens after it were generated.
@@ -85,7 +85,7 @@ class Sequence:
 
     def keys(self) -> NDArray[np.int64]:
         """What must be equal for rows to be reused: token ids, media, and switches passed."""
-        keys = np.array(self.tokens, np.int64) + (self._switches_passed(len(self.tokens)) << 32)
+        keys = np.array(self.tokens, np.int64) + (self._thresholds_passed(len(self.tokens)) << 32)
         for span in self.media:
             keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
@@ -181,7 +181,7 @@ class Sequence:
         self.cache, other.cache = other.cache, self.cache
         self.cache.idle_since = None
         self.hidden, other.hidden = other.hidden, self.hidden
-        passed = {self._switches_passed(len(sequence.tokens)) for sequence in (self, other)}
+        passed = {self._thresholds_passed(len(sequence.tokens)) for sequence in (self, other)}
         self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
@@ -216,11 +216,11 @@ class Sequence:
     def _prompt_ends_within(self, length: int) -> dict[int, PromptEnd]:
         return {at: end for at, end in self.prompt_ends.items() if at <= length}
 
-    def _switches_passed(self, length: int) -> int:
-        return bisect_left(self.switches, length)
+    def _thresholds_passed(self, length: int) -> int:
+        return bisect_left(self.rope_thresholds, length)
 
     def _before_resizing(self, length: int) -> None:
-        if self._switches_passed(length) != self._switches_passed(len(self.tokens)):
+        if self._thresholds_passed(length) != self._thresholds_passed(len(self.tokens)):
             self.num_computed = 0
 
     def _outside_media(self, length: int) -> int:

@@ -13,7 +13,7 @@ Lane = Literal["bodies", "grammars", "media", "steps"]
 _MAX_THREADS = 256
 
 
-class Workers:
+class WorkerThreads:
     """Runs what must hold up neither a step nor an event loop.
 
     Work in a lane takes turns on one thread, so a flood of it takes only one core. A lock would do

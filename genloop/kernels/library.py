@@ -9,7 +9,7 @@ from typing import Any
 
 from genloop.kernels.gpu import Gpu
 from genloop.kernels.records import Records
-from genloop_models.planning.memos import digest, remembered
+from genloop_models.store.memos import digest, remembered
 
 _BEFORE_RECORDS = "platform", "common"
 _TEMPLATES = "functions step vectors inputs routing products matmul attention merge largest".split()

@@ -17,8 +17,8 @@ from typing import IO, Any, NamedTuple
 
 import psutil
 
+from genloop.bench.gpu_memory import PeakMeter
 from genloop.processes import turns
-from genloop.providers.gpu_memory import PeakMeter
 from genloop_models.errors import GenloopError, GenloopWarning
 
 # Python reads the first of these, and Windows the second. The HIP provider reads TEMP on Linux too.
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerProcesses:
     """Starts worker processes, each with a temporary folder of its own."""
 
     # Gets the end of what each process printed. With None, processes print to standard error.

@@ -15,7 +15,7 @@ import psutil
 from genloop.kernels.gpu import Gpu
 from genloop.providers.forks import never_destroy_in_a_child
 from genloop.providers.memory import DeviceTensor, Location, views_of
-from genloop.providers.options import COUNTS, LEVELS, SWITCHES
+from genloop.providers.options import BOOLEANS, COUNTS, LEVELS
 from genloop.providers.table import PROVIDERS, Provider
 from genloop_kv import HostMemory, Memory
 from genloop_models.errors import GenloopError, ModelError, OutOfMemoryError, ProviderError, warn
@@ -53,7 +53,7 @@ def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]
 
 
 @dataclass(frozen=True)
-class Tuning:
+class SessionConfig:
     """The caller's and the package's options for a session."""
 
     threads: int | None = None
@@ -103,7 +103,7 @@ class Device:
     def session(
         self,
         graph: GraphBytes,
-        tuning: Tuning,
+        session_config: SessionConfig,
         capture: bool = False,
         entries: Mapping[str, str] | None = None,
         shared: Mapping[str, DeviceTensor] | None = None,
@@ -115,7 +115,7 @@ class Device:
         on_host = self.provider is HOST.provider
         for name, value in self.provider.environment.items():
             os.environ.setdefault(name, value)
-        settings = self._session_options(graph, tuning, entries or {})
+        settings = self._session_options(graph, session_config, entries or {})
         mappings = graph.mappings_if_moved() if isinstance(graph, HeldGraph) else {}
         if self.provider.needs_ascii_paths and isinstance(graph, HeldGraph):
             mappings = mappings or graph.mappings_unless_ascii()
@@ -129,7 +129,7 @@ class Device:
         if not self.provider.capabilities.weights_as_inputs:
             for name, view in views.items():
                 settings.add_initializer(name, view)
-        options = {**self.provider.options, **tuning.provider}
+        options = {**self.provider.options, **session_config.provider}
         if self.provider.capture:
             options[self.provider.capture.option] = str(int(capture))
         if self.option_prefix:
@@ -156,7 +156,7 @@ class Device:
         if isinstance(graph, HeldGraph):
             if not mappings and graph.mappings_if_moved():  # They moved just now.
                 del session
-                return self.session(graph, tuning, capture, entries, shared)
+                return self.session(graph, session_config, capture, entries, shared)
             for file in graph.files.values():
                 file.is_mapped |= on_host
         if not on_host:
@@ -171,24 +171,24 @@ class Device:
                 binding.bind_ortvalue_input(name, view)
         return binding
 
-    def tuned_product_entries(self, tuning: Tuning) -> dict[str, str]:
+    def tuned_matmul_entries(self, session_config: SessionConfig) -> dict[str, str]:
         """For a decoder's session. The caller's and the package's own entries come first."""
         provider = self.provider
         entries = {
-            **provider.tuned_products,
+            **provider.tuned_matmuls,
             provider.tuning_folder_entry: str(cache_dir() / "kernels"),
         }
-        return {key: value for key, value in entries.items() if key not in tuning.session}
+        return {key: value for key, value in entries.items() if key not in session_config.session}
 
     def _session_options(
-        self, graph: GraphBytes, tuning: Tuning, entries: Mapping[str, str]
+        self, graph: GraphBytes, session_config: SessionConfig, entries: Mapping[str, str]
     ) -> ort.SessionOptions:
         settings = ort.SessionOptions()
         settings.log_severity_level = 4  # Failures are raised; logging them too would say it twice.
         settings.enable_mem_pattern = False  # A pattern is kept for every shape ever seen.
         config = {}
-        for key, value in tuning.session.items():
-            if key in SWITCHES:
+        for key, value in session_config.session.items():
+            if key in BOOLEANS:
                 setattr(settings, key, value == "1")
             elif key in COUNTS and value.isdecimal():
                 setattr(settings, key, min(int(value), 4 if "log" in key else os.cpu_count() or 1))
@@ -196,15 +196,18 @@ class Device:
                 settings.graph_optimization_level = LEVELS[value]
             elif "." in key:
                 config[key] = value
-        if tuning.profile_prefix:
-            settings.enable_profiling, settings.profile_file_prefix = True, tuning.profile_prefix
-        if tuning.threads:
-            settings.intra_op_num_threads = tuning.threads
+        if session_config.profile_prefix:
+            settings.enable_profiling, settings.profile_file_prefix = (
+                True,
+                session_config.profile_prefix,
+            )
+        if session_config.threads:
+            settings.intra_op_num_threads = session_config.threads
         config["session.model_external_initializers_file_folder_path"] = graph.data_root
         if graph.compiled:
             config["ep.context_file_path"] = os.path.join(graph.data_root, "model.onnx")  # noqa: PTH118
         defaults = self.provider.session_entries
-        config |= {key: defaults[key] for key in defaults.keys() - tuning.callers_keys}
+        config |= {key: defaults[key] for key in defaults.keys() - session_config.callers_keys}
         for key, value in {**config, **entries}.items():
             settings.add_session_config_entry(key, value)
         return settings

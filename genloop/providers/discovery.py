@@ -13,7 +13,7 @@ import onnxruntime as ort
 from genloop.kernels.gpu import Gpu, KernelError
 from genloop.kernels.hip import HipGpu, has_kernels
 from genloop.providers import cuda_driver, hip_memory, hip_runtime, plugins
-from genloop.providers.device import HOST, Device, Tuning, free_host_bytes
+from genloop.providers.device import HOST, Device, SessionConfig, free_host_bytes
 from genloop.providers.memory import (
     CudaMemory,
     GraphCopiedMemory,
@@ -42,7 +42,7 @@ _AMPERE = 8
 _MOST_SCORE_BYTES = 2 << 30
 
 
-def candidates(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
+def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
     """The device that is asked for or, for "auto", each one that opens, best first."""
     if library and name not in PROVIDERS:
         yield _open_by_library(library, device_id, None if name == "auto" else name)
@@ -75,7 +75,7 @@ def open_device(provider: Provider, device_id: int, library: Path | None) -> Dev
 def check_device(device: Device) -> None:
     """Start a small session, which is the only proof that a provider's libraries load."""
     if device.location.kind != "cpu" and device.provider.capabilities.operators is None:
-        device.session(_copier(), Tuning(1))
+        device.session(_copier(), SessionConfig(1))
 
 
 def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
@@ -260,5 +260,5 @@ def _copier() -> GraphBytes:
 
 def _graph_copied_memory(device: Device) -> Memory:
     return GraphCopiedMemory(
-        device.location, device.free_bytes, device.session(_copier(), Tuning(1))
+        device.location, device.free_bytes, device.session(_copier(), SessionConfig(1))
     )

@@ -16,7 +16,7 @@ from genloop.providers.cuda_driver import CudaContext
 from genloop.providers.ort_binding import raw_binding, raw_device
 from genloop_kv import STORAGE_TYPES, Buffer, Rows
 from genloop_models.errors import ProviderError
-from genloop_models.planning.memos import remembered
+from genloop_models.store.memos import remembered
 
 # TensorProto's numbers, which bindings accept for every type, bfloat16 included.
 ONNX_TYPES = {

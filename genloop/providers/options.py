@@ -11,13 +11,13 @@ OptionValues = Mapping[str, str | int | float | bool]
 
 # The session options that are attributes of onnxruntime's `SessionOptions`. Every other one is a
 # configuration entry, and has a dot in its name.
-SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern")
+BOOLEANS = ("enable_cpu_mem_arena", "enable_mem_pattern")
 COUNTS = ("intra_op_num_threads", "inter_op_num_threads", "log_severity_level")
 LEVELS = {
     name: getattr(ort.GraphOptimizationLevel, name)
     for name in ort.GraphOptimizationLevel.__members__
 }
-_ATTRIBUTES = (*SWITCHES, *COUNTS, "graph_optimization_level")
+_ATTRIBUTES = (*BOOLEANS, *COUNTS, "graph_optimization_level")
 _LONGEST_KEY, _LONGEST_VALUE = 1024, 2048  # onnxruntime raises a bare error for longer ones.
 
 
@@ -45,7 +45,7 @@ def checked_session_options(options: object) -> dict[str, str]:
     """onnxruntime ignores what it does not know, so a misspelt name would change nothing."""
     texts = as_text("session_options", options)
     for key, text in texts.items():
-        if key in SWITCHES:
+        if key in BOOLEANS:
             texts[key] = {"true": "1", "false": "0"}.get(text.lower(), text)
             _require(texts[key] in ("0", "1"), key, "true or false", text)
         elif key in COUNTS:

@@ -52,7 +52,7 @@ class Provider:
     # Where only this keeps quantised products from rounding activations to 8 bits.
     unrounded_environment: Mapping[str, str] = field(default_factory=dict)
     # Session entries for a decoder's quantised products, whose kernels are then tuned at load.
-    tuned_products: Mapping[str, str] = field(default_factory=dict)
+    tuned_matmuls: Mapping[str, str] = field(default_factory=dict)
     tuning_folder_entry: str = ""  # The session entry that names where the results are kept.
     prefill_chunk: int = 1024
     longest_step: int | None = None  # Beyond which its attention is wrong.
@@ -130,7 +130,7 @@ _CUDA = Provider(
         experts="geglu",
         doubles_norms=True,
         attention_prologue=True,
-        tuned_product_tile=64,
+        tuned_matmul_tile=64,
         widest_split=32,
         candidates=128,
         # State is never in place: onnxruntime runs a step several times in order to capture it.
@@ -150,7 +150,7 @@ _CUDA = Provider(
     # Otherwise each layer's experts are tuned anew in every process, in the first long prompt.
     environment={"ORT_FORCE_DETERMINISTIC_MOE": "1"},
     # Twice as quick for one row. Other numbers of rows are tuned when they are first met.
-    tuned_products={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1"},
+    tuned_matmuls={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1"},
     tuning_folder_entry="ep.cuda.gemm_tactic_cache_dir",
     prefill_chunk=2048,
     score_bytes=768 << 20,
@@ -272,13 +272,13 @@ def without_newest_kernels(provider: Provider) -> Provider:
         experts="grouped" if experts == "geglu" else experts,
         doubles_norms=False,
         attention_prologue=False,
-        tuned_product_tile=None,
+        tuned_matmul_tile=None,
         candidates=0,  # Their TopK searches a whole vocabulary with one block of threads.
     )
     why = provider.why_no_fused_kernels
     if not (why or capabilities.weights_as_inputs):
         why = "they need onnxruntime 1.32, and a GPU from Ampere on"
-    return replace(provider, capabilities=capabilities, tuned_products={}, why_no_fused_kernels=why)
+    return replace(provider, capabilities=capabilities, tuned_matmuls={}, why_no_fused_kernels=why)
 
 
 def without_int8_cache(provider: Provider, why: str) -> Provider:

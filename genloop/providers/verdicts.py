@@ -13,7 +13,7 @@ from genloop.kernels.hip import HipGpu
 from genloop.providers.device import Device
 from genloop.providers.plugins import library_of
 from genloop_models.files import atomic_path, cache_dir
-from genloop_models.planning.memos import code_signature, digest, file_signature
+from genloop_models.store.memos import code_signature, digest, file_signature
 
 FORMAT_VERSION = 1
 

@@ -7,15 +7,15 @@ Result = dict[str, Any]
 
 
 def verify(source: str, load: dict[str, Any], original: str | None) -> Result:
-    from genloop.api import verifying
-    from genloop.api.loading import LoadOptions
+    from genloop.runtime.loading import LoadOptions
+    from genloop.verify import paths
 
-    return verifying.verify(source, LoadOptions(**load), original).as_json()
+    return paths.verify(source, LoadOptions(**load), original).as_json()
 
 
 def compile_package(source: str, load: dict[str, Any], output: str) -> Result:
-    from genloop.api.compiling import NothingToCompileError, compile_to
-    from genloop.api.loading import LoadOptions, fetch_package
+    from genloop.runtime.compiling import NothingToCompileError, compile_to
+    from genloop.runtime.loading import LoadOptions, fetch_package
 
     options = LoadOptions(**load).checked()
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from genloop.bench import markdown
 from genloop.bench.tables import number
-from genloop.providers.diagnosis import fused_kernel_lines
+from genloop.report.diagnosis import fused_kernel_lines
 from genloop_models.errors import format_bytes
 
 Values = dict[str, Any]

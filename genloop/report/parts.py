@@ -13,9 +13,9 @@ from typing import Any, Literal
 from genloop.bench.job import Job
 from genloop.bench.records import Record
 from genloop.bench.sweep import Arm, ReadyArm, Shape, Sweep, make_ready
-from genloop.processes.calls import Workers
-from genloop.providers.diagnosis import diagnose
+from genloop.processes.calls import WorkerProcesses
 from genloop.report import checks
+from genloop.report.diagnosis import diagnose
 from genloop_models.errors import GenloopError, GenloopWarning
 
 NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "other kernels", "images")
@@ -78,7 +78,7 @@ class PartRunner:
         self._say(f"Part {NAMES.index(name) + 1} of {len(NAMES)}: {name}")
         part.status = "unfinished"
         self._on_change(self._parts)
-        workers = Workers(part.logs.append, self._request.timeout, self._warned)
+        workers = WorkerProcesses(part.logs.append, self._request.timeout, self._warned)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", GenloopWarning)
             try:
@@ -96,31 +96,36 @@ class PartRunner:
         self._say(f"  {part.status.capitalize()}. {part.reason or ''}".rstrip())
         self._on_change(self._parts)
 
-    def _doctor(self, part: Part, workers: Workers) -> None:
+    def _doctor(self, part: Part, workers: WorkerProcesses) -> None:
         library = self._job.load.get("ep_library")
         part.result = facts = workers.call(diagnose, [library] if library else [])
         if facts["problems"]:
             raise GenloopError(" ".join(facts["problems"]))
 
-    def _load(self, part: Part, workers: Workers) -> None:
+    def _load(self, part: Part, workers: WorkerProcesses) -> None:
         self._ready = make_ready(self._arm(image=None), workers)
         setup = self._ready.setup
         part.result = setup.identity | {"context_length": setup.context_length}
 
     def _verify(
-        self, part: Part, workers: Workers, source: str, load: dict[str, Any], original: str | None
+        self,
+        part: Part,
+        workers: WorkerProcesses,
+        source: str,
+        load: dict[str, Any],
+        original: str | None,
     ) -> None:
         part.result = found = workers.call(checks.verify, source, load, original)
         if failed := [path for path, check in found["checks"].items() if not check["passes"]]:
             raise GenloopError(f"These paths failed: {', '.join(failed)}.")
 
-    def _compile(self, part: Part, workers: Workers, output: str) -> None:
+    def _compile(self, part: Part, workers: WorkerProcesses, output: str) -> None:
         found = workers.call(checks.compile_package, self._job.source, self._job.load, output)
         if "skipped" in found:
             raise _SkippedError(found["skipped"])
         part.result = found
 
-    def _reload(self, part: Part, workers: Workers, compiled: str) -> None:
+    def _reload(self, part: Part, workers: WorkerProcesses, compiled: str) -> None:
         """New processes load the compiled package, and check its logits against its original's."""
         made = self._parts["compile"].result
         if not made:
@@ -134,10 +139,10 @@ class PartRunner:
         finally:
             part.result = (part.result or {}) | {"load_s": seconds}
 
-    def _text(self, part: Part, workers: Workers) -> None:
+    def _text(self, part: Part, workers: WorkerProcesses) -> None:
         self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
 
-    def _other_kernels(self, part: Part, workers: Workers) -> None:
+    def _other_kernels(self, part: Part, workers: WorkerProcesses) -> None:
         """The text sweep again, on whichever kernels their trial did not choose."""
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):
@@ -149,7 +154,7 @@ class PartRunner:
         name = "genloop, fused" if choice["fused_decode"] else "genloop, unfused"
         self._sweep(part, workers, make_ready(Arm(name, job, self._request.model_label), workers))
 
-    def _images(self, part: Part, workers: Workers, picture: Path) -> None:
+    def _images(self, part: Part, workers: WorkerProcesses, picture: Path) -> None:
         if self._ready and not self._ready.setup.has_vision:
             raise _SkippedError("The model has no vision encoder.")
         if not find_spec("PIL"):
@@ -157,7 +162,7 @@ class PartRunner:
         image = self._job.image or _drawn(picture)
         self._sweep(part, workers, make_ready(self._arm(image), workers))
 
-    def _sweep(self, part: Part, workers: Workers, ready: ReadyArm) -> None:
+    def _sweep(self, part: Part, workers: WorkerProcesses, ready: ReadyArm) -> None:
         """The same lengths are asked of every model, so those that do not fit are left out."""
         shapes = []
         for shape in self._request.shapes:

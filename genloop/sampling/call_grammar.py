@@ -8,11 +8,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from genloop.text.calls import around_arguments, around_calls
-from genloop.text.dialects import Dialect, Literals, Tags
-from genloop.text.literals import write_key, write_value
 from genloop.text.markers import Markers
-from genloop.text.schemas import (
+from genloop.text.templates.template import Message
+from genloop.text.tool_calls.calls import around_arguments, around_calls
+from genloop.text.tool_calls.dialects import Dialect, Literals, Tags
+from genloop.text.tool_calls.literals import write_key, write_value
+from genloop.text.tool_calls.schemas import (
     DEFINITIONS,
     Schema,
     children_of,
@@ -23,9 +24,8 @@ from genloop.text.schemas import (
     with_whole_counts,
     without,
 )
-from genloop.text.tags import allowed_types, tags_around
-from genloop.text.template import Message
-from genloop.text.tools import ToolUse
+from genloop.text.tool_calls.tags import allowed_types, tags_around
+from genloop.text.tool_calls.tools import ToolUse
 from genloop_models.errors import ArgumentError
 
 # Free whitespace lets a small model write it for ever.

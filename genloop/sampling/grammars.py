@@ -17,9 +17,9 @@ from genloop.decoder.prediction import Logits
 from genloop.sampling.call_grammar import JSON_LAYOUT, CallGrammar
 from genloop.sampling.options import Options
 from genloop.text.markers import Markers
-from genloop.text.schemas import with_whole_counts
 from genloop.text.structure import Structure
-from genloop.text.tools import ToolUse
+from genloop.text.tool_calls.schemas import with_whole_counts
+from genloop.text.tool_calls.tools import ToolUse
 from genloop_models.errors import ArgumentError, GenloopError
 
 Mask = NDArray[np.bool_]

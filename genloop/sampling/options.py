@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.text.messages import Media
-from genloop.text.tools import ToolUse, checked_tool_choice, json_copy, tool_schemas
+from genloop.text.tool_calls.tools import ToolUse, checked_tool_choice, json_copy, tool_schemas
 from genloop_models.errors import ArgumentError
 from genloop_models.media.clips import is_samples_and_rate
 
@@ -204,7 +204,7 @@ def _processors(name: str, value: object) -> tuple[Any, ...]:
 
 def _schema(name: str, value: Any) -> Any:
     if not isinstance(schema := value, Mapping):
-        from genloop.text.functions import describe_type  # Pydantic is slow to import.
+        from genloop.text.tool_calls.functions import describe_type  # Pydantic is slow to import.
 
         return json_copy(describe_type(value, name), name)
     if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from starlette.requests import Request
 
+from genloop.server.admission import SMALL_BODY, Booking
 from genloop.server.protocol import ApiError, Body
-from genloop.server.seats import SMALL_BODY, Booking
 from genloop.server.settings import Settings
 from genloop_models.errors import ArgumentError, TooLongError
 

@@ -3,9 +3,9 @@
 import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from genloop.api.runtime import Runtime
 from genloop.results import Result
-from genloop.server.seats import Seats
+from genloop.runtime.runtime import Runtime
+from genloop.server.admission import Seats
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _MONITORING = ("/health", "/metrics")

@@ -16,6 +16,7 @@ from genloop import AsyncStream, GenloopError, Model, ModelError
 from genloop.engine.request import Request
 from genloop.providers.device import return_freed_memory
 from genloop.results import Chunk, Result
+from genloop.server.admission import Booking, Seats
 from genloop.server.answers import Answers
 from genloop.server.bodies import Uploads, parse_body, shutting_down
 from genloop.server.events import EventStream
@@ -25,7 +26,6 @@ from genloop.server.log import log_error
 from genloop.server.metrics import Metrics
 from genloop.server.protocol import ApiError, Body, Call
 from genloop.server.routes import APIS
-from genloop.server.seats import Booking, Seats
 from genloop.server.settings import Settings
 from genloop.server.wire import Reply, as_api_error, event_text, json_text
 

@@ -4,9 +4,9 @@ from functools import cached_property
 from itertools import accumulate
 
 from genloop.text import tokenizer as tokenizing
-from genloop.text.rendering import Renderer, Rendering
 from genloop.text.structure import Structure
-from genloop.text.template import ChatTemplate, Message
+from genloop.text.templates.rendering import Renderer, Rendering
+from genloop.text.templates.template import ChatTemplate, Message
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
 from genloop_models.package.package import Package

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from genloop.results import ToolCall
-from genloop.text.calls import CallParser
-from genloop.text.dialects import Reasoning
 from genloop.text.markers import Markers
-from genloop.text.scanner import OpenStringError
+from genloop.text.tool_calls.calls import CallParser
+from genloop.text.tool_calls.dialects import Reasoning
+from genloop.text.tool_calls.scanner import OpenStringError
 
 # Why no more text will come: the model chose to stop, or a limit or the caller cut it short.
 Ending = Literal["stop", "cut"] | None

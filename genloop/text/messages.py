@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from genloop.text.scanner import parse_json
-from genloop.text.template import Message
-from genloop.text.tools import json_copy
+from genloop.text.templates.template import Message
+from genloop.text.tool_calls.scanner import parse_json
+from genloop.text.tool_calls.tools import json_copy
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.package.media import ENCODERS, MediaKind
 

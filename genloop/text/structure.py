@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress, count
 
-from genloop.text import dialects, probes
-from genloop.text.calls import CallParser
-from genloop.text.dialects import Dialect, Reasoning
 from genloop.text.markers import Markers
 from genloop.text.markup import Markup
 from genloop.text.reader import MarkedDecoder, Reader
-from genloop.text.template import ChatTemplate
+from genloop.text.templates import probes
+from genloop.text.templates.template import ChatTemplate
 from genloop.text.tokenizer import Tokenizer
-from genloop.text.tools import ToolUse
+from genloop.text.tool_calls import dialects
+from genloop.text.tool_calls.calls import CallParser
+from genloop.text.tool_calls.dialects import Dialect, Reasoning
+from genloop.text.tool_calls.tools import ToolUse
 
 _SPELT_THOUGHT_TOKENS = 256
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from genloop_kv.block import Block, Place
-from genloop_kv.checkpoint import Checkpoint, least_useful, serving
+from genloop_kv.checkpoint import CacheCheckpoint, least_useful, serving
 from genloop_kv.placement import Placement
 from genloop_kv.pool import Pool, bytes_needed
 from genloop_kv.storing import (
@@ -51,13 +51,13 @@ class Cache(Placement):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        self.checkpoints: list[Checkpoint] = []
+        self.checkpoints: list[CacheCheckpoint] = []
         # Set while it is kept only for reuse. The pool may then empty it, the lowest value first.
         self.idle_since: int | None = None
         self._is_undoable = False  # Of the step that was last reserved.
         # The cache as it was before such a step. It lies in the working blocks, so it lasts only
         # until they are next written.
-        self._before_step: Checkpoint | None = None
+        self._before_step: CacheCheckpoint | None = None
         pool.caches.add(self)
 
     def stats(self) -> CacheStats:
@@ -126,7 +126,7 @@ class Cache(Placement):
         before = None
         if self._is_undoable and not self.is_batched:
             state = {g: p for g, p in self.places.items() if p.block.spec.is_state}
-            before = Checkpoint(self.length, places | state) if state else None
+            before = CacheCheckpoint(self.length, places | state) if state else None
         self.length, self.places, self._before_step = length, places, before
 
     def fall_back(self) -> None:
@@ -177,7 +177,7 @@ class Cache(Placement):
         """Become the first `other.resume_point(length)` tokens of `other`."""
         self._become(other, other._best_source(length))
 
-    def _become(self, other: "Cache", source: Checkpoint) -> None:
+    def _become(self, other: "Cache", source: CacheCheckpoint) -> None:
         places = {**other.places, **source.places}
         kept = {c.length: c for old in other.checkpoints if (c := old.cut(source.length))}
         with self.changing():
@@ -216,7 +216,7 @@ class Cache(Placement):
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
-        spared = serving([*kept, Checkpoint(self.length, {})], likely)
+        spared = serving([*kept, CacheCheckpoint(self.length, {})], likely)
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
             dropped = least_useful(kept, spared).length
             if dropped in spared and self.length not in spared:
@@ -232,7 +232,7 @@ class Cache(Placement):
         for place in given.values():
             place.block.compact = place.block.is_checkpoint = True
             place.block.worth_keeping = False
-        self.checkpoints = [*kept, Checkpoint(self.length, places)]
+        self.checkpoints = [*kept, CacheCheckpoint(self.length, places)]
 
     def thin_checkpoints(self, likely: Collection[int]) -> bool:
         """Keep only those that serve these lengths. Says whether any was dropped."""
@@ -244,12 +244,12 @@ class Cache(Placement):
         """The length of the latest checkpoint that a rewind to `length` would leave, or 0."""
         return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
 
-    def _best_source(self, length: int) -> Checkpoint:
+    def _best_source(self, length: int) -> CacheCheckpoint:
         if min(length, self.length) == 0:
-            return Checkpoint(0, {})
-        held = Checkpoint(self.length, self.places), self._before_step, *self.checkpoints
+            return CacheCheckpoint(0, {})
+        held = CacheCheckpoint(self.length, self.places), self._before_step, *self.checkpoints
         sources = (c.cut(length) for c in held if c)
-        return max(filter(None, sources), key=lambda c: c.length, default=Checkpoint(0, {}))
+        return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
     def _partial_groups(self) -> list[int]:
         """Those that do not keep every position, and so are what a checkpoint holds."""
@@ -302,7 +302,7 @@ class Cache(Placement):
             first_usable(spec, saved, length) is not None for spec in specs.values()
         ):
             places = {g: write_rows(self.pool, spec, saved, length) for g, spec in specs.items()}
-            held = [*self.checkpoints, Checkpoint(length, places)]
+            held = [*self.checkpoints, CacheCheckpoint(length, places)]
             self.checkpoints = sorted(held, key=lambda checkpoint: checkpoint.length)
 
     def clear(self, poisoned: bool = False) -> None:

@@ -8,7 +8,7 @@ from genloop_kv.block import Place
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CacheCheckpoint:
     """Never written after it is taken, so forks of a sequence share it."""
 
     length: int
@@ -18,7 +18,7 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(place.block.nbytes for place in self.places.values())
 
-    def cut(self, length: int) -> "Checkpoint | None":
+    def cut(self, length: int) -> "CacheCheckpoint | None":
         """What remains of it when only `length` tokens are kept, if that is still of use."""
         if length >= self.length:
             return self
@@ -27,13 +27,15 @@ class Checkpoint:
         return None
 
 
-def serving(checkpoints: list[Checkpoint], lengths: Collection[int]) -> set[int]:
+def serving(checkpoints: list[CacheCheckpoint], lengths: Collection[int]) -> set[int]:
     """The lengths of the checkpoints from which these lengths would be recomputed."""
     held = [checkpoint.length for checkpoint in checkpoints]
     return {max((at for at in held if at <= length), default=0) for length in lengths} - {0}
 
 
-def least_useful(checkpoints: list[Checkpoint], spared: Collection[int] = ()) -> Checkpoint:
+def least_useful(
+    checkpoints: list[CacheCheckpoint], spared: Collection[int] = ()
+) -> CacheCheckpoint:
     """The one whose loss leaves the smallest gap for its age: rewinds are mostly short.
 
     One whose length is among `spared` is given only if there is no other.

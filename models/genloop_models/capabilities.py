@@ -137,7 +137,7 @@ class Capabilities:
     # It tunes its kernels anew for each step length, so steps are padded to one of a few lengths.
     pads_steps: bool = False
     # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
-    tuned_product_tile: int | None = None
+    tuned_matmul_tile: int | None = None
     widest_split: int = 0  # Equal Slices become a Split, which replays with up to this many parts.
     # How many of the likeliest tokens its graphs give beside the logits. 0 if TopK would not pay.
     candidates: int = 0

@@ -14,11 +14,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from genloop.api import loading
 from genloop.kernels.gpu import Allocation, KernelError
 from genloop.kernels.shapes import Settings
 from genloop.providers import table
 from genloop.providers.device import Device
+from genloop.runtime import loading
 from genloop_kv import HostMemory
 from host_gpu.building import COMPILER, BuildError, build
 
@@ -123,7 +123,7 @@ def as_the_device(gpu=None, device_type=_Sessionless):
         provider(), "a stand-in", make_memory=lambda _: _IdleMemory(gpu), make_gpu=lambda: gpu
     )
     with (
-        patch.object(loading, "candidates", lambda *_: iter([device])),
+        patch.object(loading, "devices_to_try", lambda *_: iter([device])),
         patch.object(os, "cpu_count", lambda: 1),  # One file to compile, and one reader.
     ):
         yield gpu

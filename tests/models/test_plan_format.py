@@ -139,7 +139,7 @@ def test_version_1_gets_defaults_for_what_it_lacks():
     plan = read(fixture(1))
     program = plan.programs["decoder"]
     assert (plan.vocab_size, plan.expert_shapes, plan.copied_bytes) == (512, (), 0)
-    assert (program.why_uncaptured, program.tuned_products, plan.layers[0].heads) == ("", False, 0)
+    assert (program.why_uncaptured, program.tuned_matmuls, plan.layers[0].heads) == ("", False, 0)
     assert plan.groups[0].tensors[0] == plans.CacheTensor(
         "past_key_values.0.key", "present.0.key", 2, 8, "float32"
     )

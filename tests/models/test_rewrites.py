@@ -15,13 +15,13 @@ from onnx import helper, numpy_helper
 import genloop
 import genloop_models
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
-from genloop.api.loading import LoadOptions
 from genloop.providers.table import PROVIDERS
+from genloop.runtime.loading import LoadOptions
 from genloop_models.package.package import read_package
 from genloop_models.planning import planner
 from genloop_models.planning.cache import prepare
-from genloop_models.planning.memos import code_signature
 from genloop_models.planning.prepared import PlanOptions
+from genloop_models.store.memos import code_signature
 from support import (
     DATA,
     assert_close,

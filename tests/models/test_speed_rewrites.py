@@ -12,11 +12,11 @@ import onnxruntime
 import pytest
 
 from derived import attention_nodes, constant, edited_graph, set_attribute
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.engine.direct import next_logits
-from genloop.engine.warming import tune_kernels
 from genloop.providers.table import ORT_VERSION, PROVIDERS
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop.runtime.warming import tune_kernels
 from genloop_models import families
 from genloop_models.convert import convert
 from genloop_models.convert.package import build_graphs, write_graphs
@@ -158,7 +158,7 @@ def test_every_published_size_is_captured_on_cuda(size, tmp_path):
     write_graphs(tmp_path / "checkpoint", tmp_path, model, graphs)
     plan, graph = planned(tmp_path, CUDA)
     program, counts = plan.programs["decoder"], Counter(node.op_type for node in graph.node)
-    assert (program.capturable, program.why_uncaptured, program.tuned_products) == (True, "", True)
+    assert (program.capturable, program.why_uncaptured, program.tuned_matmuls) == (True, "", True)
     assert counts["QMoE"] == (len(model.layers) if model.experts else 0)
     assert counts["Cast"] < 10
     # Only the full layers, whose heads are too large for fused attention, rotate outside it.
@@ -168,7 +168,7 @@ def test_every_published_size_is_captured_on_cuda(size, tmp_path):
 @needs_newest
 def test_products_that_the_tuned_kernels_would_miscompute_do_without_them(tmp_path):
     plan, _ = planned(convert(EDGE, tmp_path, "int4", CUDA), CUDA)
-    assert not plan.programs["decoder"].tuned_products
+    assert not plan.programs["decoder"].tuned_matmuls
     assert any("no multiple of 64" in note for note in plan.rewrites)
 
 

@@ -15,8 +15,8 @@ import genloop
 from genloop.bench.first_load import Setup
 from genloop.bench.job import Job
 from genloop.bench.sweep import Arm, ReadyArm, Shape
+from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import weights
-from genloop_models.convert.checkpoint import Checkpoint
 from genloop_models.source import hub
 from genloop_models.source.opening import list_files
 from support import (

@@ -235,7 +235,7 @@ def ticking(monkeypatch):
         perf_counter = staticmethod(lambda: time.perf_counter() + sum(skipped))
 
     monkeypatch.setattr(requests, "time", Clock)
-    monkeypatch.setattr("genloop.api.runtime.time", Clock)
+    monkeypatch.setattr("genloop.runtime.runtime.time", Clock)
     return ENDLESS | {"logits_processors": [lambda ids, logits: (skipped.append(1000), logits)[1]]}
 
 

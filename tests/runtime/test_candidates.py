@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genloop.api.loading import LoadOptions
-from genloop.api.verifying import verify
-from genloop.decoder.outputs import OutputBuffers
+from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.decoder.prediction import Prediction, StepOutputs
 from genloop.providers.device import HOST
+from genloop.runtime.loading import LoadOptions
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
+from genloop.verify.paths import verify
 from support import assert_close, cold_logits, fresh_model, package, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from genloop.api import runtime
-from genloop.decoder.capture import DEVICE_USERS, CapturedSteps
+from genloop.decoder.ort.capture import DEVICE_USERS, CapturedSteps
 from genloop.providers.table import PROVIDERS
+from genloop.runtime import runtime
 from support import fresh_model
 
 

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import genloop
-from genloop.text.tools import tool_schemas
+from genloop.text.tool_calls.tools import tool_schemas
 from support import copy_package, edit_json, forcing, fresh_model, shared_model
 
 NAME = "gemma2-oga-gqa"

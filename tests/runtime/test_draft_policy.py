@@ -5,9 +5,9 @@ import pytest
 
 from genloop.decoder.inputs import is_pending
 from genloop.engine import timing
-from genloop.engine.drafting import DraftPolicy, Speculator, TrackRecord
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
+from genloop.speculation.policy import DraftPolicy, Speculator, TrackRecord
 
 # The time of a step of n tokens and of proposing one, in plain steps.
 MACHINES = {

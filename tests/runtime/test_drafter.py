@@ -25,10 +25,10 @@ from assistants import (
     random_assistant,
 )
 from derived import onnx_community
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.engine.direct import compute_pending
 from genloop.providers.table import PROVIDERS
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
 from support import (

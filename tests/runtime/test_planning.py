@@ -13,7 +13,7 @@ from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.limits import StepLimits
-from genloop.engine.planning import plan_batch, plan_scoring, plan_step
+from genloop.engine.scheduling import plan_batch, plan_scoring, plan_step
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult
 from genloop_kv import Cache, Full, GroupSpec, HostMemory, Pool, TensorSpec, Window

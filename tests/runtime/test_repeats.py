@@ -11,9 +11,9 @@ import fusing
 import genloop
 import host_gpu
 import lossless
-from genloop.engine.drafting import DraftPolicy
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
+from genloop.speculation.policy import DraftPolicy
 from repeats import check_repeats
 from support import (
     HYBRID_PACKAGES,

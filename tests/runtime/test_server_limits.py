@@ -21,10 +21,10 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.server import bodies
+from genloop.server.admission import SMALL_BODY
 from genloop.server.app import make_app
 from genloop.server.routes import APIS
 from genloop.server.running import Server
-from genloop.server.seats import SMALL_BODY
 from genloop.server.settings import Settings
 from genloop.server.sites import checked_origin
 from support import package, shared_model

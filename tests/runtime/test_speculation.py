@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from assistants import always_drafting
-from genloop.engine.proposers import NgramProposer
 from genloop.engine.sequence import Sequence
+from genloop.speculation.proposers import NgramProposer
 from support import (
     PACKAGES,
     assert_close,

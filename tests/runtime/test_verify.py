@@ -11,11 +11,11 @@ from onnx import numpy_helper
 
 import genloop
 from derived import edited_graph
-from genloop.api import trials
-from genloop.api.comparison import Reference, compare
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.decoder.decoder import Decoder
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop.verify import trials
+from genloop.verify.comparison import Reference, compare
 from support import DATA, cases, check_case, copy_package, fresh_model, package
 
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.compat.genai.unsupported import ModelNotSupportedError, Partial, refuse
 from genloop.providers.table import PROVIDERS
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
 from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, is_unsupported
 from genloop_models.files import json_number

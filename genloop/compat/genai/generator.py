@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.api.exclusive import sole_use
-from genloop.api.prompts import token_ids
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
 from genloop.compat.genai.unsupported import Partial, refuse
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence, common_length
+from genloop.runtime.prompts import token_ids
 from genloop.sampling.options import whole_number
 from genloop_models.errors import ArgumentError, GenloopError
 

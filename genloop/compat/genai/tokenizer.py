@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.prompts import token_ids
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.unsupported import Partial, refuse
-from genloop.text.template import ChatTemplate
+from genloop.runtime.prompts import token_ids
+from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError
 
 

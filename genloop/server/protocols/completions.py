@@ -22,7 +22,7 @@ from genloop.server.protocols.translating import (
     unenforced,
 )
 from genloop.text.messages import role_of
-from genloop.text.tools import tool_schemas
+from genloop.text.tool_calls.tools import tool_schemas
 from genloop_models.errors import ArgumentError
 
 MAX_CHOICES = 16

@@ -14,7 +14,7 @@ from genloop.results import ToolCall
 from genloop.server.protocol import Body
 from genloop.server.protocols.envelope import Foreign, Items, Part, or_foreign
 from genloop.server.protocols.writing import arguments_text
-from genloop.text.tools import MAX_TOOLS
+from genloop.text.tool_calls.tools import MAX_TOOLS
 from genloop_models.errors import ArgumentError
 
 _INPUT = "input"  # The one parameter of a custom tool.

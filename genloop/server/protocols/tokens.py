@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from genloop import Model
-from genloop.api.prompts import token_ids
+from genloop.runtime.prompts import token_ids
 from genloop.server.interface import Served
 from genloop.server.protocol import Body
 from genloop.server.protocols.completions import Conversation

@@ -10,7 +10,7 @@ from typing import Any
 from genloop.server.interface import Served
 from genloop.server.protocol import Body
 from genloop.text.messages import normalise
-from genloop.text.template import Message
+from genloop.text.templates.template import Message
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.media import MediaKind
 

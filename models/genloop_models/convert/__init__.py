@@ -16,10 +16,9 @@ from typing import NamedTuple
 from genloop_models import files
 from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.checkpoint.gguf.parts import find_parts
+from genloop_models.checkpoint.safetensors import INDEX, shard_names
 from genloop_models.convert import staging
-from genloop_models.convert.checkpoint import INDEX, shard_names
 from genloop_models.convert.default import default_precision
-from genloop_models.convert.grid import is_made_for_int4
 from genloop_models.convert.job import (
     AS_STORED,
     NOTE,
@@ -29,12 +28,13 @@ from genloop_models.convert.job import (
     check_supported,
     is_export,
 )
+from genloop_models.convert.quantize.grid import is_made_for_int4
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.variants import PRECISIONS
-from genloop_models.store.shelves import Origin, Shelf
+from genloop_models.store.conversions import Origin, Shelf
 
 __all__ = [
     "AS_STORED",

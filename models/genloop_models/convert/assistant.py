@@ -9,19 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop_models import files
+from genloop_models.checkpoint.exported_weights import ExportedWeights
 from genloop_models.checkpoint.form import FLOATS, Form
-from genloop_models.convert.blocks import Blocks, Residual
-from genloop_models.convert.checkpoint import (
+from genloop_models.checkpoint.safetensors import (
     OWN_HEAD,
     TOKEN_ORDERING,
     TOKEN_TABLE,
     Checkpoint,
     Floats,
 )
-from genloop_models.convert.exported_weights import ExportedWeights
-from genloop_models.convert.grid import with_grid
+from genloop_models.convert.graphs.blocks import Blocks, Residual
+from genloop_models.convert.graphs.residual import with_stream_scales, without_scalars
+from genloop_models.convert.quantize.grid import with_grid
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.stream import with_stream_scales, without_scalars
 from genloop_models.convert.weights import Matrix, WeightFile
 from genloop_models.errors import ModelError
 from genloop_models.families.architecture import Architecture, Layer

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from genloop_models.convert.checkpoint import Checkpoint
-from genloop_models.convert.graph import WEIGHT_FILE
+from genloop_models.checkpoint.safetensors import Checkpoint
+from genloop_models.convert.graphs.graph import WEIGHT_FILE
 from genloop_models.convert.weights import Stored, WeightFile, encode_rows
-from genloop_models.store.seal import package_files
+from genloop_models.store.manifest import package_files
 
 _SAMPLE_WEIGHTS = 1 << 18  # From each end of a tensor.
 

@@ -15,8 +15,8 @@ from genloop_models import families
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert import known_precision
 from genloop_models.convert.default import Chosen, default_precision
-from genloop_models.convert.grid import is_declared_for_q4_0
 from genloop_models.convert.package import build_graphs, write_graphs
+from genloop_models.convert.quantize.grid import is_declared_for_q4_0
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import GenloopWarning

@@ -17,8 +17,8 @@ from genloop_models.capabilities import Capabilities, Precision
 from genloop_models.checkpoint.form import FLOATS, Q4_0, Q8_0, ROUNDED, Form
 from genloop_models.checkpoint.gguf.decoder import Weights
 from genloop_models.checkpoint.gguf.model import GgufModel, holds_encoders, read_model
+from genloop_models.checkpoint.safetensors import Checkpoint, Entry, Floats
 from genloop_models.convert.assistant import start_assistant
-from genloop_models.convert.checkpoint import Checkpoint, Entry, Floats
 from genloop_models.convert.default import default_precision
 from genloop_models.convert.job import NOTE, check_supported
 from genloop_models.convert.package import start_package

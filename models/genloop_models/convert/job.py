@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Final, Literal
 
 from genloop_models import families, files
 from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.checkpoint.compressed import CompressedCheckpoint
+from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import oga_builder, staging
-from genloop_models.convert.checkpoint import Checkpoint
-from genloop_models.convert.compressed import CompressedCheckpoint
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ModelError
 from genloop_models.families.assistant import describe_assistant
@@ -41,7 +41,7 @@ class Job:
         return Recipe.choose("int4" if self.precision == AS_STORED else self.precision, self.target)
 
     def write(self, output: Path, progress: Progress) -> None:
-        from genloop_models.convert.graph import WEIGHT_FILE
+        from genloop_models.convert.graphs.graph import WEIGHT_FILE
 
         if started := self.start(output):
             weights, source = started
@@ -74,8 +74,8 @@ class Job:
                 "Merge it with PEFT's merge_and_unload, and give the result."
             )
         if is_assistant(config):
+            from genloop_models.checkpoint.exported_weights import ExportedWeights
             from genloop_models.convert.assistant import start_assistant
-            from genloop_models.convert.exported_weights import ExportedWeights
 
             exported = ExportedWeights(path, EXPORTED_GRAPH) if is_export(path) else None
             return start_assistant(path, exported or CompressedCheckpoint(path), output, recipe)

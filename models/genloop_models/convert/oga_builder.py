@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from genloop_models import files
-from genloop_models.convert.checkpoint import Checkpoint
+from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.staging import companion_files
 from genloop_models.errors import ModelError

@@ -10,20 +10,21 @@ import onnx_ir as ir
 
 from genloop_models import families, files
 from genloop_models.checkpoint.form import Form
-from genloop_models.convert import genai_config, mtp
-from genloop_models.convert.audio import build_audio
-from genloop_models.convert.blocks import Blocks
-from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE, Checkpoint
-from genloop_models.convert.decoder import build_decoder
-from genloop_models.convert.embedding import build_embedding
-from genloop_models.convert.experts import warn_of_costs
-from genloop_models.convert.grid import with_grid
-from genloop_models.convert.merged import MergedCheckpoint
+from genloop_models.checkpoint.merged import MergedCheckpoint
+from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint
+from genloop_models.convert import genai_config
+from genloop_models.convert.graphs import mtp
+from genloop_models.convert.graphs.audio import build_audio
+from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.decoder import build_decoder
+from genloop_models.convert.graphs.embedding import build_embedding
+from genloop_models.convert.graphs.experts import warn_of_costs
+from genloop_models.convert.graphs.residual import with_stream_scales
+from genloop_models.convert.graphs.vision import build_vision
+from genloop_models.convert.quantize.grid import with_grid
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.shared_norms import with_shared_norms
 from genloop_models.convert.staging import companion_files, copy_files
-from genloop_models.convert.stream import with_stream_scales
-from genloop_models.convert.vision import build_vision
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, warn
 from genloop_models.families.architecture import Architecture, Audio, Conformer, Images, VisionTower

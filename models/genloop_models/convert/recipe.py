@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
-from genloop_models.convert.checkpoint import OWN_HEAD, TOKEN_TABLE
+from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE
 from genloop_models.convert.counts import head_share
 from genloop_models.errors import ArgumentError
 from genloop_models.families.architecture import Architecture

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from genloop_models.convert.balance import NormWeight
-from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.quantize import dequantize, quantize
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.convert.quantize.balance import NormWeight
+from genloop_models.convert.quantize.blocks import dequantize, quantize
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import Matrix, WeightFile, stacked
 from genloop_models.families.architecture import Architecture

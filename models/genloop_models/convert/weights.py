@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.checkpoint.form import Form
-from genloop_models.convert.checkpoint import Checkpoint, Floats
-from genloop_models.convert.quantize import keep_grid, quantize
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.convert.quantize.blocks import keep_grid, quantize
 from genloop_models.errors import ModelError
 from genloop_models.families.quantization import GROUP
 

@@ -34,7 +34,7 @@ _CACHE_NAMES = {
     "past_names": "past_%d",
     "present_names": "present_%d",
 }
-_SWITCH_OPTIONS = {"multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"}
+_THRESHOLD_OPTIONS = {"multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"}
 # Options that name a file or a library could read, write or run something outside the package.
 _NAMES_A_FILE = re.compile(r"path|file|dir|librar|folder|dump|profiling|context_enable", re.I)
 # onnxruntime would take the values of these options as memory addresses.
@@ -107,7 +107,7 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         or text.count("head_dim")
         or (hidden // heads if hidden and heads else None),
         kv_heads=decoder.count("num_key_value_heads") or text.count("num_key_value_heads") or heads,
-        context_length=_provider_switch(providers)
+        context_length=_provider_rope_threshold(providers)
         or model.count("context_length")
         or text.count("max_position_embeddings")
         or text.count("n_positions"),
@@ -171,13 +171,13 @@ def configured_graphs(model: Section) -> Graphs:
     )
 
 
-def _provider_switch(providers: Section) -> int | None:
+def _provider_rope_threshold(providers: Section) -> int | None:
     """The length past which a provider itself changes to a second rotary table, if it does.
 
     The graph does not show this, and a chunk of a longer prompt would get the wrong table.
     """
     for options in map(providers.section, providers.values):
-        for key in options.values.keys() & _SWITCH_OPTIONS:
+        for key in options.values.keys() & _THRESHOLD_OPTIONS:
             if not (text := str(options.values[key])).isdecimal() or len(text) > 9:
                 raise options.error(key, "a whole number")
             if length := int(text):

@@ -19,10 +19,10 @@ from genloop_models.files import atomic_path, cache_dir, package_file
 from genloop_models.package.package import Package
 from genloop_models.package.section import Section
 from genloop_models.package.weights import DataFile, GraphBytes
-from genloop_models.planning.memos import code_signature, digest, file_signature
 from genloop_models.planning.plan_format import read_plan, write_plan
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.planning.step_program import NOT_ASKED, from_json, to_json
+from genloop_models.store.memos import code_signature, digest, file_signature
 
 # A damaged header can claim any compression or encryption, and zipfile then raises accordingly.
 _DAMAGE = (

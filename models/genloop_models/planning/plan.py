@@ -41,7 +41,7 @@ InputRole = Literal[
     "first_visible",  # For each new token, the first row that it attends to.
     "last_visible",  # For each new token, the last row that it attends to.
     # Inputs that rewrites add, which count the step's tokens.
-    "tokens_to_come",  # How many of the sequence's tokens follow the step. See `Plan.switches`.
+    "tokens_to_come",  # How many tokens follow the step. See `Plan.rope_thresholds`.
     "logit_rows",  # The tokens whose logits are wanted.
     "token_numbers",  # 0, 1, 2 and so on, through the whole batch.
     "repeated_tokens",  # `token_numbers`, repeated to be at least as long as the buffer.
@@ -80,7 +80,7 @@ class Feed:
     window: int | None = None  # For "first_visible": the size of the sliding window.
     images: ImageView = "causal"  # For "first_visible" and "last_visible".
     # For "position_ids": a longer sequence adds this to its positions, to reach a second table.
-    switch: int | None = None
+    rope_threshold: int | None = None
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Program:
     # The most query heads in a full-attention layer that holds all its scores in memory at once.
     score_heads: int = 0
     why_uncaptured: str = ""
-    tuned_products: bool = False  # Every MatMulNBits has a size that the tuned kernels get right.
+    tuned_matmuls: bool = False  # Every MatMulNBits has a size that the tuned kernels get right.
 
     def output(self, role: OutputRole) -> Output:
         """The output with this role. Raises KeyError if the graph has none."""
@@ -213,7 +213,7 @@ class Plan:
     expert_shapes: tuple[ExpertShape, ...] = ()  # Given only if the provider tunes kernels to them.
     copied_bytes: int = 0  # The host memory that onnxruntime will use to transpose weights.
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
-    switches: tuple[int, ...] = ()
+    rope_thresholds: tuple[int, ...] = ()
     audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
     # The numbers that the encoders take for each patch and for each frame, where that is declared.
     patch_values: int | None = None

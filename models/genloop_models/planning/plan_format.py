@@ -51,7 +51,7 @@ def write_plan(plan: Plan) -> Json:
         "image_problems": list(plan.image_problems),
         "expert_shapes": [_write_expert_shape(shape) for shape in plan.expert_shapes],
         "copied_bytes": plan.copied_bytes,
-        "switches": list(plan.switches),
+        "switches": list(plan.rope_thresholds),
         **{key: value for key, value in media.items() if value},
     }
 
@@ -78,7 +78,7 @@ def read_plan(stored: Section) -> Plan:
         image_problems=stored.items("image_problems", str),
         expert_shapes=tuple(map(_read_expert_shape, stored.sections("expert_shapes", []))),
         copied_bytes=stored.value("copied_bytes", int, 0),
-        switches=stored.items("switches", int, []),
+        rope_thresholds=stored.items("switches", int, []),
         audio_problems=stored.items("audio_problems", str, []),
         patch_values=stored.get("patch_values", int),
         frame_values=stored.get("frame_values", int),
@@ -185,7 +185,7 @@ def _write_program(program: Program) -> Json:
         "capturable": program.capturable,
         "score_heads": program.score_heads,
         "why_uncaptured": program.why_uncaptured,
-        "tuned_products": program.tuned_products,
+        "tuned_products": program.tuned_matmuls,
     }
 
 
@@ -200,7 +200,7 @@ def _read_program(stored: Section) -> Program:
         capturable=stored.value("capturable", bool),
         score_heads=stored.value("score_heads", int),
         why_uncaptured=stored.value("why_uncaptured", str, ""),
-        tuned_products=stored.value("tuned_products", bool, False),
+        tuned_matmuls=stored.value("tuned_products", bool, False),
     )
 
 
@@ -237,7 +237,7 @@ def _write_feed(feed: Feed) -> Json:
         "group": feed.group,
         "window": feed.window,
         "images": feed.images,
-        "switch": feed.switch,
+        "switch": feed.rope_threshold,
     }
 
 
@@ -250,7 +250,7 @@ def _read_feed(stored: Section) -> Feed:
         group=stored.value("group", int),
         window=stored.get("window", int),
         images=stored.choice("images", get_args(ImageView)),
-        switch=stored.get("switch", int),
+        rope_threshold=stored.get("switch", int),
     )
 
 

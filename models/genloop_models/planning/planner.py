@@ -20,8 +20,12 @@ from genloop_models.planning.analysis.interface import (
     precision,
     read_interface,
 )
+from genloop_models.planning.analysis.rope_thresholds import (
+    RopeThreshold,
+    declare_tables,
+    read_rope_thresholds,
+)
 from genloop_models.planning.analysis.state import state_groups
-from genloop_models.planning.analysis.switches import Switch, declare_tables, read_switches
 from genloop_models.planning.plan import (
     CACHE_ONLY,
     EMBEDDED,
@@ -32,13 +36,22 @@ from genloop_models.planning.plan import (
     Plan,
 )
 from genloop_models.planning.prepared import PlanOptions, Prepared
-from genloop_models.planning.rewrite import gemm, portable, positions, recurrent, ties
-from genloop_models.planning.rewrite.choice import Choice, choose, choose_encoding, int8_problem
-from genloop_models.planning.rewrite.logit_count import drop_logit_count
-from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
+from genloop_models.planning.rewrite.attention.choice import (
+    Choice,
+    choose,
+    choose_encoding,
+    int8_problem,
+)
+from genloop_models.planning.rewrite.attention.rope_thresholds import (
+    count_later_tokens,
+    stack_tables,
+)
+from genloop_models.planning.rewrite.outputs import ties
 from genloop_models.planning.rewrite.program import Rewritten, exported_program, rewrite_program
-from genloop_models.planning.rewrite.sharing import keep_only_cache, share_weights
-from genloop_models.planning.rewrite.switches import count_later_tokens, stack_tables
+from genloop_models.planning.rewrite.providers import gemm, portable, positions, recurrent
+from genloop_models.planning.rewrite.providers.logit_count import drop_logit_count
+from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
+from genloop_models.planning.rewrite.providers.sharing import keep_only_cache, share_weights
 from genloop_models.planning.step_program import Lowering
 
 _OLDEST_OPSET = 13
@@ -75,7 +88,7 @@ def make_plan(
         rewrites=(),
         warnings=(),
         problems=tuple(filter(None, (int8_problem(choice, options.target) for choice in choices))),
-        switches=decoder.switches,
+        rope_thresholds=decoder.rope_thresholds,
     )
     layers = decoder.layer_numbers()
     files, programs = {"decoder": decoder.file}, {}
@@ -83,7 +96,7 @@ def make_plan(
     programs["decoder"], rewrites, lowering = decoder.rewrite(merged_weights, options.lowers)
     if package.graphs.prefill:
         prefill = _Decoder(package, package.graphs.prefill, options, weights)
-        if (prefill.groups(), prefill.switches) != (plan.groups, plan.switches):
+        if (prefill.groups(), prefill.rope_thresholds) != (plan.groups, plan.rope_thresholds):
             raise ModelError(f"The prefill and decode graphs of {package.folder} differ in cache.")
         files["prefill"], programs["prefill"] = prefill.file, exported_program(prefill.interface)
     if decoder.needs_image_variant:
@@ -109,14 +122,14 @@ def make_plan(
             for kind, program in programs.items()
         }
     # The tuned kernels take a copy of the weights, and are quicker only for decoding.
-    elif tile := options.target.tuned_product_tile:
+    elif tile := options.target.tuned_matmul_tile:
         sizes = {attribute(n, "K") for n in decoder.file.model.graph if n.op_type == "MatMulNBits"}
         if odd := sorted(size for size in sizes if size % tile):
             rewrites.append(
                 f"slower quantised products, as {odd[0]} inputs is no multiple of {tile}"
             )
         programs = {
-            kind: replace(program, tuned_products=bool(sizes) and not odd)
+            kind: replace(program, tuned_matmuls=bool(sizes) and not odd)
             for kind, program in programs.items()
         }
 
@@ -190,8 +203,10 @@ class _Decoder:
         self._package, self._options, self._weights = package, options, weights
         self.file, self.was_bfloat16 = load_runnable(package.folder, name, options, weights)
         self.interface: Interface = read_interface(self.file.model.graph, package, name)
-        self._switches = self._expose_switches(name)
-        self.switches = tuple(sorted({switch.length for switch in self._switches}))
+        self._rope_thresholds = self._expose_rope_thresholds(name)
+        self.rope_thresholds = tuple(
+            sorted({rope_threshold.length for rope_threshold in self._rope_thresholds})
+        )
         self.reports_ties = (
             options.reports_ties
             and self.interface.logit_rows == "all"
@@ -205,7 +220,7 @@ class _Decoder:
             self.file.model, package.names.get("position_ids", "position_ids")
         )
         lost_count = not frozen and drop_logit_count(self.file.model, self.interface, self.target)
-        if self.reports_ties or self.switches or self.has_flat_positions or lost_count:
+        if self.reports_ties or self.rope_thresholds or self.has_flat_positions or lost_count:
             self.interface = read_interface(self.file.model.graph, package, name)
         self.choices: list[Choice] = []
         self.needs_image_variant = False
@@ -221,19 +236,19 @@ class _Decoder:
             self.choices.append(choice)
         self.styles = list(dict.fromkeys(choice.style for choice in self.choices))
 
-    def _expose_switches(self, name: str) -> list[Switch]:
+    def _expose_rope_thresholds(self, name: str) -> list[RopeThreshold]:
         """A graph that has any is made to ask for the whole sequence's length."""
         try:
-            switches = read_switches(self.file.model.graph, self.interface)
+            rope_thresholds = read_rope_thresholds(self.file.model.graph, self.interface)
         except UnprovedError as reason:
             raise ModelError(
                 f"{self._package.folder / name} cannot be run with a KV cache: {reason}. Cached "
                 "keys would be wrong. Export it with fixed rotary tables."
             ) from None
-        if switches:
+        if rope_thresholds:
             declare_tables(self.file.model.graph)
-            count_later_tokens(self.file.model, switches)
-        return switches
+            count_later_tokens(self.file.model, rope_thresholds)
+        return rope_thresholds
 
     def _why_frozen(self, package: Package, options: PlanOptions) -> str:
         """Why nothing in this graph may be rewritten, or an empty string."""
@@ -283,8 +298,8 @@ class _Decoder:
             lowering = Lowering(why_not="the graph runs as it was exported")
             return Rewritten(exported_program(self.interface), [], lowering)
         is_rewritten = all(choice.form in ("fused", "masked") for choice in self.choices)
-        if is_rewritten and len(self._switches) == 1:
-            feeds = stack_tables(self.file.model, self.interface, self._switches[0])
+        if is_rewritten and len(self._rope_thresholds) == 1:
+            feeds = stack_tables(self.file.model, self.interface, self._rope_thresholds[0])
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
         grouped = [(choice, self.styles.index(choice.style)) for choice in self.choices]
         package, embedding, exposes_hidden = self._package, None, self._options.exposes_hidden

@@ -6,8 +6,8 @@ from genloop_models.errors import ModelError
 from genloop_models.files import file_sha256, has_file, package_file
 from genloop_models.package.adapter import BASE, CONFIG, FILES, WEIGHTS, Adapter
 from genloop_models.package.section import Section
-from genloop_models.planning.memos import digest, file_signature, remembered
 from genloop_models.source import hub
+from genloop_models.store.memos import digest, file_signature, remembered
 
 NAME_THE_BASE = "Give the base as the model, and this as its adapter (--adapter)."
 
@@ -26,7 +26,7 @@ def download_adapter(files: list[str], download: hub.Download) -> None:
 
 def read_adapter(folder: Path, name: str) -> Adapter:
     """The adapter in a folder. One that cannot be merged is refused before its base is fetched."""
-    from genloop_models.convert.lora import read_settings
+    from genloop_models.checkpoint.lora import read_settings
 
     if not has_file(folder, CONFIG):
         raise ModelError(f"{name} is no adapter: it lacks {CONFIG}. Give a folder that PEFT saved.")

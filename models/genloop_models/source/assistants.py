@@ -12,7 +12,6 @@ from genloop_models.families.assistant import Assistant, describe_assistant
 from genloop_models.files import has_file, read_json
 from genloop_models.package.assistant import EXPORTED_GRAPH, GRAPH, MODEL_TYPES, is_assistant
 from genloop_models.package.variants import PRECISIONS, has_adapter, has_checkpoint
-from genloop_models.planning.memos import file_signature, remembered
 from genloop_models.planning.plan import Plan
 from genloop_models.source import gguf_files, hub
 from genloop_models.source.opening import (
@@ -24,6 +23,7 @@ from genloop_models.source.opening import (
     list_files,
     local_path,
 )
+from genloop_models.store.memos import file_signature, remembered
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from genloop_models.source.choices import Choice, Request
 from genloop_models.source.kept import all_kept
 from genloop_models.source.needs import Needs
 from genloop_models.source.opening import Progress, Source
-from genloop_models.store.shelves import shelf_of
+from genloop_models.store.conversions import shelf_of
 
 
 class StoredDrafter:

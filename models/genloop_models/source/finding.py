@@ -20,7 +20,7 @@ from genloop_models.source.choices import Choice, Request
 from genloop_models.source.kept import Kept, all_kept, kept_for
 from genloop_models.source.needs import Needs, download_gate, estimate_of, needs_of
 from genloop_models.source.opening import Progress, Source, list_files, local_path, open_package
-from genloop_models.store.shelves import shelf_of
+from genloop_models.store.conversions import shelf_of
 
 
 @dataclass(frozen=True)

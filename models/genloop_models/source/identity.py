@@ -8,7 +8,6 @@ from genloop_models.files import file_sha256, has_file, package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.variants import has_adapter, has_checkpoint
-from genloop_models.planning.memos import digest, file_signature, remembered
 from genloop_models.source import adapters, hub
 from genloop_models.source.finding import Finder
 from genloop_models.source.kept import all_kept
@@ -19,6 +18,7 @@ from genloop_models.source.opening import (
     list_files,
     local_path,
 )
+from genloop_models.store.memos import digest, file_signature, remembered
 
 
 def identify(source: Source, precision: str | None, target: Capabilities) -> str:

@@ -18,8 +18,8 @@ from genloop_models.in_use import require_deletable
 from genloop_models.planning import cache as graph_cache
 from genloop_models.source import choices, gguf_files, hub, hub_cache, hub_records
 from genloop_models.store import released
-from genloop_models.store.seal import has_sizes
-from genloop_models.store.shelves import Record, Shelf, all_shelves
+from genloop_models.store.conversions import Record, Shelf, all_shelves
+from genloop_models.store.manifest import has_sizes
 
 Status = Literal[
     "ok", "checkpoint gone", "adapter gone", "package gone", "outdated", "damaged", "unfinished"

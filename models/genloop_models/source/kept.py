@@ -10,7 +10,7 @@ from genloop_models.package.package import Package, read_package
 from genloop_models.source import choices, hub, hub_records
 from genloop_models.source.choices import Choice
 from genloop_models.source.opening import local_path, open_adapter
-from genloop_models.store.shelves import Origin, Shelf
+from genloop_models.store.conversions import Origin, Shelf
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from genloop_models.package.variants import (
     has_checkpoint,
 )
 from genloop_models.planning import compiled
-from genloop_models.planning.memos import file_signature
 from genloop_models.source import adapters, gguf_files, hub
+from genloop_models.store.memos import file_signature
 
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], None]

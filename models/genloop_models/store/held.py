@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from genloop_models.errors import ModelError
-from genloop_models.store.seal import stamp_of
-from genloop_models.store.shelves import sealed_digest
+from genloop_models.store.conversions import sealed_digest
+from genloop_models.store.manifest import stamp_of
 
 
 class HeldFile:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import pytest
 
 from genloop_models import families
-from genloop_models.convert.blocks import Blocks
+from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.rotary import Rotary
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.rotary import Rotary
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.architecture import Rope
 from models.convert.harness import (

@@ -8,9 +8,10 @@ import onnx_ir as ir
 import pytest
 
 from genloop.providers.table import PROVIDERS
-from genloop_models.convert import convert, stream
+from genloop_models.convert import convert
 from genloop_models.convert import package as packaging
-from genloop_models.convert.quantize import dequantize, quantize
+from genloop_models.convert.graphs import residual as stream
+from genloop_models.convert.quantize.blocks import dequantize, quantize
 from genloop_models.errors import GenloopWarning
 from models.convert.harness import (
     CHECKPOINTS,

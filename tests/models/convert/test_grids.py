@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 import assistants
 import genloop
 import trained
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.providers.table import PROVIDERS
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import check_supported, choose_precision, convert, weights
-from genloop_models.convert.checkpoint import Checkpoint
-from genloop_models.convert.quantize import dequantize, keep_grid, share_on_grid
+from genloop_models.convert.quantize.blocks import dequantize, keep_grid, share_on_grid
 from genloop_models.source.opening import open_adapter
 from lossless import errors_by_position, stepwise_logits
 from models.convert.harness import CHECKPOINTS, CPU, DATA, copy_of, edit_json

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from genloop_models.convert import convert, weights
-from genloop_models.convert.quantize import quantize
+from genloop_models.convert.quantize.blocks import quantize
 from genloop_models.errors import ModelError
 from models.convert.harness import (
     CHECKPOINTS,

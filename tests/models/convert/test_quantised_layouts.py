@@ -7,8 +7,9 @@ import onnx_ir as ir
 import pytest
 
 from genloop.providers.table import ORT_VERSION, PROVIDERS, without_newest_kernels
-from genloop_models.convert import balance, convert, grid, recipe
-from genloop_models.convert.blocks import Blocks
+from genloop_models.convert import convert, recipe
+from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.quantize import balance, grid
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
 

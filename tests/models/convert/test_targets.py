@@ -13,7 +13,7 @@ from genloop_models.convert import convert
 from genloop_models.errors import ArgumentError, GenloopWarning
 from genloop_models.graph.file import load_graph
 from genloop_models.graph.preflight import problems
-from genloop_models.planning.rewrite.narrow import pad_narrow_matrices
+from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 from models.convert.harness import (
     CHECKPOINTS,
     CPU,

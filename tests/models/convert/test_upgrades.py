@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 
 import genloop_models.convert
-from genloop_models.convert import balance, comparing, converted, graph, quantize, recipe
+from genloop_models.convert import comparing, converted, recipe
+from genloop_models.convert.graphs import graph
 from genloop_models.convert.job import Job
+from genloop_models.convert.quantize import balance
+from genloop_models.convert.quantize import blocks as quantize
 from genloop_models.source.opening import open_adapter
-from genloop_models.store.shelves import Shelf
+from genloop_models.store.conversions import Shelf
 from models.convert.harness import CHECKPOINTS, CPU, DATA, GPU
 
 

@@ -7,8 +7,9 @@ import onnx_ir as ir
 import pytest
 
 from genloop_models import families
-from genloop_models.convert import balance, convert, grid
+from genloop_models.convert import convert
 from genloop_models.convert.package import build_graphs
+from genloop_models.convert.quantize import balance, grid
 from genloop_models.convert.recipe import Recipe
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CHECKPOINTS, CPU, DATA, GPU

@@ -14,7 +14,7 @@ from genloop_models.checkpoint.gguf import weights
 from genloop_models.checkpoint.gguf.blocks import REPACKINGS
 from genloop_models.checkpoint.gguf.header import read_header
 from genloop_models.checkpoint.gguf.model import read_model
-from genloop_models.convert.quantize import dequantize
+from genloop_models.convert.quantize.blocks import dequantize
 from support import DATA, fresh_model
 
 LLAMA = DATA / "gguf" / "llama.gguf"

@@ -15,7 +15,7 @@ from genloop.providers.table import PROVIDERS
 from genloop_models import convert
 from genloop_models.checkpoint.gguf.blocks import REPACKINGS
 from genloop_models.convert import weights
-from genloop_models.convert.quantize import dequantize
+from genloop_models.convert.quantize.blocks import dequantize
 from support import DATA, cases, check_case, fresh_model, random_tokens
 
 TARGETS = {name: PROVIDERS[name].capabilities for name in ("cpu", "hip", "webgpu")}

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import genloop
-from genloop.providers import gpu_memory, hip_memory, windows_counters
+from genloop.bench import gpu_memory, windows_counters
+from genloop.providers import hip_memory
 from support import package
 
 MIB = 1 << 20

@@ -26,8 +26,8 @@ if call["name"] == "verify":
     print("Built in /srv/Secret Plans/v2/gqa.cpp for", call["with"][0], flush=True)
     os.abort()
 if call["name"] == "compile_package":
-    import genloop.api.compiling
-    genloop.api.compiling.compile_to = lambda source, *rest: {}[source]
+    import genloop.runtime.compiling
+    genloop.runtime.compiling.compile_to = lambda source, *rest: {}[source]
 if call["name"] == "measure" and call["with"][0]["prompt_length"] == 4:
     import genloop.bench.measuring
     genloop.bench.measuring.measure = lambda *given: open(os.path.expanduser("~/Secret.txt"))

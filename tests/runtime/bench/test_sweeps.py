@@ -14,7 +14,7 @@ import pytest
 import genloop
 from genloop.bench.outputs import Output
 from genloop.bench.records import read as read_records
-from genloop.processes.calls import WorkerError, Workers
+from genloop.processes.calls import WorkerError, WorkerProcesses
 from genloop_models.errors import warn
 from open_files import opened
 from support import DATA, copy_package, package, shared_model
@@ -111,7 +111,7 @@ def test_it_counts_what_was_really_there(cli):
 def test_drafts_are_counted_and_their_tokens_share_a_steps_time(cli, in_workers):
     in_workers(
         """
-from genloop.engine.drafting import DraftPolicy
+from genloop.speculation.policy import DraftPolicy
 DraftPolicy.best_length = lambda self, record, longest: min(3, longest)
 DraftPolicy.longest_draft = lambda self, position: 3
 """
@@ -242,7 +242,7 @@ def is_alive(process):
 
 def test_a_worker_that_hangs_is_stopped():
     with pytest.raises(WorkerError, match="stopped after 0.2 seconds"):
-        Workers(timeout=0.2).call(time.sleep, 600)
+        WorkerProcesses(timeout=0.2).call(time.sleep, 600)
 
 
 def test_an_answer_that_ends_early_fails_its_row(cli):
@@ -251,7 +251,7 @@ def test_an_answer_that_ends_early_fails_its_row(cli):
 
 
 def test_a_warning_of_every_process_is_given_once():
-    workers = Workers()
+    workers = WorkerProcesses()
     with pytest.warns(genloop.GenloopWarning, match="Take care") as caught:
         for _ in range(2):
             workers.call(warn, "Take care.")

@@ -6,9 +6,9 @@ import pytest
 import fusing
 import genloop
 import lossless
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.engine.direct import compute_pending
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
 from support import DATA, cases, fresh_model, random_tokens
 
 # The kernels compute in float32, so what remains is the rounding of the cache and of constants.

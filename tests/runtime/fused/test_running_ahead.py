@@ -11,9 +11,9 @@ import fusing
 from genloop.api.streams import finish
 from genloop.decoder.floats import as_float32
 from genloop.engine.direct import compute_pending, next_logits
-from genloop.engine.drafting import DraftPolicy
 from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence
+from genloop.speculation.policy import DraftPolicy
 from support import counting_tokens, interrupt_at, random_tokens
 
 SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}

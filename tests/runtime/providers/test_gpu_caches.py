@@ -10,9 +10,9 @@ import assistants
 import genloop
 import lossless
 from derived import combined_cache, int8_export_in_float16, long_tables, tables_behind_an_if
-from genloop.api.comparison import LIMITS
-from genloop.api.loading import LoadOptions
-from genloop.api.verifying import compare_with_reference
+from genloop.runtime.loading import LoadOptions
+from genloop.verify.comparison import LIMITS
+from genloop.verify.paths import compare_with_reference
 from gpus import captured, only_cuda, skip_if_slow
 from histories import HISTORIES, check_history
 from repeats import check_repeats

@@ -10,9 +10,9 @@ import assistants
 import genloop
 import lossless
 import trained
-from genloop.api.loading import LoadOptions
-from genloop.api.verifying import LIMITS, compare_with_reference
 from genloop.providers import discovery, table
+from genloop.runtime.loading import LoadOptions
+from genloop.verify.paths import LIMITS, compare_with_reference
 from gpus import captured, only_cuda, skip_if_slow
 from sounds import MIXED, MOBIUS, audio_cases
 from support import (
@@ -239,7 +239,7 @@ def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
     with fresh_model(
         checkpoint, provider=provider, prefill_chunk=16, precision="int4", fused_decode=False
     ) as model:
-        assert model._runtime.plan.programs["decoder"].tuned_products
+        assert model._runtime.plan.programs["decoder"].tuned_matmuls
         results = model.generate_batch(prompts, **options)
         results += [model.generate(prompt, speculate="ngram", **options) for prompt in prompts]
         for prompt, result in zip(prompts * 2, results, strict=True):
@@ -324,7 +324,7 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
         assert error < LIMITS[model._runtime.plan.activation_dtype]
         assert agreement > 0.75
         assert captured_drafts(model)
-        assert model._runtime.drafter.drafter._step.tuned_products == precision.startswith("int")
+        assert model._runtime.drafter.drafter._step.tuned_matmuls == precision.startswith("int")
 
 
 @only_cuda

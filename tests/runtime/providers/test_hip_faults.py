@@ -14,10 +14,10 @@ from onnx import helper, numpy_helper
 import genloop
 import lossless
 from derived import edited_graph
-from genloop.api import verifying
-from genloop.api.loading import LoadOptions, plan_on
 from genloop.decoder import decoder
 from genloop.providers.table import PROVIDERS
+from genloop.runtime.loading import LoadOptions, plan_on
+from genloop.verify import paths as verifying
 from genloop_models.graph.preflight import problems
 from hip_double import faults
 from random_checkpoints import random_checkpoint

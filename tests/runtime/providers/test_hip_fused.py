@@ -13,11 +13,11 @@ import fusing
 import genloop
 import ggufs
 import lossless
-from genloop.api import verifying
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import Runtime
 from genloop.engine.direct import compute_pending
 from genloop.kernels.hip_library import open_runtime
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop.verify import paths as verifying
 from support import counting_tokens, fresh_model, random_tokens
 
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}

@@ -8,7 +8,7 @@ import pytest
 import assistants
 import genloop
 from derived import with_int8_cache
-from genloop.api.comparison import INT8_CACHE, LIMITS
+from genloop.verify.comparison import INT8_CACHE, LIMITS
 from random_checkpoints import random_checkpoint
 from support import DATA, fresh_model, needs_int8_kernels, package, random_tokens
 

@@ -151,7 +151,7 @@ def test_hip_python_itself_launches_the_kernels(fusing_hip_library, fusing_count
         expected = model.generate(list(range(20)), max_new_tokens=8, temperature=0).token_ids
     script = f"""
 from genloop import Model
-from genloop.api.runtime import LoadOptions, Runtime
+from genloop.runtime.runtime import LoadOptions, Runtime
 given = dict(ep_library={str(provider)!r}, precision="fp16", fused_decode=True, is_on_trial=True)
 runtime = Runtime({str(source)!r}, LoadOptions("hip", **given))
 answer = Model(runtime).generate(list(range(20)), max_new_tokens=8, temperature=0)

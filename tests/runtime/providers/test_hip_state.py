@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import assistants
-from genloop.api.comparison import LIMITS
 from genloop.engine.direct import next_logits
+from genloop.verify.comparison import LIMITS
 from support import (
     DATA,
     HYBRID_PACKAGES,

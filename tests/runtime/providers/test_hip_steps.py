@@ -10,13 +10,14 @@ import pytest
 import genloop
 import lossless
 import trained
-from genloop.api.loading import LoadOptions
-from genloop.api.runtime import limits_for
-from genloop.api.verifying import LIMITS
-from genloop.decoder.experts import SampleExperts
-from genloop.engine import direct, warming
+from genloop.decoder.ort.experts import SampleExperts
+from genloop.engine import direct
 from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
+from genloop.runtime import warming
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import limits_for
+from genloop.verify.paths import LIMITS
 from genloop_models.planning.cache import prepare
 from genloop_models.source.opening import open_package
 from random_checkpoints import random_checkpoint

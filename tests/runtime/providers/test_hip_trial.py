@@ -9,8 +9,8 @@ import pytest
 
 import genloop
 import lossless
-from genloop.api import proving
 from genloop.providers import verdicts
+from genloop.runtime import fused_trial as proving
 from support import DATA, fresh_model, random_tokens
 
 GREEDY = {"max_new_tokens": 12, "ignore_eos": True, "temperature": 0}

@@ -16,7 +16,7 @@ import genloop
 from genloop.providers.device import Device
 from genloop_models.files import atomic_path
 from genloop_models.planning import cache as graph_cache
-from genloop_models.planning.memos import remembered
+from genloop_models.store.memos import remembered
 from support import DATA, cases, check_case, copy_package, fresh_model
 
 TEXT, WITH_IMAGES = DATA / "families" / "llama-narrow", DATA / "families" / "gemma4-unified"

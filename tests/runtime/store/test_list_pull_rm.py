@@ -16,7 +16,7 @@ from genloop_models.convert import converted
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_records
 from genloop_models.source.opening import open_adapter, open_checkpoint
-from genloop_models.store.shelves import Shelf
+from genloop_models.store.conversions import Shelf
 from open_files import opened
 from support import DATA, copy_package, package
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop import ToolCall
-from genloop.text import dialects
-from genloop.text.calls import CallParser, write_calls
 from genloop.text.markers import Markers, strings_of
 from genloop.text.markup import Markup
-from genloop.text.tools import ToolUse, tool_schemas
+from genloop.text.tool_calls import dialects
+from genloop.text.tool_calls.calls import CallParser, write_calls
+from genloop.text.tool_calls.tools import ToolUse, tool_schemas
 from templates import (
     ARGUMENTS,
     FAMILIES,

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import genloop
-from genloop.api.trimming import trim
-from genloop.text.template import ChatTemplate
+from genloop.runtime.trimming import trim
+from genloop.text.templates.template import ChatTemplate
 from support import copy_package, fresh_model
 from templates import (
     ALTERNATES,

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.text import sandbox
-from genloop.text.template import ChatTemplate
+from genloop.text.templates import sandbox
+from genloop.text.templates.template import ChatTemplate
 from support import GEMMA_PACKAGES, cases, copy_package, edit_json, fresh_model, shared_model
 from templates import FIND, HERMES, THINK, Family, package_speaking, saying, shown
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import UnprovedError, dims, operator, require
-from genloop_models.planning.draft_plan import Fit
+from genloop_models.planning.assistant.plan import Fit
 from genloop_models.planning.lowering import matrices, vectors
 from genloop_models.planning.lowering.attention import CacheUse, attend
 from genloop_models.planning.lowering.tracer import Traced, Tracer
@@ -43,7 +43,7 @@ def lower_decoder(
         "image_features": Traced(zero, (), 0),  # Only its first row is read for text.
     }
     for feed in feeds:
-        if feed.role in known and len(feed.shape) == 2 and not feed.switch:
+        if feed.role in known and len(feed.shape) == 2 and not feed.rope_threshold:
             tracer.values[inputs[feed.name]] = known[feed.role]
     try:
         program = _program(tracer, logits, hidden, None)

@@ -17,19 +17,25 @@ from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.lowering.attention import CacheUse
 from genloop_models.planning.lowering.graphs import lower_decoder
 from genloop_models.planning.plan import Output, OutputRole, Program
-from genloop_models.planning.rewrite import fusions, gemm, heads, recurrent, replay, rows
-from genloop_models.planning.rewrite.candidates import add_candidates
-from genloop_models.planning.rewrite.choice import Choice
+from genloop_models.planning.rewrite.attention.choice import Choice
+from genloop_models.planning.rewrite.attention.gqa import HOISTED, hoist_rotary, write_fused
+from genloop_models.planning.rewrite.attention.int8 import Int8Rows, Rotations
+from genloop_models.planning.rewrite.attention.masked import (
+    Read,
+    expand_reads,
+    new_rows,
+    write_masked,
+)
+from genloop_models.planning.rewrite.attention.sliced import slice_masks
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.embedding import Placeholders, merge_embedding
-from genloop_models.planning.rewrite.fused import HOISTED, hoist_rotary, write_fused
-from genloop_models.planning.rewrite.hidden import expose_hidden, find_hidden
-from genloop_models.planning.rewrite.int8 import Int8Rows, Rotations
-from genloop_models.planning.rewrite.masked import Read, expand_reads, new_rows, write_masked
-from genloop_models.planning.rewrite.projections import merge_projections
-from genloop_models.planning.rewrite.prologue import Prologues
-from genloop_models.planning.rewrite.sliced import slice_masks
-from genloop_models.planning.rewrite.slices import join_slices
+from genloop_models.planning.rewrite.outputs.candidates import add_candidates
+from genloop_models.planning.rewrite.outputs.hidden import expose_hidden, find_hidden
+from genloop_models.planning.rewrite.providers import gemm, recurrent, replay
+from genloop_models.planning.rewrite.speed import fusions, heads, rows
+from genloop_models.planning.rewrite.speed.embedding import Placeholders, merge_embedding
+from genloop_models.planning.rewrite.speed.projections import merge_projections
+from genloop_models.planning.rewrite.speed.prologue import Prologues
+from genloop_models.planning.rewrite.speed.slices import join_slices
 from genloop_models.planning.step_program import NOT_ASKED, Lowering
 
 
@@ -240,7 +246,7 @@ def _rewrite_attention(
         # With no window and no sharing, rows are positions, so the node can still rotate by itself.
         is_simple = choice.form == "fused" and len(sites) == 1 and not choice.style.window
         # But a Hadamard rotation must come after the rotary one, and a switch moves positions.
-        is_simple &= not any(feed.switch for feed in editor.feeds)
+        is_simple &= not any(feed.rope_threshold for feed in editor.feeds)
         keeps_rotary = (
             is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
         )

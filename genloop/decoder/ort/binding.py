@@ -1,0 +1,135 @@
+"""Binding a step's buffers to a session, by address, so that the cache is never copied."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import ArrayLike, NDArray
+
+from genloop.decoder.inputs import CONSTANT_ROLES, ForwardBatch, fill
+from genloop.decoder.ort.outputs import OutputBuffers
+from genloop.providers.device import HOST, Device
+from genloop.providers.memory import ONNX_TYPES, Location, aligned
+from genloop.providers.ort_binding import raw_binding
+from genloop_kv import STORAGE_TYPES, Buffer, Memory, View
+from genloop_models.planning.plan import CacheGroup, Feed, Program
+
+_HOST = Location().for_binding()
+
+
+class Binding:
+    """An onnxruntime I/O binding for steps of one shape, on one set of cache buffers.
+
+    The cache and the outputs are bound once, by address. Each step then only refills the small
+    inputs, such as token ids and positions, with `set_inputs`.
+    """
+
+    def __init__(
+        self, session: ort.InferenceSession, program: Program, memory: Memory, device: Device
+    ) -> None:
+        self.io = device.new_binding(session)
+        self._raw, self._device = raw_binding(self.io), device.location.for_binding()
+        self._program, self._memory, self._reads_host = program, memory, device is HOST
+        # An input bound from the host is copied into the session's own memory. A captured graph
+        # uses the same memory for its intermediate results, and overwrites it whenever it replays.
+        self._shares_replayed_memory = device.provider.capture is not None
+        self._joins_inputs = device.provider.binds_at_offsets
+        self._fixed: dict[str, Buffer | None] = {}
+        self._is_replayed = False
+        # One buffer for all the fixed inputs that change, and the host array that they lie in.
+        self._joined: tuple[Buffer, NDArray[np.int32]] | None = None
+        self._staged: dict[str, NDArray[Any]] = {}
+        self.uses = 0
+        self.outputs: OutputBuffers
+        self.every_hidden: Buffer | None = None
+
+    def bind_cache(self, groups: Sequence[CacheGroup], views: Sequence[View], batch: int) -> None:
+        presents = {}
+        for group, view in zip(groups, views, strict=True):
+            arenas = view.block.addresses
+            for tensor, past, present in zip(
+                group.tensors, arenas[view.past_arena], arenas[view.present_arena], strict=True
+            ):
+                kind = self._device, ONNX_TYPES[tensor.dtype]
+                shape = tensor.shape(batch, view.past_rows)
+                self._raw.bind_input(tensor.past, *kind, shape, past)
+                shape = tensor.shape(batch, view.present_rows)
+                presents[tensor.present] = (*kind, shape, present)
+                self._raw.bind_output(tensor.present, *presents[tensor.present])
+        for echo, present_name in self._program.aliased_outputs:
+            self._raw.bind_output(echo, *presents[present_name])
+
+    def bind_outputs(self, outputs: OutputBuffers, batch: int, new: int) -> None:
+        self.outputs = outputs
+        for output, width, address in outputs.places():
+            kind, shape = ONNX_TYPES[output.dtype], [batch, outputs.rows // batch, width]
+            self._raw.bind_output(output.name, self._device, kind, shape, address)
+        for output in (output for output in self._program.outputs if output.role == "every_hidden"):
+            self.every_hidden = self._memory.allocate(batch * new, output.width, output.dtype)
+            kind, shape = ONNX_TYPES[output.dtype], [batch, new, output.width]
+            self._raw.bind_output(output.name, self._device, kind, shape, self.every_hidden.address)
+
+    @property
+    def output_rows(self) -> int:
+        """Of its longest output."""
+        return self.every_hidden.rows if self.every_hidden else self.outputs.rows
+
+    def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
+        """Give these inputs device buffers that stay put, as a captured graph needs."""
+        self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
+
+    def set_inputs(
+        self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
+    ) -> None:
+        frozen, changed = self._is_replayed, []
+        for feed in self._program.feeds:
+            staged = self._staged.get(feed.name)
+            is_fixed = feed.name in self._fixed
+            is_frozen = frozen and feed.role == "row_count" and not is_fixed
+            if staged is not None and (feed.role in CONSTANT_ROLES or is_frozen):
+                if self._shares_replayed_memory and not frozen:
+                    self._send(feed, staged)
+                continue
+            values = (
+                embedded[feed.role] if feed.role in embedded else fill(feed, step, views, frozen)
+            )
+            if staged is None or feed.role == "attention_mask":
+                staged, is_new = np.array(values, STORAGE_TYPES[feed.dtype], order="C"), True
+            else:
+                staged[...], is_new = values, False
+            if self._joins_inputs and is_fixed and feed.role not in CONSTANT_ROLES:
+                changed.append(feed)
+            # The CPU reads the array itself. For a device, it is copied as it is bound.
+            elif is_new or not self._reads_host:
+                self._send(feed, staged)
+            # Only now, so that an input is sent again if this step is interrupted.
+            self._staged[feed.name] = staged
+        if changed:
+            self._joined = self._joined or self._join(changed)
+            self._memory.write(*self._joined)
+
+    def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
+        """Move these inputs into one array, since each upload waits for the device."""
+        sizes = [aligned(self._staged[feed.name].nbytes) for feed in feeds]
+        words = np.zeros(sum(sizes) // 4, np.int32)
+        buffer = self._memory.allocate(1, len(words), "int32")
+        for feed, offset in zip(feeds, accumulate(sizes, initial=0), strict=False):
+            values = self._staged[feed.name]
+            self._staged[feed.name] = np.ndarray(values.shape, values.dtype, words, offset)
+            self._staged[feed.name][...] = values
+            kind = ONNX_TYPES[feed.dtype], values.shape
+            self._raw.bind_input(feed.name, self._device, *kind, buffer.address + offset)
+        return buffer, words
+
+    def _send(self, feed: Feed, values: NDArray[Any]) -> None:
+        kind = ONNX_TYPES[feed.dtype], values.shape
+        if feed.name not in self._fixed:
+            self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)
+            return
+        if (buffer := self._fixed[feed.name]) is None:
+            buffer = self._memory.allocate(1, values.size, feed.dtype)
+            self._raw.bind_input(feed.name, self._device, *kind, buffer.address)
+            self._fixed[feed.name] = buffer
+        self._memory.write(buffer, values)

@@ -1,0 +1,193 @@
+"""Running one graph over the cache."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.ort.binding import Binding
+from genloop.decoder.ort.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.ort.outputs import OutputBuffers
+from genloop.decoder.ort.workspace import Workspace
+from genloop.decoder.prediction import Prediction
+from genloop.providers.device import Device, SessionConfig
+from genloop.providers.memory import DeviceTensor
+from genloop_kv import Memory, View
+from genloop_models.errors import ProviderError, warn
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning.plan import Plan, Program
+
+_KEPT_BINDINGS = 32
+_LONGEST_CAPTURED_STEP = 8
+_USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first prove recurrent.
+
+_Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its rows of logits.
+
+
+def _warn_uncaptured(reason: str) -> None:
+    warn(f"Decoding without graph capture, which is slower. {reason}")
+
+
+class Runner:
+    """The session of one decoder graph, with the bindings and captured graphs of its steps.
+
+    A step's shape and buffer addresses are its key. The first use of a key makes a `Binding`, and
+    a key that keeps coming back is captured as a graph and replayed, where the provider can.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        program: Program,
+        graph: GraphBytes,
+        device: Device,
+        session_config: SessionConfig,
+        lock: threading.RLock,
+        shared: Mapping[str, DeviceTensor],
+        workspace: Workspace | None = None,
+    ) -> None:
+        """`shared` has the initializers that are on the device already.
+
+        A session that runs only prompts has a `workspace`.
+        """
+        self._lock, self._workspace = lock, workspace
+        self.program, self._plan, self._device = program, plan, device
+        self.captured: CapturedSteps[Binding] | None = None
+        # A replay has no nodes to time.
+        is_captured = program.capturable and not session_config.profile_prefix
+        capture = device.provider.capture if is_captured else None
+        entries = device.tuned_matmul_entries(session_config) if program.tuned_matmuls else {}
+        try:
+            self.session = device.session(
+                graph, session_config, capture is not None, entries, shared
+            )
+        except ProviderError as reason:
+            if not capture:
+                raise
+            self.session, capture = (
+                device.session(graph, session_config, False, entries, shared),
+                None,
+            )
+            _warn_uncaptured(str(reason))
+        if not program.outputs:  # A graph that is cut down to its cache has lost some inputs.
+            taken = {entry.name for entry in self.session.get_inputs()}
+            self.program = replace(
+                program, feeds=tuple(f for f in program.feeds if f.name in taken)
+            )
+        self._on_host = self._host_inputs() if capture else set()
+        # A replay would miss any change to a value that is read on the host.
+        if stale := self._on_host - {f.name for f in program.feeds if f.role == "row_count"}:
+            _warn_uncaptured(f"The provider reads {', '.join(sorted(stale))} on the host.")
+        elif capture:
+            self.captured = CapturedSteps(self.session, capture)
+        self._has_room_to_capture = True
+        self._uncaptured = run_options() if capture else None
+        self._bindings: dict[Hashable, Binding] = {}
+        self._outputs = weakref.WeakValueDictionary[int, OutputBuffers]()  # By number of rows.
+
+    def run(
+        self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory, kept: slice
+    ) -> list[Prediction]:
+        """`kept` picks from the rows that the program gives, counted through the whole batch."""
+        batch, new = step.tokens.shape
+        rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
+        views = step.caches[0].views(new)
+        key = batch, new, rows, step.trailing, *[(view.block.identity, *view[1:]) for view in views]
+        shape, captured = (batch, new, rows), None
+        if step.media:
+            binding = self._new_binding(views, shape, memory)
+        elif captured := self._captured_step(key, views, shape, memory):
+            binding = captured.binding
+        else:
+            binding = self._binding(key, views, shape, memory)
+        binding.set_inputs(step, views, embedded)
+        binding.outputs.prepare()
+        if captured and self.captured is not None:
+            self.captured.run(captured)
+        else:
+            self._run_uncaptured(binding, step, views)
+        outputs = binding.outputs.read(kept)
+        if binding.every_hidden:
+            outputs.every_hidden = memory.read(binding.every_hidden).reshape(batch, new, -1)
+        if new == 1 and self._device.location.kind != "cpu":
+            for view in views:
+                view.block.worth_keeping = True
+        return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
+
+    def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
+        """Run a graph that has no other outputs."""
+        views = step.caches[0].views(step.tokens.shape[1])
+        binding = Binding(self.session, self.program, memory, self._device)
+        binding.bind_cache(self._plan.groups, views, len(step.caches))
+        binding.set_inputs(step, views, {})
+        self._run_uncaptured(binding, step, views)
+
+    def close(self) -> None:
+        if self.captured is not None:
+            self.captured.close()
+        self._bindings.clear()
+        del self.session, self.captured
+
+    def _run_uncaptured(self, binding: Binding, step: ForwardBatch, views: Sequence[View]) -> None:
+        sized = self._workspace.sized_for(step, views) if self._workspace else None
+        with sized or nullcontext(self._uncaptured) as options:
+            self.session.run_with_iobinding(binding.io, options)
+
+    def _captured_step(
+        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
+    ) -> CapturedStep[Binding] | None:
+        if self.captured is None:
+            return None
+        if found := self.captured.find(key):
+            return found
+        _, new, rows = shape
+        recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
+        if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self._has_room_to_capture):
+            return None
+        if not self.captured.make_room():
+            self._has_room_to_capture = False
+            _warn_uncaptured(
+                f"The provider holds {len(self.captured)} graphs and cannot release any, so steps "
+                "on new buffers or shapes are not captured until the model is reloaded."
+            )
+            return None
+        binding = self._new_binding(views, shape, memory)
+        binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)
+        return self.captured.add(key, binding, [view.block for view in views])
+
+    def _binding(
+        self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
+    ) -> Binding:
+        """A binding holds addresses, not buffers, and is found only by the same addresses."""
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._new_binding(views, shape, memory)
+            # One with many rows of output is worth keeping only for the steps that follow it.
+            kept = [(old, kept) for old, kept in self._bindings.items() if kept.output_rows <= 32]
+            self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
+        binding.uses += 1
+        return binding
+
+    def _new_binding(self, views: Sequence[View], shape: _Shape, memory: Memory) -> Binding:
+        batch, new, rows = shape
+        binding = Binding(self.session, self.program, memory, self._device)
+        binding.bind_cache(self._plan.groups, views, batch)
+        provider, total = self._device.provider, batch * rows
+        outputs = self._outputs.get(total) or OutputBuffers(
+            self.program, total, self._plan.vocab_size, memory, provider, self._lock
+        )
+        self._outputs[total] = outputs
+        binding.bind_outputs(outputs, batch, new)
+        if self._device.provider.joins_all_inputs:
+            # The attention mask changes its size from one step to the next.
+            names = [feed.name for feed in self.program.feeds if feed.role != "attention_mask"]
+            binding.fix_inputs_on_device(names, is_replayed=False)
+        return binding
+
+    def _host_inputs(self) -> set[str]:
+        inputs = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
+        return {entry.name for entry, memory in inputs if memory.name.lower().startswith("cpu")}

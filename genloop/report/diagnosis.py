@@ -1,0 +1,130 @@
+"""What is installed, which devices open, and what is wrong: the facts of `genloop doctor`."""
+
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import genloop
+from genloop.bench import roctx
+from genloop.providers import wheels
+from genloop_models.errors import GenloopError
+from genloop_models.files import cache_dir
+
+if TYPE_CHECKING:
+    from genloop.providers.device import Device
+
+FORMAT_VERSION = 1
+EXTRAS = {
+    "pillow": "images",
+    "av": "audio",
+    "llguidance": "structured",
+    "fastapi": "server",
+    "ray": "ray",
+    "hip-python": "hip",
+    "onnxruntime-ep-webgpu": "webgpu",
+    "onnxruntime-genai": "oga",
+    "matplotlib": "plot",
+}
+_DEPENDENCIES = ("numpy", "onnx-ir", "tokenizers", "huggingface_hub")
+_MOST_DEVICES = 64
+
+Facts = dict[str, Any]
+
+
+def diagnose(libraries: Sequence[str] = ()) -> Facts:
+    """`libraries` are provider plugins. One that does not open a device is a problem."""
+    installed = wheels.onnxruntime_wheels()
+    installed |= {n: version for n in wheels.AMD_PROVIDERS if (version := wheels.version_of(n))}
+    others = {name: wheels.version_of(name) for name in (*_DEPENDENCIES, *EXTRAS)}
+    facts: Facts = {
+        "format_version": FORMAT_VERSION,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "packages": {"genloop": genloop.__version__, **installed, **others},
+        "cache": str(cache_dir()),
+        "providers": [],
+        "hip_runtime": None,
+        "roctx": roctx.library_name(),
+        "problems": [],
+    }
+    try:
+        facts["providers"] = _providers(libraries)
+    except (ImportError, AttributeError) as cause:
+        return facts | {"problems": wheels.problems(cause)}
+    facts["problems"] = wheels.problems(None)
+    from genloop.providers import hip_runtime, plugins
+
+    plugin = next(filter(plugins.is_hip_library, map(Path, libraries)), plugins.find_hip_library())
+    facts["hip_runtime"] = hip_runtime.status(plugin.parent if plugin else None)
+    for entry in facts["providers"]:
+        if entry["library"] and entry["error"]:
+            facts["problems"].append(f"{entry['library']} was named, but does not load.")
+    return facts
+
+
+def _providers(libraries: Sequence[str]) -> list[Facts]:
+    from genloop.providers.table import PROVIDERS
+
+    named = [_provider("auto", library) for library in libraries]
+    opened = {entry["name"] for entry in named}
+    others = [_provider(name, None) for name in PROVIDERS if name not in opened]
+    for entry in others:
+        if entry["name"] == "hip":
+            entry["library"] = os.environ.get("AMDGPU_EP_PATH") or None
+    return [*named, *others]
+
+
+def _provider(name: str, library: str | None) -> Facts:
+    entry: Facts = {"name": "plugin" if library else name, "library": library}
+    entry |= {"devices": [], "error": None}
+    try:
+        for provider_name, device in _devices(name, library):
+            entry["name"] = provider_name
+            entry["devices"].append(device)
+    except GenloopError as reason:
+        if not entry["devices"]:  # Otherwise it only says that there are no more.
+            text = str(reason).partition(" `genloop doctor`")[0]
+            entry["error"] = text.rpartition("provider is ")[2]
+    return entry
+
+
+def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
+    """Ends by raising, at the first device that does not open."""
+    from genloop.providers.discovery import check_device, devices_to_try
+
+    for index in range(_MOST_DEVICES):
+        device = next(devices_to_try(name, index, Path(library) if library else None))
+        check_device(device)
+        yield (
+            device.provider.name,
+            {
+                "index": index,
+                "description": device.description,
+                "free_bytes": device.room_for_weights(),
+                "is_hardware": device.is_hardware,
+                **(_fused_kernels(device) if device.provider.tries_fused_kernels else {}),
+            },
+        )
+
+
+def _fused_kernels(device: "Device") -> Facts:
+    from genloop.providers import verdicts
+
+    why, found = device.provider.why_no_fused_kernels, []
+    try:
+        found = [] if why else verdicts.all_for(device)
+    except GenloopError as reason:
+        why = str(reason)
+    return {"why_no_fused_kernels": why, "verdicts": [verdict.as_json() for verdict in found]}
+
+
+def fused_kernel_lines(device: Facts) -> list[str]:
+    """What a device's facts say of the fused kernels, where they need a trial."""
+    if "verdicts" not in device:
+        return []
+    if why := device["why_no_fused_kernels"]:
+        return [f"not available: {why}"]
+    lines = [f"{verdict['model']}: {verdict['summary']}" for verdict in device["verdicts"]]
+    return lines or ["not tried yet with this driver and build. A model's first load tries them"]

@@ -1,0 +1,1 @@
+"""Builds a loaded model's parts: its sessions, engine, prompt encoder and saved state."""

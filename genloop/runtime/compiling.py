@@ -1,0 +1,112 @@
+"""Exporting a provider's compiled form of a package, as EPContext graphs."""
+
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from genloop.decoder.decoder import audio_on_cpu, refuse_problems
+from genloop.providers.device import Device, SessionConfig
+from genloop.runtime.loading import LoadOptions, fetch_package
+from genloop_models.convert import staging
+from genloop_models.errors import ArgumentError, ProviderError, warn
+from genloop_models.files import has_file, package_file
+from genloop_models.graph.file import data_files
+from genloop_models.package.package import Package, read_package
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning import compiled
+from genloop_models.planning.cache import prepare
+from genloop_models.planning.prepared import Prepared
+from genloop_models.source.opening import METADATA_FILES, Source
+
+
+class NothingToCompileError(ProviderError):
+    """The provider runs graphs as they are."""
+
+
+def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
+    """Returns the provider, and the seconds to make a session from the original and the result."""
+    staging.require_vacant(output.resolve())
+    device = next(options.devices())
+    package, settings = (
+        fetch_package(source, options, device),
+        replace(options.settings(device.provider), lowers=False),
+    )
+    if compiled.is_compiled(package.folder):
+        raise ArgumentError(f"{source} is compiled already. Give the original package.")
+    if package.graphs.mtp:
+        warn("The MTP head is not compiled, so the compiled package will not draft with it.")
+        package = replace(package, graphs=replace(package.graphs, mtp=None))
+    prepared, session_config = (
+        prepare(package, settings),
+        options.session_config(package, device.provider),
+    )
+    refuse_problems(prepared.plan.problems, device)
+    before = _session_seconds(device, prepared.graphs["decoder"], session_config)
+    with staging.explained_write_errors(output), staging.staged_folder(output.resolve()) as folder:
+        roles = _compiled_roles(prepared, device)
+        names = _copy_uncompiled(package, prepared.graphs.keys() - roles, folder)
+        for role in roles:
+            if role == "images":
+                refuse_problems(prepared.plan.image_problems, device)
+            names[role] = f"{role}_compiled.onnx"
+            _export(device, prepared.graphs[role], session_config, folder / names[role])
+        compiled.write(folder, prepared.plan, device.provider.name, names)
+    result = compiled.read(read_package(output, compiled.graphs_of(output)), settings)
+    return (
+        device.provider.name,
+        before,
+        _session_seconds(device, result.graphs["decoder"], session_config),
+    )
+
+
+def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
+    """Every graph that would run on the device."""
+    roles, problems = list(prepared.plan.programs), prepared.plan.image_problems
+    if "embedding" in prepared.graphs and not device.provider.embeds_on_host:
+        roles.append("embedding")
+    if "vision" in prepared.graphs and problems:
+        warn(f"The vision encoder is not compiled, and images will be refused: {problems[0]}.")
+    elif "vision" in prepared.graphs:
+        roles.append("vision")
+    if "audio" in prepared.graphs and prepared.plan.audio_problems:
+        warn(audio_on_cpu(prepared.plan.audio_problems, device))
+    elif "audio" in prepared.graphs:
+        roles.append("audio")
+    return roles
+
+
+def _session_seconds(device: Device, graph: GraphBytes, session_config: SessionConfig) -> float:
+    started = time.perf_counter()
+    session = device.session(graph, session_config)
+    seconds = time.perf_counter() - started
+    del session
+    return seconds
+
+
+def _export(device: Device, graph: GraphBytes, session_config: SessionConfig, path: Path) -> None:
+    entries = {
+        "ep.context_enable": "1",
+        "ep.context_embed_mode": "0",
+        "ep.context_file_path": str(path),
+    }
+    device.session(graph, session_config, entries=entries)
+    if not path.exists():
+        raise NothingToCompileError(
+            f"The {device.provider.name} provider does not compile graphs, so there is nothing to "
+            "export. `genloop compile` is for providers such as hip."
+        )
+
+
+def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[str, str]:
+    """Configuration, the tokenizer, and the graphs with these roles."""
+    graphs: dict[str, str] = {role: getattr(package.graphs, role) for role in sorted(roles)}
+    weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
+    present = (name for name in METADATA_FILES if has_file(package.folder, name))
+    for name in {*present, *graphs.values(), *weights}:
+        target = (folder / name).resolve()
+        if not target.is_relative_to(folder.resolve()):
+            raise ArgumentError(f"{package.folder} names {name} by a path that leaves the package.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(package_file(package.folder, name), target)
+    return graphs

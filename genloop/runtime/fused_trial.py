@@ -1,0 +1,121 @@
+"""Letting the fused kernels prove themselves on this machine, before a load relies on them.
+
+The provider and then the kernels run the model, each in a process of its own and with a time limit.
+`verify/fused_trial.py` has what those processes do.
+"""
+
+import logging
+import os
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from genloop.kernels.gpu import Gpu, KernelError
+from genloop.processes.calls import TEMPORARY_VARIABLES, WorkerError, WorkerProcesses
+from genloop.progress import progress_bar
+from genloop.providers import verdicts
+from genloop.providers.device import Device
+from genloop.providers.verdicts import Verdict
+from genloop_models.errors import format_bytes
+from genloop_models.source.opening import Source
+from genloop_models.store.memos import digest
+
+if TYPE_CHECKING:
+    from genloop.runtime.loading import LoadOptions, Planned
+
+logger = logging.getLogger("genloop")
+
+_PROVIDER_SECONDS = 3600
+# The kernels' process gets this long to compile, and a multiple of the time that the provider took.
+_COMPILING_SECONDS, _MULTIPLE = 300, 3
+
+
+class UnprovenError(KernelError):
+    """The kernels are not used, because of their trial's verdict."""
+
+    def __init__(self, verdict: Verdict, path: Path) -> None:
+        super().__init__(
+            f"in their trial on this GPU, the verdict was {verdict}. To repeat it, delete {path}"
+        )
+        self.verdict = verdict
+
+
+def proven(
+    device: Device, source: Source, options: "LoadOptions", planned: "Planned"
+) -> tuple[Device, Verdict]:
+    """The device with its quickest launch shape. Raises KernelError if they are not to be used."""
+    assistant = planned.draft[0].lowering.program if planned.draft else None
+    path = verdicts.path_for(device, digest(planned.prepared.lowering.program, assistant))
+    if not (verdict := verdicts.read(path)):
+        with ExitStack() as stack:
+            with suppress(OSError):  # Two trials at once would spoil each other's times.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(path.with_name("lock")))
+            if not (verdict := verdicts.read(path)):
+                verdict = _run_trial(_label(planned), source, _as_json(options, device))
+                verdicts.write(path, verdict)
+    if not verdict.is_right or (verdict.outcome == "slower" and not options.fused_decode):
+        raise UnprovenError(verdict, path)
+
+    def make_gpu() -> Gpu:
+        assert device.make_gpu is not None
+        gpu = device.make_gpu()
+        gpu.shapes = {verdict.shape: gpu.shapes[verdict.shape]}
+        return gpu
+
+    return replace(device, make_gpu=make_gpu), verdict
+
+
+def _run_trial(model: str, source: Source, load: dict[str, Any]) -> Verdict:
+    """Raises KernelError for a failure that says nothing of the kernels, and so is not kept."""
+    from genloop.verify import fused_trial as probes  # It imports this module.
+
+    def call(function: Any, seconds: float, *arguments: object) -> Any:
+        workers = WorkerProcesses(lambda log: logger.debug("The trial printed:\n%s", log), seconds)
+        # The provider keeps its tuning in the temporary folder, where this load will want it.
+        folders = dict.fromkeys(TEMPORARY_VARIABLES, tempfile.gettempdir())
+        folders |= {name: os.environ[name] for name in folders if name in os.environ}
+        return workers.call(function, os.fspath(source), load, *arguments, environment=folders)
+
+    with (
+        progress_bar("Trying the fused kernels on this GPU") as report,
+        tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder,
+    ):
+        record, started = str(Path(folder, "provider.npz")), time.monotonic()
+        report(0, 2)
+        try:
+            call(probes.run_provider, _PROVIDER_SECONDS, record)
+        except (WorkerError, OSError) as failure:
+            raise KernelError(f"the provider failed in their trial. {_cut(failure)}") from None
+        report(1, 2)
+        seconds = _COMPILING_SECONDS + _MULTIPLE * (time.monotonic() - started)
+        try:
+            found = call(probes.run_kernels, round(seconds), record)
+        except WorkerError as failure:
+            found = {"outcome": "failed", "reason": _cut(failure)}
+        report(2, 2)
+    if found is None:
+        raise KernelError("memory ran out in their trial")
+    return Verdict(model, **found)
+
+
+def _cut(failure: Exception) -> str:
+    return f"{failure!s:.1000}".rstrip(".")
+
+
+def _label(planned: "Planned") -> str:
+    size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
+    label = f"{planned.package.family or 'a model'} in {planned.prepared.plan.precision}, {size}"
+    return f"{label}, with a drafter" if planned.draft else label
+
+
+def _as_json(options: "LoadOptions", device: Device) -> dict[str, Any]:
+    """The options of the trial's loads. Caches are not limited, so that its text fits."""
+    limits = {name: None for name in asdict(options) if name.endswith("cache_bytes")}
+    given = asdict(options) | limits | {"provider": device.provider.name, "needs_tokenizer": False}
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}

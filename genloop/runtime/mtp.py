@@ -1,0 +1,63 @@
+"""Loading a package's multi-token prediction (MTP) head beside its model."""
+
+from dataclasses import replace
+
+from genloop.decoder.decoder import Decoder
+from genloop.engine.cache_specs import cache_specs
+from genloop.engine.engine import Engine
+from genloop.engine.limits import step_limits
+from genloop.runtime.loading import LoadOptions
+from genloop.speculation.mtp import MtpProposer
+from genloop_models.errors import ModelError, OutOfMemoryError, ProviderError, warn
+from genloop_models.package.package import Package, mtp_package
+from genloop_models.planning.cache import prepare
+from genloop_models.planning.plan import Plan
+from genloop_models.store.held import HeldFiles
+
+
+def open_mtp(
+    package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFiles
+) -> MtpProposer | None:
+    """None if there is no head to run. The model does without one that cannot be used."""
+    if not (package.graphs.mtp and options.rewrite):
+        return None
+    device, provider = decoder.device, decoder.device.provider
+    try:
+        settings = replace(
+            options.settings(provider), exposes_hidden=True, int8_cache=False, lowers=False
+        )
+        prepared = prepare(mtp_package(package), settings)
+        _require_fit(prepared.plan, decoder.plan)
+        # Its profile would replace the decoder's.
+        session_config = replace(options.session_config(package, provider), profile_prefix="")
+        held = prepared.graphs["decoder"].held_by(files)
+        head = Decoder(replace(prepared, graphs={"decoder": held}), device, session_config, {})
+    except (ModelError, OutOfMemoryError, ProviderError) as reason:
+        warn(f"The model's MTP head will not draft. {reason}")
+        return None
+    context_length = min(filter(None, (engine.limits.context_length, head.plan.position_limit)))
+    limits = step_limits(head.plan, provider, context_length, options.prefill_chunk, image_tokens=0)
+    limits = replace(limits, pads=False)  # Filler would have no hidden states.
+    specs = cache_specs(head.plan, limits, provider)
+    head_engine = Engine(
+        head, specs, limits, files.require_mapped_unchanged, engine.idle_bytes // 8
+    )
+    engine.pool.host(head_engine.pool)
+    return MtpProposer(engine, head_engine)
+
+
+def _require_fit(head: Plan, model: Plan) -> None:
+    given = [
+        (o.dtype, o.width) for o in model.programs["decoder"].outputs if o.role == "every_hidden"
+    ]
+    if not given:
+        raise ModelError("The decoder does not give a hidden state for every token.")
+    program = head.programs["decoder"]
+    taken = [
+        (feed.dtype, *feed.shape[2:]) for feed in program.feeds if feed.role == "target_hidden"
+    ]
+    returned = [
+        (output.dtype, output.width) for output in program.outputs if output.role == "hidden"
+    ]
+    if not given == taken == returned or head.vocab_size != model.vocab_size or program.tokens:
+        raise ModelError("Its hidden states or its vocabulary are not the decoder's.")

@@ -1,0 +1,44 @@
+"""Pairing a model with its drafter, in the order that refuses a bad pair soonest."""
+
+from genloop.progress import announce, progress_bar
+from genloop_models.errors import ArgumentError
+from genloop_models.package.package import Package
+from genloop_models.planning import compiled
+from genloop_models.planning.assistant.cache import prepare_draft_step
+from genloop_models.planning.assistant.plan import DraftStep, Fit, fit
+from genloop_models.planning.prepared import PlanOptions, Prepared
+from genloop_models.source.drafters import StoredDrafter
+from genloop_models.source.opening import Source
+
+
+class Pairing:
+    """A drafter that has been found, on its way to being planned for one model."""
+
+    def __init__(self, drafter: Source, model: Source) -> None:
+        self._drafter = StoredDrafter(drafter, announce)
+        self._refusal = f"The drafter {drafter} cannot draft for {model}"
+
+    def check_package(self, package: Package, rewrite: bool) -> None:
+        """Refuse what can be told before the model is planned."""
+        if not package.family.startswith("gemma4"):
+            kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
+            raise ArgumentError(f"{self._refusal}: it is for Gemma 4, and the model is {kind}.")
+        if compiled.is_compiled(package.folder):
+            raise ArgumentError(
+                f"{self._refusal}: a compiled package gives out neither its hidden state nor its "
+                "embeddings. Load the package that it was compiled from."
+            )
+        if not rewrite:
+            raise ArgumentError(
+                f"{self._refusal}: it needs the model's hidden state, which only a rewrite gives "
+                "out. Leave rewrites on."
+            )
+
+    def plan(
+        self, package: Package, prepared: Prepared, options: PlanOptions
+    ) -> tuple[DraftStep, Fit]:
+        """Convert the drafter if it fits, and join it to the model."""
+        found = fit(self._drafter.assistant, prepared.plan, self._refusal)
+        with progress_bar("Converting the drafter", in_bytes=True) as report:
+            folder = self._drafter.converted(prepared.plan, options.target, report)
+        return prepare_draft_step(folder, package, prepared, found, options, self._refusal), found

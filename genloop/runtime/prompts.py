@@ -1,0 +1,253 @@
+"""From any form of prompt to checked token ids, with images and audio encoded and placed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.media import Span
+from genloop.engine.generation import GenerationConfig
+from genloop.runtime.media import MAX_ITEMS, NOUNS, MediaEncoder
+from genloop.sampling.options import Options
+from genloop.text.messages import Media, normalise, with_media, with_system
+from genloop.text.templates.rendering import Rendering
+from genloop_models.errors import ArgumentError, TooLongError
+from genloop_models.package.media import ENCODERS, MediaKind, MediaTokens
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
+
+# As in `MediaTokens`: the placeholder, and what goes around it.
+_SPELLINGS: dict[MediaKind, tuple[str, str, str]] = {
+    "image": ("<|image|>", "<|image>", "<image|>"),
+    "audio": ("<|audio|>", "<|audio>", "<audio|>"),
+}
+
+
+def token_ids(values: Any, vocab_size: int) -> list[int]:
+    ids = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
+        raise ArgumentError(f"Token ids must be a sequence of whole numbers, not {values!r:.60}.")
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return list(ids)  # The usual case, which needs no loop in Python.
+    for index, value in enumerate(ids):
+        is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+        if not (is_whole and 0 <= value < vocab_size):
+            raise ArgumentError(
+                f"Token {index} is {value!r:.40}; ids are whole numbers from 0 to {vocab_size - 1}."
+            )
+    return [int(value) for value in ids]
+
+
+def _holds_only_text(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and {type(item) for item in prompt} == {str}
+
+
+class Prompter:
+    """Turns the prompts of one model into token ids, and the spans of their media."""
+
+    def __init__(
+        self,
+        config: GenerationConfig,
+        encoders: Mapping[MediaKind, MediaEncoder],
+        declared_tokens: Mapping[MediaKind, MediaTokens],
+        bidirectional_images: bool,
+        family: str,
+    ) -> None:
+        self._family = family
+        self._config = config
+        self._vocab_size = config.vocab_size
+        self._encoders = encoders
+        self._declared_tokens = declared_tokens
+        self._bidirectional_images = bidirectional_images
+
+    def encode(
+        self,
+        prompt: object,
+        options: Options,
+        add_generation_prompt: bool = True,
+        longest: int | None = None,
+    ) -> tuple[list[int], list[Span]]:
+        """The ids may be more than the context holds: `require_fit` checks that.
+
+        Given `longest`, what is plainly too long is refused before work is spent on it: ids by
+        their number, a huge text by its beginning, and media by their headers.
+        """
+        ids, media = self._tokenise(prompt, options, add_generation_prompt, longest)
+        if not ids:
+            raise ArgumentError("The prompt is empty.")
+        if media and longest:
+            self.require_fit(self._least_length(ids, media), longest)
+        return self.place_media(token_ids(ids, self._vocab_size), media)
+
+    def placeholder(self, kind: MediaKind) -> int | None:
+        return self._tokens[kind].placeholder
+
+    def takes(self, kind: MediaKind) -> bool:
+        return kind in self._encoders and self.placeholder(kind) is not None
+
+    def forget_media(self) -> None:
+        for encoder in self._encoders.values():
+            encoder.forget()
+
+    def require_fit(self, length: int, longest: int | None = None) -> None:
+        """Refuse a length beyond the model's context, or beyond the caller's own limit."""
+        limit, whose = self._config.context_length, "the model's context holds"
+        if longest and longest < limit:
+            limit, whose = longest, "the limit is"
+        if length > limit:
+            raise TooLongError(
+                f"That makes {length:,} tokens, and {whose} {limit:,}. Shorten the prompt."
+            )
+
+    def place_media(
+        self, ids: list[int], media: Sequence[Media], offset: int = 0
+    ) -> tuple[list[int], list[Span]]:
+        """The ids with a placeholder for every token of the media, and their spans in order.
+
+        The ids that are given may have one placeholder for each image or clip, or already one for
+        each of its tokens. `offset` is the position of the first id.
+        """
+        self.require_encoders(media)
+        encoded = {
+            kind: [encoder.encode(item.source) for item in media if item.kind == kind]
+            for kind, encoder in self._encoders.items()
+        }
+        for kind, spans in encoded.items():
+            ids = self._expanded(ids, kind, [len(span.features) for span in spans])
+        placed = [span for kind in encoded for span in self._located(ids, kind, encoded[kind])]
+        placed.sort(key=lambda span: span.start)
+        self.require_apart(placed)
+        return ids, [replace(span, start=offset + span.start) for span in placed]
+
+    def _least_length(self, ids: list[int], media: Sequence[Media]) -> int:
+        self.require_encoders(media)
+        placeholders = {self.placeholder(item.kind) for item in media}
+        text = sum(token not in placeholders for token in ids)
+        return text + sum(self._encoders[kind].least_tokens(source) for kind, source in media)
+
+    def _slots(self, ids: list[int], kind: MediaKind) -> list[int]:
+        placeholder = self.placeholder(kind)
+        return [index for index, token in enumerate(ids) if token == placeholder]
+
+    def _expanded(self, ids: list[int], kind: MediaKind, sizes: list[int]) -> list[int]:
+        """If the ids have one placeholder for each item, each becomes its whole run of tokens."""
+        if not sizes or len(slots := self._slots(ids, kind)) != len(sizes):
+            return ids
+        placeholder, opener, closer = self._tokens[kind]
+        ids = list(ids)
+        for slot, size in reversed(list(zip(slots, sizes, strict=True))):
+            # An item of one token looks the same either way, but for the token after it.
+            if size > 1 or ids[slot + 1 : slot + 2] != [closer]:
+                run = (opener, *[placeholder] * size, closer)
+                ids[slot : slot + 1] = [token for token in run if token is not None]
+        return ids
+
+    def _located(self, ids: list[int], kind: MediaKind, spans: list[Span]) -> list[Span]:
+        """Each span, moved to its run of placeholders."""
+        slots, noun = self._slots(ids, kind), NOUNS[kind]
+        if not spans:
+            if any(first + 1 == second for first, second in pairwise(slots)):
+                raise ArgumentError(
+                    f"The prompt has an {noun}'s placeholder tokens, but no {noun}s were given."
+                )
+            return []
+        bounds = [0, *accumulate(len(span.features) for span in spans)]
+        if len(slots) != bounds[-1] or any(
+            slots[stop - 1] - slots[first] != stop - 1 - first for first, stop in pairwise(bounds)
+        ):
+            raise ArgumentError(
+                f"The prompt has {len(slots)} {kind} placeholders for {len(spans)} {noun}s of "
+                f"{bounds[-1]} tokens. It needs one per {noun}, or one per {kind} token."
+            )
+        return [replace(span, start=slots[at]) for span, at in zip(spans, bounds, strict=False)]
+
+    def _tokenise(
+        self, prompt: object, options: Options, add_generation_prompt: bool, longest: int | None
+    ) -> tuple[list[int], Sequence[Media]]:
+        is_messages = isinstance(prompt, list | tuple) and any(
+            isinstance(m, Mapping) for m in prompt[:1]
+        )
+        if isinstance(prompt, Mapping | None) or _holds_only_text(prompt):
+            raise ArgumentError(
+                f"A prompt is a string, a list of messages or token ids, not {prompt!r:.60}. For "
+                "several prompts, use generate_batch."
+            )
+        if not (is_messages or isinstance(prompt, str)):
+            if options.system:
+                raise ArgumentError("system goes with a string or messages, not with token ids.")
+            if longest and isinstance(prompt, list | tuple):
+                self.require_fit(len(prompt), longest)
+            return token_ids(prompt, self._vocab_size), options.media
+        codec = self._config.require_codec("text prompts")
+        if prompt == "" and not options.media:
+            return [], ()
+        needs_template = codec.template or options.tools or options.system
+        if isinstance(prompt, str) and (options.raw or not needs_template):
+            if longest:
+                codec.require_few_tokens(prompt)
+            return codec.encode_text(prompt), options.media
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages, media = normalise(with_media(messages, options.media))
+        messages = with_system(messages, options.system)
+        self.require_encoders(media)
+        if longest:
+            codec.require_few_tokens(str([messages, options.tools, options.chat_template_kwargs]))
+        spell = codec.tokenizer.spelling
+        rendering = Rendering(
+            tools=list(options.tool_use.declared),
+            thinking=options.thinking,
+            allow_special_tokens=options.allow_special_tokens,
+            placeholders={kind: spell(self.placeholder(kind) or 0) for kind in self._encoders},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            variables=options.chat_template_kwargs,
+        )
+        return codec.encode_messages(messages, rendering), media
+
+    def require_apart(self, spans: Sequence[Span]) -> None:
+        """Refuse two images with no token between them, if the model would see them as one."""
+        images = (span for span in spans if span.kind == "image")
+        if self._bidirectional_images and any(a.end == b.start for a, b in pairwise(images)):
+            raise ArgumentError(
+                "Two images' placeholder tokens are side by side, and this model would take them "
+                "for one image. Put each run between its own begin and end tokens, or give one "
+                "placeholder for each image."
+            )
+
+    def require_encoders(self, media: Sequence[Media]) -> None:
+        """Refuse media that this model cannot read, or too many."""
+        for kind, noun in NOUNS.items():
+            count = sum(item.kind == kind for item in media)
+            if count and not self.takes(kind):
+                if self._family and not self._family.startswith("gemma4"):
+                    raise ArgumentError(
+                        f"genloop reads {noun}s only with Gemma-4. Other models are text-only "
+                        "here, even if they have an encoder."
+                    )
+                what = "This model" if self._encoders else "This model is a text-only package: it"
+                advice = (
+                    "If its checkpoint has one, load that, or convert it again. If its Hub "
+                    "repository has one, `genloop pull` downloads it."
+                )
+                raise ArgumentError(
+                    f"{what} has no {ENCODERS[kind]} encoder to read {noun}s with. {advice}"
+                )
+            if count > MAX_ITEMS:
+                raise TooLongError(f"The prompt has {count} {noun}s; the limit is {MAX_ITEMS}.")
+
+    @cached_property
+    def _tokens(self) -> dict[MediaKind, MediaTokens]:
+        """Those that the package declares, and otherwise the tokenizer's."""
+        codec = self._config.codec
+
+        def found(declared: int | None, spelling: str) -> int | None:
+            return codec.tokenizer.id_of(spelling) if codec and declared is None else declared
+
+        return {
+            kind: MediaTokens(*map(found, self._declared_tokens[kind], spellings))
+            for kind, spellings in _SPELLINGS.items()
+        }

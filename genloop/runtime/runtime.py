@@ -1,0 +1,281 @@
+"""A loaded model's parts, put together. `Model` and the front ends are thin layers over this."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
+from typing import Any
+
+from genloop.decoder.media import Span
+from genloop.decoder.ort.capture import DEVICE_USERS
+from genloop.engine.cache_specs import cache_specs
+from genloop.engine.driver import Driver
+from genloop.engine.engine import Engine
+from genloop.engine.generation import Generation, GenerationConfig
+from genloop.engine.limits import StepLimits, step_limits
+from genloop.engine.prefixes import PrefixStore
+from genloop.engine.request import Request
+from genloop.engine.scheduler import Scheduler
+from genloop.engine.workers import WorkerThreads
+from genloop.providers.device import HOST, return_freed_memory
+from genloop.providers.table import Provider
+from genloop.runtime.loading import LoadOptions, open_model
+from genloop.runtime.media import MediaEncoder
+from genloop.runtime.mtp import open_mtp
+from genloop.runtime.prompts import Prompter
+from genloop.runtime.warming import tune_kernels, tune_step_sizes, warm_drafter
+from genloop.sampling.defaults import read_defaults
+from genloop.sampling.options import Options
+from genloop.speculation.policy import DraftPolicy
+from genloop.speculation.proposers import AssistantProposer
+from genloop.text.codec import Codec
+from genloop_kv import longest_within
+from genloop_models.errors import ArgumentError, ModelError, warn
+from genloop_models.files import package_file
+from genloop_models.media.images import ImageSettings
+from genloop_models.package.package import Package
+from genloop_models.planning.plan import Plan
+from genloop_models.source.opening import Source, settings_signature
+from genloop_models.store.held import HeldFile, joint_sha256
+from genloop_models.store.memos import remembered
+
+_UNDECLARED_CONTEXT = 32_768
+_PHI_THRESHOLDS = 4096, 8192
+
+
+def limits_for(
+    package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
+) -> StepLimits:
+    limits = filter(
+        None, (package.context_length, plan.position_limit, _unmarked_rope_threshold(package, plan))
+    )
+    context_length = min(limits, default=package.max_length or _UNDECLARED_CONTEXT)
+    image_tokens = (
+        ImageSettings.read(package.folder).max_soft_tokens if package.graphs.vision else 0
+    )
+    return step_limits(plan, provider, context_length, chunk, image_tokens, is_fused)
+
+
+def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
+    """Phi's exports for DirectML stack two rotary tables, and nothing in the graph chooses one."""
+    short_rows = (plan.position_limit or 0) - (package.context_length or 0)
+    is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
+    if not (is_stacked and package.family.startswith("phi")) or plan.rope_thresholds:
+        return None
+    warn(
+        f"{package.folder} has a second rotary table that its graph never chooses, which limits "
+        f"the context to {short_rows:,} tokens. For longer ones, use an export for the CPU or CUDA."
+    )
+    return short_rows
+
+
+class Runtime:
+    """Builds the parts of one loaded model, and gives each of them what it needs.
+
+    `Model`, the server and the other front ends hold a runtime. The parts themselves never do.
+    """
+
+    @DEVICE_USERS.loading()
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        options = options.checked()
+        opened = open_model(source, options)
+        package, prepared, decoder, codec, drafter, files, signature, self.verdict = opened
+        plan, provider = prepared.plan, decoder.device.provider
+        if decoder.device is not HOST:
+            DEVICE_USERS.add(decoder.lock)
+        self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
+        self.package = package
+        self.plan = plan
+        self.decoder = decoder
+        self.device = decoder.device
+        self.codec = codec
+        self.vocab_size = plan.vocab_size
+        self.weight_bytes = prepared.graphs["decoder"].weight_bytes
+        names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
+        self._files = files
+        self._own_files = {name: files.hold(package_file(package.folder, name)) for name in names}
+
+        self.limits = limits_for(
+            package, plan, provider, options.prefill_chunk, bool(decoder.fused)
+        )
+        self.context_length = self.limits.context_length
+        self.cache_specs = cache_specs(plan, self.limits, provider)
+        if options.prefix_cache_bytes == 0:  # No checkpoint is kept, so no prompt pauses for one.
+            self.limits = replace(self.limits, prompt_tail=0)
+        budgets = options.prefix_cache_bytes, options.max_cache_bytes
+        self.engine = Engine(
+            decoder, self.cache_specs, self.limits, files.require_mapped_unchanged, *budgets
+        )
+        if provider.capabilities.pads_steps:
+            if self.limits.step_sizes and plan.precision.startswith("int"):
+                tune_step_sizes(self.engine, self.device, plan.expert_shapes)
+        elif decoder.fused or plan.programs["decoder"].tuned_matmuls:
+            tune_kernels(self.engine)
+        self.drafter = AssistantProposer(self.engine, drafter) if drafter else None
+        self.mtp = open_mtp(package, options, decoder, self.engine, files)
+        if (proposer := self.drafter or self.mtp) and self.device is not HOST:
+            warm_drafter(self.engine, proposer)
+        self.prefixes = PrefixStore(self.engine)
+        self.workers = WorkerThreads()
+        self.scheduler = Scheduler(self.engine, self.prefixes, self.workers)
+        self.driver = Driver(self.scheduler, self.workers)
+
+        declared = read_defaults(package, self.vocab_size)
+        self.defaults = declared.options
+        self.config = GenerationConfig(
+            self.vocab_size,
+            self.context_length,
+            declared.max_length,
+            self._declared_stop_ids(),
+            codec,
+            DraftPolicy(self.limits, self.engine.step_times),
+            declared.bans,
+        )
+        if codec and not self.config.declared_stop_ids and not self.stop_ids:
+            warn(
+                f"{package.folder} declares no eos_token_id, and its tokenizer has no known "
+                "end marker, so answers never stop early. Add it to generation_config.json."
+            )
+        encoders = {
+            kind: MediaEncoder(kind, self.engine, decoder, self.workers, package.folder)
+            for kind in decoder.media_kinds
+        }
+        self.prompter = Prompter(
+            self.config, encoders, package.media_tokens, plan.bidirectional_images, package.family
+        )
+        # Nothing is read by its path after this. A file that went meanwhile would pass for absent.
+        if settings_signature(package) != signature:
+            self.close()
+            raise ModelError(f"{package.folder} changed while it was being loaded. Try again.")
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.config.stop_ids
+
+    @cached_property
+    def longest_sequence(self) -> int:
+        """The context's length, or less if `max_cache_bytes` has no room for that."""
+        if (limit := self.engine.pool.limit) is None:
+            return self.context_length
+        return longest_within(self.cache_specs, limit, self.context_length)
+
+    def require_codec(self, needed_for: str) -> Codec:
+        return self.config.require_codec(needed_for)
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """The caller's options, checked and laid over the package's defaults."""
+        self.engine.require_open()
+        options = self.defaults.updated(given, self.vocab_size)
+        return replace(options, speculate=self._draft_source(options.speculate))
+
+    def request(
+        self,
+        prompt: object,
+        options: Options,
+        run_ahead: int | None = None,
+        longest: int | None = None,
+    ) -> Request:
+        """A request that is checked and ready to submit to the scheduler.
+
+        It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused.
+        """
+        return self.requests([prompt], options, 1, run_ahead, longest)[0]
+
+    def requests(
+        self,
+        prompts: Sequence[object],
+        options: Options,
+        count: int,
+        run_ahead: int | None = None,
+        longest: int | None = None,
+    ) -> list[Request]:
+        """As `request`, for `count` answers to each prompt, with consecutive seeds.
+
+        Each prompt is encoded once, and any grammar is compiled once.
+        """
+        asked_at = time.perf_counter()
+        encoded = [self._encode(prompt, options, longest) for prompt in prompts]
+        grammar, requests = None, []
+        if options.is_constrained:
+            compiling = self.workers.submit(
+                lambda: self.config.grammars.compile(options), "grammars"
+            )
+            grammar = compiling.result()
+        for (ids, media), index in product(encoded, range(count)):
+            own = options if options.seed is None else replace(options, seed=options.seed + index)
+            sequence = self.engine.new_sequence()
+            sequence.extend(ids, media)
+            sequence.share_within(options.cache_salt)
+            generation = Generation(self.config, own, sequence, grammar)
+            requests.append(Request(generation, run_ahead, asked_at))
+        return requests
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the graphs and weights. It survives a move of the files, but not a fine-tune.
+
+        It is empty if the user's files have changed or gone since they were loaded.
+        """
+        return _fingerprint(list(self._own_files.values()))
+
+    @cached_property
+    def fingerprint_without_audio(self) -> str:
+        """As in files that were saved before audio encoders were loaded."""
+        audio = self.package.graphs.audio
+        own = self._own_files  # A graph's file of weights is named after it.
+        return _fingerprint([own[name] for name in own if not (audio and name.startswith(audio))])
+
+    def close(self) -> None:
+        if self.engine.is_inherited:  # All of it is the parent's to close.
+            return
+        with self.engine.lock:
+            self.prefixes.clear()
+            self.prompter.forget_media()
+            if self.drafter and not self.engine.closed:
+                self.drafter.drafter.close()
+            if self.mtp:
+                self.mtp.head.close()
+            self.engine.close()
+            self._files.close()
+        self.workers.release()
+        return_freed_memory()
+
+    def _encode(
+        self, prompt: object, options: Options, longest: int | None
+    ) -> tuple[list[int], list[Span]]:
+        ids, media = self.prompter.encode(prompt, options, longest=longest or self.context_length)
+        self.prompter.require_fit(len(ids), longest)
+        return ids, media
+
+    def _declared_stop_ids(self) -> frozenset[int]:
+        declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
+        return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
+
+    def _draft_source(self, speculate: object) -> object:
+        """None or False, "ngram", the model's own proposer, or the engine of a draft model."""
+        if speculate is None:
+            return self.drafter or self.mtp
+        if speculate is False or (isinstance(speculate, str) and speculate == "ngram"):
+            return speculate
+        draft = getattr(speculate, "_runtime", None)
+        if not isinstance(draft, Runtime):
+            raise ArgumentError(
+                f"speculate must be 'ngram', a loaded model or False, not {speculate!r:.60}."
+            )
+        if draft.vocab_size != self.vocab_size:
+            raise ArgumentError(
+                f"The draft model has {draft.vocab_size:,} tokens and this one "
+                f"{self.vocab_size:,}. A draft model must share the vocabulary."
+            )
+        draft.engine.require_open()
+        return draft.engine
+
+
+def _fingerprint(files: list[HeldFile]) -> str:
+    signatures = [file.signature for file in files]
+    try:
+        return remembered(f"fingerprint {signatures}", partial(joint_sha256, files)).hex()
+    except (OSError, ValueError, ModelError):
+        return ""

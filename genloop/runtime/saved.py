@@ -1,0 +1,349 @@
+"""Saved generators and chats: one safetensors file, tied to its model.
+
+Format version 2. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
+`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`,
+`precision` and `adapter` (the digest of one that was merged as the model loaded).
+The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image or
+clip, and any that the state refers to. In the state, `trusted` is the number of computed tokens,
+and the optional `encodings` says how rows were made. Rows that were made in another way are
+computed again. Version 1 had no audio: its spans are listed as `images`, where version 2 has
+`media`, and its fingerprint leaves out a package's audio encoder.
+
+Recurrent state is saved as one row of one head. A model that has any also saves up to two earlier
+copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`. One with an
+MTP head saves `hidden`, the hidden state after each computed token.
+
+A file holds only the tokens that its generator or chat still has, and only their rows.
+
+The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
+from another converter is therefore known by its rows instead: they are computed again from its
+tokens, and must come out nearly the same.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from genloop.decoder.floats import as_float32
+from genloop.decoder.media import Span
+from genloop.engine.direct import compute_pending
+from genloop.engine.sequence import Sequence
+from genloop.runtime.prompts import token_ids
+from genloop.runtime.runtime import Runtime
+from genloop.runtime.saved_prefix import shared_prefix
+from genloop.sampling.options import Options
+from genloop_kv import STORAGE_TYPES, SavedRows
+from genloop_models.errors import ArgumentError, GenloopError, warn
+from genloop_models.files import atomic_path
+
+VERSION = 2
+
+# Relative distances between saved and recomputed rows. Two conversions of one checkpoint differ by
+# their rounding, which is a few percent unless one alone is int4. Unrelated rows differ by 1.4.
+_SAME_MODEL, _RELATED_MODEL = 0.1, 0.6
+
+Tensors = dict[str, NDArray[Any]]
+
+
+def option_state(options: Options) -> dict[str, Any]:
+    """Functions and draft models cannot be stored. A generator has no use for a cache salt."""
+    left_out = ("logits_processors", "images", "audio", "cache_salt")
+    stored = {name: value for name, value in vars(options).items() if name not in left_out}
+    stored["speculate"] = options.speculate if isinstance(options.speculate, str | bool) else None
+    return {"options": stored, "had_processors": bool(options.logits_processors)}
+
+
+def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if state["had_processors"] and given.get("logits_processors") is None:
+        raise ArgumentError(
+            "This generator was saved with logits_processors, which a file cannot hold. Pass them "
+            "to restore again, or pass logits_processors=[] to go on without."
+        )
+    return {**state["options"], **{key: value for key, value in given.items() if value is not None}}
+
+
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    runtime: Runtime,
+    sequence: Sequence | None,
+    state: Mapping[str, Any],
+    attachments: Tensors | None = None,
+) -> None:
+    tensors, layout = dict(attachments or {}), None
+    if sequence is not None and kind == "chat":
+        sequence = shared_prefix(runtime, sequence, state, tensors)
+    if sequence is not None:
+        with runtime.engine.working("to save the cache", uses_weights=False):
+            # The cache may go on with the rows of tokens that were rewound, or only drafted.
+            length = sequence.resume_point(len(sequence.tokens))
+            exported = list(sequence.cache.export(length))
+            layout = {
+                "prompt_length": sequence.prompt_length,
+                "length": length,
+                "trusted": length,
+                "encodings": _encodings(runtime),
+                "starts": {name: start for name, start, _ in exported},
+                "media": [[span.kind, span.start, span.digest.hex()] for span in sequence.media],
+            }
+            if runtime.plan.has_state:
+                layout["checkpoints"] = _export_checkpoints(sequence, length, tensors)
+            if length and sequence.hidden.rows.size:
+                tensors["hidden"] = sequence.hidden.prefix(length).rows
+            tensors["tokens"] = np.array(sequence.tokens, np.int64)
+        tensors |= {f"cache/{name}": rows for name, _, rows in exported}
+        tensors |= {f"features/{i}": span.features for i, span in enumerate(sequence.media)}
+    text = json.dumps({**state, "sequence": layout})
+    metadata = {"format": f"genloop.{kind}", "version": str(VERSION), "model": runtime.fingerprint}
+    metadata |= {"converter": runtime.package.converter, "adapter": _adapter_digest(runtime)}
+    metadata["precision"] = runtime.plan.precision
+    metadata |= {"state": text, "checksum": _checksum(text, tensors)}
+    try:
+        with atomic_path(_as_path(path)) as scratch:
+            safetensors.numpy.save_file(tensors, scratch, metadata)
+    except (OSError, safetensors.SafetensorError) as cause:
+        raise GenloopError(f"{path} could not be written, and is unchanged: {cause}") from None
+
+
+@contextmanager
+def read(
+    path: str | os.PathLike[str], kind: str, runtime: Runtime
+) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
+    """State that proves misshapen inside the block is reported as damage too."""
+    if not (file := _as_path(path)).is_file():
+        raise ArgumentError(f"{path} is not a file.")
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            metadata = opened.metadata() or {}
+            _check_header(metadata, kind, file)
+            is_first = metadata["version"] == "1"
+            own = runtime.fingerprint_without_audio if is_first else runtime.fingerprint
+            is_other = bool(own) and metadata["model"] not in ("", own)
+            is_reconverted = runtime.package.converter not in ("", metadata.get("converter"))
+            has_same_adapter = metadata.get("adapter", "") == _adapter_digest(runtime)
+            if is_other and not (is_reconverted and has_same_adapter):
+                raise _from_another_model(file, runtime, metadata.get("precision"))
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        if _checksum(metadata["state"], tensors) != metadata["checksum"]:
+            raise ValueError("its checksum does not match")
+        state = json.loads(metadata["state"])
+        layout = state["sequence"]
+        if layout and not (metadata["model"] and own):
+            warn(
+                f"The model's files changed while it was loaded, so {path} may be from another "
+                "model. Its cache is computed afresh."
+            )
+            layout["trusted"] = 0
+        sequence = _sequence(runtime, layout, tensors, file) if layout else None
+        if sequence and is_other:
+            _recompute_rows(runtime, sequence, layout, tensors, file)
+        elif sequence:
+            _load_rows(runtime, sequence, layout, tensors)
+        yield sequence, state, tensors
+    except GenloopError:
+        raise
+    except Exception as cause:
+        raise ArgumentError(
+            f"{path} is truncated or damaged, or is no saved {kind}: {cause}. Save it again."
+        ) from cause
+
+
+def is_saved_file(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as opened:
+            return str((opened.metadata() or {}).get("format")).startswith("genloop.")
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def _adapter_digest(runtime: Runtime) -> str:
+    return runtime.package.adapter.digest if runtime.package.adapter else ""
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise ArgumentError(f"path must name a file, not {path!r:.60}.")
+    return Path(path).expanduser()
+
+
+def _checksum(state: str, tensors: Tensors) -> str:
+    checksum = zlib.crc32(state.encode())
+    for name, values in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(values).ravel().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _check_header(metadata: Mapping[str, str], kind: str, file: Path) -> None:
+    found = metadata.get("format", "")
+    if found != f"genloop.{kind}":
+        uses = {
+            "genloop.chat": "a chat: use restore_chat",
+            "genloop.generator": "a generator: use restore",
+        }
+        raise ArgumentError(
+            f"{file} is not a saved {kind}. It holds {uses.get(found, 'something else')}."
+        )
+    if int(metadata["version"]) > VERSION:
+        raise ArgumentError(
+            f"{file} has format version {metadata['version']}, from a newer genloop; this one "
+            f"reads up to version {VERSION}. Upgrade genloop."
+        )
+
+
+def _from_another_model(
+    file: Path, runtime: Runtime, precision: str | None = None
+) -> ArgumentError:
+    if precision not in (None, runtime.plan.precision):
+        return ArgumentError(
+            f"{file} was saved from another model: its precision was {precision!r:.20}, and "
+            f"{runtime.name} is loaded in {runtime.plan.precision!r}. Load the model that it was "
+            "saved from, in that precision."
+        )
+    return ArgumentError(
+        f"{file} was saved from another model, or another precision, than {runtime.name}. Load "
+        "the model that it was saved from."
+    )
+
+
+def _sequence(
+    runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, file: Path
+) -> Sequence:
+    tokens = token_ids(tensors["tokens"], runtime.vocab_size)
+    runtime.prompter.require_fit(len(tokens))
+    listed = layout.get("media") or [("image", *entry) for entry in layout.get("images", ())]
+    media = [
+        Span(kind, start, tensors[f"features/{index}"], bytes.fromhex(digest))
+        for index, (kind, start, digest) in enumerate(listed)
+    ]
+    if not {span.kind for span in media} <= set(runtime.decoder.media_kinds):
+        raise _from_another_model(file, runtime)
+    length, computed, prompt_length = (
+        layout[key] for key in ("length", "trusted", "prompt_length")
+    )
+    counts = (
+        computed,
+        prompt_length,
+        *(bound for span in media for bound in (span.start, span.end)),
+    )
+    if any(type(count) is not int or not 0 <= count <= len(tokens) for count in counts) or not (
+        type(length) is int and computed <= length <= runtime.context_length
+    ):
+        raise ValueError("its lengths disagree")
+    sequence = runtime.engine.new_sequence()
+    sequence.extend(tokens, media)
+    sequence.start_answer_at(prompt_length)
+    return sequence
+
+
+def _encodings(runtime: Runtime) -> dict[str, str]:
+    """What rows mean, for each tensor whose rows are not plain floats that never change."""
+    plan = runtime.plan
+    rope_thresholds = "".join(f" switch at {length}" for length in plan.rope_thresholds)
+    tensors = (tensor for group in plan.groups for tensor in group.tensors)
+    return {t.past: t.encoding + rope_thresholds for t in tensors if t.encoding or rope_thresholds}
+
+
+def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
+    return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
+
+
+def _export_checkpoints(
+    sequence: Sequence, saved_length: int, tensors: Tensors
+) -> dict[int, dict[str, int]]:
+    """Add the state from which the last token would be computed, or the prompt answered again.
+
+    Returns each checkpoint's length, with the first position of each of its tensors.
+    """
+    wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
+    starts: dict[int, dict[str, int]] = {}
+    for length in {sequence.resume_point(max(n, 0)) for n in wanted} - {0, saved_length}:
+        for name, start, rows in sequence.cache.export_checkpoint(length):
+            tensors[f"checkpoint/{length}/{name}"] = rows
+            starts.setdefault(length, {})[name] = start
+    return starts
+
+
+def _load_rows(
+    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
+) -> None:
+    length, computed = layout["length"], layout["trusted"]
+    rows = _fitting_rows(runtime, tensors, "cache", layout["starts"], length)
+    checkpoints = {
+        int(at): _fitting_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
+        for at, starts in layout.get("checkpoints", {}).items()
+    }
+    # Rows saved under other load options may not suffice. The tokens always do.
+    with runtime.engine.working("to restore the cache"):
+        if computed and not _encoded_otherwise(runtime, layout):
+            sequence.load_rows(rows, length, computed, checkpoints)
+            if "hidden" in tensors:
+                sequence.load_hidden(tensors["hidden"])
+
+
+def _fitting_rows(
+    runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
+) -> SavedRows:
+    """The tensors under this prefix that have the shape and type of the model's cache."""
+    rows = {}
+    for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
+        start, values = starts.get(tensor.name), tensors.get(f"{prefix}/{tensor.name}")
+        if values is None or type(start) is not int or start < 0:
+            continue
+        shape = tensor.heads, length - start, tensor.head_size
+        if (values.shape, values.dtype) == (shape, STORAGE_TYPES[tensor.dtype]):
+            rows[tensor.name] = start, values
+    return rows
+
+
+def _recompute_rows(
+    runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
+) -> None:
+    """Fill the cache from the tokens, and judge by the saved rows whether the model is the same."""
+    names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
+    saved = {name for name in tensors if name.startswith("cache/")}
+    if saved not in (names, set()):
+        raise _from_another_model(file, runtime)
+    if not (computed := layout["trusted"]):
+        return
+    prefix, unlike = runtime.engine.new_sequence(), _encoded_otherwise(runtime, layout)
+    prefix.extend(sequence.tokens, sequence.media)
+    prefix.truncate(computed)
+    compute_pending(runtime.engine, [prefix])
+    with runtime.engine.working("to restore the cache"):
+        distances = [
+            _distance(rows, start, tensors[f"cache/{name}"], layout["starts"][name])
+            for name, start, rows in prefix.cache.export()
+            if name not in unlike
+        ]
+    # With no rows that can be compared, the file is neither refused nor taken without a warning.
+    if (distance := float(np.mean(distances or [_RELATED_MODEL]))) > _RELATED_MODEL:
+        runtime.engine.release(prefix)
+        raise _from_another_model(file, runtime)
+    if distance > _SAME_MODEL:
+        warn(
+            f"{file} seems to be from another precision or fine-tune of {runtime.name}. Its tokens "
+            "are kept, and its cache is computed afresh."
+        )
+    sequence.adopt(prefix, computed)
+
+
+def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
+    """Relative, at the median of the positions that both hold: tipped experts do not move it."""
+    if saved.shape[::2] != rows.shape[::2]:
+        return math.inf
+    first = max(start, saved_start)
+    ours = as_float32(rows[:, first - start :])
+    theirs = as_float32(saved[:, first - saved_start :][:, : ours.shape[1]])
+    errors, sizes = (np.linalg.norm(x, axis=(0, 2)) for x in (ours - theirs, ours))
+    return float(np.median(errors / np.maximum(sizes, 1e-30))) if errors.size else 0.0

@@ -1,0 +1,81 @@
+"""Dropping a chat's oldest turns so that it fits the context."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from itertools import count
+
+from genloop.text.messages import role_of
+from genloop.text.templates.template import Message
+from genloop_models.errors import TooLongError
+
+# The first guess at how many turns fit. It errs on the high side, so that a chat that does fit is
+# usually measured only once.
+_CHARACTERS_PER_TOKEN = 6
+_CHARACTERS_PER_MESSAGE = 24
+_INTERPOLATIONS = 4
+
+
+def trim(
+    messages: list[Message], count_tokens: Callable[[list[Message]], int], limit: int, target: int
+) -> tuple[list[Message], int]:
+    """The messages to keep, and how many turns were dropped. A turn begins with the user's message.
+
+    Messages of up to `limit` tokens stay whole. Longer ones are cut to `target` tokens, but keep
+    their system messages and their last turn. The search starts from the newest turn, so it never
+    renders much more than the context holds, however long the chat is.
+    """
+    starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
+    systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]
+    total = len(starts)
+    if total < 2:
+        return messages, 0
+
+    def newest(turns: int) -> list[Message]:
+        start = starts[-turns] if turns < total else 0
+        return [messages[index] for index in systems if index < start] + messages[start:]
+
+    @cache
+    def length(turns: int) -> float:
+        try:
+            return count_tokens(newest(turns))
+        except TooLongError:
+            return math.inf
+
+    turns = _turns_within(messages, limit * _CHARACTERS_PER_TOKEN)
+    while length(turns) <= limit:
+        if turns == total:
+            return messages, 0
+        turns = min(turns * 2, total)
+    kept = max(_most_within(length, turns, target), 1)
+    return newest(kept), total - kept
+
+
+def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
+    """The most turns whose length is within the target.
+
+    Rendering is slow, so the first few guesses take the turns to be alike. The rest bisect.
+    """
+    fitting, fitting_length = 0, 0.0
+    for guesses in count():
+        if too_many - fitting <= 1:
+            break
+        share = (target - fitting_length) / (length(too_many) - fitting_length)
+        share = share if guesses < _INTERPOLATIONS and length(too_many) < math.inf else 0.5
+        guess = max(fitting + int((too_many - fitting) * share), fitting + 1)
+        if length(guess) <= target:
+            fitting, fitting_length = guess, length(guess)
+        else:
+            too_many = guess
+    return fitting
+
+
+def _turns_within(messages: list[Message], characters: int) -> int:
+    """How many of the newest turns have about that much text. At least one."""
+    turns = 0
+    for message in reversed(messages):
+        characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE
+        turns += role_of(message) == "user"
+        if characters < 0 and turns:
+            break
+    return turns

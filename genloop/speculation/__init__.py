@@ -1,0 +1,1 @@
+"""Speculative decoding: the proposers of draft tokens, and the policy that sizes drafts."""

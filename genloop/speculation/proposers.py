@@ -1,0 +1,122 @@
+"""Proposing the next few tokens (a draft), which the model then verifies in one step.
+
+A draft only saves steps. Every token is still drawn from the model's own logits, so the output is
+the same with and without it.
+"""
+
+import logging
+from collections.abc import Sequence as Items
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+
+from genloop.decoder.decoder import Decoder
+from genloop.decoder.drafter import Drafter
+from genloop.engine.direct import compute_pending
+from genloop.engine.engine import Engine
+from genloop.engine.limits import LONGEST_DRAFT
+from genloop.engine.sequence import Sequence, common_length
+from genloop.sampling.draw import likeliest
+from genloop_kv import Cache
+from genloop_models.errors import GenloopError, OutOfMemoryError
+
+logger = logging.getLogger("genloop")
+
+_NGRAM = 3
+
+
+class Proposer(Protocol):
+    def propose(self, sequence: Sequence, count: int) -> Items[int]:
+        """Up to `count` tokens that are likely to follow the sequence."""
+
+
+class NgramProposer:
+    """Proposes what followed the last time that the text ended as it does now."""
+
+    def __init__(self) -> None:
+        # For each n-gram so far, the position after its latest occurrence.
+        self._followers: dict[tuple[int, ...], int] = {}
+        self._indexed = _NGRAM
+
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        tokens = sequence.tokens
+        for end in range(self._indexed, len(tokens)):
+            self._followers[tuple(tokens[end - _NGRAM : end])] = end
+        self._indexed = max(len(tokens), _NGRAM)
+        at = self._followers.get(tuple(tokens[-_NGRAM:]), 0)
+        matched = 0
+        while matched < min(at, LONGEST_DRAFT) and tokens[at - 1 - matched] == tokens[-1 - matched]:
+            matched += 1
+        # A longer match earns a longer draft. A draft that reaches the text's end starts over.
+        count = min(count, max(matched - 1, 0))
+        return [tokens[at + offset % (len(tokens) - at)] for offset in range(count)]
+
+
+class ModelProposer:
+    """Proposes a smaller model's greedy continuation. That model keeps a cache of its own."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._context_length = engine.limits.context_length
+        self._own = Sequence(
+            Cache(engine.pool), engine.limits.rope_thresholds
+        )  # Even if it is closed.
+        self._has_failed = False
+
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        """Nothing if that model has been closed or has failed, since no answer needs drafts."""
+        try:
+            return [] if self._has_failed else self._continue(sequence.tokens, count)
+        except GenloopError as error:
+            level = logging.DEBUG if self._engine.closed else logging.WARNING
+            logger.log(level, "The draft model failed, so this answer goes on alone. %s", error)
+            self._has_failed = True
+            return []
+
+    def _continue(self, tokens: list[int], count: int) -> list[int]:
+        own = self._own
+        count = min(count, self._context_length - len(tokens))
+        if count <= 0:
+            return []
+        own.truncate(common_length(np.array(own.tokens), np.array(tokens)))
+        if not own.tokens:
+            own.extend(tokens)
+        for token in tokens[len(own.tokens) :]:
+            own.append(token)
+        own.expect_branches_at([0, len(tokens)])  # Any state is kept from before the draft.
+        for _ in range(count):
+            compute_pending(self._engine, [own])
+            assert own.prediction is not None
+            own.append(likeliest(own.prediction))
+        return own.tokens[len(tokens) :]
+
+
+class AssistantProposer:
+    """Proposes what a Gemma 4 assistant expects, given the model's own cache and hidden state.
+
+    It keeps nothing of a sequence, so one serves all of a model's answers.
+    """
+
+    def __init__(self, engine: Engine, drafter: Drafter | Decoder) -> None:
+        """The drafter is the model's own decoder where the assistant runs on its fused kernels."""
+        self._engine = engine
+        self.drafter = drafter
+
+    @property
+    def drafts_in_step(self) -> bool:
+        """Whether a step can be given a pending draft, which its own device then makes."""
+        return isinstance(self.drafter, Decoder) and self._engine.is_fused
+
+    def propose(self, sequence: Sequence, count: int) -> Items[int]:
+        cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
+        with suppress(OutOfMemoryError), self._engine.working("to draft"):
+            if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:
+                return []
+            if cache.is_batched or any(place.block.compact for place in cache.places.values()):
+                # Only blocks of its own can be bound. Its next step would move it to some anyway.
+                if cache.rewind(position) != position:
+                    return []
+                cache.reserve(1)
+            return self.drafter.draft(cache, position, sequence.tokens[-1], hidden, count)
+        return []

@@ -1,0 +1,1 @@
+"""Renders messages and tools through a model's chat template."""

@@ -1,0 +1,145 @@
+"""Getting the whole of each tool's schema to the model.
+
+Most templates print a schema as JSON, and get it as it is. Others, such as Gemma-4's, print only
+some keywords. They get a plain form of it, and what they would still leave out joins the tool's
+description.
+"""
+
+import json
+from functools import cache, cached_property
+from typing import Any
+
+from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.tool_calls.schemas import (
+    Schema,
+    inline_references,
+    map_children,
+    properties_of,
+    with_one_type,
+)
+
+# The way from the parameters to a schema inside them: "properties" or "items" for each step.
+Path = tuple[str, ...]
+
+_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+_MEMBERS = [{"type": "string"}, {"type": "integer"}]
+# A value with which to probe each keyword. All others are probed as "minimum" is.
+_SAMPLES: dict[str, Any] = {
+    **dict.fromkeys(("description", "default", "format", "pattern"), "sample"),
+    **dict.fromkeys(("anyOf", "oneOf"), _MEMBERS),
+    "enum": ["sample"],
+    "required": ["key"],
+    "nullable": True,
+    "minimum": 7,
+}
+_STRUCTURE = ("type", "properties", "items")
+_UNIMPORTANT = ("title", "$schema", "$id", "$comment")
+_SAYS_NOTHING: tuple[tuple[str, object], ...] = (
+    ("default", None),
+    ("description", ""),
+    ("required", []),
+    ("nullable", False),
+    ("additionalProperties", False),
+    ("additionalProperties", True),
+)
+_DEEPEST_PROBE = 3
+
+
+class Declarations:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._prints_keyword = cache(self._probe_keyword)
+        self._prints_property = cache(self._probe_property)
+
+    def fit(self, tool: Message) -> Message:
+        """The tool as the template should be given it."""
+        if self._prints_json:
+            return tool
+        function = tool["function"]
+        given = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+        parameters = _with_properties(with_one_type(inline_references(given)))
+        description = str(function.get("description") or "")
+        if unprinted := self._unprinted(parameters, ()):
+            rest = json.dumps(unprinted, ensure_ascii=False)
+            description = f"{description} Its parameters also follow this schema: {rest}".lstrip()
+        fitted: Message = {"description": description}
+        if function.get("parameters") or not self._takes_no_parameters:
+            fitted["parameters"] = parameters
+        return tool | {"function": function | fitted}
+
+    @cached_property
+    def _prints_json(self) -> bool:
+        schema = _inside(("properties",), {"type": "string", "x-inner": 1}) | {"x-outer": 1}
+        text = self._render(schema)
+        return "x-inner" in text and "x-outer" in text
+
+    @cached_property
+    def _takes_no_parameters(self) -> bool:
+        return bool(self._render(None))
+
+    def _unprinted(self, schema: Schema, path: Path) -> Schema:
+        """The part of a schema that the template does not print."""
+        kind = schema.get("type") if schema.get("type") in _TYPES else "string"
+        probed_path = path[:_DEEPEST_PROBE]
+        unprinted = {
+            keyword: value
+            for keyword, value in schema.items()
+            if keyword not in (*_STRUCTURE, *_UNIMPORTANT)
+            and (keyword, value) not in _SAYS_NOTHING
+            and not self._prints_keyword(probed_path, kind, _probed_as(keyword))
+        }
+        for name, inner in properties_of(schema).items():
+            # A template may mistake a property that has the name of a keyword for that keyword.
+            probed_name = name if name in (*_STRUCTURE, *_SAMPLES) else "key"
+            if self._prints_property(probed_path, probed_name):
+                inner = self._unprinted(inner, (*path, "properties"))
+            if inner:
+                unprinted.setdefault("properties", {})[name] = inner
+        if isinstance(items := schema.get("items"), dict):
+            if self._prints_keyword(probed_path, "array", "items"):
+                items = self._unprinted(items, (*path, "items"))
+            if items:
+                unprinted["items"] = items
+        return unprinted
+
+    def _probe_keyword(self, path: Path, kind: str, keyword: str) -> bool:
+        """Whether a keyword makes any difference to the prompt."""
+        plain: Schema = {"type": kind}
+        if kind in ("object", "array"):
+            plain = _inside(("properties" if kind == "object" else "items",), {"type": "string"})
+        changed = plain | {keyword: _SAMPLES.get(keyword, {"type": "boolean"})}
+        return self._render(_inside(path, changed)) not in ("", self._render(_inside(path, plain)))
+
+    def _probe_property(self, path: Path, name: str) -> bool:
+        texts = {
+            self._render(_inside(path, {"type": "object", "properties": {name: {"type": kind}}}))
+            for kind in ("string", "boolean")
+        }
+        return len(texts) > 1
+
+    def _render(self, parameters: Schema | None) -> str:
+        function: Message = {"name": "probe", "description": "A probe."}
+        if parameters:
+            function["parameters"] = parameters
+        tools = [{"type": "function", "function": function}]
+        return self._template.try_render([{"role": "user", "content": "?"}], tools)
+
+
+def _probed_as(keyword: str) -> str:
+    return keyword if keyword in _SAMPLES else "minimum"
+
+
+def _inside(path: Path, schema: Schema) -> Schema:
+    """Parameters that have the schema at the end of the path."""
+    for step in reversed(path):
+        if step == "items":
+            schema = {"type": "array", "items": schema}
+        else:
+            schema = {"type": "object", "properties": {"key": schema}}
+    return schema
+
+
+def _with_properties(schema: Schema) -> Schema:
+    """Gemma-4's template takes an object's keywords for its properties if it lists none."""
+    schema = map_children(schema, _with_properties)
+    return {"properties": {}} | schema if schema.get("type") == "object" else schema

@@ -1,0 +1,276 @@
+"""What a chat template shows of its model, found by rendering made-up conversations through it."""
+
+import hashlib
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from genloop.results import ToolCall
+from genloop.text.markers import Markers, strings_of, tokens_in
+from genloop.text.messages import REASONING_KEYS
+from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.tokenizer import Tokenizer
+from genloop.text.tool_calls import dialects
+from genloop.text.tool_calls.calls import AS_WRITTEN, CallParser, around_arguments, write_calls
+from genloop.text.tool_calls.dialects import Dialect, Reasoning
+from genloop.text.tool_calls.tools import ToolUse
+
+_QUESTION, _THOUGHT, _ANSWER, _RESULT = (f"genloop {word}" for word in "QTAR")
+_ASKING = {"role": "user", "content": _QUESTION}
+_CALL = ToolCall("genloop_probe", {"count": 3, "flags": [True], "place": "Oslo"}, "call_1")
+_TYPES: dict[str, Message] = {
+    "count": {"type": "integer"},
+    "flags": {"type": "array", "items": {"type": "boolean"}},
+    "place": {"type": "string"},
+}
+PROBE_TOOL: Message = {
+    "type": "function",
+    "function": {
+        "name": _CALL.name,
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {key: schema | {"description": "A."} for key, schema in _TYPES.items()},
+            "required": ["place"],
+        },
+    },
+}
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How a model writes tool calls, and how its template wants them in a history."""
+
+    dialect: Dialect = dialects.HERMES
+    is_known: bool = True  # False if the template shows that the model has some other dialect.
+    declares_tools: bool = False
+    prints_calls: bool = False
+    turn_end: int | None = None  # The token that the template puts after a turn's calls.
+    wants_short_ids: bool = False  # Of nine letters and digits, as Mistral's templates do.
+    wants_text_arguments: bool = False
+    wants_null_content: bool = False  # In a message that has only calls.
+
+    def adapt(self, message: Message) -> Message:
+        """The message, with its calls and ids as the template takes them."""
+        adapted = dict(message)
+        if "tool_call_id" in message:
+            adapted["tool_call_id"] = self._id(message["tool_call_id"])
+        if "tool_calls" in message:
+            adapted["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+            if self.wants_null_content:
+                adapted["content"] = message["content"] or None
+        return adapted
+
+    def _call(self, call: Message) -> Message:
+        function = dict(call["function"])
+        if self.wants_text_arguments:
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        elif call["id"].endswith(AS_WRITTEN) and self.dialect.sorts_keys:
+            function["arguments"] = _ordered(function["arguments"])
+        return call | {"id": self._id(call["id"]), "function": function}
+
+    def _id(self, id_: str) -> str:
+        if not self.wants_short_ids or _SHORT_ID.fullmatch(id_):
+            return id_
+        return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+
+def find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> CallFormat:
+    """Render a call, and take the dialect that reads it back.
+
+    If none is printed, the dialect is the one whose opener the template or the tokenizer has.
+    """
+    if template is None:
+        return CallFormat(_dialect_named("", tokenizer) or dialects.HERMES)
+    prompt = template.try_render([_ASKING], [PROBE_TOOL])
+    found = CallFormat(declares_tools=_CALL.name in prompt)
+    for null_content, text_arguments, short_ids in product((False, True), repeat=3):
+        trial = replace(
+            found,
+            prints_calls=True,
+            wants_short_ids=short_ids,
+            wants_text_arguments=text_arguments,
+            wants_null_content=null_content,
+        )
+        printed = _printed_call(template, trial, prompt)
+        if printed and (reading := _read_back(printed)):
+            dialect, rest = reading
+            turn_end = _first_token(rest, tokenizer)
+            if tokenizer.added.get(turn_end or 0) == find_reasoning(template, tokenizer).closer:
+                turn_end = None
+            return replace(trial, dialect=dialect, turn_end=turn_end)
+        if printed and not found.prints_calls:
+            found = trial
+    named = _dialect_named(prompt + template.source, tokenizer)
+    is_known = not found.prints_calls and (named is not None or not found.declares_tools)
+    return replace(found, dialect=named or dialects.HERMES, is_known=is_known)
+
+
+def find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reasoning:
+    """The markers that the template names, or else that the tokenizer has. It renders nothing."""
+    source = template.source if template else ""
+    named = [
+        style
+        for style in dialects.REASONING
+        if (style.opener if style.header else style.closer) in source
+    ]
+    added = set(tokenizer.added.values())
+    held = [style for style in dialects.REASONING if {*(style.header or ()), style.closer} <= added]
+    return [*named, *held, dialects.THINK][0]
+
+
+def find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
+    """The first token that the template puts after an answer, other than one that ends thoughts.
+
+    Some templates put none, and leave it to the marker of the next turn.
+    """
+    answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
+    closer = find_reasoning(template, tokenizer).closer
+    for messages in ([_ASKING, answer], [_ASKING, answer, _ASKING]):
+        text = template.try_render(messages, add_generation_prompt=False)
+        before, _, after = text.partition(_ANSWER)
+        after_thought = tokens_in(closer + before.partition(_THOUGHT)[2], tokenizer)
+        ends = _tokens_in_order(after.partition(_QUESTION)[0], tokenizer)
+        if ends := [id_ for id_ in ends if id_ not in after_thought]:
+            return ends[0]
+        if tokens_in(after, tokenizer):
+            break
+    return None
+
+
+def find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
+    """The tokens that give a conversation its structure, and so must never come from its text.
+
+    Those are the control tokens, and the other added tokens that the template or a dialect uses.
+    """
+    ordinary = [text for id_, text in tokenizer.added.items() if id_ not in tokenizer.special]
+    if not ordinary:
+        return tokenizer.special
+    # A template may build a marker from the name of a role, which its source would not show.
+    built = [
+        text for text in ordinary if re.search(r"system|user|assistant|tool|\||｜", text, re.I)
+    ]
+    texts = [*built, strings_of([*dialects.DIALECTS, *dialects.REASONING])]
+    if template:
+        texts += [template.source, *template.named_tokens.values()]
+    return tokenizer.special | tokens_in("\n".join(texts), tokenizer)
+
+
+def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
+    """Whether the template shows the model the variable `documents`."""
+    tools, documents = [PROBE_TOOL] if has_tools else [], [{"title": _QUESTION, "text": _ANSWER}]
+    bare = template.try_render([_ASKING], tools)
+    return template.try_render([_ASKING], tools, documents=documents) not in ("", bare)
+
+
+def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
+    """Whether the template has a place of its own for an image or a clip in a tool's result."""
+    text = {"type": "text", "text": _RESULT}
+    without, with_media = (
+        template.try_render(_calling(call_format, parts), [PROBE_TOOL])
+        for parts in ([text], [text, {"type": kind}])
+    )
+    prints_as_data = re.search(rf"['\"]{kind}['\"]\}}", with_media)
+    return _RESULT in with_media and with_media != without and not prints_as_data
+
+
+def _ordered(value: Any) -> Any:
+    """A copy whose keys a template's `dictsort` leaves in their order."""
+    if isinstance(value, dict):
+        return OrderedDict((key, _ordered(item)) for key, item in value.items())
+    return [*map(_ordered, value)] if isinstance(value, list) else value
+
+
+def _calling(call_format: CallFormat, result: object) -> list[Message]:
+    """A question, the probe call and its result."""
+    function = {"name": _CALL.name, "arguments": _CALL.arguments}
+    calls = [{"id": _CALL.id, "type": "function", "function": function}]
+    messages: list[Message] = [
+        _ASKING,
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "name": _CALL.name, "tool_call_id": _CALL.id, "content": result},
+    ]
+    return [call_format.adapt(message) for message in messages]
+
+
+def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
+    """The assistant's turn in which the template prints the probe call, if it does print it."""
+    messages = _calling(call_format, _RESULT)
+    for length in (3, 2):
+        text = template.try_render(messages[:length], [PROBE_TOOL], add_generation_prompt=False)
+        turn = text.partition(_QUESTION)[2].partition(_RESULT)[0]
+        if _CALL.arguments["place"] in turn:
+            return turn.removeprefix(prompt.partition(_QUESTION)[2].rstrip())
+    return ""
+
+
+def _read_back(printed: str) -> tuple[Dialect, str] | None:
+    """The dialect of a printed call, and the text that follows the call.
+
+    Reading is lenient, so several dialects may do. The one that would write it the same way wins.
+    """
+    tools = ToolUse.of([PROBE_TOOL], "auto", is_parallel=True)
+    readings: list[tuple[bool, int, int, Dialect, str]] = []
+    for dialect in dialects.DIALECTS:
+        parser = CallParser([dialect], Markers({}), tools)
+        text, call_end = printed, around_arguments("", dialect)[1]
+        if dialect.separator == "" and dialect.closer not in printed:
+            # DeepSeek-R1's template forgets the closer of a block that has one call.
+            text = printed.replace(call_end, call_end + dialect.closer, 1)
+        if (rest := _text_after_call(text, dialect, parser)) is not None:
+            written = write_calls([(_CALL.name, _CALL.arguments)], dialect)
+            differs = "".join(written.split()) not in "".join(printed.split())
+            readings.append((differs, len(rest), len(readings), dialect, rest))
+    return min(readings)[3:] if readings else None
+
+
+def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str | None:
+    text = printed.lstrip()
+    starts = [(start, text) for start in parser.begun_by if text.startswith(start)]
+    starts += [(opener, text.partition(opener)[2]) for opener in parser.opened_by if opener in text]
+    for start, body in starts:
+        # With no closer, the call ends at some bracket, and the template's next turn follows.
+        for end in re.finditer(re.escape(dialect.closer) or r"(?<=[}\])>])", body[:4096]):
+            try:
+                calls, _ = parser.parse(start, body[: end.start()], dialect.closer, False)
+            except ValueError:
+                continue
+            if calls == [_CALL]:
+                return body[end.end() :]
+    return None
+
+
+def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
+    """The dialect whose opener is in a template's text, or else is a token."""
+    opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
+    if named := [dialect for dialect in opened if dialect.opener in text]:
+        return max(named, key=lambda dialect: _count_tags_in(text, dialect))
+    added = set(tokenizer.added.values())
+    held = [dialect for dialect in opened if dialect.opener in added]
+    return max(held, key=lambda dialect: _has_own_token(dialect, added), default=None)
+
+
+def _count_tags_in(text: str, dialect: Dialect) -> int:
+    tags = set(re.findall(r"<[^<>$\s]+|\[[A-Z_]+\]", strings_of([dialect])))
+    return sum(1 if tag in text else -1 for tag in tags)
+
+
+def _has_own_token(dialect: Dialect, added: set[str]) -> bool:
+    return any(tag in added for tag in re.findall(r"\[[A-Z_]+\]", dialect.call))
+
+
+def _first_token(text: str, tokenizer: Tokenizer) -> int | None:
+    """The marker with which a text begins, if any."""
+    ids = _tokens_in_order(text, tokenizer)
+    return ids[0] if ids and text.lstrip().startswith(tokenizer.added[ids[0]]) else None
+
+
+def _tokens_in_order(text: str, tokenizer: Tokenizer) -> Sequence[int]:
+    spelt = tokens_in(text, tokenizer)
+    in_order = sorted(spelt, key=lambda id_: (text.index(spelt[id_]), -len(spelt[id_])))
+    return [id_ for id_ in in_order if id_ < tokenizer.vocab_size]

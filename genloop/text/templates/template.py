@@ -1,0 +1,113 @@
+"""A package's chat template."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from genloop_models.errors import ArgumentError, GenloopError, ModelError
+from genloop_models.files import has_file, read_text
+from genloop_models.package.section import Section
+
+Message = dict[str, Any]
+
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
+_PROBE = "genloop_probe"
+_ASKING = {"role": "user", "content": "?"}
+
+
+class ChatTemplate:
+    def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
+        self.origin = origin
+        self.named_tokens = tokens
+        self.source = "\n".join(sources.values())
+        self.default_source = sources["default"]
+        self._sources = sources
+        self._is_runaway = False  # It met a limit of the sandbox in a probe.
+        self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
+
+    @classmethod
+    def find(cls, folder: Path, config: Section, tokens: dict[str, str]) -> "ChatTemplate | None":
+        """Files of templates come before those in the settings, as in transformers."""
+        files = {"default": "chat_template.jinja", "tool_use": _TOOL_USE_FILE}
+        own = {
+            use: read_text(folder, name) for use, name in files.items() if has_file(folder, name)
+        }
+        if "default" in own:
+            return cls(own, folder / files["default"], tokens)
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            section = config if name.startswith("tokenizer") else Section.read(folder, name)
+            match section.values.get("chat_template"):
+                case None | "":
+                    continue
+                case str(source):
+                    return cls({"default": source} | own, folder / name, tokens)
+                case list(entries) if all(isinstance(entry, dict) for entry in entries):
+                    sources = {str(e.get("name")): str(e.get("template")) for e in entries}
+                    if "default" in sources:
+                        return cls(sources | own, folder / name, tokens)
+            raise section.error("chat_template", "a template, or a list with a default one")
+        return None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+        /,
+        **variables: Any,
+    ) -> str:
+        # Jinja is slow to import, and token ids never need it.
+        from genloop.text.templates.sandbox import (
+            RefusedByTemplateError,
+            TemplateLimitError,
+            compile_template,
+        )
+
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        variables = {"documents": None, **variables, "messages": messages, "tools": tools or None}
+        try:
+            if name not in self._compiled:
+                self._compiled[name] = compile_template(self._sources[name])
+            variables["add_generation_prompt"] = add_generation_prompt
+            return self._compiled[name](self.named_tokens | variables)
+        except RefusedByTemplateError as refusal:
+            raise ArgumentError(
+                f"The chat template refuses these messages: {refusal!s:.300}"
+            ) from None
+        except TemplateLimitError as limit:
+            raise ModelError(f"The chat template in {self.origin} was stopped: {limit}.") from limit
+        except Exception as cause:
+            raise ModelError(
+                f"The chat template in {self.origin} failed: {type(cause).__name__}: "
+                f"{cause!s:.300}. Correct it, or pass the prompt with raw=True."
+            ) from cause
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Whether content may be a list. Some templates print one as Python would, or drop it."""
+        text = self.try_render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        return _PROBE in text and f"'{_PROBE}'" not in text
+
+    def opens_with(self, token: str) -> bool:
+        """Whether the token begins a whole chat, and not merely each turn."""
+        text = self.try_render([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
+        return text.startswith(token) and text.count(token) == 1
+
+    def try_render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """For probes: empty if the template fails. One that runs away is not probed again."""
+        from genloop.text.templates.sandbox import TemplateLimitError
+
+        if self._is_runaway:
+            return ""
+        try:
+            return self.render(messages, tools, add_generation_prompt, **variables)
+        except GenloopError as error:
+            self._is_runaway = isinstance(error.__cause__, TemplateLimitError)
+            return ""

@@ -1,0 +1,215 @@
+"""Reading and writing a block of tool calls in any dialect."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from genloop.results import ToolCall
+from genloop.text.markers import Markers
+from genloop.text.tool_calls.dialects import Dialect, Literals, Tags
+from genloop.text.tool_calls.literals import LiteralParser, write_literals
+from genloop.text.tool_calls.scanner import (
+    NAME,
+    OpenStringError,
+    Scanner,
+    parse_json,
+    pattern_regex,
+)
+from genloop.text.tool_calls.schemas import Schema, inline_references
+from genloop.text.tool_calls.tags import parse_tags, write_tags
+from genloop.text.tool_calls.tools import MAX_JSON_DEPTH, ToolUse
+from genloop_models.errors import ArgumentError
+
+Call = tuple[str, dict[str, Any]]  # A name and its arguments.
+
+# This ends the id of a call whose keys the model wrote in another order than its template prints.
+# A history shows such a call as it was written, so that its cache can be reused. Clients return ids
+# unchanged, but some reorder keys, so the order alone would not tell.
+AS_WRITTEN = "_asis"
+
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("id", "tool_call_id", "type")
+
+
+def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
+    written = []
+    for name, arguments in calls:
+        before, after = around_arguments(name, dialect)
+        written.append(before + _write_arguments(arguments, dialect) + after)
+    blocks = written if dialect.separator is None else [dialect.separator.join(written)]
+    start, end = around_calls(dialect)
+    between = "\n" if dialect.between_blocks is None else dialect.between_blocks
+    return between.join(start + block + end for block in blocks)
+
+
+def around_calls(dialect: Dialect) -> tuple[str, str]:
+    """What begins and ends a block."""
+    return dialect.opener + dialect.brackets[:1], dialect.brackets[1:] + dialect.closer
+
+
+def around_arguments(name: str, dialect: Dialect) -> tuple[str, str]:
+    """A call's text before and after its arguments."""
+    if dialect.arguments == "json call":
+        name = json.dumps(name, ensure_ascii=False)[1:-1]
+    before, after = dialect.call.replace("$id", "0").replace("$any", "").split("$arguments")
+    return before.replace("$name", name), after
+
+
+def _write_arguments(arguments: dict[str, Any], dialect: Dialect) -> str:
+    if isinstance(dialect.arguments, Literals):
+        return write_literals(arguments, dialect.arguments)
+    if isinstance(dialect.arguments, Tags):
+        return write_tags(arguments, dialect.arguments)
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+class CallParser:
+    """Reads blocks of calls in some dialects, and decides which of them count.
+
+    A call to a tool that was not offered counts only if it is well formed and a marker token opens
+    it. Anything less sure must name an offered tool.
+    """
+
+    def __init__(self, dialects: Sequence[Dialect], markers: Markers, tools: ToolUse) -> None:
+        self.tools = tools
+        self._markers = markers
+        # The dialects of each marked opener, and of each beginning of a block that has none.
+        self.opened_by: dict[str, list[Dialect]] = {}
+        self.begun_by: dict[str, list[Dialect]] = {}
+        for dialect in dialects:
+            for opener in filter(None, (dialect.opener, *dialect.other_openers)):
+                self.opened_by.setdefault(markers.mark(opener), []).append(dialect)
+            for start in dialect.unmarked:
+                for text in {start.replace("$name", name) for name in tools.allowed}:
+                    self.begun_by.setdefault(markers.mark(text), []).append(dialect)
+        self.closers = {markers.mark(dialect.closer) for dialect in dialects} - {""}
+
+    def parse(self, start: str, body: str, end: str, is_cut: bool) -> tuple[list[ToolCall], str]:
+        """The calls in a block, and the text that is left after them.
+
+        `start` is the block's opener or else a key of `begun_by`, and `end` the marker at which it
+        ends, if any. `is_cut` says that a limit ended it. Raises ValueError if it has no calls.
+        """
+        failure: ValueError = ValueError("no dialect reads it")
+        for dialect in self.opened_by.get(start) or self.begun_by[start]:
+            for pattern in (dialect.call, *dialect.other_calls):
+                try:
+                    return self._parse_as(dialect, pattern, start, body, end, is_cut)
+                except OpenStringError as cause:
+                    failure = cause
+                except (ValueError, RecursionError):
+                    continue
+        raise failure
+
+    def _parse_as(
+        self, dialect: Dialect, pattern: str, start: str, body: str, end: str, is_cut: bool
+    ) -> tuple[list[ToolCall], str]:
+        mark = self._markers.mark
+        scanner = Scanner(body, self._markers)
+        is_opened = start in self.opened_by
+        calls = self._calls(scanner, dialect, mark(pattern), needs_arguments=not is_opened)
+        lacks_closer = bool(dialect.closer) and end != mark(dialect.closer)
+        # Text may follow calls only in a block that has an opener and nothing to close it.
+        has_stray_text = bool(scanner.rest.strip()) and (bool(dialect.closer) or not is_opened)
+        if has_stray_text or (lacks_closer and is_cut):
+            scanner.fail()
+        is_well_formed = pattern == dialect.call and not (scanner.is_repaired or lacks_closer)
+        has_opener = start == mark(dialect.opener) and self._markers.has_token(start)
+        may_be_any = is_well_formed and has_opener and not self.tools.is_restricted
+        if not (may_be_any or all(name in self.tools.allowed for name, _ in calls)):
+            scanner.fail()
+        return [self._tool_call(*call, dialect) for call in calls], scanner.rest
+
+    def _calls(
+        self, scanner: Scanner, dialect: Dialect, pattern: str, needs_arguments: bool
+    ) -> list[Call]:
+        is_json = dialect.arguments == "json call"
+        # Models that write JSON are free with lists, and with what goes between two calls.
+        brackets = "[]" if is_json else dialect.brackets
+        has_brackets = bool(brackets) and scanner.take(brackets[0])
+        before, after = pattern.split("$arguments")
+        head = pattern_regex("{" if is_json else before, self._names)
+        separators = (",", ";") if is_json else ((dialect.separator or "").strip(),)
+        calls: list[Call] = []
+        while not calls or self._sees_another(scanner, head, separators):
+            if is_json:
+                calls.append(_json_call(scanner.json(), needs_arguments) or scanner.fail())
+            else:
+                name = scanner.expect(head)["name"]
+                calls.append((name, self._arguments(scanner, dialect, name, after)))
+                scanner.expect(pattern_regex(after))
+                if dialect.separator is None:
+                    break
+        if has_brackets and not scanner.take(brackets[1]):
+            scanner.fail()
+        return calls
+
+    @staticmethod
+    def _sees_another(scanner: Scanner, head: re.Pattern[str], separators: Sequence[str]) -> bool:
+        end_of_call = scanner.position
+        any(map(scanner.take, separators))
+        if not head.match(scanner.text, scanner.position):
+            scanner.position = end_of_call
+            return False
+        return True
+
+    def _arguments(
+        self, scanner: Scanner, dialect: Dialect, name: str, call_end: str
+    ) -> dict[str, Any]:
+        syntax = dialect.arguments
+        if isinstance(syntax, Literals):
+            return LiteralParser(scanner, syntax).arguments(self._schema(name))
+        if isinstance(syntax, Tags):
+            return parse_tags(scanner, syntax, self._schema(name), call_end)
+        arguments = scanner.json()
+        return arguments if isinstance(arguments, dict) else scanner.fail()
+
+    def _schema(self, name: str) -> Schema:
+        schema: Schema = self.tools.allowed.get(name, {}).get("parameters") or {}
+        with suppress(ArgumentError):  # One that is too large for this still types what it can.
+            return inline_references(schema)
+        return schema
+
+    @cached_property
+    def _names(self) -> str:
+        """A regular expression for any usual name, and for each unusual one that was offered."""
+        unusual = [name for name in self.tools.allowed if not re.fullmatch(NAME, name)]
+        return "|".join([*map(re.escape, sorted(unusual, key=len, reverse=True)), NAME])
+
+    def _tool_call(self, name: str, arguments: dict[str, Any], dialect: Dialect) -> ToolCall:
+        def spelt(value: Any, depth: int) -> Any:
+            if depth >= MAX_JSON_DEPTH - 8:
+                raise ValueError("a history could not hold arguments this deep")
+            if isinstance(value, dict):
+                return {spelt(key, depth): spelt(item, depth + 1) for key, item in value.items()}
+            if isinstance(value, list):
+                return [spelt(item, depth + 1) for item in value]
+            return self._markers.spell(value) if isinstance(value, str) else value
+
+        arguments = spelt(arguments, 0)
+        suffix = AS_WRITTEN if dialect.sorts_keys and not _is_sorted(arguments) else ""
+        return ToolCall(spelt(name, 0), arguments, f"call_{uuid.uuid4().hex[:24]}{suffix}")
+
+
+def _is_sorted(value: object) -> bool:
+    """Whether the keys of each object are in the order that Jinja's `dictsort` gives."""
+    if isinstance(value, dict):
+        return [*value] == sorted(value, key=str.lower) and _is_sorted([*value.values()])
+    return not isinstance(value, list) or all(map(_is_sorted, value))
+
+
+def _json_call(call: object, needs_arguments: bool) -> Call | None:
+    if not isinstance(call, dict) or call.keys() - {*_NAME_KEYS, *_ARGUMENT_KEYS, *_OTHER_KEYS}:
+        return None
+    name = next((call[key] for key in _NAME_KEYS if key in call), None)
+    absent: object = None if needs_arguments else {}
+    arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), absent)
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments)
+    is_call = name and isinstance(name, str) and isinstance(arguments, dict)
+    return (str(name), arguments) if is_call else None  # type: ignore[return-value]

@@ -1,0 +1,167 @@
+"""The schemas of Python functions and types. Importing this imports Pydantic."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from genloop.text.tool_calls.schemas import (
+    Schema,
+    inline_references,
+    map_children,
+    with_one_type,
+    without,
+)
+from genloop_models.errors import ArgumentError
+
+_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):\s*$", re.M)
+# The formats of strings that llguidance can follow.
+_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
+
+
+def describe(function: Callable[..., Any]) -> Schema:
+    """From its signature, and its docstring with any Google-style `Args:` section."""
+    name = getattr(function, "__name__", type(function).__name__)
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+    except (NameError, TypeError, ValueError) as cause:
+        raise ArgumentError(f"The signature of the tool {name} cannot be read: {cause}.") from None
+    # A class would inherit its base's docstring, and that of Pydantic's BaseModel is pages long.
+    docstring = function.__doc__ if inspect.isclass(function) else inspect.getdoc(function)
+    summary, *sections = _SECTION.split(inspect.cleandoc(docstring or ""))
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    adapters = [(p.name, "validation", _adapter(p, name)) for p in named]
+    found, definitions = pydantic.TypeAdapter.json_schemas(adapters, schema_generator=_Brief)  # type: ignore[arg-type]
+    schema: Schema = {
+        "type": "object",
+        "properties": {p.name: found[p.name, "validation"] for p in named},
+        "required": [p.name for p in named if p.default is p.empty],
+    }
+    schema = with_one_type(inline_references(schema | definitions))
+    for parameter in named:
+        if note := _note(parameter, "".join(sections[1:2])):
+            schema["properties"][parameter.name]["description"] = note
+    return {"name": name, "description": summary.strip(), "parameters": schema}
+
+
+def describe_type(kind: Any, option: str) -> Schema:
+    """The schema of a type, such as a dataclass or `list[Model]`, for a grammar to follow."""
+    fault = f"{option} must be a dict, or a type that Pydantic can describe, not {kind!r:.60}."
+    if isinstance(kind, pydantic.BaseModel):
+        kind = type(kind)
+    if isinstance(kind, str):  # Pydantic would evaluate it.
+        raise ArgumentError(fault)
+    try:
+        if _has_own_schema(kind):
+            return _relaxed(kind.model_json_schema())
+        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
+        return _relaxed(adapter.json_schema(schema_generator=_Enforceable))
+    except (pydantic.PydanticUserError, TypeError, NameError, AttributeError) as cause:
+        reason = str(cause).partition("\n")[0].partition(". ")[0]
+        raise ArgumentError(f"{fault} {reason:.200}") from None
+
+
+def _has_own_schema(kind: Any) -> bool:
+    """Whether a class writes its schema itself, in place of leaving that to Pydantic."""
+    method = inspect.getattr_static(kind, "model_json_schema", None)
+    return method not in (None, vars(pydantic.BaseModel)["model_json_schema"])
+
+
+def _relaxed(schema: Schema) -> Schema:
+    """The schema without the keywords of Pydantic's that no grammar can follow."""
+    schema = map_children(without(schema, "uniqueItems"), _relaxed)  # A set drops repeats anyway.
+    if "discriminator" in schema and "oneOf" in schema:
+        schema = without(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
+    return schema if schema.get("format") in _FORMATS else without(schema, "format")
+
+
+def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeAdapter[Any]:
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    try:
+        adapter = pydantic.TypeAdapter[Any](_with_descriptions(kind))
+        adapter.json_schema()  # Some types, such as Callable, fail only here.
+    except pydantic.PydanticUserError as cause:
+        raise ArgumentError(
+            f"The type of {function_name}({parameter.name}), {kind}, has no JSON form. Give the "
+            "tool's schema."
+        ) from cause
+    return adapter
+
+
+def _with_descriptions(kind: Any) -> Any:
+    """Pydantic ignores the text in `Annotated[int, "A note."]`, so it is made a description."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (None, typing.Literal) or "Annotated" not in repr(kind):
+        return kind
+    if origin is typing.Annotated:
+        inner, *notes = arguments
+        fields = [pydantic.Field(description=n) if isinstance(n, str) else n for n in notes]
+        return origin[_with_descriptions(inner), *fields]
+    generic: Any = origin if hasattr(origin, "__class_getitem__") else typing.Union
+    return generic[tuple(map(_with_descriptions, arguments))]
+
+
+def _note(parameter: inspect.Parameter, section: str) -> str:
+    pattern = rf"^([ \t]+){parameter.name}(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)"
+    note = re.search(pattern, section, re.M)
+    return " ".join(note[2].split()) if note else ""
+
+
+class _Brief(GenerateJsonSchema):
+    """Leaves out what would only lengthen the prompt."""
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
+
+    def generate_inner(self, schema: Any) -> Schema:
+        if schema["type"] == "enum":
+            schema = without(schema, "metadata")  # It would add the class's name and docstring.
+        generated = super().generate_inner(schema)
+        if "prefixItems" in generated:
+            generated.setdefault("items", generated["prefixItems"][0])
+        says_nothing = [
+            key for key in ("items", "additionalProperties") if generated.get(key) in ({}, True)
+        ]
+        generated = without(generated, "uniqueItems", *says_nothing)
+        return {key: generated[key] for key in sorted(generated, key=lambda key: key != "type")}
+
+    def enum_schema(self, schema: Any) -> Schema:
+        values = super().enum_schema(schema)["enum"]
+        return {"enum": values}
+
+
+class _Enforceable(GenerateJsonSchema):
+    """Words a type's schema so that a grammar can follow it, and the type accepts what it gives."""
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        """Only as a number. The pattern for one in a string looks ahead, which no grammar can."""
+        return dict(super().decimal_schema(schema)["anyOf"][0])
+
+    def uuid_schema(self, schema: Any) -> Schema:
+        digit, version = "[0-9a-f]", schema.get("version")
+        if not version:
+            return super().uuid_schema(schema)
+        groups = f"{digit}{{8}}-{digit}{{4}}-{version}{digit}{{3}}-[89ab]{digit}{{3}}-{digit}{{12}}"
+        return {"type": "string", "pattern": f"^{groups}$"}
+
+    def dict_schema(self, schema: Any) -> Schema:
+        """Keys of a few values become properties, and whole numbers become a pattern."""
+        generated = super().dict_schema(schema)
+        keys = (
+            self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))
+            if "keys_schema" in schema
+            else {}
+        )
+        generated.pop("propertyNames", None)
+        values = generated.get("additionalProperties", True)
+        if listed := keys.get("enum") or ([keys["const"]] if "const" in keys else None):
+            generated["properties"] = dict.fromkeys(map(str, listed), values)
+        elif keys.get("type") == "integer":
+            generated["patternProperties"] = {"^-?(0|[1-9][0-9]*)$": values}
+        if generated.keys() & {"properties", "patternProperties"}:
+            generated["additionalProperties"] = False
+        return generated

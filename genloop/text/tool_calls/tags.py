@@ -1,0 +1,89 @@
+"""Reading and writing arguments in tags, such as `<parameter=city>Oslo</parameter>`."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from genloop.text.tool_calls.dialects import Tags
+from genloop.text.tool_calls.literals import parse_python_value
+from genloop.text.tool_calls.scanner import OpenStringError, Scanner, pattern_regex
+from genloop.text.tool_calls.schemas import Schema, properties_of, type_name
+
+
+def write_tags(arguments: dict[str, Any], syntax: Tags) -> str:
+    written = []
+    for key, value in arguments.items():
+        is_text = isinstance(value, str)
+        before, after = tags_around(key, is_text, syntax)
+        written += [before, value if is_text else json.dumps(value, ensure_ascii=False), after]
+    return "".join(written)
+
+
+def tags_around(key: str, is_text: bool, syntax: Tags) -> tuple[str, str]:
+    pattern = syntax.pattern if is_text else syntax.json_pattern or syntax.pattern
+    before, after = pattern.split("$value")
+    return before.replace("$key", key), after
+
+
+def parse_tags(scanner: Scanner, syntax: Tags, schema: Schema, call_end: str) -> dict[str, Any]:
+    """`call_end` is the marked text that follows the last argument."""
+    properties, arguments = properties_of(schema), {}
+    patterns = [scanner.markers.mark(p) for p in (syntax.pattern, syntax.json_pattern) if p]
+    while pattern := next((p for p in patterns if _opening(p).match(scanner.rest)), None):
+        key = scanner.expect(_opening(pattern))["key"].strip()
+        text = _value_text(scanner, pattern, call_end)
+        if len(_opening(pattern).findall(text)) > text.count(pattern.split("$value")[1].strip()):
+            scanner.fail()  # The value lacks its closing tag, and has swallowed the next one.
+        if not syntax.json_pattern:
+            arguments[key] = _typed(text, properties.get(key, {}), scanner)
+        else:
+            arguments[key] = text if pattern == patterns[0] else _typed(text, {}, scanner)
+    return arguments
+
+
+def allowed_types(schema: Schema) -> set[str]:
+    """The types that a schema names. It is empty if the schema names none."""
+    kinds = schema.get("type")
+    found = {kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if type(kind) is str}
+    if schema.get("nullable") is True:
+        found.add("null")
+    if isinstance(schema.get("enum"), list):
+        found |= set(map(type_name, schema["enum"]))
+    if "const" in schema:
+        found.add(type_name(schema["const"]))
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        members = schema[keyword] if isinstance(schema.get(keyword), list) else []
+        found = found.union(*(allowed_types(m) for m in members if isinstance(m, dict)))
+    return found | {"integer"} if "number" in found else found
+
+
+def _opening(pattern: str) -> re.Pattern[str]:
+    return pattern_regex(pattern.partition("$value")[0])
+
+
+def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
+    """A value may hold its own closing tag, so it ends at one that the next tag follows."""
+    before, after = pattern.split("$value")
+    next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
+    closer = re.compile(rf"{re.escape(after.strip())}(?=\s*(?:{'|'.join(next_tags)}))")
+    if not (end := closer.search(scanner.text, scanner.position)):
+        raise OpenStringError
+    text = scanner.text[scanner.position : end.start()]
+    scanner.position = end.end()
+    # The pattern's own white space goes, and the value's stays.
+    text = text.removeprefix(before[len(before.rstrip()) :])
+    return text.removesuffix(after[: len(after) - len(after.lstrip())])
+
+
+def _typed(text: str, schema: Schema, outer: Scanner) -> Any:
+    """The text as JSON or as a Python literal, unless the schema wants it to be a string."""
+    kinds = allowed_types(schema)
+    for parse in (Scanner.json, parse_python_value):
+        scanner = Scanner(f"{text},", outer.markers)
+        with suppress(ValueError):
+            value = parse(scanner)
+            is_wanted = "string" not in kinds or type_name(value) in kinds
+            if scanner.rest.strip() == "," and is_wanted and not isinstance(value, str):
+                return value
+    return text

@@ -1,0 +1,133 @@
+"""Tools, given as JSON schemas or Python functions, and the caller's rules for their use."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from genloop.text.templates.template import Message
+from genloop_models.errors import ArgumentError
+
+MAX_TOOLS = 512
+MAX_JSON_DEPTH = 100
+
+_MODES = ("auto", "none", "required")
+_OTHER_NAMES_OF_PARAMETERS = ("input_schema", "inputSchema")  # Anthropic's, and MCP's.
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What the options `tools`, `tool_choice` and `parallel_tool_calls` come to together."""
+
+    declared: Sequence[Message] = ()  # The tools that the prompt describes.
+    allowed: Mapping[str, Message] = field(default_factory=dict)  # The functions to call, by name.
+    is_restricted: bool = False  # A call to any other tool is text, however well it is formed.
+    is_required: bool = False
+    is_single: bool = False  # The answer ends at its first call.
+
+    @classmethod
+    def of(cls, tools: Sequence[Message], choice: str | Message, is_parallel: bool) -> "ToolUse":
+        """`choice` has passed `checked_tool_choice`."""
+        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+        is_single = not is_parallel
+        if isinstance(choice, str):
+            mode, names = choice, [] if choice == "none" else list(functions)
+        elif choice["type"] == "function":
+            mode, names, is_single = "required", [choice["function"]["name"]], True
+        else:
+            mode = choice["allowed_tools"]["mode"]
+            names = [tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]]
+        if unknown := [name for name in names if name not in functions]:
+            raise ArgumentError(
+                f"tool_choice must be auto, none, required, or name one of the tools. "
+                f"{unknown[0]!r:.60} is not among them: {', '.join(functions) or 'none':.200}."
+            )
+        if mode == "required" and not names:
+            raise ArgumentError("tool_choice requires a call, but there are no tools to call.")
+        allowed = {name: functions[name] for name in names}
+        # A grammar keeps a required call among the allowed tools, so the prompt need not change.
+        declared = [t for t in tools if mode == "required" or t["function"]["name"] in allowed]
+        return cls(declared, allowed, choice != "auto", mode == "required", is_single)
+
+
+def checked_tool_choice(choice: object) -> str | Message:
+    """The choice in the form that OpenAI's chat completions take."""
+    if isinstance(choice, str) and choice in _MODES:
+        return choice
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return _named_function(choice)
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(tools) | tuple(tools)}:
+            named = [_named_function(tool) for tool in tools]
+            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
+    raise ArgumentError("allowed_tools in tool_choice needs a mode, auto or required, and tools.")
+
+
+def _named_function(tool: object) -> Message:
+    match getattr(tool, "__name__", tool):
+        case (
+            str(name)
+            | {"function": {"name": str(name)}}
+            | {"custom": {"name": str(name)}}
+            | {"name": str(name)}
+        ):
+            return {"type": "function", "function": {"name": name}}
+    raise ArgumentError(
+        f"tool_choice must be auto, none, required, or name one of the tools, not {tool!r:.60}."
+    )
+
+
+def tool_schemas(tools: object) -> list[Message]:
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        raise ArgumentError(f"tools must be a list of up to {MAX_TOOLS} schemas or functions.")
+    schemas = []
+    for index, tool in enumerate(tools):
+        function = _describe(tool) if callable(tool) else tool
+        function = function.get("function", function) if isinstance(function, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not (function and name and isinstance(name, str)):
+            raise ArgumentError(f"tools[{index}] must be a function, or a schema with a name.")
+        if "parameters" not in function:
+            function = {
+                "parameters" if key in _OTHER_NAMES_OF_PARAMETERS else key: value
+                for key, value in function.items()
+            }
+        if not isinstance(function.get("parameters") or {}, Mapping):
+            raise ArgumentError(f"The parameters of tools[{index}] must be a JSON schema object.")
+        schemas.append({"type": "function", "function": json_copy(function, f"tools[{index}]")})
+    return schemas
+
+
+def json_copy(value: object, what: str) -> Any:
+    try:
+        copy = json.loads(json.dumps(value, allow_nan=False, default=_as_json))
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise ArgumentError(f"{what} must hold only JSON values: {cause}.") from None
+    level = [copy]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [item for outer in level for item in _items(outer)]
+        if not level:
+            return copy
+    raise ArgumentError(f"{what} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
+
+
+def _items(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _as_json(value: Any) -> Any:
+    """Any mapping, a dataclass such as `ToolCall`, or a Pydantic model stands for an object."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, type):
+        if is_dataclass(value):
+            return {member.name: getattr(value, member.name) for member in fields(value)}
+        if hasattr(value, "model_dump"):
+            return value.model_dump(mode="json")
+    raise TypeError(f"it has a {type(value).__name__}")
+
+
+def _describe(function: Callable[..., Any]) -> Message:
+    from genloop.text.tool_calls.functions import describe  # Pydantic is slow to import.
+
+    return describe(function)

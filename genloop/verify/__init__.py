@@ -1,0 +1,1 @@
+"""Checks a provider's logits, and the fused kernels', against a reference."""

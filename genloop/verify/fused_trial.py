@@ -1,0 +1,162 @@
+"""The two processes of the fused kernels' trial. Arguments and results are JSON.
+
+Both force the same tokens through the model, past its window, and then time an answer.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.api.model import Model
+from genloop.decoder.fused.model import STEP_SIZES
+from genloop.decoder.prediction import Logits
+from genloop.engine.direct import all_logits, next_logits
+from genloop.engine.sequence import Sequence
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop.verify import trials
+from genloop.verify.comparison import LIMITS, MOST_TIPPED, distances
+from genloop_models.errors import OutOfMemoryError
+
+_PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. The prompt is this much longer than the window.
+_TIMINGS = 2  # The first may include tuning, so the quicker counts.
+_LOOSEST_LIMIT = 0.05
+_LEAST_AGREEMENT = 0.5  # Of first drafts. Rounding changes few, and a wrong drafter nearly all.
+
+
+def run_provider(source: str, load: dict[str, Any], record: str) -> None:
+    """Write what the provider gives, without any of genloop's kernels, to the file `record`."""
+    with _loaded(source, load, fused=False) as runtime:
+        prompt, forced = _text(runtime)
+        with _after(runtime, prompt) as sequence:
+            sequence.extend(forced)
+            # Steps of several tokens are the most exact, since they round no activations.
+            expected = np.concatenate(list(all_logits(runtime.engine, sequence)))
+        with _after(runtime, prompt) as sequence:
+            decoded, drafts = _decoded(runtime, sequence, forced)
+        milliseconds = _time_a_token(runtime, prompt)
+    np.savez(record, expected=expected, decoded=decoded, drafts=drafts, milliseconds=milliseconds)
+
+
+def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any] | None:
+    """The fields of a `Verdict`, or None if memory ran out. Every launch shape must be right."""
+    with np.load(record) as stored:
+        provider = dict(stored)
+    try:
+        with _loaded(source, load, fused=True) as runtime:
+            return _judge(runtime, provider)
+    except OutOfMemoryError:
+        return None
+
+
+def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
+    assert fused is not None
+    excused = MOST_TIPPED if runtime.plan.expert_shapes else 0
+    expected, exact = provider["expected"], LIMITS[runtime.plan.activation_dtype]
+    # They may be as far from the provider's most exact logits as its own decoding is.
+    own_error = float(np.nan_to_num(_error(provider["decoded"], expected, excused)))
+    limit = max(exact, min(own_error, _LOOSEST_LIMIT))
+    errors, times = [], {}
+    for name, settings in fused.model.gpu.shapes.items():
+        fused.settle()
+        fused.model.reshape(settings)
+        (alone, *together), drafts = _in_steps_of_each_size(runtime, prompt, forced)
+        errors.append(_error(alone, expected, excused))
+        apart = np.max([np.divide(*distances(logits, alone)) for logits in together])
+        if not errors[-1] <= limit:
+            reason = f"the logits differ from the provider's by {errors[-1]:.2g}, over {limit:.2g}"
+        elif not apart <= exact:
+            reason = f"a token's logits differ by {apart:.2g} between steps of different sizes"
+        elif drafts and np.mean(provider["drafts"] == drafts) < _LEAST_AGREEMENT:
+            reason = "most of their drafts differ from the provider's"
+        else:
+            times[name] = _time_a_token(runtime, prompt)
+            continue
+        return {"outcome": "wrong", "reason": f"with {name}, {reason}"}
+    provider_ms = float(provider["milliseconds"])
+    return {
+        "outcome": "quicker" if min(times.values()) < provider_ms else "slower",
+        "error": max(errors),
+        "limit": limit,
+        "provider_ms": provider_ms,
+        "fused_ms": times,
+    }
+
+
+def _error(actual: Logits, expected: Logits, excused: float) -> float:
+    """The relative error, without the worst positions, where rounding may change an expert."""
+    errors = np.sort(np.divide(*distances(actual, expected)))
+    kept = errors[: len(errors) - int(excused * len(errors))]
+    return float(np.sqrt(np.mean(kept**2))) if np.isfinite(errors).all() else np.nan
+
+
+def _in_steps_of_each_size(
+    runtime: Runtime, prompt: list[int], forced: list[int]
+) -> tuple[list[Logits], list[int]]:
+    """The logits from each of `STEP_SIZES`, and the drafts. All the sizes read the same cache."""
+    rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
+    drafts, longest = list[int](), max(STEP_SIZES)
+    with _after(runtime, prompt) as sequence:
+        for start in range(0, len(forced), longest):
+            tokens = forced[start : start + longest]
+            for size in STEP_SIZES[1:]:
+                sequence.extend(tokens)
+                rows[size] += all_logits(runtime.engine, sequence, size)
+                sequence.truncate(len(prompt) + start)
+            logits, own = _decoded(runtime, sequence, tokens)
+            rows[1].append(logits)
+            drafts += own
+    return [np.concatenate(own) for own in rows.values()], drafts
+
+
+def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[Logits, list[int]]:
+    """The logits after each token, and the drafter's guess at what follows each but the first."""
+    rows, drafts = [], list[int]()
+    for index, token in enumerate(tokens):
+        sequence.append(token)
+        if runtime.drafter and index % max(STEP_SIZES):
+            drafts += runtime.drafter.propose(sequence, 1) or [-1]
+        rows.append(trials.decoded_logits(runtime, sequence))
+    return np.stack(rows), drafts
+
+
+def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
+    """In milliseconds, in an answer as a caller gets it."""
+    options: Any = {"temperature": 0, "ignore_eos": True, "speculate": False}
+    model = Model(runtime)
+    answers = (model.generate(prompt, max_new_tokens=_TIMED, **options) for _ in range(_TIMINGS))
+    return 1000 / max(answer.timings.decode_tokens_per_s for answer in answers)
+
+
+def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
+    """A prompt, and the tokens whose logits are compared."""
+    length = min(trials.widest_window(runtime) + _PROMPT + _COMPARED, runtime.context_length)
+    tokens, compared = trials.sample_tokens(runtime, length), min(_COMPARED, length // 2)
+    return tokens[:-compared], tokens[-compared:]
+
+
+@contextmanager
+def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
+    with trials.new_sequences(runtime, 1) as (sequence,):
+        sequence.extend(prompt)
+        next_logits(runtime.engine, sequence)
+        yield sequence
+
+
+@contextmanager
+def _loaded(source: str, load: dict[str, Any], fused: bool) -> Iterator[Runtime]:
+    options = replace(LoadOptions(**load), fused_decode=fused, is_on_trial=True)
+    if not options.rounds_activations:  # `verify` has slowed the provider, which would be unfair.
+        for name in options.target().provider.unrounded_environment:
+            os.environ.pop(name, None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The load that waits for this trial gives them itself.
+        with closing(Runtime(source, replace(options, rounds_activations=True))) as runtime:
+            yield runtime

@@ -1,0 +1,164 @@
+"""Logits on a provider against the unmodified graph's, on every path that a package has."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from genloop.providers.verdicts import Verdict
+from genloop.runtime.loading import LoadOptions
+from genloop.runtime.runtime import Runtime
+from genloop.verify import trials
+from genloop.verify.comparison import INT8_CACHE, LIMITS, Comparison, Reference, compare
+from genloop.verify.trials import Trial
+from genloop_models.errors import ArgumentError, ModelError, ProviderError
+from genloop_models.planning import compiled
+from genloop_models.source.opening import Source
+
+__all__ = ["LIMITS", "Comparison", "Verification", "compare_with_reference", "verify"]
+
+_CHUNK = 32
+_LONGEST_REFERENCE_STEP = 2048
+
+
+@dataclass
+class Verification:
+    provider: str
+    dtype: str
+    length: int
+    # Each of these is by path: "text", "images", "batch" and so on.
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # Why a path gave nothing to compare.
+    unchecked: dict[str, str] = field(default_factory=dict)
+    is_fused: bool = False  # Whether the fused kernels took the short steps.
+    verdict: Verdict | None = None  # Of their trial, where they need one.
+
+    @property
+    def passes(self) -> bool:
+        return not self.errors and all(found.passes for found in self.comparisons.values())
+
+    def as_json(self) -> dict[str, Any]:
+        checks = {path: _figures(found) for path, found in self.comparisons.items()}
+        checks |= {path: {"passes": False, "error": error} for path, error in self.errors.items()}
+        facts: dict[str, Any] = {"provider": self.provider, "dtype": self.dtype}
+        facts["length"] = self.length
+        facts |= {"fused_decode": self.is_fused, "verdict": self.verdict and self.verdict.as_json()}
+        return facts | {"passes": self.passes, "checks": checks, "unchecked": self.unchecked}
+
+
+def _figures(found: Comparison) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    figures = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in asdict(found).items()
+        if name not in ("provider", "dtype")
+    }
+    return figures | {"limit": found.limit, "passes": found.passes}
+
+
+def verify(
+    source: Source, options: LoadOptions, original: Source | None, length: int | None = None
+) -> Verification:
+    # Activations rounded to 8 bits would turn the least difference into one of a few percent.
+    options = replace(
+        options.checked(), rounds_activations=False, prefill_chunk=options.prefill_chunk or _CHUNK
+    )
+    with _unrounded(options), closing(Runtime(source, options)) as tested:
+        if compiled.is_compiled(tested.package.folder) and not original:
+            raise ArgumentError(
+                "A compiled package has no unmodified graph. Give its original as --reference."
+            )
+        result, results = _run_trials(tested, length)
+
+    plain = LoadOptions(
+        "cpu",
+        rewrite=False,
+        prefill_chunk=min(max(result.length, _CHUNK), _LONGEST_REFERENCE_STEP),
+        threads=options.threads,
+        prefix_cache_bytes=0,
+        rounds_activations=False,
+        reports_ties=True,
+    )
+    original = original or tested.package.folder / tested.package.graphs.decoder
+    # Only one of the two is loaded at a time.
+    with closing(Runtime(original, plain)) as runtime:
+        reference = Reference(runtime, tested.plan.vocab_size)
+        for path, trial in results.items():
+            try:
+                result.comparisons[path] = compare(trial, reference, result.provider, result.dtype)
+            except (ProviderError, ModelError) as failure:
+                result.errors[path] = f"In the reference: {failure}"
+    return result
+
+
+def compare_with_reference(
+    source: Source, options: LoadOptions, original: Source | None
+) -> Comparison:
+    """The part of `verify` that is about text."""
+    result = verify(source, options, original)
+    if "text" in result.errors:
+        raise ProviderError(result.errors["text"])
+    return result.comparisons["text"]
+
+
+def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict[str, Trial]]:
+    tokens = trials.sample_tokens(tested, length)
+    dtype = INT8_CACHE if tested.plan.has_int8_cache else tested.plan.activation_dtype
+    result, results = Verification(tested.device.provider.name, dtype, len(tokens)), {}
+    result.unchecked = dict(_unchecked(tested, len(tokens)))
+    paths = ("text", trials.text), ("images", trials.images), ("audio", trials.audio)
+    drafting = [("drafter", trials.drafts)] if tested.drafter else []
+    for path, run in (*paths, ("batch", trials.batch), *drafting):
+        try:
+            if path not in result.unchecked:
+                results[path] = run(tested, tokens)
+        except (ProviderError, ModelError) as failure:
+            result.errors[path] = str(failure)
+    result.is_fused, result.verdict = tested.engine.is_fused, tested.verdict
+    return result, results
+
+
+def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
+    if not tested.prompter.takes("image"):
+        yield "images", "the package has no vision encoder"
+    if not tested.prompter.takes("audio"):
+        yield "audio", "the package has no audio encoder"
+    elif tested.plan.audio_problems:
+        yield "audio encoder", "it runs on the CPU with this provider"
+    if not tested.limits.batches:
+        yield "batch", "requests take turns with this graph on this provider"
+    if tested.drafter:
+        yield "the drafts themselves", "a wrong draft costs time, and changes no token"
+    if length <= (window := trials.widest_window(tested)):
+        yield "window", f"{length:,} tokens do not pass the window of {window:,}"
+    elif length <= (rows := trials.window_rows(tested)):
+        yield "window move", f"the window's rows are first moved after {rows:,} tokens"
+    if ahead := [
+        at for at in tested.limits.rope_thresholds if length <= at < tested.context_length
+    ]:
+        yield (
+            "long rotary table",
+            f"it serves only sequences of over {ahead[0]:,} tokens (--length)",
+        )
+    if length < tested.context_length:
+        yield "longer contexts", f"it ran {length:,} of {tested.context_length:,} tokens (--length)"
+    if tested.plan.precision.startswith("int"):
+        yield "8-bit activations", "rounding them is turned off, since its noise would hide a fault"
+
+
+@contextmanager
+def _unrounded(options: LoadOptions) -> Iterator[None]:
+    """The variables must be set before the first step, which a load may take."""
+    wanted: Mapping[str, str] = options.target().provider.unrounded_environment
+    before = {name: os.environ.get(name) for name in wanted}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,221 @@
+"""What `verify` runs on a provider: forced tokens through text, media, a batch and drafts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.decoder.prediction import Candidates, Logits
+from genloop.engine.direct import all_logits, next_logits
+from genloop.engine.scheduling import plan_batch
+from genloop.engine.sequence import Sequence
+from genloop.runtime.media import image_settings
+from genloop.runtime.runtime import Runtime
+from genloop.text.messages import Media
+from genloop.text.passage import random_prompt, text_prompt
+from genloop_kv import Window
+from genloop_models.errors import ArgumentError, ProviderError
+from genloop_models.media.clips import RATE, Samples
+
+_PREFILLED, _DECODED = 32, 64  # The fewest positions of text that are compared, in each way.
+_MOST_POSITIONS = 512  # Their logits are all held at once.
+_BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
+_CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
+_BATCHED_STEPS = 12
+_DRAFTS, _DRAFT_LENGTH = 8, 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The logits that a provider gave after some positions of a prompt."""
+
+    tokens: list[int]
+    positions: list[int]
+    logits: Logits
+    window: int | None = None  # The widest, if the positions all lie past it.
+    media: Media | None = None
+    features: NDArray[Any] | None = None  # What the encoder made of `media`.
+
+
+def widest_window(runtime: Runtime) -> int:
+    return max((layer.window or 0 for layer in runtime.plan.layers), default=0)
+
+
+def window_rows(runtime: Runtime) -> int:
+    """The most rows that a window's buffer holds before the cache manager must move them."""
+    groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
+    return max((group.most_rows() for group in groups), default=0)
+
+
+def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
+    """By default, enough that the window's rows are moved while tokens are being decoded."""
+    if length is None:
+        past_window = widest_window(runtime) + _PREFILLED + _DECODED
+        length = min(max(window_rows(runtime) + _DECODED // 2, past_window), runtime.context_length)
+    elif not 2 <= length <= runtime.context_length:
+        raise ArgumentError(
+            f"The length must be from 2 to {runtime.context_length:,}, the model's context, not "
+            f"{length:,}."
+        )
+    if runtime.codec is None:
+        return random_prompt(runtime.vocab_size, length, seed=42)
+    start = runtime.codec.encode_text("")
+    return [*start, *text_prompt(runtime.codec.tokenizer.encode, length)][:length]
+
+
+def text(runtime: Runtime, tokens: list[int]) -> Trial:
+    """A prompt's last logits, then those of every token in prefill chunks, then one at a time."""
+    window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
+    # The reference runs the whole text, and so has the keys of a sequence past these switches.
+    passed = (
+        rope_threshold
+        for rope_threshold in runtime.limits.rope_thresholds
+        if rope_threshold < len(tokens)
+    )
+    first = max(window, len(tokens) - _MOST_POSITIONS, 1, *passed)
+    prefilled = max(len(tokens) - _DECODED, first + 1)
+    with new_sequences(runtime, 1) as (sequence,):
+        sequence.extend(tokens[: first + 1])
+        rows = [next_logits(runtime.engine, sequence)[None]]
+        if prefilled > first + 1:
+            sequence.extend(tokens[first + 1 : prefilled])
+            rows += all_logits(runtime.engine, sequence)
+        rows += _decoded(runtime, sequence, tokens[prefilled:])
+    return Trial(tokens, list(range(first, len(tokens))), np.concatenate(rows), window or None)
+
+
+def images(runtime: Runtime, tokens: list[int]) -> Trial:
+    return _with_media(runtime, tokens, Media("image", _picture(runtime)))
+
+
+def audio(runtime: Runtime, tokens: list[int]) -> Trial:
+    return _with_media(runtime, tokens, Media("audio", _clip()))
+
+
+def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
+    """A prompt with a picture or a clip in it, then tokens one at a time."""
+    placeholder = runtime.prompter.placeholder(media.kind)
+    assert placeholder is not None
+    words = [token for token in tokens if token != placeholder] * _AFTER_MEDIA
+    prompt = [*words[:_BEFORE_MEDIA], placeholder, *words[_BEFORE_MEDIA : _BEFORE_MEDIA + 2]]
+    prompt, placed = runtime.prompter.place_media(prompt, [media])
+    after = words[_BEFORE_MEDIA + 2 :][: min(_AFTER_MEDIA, runtime.context_length - len(prompt))]
+    with new_sequences(runtime, 1) as (sequence,):
+        sequence.extend(prompt, placed)
+        rows = [next_logits(runtime.engine, sequence)[None], *_decoded(runtime, sequence, after)]
+    positions = list(range(len(prompt) - 1, len(prompt) + len(after)))
+    return Trial(prompt + after, positions, np.concatenate(rows), None, media, placed[0].features)
+
+
+def batch(runtime: Runtime, tokens: list[int]) -> Trial:
+    """Three beginnings of the text, of different lengths, are decoded together."""
+    # One run of the reference serves all three only if none of them passes a switch.
+    tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
+    steps = min(_BATCHED_STEPS, len(tokens) - 1)
+    longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
+    positions, rows = [], []
+    with new_sequences(runtime, 3) as sequences:
+        for sequence, length in zip(sequences, (longest, 1, longest // 2 + 1), strict=True):
+            sequence.extend(tokens[: min(length, longest)])
+            next_logits(runtime.engine, sequence)
+        for _ in range(steps):
+            for sequence in sequences:
+                sequence.append(tokens[len(sequence.tokens)])
+            _decode_together(runtime, sequences)
+            for sequence in sequences:
+                positions.append(len(sequence.tokens) - 1)
+                rows.append(next_logits(runtime.engine, sequence))
+    return Trial(tokens[: max(positions) + 1], positions, np.stack(rows))
+
+
+def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
+    """Past the window, the drafter continues the text, and each draft is verified in one step."""
+    assert runtime.drafter is not None
+    # One run of the reference serves only if the sequence passes no switch.
+    tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
+    first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFTS * (_DRAFT_LENGTH + 1)), 1)
+    rows: list[Logits] = []
+    with new_sequences(runtime, 1) as (sequence,):
+        sequence.extend(tokens[:first])
+        next_logits(runtime.engine, sequence)
+        for token in tokens[first : first + _DRAFTS * (_DRAFT_LENGTH + 1) : _DRAFT_LENGTH + 1]:
+            sequence.append(token)
+            count = min(_DRAFT_LENGTH, len(tokens) - len(sequence.tokens))
+            if len(draft := runtime.drafter.propose(sequence, count)) != count:
+                raise ProviderError("The drafter gave no draft.")
+            for drafted in draft:
+                sequence.append(drafted)
+            rows += all_logits(runtime.engine, sequence)
+        text = list(sequence.tokens)
+    return Trial(text, list(range(first, len(text))), np.concatenate(rows))
+
+
+def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
+    """The engine answers a failed batch by running each alone, which here would hide a fault."""
+    planned = plan_batch(sequences, runtime.limits)
+    results = runtime.engine.run(list(planned.values()))
+    for sequence, result in zip(planned, results, strict=True):
+        sequence.commit(result)
+    calls = {sequence.prediction and sequence.prediction.outputs for sequence in sequences}
+    if None in calls or len(calls) > 1:
+        raise ProviderError("The sequences could not be decoded together.")
+
+
+def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterator[Logits]:
+    for token in tokens:
+        sequence.append(token)
+        yield decoded_logits(runtime, sequence)[None]
+
+
+def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
+    logits = next_logits(runtime.engine, sequence)
+    if sequence.prediction and (candidates := sequence.prediction.candidates):
+        _check_candidates(candidates, logits)
+    return logits
+
+
+def _check_candidates(candidates: Candidates, logits: Logits) -> None:
+    """Tokens are chosen from the candidates, so right logits alone would not be enough."""
+    largest = np.sort(logits)[::-1][: len(candidates.ids)]
+    named = logits.take(candidates.ids, mode="clip")
+    are_distinct = len(set(candidates.ids)) == len(largest)
+    if not (are_distinct and (named == largest).all() and (candidates.logits == largest).all()):
+        raise ProviderError("The tokens that the graph gives as the likeliest are not.")
+
+
+@contextmanager
+def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
+    sequences = [runtime.engine.new_sequence() for _ in range(count)]
+    try:
+        with runtime.engine.working():
+            yield sequences
+    finally:
+        for sequence in sequences:
+            runtime.engine.release(sequence)
+
+
+def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
+    """Noise, already cut into patches, and followed by padding as a real picture's patches are."""
+    settings = image_settings(runtime.package.folder, runtime.plan)
+    pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
+    side = settings.positions or count * pooling
+    down = min(math.isqrt(count), side // pooling)
+    across = min(count // down, side // pooling)
+    patches, capacity = across * down * pooling**2, min(2 * count, settings.max_soft_tokens)
+    pixels = np.zeros((1, capacity * pooling**2, 3 * settings.patch_size**2), np.float32)
+    pixels[0, :patches] = np.random.default_rng(42).random((patches, pixels.shape[2]))
+    places = np.full((1, pixels.shape[1], 2), -1, np.int64)
+    y, x = np.divmod(np.arange(patches), across * pooling)
+    places[0, :patches] = np.stack([x, y], axis=1)
+    return {"pixel_values": pixels, "pixel_position_ids": places}
+
+
+def _clip() -> Samples:
+    """A rising tone over noise, so that no two frames are alike."""
+    seconds = np.arange(int(_CLIP_SECONDS * RATE)) / RATE
+    tone = np.sin(2 * np.pi * 2000 * seconds**2)
+    return (0.3 * tone + np.random.default_rng(42).normal(0, 0.05, len(tone))).astype(np.float32)

@@ -1,0 +1,124 @@
+"""Reading a checkpoint in compressed-tensors' `pack-quantized` format as if it held floats.
+
+A quantised module has these tensors in place of its `weight`, which is `(code - 8) * scale`:
+
+    weight_packed  int32 [outputs, inputs / 8]. A word has eight 4-bit codes, the first lowest.
+    weight_scale   [outputs, inputs / 32]
+    weight_shape   The two sizes again.
+
+Only linear modules are quantised, so experts are stored one by one, as `experts.N.gate_proj` and so
+on. They are joined here into the two tensors that a float checkpoint has.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint, Floats
+from genloop_models.convert.quantize.blocks import dequantize
+from genloop_models.errors import ModelError
+from genloop_models.families.quantization import GROUP
+from genloop_models.files import read_json
+
+_PACKED, _SCALE, _SHAPE = "_packed", "_scale", "_shape"
+_OF_OTHER_SCHEMES = (".weight_zero_point", ".weight_g_idx", ".weight_global_scale")
+_CODES_PER_WORD = 8
+_EXPERT = re.compile(r"(layers\.\d+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
+_EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class CompressedCheckpoint(Checkpoint):
+    """Tensors that are not packed are read as usual, so this reads a float checkpoint too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._stored = Checkpoint(folder)
+        _name_tied_table(self._stored)
+        self.folder, self.entries = folder, dict(self._stored.entries)
+        self._parts: dict[str, list[str]] = {}  # The modules that each tensor of experts joins.
+        self.packed: set[str] = set()
+        for name, entry in self._stored.entries.items():
+            if name.endswith(_OF_OTHER_SCHEMES):
+                raise ModelError(
+                    f"{folder} has the tensor {entry.name}, which symmetric int4 in groups of "
+                    f"{GROUP} has no use for. Convert the original float checkpoint instead."
+                )
+            if name.endswith(f".weight{_PACKED}"):
+                self._add_packed(name.removesuffix(_PACKED))
+        self._join_experts()
+
+    def rows(self, name: str, start: int, stop: int) -> Floats:
+        if name in self._parts:
+            return self._joined(self.rows, name, start, stop)
+        if name not in self.packed:
+            return self._stored.rows(name, start, stop)
+        # The words are little-endian, so their bytes are in the order that MatMulNBits uses.
+        codes = self._stored.stored_rows(name + _PACKED, start, stop).view(np.uint8)
+        return dequantize(codes, self.scales(name, start, stop), 4)
+
+    def scales(self, name: str, start: int, stop: int) -> Floats:
+        if name in self._parts:
+            return self._joined(self.scales, name, start, stop)
+        return self._stored.rows(name + _SCALE, start, stop)
+
+    def _add_packed(self, name: str) -> None:
+        codes = self.entries.pop(name + _PACKED)
+        if (
+            codes.dtype != "I32"
+            or len(codes.shape) < 2
+            or codes.shape[-1] * _CODES_PER_WORD % GROUP
+        ):
+            raise ModelError(
+                f"The tensor {codes.name} in {self.folder} is {codes.dtype} {list(codes.shape)}, "
+                f"not int32 words of whole groups of {GROUP}. Convert the float checkpoint instead."
+            )
+        *outputs, inputs = *codes.shape[:-1], codes.shape[-1] * _CODES_PER_WORD
+        self.require({name + _SCALE: (*outputs, inputs // GROUP)})
+        del self.entries[name + _SCALE]
+        self.entries.pop(name + _SHAPE, None)
+        self.entries[name] = replace(codes, dtype="F32", shape=(*outputs, inputs))
+        self.packed.add(name)
+
+    def _join_experts(self) -> None:
+        sizes: dict[str, int] = defaultdict(int)
+        for match in filter(None, map(_EXPERT.fullmatch, self.entries)):
+            sizes[match[1]] += 1
+        for layer, modules in sizes.items():
+            experts = range(-(-modules // 3))
+            for matrix, halves in _EXPERT_MATRICES.items():
+                name = f"{layer}.{matrix}"
+                parts = [f"{layer}.{n}.{half}.weight" for n in experts for half in halves]
+                first = self.entries.get(parts[0])
+                shape = first.shape if first and len(first.shape) == 2 else (0, 0)
+                self.require(dict.fromkeys(parts, shape))
+                joined = len(experts), len(halves) * shape[0], shape[1]
+                self.entries[name] = replace(self.entries[parts[0]], shape=joined)
+                self._parts[name] = parts
+                if self.packed.issuperset(parts):
+                    self.packed.add(name)
+                for part in parts:
+                    del self.entries[part]
+
+    def _joined(
+        self, read: Callable[[str, int, int], Floats], name: str, start: int, stop: int
+    ) -> Floats:
+        parts, (experts, outputs, _) = self._parts[name], self.entries[name].shape
+        each = experts * outputs // len(parts)
+        return np.concatenate(
+            [
+                read(parts[first // each], max(start - first, 0), min(stop - first, each))
+                for first in range(start - start % each, stop, each)
+            ]
+        )
+
+
+def _name_tied_table(stored: Checkpoint) -> None:
+    """A tied table may be saved under the head's name alone. Give it the table's name."""
+    if any(name.startswith(TOKEN_TABLE) for name in stored.entries):
+        return
+    if read_json(stored.folder, "config.json").get("tie_word_embeddings") is not False:
+        for name in [name for name in stored.entries if name.startswith(OWN_HEAD)]:
+            stored.entries[name.replace(OWN_HEAD, TOKEN_TABLE)] = stored.entries.pop(name)

@@ -1,0 +1,251 @@
+"""A checkpoint with a LoRA adapter merged into its rows as they are read.
+
+PEFT saves these tensors for a module:
+
+    lora_A.weight, lora_B.weight        [rank, inputs] and [outputs, rank]. The weight gains B @ A.
+    lora_embedding_A, lora_embedding_B  The same for a table, which gains the transpose of B @ A.
+    lora_magnitude_vector               DoRA's length for each row of the sum.
+    weight, base_layer.weight           The whole weight, which replaces the base's.
+
+All the experts of a layer share one pair of factors for each of their two matrices. A is then
+[experts * rank, inputs], and B is [outputs, rank * experts].
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from genloop_models.checkpoint.lora import ends_with_any, read_settings
+from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint, Floats
+from genloop_models.errors import ModelError, warn
+from genloop_models.families.architecture import Architecture
+from genloop_models.package.adapter import CONFIG, WEIGHTS, Adapter
+
+_LINEAR, _TABLE = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+_MAGNITUDE = "lora_magnitude_vector"
+_EXPERT_MATRICES = ("gate_up_proj", "down_proj")
+_WRAPPER = ".base_layer"  # PEFT's name for the module that it wrapped.
+_ORIGINAL = ".original_module."  # And for the one that a copy in `modules_to_save` replaces.
+# Gemma 4's encoders keep each matrix in a child of this name. Unsloth adapts it for its parent.
+_INNER = ".linear"
+_ENCODERS = (
+    "vision_tower",
+    "vision_embedder",
+    "embed_vision",
+    "multi_modal_projector",
+    "audio_tower",
+    "embed_audio",
+)
+_LONGEST_NAME = 200
+_PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, (*_LINEAR, *_TABLE, _MAGNITUDE)))})")
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The names of the adapter's tensors that change one weight."""
+
+    a: str
+    b: str
+    magnitude: str | None
+    is_table: bool
+    experts: int  # 1 for a plain matrix.
+    scaling: float
+
+
+class MergedCheckpoint(Checkpoint):
+    """Every tensor of the adapter is given a place in the base, or else is an error.
+
+    As in PEFT, tensors of parts that the model never runs are skipped: the keys and values of a
+    KV-shared layer, and an encoder that the base was saved without.
+
+    A tied head is given an entry of its own if the adapter changes it or the table, because PEFT
+    then changes only the one that it was told to.
+    """
+
+    def __init__(self, base: Checkpoint, adapter: Adapter, model: Architecture) -> None:
+        self.folder, self.entries = base.folder, dict(base.entries)
+        self._base, self._adapter = base, adapter
+        self._settings = read_settings(adapter.folder)
+        self._own = Checkpoint(adapter.folder, [WEIGHTS])
+        self._factor = lru_cache(maxsize=8)(self._read_factor)
+        self._updates: dict[str, _Update] = {}
+        self._wholes: dict[str, str] = {}  # The adapter's name for each tensor that it replaces.
+        self._shares_table = model.tied_head and TOKEN_TABLE in self.entries
+        if self._shares_table:
+            self.entries[OWN_HEAD] = self.entries[TOKEN_TABLE]
+        self._place_tensors(self._never_run(model))
+        self.adapted = {*self._updates, *self._wholes}  # The tensors that the adapter changes.
+        if self._shares_table and not self.adapted & {OWN_HEAD, TOKEN_TABLE}:
+            del self.entries[OWN_HEAD]
+        self.packed = base.packed - self.adapted
+
+    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+        """Also warn of changes to parts that the package leaves out, such as an encoder."""
+        super().check(needed)
+        used = {*needed, OWN_HEAD} if self._shares_table else set(needed)
+        if unused := sorted(self.adapted.difference(used)):
+            warn(
+                f"The adapter {self._adapter.name} changes {len(unused)} tensors that the "
+                f"converted model does not use, first {unused[0]}. Those changes have no effect."
+            )
+
+    def rows(self, name: str, start: int, stop: int) -> Floats:
+        if name in self._wholes:
+            rows = self._own.rows(self._wholes[name], start, stop)
+        else:
+            is_table = self._shares_table and name == OWN_HEAD
+            rows = self._base.rows(TOKEN_TABLE if is_table else name, start, stop)
+        if update := self._updates.get(name):
+            rows += np.float32(update.scaling) * self._product(update, start, stop)
+            if update.magnitude:
+                lengths = np.linalg.norm(rows, axis=1)
+                rows *= (self._factor(update.magnitude)[0, start:stop] / lengths)[:, None]
+        return rows
+
+    def scales(self, name: str, start: int, stop: int) -> Floats:
+        return self._base.scales(name, start, stop)
+
+    def _product(self, update: _Update, start: int, stop: int) -> Floats:
+        """Rows of the product of the two factors. Experts' rows follow one another."""
+        a, b = self._factor(update.a), self._factor(update.b)
+        if update.is_table:
+            return a[:, start:stop].T @ b.T
+        outputs, experts = len(b), update.experts
+        a, b = a.reshape(experts, -1, a.shape[1]), b.reshape(outputs, -1, experts)
+        pieces = []
+        for expert in range(start // outputs, math.ceil(stop / outputs)):
+            first = expert * outputs
+            own = np.ascontiguousarray(b[max(start - first, 0) : stop - first, :, expert])
+            pieces.append(own @ a[expert])
+        return np.concatenate(pieces)
+
+    def _read_factor(self, name: str) -> Floats:
+        values = self._own.rows(name, 0, math.prod(self._own.entries[name].shape[:-1]))
+        if not np.isfinite(values).all():
+            raise self._error(name, "holds NaN or infinity. Its training may have diverged.")
+        return values
+
+    def _never_run(self, model: Architecture) -> tuple[str, ...]:
+        """The beginnings of the names of the tensors that are skipped."""
+        shared = [index for index, layer in enumerate(model.layers) if layer.donor is not None]
+        stored = {name.partition(".")[0] for name in self.entries}
+        return (
+            *(f"layers.{index}.self_attn.{part}_" for index in shared for part in "kv"),
+            *(f"{part}." for part in _ENCODERS if part not in stored),
+        )
+
+    def _place_tensors(self, skipped: tuple[str, ...]) -> None:
+        entries = {
+            name: entry
+            for name, entry in self._own.entries.items()
+            if not name.startswith(skipped) and _ORIGINAL not in name
+        }
+        if not entries:
+            raise ModelError(
+                f"The adapter {self._adapter.name} has no tensors for any part of {self.folder}. "
+                "Check that it was trained on this model, or save it again."
+            )
+        self._own.require({name: entry.shape for name, entry in entries.items()})
+        modules: dict[str, set[str]] = defaultdict(set)
+        for name, entry in entries.items():
+            if len(entry.name) <= _LONGEST_NAME and (match := _PART.fullmatch(name)):
+                modules[match[1]].add(match[2])
+            else:
+                self._place_whole(name)
+        for module, parts in modules.items():
+            self._place_update(module, parts)
+        for module in self._settings.saved_whole:
+            names = [name for name in self.entries if f".{module}." in f".{name}"]
+            if names and self._wholes.keys().isdisjoint(names):
+                raise ModelError(
+                    f"The adapter {self._adapter.name} lists {module} in modules_to_save, but "
+                    f"{WEIGHTS} lacks it. Save it again."
+                )
+
+    def _place_whole(self, own: str) -> None:
+        name = own.replace(_WRAPPER, "")
+        if name not in self.entries:
+            raise self._no_place(own)
+        self._require_shape(own, self.entries[name].shape, "A resized table is not implemented.")
+        self._wholes[name] = own
+        # A wrapped table is still the head's tensor. One in `modules_to_save` is a copy.
+        if self._shares_table and _WRAPPER in own and name in (OWN_HEAD, TOKEN_TABLE):
+            for tied in (OWN_HEAD, TOKEN_TABLE):
+                self._wholes.setdefault(tied, own)
+
+    def _place_update(self, module: str, parts: set[str]) -> None:
+        settings, is_table = self._settings, bool(parts & set(_TABLE))
+        some = f"{module}.{min(parts)}"
+        if is_table and settings.is_dora:
+            raise self._error(some, "is of a table, for which use_dora is not implemented.")
+        wanted = [*(_TABLE if is_table else _LINEAR), *([_MAGNITUDE] if settings.is_dora else [])]
+        if missing := [part for part in wanted if part not in parts]:
+            cause = "use_dora" if missing[0] == _MAGNITUDE else "it"
+            raise self._error(some, f"comes without {missing[0]}, which {cause} needs.")
+        if extra := sorted(parts.difference(wanted)):
+            raise self._error(f"{module}.{extra[0]}", "has no use, as use_dora is off.")
+        a, b = (f"{module}.{part}" for part in wanted[:2])
+        name = self._weight_of(module.replace(_WRAPPER, ""), a, b)
+
+        # The settings name modules as the adapter's file does.
+        spelt = self._own.entries[a].name.removeprefix("base_model.model.")
+        spelt = spelt.rpartition(".lora_")[0].replace(_WRAPPER, "")
+        if ends_with_any(parent := spelt.removesuffix(_INNER), settings.targets):
+            spelt = parent
+        parameter = f"{spelt}.{name.rpartition('.')[2]}"
+        *experts, outputs, inputs = self.entries[name].shape
+        if experts or ends_with_any(parameter, settings.parameters):
+            spelt = parameter
+        elif (setting := settings.setting_against(spelt)) and not self._is_tied_to_target(name):
+            raise self._error(a, f"is of a module that {setting} leaves out.")
+
+        if is_table:
+            outputs, inputs = inputs, outputs
+        rank = settings.rank_of(spelt) * math.prod(experts)
+        advice = f"Check that it was trained on this model, and r and rank_pattern in {CONFIG}."
+        self._require_shape(a, (rank, inputs), advice)
+        self._require_shape(b, (outputs, rank), advice)
+        magnitude = f"{module}.{_MAGNITUDE}" if settings.is_dora else None
+        if magnitude:
+            self._require_shape(magnitude, (math.prod(experts) * outputs,), advice)
+        self._updates[name] = _Update(
+            a, b, magnitude, is_table, math.prod(experts), settings.scaling_of(spelt)
+        )
+
+    def _is_tied_to_target(self, name: str) -> bool:
+        """`ensure_weight_tying` adapts the head with the table, whichever of them is the target."""
+        return self._shares_table and name in (OWN_HEAD, TOKEN_TABLE)
+
+    def _weight_of(self, module: str, a: str, b: str) -> str:
+        """The matrix that a module's factors change. Only shapes tell the experts' two apart."""
+        sizes = (*self._own.entries[b].shape[:1], *self._own.entries[a].shape[1:])
+        if f"{module}.weight" not in self.entries:
+            module = module.removesuffix(_INNER)
+        for matrix in ("weight", *_EXPERT_MATRICES):
+            entry = self.entries.get(name := f"{module}.{matrix}")
+            fits = entry and (
+                len(entry.shape) == 2 if matrix == "weight" else entry.shape[1:] == sizes
+            )
+            if fits and name not in self._updates:
+                return name
+        raise self._no_place(a)
+
+    def _require_shape(self, own: str, shape: tuple[int, ...], advice: str) -> None:
+        if (found := self._own.entries[own].shape) != shape:
+            raise self._error(own, f"has shape {list(found)}, not {list(shape)}. {advice}")
+
+    def _no_place(self, own: str) -> ModelError:
+        return self._error(
+            own, f"has no place in {self.folder}. Check that it was trained on this model."
+        )
+
+    def _error(self, own: str, fault: str) -> ModelError:
+        tensor = self._own.entries[own].name
+        return ModelError(
+            f"In the adapter {self._adapter.name}, {tensor!r:.{_LONGEST_NAME}} {fault}"
+        )

@@ -1,0 +1,1 @@
+"""Builds the ONNX graphs of a converted package."""

@@ -1,0 +1,128 @@
+"""The layers that carry state from step to step in place of keys and values.
+
+Between their projections they compute in float32, whatever the precision. A delta rule's state
+sums thousands of small changes, which 16 bits would round away, and the CPU has no other kernels.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.graph import BATCH
+from genloop_models.convert.weights import stacked
+from genloop_models.families.architecture import Architecture, DeltaNet, ShortConv
+from genloop_models.graph import gates
+from genloop_models.graph.builder import Value
+from genloop_models.graph.feedforward import activate
+from genloop_models.graph.follow import CAUSAL_CONV, LINEAR_ATTENTION
+
+_UNIT_EPSILON = 1e-6  # Added to the squared length of a query or key before it is divided by that.
+
+
+def build_recurrence(graph: Blocks, model: Architecture, x: Value, index: int) -> Value:
+    recurrence = model.layers[index].recurrence
+    if isinstance(recurrence, ShortConv):
+        return _short_conv(graph, x, index, model.hidden_size, recurrence)
+    assert recurrence is not None
+    return _delta_net(graph, x, index, model, recurrence)
+
+
+def _short_conv(graph: Blocks, x: Value, index: int, width: int, conv: ShortConv) -> Value:
+    name = f"layers.{index}.conv"
+    projected = graph.linear(x, width, {f"{name}.in_proj": 3 * width}, conv.bias)
+    before, after, signal = graph.split(graph.cast(projected, np.float32), [width] * 3)
+    gated = graph.op("Mul", before, signal)
+    mixed = _convolve(graph, gated, index, f"{name}.conv", (width, conv.kernel), conv.bias, "none")
+    return graph.linear(
+        graph.op("Mul", after, mixed), width, {f"{name}.out_proj": width}, conv.bias
+    )
+
+
+def _delta_net(graph: Blocks, x: Value, index: int, model: Architecture, net: DeltaNet) -> Value:
+    name, width, channels = f"layers.{index}.linear_attn", model.hidden_size, sum(net.widths)
+
+    def project(part: str, size: int) -> Value:
+        # Several matrices read this norm, so none of them may be balanced against it.
+        y = graph.linear(x, width, {f"{name}.{part}": size}, refit=lambda matrix: matrix)
+        return graph.cast(y, np.float32)
+
+    joined = project("in_proj_qkv", channels)
+    mixed = _convolve(graph, joined, index, f"{name}.conv1d", (channels, net.kernel), False, "silu")
+    queries, keys, values = graph.split(mixed, net.widths)
+    shape = BATCH, net.value_heads, net.key_size, net.value_size
+    read, present = graph.ops(
+        2,
+        LINEAR_ATTENTION,
+        *(_unit_length(graph, heads, net) for heads in (queries, keys)),
+        values,
+        graph.input(f"past.{index}.recurrent", np.float32, shape),
+        *_decay_and_rate(graph, x, name, width, net.value_heads),
+        q_num_heads=net.key_heads,
+        kv_num_heads=net.value_heads,
+        update_rule="gated_delta",
+        scale=net.key_size**-0.5,
+    )
+    graph.output(f"present.{index}.recurrent", present, shape)
+    gate = project("in_proj_z", net.widths[2])
+    weight = _vector(
+        graph, f"{name}.norm.weight", net.value_size
+    )  # Unlike the others, it has no offset.
+    if graph.recipe.fused_gates:
+        y = graph.op(gates.GATED_NORM, read, weight, gate, epsilon=model.norm_epsilon)
+    else:
+        y = gates.norm_heads(
+            graph, read, weight, net.value_heads, net.value_size, model.norm_epsilon
+        )
+        y = graph.op("Mul", y, activate(graph, gate, "silu"))
+    return graph.linear(y, net.widths[2], {f"{name}.out_proj": width})
+
+
+def _convolve(
+    graph: Blocks,
+    x: Value,
+    index: int,
+    name: str,
+    sizes: tuple[int, int],
+    bias: bool,
+    activation: str,
+) -> Value:
+    """Convolve each channel by itself. `sizes` are the channels and the kernel's length."""
+    channels, kernel = sizes
+    weight = graph.weights.source(f"{name}.weight", channels, 1, kernel)
+    shape = BATCH, channels, kernel - 1
+    mixed, present = graph.ops(
+        2,
+        CAUSAL_CONV,
+        graph.op("Transpose", x, perm=[0, 2, 1]),
+        graph.floats(weight, np.float32, channels, 1, kernel),
+        _vector(graph, f"{name}.bias", channels) if bias else None,
+        graph.input(f"past.{index}.conv", np.float32, shape),
+        activation=activation,
+    )
+    graph.output(f"present.{index}.conv", present, shape)
+    return graph.op("Transpose", mixed, perm=[0, 2, 1])
+
+
+def _unit_length(graph: Blocks, x: Value, net: DeltaNet) -> Value:
+    """Each head divided by its length, which is its RMS times the root of its size."""
+    size = net.key_size
+    weight = graph.constant(np.full(size, size**-0.5), np.float32)
+    return gates.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)
+
+
+def _decay_and_rate(graph: Blocks, x: Value, name: str, width: int, heads: int) -> list[Value]:
+    """How much each head forgets, and how much it learns. These small matrices stay in float32."""
+    parts = [graph.weights.source(f"{name}.in_proj_{part}.weight", heads, width) for part in "ab"]
+    both = graph.float_matmul(graph.cast(x, np.float32), stacked(f"{name}.in_proj_a+b", parts))
+    forgets, learns = graph.split(both, [heads, heads])
+    logarithm = graph.weights.source(f"{name}.A_log", heads)
+    negated = replace(logarithm, read=lambda *rows: -np.exp(logarithm.read(*rows)))
+    bias, scale = _vector(graph, f"{name}.dt_bias", heads), graph.floats(negated, np.float32, heads)
+    if graph.recipe.fused_gates:
+        return graph.ops(2, gates.DECAY_GATE, forgets, bias, scale, learns)
+    return [gates.decay(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
+
+
+def _vector(graph: Blocks, name: str, size: int) -> Value:
+    return graph.floats(graph.weights.source(name, size), np.float32, size)

@@ -1,0 +1,109 @@
+"""The cosines and sines of rotary position embedding, shared by layers with equal settings."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.graph import BATCH, TOKENS
+from genloop_models.convert.weights import Matrix
+from genloop_models.families.architecture import Rope
+from genloop_models.graph.builder import Value
+
+CosSin = tuple[Value, Value]
+
+
+class Rotary:
+    """Builds the cosines and sines for each distinct `Rope` of a graph, once."""
+
+    def __init__(self, graph: Blocks, context_length: int) -> None:
+        self._graph = graph
+        self._length = context_length
+        self._stride = math.isqrt(context_length) + 1
+        self._made: dict[Rope, CosSin] = {}
+
+    def tables(self, rope: Rope) -> CosSin:
+        """A row for every position, as GroupQueryAttention needs to rotate by itself."""
+        if rope not in self._made:
+            self._made[rope] = self._tabulate(rope, self._length, 1, self._graph.dtype)
+        return self._made[rope]
+
+    def rows(self, rope: Rope) -> CosSin:
+        """Only the rows of this step's `position_ids`, which becomes an input of the graph.
+
+        Whole tables would take Gemma 4 up to 768 MiB, and some GPU providers leave Cos and Sin to
+        the CPU. So each position is split in two, and the angles of two short tables are added.
+        """
+        if rope not in self._made and self._graph.recipe.saves_launches:
+            self._made[rope] = self._computed_rows(rope)
+        if rope not in self._made:
+            graph, stride = self._graph, self._stride
+            coarse = self._tabulate(rope, stride, stride, np.float32)
+            fine = self._tabulate(Rope(rope.frequencies), stride, 1, np.float32)
+            cos_a, sin_a, cos_b, sin_b = (
+                graph.op("Gather", table, digit, axis=0)
+                for tables, digit in zip((coarse, fine), self._digits, strict=True)
+                for table in tables
+            )
+            cos = graph.op("Sub", graph.op("Mul", cos_a, cos_b), graph.op("Mul", sin_a, sin_b))
+            sin = graph.op("Add", graph.op("Mul", sin_a, cos_b), graph.op("Mul", cos_a, sin_b))
+            self._made[rope] = graph.cast(cos, graph.dtype), graph.cast(sin, graph.dtype)
+        return self._made[rope]
+
+    def _computed_rows(self, rope: Rope) -> CosSin:
+        """The same rows in the fewest kernels, for a provider that runs Cos and Sin itself."""
+        graph = self._graph
+        angles = graph.op(
+            "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
+        )
+        cos, sin = (
+            graph.cast(graph.scaled(graph.op(function, angles), rope.amplitude), graph.dtype)
+            for function in ("Cos", "Sin")
+        )
+        return cos, sin
+
+    @cached_property
+    def _positions(self) -> Value:
+        return self._graph.input("position_ids", np.int64, [BATCH, TOKENS])
+
+    @cached_property
+    def _position_column(self) -> Value:
+        return self._graph.op("Unsqueeze", self._graph.cast(self._positions, np.float32), [2])
+
+    @cached_property
+    def _digits(self) -> list[Value]:
+        """Each position's quotient and remainder. They are looked up, which any provider can do."""
+        graph, length, positions = self._graph, self._length, self._positions
+        tables = (
+            _computed("rope.quotient", length, 1, lambda position: position // self._stride),
+            _computed("rope.remainder", length, 1, lambda position: position % self._stride),
+        )
+        return [graph.op("Gather", graph.floats(t, np.int32, length), positions) for t in tables]
+
+    def _tabulate(self, rope: Rope, rows: int, step: int, dtype: DTypeLike) -> CosSin:
+        def table(function: np.ufunc) -> Value:
+            name, pairs = (
+                f"rope.{len(self._made)}.{function.__name__}.{step}",
+                len(rope.frequencies),
+            )
+
+            def compute(indices: NDArray[Any]) -> Any:
+                return function(indices * step * np.array(rope.frequencies)) * rope.amplitude
+
+            return self._graph.floats(_computed(name, rows, pairs, compute), dtype, rows, pairs)
+
+        return table(np.cos), table(np.sin)
+
+
+def _computed(name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]) -> Matrix:
+    """A matrix whose rows `compute` makes from their numbers, which it is given as a column."""
+
+    def read(_: Checkpoint, start: int, stop: int) -> Floats:
+        return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)
+
+    return Matrix(name, rows, columns, read)

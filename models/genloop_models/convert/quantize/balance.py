@@ -1,0 +1,62 @@
+"""Evening out a matrix's columns before it is rounded to 4 bits.
+
+One large column coarsens the grid of every block that it crosses. Dividing it down, and
+multiplying the weight of the norm before it by as much, leaves the product as it was.
+"""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.convert.weights import Matrix
+
+# Chosen on SmolLM2, where evening out columns fully is slightly worse.
+_STRENGTH = 0.75
+_LIMIT = 8
+
+
+class NormWeight:
+    """A norm's weight, which can absorb the balancing of the one matrix that reads the norm."""
+
+    def __init__(self, stored: Matrix) -> None:
+        self.matrix = replace(stored, read=self._read)
+        self._stored = stored
+        self._fed: Matrix | None = None
+        self._sizes: Floats | None = None
+        self._lock = threading.Lock()
+
+    def balance(self, fed: Matrix) -> Matrix:
+        """The matrix with its columns evened out. `self.matrix` then makes up the difference."""
+        assert self._fed is None, "a balanced norm can feed only one matrix"
+        self._fed = fed
+
+        def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+            return fed.read(checkpoint, start, stop) / self._column_sizes(checkpoint, fed)
+
+        return replace(fed, read=read)
+
+    def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+        weight = self._stored.read(checkpoint, start, stop)
+        return weight * self._column_sizes(checkpoint, self._fed) if self._fed else weight
+
+    def _column_sizes(self, checkpoint: Checkpoint, fed: Matrix) -> Floats:
+        with self._lock:
+            if self._sizes is None:
+                self._sizes = _measure(checkpoint, fed)
+            return self._sizes
+
+
+def _measure(checkpoint: Checkpoint, matrix: Matrix) -> Floats:
+    squares = np.zeros(matrix.columns, np.float32)
+    for start, stop in matrix.pieces():
+        rows = matrix.read(checkpoint, start, stop)
+        squares += np.einsum("ij,ij->j", rows, rows)
+    lengths = np.sqrt(squares)
+    typical = np.median(lengths)
+    if not (typical > 0 and np.isfinite(lengths).all()):
+        return np.ones_like(lengths)
+    sizes: Floats = np.clip(lengths / typical, 1 / _LIMIT, _LIMIT) ** _STRENGTH
+    sizes /= sizes.max()  # No activation then grows, so none can overflow float16.
+    return sizes

@@ -1,0 +1,91 @@
+"""Finding the matrices of a checkpoint that were trained for, or stored on, a 4-bit grid.
+
+Google's `qat-q4_0-unquantized` releases hold floats, and their `config.json` is that of any other
+checkpoint. But their weights are already rounded, so a few rows of each matrix show it.
+"""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from genloop_models.checkpoint.compressed import CompressedCheckpoint
+from genloop_models.checkpoint.safetensors import Checkpoint
+from genloop_models.convert.quantize.blocks import share_on_grid
+from genloop_models.convert.recipe import Recipe
+from genloop_models.errors import warn
+from genloop_models.families import FAMILIES
+from genloop_models.families.quantization import GROUP, is_trained_for_q4_0
+from genloop_models.package.assistant import MODEL_TYPES as ASSISTANT_TYPES
+from genloop_models.package.section import Section
+
+_NAMED_FOR_Q4_0 = re.compile(r"qat.*q4_0", re.IGNORECASE)
+_SAMPLE_WEIGHTS = 2048
+_LEAST_SHARE = 0.9  # Of the sample's groups. Next to none of an ordinary matrix's are on a grid.
+
+
+def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
+    """The recipe, with the matrices that are to keep their grid. An adapter moves some off it."""
+    if recipe.bits != 4 or checkpoint.forms:
+        return recipe
+    sizes = _matrix_sizes(checkpoint, "")
+    found = {name for name in sizes if _has_grid(checkpoint, name)}
+    kept = frozenset(found.difference(adapted))
+    is_mostly_on_grid = _is_most_of_the_layers(kept, sizes)
+    if _is_most_of_the_layers(found, sizes) and not is_mostly_on_grid:
+        warn(
+            "The adapter moves these weights off the 4-bit grid that they were trained for, and "
+            "rounding them to int4 again may undo much of a small change. int8 keeps it."
+        )
+    return replace(recipe, on_grid=kept, is_mostly_on_grid=is_mostly_on_grid)
+
+
+def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether int4 would keep a grid. Only the first layer is read, because every load asks."""
+    if str(config.get("model_type")) not in (*FAMILIES, *ASSISTANT_TYPES):
+        return False
+    checkpoint = CompressedCheckpoint(folder)
+    sizes = _matrix_sizes(checkpoint, "layers.0.")
+    return _is_most_of_the_layers([name for name in sizes if _has_grid(checkpoint, name)], sizes)
+
+
+def _matrix_sizes(checkpoint: Checkpoint, prefix: str) -> dict[str, int]:
+    return {
+        name: math.prod(entry.shape)
+        for name, entry in checkpoint.entries.items()
+        if name.startswith(prefix) and len(entry.shape) > 1 and entry.is_float and all(entry.shape)
+    }
+
+
+def _is_most_of_the_layers(names: Collection[str], sizes: dict[str, int]) -> bool:
+    layers = {name: size for name, size in sizes.items() if name.startswith("layers.")}
+    return 2 * sum(layers.get(name, 0) for name in names) > sum(layers.values())
+
+
+def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
+    *outputs, inputs = checkpoint.entries[name].shape
+    if inputs % GROUP:
+        return False
+    if name in checkpoint.packed:
+        return True
+    if name.startswith("layers.") and is_declared_for_q4_0(checkpoint.folder):
+        return True
+    rows = math.prod(outputs)
+    stop = min(rows // 2 + math.ceil(_SAMPLE_WEIGHTS / inputs), rows)
+    return share_on_grid(checkpoint.rows(name, rows // 2, stop)) >= _LEAST_SHARE
+
+
+def is_declared_for_q4_0(folder: Path) -> bool:
+    """Such a release was trained for Q4_0's rounding, even if it is not rounded yet."""
+    if not folder.is_dir():  # A GGUF file's weights are rounded already.
+        return False
+    is_named = _NAMED_FOR_Q4_0.search(_release_name(folder))
+    return bool(is_named) or is_trained_for_q4_0(Section.read(folder, "config.json"))
+
+
+def _release_name(folder: Path) -> str:
+    """In the Hub's cache, a folder is named after its commit, below `NAME/snapshots`."""
+    folder = folder.resolve()
+    return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name

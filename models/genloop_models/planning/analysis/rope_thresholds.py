@@ -1,0 +1,211 @@
+"""Finding keys that depend on the sequence's total length, and not only on their own position.
+
+LongRoPE models, such as Phi-3.5 and Phi-4-mini, rotate every key by another table once a sequence
+is longer than some number of tokens. That number is a *switch*. Rows that were computed on one side
+of it are wrong on the other, and so is a chunk that does not know how long its prompt will be.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    GQA,
+    UnprovedError,
+    attribute,
+    before,
+    dims,
+    input_of,
+    made_by,
+    nodes_behind,
+    numbers,
+    operator,
+    scalar,
+    subgraphs,
+)
+from genloop_models.planning.analysis.interface import Interface
+
+# The inputs that decide by which angles a node rotates.
+_ANGLE_INPUTS = {
+    GQA: (7, 8, 9),
+    "RotaryEmbedding": (1, 2, 3),
+    "com.microsoft.RotaryEmbedding": (1, 2, 3),
+    "com.microsoft.MRotaryEmbedding": (1, 2, 3),
+    "Cos": (0,),
+    "Sin": (0,),
+}
+_KEEP_THE_VALUE = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
+_BEND = {"Max", "Min", "Clip", "Mul", "Div", "Pow", "Log"}
+# Whether the comparison changes just above a bound on its right, and not just below it.
+_CHANGES_ABOVE = {"Greater": True, "LessOrEqual": True, "GreaterOrEqual": False, "Less": False}
+
+
+@dataclass(frozen=True)
+class RopeThreshold:
+    """A comparison of the total length with a constant, on whose result the keys depend."""
+
+    node: ir.Node
+    bound: int  # Which of the node's inputs is the constant.
+    length: int  # The longest sequence on the short side.
+
+    @property
+    def is_true_if_long(self) -> bool:
+        return self.node.op_type.startswith("Greater") == (self.bound == 1)
+
+
+class _Count(NamedTuple):
+    """A value that is `past` times the past's length, `new` times the step's, and `offset`."""
+
+    past: int
+    new: int
+    offset: float = 0
+
+
+_Counts = dict[ir.Value | None, _Count]
+_SOME_TOTAL = _Count(1, 1, math.nan)  # It grows with the total length, in a way that is not known.
+_NUMBERING = ("position_ids", "attention_mask")
+_REDUCTIONS = {
+    ("ReduceMax", "position_ids"): _Count(1, 1, -1),
+    ("ReduceSum", "attention_mask"): _Count(1, 1),
+}
+
+
+def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThreshold]:
+    """Raises UnprovedError, naming the node, if the angles follow the length in any other way."""
+    deciding, rope_thresholds = nodes_behind(_angles(graph, interface)), []
+    counts: _Counts = {}
+    for node in (node for node in graph.all_nodes() if node in deciding):
+        if node.op_type in _CHANGES_ABOVE and (rope_threshold := _rope_threshold(node, counts)):
+            rope_thresholds.append(rope_threshold)
+        elif _follows_length(node, counts):
+            raise UnprovedError(
+                f"its rotary angles depend on the sequence's total length, at {operator(node)} "
+                f"node {node.name!r}, as with dynamic NTK scaling"
+            )
+        elif count := _count(node, counts, interface):
+            counts[node.outputs[0]] = count
+    return rope_thresholds
+
+
+def declare_tables(graph: ir.Graph) -> None:
+    """Give the width of a table to an `If` that chooses between two, so that rewrites know it."""
+    for node in (node for node in graph if node.op_type == "If"):
+        branches = [branch.outputs for branch in subgraphs(node)]
+        for result, *tables in zip(node.outputs, *branches, strict=False):
+            widths = {(dims(table) or ())[1:] for table in tables}
+            if len(widths) == 1 and len(width := widths.pop()) == 1 and width[0] > 0:
+                result.type = result.type or tables[0].type
+                result.shape = ir.Shape([None, width[0]])
+
+
+def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
+    values = [
+        input_of(node, position)
+        for node in graph.all_nodes()
+        for position in _ANGLE_INPUTS.get(operator(node), ())
+    ]
+    # A rotation that is spelt out is found behind the first layer's keys, which no mask affects.
+    keys = interface.layers[0].present[0]
+    if joined := made_by(keys, "Concat"):
+        return [*values, joined.inputs[-1]]
+    return [*values, input_of(made_by(keys, GQA, "Attention", "TensorScatter"), 1)]
+
+
+def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
+    """What the node's result is, if it is a length give or take a constant."""
+    first = input_of(node, 0)
+    if node.op_type in ("Add", "Sub") and any(value in counts for value in node.inputs):
+        left, right = (counts.get(value) or _constant(value) for value in node.inputs)
+        sign = 1 if node.op_type == "Add" else -1
+        if left is None or right is None:
+            return None
+        past, new = left.past + sign * right.past, left.new + sign * right.new
+        return _Count(past, new, left.offset + sign * right.offset)
+    if node.op_type in _BEND and any(counts[x][:2] == (1, 1) for x in node.inputs if x in counts):
+        are_scalars = all(x is None or x in counts or _constant(x) for x in node.inputs)
+        return _SOME_TOTAL if are_scalars else None
+    if first in counts and node.op_type in (*_KEEP_THE_VALUE, "ReduceMax", "Gather"):
+        return counts[first]
+    roles = {value: role for role, value in interface.inputs.items()}
+    source = before(first, *_KEEP_THE_VALUE)
+    if source in roles and (found := _REDUCTIONS.get((node.op_type, roles[source]))):
+        return found
+    source = before(first, *_KEEP_THE_VALUE, "Add", "Sub", "Slice", "CumSum")
+    if node.op_type == "ReduceMax" and source in roles and roles[source] in _NUMBERING:
+        return _SOME_TOTAL
+    return _axis_length(node, interface)
+
+
+def _constant(value: ir.Value | None) -> _Count | None:
+    return None if (number := scalar(value)) is None else _Count(0, 0, number)
+
+
+def _axis_length(node: ir.Node, interface: Interface) -> _Count | None:
+    """If the node picks one size from the shape of a graph input, and that size varies."""
+    whole = made_by(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
+    if whole is None or whole.op_type != "Shape":
+        return None
+    source, shape = whole.inputs[0], dims(whole.inputs[0]) or ()
+    axes = range(len(shape))[attribute(whole, "start") : attribute(whole, "end")]
+    first, end = (numbers(input_of(node, position)) or [] for position in (1, 2))
+    if node is not whole:
+        if len(first) != 1:
+            return None
+        axes = axes[first[0] : end[0] if end else first[0] + 1 or None]
+    if len(axes) != 1 or shape[axes[0]] > 0:
+        return None
+    role = next((role for role, value in interface.inputs.items() if value is source), None)
+    if role and axes[0] == 1:
+        return _Count(1, 1) if role == "attention_mask" else _Count(0, 1)
+    is_past = any(source in layer.past for layer in interface.layers)
+    return _Count(1, 0) if is_past and axes[0] == len(shape) - 2 else None
+
+
+def _rope_threshold(node: ir.Node, counts: _Counts) -> RopeThreshold | None:
+    for bound in (1, 0):
+        count, limit = counts.get(node.inputs[1 - bound]), scalar(node.inputs[bound])
+        if count and limit is not None and count[:2] == (1, 1) and not math.isnan(count.offset):
+            changes_above = _CHANGES_ABOVE[node.op_type] == (bound == 1)
+            edge = min(max(limit - count.offset, 0), 1 << 62)
+            return RopeThreshold(
+                node, bound, math.floor(edge) if changes_above else math.ceil(edge) - 1
+            )
+    return None
+
+
+def _follows_length(node: ir.Node, counts: _Counts) -> bool:
+    """Whether a node decides or computes by the total length, and does not take it as a size."""
+    totals = [value for value in node.inputs if value in counts and counts[value][:2] == (1, 1)]
+    if node.op_type in _CHANGES_ABOVE:
+        # A comparison with each token's position makes a mask, which is the same for any length.
+        return bool(totals) and all(x in counts or scalar(x) is not None for x in node.inputs)
+    # Positions or frequencies are scaled by it. Sizes are only ever multiplied by other sizes.
+    if node.op_type in _BEND and totals and not all(map(_is_size, node.inputs)):
+        return True
+    # Sizes are whole numbers, so a length that was made a float is on its way to a frequency.
+    return node.op_type in _BEND and any(map(_is_float, totals))
+
+
+def _is_size(value: ir.Value | None) -> bool:
+    """Whether the value comes from constants, shapes and reductions alone."""
+    seen, pending = set[ir.Value](), [value]
+    while pending:
+        if (value := pending.pop()) is None or value in seen:
+            continue
+        seen.add(value)
+        node = value.producer()
+        if value.is_graph_input() or (node and node.op_type == "Range"):
+            return False
+        if node and node.op_type not in ("Shape", "ReduceMax", "ReduceSum"):
+            pending += node.inputs
+    return True
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    while node := made_by(value, "Add", "Sub", *_BEND, *_KEEP_THE_VALUE):
+        if node.op_type == "Cast":
+            return ir.DataType(attribute(node, "to")).is_floating_point()
+        value = node.inputs[0]
+    return False

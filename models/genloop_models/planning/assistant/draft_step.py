@@ -1,0 +1,182 @@
+"""From a converted assistant's graph to a whole draft step, for one target on one provider.
+
+The step takes a token and a hidden state, and gives the next of each. So the runtime chains steps
+through device buffers, and reads nothing until the last. planning/draft_plan.py lists the inputs
+and outputs.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.builder import Builder, dtype_of, tensor_type
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import DTYPES, dims, is_used, numbers
+from genloop_models.graph.shapes import declare_shapes
+from genloop_models.graph.weights import Floats
+from genloop_models.planning.analysis.encoding import Encoding
+from genloop_models.planning.assistant.plan import KEPT_DRAFTS, Fit
+from genloop_models.planning.assistant.token_table import copy_lookup
+from genloop_models.planning.lowering.graphs import lower_assistant
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
+from genloop_models.planning.rewrite.speed import fusions
+from genloop_models.planning.step_program import NOT_ASKED, Lowering
+
+_MOST_RANKED = 4096  # Ranking compares every score with every other.
+
+
+def write_draft_step(
+    file: GraphFile,
+    table: GraphFile,
+    fit: Fit,
+    encodings: Mapping[str, Encoding],
+    target: Capabilities,
+    lowers: bool,
+) -> Lowering:
+    """Rewrite the assistant in `file`. `table` is the target's graph that embeds tokens.
+
+    `encodings` has each input of keys that is int8.
+    """
+    hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
+    editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
+    graph = editor.graph
+    declare_shapes(graph)
+    inputs = {str(value.name): value for value in graph.inputs}
+    outputs = {str(value.name): value for value in graph.outputs}
+    graph.outputs.clear()
+    own_dtype = dtype_of(inputs["hidden"])
+
+    token = _add_input(graph, "token", 1, 1)
+    row = copy_lookup(editor, file, table, token, inputs["embedding"])
+    inputs["embedding"].replace_all_uses_with(row)
+    graph.sort()
+    lowering = lower_assistant(file, token, outputs, fit) if lowers else NOT_ASKED
+    state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
+    inputs["hidden"].type = tensor_type(state_dtype)
+    state = typed.cast(inputs["hidden"], own_dtype)
+    for node, position in uses:
+        node.replace_input_with(position, state)
+    for node in [node for node in graph if node.op_type == "Attention"]:
+        encoding = encodings.get(str(node.inputs[1] and node.inputs[1].name))
+        editor.replace(node.outputs[0], _attend(typed, node, cache_dtype, encoding, target))
+    for node in [node for node in graph if node.op_type == "TopK" and target.serial_top_k]:
+        _select_by_rank(typed, node)
+
+    best = _best_index(typed, outputs["scores"], target)
+    if "candidates" in outputs:
+        next_token = typed.op("Gather", outputs["candidates"], best, axis=0)
+    else:
+        next_token = typed.cast(best, np.int32)
+    drafts = _pushed(typed, _add_input(graph, "drafts", 1, KEPT_DRAFTS), next_token, KEPT_DRAFTS)
+    outputs["next_hidden"].name = "projected"
+    next_hidden = typed.cast(outputs["next_hidden"], state_dtype)
+    _add_output(graph, "next_token", next_token, (1, 1))
+    _add_output(graph, "next_hidden", next_hidden, (1, 1, hidden.width))
+    _add_output(graph, "next_drafts", drafts, (1, KEPT_DRAFTS))
+    editor.tidy()
+    if any(rule.condition == "a result that nothing reads" for rule in target.rules):
+        unread = (node.outputs[0] for node in graph if node.op_type == "TopK")
+        graph.outputs.extend([values for values in unread if not is_used(values)])
+    pad_narrow_matrices(file, target)
+    if target.joins_residual_norms:
+        fusions.join_residual_norms(editor)
+    if target.doubles_norms:
+        fusions.double_norms(editor)
+    editor.tidy()
+    return lowering
+
+
+def _attend(
+    graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
+) -> ir.Value:
+    """The masked form of masked.py, for one token. It computes in the type of the target's cache.
+
+    The runtime gives the bias ready made, since all the steps of a round share it.
+    """
+    query, keys, values, bias = (value for value in node.inputs if value is not None)
+    dtype = DTYPES[cache_dtype].numpy()
+    keys.type = values.type = bias.type = tensor_type(dtype)
+    queries, swapped = graph.cast(query, dtype), [0, 1, 3, 2]
+    if encoding:
+        keys.type = values.type = tensor_type(np.int8)
+        keys, values = graph.cast(keys, dtype), graph.cast(values, dtype)
+        key_scales, value_scales = (graph.constant(x[:, None], dtype) for x in encoding.scales())
+        queries = graph.op("Mul", _rotated(graph, queries, encoding.rotation), key_scales)
+    if target.transposed_matmul:
+        scores = graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
+    else:
+        # With the keys on the left, only the queries and the scores are ever transposed.
+        scores = graph.op("MatMul", keys, graph.op("Transpose", queries, perm=swapped))
+        scores = graph.op("Transpose", scores, perm=swapped)
+    shares = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
+    mixed = graph.op("MatMul", shares, values)
+    if encoding:
+        inverse = None if encoding.rotation is None else encoding.rotation.T
+        mixed = _rotated(graph, graph.op("Mul", mixed, value_scales), inverse)
+    return graph.cast(mixed, dtype_of(query))
+
+
+def _rotated(graph: Builder, x: ir.Value, rotation: Floats | None) -> ir.Value:
+    if rotation is None:
+        return x
+    return graph.op("MatMul", x, graph.constant(np.ascontiguousarray(rotation), dtype_of(x)))
+
+
+def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:
+    """The index of the largest of [1, 1, count] scores, shaped [1, 1]."""
+    assert scores.shape is not None
+    count, scores = int(scores.shape.numpy()[-1]), graph.cast(scores, np.float32)
+    if target.candidates:  # Such a provider's ArgMax is quick too: a sixth of its TopK's time.
+        best = graph.op("ArgMax", graph.reshape(scores, 1, count), axis=-1)
+        best.type = tensor_type(np.int64)
+        return best
+    # Elsewhere one thread may search a whole row. So the scores are cut into many short rows.
+    width = next(size for size in range(math.isqrt(count), 0, -1) if count % size == 0)
+    rows = count // width
+    bests, columns = graph.top_k(graph.reshape(scores, rows, width), [1])
+    row = graph.top_k(graph.reshape(bests, 1, rows), [1])[1]
+    starts = graph.constant(np.arange(0, count, width), np.int32)
+    indices = graph.op("Add", graph.reshape(graph.cast(columns, np.int32), rows), starts)
+    return graph.op("Gather", indices, row, axis=0)
+
+
+def _select_by_rank(graph: Builder, node: ir.Node) -> None:
+    """Find the best centroids without TopK: one thread takes a million steps over 32 of 2,048.
+
+    A score's rank is the number of scores above it. Two equal scores leave a rank empty, and
+    centroid 0 then takes that place. That is rare in float32, and costs at most a draft.
+    """
+    scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
+    count = math.prod(dims(scores) or (0,))
+    if not 0 < chosen <= count <= _MOST_RANKED:
+        return
+    is_below = graph.op("Less", graph.reshape(scores, count, 1), graph.reshape(scores, 1, count))
+    # The reduced axes are kept. Without them, HIP reduces the wrong axis of a square matrix.
+    ranks = graph.op("ReduceSum", graph.cast(is_below, np.float16), [1])
+    places = graph.constant(np.arange(chosen)[:, None], np.int32)
+    has_place = graph.op("Equal", graph.reshape(graph.cast(ranks, np.int32), 1, count), places)
+    every_index = graph.constant([np.arange(count)], np.int32)
+    indices = graph.op("Where", has_place, every_index, graph.constant(0, np.int32))
+    best = graph.reshape(graph.op("ReduceMax", indices, [1]), chosen)
+    node.outputs[1].replace_all_uses_with(best)
+
+
+def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
+    """The drafts so far, newest first, with this token in front. A Concat cannot be captured."""
+    places = np.arange(count)
+    older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)
+    return graph.op("Where", graph.constant([places == 0], np.bool_), token, older)
+
+
+def _add_input(graph: ir.Graph, name: str, *shape: int) -> ir.Value:
+    graph.inputs.append(value := ir.val(name, ir.DataType.INT32, shape))
+    return value
+
+
+def _add_output(graph: ir.Graph, name: str, value: ir.Value, shape: Sequence[int]) -> None:
+    value.name, value.shape = name, ir.Shape(shape)
+    graph.outputs.append(value)

@@ -1,0 +1,108 @@
+"""The description of a draft step, and the check that an assistant fits its target.
+
+A step's graph has the `TYPE.*` inputs that package/assistant.py lists, and three that it carries
+from one step to the next. Each of those has an output of its shape, whose name starts with `next_`.
+
+| Input | Type and shape | Content |
+|---|---|---|
+| `token` | int32 [1, 1] | The last token |
+| `hidden` | As the target gives it, [1, 1, width] | The hidden state from which it was chosen |
+| `drafts` | int32 [1, `KEPT_DRAFTS`] | The tokens drafted so far, newest first |
+"""
+
+from dataclasses import dataclass
+
+from genloop_models.errors import ArgumentError
+from genloop_models.families.architecture import Layer, Rope
+from genloop_models.families.assistant import Assistant
+from genloop_models.package.weights import GraphBytes
+from genloop_models.planning.plan import CacheTensor, Output, Plan
+from genloop_models.planning.step_program import Lowering
+
+KEPT_DRAFTS = 16
+
+
+@dataclass(frozen=True)
+class CacheRead:
+    """The part of the target's cache that an assistant's layers of one type attend to."""
+
+    layer_type: str
+    group: int
+    key_index: int  # Among the group's tensors. The values are the next one.
+    tensor: CacheTensor  # The keys. The values have the same shape and type.
+    window: int | None
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Where an assistant finds what it needs of its target."""
+
+    hidden: Output
+    reads: tuple[CacheRead, ...]
+    vocab_size: int
+    in_place: bool  # The caches that it reads stay at one address from step to step.
+
+
+@dataclass(frozen=True)
+class DraftStep:
+    """The graph of one draft step, and how a provider can run it."""
+
+    graph: GraphBytes
+    angle_dtype: str  # The type of its cosines and sines.
+    why_uncaptured: str  # Empty if the provider can capture it.
+    tuned_matmuls: bool  # As in `Program`.
+    problems: tuple[str, ...]  # As in `Plan`.
+    lowering: Lowering
+
+
+def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
+    """Raises ArgumentError, which starts with `refusal`, unless the assistant can draft."""
+
+    def require_equal(what: str, wanted: object, found: object) -> None:
+        if wanted != found:
+            raise ArgumentError(
+                f"{refusal}: it was made for a model whose {what} is {wanted}, not {found}. "
+                "Each size of Gemma 4 has its own assistant."
+            )
+
+    hidden = [
+        o for program in plan.programs.values() for o in program.outputs if o.role == "hidden"
+    ]
+    if len(hidden) < len(plan.programs):
+        reason = next(filter(None, (layer.reason for layer in plan.layers)), "")
+        raise ArgumentError(
+            f"{refusal}: the model's hidden state cannot be reached, because "
+            f"{reason or 'its head is not a plain product'}. Use the model's checkpoint, with "
+            "rewrites on."
+        )
+    require_equal("vocabulary size", assistant.model.vocab_size, plan.vocab_size)
+    require_equal("hidden size", assistant.target_width, hidden[0].width)
+    reads = []
+    for kind, layer in assistant.layer_types.items():
+        reads.append(read := _cache_read(kind, layer, plan, refusal))
+        require_equal(f"number of KV heads in {kind} layers", layer.kv_heads, read.tensor.heads)
+        require_equal(f"head size in {kind} layers", layer.head_size, read.tensor.head_size)
+        require_equal("sliding window", layer.window, read.window)
+    in_place = all(plan.groups[read.group].update == "inplace" for read in reads)
+    return Fit(hidden[0], tuple(reads), plan.vocab_size, in_place)
+
+
+def _cache_read(kind: str, layer: Layer, plan: Plan, refusal: str) -> CacheRead:
+    """The target's last layer of this type that has a cache of its own."""
+    owners = [owner for owner in plan.layers if owner.donor is None]
+    if unknown := next((owner for owner in owners if not owner.heads), None):
+        raise ArgumentError(
+            f"{refusal}: the cache of the model's layer {unknown.index} cannot be reached, because "
+            f"{unknown.reason}. Use the model's checkpoint."
+        )
+    alike = [owner for owner in owners if bool(owner.window) == bool(layer.window)]
+    if not alike:
+        raise ArgumentError(
+            f"{refusal}: it reads a {kind} attention layer's cache, and the model's graph has no "
+            "such layer. Use the model's checkpoint."
+        )
+    owner = alike[-1]
+    index = 2 * [other for other in owners if other.group == owner.group].index(owner)
+    tensor = plan.groups[owner.group].tensors[index]
+    return CacheRead(kind, owner.group, index, tensor, owner.window, layer.rope)

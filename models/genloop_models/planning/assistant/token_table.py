@@ -1,0 +1,95 @@
+"""Looking a token up in a target's embedding table, from another graph."""
+
+import onnx_ir as ir
+
+from genloop_models.graph.builder import dtype_of
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import UnprovedError, attribute, before, dims, operator, require
+from genloop_models.graph.offsets import find_offsets
+from genloop_models.package.assistant import TABLE_FACTOR
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.outputs.hidden import folded_factor
+from genloop_models.planning.rewrite.providers import gemm
+
+_LOOKUPS = "Gather", "com.microsoft.GatherBlockQuantized"
+_PREFIX = "target/"
+
+
+def copy_lookup(
+    editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, like: ir.Value
+) -> ir.Value:
+    """The token's row as the checkpoint has it, read from the target's own weight file.
+
+    It has the type and shape of `like`. `editor` edits `file`.
+    Raises UnprovedError if the target's lookup is not recognised.
+    """
+    lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
+    require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
+    file.real_paths.update({_PREFIX + at: path for at, path in target.real_paths.items()})
+    assert lookup.inputs[1] is not None
+    row = _copy_constant(editor, _rows(lookup), {lookup.inputs[1]: token})
+    # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
+    row = editor.reshape(row, *dims(like) or ())
+    row = editor.op("Cast", row, to=int(like.dtype or 0))  # onnxruntime drops a needless one.
+    gemm.read_transposed(editor)
+    if factor == 1:
+        return row
+    return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(like)))
+
+
+def _token_lookup(graph: ir.Graph) -> ir.Node:
+    """The one node that looks the token ids up, other than in Gemma's per-layer table."""
+    lookups = [
+        node
+        for node in graph
+        if operator(node) in _LOOKUPS
+        and _are_token_ids(node.inputs[1])
+        and "per_layer" not in str(getattr(before(node.inputs[0], "Cast", "Reshape"), "name", ""))
+    ]
+    offsets = [found.totals for node in lookups if (found := find_offsets(_rows(node)))]
+    lookups = [node for node in lookups if node.inputs[0] not in offsets]
+    require(len(lookups) == 1, f"it looks tokens up in {len(lookups)} tables")
+    is_by_column = attribute(lookups[0], "axis", 0) == 1
+    require(not is_by_column or len(dims(lookups[0].inputs[0]) or ()) == 2, "its table is not flat")
+    return lookups[0]
+
+
+def _rows(lookup: ir.Node) -> ir.Value:
+    """A lookup's result, with its table's offsets if it has any."""
+    results = (node.outputs[0] for node in lookup.outputs[0].consumers())
+    return next((value for value in results if find_offsets(value)), lookup.outputs[0])
+
+
+def _are_token_ids(value: ir.Value | None) -> bool:
+    """Whether these are the graph's ids, perhaps with those of media replaced."""
+    value = before(value, "Cast", "Identity")
+    if value and (node := value.producer()):
+        return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))
+    return value is not None and value.is_graph_input() and value.name == "input_ids"
+
+
+def _is_scaled_next(lookup: ir.Node) -> bool:
+    """Whether the rows are then multiplied, which shows that the table holds them unscaled."""
+    nodes = list(_rows(lookup).consumers())
+    while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
+        nodes = list(nodes[0].outputs[0].consumers())
+    return any(node.op_type == "Mul" for node in nodes)
+
+
+def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
+    """Copy a weight, or the nodes that compute a value from weights and `copies` alone."""
+    if value in copies:
+        return copies[value]
+    name, tensor = f"{_PREFIX}{value.name}", ir.convenience.get_const_tensor(value)
+    if isinstance(tensor, ir.ExternalTensor):
+        place = f"{_PREFIX}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
+        copy = editor.initializer(ir.ExternalTensor(*place, shape=tensor.shape, name=name))
+    elif tensor is not None:
+        copy = editor.initializer(ir.tensor(tensor.numpy(), name=name))
+    elif (node := value.producer()) and len(node.outputs) == 1:
+        inputs = [operand and _copy_constant(editor, operand, copies) for operand in node.inputs]
+        copy = editor.op(operator(node), *inputs, **node.attributes)
+    else:
+        raise UnprovedError("its embedding table is not a constant")
+    copies[value] = copy
+    return copy

@@ -1,0 +1,105 @@
+"""The fused form of attention: one GroupQueryAttention node for each layer.
+
+The runtime gives the node its lengths, as counts of rows in the buffer. That lets the runtime drop
+rows that have left a sliding window, and batch sequences of different lengths.
+"""
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import GQA, attribute, dims, input_of
+from genloop_models.planning.analysis.interface import CacheLayer
+from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.plan import Feed
+from genloop_models.planning.rewrite.attention.int8 import GQA_ATTRIBUTES, Int8Rows
+from genloop_models.planning.rewrite.editor import Editor
+
+HOISTED = "rotary embedding hoisted"
+
+
+def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
+    """Give a site separate Q, K and V, rotated at absolute positions before the node.
+
+    The node would take its positions from its lengths. Those count rows, and a row's number is not
+    its position once a window has dropped earlier rows.
+    """
+    if owns and site.key is None:
+        widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
+        split = editor.node("Split", site.query, editor.constant(widths), outputs=3, axis=-1)
+        site.query, site.key, site.value = split.outputs
+    if not site.has_rotary:
+        return
+    declared = next((feed for feed in editor.feeds if feed.role == "position_ids"), None)
+    positions = editor.feed(declared or Feed("", "position_ids", "int64", (-1, -1)))
+    cosine, sine = site.node.inputs[7:9]
+    rotated = 2 * (dims(cosine) or (0, 0))[1]
+
+    def rotate(value: ir.Value, heads: int) -> ir.Value:
+        return editor.op(
+            "com.microsoft.RotaryEmbedding",
+            *(value, positions, cosine, sine),
+            num_heads=heads,
+            interleaved=attribute(site.node, "rotary_interleaved", 0),
+            rotary_embedding_dim=0 if rotated == site.head_size else rotated,
+        )
+
+    site.query = rotate(site.query, site.heads)
+    site.key = None if site.key is None else rotate(site.key, site.kv_heads)
+    site.rewrites.append(HOISTED)
+
+
+def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
+    """The graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
+    last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
+    return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
+
+
+def write_fused(
+    editor: Editor,
+    layer: CacheLayer,
+    sites: list[Site],
+    group: int,
+    keeps_rotary: bool,
+    int8: Int8Rows | None,
+) -> tuple[list[ir.Node], list[tuple[str, str]]]:
+    """Replace each site's node. Returns the new nodes, and their `Program.aliased_outputs`."""
+    owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
+    scales = int8.scale_inputs() if int8 else []
+    for site in sites:
+        attributes: dict[str, object] = {
+            "num_heads": site.heads,
+            "kv_num_heads": site.kv_heads,
+            "scale": site.scale,
+        }
+        optional = {
+            "local_window_size": site.visibility.window,
+            "softcap": site.softcap,
+            "smooth_softmax": attribute(site.node, "smooth_softmax", 0) == 1,
+            "do_rotary": keeps_rotary,
+            "rotary_interleaved": keeps_rotary and attribute(site.node, "rotary_interleaved"),
+        }
+        attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
+        tables = [input_of(site.node, i) if keeps_rotary else None for i in (7, 8)]
+        # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
+        inputs = [site.query, owner.key, owner.value, *past, *length_inputs(editor, group)]
+        inputs += [*tables, None, None, site.head_sink, *scales]
+        attributes |= GQA_ATTRIBUTES if int8 else {}
+        while inputs[-1] is None:
+            inputs.pop()
+        node = editor.node(GQA, *inputs, outputs=3, **attributes)
+        node.name = site.node.name or node.name
+        nodes.append(node)
+        mixed = int8.unrotated(node.outputs[0], site.heads) if int8 else node.outputs[0]
+        editor.replace(site.node.outputs[0], mixed)
+        for present, old, tensor in zip(
+            node.outputs[1:], layer.present, layer.tensors, strict=True
+        ):
+            if site is owner:
+                editor.replace(old, present)
+            else:
+                editor.graph.outputs.append(present)
+                aliased_outputs.append((str(present.name), tensor.present))
+            present.type, present.shape = layer.past[0].type, layer.past[0].shape
+        if site is owner:
+            past = node.outputs[1], node.outputs[2]
+        site.rewrites.insert(0, "GroupQueryAttention on the runtime's lengths")
+    return nodes, aliased_outputs

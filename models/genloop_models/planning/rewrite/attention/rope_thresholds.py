@@ -1,0 +1,102 @@
+"""Letting a graph choose its rotary table by the whole sequence's length, in every chunk."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop_models.graph.follow import GQA, attribute, constant, dims, input_of, made_by, operator
+from genloop_models.planning.analysis.interface import Interface
+from genloop_models.planning.analysis.rope_thresholds import RopeThreshold
+from genloop_models.planning.plan import Feed
+from genloop_models.planning.rewrite.editor import Editor
+
+_INPUT = "tokens_to_come"
+# Where each operator takes its positions, its cosines and its sines.
+_ROTARY_INPUTS = {GQA: (9, 7, 8), "com.microsoft.RotaryEmbedding": (1, 2, 3)}
+
+
+def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
+    """Lower each switch's bound by a new input: the number of tokens that follow the step.
+
+    Without this a chunked prompt gets wrong keys, so it is done even when rewrites are off.
+    """
+    editor = Editor(model, prefix="genloop/switch/")
+    model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
+    for rope_threshold in rope_thresholds:
+        bound = rope_threshold.node.inputs[rope_threshold.bound]
+        lowered = editor.op("Sub", bound, editor.op("Cast", to_come, to=_element_type(bound)))
+        rope_threshold.node.replace_input_with(rope_threshold.bound, lowered)
+    model.graph.sort()
+
+
+def stack_tables(
+    model: ir.Model, interface: Interface, rope_threshold: RopeThreshold
+) -> list[Feed] | None:
+    """Replace an `If` between two tables with one table: the short one's rows, then the long one's.
+
+    Positions then choose, so that sequences on both sides can share a step, and a provider can
+    capture or compile it. Returns the graph's new feeds, or None if it has another form.
+    """
+    consumers = rope_threshold.node.outputs[0].consumers()
+    if len(consumers) != 1 or operator(choice := consumers[0]) != "If":
+        return None
+    branches = [attribute(choice, name).outputs for name in ("else_branch", "then_branch")]
+    short, long = branches if rope_threshold.is_true_if_long else branches[::-1]
+    if not (_only_rotates(choice, interface) and _are_tables(short, long, rope_threshold.length)):
+        return None
+    editor = Editor(model, interface.feeds, prefix="genloop/tables/")
+    for old, *tables in zip(choice.outputs, short, long, strict=True):
+        first, second = (_copied(editor, table) for table in tables)
+        stacked = editor.op("Concat", first, second, axis=0)
+        editor.replace(old, stacked)
+        (rows, width), more = dims(first) or (), dims(second) or ()
+        stacked.type, stacked.shape = first.type, ir.Shape([rows + more[0], width])
+    if "position_ids" not in interface.inputs:
+        editor.feed(Feed("", "position_ids", "int64", (-1, -1)))
+    model.graph.sort()
+    return [
+        replace(f, rope_threshold=rope_threshold.length) if f.role == "position_ids" else f
+        for f in editor.feeds
+    ]
+
+
+def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
+    """Whether the tables and the positions are used together, and for nothing else."""
+    positions = interface.inputs.get("position_ids")
+    values = [*choice.outputs, *([positions] if positions else [])]
+    for node, at in (use for value in values for use in value.uses()):
+        places = _ROTARY_INPUTS.get(operator(node), ())
+        given = [input_of(node, place) for place in places]
+        if at not in places or given[1:] != list(choice.outputs):
+            return False
+        if given[0] is not positions and not (operator(node) == GQA and given[0] is None):
+            return False
+    rotating = (node for node in choice.graph or () if attribute(node, "do_rotary", 0))
+    has_one_table = all(input_of(node, 7) is choice.outputs[0] for node in rotating)
+    return has_one_table and (positions is None or dims(positions) == (-1, -1))
+
+
+def _are_tables(short: Sequence[ir.Value], long: Sequence[ir.Value], rows: int) -> bool:
+    are_constant = all(ir.convenience.get_const_tensor(x) is not None for x in (*short, *long))
+    shapes = [dims(table) or () for table in (*short, *long)]
+    are_alike = {shape[1:] for shape in shapes} == {shapes[0][1:]} and len(shapes[0]) == 2
+    return are_constant and are_alike and all(shape[0] == rows for shape in shapes[: len(short)])
+
+
+def _copied(editor: Editor, table: ir.Value) -> ir.Value:
+    """A branch's constant, as an initializer of the main graph."""
+    tensor = copy.copy(ir.convenience.get_const_tensor(table))
+    assert tensor is not None
+    tensor.name = editor.new_name("table")
+    return editor.initializer(tensor)
+
+
+def _element_type(value: ir.Value | None) -> int:
+    """Of a constant, which may have been cast. Its type need not be declared."""
+    if cast := made_by(value, "Cast"):
+        return int(attribute(cast, "to"))
+    declared = value.dtype if value else None
+    return int(declared or ir.DataType.from_numpy(np.asarray(constant(value)).dtype))

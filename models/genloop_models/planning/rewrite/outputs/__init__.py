@@ -1,0 +1,1 @@
+"""Rewrites that add an output to a graph."""

@@ -1,0 +1,1 @@
+"""Rewrites that adapt a graph to what one provider can run."""

@@ -1,0 +1,60 @@
+"""Reading transposed weights without a copy, for a provider that has Gemm but no FusedMatMul.
+
+onnxruntime would otherwise fold each `Transpose(weight)` into a copy, held in memory at load.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import attribute, dims
+from genloop_models.graph.inference import Shapes
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.speed.fusions import transposed_weight
+
+
+def read_transposed(editor: Editor) -> int:
+    return _multiply_by_gemm(editor) + _gather_columns(editor)
+
+
+def _gather_columns(editor: Editor) -> int:
+    """Gather columns of a weight in place of rows of its transpose, as in a tied embedding."""
+    done = 0
+    for node in [node for node in editor.graph if node.op_type == "Gather"]:
+        weight, ids = transposed_weight(node.inputs[0]), node.inputs[1]
+        if weight and attribute(node, "axis", 0) == 0 and len(dims(ids) or ()) == 2:
+            columns = editor.op("Gather", weight, ids, axis=1)
+            editor.replace(node.outputs[0], editor.op("Transpose", columns, perm=[1, 2, 0]))
+            done += 1
+    return done
+
+
+def _multiply_by_gemm(editor: Editor) -> int:
+    products = [
+        (node, weight)
+        for node in editor.graph
+        if node.op_type == "MatMul" and (weight := transposed_weight(node.inputs[1]))
+    ]
+    editor.graph.sort()
+    shapes, done = Shapes(editor.model if products else None), 0
+    zeros: dict[int, ir.Value] = {}
+    for node, weight in [(n, w) for n, w in products if len(shapes.of(n.inputs[0]) or ()) > 1]:
+        x, (outputs, inputs) = node.inputs[0], dims(weight) or (0, 0)
+        rows = editor.op("Gemm", editor.reshape(x, -1, inputs), weight, transB=1)
+        # If a Reshape's target is computed, HIP stalls until the device has computed it. It does
+        # not stall for the Shape of a tensor. So `like` is a tensor of the result's shape, whose
+        # values HIP's compiler never computes.
+        if outputs not in zeros:
+            zeros[outputs] = editor.constant([0] * outputs, "int32")
+        like = editor.op("Gather", x, zeros[outputs], axis=len(shapes.of(x) or ()) - 1)
+        editor.replace(node.outputs[0], editor.op("Reshape", rows, editor.op("Shape", like)))
+        done += 1
+    return done
+
+
+def folded_bytes(graph: ir.Graph) -> int:
+    """The size of the transposed copies of weights that onnxruntime will make as it loads."""
+    weights = {w for node in graph if (w := transposed_weight(node.outputs[0]))}
+    return sum(
+        math.prod(dims(w) or ()) * (w.dtype.bitwidth if w.dtype else 0) // 8 for w in weights
+    )

@@ -1,0 +1,121 @@
+"""Letting onnxruntime's graphs read the weights that genloop holds on the device."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import UnprovedError, attribute, operator
+from genloop_models.planning.lowering.weights import stored_weight
+from genloop_models.planning.plan import CACHE_ONLY, Plan
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.providers import gemm
+from genloop_models.planning.step_program import Lowering, SharedWeight, Weight
+
+_FUSED_MATMUL = "com.microsoft.FusedMatMul"
+_MATRIX_READERS = {"Gather", "GatherBlockQuantized", "Gemm", "MatMul", "MatMulNBits", "QMoE"}
+
+
+def share_weights(
+    kind: str, file: GraphFile, held: Iterable[Weight], target: Capabilities
+) -> list[SharedWeight]:
+    """Rewrite the nodes that read rearranged weights, and list the initializers to be replaced.
+
+    A weight that some node could not read in its new layout is left to onnxruntime, which then
+    loads its own copy.
+    """
+    by_stored = {_as_stored(weight): weight for weight in held if weight.path}
+    editor, shared = Editor(file.model, prefix="genloop/shared/"), []
+    for name, value in list(editor.graph.initializers.items()):
+        with suppress(UnprovedError):
+            weight = by_stored.get(stored_weight(value, file))
+            can_share = not target.weights_as_inputs or _suits_an_input(value)
+            if weight and can_share and _read_as(editor, value, weight, target):
+                shared.append(SharedWeight(kind, name, weight))
+    if target.transposed_gemm:
+        gemm.read_transposed(editor)
+    editor.tidy()
+    if target.weights_as_inputs:
+        for own in shared:
+            value = editor.graph.initializers.pop(own.name)
+            value.shape, value.const_value = ir.Shape(own.weight.shape), None
+            editor.graph.inputs.append(value)
+    elif kind != "decoder":
+        # A session makes a transposed copy of constant experts' scales, which is a ninth of their
+        # size. One copy is worth its speed. Other graphs transpose them as they run.
+        nodes = (node for node in editor.graph if node.op_type == "QMoE")
+        editor.graph.inputs.extend(
+            {scales: None for n in nodes for scales in n.inputs[3:7:3] if scales}
+        )
+    return shared
+
+
+def _suits_an_input(value: ir.Value) -> bool:
+    """Other weights stay constants: vectors are small, and a Cast of one is folded at load."""
+    readers = {node.op_type for node in value.consumers()}
+    return readers <= _MATRIX_READERS and not value.is_graph_input()
+
+
+def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
+    """Cut a decoder's graph down to what writes its cache, and share that graph's weights too.
+
+    KV-shared layers write none. For a prompt they run on its last token only, and launching them
+    takes onnxruntime several times as long as the fused kernels take for that token's whole step.
+    """
+    editor = Editor(file.model)
+    presents = {tensor.present for group in plan.groups for tensor in group.tensors}
+    for output in [value for value in editor.graph.outputs if value.name not in presents]:
+        editor.graph.outputs.remove(output)
+    editor.tidy()
+    kept = [
+        replace(own, graph=CACHE_ONLY)
+        for own in lowering.shared
+        if own.graph == "decoder" and own.name in editor.graph.initializers
+    ]
+    return replace(lowering, shared=(*lowering.shared, *kept))
+
+
+def _as_stored(weight: Weight) -> Weight:
+    shape = weight.shape[::-1] if weight.layout == "transposed" else weight.shape
+    return replace(weight, shape=shape, layout="plain")
+
+
+def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabilities) -> bool:
+    """Make every use of the value suit the weight's layout. False if one cannot."""
+    uses, tensor = list(value.uses()), value.const_value
+    if weight.layout == "plain":
+        return True
+    if weight.layout != "transposed":
+        for node, _ in uses:
+            if node.op_type != "QMoE":
+                raise UnprovedError("experts' codes are read by another operator")
+        for node, _ in uses:
+            node.attributes["weights_prepacked"] = ir.AttrInt64("weights_prepacked", 1)
+        return True
+    readers = {(operator(node), position, attribute(node, "axis")) for node, position in uses}
+    if not readers <= {("MatMul", 1, None), ("Gather", 0, 1)}:
+        return False
+    assert isinstance(tensor, ir.ExternalTensor)
+    # The graph declares the new shape. onnxruntime never reads these bytes of the file.
+    value.shape = ir.Shape(weight.shape)
+    value.const_value = ir.ExternalTensor(
+        tensor.location,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=value.shape,
+        name=tensor.name,
+    )
+    for node, _ in uses:
+        if node.op_type == "MatMul" and target.transposed_gemm:  # It becomes a Gemm afterwards.
+            result = editor.op("MatMul", node.inputs[0], editor.op("Transpose", value, perm=[1, 0]))
+        elif node.op_type == "MatMul":
+            result = editor.op(_FUSED_MATMUL, node.inputs[0], value, transB=1)
+        else:  # onnxruntime cancels this Transpose against the one that follows.
+            rows = editor.op("Gather", value, node.inputs[1], axis=0)
+            result = editor.op("Transpose", rows, perm=[2, 0, 1])
+        editor.replace(node.outputs[0], result)
+    return True

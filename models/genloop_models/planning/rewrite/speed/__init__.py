@@ -1,0 +1,1 @@
+"""Rewrites that compute the same result with less work."""

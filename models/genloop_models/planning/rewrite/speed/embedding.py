@@ -1,0 +1,208 @@
+"""Making a split package's embedding graph part of its decoder, so that a step is one call.
+
+The embedding graph finds each placeholder's features by counting placeholders, with operators that
+no provider can capture. The runtime knows where the media are, so two inputs replace the counting:
+`image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row in it.
+They serve audio as well as images, and both stay constant while there is only text.
+"""
+
+import posixpath
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from genloop_models.capabilities import Capabilities
+from genloop_models.graph.file import GraphFile
+from genloop_models.graph.follow import (
+    DTYPE_NAMES,
+    DTYPES,
+    UnprovedError,
+    dims,
+    input_of,
+    is_weight,
+    made_by,
+    numbers,
+    operator,
+    require,
+    scalar,
+)
+from genloop_models.graph.preflight import problems
+from genloop_models.package.media import FEATURE_INPUTS, MediaKind
+from genloop_models.planning.plan import EMBEDDED, Feed
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
+
+_PREFIX = "embedding/"
+
+# The kinds of media that a package can encode, each with its placeholder if that is declared.
+Placeholders = Mapping[MediaKind, int | None]
+
+
+def merge_embedding(
+    editor: Editor,
+    decoder: GraphFile,
+    embedding: GraphFile,
+    placeholders: Placeholders,
+    target: Capabilities,
+) -> None:
+    """Copy the embedding graph into the decoder, in place of the decoder's embedded inputs.
+
+    If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
+    """
+    wanted = [feed for feed in editor.feeds if feed.role in EMBEDDED]
+    source = Editor(embedding.model, prefix="by_row/")  # Apart from the names that it has.
+    outputs = {str(value.name): value for value in source.graph.outputs}
+    require(source.opset == editor.opset, "its operator set is not the decoder's")
+    require(not embedding.model.functions, "it has functions")
+    require(wanted and all(feed.role in outputs for feed in wanted), "it lacks an output")
+    ids = next((value for value in source.graph.inputs if value.name == "input_ids"), None)
+    if ids is None or ids.dtype != ir.DataType.INT64:
+        raise UnprovedError("it does not take input_ids as int64")
+    _take_features_by_row(source, ids, placeholders)
+    source.tidy()
+    require(len(source.graph.inputs) == 1 + len(source.feeds), "it uses features in another way")
+    require(not any(source.graph.subgraphs()), "it has subgraphs")
+    pad_narrow_matrices(embedding, target)
+    require(not problems(embedding.model, target), "the provider cannot run it")
+    computed = {operator(node) for node in source.graph if not is_weight(node.outputs[0])}
+    replayed = target.captured_operators
+    require(not replayed or computed <= replayed, "it would keep steps from being captured")
+
+    declared = next((feed for feed in editor.feeds if feed.role == "input_ids"), None)
+    require(not declared or declared.dtype == "int64", "the decoder's ids are of another type")
+    copies = {ids: editor.feed(declared or Feed("", "input_ids", "int64", (-1, -1)))}
+    copies |= {source.feed(feed): editor.feed(feed) for feed in source.feeds}
+    copies |= _adopt_weights(editor, decoder, embedding)
+    _copy_nodes(editor, source, copies)
+    results = {str(value.name): copies[value] for value in source.graph.outputs}
+    for feed in wanted:
+        editor.feed(feed).replace_all_uses_with(_fitted(editor, results[feed.role], feed))
+
+
+def _take_features_by_row(source: Editor, ids: ir.Value, placeholders: Placeholders) -> None:
+    """Make the embedding graph look up the features of media by `feature_rows`."""
+    features = {str(value.name): value for value in source.graph.inputs if value is not ids}
+    tokens = {FEATURE_INPUTS[kind]: id_ for kind, id_ in placeholders.items()}
+    require(not features or tokens.keys() <= features.keys(), "it takes only some kinds of media")
+    looked_up = None
+    for where in [node for node in source.graph if node.op_type == "Where"]:
+        table = made_by(input_of(made_by(where.inputs[1], "Gather"), 0), "Concat")
+        name = next((n for n, value in features.items() if table and value in table.inputs), None)
+        if name is None:
+            continue
+        is_placeholder = _placeholder_test(where.inputs[0], ids)
+        where.replace_input_with(
+            0, source.op("Unsqueeze", is_placeholder.outputs[0], source.constant([2]))
+        )
+        if name in tokens:
+            require(scalar(is_placeholder.inputs[1]) == tokens[name], "its placeholder is another")
+            looked_up = looked_up or _media_embeddings(source, features[name])
+            where.replace_input_with(1, looked_up)
+        else:  # With no encoder, this kind never has any features.
+            where.replace_input_with(1, source.constant([0], _float_type(features[name])))
+    embeddings = next((v for v in source.graph.outputs if v.name == "inputs_embeds"), None)
+    if tokens and embeddings and not features:
+        # The graph embeds every token as text, and leaves it to the runtime to put media in.
+        is_text = source.op("Equal", _feature_rows(source), source.constant(0, "int32"))
+        is_text = source.op("Unsqueeze", is_text, source.constant([2]))
+        mixed = source.op("Where", is_text, embeddings, _media_embeddings(source, embeddings))
+        mixed.type, mixed.shape = embeddings.type, embeddings.shape
+        source.graph.outputs[source.graph.outputs.index(embeddings)] = mixed
+        mixed.name, embeddings.name = embeddings.name, source.new_name("text")
+
+
+def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
+    """The `Equal(input_ids, placeholder)` behind the choice between features and text."""
+    unsqueeze = made_by(condition, "Unsqueeze")
+    test = input_of(unsqueeze, 0)
+    # A graph may also check that there are enough features. The runtime always gives enough.
+    if (both := made_by(test, "And")) and made_by(both.inputs[1], "Less"):
+        test = both.inputs[0]
+    equal = made_by(test, "Equal")
+    if (
+        not equal
+        or equal.inputs[0] is not ids
+        or numbers(input_of(unsqueeze, 1)) not in ([2], [-1])
+    ):
+        raise UnprovedError("it places features in a way that genloop cannot follow")
+    return equal
+
+
+def _feature_rows(source: Editor) -> ir.Value:
+    return source.feed(Feed("", "feature_rows", "int32", (-1, -1)))
+
+
+def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
+    """Each token's features, or zeros for text, in the type and width of `like`."""
+    width = (dims(like) or (-1,))[-1]
+    require(width > 0, "its embeddings have no declared width")
+    features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))
+    return source.op("Gather", features, _feature_rows(source), axis=0)
+
+
+def _float_type(value: ir.Value) -> str:
+    dtype = DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
+    require("float" in dtype, "its features are not floats")
+    return dtype
+
+
+def _adopt_weights(
+    editor: Editor, decoder: GraphFile, embedding: GraphFile
+) -> dict[ir.Value, ir.Value]:
+    """Add the embedding graph's weights to the decoder, and return the new value for each.
+
+    A tensor that both graphs read from one place, such as a tied head, is held only once.
+    """
+
+    def place(file: GraphFile, tensor: ir.ExternalTensor) -> tuple[object, ...]:
+        path = posixpath.join(posixpath.dirname(file.name), str(tensor.location))
+        return path, tensor.offset, tensor.dtype, tensor.shape.numpy()
+
+    held = {
+        place(decoder, value.const_value): value
+        for value in editor.graph.initializers.values()
+        if isinstance(value.const_value, ir.ExternalTensor)
+    }
+    decoder.real_paths.update({_PREFIX + at: path for at, path in embedding.real_paths.items()})
+    adopted = {}
+    for value in embedding.model.graph.initializers.values():
+        tensor, name = value.const_value, f"{_PREFIX}{value.name}"
+        assert tensor is not None
+        if not isinstance(tensor, ir.ExternalTensor):
+            adopted[value] = editor.initializer(ir.tensor(tensor.numpy(), name=name))
+            continue
+        stored = f"{_PREFIX}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
+        adopted[value] = held.get(place(embedding, tensor)) or editor.initializer(
+            ir.ExternalTensor(*stored, shape=tensor.shape, name=name)
+        )
+    return adopted
+
+
+def _copy_nodes(editor: Editor, source: Editor, copies: dict[ir.Value, ir.Value]) -> None:
+    for node in source.graph:
+        inputs = (value and copies[value] for value in node.inputs)
+        copy = editor.node(operator(node), *inputs, outputs=len(node.outputs), **node.attributes)
+        copy.name = f"{_PREFIX}{node.name or copy.name}"
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            # The two graphs may use one name for different lengths.
+            sizes = dims(old) if old.shape is not None else None
+            new.type = old.type
+            new.shape = None if sizes is None else _unnamed(sizes)
+            copies[old] = new
+
+
+def _fitted(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
+    """Cast and reshape an embedding to match the decoder input that it replaces."""
+    dtype = DTYPES[feed.dtype]
+    if feed.shape and len(dims(value) or ()) != len(feed.shape):
+        value, given = editor.reshape(value, 0, 0, *feed.shape[2:]), value.type
+        value.type = given
+    if value.dtype != dtype:
+        value = editor.op("Cast", value, to=int(dtype))
+    value.type = ir.TensorType(dtype)
+    value.shape = _unnamed(feed.shape) if feed.shape else None
+    return value
+
+
+def _unnamed(sizes: tuple[int, ...]) -> ir.Shape:
+    return ir.Shape([None if size < 0 else size for size in sizes])

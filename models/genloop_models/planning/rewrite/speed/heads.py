@@ -1,0 +1,136 @@
+"""Normalising and rotating all the heads of Q, K and V together, where each kernel costs a launch.
+
+Cutting the three out of their joint projection, three norms and two rotations are eight kernels.
+Here they are one norm, one product with each head's weights, and one rotation, which turns the
+heads of V by an angle of zero. GroupQueryAttention then takes the three as one tensor.
+"""
+
+import onnx_ir as ir
+
+from genloop_models.graph.follow import (
+    DTYPE_NAMES,
+    DTYPES,
+    GQA,
+    attribute,
+    dims,
+    input_of,
+    is_weight,
+    made_by,
+    numbers,
+    operator,
+)
+from genloop_models.graph.shapes import last_axis_slice
+from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.speed.prologue import Angles, angles_of, head_norm
+
+_Tables = dict[tuple[Angles, int, int], list[ir.Value]]
+
+
+def join_heads(editor: Editor) -> int:
+    """Returns the number of layers in which the pattern was proved and replaced."""
+    tables: _Tables = {}
+    return sum(_join(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA)
+
+
+def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
+    size = (dims(input_of(node, 3)) or (0,))[-1]
+    heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
+    # KV-shared layers read their donor's K and V, which must then stay apart.
+    if size <= 0 or any(value is None or len(value.uses()) > 1 for value in node.inputs[:3]):
+        return False
+    rotations = [made_by(value, "RotaryEmbedding") for value in node.inputs[:2]]
+    angles, key_angles = (angles_of(rotation, size) for rotation in rotations)
+    normed = (*(input_of(rotation, 0) for rotation in rotations), node.inputs[2])
+    norms = [norm for value in normed if (norm := head_norm(value, size))]
+    if not angles or angles != key_angles or angles.positions or len(norms) < 3:
+        return False
+    parts = [part for norm in norms if (part := _last_axis_part(norm.source))]
+    if (
+        len(parts) < 3
+        or len({part[0] for part in parts}) > 1
+        or len({n.epsilon for n in norms}) > 1
+    ):
+        return False
+    projected, dtype = parts[0][0], DTYPE_NAMES[ir.DataType(norms[0].weight.dtype or 0)]
+    width = (dims(projected) or (-1,))[-1]
+    if width % size or any(kept.start % size for _, kept in parts):
+        return False
+
+    count = heads + 2 * kv_heads
+    x = editor.reshape(projected, 0, 0, width // size, size)
+    order = [column // size for _, kept in parts for column in kept[::size]]
+    if order != list(range(width // size)):  # Such as where V is K's projection again.
+        x = editor.op("Gather", x, editor.constant(order), axis=2)
+    ones = editor.constant([1] * size, dtype)
+    x = editor.op("SimplifiedLayerNormalization", x, ones, axis=-1, epsilon=norms[0].epsilon)
+    repeats = zip(norms, (heads, kv_heads, kv_heads), strict=True)
+    weights = editor.op("Concat", *(norm.weight for norm, n in repeats for _ in range(n)), axis=0)
+    x = editor.op("Mul", x, editor.reshape(weights, count, size))
+    if (key := (angles, heads, kv_heads)) not in tables:
+        turns = [[True]] * (heads + kv_heads) + [[False]] * kv_heads
+        by_head = _computed_by_head(editor, angles, turns, dtype)
+        tables[key] = [
+            _heads_as_tokens(editor, rows, count, size // 2)
+            for rows in by_head or _copied_by_head(editor, angles, turns, dtype)
+        ]
+    # Each head is rotated as if it were a token of its own.
+    x = _heads_as_tokens(editor, x, count, size)
+    x = editor.op("RotaryEmbedding", x, *tables[key], num_heads=1, interleaved=angles.interleaved)
+    for position, value in enumerate((editor.reshape(x, 0, -1, count * size), None, None)):
+        node.replace_input_with(position, value)
+    return True
+
+
+def _copied_by_head(
+    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+) -> list[ir.Value]:
+    """Cosines and sines, [batch, tokens, heads, pairs], of zero for the heads that do not turn."""
+    is_turned, axis = editor.constant(turns, "bool"), editor.constant([2])
+    return [
+        editor.op("Where", is_turned, editor.op("Unsqueeze", rows, axis), editor.constant(x, dtype))
+        for rows, x in ((angles.cosine, 1), (angles.sine, 0))
+    ]
+
+
+def _computed_by_head(
+    editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
+) -> list[ir.Value] | None:
+    """The same with two kernels fewer, if the graph multiplies positions by frequencies itself."""
+    cosine, sine = (
+        made_by(input_of(made_by(rows, "Cast"), 0) or rows, function)
+        for rows, function in ((angles.cosine, "Cos"), (angles.sine, "Sin"))
+    )
+    product = made_by(input_of(cosine, 0), "Mul")
+    positions, frequencies = input_of(product, 0), input_of(product, 1)
+    if input_of(sine, 0) is not input_of(cosine, 0) or frequencies is None:
+        return None
+    if not is_weight(frequencies) or len(dims(frequencies) or ()) != 1:
+        return None
+    mask = editor.constant(turns, DTYPE_NAMES[ir.DataType(frequencies.dtype or 0)])
+    by_token = editor.op("Unsqueeze", positions, editor.constant([2]))
+    radians = editor.op("Mul", by_token, editor.op("Mul", frequencies, mask))
+    return [
+        editor.op("Cast", editor.op(function, radians), to=int(DTYPES[dtype]))
+        for function in ("Cos", "Sin")
+    ]
+
+
+def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
+    """If the value was cut from the last axis of another: that other, and the columns cut."""
+    node = made_by(value, "Split", "Slice")
+    if node is None or (whole := node.inputs[0]) is None:
+        return None
+    kept, sizes = last_axis_slice(node, 3), numbers(input_of(node, 1))
+    if node.op_type == "Split" and sizes and attribute(node, "axis") == -1:
+        index = list(node.outputs).index(value)
+        kept = range(sum(sizes[:index]), sum(sizes[: index + 1]))
+    is_inside = kept and 0 <= kept.start < kept.stop <= (dims(whole) or (0,))[-1]
+    return (whole, kept) if kept and is_inside else None
+
+
+def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, size: int) -> ir.Value:
+    """[batch, tokens, heads, size] as [batch, tokens * heads, size].
+
+    This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `size`.
+    """
+    return editor.reshape(editor.reshape(x, 0, 0, heads * size), 0, -1, size)
