@@ -305,3 +305,8 @@ def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any])
         runtime.close()
         raise
     return Stream(runtime.scheduler, request, on_end=lambda result: runtime.close())
+
+
+def runtime_of(model: Model) -> Runtime:
+    """Return the parts that a model is built from, for genloop's own tools and tests."""
+    return model._runtime
