@@ -12,7 +12,7 @@ import psutil
 from genloop.bench import profile, roctx
 from genloop.bench.job import Job, Outcome
 from genloop.bench.runtimes import TimedGenloop, TimedOga, TimedRuntime, clock
-from genloop.processes import turns
+from genloop.processes.calls import wait_for_turn
 from genloop.text.passage import random_prompt, text_prompt
 
 _PROFILED_TOKENS = 33
@@ -26,12 +26,12 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
     prompts = prompts or _prompts(timed, job)
     texts = [timed.decode(prompt) for prompt in prompts] if timed.decode else []
     for repetition in range(job.warmup + job.repetitions):
-        turns.wait()
+        wait_for_turn()
         is_warmup = repetition < job.warmup
         with roctx.marked("warm-up" if is_warmup else "timed run"):
             sample, tokens = timed.run(prompts, _tokenizing_seconds(timed, texts))
         (outcome.warmups if is_warmup else outcome.samples).append(sample)
-    turns.wait()  # Or shutting down would disturb the last run of another arm.
+    wait_for_turn()  # Or shutting down would disturb the last run of another arm.
     answer = timed.decode(tokens) if timed.decode else ""
     outcome.peak_host_bytes = peak_resident_bytes()
     if isinstance(timed, TimedGenloop):

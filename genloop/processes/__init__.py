@@ -1,1 +1,1 @@
-"""Running functions in worker processes, which may crash, hang, or load any library."""
+"""Runs functions in worker processes, which may crash, hang, or load any library."""

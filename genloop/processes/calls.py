@@ -1,4 +1,4 @@
-"""Calling a function in a process of its own, so that it may crash and may load any library."""
+"""Calls a function in a worker process, where it may crash or load any library without harm."""
 
 import json
 import os
@@ -13,46 +13,60 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import PIPE
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import psutil
 
-from genloop.bench.gpu_memory import PeakMeter
-from genloop.processes import turns
 from genloop_models.errors import GenloopError, GenloopWarning
 
 # Python reads the first of these, and Windows the second. The HIP provider reads TEMP on Linux too.
 TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
 _LOG_LINES = 40
+# A worker writes this byte to end its turn, and reads it to begin the next one.
+_TURN_SIGNAL = b"\x06"
+_turn_channels: list[int] = []  # Empty unless this process is a worker that takes turns.
 
 
 class WorkerError(GenloopError):
-    """The function raised, or its process crashed or ran out of time."""
+    """A worker's function raised an exception, or its process crashed or timed out."""
+
+
+class Meter(Protocol):
+    """Samples a running process, such as for its memory use, every `interval` seconds."""
+
+    interval: float
+
+    def read(self, pid: int) -> None: ...
 
 
 class _Call(NamedTuple):
     command: list[str]
     variables: dict[str, str]
-    exchange: Path  # Holds the call, and afterwards its outcome.
+    exchange: Path  # A JSON file that holds the request, until the worker writes its reply there.
 
 
 @dataclass(frozen=True)
 class WorkerProcesses:
-    """Starts worker processes, each with a temporary folder of its own."""
+    """Calls functions, each in a new process with a temporary folder of its own."""
 
-    # Gets the end of what each process printed. With None, processes print to standard error.
+    # Receives the last lines of each process's output. With None, the output goes to stderr.
     on_log: Callable[[str], None] | None = None
     timeout: float | None = None  # Seconds for each process.
-    warned: set[str] = field(default_factory=set)  # Every process would repeat a load's warnings.
+    # The warnings already passed on, since every process that loads a model repeats the same ones.
+    warned: set[str] = field(default_factory=set)
 
     def call(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | str,
         *arguments: Any,
         environment: Mapping[str, str] | None = None,
-        meter: PeakMeter | None = None,
+        meter: Meter | None = None,
     ) -> Any:
-        """The function is one at a module's top level. Its arguments and result travel as JSON."""
+        """Call a module-level function in a new process, and return its result.
+
+        Give the function itself, or "module:name" to avoid importing it in this process. Its
+        arguments and its result must be JSON values.
+        """
         with _prepared(function, arguments, environment or {}, takes_turns=False) as call:
             with self._output(call) as output:
                 status = run_watched(call.command, meter, call.variables, output, self.timeout)
@@ -61,9 +75,9 @@ class WorkerProcesses:
     def call_in_turns(
         self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
     ) -> Generator[None, None, Any]:
-        """As `call`, but each `next` lets the function run only until it calls `turns.wait`.
+        """Run a function like `call`, but pause it each time that it calls `wait_for_turn`.
 
-        The generator returns the result. There is no timeout.
+        Each `next` resumes the function, and the generator returns its result. There is no timeout.
         """
         with _prepared(function, arguments, environment, takes_turns=True) as call:
             with (
@@ -75,10 +89,10 @@ class WorkerProcesses:
                 assert process.stdin and process.stdout
                 try:
                     while signal_byte := process.stdout.read(1):
-                        if signal_byte == turns.SIGNAL:
+                        if signal_byte == _TURN_SIGNAL:
                             yield
-                            with suppress(OSError):  # If it has died, its status will say how.
-                                process.stdin.write(turns.SIGNAL)
+                            with suppress(OSError):  # A dead worker's status will say why.
+                                process.stdin.write(_TURN_SIGNAL)
                     process.wait()
                 finally:
                     _kill_tree(process)
@@ -114,22 +128,38 @@ class WorkerProcesses:
         return reply["result"]
 
 
+def begin_turns() -> None:
+    """In a worker, reserve stdout for turn signals, and send anything printed to stderr."""
+    _turn_channels.append(os.dup(1))
+    os.dup2(2, 1)
+
+
+def wait_for_turn() -> None:
+    """Block until the parent resumes this worker. Outside `call_in_turns`, do nothing."""
+    for channel in _turn_channels:
+        os.write(channel, _TURN_SIGNAL)
+        os.read(0, 1)
+
+
 @contextmanager
 def _prepared(
-    function: Callable[..., Any],
+    function: Callable[..., Any] | str,
     arguments: Sequence[Any],
     environment: Mapping[str, str],
     takes_turns: bool,
 ) -> Iterator[_Call]:
+    """Write the request into a temporary folder, and yield how to start a worker on it."""
+    if not isinstance(function, str):
+        function = f"{function.__module__}:{function.__name__}"
     with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
         exchange, private = Path(folder, "call.json"), Path(folder, "tmp")
         private.mkdir()
-        request: dict[str, Any] = {
-            "module": function.__module__,
-            "name": function.__name__,
+        request = {
+            "function": function,
             "with": arguments,
+            "parent": os.getpid(),
+            "takes_turns": takes_turns,
         }
-        request |= {"parent": os.getpid(), "takes_turns": takes_turns}
         exchange.write_text(json.dumps(request), "utf-8")
         variables = {**os.environ, **dict.fromkeys(TEMPORARY_VARIABLES, str(private))}
         variables |= {"PYTHONIOENCODING": "utf-8", **environment}
@@ -139,12 +169,12 @@ def _prepared(
 
 def run_watched(
     command: Sequence[str],
-    meter: PeakMeter | None,
+    meter: Meter | None,
     variables: Mapping[str, str] | None = None,
     output: IO[Any] | None = None,
     timeout: float | None = None,
 ) -> int | None:
-    """A command's exit status, or None if it ran out of time. The meter is read while it runs."""
+    """Run a command while polling `meter`. Return its exit status, or None if it timed out."""
     started = time.monotonic()
     with subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
         try:
@@ -159,7 +189,7 @@ def run_watched(
 
 
 def _kill_tree(started: subprocess.Popen[bytes]) -> None:
-    """On Windows, a virtual environment's python.exe only starts the real one."""
+    """Kill a process and its children, since a Windows venv's python.exe is only a launcher."""
     if started.poll() is not None:
         return
     with suppress(psutil.NoSuchProcess):
@@ -171,7 +201,7 @@ def _kill_tree(started: subprocess.Popen[bytes]) -> None:
 
 def _describe_exit(status: int, when: str) -> str:
     if status >= 0:
-        # Windows gives a crash as a status, which is known by its hexadecimal form.
+        # Windows reports a crash as a large status, which is documented in hexadecimal.
         return f"ended with status {status if status < 256 else hex(status)}{when}."
     name = signal.strsignal(-status) or "unknown"
     advice = " Is memory short?" if -status == getattr(signal, "SIGKILL", None) else ""

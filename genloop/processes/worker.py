@@ -1,12 +1,13 @@
-"""The other end of `calls.py`: reads a call from a file, and writes its outcome there.
+"""The main program of a worker process, which `calls.py` starts.
 
-A file is used because providers print to standard output.
+It reads a request from a file, calls the function, and writes the reply to the same file. A pipe
+would not do, because providers print to stdout.
 """
 
 import faulthandler
-import importlib
 import json
 import os
+import pkgutil
 import shutil
 import sys
 import threading
@@ -19,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from genloop.processes import turns
+from genloop.processes.calls import begin_turns
 from genloop_models.errors import GenloopError, GenloopWarning
 from genloop_models.files import atomic_path
 
@@ -27,16 +28,16 @@ _PARENT_CHECK_SECONDS = 1
 
 
 def main(exchange: Path) -> None:
-    faulthandler.enable()  # A crash in a provider then shows which call it was in.
+    faulthandler.enable()  # A crash in a provider then prints the Python stack.
     call = json.loads(exchange.read_text("utf-8"))
     if call["takes_turns"]:
-        turns.begin()
+        begin_turns()
     threading.Thread(target=_end_with, args=(call["parent"], exchange.parent), daemon=True).start()
     reply: dict[str, Any] = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GenloopWarning)
         try:
-            function = getattr(importlib.import_module(call["module"]), call["name"])
+            function = pkgutil.resolve_name(call["function"])
             reply["result"] = function(*call["with"])
         except (GenloopError, OSError) as error:
             reply["error"] = str(error)
@@ -49,7 +50,7 @@ def main(exchange: Path) -> None:
 
 
 def _end_with(parent_id: int, folder: Path) -> None:
-    """When a sweep is killed, its worker must not go on holding the GPU."""
+    """Exit once the parent has ended, so that an orphaned worker does not keep holding the GPU."""
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
