@@ -23,7 +23,6 @@ from genloop_models.convert.graphs.residual import with_stream_scales
 from genloop_models.convert.graphs.vision import build_vision
 from genloop_models.convert.quantize.grid import with_grid
 from genloop_models.convert.recipe import Recipe
-from genloop_models.convert.shared_norms import with_shared_norms
 from genloop_models.convert.staging import companion_files, copy_files
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, warn
@@ -86,7 +85,7 @@ def start_package(
             f"The MTP head of {source} is not converted, so it will not draft. genloop takes only "
             "Qwen3.5's head of one layer that shares the model's embeddings."
         )
-    recipe = with_shared_norms(with_stream_scales(recipe, model, checkpoint), model, checkpoint)
+    recipe = with_stream_scales(recipe, model, checkpoint)
     graphs, weights = build_graphs(model, recipe, checkpoint.forms)
     checkpoint.check(weights.needed)
     if model.omitted:

@@ -1,6 +1,6 @@
 """Everything about a precision and a provider that changes the converted package."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from genloop_models.capabilities import Capabilities, ExpertKernel, Precision
@@ -50,14 +50,27 @@ class Recipe:
     # Gemma's residual stream starts divided by this, so that it fits float16. See stream.py.
     stream_scale: float | None = None
     fused_gates: bool = False
-    # These two are filled in from a checkpoint's weights, by stream.py and shared_norms.py.
+    # graphs/residual.py fills this in from a checkpoint's weights.
     scaled_layers: tuple[ScaledLayer, ...] = ()
-    spared_norms: frozenset[str] = frozenset()
     # And these by grid.py: the tensors that keep a 4-bit grid of their own, and whether those are
-    # the bulk of the model. The cache's folders are named by a recipe's repr, so it omits them.
-    on_grid: frozenset[str] = field(default=frozenset(), repr=False)
-    is_mostly_on_grid: bool = field(default=False, repr=False)
-    wide_head: str | None = field(default=None, repr=False)  # Its name, if it keeps 8 bits in int4.
+    # the bulk of the model.
+    on_grid: frozenset[str] = frozenset()
+    is_mostly_on_grid: bool = False
+    wide_head: str | None = None  # Its name, if it keeps 8 bits in int4.
+
+    def __repr__(self) -> str:
+        """Return the text whose hash names a conversion's folder and is part of its converter id.
+
+        Both are stored, so this spelling must stay fixed when the fields change. It covers only
+        what `choose` decides.
+        """
+        return (
+            f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, experts={self.experts!r}, "
+            f"has_attention={self.has_attention}, has_bfloat16={self.has_bfloat16}, "
+            f"int8_blocks={self.int8_blocks}, saves_launches={self.saves_launches}, "
+            f"stream_scale={self.stream_scale}, fused_gates={self.fused_gates}, "
+            "scaled_layers=(), spared_norms=frozenset())"
+        )
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":

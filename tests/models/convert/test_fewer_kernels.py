@@ -1,4 +1,4 @@
-"""Where each kernel costs a launch, constants are folded and norms shared, to the same logits."""
+"""Where each kernel costs a launch, constants are folded, and the logits stay the same."""
 
 import math
 from dataclasses import replace
@@ -128,24 +128,6 @@ def test_every_scale_keeps_its_layer_in_range():
         assert (sizes / scales[:-1] >= 2**-4).all()
         shifts = np.log2(scalars * scales[:-1] / scales[1:])
         np.testing.assert_allclose(shifts, np.rint(shifts), 0, 1e-9)
-
-
-@pytest.mark.parametrize(("precision", "own_mlp_norms"), [("fp16", [1]), ("int4", [1, 2])])
-def test_a_norm_is_shared_only_where_that_rounds_as_well(tmp_path, precision, own_mlp_norms):
-    def edit(name, values):
-        if "pre_feedforward_layernorm" in name:
-            values = np.ones_like(values) * (2 if "_2" in name else 1)
-        if name == "layers.1.pre_feedforward_layernorm_2.weight":
-            values[3] = 0
-        if name == "layers.2.pre_feedforward_layernorm_2.weight":
-            values[::8] = 0.05
-        return values
-
-    folder = checkpoint_without_ties(tmp_path, MOE, edit)
-    package, extra_error = converted_and_its_extra_error(folder, precision)
-    assert layers_with(package, "router.scale") == [1]
-    assert layers_with(package, "pre_feedforward_layernorm.weight") == own_mlp_norms
-    assert extra_error < 1.5
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(4, 0.1), (8, 0.01)])

@@ -10,6 +10,7 @@ import pytest
 
 from genloop.providers.table import PROVIDERS
 from genloop_models.convert import convert
+from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import ArgumentError, GenloopWarning
 from genloop_models.graph.file import load_graph
 from genloop_models.graph.preflight import problems
@@ -92,6 +93,14 @@ def test_an_encoder_does_without_attention_nodes_where_it_must(package, name):
         np.pad(arrays["image.pixel_position_ids"], padding, constant_values=-1),
     )
     np.testing.assert_allclose(features, arrays["image.image_features"], 0, TOLERANCE)
+
+
+def test_a_recipe_is_spelt_as_in_the_names_of_stored_conversions():
+    assert repr(Recipe.choose("int4", HIP)) == (
+        "Recipe(precision='int4', dtype='float16', experts='swiglu_int4', has_attention=True, "
+        "has_bfloat16=False, int8_blocks=(128, 64, 32), saves_launches=True, stream_scale=2, "
+        "fused_gates=False, scaled_layers=(), spared_norms=frozenset())"
+    )
 
 
 def test_a_type_that_the_provider_lacks_is_refused(tmp_path):

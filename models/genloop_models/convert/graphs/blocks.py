@@ -1,6 +1,6 @@
 """The parts that every graph is made of: projections, tables, norms and MLPs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 
@@ -18,9 +18,6 @@ from genloop_models.graph.follow import DTYPES
 from genloop_models.graph.offsets import add_to_lookup, add_to_matmul
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
-
-# Changes a matrix so that it can read another norm than its own. See shared_norms.py.
-Refit = Callable[[Matrix], Matrix]
 
 
 class Blocks(Graph):
@@ -109,21 +106,19 @@ class Blocks(Graph):
         inputs: int,
         outputs: Mapping[str, int],
         bias: bool = False,
-        refit: Refit | None = None,
+        balance: bool = True,
     ) -> Value:
         """Apply several projections of one input as a single product, and concatenate the results.
 
         `outputs` gives each projection's name and size.
 
         If the input is a norm's result, nothing else may read it, because balancing changes the
-        norm's weight (see `NormWeight`). A norm that is shared needs `refit`, and is not balanced.
+        norm's weight (see `NormWeight`). Pass `balance=False` for a norm with several readers.
         """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
         matrix = stacked(f"{name}.weight", parts)
-        if refit:
-            matrix = refit(matrix)
-        elif x in self._gains and self.recipe.balances(matrix.columns, matrix.on_grid):
+        if balance and x in self._gains and self.recipe.balances(matrix.columns, matrix.on_grid):
             matrix = self._gains[x].balance(matrix)
         y = self.matmul(x, matrix)
         if not bias:
@@ -230,14 +225,7 @@ class Blocks(Graph):
         return total, normed
 
     def mlp(
-        self,
-        x: Value,
-        name: str,
-        width: int,
-        size: int,
-        activation: Activation,
-        bias: bool,
-        refit: Refit | None = None,
+        self, x: Value, name: str, width: int, size: int, activation: Activation, bias: bool
     ) -> Value:
         halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         # Splitting one product's result takes two kernels. A second product takes only one, except
@@ -245,10 +233,10 @@ class Blocks(Graph):
         form = self.weights.forms.get(f"{name}.gate_proj.weight")
         is_apart = self.recipe.saves_launches and (form or self.recipe).bits != 4
         if is_apart or self.runs(halves)[1:]:
-            gate, up = (self.linear(x, width, {half: size}, bias, refit) for half in halves)
+            gate, up = (self.linear(x, width, {half: size}, bias) for half in halves)
             inner = self.op("Mul", activate(self, gate, activation), up)
         else:
-            inner = gated(self, self.linear(x, width, halves, bias, refit), size, activation)
+            inner = gated(self, self.linear(x, width, halves, bias), size, activation)
         return self.linear(inner, size, {f"{name}.down_proj": width}, bias)
 
 

@@ -11,7 +11,6 @@ from genloop_models.convert.graphs.blocks import Blocks, Residual
 from genloop_models.convert.graphs.experts import RoutedExperts
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
 from genloop_models.convert.graphs.recurrent import build_recurrence
-from genloop_models.convert.shared_norms import EXPERTS_NORM, MLP_NORM, refitted
 from genloop_models.convert.weights import Matrix
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
@@ -31,7 +30,7 @@ def build_decoder(graph: Blocks, model: Architecture) -> None:
         # The same name means the norm after attention in Gemma, and before the MLP in Llama.
         if model.branch_norms:
             stream.add(attended, f"{name}.post_attention_layernorm")
-            fed = _feed_forward(graph, model, stream, index, f"{name}.{MLP_NORM}")
+            fed = _feed_forward(graph, model, stream, index, f"{name}.pre_feedforward_layernorm")
             stream.add(fed, f"{name}.post_feedforward_layernorm", is_scaled=bool(model.experts))
         else:
             stream.add(attended)
@@ -75,24 +74,11 @@ def _feed_forward(
     graph: Blocks, model: Architecture, stream: Residual, index: int, norm: str
 ) -> Value:
     name, width, size = f"layers.{index}", model.hidden_size, model.layers[index].mlp_size
-    mlp = partial(
-        graph.mlp,
-        name=f"{name}.mlp",
-        width=width,
-        size=size,
-        activation=model.activation,
-        bias=model.mlp_bias,
-    )
+    normed = stream.norm(norm)
+    dense = graph.mlp(normed, f"{name}.mlp", width, size, model.activation, model.mlp_bias)
     if not model.experts:
-        return mlp(stream.norm(norm))
-    experts_norm = f"{name}.{EXPERTS_NORM}"
-    if norm in graph.recipe.spared_norms:
-        normed = stream.norm(experts_norm)
-        own, shared = graph.gain(norm, width), graph.gain(experts_norm, width)
-        dense = mlp(normed, refit=partial(refitted, own=own, shared=shared))
-    else:
-        dense = mlp(stream.norm(norm))
-        normed = stream.norm(experts_norm)
+        return dense
+    normed = stream.norm(f"{name}.pre_feedforward_layernorm_2")
     routed = RoutedExperts(graph, model, name)(stream.total(), normed)
     dense, routed = (graph.cast(x, graph.stream_dtype) for x in (dense, routed))
     dense = graph.norm(dense, f"{name}.post_feedforward_layernorm_1", width, to_stream=True)

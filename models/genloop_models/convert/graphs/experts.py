@@ -10,7 +10,6 @@ from genloop_models.checkpoint.form import Q4_0
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
 from genloop_models.convert.graphs.blocks import Blocks
 from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
-from genloop_models.convert.shared_norms import EXPERTS_NORM, ROUTER_NORM, refitted, router_gain
 from genloop_models.convert.weights import Matrix, stacked
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
@@ -72,11 +71,10 @@ class RoutedExperts:
 
         self._down = down.rows_times(read_gains)
         self._bits = (down.form or graph.recipe).bits  # In a fused node.
-        self._router_gain = router_gain(graph.weights, model, layer)
 
     def __call__(self, stream: Value, x: Value) -> Value:
         """`x` is the stream after the experts' norm."""
-        graph, scores = self._graph, self._scores(stream, x)
+        graph, scores = self._graph, self._scores(stream)
         kernels = {
             "grouped": self._grouped,
             "geglu": self._geglu,
@@ -88,14 +86,12 @@ class RoutedExperts:
             kernel = "dense"  # A GGUF file may have other types in only some layers.
         return kernels[kernel](graph.cast(x, graph.dtype), scores)
 
-    def _scores(self, stream: Value, x: Value) -> Value:
+    def _scores(self, stream: Value) -> Value:
         """The router is never quantised: rounding there changes which experts are chosen."""
         graph, layer, width = self._graph, self._layer, self._width
         router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
-        if f"{layer}.{ROUTER_NORM}" in graph.recipe.spared_norms:
-            shared = graph.gain(f"{layer}.{EXPERTS_NORM}", width)
-            return graph.float_matmul(x, refitted(router, self._router_gain, shared))
-        gain = graph.floats(self._router_gain, graph.stream_dtype, width)
+        scale = graph.weights.source(f"{layer}.router.scale", width).times(width**-0.5)
+        gain = graph.floats(scale, graph.stream_dtype, width)
         return graph.float_matmul(graph.weighted_norm(stream, gain, of_stream=True), router)
 
     def _by_token(self, x: Value, width: int) -> Value:

@@ -44,7 +44,7 @@ def _delta_net(graph: Blocks, x: Value, index: int, model: Architecture, net: De
 
     def project(part: str, size: int) -> Value:
         # Several matrices read this norm, so none of them may be balanced against it.
-        y = graph.linear(x, width, {f"{name}.{part}": size}, refit=lambda matrix: matrix)
+        y = graph.linear(x, width, {f"{name}.{part}": size}, balance=False)
         return graph.cast(y, np.float32)
 
     joined = project("in_proj_qkv", channels)
