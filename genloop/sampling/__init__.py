@@ -1,1 +1,1 @@
-"""From logits to a token: options, penalties, constraints and the draw."""
+"""Chooses the next token from logits: options, penalties, constraints and the random draw."""

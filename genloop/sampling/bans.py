@@ -11,9 +11,11 @@ from genloop.decoder.prediction import Logits
 
 @dataclass(frozen=True)
 class TokenBans:
+    """The token ids that a model may not generate: ever, first, or at the end of a phrase."""
+
     always: tuple[int, ...] = ()
     at_first: tuple[int, ...] = ()  # As an answer's first token.
-    phrases: tuple[tuple[int, ...], ...] = ()  # Each one's last token may not follow its others.
+    phrases: tuple[tuple[int, ...], ...] = ()  # A phrase's last token may not follow the rest.
 
     @property
     def depend_on_text(self) -> bool:
@@ -24,7 +26,7 @@ class TokenBans:
 
 
 class BanRule:
-    """The bans that depend on the text. The sampler applies the others, with no need of a rule."""
+    """Applies to one answer the bans that depend on its tokens. The sampler applies `always`."""
 
     is_complete = False
 

@@ -1,6 +1,6 @@
-"""A Lark grammar for calls to some tools, in a model's own dialect.
+"""Writes a Lark grammar that allows only calls to given tools, in a model's own syntax.
 
-llguidance follows a JSON schema only as JSON. So for other syntaxes this writes the rules for
+llguidance enforces a JSON schema only as JSON. So for other syntaxes this writes the rules for
 objects, lists and plain strings, and leaves every other value to llguidance.
 """
 
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop.text.markers import Markers
-from genloop.text.templates.template import Message
 from genloop.text.tool_calls.calls import around_arguments, around_calls
 from genloop.text.tool_calls.dialects import Dialect, Literals, Tags
 from genloop.text.tool_calls.literals import write_key, write_value
@@ -54,13 +53,18 @@ _UNENFORCED = ("uniqueItems", "contains", "minContains", "maxContains", "not", "
 
 
 class CallGrammar:
-    """Builds one grammar. Each method returns a Lark expression, and may add rules for it."""
+    """Builds the Lark grammar for one request's tool calls.
 
-    def __init__(self, dialect: Dialect, markers: Markers, fault: Callable[[str], str]) -> None:
-        """`fault` says why llguidance cannot compile a grammar, and is empty if it can."""
+    Its private methods each return a Lark expression, and add the rules that the expression needs.
+    """
+
+    def __init__(
+        self, dialect: Dialect, markers: Markers, compile_error: Callable[[str], str]
+    ) -> None:
+        """Take `compile_error`, which returns llguidance's error for a grammar, or else ""."""
         self._dialect = dialect
         self._markers = markers
-        self._fault = fault
+        self._compile_error = compile_error
         self._rules: list[str] = []
         self._definitions: Schema = {}  # Those of the tool whose rules are being written.
 
@@ -76,7 +80,7 @@ class CallGrammar:
             blocks = f"{block} ({self._text(dialect.between_blocks)} {block})*"
         return "\n".join([f"start: {blocks}", *self._rules])
 
-    def _call(self, function: Message) -> str:
+    def _call(self, function: Schema) -> str:
         # As a definition, the whole schema can be referred to from the schema of any one part.
         schema = self._enforceable(function)
         self._definitions = {"parameters": schema}
@@ -100,8 +104,8 @@ class CallGrammar:
         ]
         return self._rule(" | ".join(choices))
 
-    def _enforceable(self, function: Message) -> Schema:
-        """The parameters, with as many of their keywords as can be enforced."""
+    def _enforceable(self, function: Schema) -> Schema:
+        """Return a tool's parameters, with as many keywords as llguidance can enforce."""
         given = with_whole_counts(function.get("parameters") or {}) | {"type": "object"}
         if not _extends_objects(given):
             given = _closed(
@@ -113,9 +117,9 @@ class CallGrammar:
         for relax in relaxations:
             schema = _standard(given, relax)
             whole = {"$ref": "#/$defs/parameters", "$defs": {"parameters": schema}}
-            if not (fault := self._fault(f"start: {_json_source(whole)}")):
+            if not (compile_error := self._compile_error(f"start: {_json_source(whole)}")):
                 return schema
-        raise _unusable(function, fault)
+        raise _unusable(function, compile_error)
 
     def _tagged_arguments(self, schema: Schema, syntax: Tags) -> str:
         arguments = []
@@ -132,7 +136,7 @@ class CallGrammar:
         return " ".join(arguments)
 
     def _raw_string(self, schema: Schema, after: str) -> str:
-        """A string with no quotes or escapes, and the text that ends it."""
+        """Return the Lark expression for an unquoted, unescaped string that `after` ends."""
         if (values := _listed_values(schema)) is not None:
             return self._rule(" | ".join(f"{self._marked(v)} {self._text(after)}" for v in values))
         marked = self._markers.mark(after)
@@ -156,7 +160,7 @@ class CallGrammar:
         after = "" if pattern.endswith("$") else "(?s:.*)"
         inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
         both = f"{length} & /{before}(?:{inner}){after}/"
-        return length if self._fault(f"start: TEXT\nTEXT: {both}") else both
+        return length if self._compile_error(f"start: TEXT\nTEXT: {both}") else both
 
     def _literal_arguments(self, schema: Schema, syntax: Literals) -> str:
         members = self._members(schema, syntax, lambda key: _argument_name(key, syntax))
@@ -164,10 +168,10 @@ class CallGrammar:
         return f"{opener} {members} {closer}"
 
     def _members(self, schema: Schema, syntax: Literals, label: Callable[[str], str]) -> str:
-        """An object's properties in order, with a comma between each two that are present."""
+        """Return the Lark expression for an object's properties, in order, between commas."""
         properties = _properties(schema)
         comma = self._text(syntax.comma)
-        # What may come from some property on: if none came before it, and if one did.
+        # The rules for this property and all later ones: with no comma before them, and with one.
         as_first = as_later = ""
         for key in reversed(sorted(properties, key=str.lower) if syntax.quote else [*properties]):
             member = self._rule(f"{self._text(label(key))} {self._value(properties[key], syntax)}")
@@ -222,7 +226,10 @@ class CallGrammar:
         return self._marked(self._markers.mark(text))
 
     def _marked(self, marked: str) -> str:
-        """Each character is a lexeme, since llguidance cannot go back into a longer one."""
+        """Return the Lark expression for literal text, in which delimiter codes are tokens.
+
+        Each character is its own lexeme, since llguidance cannot backtrack into a longer one.
+        """
         ids = self._markers.ids
         return (
             " ".join(
@@ -232,6 +239,7 @@ class CallGrammar:
         )
 
     def _rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
+        """Add a rule or a terminal to the grammar, and return its name."""
         name = f"{'TEXT' if terminal else 'rule'}_{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {body}")
         return name
@@ -241,12 +249,14 @@ def _json_source(schema: Schema) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT | {"coerce_one_of": True}})
 
 
-def _unusable(function: Message, fault: str) -> ArgumentError:
-    return ArgumentError(f"The schema of the tool {function['name']} cannot be used: {fault:.500}")
+def _unusable(function: Schema, compile_error: str) -> ArgumentError:
+    return ArgumentError(
+        f"The schema of the tool {function['name']} cannot be used: {compile_error:.500}"
+    )
 
 
 def _closed(schema: Schema) -> Schema:
-    """An object that lists its properties gets no others, or a small model would invent them."""
+    """Forbid extra properties in objects that list theirs, or a small model would invent some."""
     schema = map_children(schema, _closed)
     required = schema.get("required") or []
     lists_all = isinstance(required, list) and all(
@@ -258,13 +268,16 @@ def _closed(schema: Schema) -> Schema:
 
 
 def _extends_objects(schema: Schema) -> bool:
-    """Whether some object has its properties listed in two places. Neither can then be closed."""
+    """Return whether an object lists properties in two places, so neither may forbid extras."""
     has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
     return bool("allOf" in schema or has_more) or any(map(_extends_objects, children_of(schema)))
 
 
 def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
-    """Undo what was done for templates, and move references to where the schema will be."""
+    """Turn a schema that was simplified for templates back into standard JSON Schema.
+
+    Also apply `relax` to each part, and point references into `#/$defs/parameters`.
+    """
     schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
         schema["$ref"] = f"#/$defs/parameters{reference[1:]}"
@@ -286,7 +299,7 @@ def _only_core(schema: Schema) -> Schema:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    """With any that is required but not described."""
+    """Return an object's properties, including those that are required but not described."""
     return dict.fromkeys(_required(schema), Schema()) | properties_of(schema)
 
 
@@ -295,7 +308,7 @@ def _required(schema: Schema) -> list[str]:
 
 
 def _union_members(schema: Schema) -> list[Schema]:
-    """The schemas of which a value must follow one. It is the schema itself if that is no union."""
+    """Return the alternatives of a union, or a list of just the schema if it is no union."""
     schema = merge_all_of(schema)
     rest = without(schema, "anyOf", "oneOf", *_NOTES)
     members = schema.get("anyOf") or schema.get("oneOf")

@@ -1,4 +1,4 @@
-"""Rules that narrow an answer's next token, given its tokens so far."""
+"""Masks the logits of tokens that a grammar or a ban rules out, given an answer's tokens so far."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,6 +7,8 @@ from genloop.decoder.prediction import Logits
 
 
 class Rule(Protocol):
+    """A state machine that follows an answer's tokens, and limits which token may come next."""
+
     @property
     def is_complete(self) -> bool:
         """Whether the rule now allows nothing but a stop token."""
@@ -15,11 +17,11 @@ class Rule(Protocol):
         """Set the logit of each token that is ruled out to minus infinity."""
 
     def record(self, token: int) -> None:
-        """Follow the token that was chosen."""
+        """Advance past the token that was chosen."""
 
 
 class Constraint:
-    """All of one answer's rules. They come after every option, so that none can undo them."""
+    """Applies all of one answer's rules. It runs after other options, so none can undo a mask."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules

@@ -1,4 +1,4 @@
-"""What a package's generation_config.json says about answers: each key is honoured or warned of.
+"""Reads a model's default options from generation_config.json, and warns of unsupported keys.
 
 `Package` has already read the keys that genai_config.json shares: sampling and special ids.
 """
@@ -45,6 +45,8 @@ _UNSUPPORTED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Defaults:
+    """What a model's own files say about generation, wherever the caller says nothing."""
+
     options: Options
     max_length: int | None  # Of a prompt and its answer, where the caller sets no limit.
     bans: TokenBans
@@ -75,7 +77,7 @@ def read_defaults(package: Package, vocab_size: int) -> Defaults:
 
 
 def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
-    """Ids beyond the vocabulary are left out: a text-only export may lack media tokens."""
+    """Read the banned tokens, without ids beyond the vocabulary, such as a text export's media."""
     phrases = [
         Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(
             "bad_words_ids"

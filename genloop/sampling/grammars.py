@@ -1,4 +1,4 @@
-"""JSON schemas, regular expressions, Lark grammars and required tool calls, through llguidance."""
+"""Constrains answers to a JSON schema, regex, Lark grammar or tool call, through llguidance."""
 
 import json
 import re
@@ -30,8 +30,9 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_SYMBOLS = 20_000
 _MAX_SYMBOLS_OF_TOOLS = 500_000  # Of all together, for which the time grows only in proportion.
 MAX_SECONDS_FOR_TOOLS = 3.0  # Of CPU time, to check their schemas one by one.
-# The fuel that compiling leaves is spent on finding the text that an answer must begin with, which
-# a short regex can make endless. So the full amount is only for a grammar that needs it to compile.
+# Fuel is llguidance's budget of work. What compiling leaves is spent on finding the text that an
+# answer must begin with, which a short regex can make endless. So the full amount is only for a
+# grammar that needs it to compile.
 _FIRST_FUEL, _FUEL_PER_CHARACTER, _FULL_FUEL = 100_000, 8, 1_000_000
 
 
@@ -58,7 +59,7 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=self._stop_ids)
 
     def compile(self, options: Options) -> "Grammar":
-        """With both tools and a format, an answer is either calls or text in that format."""
+        """Compile a request's grammar. With both tools and a format, it allows either."""
         tools = ToolUse() if options.raw else options.tool_use
         answer = None if tools.is_required else self._format_matcher(options)
         calls = self._call_matcher(tools) if tools.allowed else None
@@ -68,26 +69,27 @@ class Grammars:
         kind = self._matcher_class
         if options.json_schema is not None:
             source = json.dumps(with_whole_counts(options.json_schema))
-            _require_modest("json_schema", source)
+            _require_length("json_schema", source)
             return self._matcher("json_schema", kind.grammar_from_json_schema, source, JSON_LAYOUT)
         if options.regex is not None:
-            _require_modest("regex", options.regex)
+            _require_length("regex", options.regex)
             return self._matcher("regex", kind.grammar_from_regex, options.regex)
-        _require_modest("grammar", options.grammar or "")
+        _require_length("grammar", options.grammar or "")
         return self._matcher("grammar", kind.grammar_from_lark, options.grammar)
 
     def _call_matcher(self, tools: ToolUse) -> Any:
         kind, dialect = self._matcher_class, self._structure.call_format.dialect
-        _require_modest("tools", json.dumps(tools.allowed))
-        fault = partial(self._fault, deadline=time.thread_time() + MAX_SECONDS_FOR_TOOLS)
-        lark = CallGrammar(dialect, Markers.of([dialect], self._structure.tokenizer), fault).build(
-            tools
+        _require_length("tools", json.dumps(tools.allowed))
+        compile_error = partial(
+            self._compile_error, deadline=time.thread_time() + MAX_SECONDS_FOR_TOOLS
         )
+        markers = Markers.of([dialect], self._structure.tokenizer)
+        lark = CallGrammar(dialect, markers, compile_error).build(tools)
         name = "The tools' schemas"
         return self._matcher(name, kind.grammar_from_lark, lark, symbols=_MAX_SYMBOLS_OF_TOOLS)
 
-    def _fault(self, lark: str, deadline: float) -> str:
-        """Why llguidance cannot compile a grammar. Empty if it can."""
+    def _compile_error(self, lark: str, deadline: float) -> str:
+        """Return why llguidance cannot compile a grammar, or "" if it can."""
         if time.thread_time() > deadline:
             raise ArgumentError(
                 f"The tools' schemas take over {MAX_SECONDS_FOR_TOOLS:g} seconds to compile, which "
@@ -99,7 +101,7 @@ class Grammars:
         return str(messages[0]) if is_error else ""
 
     def _matcher(self, name: str, convert: Any, *arguments: Any, symbols: int = MAX_SYMBOLS) -> Any:
-        """A matcher whose first mask is computed, so that a failure there comes at once."""
+        """Build a matcher and compute its first mask, so that a bad grammar fails at once."""
         try:
             source = convert(*arguments)
         except ValueError as cause:
@@ -120,14 +122,14 @@ class Grammars:
 
 @dataclass
 class _Branch:
-    """One way for an answer to go on: some fixed tokens, and then what a matcher allows."""
+    """One way for an answer to continue: some fixed tokens, and then what a matcher allows."""
 
     tokens: list[int]
-    matcher: Any  # None if the tokens open a thought.
+    matcher: Any  # None if the tokens open reasoning, which is unconstrained.
 
 
 class Grammar:
-    """What one request's answers may be. It keeps its matchers unused, and gives out copies."""
+    """One request's compiled grammar. Each of the request's answers gets copies of its matchers."""
 
     def __init__(
         self, structure: Structure, stop_ids: list[int], answer: Any, calls: Any, options: Options
@@ -136,7 +138,7 @@ class Grammar:
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
         # Copies of a matcher share one lexer. llguidance waits for it while holding the
-        # interpreter, which would stop every thread, so the answers take turns here instead.
+        # GIL, which would stop every thread, so the answers take turns here instead.
         self.lock = threading.Lock()
         self.closer = style.closer
         self.closer_id = tokenizer.id_of(style.closer)
@@ -152,6 +154,7 @@ class Grammar:
         self.banned_in_thought = [*stop_ids, *openers]
 
     def start(self, is_reasoning: bool) -> "GrammarRule":
+        """Return the rule for a new answer. `is_reasoning` says that it begins inside reasoning."""
         if is_reasoning:
             return GrammarRule(self, [])
         branches = self._branches([], [] if self._is_begun else self._answer_header)
@@ -168,34 +171,35 @@ class Grammar:
 
 
 class Allowed(NamedTuple):
-    """What a grammar says of an answer's next token."""
+    """The tokens that a grammar allows next, and whether it allows only a stop token."""
 
     mask: Mask | None  # None while the model is reasoning freely.
     is_complete: bool
 
 
 class GrammarRule:
-    """Follows each branch that the answer still fits. With none, the model is reasoning freely.
+    """Masks one answer's logits by a grammar, except while the model is reasoning.
 
-    After `look_ahead`, only workers use the matchers, since any use can wait for another answer's.
+    It tracks each branch, such as text or tool calls, that the answer still matches. After
+    `look_ahead`, only worker threads use the matchers, since any use can wait for another answer's.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
         self._grammar = grammar
         self._branches = branches
         self._tail = b""  # Of the thought, to find a closer that is not a token.
-        self._unfollowed: int | None = None  # The last token, if it is left to the next worker.
+        self._unfollowed: int | None = None  # The last token, if the next worker must consume it.
         self._coming: Future[Allowed] | None = None
         self._known: Allowed | None = None
 
     def look_ahead(self, submit: Callable[[Callable[[], Allowed]], Future[Allowed]]) -> None:
-        """Have a worker compute the next mask, which may take far longer than a step."""
+        """Have a worker thread compute the next mask, which may take far longer than a step."""
         if self._branches and not self._coming:
             self._coming = submit(self._compute)
 
     @property
     def pending(self) -> Future[Allowed] | None:
-        """The worker's task, until it is done. Meanwhile every other method would wait for it."""
+        """The unfinished computation of the next mask, for which other methods would block."""
         return self._coming if self._coming and not self._coming.done() else None
 
     @property
@@ -283,7 +287,7 @@ def _error_of(matcher: Any) -> str:
     return f"it is too costly to follow, so simplify it ({message.splitlines()[0]})."
 
 
-def _require_modest(name: str, source: str) -> None:
+def _require_length(name: str, source: str) -> None:
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise ArgumentError(
             f"{name} has {len(source):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}."
@@ -291,9 +295,9 @@ def _require_modest(name: str, source: str) -> None:
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance takes it: every token's bytes, and a way to encode.
+    """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode.
 
-    Every marker counts as a special token, so that a grammar's text can never be one.
+    Delimiter tokens such as `<think>` count as special, so that a grammar's text never becomes one.
     """
 
     def __init__(self, structure: Structure, stop_id: int) -> None:

@@ -12,7 +12,11 @@ _ENTRY = struct.Struct("=if")
 
 
 class Penalties:
-    """Repetition counts the prompt too, as in transformers. The others follow OpenAI's API."""
+    """Tracks one answer's tokens, and penalises their logits.
+
+    The repetition penalty counts the prompt too, as in transformers. The presence and frequency
+    penalties count only the answer, as in OpenAI's API.
+    """
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._factor = options.repetition_penalty
@@ -23,7 +27,7 @@ class Penalties:
         self._deductions = dict.fromkeys(prompt if self._factor != 1 else (), 0.0)
         self._generated: set[int] = set()
         self._prompt_ids = np.fromiter(self._deductions, np.intp)
-        # The same as pairs of an id and an amount, for a device. A token's amounts add up.
+        # The deductions again, for the GPU, as (id, amount) pairs. A token's amounts add up.
         self._log = bytearray(b"".join(_ENTRY.pack(token, 0) for token in self._deductions))
 
     @staticmethod
@@ -39,10 +43,11 @@ class Penalties:
         self._log += _ENTRY.pack(token, amount)
 
     def entries(self) -> bytes:
+        """Return the deductions for the GPU's sampler, as packed (int32 id, float32) pairs."""
         return bytes(self._log)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
-        """In place. The best stay first."""
+        """Penalise the logits of a few tokens in place, and sort both lists best first again."""
         deductions, factor = self._deductions, self._factor
         if deductions.keys().isdisjoint(ids):
             return
@@ -56,7 +61,7 @@ class Penalties:
         logits.sort(reverse=True)
 
     def apply(self, logits: Logits) -> None:
-        """To the whole vocabulary, in place."""
+        """Penalise the logits of the whole vocabulary, in place."""
         generated = np.fromiter(self._generated, np.intp)
         if self._factor != 1:
             seen = np.concatenate([self._prompt_ids, generated])  # A repeat gets the same value.

@@ -1,12 +1,13 @@
-"""A package's text side: its tokenizer and template, and the way from prompts to token ids."""
+"""Loads a package's tokenizer and chat template, and encodes prompts with them."""
 
 from functools import cached_property
 from itertools import accumulate
 
 from genloop.text import tokenizer as tokenizing
+from genloop.text.messages import Message
 from genloop.text.structure import Structure
 from genloop.text.templates.rendering import Renderer, Rendering
-from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.files import has_file
 from genloop_models.package.package import Package
@@ -14,9 +15,10 @@ from genloop_models.package.section import Section
 
 MAX_PROMPT_CHARACTERS = 16 << 20
 _CHARACTERS_PER_TOKEN = 128  # Far more than any text has.
-_FEW_TOKENS, _PIECE = 1 << 19, 1 << 15  # So many are always counted, in pieces of these characters.
+_FEW_TOKENS = 1 << 19  # `require_few_tokens` allows this many, however short the context is.
+_PIECE = 1 << 15  # The characters that it encodes at a time.
 
-# These end an answer in any model that has them. The template may show others.
+# These tokens stop generation in any model that has them. The chat template may add another.
 _TURN_ENDS = (
     "<turn|>",
     "<|tool_response>",
@@ -30,6 +32,8 @@ _TURN_ENDS = (
 
 
 class Codec:
+    """A model's tokenizer and chat template, which together turn a prompt into token ids."""
+
     def __init__(self, package: Package, vocab_size: int) -> None:
         folder = package.folder
         context_length = package.context_length or MAX_PROMPT_CHARACTERS
@@ -52,11 +56,15 @@ class Codec:
 
     @classmethod
     def find(cls, package: Package, vocab_size: int) -> "Codec | None":
+        """Return the package's codec, or None if the package has no tokenizer."""
         is_there = has_file(package.folder, tokenizing.FILE)
         return cls(package, vocab_size) if is_there else None
 
     def encode_text(self, text: str, adds_bos: bool = True) -> list[int]:
-        """As it is, control tokens included, after exactly one BOS if the model expects one."""
+        """Encode raw text, in which a control token's string becomes that token.
+
+        With `adds_bos`, the ids begin with exactly one BOS if the model expects one.
+        """
         self._require_length(len(text))
         if not adds_bos:
             return self.tokenizer.encode(text)
@@ -65,12 +73,18 @@ class Codec:
         )
 
     def encode_messages(self, messages: list[Message], rendering: Rendering) -> list[int]:
-        """The messages are normalised. Each image or clip gives one placeholder."""
+        """Render normalised messages through the chat template, and encode the result.
+
+        Each image or audio clip becomes one placeholder token.
+        """
         self._require_length(len(str([messages, rendering.tools, rendering.variables])))
         return self._with_one_bos(self._renderer.encode(messages, rendering), self._needs_bos)
 
     def require_few_tokens(self, text: str) -> None:
-        """Refuse a huge text from its beginning, since encoding all of it stops other threads."""
+        """Raise TooLongError if the text has far more tokens than the context holds.
+
+        Counting stops at the limit, because encoding all of a huge text would block other threads.
+        """
         self._require_length(len(text))
         if len(text) > self._most_tokens:
             pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
@@ -101,7 +115,7 @@ class Codec:
         return bool(self.template and spelling and self.template.opens_with(spelling))
 
     def _require_length(self, characters: int) -> None:
-        """Text that cannot possibly fit is refused before time is spent on it."""
+        """Raise TooLongError, before any encoding, if this many characters cannot possibly fit."""
         if characters > self._longest:
             raise TooLongError(
                 f"The prompt has {characters:,} characters, far more than the model's context "
@@ -116,7 +130,7 @@ class Codec:
 
 
 def _named_tokens(*sections: Section) -> dict[str, str]:
-    """`bos_token` and its like, which older files give as objects."""
+    """Collect `bos_token`, `eos_token` and the like. Older files give each as an object."""
     tokens = {}
     for key, value in (item for section in sections for item in section.values.items()):
         spelling = value.get("content") if isinstance(value, dict) else value

@@ -1,8 +1,9 @@
-"""Telling a marker token from the same characters in ordinary tokens.
+"""Tells a marker token from ordinary tokens that decode to the same characters.
 
-Output is parsed as text in which each marker token is one surrogate code point. Decoded UTF-8 never
-holds a surrogate, so no ordinary tokens can make one. A marker for which the tokenizer has no token
-keeps its spelling, and is found as text.
+A marker is a delimiter in a model's output, such as `<think>` or `<tool_call>`. Output is parsed as
+"marked text": a string in which each marker token is replaced by a code, one surrogate code point.
+Decoded UTF-8 never holds a surrogate, so ordinary tokens cannot forge a marker. A marker for which
+the tokenizer has no token stays as it is, and is matched as text.
 """
 
 import re
@@ -13,18 +14,21 @@ from genloop.text.tokenizer import Tokenizer
 
 SURROGATES = "\ud800-\udfff"  # For a character class in a regular expression.
 
-_FIRST_CODE = 0xDB80  # These begin private-use characters, so JSON escapes seldom name them.
+_FIRST_CODE = 0xDB80  # High surrogates of private-use characters, which JSON escapes seldom name.
 _SURROGATE = re.compile(f"[{SURROGATES}]")
 
 
 def looks_like_marker(spelling: str) -> bool:
-    """Added tokens also include plain words, runs of spaces and runs of punctuation."""
+    """Return whether an added token mixes letters and punctuation, as delimiters do.
+
+    Other added tokens are plain words, runs of spaces or runs of punctuation.
+    """
     has_letter = any(character.isalpha() for character in spelling)
     return has_letter and re.search(r"[^\w\s▁]", spelling) is not None
 
 
 def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
-    """The control tokens, and the added tokens that may be markers, which a text spells."""
+    """Return the control tokens and delimiter-like added tokens whose strings are in the text."""
     return {
         id_: spelling
         for id_, spelling in tokenizer.added.items()
@@ -33,12 +37,12 @@ def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def strings_of(rows: Iterable[Any]) -> str:
-    """All of the text in rows of the tables in dialects.py."""
+    """Join every string in some `Dialect` and `Reasoning` rows, one on each line."""
     return "\n".join(_strings(tuple(rows)))
 
 
 class Markers:
-    """A code for each of some tokens. Text with codes in place of spellings is "marked"."""
+    """Converts between plain text and marked text, where each delimiter token is one character."""
 
     def __init__(self, spellings: Mapping[int, str], special_ids: Iterable[int] = ()) -> None:
         self.codes = {id_: chr(_FIRST_CODE + rank) for rank, id_ in enumerate(spellings)}
@@ -52,26 +56,33 @@ class Markers:
 
     @classmethod
     def of(cls, rows: Iterable[Any], tokenizer: Tokenizer) -> "Markers":
-        """For the tokens that some dialects and ways of reasoning use."""
+        """Build Markers from the delimiter tokens of some `Dialect` and `Reasoning` rows."""
         return cls(tokens_in(strings_of(rows), tokenizer), tokenizer.special)
 
     def mark(self, text: str) -> str:
+        """Replace each delimiter token's string with its one-character code."""
         return self._pattern.sub(lambda match: self._code_of[match[0]], text)
 
     def spell(self, marked: str) -> str:
-        """Any other surrogate, which only an escape in JSON can make, becomes U+FFFD."""
+        """Replace each delimiter token's one-character code with the token's string.
+
+        Any other surrogate, which only a JSON escape can produce, becomes U+FFFD.
+        """
         return _SURROGATE.sub("\ufffd", marked.translate(self._spellings))
 
     def visible(self, marked: str) -> str:
-        """As `spell`, but without control tokens."""
+        """Return the text to show a user: control tokens are dropped, other tokens spelt out."""
         return marked if marked.isascii() else marked.translate(self._visible)
 
     def has_token(self, marked: str) -> bool:
+        """Return whether the text holds the code of any delimiter token."""
         return not self.ids.keys().isdisjoint(marked)
 
     def has_control_token(self, marked: str) -> bool:
-        """A model writes a control token only as a marker. Other added tokens are also its way to
-        write their spelling, as when it explains `<think>` tags.
+        """Return whether the text holds the code of a control (special) token.
+
+        A model writes a control token only as a delimiter. It may write other added tokens as
+        prose, as when it explains `<think>` tags.
         """
         return not self._special.isdisjoint(marked)
 

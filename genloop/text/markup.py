@@ -1,4 +1,7 @@
-"""Splitting a model's marked text, as it comes, into its answer, reasoning and tool calls."""
+"""Splits a model's streamed output into its answer, reasoning and tool calls.
+
+The input is marked text, in which each delimiter token is one character: see markers.py.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,18 +16,24 @@ from genloop.text.tool_calls.scanner import OpenStringError
 # Why no more text will come: the model chose to stop, or a limit or the caller cut it short.
 Ending = Literal["stop", "cut"] | None
 
-State = Literal["answer", "reasoning", "header", "call", "labelled"]
+_Section = Literal["answer", "reasoning", "header", "call", "labelled"]
 
 
 @dataclass
 class Piece:
+    """The answer text, reasoning and tool calls that one more piece of output completed."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int, str | None]:
-    """Where the first marker begins. With no marker: where what may yet become one begins."""
+    """Return the position of the earliest of `markers` in the text, and that marker.
+
+    If none is found, return the length of the text and None. Unless `final`, a tail that could
+    still grow into a marker counts too, and its position is returned with None.
+    """
     whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
     at, _, marker = min(whole, default=(len(text), 0, None))
     if not final:
@@ -36,25 +45,30 @@ def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int,
 
 
 @dataclass
-class _Block:
-    """A block of calls that has begun. Its text is the markup's held text."""
+class _CallBlock:
+    """A block of tool calls that has begun and not yet ended. The parser buffers its text."""
 
     start: str  # Its opener, or else the text that began it.
-    is_draft: bool  # It is inside reasoning, where a model may only be planning a call.
+    is_tentative: bool  # It is inside reasoning, where the model may only be considering a call.
     searched: int = 0  # No marker that ends it begins before this position.
 
 
-class Markup:
-    """The result never depends on how the text is cut. What is not a valid call stays text.
+class MarkupParser:
+    """A streaming parser that splits output into answer text, reasoning and tool calls.
+
+    The result never depends on how the text is cut into pieces. An invalid call stays text.
 
     A boundary is the start of the answer, or the end of its reasoning or of a call. Some markers
-    count only there, since elsewhere they may be plain text.
+    count only at a boundary, since elsewhere they may be plain text.
     """
 
     def __init__(
         self, reasoning: Reasoning, calls: CallParser, markers: Markers, is_constrained: bool
     ) -> None:
-        """In a constrained answer, a call counts only at a boundary."""
+        """Set `is_constrained` if a grammar constrains the answer.
+
+        Only a boundary can then open a call, since the grammar's strings may contain an opener.
+        """
         self._calls = calls
         self._markers = markers
         opener = markers.mark(reasoning.opener)
@@ -83,55 +97,58 @@ class Markup:
         # Text without any of these needs no search.
         self._initials = {m[0] for m in self._in_answer | self._in_reasoning} | set(markers.ids)
 
-        self.state: State = "answer"
+        self.section: _Section = "answer"
         self.is_done = False  # The one call that was allowed has been read.
-        self._block = _Block("", False)
+        self._block = _CallBlock("", False)
         self._held = ""  # Text that may yet prove to be a marker or a call.
         self._space = ""  # White space that is dropped if a marker follows it.
         self._is_boundary = True
         self._trims = False  # Leading white space belongs to the marker before it.
-        self._shown_openers = 0  # Of reasoning, as text. Their closers are text too.
+        self._shown_openers = 0  # Openers of reasoning shown as text. Their closers are shown too.
         self.awaits_thought = False  # The prompt asks for reasoning, and none has begun.
 
     def resume(self, text: str, is_mid_answer: bool) -> None:
-        """Follow the end of the prompt, which may leave reasoning or a call open."""
+        """Parse the prompt's end, so as to continue any reasoning or call that it left open."""
         self.feed(text)
         self._space, self.is_done = "", False
-        if self.state == "answer":
+        if self.section == "answer":
             self._trims, self._is_boundary = False, not is_mid_answer
             if not self._markers.has_token(self._held) and self._held not in self._openers:
                 self._held = ""
 
     @property
     def is_reasoning(self) -> bool:
-        """Whether a thought is open, even if its label is yet to come."""
-        return self.state == "reasoning" or self._held in self._openers
+        """Whether the output is inside reasoning, or has just produced reasoning's opener."""
+        return self.section == "reasoning" or self._held in self._openers
 
     def feed(self, text: str, ending: Ending = None) -> Piece:
+        """Parse more marked text, and return what it completes. The last call gives `ending`."""
         is_plain = not (self._held or ending) and self._initials.isdisjoint(text)
-        if is_plain and self.state == "answer" and not self._is_boundary:
+        if is_plain and self.section == "answer" and not self._is_boundary:
             return Piece(text)
         piece = Piece()
-        if is_plain and self.state == "reasoning":
+        if is_plain and self.section == "reasoning":
             self._reason(text, piece)
             return piece
         self._held += text
         while not self.is_done and self._read(piece, ending):
             pass
-        if ending and self.state == "answer":
+        if ending and self.section == "answer":
             piece.text += self._space
             self._space = ""
         return piece
 
     def _read(self, piece: Piece, ending: Ending) -> bool:
-        """Consume what can be of the held text, and say whether there may be more."""
-        if self.state == "answer":
+        """Consume some of the buffered text, and return whether more might be consumed."""
+        if self.section == "answer":
             return self._read_answer(piece, ending)
-        if self.state == "reasoning":
+        if self.section == "reasoning":
             return self._read_reasoning(piece, ending)
-        if self.state == "labelled":
+        if self.section == "labelled":
             return self._read_labelled(piece, ending)
-        return self._read_call(piece, ending) if self.state == "call" else self._read_header(ending)
+        return (
+            self._read_call(piece, ending) if self.section == "call" else self._read_header(ending)
+        )
 
     def _read_answer(self, piece: Piece, ending: Ending) -> bool:
         if self._is_boundary:
@@ -158,21 +175,26 @@ class Markup:
         if marker == self._closer:
             self._enter("answer")
         elif marker in self._calls.opened_by:
-            self.state = "call"
-            self._block = _Block(marker, is_draft=not self._markers.has_control_token(marker))
-            if not self._block.is_draft:
+            self.section = "call"
+            self._block = _CallBlock(
+                marker, is_tentative=not self._markers.has_control_token(marker)
+            )
+            if not self._block.is_tentative:
                 self._space = ""
         return marker is not None
 
     def _read_labelled(self, piece: Piece, ending: Ending) -> bool:
-        """After a label with no opener. Unless a thought is due, only a closer shows it is one."""
+        """Decide whether a label such as "thought", written with no opener, began reasoning.
+
+        It did if the prompt asked for reasoning, or if reasoning's closer follows.
+        """
         if self.awaits_thought or self._closer in self._held:
             self._enter("reasoning")
         elif ending:
-            self.state = "answer"
+            self.section = "answer"
             self._begin_text(piece)
             piece.text += self._bare_label or ""
-        return self.state != "labelled"
+        return self.section != "labelled"
 
     def _read_header(self, ending: Ending) -> bool:
         _, end, rest = self._held.partition(self._header_end)
@@ -185,8 +207,8 @@ class Markup:
 
     def _read_call(self, piece: Piece, ending: Ending) -> bool:
         block = self._block
-        if block.is_draft:
-            return self._read_draft(piece, ending)
+        if block.is_tentative:
+            return self._read_tentative_call(piece, ending)
         while True:
             at, end = first_marker(self._held[block.searched :], self._in_call, bool(ending))
             block.searched += at
@@ -207,17 +229,17 @@ class Markup:
             self._accept(calls, piece)
             return True
 
-    def _read_draft(self, piece: Piece, ending: Ending) -> bool:
-        """A call inside reasoning counts only if the model then stops, with the reasoning open."""
+    def _read_tentative_call(self, piece: Piece, ending: Ending) -> bool:
+        """Read a call inside reasoning. It counts only if the model stops with reasoning open."""
         block = self._block
         if self._closer not in self._held:
             if not ending:
                 return False
             at, end = first_marker(self._held, self._in_call, True)
             if ending == "stop" and self._is_call(self._held[:at], end):
-                block.is_draft, self._space = False, ""
+                block.is_tentative, self._space = False, ""
                 return True
-        self.state = "reasoning"
+        self.section = "reasoning"
         self._reason(self._markers.spell(block.start), piece)
         return True
 
@@ -228,17 +250,17 @@ class Markup:
             return False
 
     def _follow(self, marker: str, piece: Piece) -> None:
-        """Act on the marker with which the held text begins, in the answer."""
+        """Consume the marker at the start of the buffered text, and enter the section it opens."""
         if marker in self._calls.begun_by:
-            self.state, self._block = "call", _Block(marker, False)
+            self.section, self._block = "call", _CallBlock(marker, False)
             return
         self._held = self._held[len(marker) :]
         if marker in self._calls.opened_by:
-            self.state, self._block = "call", _Block(marker, False)
+            self.section, self._block = "call", _CallBlock(marker, False)
         elif marker in self._openers:
             self._enter("reasoning")
         elif marker == self._bare_label:
-            self.state = "labelled"
+            self.section = "labelled"
         elif marker == self._header_start:
             self._enter("header")
         elif marker == self._closer and self._shown_openers:
@@ -247,8 +269,8 @@ class Markup:
         else:
             self._is_boundary = True
 
-    def _enter(self, state: State) -> None:
-        self.state, self._space, self._trims, self._is_boundary = state, "", True, True
+    def _enter(self, section: _Section) -> None:
+        self.section, self._space, self._trims, self._is_boundary = section, "", True, True
         self.awaits_thought = False
 
     def _accept(self, calls: list[ToolCall], piece: Piece) -> None:
@@ -257,7 +279,7 @@ class Markup:
         self._enter("answer")
 
     def _refuse_block(self, piece: Piece) -> None:
-        """Give the block back as text, up to the first marker that could have ended it."""
+        """Emit an invalid call as answer text, up to the first marker that could have ended it."""
         start = self._block.start
         if start in self._calls.opened_by:
             at, end = first_marker(self._held, self._in_call, True)
@@ -265,7 +287,7 @@ class Markup:
             text = start + self._held[:at]
         else:
             at, text = 1, self._held[:1]
-        self._held, self.state = self._held[at:], "answer"
+        self._held, self.section = self._held[at:], "answer"
         self._begin_text(piece)
         piece.text += self._markers.spell(text)
 
@@ -278,7 +300,7 @@ class Markup:
         piece.text += self._markers.visible(text)
 
     def _reason(self, text: str, piece: Piece) -> None:
-        """White space at either end of reasoning belongs to its markers."""
+        """Add text to the piece's reasoning, dropping white space at the reasoning's two ends."""
         text = self._markers.visible(text)
         text = self._space + (text.lstrip() if self._trims else text)
         self._trims &= not text

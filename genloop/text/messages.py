@@ -1,15 +1,16 @@
-"""Checking messages in the OpenAI form, and putting them as chat templates take them."""
+"""Validates chat messages in OpenAI's form, and normalises them for chat templates."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from genloop.text.templates.template import Message
 from genloop.text.tool_calls.scanner import parse_json
 from genloop.text.tool_calls.tools import json_copy
 from genloop_models.errors import ArgumentError, TooLongError
 from genloop_models.package.media import ENCODERS, MediaKind
+
+Message = dict[str, Any]  # In OpenAI's form. Its parts, and tools, are dicts of this type too.
 
 MAX_MESSAGES = 4096
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates disagree on the name.
@@ -34,7 +35,10 @@ class Media(NamedTuple):
 
 
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
-    """Copies of the messages, in which each image or clip is a bare part, and those in order."""
+    """Validate messages, and return copies in one standard form, with their media in order.
+
+    In the copies, each image or audio clip is a bare part, such as `{"type": "image"}`.
+    """
     if len(messages) > MAX_MESSAGES:
         raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
     media: list[Media] = []
@@ -42,22 +46,23 @@ def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
     return link_results(normalised), media
 
 
-def steps(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message, with the results of tools that follow it."""
+def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Yield each message together with the tool results that directly follow it."""
     starts = [i for i, message in enumerate(messages) if i == 0 or message["role"] != "tool"]
     for start, end in pairwise([*starts, len(messages)]):
         yield messages[start], messages[start + 1 : end]
 
 
 def link_results(messages: list[Message]) -> list[Message]:
-    """Give every call an id, and every result its call's id and name. This changes the messages.
+    """Give every tool call an id, and every result its call's id and name, in place.
 
-    Results are put in the order of their calls, which is all that many templates show of the link.
-    A result with no id answers the first call of its name, or of any name, that has no result.
+    Return the messages with results in the order of their calls, because many templates link the
+    two only by order. A result with no id answers the first unanswered call of its name, or else of
+    any name.
     """
     linked: list[Message] = []
     calls: dict[str, Message] = {}
-    for message, results in steps(messages):
+    for message, results in with_results(messages):
         own = message.get("tool_calls", [])
         for index, call in enumerate(own):
             call["id"] = call.get("id") or f"call_{len(linked)}_{index}"
@@ -79,7 +84,7 @@ def link_results(messages: list[Message]) -> list[Message]:
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """Begin normalised messages with a system prompt, in one message with any that they have."""
+    """Put a system prompt first, merged with the system message if the messages begin with one."""
     if not system:
         return messages
     first, *rest = messages
@@ -89,7 +94,7 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 
 
 def joined(first: Any, second: Any) -> Any:
-    """Two contents, each text or a list of parts, as one."""
+    """Concatenate two message contents, each a string or a list of parts."""
     if not (first and second):
         return first or second
     if isinstance(first, str) and isinstance(second, str):
@@ -102,10 +107,10 @@ def as_parts(content: Any) -> list[Message]:
 
 
 def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
-    """Put media that were given beside the messages into them.
+    """Return the messages with the images and audio clips that were passed separately inserted.
 
-    Each kind fills its bare parts, as in transformers. Otherwise it goes before the text of the
-    last message from the user, with images first.
+    Media fill bare parts such as `{"type": "image"}`, as in transformers, if their numbers match.
+    Otherwise they go before the text of the user's last message, with images first.
     """
     for kind in reversed(ENCODERS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
@@ -134,7 +139,10 @@ def _with_parts(messages: Sequence[Any], parts: list[Message], kind: MediaKind) 
 
 
 def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
-    """For templates that take only text as content. Media become their placeholders' spellings."""
+    """Join a message's parts into one string, for templates that take only text.
+
+    Each image or audio clip becomes the string of its placeholder token.
+    """
     if isinstance(message["content"], str):
         return message
     texts = (part.get("text", placeholders.get(part["type"], "")) for part in message["content"])
@@ -142,7 +150,10 @@ def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
 
 
 def has_parts(message: Mapping[str, Any]) -> bool:
-    """A tool's reply may be any JSON, so there a list must prove that it is one of parts."""
+    """Return whether a message's content is a list of parts.
+
+    A tool's result may be any JSON, so its list counts only if every item has a known part type.
+    """
     if not isinstance(content := message.get("content"), list | tuple):
         return False
     kinds = [part.get("type") if isinstance(part, Mapping) else None for part in content]
@@ -229,7 +240,10 @@ def _call(call: object, where: str) -> Message:
 
 
 def _arguments(given: object, where: str) -> Message:
-    """Templates need an object. Text that is not one, as when it was cut off, is put in one."""
+    """Return a call's arguments as a dict, which templates need.
+
+    Text that is not a JSON object, as when it was cut off, goes under `unparsed_arguments`.
+    """
     if isinstance(given, dict):
         return given
     if not isinstance(given, str):

@@ -1,4 +1,4 @@
-"""Prompts of an exact length, for benchmarks and checks."""
+"""Makes prompts of an exact number of tokens, for benchmarks and checks."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ PASSAGE = (
 def text_prompt(
     encode: Callable[[str], list[int]], length: int, template: str = "{input}"
 ) -> list[int]:
-    """The passage, repeated and cut to fit inside the template."""
+    """Return `length` tokens of prose: `PASSAGE`, repeated, in place of the template's {input}."""
     before, after = (encode(part) if part else [] for part in template.split("{input}"))
     passage = encode(PASSAGE)
     body = passage * (length // len(passage) + 1)
@@ -24,6 +24,6 @@ def text_prompt(
 
 
 def random_prompt(vocab_size: int, length: int, seed: int) -> list[int]:
-    """From the middle of the vocabulary: control and image tokens lie at its ends."""
+    """Return random ids from the middle of the vocabulary, since special tokens lie at its ends."""
     ids = np.random.default_rng(seed).integers(vocab_size // 4, vocab_size * 3 // 4, length)
     return [int(id_) for id_ in ids]

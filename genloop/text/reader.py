@@ -1,21 +1,22 @@
-"""Reading generated tokens as they come: whole characters, markers and stop strings."""
+"""Decodes generated tokens one at a time into whole characters, and applies stop strings."""
 
 import codecs
 from collections.abc import Sequence
 
 from genloop.text.markers import Markers
-from genloop.text.markup import Ending, Markup, Piece, first_marker
+from genloop.text.markup import Ending, MarkupParser, Piece, first_marker
 from genloop.text.tokenizer import Tokenizer
 
 
 class StopStrings:
-    """Ends at the first stop string to be completed, however the text is cut into pieces."""
+    """Cuts streamed text at the first stop string to be completed, however the text is split."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self.found: str | None = None
 
     def feed(self, text: str, final: bool = False) -> str:
+        """Return the text that is safe to emit, and hold back what may begin a stop string."""
         if self.found or not self._stops:
             return "" if self.found else text
         text = self._held + text
@@ -30,15 +31,18 @@ class StopStrings:
 
 
 class MarkedDecoder:
-    """Turns tokens into marked text. It holds back the bytes of a character that is not whole."""
+    """A streaming detokenizer that emits each delimiter token as its one-character code.
+
+    It holds back the bytes of an incomplete UTF-8 character.
+    """
 
     def __init__(self, tokenizer: Tokenizer, markers: Markers, stops: Sequence[str] = ()) -> None:
-        """Control tokens give no text, unless they are markers or stop strings."""
+        """Hide control tokens, except those that are among `markers` or `stops`."""
         self._tokenizer = tokenizer
         hidden = {id_: "" for id_, spelling in tokenizer.special.items() if spelling not in stops}
         self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self.strips_space = False  # From the next token that has text.
+        self.strips_space = False  # Drop a leading space from the next token that has text.
 
     def decode(self, token_id: int | None, final: bool = False) -> str:
         replacement = self._replacements.get(token_id)
@@ -51,9 +55,14 @@ class MarkedDecoder:
 
 
 class Reader:
-    """Reads one answer. With no markup, all of its text is the answer."""
+    """Turns one answer's tokens into text, reasoning and tool calls, as they are generated.
 
-    def __init__(self, decoder: MarkedDecoder, markup: Markup | None, stops: Sequence[str]) -> None:
+    If `markup` is None, all of the output is answer text.
+    """
+
+    def __init__(
+        self, decoder: MarkedDecoder, markup: MarkupParser | None, stops: Sequence[str]
+    ) -> None:
         self._decoder = decoder
         self._markup = markup
         self._stops = StopStrings(stops)
@@ -68,6 +77,7 @@ class Reader:
         return self._stops.found
 
     def read(self, token_id: int | None, ending: Ending = None) -> Piece:
+        """Return what one more token adds to the answer. Pass None to end it without a token."""
         final = ending is not None
         text = self._decoder.decode(token_id, final)
         if self._markup is None:

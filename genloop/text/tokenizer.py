@@ -1,4 +1,4 @@
-"""One tokenizer interface over tokenizers 0.2x and 1.x, with each token's exact bytes."""
+"""Wraps versions 0.2x and 1.x of the tokenizers library, and gives each token's exact bytes."""
 
 import re
 import threading
@@ -25,8 +25,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """A model's tokenizer.json. `added` and `special` map added and control tokens to strings."""
+
     def __init__(self, folder: Path, vocab_size: int, listed: object = None) -> None:
-        """`listed` is `added_tokens_decoder` from tokenizer_config.json, which may add tokens."""
+        """Load tokenizer.json, and add any tokens that only `listed` has.
+
+        `listed` is `added_tokens_decoder` from tokenizer_config.json.
+        """
         self._path, self.vocab_size = folder / FILE, vocab_size
         source = read_text(folder, FILE)
         try:
@@ -47,7 +52,7 @@ class Tokenizer:
         self.special = {id_: self.added[id_] for id_, token in added.items() if token.special}
         self._bytes: dict[int, bytes] = {}
         self._size = ready.get_vocab_size(with_added_tokens=False)
-        self._check_fit()
+        self._check_vocab_size()
         for id_, token in more.items():
             if (given := ready.token_to_id(token.content)) != id_:
                 warn(
@@ -57,13 +62,13 @@ class Tokenizer:
                 break
 
     def encode(self, text: str) -> list[int]:
-        """The spelling of an added token becomes that token. No BOS is added."""
+        """Encode text, in which an added token's string becomes that token. No BOS is added."""
         return self._encode(text, False)
 
     def encode_plain(
         self, text: str, avoided: Mapping[int, str], is_start: bool = True
     ) -> list[int]:
-        """The spellings of control tokens, and of the `avoided` ones, stay text.
+        """Encode text without producing any control token, or any token in `avoided`.
 
         Some tokenizers put a space before a text. They do not if `is_start` is false.
         """
@@ -85,12 +90,12 @@ class Tokenizer:
         return self._inner.id_to_token(token_id) or ""
 
     def leading_ids(self) -> list[int]:
-        """What the tokenizer itself puts before a text."""
+        """Return the tokens, such as BOS, that the tokenizer's own settings put before a text."""
         bare, framed = self._encode("a", False), self._inner.encode("a").ids
         return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds to a text. It may be part of a character."""
+        """Return the bytes that a token adds to a text, which may be part of a character."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self.find_bytes(token_id)
         return self._bytes[token_id]
@@ -101,7 +106,10 @@ class Tokenizer:
         return text.removeprefix(" ") if self.strips_first_space else text
 
     def decode_quickly(self, ids: Sequence[int]) -> str:
-        """For searching many tokens once. Bytes that are no character may spoil those near them."""
+        """Decode many tokens in one call of the library, for searching the text.
+
+        Unlike in `decode`, invalid UTF-8 may garble the characters near it.
+        """
         return self._decode([id_ for id_ in ids if id_ < self._size])
 
     @cached_property
@@ -110,6 +118,7 @@ class Tokenizer:
         return word is not None and self._decode([word]) == "a"
 
     def find_bytes(self, token_id: int) -> bytes:
+        """Compute what `token_bytes` returns, without caching it."""
         spelling = self.added.get(token_id) or self.spelling(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
@@ -134,7 +143,7 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
     def _ready(self, loaded: Any) -> Any:
-        """The library's tokenizer, ready to encode, with no padding and no truncation."""
+        """Return the library's tokenizer ready to encode, with padding and truncation off."""
         if self._is_compiled:
             loaded.padding = loaded.truncation = None
             return loaded.compile()
@@ -149,7 +158,7 @@ class Tokenizer:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
     def _encode_inner(self, text: str) -> list[int]:
-        """Plain text that goes on from other text, and so gets no space before it."""
+        """Encode plain text that continues other text, and so must get no leading space."""
         if not self._adds_first_space:
             return self._encode(text, True)
         return self._encode("\n" + text, True)[len(self._encode("\n", True)) :]
@@ -170,7 +179,7 @@ class Tokenizer:
             self._inner.encode_special_tokens = plain
             return list(self._inner.encode(text, add_special_tokens=False).ids)
 
-    def _check_fit(self) -> None:
+    def _check_vocab_size(self) -> None:
         # Added tokens may lie beyond a text-only model, and models pad their vocabularies.
         size = self._size
         fact = f"{self._path} has {size:,} tokens and the model {self.vocab_size:,}"
@@ -184,7 +193,7 @@ class Tokenizer:
 
 
 def _listed(entries: object) -> dict[int, Any]:
-    """The well-formed tokens of an `added_tokens_decoder`, in the order of their ids."""
+    """Return the well-formed tokens of an `added_tokens_decoder`, sorted by id."""
     tokens = {}
     for key, entry in entries.items() if isinstance(entries, dict) else ():
         match entry:

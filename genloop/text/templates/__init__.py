@@ -1,1 +1,4 @@
-"""Renders messages and tools through a model's chat template."""
+"""Renders messages and tools through a model's chat template.
+
+To "probe" a template is to render a made-up conversation, and see what the template does with it.
+"""

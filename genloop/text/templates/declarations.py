@@ -1,15 +1,16 @@
-"""Getting the whole of each tool's schema to the model.
+"""Makes sure that all of each tool's schema reaches the prompt.
 
-Most templates print a schema as JSON, and get it as it is. Others, such as Gemma-4's, print only
-some keywords. They get a plain form of it, and what they would still leave out joins the tool's
-description.
+Most templates print a schema as JSON, and get it unchanged. Others, such as Gemma-4's, print only
+some keywords. Those get a simplified schema, and what they would still leave out is appended to the
+tool's description.
 """
 
 import json
 from functools import cache, cached_property
 from typing import Any
 
-from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.messages import Message
+from genloop.text.templates.template import ChatTemplate
 from genloop.text.tool_calls.schemas import (
     Schema,
     inline_references,
@@ -18,7 +19,7 @@ from genloop.text.tool_calls.schemas import (
     with_one_type,
 )
 
-# The way from the parameters to a schema inside them: "properties" or "items" for each step.
+# The path from a tool's parameters to a schema inside them: "properties" or "items" at each level.
 Path = tuple[str, ...]
 
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
@@ -46,13 +47,15 @@ _DEEPEST_PROBE = 3
 
 
 class Declarations:
+    """Rewrites tool schemas for one template, after probing which keywords it prints."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._prints_keyword = cache(self._probe_keyword)
         self._prints_property = cache(self._probe_property)
 
-    def fit(self, tool: Message) -> Message:
-        """The tool as the template should be given it."""
+    def adapt(self, tool: Message) -> Message:
+        """Return the tool in a form from which the template prints all of its schema."""
         if self._prints_json:
             return tool
         function = tool["function"]
@@ -62,10 +65,10 @@ class Declarations:
         if unprinted := self._unprinted(parameters, ()):
             rest = json.dumps(unprinted, ensure_ascii=False)
             description = f"{description} Its parameters also follow this schema: {rest}".lstrip()
-        fitted: Message = {"description": description}
+        adapted: Message = {"description": description}
         if function.get("parameters") or not self._takes_no_parameters:
-            fitted["parameters"] = parameters
-        return tool | {"function": function | fitted}
+            adapted["parameters"] = parameters
+        return tool | {"function": function | adapted}
 
     @cached_property
     def _prints_json(self) -> bool:
@@ -78,7 +81,7 @@ class Declarations:
         return bool(self._render(None))
 
     def _unprinted(self, schema: Schema, path: Path) -> Schema:
-        """The part of a schema that the template does not print."""
+        """Return the part of a schema that the template does not print."""
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_DEEPEST_PROBE]
         unprinted = {
@@ -103,7 +106,7 @@ class Declarations:
         return unprinted
 
     def _probe_keyword(self, path: Path, kind: str, keyword: str) -> bool:
-        """Whether a keyword makes any difference to the prompt."""
+        """Return whether adding this keyword to a schema changes the rendered prompt."""
         plain: Schema = {"type": kind}
         if kind in ("object", "array"):
             plain = _inside(("properties" if kind == "object" else "items",), {"type": "string"})
@@ -130,7 +133,7 @@ def _probed_as(keyword: str) -> str:
 
 
 def _inside(path: Path, schema: Schema) -> Schema:
-    """Parameters that have the schema at the end of the path."""
+    """Wrap a schema in objects and arrays, so that it lies at the end of `path`."""
     for step in reversed(path):
         if step == "items":
             schema = {"type": "array", "items": schema}
@@ -140,6 +143,9 @@ def _inside(path: Path, schema: Schema) -> Schema:
 
 
 def _with_properties(schema: Schema) -> Schema:
-    """Gemma-4's template takes an object's keywords for its properties if it lists none."""
+    """Give every object schema a `properties` key, even an empty one.
+
+    Without it, Gemma-4's template mistakes the object's keywords for its properties.
+    """
     schema = map_children(schema, _with_properties)
     return {"properties": {}} | schema if schema.get("type") == "object" else schema

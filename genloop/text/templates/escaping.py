@@ -1,4 +1,4 @@
-"""Keeping the spellings of markers in messages as text, while the template's own stay tokens."""
+"""Stops text in messages from becoming control tokens, while the template's own stay tokens."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,15 @@ from genloop.text.tokenizer import Tokenizer
 from genloop_models.errors import ArgumentError
 
 # Unicode's noncharacters, which are set aside for internal use.
-_MARKS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+_SENTINELS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
 class Escaper:
-    """A mark breaks each spelling before rendering, and is taken out again before encoding."""
+    """Keeps a string such as `<|im_end|>` in a message from being encoded as that token.
+
+    `escape` inserts a sentinel character into each such string before rendering. `encode` then
+    removes the sentinels, and encodes those strings as plain text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, markers: Mapping[int, str]) -> None:
         self._tokenizer = tokenizer
@@ -24,20 +28,25 @@ class Escaper:
         self._longest = max(map(len, self._ids), default=0)
 
     @staticmethod
-    def choose_mark(values: object) -> str:
+    def choose_sentinel(values: object) -> str:
+        """Return a Unicode noncharacter that occurs nowhere in the values."""
         text = ascii(values)
-        for mark in _MARKS:
-            if ascii(mark)[1:-1] not in text:
-                return mark
+        for sentinel in _SENTINELS:
+            if ascii(sentinel)[1:-1] not in text:
+                return sentinel
         raise ArgumentError(
             "The messages use every noncharacter from U+FDD0 to U+FDEF. Remove one."
         )
 
-    def escape(self, value: Any, mark: str) -> Any:
+    def escape(self, value: Any, sentinel: str) -> Any:
+        """Copy a JSON value, with the sentinel inserted into each delimiter token's string."""
         if isinstance(value, dict):
-            return {self.escape(key, mark): self.escape(item, mark) for key, item in value.items()}
+            return {
+                self.escape(key, sentinel): self.escape(item, sentinel)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self.escape(item, mark) for item in value]
+            return [self.escape(item, sentinel) for item in value]
         if not isinstance(value, str):
             return value
         # An unfinished spelling could be completed by the text that the template puts next.
@@ -50,12 +59,15 @@ class Escaper:
         cuts = sorted(
             {at + 1 for at in (*(m.start() for m in self._starts.finditer(value)), *tails)}
         )
-        return mark.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, len(value)], strict=True))
+        return sentinel.join(
+            value[a:b] for a, b in zip([0, *cuts], [*cuts, len(value)], strict=True)
+        )
 
-    def encode(self, text: str, mark: str) -> list[int]:
+    def encode(self, text: str, sentinel: str) -> list[int]:
+        """Encode a rendered prompt, in which only unbroken delimiters become their tokens."""
         ids, pending = [], ""
         for index, piece in enumerate(self._whole.split(text)):
-            bare = piece.replace(mark, "")
+            bare = piece.replace(sentinel, "")
             if index % 2 == 0 and self._whole.search(bare):
                 ids += self._tokenizer.encode(pending)
                 ids += self._tokenizer.encode_plain(bare, self._markers)

@@ -1,59 +1,142 @@
-"""Choosing the least change to a history with which a template prints it properly.
+"""Finds the smallest change to a chat history with which a template prints it properly.
 
 Properly means three things, in order of importance: all of the history is printed, the prompt ends
 where the model is to speak, and each answer is in the order in which a model writes one.
 
-The choice is made on an outline: a short history of the same shape, in which each text is a word of
-its own. Where those words are in the rendered outline shows what the template does with each part.
+The repairs in repairs.py are tried on a probe history: a short one with the same shape as the real
+one, in which each text is a unique word. Where those words appear in the output shows what the
+template does with each part.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, lru_cache, partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
+from genloop.text.messages import REASONING_KEYS, Message, link_results, with_results
 from genloop.text.templates import repairs
-from genloop.text.templates.outlines import (
-    ANSWER,
-    CALL,
-    QUESTION,
-    RESULT,
-    Outline,
-    Shape,
-    shapes_of,
-)
 from genloop.text.templates.probes import PROBE_TOOL, CallFormat
-from genloop.text.templates.splicing import Render, Splicer
-from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.templates.repairs import PreambleInserter, Render
+from genloop.text.templates.template import ChatTemplate
 from genloop.text.tool_calls.dialects import Reasoning
 from genloop_models.errors import ArgumentError
 
 Repair = Callable[[list[Message]], list[Message]]
 
 
-class _Fit(NamedTuple):
-    """A way to give a history to a template."""
+class _MessageShape(NamedTuple):
+    """The features of a message that decide how a template treats it."""
+
+    role: str
+    has_content: bool = True
+    has_reasoning: bool = False
+    calls: int = 0
+
+    @classmethod
+    def of(cls, message: Message) -> "_MessageShape":
+        role, calls = message["role"], len(message.get("tool_calls", ()))
+        has_content = bool(message["content"]) or role == "tool"  # Even an empty result must show.
+        return cls(role, has_content, "reasoning" in message, calls)
+
+
+_QUESTION, _ANSWER, _RESULT = (
+    _MessageShape("user"),
+    _MessageShape("assistant"),
+    _MessageShape("tool"),
+)
+_CALL = _MessageShape("assistant", has_content=False, calls=1)
+
+_Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after it.
+
+
+def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
+    """Return the messages' shapes without repeated turns and calls, so that probes stay short."""
+    turns: list[list[_Exchange]] = [[]]
+    for message, results in with_results(messages):
+        if message["role"] == "user":
+            turns.append([])
+        turns[-1].append(tuple(map(_MessageShape.of, (message, *results))))
+    opening, *rest = map(_without_repeated_calls, turns)
+    kept = [opening, *dict.fromkeys(rest[:-1]), *rest[-1:]]
+    return tuple(shape for turn in kept for exchange in turn for shape in exchange)
+
+
+def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
+    """Drop a turn's repeated tool calls, but keep its last exchange, which ends the prompt."""
+    kept: list[_Exchange] = []
+    for exchange in turn[:-1]:
+        if not (exchange[0].calls and exchange in kept):
+            kept.append(exchange)
+    return (*kept, *turn[-1:])
+
+
+class _ProbeHistory:
+    """A made-up history with the given message shapes, in which each text is a unique word."""
+
+    def __init__(self, shapes: Iterable[_MessageShape]) -> None:
+        self._numbers = count()
+        self._required: list[str] = []  # The words that must be printed: all but the reasoning.
+        self._answers: list[list[str]] = []  # For each: its reasoning, its text and its first call.
+        self.messages = link_results([self._message(shape) for shape in shapes])
+
+    def is_all_in(self, text: str) -> bool:
+        return all(word in text for word in self._required)
+
+    def is_in_order_in(self, text: str) -> bool:
+        """Return whether the text has each answer's reasoning, content and calls in that order."""
+        places = ([text.index(w) for w in words if w in text] for words in self._answers)
+        return all(found == sorted(found) for found in places)
+
+    def _message(self, shape: _MessageShape) -> Message:
+        message: Message = {"role": shape.role, "content": ""}
+        written = []
+        if shape.has_reasoning:
+            written.append(self._word(is_required=False))
+            message |= dict.fromkeys(REASONING_KEYS, written[-1])
+        if shape.has_content:
+            written.append(self._word())
+            message["content"] = written[-1]
+        if shape.calls:
+            values = [self._word() for _ in range(shape.calls)]
+            functions = [{"name": self._word(), "arguments": {"a": value}} for value in values]
+            message["tool_calls"] = [{"type": "function", "function": f} for f in functions]
+            written.append(values[0])
+        self._answers.append(written)
+        return message
+
+    def _word(self, is_required: bool = True) -> str:
+        word = f"w{next(self._numbers)}w"
+        if is_required:
+            self._required.append(word)
+        return word
+
+
+class _RepairSet(NamedTuple):
+    """The repairs to apply to a history before it is rendered."""
 
     repairs: tuple[Repair, ...] = ()
-    splicer: Splicer | None = None
+    inserter: PreambleInserter | None = None
 
 
-class _Faults(NamedTuple):
-    """What is wrong with a rendered outline. As tuples, the lesser of two is the better."""
+class _Defects(NamedTuple):
+    """What is wrong with a rendered probe history, worst first. The lesser tuple is better."""
 
     is_refused: bool
-    drops: bool
-    is_closed: bool
+    drops: bool  # Some text or tool is not printed.
+    is_closed: bool  # The prompt does not end where the model is to speak.
     is_out_of_order: bool
 
 
-class HistoryFitter:
-    """Reasoning is left to the template: most drop that of earlier turns on purpose."""
+class HistoryRepairer:
+    """Renders chat histories, with the fewest repairs that make a template print them whole.
+
+    Reasoning may be lost: most templates drop that of earlier turns on purpose.
+    """
 
     def __init__(self, template: ChatTemplate, call_format: CallFormat, style: Reasoning) -> None:
         self._template = template
         self._format = call_format
-        self._splicer = Splicer.of(call_format, style)
+        self._inserter = PreambleInserter.of(call_format, style)
         calls_as_text = partial(repairs.calls_as_text, dialect=call_format.dialect)
         # In the order in which they are applied, each with a rank: the highest is the last resort.
         self._ranked: list[tuple[Repair, int]] = [
@@ -68,9 +151,9 @@ class HistoryFitter:
             (repairs.alternating, 5),
         ]
         knows_tools = call_format.declares_tools or call_format.prints_calls
-        self._always: list[Repair] = []
+        self._always_applied: list[Repair] = []
         if not knows_tools:
-            self._always = [calls_as_text, repairs.results_from_user]
+            self._always_applied = [calls_as_text, repairs.results_from_user]
         self._choose = lru_cache(maxsize=256)(self._search)
         self._open_ends = cache(self._find_open_ends)
 
@@ -79,98 +162,107 @@ class HistoryFitter:
         messages: list[Message],
         tools: list[Message],
         render: Callable[[list[Message], list[Message]], str],
-        prompts: bool,
+        wants_answer: bool,
     ) -> str:
-        """Call `render` with repaired messages and tools. `prompts` says that an answer follows."""
+        """Repair the messages and tools, and return what `render` makes of them.
+
+        `wants_answer` says that the prompt must end where the model is to speak.
+        """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
             messages = repairs.tools_in_system_prompt(messages, tools, self._format.dialect)
             tools = []
-        for repair in self._always:
+        for repair in self._always_applied:
             messages = repair(messages)
         if has_adjacent_answers(messages) and self._opens_one_of_two_answers:
             messages = repairs.joined_answers(messages)
-        fit, drops = self._choose(shapes_of(messages), bool(tools), uses_tools, prompts)
+        choice, drops = self._choose(_shapes_of(messages), bool(tools), uses_tools, wants_answer)
         if drops:
             raise ArgumentError(
                 "The chat template leaves out some of these messages, however they are put, so the "
                 "model would answer without them. Put them in one message, or send a raw prompt."
             )
-        repaired = _repaired(messages, fit.repairs)
-        return self._print(repaired, fit.splicer, lambda adapted: render(adapted, tools))
+        repaired = _repaired(messages, choice.repairs)
+        return self._print(repaired, choice.inserter, lambda adapted: render(adapted, tools))
 
     def _search(
-        self, shapes: tuple[Shape, ...], has_tools: bool, uses_tools: bool, prompts: bool
-    ) -> tuple[_Fit, bool]:
-        """The best way, and whether the template drops something even so."""
-        outline, tools = Outline(shapes), [PROBE_TOOL] if has_tools else []
-        found: list[tuple[_Faults, _Fit]] = []
-        for fit, messages in self._candidates(outline.messages):
-            text = self._probe(messages, has_tools, prompts, fit.splicer)
-            faults = _Faults(
+        self,
+        shapes: tuple[_MessageShape, ...],
+        has_tools: bool,
+        uses_tools: bool,
+        wants_answer: bool,
+    ) -> tuple[_RepairSet, bool]:
+        """Return the best repairs for these shapes, and whether the template still drops text."""
+        probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if has_tools else []
+        found: list[tuple[_Defects, _RepairSet]] = []
+        for choice, messages in self._repair_sets(probe.messages):
+            text = self._probe(messages, has_tools, wants_answer, choice.inserter)
+            defects = _Defects(
                 is_refused=not text,
-                drops=not (outline.is_all_in(text) and all(_name(t) in text for t in tools)),
-                is_closed=prompts and not text.rstrip().endswith(self._open_ends(has_tools)),
-                is_out_of_order=not outline.is_in_order_in(text),
+                drops=not (probe.is_all_in(text) and all(_name(t) in text for t in tools)),
+                is_closed=wants_answer and not text.rstrip().endswith(self._open_ends(has_tools)),
+                is_out_of_order=not probe.is_in_order_in(text),
             )
-            if not any(faults):
-                return fit, False
+            if not any(defects):
+                return choice, False
             if not (text or found or uses_tools or self._takes_dialogue(messages)):
-                return fit, False  # The turns of a plain chat are the caller's to correct.
-            found.append((faults, fit))
-        faults, fit = min(found, key=lambda pair: pair[0])
-        return fit, faults.drops and not faults.is_refused
+                return choice, False  # The turns of a plain chat are the caller's to correct.
+            found.append((defects, choice))
+        defects, choice = min(found, key=lambda pair: pair[0])
+        return choice, defects.drops and not defects.is_refused
 
-    def _candidates(self, outline: list[Message]) -> Iterator[tuple[_Fit, list[Message]]]:
-        """Each way that gives other messages, with them.
+    def _repair_sets(self, probe: list[Message]) -> Iterator[tuple[_RepairSet, list[Message]]]:
+        """Yield each set of repairs that gives a different history, with that history.
 
-        A repair is tried only when no set of those that rank below it will do.
+        A repair is included only after every set of those that rank below it has been yielded.
         """
         # Other repairs can give `alternating` something to do.
         useful = [
             (repair, rank)
             for repair, rank in self._ranked
-            if repair is repairs.alternating or repair(outline) != outline
+            if repair is repairs.alternating or repair(probe) != probe
         ]
         ranks, tried = sorted(rank for _, rank in useful), []
         for bits in range(1 << len(useful)):
             chosen = tuple(repair for repair, rank in useful if bits >> ranks.index(rank) & 1)
-            if (messages := _repaired(outline, chosen)) not in tried:
+            if (messages := _repaired(probe, chosen)) not in tried:
                 tried.append(messages)
-                yield _Fit(chosen), messages
-                if self._splicer and any(map(repairs.has_text_and_calls, messages)):
-                    yield _Fit(chosen, self._splicer), messages
+                yield _RepairSet(chosen), messages
+                if self._inserter and any(map(repairs.has_text_and_calls, messages)):
+                    yield _RepairSet(chosen, self._inserter), messages
 
     def _takes_dialogue(self, messages: list[Message]) -> bool:
-        """Whether the template accepts these messages once the system's are taken out."""
+        """Return whether the template accepts these messages without the system messages."""
         dialogue = [message for message in messages if message["role"] != "system"]
         return bool(self._template.try_render(dialogue))
 
     def _find_open_ends(self, has_tools: bool) -> tuple[str, ...]:
-        """The ends of a prompt after which the model speaks.
+        """Return the suffixes with which this template ends a prompt when the model is to speak.
 
-        One is the generation prompt. The other follows a tool's result, where Gemma-4's template,
-        for one, goes on with the model's turn and adds nothing.
+        One is the generation prompt. The other follows a tool's result, where templates such as
+        Gemma-4's continue the model's turn and add nothing.
         """
-        asking = Outline([QUESTION]).messages
-        prompt, bare = (self._probe(asking, has_tools, prompts) for prompts in (True, False))
+        asking = _ProbeHistory([_QUESTION]).messages
+        prompt, bare = (
+            self._probe(asking, has_tools, wants_answer) for wants_answer in (True, False)
+        )
         differences = (i for i, (a, b) in enumerate(zip(prompt, bare, strict=False)) if a != b)
         ends = [prompt[next(differences, len(bare)) :].strip()]
-        if not self._always:
-            calling = Outline([QUESTION, CALL, RESULT]).messages
+        if not self._always_applied:
+            calling = _ProbeHistory([_QUESTION, _CALL, _RESULT]).messages
             _, result, end = self._probe(calling, has_tools).rpartition(calling[-1]["content"])
             ends += [end.strip()] if result and end.strip() else []
         return tuple(ends)
 
     @cached_property
     def _opens_one_of_two_answers(self) -> bool:
-        """Whether the template closes an answer and prints the next one outside any turn.
+        """Whether the template prints the second of two adjacent answers outside any turn.
 
-        Gemma-4's did so until July 2026.
+        Gemma-4's templates from before July 2026 do so.
         """
-        messages = Outline([QUESTION, ANSWER, ANSWER]).messages
+        messages = _ProbeHistory([_QUESTION, _ANSWER, _ANSWER]).messages
         asked, first, second = (message["content"] for message in messages)
-        text = self._probe(messages, has_tools=False, prompts=False)
+        text = self._probe(messages, has_tools=False, wants_answer=False)
         between, _, closing = text.partition(first)[2].partition(second)
         opening = text.partition(asked)[2].partition(first)[0]
         return bool(closing.strip()) and between == closing != opening and closing in opening
@@ -179,18 +271,20 @@ class HistoryFitter:
         self,
         messages: list[Message],
         has_tools: bool,
-        prompts: bool = True,
-        splicer: Splicer | None = None,
+        wants_answer: bool = True,
+        inserter: PreambleInserter | None = None,
     ) -> str:
         tools = [PROBE_TOOL] if has_tools else []
-        render = partial(self._template.try_render, tools=tools, add_generation_prompt=prompts)
-        return self._print(messages, splicer, render).lower()
+        render = partial(self._template.try_render, tools=tools, add_generation_prompt=wants_answer)
+        return self._print(messages, inserter, render).lower()
 
-    def _print(self, messages: list[Message], splicer: Splicer | None, render: Render) -> str:
+    def _print(
+        self, messages: list[Message], inserter: PreambleInserter | None, render: Render
+    ) -> str:
         def adapted(given: list[Message]) -> str:
             return render([self._format.adapt(message) for message in given])
 
-        return splicer.render(messages, adapted) if splicer else adapted(messages)
+        return inserter.render(messages, adapted) if inserter else adapted(messages)
 
 
 def has_tool_use(messages: list[Message]) -> bool:

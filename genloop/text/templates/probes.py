@@ -1,4 +1,4 @@
-"""What a chat template shows of its model, found by rendering made-up conversations through it."""
+"""Learns a model's chat format by rendering made-up conversations through its template."""
 
 import hashlib
 import json
@@ -6,13 +6,14 @@ import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 from genloop.results import ToolCall
 from genloop.text.markers import Markers, strings_of, tokens_in
-from genloop.text.messages import REASONING_KEYS
-from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.messages import REASONING_KEYS, Message
+from genloop.text.templates.template import ChatTemplate
 from genloop.text.tokenizer import Tokenizer
 from genloop.text.tool_calls import dialects
 from genloop.text.tool_calls.calls import AS_WRITTEN, CallParser, around_arguments, write_calls
@@ -51,12 +52,12 @@ class CallFormat:
     declares_tools: bool = False
     prints_calls: bool = False
     turn_end: int | None = None  # The token that the template puts after a turn's calls.
-    wants_short_ids: bool = False  # Of nine letters and digits, as Mistral's templates do.
-    wants_text_arguments: bool = False
-    wants_null_content: bool = False  # In a message that has only calls.
+    wants_short_ids: bool = False  # Mistral's templates want call ids of nine letters and digits.
+    wants_text_arguments: bool = False  # As JSON text, in place of a dict.
+    wants_null_content: bool = False  # None, in place of "", in a message that has only calls.
 
     def adapt(self, message: Message) -> Message:
-        """The message, with its calls and ids as the template takes them."""
+        """Return a copy of the message, with its tool calls and ids in the template's form."""
         adapted = dict(message)
         if "tool_call_id" in message:
             adapted["tool_call_id"] = self._id(message["tool_call_id"])
@@ -80,10 +81,45 @@ class CallFormat:
         return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
 
 
-def find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> CallFormat:
-    """Render a call, and take the dialect that reads it back.
+class ChatFormat:
+    """How a model delimits its turns, reasoning and tool calls.
 
-    If none is printed, the dialect is the one whose opener the template or the tokenizer has.
+    Each property is computed on first use, so that loading a model renders no template.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+        self.tokenizer = tokenizer
+        self.template = template
+
+    @cached_property
+    def reasoning(self) -> Reasoning:
+        return _find_reasoning(self.template, self.tokenizer)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return _find_call_format(self.template, self.tokenizer)
+
+    @cached_property
+    def marker_tokens(self) -> dict[int, str]:
+        """The ids and strings of the delimiter tokens, which a message's text must never become."""
+        return _find_markers(self.template, self.tokenizer)
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The token with which the template ends an answer."""
+        return _find_turn_end(self.template, self.tokenizer) if self.template else None
+
+    def ends_turn(self, token: int, has_tools: bool) -> bool:
+        """Return whether the template ends an answer, or a turn of tool calls, with this token."""
+        if token not in self.tokenizer.added:
+            return False
+        return token == self.turn_end or (has_tools and token == self.call_format.turn_end)
+
+
+def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> CallFormat:
+    """Render a made-up tool call, and return the format whose dialect parses it back.
+
+    If the template prints no call, take the dialect whose opener the template or the tokenizer has.
     """
     if template is None:
         return CallFormat(_dialect_named("", tokenizer) or dialects.HERMES)
@@ -101,7 +137,7 @@ def find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Cal
         if printed and (reading := _read_back(printed)):
             dialect, rest = reading
             turn_end = _first_token(rest, tokenizer)
-            if tokenizer.added.get(turn_end or 0) == find_reasoning(template, tokenizer).closer:
+            if tokenizer.added.get(turn_end or 0) == _find_reasoning(template, tokenizer).closer:
                 turn_end = None
             return replace(trial, dialect=dialect, turn_end=turn_end)
         if printed and not found.prints_calls:
@@ -111,8 +147,8 @@ def find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Cal
     return replace(found, dialect=named or dialects.HERMES, is_known=is_known)
 
 
-def find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reasoning:
-    """The markers that the template names, or else that the tokenizer has. It renders nothing."""
+def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reasoning:
+    """Return the reasoning delimiters found in the template's source, or else the tokenizer."""
     source = template.source if template else ""
     named = [
         style
@@ -124,13 +160,13 @@ def find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reaso
     return [*named, *held, dialects.THINK][0]
 
 
-def find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """The first token that the template puts after an answer, other than one that ends thoughts.
+def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
+    """Return the first token that the template puts after an answer, except reasoning's closer.
 
-    Some templates put none, and leave it to the marker of the next turn.
+    For a template that ends turns with no token, that is the token that opens the next turn.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
-    closer = find_reasoning(template, tokenizer).closer
+    closer = _find_reasoning(template, tokenizer).closer
     for messages in ([_ASKING, answer], [_ASKING, answer, _ASKING]):
         text = template.try_render(messages, add_generation_prompt=False)
         before, _, after = text.partition(_ANSWER)
@@ -143,8 +179,8 @@ def find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
     return None
 
 
-def find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
-    """The tokens that give a conversation its structure, and so must never come from its text.
+def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
+    """Return the tokens that delimit a conversation, and so must never come from its text.
 
     Those are the control tokens, and the other added tokens that the template or a dialect uses.
     """
@@ -162,14 +198,14 @@ def find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[in
 
 
 def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
-    """Whether the template shows the model the variable `documents`."""
+    """Return whether the template prints the variable `documents`."""
     tools, documents = [PROBE_TOOL] if has_tools else [], [{"title": _QUESTION, "text": _ANSWER}]
     bare = template.try_render([_ASKING], tools)
     return template.try_render([_ASKING], tools, documents=documents) not in ("", bare)
 
 
 def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
-    """Whether the template has a place of its own for an image or a clip in a tool's result."""
+    """Return whether the template emits a placeholder for an image or clip in a tool's result."""
     text = {"type": "text", "text": _RESULT}
     without, with_media = (
         template.try_render(_calling(call_format, parts), [PROBE_TOOL])
@@ -180,14 +216,14 @@ def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind
 
 
 def _ordered(value: Any) -> Any:
-    """A copy whose keys a template's `dictsort` leaves in their order."""
+    """Copy a JSON value with OrderedDicts, whose keys the sandbox's `dictsort` does not sort."""
     if isinstance(value, dict):
         return OrderedDict((key, _ordered(item)) for key, item in value.items())
     return [*map(_ordered, value)] if isinstance(value, list) else value
 
 
 def _calling(call_format: CallFormat, result: object) -> list[Message]:
-    """A question, the probe call and its result."""
+    """Return a made-up conversation: a question, a tool call and this result."""
     function = {"name": _CALL.name, "arguments": _CALL.arguments}
     calls = [{"id": _CALL.id, "type": "function", "function": function}]
     messages: list[Message] = [
@@ -199,7 +235,7 @@ def _calling(call_format: CallFormat, result: object) -> list[Message]:
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """The assistant's turn in which the template prints the probe call, if it does print it."""
+    """Return the assistant's turn in which the template prints a made-up call, or else ""."""
     messages = _calling(call_format, _RESULT)
     for length in (3, 2):
         text = template.try_render(messages[:length], [PROBE_TOOL], add_generation_prompt=False)
@@ -210,9 +246,9 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
 
 
 def _read_back(printed: str) -> tuple[Dialect, str] | None:
-    """The dialect of a printed call, and the text that follows the call.
+    """Return the dialect that parses a printed call, and the text that follows the call.
 
-    Reading is lenient, so several dialects may do. The one that would write it the same way wins.
+    Parsing is lenient, so several dialects may succeed. One that would write the same text wins.
     """
     tools = ToolUse.of([PROBE_TOOL], "auto", is_parallel=True)
     readings: list[tuple[bool, int, int, Dialect, str]] = []
@@ -246,7 +282,7 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
 
 
 def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
-    """The dialect whose opener is in a template's text, or else is a token."""
+    """Return the dialect whose opener is in a template's text, or else is an added token."""
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:
         return max(named, key=lambda dialect: _count_tags_in(text, dialect))
@@ -265,7 +301,7 @@ def _has_own_token(dialect: Dialect, added: set[str]) -> bool:
 
 
 def _first_token(text: str, tokenizer: Tokenizer) -> int | None:
-    """The marker with which a text begins, if any."""
+    """Return the id of the delimiter token with which the text begins, if any."""
     ids = _tokens_in_order(text, tokenizer)
     return ids[0] if ids and text.lstrip().startswith(tokenizer.added[ids[0]]) else None
 

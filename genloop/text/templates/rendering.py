@@ -1,4 +1,4 @@
-"""From messages and tools to token ids, through the model's chat template."""
+"""Turns messages and tools into token ids, through the model's chat template."""
 
 import re
 from collections.abc import Mapping
@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
-from genloop.text.messages import flatten
-from genloop.text.structure import Structure
+from genloop.text.messages import Message, flatten
 from genloop.text.templates import probes, repairs
 from genloop.text.templates.declarations import Declarations
 from genloop.text.templates.escaping import Escaper
-from genloop.text.templates.history import HistoryFitter, has_adjacent_answers, has_tool_use
-from genloop.text.templates.template import ChatTemplate, Message
+from genloop.text.templates.history import HistoryRepairer, has_adjacent_answers, has_tool_use
+from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError, warn
 from genloop_models.package.media import MediaKind
 
@@ -31,26 +30,28 @@ class Rendering:
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate, structure: Structure) -> None:
+    """Escapes, repairs, renders and encodes conversations for one chat template."""
+
+    def __init__(self, template: ChatTemplate, chat_format: probes.ChatFormat) -> None:
         self._template = template
-        self._structure = structure
-        self._escaper = Escaper(structure.tokenizer, structure.marker_tokens)
+        self._format = chat_format
+        self._escaper = Escaper(chat_format.tokenizer, chat_format.marker_tokens)
         self._declarations = Declarations(template)
-        self._plain_fitter = HistoryFitter(template, probes.CallFormat(), structure.reasoning)
+        self._plain_repairer = HistoryRepairer(template, probes.CallFormat(), chat_format.reasoning)
         self._prints_documents = cache(partial(probes.prints_documents, template))
         self._places_in_result = cache(self._probe_media_in_result)
 
     def encode(self, messages: list[Message], rendering: Rendering) -> list[int]:
-        """The messages are normalised. Each image or clip gives one placeholder."""
+        """Return the token ids of normalised messages, with one placeholder per image or clip."""
         tools = self._declared(rendering.tools)
         variables = dict(rendering.variables)
-        prompts = variables.pop("add_generation_prompt", rendering.add_generation_prompt)
+        wants_answer = variables.pop("add_generation_prompt", rendering.add_generation_prompt)
         if rendering.thinking is not None:
             variables["enable_thinking"] = rendering.thinking
-        mark = self._escaper.choose_mark([messages, tools, variables])
+        sentinel = self._escaper.choose_sentinel([messages, tools, variables])
         if not rendering.allow_special_tokens:
-            messages = [self._escaped(message, mark) for message in messages]
-            tools, variables = self._escaper.escape([tools, variables], mark)
+            messages = [self._escaped(message, sentinel) for message in messages]
+            tools, variables = self._escaper.escape([tools, variables], sentinel)
         rendering = replace(rendering, variables=variables)
         # Repairs move the assistant's text about, so beside calls it has to be plain.
         plain_roles = ("system", "assistant") if has_tool_use(messages) else ("system",)
@@ -61,13 +62,13 @@ class Renderer:
         if variables.get("documents") and not self._prints_documents(bool(tools)):
             messages = repairs.documents_in_system_prompt(messages, variables["documents"])
         if rendering.continue_final_message:
-            text = self._left_open(messages, tools, rendering, mark)
+            text = self._render_unfinished(messages, tools, rendering, sentinel)
         else:
-            text = self._render(messages, tools, rendering, mark, prompts)
-        return self._escaper.encode(text, mark)
+            text = self._render(messages, tools, rendering, sentinel, wants_answer)
+        return self._escaper.encode(text, sentinel)
 
     def _keeps_content(self, message: Message, plain_roles: tuple[str, ...]) -> bool:
-        """Whether the template gets a message's content as it is. Otherwise parts become text."""
+        """Return whether the template can take a message's content without joining its parts."""
         role, content = message["role"], message["content"]
         if isinstance(content, str):
             return True
@@ -81,24 +82,27 @@ class Renderer:
     def _declared(self, tools: list[Message]) -> list[Message]:
         if not tools:
             return []
-        call_format = self._structure.call_format
+        call_format = self._format.call_format
         if not call_format.is_known:
             warn(
                 f"The chat template in {self._template.origin} shows no way to write a tool call "
                 "that genloop can read, so this model's calls may come back as text. Use "
                 "tool_choice='required', or add its dialect as docs/tools.md describes."
             )
-        return [self._declarations.fit(t) for t in tools] if call_format.declares_tools else tools
+        return [self._declarations.adapt(t) for t in tools] if call_format.declares_tools else tools
 
-    def _escaped(self, message: Message, mark: str) -> Message:
-        """Clients keep reasoning at the start of an answer, as `<think>...</think>`. That stays."""
-        escaped: Message = self._escaper.escape(message, mark)
-        style, content = self._structure.reasoning, message["content"]
+    def _escaped(self, message: Message, sentinel: str) -> Message:
+        """Escape the delimiters in a message, except a `<think>...</think>` that begins an answer.
+
+        Clients store an answer's reasoning in that form, so those two stay tokens.
+        """
+        escaped: Message = self._escaper.escape(message, sentinel)
+        style, content = self._format.reasoning, message["content"]
         is_answer = message["role"] == "assistant" and isinstance(content, str)
         if is_answer and not style.is_anywhere and content.lstrip().startswith(style.opener):
             space, _, rest = content.partition(style.opener)
             thought, closer, answer = rest.partition(style.closer)
-            thought, answer = self._escaper.escape([thought, answer], mark)
+            thought, answer = self._escaper.escape([thought, answer], sentinel)
             escaped["content"] = space + style.opener + thought + closer + answer
         return escaped
 
@@ -107,27 +111,27 @@ class Renderer:
         messages: list[Message],
         tools: list[Message],
         rendering: Rendering,
-        mark: str,
-        prompts: bool = True,
+        sentinel: str,
+        wants_answer: bool = True,
     ) -> str:
         def render(messages: list[Message], tools: list[Message]) -> str:
-            return self._template.render(messages, tools, prompts, **rendering.variables)
+            return self._template.render(messages, tools, wants_answer, **rendering.variables)
 
         if tools or has_tool_use(messages):
-            text = self._fitter.render(messages, tools, render, prompts)
+            text = self._repairer.render(messages, tools, render, wants_answer)
         elif has_adjacent_answers(messages) or any(m["role"] == "system" for m in messages):
-            text = self._plain_fitter.render(messages, tools, render, prompts)
-        else:  # Every template is written for such chats, so it is probed only on suspicion.
+            text = self._plain_repairer.render(messages, tools, render, wants_answer)
+        else:  # Templates are written for such chats, so probe only if some text goes missing.
             text = render(messages, tools)
             if len(messages) > 1 and not _has_texts(text, messages):
-                text = self._plain_fitter.render(messages, tools, render, prompts)
-        # A template that prints a value as Python does, or as ASCII, writes the mark as an escape.
-        return text.replace(ascii(mark)[1:-1], mark)
+                text = self._plain_repairer.render(messages, tools, render, wants_answer)
+        # A template that prints a value as Python does, or as ASCII, escapes the sentinel.
+        return text.replace(ascii(sentinel)[1:-1], sentinel)
 
-    def _left_open(
-        self, messages: list[Message], tools: list[Message], rendering: Rendering, mark: str
+    def _render_unfinished(
+        self, messages: list[Message], tools: list[Message], rendering: Rendering, sentinel: str
     ) -> str:
-        """The prompt up to the end of the last message's text, or else of its reasoning."""
+        """Render a prompt that stops right after the last message's text, or else its reasoning."""
         earlier, last = messages[:-1], messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:
             raise ArgumentError(
@@ -135,18 +139,24 @@ class Renderer:
                 "assistant that has no tool calls."
             )
         content = flatten(last, rendering.placeholders)["content"]
-        style = self._structure.reasoning
+        style = self._format.reasoning
         if not content and "reasoning" not in last:
-            return self._render(earlier, tools, rendering, mark)
+            return self._render(earlier, tools, rendering, sentinel)
         if not content:
-            return self._in_thought(
-                self._render(earlier, tools, rendering, mark), last["reasoning"]
+            return self._with_open_thought(
+                self._render(earlier, tools, rendering, sentinel), last["reasoning"]
             )
         if (thought := style.open_thought(content)) is not None:
-            return self._in_thought(self._render(earlier, tools, rendering, mark), thought)
-        end = mark * 2  # Escaping never puts two together.
+            return self._with_open_thought(
+                self._render(earlier, tools, rendering, sentinel), thought
+            )
+        end = sentinel * 2  # Escaping never puts two together.
         text = self._render(
-            [*earlier, last | {"content": content + end}], tools, rendering, mark, prompts=False
+            [*earlier, last | {"content": content + end}],
+            tools,
+            rendering,
+            sentinel,
+            wants_answer=False,
         )
         if end not in text:
             raise ArgumentError(
@@ -154,23 +164,23 @@ class Renderer:
             )
         return text[: text.rindex(end)]
 
-    def _in_thought(self, prompt: str, thought: str) -> str:
-        """The generation prompt may itself end with an empty thought, open or closed."""
-        style = self._structure.reasoning
+    def _with_open_thought(self, prompt: str, thought: str) -> str:
+        """Append unclosed reasoning to a prompt, in place of any empty reasoning at its end."""
+        style = self._format.reasoning
         opener, closer = re.escape(style.opener + style.label), re.escape(style.closer)
         prompt = re.sub(rf"(?:{opener}\s*(?:{closer}\s*)?|{closer}\s*)\Z", "", prompt)
         return prompt + style.opener + style.label + ("" if style.header else "\n") + thought
 
     def _probe_media_in_result(self, kind: MediaKind) -> bool:
-        return probes.places_media_in_result(self._template, self._structure.call_format, kind)
+        return probes.places_media_in_result(self._template, self._format.call_format, kind)
 
     @cached_property
-    def _fitter(self) -> HistoryFitter:
-        return HistoryFitter(self._template, self._structure.call_format, self._structure.reasoning)
+    def _repairer(self) -> HistoryRepairer:
+        return HistoryRepairer(self._template, self._format.call_format, self._format.reasoning)
 
 
 def _has_texts(prompt: str, messages: list[Message]) -> bool:
-    """Whether the prompt has each message's text, in order."""
+    """Return whether the prompt contains each message's text, in order."""
     at = 0
     for message in messages:
         if isinstance(message["content"], str):

@@ -1,15 +1,21 @@
-"""Ways to put a history for a template that would refuse it, or drop a part of it.
+"""Rewrites of a chat history, for templates that would refuse it or drop a part of it.
 
-Each takes normalised messages, and returns others that say the same.
+Each repair takes normalised messages, and returns others with the same meaning.
 """
 
 import json
+import re
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from genloop.text.messages import REASONING_KEYS, as_parts, joined, steps
-from genloop.text.templates.template import Message
+from genloop.text.messages import REASONING_KEYS, Message, as_parts, joined, with_results
+from genloop.text.templates.probes import CallFormat
 from genloop.text.tool_calls.calls import write_calls
-from genloop.text.tool_calls.dialects import Dialect
+from genloop.text.tool_calls.dialects import Dialect, Reasoning
 from genloop.text.tool_calls.schemas import without
+
+Render = Callable[[list[Message]], str]
 
 NO_RESULT = "No result."
 
@@ -19,9 +25,9 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def result_for_each_call(messages: list[Message]) -> list[Message]:
-    """Calls that nothing answers, as after an interruption, get results that say so."""
+    """Add a "No result." result for tool calls that have none, as after an interruption."""
     repaired = []
-    for message, results in steps(messages):
+    for message, results in with_results(messages):
         for call in () if results else message.get("tool_calls", ()):
             link = {"tool_call_id": call["id"], "name": call["function"]["name"]}
             results.append({"role": "tool", "content": NO_RESULT} | link)
@@ -30,9 +36,9 @@ def result_for_each_call(messages: list[Message]) -> list[Message]:
 
 
 def one_call_at_a_time(messages: list[Message]) -> list[Message]:
-    """Each of several calls gets a message of its own, which its result follows."""
+    """Split a message with several tool calls into one per call, each followed by its result."""
     repaired = []
-    for message, results in steps(messages):
+    for message, results in with_results(messages):
         calls = message.get("tool_calls", ())
         if len(calls) < 2:
             repaired += [message, *results]
@@ -47,7 +53,7 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
 
 
 def text_before_calls(messages: list[Message]) -> list[Message]:
-    """What the assistant thought and said before its calls gets a message of its own."""
+    """Move the text and reasoning of a message with tool calls into a message before it."""
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
@@ -58,7 +64,7 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
 
 
 def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """Calls join their message's content, as the model wrote them."""
+    """Append each message's tool calls to its content, written in the model's dialect."""
     repaired = []
     for message in messages:
         if "tool_calls" in message:
@@ -71,21 +77,21 @@ def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
 
 
 def results_from_user(messages: list[Message]) -> list[Message]:
-    """The results of tools become messages from the user."""
+    """Turn each tool result into a message from the user."""
     return [_from_user(message) if message["role"] == "tool" else message for message in messages]
 
 
 def stray_results_from_user(messages: list[Message]) -> list[Message]:
-    """Results that follow no call, as when a client has cut the history, come from the user."""
+    """Turn tool results that follow no call, as in a truncated history, into user messages."""
     repaired = []
-    for message, results in steps(messages):
-        step = [message, *results]
-        repaired += step if "tool_calls" in message else results_from_user(step)
+    for message, results in with_results(messages):
+        exchange = [message, *results]
+        repaired += exchange if "tool_calls" in message else results_from_user(exchange)
     return repaired
 
 
 def later_system_from_user(messages: list[Message]) -> list[Message]:
-    """Each system message but the first message of all becomes one from the user."""
+    """Turn each system message into a user message, unless it begins the conversation."""
     return messages[:1] + [
         message | {"role": "user"} if message["role"] == "system" else message
         for message in messages[1:]
@@ -93,7 +99,7 @@ def later_system_from_user(messages: list[Message]) -> list[Message]:
 
 
 def system_in_first_turn(messages: list[Message]) -> list[Message]:
-    """The system prompt begins the user's first message."""
+    """Move the system prompt to the start of the user's first message."""
     system, *rest = messages
     if system["role"] != "system":
         return messages
@@ -103,7 +109,7 @@ def system_in_first_turn(messages: list[Message]) -> list[Message]:
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """Messages of one role that follow each other become one, and the user speaks first."""
+    """Merge adjacent messages of one role, and add an empty first user message if needed."""
     repaired: list[Message] = []
     for message in _merged(messages, ("system", "user", "assistant")):
         if message["role"] == "assistant" and (not repaired or repaired[-1]["role"] == "system"):
@@ -113,14 +119,14 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def joined_answers(messages: list[Message]) -> list[Message]:
-    """Messages of the assistant that follow each other become one."""
+    """Merge adjacent messages from the assistant."""
     return _merged(messages, ("assistant",))
 
 
 def tools_in_system_prompt(
     messages: list[Message], tools: list[Message], dialect: Dialect
 ) -> list[Message]:
-    """The system prompt lists the tools, and shows how to call one."""
+    """Add the tools' schemas to the system prompt, with an example of a call."""
     lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
     example = write_calls([("NAME", {"ARGUMENT": "VALUE"})], dialect)
     guide = "\n".join(["You can call these tools:", *lines, "To call one, write:", example])
@@ -128,10 +134,56 @@ def tools_in_system_prompt(
 
 
 def documents_in_system_prompt(messages: list[Message], documents: object) -> list[Message]:
-    """The system prompt holds the documents, one on each line."""
+    """Add the documents to the system prompt, as one line of JSON each."""
     listed = documents if isinstance(documents, list) else [documents]
     lines = [json.dumps(document, ensure_ascii=False) for document in listed]
     return _with_system_text(messages, "\n".join(["You can use these documents:", *lines]))
+
+
+@dataclass(frozen=True)
+class PreambleInserter:
+    """Puts the text that the assistant wrote before its tool calls back in front of them.
+
+    Gemma-4's template prints that text after the calls' results, and other templates drop it. So
+    the template renders the calls alone, and the text is inserted into its output.
+    """
+
+    anchor: str  # What the template prints where a message's calls begin.
+    before: str = ""  # What the model writes around the text.
+    after: str = ""
+
+    @classmethod
+    def of(cls, call_format: CallFormat, style: Reasoning) -> "PreambleInserter | None":
+        """Return the inserter for a model, or None if its calls begin with no known delimiter."""
+        if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
+            return None
+        if style.header:
+            return cls(style.next_message, style.next_message + style.preamble_header, style.closer)
+        return cls(call_format.dialect.opener)
+
+    def render(self, messages: list[Message], render: Render) -> str:
+        """Render the messages, with each one's text inserted before its first tool call.
+
+        A random tag on that call's name shows where the template prints the call.
+        """
+        tag = f"tag{uuid.uuid4().hex}"
+        texts = {str(i): m["content"] for i, m in enumerate(messages) if has_text_and_calls(m)}
+        tagged = [
+            _tagged(message, f"{tag}{i}_") if str(i) in texts else message
+            for i, message in enumerate(messages)
+        ]
+        pieces = re.split(rf"{tag}(\d+)_", render(tagged))  # A message's index is each second one.
+        for at in range(1, len(pieces), 2):
+            earlier, anchor, call = pieces[at - 1].rpartition(self.anchor)
+            if anchor and (text := texts.pop(pieces[at], None)):
+                pieces[at - 1] = earlier + self.before + text + self.after + anchor + call
+        return "".join(pieces[::2])
+
+
+def _tagged(message: Message, tag: str) -> Message:
+    first, *rest = message["tool_calls"]
+    function = first["function"] | {"name": tag + first["function"]["name"]}
+    return message | {"content": "", "tool_calls": [first | {"function": function}, *rest]}
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:

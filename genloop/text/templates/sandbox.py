@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up, with limits on time and size: a template is untrusted code."""
+"""Sets Jinja up as transformers does, with limits on time and size, as a template is untrusted."""
 
 import json
 import re
@@ -31,10 +31,11 @@ class RefusedByTemplateError(Exception):
 
 
 class TemplateLimitError(Exception):
-    pass
+    """A template exceeded the sandbox's limit on time or size."""
 
 
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
+    """Compile a template's source into a function that renders it from its variables."""
     if len(source) > MAX_SOURCE:
         raise TemplateLimitError(f"it is longer than {MAX_SOURCE:,} characters")
     environment = _Environment(
@@ -68,6 +69,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 
 
 def _require_size(size: float) -> None:
+    """Raise TemplateLimitError if a value's size is over the limit, or the deadline has passed."""
     if size > MAX_SIZE:
         raise TemplateLimitError(f"it builds a value of over {MAX_SIZE:,} characters or items")
     if time.monotonic() > _deadline.get():
@@ -78,7 +80,7 @@ def _require_size(size: float) -> None:
 
 
 def _size(value: object, depth: int = 0) -> int:
-    """Roughly its length when printed. Lists that hold one list many times count it each time."""
+    """Estimate a value's printed length. A list that is nested many times counts each time."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:
@@ -101,7 +103,7 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _require_modest(name: str, arguments: Iterable[object]) -> None:
-    """Refuse, before it is made, a result that padding or repetition would make enormous."""
+    """Raise TemplateLimitError before an operation pads or repeats a value to a huge size."""
     values = [value for value in arguments if isinstance(value, str | int | list | tuple | range)]
     sizes = sorted(len(v) if isinstance(v, Sized) else abs(v) for v in values)[-2:]
     if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
@@ -148,7 +150,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _Guards(NodeTransformer):
-    """Loops and literals reach no hook of the sandbox, so checks are written into them."""
+    """Inserts time and size checks into a template's loops and literals, which have no hook."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node, *arguments, **options)
@@ -164,10 +166,10 @@ class _Guards(NodeTransformer):
 
 
 def _leave_when_done(loop: nodes.For) -> None:
-    """Add a `break` to a loop that idles once a flag is set.
+    """Add a `break` to a loop whose body does nothing once a flag is set.
 
-    Gemma-4's template searches in that way from every message, which takes quadratic time. If the
-    flag turns the whole body off, nothing can change it again, so the output is the same.
+    Gemma-4's template runs such a loop for every message, which takes quadratic time. If the flag
+    turns the whole body off, nothing can change the flag again, so the output is the same.
     """
     if loop.else_ or loop.test:
         return
@@ -195,7 +197,7 @@ def _filtered(node: nodes.Node | None, name: str) -> nodes.Filter:
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+    """Renders a `{% generation %}` block, which marks text for training, as just its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -209,7 +211,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 
 def _dictsort(value: Any, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
-    """An `OrderedDict` holds arguments in the order in which the model wrote them, which stays."""
+    """Act as Jinja's `dictsort`, but keep an OrderedDict's order, in which the model wrote it."""
     is_fixed = isinstance(value, OrderedDict)
     return list(value.items()) if is_fixed else do_dictsort(value, *arguments, **options)
 

@@ -1,15 +1,14 @@
-"""A package's chat template."""
+"""Finds a package's chat template, and renders it in the sandbox."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from genloop.text.messages import Message
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
 from genloop_models.files import has_file, read_text
 from genloop_models.package.section import Section
-
-Message = dict[str, Any]
 
 _TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 _PROBE = "genloop_probe"
@@ -17,18 +16,20 @@ _ASKING = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, with its variant for tool use if it has one."""
+
     def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
         self.origin = origin
         self.named_tokens = tokens
         self.source = "\n".join(sources.values())
         self.default_source = sources["default"]
         self._sources = sources
-        self._is_runaway = False  # It met a limit of the sandbox in a probe.
+        self._is_runaway = False  # It exceeded a limit of the sandbox in `try_render`.
         self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
 
     @classmethod
     def find(cls, folder: Path, config: Section, tokens: dict[str, str]) -> "ChatTemplate | None":
-        """Files of templates come before those in the settings, as in transformers."""
+        """Load a package's template, if any. As in transformers, .jinja files override JSON."""
         files = {"default": "chat_template.jinja", "tool_use": _TOOL_USE_FILE}
         own = {
             use: read_text(folder, name) for use, name in files.items() if has_file(folder, name)
@@ -85,12 +86,12 @@ class ChatTemplate:
 
     @cached_property
     def takes_parts(self) -> bool:
-        """Whether content may be a list. Some templates print one as Python would, or drop it."""
+        """Whether a message's content may be a list of parts. Some templates drop or repr one."""
         text = self.try_render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         return _PROBE in text and f"'{_PROBE}'" not in text
 
     def opens_with(self, token: str) -> bool:
-        """Whether the token begins a whole chat, and not merely each turn."""
+        """Return whether the template prints this token once, at the very start of a chat."""
         text = self.try_render([_ASKING, {"role": "assistant", "content": "!"}, _ASKING])
         return text.startswith(token) and text.count(token) == 1
 
@@ -101,7 +102,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
-        """For probes: empty if the template fails. One that runs away is not probed again."""
+        """Render made-up messages, or return "" if the template fails.
+
+        A template that has exceeded a limit of the sandbox here always gives "" afterwards.
+        """
         from genloop.text.templates.sandbox import TemplateLimitError
 
         if self._is_runaway:

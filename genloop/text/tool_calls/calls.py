@@ -1,4 +1,4 @@
-"""Reading and writing a block of tool calls in any dialect."""
+"""Parses and writes blocks of tool calls, in any model family's syntax (its dialect)."""
 
 import json
 import re
@@ -37,6 +37,7 @@ _OTHER_KEYS = ("id", "tool_call_id", "type")
 
 
 def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
+    """Return the text with which a model of this dialect makes these calls."""
     written = []
     for name, arguments in calls:
         before, after = around_arguments(name, dialect)
@@ -48,12 +49,12 @@ def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
 
 
 def around_calls(dialect: Dialect) -> tuple[str, str]:
-    """What begins and ends a block."""
+    """Return the text that opens a block of tool calls, and the text that closes it."""
     return dialect.opener + dialect.brackets[:1], dialect.brackets[1:] + dialect.closer
 
 
 def around_arguments(name: str, dialect: Dialect) -> tuple[str, str]:
-    """A call's text before and after its arguments."""
+    """Return the text of a tool call before its arguments, and the text after them."""
     if dialect.arguments == "json call":
         name = json.dumps(name, ensure_ascii=False)[1:-1]
     before, after = dialect.call.replace("$id", "0").replace("$any", "").split("$arguments")
@@ -69,16 +70,16 @@ def _write_arguments(arguments: dict[str, Any], dialect: Dialect) -> str:
 
 
 class CallParser:
-    """Reads blocks of calls in some dialects, and decides which of them count.
+    """Parses blocks of tool calls in the given dialects, and decides which calls to accept.
 
-    A call to a tool that was not offered counts only if it is well formed and a marker token opens
-    it. Anything less sure must name an offered tool.
+    A call to a tool that was not offered is accepted only if it is well formed and its opener is a
+    token. Any other call must name an offered tool.
     """
 
     def __init__(self, dialects: Sequence[Dialect], markers: Markers, tools: ToolUse) -> None:
         self.tools = tools
         self._markers = markers
-        # The dialects of each marked opener, and of each beginning of a block that has none.
+        # The dialects to try after each opener, and after text that starts a block with no opener.
         self.opened_by: dict[str, list[Dialect]] = {}
         self.begun_by: dict[str, list[Dialect]] = {}
         for dialect in dialects:
@@ -90,10 +91,10 @@ class CallParser:
         self.closers = {markers.mark(dialect.closer) for dialect in dialects} - {""}
 
     def parse(self, start: str, body: str, end: str, is_cut: bool) -> tuple[list[ToolCall], str]:
-        """The calls in a block, and the text that is left after them.
+        """Return the calls in a block's body, and the text that is left after them.
 
-        `start` is the block's opener or else a key of `begun_by`, and `end` the marker at which it
-        ends, if any. `is_cut` says that a limit ended it. Raises ValueError if it has no calls.
+        `start` is the block's opener or else a key of `begun_by`, and `end` the delimiter at which
+        it ends, if any. `is_cut` says that a limit ended it. Raises ValueError if it has no calls.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.opened_by.get(start) or self.begun_by[start]:
@@ -171,13 +172,13 @@ class CallParser:
 
     def _schema(self, name: str) -> Schema:
         schema: Schema = self.tools.allowed.get(name, {}).get("parameters") or {}
-        with suppress(ArgumentError):  # One that is too large for this still types what it can.
+        with suppress(ArgumentError):  # A schema too large to inline still gives top-level types.
             return inline_references(schema)
         return schema
 
     @cached_property
     def _names(self) -> str:
-        """A regular expression for any usual name, and for each unusual one that was offered."""
+        """A regular expression that matches any usual tool name, and each offered unusual one."""
         unusual = [name for name in self.tools.allowed if not re.fullmatch(NAME, name)]
         return "|".join([*map(re.escape, sorted(unusual, key=len, reverse=True)), NAME])
 
@@ -197,7 +198,7 @@ class CallParser:
 
 
 def _is_sorted(value: object) -> bool:
-    """Whether the keys of each object are in the order that Jinja's `dictsort` gives."""
+    """Return whether the keys of each object are in the order that Jinja's `dictsort` gives."""
     if isinstance(value, dict):
         return [*value] == sorted(value, key=str.lower) and _is_sorted([*value.values()])
     return not isinstance(value, list) or all(map(_is_sorted, value))

@@ -1,6 +1,6 @@
-"""How model families write tool calls and mark their reasoning.
+"""Tables of how model families write tool calls (their dialects) and delimit their reasoning.
 
-Reading calls, writing them into a prompt and forcing them with a grammar all follow from a row of
+Parsing calls, writing them into a prompt and forcing them with a grammar all follow from a row of
 `DIALECTS`. docs/tools.md says how to add one.
 """
 
@@ -21,7 +21,7 @@ class Literals(NamedTuple):
 
 
 class Tags(NamedTuple):
-    """Each argument in tags of its own. A string is written as it is, and other values as JSON."""
+    """Arguments written each in its own tags. A string is unquoted, and other values are JSON."""
 
     pattern: str  # One argument, with `$key` and `$value`.
     json_pattern: str = ""  # For a value that is not a string, if that has other tags.
@@ -33,10 +33,10 @@ Syntax = Literal["json", "json call"] | Literals | Tags
 
 
 class Dialect(NamedTuple):
-    """A way to write tool calls. A block of calls runs from `opener` to `closer`.
+    """A model family's syntax for tool calls. A block of calls runs from `opener` to `closer`.
 
     Patterns have `$name` and `$arguments`, and may have `$id`, or `$any` for text to skip. Their
-    white space is written as given, and is optional in reading.
+    white space is written as given, and is optional in parsing.
     """
 
     name: str
@@ -47,7 +47,7 @@ class Dialect(NamedTuple):
     separator: str | None = None  # Between the calls of a block. None if a block has one call.
     brackets: str = ""  # Two characters that go around a block's calls.
     between_blocks: str | None = ""  # None if an answer has one block.
-    # The rest are only read, and only when the call names a tool that was offered.
+    # These variants are never written, and are accepted only in a call to a tool that was offered.
     other_openers: tuple[str, ...] = ()
     other_calls: tuple[str, ...] = ()
     unmarked: tuple[str, ...] = ()  # A block with no opener starts an answer with one of these.
@@ -59,21 +59,21 @@ class Dialect(NamedTuple):
 
 
 class Reasoning(NamedTuple):
-    """A way to mark a model's reasoning."""
+    """A model family's delimiters for reasoning, such as `<think>` and `</think>`."""
 
     opener: str
     closer: str
     label: str = ""  # A word after the opener that is not part of the reasoning.
-    switch: str = ""  # A token with which the prompt asks for reasoning.
+    enabling_token: str = ""  # A token with which the prompt asks for reasoning.
     is_anywhere: bool = False  # Otherwise the opener counts only before the answer has begun.
     # These are for a model whose answer is a series of messages, each with a header.
     header: tuple[str, str] | None = None  # What begins and ends one.
     next_message: str = ""  # Between a closer and the next header.
     answer_header: str = ""
-    remark_header: str = ""  # Of text that comes before a call.
+    preamble_header: str = ""  # The header of text that comes before a call.
 
     def open_thought(self, text: str) -> str | None:
-        """The thought that a message's text opens and does not close, if it is one."""
+        """Return the reasoning that a message's text begins with and never closes, or else None."""
         if not text.startswith(self.opener) or self.closer in text:
             return None
         return text.removeprefix(self.opener).removeprefix(self.label).lstrip()
@@ -102,7 +102,7 @@ def _one_block(name: str, opener: str, call: str, closer: str, arguments: Syntax
     return Dialect(name, opener, call, closer, arguments, separator="", between_blocks=None)
 
 
-# It is used for a model that shows no dialect of its own.
+# The default, for a model whose template and tokenizer show no dialect.
 HERMES = Dialect(
     "Hermes JSON",
     "<tool_call>",
@@ -259,7 +259,7 @@ DIALECTS = [
     ),
 ]
 
-# It is used for a model that shows no other.
+# The default, for a model whose template and tokenizer show no other.
 THINK = Reasoning("<think>", "</think>")
 
 REASONING = [
@@ -270,11 +270,13 @@ REASONING = [
         header=("<|channel|>", "<|message|>"),
         next_message="<|start|>assistant",
         answer_header="<|channel|>final<|message|>",
-        remark_header="<|channel|>commentary<|message|>",
+        preamble_header="<|channel|>commentary<|message|>",
     ),
     Reasoning("<seed:think>", "</seed:think>"),
     Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
     Reasoning("[THINK]", "[/THINK]"),
     THINK,
-    Reasoning("<|channel>", "<channel|>", label="thought", switch="<|think|>", is_anywhere=True),
+    Reasoning(
+        "<|channel>", "<channel|>", label="thought", enabling_token="<|think|>", is_anywhere=True
+    ),
 ]

@@ -1,4 +1,4 @@
-"""The schemas of Python functions and types. Importing this imports Pydantic."""
+"""Derives JSON schemas from Python functions and types. Importing this imports Pydantic."""
 
 import inspect
 import re
@@ -24,7 +24,7 @@ _FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".spli
 
 
 def describe(function: Callable[..., Any]) -> Schema:
-    """From its signature, and its docstring with any Google-style `Args:` section."""
+    """Build a tool's schema from a function's signature and its Google-style docstring."""
     name = getattr(function, "__name__", type(function).__name__)
     try:
         parameters = inspect.signature(function, eval_str=True).parameters.values()
@@ -49,7 +49,10 @@ def describe(function: Callable[..., Any]) -> Schema:
 
 
 def describe_type(kind: Any, option: str) -> Schema:
-    """The schema of a type, such as a dataclass or `list[Model]`, for a grammar to follow."""
+    """Return a JSON schema that a grammar can enforce, for a type such as `list[Model]`.
+
+    `option` is the argument's name, for error messages.
+    """
     fault = f"{option} must be a dict, or a type that Pydantic can describe, not {kind!r:.60}."
     if isinstance(kind, pydantic.BaseModel):
         kind = type(kind)
@@ -66,13 +69,13 @@ def describe_type(kind: Any, option: str) -> Schema:
 
 
 def _has_own_schema(kind: Any) -> bool:
-    """Whether a class writes its schema itself, in place of leaving that to Pydantic."""
+    """Return whether a class defines its own `model_json_schema`."""
     method = inspect.getattr_static(kind, "model_json_schema", None)
     return method not in (None, vars(pydantic.BaseModel)["model_json_schema"])
 
 
 def _relaxed(schema: Schema) -> Schema:
-    """The schema without the keywords of Pydantic's that no grammar can follow."""
+    """Return the schema without the keywords from Pydantic that llguidance cannot enforce."""
     schema = map_children(without(schema, "uniqueItems"), _relaxed)  # A set drops repeats anyway.
     if "discriminator" in schema and "oneOf" in schema:
         schema = without(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
@@ -93,7 +96,7 @@ def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeA
 
 
 def _with_descriptions(kind: Any) -> Any:
-    """Pydantic ignores the text in `Annotated[int, "A note."]`, so it is made a description."""
+    """Turn the text in `Annotated[int, "A note."]`, which Pydantic ignores, into a description."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (None, typing.Literal) or "Annotated" not in repr(kind):
         return kind
@@ -112,7 +115,7 @@ def _note(parameter: inspect.Parameter, section: str) -> str:
 
 
 class _Brief(GenerateJsonSchema):
-    """Leaves out what would only lengthen the prompt."""
+    """Generates a tool's schema without the keywords that would only lengthen the prompt."""
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:
         return value
@@ -135,10 +138,12 @@ class _Brief(GenerateJsonSchema):
 
 
 class _Enforceable(GenerateJsonSchema):
-    """Words a type's schema so that a grammar can follow it, and the type accepts what it gives."""
+    """Generates a schema that a grammar can enforce, and whose values the type will accept."""
 
     def decimal_schema(self, schema: Any) -> Schema:
-        """Only as a number. The pattern for one in a string looks ahead, which no grammar can."""
+        """Allow a Decimal only as a number. Its string pattern has a lookahead, which grammars
+        lack.
+        """
         return dict(super().decimal_schema(schema)["anyOf"][0])
 
     def uuid_schema(self, schema: Any) -> Schema:
@@ -149,7 +154,7 @@ class _Enforceable(GenerateJsonSchema):
         return {"type": "string", "pattern": f"^{groups}$"}
 
     def dict_schema(self, schema: Any) -> Schema:
-        """Keys of a few values become properties, and whole numbers become a pattern."""
+        """Describe a dict's keys as properties if they are an enum, or a pattern if integers."""
         generated = super().dict_schema(schema)
         keys = (
             self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))

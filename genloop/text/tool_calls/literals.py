@@ -1,4 +1,4 @@
-"""Reading and writing arguments as literals: Gemma-4's `{city:<|"|>Oslo<|"|>}`, or Python's."""
+"""Parses and writes arguments as literals: Gemma-4's `{city:<|"|>Oslo<|"|>}`, or Python's."""
 
 import json
 import re
@@ -59,10 +59,11 @@ def parse_python_value(scanner: Scanner) -> Any:
 
 
 class LiteralParser:
-    """It also reads the slips that Gemma-4 is known for, and tells the scanner when it has.
+    """Parses a call's arguments, written as Gemma-4's or Python's literals.
 
-    They are the other language's brackets, signs and quotes, a last comma, and a string that lacks
-    either of its quote tokens or both. The schema says where such a string ends.
+    It accepts the mistakes that Gemma-4 is known for, and then sets `scanner.is_repaired`. Those
+    are the other syntax's brackets, signs and quotes, a trailing comma, and a string that lacks one
+    or both of its quote tokens. The schema's keys show where such a string ends.
     """
 
     def __init__(self, scanner: Scanner, syntax: Literals) -> None:
@@ -82,7 +83,7 @@ class LiteralParser:
         return arguments if scanner.take(_CLOSERS[opener]) else scanner.fail()
 
     def value(self, schema: Schema, depth: int, keys: tuple[str, ...] = ()) -> Any:
-        """`keys` are those that the object around the value may have."""
+        """Parse one value. `keys` are the properties that the enclosing object may have."""
         scanner = self._scanner
         if depth > _MAX_DEPTH:
             scanner.fail()
@@ -115,7 +116,7 @@ class LiteralParser:
         return members
 
     def _members(self, closer: str) -> Iterator[None]:
-        """Yields at the start of each member of a list or an object."""
+        """Yield at the start of each member of a list or an object, consuming the commas."""
         scanner = self._scanner
         while not scanner.take(closer):
             yield
@@ -125,7 +126,10 @@ class LiteralParser:
                 scanner.fail()
 
     def _string(self, keys: tuple[str, ...] | None) -> str | None:
-        """A string in quotes, if one is next. `keys` is None if it is itself a key."""
+        """Parse a quoted string, or return None if none is next.
+
+        `keys` are the enclosing object's properties, or None if the string is itself a key.
+        """
         scanner = self._scanner
         if self._quote and scanner.take(self._quote):
             start, end = scanner.position, scanner.text.find(self._quote, scanner.position)
@@ -156,7 +160,7 @@ class LiteralParser:
         return text
 
     def _string_to_next_key(self, keys: tuple[str, ...]) -> str:
-        """The text up to the next argument, or else up to the bracket that ends the call."""
+        """Consume a string up to the next argument, or else up to the call's last bracket."""
         scanner = self._scanner
         rest = scanner.rest
         end = _next_key(keys).search(rest) or re.search(r"[})]\s*$", rest)

@@ -1,4 +1,4 @@
-"""A position in marked text, and the patterns of a dialect as regular expressions."""
+"""The tools that the parsers of tool calls share: a cursor over text, patterns and JSON."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class OpenStringError(ValueError):
-    """The text ends inside a string, so what seemed to end the call may be part of that."""
+    """The text ends inside a string, so what seemed to end the call may be part of the string."""
 
 
 def _finite(text: str) -> float:
@@ -36,7 +36,10 @@ parse_json = _JSON.decode
 
 @lru_cache(maxsize=512)
 def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
-    """White space is optional where the pattern has some, and before it and its placeholders."""
+    """Compile a dialect's pattern, such as `<function=$name>`, into a regular expression.
+
+    White space is optional at the start, before `$name`, and wherever the pattern has some.
+    """
     parts = []
     for piece in _PIECE.findall(marked.strip()):
         if piece == "$name":
@@ -47,7 +50,7 @@ def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
 
 
 class Scanner:
-    """Every method raises ValueError at text that it does not expect."""
+    """A cursor over the text of a tool call. Its methods raise ValueError at unexpected text."""
 
     def __init__(self, text: str, markers: Markers) -> None:
         self.text = text
@@ -63,10 +66,12 @@ class Scanner:
         self.match(_SPACE)
 
     def sees(self, symbols: str | tuple[str, ...]) -> bool:
+        """Skip white space, and return whether one of the symbols is next."""
         self.skip_space()
         return self.text.startswith(symbols, self.position)
 
     def take(self, symbol: str) -> bool:
+        """Consume the symbol if it is next, and return whether it was."""
         found = self.sees(symbol)
         if found:
             self.position += len(symbol)

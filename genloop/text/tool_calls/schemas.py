@@ -1,4 +1,4 @@
-"""Rewriting JSON schemas for templates that read only a schema's plainest keywords."""
+"""Walks and simplifies JSON schemas, for chat templates and grammars that know few keywords."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,12 +30,12 @@ _TYPE_NAMES = {
 
 
 def type_name(value: object) -> str:
-    """The JSON schema type of a JSON value."""
+    """Return the JSON schema type of a JSON value."""
     return _TYPE_NAMES[type(value)]
 
 
 def map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """A copy in which each schema directly inside this one is changed."""
+    """Copy a schema, applying `change` to each schema directly inside it."""
 
     def changed(child: Any) -> Any:
         return change(child) if isinstance(child, dict) else child
@@ -63,10 +63,9 @@ def children_of(schema: Schema) -> list[Schema]:
 
 
 def inline_references(root: Schema) -> Schema:
-    """Replace each `$ref` with what it refers to.
+    """Replace each `$ref` with the schema that it refers to.
 
-    A reference to a schema from inside itself has to stay. It gets its target's `type`, and the
-    definitions then stay too.
+    A recursive reference has to stay. It gets its target's `type`, and the definitions stay too.
     """
     count = 0
     is_recursive = False
@@ -115,7 +114,7 @@ def with_one_type(schema: Schema) -> Schema:
 
 
 def with_whole_counts(value: Any) -> Any:
-    """A copy in which a count such as `maxLength: 3.0` is 3. JSON has one kind of number."""
+    """Copy a schema with counts such as `maxLength: 3.0` as integers, which llguidance needs."""
     if isinstance(value, list):
         return [*map(with_whole_counts, value)]
     if not isinstance(value, dict):
@@ -133,7 +132,7 @@ def without(schema: Schema, *keywords: str) -> Schema:
 
 
 def properties_of(schema: object) -> dict[str, Schema]:
-    """Each property's schema. One that is not an object, such as `true`, allows anything."""
+    """Return each property's schema. One that is not a dict, such as `true`, becomes `{}`."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if not isinstance(properties, dict):
         return {}
@@ -153,7 +152,10 @@ def _target(root: Schema, reference: object) -> Schema | None:
 
 
 def merge_all_of(schema: Schema) -> Schema:
-    """Generators write `allOf` to put a description beside a reference, or to extend an object."""
+    """Merge the members of a schema's `allOf` into the schema itself.
+
+    Schema generators write `allOf` to put a description beside a reference, or to extend an object.
+    """
     members = schema.get("allOf")
     if not isinstance(members, list) or not all(isinstance(member, dict) for member in members):
         return schema

@@ -1,4 +1,4 @@
-"""Reading and writing arguments in tags, such as `<parameter=city>Oslo</parameter>`."""
+"""Parses and writes arguments in tags, such as `<parameter=city>Oslo</parameter>`."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def tags_around(key: str, is_text: bool, syntax: Tags) -> tuple[str, str]:
 
 
 def parse_tags(scanner: Scanner, syntax: Tags, schema: Schema, call_end: str) -> dict[str, Any]:
-    """`call_end` is the marked text that follows the last argument."""
+    """Parse a call's tagged arguments. `call_end` is the text that follows the last of them."""
     properties, arguments = properties_of(schema), {}
     patterns = [scanner.markers.mark(p) for p in (syntax.pattern, syntax.json_pattern) if p]
     while pattern := next((p for p in patterns if _opening(p).match(scanner.rest)), None):
@@ -43,7 +43,7 @@ def parse_tags(scanner: Scanner, syntax: Tags, schema: Schema, call_end: str) ->
 
 
 def allowed_types(schema: Schema) -> set[str]:
-    """The types that a schema names. It is empty if the schema names none."""
+    """Return the JSON types that a schema allows, or an empty set if it names none."""
     kinds = schema.get("type")
     found = {kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if type(kind) is str}
     if schema.get("nullable") is True:
@@ -63,7 +63,10 @@ def _opening(pattern: str) -> re.Pattern[str]:
 
 
 def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
-    """A value may hold its own closing tag, so it ends at one that the next tag follows."""
+    """Consume an argument's value and closing tag, and return the value's text.
+
+    A value may contain its own closing tag, so it ends only at one that the next tag follows.
+    """
     before, after = pattern.split("$value")
     next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
     closer = re.compile(rf"{re.escape(after.strip())}(?=\s*(?:{'|'.join(next_tags)}))")
@@ -77,7 +80,7 @@ def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
 
 
 def _typed(text: str, schema: Schema, outer: Scanner) -> Any:
-    """The text as JSON or as a Python literal, unless the schema wants it to be a string."""
+    """Parse a value as JSON or as a Python literal, unless the schema wants a string."""
     kinds = allowed_types(schema)
     for parse in (Scanner.json, parse_python_value):
         scanner = Scanner(f"{text},", outer.markers)

@@ -1,11 +1,11 @@
-"""Tools, given as JSON schemas or Python functions, and the caller's rules for their use."""
+"""Validates tools, given as JSON schemas or Python functions, and the options for their use."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from genloop.text.templates.template import Message
+from genloop.text.tool_calls.schemas import Schema
 from genloop_models.errors import ArgumentError
 
 MAX_TOOLS = 512
@@ -17,17 +17,17 @@ _OTHER_NAMES_OF_PARAMETERS = ("input_schema", "inputSchema")  # Anthropic's, and
 
 @dataclass(frozen=True)
 class ToolUse:
-    """What the options `tools`, `tool_choice` and `parallel_tool_calls` come to together."""
+    """The combined meaning of the options `tools`, `tool_choice` and `parallel_tool_calls`."""
 
-    declared: Sequence[Message] = ()  # The tools that the prompt describes.
-    allowed: Mapping[str, Message] = field(default_factory=dict)  # The functions to call, by name.
+    declared: Sequence[Schema] = ()  # The tools that the prompt describes.
+    allowed: Mapping[str, Schema] = field(default_factory=dict)  # The functions to call, by name.
     is_restricted: bool = False  # A call to any other tool is text, however well it is formed.
     is_required: bool = False
     is_single: bool = False  # The answer ends at its first call.
 
     @classmethod
-    def of(cls, tools: Sequence[Message], choice: str | Message, is_parallel: bool) -> "ToolUse":
-        """`choice` has passed `checked_tool_choice`."""
+    def of(cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool) -> "ToolUse":
+        """Combine the three options. `choice` must come from `checked_tool_choice`."""
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
         if isinstance(choice, str):
@@ -50,8 +50,8 @@ class ToolUse:
         return cls(declared, allowed, choice != "auto", mode == "required", is_single)
 
 
-def checked_tool_choice(choice: object) -> str | Message:
-    """The choice in the form that OpenAI's chat completions take."""
+def checked_tool_choice(choice: object) -> str | Schema:
+    """Validate `tool_choice`, and return it in the form of OpenAI's chat completions."""
     if isinstance(choice, str) and choice in _MODES:
         return choice
     if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
@@ -63,7 +63,7 @@ def checked_tool_choice(choice: object) -> str | Message:
     raise ArgumentError("allowed_tools in tool_choice needs a mode, auto or required, and tools.")
 
 
-def _named_function(tool: object) -> Message:
+def _named_function(tool: object) -> Schema:
     match getattr(tool, "__name__", tool):
         case (
             str(name)
@@ -77,7 +77,8 @@ def _named_function(tool: object) -> Message:
     )
 
 
-def tool_schemas(tools: object) -> list[Message]:
+def tool_schemas(tools: object) -> list[Schema]:
+    """Validate tools, and return each as a schema in the form of OpenAI's chat completions."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise ArgumentError(f"tools must be a list of up to {MAX_TOOLS} schemas or functions.")
     schemas = []
@@ -99,6 +100,7 @@ def tool_schemas(tools: object) -> list[Message]:
 
 
 def json_copy(value: object, what: str) -> Any:
+    """Deep-copy a value through JSON, or raise an ArgumentError that calls the value `what`."""
     try:
         copy = json.loads(json.dumps(value, allow_nan=False, default=_as_json))
     except (TypeError, ValueError, RecursionError) as cause:
@@ -116,7 +118,7 @@ def _items(value: object) -> Iterable[object]:
 
 
 def _as_json(value: Any) -> Any:
-    """Any mapping, a dataclass such as `ToolCall`, or a Pydantic model stands for an object."""
+    """Convert a mapping, a dataclass such as `ToolCall`, or a Pydantic model to a dict."""
     if isinstance(value, Mapping):
         return dict(value)
     if not isinstance(value, type):
@@ -127,7 +129,7 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it has a {type(value).__name__}")
 
 
-def _describe(function: Callable[..., Any]) -> Message:
+def _describe(function: Callable[..., Any]) -> Schema:
     from genloop.text.tool_calls.functions import describe  # Pydantic is slow to import.
 
     return describe(function)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import genloop
 from genloop import ToolCall
 from genloop.text.markers import Markers, strings_of
-from genloop.text.markup import Markup
+from genloop.text.markup import MarkupParser
 from genloop.text.tool_calls import dialects
 from genloop.text.tool_calls.calls import CallParser, write_calls
 from genloop.text.tool_calls.tools import ToolUse, tool_schemas
@@ -280,7 +280,7 @@ def markup_for(dialect, reasoning=dialects.THINK, tools=OFFERED):
         {*re.findall(r"<[|｜/\w][^<>$\s=]*>|\[[A-Z_/]+\]", strings_of([dialect, reasoning]))}
     )
     markers = Markers(dict(enumerate(spellings)), range(len(spellings)))
-    return Markup(reasoning, CallParser([dialect], markers, tools), markers, False), markers
+    return MarkupParser(reasoning, CallParser([dialect], markers, tools), markers, False), markers
 
 
 def fed(markup, pieces, ending="stop"):
@@ -338,7 +338,7 @@ def test_the_stream_equals_the_whole_however_it_is_cut(dialect, are_tokens, endi
 
     def result(pieces):
         parser = CallParser([dialect], markers, OFFERED)
-        return fed(Markup(reasoning, parser, markers, False), pieces, ending)
+        return fed(MarkupParser(reasoning, parser, markers, False), pieces, ending)
 
     marked = markers.mark(output)
     whole = result([marked])
