@@ -8,7 +8,7 @@ only_cuda = pytest.mark.parametrize("provider", ["cuda"], indirect=True)
 
 
 def skip_if_slow(provider, is_extra):
-    if is_extra and not next(discovery.candidates(provider, 0, None)).is_hardware:
+    if is_extra and not next(discovery.devices_to_try(provider, 0, None)).is_hardware:
         pytest.skip("a software adapter takes too long for every package")
 
 

@@ -1,1 +1,1 @@
-"""Execution providers: what each can run, finding them, sessions and device memory."""
+"""onnxruntime's execution providers: their capabilities, devices, sessions and memory."""

@@ -1,4 +1,4 @@
-"""What onnxruntime does not offer, from NVIDIA's driver: device facts, and quick copies."""
+"""Calls NVIDIA's driver for what onnxruntime lacks: device properties, allocation and copies."""
 
 import ctypes
 import sys
@@ -69,7 +69,7 @@ class CudaContext:
         return total.value
 
     def architecture(self) -> int:
-        """The major number of its compute capability."""
+        """Return the major number of the device's compute capability."""
         major = c_int()
         self._call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, self._device)
         return major.value
@@ -90,7 +90,7 @@ class CudaContext:
         self._call("cuMemcpy2DUnaligned_v2", byref(_Copy2D(*sides, width, height)))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Between any two addresses, on the host or the device."""
+        """Copy `size` bytes between any two addresses, on the host or the device."""
         self._call("cuMemcpy", c_void_p(target), c_void_p(source), c_size_t(size))
 
     def zero(self, address: int, size: int) -> None:

@@ -1,10 +1,11 @@
-"""One device of one provider: making sessions that really run on it."""
+"""Creates onnxruntime sessions on one device, and refuses a silent fallback to the CPU."""
 
 import ctypes
 import logging
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,6 @@ import onnxruntime as ort
 import psutil
 
 from genloop.kernels.gpu import Gpu
-from genloop.providers.forks import never_destroy_in_a_child
 from genloop.providers.memory import DeviceTensor, Location, views_of
 from genloop.providers.options import BOOLEANS, COUNTS, LEVELS
 from genloop.providers.table import PROVIDERS, Provider
@@ -27,9 +27,24 @@ logger = logging.getLogger("genloop")
 _OUT_OF_MEMORY = re.compile(
     r"failed to allocate|alloc\w*[ _]failed|out of memory|bad.alloc|available memory of", re.I
 )
-# Shapes may be computed on the host. These may not.
+# Shape arithmetic may fall back to the CPU. These operators may not.
 _HEAVY = re.compile(r"MatMul|Gemm|Attention|MoE|EPContext|Scatter")
 _USE_BUFFERS_IN_PLACE = "session.use_external_initializer_file_buffers_directly"
+
+_live_sessions: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+
+def _leak_sessions() -> None:
+    """Keep a forked child from destroying the sessions that it inherits.
+
+    A session's destructor waits for threads that the child lacks, so the child would hang at exit.
+    """
+    for session in _live_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leak_sessions)
 
 
 def free_host_bytes() -> int:
@@ -37,12 +52,13 @@ def free_host_bytes() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a session frees, hundreds of megabytes, until it is asked."""
+    """Ask glibc to return freed memory to the system, as it keeps hundreds of MB of a session's."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]) -> GenloopError:
+    """Turn onnxruntime's exception into an `error`, or an OutOfMemoryError if memory ran out."""
     detail = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|cpp|h):\d+ ", "", str(cause))
     if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(detail):
         return OutOfMemoryError(
@@ -54,7 +70,7 @@ def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]
 
 @dataclass(frozen=True)
 class SessionConfig:
-    """The caller's and the package's options for a session."""
+    """The options for an onnxruntime session, from the caller and from the model's files."""
 
     threads: int | None = None
     session: Mapping[str, str] = field(default_factory=dict)
@@ -66,20 +82,24 @@ class SessionConfig:
 
 @dataclass(frozen=True)
 class Device:
+    """One opened device of an execution provider: it makes sessions and cache memory."""
+
     provider: Provider
     description: str
     location: Location = field(default_factory=Location)
     free_bytes: Callable[[], int | None] = free_host_bytes
-    # Called once a session exists: AMD's umbrella allocates nothing before then.
+    # Called once a session exists: AMD's umbrella plugin (amdgpu-ep) cannot allocate before then.
     make_memory: Callable[["Device"], Memory] = lambda device: HostMemory(device.free_bytes)
-    ep_device: Any = None  # A plugin's.
-    options: Mapping[str, str] = field(default_factory=dict)  # These override a package's.
-    option_prefix: str = ""  # Where the provider reads its options from session entries instead.
-    is_hardware: bool = True
+    ep_device: Any = None  # onnxruntime's OrtEpDevice, if the provider is a plugin.
+    options: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Provider options that nothing overrides.
+    option_prefix: str = ""  # Set if the provider reads options from session entries so prefixed.
+    is_hardware: bool = True  # False for a software adapter, which "auto" passes over.
     total_bytes: int | None = None  # Its memory, where that is known.
-    # Where weights go to another memory than caches do: what is free there, if that is known.
+    # Set if weights and caches lie in different memories: it returns the free bytes for weights.
     free_weight_bytes: Callable[[], int | None] | None = None
-    make_gpu: Callable[[], Gpu] | None = None  # Where the fused kernels can run.
+    make_gpu: Callable[[], Gpu] | None = None  # Set if the fused kernels can run on the device.
 
     @property
     def ort_name(self) -> str:
@@ -89,7 +109,7 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def given(self, options: Mapping[str, str]) -> "Device":
-        """This device under the caller's provider options. Warns of those that cannot apply."""
+        """Return the device adjusted to the caller's provider options, and warn of ignored ones."""
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
         for key, value in self.options.items():
@@ -108,9 +128,9 @@ class Device:
         entries: Mapping[str, str] | None = None,
         shared: Mapping[str, DeviceTensor] | None = None,
     ) -> ort.InferenceSession:
-        """Raises rather than let any real work fall back to the CPU.
+        """Create a session for a graph, or raise if a heavy operator would fall back to the CPU.
 
-        The session reads the `shared` initializers where they lie, and they must outlive it.
+        The session reads the `shared` initializers in place, so they must outlive it.
         """
         on_host = self.provider is HOST.provider
         for name, value in self.provider.environment.items():
@@ -152,9 +172,9 @@ class Device:
                 cause, doing, ModelError if on_host else ProviderError
             ) from cause
         session.weight_views = mappings, views  # They must last as long as it does.
-        never_destroy_in_a_child(session)
+        _live_sessions.add(session)
         if isinstance(graph, HeldGraph):
-            if not mappings and graph.mappings_if_moved():  # They moved just now.
+            if not mappings and graph.mappings_if_moved():  # The files moved while it loaded.
                 del session
                 return self.session(graph, session_config, capture, entries, shared)
             for file in graph.files.values():
@@ -164,7 +184,7 @@ class Device:
         return session
 
     def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
-        """With any shared weights that the session takes as inputs bound already."""
+        """Return an IOBinding, with any shared weights that the session takes as inputs bound."""
         binding = session.io_binding()
         if self.provider.capabilities.weights_as_inputs:
             for name, view in session.weight_views[1].items():
@@ -172,7 +192,7 @@ class Device:
         return binding
 
     def tuned_matmul_entries(self, session_config: SessionConfig) -> dict[str, str]:
-        """For a decoder's session. The caller's and the package's own entries come first."""
+        """Return the session entries that autotune quantised matmuls, except those already set."""
         provider = self.provider
         entries = {
             **provider.tuned_matmuls,

@@ -1,4 +1,4 @@
-"""Which devices there are. A provider that is named either opens or says what to install."""
+"""Finds and opens devices. If a provider cannot be opened, the error says what to install."""
 
 import logging
 import re
@@ -43,7 +43,7 @@ _MOST_SCORE_BYTES = 2 << 30
 
 
 def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
-    """The device that is asked for or, for "auto", each one that opens, best first."""
+    """Yield the named provider's device or, for "auto", each device that opens, best first."""
     if library and name not in PROVIDERS:
         yield _open_by_library(library, device_id, None if name == "auto" else name)
     elif name != "auto":
@@ -79,6 +79,7 @@ def check_device(device: Device) -> None:
 
 
 def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
+    """Open a plugin that is given only by its library, whose file name may show the provider."""
     if name is None and plugins.is_hip_library(library):
         return open_device(PROVIDERS["hip"], device_id, library)
     if name is None and "webgpu" in library.name.lower():
@@ -201,7 +202,7 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
         free_host_bytes,  # The provider's own caches are pinned host memory.
         make_memory,
         device,
-        # Left to itself, the umbrella picks MIGraphX or DirectML on most GPUs.
+        # Left to itself, AMD's umbrella plugin picks MIGraphX or DirectML on most GPUs.
         options={"profile": "hip"} if umbrella else {},
         option_prefix="ep.hipgpu.",
         total_bytes=memory.total_bytes if memory else None,
@@ -211,7 +212,7 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
 
 
 def _open_other(provider: Provider, device_id: int, library: Path | None) -> Device:
-    """For any provider with no opener of its own. Its cache stays in the host's memory."""
+    """Open a provider that has no entry in `_OPENERS`. Its cache stays in host memory."""
     if library is None:
         _require_built_in(provider)
         return Device(provider, f"device {device_id}", options={"device_id": str(device_id)})

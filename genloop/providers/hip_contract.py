@@ -41,7 +41,7 @@ _Value = int | float | str
 
 
 def _only(operator: str, attribute: str, default: _Value, consequence: str) -> Rule:
-    """The attribute must keep its default."""
+    """Return a rule that an operator's attribute must keep its default value."""
     return Rule(operator, consequence, attribute=attribute, allowed=(default,), default=default)
 
 
@@ -213,7 +213,10 @@ INT8_CACHE = Int8Cache(("float16",), (64, 128), (64,), _FUSED_GROUPS, casts=Fals
 
 
 def fuses_every_layer(plan: Plan) -> bool:
-    """Only its fused kernel decodes sequences of different lengths. The other fails silently."""
+    """Return whether every attention layer gets the HIP provider's fused attention kernel.
+
+    Only that kernel can batch sequences of different lengths. The other fails silently.
+    """
     return all(
         plan.groups[layer.group].tensors[0].activation_dtype == "float16"
         and layer.head_size in _FUSED_HEAD_SIZES

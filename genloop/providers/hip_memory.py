@@ -1,4 +1,4 @@
-"""An AMD GPU's own memory: how much there is, and keeping a cache in it."""
+"""Reports an AMD GPU's memory, and allocates cache buffers in it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class GpuMemory(NamedTuple):
 
 
 def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
-    """Raises ProviderError if HIP is not installed, or has no such device."""
+    """Return a GPU's free and total bytes. Raises ProviderError without HIP or such a device."""
     hip = open_runtime(provider_folder)
     # HIP reports on the thread's current device, which the provider relies on too.
     current = hip.call("hipGetDevice")
@@ -34,6 +34,7 @@ def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
 
 
 def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory | None:
+    """Return a GPU's free and total bytes, or None without HIP or such a device."""
     try:
         return of_device(device_id, provider_folder)
     except ProviderError:
@@ -41,10 +42,10 @@ def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory |
 
 
 class HipMemory(StridedMemory):
-    """For the fused kernels. The provider's allocator gives host memory, which a GPU cannot cache.
+    """Keeps the cache in an AMD GPU's own memory, for the fused kernels.
 
-    Integers still come from that allocator. They are a step's ids and lengths, which the provider's
-    compiled code may read on the host.
+    The provider's allocator gives host memory, which the GPU cannot cache. Integer buffers still
+    come from there: they hold a step's ids and lengths, which the provider may read on the host.
     """
 
     def __init__(self, location: Location, runtime: HipRuntime) -> None:

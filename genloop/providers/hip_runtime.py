@@ -1,4 +1,4 @@
-"""What HIP's runtime says of the devices, and its strided copies."""
+"""Lists AMD GPUs and makes strided copies, through HIP's runtime library."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ KERNEL_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")  # Linux's list of R
 
 
 class HipRuntime:
-    """Every failure is a `ProviderError`."""
+    """HIP's runtime library and the GPUs that it finds. Every failure raises ProviderError."""
 
     def __init__(self, provider_folder: Path | None) -> None:
         self.library = library = open_runtime(provider_folder)
@@ -41,7 +41,7 @@ class HipRuntime:
 
 
 def load(provider_folder: Path | None = None) -> HipRuntime | None:
-    """The runtime, or None without ROCm or a device; `status` says which."""
+    """Return HIP's runtime, or None if ROCm or a GPU is missing. `status` says which."""
     try:
         return HipRuntime(provider_folder)
     except ProviderError:
@@ -49,7 +49,7 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
 
 
 def has_wide_waves(runtime: HipRuntime | None) -> bool:
-    """Whether the GPU may run 64 threads to a wave, as Instinct's do, and not Radeon's 32."""
+    """Return whether the GPU may have 64-thread wavefronts, as Instinct does (Radeon has 32)."""
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")
     for node in KERNEL_TOPOLOGY.glob("*/properties"):
@@ -60,7 +60,7 @@ def has_wide_waves(runtime: HipRuntime | None) -> bool:
 
 
 def status(provider_folder: Path | None = None) -> str:
-    """One line: the devices that HIP sees, or why it sees none."""
+    """Describe in one line the devices that HIP sees, or why it sees none."""
     try:
         return "HIP finds " + "; ".join(map(_summary, HipRuntime(provider_folder).devices))
     except ProviderError as error:

@@ -1,4 +1,4 @@
-"""Cache buffers in a device's memory, and the ways of copying rows within it."""
+"""Allocates cache buffers in a device's memory, and copies rows in each provider's own way."""
 
 import ctypes
 import math
@@ -38,13 +38,13 @@ _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 
 
 def aligned(nbytes: int) -> int:
-    """The room that a tensor takes in a buffer that it shares with others."""
+    """Round a tensor's size up, so that the next tensor in the same buffer is aligned."""
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Location:
-    """A kind of memory, as onnxruntime names it."""
+    """Identifies a device's memory as onnxruntime does: by device type, index and vendor id."""
 
     kind: str = "cpu"
     index: int = 0
@@ -55,6 +55,8 @@ class Location:
 
 
 def copier_graph() -> bytes:
+    """Return the serialised ONNX graph that copies rows from one buffer to another."""
+
     def build() -> bytes:
         from genloop_models.planning.helper_graphs import row_copier
 
@@ -64,13 +66,15 @@ def copier_graph() -> bytes:
 
 
 class DeviceTensor(NamedTuple):
+    """A tensor at a raw address in a device's memory."""
+
     address: int
     dtype: str
     shape: tuple[int, ...]
 
 
 def _viewing_session() -> ort.InferenceSession:
-    """It never runs: binding one of its outputs is the only way to get a view of device memory."""
+    """Create a session that never runs. Binding its output is the only way to wrap an address."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     return ort.InferenceSession(copier_graph(), options, ["CPUExecutionProvider"])
@@ -84,13 +88,13 @@ def _view(session: ort.InferenceSession, device: Any, tensor: DeviceTensor) -> o
 
 
 def views_of(tensors: Mapping[str, DeviceTensor], location: Location) -> dict[str, ort.OrtValue]:
-    """onnxruntime's values for memory that it does not own."""
+    """Wrap tensors at raw device addresses as OrtValues, without copying or owning them."""
     session, device = _viewing_session(), location.for_binding()
     return {name: _view(session, device, tensor) for name, tensor in tensors.items()}
 
 
 class DeviceMemory:
-    """Subclasses copy rows."""
+    """Allocates cache buffers through onnxruntime. Each subclass has its own way to copy rows."""
 
     def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:
         self._location, self._device = location, location.for_binding()
@@ -128,7 +132,7 @@ class DeviceMemory:
 
 
 class GraphCopiedMemory(DeviceMemory):
-    """Copies by running a graph, which needs no address arithmetic: WebGPU has none."""
+    """Device memory that copies rows by running a graph, since WebGPU has no address arithmetic."""
 
     def __init__(
         self,
@@ -188,7 +192,7 @@ class StridedCopier(Protocol):
 
 
 class StridedMemory(DeviceMemory):
-    """Copies with the vendor's own two-dimensional copy."""
+    """Device memory that copies rows with the vendor's two-dimensional memcpy."""
 
     def __init__(
         self, location: Location, free_bytes: Callable[[], int | None], copier: StridedCopier
@@ -214,7 +218,7 @@ def _free(context: CudaContext, address: int) -> None:
 
 
 class CudaMemory(StridedMemory):
-    """All through the driver.
+    """Device memory that is allocated and copied through NVIDIA's driver.
 
     onnxruntime's allocator never returns memory, and its transfers take a tenth of a decode step.
     """
@@ -253,7 +257,11 @@ class CudaMemory(StridedMemory):
 
 
 class ViewCopiedMemory(DeviceMemory):
-    """Copies between views, one for each head, since a helper graph would have to be compiled."""
+    """Device memory that copies rows with `ort.copy_tensors`, one view for each head.
+
+    AMD's provider uses it when HIP's runtime is missing, since a copying graph would need
+    compiling.
+    """
 
     def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:
         super().__init__(location, free_bytes)

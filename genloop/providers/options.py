@@ -1,4 +1,4 @@
-"""The caller's provider options and session options, checked and written as onnxruntime's text."""
+"""Validates the caller's provider and session options, and converts their values to strings."""
 
 import difflib
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ _LONGEST_KEY, _LONGEST_VALUE = 1024, 2048  # onnxruntime raises a bare error for
 
 
 def as_text(argument: str, options: object) -> dict[str, str]:
-    """`argument` is the name that an error gives. True and False become "1" and "0"."""
+    """Validate a dict of options, and return its values as strings, with booleans as "1" and "0".
+
+    `argument` is the dict's name, for error messages.
+    """
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -42,7 +45,7 @@ def as_text(argument: str, options: object) -> dict[str, str]:
 
 
 def checked_session_options(options: object) -> dict[str, str]:
-    """onnxruntime ignores what it does not know, so a misspelt name would change nothing."""
+    """Validate session options, since onnxruntime would silently ignore a misspelt one."""
     texts = as_text("session_options", options)
     for key, text in texts.items():
         if key in BOOLEANS:

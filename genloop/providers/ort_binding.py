@@ -1,4 +1,4 @@
-"""Binding device addresses to a session. This is the only use of onnxruntime's private names.
+"""Binds device addresses to a session. This is the only use of onnxruntime's private names.
 
 Its public binding calls drop a device's vendor id, without which AMD's memory is not found.
 """
@@ -11,7 +11,10 @@ from genloop_models.errors import ProviderError
 
 
 def raw_binding(binding: ort.IOBinding) -> Any:
-    """Has `bind_input` and `bind_output`, each `(name, raw device, ONNX type, shape, address)`."""
+    """Return the C++ object behind an IOBinding.
+
+    Its `bind_input` and `bind_output` each take `(name, raw device, ONNX type, shape, address)`.
+    """
     raw = _private(binding, "_iobinding")
     _private(raw, "bind_input")
     _private(raw, "bind_output")

@@ -1,4 +1,4 @@
-"""Finding and registering provider plugins."""
+"""Finds execution providers' plugin libraries, and registers them with onnxruntime."""
 
 import importlib
 import locale
@@ -28,7 +28,7 @@ def wheel_library(module: str) -> Path | None:
 
 
 def find_hip_library() -> Path | None:
-    """AMDGPU_EP_PATH, then AMD's wheel, then onnxruntime's own folder, where older wheels go."""
+    """Find AMD's plugin: by AMDGPU_EP_PATH, else in AMD's wheel, else in onnxruntime's folder."""
     configured = os.environ.get("AMDGPU_EP_PATH")
     if configured and not Path(configured).is_dir():
         return Path(configured)
@@ -43,11 +43,14 @@ def is_hip_library(library: Path) -> bool:
 
 
 def is_umbrella(library: Path) -> bool:
+    """Return whether this is amdgpu-ep, AMD's plugin that picks HIP, MIGraphX or DirectML."""
     return "amdgpu" in library.name.lower()
 
 
 def plugin_devices(library: Path, name: str) -> list[Any]:
-    """The plugin's devices, GPUs first. It is registered once, under `name` if that is free."""
+    """Return a plugin's devices, GPUs first. On first use, register it under `name` if that is
+    free.
+    """
     library = library.absolute()
     if not library.is_file():
         raise ProviderError(f"its library {library} does not exist")
@@ -73,7 +76,7 @@ def _devices_of(library: Path) -> list[Any]:
 
 
 def library_of(device: Any) -> str:
-    """The path of the plugin that supplies a device. It is empty for a built-in provider."""
+    """Return the path of the plugin that supplies a device, or "" for a built-in provider."""
     try:
         return str(device.ep_metadata.get("library_path", ""))
     except UnicodeDecodeError as error:
@@ -82,7 +85,7 @@ def library_of(device: Any) -> str:
 
 
 def _expose_dll_folders(library: Path) -> None:
-    """Windows finds a plugin's own dependencies, and ROCm's wheels, only if told where they are."""
+    """On Windows, add the plugin's folder and ROCm's wheels to the search path for DLLs."""
     if sys.platform == "win32":
         site = Path(ort.__file__).parent.parent
         for folder in (library.parent, *site.glob("_rocm_sdk_*/bin")):

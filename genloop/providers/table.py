@@ -33,6 +33,8 @@ _REPLAYED = frozenset(
 
 @dataclass(frozen=True)
 class Capture:
+    """How a provider records a step's kernels as a graph, and replays them (as in CUDA graphs)."""
+
     option: str  # The provider option that turns graph capture on.
     limit: int  # Graphs held at once.
     releases: bool  # Whether one can be released to make room.
@@ -41,38 +43,48 @@ class Capture:
 
 @dataclass(frozen=True)
 class Provider:
+    """One execution provider's settings and quirks. `capabilities` has those that shape graphs."""
+
     capabilities: Capabilities
     ort_name: str
-    install: str = ""
+    install: str = ""  # What to install, for the error when the provider is missing.
     config_names: tuple[str, ...] = ()  # What genai_config.json calls it, in lower case.
     options: Mapping[str, str] = field(default_factory=dict)
     session_entries: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    attention_environment: Mapping[str, str] = field(default_factory=dict)  # For `Attention` nodes.
-    # Where only this keeps quantised products from rounding activations to 8 bits.
+    attention_environment: Mapping[str, str] = field(default_factory=dict)  # If it has `Attention`.
+    # Variables that keep quantised matmuls from rounding activations to 8 bits, for `verify`.
     unrounded_environment: Mapping[str, str] = field(default_factory=dict)
-    # Session entries for a decoder's quantised products, whose kernels are then tuned at load.
+    # Session entries for a decoder's quantised matmuls, whose kernels are then autotuned at load.
     tuned_matmuls: Mapping[str, str] = field(default_factory=dict)
-    tuning_folder_entry: str = ""  # The session entry that names where the results are kept.
+    tuning_folder_entry: str = (
+        ""  # The session entry that names the folder for autotuning's results.
+    )
     prefill_chunk: int = 1024
-    longest_step: int | None = None  # Beyond which its attention is wrong.
-    score_bytes: int = 256 << 20  # A prefill step's largest tensor, which shortens long steps.
-    holds_all_scores: bool = False  # GroupQueryAttention does too, in float32 and its own type.
+    longest_step: int | None = None  # In tokens. Its attention is wrong in longer steps.
+    score_bytes: int = (
+        256 << 20
+    )  # Prefill steps are shortened to keep scores and logits within this.
+    # Even its GroupQueryAttention materialises the scores, in float32 and in the activations' type.
+    holds_all_scores: bool = False
     growth_rows: int = 1024  # The least that a cache grows by, if its unused rows are read too.
     arena: str = ""  # onnxruntime's name for the device, if it can empty a session's arena there.
     window_row_multiple: int = 1  # A window's buffer is lengthened to a multiple of this.
     aliases_buffers: bool = True  # Whether one buffer may be both an input and an output.
-    ragged_batches: bool = True
-    batches_only_if: Callable[[Plan], bool] | None = None
-    pairs_rows: bool = False  # Its kernels round a row that is left over from pairs differently.
+    ragged_batches: bool = True  # Whether sequences of different lengths may share a step.
+    batches_only_if: Callable[[Plan], bool] | None = None  # A further condition on the model.
+    # Its kernels take rows in pairs, and round an odd one differently, so prompt steps are even.
+    pairs_rows: bool = False
     fails_silently: bool = False  # A failed kernel leaves the outputs unwritten.
     needs_ascii_paths: bool = False  # It cannot open weights whose path has other characters.
-    embeds_on_host: bool = False  # Where an embedding graph is not merged into the decoder.
-    binds_at_offsets: bool = False  # Several inputs may lie in one buffer, and go up together.
+    embeds_on_host: bool = False  # A separate embedding graph runs on the CPU.
+    binds_at_offsets: bool = (
+        False  # Several inputs may lie in one buffer, and be uploaded together.
+    )
     joins_all_inputs: bool = False  # They do so in every step, and not only in captured ones.
     capture: Capture | None = None
     why_no_fused_kernels: str = "genloop has no fused kernels for this provider"  # Or empty.
-    # No such GPU has run them in a test, so they must pass a trial on each machine.
+    # The fused kernels are untested on its real GPUs, so they must pass a trial on each machine.
     tries_fused_kernels: bool = False
 
     @property
@@ -80,7 +92,7 @@ class Provider:
         return self.capabilities.name
 
     def batches(self, plan: Plan) -> bool:
-        """Whether sequences of different lengths can share a step."""
+        """Return whether sequences of different lengths can share a step of this model."""
         suits = self.batches_only_if is None or self.batches_only_if(plan)
         return plan.batchable and self.ragged_batches and suits
 
@@ -126,7 +138,7 @@ _CUDA = Provider(
         merged_projection_bytes=128 << 20,
         joins_residual_norms=True,
         converts_to_bfloat16=True,
-        int8_blocks=(32,),  # The only size that the tuned products take.
+        int8_blocks=(32,),  # The only size that the autotuned matmuls take.
         experts="geglu",
         doubles_norms=True,
         attention_prologue=True,
@@ -237,7 +249,7 @@ _HIP = Provider(
     tries_fused_kernels=True,
 )
 
-# Of these nothing is assumed: the cache stays in host memory, on two buffers.
+# The defaults for an unknown provider. Its cache is in host memory, with past and present apart.
 PLUGIN = Provider(
     Capabilities("plugin", experts="dense", merges_embedding=False),
     "",
@@ -263,7 +275,7 @@ _MIGRAPHX = replace(
 
 
 def without_newest_kernels(provider: Provider) -> Provider:
-    """For an onnxruntime before 1.32, or an NVIDIA GPU before Ampere."""
+    """Turn off the features that need onnxruntime 1.32 or, on NVIDIA, an Ampere GPU."""
     experts = provider.capabilities.experts
     capabilities = replace(
         provider.capabilities,
@@ -287,6 +299,7 @@ def without_int8_cache(provider: Provider, why: str) -> Provider:
 
 
 def for_this_version(provider: Provider) -> Provider:
+    """Turn off the features that the installed onnxruntime lacks or miscomputes."""
     if ORT_VERSION < (1, 32):
         provider = without_int8_cache(without_newest_kernels(provider), "before onnxruntime 1.32")
     capabilities = provider.capabilities

@@ -1,4 +1,4 @@
-"""Which onnxruntime wheels are installed, and how to mend them. Nothing here imports them."""
+"""Diagnoses the installed onnxruntime wheels from their metadata, without importing them."""
 
 import shutil
 import sys
@@ -26,13 +26,16 @@ def version_of(distribution: str) -> str | None:
 
 
 def onnxruntime_wheels() -> dict[str, str]:
-    """Those that provide the `onnxruntime` module. Two overwrite each other."""
+    """Return the version of each installed wheel that provides the `onnxruntime` module.
+
+    Two such wheels overwrite each other's files.
+    """
     names = (f"onnxruntime{build}" for build in _BUILDS)
     return {name: version for name in names if (version := version_of(name))}
 
 
 def problems(import_error: Exception | None) -> list[str]:
-    """What is wrong with the wheels. Each text ends with the commands that mend it.
+    """Describe each problem with the installed wheels, with the commands that fix it.
 
     `import_error` is what using onnxruntime raised, if it did.
     """
@@ -73,7 +76,10 @@ def _amd_remedy(other_runtimes: list[str]) -> str:
 
 
 def _pip() -> str:
-    """No quoting of a path suits every shell of Windows, so use the short name where it serves."""
+    """Return a command that runs this interpreter's pip.
+
+    It is plain `python` where possible, since no quoting of a path suits every shell on Windows.
+    """
     found = shutil.which("python")
     if found and Path(found).parent == Path(sys.executable).parent:
         return "python -m pip"

@@ -1,4 +1,9 @@
-"""The KV-cache manager: buffers, windows, state, rewinds and batches, over any memory. Internal."""
+"""The KV-cache manager: buffers, windows, recurrent state, rewinds and batches. Internal.
+
+A row is one position's keys or values. A group is the cache tensors that hold the same positions,
+such as those of all sliding-window layers. A `Block` holds a group's buffers, with a slot for each
+sequence. A `Cache` is one sequence's rows in every group, and a `Pool` allocates the blocks.
+"""
 
 from genloop_kv.batch import gather_batch
 from genloop_kv.block import Block, GroupSpec, Place, TensorSpec

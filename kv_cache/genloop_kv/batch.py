@@ -1,4 +1,4 @@
-"""Gathering several sequences into the first slots of one block, for a batched step."""
+"""Gathers several sequences' caches into the first slots of one block, for a batched step."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,16 @@ from genloop_kv.cache import Cache
 
 
 def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
-    """Reserve `new` tokens in each cache, and return the caches in slot order.
+    """Move the caches into shared blocks with room for `new` tokens, and return them in slot order.
 
-    Their rows must be updated in place. Those already in the batch keep their slots, so a join or a
-    departure copies one sequence.
+    The graph must update their rows in place. Caches already in the batch keep their slots, so that
+    a sequence that joins or leaves costs a copy of only one sequence.
     """
     groups = range(len(caches[0].pool.groups))
     blocks = [_block_for(caches, group, new) for group in groups]
     for block in blocks:
-        for tenant in [tenant for tenant in block.tenants if tenant not in caches]:
-            tenant.park()
+        for user in [user for user in block.users if user not in caches]:
+            user.park()
     # Slots only ever move from beyond the batch into its holes, so nothing is overwritten.
     by_slot: dict[int, Cache] = {}
     for cache in caches:
@@ -27,7 +27,7 @@ def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
     order = [by_slot.get(slot) or next(waiting) for slot in range(len(caches))]
     try:
         for group, block in enumerate(blocks):
-            # State may swap between two arenas. Newcomers join the one that the batch is in.
+            # Recurrent state may alternate between two arenas. Newcomers join the batch's.
             held = (cache.places.get(group) for cache in order)
             arena = next((place.arena for place in held if place and place.block is block), 0)
             for slot, cache in enumerate(order):
@@ -43,6 +43,7 @@ def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
 
 
 def _block_for(caches: Sequence[Cache], group: int, new: int) -> Block:
+    """Return the block in which to batch a group: the batch's present one if it is suitable."""
     length = max(cache.length for cache in caches) + new
     # The sequences may come from two earlier batches. Every group takes its block from the same
     # sequence, so that a sequence has the same slot in all of them.

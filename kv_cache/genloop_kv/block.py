@@ -1,4 +1,4 @@
-"""Descriptions of cache tensors, and the buffers made from them."""
+"""Describes cache tensors, allocates their buffers, and locates a sequence's rows in them."""
 
 import weakref
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _ENDLESS = 1 << 40
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The shape and type of one cache tensor, such as one layer's keys."""
+
     name: str
     heads: int
     head_size: int
@@ -26,17 +28,17 @@ class TensorSpec:
 
     @property
     def row_bytes(self) -> int:
-        """The size of one position."""
+        """The bytes that one position takes, over all heads."""
         return self.heads * self.head_size * STORAGE_TYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """Tensors that hold the same positions and are updated in the same way."""
+    """Describes cache tensors that hold the same positions and are updated in the same way."""
 
     tensors: tuple[TensorSpec, ...]
     retention: Retention
-    swap: bool = False  # Past and present are two arenas that change roles.
+    swap: bool = False  # Past and present are two copies of the buffers (arenas), which alternate.
     exact_rows: bool = False  # The graph takes exactly the rows in use, so heads lie back to back.
     read_whole: bool = False  # The graph reads unused rows and masks them, so they must be few.
     ahead: int = 128  # Rows that are allocated for an answer before it needs them.
@@ -44,7 +46,7 @@ class GroupSpec:
 
     @cached_property
     def row_bytes(self) -> int:
-        """The size of one position, over all tensors."""
+        """The bytes that one position takes, over all of the group's tensors."""
         return sum(tensor.row_bytes for tensor in self.tensors)
 
     @cached_property
@@ -53,7 +55,7 @@ class GroupSpec:
 
     @cached_property
     def parts(self) -> list[range]:
-        """The indices of the tensors in each of a block's buffers."""
+        """For each buffer that a block of this group has, the indices of the tensors in it."""
         parts: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
             alike, first, most = list(run), parts[-1].stop if parts else 0, 1
@@ -65,41 +67,45 @@ class GroupSpec:
 
     @cached_property
     def part_row_bytes(self) -> int:
-        """The size of one position in the largest of those buffers."""
+        """The bytes that one position takes in the group's largest buffer."""
         return max(len(part) * self.tensors[part.start].row_bytes for part in self.parts)
 
     def arenas(self, slots: int) -> int:
-        """A lone sequence's state always has two, so that a step can leave its past untouched."""
+        """Return how many copies of the buffers a block with this many slots has.
+
+        An unbatched sequence's recurrent state always has two, so that a step can be undone.
+        """
         return 2 if self.swap or (self.is_state and slots == 1) else 1
 
     def allocation(self, length: int, new: int = 1) -> int:
-        """Rows to allocate for a step of `new` tokens that ends at `length`."""
+        """Return the rows to allocate for a step of `new` tokens that ends at `length`."""
         return self.retention.capacity(length, self.ahead, new)
 
     def most_rows(self, new: int = 1) -> int:
-        """The most that steps of this size need, however long the sequence is."""
+        """Return the most rows that steps of `new` tokens need, however long the sequence is."""
         return self.retention.capacity(_ENDLESS, 0, new)
 
     def nbytes(self, length: int, new: int = 1) -> int:
-        """What one sequence of this length holds."""
+        """Return the bytes allocated for a sequence of this length, in a step of `new` tokens."""
         return self.row_bytes * self.allocation(length, new) * self.arenas(1)
 
 
 class Block:
-    """A group's tensors, each `[slots, heads, capacity, head_size]`. `Pool.take` makes one.
+    """The buffers of a group of cache tensors, each `[slots, heads, capacity, head_size]`.
 
-    A compact block only stores rows: it is never written again, nor bound to a graph.
+    `Pool.take` makes one, and each sequence in it has a slot. A compact block only stores rows: it
+    is never written again, nor bound to a graph.
     """
 
     def __init__(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> None:
         self.spec, self.slots, self.capacity, self.compact = spec, slots, capacity, compact
         self.arenas = 1 if compact else spec.arenas(slots)
         self.buffers: dict[range, list[Buffer]] = {}  # For each of `spec.parts`, by arena.
-        self.nbytes = 0  # Of those.
-        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Set where the buffers cost more than their bytes: pinned, or part of a captured graph.
+        self.nbytes = 0  # Of those buffers.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # The caches that have a slot in it.
+        # The pool keeps such a block for reuse, since it is pinned or in a captured graph.
         self.worth_keeping = False
-        self.is_checkpoint = False  # A checkpoint took it over, and forks may share that.
+        self.is_checkpoint = False  # It belongs to a cache checkpoint, which forks may share.
 
     def allocate(self, memory: Memory, part: range) -> None:
         tensor = self.spec.tensors[part.start]
@@ -116,7 +122,7 @@ class Block:
 
     @cached_property
     def addresses(self) -> list[list[int]]:
-        """By arena, then by tensor."""
+        """The address of each tensor, indexed by arena and then by tensor."""
         return [
             [
                 buffer.address + index * buffer.rows // len(part) * buffer.row_bytes
@@ -129,12 +135,12 @@ class Block:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for blocks at the same addresses. A string, whose hash is computed only once."""
+        """A key that is equal for blocks at the same addresses. A string caches its hash."""
         return str(self.addresses)
 
 
 class Place(NamedTuple):
-    """Where one sequence's rows of one group are. Row 0 holds position `start`."""
+    """The location of one sequence's rows of one group. Row 0 holds position `start`."""
 
     block: Block
     slot: int
@@ -143,24 +149,24 @@ class Place(NamedTuple):
     pitch: int  # Rows from one head to the next.
 
     def rows(self, part: range, index: int, position: int) -> Rows:
-        """Of the tensor at this index within a part."""
+        """Locate the rows from `position` on, of tensor number `index` in the buffer `part`."""
         block, heads = self.block, self.block.spec.tensors[part.start].heads
         first = (index * block.slots * block.capacity + self.slot * self.pitch) * heads
         return Rows(block.buffers[part][self.arena], first + position - self.start, self.pitch)
 
     @property
-    def is_even(self) -> bool:
-        """Whether the pitch also leads from one tensor's last head to the next tensor's first."""
+    def has_even_pitch(self) -> bool:
+        """Whether heads are evenly spaced across tensors too, so one strided copy covers all."""
         return self.pitch == self.block.slots * self.block.capacity
 
 
 def copy_positions(memory: Memory, source: Place, target: Place, end: int, part: range) -> None:
-    """Fill one part of `target` up to position `end` from `source`."""
+    """Copy positions from `target.start` up to `end`, for the tensors in the buffer `part`."""
     if (count := end - target.start) <= 0:
         return
     # A move towards the front of the same rows goes in pieces that cannot overlap.
     piece = target.start - source.start if source[:3] == target[:3] else count
-    together = len(part) if source.is_even and target.is_even else 1
+    together = len(part) if source.has_even_pitch and target.has_even_pitch else 1
     runs = together * source.block.spec.tensors[part.start].heads
     for index in range(0, len(part), together):
         for position in range(target.start, end, piece):

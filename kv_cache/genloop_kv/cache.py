@@ -1,4 +1,4 @@
-"""One sequence's cache: taking steps, going back, and being stored."""
+"""One sequence's KV cache: reserving rows for a step, rewinding, saving and loading."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from genloop_kv.block import Block, Place
-from genloop_kv.checkpoint import CacheCheckpoint, least_useful, serving
+from genloop_kv.checkpoint import CacheCheckpoint, least_useful, resume_lengths
 from genloop_kv.placement import Placement
 from genloop_kv.pool import Pool, bytes_needed
 from genloop_kv.storing import (
@@ -33,7 +33,7 @@ class CacheStats:
 
 
 class View(NamedTuple):
-    """What a step binds for one group."""
+    """The buffers and row counts of one cache group that a forward call binds."""
 
     block: Block
     past_arena: int
@@ -43,7 +43,7 @@ class View(NamedTuple):
 
 
 class Cache(Placement):
-    """The KV cache of one sequence: its rows, and the checkpoints that it can go back to.
+    """The KV cache of one sequence: its rows, and the cache checkpoints that it can rewind to.
 
     It counts positions and knows nothing of tokens. A step is `reserve`, a forward call on the
     buffers that `views` gives, then `advance`.
@@ -52,10 +52,10 @@ class Cache(Placement):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self.checkpoints: list[CacheCheckpoint] = []
-        # Set while it is kept only for reuse. The pool may then empty it, the lowest value first.
+        # Set while the cache is only a stored prefix. The pool may then empty it, oldest first.
         self.idle_since: int | None = None
         self._is_undoable = False  # Of the step that was last reserved.
-        # The cache as it was before such a step. It lies in the working blocks, so it lasts only
+        # The cache before an undoable step. It lies in the working blocks, so it lasts only
         # until they are next written.
         self._before_step: CacheCheckpoint | None = None
         pool.caches.add(self)
@@ -71,10 +71,10 @@ class Cache(Placement):
     # Steps
 
     def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
-        """Make room for `new` tokens, in blocks of this sequence's own.
+        """Make room for `new` tokens, in blocks that no other sequence shares.
 
-        `to_come` more tokens of a prompt will follow. An `undoable` step writes any state to its
-        second arena, so that returning to the present length needs no checkpoint and no copy.
+        `to_come` more tokens of a prompt will follow. An `undoable` step writes recurrent state to
+        its second copy, so that a rewind to the present length needs no checkpoint and no copying.
         """
         self._before_step, self._is_undoable = None, undoable
         needed = self.length + new
@@ -86,15 +86,15 @@ class Cache(Placement):
             # A group whose unused rows are read too is slower with more of them, so it is not
             # allocated ahead for the rest of a prompt.
             if spec.read_whole and to_come:
-                self._fit(group, needed, new, is_answer_next=False)
+                self._ensure_room(group, needed, new, is_answer_next=False)
             else:
-                self._fit(group, needed + to_come, new)
+                self._ensure_room(group, needed + to_come, new)
 
     def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
-        """Give back the room that a long step took in the window layers.
+        """Shrink the sliding-window buffers that a long prefill step enlarged.
 
-        If that drops rows, and the limit and the free memory allow, their blocks become a
-        checkpoint, with no copy. The arguments are those of `checkpoint`.
+        If that drops rows, the old blocks become a cache checkpoint with no copy, where memory and
+        `byte_limit` allow. The arguments are those of `checkpoint`.
         """
         wide = {
             group: place
@@ -104,9 +104,10 @@ class Cache(Placement):
         if any(self.start_before_step(group, 1) > place.start for group, place in wide.items()):
             self._take_checkpoint(byte_limit, likely, wide)
         for group in wide:
-            self._fit(group, self.length, 1)
+            self._ensure_room(group, self.length, 1)
 
     def views(self, new: int) -> tuple[View, ...]:
+        """Return the buffers that a step of `new` tokens binds, for each group."""
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.places[group]
@@ -115,7 +116,7 @@ class Cache(Placement):
         return tuple(views)
 
     def advance(self, new: int) -> None:
-        """Record a forward call that succeeded."""
+        """Count the `new` positions that a successful forward call has written."""
         length, places = self.length + new, {}
         for group, (block, slot, arena, start, pitch) in self.places.items():
             spec = block.spec
@@ -130,27 +131,30 @@ class Cache(Placement):
         self.length, self.places, self._before_step = length, places, before
 
     def fall_back(self) -> None:
-        """Return to the latest checkpoint, after a failed step that may have overwritten rows."""
+        """Recover from a failed step that may have overwritten rows.
+
+        The cache returns to its latest checkpoint, or is emptied if it has none.
+        """
         if not self.checkpoints:
             self.clear()
             return
         with suppress(Exception):  # A device that cannot even copy leaves the cache empty.
-            self._become(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
+            self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps(self, block: Block) -> bool:
-        """Whether the step writes to the block's other arena."""
+        """Return whether the step writes to the block's other copy of the buffers."""
         return block.spec.swap or (self._is_undoable and block.arenas == 2)
 
-    # Going back
+    # Rewinding
 
     def resume_point(self, length: int) -> int:
-        """The greatest length, up to this one, that can be returned to without computing."""
+        """Return the greatest length, up to this one, to which a rewind needs no recomputing."""
         return self._best_source(length).length
 
     def would_lose(self, lengths: Collection[int], start: int, new: int) -> bool:
-        """Whether a step of `new` tokens from `start` puts one of these lengths out of reach.
+        """Return whether a step would evict rows that a rewind to one of `lengths` needs.
 
-        A checkpoint before the step prevents that.
+        The step has `new` tokens from `start`. A cache checkpoint before it prevents the loss.
         """
         if not lengths:
             return False
@@ -168,16 +172,16 @@ class Cache(Placement):
         return False
 
     def rewind(self, length: int) -> int:
-        """Go back to `resume_point(length)`, and return it. The caller recomputes the rest."""
+        """Rewind to `resume_point(length)`, and return that. The caller recomputes the rest."""
         if length < self.length:
             self.copy_from(self, length)
         return self.length
 
     def copy_from(self, other: "Cache", length: int) -> None:
-        """Become the first `other.resume_point(length)` tokens of `other`."""
-        self._become(other, other._best_source(length))
+        """Replace this cache with the first `other.resume_point(length)` positions of `other`."""
+        self._restore(other, other._best_source(length))
 
-    def _become(self, other: "Cache", source: CacheCheckpoint) -> None:
+    def _restore(self, other: "Cache", source: CacheCheckpoint) -> None:
         places = {**other.places, **source.places}
         kept = {c.length: c for old in other.checkpoints if (c := old.cut(source.length))}
         with self.changing():
@@ -189,16 +193,17 @@ class Cache(Placement):
                 if is_parked and self.length:
                     continue  # Its next step moves it.
                 if other is not self or place.block.compact:
-                    self._adopt(group, place, start)
+                    self._copy_in(group, place, start)
                 elif place.block.spec.exact_rows or start != place.start:
                     self.move(group, place.block, place.slot, start)
                 else:
                     self.places[group] = place  # Undone state is in its block's other arena.
 
     def checkpoint(self, byte_limit: int, likely: Collection[int] = ()) -> None:
-        """Copy the window layers and state aside, keeping all such copies within the limit.
+        """Copy the window layers and recurrent state, so that a later rewind can resume here.
 
-        The copies that serve the `likely` lengths never make way for one that serves none.
+        Older checkpoints are dropped to keep all within `byte_limit`. One that a rewind to a
+        `likely` length would use is never dropped for one that no such rewind would use.
         """
         if self.last_checkpoint(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely, {})
@@ -206,7 +211,10 @@ class Cache(Placement):
     def _take_checkpoint(
         self, byte_limit: int, likely: Collection[int], given: dict[int, Place]
     ) -> None:
-        """It takes over the `given` places, and the caller must then move out of them."""
+        """Add a cache checkpoint at the present length, if memory and `byte_limit` allow.
+
+        It takes over the `given` places without a copy, so the caller must then move out of them.
+        """
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
         rows = {group: self.rows(group) for group in specs}
         for group in (group for group in specs if rows[group] > specs[group].most_rows()):
@@ -216,7 +224,7 @@ class Cache(Placement):
         if not 0 < size <= byte_limit:
             return
         kept = [c for c in self.checkpoints if c.length < self.length]
-        spared = serving([*kept, CacheCheckpoint(self.length, {})], likely)
+        spared = resume_lengths([*kept, CacheCheckpoint(self.length, {})], likely)
         while len(kept) >= MAX_CHECKPOINTS or sum(c.nbytes for c in kept) + size > byte_limit:
             dropped = least_useful(kept, spared).length
             if dropped in spared and self.length not in spared:
@@ -235,16 +243,20 @@ class Cache(Placement):
         self.checkpoints = [*kept, CacheCheckpoint(self.length, places)]
 
     def thin_checkpoints(self, likely: Collection[int]) -> bool:
-        """Keep only those that serve these lengths. Says whether any was dropped."""
-        spared, count = serving(self.checkpoints, likely), len(self.checkpoints)
+        """Keep only the checkpoints that rewinds to the `likely` lengths would resume from.
+
+        Return whether any was dropped.
+        """
+        spared, count = resume_lengths(self.checkpoints, likely), len(self.checkpoints)
         self.checkpoints = [c for c in self.checkpoints if c.length in spared]
         return len(self.checkpoints) < count
 
     def last_checkpoint(self, length: int) -> int:
-        """The length of the latest checkpoint that a rewind to `length` would leave, or 0."""
+        """Return the length of the latest checkpoint that a rewind to `length` leaves, or 0."""
         return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
 
     def _best_source(self, length: int) -> CacheCheckpoint:
+        """Return the live rows or checkpoint from which to resume closest to `length`."""
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
         held = CacheCheckpoint(self.length, self.places), self._before_step, *self.checkpoints
@@ -252,25 +264,25 @@ class Cache(Placement):
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
     def _partial_groups(self) -> list[int]:
-        """Those that do not keep every position, and so are what a checkpoint holds."""
+        """Return the window and state groups, which drop positions and so need checkpoints."""
         return [g for g, spec in enumerate(self.pool.groups) if not spec.retention.keeps_all_rows]
 
     # Storing
 
     def park(self) -> None:
-        """Give back the blocks that others could use, or that are largely empty."""
+        """Move an idle cache into compact blocks, if its own are shared, reusable or sparse."""
         if not self.length:
             self.clear()
         for group, (block, _, _, start, _) in list(self.places.items()):
             rows = self.length - start
-            is_snug = 2 * block.slots * block.capacity * block.arenas <= 3 * rows
-            if not block.compact and (block.worth_keeping or block.slots > 1 or not is_snug):
+            is_tight = 2 * block.slots * block.capacity * block.arenas <= 3 * rows
+            if not block.compact and (block.worth_keeping or block.slots > 1 or not is_tight):
                 self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """Each tensor's name, its first position, and its rows as `[heads, rows, head_size]`.
+        """Yield each tensor's name, first position, and rows as `[heads, rows, head_size]`.
 
-        Given a `length`, these are the rows that a rewind to it would leave.
+        Given a `length`, these are the rows that a rewind to that length would leave.
         """
         source = self._best_source(self.length if length is None else length)
         places = {**self.places, **source.places}
@@ -278,25 +290,25 @@ class Cache(Placement):
             yield from read_rows(self.pool, places[group], source.length)
 
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """As `export`, for what a rewind to `length`, which is a resume point, would restore."""
+        """Yield the window layers and state at the resume point `length`, as `export` does."""
         source = self._best_source(length)
         for group in self._partial_groups():
             yield from read_rows(self.pool, source.places[group], length)
 
     def load(self, length: int, saved: SavedRows) -> bool:
-        """Take exported rows, unless they lack positions that this layout needs."""
+        """Replace the cache with exported rows. Return False if they lack positions it needs."""
         starts = [first_usable(spec, saved, length) for spec in self.pool.groups]
         if None in starts:
             return False
         self.clear()
         with self.changing():
             for group, spec in enumerate(self.pool.groups):
-                self._settle(group, write_rows(self.pool, spec, saved, length))
+                self._set_place(group, write_rows(self.pool, spec, saved, length))
             self.length = length
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """After `load`, take what `export_checkpoint` gave, if it suits this layout."""
+        """After `load`, add a checkpoint from `export_checkpoint`, if it has the rows needed."""
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
         if length < self.length and all(
             first_usable(spec, saved, length) is not None for spec in specs.values()
@@ -309,6 +321,6 @@ class Cache(Placement):
         self.checkpoints, self._before_step = [], None
         super().clear(poisoned)
 
-    def _settle(self, group: int, place: Place) -> None:
+    def _set_place(self, group: int, place: Place) -> None:
         self._before_step = None
-        super()._settle(group, place)
+        super()._set_place(group, place)

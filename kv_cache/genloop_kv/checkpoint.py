@@ -1,4 +1,4 @@
-"""Copies of the window layers and of any state, from which a deep rewind resumes."""
+"""Cache checkpoints, from which a long rewind resumes, and the choice of which to drop."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,7 +9,10 @@ from genloop_kv.block import Place
 
 @dataclass(frozen=True)
 class CacheCheckpoint:
-    """Never written after it is taken, so forks of a sequence share it."""
+    """A sequence's window layers and recurrent state as they were at some length.
+
+    It is never written after it is taken, so forks of the sequence share it.
+    """
 
     length: int
     places: Mapping[int, Place]  # By group.
@@ -19,7 +22,7 @@ class CacheCheckpoint:
         return sum(place.block.nbytes for place in self.places.values())
 
     def cut(self, length: int) -> "CacheCheckpoint | None":
-        """What remains of it when only `length` tokens are kept, if that is still of use."""
+        """Return the checkpoint cut to at most `length`, or None if it cannot resume there."""
         if length >= self.length:
             return self
         if all(p.block.spec.retention.can_resume(p.start, length) for p in self.places.values()):
@@ -27,8 +30,8 @@ class CacheCheckpoint:
         return None
 
 
-def serving(checkpoints: list[CacheCheckpoint], lengths: Collection[int]) -> set[int]:
-    """The lengths of the checkpoints from which these lengths would be recomputed."""
+def resume_lengths(checkpoints: list[CacheCheckpoint], lengths: Collection[int]) -> set[int]:
+    """Return the lengths of the checkpoints from which rewinds to `lengths` would resume."""
     held = [checkpoint.length for checkpoint in checkpoints]
     return {max((at for at in held if at <= length), default=0) for length in lengths} - {0}
 
@@ -36,9 +39,9 @@ def serving(checkpoints: list[CacheCheckpoint], lengths: Collection[int]) -> set
 def least_useful(
     checkpoints: list[CacheCheckpoint], spared: Collection[int] = ()
 ) -> CacheCheckpoint:
-    """The one whose loss leaves the smallest gap for its age: rewinds are mostly short.
+    """Return the checkpoint to drop first: the one that leaves the smallest gap for its age.
 
-    One whose length is among `spared` is given only if there is no other.
+    Age counts because most rewinds are short. One whose length is in `spared` is the last choice.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 

@@ -1,4 +1,4 @@
-"""The small allocator interface that providers implement, and its host form."""
+"""The interface to a device's memory that providers implement, and its NumPy implementation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ STORAGE_TYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A matrix on some device. Its memory is returned when the last reference goes."""
+    """A matrix in some device's memory, which is freed when the last reference goes."""
 
     handle: Any
     address: int
@@ -35,7 +35,7 @@ class Buffer:
 
 
 class Rows(NamedTuple):
-    """Runs of a buffer's rows, one per head: the first begins at `first`, each `pitch` apart."""
+    """A strided range of a buffer: one run of rows per head, from row `first`, `pitch` apart."""
 
     buffer: Buffer
     first: int
@@ -43,22 +43,26 @@ class Rows(NamedTuple):
 
 
 class Memory(Protocol):
+    """Allocates and copies cache buffers on one device."""
+
     def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer: ...
 
     def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
         """Copy `runs` runs of `count` rows. Source and target do not overlap."""
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        """A host copy of the whole buffer."""
+        """Return a copy of the whole buffer in host memory."""
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        """Replace the whole buffer."""
+        """Replace the whole buffer's contents."""
 
     def free_bytes(self) -> int | None:
-        """What can still be allocated, where that is known."""
+        """Return how many bytes can still be allocated, or None if that is unknown."""
 
 
 class HostMemory:
+    """Keeps cache buffers in NumPy arrays."""
+
     def __init__(self, free_bytes: Callable[[], int | None] = lambda: None) -> None:
         self._free_bytes = free_bytes
 

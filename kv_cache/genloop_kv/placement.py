@@ -1,4 +1,4 @@
-"""Where one sequence's rows lie, and moving them within a block or to another."""
+"""Tracks where one sequence's rows lie, and moves them within a block or to another."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ _MOST_PIECES = 32  # Of a move within a block. One that needs more goes to a new
 
 
 class Placement:
-    """A sequence's length, and its place in a block of the pool for each group of layers."""
+    """The base of `Cache`: a sequence's length, and where its rows lie in each group of layers."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -25,22 +25,26 @@ class Placement:
         return any(place.block.slots > 1 for place in self.places.values())
 
     def rows(self, group: int) -> int:
-        """The rows in use in this group."""
+        """Return how many rows of this group are in use."""
         return self.length - self.places[group].start
 
     def clear(self, poisoned: bool = False) -> None:
-        """Hold nothing. Blocks that may hold non-finite rows are never used again, by anyone."""
+        """Empty the cache, and give its blocks back to the pool.
+
+        `poisoned` says that they may hold NaN or infinity. They are then never reused, and the
+        other sequences in them are emptied too.
+        """
         self.length = 0
         places, self.places = self.places, {}
         for place in places.values():
             place.block.worth_keeping &= not poisoned
             self.pool.leave(place.block, self)
-            for neighbour in list(place.block.tenants) if poisoned else ():
+            for neighbour in list(place.block.users) if poisoned else ():
                 neighbour.clear()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """A change cut short leaves an empty cache, never a wrong one."""
+        """Empty the cache if the body raises, so that a half-made change is never read."""
         try:
             yield
         except BaseException:
@@ -48,12 +52,13 @@ class Placement:
             raise
 
     def start_before_step(self, group: int, new: int) -> int:
+        """Return the first position that a group keeps, once it has room for `new` tokens."""
         start = self.places[group].start if group in self.places else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, new)
 
     @staticmethod
     def fits(block: Block, sequences: int, length: int, new: int = 1) -> bool:
-        """Whether a block is large enough, and not so large that it should be given back."""
+        """Return whether a block is large enough, and not so large that it should be freed."""
         spec = block.spec
         most = min(2 * spec.allocation(length, new), spec.most_rows(new))
         return (
@@ -63,6 +68,7 @@ class Placement:
         )
 
     def take(self, group: int, slots: int, capacity: int) -> Block:
+        """Return a block of this size for a group: a spare from the pool, or else a new one."""
         spec = self.pool.groups[group]
         if not (block := self.pool.spare(spec, slots, capacity)):
             block = self.pool.take(spec, slots, capacity)
@@ -78,7 +84,7 @@ class Placement:
         source: Place | None = None,
         arena: int | None = None,
     ) -> None:
-        """Put positions from `start` on at the front of a slot."""
+        """Copy a group's positions from `start` on to the front of a slot, and use that slot."""
         current = self.places.get(group)
         if arena is None:
             arena = current.arena ^ block.spec.swap if current and current.block is block else 0
@@ -90,10 +96,10 @@ class Placement:
                 for part in block.spec.parts:
                     copy_positions(self.pool.memory, source, target, self.length, part)
                 self._moved_bytes += (self.length - start) * block.spec.row_bytes
-            self._settle(group, target)
+            self._set_place(group, target)
 
-    def _fit(self, group: int, length: int, new: int, is_answer_next: bool = True) -> None:
-        """Have a block of its own, in which a step of `new` tokens can end at `length`."""
+    def _ensure_room(self, group: int, length: int, new: int, is_answer_next: bool = True) -> None:
+        """Give a group an unshared block in which a step of `new` tokens can end at `length`."""
         place, start = self.places.get(group), self.start_before_step(group, new)
         if place and self.fits(place.block, 1, length, new):
             if start == place.start:
@@ -105,7 +111,7 @@ class Placement:
         self._relocate(group, self._capacity(group, length, new, is_answer_next), start)
 
     def _capacity(self, group: int, length: int, new: int = 1, is_answer_next: bool = True) -> int:
-        """With rows ahead for an answer, unless memory is short."""
+        """Return the rows to allocate, with extra ones for the answer unless memory is short."""
         spec = self.pool.groups[group]
         least, ample = spec.retention.capacity(length, 0, new), spec.allocation(length, new)
         if least == ample or not is_answer_next:
@@ -115,7 +121,7 @@ class Placement:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move to another block. The old one is freed on the way, unless it is still of use."""
+        """Move a group to another block. An old block that nothing needs is freed on the way."""
         spec, source = self.pool.groups[group], self.places.get(group)
         if not is_compact and (spare := self.pool.spare(spec, 1, capacity)):
             self.move(group, spare, 0, start)
@@ -128,18 +134,18 @@ class Placement:
             with self.changing():
                 target = self._place_in(block, 0, 0, start)
                 transfer(self.pool, source, target, self.length)
-                self._settle(group, target)
+                self._set_place(group, target)
             if not is_compact:
                 self._allocations += len(spec.tensors) * block.arenas
                 self._moved_bytes += (self.length - start) * spec.row_bytes
         elif source and is_compact:
-            self._settle(group, compact(self.pool, source, start, self.length))
+            self._set_place(group, compact(self.pool, source, start, self.length))
         else:
             self.move(group, self.take(group, 1, capacity), 0, start)
 
     def _owns(self, block: Block) -> bool:
-        """Whether nothing else refers to its rows."""
-        return not block.is_checkpoint and len(block.tenants) == 1
+        """Return whether no other sequence or checkpoint refers to the block's rows."""
+        return not block.is_checkpoint and len(block.users) == 1
 
     def _place_in(self, block: Block, slot: int, arena: int, start: int) -> Place:
         pitch = self.length - start if block.spec.exact_rows else block.capacity
@@ -151,8 +157,8 @@ class Placement:
             for index in range(len(part)):
                 self.pool.memory.copy(zeros, state.rows(part, index, -1), 1, 1)
 
-    def _adopt(self, group: int, source: Place, start: int) -> None:
-        """Copy another's rows, or a checkpoint's: as many of the last as short steps keep."""
+    def _copy_in(self, group: int, source: Place, start: int) -> None:
+        """Copy rows from another cache or a checkpoint, but only as many as decoding keeps."""
         spec, current = source.block.spec, self.places.get(group)
         start = max(start, self.length - spec.most_rows())
         if current and self.fits(current.block, 1, self.length):
@@ -161,9 +167,9 @@ class Placement:
             block = self.take(group, 1, self._capacity(group, self.length))
         self.move(group, block, 0, start, source)
 
-    def _settle(self, group: int, place: Place) -> None:
+    def _set_place(self, group: int, place: Place) -> None:
         previous = self.places.get(group)
-        place.block.tenants.add(self)
+        place.block.users.add(self)
         self.places[group] = place
         if previous and previous.block is not place.block:
             self.pool.leave(previous.block, self)

@@ -1,4 +1,4 @@
-"""A model's cache memory: handing blocks out within a limit, and giving up savings to make room."""
+"""Allocates a model's cache blocks within a limit, and evicts what it can to make room."""
 
 import weakref
 from bisect import bisect_right
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class CacheTooLargeError(MemoryError):
+    """The cache needs more bytes than are free, even after every eviction."""
+
     __module__ = "genloop_kv"  # The name under which tracebacks show it.
 
     def __init__(self, needed: int, free: int) -> None:
@@ -25,14 +27,14 @@ class CacheTooLargeError(MemoryError):
 
 
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
-    """For one sequence to reach this length in short steps: its rows, and room to resize."""
+    """Return the memory that a sequence needs to decode to this length, with room to resize."""
     sizes = [(group, group.retention.capacity(length) * group.arenas(1)) for group in groups]
     resizing = max(group.part_row_bytes * rows for group, rows in sizes)
     return resizing + sum(group.row_bytes * rows for group, rows in sizes)
 
 
 def longest_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int) -> int:
-    """The longest sequence that fits in so many bytes."""
+    """Return the length of the longest sequence whose cache fits in `nbytes`."""
     lengths = range(1, context_length + 1)
     return bisect_right(lengths, nbytes, key=lambda length: bytes_needed(groups, length))
 
@@ -50,7 +52,7 @@ class Pool:
         spare_limit: int = 0,
         limit: int | None = None,
     ) -> None:
-        """`limit` is on the bytes of all blocks together, at any moment."""
+        """Create a pool whose blocks total at most `limit` bytes, and its spares `spare_limit`."""
         self.groups, self.memory = tuple(groups), memory
         self.spare_limit, self.limit = spare_limit, limit
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -60,7 +62,10 @@ class Pool:
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
     def host(self, guest: "Pool") -> None:
-        """Count another pool against this one's limit. All its caches are savings to this one."""
+        """Count another pool, such as a drafter's, against this one's limit.
+
+        This pool may then empty the other's caches to make room.
+        """
         guest.limit, guest._blocks = self.limit, self._blocks
         self._guests.append(guest)
 
@@ -73,11 +78,11 @@ class Pool:
         return sum(block.nbytes for block in self._blocks)
 
     def nbytes(self, length: int, new: int = 1) -> int:
-        """What one sequence of this length holds, during a step of `new` tokens."""
+        """Return the bytes allocated for a sequence of this length, in a step of `new` tokens."""
         return sum(group.nbytes(length, new) for group in self.groups)
 
     def free_bytes(self) -> int | None:
-        """What can be allocated without giving anything up, if that is known."""
+        """Return the bytes that can be allocated without evicting anything, or None if unknown."""
         free = self.memory.free_bytes()
         if self.limit is None:
             return free
@@ -88,20 +93,27 @@ class Pool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def room_for(self, caches: Sequence[object]) -> int | None:
-        """What these caches could hold between them, once every saving has given way."""
+        """Return the bytes that these caches could hold in all after every eviction, if known."""
         if (free := self.free_bytes()) is None:
             return None
         others = (c for c in self.caches if c.idle_since is None and c not in caches)
         return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
     def require(self, nbytes: int) -> None:
-        """Make room, or refuse before allocating: unified memory does not fail gracefully."""
+        """Evict until `nbytes` are free, or raise CacheTooLargeError.
+
+        The check comes before allocating, because unified memory does not fail gracefully.
+        """
         while (free := self.free_bytes()) is not None and nbytes > free:
             if not self.give_way():
                 raise CacheTooLargeError(nbytes, free)
 
     def give_way(self) -> bool:
-        """Give up one thing that only saves time, the cheapest to lose. False if none is left."""
+        """Evict one thing that only saves time, and return False if none is left.
+
+        The cheapest to lose goes first: spare blocks, checkpoints, idle caches, then hosted pools'
+        caches.
+        """
         if self._spares:
             del self._spares[0]
         elif holders := [cache for cache in self.caches if cache.checkpoints]:
@@ -121,7 +133,7 @@ class Pool:
             pass
 
     def spare(self, spec: GroupSpec, slots: int, capacity: int) -> Block | None:
-        """Hand out a spare block of this size, if there is one."""
+        """Remove and return a spare block of this size, if there is one."""
         for block in reversed(self._spares):
             if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
                 self._spares.remove(block)
@@ -129,6 +141,7 @@ class Pool:
         return None
 
     def take(self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False) -> Block:
+        """Allocate a new block, evicting if need be."""
         block = self.unallocated(spec, slots, capacity, compact)
         self.require(spec.row_bytes * slots * capacity * block.arenas)
         for part in spec.parts:
@@ -136,21 +149,22 @@ class Pool:
         return block
 
     def unallocated(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> Block:
-        """A block that has no buffers yet. The caller must `require` room for them."""
+        """Return a block with no buffers yet. The caller must `require` room for them."""
         self._blocks.add(block := Block(spec, slots, capacity, compact))
         return block
 
     def zeros(self, tensor: TensorSpec) -> Buffer:
-        """One row of zeros for such a tensor, to copy from."""
+        """Return a buffer with one row of zeros in this tensor's width and type, to copy from."""
         if (key := (tensor.head_size, tensor.dtype)) not in self._zeros:
             self._zeros[key] = self.memory.allocate(1, *key, zeroed=True)
         return self._zeros[key]
 
-    def leave(self, block: Block, tenant: object) -> None:
-        if tenant not in block.tenants:
+    def leave(self, block: Block, user: object) -> None:
+        """Take a cache off a block's users. A block worth keeping becomes a spare when empty."""
+        if user not in block.users:
             return
-        block.tenants.discard(tenant)
-        if block.worth_keeping and not block.tenants:
+        block.users.discard(user)
+        if block.worth_keeping and not block.users:
             self._spares.append(block)
             while self.spare_bytes > self.spare_limit:
                 del self._spares[0]

@@ -1,9 +1,12 @@
-"""Position arithmetic: which positions a buffer holds. No tensors are involved.
+"""Position arithmetic: which positions a cache buffer holds. No tensors are involved.
 
-A buffer holds positions `start` to `length - 1`, in order, from row 0. Each kind of retention also
-says whether it `keeps_all_rows`, and so needs no checkpoints, and whether `steps_overwrite_rows`
-that the buffer held before them, so that a step cannot be undone. Its `capacity` is the rows of a
-buffer in which a step of `new` tokens can end at `length`, with room for `ahead` more if it grows.
+A buffer holds positions `start` to `length - 1`, in order, from row 0. Every kind of retention has:
+
+- `keeps_all_rows`: whether it never evicts, and so needs no checkpoints.
+- `steps_overwrite_rows`: whether a step overwrites earlier rows, and so cannot be undone.
+- `capacity`: the rows for a step of `new` tokens to end at `length`, plus `ahead` if it grows.
+- `start_before_step`, `start_after_step`: the value of `start` before and after a step.
+- `can_resume`: whether a buffer that begins at `start` can be rewound to `length`.
 """
 
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Full:
-    """Every position is kept."""
+    """The retention of a full-attention layer, which keeps every position."""
 
     keeps_all_rows: ClassVar[bool] = True
     steps_overwrite_rows: ClassVar[bool] = False
@@ -26,7 +29,7 @@ class Full:
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
     def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        """Eight sizes per doubling: growth is logarithmic and at most an eighth lies unused."""
+        """Return the rows to allocate. With eight sizes per doubling, an eighth at most is idle."""
         if self.fixed and self.limit is not None:
             return self.limit
         step = max(self.granule, 1 << max((length + ahead).bit_length() - 4, 0))
@@ -45,9 +48,10 @@ class Full:
 
 @dataclass(frozen=True)
 class Window:
-    """The runtime evicts. A query sees `size` keys, itself included.
+    """The retention of a sliding-window layer whose old rows genloop evicts.
 
-    `slack` is the room for new rows after a move. A longer step has a larger buffer while it is
+    A query sees `size` keys, itself included. When the buffer is full, the window moves to its
+    front, which leaves room for `slack` new rows. A longer step gets a larger buffer while it is
     computed. `margin` rows behind the window survive a move, so that a short rewind is free even
     just after one.
     """
@@ -82,7 +86,10 @@ class Window:
 
 @dataclass(frozen=True)
 class GraphWindow:
-    """The attention operator evicts (`sliding_window_cache=1`), by onnxruntime's formula."""
+    """The retention of a sliding-window layer whose attention operator evicts old rows itself.
+
+    That is `sliding_window_cache=1`, and the arithmetic here is onnxruntime's.
+    """
 
     keeps_all_rows: ClassVar[bool] = False
     steps_overwrite_rows: ClassVar[bool] = True
@@ -107,9 +114,9 @@ class GraphWindow:
 
 @dataclass(frozen=True)
 class State:
-    """Recurrent or convolution state: a single row, which sums up every position so far.
+    """The retention of recurrent or convolution state: one row that sums up all positions so far.
 
-    It counts as the row of the last position. An empty sequence's is at -1, and is all zeros.
+    It counts as the row of the last position. An empty sequence's row is at -1, and is all zeros.
     """
 
     keeps_all_rows: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Copying rows out of their block: to a new one, or to and from the arrays of a saved file."""
+"""Copies rows out of their block: to a new block, or to and from the arrays of a saved file."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 
 
 def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
-    """A copy of these positions, in a block that has room for no others."""
+    """Copy positions `start` to `end` into a new block of exactly that size, and return it."""
     target = Place(pool.take(source.block.spec, 1, end - start, True), 0, 0, start, end - start)
     for part in source.block.spec.parts:
         copy_positions(pool.memory, source, target, end, part)
@@ -22,7 +22,7 @@ def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
 
 
 def room_to_transfer(source: Block, target: Block) -> int:
-    """The most bytes that `transfer` holds beyond the source's."""
+    """Return the peak bytes that `transfer` needs beyond those that the source holds."""
     old, new = (block.slots * block.capacity * block.arenas for block in (source, target))
     return max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.part_row_bytes
 
@@ -37,7 +37,7 @@ def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
 
 
 def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Each tensor's name, its first position, and its rows up to `length`."""
+    """Yield each tensor's name, first position, and a host copy of its rows up to `length`."""
     spec, count = source.block.spec, length - source.start
     target = Place(pool.unallocated(spec, 1, count, compact=True), 0, 0, source.start, count)
     for part in spec.parts:
@@ -52,7 +52,7 @@ def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int
 
 
 def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
-    """The position from which a group would hold the saved rows. None if they lack any it needs."""
+    """Return the first saved position that a group would load, or None if it lacks rows."""
     if any(tensor.name not in saved for tensor in spec.tensors):
         return None
     held = max(saved[tensor.name][0] for tensor in spec.tensors)
@@ -62,7 +62,7 @@ def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
 
 
 def write_rows(pool: Pool, spec: GroupSpec, saved: SavedRows, length: int) -> Place:
-    """A compact block of the saved rows, which `first_usable` must have accepted."""
+    """Load saved rows into a new compact block. `first_usable` must have accepted them."""
     start = first_usable(spec, saved, length)
     assert start is not None
     block = pool.take(spec, 1, length - start, compact=True)

@@ -13,7 +13,7 @@ from genloop.providers import discovery
 @pytest.fixture(params=["webgpu", "cuda"])
 def provider(request):
     try:
-        discovery.check_device(next(discovery.candidates(request.param, 0, None)))
+        discovery.check_device(next(discovery.devices_to_try(request.param, 0, None)))
     except genloop.ProviderError as reason:
         if request.param in os.environ.get("GENLOOP_TEST_PROVIDERS", "").split():
             raise

@@ -61,7 +61,7 @@ def test_reading_a_device_leaves_the_current_one_alone(driver):
 
 def test_the_hosts_memory_is_never_taken_for_the_gpus(hip_library, driver, monkeypatch):
     def sizes():
-        device = next(discovery.candidates("hip", 0, hip_library))
+        device = next(discovery.devices_to_try("hip", 0, hip_library))
         return device.total_bytes, device.room_for_weights()
 
     monkeypatch.setattr(hip_runtime, "load", lambda _=None: None)

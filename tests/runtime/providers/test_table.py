@@ -23,10 +23,10 @@ def new_provider(monkeypatch):
 def test_one_that_is_absent_says_what_to_install(new_provider):
     with pytest.raises(genloop.ProviderError, match="new provider is not available.*its wheel"):
         fresh_model(NAME, provider="new")
-    assert "cpu" in [device.provider.name for device in discovery.candidates("auto", 0, None)]
+    assert "cpu" in [device.provider.name for device in discovery.devices_to_try("auto", 0, None)]
 
 
 def test_one_that_is_built_into_onnxruntime_opens(new_provider, monkeypatch):
     monkeypatch.setattr(discovery.ort, "get_available_providers", lambda: ["NewProvider"])
-    (device,) = discovery.candidates("new", 1, None)
+    (device,) = discovery.devices_to_try("new", 1, None)
     assert (device.ort_name, device.options) == ("NewProvider", {"device_id": "1"})
