@@ -1,112 +1,177 @@
-"""The keyword arguments of the public functions, as types that editors and checkers understand."""
+"""The keyword arguments of the public functions: the types that each accepts, and what it does.
+
+Editors and type checkers read these TypedDicts, and the command line makes a flag of each key, with
+its docstring's first paragraph as help. So this module must import nothing heavy. Defaults and
+checks are on the dataclasses that hold the checked values, `Options` and `LoadOptions`.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
-
-from genloop.providers.options import OptionValues
-from genloop.sampling.options import LogitsProcessor
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from genloop.api.model import Model
+    from genloop.providers.options import OptionValues
+    from genloop.sampling.options import LogitsProcessor
+
+
+class Flag(NamedTuple):
+    """Describes an option's command-line flag, where its type or name is not the option's own."""
+
+    kind: Any  # The type that the flag takes. A list's flag is repeated, and None means no flag.
+    names: str = ""  # Separated by spaces. A boolean flag that is named here has no --no- form.
+    hint: str = ""  # Follows the docstring in the flag's help.
+
+
+_JSON = Flag(str, hint="Give JSON, or a file that holds it.")
 
 
 class GenerationOptions(TypedDict, total=False):
-    """How to answer. An option that is left out, or is None, takes the package's default."""
+    """The options of a generation. One that is left out, or is None, takes the model's default."""
 
     max_new_tokens: int | None
     """The most tokens to generate. By default, the room left in `max_length` or the context."""
     min_new_tokens: int | None
-    """No stop token is chosen before this many tokens."""
+    """Generate at least this many tokens before any stop token."""
     timeout: float | None
-    """Seconds from the call, after which the answer ends with the finish reason "timeout"."""
+    """End an answer this many seconds after it was requested, with the finish reason "timeout"."""
     temperature: float | None
-    """0 is greedy. It is applied first, then `top_k`, `top_p` and `min_p`."""
+    """The sampling temperature; 0 is greedy. It applies before `top_k`, `top_p` and `min_p`."""
     top_k: int | None
     """Sample from this many of the likeliest tokens. 0 is off."""
     top_p: float | None
-    """Sample from the likeliest tokens that make up this much probability."""
+    """Sample from the likeliest tokens that make up this much probability. 1 is off."""
     min_p: float | None
-    """Drop tokens whose probability is below this share of the best one's."""
+    """Drop tokens whose probability is below this fraction of the likeliest token's."""
     repetition_penalty: float | None
-    """Over the prompt and the answer, as in transformers. 1 is off."""
+    """Penalize tokens that are in the prompt or the answer, as transformers does. 1 is off."""
     presence_penalty: float | None
-    """Taken once from the logit of each token that was generated."""
+    """Subtract this once from the logit of each token that is already in the answer."""
     frequency_penalty: float | None
-    """Taken from a token's logit for each time that it was generated."""
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    """Subtract this from a token's logit for each time that the token is in the answer."""
+    logit_bias: Annotated[
+        Mapping[int, float] | Mapping[str, float] | None, Flag(list[str], hint="Give ID=AMOUNT.")
+    ]
     """Amounts to add to the logits of token ids. Minus infinity bans a token."""
     seed: int | None
-    """The same seed gives the same draws alone, in a batch and with speculation."""
-    stop: str | Sequence[str] | None
+    """Make sampling repeatable, whether a request runs alone, in a batch or with speculation."""
+    stop: Annotated[str | Sequence[str] | None, Flag(list[str])]
     """Text that ends the answer, and is left out of it."""
-    stop_token_ids: Sequence[int] | None
-    """Tokens that end the answer too, even with `ignore_eos`. Any text that they have is kept."""
-    ignore_eos: bool | None
-    """Go on past stop tokens."""
+    stop_token_ids: Annotated[Sequence[int] | None, Flag(list[int], "--stop-token-id")]
+    """More tokens that end the answer, even with `ignore_eos`. Their text stays in the answer."""
+    ignore_eos: Annotated[bool | None, Flag(bool, "--ignore-eos")]
+    """Keep generating past the model's end-of-sequence tokens."""
     logprobs: int | None
-    """Report each token's log-probability, with this many alternatives."""
+    """Report each generated token's log-probability, with this many alternatives."""
     prompt_logprobs: int | None
-    """The same for each prompt token after the first. No cached prefix can then be reused."""
-    logits_processors: Sequence[LogitsProcessor] | None
+    """Report the prompt's log-probabilities, with this many alternatives for each token.
+
+    The first token has none. Such a request cannot reuse a cached prefix.
+    """
+    logits_processors: Annotated["Sequence[LogitsProcessor] | None", Flag(None)]
     """Functions `(token_ids, logits) -> logits`, which are given every token so far."""
     system: str | None
-    """A system prompt. It goes before the one that the messages begin with, if they have one."""
+    """A system prompt.
+
+    If the messages begin with a system prompt too, this one goes before it.
+    """
     thinking: bool | None
-    """Turn the model's reasoning on or off: the template's `enable_thinking`."""
-    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
-    """JSON schemas or Python functions that the model may call. genloop never runs them."""
-    tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None
-    """`auto`, `none`, `required`, the one tool to call or its name, or one of OpenAI's objects."""
+    """Turn the model's reasoning on or off, through the chat template's `enable_thinking`."""
+    tools: Annotated[Sequence[Mapping[str, Any] | Callable[..., Any]] | None, _JSON]
+    """A list of the tools that the model may call. genloop never runs them.
+
+    Each is a JSON schema or a Python function.
+    """
+    tool_choice: Annotated[str | Mapping[str, Any] | Callable[..., Any] | None, Flag(str)]
+    """Whether the model must call a tool: auto, none, required, or the name of the one to call.
+
+    The tool itself, or one of OpenAI's `tool_choice` objects, is accepted too.
+    """
     parallel_tool_calls: bool | None
-    """False ends the answer at its first call."""
-    json_schema: Mapping[str, Any] | Any
-    """What the answer must follow: a JSON schema, or any type that Pydantic can describe."""
+    """Allow several tool calls in one answer (the default), or end the answer at the first."""
+    json_schema: Annotated[Mapping[str, Any] | Any, _JSON]
+    """A JSON schema that the answer must follow.
+
+    Any type that Pydantic can describe is accepted too.
+    """
     regex: str | None
     """A regular expression that the answer must match."""
-    grammar: str | None
+    grammar: Annotated[str | None, Flag(str, hint="Give its text, or a file that holds it.")]
     """A grammar in llguidance's Lark syntax that the answer must follow."""
-    images: Any
-    """An image or a list of them: paths, bytes, `data:` URLs or PIL images."""
-    audio: Any
-    """A clip of up to 30 seconds, or a list of them: paths, bytes, `data:` URLs or samples.
+    images: Annotated[Any, Flag(list[str], "--image")]
+    """An image to send with the prompt.
 
-    Files may be WAV, MP3, M4A and more. Samples are a float array at 16 kHz, or `(array, rate)`.
+    Give a path, bytes, a `data:` URL or a PIL image, or a list of them.
     """
-    speculate: "Literal['ngram', False] | Model | None"
-    """Where drafts come from: the text so far, or a smaller model with the same vocabulary.
+    audio: Annotated[Any, Flag(list[str])]
+    """An audio clip of up to 30 seconds to send with the prompt: WAV, MP3, M4A and more.
 
-    By default they come from the model's `drafter` or MTP head, if it has one. False turns
-    drafting off.
+    Give a path, bytes, a `data:` URL or samples, or a list of them. Samples are a float array at
+    16 kHz, or `(array, rate)`.
+    """
+    speculate: Annotated[
+        "Literal['ngram', False] | Model | None", Flag(str, hint="Give off for no drafts.")
+    ]
+    """Where speculative decoding gets its drafts: "ngram" looks them up in the text so far, or a
+    smaller model with the same vocabulary writes them. Default: the `drafter` or MTP head, if any.
+
+    False turns drafting off.
     """
     cache_salt: str | None
-    """A cached prefix is shared only among requests with the same salt, or with none."""
-    raw: bool | None
-    """Complete a string as it is: no template, and no parsing of reasoning or tool calls."""
-    allow_special_tokens: bool | None
-    """Read the spellings of markers in messages as tokens. By default they stay text."""
-    continue_final_message: bool | None
-    """Go on with the last message, which is the assistant's, in place of starting a new one."""
-    chat_template_kwargs: Mapping[str, Any] | None
+    """Share cached prefixes only with requests that have the same salt.
+
+    Requests without a salt share with each other.
+    """
+    raw: Annotated[bool | None, Flag(bool, "--raw")]
+    """Complete the prompt as it is: no chat template, and no parsing of reasoning or tool calls."""
+    allow_special_tokens: Annotated[bool | None, Flag(bool, "--allow-special-tokens")]
+    """Encode a special token that is spelt out in a message as that token, not as plain text."""
+    continue_final_message: Annotated[bool | None, Flag(bool, "--continue-final-message")]
+    """Continue the last message, which must be the assistant's, instead of starting a new one."""
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, _JSON]
     """Variables for the chat template, such as `reasoning_effort` or `add_generation_prompt`."""
 
 
-class LoadAndGenerationOptions(GenerationOptions, total=False):
-    """The generation options, and the arguments of `load`, which describes them."""
+class LoadArguments(TypedDict, total=False):
+    """The keyword arguments of `load`."""
 
     provider: str
+    """The execution provider: auto (the default), hip, migraphx, cuda, webgpu or cpu."""
     cache_mode: str
+    """How each step updates the KV cache: inplace, swap, or auto for each layer's best."""
     rewrite: bool
+    """Rewrite the graph at load time (the default), or run it as exported."""
     prefill_chunk: int | None
+    """The most prompt tokens to compute in one step."""
     threads: int | None
+    """The number of CPU threads."""
     precision: str | None
-    device_id: int
-    ep_library: str | os.PathLike[str] | None
-    prefix_cache_bytes: int | None
-    provider_options: OptionValues | None
-    session_options: OptionValues | None
-    drafter: str | os.PathLike[str] | None
-    adapter: str | os.PathLike[str] | None
+    """fp32, fp16, bf16, int8 or int4: what to convert to, or which variant of a package to take."""
     kv_precision: str | None
+    """int8 stores the KV cache in 8 bits, in each layer where the provider can."""
     fused_decode: bool | None
+    """Require genloop's own decode kernels, or never use them. Default: wherever they can run."""
+    device_id: int
+    """The index of the device to use, among the provider's."""
+    ep_library: Annotated[str | os.PathLike[str] | None, Flag(str, "--ep-library -epl")]
+    """The path of a provider plugin."""
+    prefix_cache_bytes: int | None
+    """The limit on memory for cached prefixes that no request is using. 0 turns reuse off."""
     max_cache_bytes: int | None
+    """The limit on all KV cache memory. By default, whatever is free."""
+    drafter: Annotated[str | os.PathLike[str] | None, Flag(str)]
+    """The model's Gemma 4 assistant, for speculative decoding: a folder or a Hub id."""
+    adapter: Annotated[str | os.PathLike[str] | None, Flag(str)]
+    """A PEFT LoRA adapter to merge into the checkpoint: a folder or a Hub id."""
+    provider_options: Annotated[
+        "OptionValues | None", Flag(list[str], "--provider-option", "Give KEY=VALUE.")
+    ]
+    """The provider's own options, which override the package's."""
+    session_options: Annotated[
+        "OptionValues | None", Flag(list[str], "--session-option", "Give KEY=VALUE.")
+    ]
+    """onnxruntime's session options, which override the package's."""
+
+
+class LoadAndGenerationOptions(GenerationOptions, LoadArguments, total=False):
+    """The keyword arguments of the functions that load a model and generate in one call."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from genloop.cli import flags
 from genloop_models.errors import ArgumentError
@@ -15,7 +15,7 @@ from genloop_models.errors import ArgumentError
 _SEPARATOR = re.compile(r",\s*(?=[A-Za-z_][\w.-]*=)")
 _VARIABLE = re.compile(r"env\.(.+)|([A-Z][A-Z0-9_]*)")
 # A benchmark gives every arm the same prompt, and an answer of the same length.
-_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "images", "audio")
+_FIXED = ("max_new_tokens", "min_new_tokens", "ignore_eos", "raw", "system", "images", "audio")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -79,11 +79,13 @@ def _apply(arm: ArmChanges, key: str, value: str) -> None:
     elif name in _FIXED:
         raise ArgumentError(f"{name} is the same for every arm, and bench sets it.")
     elif name in flags.LOADING and not dot:
-        arm.load[name] = _typed(name, flags.LOADING[name][0], value)
-    elif name in flags.GENERATING and flags.GENERATING[name][0] == list[str] and not dot:
-        arm.options.setdefault(name, []).append(value)
+        arm.load[name] = _typed(name, flags.LOADING[name].kind, value)
     elif name in flags.GENERATING and not dot:
-        arm.options[name] = _typed(name, flags.GENERATING[name][0], value)
+        kind = flags.GENERATING[name].kind
+        if item_kinds := get_args(kind):
+            arm.options.setdefault(name, []).append(_typed(name, item_kinds[0], value))
+        else:
+            arm.options[name] = _typed(name, kind, value)
     else:
         close = difflib.get_close_matches(name, ["model", *flags.LOADING, *flags.GENERATING], 1)
         advice = f" Did you mean {close[0]}?" if close else ""

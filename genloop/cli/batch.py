@@ -13,7 +13,7 @@ from genloop.cli.terminal import note
 
 
 @flags.load_flags()
-@flags.generation_flags("images", "audio")
+@flags.generation_flags("images", "audio", "system")
 def batch(
     source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object a line, or -.")],
     output: Annotated[Path, Option("--output", "-o", help="Written in order. A rerun resumes it.")],

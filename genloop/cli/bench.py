@@ -104,7 +104,7 @@ def bench(
     baseline: Annotated[
         str | None, Option(help="oga: run onnxruntime-genai beside genloop.")
     ] = None,
-    speculate: Annotated[str | None, Option(help=flags.SPECULATE_HELP)] = None,
+    speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     image: Annotated[str | None, Option(help="Put this image before the prompt.")] = None,
     profile: Annotated[
         bool, Option("--profile", help="Show where a decode step's time goes.")

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Annotated
 
 import typer
 
@@ -15,19 +14,13 @@ _QUOTES = '"""'
 
 @flags.takes_model(DEFAULT_MODEL)
 @flags.load_flags()
-@flags.generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message", "system")
-def chat(
-    model: str,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    *,
-    options: flags.Given,
-    loading: flags.Given,
-) -> None:
+@flags.generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
+def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
     """Talk with a model. /help lists the commands."""
     from genloop.cli.conversation import COMMANDS, Conversation
 
     options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
-    failures = 0
+    system, failures = options.pop("system", None), 0
     with flags.open_model(model, loading) as loaded:
         conversation = Conversation(loaded, system, flags.with_draft_model(options, loading))
         if is_typed:

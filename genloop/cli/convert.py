@@ -27,7 +27,7 @@ def convert(
     provider: Annotated[
         str, typer.Option(help="The provider to convert for. It need not be here.")
     ] = "auto",
-    adapter: Annotated[str | None, typer.Option(help=flags.LOADING["adapter"][1])] = None,
+    adapter: Annotated[str | None, typer.Option(help=flags.help_for("adapter"))] = None,
 ) -> None:
     """Convert a checkpoint to an ONNX package."""
     from genloop.progress import announce, progress_bar

@@ -1,16 +1,20 @@
-"""The flags that several commands share: one for each load option and generation option."""
+"""Builds the flags that commands share, from the keyword arguments in `api/keywords.py`."""
 
+import ast
 import functools
 import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args, get_origin
 
 import typer
 
+from genloop.api import keywords
+from genloop.api.keywords import Flag
 from genloop.cli.terminal import note
 from genloop_models.errors import ArgumentError, ModelError
 
@@ -18,95 +22,52 @@ if TYPE_CHECKING:
     from genloop import Model
 
 Command = Callable[..., None]
-Given = dict[str, Any]
+Given = dict[str, Any]  # The values of the flags that the user gave, by their options' names.
 
 _MODEL_HELP = "A folder, a .gguf or .onnx file, a Hugging Face Hub id, or ollama:NAME."
-SPECULATE_HELP = "ngram, a draft model, or off. Default: the --drafter or MTP head, if any."
-# For a command that has an argument of its own. The others use `takes_model`.
+# For a command whose positional argument is not the model. The others use `takes_model`.
 ModelOption = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-# Each option's type, help, and flag where that is not its name.
-LOADING: dict[str, tuple[Any, ...]] = {
-    "provider": (str, "auto, hip, migraphx, cuda, webgpu or cpu."),
-    "cache_mode": (str, "auto, inplace or swap."),
-    "rewrite": (bool, "Rewrite the graph at load time (the default), or run it as exported."),
-    "prefill_chunk": (int, "Tokens per prefill step."),
-    "threads": (int, "CPU threads."),
-    "precision": (
-        str,
-        "fp32, fp16, bf16, int8 or int4: what to convert to, or which variant to take.",
-    ),
-    "kv_precision": (str, "int8 stores the KV cache in 8 bits, where the provider can."),
-    "fused_decode": (bool, "Insist on genloop's own decode kernels, or do without them."),
-    "device_id": (int, "Which of the provider's devices."),
-    "ep_library": (str, "The path of a provider plugin.", "--ep-library", "-epl"),
-    "prefix_cache_bytes": (int, "The limit on idle cache memory. 0 turns prefix reuse off."),
-    "max_cache_bytes": (int, "The limit on all KV cache memory. By default, whatever is free."),
-    "drafter": (str, "The model's Gemma 4 assistant, to draft with: a folder or a Hub id."),
-    "adapter": (str, "A PEFT LoRA adapter to merge into the checkpoint: a folder or a Hub id."),
-    "provider_options": (
-        list[str],
-        "KEY=VALUE, for the provider. May be repeated.",
-        "--provider-option",
-        "--provider-options",
-    ),
-    "session_options": (
-        list[str],
-        "KEY=VALUE, for onnxruntime's sessions. May be repeated.",
-        "--session-option",
-        "--session-options",
-    ),
-}
+
+def _flags_of(options: type) -> dict[str, Flag]:
+    """Return the flag of each key of a TypedDict. A plain `int | None` gives an int flag."""
+    flags = {}
+    for name, hint in options.__annotations__.items():
+        parts = get_args(hint) or (hint,)
+        flags[name] = parts[1] if get_origin(hint) is Annotated else Flag(parts[0])
+    return {name: flag for name, flag in flags.items() if flag.kind}
+
+
+def _docstrings() -> Iterator[tuple[str, str]]:
+    """Yield each option's name and docstring from the source, since Python discards these."""
+    for node in ast.parse(inspect.getsource(keywords)).body:
+        for pair in pairwise(node.body) if isinstance(node, ast.ClassDef) else ():
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    yield name, text
+
+
+LOADING = _flags_of(keywords.LoadArguments)
+GENERATING = _flags_of(keywords.GenerationOptions)
 KEYED = ("provider_options", "session_options")  # Dicts, whose flags give one entry each.
-GENERATING: dict[str, tuple[Any, ...]] = {
-    "max_new_tokens": (int, "The most tokens to generate."),
-    "min_new_tokens": (int, "No stop token before this many."),
-    "timeout": (float, "End an answer after this many seconds."),
-    "temperature": (float, "0 is greedy."),
-    "top_k": (int, "Sample from this many tokens. 0 is off."),
-    "top_p": (float, "Sample from the tokens that make up this much probability."),
-    "min_p": (float, "Drop tokens this much less likely than the best."),
-    "repetition_penalty": (float, "1 is off."),
-    "presence_penalty": (float, "Taken once from the logit of each generated token."),
-    "frequency_penalty": (float, "Taken for each time that a token was generated."),
-    "logit_bias": (list[str], "ID=AMOUNT. May be repeated."),
-    "seed": (int, "Makes sampling repeatable."),
-    "stop": (list[str], "Stop before this text. May be repeated."),
-    "stop_token_ids": (list[int], "Stop at this token too. May be repeated.", "--stop-token-id"),
-    "ignore_eos": (bool, "Go on past stop tokens.", "--ignore-eos"),
-    "logprobs": (int, "Report log-probabilities, with this many alternatives."),
-    "prompt_logprobs": (int, "The same for the prompt's tokens."),
-    "thinking": (bool, "Turn the model's reasoning on or off."),
-    "tools": (str, "A JSON list of tool schemas, or a file that holds one."),
-    "tool_choice": (str, "auto, none, required, or the name of the one tool to call."),
-    "parallel_tool_calls": (bool, "Allow several calls in one answer (the default), or only one."),
-    "json_schema": (str, "A JSON schema for the answer, or a file that holds one."),
-    "regex": (str, "A regular expression for the answer."),
-    "grammar": (str, "A Lark grammar for the answer, or a file that holds one."),
-    "images": (list[str], "An image file. May be repeated.", "--image"),
-    "audio": (list[str], "An audio file of up to 30 s. May be repeated."),
-    "speculate": (str, SPECULATE_HELP),
-    "cache_salt": (str, "Share cached prefixes only with requests that have this salt."),
-    "raw": (bool, "Complete the prompt as it is, with no chat template.", "--raw"),
-    "allow_special_tokens": (
-        bool,
-        "Read control-token spellings as tokens.",
-        "--allow-special-tokens",
-    ),
-    "continue_final_message": (
-        bool,
-        "Go on with the last message, which is the assistant's.",
-        "--continue-final-message",
-    ),
-    "chat_template_kwargs": (str, "A JSON object of variables for the chat template, or a file."),
-}
+_FLAGS, _DOCSTRINGS = LOADING | GENERATING, dict(_docstrings())
 
 
-def _shared(
-    target: str, flags: dict[str, tuple[Any, ...]], omit: Collection[str]
-) -> Callable[[Command], Command]:
-    """Replace a command's `target` parameter with flags, and pass it those that were given."""
-    names = [name for name in flags if name not in omit]
+def help_for(name: str) -> str:
+    """Return an option's help: its docstring's first paragraph, with `top_k` written as --top-k."""
+    flag, summary = _FLAGS[name], _DOCSTRINGS[name].partition("\n\n")[0]
+    summary = re.sub(r"`(\w+)`", _as_flag, summary)
+    repeats = "May be repeated." if get_origin(flag.kind) is list else ""
+    return " ".join(f"{summary} {flag.hint} {repeats}".split())
+
+
+def _as_flag(quoted: re.Match[str]) -> str:
+    return "--" + quoted[1].replace("_", "-") if quoted[1] in _FLAGS else quoted[1]
+
+
+def _shared(target: str, names: Collection[str]) -> Callable[[Command], Command]:
+    """Replace a command's `target` parameter with flags, and pass it a dict of those given."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -118,9 +79,9 @@ def _shared(
 
         parameters = _parameters_but(command, target)
         for name in names:
-            kind, text, *spelling = flags[name]
-            option = typer.Option(*spelling, help=text, show_default=False)
-            parameters.append(_optional(name, kind, option))
+            flag = _FLAGS[name]
+            option = typer.Option(*flag.names.split(), help=help_for(name), show_default=False)
+            parameters.append(_optional(name, flag.kind, option))
         return _with_parameters(gather, parameters)
 
     return decorate
@@ -131,7 +92,7 @@ def takes_model(
     spellings: Sequence[str] = ("--model", "-m"),
     text: str = _MODEL_HELP,
 ) -> Callable[[Command], Command]:
-    """Fill a command's `model` parameter from its one argument, or else from a flag."""
+    """Let a command take its `model` either as the positional argument or through a flag."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -165,32 +126,35 @@ def _optional(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
 
 
 def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
-    """Typer reads a command's flags from its signature."""
+    """Give a command this signature, from which Typer reads its flags."""
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
 def _entries(name: str, texts: list[str]) -> dict[str, str]:
+    """Parse the KEY=VALUE texts of a repeated flag into a dict."""
     entries = {}
     for text in texts:
         key, equals, value = text.partition("=")
         if not (key and equals):
-            raise ArgumentError(f"{LOADING[name][2]} takes KEY=VALUE, not {text!r:.60}.")
+            raise ArgumentError(f"{LOADING[name].names} takes KEY=VALUE, not {text!r:.60}.")
         entries[key] = value
     return entries
 
 
 def load_flags(*omit: str) -> Callable[[Command], Command]:
-    return _shared("loading", LOADING, omit)
+    """Add a flag for each load argument not in `omit`. The command gets them as `loading`."""
+    return _shared("loading", [name for name in LOADING if name not in omit])
 
 
 def generation_flags(*omit: str) -> Callable[[Command], Command]:
-    return _shared("options", GENERATING, omit)
+    """Add a flag for each generation option not in `omit`. The command gets them as `options`."""
+    return _shared("options", [name for name in GENERATING if name not in omit])
 
 
 def read_options(given: Given) -> Given:
-    """Turn what flags can only spell as text into the options' own types, and check them."""
+    """Convert flags' text (JSON, file names, ID=AMOUNT) to generation options, and check them."""
     from genloop.sampling.options import Options
 
     options = dict(given)
@@ -218,6 +182,7 @@ def read_options(given: Given) -> Given:
 
 
 def open_model(source: str, loading: Given) -> "Model":
+    """Load a model, and tell the user its provider, device and precision."""
     from genloop import load
 
     model = load(source, **loading)
@@ -232,6 +197,7 @@ def open_model(source: str, loading: Given) -> "Model":
 
 
 def with_draft_model(options: Given, loading: Given) -> Given:
+    """Return the options with any draft model that --speculate names loaded, on the same device."""
     from genloop import load
 
     if options.get("speculate") in (None, False, "ngram"):
@@ -248,6 +214,7 @@ def with_draft_model(options: Given, loading: Given) -> Given:
 
 
 def _text_or_file(value: str, name: str) -> str:
+    """Return the text of the file that `value` names, or `value` itself if it names none."""
     from genloop_models.files import decode_text
 
     # A grammar may begin with a "//" comment, which Windows would look up as a network path.

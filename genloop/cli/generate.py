@@ -15,13 +15,12 @@ from genloop_models.errors import ArgumentError
 
 
 @flags.load_flags("prefix_cache_bytes")
-@flags.generation_flags("continue_final_message", "system")
+@flags.generation_flags("continue_final_message")
 def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="Read from standard input if omitted.")
     ] = None,
     model: flags.ModelOption = DEFAULT_MODEL,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the whole result as JSON.")
     ] = False,
@@ -32,7 +31,7 @@ def generate(
     """Answer one prompt."""
     from genloop.cli.display import show_plain
 
-    options = flags.read_options(options | {"system": system})
+    options = flags.read_options(options)
     text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if _is_model_folder(text):
         note(f"warning: {text} is taken as the prompt. Give a model with -m.")

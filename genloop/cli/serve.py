@@ -50,7 +50,7 @@ def serve(
         list[str] | None,
         Option(help="A domain, or *, that a loopback server answers to. May be repeated."),
     ] = None,
-    speculate: Annotated[str | None, Option(help=flags.SPECULATE_HELP)] = None,
+    speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     *,
     loading: flags.Given,
 ) -> None:

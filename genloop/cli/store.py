@@ -40,7 +40,7 @@ def list_models(
 def pull(
     model: str,
     precision: Annotated[
-        str | None, typer.Option("--precision", "-p", help=flags.LOADING["precision"][1])
+        str | None, typer.Option("--precision", "-p", help=flags.help_for("precision"))
     ] = None,
     *,
     loading: flags.Given,

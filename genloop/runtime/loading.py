@@ -1,12 +1,13 @@
-"""Choosing a device, and making a package run on it."""
+"""Loads a model: checks the options, picks a device, plans the graphs and opens the decoder."""
 
 import logging
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast, get_args
+from typing import Annotated, NamedTuple, cast, get_args
 
 from genloop.decoder.decoder import UNFUSED_WARNING, Decoder, refuse_problems
 from genloop.decoder.drafter import Drafter
@@ -20,7 +21,7 @@ from genloop.providers.verdicts import Verdict
 from genloop.providers.wheels import onnxruntime_wheels
 from genloop.runtime.fused_trial import UnprovenError, proven
 from genloop.runtime.pairing import Pairing
-from genloop.sampling.options import flag, whole_number
+from genloop.sampling.options import Check, checks_of, flag, text, whole_number, wrong_value
 from genloop.text.codec import Codec
 from genloop_models.errors import ArgumentError, ModelError, OutOfMemoryError, ProviderError, warn
 from genloop_models.package.package import Package
@@ -37,77 +38,73 @@ from genloop_models.store.held import HeldFiles
 logger = logging.getLogger("genloop")
 
 
+def _or_none(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _count(least: int, most: int = (1 << 63) - 1) -> Check:
+    return _or_none(partial(whole_number, least=least, most=most))
+
+
+def _one_of(choices: tuple[object, ...], expected: str) -> Check:
+    def check(name: str, value: object) -> object:
+        if value not in choices:
+            raise wrong_value(name, expected, value)
+        return value
+
+    return check
+
+
+def _path_or_name(name: str, value: object) -> object:
+    return value if isinstance(value, os.PathLike | None) else text(name, value)
+
+
+_cache_mode = _one_of(get_args(CacheMode), "auto, inplace or swap")
+_kv_precision = _one_of((None, "int8"), "int8, or left out to keep the model's own")
+
+
 @dataclass(frozen=True)
 class LoadOptions:
-    provider: str = "auto"
-    cache_mode: str = "auto"
-    rewrite: bool = True
-    prefill_chunk: int | None = None
-    threads: int | None = None
-    precision: str | None = None
-    device_id: int = 0
-    ep_library: Source | None = None
-    prefix_cache_bytes: int | None = None
-    provider_options: OptionValues | None = None
-    session_options: OptionValues | None = None
-    drafter: Source | None = None
-    adapter: Source | None = None
-    kv_precision: str | None = None
-    fused_decode: bool | None = None
-    max_cache_bytes: int | None = None
-    # These are for the front ends, and are not arguments of `load`.
-    profile_prefix: str = ""
-    rounds_activations: bool = True
+    """The arguments of `genloop.load`, each annotated with the check that `checked` applies."""
+
+    provider: Annotated[str, lambda name, value: text(name, value).lower()] = "auto"
+    cache_mode: Annotated[str, _cache_mode] = "auto"
+    rewrite: Annotated[bool, flag] = True
+    prefill_chunk: Annotated[int | None, _count(1)] = None
+    threads: Annotated[int | None, _count(1, 1024)] = None
+    precision: Annotated[str | None, _or_none(text)] = None
+    device_id: Annotated[int, lambda name, value: _count(0)(name, value) or 0] = 0
+    ep_library: Annotated[Source | None, _path_or_name] = None
+    prefix_cache_bytes: Annotated[int | None, _count(0)] = None
+    provider_options: Annotated[OptionValues | None, as_text] = None
+    session_options: Annotated[
+        OptionValues | None, lambda _, value: checked_session_options(value)
+    ] = None
+    drafter: Annotated[Source | None, _path_or_name] = None
+    adapter: Annotated[Source | None, _path_or_name] = None
+    kv_precision: Annotated[str | None, _kv_precision] = None
+    fused_decode: Annotated[bool | None, _or_none(flag)] = None
+    max_cache_bytes: Annotated[int | None, _count(1)] = None
+    # The rest are set by genloop's own tools, and are not arguments of `load`.
+    profile_prefix: str = ""  # If set, onnxruntime's profiler writes files with this prefix.
+    rounds_activations: bool = True  # This field and the next are passed on to `PlanOptions`.
     reports_ties: bool = False
-    needs_tokenizer: bool = True  # Otherwise one that cannot be used is left out.
+    needs_tokenizer: bool = True  # If False, an unusable tokenizer is left out with no error.
     is_on_trial: bool = False  # This load is part of the fused kernels' trial, so it starts none.
 
     def checked(self) -> "LoadOptions":
-        def count(name: str, least: int, most: int = (1 << 63) - 1) -> int | None:
-            value = getattr(self, name)
-            return None if value is None else whole_number(name, value, least, most)
-
-        if self.cache_mode not in get_args(CacheMode):
-            raise ArgumentError(
-                f"cache_mode must be auto, inplace or swap, not {self.cache_mode!r:.60}."
-            )
-        if self.kv_precision not in (None, "int8"):
-            raise ArgumentError(
-                "kv_precision must be int8, or left out to keep the model's own, not "
-                f"{self.kv_precision!r:.60}."
-            )
-        for name, kinds in (
-            ("provider", str),
-            ("precision", str | None),
-            ("ep_library", str | os.PathLike | None),
-            ("drafter", str | os.PathLike | None),
-            ("adapter", str | os.PathLike | None),
-        ):
-            if not isinstance(getattr(self, name), kinds):
-                raise ArgumentError(f"{name} must be text, not {getattr(self, name)!r:.60}.")
-        return replace(
-            self,
-            provider=self.provider.lower(),
-            rewrite=flag("rewrite", self.rewrite),
-            fused_decode=None
-            if self.fused_decode is None
-            else flag("fused_decode", self.fused_decode),
-            prefill_chunk=count("prefill_chunk", 1),
-            threads=count("threads", 1, 1024),
-            device_id=count("device_id", 0) or 0,
-            prefix_cache_bytes=count("prefix_cache_bytes", 0),
-            max_cache_bytes=count("max_cache_bytes", 1),
-            provider_options=as_text("provider_options", self.provider_options),
-            session_options=checked_session_options(self.session_options),
-        )
+        """Return a copy with every argument checked and normalized, or raise ArgumentError."""
+        checks = checks_of(LoadOptions).items()
+        return replace(self, **{name: check(name, getattr(self, name)) for name, check in checks})
 
     def devices(self) -> Iterator[Device]:
+        """Yield the devices to try, best first, each with the caller's provider options."""
         library = Path(self.ep_library) if self.ep_library else None
         for device in devices_to_try(self.provider, self.device_id, library):
             yield device.given(as_text("provider_options", self.provider_options))
 
     def target(self) -> Device:
-        """The device to plan for. A provider that is named need not be on this machine."""
+        """Return the device to plan for. A provider that is named need not be on this machine."""
         try:
             return next(self.devices())
         except ProviderError:
@@ -116,11 +113,12 @@ class LoadOptions:
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
     def finder(self, source: Source, device: Device) -> Finder:
+        """Return a `Finder`, which locates or converts the package of `source` for this device."""
         target = device.provider.capabilities
         return Finder(source, self.precision, target, device.total_bytes, self.adapter)
 
     def why_unfused(self, provider: Provider) -> str:
-        """Why no graph is lowered for this load, or an empty string if it may be."""
+        """Return why the options or the provider rule out fused decoding, or "" if neither does."""
         if self.fused_decode is False:
             return "fused_decode is off"
         if self.profile_prefix:
@@ -128,6 +126,7 @@ class LoadOptions:
         return provider.why_no_fused_kernels
 
     def settings(self, provider: Provider) -> PlanOptions:
+        """Return the options for planning a graph for this provider."""
         mode = (
             "swap"
             if self.cache_mode == "auto" and not provider.aliases_buffers
@@ -145,7 +144,7 @@ class LoadOptions:
         )
 
     def session_config(self, package: Package, provider: Provider) -> SessionConfig:
-        """The package's options, with the caller's laid over them."""
+        """Merge the package's session and provider options with the caller's, which win."""
         for_provider: dict[str, str] = {}
         for name in provider.config_names:
             for_provider |= package.provider_options.get(name, {})
@@ -158,6 +157,7 @@ class LoadOptions:
 
 
 def fetch_package(source: Source, options: LoadOptions, device: Device) -> Package:
+    """Return the ONNX package for `source`, downloading and converting it if necessary."""
     with progress_bar("Converting", in_bytes=True) as report:
         package = options.finder(source, device).find(report, announce)
     if package.why_this_precision:
@@ -166,18 +166,20 @@ def fetch_package(source: Source, options: LoadOptions, device: Device) -> Packa
 
 
 class Opened(NamedTuple):
+    """The parts of a model that is loaded on a device, from which a `Runtime` is built."""
+
     package: Package
     prepared: Prepared
     decoder: Decoder
     codec: Codec | None
-    drafter: Drafter | Decoder | None  # The decoder, if its fused kernels draft.
+    drafter: Drafter | Decoder | None  # It is the decoder itself if the fused kernels draft.
     files: HeldFiles
-    signature: str  # The package's `settings_signature` before any of this was made.
-    verdict: Verdict | None  # Of the fused kernels' trial, where they need one.
+    signature: str  # The package's `settings_signature`, taken before planning.
+    verdict: Verdict | None  # The result of the fused kernels' trial, if the provider needs one.
 
 
 def open_model(source: Source, options: LoadOptions) -> Opened:
-    """On the first device that can run it. Only "auto" offers more than one."""
+    """Load a model on the first device that can run it. Only provider="auto" tries several."""
     failures = []
     for device in options.devices():
         try:
@@ -196,6 +198,8 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
 
 
 class Planned(NamedTuple):
+    """A package with its planned graphs, and any drafter's, before a session is created."""
+
     package: Package
     prepared: Prepared
     draft: tuple[DraftStep, Fit] | None
@@ -204,7 +208,7 @@ class Planned(NamedTuple):
 
 
 def plan_on(device: Device, source: Source, options: LoadOptions) -> Planned:
-    """The part of a load that needs no device: downloading, converting and planning."""
+    """Download, convert and plan a model for a device, which need not be on this machine."""
     pairing = None if options.drafter is None else Pairing(options.drafter, source)
     package = fetch_package(source, options, device)
     signature = settings_signature(package)
@@ -239,6 +243,7 @@ def _find_codec(package: Package, vocab_size: int, options: LoadOptions) -> Code
 
 
 def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions) -> Opened:
+    """Load a model, and if the fused kernels fail, load it again on the provider's kernels."""
     try:
         return _open_on(device, source, options)
     except KernelError as failure:
@@ -255,6 +260,7 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 
 
 def _report_unfused(what: str, why: str, device: Device, options: LoadOptions) -> None:
+    """Log why `what` (the model or its drafter) is not fused, or raise if fusing is required."""
     why = options.why_unfused(device.provider) or why
     if why and options.fused_decode:
         raise ProviderError(
@@ -284,7 +290,7 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     elif device.provider.tries_fused_kernels and not options.is_on_trial:
         refuse_problems(prepared.plan.problems, device)
         device, verdict = proven(device, source, options, planned)
-    # Both run without the interpreter's lock, so the tokenizer adds little to the time.
+    # Loading the tokenizer and creating sessions both release the GIL, so they can overlap.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(_find_codec, package, prepared.plan.vocab_size, options)
         assistant, must_fuse = draft[0] if draft else None, bool(options.fused_decode)

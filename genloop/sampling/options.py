@@ -1,11 +1,12 @@
-"""The options of a generation, checked once."""
+"""The checked options of a generation, with each one's default and check."""
 
 import difflib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ from genloop_models.errors import ArgumentError
 from genloop_models.media.clips import is_samples_and_rate
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32]]
+# Takes an option's name and value. Returns the value to keep, or raises an error that names it.
+Check = Callable[[str, Any], Any]
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
@@ -26,42 +29,171 @@ _SCHEMA_KEYWORDS = frozenset(
 )
 
 
+def wrong_value(name: str, expected: str, value: object) -> ArgumentError:
+    """Return the error for an option whose value is not what was `expected`."""
+    return ArgumentError(f"{name} must be {expected}, not {value!r:.60}.")
+
+
+def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
+    """Return `value` as an int, or raise an error naming `name` if it is no integer in range."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= most
+    ):
+        span = f"from {least} to {most:,}" if most < 1 << 62 else f"of at least {least}"
+        raise wrong_value(name, f"a whole number {span}", value)
+    return int(value)
+
+
+def _real(least: float, most: float) -> Check:
+    """Return a check that accepts any number from `least` to `most`."""
+
+    def check(name: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and least <= value <= most):
+            raise wrong_value(name, f"a number from {least:g} to {most:g}", value)
+        return float(value)
+
+    return check
+
+
+def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, or raise an error naming `name` if it is not True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_value(name, "True or False", value)
+    return bool(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_value(name, "text", value)
+    return value
+
+
+def _bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise wrong_value(name, "a mapping from token ids to numbers", value)
+    bias = {}
+    for token, amount in value.items():
+        # JSON's keys are always strings.
+        is_digits = isinstance(token, str) and token.isdecimal() and len(token) < 19
+        token_id = whole_number(f"Each id in {name}", int(token) if is_digits else token)
+        is_ban = isinstance(amount, float) and amount == -math.inf
+        bias[token_id] = -math.inf if is_ban else _real(-1e30, 1e30)(f"{name}[{token}]", amount)
+    return bias
+
+
+def _stops(name: str, value: object) -> tuple[str, ...]:
+    stops = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if len(stops) > MAX_STOPS or not all(
+        isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
+    ):
+        raise wrong_value(
+            name, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", value
+        )
+    return stops
+
+
+def _stop_ids(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set) or len(value) > MAX_STOPS:
+        raise wrong_value(name, f"a list of up to {MAX_STOPS} token ids", value)
+    return tuple(whole_number(f"Each of {name}", token) for token in value)
+
+
+def _template_variables(name: str, value: object) -> Any:
+    if not isinstance(value, Mapping):
+        raise wrong_value(name, "a mapping from names to JSON values", value)
+    if taken := [key for key in ("messages", "tools") if key in value]:
+        raise ArgumentError(f"{name} cannot set {taken[0]}. Give them in their own place.")
+    flag("add_generation_prompt", value.get("add_generation_prompt", True))
+    return json_copy(value, name)
+
+
+def _sources(name: str, value: Any) -> tuple[Any, ...]:
+    """Return images or audio clips as a tuple. An `(array, rate)` pair is a single clip."""
+    is_several = isinstance(value, list | tuple) and not is_samples_and_rate(value)
+    return tuple(value) if is_several else (value,)
+
+
+def _processors(name: str, value: object) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        raise wrong_value(name, "a list of functions (token_ids, logits) -> logits", value)
+    return tuple(value)
+
+
+def _schema(name: str, value: Any) -> Any:
+    """Return a JSON schema, given either a schema or a Python type that Pydantic can describe."""
+    if not isinstance(schema := value, Mapping):
+        from genloop.text.tool_calls.functions import describe_type  # Pydantic is slow to import.
+
+        return json_copy(describe_type(value, name), name)
+    if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):
+        schema = schema["schema"]  # OpenAI's response_format wraps a schema like this.
+    if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
+        raise wrong_value(
+            name, 'a JSON schema that constrains something, with "type" for one', schema
+        )
+    return json_copy(schema, name)
+
+
+_alternatives = partial(whole_number, most=1 << 20)
+
+
+def checks_of(options: type) -> dict[str, Check]:
+    """Return the check of each field that a dataclass declares as `Annotated[type, check]`."""
+    hints = get_type_hints(options, include_extras=True)
+    return {
+        name: get_args(hint)[1] for name, hint in hints.items() if get_origin(hint) is Annotated
+    }
+
+
 @dataclass(frozen=True)
 class Options:
-    max_new_tokens: int | None = None
-    min_new_tokens: int = 0
-    timeout: float | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logits_processors: Sequence[LogitsProcessor] = ()
-    system: str | None = None
-    thinking: bool | None = None
-    tools: Sequence[dict[str, Any]] = ()
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    json_schema: dict[str, Any] | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    images: Sequence[Any] = ()
-    audio: Sequence[Any] = ()
-    speculate: Any = None
-    cache_salt: str | None = field(default=None, repr=False)
-    raw: bool = False
-    allow_special_tokens: bool = False
-    continue_final_message: bool = False
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """The options of one generation, which `GenerationOptions` documents.
+
+    Each field is annotated with the check that `updated` applies to a caller's value.
+    """
+
+    max_new_tokens: Annotated[int | None, whole_number] = None
+    min_new_tokens: Annotated[int, whole_number] = 0
+    timeout: Annotated[float | None, _real(0, 1e9)] = None
+    temperature: Annotated[float, _real(0, 1e9)] = 0.0
+    top_k: Annotated[int, whole_number] = 0
+    top_p: Annotated[float, _real(0, 1)] = 1.0
+    min_p: Annotated[float, _real(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, _real(1e-6, 1e9)] = 1.0
+    presence_penalty: Annotated[float, _real(-1e9, 1e9)] = 0.0
+    frequency_penalty: Annotated[float, _real(-1e9, 1e9)] = 0.0
+    logit_bias: Annotated[Mapping[int, float], _bias] = field(default_factory=dict)
+    seed: Annotated[int | None, partial(whole_number, most=(1 << 64) - 1)] = None
+    stop: Annotated[Sequence[str], _stops] = ()
+    stop_token_ids: Annotated[Sequence[int], _stop_ids] = ()
+    ignore_eos: Annotated[bool, flag] = False
+    logprobs: Annotated[int | None, _alternatives] = None
+    prompt_logprobs: Annotated[int | None, _alternatives] = None
+    logits_processors: Annotated[Sequence[LogitsProcessor], _processors] = ()
+    system: Annotated[str | None, text] = None
+    thinking: Annotated[bool | None, flag] = None
+    tools: Annotated[Sequence[dict[str, Any]], lambda _, value: tool_schemas(value)] = ()
+    tool_choice: Annotated[str | dict[str, Any], lambda _, value: checked_tool_choice(value)] = (
+        "auto"
+    )
+    parallel_tool_calls: Annotated[bool, flag] = True
+    json_schema: Annotated[dict[str, Any] | None, _schema] = None
+    regex: Annotated[str | None, text] = None
+    grammar: Annotated[str | None, text] = None
+    images: Annotated[Sequence[Any], _sources] = ()
+    audio: Annotated[Sequence[Any], _sources] = ()
+    # Only the model can check whether a draft model fits it.
+    speculate: Annotated[Any, lambda _, value: value] = None
+    cache_salt: Annotated[str | None, text] = field(default=None, repr=False)
+    raw: Annotated[bool, flag] = False
+    allow_special_tokens: Annotated[bool, flag] = False
+    continue_final_message: Annotated[bool, flag] = False
+    chat_template_kwargs: Annotated[Mapping[str, Any], _template_variables] = field(
+        default_factory=dict
+    )
 
     @property
     def media(self) -> list[Media]:
@@ -78,14 +210,16 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
+        """Whether a grammar limits the answer, because of a format or a required tool call."""
         return self.has_format or self.tool_use.is_required
 
     @property
     def has_format(self) -> bool:
+        """Whether the answer must follow a JSON schema, a regular expression or a grammar."""
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
     def updated(self, given: Mapping[str, Any], vocab_size: int) -> "Options":
-        """These options with others laid over them. None means "not given"."""
+        """Check the `given` options, and return a copy with them set. None means "not given"."""
         for name in given.keys() - _CHECKS.keys():
             close = difflib.get_close_matches(str(name), NAMES, 1)
             advice = (
@@ -103,151 +237,17 @@ class Options:
                 raise ArgumentError(
                     f"min_new_tokens is {least}, which is more than max_new_tokens, {most}."
                 )
-            # The one that was given overrules the other, which is a default.
+            # Only one of the two was given, and it overrules the default of the other.
             limit = least if "min_new_tokens" in checked else most
             options = replace(options, min_new_tokens=limit, max_new_tokens=limit)
         if options.tool_use.is_required and options.raw:
             raise ArgumentError("tool_choice cannot require a call with raw, which reads none.")
         if options.system and options.raw:
             raise ArgumentError("system needs the chat template, which raw leaves out.")
-        if (
-            sum(rule is not None for rule in (options.json_schema, options.regex, options.grammar))
-            > 1
-        ):
+        if (options.json_schema, options.regex, options.grammar).count(None) < 2:
             raise ArgumentError("Give only one of json_schema, regex and grammar.")
         return options
 
 
-def _wrong(name: str, expected: str, value: object) -> ArgumentError:
-    return ArgumentError(f"{name} must be {expected}, not {value!r:.60}.")
-
-
-def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not least <= int(value) <= most
-    ):
-        span = f"from {least} to {most:,}" if most < 1 << 62 else f"of at least {least}"
-        raise _wrong(name, f"a whole number {span}", value)
-    return int(value)
-
-
-def _real(least: float, most: float) -> Callable[[str, object], float]:
-    def check(name: str, value: Any) -> float:
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and least <= value <= most):
-            raise _wrong(name, f"a number from {least:g} to {most:g}", value)
-        return float(value)
-
-    return check
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise _wrong(name, "True or False", value)
-    return bool(value)
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise _wrong(name, "text", value)
-    return value
-
-
-def _bias(name: str, value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise _wrong(name, "a mapping from token ids to numbers", value)
-    bias = {}
-    for token, amount in value.items():
-        is_digits = isinstance(token, str) and token.isdecimal() and len(token) < 19  # JSON's keys.
-        token_id = whole_number(f"Each id in {name}", int(token) if is_digits else token)
-        is_ban = isinstance(amount, float) and amount == -math.inf
-        bias[token_id] = -math.inf if is_ban else _real(-1e30, 1e30)(f"{name}[{token}]", amount)
-    return bias
-
-
-def _stops(name: str, value: object) -> tuple[str, ...]:
-    stops = tuple(value) if isinstance(value, list | tuple | set) else (value,)
-    if len(stops) > MAX_STOPS or not all(
-        isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
-    ):
-        raise _wrong(name, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", value)
-    return stops
-
-
-def _stop_ids(name: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple | set) or len(value) > MAX_STOPS:
-        raise _wrong(name, f"a list of up to {MAX_STOPS} token ids", value)
-    return tuple(whole_number(f"Each of {name}", token) for token in value)
-
-
-def _template_variables(name: str, value: object) -> Any:
-    if not isinstance(value, Mapping):
-        raise _wrong(name, "a mapping from names to JSON values", value)
-    if taken := [key for key in ("messages", "tools") if key in value]:
-        raise ArgumentError(f"{name} cannot set {taken[0]}. Give them in their own place.")
-    flag("add_generation_prompt", value.get("add_generation_prompt", True))
-    return json_copy(value, name)
-
-
-def _sources(name: str, value: Any) -> tuple[Any, ...]:
-    is_several = isinstance(value, list | tuple) and not is_samples_and_rate(value)
-    return tuple(value) if is_several else (value,)
-
-
-def _processors(name: str, value: object) -> tuple[Any, ...]:
-    if not isinstance(value, list | tuple) or not all(map(callable, value)):
-        raise _wrong(name, "a list of functions (token_ids, logits) -> logits", value)
-    return tuple(value)
-
-
-def _schema(name: str, value: Any) -> Any:
-    if not isinstance(schema := value, Mapping):
-        from genloop.text.tool_calls.functions import describe_type  # Pydantic is slow to import.
-
-        return json_copy(describe_type(value, name), name)
-    if isinstance(schema.get("schema"), Mapping) and _SCHEMA_KEYWORDS.isdisjoint(schema):
-        schema = schema["schema"]  # As OpenAI's response_format wraps it.
-    if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
-        raise _wrong(name, 'a JSON schema that constrains something, with "type" for one', schema)
-    return json_copy(schema, name)
-
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_new_tokens": whole_number,
-    "min_new_tokens": whole_number,
-    "timeout": _real(0, 1e9),
-    "temperature": _real(0, 1e9),
-    "top_k": whole_number,
-    "top_p": _real(0, 1),
-    "min_p": _real(0, 1),
-    "repetition_penalty": _real(1e-6, 1e9),
-    "presence_penalty": _real(-1e9, 1e9),
-    "frequency_penalty": _real(-1e9, 1e9),
-    "logit_bias": _bias,
-    "seed": lambda name, value: whole_number(name, value, 0, (1 << 64) - 1),
-    "stop": _stops,
-    "stop_token_ids": _stop_ids,
-    "ignore_eos": flag,
-    "logprobs": lambda name, value: whole_number(name, value, 0, 1 << 20),
-    "prompt_logprobs": lambda name, value: whole_number(name, value, 0, 1 << 20),
-    "logits_processors": _processors,
-    "system": _text,
-    "thinking": flag,
-    "tools": lambda name, value: tool_schemas(value),
-    "tool_choice": lambda name, value: checked_tool_choice(value),
-    "parallel_tool_calls": flag,
-    "json_schema": _schema,
-    "regex": _text,
-    "grammar": _text,
-    "images": _sources,
-    "audio": _sources,
-    "speculate": lambda name, value: value,  # Only the model can tell whether a draft fits it.
-    "cache_salt": _text,
-    "raw": flag,
-    "allow_special_tokens": flag,
-    "continue_final_message": flag,
-    "chat_template_kwargs": _template_variables,
-}
-NAMES = [option.name for option in fields(Options)]
+_CHECKS = checks_of(Options)
+NAMES = list(_CHECKS)

@@ -137,7 +137,7 @@ def test_windows_gives_the_processs_own_memory(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["librocprofiler-sdk-roctx.so.1", "libroctx64.so.4"])
 def test_either_roctx_is_found_under_rocms_folder(tmp_path, name):
     compiled(ROCTX, tmp_path / "lib" / name)
-    script = "from genloop.providers import roctx; print(roctx.library_name())"
+    script = "from genloop.bench import roctx; print(roctx.library_name())"
     variables = os.environ | {"ROCM_PATH": str(tmp_path)}
     found = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
     assert found.strip() == name
@@ -150,7 +150,7 @@ def test_bench_marks_its_phases_and_reports_the_gpus_peak(
     drm("renderD128", 100, 0)
     in_workers(
         "import os, sys\n"
-        "if '\"measure\"' in open(sys.orig_argv[-1]).read():\n"
+        "if ':measure' in open(sys.orig_argv[-1]).read():\n"
         f"    open('drm/renderD128/device/mem_info_gtt_used', 'r+').write('{512 * MIB}')\n"
     )
     monkeypatch.chdir(tmp_path)

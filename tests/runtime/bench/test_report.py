@@ -21,14 +21,14 @@ USER, HOST = "alovelace", "engine-7"
 FAULTS = """
 import json, os, sys
 call = json.load(open(sys.orig_argv[-1], encoding="utf-8"))
-if call["name"] == "verify":
+if call["function"].endswith(":verify"):
     print(f"{os.environ['USER']}@{os.environ['SEEN_HOST']}: no kernels in {os.getcwd()}/a/b.hip:12")
     print("Built in /srv/Secret Plans/v2/gqa.cpp for", call["with"][0], flush=True)
     os.abort()
-if call["name"] == "compile_package":
+if call["function"].endswith(":compile_package"):
     import genloop.runtime.compiling
     genloop.runtime.compiling.compile_to = lambda source, *rest: {}[source]
-if call["name"] == "measure" and call["with"][0]["prompt_length"] == 4:
+if call["function"].endswith(":measure") and call["with"][0]["prompt_length"] == 4:
     import genloop.bench.measuring
     genloop.bench.measuring.measure = lambda *given: open(os.path.expanduser("~/Secret.txt"))
 """
@@ -104,7 +104,7 @@ PLANTED = {
 # As a library that prints what it was given when it fails.
 TELLTALE = f"""
 import json, os, sys
-if json.load(open(sys.orig_argv[-1], encoding="utf-8"))["name"] == "verify":
+if json.load(open(sys.orig_argv[-1], encoding="utf-8"))["function"].endswith(":verify"):
     print(*(os.environ[name] for name in {list(PLANTED)}), sep="\\n")
     print("planted1 and planted7 were refused: token=planted9, clients/planted10/ckpt", flush=True)
     os.abort()

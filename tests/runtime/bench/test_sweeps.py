@@ -29,7 +29,8 @@ import json, os, sys, tempfile, time
 if "genloop.processes.worker" in sys.orig_argv:
     call = json.load(open(sys.orig_argv[-1], encoding="utf-8"))
     job = call["with"][0]
-    seen = {"name": call["name"], "arm": os.environ.get("ARM"), "pid": os.getpid(), "job": job}
+    seen = {"arm": os.environ.get("ARM"), "pid": os.getpid(), "job": job}
+    seen["name"] = call["function"].partition(":")[2]
     seen["folders"] = [tempfile.gettempdir(), os.environ["TEMP"], os.environ["TMP"]]
     with open("calls.jsonl", "a") as log:
         print(json.dumps(seen), file=log)

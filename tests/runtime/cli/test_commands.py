@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_every_option_that_can_be_spelt_is_a_flag():
-    assert set(NAMES) - {*flags.GENERATING, "system"} == {"logits_processors"}
+    assert set(NAMES) - set(flags.GENERATING) == {"logits_processors"}
 
 
 def test_every_load_argument_is_a_flag():
