@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from genloop.api.exclusive import sole_use
 from genloop.decoder.media import Span
 from genloop.engine import sequence as sequences
-from genloop.engine.direct import compute_pending, next_logits
-from genloop.engine.generation import Generation
+from genloop.engine.direct import compute_pending, next_logits, take_step
 from genloop.results import FinishReason
 from genloop.runtime import saved
 from genloop.runtime.prompts import token_ids
@@ -26,13 +25,13 @@ from genloop_models.errors import ArgumentError, GenloopError
 
 
 class CacheView:
-    """What a generator shows of its KV cache."""
+    """A read-only view of a generator's KV cache."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
     def stats(self) -> CacheStats:
-        """`nbytes` and `checkpoint_bytes` held now; `allocations` and `moved_bytes` so far."""
+        """Return the bytes that the cache holds now, and its allocations and copies so far."""
         return self._cache.stats()
 
 
@@ -51,22 +50,23 @@ class Generator:
         self._engine = runtime.engine
         self._prompter = runtime.prompter
         self._sequence = sequence
-        self._generation = Generation(runtime.config, options, sequence)
-        self._waiting = options.media  # They wait here for the first append.
+        self._generation = runtime.generation(options, sequence)
+        self._unplaced = options.media  # The first `append` places these images and clips.
         self._placed = list(sequence.media)
-        self._rewound: list[Span] = []  # For when their placeholders are appended again.
+        # Media that a rewind removed, in case their placeholders are appended again.
+        self._rewound: list[Span] = []
         self._in_use = threading.Lock()
         self._is_closed = False
-        self._is_stale = False  # The tokens changed, and the generation has yet to follow them.
+        self._is_stale = False  # The tokens have changed, so the generation must be restarted.
 
     @property
     def tokens(self) -> list[int]:
-        """A copy of every token so far, appended or generated."""
+        """Return a copy of every token so far, appended or generated."""
         return list(self._sequence.tokens)
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Why the answer ended, or None while `step` can go on."""
+        """Return why the answer ended, or None while `step` can go on."""
         if self._is_stale and not self._in_use.locked():
             self._refresh()
         return self._generation.finish_reason
@@ -78,7 +78,7 @@ class Generator:
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
             ids = _checked_ids(token_ids, self._runtime.vocab_size)
             again = [span for span in self._rewound if prompter.placeholder(span.kind) in ids]
-            media = self._waiting or [Media(span.kind, span) for span in again]
+            media = self._unplaced or [Media(span.kind, span) for span in again]
             ids, spans = prompter.place_media(ids, media, length)
             prompter.require_apart([*self._placed[-1:], *spans])
             prompter.require_fit(length + len(ids))
@@ -94,10 +94,10 @@ class Generator:
             if spans:
                 kinds = {span.kind for span in spans}
                 self._rewound = [span for span in self._rewound if span.kind not in kinds]
-                self._waiting, self._placed = [], self._placed + spans
+                self._unplaced, self._placed = [], self._placed + spans
 
     def logits(self) -> NDArray[np.float32]:
-        """The next token's logits, before any sampling option."""
+        """Return the next token's logits, before any sampling option is applied."""
         with self._using():
             self._require_tokens()
             return next_logits(self._engine, self._sequence).copy()
@@ -111,14 +111,15 @@ class Generator:
                 raise GenloopError(
                     f"Generation has finished ({reason}). Append or rewind to go on."
                 )
-            compute_pending(self._engine, [self._sequence], self._generation.propose)
+            while self._sequence.prediction is None:
+                take_step(self._engine, [self._sequence], self._generation.propose())
             self._is_stale = True
             token = self._generation.pick().token_ids[0]
             self._is_stale = False
             return token
 
     def rewind(self, length: int) -> None:
-        """Keep the first `length` tokens. What the window has dropped is recomputed when needed."""
+        """Keep the first `length` tokens. What a sliding window dropped is recomputed later."""
         with self._using():
             length = whole_number("length", length, 0, len(self._sequence.tokens))
             self._refresh()
@@ -132,9 +133,9 @@ class Generator:
                 self._sequence.start_answer_at(length)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the tokens, the cache, the options and the random stream, for `Model.restore`."""
+        """Write the tokens, cache, options and random state to a file, for `Model.restore`."""
         with self._using():
-            if self._waiting:
+            if self._unplaced:
                 raise ArgumentError(
                     "Images and audio are saved with their prompt. Append that first."
                 )
@@ -168,6 +169,7 @@ class Generator:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
+        """Raise unless the generator is open and no other thread is using it, and reserve it."""
         with sole_use(self._in_use):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
@@ -175,6 +177,7 @@ class Generator:
             yield
 
     def _refresh(self) -> None:
+        """Restart the generation if the tokens have changed since it last saw them."""
         if self._is_stale:
             self._generation.restart()
             self._is_stale = False

@@ -1,1 +1,1 @@
-"""One forward call: sessions, inputs, bindings and graph capture."""
+"""One forward call. `Decoder` sends it to onnxruntime (`ort`) or to genloop's kernels (`fused`)."""

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.encoders import Embedder, Encoder
-from genloop.decoder.floats import stored_as
 from genloop.decoder.fused.model import FusedModel
-from genloop.decoder.fused.runner import LONGEST_STEP, FusedRunner, SettlingMemory
-from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.fused.runner import FusedRunner, SettlingMemory
+from genloop.decoder.media import LONGEST_FUSED_STEP, ForwardBatch
+from genloop.decoder.ort.encoders import Embedder, Encoder
 from genloop.decoder.ort.runner import Runner
-from genloop.decoder.ort.workspace import Workspace, has_room_for_scales
+from genloop.decoder.ort.workspace import Workspace, prompt_session_config
 from genloop.decoder.prediction import Prediction
 from genloop.kernels.gpu import KernelError
 from genloop.providers.device import (
@@ -28,7 +27,7 @@ from genloop.providers.device import (
     return_freed_memory,
 )
 from genloop.providers.memory import DeviceTensor
-from genloop_kv import STORAGE_TYPES, Cache, CacheTooLargeError
+from genloop_kv import Cache, CacheTooLargeError
 from genloop_models.errors import (
     GenloopError,
     ModelError,
@@ -54,7 +53,7 @@ UNFUSED_WARNING = (
 
 
 def explain(cause: Exception, doing: str) -> GenloopError:
-    """What onnxruntime or an allocator raised, as one of genloop's errors."""
+    """Convert an error of onnxruntime or an allocator into genloop's. `doing` says what failed."""
     if isinstance(cause, CacheTooLargeError):
         return OutOfMemoryError(
             f"The KV cache needs {format_bytes(cause.needed)} more {doing}, and "
@@ -64,6 +63,7 @@ def explain(cause: Exception, doing: str) -> GenloopError:
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
+    """Raise ProviderError if the preflight check found nodes that this provider gets wrong."""
     if problems:
         more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ProviderError(
@@ -74,6 +74,7 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
+    """Return the warning that the audio encoder runs on the CPU because of these problems."""
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -81,12 +82,15 @@ def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
 
 
 def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
-    """Later steps overwrite the padding's rows before anything attends to them."""
+    """Return the step with its last token repeated `padding` times.
+
+    Later steps overwrite the padding's cache rows before anything attends to them.
+    """
     return replace(step, tokens=np.pad(step.tokens, ((0, 0), (0, padding)), "edge"), padding=0)
 
 
 class Decoder:
-    """A model's onnxruntime sessions on one device.
+    """Runs a model's forward calls on one device, through onnxruntime or the fused kernels.
 
     A package may have several graphs: for decoding, for prefill, for steps with images, and the
     encoders. `forward` picks the graph for a step, embeds and pads its tokens where that graph
@@ -103,7 +107,11 @@ class Decoder:
         assistant: DraftStep | None = None,
         must_fuse: bool = False,
     ) -> None:
-        """Raises KernelError if the decoder was lowered, and its kernels do not work here."""
+        """Load the weights and open the sessions. Raise KernelError if the fused kernels fail here.
+
+        `placeholders` has the token id that stands for each kind of media. With `must_fuse`, a
+        later failure of the kernels is an error too, instead of a fall back to onnxruntime.
+        """
         self.plan, self.device = prepared.plan, device
         self._shared, self._must_fuse = prepared.lowering.shared, must_fuse
         self._graphs, self._session_config = prepared.graphs, session_config
@@ -130,30 +138,34 @@ class Decoder:
 
     @property
     def media_kinds(self) -> list[MediaKind]:
-        """Those for which the package has an encoder."""
+        """Return the kinds of media for which the package has an encoder."""
         return [kind for kind, role in ENCODERS.items() if role in self._graphs]
 
     def runner(self, role: str | None = None) -> Runner:
+        """Return the runner of a graph, by default the one for text. It is opened on first use."""
         role = role or self._text_role
         if role not in self._runners:
             program = self.plan.programs["decoder" if role == CACHE_ONLY else role]
             if role == CACHE_ONLY:
                 program = replace(program, outputs=(), aliased_outputs=())
-            arena = self.device.provider.arena if self._weights else ""
+            config, workspace = self._session_config, None
+            if self._weights and (arena := self.device.provider.arena):
+                workspace = Workspace(f"{arena}:{self.device.location.index}")
+                config = prompt_session_config(config, self.device, self._weights.nbytes)
             self._runners[role] = Runner(
                 self.plan,
                 program,
                 self._graphs[role],
                 self.device,
-                self._prompt_session_config() if arena else self._session_config,
+                config,
                 self.lock,
                 self._shared_with(role),
-                Workspace(f"{arena}:{self.device.location.index}") if arena else None,
+                workspace,
             )
         return self._runners[role]
 
     def causes_of_nan(self) -> str:
-        """What to tell a user whose logits are not finite."""
+        """Return the likely causes of logits that are not finite, for an error message."""
         causes = "the weights may be damaged"
         if self.plan.activation_dtype == "float16":
             causes = (
@@ -164,7 +176,7 @@ class Decoder:
         return causes
 
     def forward(self, step: ForwardBatch) -> list[Prediction]:
-        """Write the step's rows to the caches. Returns `num_logits` predictions for each cache."""
+        """Run a step: write its rows to the caches, and return `num_logits` predictions each."""
         if not step.num_logits:
             self._write_cache(step)
             return []
@@ -177,7 +189,7 @@ class Decoder:
                 raise
         if self.fused:
             self.fused.settle()
-        if step.tokens.item(-1) < 0:  # A pending draft, which nothing will make. Any will do.
+        if step.tokens.item(-1) < 0:  # No device will make this pending draft, so verify zeros.
             step = replace(step, tokens=np.maximum(step.tokens, 0))
         new = step.tokens.shape[1]
         if new > (limit := self.device.provider.longest_step or new):
@@ -200,10 +212,14 @@ class Decoder:
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
-        """None for a step that is onnxruntime's alone."""
+        """Run a step with the fused kernels, or return None if onnxruntime must run all of it.
+
+        For a long step, onnxruntime fills the cache and the kernels compute the last token's
+        logits.
+        """
         if step.media:
             return None
-        if len(step.caches) > 1 or step.tokens.size <= LONGEST_STEP:
+        if len(step.caches) > 1 or step.tokens.size <= LONGEST_FUSED_STEP:
             return fused.run(step)
         if CACHE_ONLY in self._graphs and step.num_logits == 1:
             self._write_cache(step)
@@ -211,7 +227,7 @@ class Decoder:
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
-        """On onnxruntime, with as little else computed as the graphs allow."""
+        """Fill the step's cache rows on onnxruntime, computing as little else as possible."""
         if self.fused:
             self.fused.settle()
         step = replace(_padded(step, step.padding), num_logits=1)
@@ -224,7 +240,7 @@ class Decoder:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """As `Drafter.draft`, for an assistant that runs on the fused kernels."""
+        """Return the drafts of an assistant on the fused kernels. See `Drafter.draft`."""
         try:
             return self.fused.draft(cache, position, token, hidden, count) if self.fused else []
         except KernelError as failure:
@@ -232,7 +248,7 @@ class Decoder:
             return []
 
     def encode(self, kind: MediaKind, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
-        """The features of one image or clip. An encoder is loaded when it is first needed."""
+        """Return the features of one image or clip. An encoder is loaded on first use."""
         if kind not in self._encoders:
             self._encoders[kind] = self._load_encoder(kind)
         return self._encoders[kind].encode(inputs)
@@ -243,7 +259,7 @@ class Decoder:
                 self.fused.settle()
         while self._runners:
             self._runners.popitem()[1].close()
-        self.fused = self._weights = None  # Only now that no session reads them.
+        self.fused = self._weights = None  # The sessions read these weights, so they go last.
         self._embedder = None
         self._encoders.clear()
 
@@ -261,28 +277,15 @@ class Decoder:
             raise explain(cause, "for the weights") from cause
 
     def _stop_fusing(self, failure: KernelError) -> None:
-        """Leave every later step to onnxruntime, unless the caller insisted on the kernels."""
+        """Leave every later step to onnxruntime, or raise `failure` if `fused_decode` is True."""
         if self._must_fuse or not self.fused:
             raise failure
         fused, self.fused = self.fused, None
         fused.settle()  # If the device itself has failed, this says so.
         warn(f"{UNFUSED_WARNING} {failure}.")
 
-    def _prompt_session_config(self) -> SessionConfig:
-        """For a session that has a `Workspace`. The caller's own options come first."""
-        assert self._weights is not None
-        session_config = self._session_config
-        is_roomy = has_room_for_scales(self.device.free_bytes(), self._weights.nbytes)
-        return replace(
-            session_config,
-            session={
-                "session.disable_prepacking": str(int(not is_roomy)),
-                **session_config.session,
-            },
-            provider={"arena_extend_strategy": "kSameAsRequested", **session_config.provider},
-        )
-
     def _shared_with(self, role: str) -> dict[str, DeviceTensor]:
+        """Return the initializers of a graph that the fused kernels already hold on the device."""
         addresses = self._weights.addresses if self._weights else {}
         return {
             own.name: DeviceTensor(addresses[own.weight], own.weight.dtype, own.weight.shape)
@@ -291,7 +294,10 @@ class Decoder:
         }
 
     def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
-        """The head gets one row or all of them, so that it too meets only a few sizes."""
+        """Run a step with its padding, and return the predictions of its real tokens.
+
+        The LM head gets one row or all of them, so that it too meets only a few sizes.
+        """
         new, padded = step.tokens.shape[1], _padded(step, step.padding)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
             padded = replace(padded, trailing=step.padding)
@@ -301,14 +307,16 @@ class Decoder:
         return runner.run(padded, self._embed(padded, runner), self.memory, kept)
 
     def _image_runner(self) -> Runner:
-        """Without room for the weights that it cannot share, this one takes over text too."""
+        """Return the runner for steps with images.
+
+        If the device has no room for the weights of both graphs, this one replaces the one for
+        text.
+        """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)
             shared = sum(own.weight.nbytes for own in self._shared if own.graph == "images")
-            weights, free = (
-                self._graphs["images"].weight_bytes - shared,
-                self.device.room_for_weights(),
-            )
+            weights = self._graphs["images"].weight_bytes - shared
+            free = self.device.room_for_weights()
             if (_FREE_IF_UNKNOWN if free is None else free) < _ROOM_FOR_BOTH_GRAPHS * weights:
                 warn(
                     f"{self.device.description} may have no room for a second copy of the weights "
@@ -316,7 +324,7 @@ class Decoder:
                     "until the model is closed. It runs text too, somewhat more slowly."
                 )
                 if isinstance(graph := self._graphs["images"], HeldGraph):
-                    graph.mappings_if_moved()  # A refusal must come while text still runs.
+                    graph.mappings_if_moved()  # If this raises, the text graph must still be open.
                 self._text_role = "images"
                 if runner := self._runners.pop("decoder", None):
                     runner.close()
@@ -324,23 +332,11 @@ class Decoder:
         return self.runner("images")
 
     def _embed(self, step: ForwardBatch, runner: Runner) -> dict[str, NDArray[Any]]:
-        if self._embedder is None:
-            return {}
-        outputs, embedded = self._embedder.embed(step), {}
-        for feed in (feed for feed in runner.program.feeds if feed.role in EMBEDDED):
-            values = outputs[feed.role]
-            if values.dtype != STORAGE_TYPES[feed.dtype]:
-                values = stored_as(values, feed.dtype)
-            shape = (*values.shape[:2], *feed.shape[2:]) if feed.shape else values.shape
-            embedded[str(feed.role)] = values.reshape(shape)
-        return embedded
+        return self._embedder.embed(step, runner.program.feeds) if self._embedder else {}
 
     def _load_encoder(self, kind: MediaKind) -> Encoder:
-        graph, device, session_config = (
-            self._graphs[ENCODERS[kind]],
-            self.device,
-            self._session_config,
-        )
+        graph = self._graphs[ENCODERS[kind]]
+        device, session_config = self.device, self._session_config
         if kind == "image":
             refuse_problems(self.plan.image_problems, device)
         elif self.plan.audio_problems:
@@ -349,6 +345,7 @@ class Decoder:
         return Encoder(device.session(graph, session_config), graph.name, kind)
 
     def _load_embedder(self, placeholders: Mapping[MediaKind, int]) -> Embedder | None:
+        """Open the embedding graph, if the decoder takes embeddings instead of token ids."""
         needed = {feed.role for feed in self.plan.programs["decoder"].feeds} & set(EMBEDDED)
         graph, embedder = self._graphs.get("embedding"), None
         if graph and needed:
@@ -366,7 +363,7 @@ class Decoder:
         return embedder
 
     def _refuse_oversize(self) -> None:
-        """The CPU maps weights from their files; a device must hold them all."""
+        """Raise OutOfMemoryError if the weights cannot fit. The CPU maps them, so needs no room."""
         needed = sum(
             self._graphs[role].weight_bytes for role in self.plan.programs if role != "images"
         )

@@ -1,40 +1,160 @@
 """Running a Gemma 4 assistant over its target's cache, to draft several tokens in a round."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
+import numpy as np
+import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.decoder.decoder import Decoder, refuse_problems
-from genloop.decoder.ort.capture import CapturedStep, CapturedSteps, run_options
-from genloop.decoder.ort.draft_buffers import DraftBinding, DraftBuffers
-from genloop.providers.device import HOST, SessionConfig
-from genloop_kv import Cache, View
-from genloop_models.errors import OutOfMemoryError, ProviderError, format_bytes, warn
+from genloop.decoder.floats import stored_as
+from genloop.decoder.ort.capture import CapturedStep, CapturingSession
+from genloop.providers.device import HOST, Device, SessionConfig
+from genloop.providers.memory import ONNX_TYPES, aligned
+from genloop.providers.ort_binding import raw_binding
+from genloop_kv import STORAGE_TYPES, Buffer, Cache, Memory, View
+from genloop_models.errors import OutOfMemoryError, format_bytes
 from genloop_models.planning.assistant.plan import KEPT_DRAFTS, DraftStep, Fit
 
 _KEPT_BINDINGS = 8
+_CARRIED = "token", "hidden", "drafts"  # The tensors that each step passes to the next.
+_TABLED_POSITIONS = 32
+
+_Form = tuple[str, tuple[int, ...]]  # A tensor's type and shape.
 
 
-def _warn_uncaptured(reason: str) -> None:
-    warn(f"Drafting without graph capture, which is slower. {reason}")
+class _Tensor(NamedTuple):
+    """A tensor on the device, and the host array that it is uploaded from."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    buffer: Buffer
+    offset: int
+    staged: NDArray[Any]
 
 
-def _key(views: Sequence[View], turn: int) -> Hashable:
-    """A binding holds the cache's addresses, and is found only by the same addresses."""
-    return turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
+class DraftBuffers:
+    """The small device buffers of a draft round, for cache buffers of one size.
+
+    They hold the round's inputs, and two sets of the tensors that each step passes to the next.
+    Even steps read set 0 and write set 1, and odd steps do the reverse.
+    """
+
+    def __init__(
+        self, fit: Fit, angle_dtype: str, rows: Sequence[int], memory: Memory, device: Device
+    ) -> None:
+        self.fit, self.device = fit, device
+        self._memory = memory
+        self._angle_dtype = angle_dtype
+        self._tabled = range(0)  # The positions that the tables of cosines and sines have.
+        # Pairs of a staged input and the table that fills it.
+        self._tables: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        dtype = fit.reads[0].tensor.activation_dtype
+        self._blocked = stored_as(np.array(-6e4 if dtype == "float16" else -1e30), dtype)
+        self.tensors: dict[str, _Tensor] = {}
+
+        state: dict[str, _Form] = {
+            "token": ("int32", (1, 1)),
+            "hidden": (fit.hidden.dtype, (1, 1, fit.hidden.width)),
+        }
+        uploaded = {f"{name}.0": form for name, form in state.items()}
+        for read, count in zip(fit.reads, rows, strict=True):
+            angles = angle_dtype, (1, 1, read.tensor.head_size // 2)
+            parts = {"cos": angles, "sin": angles, "bias": (dtype, (1, 1, 1, count))}
+            uploaded |= {f"{read.layer_type}.{part}": form for part, form in parts.items()}
+        # Each upload waits for the device, so they share a buffer where the provider allows.
+        is_joined = device.provider.binds_at_offsets
+        shares = [uploaded] if is_joined else [{name: form} for name, form in uploaded.items()]
+        self.uploads = [self._allocate(share) for share in shares]
+        for name, form in state.items():
+            self._allocate({f"{name}.1": form})
+        for turn in (0, 1):
+            self._allocate({f"drafts.{turn}": ("int32", (1, KEPT_DRAFTS))})
+
+    def stage(self, token: int, hidden: NDArray[Any], position: int, starts: Sequence[int]) -> None:
+        """Write a round's inputs into the host arrays of `uploads`.
+
+        `starts` has the position of the first row in each cache buffer.
+        """
+        tensors = self.tensors
+        tensors["token.0"].staged[0] = token
+        tensors["hidden.0"].staged[:] = hidden
+        if position not in self._tabled:
+            self._make_tables(range(position, position + _TABLED_POSITIONS))
+        for staged, table in self._tables:
+            staged[:] = table[position - self._tabled.start]
+        for read, start in zip(self.fit.reads, starts, strict=True):
+            bias, end = tensors[f"{read.layer_type}.bias"].staged, position - start
+            bias[:] = self._blocked
+            bias[max(end - (read.window or end), 0) : end] = 0
+
+    def drafts_after(self, steps: int) -> Buffer:
+        """Return the buffer in which a round of so many steps leaves its tokens, newest first."""
+        return self.tensors[f"drafts.{steps % 2}"].buffer
+
+    def _make_tables(self, positions: range) -> None:
+        """Compute RoPE's cosines and sines for many rounds, as the device idles in staging."""
+        self._tabled, self._tables = range(0), []
+        for read in self.fit.reads:
+            angles = np.outer(positions, read.rope.frequencies)
+            for part, function in (("cos", np.cos), ("sin", np.sin)):
+                table = stored_as(function(angles) * read.rope.amplitude, self._angle_dtype)
+                self._tables.append((self.tensors[f"{read.layer_type}.{part}"].staged, table))
+        self._tabled = positions
+
+    def _allocate(self, forms: Mapping[str, _Form]) -> tuple[Buffer, NDArray[np.int32]]:
+        """Allocate one buffer for these tensors, and return it with a host array of its layout."""
+        sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in forms.values()]
+        words = np.zeros(sum(sizes) // 4, np.int32)
+        buffer, offset = self._memory.allocate(1, len(words), "int32"), 0
+        for (name, (dtype, shape)), size in zip(forms.items(), sizes, strict=True):
+            staged: NDArray[Any] = np.ndarray(prod(shape), STORAGE_TYPES[dtype], words, offset)
+            self.tensors[name] = _Tensor(dtype, shape, buffer, offset, staged)
+            offset += size
+        return buffer, words
 
 
-class Drafter:
-    """The session of an assistant's draft step, with its bindings and captured graphs.
+class DraftBinding:
+    """An onnxruntime I/O binding for a round's even or odd steps, on one set of cache buffers."""
+
+    def __init__(
+        self, session: ort.InferenceSession, buffers: DraftBuffers, views: Sequence[View], turn: int
+    ) -> None:
+        self.io = session.io_binding()
+        self.buffers = buffers  # The binding itself holds only their addresses.
+        raw, device = raw_binding(self.io), buffers.device.location.for_binding()
+
+        def place(name: str) -> tuple[object, ...]:
+            dtype, shape, buffer, offset, _ = buffers.tensors[name]
+            return device, ONNX_TYPES[dtype], shape, buffer.address + offset
+
+        for name in _CARRIED:
+            raw.bind_input(name, *place(f"{name}.{turn}"))
+            raw.bind_output(f"next_{name}", *place(f"{name}.{1 - turn}"))
+        for read, view in zip(buffers.fit.reads, views, strict=True):
+            kind, tensor = read.layer_type, read.tensor
+            for part in ("cos", "sin", "bias"):
+                raw.bind_input(f"{kind}.{part}", *place(f"{kind}.{part}"))
+            shape = [1, tensor.heads, view.past_rows, tensor.head_size]
+            for offset, part in enumerate(("key", "value")):
+                address = view.block.addresses[view.past_arena][read.key_index + offset]
+                raw.bind_input(f"{kind}.{part}", device, ONNX_TYPES[tensor.dtype], shape, address)
+
+
+class Drafter(CapturingSession[DraftBinding]):
+    """Runs a Gemma 4 assistant on onnxruntime, over the cache of the model that it drafts for.
 
     A round uploads its inputs once, runs a step for each token, and reads the tokens back once.
-    Steps take turns with two sets of buffers, each reading what the one before it wrote. So a
-    round of any length needs two bindings, or two captured graphs, for each set of cache buffers.
+    Steps take turns with two sets of buffers, each reading what the one before it wrote. So a round
+    of any length needs two bindings, or two captured graphs, for each set of cache buffers.
     """
+
+    _activity = "Drafting"
 
     def __init__(
         self, step: DraftStep, fit: Fit, target: Decoder, session_config: SessionConfig
@@ -43,39 +163,26 @@ class Drafter:
         self._step, self._fit, self._device, self._memory = step, fit, device, target.memory
         refuse_problems(step.problems, device)
         self._refuse_oversize()
-        self.captured: CapturedSteps[DraftBinding] | None = None
-        self._uncaptured = None
-        session_config = replace(
-            session_config, profile_prefix=""
-        )  # Its profile would replace the decoder's.
-        # Buffers that are swapped or resized in every step would not recur.
-        capture = device.provider.capture if fit.in_place else None
-        entries = device.tuned_matmul_entries(session_config) if step.tuned_matmuls else {}
-        try:
-            if capture and step.why_uncaptured:
-                raise ProviderError(f"Its {step.why_uncaptured}.")
-            self.session = device.session(step.graph, session_config, capture is not None, entries)
-        except ProviderError as reason:
-            if not capture:
-                raise
-            self.session, capture = (
-                device.session(step.graph, session_config, entries=entries),
-                None,
-            )
-            _warn_uncaptured(str(reason))
-        if capture:
-            self.captured, self._uncaptured = CapturedSteps(self.session, capture), run_options()
-        self._has_room_to_capture = True
-        self._bindings: dict[Hashable, DraftBinding] = {}
-        # By the rows of the cache buffers. The bindings that use them keep them alive.
+        super().__init__(
+            device,
+            step.graph,
+            # A profile of this session would overwrite the decoder's.
+            replace(session_config, profile_prefix=""),
+            # Cache buffers that are swapped or resized in every step would never be replayed on.
+            wants_capture=fit.in_place,
+            tuned_matmuls=step.tuned_matmuls,
+            why_uncaptured=step.why_uncaptured,
+        )
+        # Keyed by the cache buffers' numbers of rows. The bindings keep the values alive.
         self._buffers = weakref.WeakValueDictionary[Hashable, DraftBuffers]()
 
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """The `count` tokens that the assistant expects after `token`, which is at `position`.
+        """Return the `count` tokens that the assistant expects after `token`, at `position`.
 
-        The cache must hold every earlier position, in blocks of its own. Later rows are ignored.
+        `hidden` is the model's hidden state from which `token` was chosen. The cache must hold
+        every earlier position, and be neither batched nor parked. Later rows are ignored.
         """
         count = min(count, KEPT_DRAFTS)
         views, starts = self._read_from(cache)
@@ -98,32 +205,22 @@ class Drafter:
         # A kernel that failed unreported leaves whatever the buffer held.
         return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, newest_first[::-1]))
 
-    def close(self) -> None:
-        if self.captured is not None:
-            self.captured.close()
-        self._bindings.clear()
-        del self.session, self.captured
-
     def _read_from(self, cache: Cache) -> tuple[list[View], list[int]]:
-        """The cache buffers that the assistant reads, and the first position in each."""
+        """Return the cache buffers that the assistant reads, and the first position in each."""
         views, groups = cache.views(0), [read.group for read in self._fit.reads]
         return [views[group] for group in groups], [cache.places[group].start for group in groups]
 
     def _bound_step(
         self, views: Sequence[View], buffers: DraftBuffers, turn: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        key = _key(views, turn)
+        """Return the captured graph, or else the binding, for even (`turn` 0) or odd steps."""
+        # A binding holds the cache's addresses, and is found only by the same addresses.
+        key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
         if self.captured is not None and (found := self.captured.find(key)):
             return found
         binding = self._bindings.get(key) or DraftBinding(self.session, buffers, views, turn)
-        if self.captured is not None and self._has_room_to_capture:
-            if self.captured.make_room():
-                return self.captured.add(key, binding, [view.block for view in views])
-            self._has_room_to_capture = False
-            _warn_uncaptured(
-                f"The provider holds {len(self.captured)} graphs and cannot release any, so drafts "
-                "on new buffers are not captured until the model is reloaded."
-            )
+        if self.captured is not None and self._make_room_to_capture(self.captured):
+            return self.captured.add(key, binding, [view.block for view in views])
         if key not in self._bindings:
             self._bindings = dict([*list(self._bindings.items())[-_KEPT_BINDINGS:], (key, binding)])
         return binding

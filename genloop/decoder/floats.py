@@ -1,4 +1,4 @@
-"""Between float32 and the types in which tensors are stored.
+"""Conversions between float32 and the types in which tensors are stored.
 
 bfloat16 tensors are held as 16-bit words, since onnxruntime's Python interface takes no other form.
 ml_dtypes is imported only to round to bfloat16, since importing it adds a second or two to a load.
@@ -17,6 +17,7 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Return the values as a C-ordered array of this type. bfloat16 becomes 16-bit words."""
     if dtype != "bfloat16":
         return values.astype(dtype, order="C", copy=False)
     import ml_dtypes

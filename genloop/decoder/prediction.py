@@ -1,4 +1,4 @@
-"""What a forward call says of the next token, after each position that was asked for."""
+"""The output of a forward call: logits, top-k candidates and hidden states for each position."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ Logits = NDArray[np.float32]
 
 
 class Candidates(NamedTuple):
-    """The likeliest tokens, best first. No other token has a larger logit than the last of them."""
+    """The top-k tokens that the device found, best first. No other has a logit above the last."""
 
     ids: NDArray[np.int64]
     logits: Logits
@@ -22,8 +22,8 @@ class Candidates(NamedTuple):
 class StepOutputs:
     """The outputs of one forward call on the host, each with a row for every position.
 
-    Where the graph gives candidates, the whole vocabulary's logits are a function that reads them
-    from the device. Most tokens are chosen without it.
+    Where the device gives candidates, `logits` is given as a function that downloads them. It is
+    called only if they are needed, and most tokens are chosen without them.
     """
 
     def __init__(
@@ -31,9 +31,11 @@ class StepOutputs:
     ) -> None:
         self.others = others
         self.every_hidden: NDArray[Any] | None = None  # [caches, new tokens, hidden size]
-        # The fused kernels give these too.
-        self.candidate_counts: list[int] | None = None  # For each row, how many of them count.
-        self.tokens: list[int] | None = None  # All of the step's, with any pending draft filled in.
+        # Only the fused kernels set the next three.
+        # For each row, how many candidates are valid.
+        self.candidate_counts: list[int] | None = None
+        # The step's input ids, with any pending draft filled in.
+        self.tokens: list[int] | None = None
         self.seconds: float | None = None  # The device's time for the step.
         self._logits = logits
         self._best_ids: list[int] | None = None
@@ -44,7 +46,7 @@ class StepOutputs:
         return logits
 
     def best_ids(self) -> list[int]:
-        """For each row, the first id with the largest logit, or else the first with NaN."""
+        """Return each row's argmax: the first id with the largest logit, or the first with NaN."""
         if self._best_ids is None:
             self._best_ids = self.logits().argmax(axis=1).tolist()
         return self._best_ids
@@ -58,10 +60,11 @@ class Prediction(NamedTuple):
 
     @classmethod
     def of(cls, logits: Logits) -> "Prediction":
+        """Wrap a vector of logits as a prediction."""
         return cls(StepOutputs(logits[None], {}), 0)
 
     def logits(self) -> Logits:
-        """Of the whole vocabulary. They must not be changed."""
+        """Return the whole vocabulary's logits, which the caller must not change."""
         row: Logits = self.outputs.logits()[self.row]
         return row
 
@@ -76,13 +79,13 @@ class Prediction(NamedTuple):
 
     @property
     def hidden(self) -> NDArray[Any] | None:
-        """The hidden state after the final norm, if the graph gives it."""
+        """Return the hidden state after the final norm, if the graph gives it."""
         hidden = self.outputs.others.get("hidden")
         return None if hidden is None else hidden[self.row]
 
     @property
     def is_finite(self) -> bool:
-        """Whether some logit is finite, and none is NaN or plus infinity."""
+        """Return whether some logit is finite, and none is NaN or plus infinity."""
         others, row = self.outputs.others, self.row
         if "logit_sum" not in others:
             return math.isfinite(self.outputs.logits().item(row, self.outputs.best_ids()[row]))
@@ -91,6 +94,6 @@ class Prediction(NamedTuple):
 
 
 def stacked_logits(predictions: Sequence[Prediction]) -> Logits:
-    """The logits of consecutive predictions of one forward call, with no copy."""
+    """Return the logits of consecutive predictions of one forward call, with no copy."""
     first = predictions[0]
     return first.outputs.logits()[first.row : first.row + len(predictions)]

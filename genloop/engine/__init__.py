@@ -1,1 +1,1 @@
-"""The one loop: prefill, decode, draft verification and batches."""
+"""The generation loop: scheduling and running steps, and keeping each sequence's state."""

@@ -1,4 +1,4 @@
-"""From a plan's cache tensors to the descriptions that the cache manager allocates by."""
+"""Turns a plan's cache tensors into the specs by which `genloop_kv` allocates them."""
 
 from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
@@ -32,6 +32,10 @@ def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpe
 
 
 def _retention(group: CacheGroup, context_length: int, growth: int, multiple: int) -> Retention:
+    """Return which positions a group keeps. Its buffers grow by `growth` rows at a time.
+
+    A window's buffer has a number of rows that `multiple` divides.
+    """
     if group.retention == "state":
         return State()
     if group.window and group.retention == "graph":

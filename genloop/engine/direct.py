@@ -1,23 +1,27 @@
 """Stepping the engine without the scheduler, for callers that own their sequences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from collections.abc import Sequence as Items
 
 from genloop.decoder.prediction import Logits, stacked_logits
 from genloop.engine.engine import Engine
-from genloop.engine.scheduling import plan_batch, plan_prompts, plan_scoring, plan_step
+from genloop.engine.scheduling import (
+    schedule_batch,
+    schedule_prompts,
+    schedule_scoring,
+    schedule_step,
+)
 from genloop.engine.sequence import Sequence
 
 
-def compute_pending(
-    engine: Engine, sequences: Items[Sequence], propose: Callable[[], Items[int]] = tuple
-) -> None:
-    """Step until every sequence has a prediction. `propose` gives a draft to verify."""
+def compute_pending(engine: Engine, sequences: Items[Sequence]) -> None:
+    """Take steps until every sequence has a prediction of its next token."""
     while pending := [sequence for sequence in sequences if sequence.prediction is None]:
-        _step(engine, pending, propose)
+        take_step(engine, pending)
 
 
 def next_logits(engine: Engine, sequence: Sequence) -> Logits:
+    """Compute the sequence's remaining tokens, and return the logits of the token after them."""
     compute_pending(engine, [sequence])
     assert sequence.prediction is not None
     return sequence.prediction.logits()
@@ -26,11 +30,11 @@ def next_logits(engine: Engine, sequence: Sequence) -> Logits:
 def all_logits(
     engine: Engine, sequence: Sequence, most_rows: int | None = None
 ) -> Iterator[Logits]:
-    """The logits after each token that is not computed yet, up to `most_rows` at a time."""
+    """Yield the logits after each token that is not computed yet, up to `most_rows` at a time."""
     most_rows = most_rows or engine.limits.scored_rows
     done = sequence.num_computed
     while done < len(sequence.tokens):
-        (result,) = engine.run([plan_scoring(sequence, engine.limits, most_rows)])
+        (result,) = engine.run([schedule_scoring(sequence, engine.limits, most_rows)])
         sequence.commit(result)
         # A step that had to go back further recomputes tokens whose logits are not wanted.
         if result.predictions and result.work.end > done:
@@ -38,10 +42,11 @@ def all_logits(
             done = result.work.end
 
 
-def _step(engine: Engine, sequences: Items[Sequence], propose: Callable[[], Items[int]]) -> None:
-    batch = plan_batch(sequences, engine.limits)
-    if prompts := plan_prompts([one for one in sequences if one not in batch], engine.limits):
+def take_step(engine: Engine, sequences: Items[Sequence], draft: Items[int] = ()) -> None:
+    """Schedule, run and record one step. A `draft` may be given only for a lone sequence."""
+    batch = schedule_batch(sequences, engine.limits)
+    if prompts := schedule_prompts([one for one in sequences if one not in batch], engine.limits):
         batch, sequences = prompts, list(prompts)
-    works = [batch.get(one) or plan_step(one, engine.limits, propose()) for one in sequences]
+    works = [batch.get(one) or schedule_step(one, engine.limits, draft) for one in sequences]
     for sequence, result in zip(sequences, engine.run(works), strict=True):
         sequence.commit(result)

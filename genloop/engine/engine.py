@@ -1,4 +1,4 @@
-"""The only forward path: work goes in, and results come out."""
+"""Runs scheduled work through the decoder. Every forward call passes through here."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from genloop.decoder.decoder import Decoder, explain
-from genloop.decoder.inputs import ForwardBatch, is_pending
+from genloop.decoder.media import ForwardBatch, is_pending
 from genloop.decoder.prediction import Prediction
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
@@ -20,21 +20,22 @@ from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult, Work
 from genloop_kv import Cache, GroupSpec, Pool, bytes_needed, gather_batch, longest_within
 from genloop_models.errors import GenloopError, OutOfMemoryError, ProviderError, format_bytes
+from genloop_models.store.held import HeldFiles
 
 logger = logging.getLogger("genloop")
 
 T = TypeVar("T")
 
 _IDLE_IF_UNKNOWN = 1 << 30
-_KEPT_CHAT = 16_384  # Tokens.
+_KEPT_CHAT = 16_384  # The tokens of a chat that the prefix cache should have room for by default.
 
 
 class Engine:
     """Runs a model's decoder over KV caches, whose memory it owns.
 
-    Prefill, decode, draft verification, scoring and batches are all calls of `run`. The engine
-    does not decide what to compute, which `planning` does, and does not record what was computed,
-    which `Sequence.commit` does. Threads may share it: one lock guards the decoder and the pool.
+    Prefill, decode, draft verification, scoring and batches are all calls of `run`. `scheduling`
+    decides what to compute, and `Sequence.commit` records what was computed. Threads may share an
+    engine: one lock guards the decoder and the pool.
     """
 
     def __init__(
@@ -42,11 +43,11 @@ class Engine:
         decoder: Decoder,
         groups: Items[GroupSpec],
         limits: StepLimits,
-        check_weights: Callable[[], None],
+        files: HeldFiles,
         idle_bytes: int | None,
         max_bytes: int | None = None,
     ) -> None:
-        """The last two are the caller's `prefix_cache_bytes` and `max_cache_bytes`."""
+        """Make the cache pool. The limits are `prefix_cache_bytes` and `max_cache_bytes`."""
         self.limits = limits
         self.pool = Pool(groups, decoder.memory, limit=max_bytes)
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
@@ -57,23 +58,26 @@ class Engine:
         self.step_times = timing.StepTimes()
         self.closed = False
         self._decoder = decoder
-        self._check_weights = check_weights  # Raises if their files have been written to.
+        self._files = files  # The files that the weights are mapped from.
         self._process = os.getpid()
         self._steps_overwrite_rows = any(group.retention.steps_overwrite_rows for group in groups)
         self._last_batch_failed = False
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this is a forked child, where another thread's lock may be held for good."""
+        """Return whether this process is a fork of the one that loaded the model.
+
+        A lock that another thread held at the fork is then held for good.
+        """
         return os.getpid() != self._process
 
     @property
     def is_fused(self) -> bool:
-        """Whether steps of a few tokens run on genloop's own kernels."""
+        """Return whether steps of a few tokens run on genloop's own kernels."""
         return self._decoder.fused is not None
 
     def run(self, works: Items[Work]) -> list[StepResult]:
-        """A result for each piece of work, in order. One's failure does not stop the others."""
+        """Run the work, and return a result for each, in order. One's failure stops no other."""
         self.require_own_process()
         with self.lock:
             batched = [work for work in works if work.batched]
@@ -86,15 +90,15 @@ class Engine:
         return Sequence(Cache(self.pool), self.limits.rope_thresholds)
 
     def release(self, sequence: Sequence) -> None:
-        """Return a sequence's cache memory. Its tokens stay, and can be computed again."""
+        """Free a sequence's cache. Its tokens stay, and can be computed again."""
         if not self.is_inherited:
             with self.lock:
                 sequence.cache.clear()
 
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
-        """Raise unless it could grow to `length`, if the `others` gave up their caches.
+        """Raise OutOfMemoryError unless the sequence's cache could grow to `length` tokens.
 
-        Returns the bytes that would then be left for them.
+        The caches of `others` count as free memory. Returns the bytes that would be left for them.
         """
         with self.working(f"for {length:,} tokens"):
             room = self.pool.room_for([own.cache for own in (sequence, *others)])
@@ -113,7 +117,11 @@ class Engine:
             raise error
 
     def making_room(self, work: Callable[[], T], doing: str) -> T:
-        """For work that allocates beside the pool. If memory is short, every saving gives way."""
+        """Call `work`, which allocates outside the pool, and return its result.
+
+        If memory runs out, spare blocks, cache checkpoints and stored prefixes are freed, and
+        `work` is called once more. `doing` is as for `working`.
+        """
         with self.lock:
             with suppress(OutOfMemoryError), self.working(doing):
                 return work()
@@ -123,17 +131,22 @@ class Engine:
 
     @contextmanager
     def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the lock while using the pool or the decoder, and explain what they raise."""
+        """Hold the lock for using the pool or the decoder, and turn their errors into genloop's.
+
+        `doing` completes the error's message. With `uses_weights`, this also raises if a file that
+        weights are mapped from has changed.
+        """
         self.require_own_process()
         with self.lock:
             self.require_open()
             try:
-                # Before, as reading a truncated mapping kills the process; after, for a late write.
+                # Check before, since reading a truncated mapping kills the process, and after, in
+                # case a file was written to meanwhile.
                 if uses_weights:
-                    self._check_weights()
+                    self._files.require_mapped_unchanged()
                 yield
                 if uses_weights:
-                    self._check_weights()
+                    self._files.require_mapped_unchanged()
             except GenloopError:
                 raise
             except Exception as cause:
@@ -159,13 +172,14 @@ class Engine:
                 self.pool.close()
 
     def _usual_idle_bytes(self) -> int:
-        """An eighth of what is free. Where that is little, more, so that a long chat is kept."""
+        """Return the default limit on idle memory: an eighth of what is free, or a long chat's."""
         if (free := self.pool.free_bytes()) is None:
             return _IDLE_IF_UNKNOWN
         chat = self.pool.nbytes(min(self.limits.context_length, _KEPT_CHAT), self.limits.chunk)
         return max(free // 8, min(2 * chat, 3 * free // 4))
 
     def _is_at_its_limit(self) -> bool:
+        """Return whether `max_cache_bytes`, rather than the device's memory, limits the pool."""
         limit = self.pool.limit
         return limit is not None and self.pool.free_bytes() == limit - self.pool.held_bytes
 
@@ -189,7 +203,7 @@ class Engine:
             return StepResult(work, error=error)
 
     def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
-        """Every saving gives way, and steps get shorter. Only then is it an error."""
+        """Free all that the pool can, and ask for a shorter step. Fail if it is short already."""
         _release_frames(error)
         self.pool.give_way_wholly()  # The provider's own allocations do not ask the pool.
         limit, least = work.step_limit, self.limits.lean_step
@@ -222,13 +236,16 @@ class Engine:
         return predictions
 
     def _before_long_step(self, tokens: int, own: Cache | None = None) -> None:
-        """A prompt keeps the room for its chunks only until another one takes a turn."""
+        """Before a long step, narrow the window buffers that other prompts have widened."""
         for cache in list(self.pool.caches) if tokens > self.limits.lean_step else ():
             if cache is not own and cache.idle_since is None:
                 cache.narrow()
 
     def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
-        """Empty if the call fails. Each is then run alone, so only those at fault get an error."""
+        """Run the work as one batch, and return each cache's result, or none if the call fails.
+
+        Work without a result is then run alone, so only the sequences at fault get an error.
+        """
         if not works:
             return {}
         try:
@@ -238,7 +255,8 @@ class Engine:
             _release_frames(error)
             # A fault that persists would otherwise be reported for every token.
             level = logging.DEBUG if self._last_batch_failed or self.closed else logging.WARNING
-            if isinstance(error, OutOfMemoryError):  # A batch is one of the savings that give way.
+            # Giving up batching is a normal way to save memory.
+            if isinstance(error, OutOfMemoryError):
                 level = min(level, logging.INFO)
             message = "A step of %d sequences failed, so they run one at a time, more slowly. %s"
             logger.log(level, message, len(works), str(error))
@@ -248,6 +266,7 @@ class Engine:
         return results
 
     def _forward_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
+        """Make the batched forward call. Return no results if the work cannot be batched."""
         decoder = self._decoder
         # Once the fused kernels have failed, the provider may be unable to take their batches.
         if len(works) < 2 or not (self.is_fused or decoder.device.provider.batches(decoder.plan)):
@@ -271,7 +290,7 @@ class Engine:
         return {w.cache: self._checked(w, predictions[i : i + 1]) for i, w in enumerate(works)}
 
     def _forward(self, batch: ForwardBatch, counts: Items[int]) -> list[Prediction]:
-        """`counts` has each cache's tokens, less any padding."""
+        """Call the decoder, and advance each cache by its count of tokens, without padding."""
         try:
             predictions = self._decoder.forward(batch)
             for cache, count in zip(batch.caches, counts, strict=True):
@@ -284,6 +303,7 @@ class Engine:
             raise
 
     def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
+        """Return the work's result with any pending draft filled in, or an error for NaNs."""
         if all(prediction.is_finite for prediction in predictions):
             if is_pending(work.draft):
                 computed = predictions[0].outputs.tokens
@@ -302,12 +322,12 @@ class Engine:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """A traceback would keep the blocks that its frames refer to."""
+    """Clear an error's traceback of its variables, which would keep cache blocks allocated."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
 
 
 def _rewind_for(work: Work) -> bool:
-    """Bring the cache to the work's start. False if it has lost rows since the work was planned."""
+    """Rewind the cache to the work's start, and return False if it no longer reaches that far."""
     return work.cache.rewind(work.start) == work.start

@@ -1,15 +1,16 @@
 """One answer in progress: picking its tokens, reading their text, and knowing when it ends."""
 
+from collections.abc import Hashable
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from genloop.decoder.inputs import Guess, is_pending
+from genloop.decoder.media import Guess, is_pending
 from genloop.decoder.prediction import Prediction
-from genloop.engine.engine import Engine
 from genloop.engine.scheduling import first_pending
 from genloop.engine.sequence import Sequence
 from genloop.engine.workers import WorkerThreads
@@ -20,9 +21,6 @@ from genloop.sampling.draw import token_logprob
 from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
-from genloop.speculation.mtp import MtpProposer
-from genloop.speculation.policy import DraftPolicy, Speculator, TrackRecord
-from genloop.speculation.proposers import AssistantProposer, ModelProposer, NgramProposer
 from genloop.text.codec import Codec
 from genloop.text.markup import Ending, Piece
 from genloop.text.reader import Reader
@@ -31,21 +29,40 @@ from genloop_models.errors import ArgumentError
 _REMEMBERED_DRAFTS = 1 << 16  # For all the answers to one prompt.
 
 
+class Speculator(Protocol):
+    """Supplies one answer's drafts. It is all that the engine knows of `genloop.speculation`."""
+
+    @property
+    def key(self) -> Hashable:
+        """Return a value that is equal for all answers whose drafts come from the same source."""
+
+    def restart(self, sequence: Sequence) -> None:
+        """Forget the earlier drafts. This precedes the first draft, and follows any rewind."""
+
+    def draft(self, sequence: Sequence, room: int) -> Items[int]:
+        """Return up to `room` tokens for the sequence's next step to verify."""
+
+    def is_paused_at(self, length: int) -> bool:
+        """Return whether `draft` is sure to propose nothing for a sequence of this length."""
+
+
 @dataclass
 class GenerationConfig:
-    """The facts about a model that every one of its answers follows."""
+    """The model-wide settings that every answer follows, such as stop tokens and length limits."""
 
     vocab_size: int
     context_length: int
     max_length: int | None  # The package's limit on an answer whose caller sets none.
     declared_stop_ids: frozenset[int]
     codec: Codec | None
-    draft_policy: DraftPolicy
     bans: TokenBans
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """With the token that ends an answer in the chat template, which this has to render."""
+        """Return the declared stop tokens, and the token with which the chat template ends a turn.
+
+        Finding that token renders the template, so it is put off until it is needed.
+        """
         turn_end = self.codec.structure.turn_end if self.codec else None
         return self.declared_stop_ids | ({turn_end} if turn_end is not None else set())
 
@@ -66,7 +83,7 @@ class Generation:
     """One answer in progress. It turns a sequence's predictions into tokens and text.
 
     Its state follows from the options and the sequence's tokens, so `restart` can rebuild it after
-    a rewind or an interruption. Only the random stream goes on from where it was.
+    a rewind or an interruption. Only the random number generator goes on from where it was.
     """
 
     def __init__(
@@ -74,9 +91,10 @@ class Generation:
         config: GenerationConfig,
         options: Options,
         sequence: Sequence,
+        speculator: Speculator | None = None,
         grammar: Grammar | None = None,
     ) -> None:
-        """`grammar` is that of the options, if it is compiled already."""
+        """Start an answer. The options' grammar is compiled here, unless it is given."""
         self.options = options
         self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
@@ -87,8 +105,7 @@ class Generation:
             grammar = config.grammars.compile(options)
         self._grammar = grammar
         self._grammar_rule: GrammarRule | None = None
-        draft = options.speculate
-        self._draft_model = ModelProposer(draft) if isinstance(draft, Engine) else None
+        self._speculator = speculator
         self.restart()
 
     @property
@@ -97,7 +114,7 @@ class Generation:
 
     @property
     def room(self) -> int:
-        """How many more tokens may be generated."""
+        """Return how many more tokens may be generated."""
         prompt_length = self.sequence.prompt_length
         limit, package_limit = self._config.context_length, self._config.max_length
         if self.options.max_new_tokens is not None:
@@ -107,7 +124,7 @@ class Generation:
         return limit - len(self.sequence.tokens)
 
     def restart(self) -> None:
-        """Start from the prompt, and follow the tokens that were generated after it."""
+        """Rebuild the sampler and the text reader from the prompt and the generated tokens."""
         options, config, sequence = self.options, self._config, self.sequence
         prompt = sequence.tokens[: sequence.prompt_length]
         self._reader = self._new_reader(prompt)
@@ -115,12 +132,13 @@ class Generation:
         stop_ids = config.stop_ids if options.min_new_tokens else config.declared_stop_ids
         stop_ids = stop_ids.union(options.stop_token_ids)
         self._sampler = Sampler(options, prompt, stop_ids, constraint, config.bans.always)
-        self._speculator = self._new_speculator()
-        source = options.speculate
-        self._answer_hash = hash(source if isinstance(source, str) else id(source))
+        if self._speculator:
+            self._speculator.restart(sequence)
+        # It identifies the source of drafts and the answer's tokens so far.
+        self._answer_hash = hash(self._speculator.key if self._speculator else None)
         self._has_calls = False
         self.reasoning_tokens = 0
-        self._chosen: tuple[int, int] | None = None  # A position, and its token.
+        self._chosen: tuple[int, int] | None = None  # The last draw: its position and its token.
         self.finish_reason: FinishReason | None = None
         for token in sequence.tokens[sequence.prompt_length :]:
             self._follow(token, is_last=False)
@@ -128,17 +146,18 @@ class Generation:
             self.finish_reason = self.finish_reason or "length"
 
     def propose(self) -> Items[int]:
-        """A draft for the next step to verify. It is empty in prefill, and without speculation."""
+        """Return a draft for the next step to verify. It is always empty during prefill."""
         sequence = self.sequence
         if not (self._speculator and sequence.is_decoding):
             return []
         redoes_state = first_pending(sequence) < len(sequence.tokens) - 1
         return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
 
-    def propose_as_before(self) -> Items[int]:
-        """As `propose`, but an answer that is repeated gets the drafts that it had before.
+    def propose_repeatably(self) -> Items[int]:
+        """Return a draft as `propose` does, but give a repeated request the drafts it had before.
 
-        The lengths of new drafts follow timings, and a step's length can change its rounding.
+        New drafts' lengths depend on timings, and a step's length can change its rounding. So fresh
+        drafts could change the answer.
         """
         end = self.sequence.prompt_ends.get(self.sequence.prompt_length)
         if not (end and self._speculator and self.sequence.is_decoding):
@@ -150,22 +169,27 @@ class Generation:
         return draft[: self.room - 1]
 
     def look_ahead(self, workers: WorkerThreads) -> None:
-        """Start on any grammar's next mask, to be computed beside the coming step."""
+        """Have a worker compute the grammar's next token mask, if any, while the next step runs."""
         if self._grammar_rule and not self.finish_reason:
             self._grammar_rule.look_ahead(workers.submit)
 
     @property
     def pending_mask(self) -> Future[Allowed] | None:
-        """What `pick` would have to wait for."""
+        """Return the grammar's mask if it is still being computed. `pick` would wait for it."""
         return self._grammar_rule.pending if self._grammar_rule else None
 
     def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
-        """For the coming step, which verifies this draft. None if nothing is to run ahead."""
+        """Return the sampling settings with which the device can run ahead of the next step.
+
+        `draft` is what that step verifies. The result is None if the device cannot foresee the work
+        that follows, as when the host will propose a draft.
+        """
         if self.room < 2:
             return None
         length = len(self.sequence.tokens)
-        rests = is_batched or not self._speculator or self._speculator.rests_at(length + 1)
-        is_plain = not draft and rests
+        speculator = self._speculator
+        no_draft_follows = is_batched or not speculator or speculator.is_paused_at(length + 1)
+        is_plain = not draft and no_draft_follows
         return self._sampler.guess(self.random) if is_plain or is_pending(draft) else None
 
     def pick(self) -> Chunk:
@@ -197,7 +221,7 @@ class Generation:
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
     def _choose(self, prediction: Prediction) -> int:
-        """Each position is drawn once, even if an interruption has its step computed twice."""
+        """Draw the next token, only once, even if an interruption has its step computed twice."""
         tokens = self.sequence.tokens
         if not self._chosen or self._chosen[0] != len(tokens):
             self._chosen = len(tokens), self._sampler.choose(prediction, tokens, self.random)
@@ -223,19 +247,6 @@ class Generation:
             rules.append(self._config.bans.start(prompt))
         return Constraint(rules) if rules else None
 
-    def _new_speculator(self) -> Speculator | None:
-        source, policy = self.options.speculate, self._config.draft_policy
-        if not source:
-            return None
-        if isinstance(source, AssistantProposer | MtpProposer):
-            in_step = isinstance(source, AssistantProposer) and source.drafts_in_step
-            return Speculator(source, policy, policy.record_of(id(source)), in_step)
-        # A draft model cannot be shown this model's image features.
-        if self._draft_model and not self.sequence.media:
-            return Speculator(self._draft_model, policy, policy.record_of(id(source)))
-        # How well n-grams do depends on the text, so each answer starts afresh.
-        return Speculator(NgramProposer(), policy, TrackRecord())
-
     def _is_stop_id(self, token: int) -> bool:
         config, options = self._config, self.options
         if token in config.declared_stop_ids:
@@ -245,7 +256,10 @@ class Generation:
         return config.codec.structure.ends_turn(token, bool(options.tools))
 
     def _follow(self, token: int, is_last: bool) -> Piece:
-        """Tell the sampler and the text reader of a token, and see whether it ends the answer."""
+        """Tell the sampler and the text reader of a token, and return the text that it releases.
+
+        This sets `finish_reason` if the token ends the answer. `is_last` says that no more fit.
+        """
         self._sampler.record(token)
         self._answer_hash = hash((self._answer_hash, token))
         is_stop_id = self._is_stop_id(token)

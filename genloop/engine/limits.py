@@ -1,8 +1,8 @@
-"""How long a step may be, given the model's graphs, the provider and the load options."""
+"""Limits on a step's length, derived from the model's graphs, the provider and the load options."""
 
 from dataclasses import dataclass
 
-from genloop.decoder.fused.runner import LONGEST_STEP
+from genloop.decoder.media import LONGEST_FUSED_STEP
 from genloop.providers.table import Provider
 from genloop_kv import STORAGE_TYPES
 from genloop_models.planning.plan import Plan
@@ -11,61 +11,69 @@ LONGEST_DRAFT = 15
 _SHORTEST_AUTOMATIC_CHUNK = 32
 _HEADS_IF_UNKNOWN = 32
 _SCORED_BYTES = 64 << 20
-_SIZE_INTERVAL = 256  # Between step sizes, once they are too large to double.
+_SIZE_INTERVAL = 256  # The gap between step sizes, once they are too large to double.
 _MOST_SLACK = 128
-# Beside the fused kernels, the most that a prompt's attention may take for its scores and its mask.
+# With fused decoding, the memory that a prefill step's attention scores and mask may take.
 _FUSED_SCORE_BYTES = 768 << 20
-_MASK_BYTES = 7  # For each score of one head: a comparison, a float32, and its rounding.
-_PROMPT_TAIL = 8  # Enough for what a chat template adds to open an answer, and later leaves out.
+_MASK_BYTES = 7  # For each query and key: a boolean, a float32, and a 16-bit copy of that.
+# Tokens. This covers the generation prompt that a chat template adds, and drops in later turns.
+_PROMPT_TAIL = 8
 
 
 def window_slack(window: int) -> int:
-    """The tokens that a window's buffer takes between two moves. Any draft must fit."""
+    """Return how many new tokens a window's buffer takes before its rows must be moved back.
+
+    It is large enough for any draft.
+    """
     return min(max(window // 4, LONGEST_DRAFT + 1), _MOST_SLACK)
 
 
 @dataclass(frozen=True)
 class StepLimits:
-    """All that planning needs to know of a model. It holds only numbers and flags."""
+    """The numbers and flags that scheduling needs to know about a model."""
 
     context_length: int
     chunk: int  # The most prompt tokens in one step.
-    longest_step: int  # Of any kind: a chunk, a whole image or a draft.
-    checkpoint_interval: int  # Tokens between the checkpoints of a long prefill.
-    scored_rows: int  # The most rows of logits in one step, where every token's are wanted.
+    longest_step: int  # The most tokens in any step: a chunk, a whole image or a draft.
+    checkpoint_interval: int  # Tokens between the cache checkpoints of a long prefill.
+    scored_rows: int  # The most rows of logits in a step that scores every token.
     batches: bool = False  # Whether sequences of different lengths can share a forward call.
-    batches_prompts: bool = False  # Whether short prompts can too.
+    batches_prompts: bool = False  # Whether short prompts can share a prefill call.
     is_fused: bool = False  # Steps of a few tokens run on genloop's own kernels.
-    lean_step: int = _MOST_SLACK  # The most tokens in a step that takes no room of its own.
+    lean_step: int = _MOST_SLACK  # The longest step for which no window's buffer has to widen.
     # The budget for attention scores, as new tokens times total length. None if there is none.
     score_cells: int | None = None
     step_sizes: tuple[int, ...] = ()  # If there are any, a step is padded to the next of them.
-    pads: bool = True  # Otherwise a long step is cut down to one of `step_sizes`.
+    pads: bool = True  # If false, a long step is cut down to one of `step_sizes`.
     evens_prompt_steps: bool = False  # A prompt's steps are padded to an even number of tokens.
-    fixed_tokens: int | None = None  # A fixed-shape graph's step, to which the decoder pads.
+    # The step length of a fixed-shape graph. The decoder pads to it.
+    fixed_tokens: int | None = None
     position_limit: int | None = None  # The rows of a fixed-shape graph's cache.
     last_logits_only: bool = False  # The graph gives logits for its last token alone.
-    chunks_after_past: bool = True  # Otherwise only a first step may have several tokens.
-    can_undo_steps: bool = True  # Otherwise the graph evicts rows, so a draft is not tried.
-    rope_thresholds: tuple[
-        int, ...
-    ] = ()  # Past each of these lengths, all of a sequence's keys change.
+    chunks_after_past: bool = True  # If false, only a first step may have several tokens.
+    can_undo_steps: bool = True  # If false, the graph evicts rows, so no draft is tried.
+    # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
+    rope_thresholds: tuple[int, ...] = ()
     has_state: bool = False  # The cache has recurrent or convolution state, which cannot be cut.
     prompt_tail: int = 0  # State is checkpointed this many tokens before a prompt's end.
 
     def next_chunk(
         self, start: int, stop: int, length: int, all_logits: bool = False, most: int | None = None
     ) -> int:
-        """The tokens in a step from `start`, on the way to `stop`, in a sequence of `length`."""
+        """Return the number of tokens in the prefill step that begins at `start`.
+
+        The prefill pauses at `stop`, in a sequence of `length` tokens. `all_logits` says that every
+        token's logits are wanted, and `most` is a further limit on the step.
+        """
         chunk = min(self.chunk_at(min(length, start + self.chunk)), most or self.chunk)
         if longest := self._graph_limit(start, all_logits):
             count = min(length - start, chunk, longest)
-            # A padded step's last logits would be a filler's, so the last token is left over.
+            # A padded step's last logits would be the padding's, so the last token runs alone.
             if self._hides_logits(count):
                 count -= 1
             return 1 if self._hides_logits(count) else count
         if self.step_sizes:
-            # Attention is tuned for each length of past too, so those are kept to whole chunks.
+            # Attention is also tuned for each past length, so the past grows by whole chunks.
             count = min(stop - start, chunk)
             if self.pads or count <= LONGEST_DRAFT:
                 return count
@@ -74,7 +82,7 @@ class StepLimits:
         return (stop - start) % chunk or chunk
 
     def longest_draft(self, position: int) -> int:
-        """The most draft tokens that can be verified together with the token at `position`."""
+        """Return how many draft tokens can be verified together with the token at `position`."""
         if not self.can_undo_steps:
             return 0
         longest = self._graph_limit(position, all_logits=True) or 1 + LONGEST_DRAFT
@@ -82,34 +90,37 @@ class StepLimits:
         return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, count: int) -> int:
-        """The filler after a step of `count` tokens. It may not pass the context's end."""
+        """Return the padding that brings a step of `count` tokens up to the next step size.
+
+        It is 0 if the padded step, which begins at `start`, would pass the context's end.
+        """
         size = next((size for size in self.step_sizes if size >= count), count)
         return size - count if self.pads and start + size <= self.context_length else 0
 
     def prompt_padding(self, start: int, count: int) -> int:
-        """As `padding`, for a step of a prompt.
+        """Return the padding for a prefill step of `count` tokens that begins at `start`.
 
         onnxruntime's CPU kernels take rows in pairs, and round a row that is left over differently.
-        In even steps, a token's result does not depend on where the prompt was cut.
+        Padding to an even length makes a token's result independent of where the prompt was cut.
 
-        Beside the fused kernels, steps are rounded up to whole tiles of the matmuls, which costs
-        little. cuBLAS takes milliseconds to choose its kernels for each new size.
+        With fused decoding, steps are rounded up to whole matmul tiles, which costs little and
+        keeps their sizes few. cuBLAS takes milliseconds to choose its kernels for each new size.
         """
-        if self.is_fused and self.pads and not self.step_sizes and count > LONGEST_STEP:
+        if self.is_fused and self.pads and not self.step_sizes and count > LONGEST_FUSED_STEP:
             size = count + -count % (128 if count > 512 else 64 if count > 32 else 32)
             return size - count if size <= min(self.chunk, self.context_length - start) else 0
         has_room = count < min(self.longest_step, self.context_length - start)
         return count % 2 if self.evens_prompt_steps and has_room else self.padding(start, count)
 
     def chunk_at(self, length: int) -> int:
-        """Shorter steps at great lengths keep the attention scores within their budget."""
+        """Return the longest chunk whose attention scores fit their budget at this total length."""
         if self.score_cells is None or self.score_cells >= self.chunk * length:
             return self.chunk
         fitting = 1 << max((self.score_cells // length).bit_length() - 1, 0)
         return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk)
 
     def _graph_limit(self, start: int, all_logits: bool) -> int | None:
-        """The most tokens that the graph takes in a step from `start`, if it sets a limit."""
+        """Return the most tokens that the graph takes in a step from `start`, or None if any."""
         if (start and not self.chunks_after_past) or (all_logits and self.last_logits_only):
             return 1
         # A chunk that is padded to the fixed length must still end inside the cache.
@@ -119,6 +130,7 @@ class StepLimits:
         return self.fixed_tokens
 
     def _hides_logits(self, count: int) -> bool:
+        """Return whether a step of `count` tokens would give only the logits of its padding."""
         return self.last_logits_only and 1 < count < (self.fixed_tokens or 0)
 
 
@@ -130,7 +142,7 @@ def step_limits(
     image_tokens: int,
     is_fused: bool = False,
 ) -> StepLimits:
-    """`chunk` is the caller's `prefill_chunk`. Without one, memory decides."""
+    """Work out a model's limits. `chunk` is `prefill_chunk`; if it is None, memory decides."""
     program = plan.programs.get("prefill", plan.programs["decoder"])
     score_cells = None
     if chunk is None:
@@ -142,7 +154,7 @@ def step_limits(
     longest = max(chunk, image_tokens, LONGEST_DRAFT + 1)
     pads = _takes_padding(plan) and not plan.has_state  # Padding would enter the state.
     has_sizes = provider.capabilities.pads_steps and _takes_padding(plan)
-    # The CPU's graphs would show filler to a KV-shared layer, which runs on the wanted row alone.
+    # In the CPU's graphs, a KV-shared layer would attend to the padding.
     has_donors = any(layer.donor is not None for layer in plan.layers)
     can_even = pads and plan.chunks_after_past and not has_donors
     gives_hidden = any(output.role == "every_hidden" for output in program.outputs)
@@ -175,6 +187,7 @@ def step_limits(
 
 
 def _score_cells(plan: Plan, provider: Provider, score_heads: int, is_fused: bool) -> int | None:
+    """Return how many attention scores each head may have in one step, or None for any number."""
     itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
     if provider.holds_all_scores:
         heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
@@ -185,16 +198,17 @@ def _score_cells(plan: Plan, provider: Provider, score_heads: int, is_fused: boo
 
 
 def _takes_padding(plan: Plan) -> bool:
-    """Whether filler can follow a step's tokens, unseen by them and by later attention."""
+    """Return whether a step can be padded without affecting its tokens or later steps."""
     program = plan.programs["decoder"]
     gives_last_rows = any(feed.role == "num_logits_to_keep" for feed in program.feeds)
-    # Filler could pass the end of the rotary table that serves up to a switch.
+    # Padding could run past the end of the RoPE table that serves up to a RoPE threshold.
     if program.tokens or program.logit_rows == "last" or gives_last_rows or plan.rope_thresholds:
         return False
     return not any(group.exact_rows or group.retention == "graph" for group in plan.groups)
 
 
 def _step_sizes(chunk: int, longest: int, pads: bool) -> tuple[int, ...]:
+    """Return the few step lengths to use on a provider that tunes its kernels for each length."""
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
     if not pads:  # What is left of a prompt then takes one step, and a draft may have any length.

@@ -1,4 +1,4 @@
-"""Finished sequences, kept so that a later prompt need not recompute what it shares with them."""
+"""The prefix cache: finished sequences, kept so that later prompts can reuse their KV cache."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,16 +9,18 @@ from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence, common_length
 
 MAX_ENTRIES = 32
-_WORTH_AWAITING = 16  # Tokens. Fewer cost less to compute again than a step of waiting does.
+# Tokens. A shorter prefix is quicker to compute again than to wait a step for.
+_WORTH_AWAITING = 16
 _DRAFT_BYTES = 150  # About what one remembered draft takes.
-_QUOTED_TOKENS = 4  # Of an answer's end, by which the next turn of its chat is recognised.
+_QUOTED_TOKENS = 4  # A chat's next turn is recognised by so many of the answer's last tokens.
 
 
 class PrefixStore:
     """Holds finished sequences within the engine's limit on idle memory.
 
     The newest entry stays in its working buffers, so that a chat's next turn can take it over with
-    no copy. Older ones are parked, and the pool empties them when it needs their memory.
+    no copy. Older ones are parked in compact buffers, and the pool empties them when it needs their
+    memory.
 
     A prompt that is held whole is not computed at all: it gets the same rows and the same first
     prediction as before, and so the same answer.
@@ -28,7 +30,7 @@ class PrefixStore:
         self._engine = engine
         self._pool = engine.pool
         self._has_state = engine.limits.has_state
-        # The fewest tokens that a branch point must spare.
+        # A branch point is set only if it would spare a later prompt this many tokens.
         self._worth_branching = min(engine.limits.chunk, engine.limits.lean_step)
         if self._has_state:
             self._worth_branching = min(engine.limits.chunk, _WORTH_AWAITING)
@@ -42,9 +44,11 @@ class PrefixStore:
     def best_for(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
-        """The best source of a prefix, how many tokens it can give, and the longest shared prefix.
+        """Find the stored sequence, or the one of `others`, that can give the longest prefix.
 
-        A source may share more than it can give, if its window layers or state have moved on.
+        Returns that source or None, the tokens that it can give, and the longest prefix that any
+        source shares. A source may share more than it can give, if its sliding windows or recurrent
+        state have moved on.
         """
         keys, best, usable, shared = sequence.keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -52,7 +56,7 @@ class PrefixStore:
                 continue
             common = common_length(keys, source.keys())
             shared = max(shared, common)
-            # The last token must be computed for its prediction, unless the source has that.
+            # The last token must be computed for its prediction, unless the source kept that.
             wanted = min(common, len(keys) - (len(keys) not in source.prompt_ends))
             if wanted > usable and (point := source.resume_point(wanted)) > usable:
                 best, usable = source, point
@@ -63,16 +67,17 @@ class PrefixStore:
     def coming_for(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """A sequence that has yet to compute a longer prefix than any held, and its length.
+        """Find a prefilling sequence that will soon hold a longer prefix than any that is held now.
 
-        Its step must then end just there, since windows and state soon move on.
+        Returns it and the prefix's length, or None if waiting would not pay. The caller must make
+        one of its steps end at that length, since sliding windows and recurrent state soon move on.
         """
         if not self._engine.idle_bytes:
             return None
         keys = sequence.keys()
 
         def common(other: Sequence) -> int:
-            """Only a prompt of the same length gives the last token's prediction too."""
+            """Return the shared length. The last token counts only for a prompt of equal length."""
             wanted = keys if len(other.tokens) == len(keys) else keys[:-1]
             return common_length(wanted, other.keys())
 
@@ -144,6 +149,7 @@ class PrefixStore:
             self._evict()
 
     def _add(self, entry: Sequence) -> None:
+        """Store an entry as the most recently used, and let the pool evict its cache."""
         self._entries.append(entry)
         entry.cache.idle_since = next(self._uses)
 
@@ -160,7 +166,7 @@ class PrefixStore:
 
     @contextmanager
     def _sparing(self, entry: Sequence) -> Iterator[None]:
-        """An entry that is being copied must not be evicted to make room for its own copy."""
+        """Protect an entry from eviction, so that its own copy cannot push it out."""
         since, entry.cache.idle_since = entry.cache.idle_since, None
         try:
             yield
@@ -176,7 +182,10 @@ class PrefixStore:
                 self._evict()
 
     def _thin(self) -> bool:
-        """State has many large checkpoints. Those least likely to be used go before any entry."""
+        """Drop some checkpoints of recurrent state, and return whether there were any to drop.
+
+        They are many and large, so the least useful go before a whole entry does.
+        """
         return self._has_state and any(
             entry.cache.thin_checkpoints([*entry.likely_resumes, entry.num_computed])
             for entry in self._entries
@@ -198,10 +207,11 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _supersedes(sequence: Sequence, entry: Sequence, usable: int) -> bool:
-    """Whether a sequence may take over an entry's cache, which loses all after `usable` tokens.
+    """Return whether a new sequence may take over an entry's cache, instead of copying from it.
 
-    The entry's prompt must survive, so that it can be repeated. The exception is a chat's next
-    turn, where the template has rewritten the last few tokens before the answer.
+    The entry then loses everything after `usable` tokens. Its prompt must survive, so that it can
+    be repeated. The exception is a chat's next turn, where the template has rewritten the last few
+    tokens before the answer.
     """
     lost = entry.prompt_length - usable
     if lost <= 0:

@@ -7,8 +7,9 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from genloop.engine.generation import Generation
-from genloop.engine.scoring import PromptScorer
-from genloop.results import Chunk, Result, Timings, Usage
+from genloop.engine.step import StepResult
+from genloop.results import Chunk, Result, Timings, TokenLogprob, Usage
+from genloop.sampling.draw import token_logprob
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -16,19 +17,48 @@ if TYPE_CHECKING:
 _ARRIVALS = count()
 
 
+class PromptScorer:
+    """Collects the log-probability of each prompt token, chunk by chunk during prefill.
+
+    It keeps a few numbers for each token, so only one step's logits are ever held.
+    """
+
+    def __init__(self, prompt: list[int], alternatives: int) -> None:
+        self.logprobs: list[TokenLogprob] = []  # Of each token after the first.
+        self._prompt = prompt
+        self._alternatives = alternatives
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.logprobs) == len(self._prompt) - 1
+
+    def record(self, result: StepResult) -> None:
+        """Score the tokens that this step predicted, except any that it only recomputed."""
+        predictions = result.predictions or ()
+        first_predicted = result.work.end - len(predictions) + 1
+        for position, prediction in enumerate(predictions, first_predicted):
+            if position == len(self.logprobs) + 1 and not self.is_done:
+                token = self._prompt[position]
+                self.logprobs.append(token_logprob(prediction.logits(), token, self._alternatives))
+
+
 class Request:
-    """The scheduler adds its chunks, and a stream or the server takes them from `unread`."""
+    """One answer as the scheduler sees it: its progress, its chunks, and its result or error.
+
+    The scheduler adds chunks, and a stream or the server takes them from `unread`.
+    """
 
     def __init__(self, generation: Generation, run_ahead: int | None, asked_at: float) -> None:
         self.generation, self.sequence = generation, generation.sequence
-        self.run_ahead = run_ahead  # Unread chunks at which it pauses.
+        self.run_ahead = run_ahead  # It pauses when so many chunks are unread.
         self.unread: deque[Chunk] = deque()
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.is_cancelled = False
         self.arrival = next(_ARRIVALS)
         self.has_started = False
-        self.restarted_at = 0  # Its length when it last gave up its cache for its own sake.
-        self.loop: AbstractEventLoop | None = None  # Of the task that awaits it, if one does.
+        # Its length when it was last preempted to make room for its own step.
+        self.preempted_itself_at = 0
+        self.loop: AbstractEventLoop | None = None  # The event loop of any task that awaits it.
         # While it waits: the request that is computing a shared prefix, and that prefix's length.
         self.follows: tuple[Request, int] | None = None
         self.error: BaseException | None = None
@@ -48,7 +78,7 @@ class Request:
 
     @property
     def must_end(self) -> bool:
-        """Whether it was cancelled, is out of time, or is awaited by a task that cannot go on."""
+        """Return whether it was cancelled or timed out, or its caller's event loop has closed."""
         if self.loop and self.run_ahead is None and self.loop.is_closed():
             return True
         deadline = self.deadline
@@ -60,7 +90,7 @@ class Request:
 
     @property
     def is_scoring(self) -> bool:
-        """Whether it needs every prompt token's logits, and so cannot reuse a prefix."""
+        """Return whether it still needs its prompt tokens' logits, and so cannot reuse a prefix."""
         return self.scorer is not None and not self.scorer.is_done
 
     @property
@@ -77,11 +107,11 @@ class Request:
 
     @property
     def is_unattended(self) -> bool:
-        """Whether its event loop has stopped, as Ctrl-C stops `run_until_complete`."""
+        """Return whether its caller's event loop has stopped, as it can after Ctrl-C."""
         return self.loop is not None and not self.loop.is_running()
 
     def spare_waiting(self) -> None:
-        """Count the timeout from when it starts to run, as suits a job that queues far ahead."""
+        """Count the timeout from when the request starts to run, not from when it was queued."""
         self.deadline = None
 
     def mark_started(self) -> None:
@@ -100,7 +130,7 @@ class Request:
         self.unread.append(chunk)
 
     def conclude(self) -> None:
-        """Join the chunks into the result."""
+        """Set `result` by joining the chunks."""
         chunks, last = self._chunks, self._chunks[-1]
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         computed = self.prompt_tokens - self.cached_tokens

@@ -12,7 +12,12 @@ from itertools import takewhile
 from genloop.engine.engine import Engine
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
-from genloop.engine.scheduling import plan_batch, plan_prompts, plan_scoring, plan_step
+from genloop.engine.scheduling import (
+    schedule_batch,
+    schedule_prompts,
+    schedule_scoring,
+    schedule_step,
+)
 from genloop.engine.step import StepResult, Work
 from genloop.engine.workers import WorkerThreads
 from genloop.results import FinishReason
@@ -21,7 +26,8 @@ from genloop_models.errors import BusyError, OutOfMemoryError
 logger = logging.getLogger("genloop")
 
 MAX_BATCH = 16
-# How long a step waits for grammars' masks. An answer that misses a step has its cache moved.
+# How long a step waits for grammars' masks. An answer that misses a step must leave its batch,
+# which copies its cache.
 _MASK_SECONDS = 0.005
 
 
@@ -40,17 +46,18 @@ class Scheduler:
         self._limits = engine.limits
         self._prefixes = prefixes
         self._workers = workers
-        # The mutex is entered directly: Ctrl-C can land inside a condition's own `with`, and
+        # The mutex is entered directly, because Ctrl-C can land inside a condition's own `with` and
         # leave it held.
         self._mutex = threading.RLock()
         self._changed = threading.Condition(self._mutex)
         self._driver: int | None = None  # The thread that is taking a step.
-        self._is_full = False  # A request has given up its cache, and none has ended since.
+        self._is_full = False  # A request was preempted, and none has ended since.
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
 
     def run_until(self, is_done: Callable[[], object]) -> None:
+        """Take steps, or wait while another thread takes them, until `is_done()` is true."""
         while not is_done():
             self._take_turn(self._step, is_done)
 
@@ -63,7 +70,7 @@ class Scheduler:
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
     def fail(self, requests: Iterable[Request], error: BaseException) -> None:
-        """End requests with an error that a step raised, for a caller who cannot raise it."""
+        """End these requests with an error, for a caller whose step raised it and who cannot."""
 
         def fail_all() -> None:
             for request in requests:
@@ -73,7 +80,7 @@ class Scheduler:
         self._take_turn(fail_all, lambda: False)
 
     def _step(self) -> None:
-        """Schedule, run, record."""
+        """Take one step for all running requests: schedule it, run it, and record its results."""
         self._drop_cancelled()
         self._admit()
         active = [request for request in self.running if not request.is_paused]
@@ -91,9 +98,10 @@ class Scheduler:
             self._make_room(oldest, starved[oldest])
 
     def _make_room(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Every saving has given way, so a request gives up its cache, and goes on later.
+        """Preempt a request, because `starved` ran out of memory after the pool freed all it could.
 
-        That is one that is not being computed, or else the newest.
+        The victim is one that is paused or waiting, or else the newest. If no other has a cache,
+        `starved` starts again in short steps, and fails if that does not help.
         """
         sequence = starved.sequence
         if others := [r for r in self._holders() if r is not starved and r.sequence.cache.places]:
@@ -101,34 +109,40 @@ class Scheduler:
                 max([starved, *others], key=lambda r: (not self._is_active(r), r.arrival))
             )
             sequence.limit_steps(None)
-        elif starved.restarted_at != len(sequence.tokens):
+        elif starved.preempted_itself_at != len(sequence.tokens):
             # Its own blocks may be in the way: those of a batch that it was in, or of a long step.
-            starved.restarted_at = len(sequence.tokens)
+            starved.preempted_itself_at = len(sequence.tokens)
             self._preempt(starved)
             sequence.limit_steps(self._limits.lean_step)
         else:
             self._fail(starved, error)
 
     def _preempt(self, request: Request) -> None:
+        """Free a request's cache and return it to the queue. Its tokens are recomputed later."""
         logger.info("Memory is short, so a request gives up its cache and will go on later.")
         self._engine.release(request.sequence)
         request.sequence.limit_steps(None)
         if not request.generation.generated:
             request.cached_tokens = 0
         if request in self.running:
-            self.waiting.appendleft(request)  # The newest go first, so the oldest end up in front.
+            # The newest is preempted first, so the oldest ends up in front.
+            self.waiting.appendleft(request)
             self.running = [other for other in self.running if other is not request]
             self._is_full = True
 
     def _holders(self) -> list[Request]:
-        """Those that may have a cache. A request can be submitted with one."""
+        """Return the running requests, and any waiting ones that were submitted with a cache."""
         return [*self.running, *(r for r in self.waiting.copy() if r.sequence.cache.places)]
 
     def _is_active(self, request: Request) -> bool:
         return request in self.running and not request.is_paused
 
     def _pick_tokens(self, active: list[Request], computed: Collection[Request]) -> None:
-        """An answer whose grammar is slow to give its mask sits out steps, and the others go on."""
+        """Choose tokens for each active request that has a prediction.
+
+        An answer whose grammar is slow to give its mask sits out steps, and the others go on.
+        `computed` has the requests that were in this step.
+        """
         deadline = time.perf_counter() + _MASK_SECONDS
         for request in active:
             # A verified draft gives predictions for several tokens.
@@ -141,13 +155,13 @@ class Scheduler:
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
-        """One chunk of one prompt, or several short ones, and a token for every answer."""
+        """Return the step's work: a token for each answer, and a prefill chunk or short prompts."""
         pending = [request for request in active if request.sequence.prediction is None]
-        batch = plan_batch([r.sequence for r in pending if not r.is_scoring], self._limits)
+        batch = schedule_batch([r.sequence for r in pending if not r.is_scoring], self._limits)
         decoding = [r for r in pending if r.sequence in batch or r.sequence.is_decoding]
         prefilling = [request for request in pending if request not in decoding]
         unscored = takewhile(lambda request: not request.is_scoring, prefilling)
-        prompts = plan_prompts([request.sequence for request in unscored], self._limits)
+        prompts = schedule_prompts([request.sequence for request in unscored], self._limits)
         prefilling = [r for r in prefilling if r.sequence in prompts] or prefilling[:1]
         for request in prefilling if prompts else ():
             request.cached_tokens = 0
@@ -157,10 +171,10 @@ class Scheduler:
         for request in (*prefilling, *decoding):
             try:
                 shared = prompts.get(request.sequence) or batch.get(request.sequence)
-                scheduled[request] = shared or self._plan_alone(request)
+                scheduled[request] = shared or self._schedule_alone(request)
             except Exception as error:
                 self._fail(request, error)
-        # If one call is all that there is to do, the device can run ahead.
+        # If the step is a single decode call and nobody waits, the device can run ahead.
         is_one_call = len(active) == len(decoding) == len(scheduled) == (len(batch) or 1)
         if is_one_call and not self.waiting and self._engine.is_fused:
             for request, work in scheduled.items():
@@ -168,14 +182,15 @@ class Scheduler:
                 scheduled[request] = work._replace(guess=guess)
         return scheduled
 
-    def _plan_alone(self, request: Request) -> Work:
+    def _schedule_alone(self, request: Request) -> Work:
+        """Return the work for a request that is in no batch, with its draft if it has one."""
         if request.is_scoring:
             rows = self._limits.scored_rows
-            return plan_scoring(request.sequence, self._limits, rows, is_kept=True)
+            return schedule_scoring(request.sequence, self._limits, rows, is_kept=True)
         generation = request.generation
         # The fused kernels give a token the same result whatever the draft.
-        draft = generation.propose() if self._engine.is_fused else generation.propose_as_before()
-        return plan_step(request.sequence, self._limits, draft, is_kept=True)
+        draft = generation.propose() if self._engine.is_fused else generation.propose_repeatably()
+        return schedule_step(request.sequence, self._limits, draft, is_kept=True)
 
     def _record(self, request: Request, result: StepResult) -> None:
         if result.error:
@@ -191,13 +206,13 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _end_if_no_room(self, request: Request) -> None:
-        """An answer with no room for a token ends once its prompt is scored, if that is wanted."""
+        """End an answer that may have no tokens at all, once any scoring of its prompt is done."""
         if request.generation.finish_reason and not (request.is_over or request.is_scoring):
             request.add(request.generation.end("length"))
             self._finish(request)
 
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
-        """Do the work once no other thread is driving, unless the caller is done by then."""
+        """Call `work` once no other thread is taking a step, unless `is_done()` is true by then."""
         self._engine.require_own_process()
         me = threading.get_ident()
         if self._driver == me:
@@ -218,15 +233,16 @@ class Scheduler:
                     self._changed.notify_all()
 
     def _admit(self) -> None:
+        """Start waiting requests in order, while the batch has free slots and there is memory."""
         active = sum(not request.is_paused for request in self.running)
         # A request that started now would take the memory that was just freed for the others.
-        seats = 0 if self._is_full and active else self.max_batch - active
+        free_slots = 0 if self._is_full and active else self.max_batch - active
         for request in self.waiting.copy() if self.waiting else ():
-            if seats <= 0:
+            if free_slots <= 0:
                 return
             if request.has_started and request.is_paused:
                 continue
-            seats -= 1  # One that awaits a prefix keeps its seat.
+            free_slots -= 1  # A request that awaits a prefix reserves its slot.
             with self._failing(request):
                 if self._awaits_prefix(request):
                     continue
@@ -235,7 +251,7 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _awaits_prefix(self, request: Request) -> bool:
-        """Whether a running request is still computing a prefix that this one can then copy."""
+        """Return whether a request should wait to copy a prefix that a running one is computing."""
         if request.follows:
             leader, length = request.follows
             if leader in self.running and leader.sequence.num_computed < length:
@@ -252,7 +268,7 @@ class Scheduler:
         return request.follows is not None
 
     def _start(self, request: Request) -> bool:
-        """Move a request from waiting to running. False if it must wait for memory."""
+        """Move a request from waiting to running. Return False if it must wait for memory."""
         sequence, options = request.sequence, request.generation.options
         runs_to_limit = options.ignore_eos and options.max_new_tokens is not None
         # The tokens that it is sure to generate, and so needs memory for.
@@ -281,7 +297,7 @@ class Scheduler:
         length = len(request.sequence.tokens)
         try:
             request.add(chunk := request.generation.pick())
-            if request.sequence.prediction:  # The token is the draft's, so it is computed.
+            if request.sequence.prediction:  # Only an accepted draft token brings a prediction.
                 request.accepted_tokens += 1
             if chunk.finish_reason:
                 self._finish(request)
@@ -290,13 +306,13 @@ class Scheduler:
         except Exception as error:
             self._fail(request, error)
         except BaseException:
-            # Cut short between choosing a token and reporting it, it cannot go on.
+            # A request that is interrupted between choosing a token and reporting it cannot go on.
             request.is_cancelled |= len(request.sequence.tokens) != length
             raise
 
     @contextmanager
     def _failing(self, request: Request) -> Iterator[None]:
-        """An error belongs to its request, not to whoever happens to be taking the step."""
+        """Fail this request on any error, instead of raising in the thread that takes the step."""
         try:
             yield
         except Exception as error:
@@ -308,6 +324,7 @@ class Scheduler:
         self._remove(request)
 
     def _finish(self, request: Request) -> None:
+        """Store the request's sequence for prefix reuse, and give the request its result."""
         if request in self.running:
             with self._failing(request):
                 self._prefixes.keep(request.sequence)
@@ -315,6 +332,7 @@ class Scheduler:
         self._remove(request)
 
     def _drop_cancelled(self) -> None:
+        """End the requests that were cancelled or timed out, and remove those that are over."""
         for request in (*self.running, *self.waiting.copy()):
             if request.is_over:
                 self._remove(request)

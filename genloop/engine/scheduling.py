@@ -1,14 +1,16 @@
-"""Deciding each step's work: chunk sizes, draft lengths, checkpoints and who is batched.
+"""Decides each step's work: chunk sizes, draft lengths, cache checkpoints and who is batched.
 
 These functions only read. They change no sequence and no cache, and run no model.
+
+A checkpoint of sliding windows also serves the lengths just before it, so few are needed. Recurrent
+state serves only its own length. It is therefore checkpointed a chunk apart, even while decoding,
+and shortly before a prompt's end, to which a retry or a chat's next turn is likely to return.
 """
 
 from collections.abc import Sequence as Items
 from statistics import fmean
 
-from genloop.decoder.fused.runner import LONGEST_STEP
-from genloop.decoder.inputs import is_pending
-from genloop.engine.checkpointing import next_stop, state_is_due, windows_are_due
+from genloop.decoder.media import LONGEST_FUSED_STEP, is_pending
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import Work
@@ -19,16 +21,19 @@ _ALWAYS_BATCHED = 2048
 _MOST_BATCH_WASTE = 3
 # Prompts that share a step are padded to the longest, which may be this many times their mean.
 _MOST_PADDING = 1.5
-# They all start from nothing, so a reused prefix that is shorter than this is computed again.
+# Prompts that share a step all start at 0, so a reused prefix shorter than this is computed again.
 _RECOMPUTED_PREFIX = 16
+# Recomputing this many tokens of a prompt costs about as much as one more step to spare them.
+_CHEAP_TOKENS = 32
 
 
-def plan_step(
+def schedule_step(
     sequence: Sequence, limits: StepLimits, draft: Items[int] = (), is_kept: bool = False
 ) -> Work:
-    """The next chunk of a sequence's tokens. A draft goes with it if only one token is left.
+    """Return the work for a sequence's next chunk. The draft is added if only one token is left.
 
-    If the sequence `is_kept` for later prompts, even a lone token of its prompt is padded.
+    `is_kept` says that the sequence will be stored for later prompts. Even a lone token of its
+    prompt is then padded, so that its rows are rounded as in any other prefill step.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
     longest_draft = 0 if sequence.step_limit else limits.longest_draft(start)
@@ -37,43 +42,43 @@ def plan_step(
         draft = draft[:longest_draft] if len(draft) > longest_draft else draft
         num_logits = 1 + len(draft)
     elif limits.has_state and sequence.is_decoding and length - start <= longest_draft + 1:
-        # State is redone from before a rejected draft. With all its logits, the step has a draft's
-        # shape, and so shares its binding and its captured graph.
+        # Recurrent state is recomputed from before a rejected draft. Asking for all logits gives
+        # the step a draft's shape, so it shares that binding and captured graph.
         end, draft, num_logits = length, (), length - start
     else:
-        stop = next_stop(sequence, limits, start)
+        stop = _next_stop(sequence, limits, start)
         count = limits.next_chunk(start, stop, length, most=sequence.step_limit)
         if limits.is_fused and start >= sequence.prompt_length > 0:
             # An answer is recomputed on the kernels that generated it, and so gets the same rows.
-            count = min(stop - start, LONGEST_STEP)
+            count = min(stop - start, LONGEST_FUSED_STEP)
         end, draft, num_logits = _whole_media(sequence, start, start + count), (), 1
     work = _work(sequence, limits, start, end, draft, num_logits)
     if end <= sequence.prompt_length and not draft and (is_kept or length - start > 1):
         work = work._replace(padding=limits.prompt_padding(start, end - start))
     if sequence.step_limit == limits.lean_step and end + work.padding > length:
-        work = work._replace(padding=0)  # There may be room for the tokens alone.
+        work = work._replace(padding=0)  # Memory is short, and may suffice without padding.
     return _with_checkpoints(work, sequence, limits)
 
 
-def plan_scoring(
+def schedule_scoring(
     sequence: Sequence, limits: StepLimits, most_logits: int, is_kept: bool = False
 ) -> Work:
-    """The next chunk of a sequence's tokens, with the logits after every one of them.
+    """Return the work for a sequence's next chunk, with logits after every one of its tokens.
 
-    A sequence that `is_kept` for later prompts takes the checkpoints of any other prefill.
+    A sequence that `is_kept` for later prompts takes cache checkpoints, as any other prefill does.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
-    stop = next_stop(sequence, limits, start) if is_kept else length
+    stop = _next_stop(sequence, limits, start) if is_kept else length
     count = min(limits.next_chunk(start, stop, length, True, sequence.step_limit), most_logits)
     end = _whole_media(sequence, start, start + count)
     work = _work(sequence, limits, start, end, (), num_logits=end - start)
     return _with_checkpoints(work, sequence, limits) if is_kept else work
 
 
-def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Work for those of the sequences that can share one forward call, if two or more can.
+def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+    """Return one-token work for the sequences that can share a forward call, if two or more can.
 
-    A prompt of which only the last token is left can too, as for the further answers to a request.
+    That includes a prompt with only its last token left, as when a request has several answers.
     """
     if not limits.batches or len(sequences) < 2:
         return {}
@@ -91,21 +96,21 @@ def plan_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence,
     return works
 
 
-def plan_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Work for the first of these prompts and for others, if it is short and can share a call.
+def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
+    """Return work that prefills the first prompt in one call with other short ones, if it can.
 
-    The call reads all but each prompt's last token, which then joins a batch of answers.
+    The call computes all but each prompt's last token, which then joins a decode batch.
     """
 
     def is_short(sequence: Sequence) -> bool:
         length = len(sequence.tokens)
         is_plain = not (sequence.media or sequence.step_limit) and length == sequence.prompt_length
-        # The fused kernels read the shortest prompts, and round them alike in any company.
-        is_worthwhile = (LONGEST_STEP if limits.is_fused else 2) < length <= limits.chunk // 2
+        # The shortest prompts go to the fused kernels, whose rounding no batch changes.
+        is_worthwhile = (LONGEST_FUSED_STEP if limits.is_fused else 2) < length <= limits.chunk // 2
         start = first_pending(sequence)
         is_new = start < min(_RECOMPUTED_PREFIX, length // 2)
         return (
-            is_plain and is_worthwhile and is_new and next_stop(sequence, limits, start) == length
+            is_plain and is_worthwhile and is_new and _next_stop(sequence, limits, start) == length
         )
 
     if not (limits.batches_prompts and len(sequences) > 1 and is_short(sequences[0])):
@@ -127,7 +132,10 @@ def plan_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequenc
 
 
 def first_pending(sequence: Sequence) -> int:
-    """Where computing must begin. If all is computed, the last token is run again for logits."""
+    """Return the position from which the sequence's next step must compute.
+
+    If every token is computed, the last one is run again for its logits.
+    """
     start = min(sequence.num_computed, sequence.cache.length, len(sequence.tokens) - 1)
     return start if start == sequence.cache.length else sequence.resume_point(start)
 
@@ -156,7 +164,7 @@ def _work(
 
 
 def _whole_media(sequence: Sequence, start: int, end: int) -> int:
-    """A chunk's end, moved so as not to split an image: before it, or after it if it is first."""
+    """Return a chunk's end, moved back so as not to split an image, or past an image at `start`."""
     for span in sequence.media:
         if span.is_indivisible and span.start < end < span.end:
             return span.start if span.start > start else span.end
@@ -164,32 +172,82 @@ def _whole_media(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Work:
+    """Return the work, marked with any cache checkpoint that is due before or after it."""
     new = len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
     loses_end = sequence.cache.would_lose(sequence.prompt_ends, work.start, new + work.padding)
     if limits.has_state:
-        if loses_end or state_is_due(sequence, limits, work.start, work.start + new):
+        if loses_end or _state_checkpoint_is_due(sequence, limits, work.start, work.start + new):
             return work._replace(checkpoint_before=True, likely_resumes=sequence.likely_resumes)
         return work
     # Decoding takes no other checkpoints of windows, because allocating would slow it.
     is_prefill = len(work.tokens) > 1 or work.end <= sequence.prompt_length
     end = work.end if is_prefill and not work.draft else None
-    before, after = windows_are_due(sequence, limits, work.start, end)
+    before, after = _window_checkpoints_due(sequence, limits, work.start, end)
     return work._replace(checkpoint_before=before or loses_end, checkpoint_after=after)
 
 
 def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
-    """Whether one text token is left, after others, and no checkpoint of windows is due at it."""
+    """Return whether a sequence can join a decode batch.
+
+    It must have a past, exactly one text token left, and no window checkpoint due at that token.
+    """
     last = len(sequence.tokens) - 1
     if not 0 < last == first_pending(sequence) or any(span.end > last for span in sequence.media):
         return False
     is_prompt = last < sequence.prompt_length
     return limits.has_state or not (
-        is_prompt and any(windows_are_due(sequence, limits, last, last + 1))
+        is_prompt and any(_window_checkpoints_due(sequence, limits, last, last + 1))
     )
 
 
 def _have_similar_lengths(lengths: list[int]) -> bool:
-    """Every slot of a batch is as long as the longest, so a far longer sequence runs alone."""
+    """Return whether a batch of these lengths wastes few rows. Each slot has the longest's size."""
     longest = max(lengths, default=0)
     return longest <= _ALWAYS_BATCHED or longest * len(lengths) <= _MOST_BATCH_WASTE * sum(lengths)
+
+
+def _next_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
+    """Return where a prefill from `start` must pause for a checkpoint, or the sequence's length."""
+    length, stops = len(sequence.tokens), list(sequence.branch_points)
+    if limits.prompt_tail:
+        is_due = _state_checkpoint_is_due(sequence, limits, start, start + 1)
+        last = start if is_due else sequence.cache.last_checkpoint(start)
+        if _is_far_from_prompt_end(sequence, limits, last):
+            stops.append(sequence.prompt_length - limits.prompt_tail)
+    return min((stop for stop in stops if start < stop < length), default=length)
+
+
+def _state_checkpoint_is_due(sequence: Sequence, limits: StepLimits, start: int, end: int) -> bool:
+    """Return whether to checkpoint recurrent state before a step from `start` to `end`."""
+    last, points = sequence.cache.last_checkpoint(start), sequence.branch_points
+    if start == last:
+        return False
+    serves_retry = start in (*points[:1], sequence.prompt_length - limits.prompt_tail)
+    if serves_retry and _is_far_from_prompt_end(sequence, limits, last):
+        return True
+    return end - last > limits.chunk or (start in points[1:] and start != sequence.prompt_length)
+
+
+def _window_checkpoints_due(
+    sequence: Sequence, limits: StepLimits, start: int, end: int | None
+) -> tuple[bool, bool]:
+    """Return whether to checkpoint the sliding windows before a step, and whether after it.
+
+    A checkpoint is due at a branch point, if it saves a chunk of recomputing, and otherwise at
+    intervals. With `end` None, none is taken after the step.
+    """
+    points = sequence.branch_points
+    starts_prompt = bool(points) and 0 < start == points[0]
+    if not starts_prompt and end is None:
+        return False, False
+    last = sequence.cache.last_checkpoint(start)
+    before = starts_prompt and start - last >= limits.chunk
+    if before:
+        last = start
+    spacing = limits.chunk if end in points else limits.checkpoint_interval
+    return before, end is not None and end - last >= spacing
+
+
+def _is_far_from_prompt_end(sequence: Sequence, limits: StepLimits, checkpoint: int) -> bool:
+    return sequence.prompt_length - checkpoint > min(limits.chunk, _CHEAP_TOKENS)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Logits, Prediction
-from genloop.engine.hidden import HiddenStates
 from genloop.engine.step import StepResult
 from genloop_kv import Cache, SavedRows
 
@@ -20,11 +19,39 @@ _KEPT_PROMPT_ENDS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptEnd(NamedTuple):
-    """What a repeated request needs besides its rows, since other steps round differently."""
+    """What a repeated request needs, besides its cache rows, to get exactly the same answer.
+
+    Computing these again would take steps of other lengths, which round differently.
+    """
 
     prediction: Prediction  # Of the answer's first token.
     # The draft that each step of an answer verified, by a hash of that answer's tokens so far.
     drafts: dict[int, Items[int]]
+
+
+class HiddenStates:
+    """A sequence's final hidden states, from which an MTP head fills its own cache.
+
+    There is a row on the host for each computed position, or none if the model does not output
+    them. As in the cache, rows past the sequence's `num_computed` mean nothing.
+    """
+
+    def __init__(self, rows: NDArray[Any] | None = None) -> None:
+        self.rows = np.zeros((0, 0), np.float32) if rows is None else rows
+
+    def record(self, start: int, rows: NDArray[Any]) -> None:
+        """Store rows from position `start` on. Gaps read as zeros, which only harms drafts."""
+        end, held = start + len(rows), self.rows
+        is_alike = (held.shape[1:], held.dtype) == (rows.shape[1:], rows.dtype)
+        if end > len(held) or not is_alike:
+            grown = np.zeros((end + end // 4, rows.shape[1]), rows.dtype)
+            if is_alike:
+                grown[: len(held)] = held
+            self.rows = grown
+        self.rows[start:end] = rows
+
+    def prefix(self, length: int) -> "HiddenStates":
+        return HiddenStates(self.rows[:length].copy())
 
 
 class Sequence:
@@ -55,43 +82,49 @@ class Sequence:
         self.last_hidden: NDArray[Any] | None = None
         self.hidden = HiddenStates()
         # Lengths at which a later prompt is likely to differ from this one, in rising order.
-        # Prefill stops at each, and takes a checkpoint.
+        # Prefill stops at each, and takes a cache checkpoint.
         self.branch_points: list[int] = []
         # While memory is short, its steps have at most so many tokens, and no draft.
         self.step_limit: int | None = None
         self.scope: Hashable = None  # Only sequences with equal scopes share a prefix.
-        # By length: the ends of its prompt, and of earlier prompts that it begins with.
+        # Keyed by length: the end of its prompt, and of earlier prompts that it begins with.
         self.prompt_ends: dict[int, PromptEnd] = {}
 
     @property
     def is_decoding(self) -> bool:
-        """Whether the only token left to compute is one that was generated."""
+        """Return whether the only token left to compute is one that was generated."""
         computed = min(self.num_computed, self.cache.length)
         return computed + 1 == len(self.tokens) > self.prompt_length
 
     @property
     def likely_resumes(self) -> list[int]:
-        """Where a later prompt most likely goes on from: a branch point, or a retry's length."""
+        """Return the lengths from which a later prompt is most likely to continue.
+
+        Those are the branch points, and the prompt's end, to which a retry returns.
+        """
         points = (point for point in self.branch_points if point != self.prompt_length)
         own_end = self.prompt_ends.keys() & {self.prompt_length}
         return [*points, self.prompt_length - 1, *own_end]
 
     def resume_point(self, length: int) -> int:
-        """The most tokens, up to `length`, that the cache can give without computing any."""
+        """Return the longest prefix, up to `length`, that the cache can give as it is."""
         length = min(length, self.num_computed)
         while (point := self.cache.resume_point(self._outside_media(length))) != length:
             length = point
         return length
 
     def keys(self) -> NDArray[np.int64]:
-        """What must be equal for rows to be reused: token ids, media, and switches passed."""
+        """Return a key for each position. Sequences can share cache rows while their keys match.
+
+        A key covers the token id, the content of any image or clip, and the RoPE thresholds passed.
+        """
         keys = np.array(self.tokens, np.int64) + (self._thresholds_passed(len(self.tokens)) << 32)
         for span in self.media:
             keys[span.start : span.end] = -1 - int.from_bytes(span.digest[:7])
         return keys
 
     def prefix_view(self, length: int) -> "Sequence":
-        """Its first `length` tokens. The result shares this cache, so it must only be read."""
+        """Return a sequence of the first `length` tokens. It shares this cache, so only read it."""
         prefix = copy.copy(self)
         prefix.tokens = self.tokens.copy()
         prefix.truncate(length)
@@ -109,7 +142,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     def append(self, token: int) -> None:
-        """Add a generated token. If it is the next of a verified draft, it is already computed."""
+        """Add a generated token. This is the one place where a draft token is accepted or rejected.
+
+        If the token is the next one of a verified draft, it is already computed and brings its
+        prediction. Otherwise the rest of the draft is dropped.
+        """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
         self.forget_predictions()
@@ -122,7 +159,7 @@ class Sequence:
             self.draft_predictions = drafted
 
     def truncate(self, length: int) -> None:
-        """Keep the first `length` tokens. The cache follows at the next step."""
+        """Keep the first `length` tokens. The cache is rewound at the next step."""
         if length < len(self.tokens):
             self.forget_predictions()
             self._before_resizing(length)
@@ -132,7 +169,7 @@ class Sequence:
         self.media = [span.within(0, length) for span in self.media if span.start < length]
 
     def start_answer_at(self, length: int) -> None:
-        """Count the tokens from here on as generated, for limits and penalties."""
+        """Count the tokens from position `length` on as generated, for limits and penalties."""
         self.prompt_length = length
 
     def expect_branches_at(self, lengths: Items[int]) -> None:
@@ -142,12 +179,13 @@ class Sequence:
         self.step_limit = tokens
 
     def share_within(self, scope: Hashable) -> None:
+        """Let this sequence share prefixes only with those that have an equal scope."""
         self.scope = scope
 
     # Recording what is computed
 
     def commit(self, result: StepResult) -> None:
-        """Record the result of the work that was last planned for it, or raise its error."""
+        """Record the result of this sequence's last step, or raise that step's error."""
         if result.error:
             raise result.error
         work, predictions = result.work, result.predictions
@@ -165,11 +203,12 @@ class Sequence:
             self.prediction, self.step_limit = predictions[first - 1], None
 
     def remember_prompt_end(self, prediction: Prediction) -> None:
+        """Keep the prediction that follows the prompt, for a request that repeats the prompt."""
         earlier = list(self.prompt_ends.items())[1 - _KEPT_PROMPT_ENDS :]
         self.prompt_ends = dict([*earlier, (self.prompt_length, PromptEnd(prediction, {}))])
 
     def recall_prompt_end(self) -> None:
-        """Take the prediction that came with a reused prefix, if that is the whole prompt."""
+        """If the whole prompt was reused, take the prediction that was stored with it."""
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
             self.prediction = self.prompt_ends[length].prediction
@@ -195,7 +234,7 @@ class Sequence:
     def load_rows(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Take what `Cache.export` gave, unless it lacks positions that this cache needs."""
+        """Load exported rows and cache checkpoints, unless needed positions are missing."""
         self.num_computed = 0
         if self.cache.load(length, rows):
             for at, saved in checkpoints.items():
@@ -206,7 +245,7 @@ class Sequence:
         self.hidden = HiddenStates(rows.copy())
 
     def replace_logits(self, logits: Logits) -> None:
-        """The next token is chosen from these, in place of the model's."""
+        """Have the next token chosen from these logits, in place of the model's."""
         self.prediction = Prediction.of(logits)
 
     def forget_predictions(self) -> None:
@@ -220,11 +259,15 @@ class Sequence:
         return bisect_left(self.rope_thresholds, length)
 
     def _before_resizing(self, length: int) -> None:
+        """Count nothing as computed if going to `length` tokens crosses a RoPE threshold."""
         if self._thresholds_passed(length) != self._thresholds_passed(len(self.tokens)):
             self.num_computed = 0
 
     def _outside_media(self, length: int) -> int:
-        """An image's tokens attend to each other, so its rows are kept or recomputed as one."""
+        """Return `length`, or the start of the image that it would cut.
+
+        An image's tokens attend to each other, so its rows are kept or recomputed as one.
+        """
         images = (span for span in self.media if span.is_indivisible)
         return next((span.start for span in images if span.start < length < span.end), length)
 

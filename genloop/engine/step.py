@@ -1,50 +1,50 @@
-"""A step as a value: the work that the engine is given, and the results that it returns."""
+"""The data of one step: the work that the engine is given, and the results that it returns."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import Guess
-from genloop.decoder.media import Span
+from genloop.decoder.media import Guess, Span
 from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache
 from genloop_models.errors import GenloopError
 
 
 class Work(NamedTuple):
-    """What to compute for one sequence in one step. The functions in `planning` make it."""
+    """What to compute for one sequence in one step. The functions in `scheduling` make it."""
 
     cache: Cache
     start: int  # The position of the first token. The cache is rewound to here.
     tokens: Sequence[int]  # The sequence's own tokens from `start` on, or a chunk of them.
-    draft: Sequence[int] = ()  # Proposed tokens that follow them, to be verified. May be pending.
-    media: Sequence[Span] = ()  # The spans that lie within the tokens.
+    draft: Sequence[int] = ()  # Proposed tokens to verify after them, or a `pending_draft`.
+    media: Sequence[Span] = ()  # The images and audio clips that lie within the tokens.
     num_logits: int = 1  # Logits are wanted after this many of the last tokens, draft included.
-    padding: int = 0  # Filler tokens that bring the step to one of the provider's step sizes.
+    padding: int = 0  # Tokens to add, which bring the step to one of the provider's step sizes.
     expected_length: int = 0  # The whole sequence's length.
-    to_come: int = 0  # Tokens of the prompt that follow, so that a long one allocates once.
-    # It shares a forward call with the others so marked that are as long: one token each, or else
-    # the starts of short prompts, with their padding and no logits.
+    # Prompt tokens in later steps. With it, a long prompt's cache grows only once.
+    to_come: int = 0
+    # Whether it shares a forward call with the step's other batched work. That is either one token
+    # for each sequence, or short prompts that are padded to one length and give no logits.
     batched: bool = False
-    step_limit: int | None = None  # The sequence's, under which this was planned.
+    step_limit: int | None = None  # The sequence's `step_limit` when this was scheduled.
     checkpoint_before: bool = False
     checkpoint_after: bool = False
-    likely_resumes: Sequence[int] = ()  # Lengths whose checkpoints are the last to make way.
-    target_hidden: NDArray[Any] | None = None  # This and the next are as in `ForwardBatch`.
+    likely_resumes: Sequence[int] = ()  # Lengths whose cache checkpoints are dropped last.
+    target_hidden: NDArray[Any] | None = None  # See `ForwardBatch.target_hidden`.
     guess: Guess | None = None
 
     @property
     def end(self) -> int:
-        """The sequence's computed length once this work is done. A draft does not count."""
+        """Return the sequence's computed length once this work is done, without any draft."""
         return self.start + len(self.tokens)
 
 
 class StepResult(NamedTuple):
-    """What came of a piece of work: predictions, or an error, or neither.
+    """The outcome of one `Work`: predictions, an error, or neither.
 
-    It is neither if the work must be planned again: the cache lost rows after it was planned, as it
-    does when a neighbour in its batch fails, or memory was short.
+    With neither, the work must be scheduled again. Either memory was short, or the cache lost rows
+    after the work was scheduled, as it does when another sequence in its batch fails.
     """
 
     work: Work  # With any pending draft filled in.

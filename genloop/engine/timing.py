@@ -8,11 +8,14 @@ clock = time.perf_counter
 # The first steps of a shape are slow: they bind buffers, and may tune or be captured as a graph.
 _SAMPLES_NEEDED = 4
 _SAMPLES_KEPT = 6
-_STALE_AFTER = 512  # Steps. By then the context may have another length, or the machine a load.
+_STALE_AFTER = 512  # Steps. By then the context's length or the machine's load may have changed.
 
 
 class StepTimes:
-    """The engine records here, and the draft policy reads. Any thread may read."""
+    """The quickest recent time of a decode step, for each number of tokens.
+
+    The engine records times, and the draft policy reads them, from any thread.
+    """
 
     def __init__(self) -> None:
         self._steps = 0
@@ -32,7 +35,7 @@ class StepTimes:
             self._best[tokens] = min(samples)  # Noise only ever adds time.
 
     def seconds(self, tokens: int) -> float | None:
-        """None if such a step has not been measured enough lately."""
+        """Return the time of a step of so many tokens, or None without enough recent samples."""
         return self._best.get(tokens) if self._is_fresh(tokens) else None
 
     def _is_fresh(self, tokens: int) -> bool:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, TypeVar, get_args
 
 T = TypeVar("T")
-# The kinds of work that can take much time and memory.
+# The kinds of work that can take much time and memory. Each kind runs on one thread.
 Lane = Literal["bodies", "grammars", "media", "steps"]
 
 # A thread starts only when none is idle. There may be this many so that quick work, such as
@@ -14,10 +14,10 @@ _MAX_THREADS = 256
 
 
 class WorkerThreads:
-    """Runs what must hold up neither a step nor an event loop.
+    """Runs work that must hold up neither a step nor an event loop.
 
-    Work in a lane takes turns on one thread, so a flood of it takes only one core. A lock would do
-    that too, but the allocator keeps memory for each thread that has once needed it.
+    Each lane is a queue with one thread, so a flood of its work takes only one core. A lock would
+    do that too, but the allocator keeps memory for each thread that has once needed it.
     """
 
     def __init__(self) -> None:

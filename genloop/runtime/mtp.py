@@ -18,7 +18,10 @@ from genloop_models.store.held import HeldFiles
 def open_mtp(
     package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFiles
 ) -> MtpProposer | None:
-    """None if there is no head to run. The model does without one that cannot be used."""
+    """Load the package's MTP head, and return its proposer, or None if it has no head to run.
+
+    A head that cannot be used gives a warning and None, since the model can do without it.
+    """
     if not (package.graphs.mtp and options.rewrite):
         return None
     device, provider = decoder.device, decoder.device.provider
@@ -28,7 +31,7 @@ def open_mtp(
         )
         prepared = prepare(mtp_package(package), settings)
         _require_fit(prepared.plan, decoder.plan)
-        # Its profile would replace the decoder's.
+        # A profile of the head's session would overwrite the decoder's.
         session_config = replace(options.session_config(package, provider), profile_prefix="")
         held = prepared.graphs["decoder"].held_by(files)
         head = Decoder(replace(prepared, graphs={"decoder": held}), device, session_config, {})
@@ -37,16 +40,15 @@ def open_mtp(
         return None
     context_length = min(filter(None, (engine.limits.context_length, head.plan.position_limit)))
     limits = step_limits(head.plan, provider, context_length, options.prefill_chunk, image_tokens=0)
-    limits = replace(limits, pads=False)  # Filler would have no hidden states.
+    limits = replace(limits, pads=False)  # Padding would have no hidden states.
     specs = cache_specs(head.plan, limits, provider)
-    head_engine = Engine(
-        head, specs, limits, files.require_mapped_unchanged, engine.idle_bytes // 8
-    )
+    head_engine = Engine(head, specs, limits, files, engine.idle_bytes // 8)
     engine.pool.host(head_engine.pool)
     return MtpProposer(engine, head_engine)
 
 
 def _require_fit(head: Plan, model: Plan) -> None:
+    """Raise ModelError unless the head's hidden states and vocabulary match the model's."""
     given = [
         (o.dtype, o.width) for o in model.programs["decoder"].outputs if o.role == "every_hidden"
     ]

@@ -1,4 +1,4 @@
-"""Pairing a model with its drafter, in the order that refuses a bad pair soonest."""
+"""Pairs a model with its drafter, a Gemma 4 assistant, and refuses a bad pair early."""
 
 from genloop.progress import announce, progress_bar
 from genloop_models.errors import ArgumentError
@@ -12,14 +12,14 @@ from genloop_models.source.opening import Source
 
 
 class Pairing:
-    """A drafter that has been found, on its way to being planned for one model."""
+    """Finds a drafter, checks that it suits a model, and plans its draft step for that model."""
 
     def __init__(self, drafter: Source, model: Source) -> None:
         self._drafter = StoredDrafter(drafter, announce)
         self._refusal = f"The drafter {drafter} cannot draft for {model}"
 
     def check_package(self, package: Package, rewrite: bool) -> None:
-        """Refuse what can be told before the model is planned."""
+        """Raise ArgumentError for any mismatch that shows before the model is planned."""
         if not package.family.startswith("gemma4"):
             kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
             raise ArgumentError(f"{self._refusal}: it is for Gemma 4, and the model is {kind}.")
@@ -37,7 +37,7 @@ class Pairing:
     def plan(
         self, package: Package, prepared: Prepared, options: PlanOptions
     ) -> tuple[DraftStep, Fit]:
-        """Convert the drafter if it fits, and join it to the model."""
+        """Convert the drafter if it fits, and return its draft step and how it reads the model."""
         found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:
             folder = self._drafter.converted(prepared.plan, options.target, report)

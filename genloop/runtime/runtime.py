@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from collections.abc import Sequence as Items
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from genloop.decoder.media import Span
 from genloop.decoder.ort.capture import DEVICE_USERS
@@ -18,6 +19,7 @@ from genloop.engine.limits import StepLimits, step_limits
 from genloop.engine.prefixes import PrefixStore
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
+from genloop.engine.sequence import Sequence
 from genloop.engine.workers import WorkerThreads
 from genloop.providers.device import HOST, return_freed_memory
 from genloop.providers.table import Provider
@@ -25,11 +27,12 @@ from genloop.runtime.loading import LoadOptions, open_model
 from genloop.runtime.media import MediaEncoder
 from genloop.runtime.mtp import open_mtp
 from genloop.runtime.prompts import Prompter
-from genloop.runtime.warming import tune_kernels, tune_step_sizes, warm_drafter
+from genloop.runtime.warming import warm_drafter, warm_kernels
 from genloop.sampling.defaults import read_defaults
+from genloop.sampling.grammars import Grammar
 from genloop.sampling.options import Options
-from genloop.speculation.policy import DraftPolicy
-from genloop.speculation.proposers import AssistantProposer
+from genloop.speculation.policy import AdaptiveSpeculator, DraftPolicy
+from genloop.speculation.proposers import AssistantProposer, ModelProposer, NgramProposer, Proposer
 from genloop.text.codec import Codec
 from genloop_kv import longest_within
 from genloop_models.errors import ArgumentError, ModelError, warn
@@ -48,6 +51,7 @@ _PHI_THRESHOLDS = 4096, 8192
 def limits_for(
     package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
 ) -> StepLimits:
+    """Return a model's step limits. The context is the shortest that its files allow."""
     limits = filter(
         None, (package.context_length, plan.position_limit, _unmarked_rope_threshold(package, plan))
     )
@@ -59,7 +63,11 @@ def limits_for(
 
 
 def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
-    """Phi's exports for DirectML stack two rotary tables, and nothing in the graph chooses one."""
+    """Return the length past which a graph would need a RoPE table that it never selects.
+
+    Phi's exports for DirectML stack two tables, and nothing in the graph chooses between them. For
+    any other package this is None.
+    """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
     if not (is_stacked and package.family.startswith("phi")) or plan.rope_thresholds:
@@ -81,42 +89,39 @@ class Runtime:
     def __init__(self, source: Source, options: LoadOptions) -> None:
         options = options.checked()
         opened = open_model(source, options)
-        package, prepared, decoder, codec, drafter, files, signature, self.verdict = opened
-        plan, provider = prepared.plan, decoder.device.provider
+        package, prepared, decoder = opened.package, opened.prepared, opened.decoder
         if decoder.device is not HOST:
             DEVICE_USERS.add(decoder.lock)
-        self.name = os.fspath(source)  # As it was given: a converted package's folder says little.
+        # The source as given, since a conversion's folder says little.
+        self.name = os.fspath(source)
         self.package = package
-        self.plan = plan
+        self.plan = prepared.plan
         self.decoder = decoder
         self.device = decoder.device
-        self.codec = codec
-        self.vocab_size = plan.vocab_size
+        self.codec = opened.codec
+        self.verdict = opened.verdict
+        self.vocab_size = self.plan.vocab_size
         self.weight_bytes = prepared.graphs["decoder"].weight_bytes
         names = sorted({*package.graphs.names(), *(file.name for file in prepared.data_files)})
-        self._files = files
+        self._files = files = opened.files
         self._own_files = {name: files.hold(package_file(package.folder, name)) for name in names}
 
-        self.limits = limits_for(
-            package, plan, provider, options.prefill_chunk, bool(decoder.fused)
-        )
+        provider, is_fused = self.device.provider, bool(decoder.fused)
+        self.limits = limits_for(package, self.plan, provider, options.prefill_chunk, is_fused)
         self.context_length = self.limits.context_length
-        self.cache_specs = cache_specs(plan, self.limits, provider)
+        self.cache_specs = cache_specs(self.plan, self.limits, provider)
         if options.prefix_cache_bytes == 0:  # No checkpoint is kept, so no prompt pauses for one.
             self.limits = replace(self.limits, prompt_tail=0)
         budgets = options.prefix_cache_bytes, options.max_cache_bytes
-        self.engine = Engine(
-            decoder, self.cache_specs, self.limits, files.require_mapped_unchanged, *budgets
-        )
-        if provider.capabilities.pads_steps:
-            if self.limits.step_sizes and plan.precision.startswith("int"):
-                tune_step_sizes(self.engine, self.device, plan.expert_shapes)
-        elif decoder.fused or plan.programs["decoder"].tuned_matmuls:
-            tune_kernels(self.engine)
-        self.drafter = AssistantProposer(self.engine, drafter) if drafter else None
+        self.engine = Engine(decoder, self.cache_specs, self.limits, files, *budgets)
+        warm_kernels(self.engine, self.device, self.plan)
+
+        self.drafter = AssistantProposer(self.engine, opened.drafter) if opened.drafter else None
         self.mtp = open_mtp(package, options, decoder, self.engine, files)
         if (proposer := self.drafter or self.mtp) and self.device is not HOST:
             warm_drafter(self.engine, proposer)
+        self._draft_policy = DraftPolicy(self.limits, self.engine.step_times)
+
         self.prefixes = PrefixStore(self.engine)
         self.workers = WorkerThreads()
         self.scheduler = Scheduler(self.engine, self.prefixes, self.workers)
@@ -129,11 +134,10 @@ class Runtime:
             self.context_length,
             declared.max_length,
             self._declared_stop_ids(),
-            codec,
-            DraftPolicy(self.limits, self.engine.step_times),
+            self.codec,
             declared.bans,
         )
-        if codec and not self.config.declared_stop_ids and not self.stop_ids:
+        if self.codec and not self.config.declared_stop_ids and not self.stop_ids:
             warn(
                 f"{package.folder} declares no eos_token_id, and its tokenizer has no known "
                 "end marker, so answers never stop early. Add it to generation_config.json."
@@ -143,10 +147,15 @@ class Runtime:
             for kind in decoder.media_kinds
         }
         self.prompter = Prompter(
-            self.config, encoders, package.media_tokens, plan.bidirectional_images, package.family
+            self.config,
+            encoders,
+            package.media_tokens,
+            self.plan.bidirectional_images,
+            package.family,
         )
-        # Nothing is read by its path after this. A file that went meanwhile would pass for absent.
-        if settings_signature(package) != signature:
+        # No file is read by its path after this. One that was deleted during the load would have
+        # been taken for an optional file that the package lacks.
+        if settings_signature(package) != opened.signature:
             self.close()
             raise ModelError(f"{package.folder} changed while it was being loaded. Try again.")
 
@@ -156,7 +165,7 @@ class Runtime:
 
     @cached_property
     def longest_sequence(self) -> int:
-        """The context's length, or less if `max_cache_bytes` has no room for that."""
+        """Return the context's length, or less if `max_cache_bytes` has no room for that."""
         if (limit := self.engine.pool.limit) is None:
             return self.context_length
         return longest_within(self.cache_specs, limit, self.context_length)
@@ -165,10 +174,21 @@ class Runtime:
         return self.config.require_codec(needed_for)
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        """The caller's options, checked and laid over the package's defaults."""
+        """Check the caller's options, and return them laid over the package's defaults."""
         self.engine.require_open()
         options = self.defaults.updated(given, self.vocab_size)
         return replace(options, speculate=self._draft_source(options.speculate))
+
+    def generation(
+        self, options: Options, sequence: Sequence, grammar: Grammar | None = None
+    ) -> Generation:
+        """Start an answer to a sequence, with the source of drafts that `options` chose.
+
+        The options must come from `Runtime.options`. `grammar` is theirs, if already compiled.
+        """
+        proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
+        speculator = AdaptiveSpeculator(proposer, self._draft_policy) if proposer else None
+        return Generation(self.config, options, sequence, speculator, grammar)
 
     def request(
         self,
@@ -177,7 +197,7 @@ class Runtime:
         run_ahead: int | None = None,
         longest: int | None = None,
     ) -> Request:
-        """A request that is checked and ready to submit to the scheduler.
+        """Encode and check a prompt, and return a request that is ready for the scheduler.
 
         It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused.
         """
@@ -185,13 +205,13 @@ class Runtime:
 
     def requests(
         self,
-        prompts: Sequence[object],
+        prompts: Items[object],
         options: Options,
         count: int,
         run_ahead: int | None = None,
         longest: int | None = None,
     ) -> list[Request]:
-        """As `request`, for `count` answers to each prompt, with consecutive seeds.
+        """Return `count` requests for each prompt, as `request` makes them, with consecutive seeds.
 
         Each prompt is encoded once, and any grammar is compiled once.
         """
@@ -208,13 +228,12 @@ class Runtime:
             sequence = self.engine.new_sequence()
             sequence.extend(ids, media)
             sequence.share_within(options.cache_salt)
-            generation = Generation(self.config, own, sequence, grammar)
-            requests.append(Request(generation, run_ahead, asked_at))
+            requests.append(Request(self.generation(own, sequence, grammar), run_ahead, asked_at))
         return requests
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the graphs and weights. It survives a move of the files, but not a fine-tune.
+        """Return a hash of the graphs and weights, which a fine-tune changes and a move does not.
 
         It is empty if the user's files have changed or gone since they were loaded.
         """
@@ -222,13 +241,13 @@ class Runtime:
 
     @cached_property
     def fingerprint_without_audio(self) -> str:
-        """As in files that were saved before audio encoders were loaded."""
+        """Return the fingerprint without the audio encoder, which older saved files leave out."""
         audio = self.package.graphs.audio
         own = self._own_files  # A graph's file of weights is named after it.
         return _fingerprint([own[name] for name in own if not (audio and name.startswith(audio))])
 
     def close(self) -> None:
-        if self.engine.is_inherited:  # All of it is the parent's to close.
+        if self.engine.is_inherited:  # After a fork, only the parent may close anything.
             return
         with self.engine.lock:
             self.prefixes.clear()
@@ -253,12 +272,17 @@ class Runtime:
         declared = {*self.package.stop_ids, *(self.codec.stop_ids if self.codec else ())}
         return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
-    def _draft_source(self, speculate: object) -> object:
-        """None or False, "ngram", the model's own proposer, or the engine of a draft model."""
+    def _draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
+        """Check the `speculate` option, and resolve a draft model or the default to a proposer.
+
+        The default is the model's assistant or MTP head, or None if it has neither.
+        """
         if speculate is None:
             return self.drafter or self.mtp
-        if speculate is False or (isinstance(speculate, str) and speculate == "ngram"):
-            return speculate
+        if speculate is False:
+            return False
+        if isinstance(speculate, str) and speculate == "ngram":
+            return "ngram"
         draft = getattr(speculate, "_runtime", None)
         if not isinstance(draft, Runtime):
             raise ArgumentError(
@@ -270,7 +294,7 @@ class Runtime:
                 f"{self.vocab_size:,}. A draft model must share the vocabulary."
             )
         draft.engine.require_open()
-        return draft.engine
+        return ModelProposer(draft.engine)
 
 
 def _fingerprint(files: list[HeldFile]) -> str:

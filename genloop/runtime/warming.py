@@ -1,35 +1,51 @@
 """Running each size of step once at load, so that no request waits for a kernel to be tuned."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from genloop.decoder.fused.runner import LONGEST_STEP
+from genloop.decoder.media import LONGEST_FUSED_STEP
 from genloop.decoder.ort.experts import SampleExperts
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.engine import Engine
+from genloop.engine.sequence import Sequence
 from genloop.progress import progress_bar
 from genloop.providers.device import Device
 from genloop.speculation.proposers import Proposer
 from genloop_models.errors import OutOfMemoryError, warn
-from genloop_models.planning.plan import ExpertShape
+from genloop_models.planning.plan import ExpertShape, Plan
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
-_COMMON_PROMPT = 512  # Tokens. Choosing kernels for a new size would double its time.
-_QUIET_SECONDS = 2  # With the results of an earlier load, it is usually over by then.
+# Tokens. For a shorter prompt, choosing kernels for a new size would double its time.
+_COMMON_PROMPT = 512
+# Progress is shown after this long. With tuning from an earlier load, warming is usually over by
+# then.
+_QUIET_SECONDS = 2
 _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load gets further.
 
 
+def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
+    """Run the steps that make this provider load or tune its kernels, if it needs any."""
+    if device.provider.capabilities.pads_steps:
+        if engine.limits.step_sizes and plan.precision.startswith("int"):
+            _tune_step_sizes(engine, device, plan.expert_shapes)
+    elif engine.is_fused or plan.programs["decoder"].tuned_matmuls:
+        tune_kernels(engine)
+
+
 def tune_kernels(engine: Engine) -> None:
-    """The provider loads or tunes kernels for powers of two, and keeps its results on disk."""
+    """Run steps of a few sizes up to a chunk, so that the provider loads or tunes its kernels.
+
+    It tunes for powers of two, and keeps its results on disk.
+    """
     longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
     if engine.is_fused:
         # The provider gets only prompts, and no short ones. The longest sizes its workspace.
-        counts = range(LONGEST_STEP + 1, min(longest, _COMMON_PROMPT))
+        counts = range(LONGEST_FUSED_STEP + 1, min(longest, _COMMON_PROMPT))
         padded = {n + more for n in counts if (more := engine.limits.prompt_padding(0, n))}
-        sizes = sorted({longest, *padded} if longest > LONGEST_STEP else (), reverse=True)
+        sizes = sorted({longest, *padded} if longest > LONGEST_FUSED_STEP else (), reverse=True)
     run = _run_prompt if engine.is_fused else _run
     started = time.perf_counter()
     # A device too small for a whole chunk may still serve short prompts.
@@ -40,9 +56,12 @@ def tune_kernels(engine: Engine) -> None:
                 report(done, len(sizes))
 
 
-def tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
-    """For a provider that tunes for each number of rows, and so gets steps of a few sizes only."""
-    limits, fused_up_to = engine.limits, LONGEST_STEP if engine.is_fused else 0
+def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
+    """Run every padded step size, for a provider that tunes its kernels for each number of rows.
+
+    Experts are tuned for every number of rows up to a chunk. This gives up after a time limit.
+    """
+    limits, fused_up_to = engine.limits, LONGEST_FUSED_STEP if engine.is_fused else 0
     sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk)
     jobs: list[tuple[int, Callable[[], None]]] = [(n, partial(_run, engine, n)) for n in sizes]
     for shape in expert_shapes:
@@ -64,34 +83,34 @@ def tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Expe
 
 
 def warm_drafter(engine: Engine, proposer: Proposer) -> None:
-    """A device compiles or tunes a drafter's kernels when they first run."""
-    sequence = engine.new_sequence()
-    try:
-        sequence.extend([0])
+    """Draft one token, since a device compiles or tunes a drafter's kernels when they first run."""
+    with _dummy_prompt(engine, 1) as sequence:
         next_logits(engine, sequence)
         sequence.append(0)
         proposer.propose(sequence, 1)
-    finally:
-        engine.release(sequence)
 
 
 def _run(engine: Engine, size: int) -> None:
-    sequence = engine.new_sequence()
-    try:
-        # The head and KV-shared layers see only the rows whose logits are wanted: first as many as
-        # scoring and drafts ever want, then one.
-        sequence.extend([0] * size)
+    """Run a step of `size` tokens twice: with as many logits as a step may give, then with one.
+
+    Both are needed, since the head and KV-shared layers run only on rows whose logits are wanted.
+    """
+    with _dummy_prompt(engine, size) as sequence:
         next(all_logits(engine, sequence))
-    finally:
-        engine.release(sequence)
     _run_prompt(engine, size)
 
 
 def _run_prompt(engine: Engine, size: int) -> None:
-    sequence = engine.new_sequence()
-    try:
-        sequence.extend([0] * size)
+    with _dummy_prompt(engine, size) as sequence:
         sequence.start_answer_at(0)  # A prompt's step could be split for a checkpoint of state.
         next_logits(engine, sequence)
+
+
+@contextmanager
+def _dummy_prompt(engine: Engine, length: int) -> Iterator[Sequence]:
+    sequence = engine.new_sequence()
+    try:
+        sequence.extend([0] * length)
+        yield sequence
     finally:
         engine.release(sequence)

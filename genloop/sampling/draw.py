@@ -1,5 +1,9 @@
 """Drawing a token from logits. The vocabulary is never sorted."""
 
+from bisect import bisect_right
+from itertools import accumulate
+from math import exp
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,13 +11,14 @@ from genloop.decoder.prediction import Logits, Prediction
 from genloop.results import TokenLogprob
 from genloop.sampling.options import Options
 
-_FOLD = 32  # Logits per column when the vocabulary is folded to find its best few.
-_NEGLIGIBLE = 40  # A token this many nats below the best is rarer than the random stream resolves.
+LONGEST_SHORTLIST_TOP_K = 256  # For a larger top_k, `draw` is quicker than `draw_from_shortlist`.
+_FOLD = 32  # `_leaders` views the logits as a matrix of so many rows.
+_NEGLIGIBLE = 40  # A token this many nats below the best is too rare ever to be drawn.
 _LOWEST = np.finfo(np.float32).min
 
 
 def _leaders(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Ids in order, among which are the `count` largest finite logits. All others are smaller."""
+    """Return a few sorted ids, which include those of the `count` largest finite logits."""
     columns = len(logits) // _FOLD
     if count * 4 > columns:
         return np.arange(len(logits))
@@ -28,7 +33,7 @@ def _leaders(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def best(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The ids of the `count` largest logits, in the order of the ids. Lower ids win a tie."""
+    """Return the ids of the `count` largest logits, sorted by id. Lower ids win a tie."""
     if len(logits) < count * 4 * _FOLD:
         return _largest(logits, count)
     ids = _leaders(logits, count)
@@ -37,6 +42,7 @@ def best(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
+    """Return the same as `best`, by partitioning all the logits."""
     if len(logits) <= count:
         return np.arange(len(logits))
     least = np.partition(logits, -count)[-count]
@@ -48,7 +54,7 @@ def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def likeliest(prediction: Prediction) -> int:
-    """The token with the largest logit. The lowest id wins a tie."""
+    """Return the token with the largest logit. The lowest id wins a tie."""
     if candidates := prediction.candidates:
         ids, logits = candidates
         if logits[0] > logits[1]:
@@ -59,7 +65,7 @@ def likeliest(prediction: Prediction) -> int:
 
 
 def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
-    """Temperature, then top-k, top-p and min-p. None if no token has a finite logit."""
+    """Draw a token with temperature, top-k, top-p and min-p. Return None if no logit is finite."""
     if options.is_greedy:
         token = int(logits.argmax())
         return token if np.isfinite(logits[token]) else None
@@ -86,14 +92,58 @@ def draw(logits: Logits, options: Options, random: np.random.Generator) -> int |
         ids, weights = ids[likelier], weights[likelier]
 
 
+def draw_from_shortlist(
+    ids: list[int], logits: list[float], floor: float, options: Options, random: np.random.Generator
+) -> int | None:
+    """Draw the token that `draw` would, from a list of the likeliest tokens with the best first.
+
+    No token outside the list has a logit above `floor`. If such a token might be drawn, this
+    returns None and leaves `random` as it was.
+
+    It is plain Python because, just after a step, the CPU's caches are cold, and forty NumPy calls
+    on short arrays would take a twentieth of a GPU's step.
+    """
+    count = 1 if options.is_greedy else options.top_k
+    if len(ids) < count:
+        return None
+    top, least = logits[0], logits[count - 1]
+    if least <= floor:
+        return None
+    end = count
+    while end < len(ids) and logits[end] == least:
+        end += 1
+    first = logits.index(least)
+    tied = sorted(ids[first:end])  # Lower ids win a tie for the last places.
+    ids = ids[:first] + tied[: count - first]
+    if count == 1:
+        return ids[0]
+    # The draw goes through the tokens in the order of their ids, so that a seed gives the same
+    # token however the shortlist was found.
+    order = sorted(range(count), key=ids.__getitem__)
+    temperature = options.temperature
+    weights = [exp((logits[rank] - top) / temperature) for rank in order]
+    nucleus = options.top_p * sum(weights)
+    if options.min_p:
+        weights = [weight if weight >= options.min_p else 0.0 for weight in weights]
+    # Top-p by rejection: a token is in the nucleus if the likelier ones do not already fill it.
+    while True:
+        totals = list(accumulate(weights))
+        index = bisect_right(totals, random.random() * totals[-1])
+        drawn = weights[index]
+        if options.top_p == 1 or sum([weight for weight in weights if weight > drawn]) < nucleus:
+            return ids[order[index]]
+        weights = [weight if weight > drawn else 0.0 for weight in weights]
+
+
 def log_normaliser(logits: Logits) -> NDArray[np.float64]:
-    """The logarithm of the sum of exponentials, along the last axis."""
+    """Return the log-sum-exp of the logits, along the last axis."""
     top = logits.max(axis=-1, keepdims=True)
     total: NDArray[np.float64] = np.exp(logits - top).sum(axis=-1, dtype=np.float64)
     return np.asarray(np.log(total) + top[..., 0])
 
 
 def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+    """Return a token's log-probability and rank, with so many of the likeliest `alternatives`."""
     normaliser = float(log_normaliser(logits))
     ids = best(logits, alternatives).tolist() if alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])

@@ -6,24 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from genloop.decoder.inputs import Guess
+from genloop.decoder.media import Guess
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.kernels.records import CANDIDATES, GUESSED_DRAWS
 from genloop.sampling.constraints import Constraint
-from genloop.sampling.draw import best, draw, likeliest
+from genloop.sampling.draw import (
+    LONGEST_SHORTLIST_TOP_K,
+    best,
+    draw,
+    draw_from_shortlist,
+    likeliest,
+)
 from genloop.sampling.options import Options
 from genloop.sampling.penalties import Penalties
-from genloop.sampling.shortlist import LONGEST_TOP_K, draw_from_shortlist
 from genloop_models.errors import ArgumentError
 
-_SPARE_TOKENS = 16  # In a shortlist, for those that penalties push out of it.
+_SPARE_TOKENS = 16  # Extra tokens in a shortlist, to replace those that penalties push out.
 
 
 class Sampler:
     """Applies one answer's options to each prediction, and draws a token.
 
-    Where only the likeliest few tokens can be drawn, it looks at no others: it uses the graph's
-    candidates, or else finds such a shortlist itself. The token is the same in every case.
+    Where only the likeliest few tokens can be drawn, it looks only at a shortlist of them: the
+    candidates that the device found, or else a list that it makes itself. The token is the same in
+    every case.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class Sampler:
         self._scratch: Logits | None = None
 
     def choose(self, prediction: Prediction, tokens: list[int], random: np.random.Generator) -> int:
+        """Draw the token that follows `tokens`. Call `record` once it has been appended."""
         options = self._options
         is_complete = self._constraint is not None and self._constraint.is_complete
         too_soon = self._generated < options.min_new_tokens and not is_complete
@@ -59,7 +66,11 @@ class Sampler:
         return token
 
     def guess(self, random: np.random.Generator) -> Guess | None:
-        """What a device needs to repeat the next `choose`. None if it would often be wrong."""
+        """Return the settings and random numbers with which a device can repeat the next `choose`.
+
+        The result is None for options that the device cannot apply, such as a grammar. `random` is
+        left as it was.
+        """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
         is_short = options.is_greedy or 0 < options.top_k <= CANDIDATES
@@ -81,19 +92,20 @@ class Sampler:
         )
 
     def record(self, token: int) -> None:
+        """Count a generated token for the penalties, the constraint and `min_new_tokens`."""
         self._generated += 1
         for follower in (self._penalties, self._constraint):
             if follower:
                 follower.record(token)
 
     def _draw_unadjusted(self, prediction: Prediction, random: np.random.Generator) -> int | None:
-        """With no copy of the whole vocabulary's logits. None if that is needed after all."""
+        """Draw a token without copying all the logits, or return None if the copy is needed."""
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
             favourite = likeliest(prediction)
             return None if favourite in self._banned else favourite
         needed = 1 if options.is_greedy else options.top_k
-        if not 0 < needed <= LONGEST_TOP_K or (penalties and not penalties.only_lower):
+        if not 0 < needed <= LONGEST_SHORTLIST_TOP_K or (penalties and not penalties.only_lower):
             return None if penalties or self._banned else draw(prediction.logits(), options, random)
         for ids, logits, floor in _shortlists(prediction, needed):
             if self._banned and not self._banned.isdisjoint(ids):
@@ -105,6 +117,10 @@ class Sampler:
         return None
 
     def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
+        """Return a copy of the logits after penalties, biases, processors, bans and constraints.
+
+        `too_soon` rules the stop tokens out, for `min_new_tokens`.
+        """
         if self._scratch is None or self._options.logits_processors:
             self._scratch = np.empty_like(original)
         logits = self._scratch
@@ -130,9 +146,9 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, needed: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Ever longer lists of the likeliest tokens, the graph's own first: ids, logits and floor.
+    """Yield ever longer lists of the likeliest tokens, starting with the device's candidates.
 
-    Each has the best token first.
+    Each is ids and logits, best first, and a floor that no other token's logit exceeds.
     """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
@@ -146,6 +162,7 @@ def _shortlists(
 
 
 def _checked(returned: Any, size: int) -> Logits:
+    """Return a logits processor's result as float32 logits, or raise if it is not valid."""
     if np.shape(returned) != (size,):
         raise ArgumentError(f"A logits processor must return {size} logits, not {returned!r:.60}.")
     logits = np.array(returned, np.float32)

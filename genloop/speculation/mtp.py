@@ -19,6 +19,7 @@ from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence, common_length
 from genloop.engine.step import Work
 from genloop.sampling.draw import likeliest
+from genloop.speculation.proposers import Proposer
 from genloop_kv import Cache
 from genloop_models.errors import GenloopError, OutOfMemoryError
 
@@ -29,25 +30,26 @@ _KEPT_CACHES = 8
 
 @dataclass(eq=False)
 class _HeadCache:
-    """The head's rows for one sequence. They only save recomputing them from its hidden states."""
+    """The MTP head's KV cache for one sequence. It can be rebuilt from the hidden states."""
 
     owner: weakref.ref[Sequence]
     cache: Cache
-    made_from: NDArray[np.int64]  # The tokens behind the rows, drafts apart.
+    made_from: NDArray[np.int64]  # The tokens that the rows were computed from, without drafts.
     scope: Hashable
 
     def usable_rows(self, tokens: NDArray[np.int64]) -> int:
-        """The last row is left out, since it must be computed for its logits."""
+        """Return how many rows these tokens can reuse. The last is redone, for logits."""
         return self.cache.resume_point(max(common_length(self.made_from, tokens[:-1]) - 1, 0))
 
     @property
     def is_abandoned(self) -> bool:
+        """Return whether its sequence is gone or has lost its own cache."""
         owner = self.owner()
         return owner is None or not owner.cache.length
 
 
-class MtpProposer:
-    """Proposes what the head expects. One serves all of a model's answers.
+class MtpProposer(Proposer):
+    """Proposes the tokens that the model's MTP head predicts.
 
     The head reads a prompt only when a draft is first wanted, so it never delays a first token.
     """
@@ -82,18 +84,16 @@ class MtpProposer:
         return draft
 
     def predict(self, sequence: Sequence) -> tuple[Prediction, Cache]:
-        """Bring the head's cache up to date. Its prediction is of the token after the sequence."""
+        """Update the head's cache, and return its prediction of the next token, and the cache."""
         tokens = np.array(sequence.tokens, np.int64)
         own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
         with self.head.working("to draft"):
             start = own.cache.rewind(own.usable_rows(tokens))
-        own.made_from = tokens  # Only now that every row which is left is theirs.
+        own.made_from = tokens  # Set after the rewind, so that every row left matches them.
         while True:
             end = start + self.head.limits.next_chunk(start, rows, rows)
-            following, hidden = (
-                sequence.tokens[start + 1 : end + 1],
-                sequence.hidden.rows[start:end],
-            )
+            following = sequence.tokens[start + 1 : end + 1]
+            hidden = sequence.hidden.rows[start:end]
             prediction = self._run(own.cache, start, following, hidden, expected_length=rows)
             if (start := end) == rows:
                 return prediction, own.cache
@@ -106,9 +106,10 @@ class MtpProposer:
         hidden: NDArray[Any],
         expected_length: int = 0,
     ) -> Prediction:
+        """Run one step of the head over these tokens and their preceding hidden states."""
         work = Work(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
         to_come = max(expected_length - work.end, 0)
-        # It takes no shorter steps when memory is short. The answer then does without its drafts.
+        # With this step limit, lack of memory is an error at once, and the answer gets no draft.
         (result,) = self.head.run([work._replace(to_come=to_come, step_limit=1)])
         if result.error:
             raise result.error
@@ -116,7 +117,10 @@ class MtpProposer:
         return result.predictions[0]
 
     def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:
-        """A new sequence starts from the longest prefix held, such as its chat's last turn."""
+        """Return the head's cache for a sequence, and free caches that are abandoned or too many.
+
+        A new sequence starts from the longest prefix that is held, such as its chat's last turn.
+        """
         own = next((held for held in self._caches if held.owner() is sequence), None)
         if own is None:
             own = _HeadCache(weakref.ref(sequence), Cache(self.head.pool), tokens, sequence.scope)

@@ -12,25 +12,26 @@ from collections import deque
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
 
-from genloop.decoder.inputs import is_pending, pending_draft
+from genloop.decoder.media import is_pending, pending_draft
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.timing import StepTimes
 from genloop.speculation.proposers import Proposer
 
-_LENGTHS = (1, 2, 3, 5, 7, 15)  # Few, since each is a shape of step to measure and to capture.
+_LENGTHS = (1, 2, 3, 5, 7, 15)  # They are few, since each is a step shape to time and to capture.
 LONGEST_DRAFT = _LENGTHS[-1]
 _LONGEST_UNPROVEN = 3
-_LEAST_GAIN = 1.03  # Over plain decoding. Less than this is within the error of the estimates.
-_HOPED_COST = 0.04  # Of a plain step, for each draft token, until such a step has been measured.
-_MEMORY = 0.92  # The weight that earlier evidence keeps, for each draft token that is judged.
-_PROBE_SHARE = 0.01  # Of the time, that may go on trying a proposer that is not paying.
+# The least speed-up worth drafting for. A smaller one is within the estimates' error.
+_LEAST_GAIN = 1.03
+_HOPED_COST = 0.04  # A draft token's assumed cost, in plain steps, until such a step is timed.
+_MEMORY = 0.92  # The decay of the acceptance counts, for each draft token that is judged.
+_PROBE_SHARE = 0.01  # The share of the time that may go on probing a proposer that does not pay.
 _LONGEST_PAUSE = 256
 
 
 class TrackRecord:
-    """How often one proposer has been right lately, and what it costs."""
+    """One proposer's recent acceptance rate, and its time for each token."""
 
     def __init__(self) -> None:
         self._accepted, self._judged = 0.6, 1.0  # A hopeful start, which two misses overturn.
@@ -43,7 +44,10 @@ class TrackRecord:
         return self._accepted / self._judged
 
     def judge(self, draft: Items[int], actual: list[int]) -> None:
-        """Tokens after a draft's first miss followed a wrong one, and so say nothing."""
+        """Update the acceptance rate from a draft and the tokens that were then chosen.
+
+        Tokens after the first miss continued a wrong token, so they do not count.
+        """
         for proposed, token in zip(draft, actual, strict=False):
             self._accepted = self._accepted * _MEMORY + (proposed == token)
             self._judged = self._judged * _MEMORY + 1
@@ -52,28 +56,36 @@ class TrackRecord:
             self.has_been_right = True
 
     def record_cost(self, seconds_per_token: float) -> None:
-        """The first call is left out: it may prefill a draft model, or bind a drafter."""
+        """Record how long a proposal took for each token. The quickest recent time counts.
+
+        The first time alone is not used, since it may include a draft model's prefill or binding.
+        """
         self._costs.append(seconds_per_token)
         self.seconds_per_token = min(self._costs) if len(self._costs) > 1 else 0.0
 
 
 class DraftPolicy:
-    """What one model has learnt of drafting, for all of its answers."""
+    """Chooses draft lengths for all of a model's answers, from step times and track records."""
 
     def __init__(self, limits: StepLimits, times: StepTimes) -> None:
         self._limits = limits
         self._times = times
         self._records: dict[Hashable, TrackRecord] = {}
 
-    def record_of(self, proposer: Hashable) -> TrackRecord:
-        """For a proposer that is about as good on one answer as on the next, such as a model."""
-        return self._records.setdefault(proposer, TrackRecord())
+    def record_of(self, proposer: Proposer) -> TrackRecord:
+        """Return the record that a proposer's answers share, or a new one if its key is None."""
+        key = proposer.key
+        return TrackRecord() if key is None else self._records.setdefault(key, TrackRecord())
 
     def longest_draft(self, position: int) -> int:
-        """0 until plain steps have been timed, since every estimate is relative to them."""
+        """Return the most tokens that may be drafted after the token at `position`.
+
+        It is 0 until plain steps have been timed, since every estimate is relative to them.
+        """
         return self._limits.longest_draft(position) if self._times.seconds(1) else 0
 
     def best_length(self, record: TrackRecord, longest: int) -> int:
+        """Return the draft length, from 0 to `longest`, that should decode fastest."""
         plain = step = self._times.seconds(1) or math.inf
         best, best_gain, chance = 0, _LEAST_GAIN, record.acceptance
         if not record.has_been_right:
@@ -91,32 +103,33 @@ class DraftPolicy:
         return best
 
     def pause_after(self, seconds: float) -> int:
-        """The tokens to decode plainly, after a probe that took so long."""
+        """Return how many tokens to decode without drafts, after a probe that took so long."""
         plain = self._times.seconds(1) or math.inf
         return min(int(seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
 
 
-class Speculator:
-    """Drafts for one answer, while the policy expects that to save time.
+class AdaptiveSpeculator:
+    """The engine's `Speculator`: it drafts for one answer while the policy expects a gain.
 
     Otherwise it probes now and then: it has one token proposed, and compares that with the token
     that the model goes on to choose. So it learns when drafts would pay again, with no longer step.
     """
 
-    def __init__(
-        self, proposer: Proposer, policy: DraftPolicy, record: TrackRecord, in_step: bool = False
-    ) -> None:
-        """`in_step` leaves each draft to the step that verifies it, whose time then includes it."""
-        self._in_step = in_step
-        self._proposer = proposer
+    def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
+        self.key = proposer.key
+        self._source = proposer.for_answer()
         self._policy = policy
-        self._record = record
-        self._paused_until = 0
-        self._last_start = 0
-        self._last_proposal: Items[int] = []
+
+    def restart(self, sequence: Sequence) -> None:
+        self._proposer = self._source.restarted(sequence)
+        self._in_step = self._proposer.drafts_in_step
+        self._record = self._policy.record_of(self._proposer)
+        self._paused_until = 0  # The sequence's length at which the next probe is due.
+        self._last_start = 0  # The position of the last proposal's first token.
+        self._last_proposal: Items[int] = []  # Kept until it is compared with the chosen tokens.
 
     def draft(self, sequence: Sequence, room: int) -> Items[int]:
-        """At most `room` tokens, for the sequence's next step to verify."""
+        """Judge the last proposal, and return up to `room` tokens for the next step to verify."""
         length = len(sequence.tokens)
         is_judged = bool(self._last_proposal)
         if is_judged:
@@ -138,17 +151,18 @@ class Speculator:
             self._paused_until = length + self._policy.pause_after(self._probe(sequence))
         return []
 
-    def rests_at(self, length: int) -> bool:
-        """Whether `draft` is sure to propose nothing for a sequence of this length."""
+    def is_paused_at(self, length: int) -> bool:
+        """Return whether `draft` is sure to propose nothing for a sequence of this length."""
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Returns the seconds that it took."""
+        """Propose one token that no step will verify, and return the seconds that this took."""
         started = timing.clock()
         self._propose(sequence, 1, is_left_to_step=False)
         return timing.clock() - started
 
     def _propose(self, sequence: Sequence, count: int, is_left_to_step: bool) -> None:
+        """Set `_last_proposal` to the proposer's tokens, or to placeholders for them."""
         started = timing.clock()
         self._last_start = len(sequence.tokens)
         if is_left_to_step:

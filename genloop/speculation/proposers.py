@@ -5,9 +5,10 @@ the same with and without it.
 """
 
 import logging
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from collections.abc import Sequence as Items
 from contextlib import suppress
-from typing import Protocol
 
 import numpy as np
 
@@ -26,18 +27,53 @@ logger = logging.getLogger("genloop")
 _NGRAM = 3
 
 
-class Proposer(Protocol):
+class Proposer(ABC):
+    """A source of draft tokens. By default, one instance serves all of a model's answers."""
+
+    @abstractmethod
     def propose(self, sequence: Sequence, count: int) -> Items[int]:
-        """Up to `count` tokens that are likely to follow the sequence."""
+        """Return up to `count` tokens that are likely to follow the sequence's tokens."""
+
+    @property
+    def key(self) -> Hashable:
+        """Return the key under which answers share this source's acceptance rate and cost.
+
+        With None, each answer measures them afresh.
+        """
+        return id(self)
+
+    @property
+    def drafts_in_step(self) -> bool:
+        """Return whether the step that verifies a draft can also make it, on the device.
+
+        Such a step is given a `pending_draft`, and its time includes the drafting.
+        """
+        return False
+
+    def for_answer(self) -> "Proposer":
+        """Return the proposer for a new answer: a new instance, if it keeps state for each one."""
+        return self
+
+    def restarted(self, sequence: Sequence) -> "Proposer":
+        """Return the proposer to use when an answer starts, or after its tokens were rewound."""
+        return self
 
 
-class NgramProposer:
-    """Proposes what followed the last time that the text ended as it does now."""
+class NgramProposer(Proposer):
+    """Proposes the tokens that followed the last earlier occurrence of the final three tokens."""
 
     def __init__(self) -> None:
         # For each n-gram so far, the position after its latest occurrence.
         self._followers: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
+
+    @property
+    def key(self) -> None:
+        """Return None, since how well n-grams do depends on each answer's text."""
+        return None
+
+    def restarted(self, sequence: Sequence) -> Proposer:
+        return NgramProposer()
 
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         tokens = sequence.tokens
@@ -53,19 +89,29 @@ class NgramProposer:
         return [tokens[at + offset % (len(tokens) - at)] for offset in range(count)]
 
 
-class ModelProposer:
+class ModelProposer(Proposer):
     """Proposes a smaller model's greedy continuation. That model keeps a cache of its own."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._context_length = engine.limits.context_length
-        self._own = Sequence(
-            Cache(engine.pool), engine.limits.rope_thresholds
-        )  # Even if it is closed.
+        # `new_sequence` would raise if the draft model has been closed.
+        self._own = Sequence(Cache(engine.pool), engine.limits.rope_thresholds)
         self._has_failed = False
 
+    @property
+    def key(self) -> Hashable:
+        return id(self._engine)
+
+    def for_answer(self) -> Proposer:
+        return ModelProposer(self._engine)
+
+    def restarted(self, sequence: Sequence) -> Proposer:
+        """Fall back to n-grams for a prompt with media, whose features this model cannot read."""
+        return NgramProposer() if sequence.media else self
+
     def propose(self, sequence: Sequence, count: int) -> list[int]:
-        """Nothing if that model has been closed or has failed, since no answer needs drafts."""
+        """Return the draft model's next tokens, or none if it has failed or has been closed."""
         try:
             return [] if self._has_failed else self._continue(sequence.tokens, count)
         except GenloopError as error:
@@ -75,6 +121,7 @@ class ModelProposer:
             return []
 
     def _continue(self, tokens: list[int], count: int) -> list[int]:
+        """Bring the draft model's sequence up to `tokens`, and return its greedy draft."""
         own = self._own
         count = min(count, self._context_length - len(tokens))
         if count <= 0:
@@ -84,7 +131,8 @@ class ModelProposer:
             own.extend(tokens)
         for token in tokens[len(own.tokens) :]:
             own.append(token)
-        own.expect_branches_at([0, len(tokens)])  # Any state is kept from before the draft.
+        # Any recurrent state is then checkpointed before the draft.
+        own.expect_branches_at([0, len(tokens)])
         for _ in range(count):
             compute_pending(self._engine, [own])
             assert own.prediction is not None
@@ -92,11 +140,8 @@ class ModelProposer:
         return own.tokens[len(tokens) :]
 
 
-class AssistantProposer:
-    """Proposes what a Gemma 4 assistant expects, given the model's own cache and hidden state.
-
-    It keeps nothing of a sequence, so one serves all of a model's answers.
-    """
+class AssistantProposer(Proposer):
+    """Proposes a Gemma 4 assistant's tokens, made from the model's own cache and hidden state."""
 
     def __init__(self, engine: Engine, drafter: Drafter | Decoder) -> None:
         """The drafter is the model's own decoder where the assistant runs on its fused kernels."""
@@ -114,7 +159,8 @@ class AssistantProposer:
             if hidden is None or count <= 0 or min(sequence.num_computed, cache.length) < position:
                 return []
             if cache.is_batched or any(place.block.compact for place in cache.places.values()):
-                # Only blocks of its own can be bound. Its next step would move it to some anyway.
+                # The assistant cannot read a cache that is batched or parked. The next step would
+                # move it to blocks of its own anyway.
                 if cache.rewind(position) != position:
                     return []
                 cache.reserve(1)

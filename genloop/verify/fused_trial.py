@@ -1,6 +1,7 @@
-"""The two processes of the fused kernels' trial. Arguments and results are JSON.
+"""What the two worker processes of the fused kernels' trial do. Arguments and results are JSON.
 
-Both force the same tokens through the model, past its window, and then time an answer.
+One uses the provider's kernels, and the other genloop's. Both force the same tokens through the
+model, past its sliding window, and then time an answer.
 """
 
 import os
@@ -13,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.model import Model
 from genloop.decoder.fused.model import STEP_SIZES
 from genloop.decoder.prediction import Logits
 from genloop.engine.direct import all_logits, next_logits
@@ -24,14 +24,19 @@ from genloop.verify import trials
 from genloop.verify.comparison import LIMITS, MOST_TIPPED, distances
 from genloop_models.errors import OutOfMemoryError
 
-_PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. The prompt is this much longer than the window.
+_PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. `_PROMPT` is added to the window's length.
 _TIMINGS = 2  # The first may include tuning, so the quicker counts.
 _LOOSEST_LIMIT = 0.05
-_LEAST_AGREEMENT = 0.5  # Of first drafts. Rounding changes few, and a wrong drafter nearly all.
+# The share of one-token drafts that must match the provider's. Rounding changes few, and a wrong
+# drafter nearly all.
+_LEAST_AGREEMENT = 0.5
 
 
 def run_provider(source: str, load: dict[str, Any], record: str) -> None:
-    """Write what the provider gives, without any of genloop's kernels, to the file `record`."""
+    """Write the provider's own logits, drafts and time for a token to the file `record`.
+
+    `load` has the fields of `LoadOptions`.
+    """
     with _loaded(source, load, fused=False) as runtime:
         prompt, forced = _text(runtime)
         with _after(runtime, prompt) as sequence:
@@ -45,7 +50,10 @@ def run_provider(source: str, load: dict[str, Any], record: str) -> None:
 
 
 def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any] | None:
-    """The fields of a `Verdict`, or None if memory ran out. Every launch shape must be right."""
+    """Judge the fused kernels against the provider's `record`, and return a `Verdict`'s fields.
+
+    The result is None if memory ran out.
+    """
     with np.load(record) as stored:
         provider = dict(stored)
     try:
@@ -56,11 +64,12 @@ def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any
 
 
 def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    """Check and time every launch shape, and return a `Verdict`'s fields. All must be right."""
     fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
     assert fused is not None
     excused = MOST_TIPPED if runtime.plan.expert_shapes else 0
     expected, exact = provider["expected"], LIMITS[runtime.plan.activation_dtype]
-    # They may be as far from the provider's most exact logits as its own decoding is.
+    # The kernels may be as far from the provider's most exact logits as its own decoding is.
     own_error = float(np.nan_to_num(_error(provider["decoded"], expected, excused)))
     limit = max(exact, min(own_error, _LOOSEST_LIMIT))
     errors, times = [], {}
@@ -91,7 +100,10 @@ def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any
 
 
 def _error(actual: Logits, expected: Logits, excused: float) -> float:
-    """The relative error, without the worst positions, where rounding may change an expert."""
+    """Return the RMS of each position's relative error, without the worst `excused` share.
+
+    Those are positions at which rounding may have rerouted a token to other experts.
+    """
     errors = np.sort(np.divide(*distances(actual, expected)))
     kept = errors[: len(errors) - int(excused * len(errors))]
     return float(np.sqrt(np.mean(kept**2))) if np.isfinite(errors).all() else np.nan
@@ -100,7 +112,10 @@ def _error(actual: Logits, expected: Logits, excused: float) -> float:
 def _in_steps_of_each_size(
     runtime: Runtime, prompt: list[int], forced: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """The logits from each of `STEP_SIZES`, and the drafts. All the sizes read the same cache."""
+    """Return the `forced` tokens' logits in steps of each of `STEP_SIZES`, and the drafts.
+
+    All the sizes read the same cache, so their logits should agree closely.
+    """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
     with _after(runtime, prompt) as sequence:
@@ -117,7 +132,10 @@ def _in_steps_of_each_size(
 
 
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[Logits, list[int]]:
-    """The logits after each token, and the drafter's guess at what follows each but the first."""
+    """Decode the tokens one by one, and return their logits and any drafter's one-token drafts.
+
+    No draft is made at the first token of each run of `max(STEP_SIZES)`.
+    """
     rows, drafts = [], list[int]()
     for index, token in enumerate(tokens):
         sequence.append(token)
@@ -128,15 +146,24 @@ def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[L
 
 
 def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
-    """In milliseconds, in an answer as a caller gets it."""
-    options: Any = {"temperature": 0, "ignore_eos": True, "speculate": False}
-    model = Model(runtime)
-    answers = (model.generate(prompt, max_new_tokens=_TIMED, **options) for _ in range(_TIMINGS))
-    return 1000 / max(answer.timings.decode_tokens_per_s for answer in answers)
+    """Return the milliseconds for each token of a greedy answer, through the scheduler."""
+    options = runtime.options(
+        {"max_new_tokens": _TIMED, "temperature": 0, "ignore_eos": True, "speculate": False}
+    )
+
+    def tokens_per_second() -> float:
+        runtime.scheduler.submit(request := runtime.request(prompt, options))
+        runtime.scheduler.run_until(lambda: request.is_over)
+        if request.error:
+            raise request.error
+        assert request.result is not None
+        return request.result.timings.decode_tokens_per_s
+
+    return 1000 / max(tokens_per_second() for _ in range(_TIMINGS))
 
 
 def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
-    """A prompt, and the tokens whose logits are compared."""
+    """Return a prompt that passes the sliding window, and the tokens whose logits are compared."""
     length = min(trials.widest_window(runtime) + _PROMPT + _COMPARED, runtime.context_length)
     tokens, compared = trials.sample_tokens(runtime, length), min(_COMPARED, length // 2)
     return tokens[:-compared], tokens[-compared:]
@@ -144,6 +171,7 @@ def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
 
 @contextmanager
 def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
+    """Yield a sequence in which the prompt has been computed."""
     with trials.new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt)
         next_logits(runtime.engine, sequence)
@@ -152,8 +180,10 @@ def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
 
 @contextmanager
 def _loaded(source: str, load: dict[str, Any], fused: bool) -> Iterator[Runtime]:
+    """Load the model for the trial, with or without the fused kernels, and close it afterwards."""
     options = replace(LoadOptions(**load), fused_decode=fused, is_on_trial=True)
-    if not options.rounds_activations:  # `verify` has slowed the provider, which would be unfair.
+    # `verify` has turned rounding off, which would slow the provider unfairly.
+    if not options.rounds_activations:
         for name in options.target().provider.unrounded_environment:
             os.environ.pop(name, None)
     with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""What `verify` runs on a provider: forced tokens through text, media, a batch and drafts."""
+"""What `verify` runs on a provider: text, media, a batch and drafts, with fixed tokens."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from genloop.decoder.prediction import Candidates, Logits
 from genloop.engine.direct import all_logits, next_logits
-from genloop.engine.scheduling import plan_batch
+from genloop.engine.scheduling import schedule_batch
 from genloop.engine.sequence import Sequence
 from genloop.runtime.media import image_settings
 from genloop.runtime.runtime import Runtime
@@ -21,7 +21,7 @@ from genloop_kv import Window
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.media.clips import RATE, Samples
 
-_PREFILLED, _DECODED = 32, 64  # The fewest positions of text that are compared, in each way.
+_PREFILLED, _DECODED = 32, 64  # The fewest positions that are compared in prefill, and in decoding.
 _MOST_POSITIONS = 512  # Their logits are all held at once.
 _BEFORE_MEDIA, _AFTER_MEDIA, _PICTURE_TOKENS = 5, 24, 20
 _CLIP_SECONDS = 1.7  # More tokens than a step of `verify` has, so that the clip is split.
@@ -36,7 +36,7 @@ class Trial:
     tokens: list[int]
     positions: list[int]
     logits: Logits
-    window: int | None = None  # The widest, if the positions all lie past it.
+    window: int | None = None  # The widest sliding window, if the positions all lie past it.
     media: Media | None = None
     features: NDArray[Any] | None = None  # What the encoder made of `media`.
 
@@ -46,13 +46,16 @@ def widest_window(runtime: Runtime) -> int:
 
 
 def window_rows(runtime: Runtime) -> int:
-    """The most rows that a window's buffer holds before the cache manager must move them."""
+    """Return the most rows that any sliding window's buffer holds before they must be moved."""
     groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
     return max((group.most_rows() for group in groups), default=0)
 
 
 def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
-    """By default, enough that the window's rows are moved while tokens are being decoded."""
+    """Return `length` tokens to verify with: English text, or random ids without a tokenizer.
+
+    By default there are enough that a sliding window's rows are moved during decoding.
+    """
     if length is None:
         past_window = widest_window(runtime) + _PREFILLED + _DECODED
         length = min(max(window_rows(runtime) + _DECODED // 2, past_window), runtime.context_length)
@@ -68,14 +71,11 @@ def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
 
 
 def text(runtime: Runtime, tokens: list[int]) -> Trial:
-    """A prompt's last logits, then those of every token in prefill chunks, then one at a time."""
+    """Return the logits past the sliding window: at a prompt's end, in prefill, and in decoding."""
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
-    # The reference runs the whole text, and so has the keys of a sequence past these switches.
-    passed = (
-        rope_threshold
-        for rope_threshold in runtime.limits.rope_thresholds
-        if rope_threshold < len(tokens)
-    )
+    # The reference runs the whole text at once, so only positions past the RoPE thresholds that it
+    # crosses can be compared.
+    passed = (at for at in runtime.limits.rope_thresholds if at < len(tokens))
     first = max(window, len(tokens) - _MOST_POSITIONS, 1, *passed)
     prefilled = max(len(tokens) - _DECODED, first + 1)
     with new_sequences(runtime, 1) as (sequence,):
@@ -97,7 +97,7 @@ def audio(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
-    """A prompt with a picture or a clip in it, then tokens one at a time."""
+    """Return the logits after a prompt that has an image or a clip, and after some decode steps."""
     placeholder = runtime.prompter.placeholder(media.kind)
     assert placeholder is not None
     words = [token for token in tokens if token != placeholder] * _AFTER_MEDIA
@@ -112,8 +112,8 @@ def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
 
 
 def batch(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Three beginnings of the text, of different lengths, are decoded together."""
-    # One run of the reference serves all three only if none of them passes a switch.
+    """Return the logits of three prefixes of the text, of different lengths, decoded as a batch."""
+    # One run of the reference serves all three only if none passes a RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
     longest = min(widest_window(runtime) + _PREFILLED, len(tokens) - steps)
@@ -133,9 +133,9 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Past the window, the drafter continues the text, and each draft is verified in one step."""
+    """Return the logits of steps that verify the drafter's tokens, past the sliding window."""
     assert runtime.drafter is not None
-    # One run of the reference serves only if the sequence passes no switch.
+    # One run of the reference serves only if the sequence passes no RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     first = max(min(widest_window(runtime) + 1, len(tokens) - _DRAFTS * (_DRAFT_LENGTH + 1)), 1)
     rows: list[Logits] = []
@@ -155,10 +155,13 @@ def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
-    """The engine answers a failed batch by running each alone, which here would hide a fault."""
-    planned = plan_batch(sequences, runtime.limits)
-    results = runtime.engine.run(list(planned.values()))
-    for sequence, result in zip(planned, results, strict=True):
+    """Decode one token of each sequence in a single forward call, or raise ProviderError.
+
+    The engine answers a failed batch by running each sequence alone, which here would hide a fault.
+    """
+    scheduled = schedule_batch(sequences, runtime.limits)
+    results = runtime.engine.run(list(scheduled.values()))
+    for sequence, result in zip(scheduled, results, strict=True):
         sequence.commit(result)
     calls = {sequence.prediction and sequence.prediction.outputs for sequence in sequences}
     if None in calls or len(calls) > 1:
@@ -172,6 +175,7 @@ def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterato
 
 
 def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
+    """Return the sequence's next logits, after checking any top-k candidates against them."""
     logits = next_logits(runtime.engine, sequence)
     if sequence.prediction and (candidates := sequence.prediction.candidates):
         _check_candidates(candidates, logits)
@@ -179,7 +183,10 @@ def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
 
 
 def _check_candidates(candidates: Candidates, logits: Logits) -> None:
-    """Tokens are chosen from the candidates, so right logits alone would not be enough."""
+    """Raise ProviderError unless the candidates are the largest logits, in order.
+
+    Tokens are chosen from the candidates, so right logits alone would not be enough.
+    """
     largest = np.sort(logits)[::-1][: len(candidates.ids)]
     named = logits.take(candidates.ids, mode="clip")
     are_distinct = len(set(candidates.ids)) == len(largest)
@@ -189,6 +196,7 @@ def _check_candidates(candidates: Candidates, logits: Logits) -> None:
 
 @contextmanager
 def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
+    """Yield empty sequences while holding the engine's lock, and free their caches afterwards."""
     sequences = [runtime.engine.new_sequence() for _ in range(count)]
     try:
         with runtime.engine.working():
@@ -199,7 +207,7 @@ def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
 
 
 def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
-    """Noise, already cut into patches, and followed by padding as a real picture's patches are."""
+    """Return a vision encoder's input: patches of noise, padded as a real picture's are."""
     settings = image_settings(runtime.package.folder, runtime.plan)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
     side = settings.positions or count * pooling
@@ -215,7 +223,7 @@ def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
 
 
 def _clip() -> Samples:
-    """A rising tone over noise, so that no two frames are alike."""
+    """Return audio samples of a rising tone over noise, so that no two frames are alike."""
     seconds = np.arange(int(_CLIP_SECONDS * RATE)) / RATE
     tone = np.sin(2 * np.pi * 2000 * seconds**2)
     return (0.3 * tone + np.random.default_rng(42).normal(0, 0.05, len(tone))).astype(np.float32)

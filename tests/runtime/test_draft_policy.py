@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from genloop.decoder.inputs import is_pending
+from genloop.decoder.media import is_pending
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
-from genloop.speculation.policy import DraftPolicy, Speculator, TrackRecord
+from genloop.speculation.policy import AdaptiveSpeculator, DraftPolicy
+from genloop.speculation.proposers import Proposer
 
 # The time of a step of n tokens and of proposing one, in plain steps.
 MACHINES = {
@@ -18,8 +19,10 @@ MACHINES = {
 }
 
 
-class Simulation:
+class Simulation(Proposer):
     """The model always chooses token 0. The proposer is right with the chance `accuracy(at)`."""
+
+    drafts_in_step = False
 
     def __init__(self, machine, accuracy, monkeypatch, limits=None):
         self.step_time, self.proposing_time = MACHINES[machine]
@@ -38,7 +41,9 @@ class Simulation:
     def speed(self, tokens, in_step=False):
         """Over that of plain decoding."""
         times, sequence = timing.StepTimes(), Sequence(cache=None)
-        speculator = Speculator(self, DraftPolicy(self.limits, times), TrackRecord(), in_step)
+        self.drafts_in_step = in_step
+        speculator = AdaptiveSpeculator(self, DraftPolicy(self.limits, times))
+        speculator.restart(sequence)
         while len(sequence.tokens) < tokens:
             sequence.last_hidden = np.zeros(1)
             draft = speculator.draft(sequence, tokens - len(sequence.tokens) - 1)

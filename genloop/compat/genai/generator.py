@@ -1,4 +1,4 @@
-"""`GeneratorParams` and `Generator`."""
+"""onnxruntime-genai's `GeneratorParams` and `Generator`, on genloop's engine."""
 
 import json
 import threading
@@ -13,7 +13,6 @@ from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
 from genloop.compat.genai.unsupported import Partial, refuse
 from genloop.engine.direct import all_logits, compute_pending, next_logits
-from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence, common_length
 from genloop.runtime.prompts import token_ids
 from genloop.sampling.options import whole_number
@@ -47,6 +46,8 @@ _GUIDANCE = {"json_schema": "json_schema", "regex": "regex", "lark_grammar": "gr
 
 
 class GeneratorParams(Partial):
+    """The search options and guidance for a `Generator`, with onnxruntime-genai's names."""
+
     def __init__(self, model: Model) -> None:
         self._search = _DEFAULTS | {
             key: value for key, value in model._search.items() if key in _DEFAULTS
@@ -76,7 +77,10 @@ class GeneratorParams(Partial):
 
 
 class Generator(Partial):
-    """As in OGA, lengths count the prompt, and a stop token does not join its sequence."""
+    """Generates a batch of sequences token by token, as onnxruntime-genai's `Generator` does.
+
+    As there, lengths count the prompt, and the stop token that ends generation is not appended.
+    """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
         search, self._runtime, self._pad = params._search, model._runtime, pad_id(model)
@@ -96,15 +100,14 @@ class Generator(Partial):
         }
         options, seed = self._runtime.options(given | params._guidance), int(search["random_seed"])
         self._rows = [
-            Generation(
-                self._runtime.config,
+            self._runtime.generation(
                 replace(options, seed=None if seed < 0 else seed + row),
                 self._engine.new_sequence(),
             )
             for row in range(whole_number("batch_size", int(search["batch_size"]), 1))
         ]
         self._sequences: list[list[int]] = [[] for _ in self._rows]  # With their padding.
-        self._padding: list[set[int]] = [set() for _ in self._rows]  # Its positions.
+        self._padding: list[set[int]] = [set() for _ in self._rows]  # The padding's positions.
         self._next = [self._pad] * len(self._rows)
         self._last_run = range(0)  # The positions that were computed last, for `get_output`.
         self._scored: dict[int, Sequence] = {}
@@ -172,7 +175,7 @@ class Generator(Partial):
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def get_output(self, name: str) -> NDArray[np.float32]:
-        """The logits after each token of the last run, with zeros for padding.
+        """Return the logits after each token of the last run, with zeros for padding.
 
         A step keeps only its last token's logits, so these are computed again, in a second cache.
         """
@@ -206,6 +209,7 @@ class Generator(Partial):
         self._is_terminated = value == "1"
 
     def _last_logits(self, row: int, tokens: list[int], count: int) -> NDArray[np.float32]:
+        """Return the logits after each of the last `count` tokens, from the row's second cache."""
         if row not in self._scored:
             self._scored[row] = self._engine.new_sequence()
         sequence, before = self._scored[row], tokens[:-count]
@@ -217,13 +221,16 @@ class Generator(Partial):
         return last
 
     def _padded_ends(self, row: list[int]) -> list[int]:
-        """In a batch, the positions of the pad tokens at either end of a row."""
+        """Return the positions of the pad tokens at either end of a row. A lone row has none."""
         real = [index for index, token in enumerate(row) if token != self._pad] or [-1]
         outside = [index for index in range(len(row)) if not real[0] <= index <= real[-1]]
         return outside if len(self._rows) > 1 else []
 
     def _follow_sequences(self, as_prompts: bool) -> None:
-        """Give each row its sequence without the padding."""
+        """Bring each row's generation up to date with its sequence, leaving out the padding.
+
+        With `as_prompts`, all the tokens so far count as the prompt of a new answer.
+        """
         for row, padded, padding in zip(self._rows, self._sequences, self._padding, strict=True):
             tokens = [token for at, token in enumerate(padded) if at not in padding] or padded
             sequence = row.sequence

@@ -1,2 +1,1 @@
-"""Running steps of a few tokens on genloop's own kernels, over the weights and cache that
-onnxruntime uses too."""
+"""Runs short steps on genloop's own kernels, with the same weights and cache as onnxruntime."""

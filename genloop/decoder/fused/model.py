@@ -13,13 +13,14 @@ from genloop_models.planning.plan import Plan
 from genloop_models.planning.step_program import StepProgram
 from genloop_models.store.held import HeldFile
 
-# A step runs on the kernels for the next of these numbers of tokens.
+# Kernels are compiled for these numbers of tokens. A step uses the smallest that fits.
 STEP_SIZES = (1, 4, MOST_TOKENS)
 
 Kind = int | Literal["assistant"]
 
 
 def records_for(plan: Plan) -> Records:
+    """Return the layouts of the structs through which the host and this model's kernels talk."""
     tensors = tuple(len(group.tensors) for group in plan.groups)
     hidden = [output for output in plan.programs["decoder"].outputs if output.role == "hidden"]
     return Records(tensors, hidden[0].dtype, hidden[0].width) if hidden else Records(tensors)
@@ -28,6 +29,7 @@ def records_for(plan: Plan) -> Records:
 def launches_for(
     program: StepProgram, assistant: StepProgram | None, settings: Settings, records: Records
 ) -> dict[Kind, Launches]:
+    """Return the kernel launches of a step of each of `STEP_SIZES`, and of any assistant's step."""
     launches: dict[Kind, Launches] = {
         size: Launches(program, size, settings, records) for size in STEP_SIZES
     }
@@ -37,7 +39,10 @@ def launches_for(
 
 
 class FusedModel:
-    """Raises KernelError if its kernels cannot be compiled or launched."""
+    """Holds a model's weights and fused kernels on the GPU, and launches its steps.
+
+    Making one raises KernelError if the kernels cannot be compiled or launched.
+    """
 
     def __init__(
         self,
@@ -55,14 +60,14 @@ class FusedModel:
         self._graph(1)
 
     def reshape(self, settings: Settings) -> None:
-        """Compile the kernels for these settings, and use them from now on. None may be running."""
+        """Compile the kernels for this launch shape, and use them. No kernel may be running."""
         self._threads = settings.threads
         self._launches = launches_for(*self._programs, settings, self.records)
         every = self._launches.values()
         sources = {kernel.name: kernel.source for own in every for kernel in own.kernels}
         self._kernels = load_kernels(self.gpu, settings.threads, self.records, sources)
 
-        self.logits = self._launches[1].logits  # Where each token's lie, in a step's buffer.
+        self.logits = self._launches[1].logits  # Where a token's logits lie in a step's buffer.
         self.logits_bytes = max(MOST_TOKENS * own.logits.buffer.row_bytes for own in every)
         sizes = self.records.step.itemsize, self.records.carried_bytes
         self._memory = self.gpu.allocate(
@@ -74,18 +79,25 @@ class FusedModel:
         self._graphs: dict[Kind, Any] = {}
 
     def begin(self, request: int, count: int, guessed_from: int, for_assistant: bool) -> None:
-        """Launch `source/begin.cuh` for the request at this address."""
+        """Launch the kernel that starts a pass of `count` tokens from the record at `request`.
+
+        If `guessed_from` is not 0, the device draws each token itself, from so many rows of the
+        previous pass. See `kernels/source/begin.cuh`.
+        """
         arguments = [request, self._step, self._carried, guessed_from, for_assistant]
         self.gpu.launch(Launch(self._kernels["begin"], count, self._threads, arguments))
 
     def compute(self, count: int) -> None:
+        """Queue the model's kernels for the pass of `count` tokens that was just begun."""
         self.gpu.replay(self._graph(next(size for size in STEP_SIZES if size >= count)))
 
     def draft(self, count: int) -> None:
+        """Queue `count` steps of the assistant."""
         for _ in range(count):
             self.gpu.replay(self._graph("assistant"))
 
     def _graph(self, kind: Kind) -> Any:
+        """Return the GPU graph of a step size or of the assistant. It is recorded on first use."""
         if kind not in self._graphs:
             addresses = self.weights.addresses, self._workspace, self._step, self._carried
             launches = self._launches[kind].bound(self._kernels, *addresses)

@@ -1,12 +1,12 @@
 """Submitting steps to the fused kernels, and collecting their results.
 
-Between two steps the host chooses a token, reads its text and plans. To keep the device busy
-meanwhile, what will probably come next is submitted before this step is collected: the next step,
-or the assistant's next draft. The device guesses each sequence's token for it. When the engine asks
-for the next step, the one that ran ahead is used if it began with the right tokens. Otherwise it is
-forgotten.
+Between two steps the host chooses a token, reads its text and schedules. To keep the device busy
+meanwhile, the runner "runs ahead": before it collects a step, it submits what will probably come
+next, which is the next step or the assistant's next draft. The device guesses each sequence's token
+for that. When the engine asks for the next step, the work that ran ahead is used if it began with
+the right tokens. Otherwise it is forgotten.
 
-A step that ran ahead writes one row past the cache's length, where nothing counts.
+A step that runs ahead writes one row past the cache's length, which nothing else reads.
 """
 
 import threading
@@ -20,36 +20,41 @@ from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
 from genloop.decoder.fused.submission import Submission, Token
-from genloop.decoder.inputs import ForwardBatch, Guess
+from genloop.decoder.media import LONGEST_FUSED_STEP, ForwardBatch, Guess
 from genloop.decoder.prediction import Logits, Prediction, StepOutputs
 from genloop.kernels.records import MOST_TOKENS
 from genloop_kv import Buffer, Cache, Memory, Place, Rows
 from genloop_models.planning.plan import OutputRole
 
-LONGEST_STEP = 2 * MOST_TOKENS  # Beyond this, onnxruntime's matmuls are as quick.
-# Besides its passes, a forward call may submit a draft, and one ahead. One more may precede them.
-_OTHER_SUBMISSIONS = 3
+# Besides its passes, a forward call may submit a draft and work that runs ahead. The previous
+# call's may also still be running.
+_EXTRA_SUBMISSIONS = 3
 
 
 class _Ahead(NamedTuple):
+    """Work that is running ahead, and where each cache's rows lay when it was submitted."""
+
     submission: Submission
     places: list[tuple[Cache, dict[int, Place]]]
     is_draft: bool
 
 
 class FusedRunner:
+    """Runs steps and drafts on the fused kernels, in passes of up to `MOST_TOKENS` tokens."""
+
     def __init__(self, model: FusedModel, vocab_size: int, lock: threading.RLock) -> None:
         self.model, self._vocab_size, self._lock = model, vocab_size, lock
         self._all = deque[Submission]()  # The least recently used is first.
-        self._have_submissions_for(LONGEST_STEP)
+        self._have_submissions_for(LONGEST_FUSED_STEP)
         self._staging = model.gpu.allocate_pinned(model.logits_bytes)
         self._idle = model.gpu.new_event()
         self._ahead: _Ahead | None = None
         self._is_busy = False  # Something may be running.
-        self._is_submitting = False  # It stays set if a call is interrupted.
+        # If it is set at the start of a call, the last call was interrupted.
+        self._is_submitting = False
 
     def run(self, step: ForwardBatch, skipped: int = 0) -> list[Prediction]:
-        """The first `skipped` tokens are in the cache already."""
+        """Run a step and return its predictions. The first `skipped` tokens are already cached."""
         self._have_submissions_for(step.tokens[:, skipped:].size)
         self._start_submitting()
         tokens = [
@@ -73,7 +78,7 @@ class FusedRunner:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """The assistant's tokens, at once. The arguments are those of `Drafter.draft`."""
+        """Run the assistant, wait, and return its tokens. See `Drafter.draft`."""
         self._start_submitting()
         submission = self._draft(Token(cache, position, token), hidden, count)
         submission.wait()
@@ -92,7 +97,7 @@ class FusedRunner:
             submission.blocks = []
 
     def _have_submissions_for(self, tokens: int) -> None:
-        while len(self._all) < -(-tokens // MOST_TOKENS) + _OTHER_SUBMISSIONS:
+        while len(self._all) < -(-tokens // MOST_TOKENS) + _EXTRA_SUBMISSIONS:
             self._all.appendleft(Submission(self.model))
 
     def _next_submission(self) -> Submission:
@@ -105,6 +110,7 @@ class FusedRunner:
         self._is_busy = self._is_submitting = True
 
     def _submit(self, tokens: Sequence[Token]) -> list[Submission]:
+        """Submit these tokens in as many passes as they need, and return the passes."""
         passes = []
         for first in range(0, len(tokens), MOST_TOKENS):
             passes.append(submission := self._next_submission())
@@ -113,6 +119,7 @@ class FusedRunner:
         return passes
 
     def _draft(self, token: Token, hidden: NDArray[Any] | None, count: int) -> Submission:
+        """Have the assistant draft `count` tokens after `token`, reusing any that ran ahead."""
         if not (submission := self._claim([token], is_draft=True)):
             submission = self._next_submission()
             submission.begin([token], hidden=hidden, for_assistant=True)
@@ -120,7 +127,7 @@ class FusedRunner:
         return submission
 
     def _claim(self, tokens: Sequence[Token], is_draft: bool) -> Submission | None:
-        """What ran ahead, if it is the work that starts from these tokens."""
+        """Return the submission that ran ahead, if it is for these tokens. Otherwise forget it."""
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.places) for token in tokens]
         if not ahead or ahead[1:] != (places, is_draft):
@@ -128,7 +135,11 @@ class FusedRunner:
         return ahead.submission if ahead.submission.began_with(tokens) else None
 
     def _run_ahead(self, tokens: Sequence[Token], guesses: Sequence[Guess], drafts: int) -> None:
-        """After the assistant's draft comes another as long, and after a plain step another."""
+        """Submit the work that will probably follow the step of these tokens.
+
+        A step with `drafts` of the assistant's is followed by a draft of the same length. A plain
+        decode step is followed by another, if the caches have room for it.
+        """
         each = len(tokens) // len(guesses)
         last = tokens[each - 1 :: each]
         has_room = all(
@@ -147,7 +158,7 @@ class FusedRunner:
             self._ahead = _Ahead(submission, places, bool(drafts))
 
     def _collect(self, passes: Sequence[Submission], first: int) -> StepOutputs:
-        """The rows from `first` on."""
+        """Gather the finished passes' outputs for the tokens from index `first` on."""
         results = np.concatenate([own.results[: own.count] for own in passes])
         wanted = results[first:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -176,7 +187,10 @@ class FusedRunner:
 
 
 class SettlingMemory:
-    """A device's memory that waits for the fused kernels before it does anything."""
+    """Wraps a device's memory, so that every operation first waits for the fused kernels.
+
+    Otherwise the cache could be moved or freed under a step that is running ahead.
+    """
 
     def __init__(self, memory: Memory, runner: FusedRunner) -> None:
         self._memory = memory

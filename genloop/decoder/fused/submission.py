@@ -1,4 +1,4 @@
-"""One pass through the kernels: writing its request, and reading its results."""
+"""One pass of a few tokens through the fused kernels: its request, and its results."""
 
 import weakref
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
-from genloop.decoder.inputs import Guess
+from genloop.decoder.media import Guess
 from genloop.decoder.prediction import Logits, StepOutputs
 from genloop.kernels.records import MOST_PENALTIES, MOST_TOKENS, PENALTY, RESULT
 from genloop_kv import Block, Cache
@@ -16,13 +16,15 @@ from genloop_models.planning.assistant.plan import KEPT_DRAFTS
 
 
 class Token(NamedTuple):
+    """One token of a pass, with the cache and the position that it is computed at."""
+
     cache: Cache
     position: int
-    id: int  # Or -1 - n, for the assistant's nth draft.
+    id: int  # The id -1 - n stands for the assistant's nth draft token, counted from 0.
 
 
 class Submission:
-    """The memory and the events of one pass. A runner has a few, and uses them in turn."""
+    """The buffers and GPU events of one pass. A runner has a few, and uses them in turn."""
 
     def __init__(self, model: FusedModel) -> None:
         self._model, self._gpu, records = model, model.gpu, model.records
@@ -36,9 +38,10 @@ class Submission:
         for name, address in zip(("logits", "results", "hidden"), addresses, strict=True):
             self._request["step"][name] = address
         self._begun, self._done = self._gpu.new_event(), self._gpu.new_event()
-        self.count = 0  # Of its tokens, or of the drafts that it makes.
+        self.count = 0  # The number of its tokens, or of the draft tokens that it makes.
         self.blocks: list[Block] = []  # Held so that they are not freed under the kernels.
-        self.unread: weakref.ref[StepOutputs] | None = None  # Whoever may yet want the logits.
+        # Outputs whose logits are still in `_logits`.
+        self.unread: weakref.ref[StepOutputs] | None = None
 
     def begin(
         self,
@@ -48,7 +51,12 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """With `guesses`, the device draws each token from so many rows of the previous pass."""
+        """Write the pass's request, and launch the kernel that reads it.
+
+        With `guesses`, the device draws the token that follows each of `tokens`, from
+        `guessed_from` rows of the previous pass. `hidden` is the hidden state that an assistant
+        starts from.
+        """
         if self.unread and (outputs := self.unread()):
             outputs.logits()  # They are about to be overwritten.
         self.unread, self.blocks, self.count, fresh = None, [], 0, 0
@@ -73,24 +81,25 @@ class Submission:
         self._gpu.mark(self._done)
 
     def draft_up_to(self, count: int) -> None:
+        """Queue as many more steps of the assistant as bring the draft to `count` tokens."""
         if count > self.count:
             self._model.draft(count - self.count)
             self.count = count
             self._gpu.mark(self._done)
 
     def began_with(self, tokens: Sequence[Token]) -> bool:
-        """Whether the device guessed these ids and positions."""
+        """Wait for the device's guess, and return whether it has these ids and positions."""
         self._gpu.wait(self._begun)
         guessed: list[list[int]] = self._request["guessed"][0, : len(tokens)].tolist()
         return guessed == [[token.id, token.position] for token in tokens]
 
     def wait(self) -> float:
-        """Returns the seconds that the device took."""
+        """Wait until the pass is done, and return the seconds that the device took."""
         self._gpu.wait(self._done)
         return self._gpu.seconds_between(self._begun, self._done)
 
     def logits(self, first: int, vocab_size: int, staging: NDArray[np.uint8]) -> Logits:
-        """Those of the tokens from `first` on, read through pinned memory."""
+        """Download the logits of the tokens from index `first` on, through pinned `staging`."""
         place, rows = self._model.logits, self.count - first
         read = staging[: rows * place.buffer.row_bytes]
         self._gpu.read(self._logits.address + first * place.buffer.row_bytes, read)

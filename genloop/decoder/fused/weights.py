@@ -21,7 +21,10 @@ _BLOCK_BYTES = 64 << 10
 
 
 def _contents(weight: Weight) -> Weight:
-    """Equal for equal bytes on the device. A tied table has a shape for each of its two uses."""
+    """Return a key that is equal for weights with the same bytes on the device.
+
+    It ignores a plain weight's shape, because a tied embedding table has one for each of its uses.
+    """
     return replace(weight, shape=(prod(weight.shape),)) if weight.layout == "plain" else weight
 
 
@@ -38,7 +41,10 @@ class DeviceWeights:
         self.addresses = {w: self._allocation.address + placed[_contents(w)] for w in weights}
 
     def upload(self, files: Iterable[HeldFile], kernels: Mapping[str, Any], threads: int) -> None:
-        """Several threads read, each through its own pinned buffer. A kernel lays each part out."""
+        """Copy the weights from their files to the device, where a kernel rearranges each part.
+
+        Several threads read, each through its own pinned buffer.
+        """
         gpu, held = self._gpu, list(files)
         for file in held:
             file.require_unchanged()
@@ -69,6 +75,7 @@ class DeviceWeights:
             file.require_unchanged()
 
     def _parts(self, contents: Mapping[str, Bytes]) -> Iterator[tuple[Weight, int, Bytes]]:
+        """Yield every weight in parts that fit a pinned buffer: the weight, an offset and bytes."""
         for weight in self._distinct:
             if weight.path:
                 stored = contents[weight.path][weight.offset : weight.offset + weight.nbytes]

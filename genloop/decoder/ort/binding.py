@@ -8,7 +8,8 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.decoder.inputs import CONSTANT_ROLES, ForwardBatch, fill
+from genloop.decoder.media import ForwardBatch
+from genloop.decoder.ort.feeds import CONSTANT_ROLES, fill
 from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.providers.device import HOST, Device
 from genloop.providers.memory import ONNX_TYPES, Location, aligned
@@ -73,16 +74,20 @@ class Binding:
 
     @property
     def output_rows(self) -> int:
-        """Of its longest output."""
+        """Return the number of rows in the longest output."""
         return self.every_hidden.rows if self.every_hidden else self.outputs.rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
-        """Give these inputs device buffers that stay put, as a captured graph needs."""
+        """Give these inputs device buffers at fixed addresses, as a captured graph needs."""
         self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(
         self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
+        """Fill the small inputs for this step, and upload those that have changed.
+
+        `embedded` has the embedding graph's outputs, by role.
+        """
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
             staged = self._staged.get(feed.name)
@@ -104,14 +109,14 @@ class Binding:
             # The CPU reads the array itself. For a device, it is copied as it is bound.
             elif is_new or not self._reads_host:
                 self._send(feed, staged)
-            # Only now, so that an input is sent again if this step is interrupted.
+            # It is recorded last, so that an input is sent again if this step is interrupted.
             self._staged[feed.name] = staged
         if changed:
             self._joined = self._joined or self._join(changed)
             self._memory.write(*self._joined)
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Move these inputs into one array, since each upload waits for the device."""
+        """Move these inputs into one buffer and host array, as each upload waits for the device."""
         sizes = [aligned(self._staged[feed.name].nbytes) for feed in feeds]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer = self._memory.allocate(1, len(words), "int32")
@@ -124,6 +129,7 @@ class Binding:
         return buffer, words
 
     def _send(self, feed: Feed, values: NDArray[Any]) -> None:
+        """Bind an input from the host, or write it to its fixed buffer on the device."""
         kind = ONNX_TYPES[feed.dtype], values.shape
         if feed.name not in self._fixed:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)

@@ -1,10 +1,10 @@
-"""Graph capture: replaying a recorded step, whose cost is no longer launching its nodes."""
+"""Graph capture: recording a step's kernel launches once, and replaying them as one."""
 
 import logging
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -12,8 +12,12 @@ from typing import Generic, Protocol, TypeVar
 
 import onnxruntime as ort
 
+from genloop.providers.device import Device, SessionConfig
+from genloop.providers.memory import DeviceTensor
 from genloop.providers.table import Capture
 from genloop_kv import Block
+from genloop_models.errors import ProviderError, warn
+from genloop_models.package.weights import GraphBytes
 
 logger = logging.getLogger("genloop")
 
@@ -29,13 +33,14 @@ B = TypeVar("B", bound=_Bound)  # A kind of binding.
 
 
 def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
+    """Return options that capture or replay the graph with this id, or by default neither."""
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 
 class DeviceUsers:
-    """The process's models, none of which may use a device while another captures.
+    """Tracks the process's models, so that none uses a device while another captures a graph.
 
     onnxruntime captures in CUDA's global mode, where an allocation or a wait by any other thread
     fails, and spoils the capture too. Capturing only saves time, so it is put off while the others
@@ -45,7 +50,7 @@ class DeviceUsers:
     def __init__(self) -> None:
         self._changing = threading.Lock()  # A capture holds it throughout.
         self._locks = weakref.WeakSet[threading.RLock]()
-        self._loading: list[int] = []  # Threads.
+        self._loading: list[int] = []  # The ids of threads that are loading a model.
 
     def add(self, lock: threading.RLock) -> None:
         """Add a model, by the lock that it holds whenever it uses its device."""
@@ -54,7 +59,7 @@ class DeviceUsers:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """A model that is being loaded uses its device before it has a lock."""
+        """Put off other threads' captures during a load, as the model has no lock yet."""
         thread = threading.get_ident()
         with self._changing:
             self._loading.append(thread)
@@ -65,7 +70,7 @@ class DeviceUsers:
 
     @contextmanager
     def excluded(self) -> Iterator[bool]:
-        """Keep every other thread's models off their devices. Yields whether that succeeded."""
+        """Try to keep other threads' models off their devices, and yield whether that succeeded."""
         with ExitStack() as held:
 
             def take(lock: "threading.Lock | threading.RLock", seconds: float) -> bool:
@@ -87,6 +92,8 @@ DEVICE_USERS = DeviceUsers()
 
 
 class CapturedStep(Generic[B]):
+    """A binding, with the id of the graph that is captured for it."""
+
     def __init__(self, graph_id: int, binding: B, blocks: Sequence[Block]) -> None:
         self.graph_id, self.binding = graph_id, binding
         self.options = run_options(graph_id)
@@ -95,7 +102,10 @@ class CapturedStep(Generic[B]):
 
 
 class CapturedSteps(Generic[B]):
-    """Keyed by buffer addresses and shapes, so any sequence that gets those buffers replays."""
+    """A session's captured graphs, with the least recently used first.
+
+    They are keyed by buffer addresses and shapes, so any sequence that gets those buffers replays.
+    """
 
     def __init__(self, session: ort.InferenceSession, capture: Capture) -> None:
         self._session, self._capture = session, capture
@@ -107,7 +117,9 @@ class CapturedSteps(Generic[B]):
         return len(self._steps)
 
     def find(self, key: Hashable) -> CapturedStep[B] | None:
-        # Where graphs can be released they hold their buffers, and a handle may be reissued.
+        """Return the captured step for this key and the calling thread, if there is one."""
+        # Release the graphs whose cache blocks are gone. They would keep the buffers allocated, and
+        # a new block may get the same handle.
         for stale, step in list(self._steps.items()) if self._capture.releases else ():
             if any(block() is None for block in step.blocks):
                 self._release(stale)
@@ -117,6 +129,7 @@ class CapturedSteps(Generic[B]):
         return found
 
     def make_room(self) -> bool:
+        """Release the oldest graph if that is needed and possible. Return whether one more fits."""
         if len(self._steps) >= self._capture.limit and self._capture.releases:
             self._release(next(iter(self._steps)))
         return len(self._steps) < self._capture.limit
@@ -126,7 +139,7 @@ class CapturedSteps(Generic[B]):
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
-        """Replay the step, or capture it, or else run it uncaptured for now."""
+        """Replay the step, or capture it if it is new. While other models are busy, just run it."""
         if not step.is_new:
             self._run(step, step.options)
             return
@@ -160,7 +173,11 @@ class CapturedSteps(Generic[B]):
             run(step.binding.io, options)
 
     def _delegates(self) -> bool:
-        """Threads come and go; all but the main one replay through one that stays."""
+        """Return whether this thread must capture and replay through the worker thread.
+
+        On some providers a graph belongs to the thread that captured it. Callers' threads come and
+        go, so all but the main thread share one that stays.
+        """
         return (
             self._capture.per_thread and threading.current_thread() is not threading.main_thread()
         )
@@ -168,3 +185,67 @@ class CapturedSteps(Generic[B]):
     def _release(self, key: Hashable) -> None:
         if not (step := self._steps.pop(key)).is_new:
             self._session.release_captured_graph(step.graph_id)
+
+
+class CapturingSession(Generic[B]):
+    """An onnxruntime session with its I/O bindings and, where possible, its captured graphs.
+
+    `Runner` and `Drafter` build on it. `captured` is None if no step will be captured.
+    """
+
+    _activity: str  # How warnings name the session's work, such as "Decoding".
+
+    def __init__(
+        self,
+        device: Device,
+        graph: GraphBytes,
+        config: SessionConfig,
+        *,
+        wants_capture: bool,
+        tuned_matmuls: bool,
+        why_uncaptured: str = "",
+        shared: Mapping[str, DeviceTensor] | None = None,
+    ) -> None:
+        """Open the session. If the graph cannot be captured, warn and open it without capture.
+
+        `why_uncaptured` is an obstacle that is known beforehand. `shared` has the initializers that
+        are already on the device.
+        """
+        capture = device.provider.capture if wants_capture else None
+        entries = device.tuned_matmul_entries(config) if tuned_matmuls else {}
+        try:
+            if capture and why_uncaptured:
+                raise ProviderError(f"Its {why_uncaptured}.")
+            self.session = device.session(graph, config, capture is not None, entries, shared)
+        except ProviderError as reason:
+            if not capture:
+                raise
+            self.session, capture = device.session(graph, config, False, entries, shared), None
+            self._warn_uncaptured(str(reason))
+        self.captured: CapturedSteps[B] | None = None
+        self._uncaptured: ort.RunOptions | None = (
+            None  # The options for a run that is not captured.
+        )
+        if capture:
+            self.captured, self._uncaptured = CapturedSteps(self.session, capture), run_options()
+        self._has_room_to_capture = True
+        self._bindings: dict[Hashable, B] = {}  # For steps that are not captured.
+
+    def close(self) -> None:
+        if self.captured is not None:
+            self.captured.close()
+        self._bindings.clear()
+        del self.session, self.captured
+
+    def _make_room_to_capture(self, captured: CapturedSteps[B]) -> bool:
+        """Return whether one more graph can be captured, and warn the first time that none can."""
+        if self._has_room_to_capture and not captured.make_room():
+            self._has_room_to_capture = False
+            self._warn_uncaptured(
+                f"The provider holds {len(captured)} graphs and cannot release any, so steps on "
+                "new buffers or shapes are not captured until the model is reloaded."
+            )
+        return self._has_room_to_capture
+
+    def _warn_uncaptured(self, reason: str) -> None:
+        warn(f"{self._activity} without graph capture, which is slower. {reason}")

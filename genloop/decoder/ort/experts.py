@@ -1,4 +1,4 @@
-"""A stand-alone QMoE node, with which a provider is made to tune its kernels for a model's experts.
+"""Runs a stand-alone QMoE node, to make a provider tune its kernels for a model's experts.
 
 How many rows an expert gets depends on the tokens, so no run of the model itself meets them all.
 """
@@ -12,6 +12,8 @@ from genloop_models.store.memos import remembered
 
 
 class SampleExperts:
+    """A session of two experts that have the same shape as the model's."""
+
     def __init__(self, device: Device, shape: ExpertShape) -> None:
         def build() -> bytes:
             from genloop_models.planning.helper_graphs import two_experts
@@ -25,7 +27,10 @@ class SampleExperts:
         self._width = shape.width
 
     def run(self, rows: int) -> None:
-        """One expert gets so many rows. The other gets one: a lone token has its own kernel."""
+        """Run one expert on so many rows.
+
+        The other expert gets one more, because a step of a single token would use another kernel.
+        """
         scores = np.array([[1, 0]] * rows + [[0, 1]], np.float16)
         x = np.zeros((1, rows + 1, self._width), np.float16)
         self._session.run(None, {"x": x, "scores": scores})

@@ -17,11 +17,12 @@ from genloop_kv import STORAGE_TYPES, Buffer, Memory
 from genloop_models.planning.plan import Output, OutputRole, Program
 
 _SAMPLED_LOGITS = 1024
-_READ_APART = "logits", "every_hidden"  # The second has rows of its own, so `Binding` holds it.
+# `every_hidden` has a row for every token, so `Binding` holds its buffer.
+_READ_APART = "logits", "every_hidden"
 
 
 class OutputBuffers:
-    """A program's outputs for a number of positions. All its steps of that size share them."""
+    """Device buffers for a graph's outputs at `rows` positions. Steps of that size share them."""
 
     def __init__(
         self,
@@ -45,16 +46,16 @@ class OutputBuffers:
         self._unread: weakref.ref[StepOutputs] | None = None
 
     def places(self) -> Iterator[tuple[Output, int, int]]:
-        """Each output, with its width and its address."""
+        """Yield each output, with its width and its address."""
         yield self._logits_output, self._logits.width, self._logits.address
         for buffer, placed in self._small:
             for output, offset in placed:
                 yield output, output.width, buffer.address + offset
 
     def prepare(self) -> None:
-        """Call this before each step that writes here."""
+        """Ready the buffers for a step, and download any earlier logits that are still wanted."""
         if self._unread and (earlier := self._unread()):
-            earlier.logits()  # They are still wanted, and are about to be overwritten.
+            earlier.logits()  # They are about to be overwritten.
         self._unread = None
         if self._fails_silently:
             # Otherwise a failed step would pass the previous step's logits off as its own.
@@ -63,7 +64,7 @@ class OutputBuffers:
             self._memory.write(logits, np.full((logits.rows, logits.width), nan))
 
     def read(self, kept: slice) -> StepOutputs:
-        """Some rows of what the step wrote."""
+        """Return the `kept` rows of the outputs. With candidates, logits are read on demand."""
         others: dict[OutputRole, NDArray[Any]] = {}
         for buffer, placed in self._small:
             words = self._memory.read(buffer)
@@ -87,7 +88,7 @@ class OutputBuffers:
         return logits
 
     def _allocate(self, outputs: list[Output]) -> tuple[Buffer, list[tuple[Output, int]]]:
-        """One buffer, and each output's offset in it."""
+        """Allocate one buffer for these outputs, and return it with each output's offset."""
         sizes = [aligned(self.rows * o.width * STORAGE_TYPES[o.dtype].itemsize) for o in outputs]
         offsets = list(accumulate(sizes, initial=0))
         buffer = self._memory.allocate(1, offsets.pop() // 4, "int32")

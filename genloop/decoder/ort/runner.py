@@ -1,4 +1,4 @@
-"""Running one graph over the cache."""
+"""Runs one decoder graph on onnxruntime, over the KV cache."""
 
 import threading
 import weakref
@@ -9,16 +9,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.media import ForwardBatch
 from genloop.decoder.ort.binding import Binding
-from genloop.decoder.ort.capture import CapturedStep, CapturedSteps, run_options
+from genloop.decoder.ort.capture import CapturedStep, CapturingSession
 from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.decoder.ort.workspace import Workspace
 from genloop.decoder.prediction import Prediction
 from genloop.providers.device import Device, SessionConfig
 from genloop.providers.memory import DeviceTensor
 from genloop_kv import Memory, View
-from genloop_models.errors import ProviderError, warn
 from genloop_models.package.weights import GraphBytes
 from genloop_models.planning.plan import Plan, Program
 
@@ -29,16 +28,14 @@ _USES_BEFORE_CAPTURE = 2  # Capturing costs several steps, so a shape must first
 _Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its rows of logits.
 
 
-def _warn_uncaptured(reason: str) -> None:
-    warn(f"Decoding without graph capture, which is slower. {reason}")
-
-
-class Runner:
+class Runner(CapturingSession[Binding]):
     """The session of one decoder graph, with the bindings and captured graphs of its steps.
 
     A step's shape and buffer addresses are its key. The first use of a key makes a `Binding`, and
     a key that keeps coming back is captured as a graph and replayed, where the provider can.
     """
+
+    _activity = "Decoding"
 
     def __init__(
         self,
@@ -51,49 +48,40 @@ class Runner:
         shared: Mapping[str, DeviceTensor],
         workspace: Workspace | None = None,
     ) -> None:
-        """`shared` has the initializers that are on the device already.
+        """Open the graph's session. `shared` has the initializers that are on the device already.
 
         A session that runs only prompts has a `workspace`.
         """
         self._lock, self._workspace = lock, workspace
         self.program, self._plan, self._device = program, plan, device
-        self.captured: CapturedSteps[Binding] | None = None
-        # A replay has no nodes to time.
-        is_captured = program.capturable and not session_config.profile_prefix
-        capture = device.provider.capture if is_captured else None
-        entries = device.tuned_matmul_entries(session_config) if program.tuned_matmuls else {}
-        try:
-            self.session = device.session(
-                graph, session_config, capture is not None, entries, shared
-            )
-        except ProviderError as reason:
-            if not capture:
-                raise
-            self.session, capture = (
-                device.session(graph, session_config, False, entries, shared),
-                None,
-            )
-            _warn_uncaptured(str(reason))
+        super().__init__(
+            device,
+            graph,
+            session_config,
+            # A replay has no nodes for the profiler to time.
+            wants_capture=program.capturable and not session_config.profile_prefix,
+            tuned_matmuls=program.tuned_matmuls,
+            shared=shared,
+        )
         if not program.outputs:  # A graph that is cut down to its cache has lost some inputs.
             taken = {entry.name for entry in self.session.get_inputs()}
             self.program = replace(
                 program, feeds=tuple(f for f in program.feeds if f.name in taken)
             )
-        self._on_host = self._host_inputs() if capture else set()
+        self._on_host = set() if self.captured is None else self._host_inputs()
         # A replay would miss any change to a value that is read on the host.
         if stale := self._on_host - {f.name for f in program.feeds if f.role == "row_count"}:
-            _warn_uncaptured(f"The provider reads {', '.join(sorted(stale))} on the host.")
-        elif capture:
-            self.captured = CapturedSteps(self.session, capture)
-        self._has_room_to_capture = True
-        self._uncaptured = run_options() if capture else None
-        self._bindings: dict[Hashable, Binding] = {}
+            self._warn_uncaptured(f"The provider reads {', '.join(sorted(stale))} on the host.")
+            self.captured = None
         self._outputs = weakref.WeakValueDictionary[int, OutputBuffers]()  # By number of rows.
 
     def run(
         self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory, kept: slice
     ) -> list[Prediction]:
-        """`kept` picks from the rows that the program gives, counted through the whole batch."""
+        """Run a step, and return predictions for the `kept` rows of the whole batch's logits.
+
+        `embedded` has the embedding graph's outputs, by role.
+        """
         batch, new = step.tokens.shape
         rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
         views = step.caches[0].views(new)
@@ -120,18 +108,12 @@ class Runner:
         return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
-        """Run a graph that has no other outputs."""
+        """Run a step of a graph whose only outputs are the cache's new rows."""
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, len(step.caches))
         binding.set_inputs(step, views, {})
         self._run_uncaptured(binding, step, views)
-
-    def close(self) -> None:
-        if self.captured is not None:
-            self.captured.close()
-        self._bindings.clear()
-        del self.session, self.captured
 
     def _run_uncaptured(self, binding: Binding, step: ForwardBatch, views: Sequence[View]) -> None:
         sized = self._workspace.sized_for(step, views) if self._workspace else None
@@ -141,20 +123,15 @@ class Runner:
     def _captured_step(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
+        """Return the captured graph for this key, or a new one if the key has recurred, or None."""
         if self.captured is None:
             return None
         if found := self.captured.find(key):
             return found
         _, new, rows = shape
         recurs = key in self._bindings and self._bindings[key].uses >= _USES_BEFORE_CAPTURE
-        if not (recurs and new == rows <= _LONGEST_CAPTURED_STEP and self._has_room_to_capture):
-            return None
-        if not self.captured.make_room():
-            self._has_room_to_capture = False
-            _warn_uncaptured(
-                f"The provider holds {len(self.captured)} graphs and cannot release any, so steps "
-                "on new buffers or shapes are not captured until the model is reloaded."
-            )
+        is_worthwhile = recurs and new == rows <= _LONGEST_CAPTURED_STEP
+        if not (is_worthwhile and self._make_room_to_capture(self.captured)):
             return None
         binding = self._new_binding(views, shape, memory)
         binding.fix_inputs_on_device({feed.name for feed in self.program.feeds} - self._on_host)
@@ -163,10 +140,13 @@ class Runner:
     def _binding(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> Binding:
-        """A binding holds addresses, not buffers, and is found only by the same addresses."""
+        """Return the binding for this key, and make it if it is new.
+
+        A binding holds addresses, not buffers, and is found only by the same addresses.
+        """
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)
-            # One with many rows of output is worth keeping only for the steps that follow it.
+            # A binding with many rows of output holds much memory, so the next new one evicts it.
             kept = [(old, kept) for old, kept in self._bindings.items() if kept.output_rows <= 32]
             self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
         binding.uses += 1
@@ -189,5 +169,6 @@ class Runner:
         return binding
 
     def _host_inputs(self) -> set[str]:
+        """Return the names of the inputs that the provider reads from the host's memory."""
         inputs = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
         return {entry.name for entry, memory in inputs if memory.name.lower().startswith("cpu")}

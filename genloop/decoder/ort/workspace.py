@@ -1,20 +1,32 @@
-"""Keeping the working memory of a session that reads prompts to what its largest step needs."""
+"""Keeps a prefill session's working memory down to what its largest step needs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import onnxruntime as ort
 
-from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.media import ForwardBatch
+from genloop.providers.device import Device, SessionConfig
 from genloop_kv import View
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Whether a session may copy the experts' scales, given what is free beside the weights.
+    """Return whether there is enough free memory for a session to prepack the experts' scales.
 
     The copy is a ninth of the experts' size. It spares transposing them in each step of a prompt.
     """
     return free_bytes is not None and 2 * free_bytes > weight_bytes
+
+
+def prompt_session_config(given: SessionConfig, device: Device, weight_bytes: int) -> SessionConfig:
+    """Return the options for a session that has a `Workspace`. Those in `given` take priority."""
+    is_roomy = has_room_for_scales(device.free_bytes(), weight_bytes)
+    return replace(
+        given,
+        session={"session.disable_prepacking": str(int(not is_roomy)), **given.session},
+        provider={"arena_extend_strategy": "kSameAsRequested", **given.provider},
+    )
 
 
 class Workspace:
@@ -26,7 +38,7 @@ class Workspace:
     """
 
     def __init__(self, arena: str) -> None:
-        """`arena` is onnxruntime's name for the device."""
+        """Manage the arena of the device that onnxruntime calls `arena`, such as "gpu:0"."""
         self._emptying = ort.RunOptions()
         self._emptying.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
         self._holds: tuple[int, ...] | None = None  # The sizes of the step that filled it.
@@ -35,7 +47,7 @@ class Workspace:
     def sized_for(
         self, step: ForwardBatch, views: Sequence[View]
     ) -> Iterator[ort.RunOptions | None]:
-        """Yields the options to run the step with."""
+        """Yield the step's run options: ones that empty the arena after it, or else None."""
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
         sizes, held = (tokens, tokens * rows, step.num_logits), self._holds
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):

@@ -13,7 +13,7 @@ from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.limits import StepLimits
-from genloop.engine.scheduling import plan_batch, plan_scoring, plan_step
+from genloop.engine.scheduling import schedule_batch, schedule_scoring, schedule_step
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import StepResult
 from genloop_kv import Cache, Full, GroupSpec, HostMemory, Pool, TensorSpec, Window
@@ -65,8 +65,8 @@ def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
         computed = []
         while sequence.prediction is None:
             before = state_of(sequence)
-            plan_scoring(sequence, limits, 5)
-            work = plan_step(sequence, limits)
+            schedule_scoring(sequence, limits, 5)
+            work = schedule_step(sequence, limits)
             assert state_of(sequence) == before
             assert not any(
                 s.start < edge < s.end for s in sequence.media for edge in (work.start, work.end)
@@ -83,7 +83,7 @@ def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
 def decoding(limits, length):
     (sequence := new_sequence(limits)).extend([0] * length)
     while sequence.prediction is None:
-        pretend_to_run(sequence, plan_step(sequence, limits))
+        pretend_to_run(sequence, schedule_step(sequence, limits))
     sequence.append(0)
     return sequence
 
@@ -91,9 +91,9 @@ def decoding(limits, length):
 def test_a_far_longer_sequence_is_left_out_of_the_batch():
     limits = limits_with(1024, batches=True)
     short = [decoding(limits, length) for length in (5, 9, 30, 40)]
-    assert len(plan_batch([*short, decoding(limits, 2000)], limits)) == 5
-    assert list(plan_batch([decoding(limits, 3000), *short], limits)) == short
-    assert plan_batch(short, limits_with(1024)) == {}
+    assert len(schedule_batch([*short, decoding(limits, 2000)], limits)) == 5
+    assert list(schedule_batch([decoding(limits, 3000), *short], limits)) == short
+    assert schedule_batch(short, limits_with(1024)) == {}
 
 
 def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
@@ -101,17 +101,17 @@ def test_a_prompts_last_token_is_batched_unless_a_checkpoint_is_due_at_it():
     answer, short, long = (decoding(limits, 5), new_sequence(limits), new_sequence(limits))
     for sequence, length in ((short, 5), (long, 9)):
         sequence.extend([0] * length)
-        work = plan_step(sequence, limits_with(16))
+        work = schedule_step(sequence, limits_with(16))
         pretend_to_run(sequence, work._replace(tokens=work.tokens[:-1]))
-    assert plan_step(long, limits).checkpoint_after
-    assert set(plan_batch([answer, short, long], limits)) == {answer, short}
+    assert schedule_step(long, limits).checkpoint_after
+    assert set(schedule_batch([answer, short, long], limits)) == {answer, short}
 
 
 def test_a_draft_ends_with_the_context_and_needs_a_step_that_can_be_undone():
     limits, draft = limits_with(1024), [1, 2, 3, 4]
-    assert plan_step(decoding(limits, 9), limits, draft).draft == draft
-    assert plan_step(decoding(limits, 9_997), limits, draft).draft == [1, 2]
-    assert not plan_step(decoding(limits, 9), limits_with(can_undo_steps=False), draft).draft
+    assert schedule_step(decoding(limits, 9), limits, draft).draft == draft
+    assert schedule_step(decoding(limits, 9_997), limits, draft).draft == [1, 2]
+    assert not schedule_step(decoding(limits, 9), limits_with(can_undo_steps=False), draft).draft
 
 
 def test_work_whose_cache_lost_rows_since_it_was_planned_is_not_run():
@@ -119,7 +119,7 @@ def test_work_whose_cache_lost_rows_since_it_was_planned_is_not_run():
     (sequence := engine.new_sequence()).extend(tokens[:-1])
     compute_pending(engine, [sequence])
     sequence.append(tokens[-1])
-    work = plan_step(sequence, engine.limits)
+    work = schedule_step(sequence, engine.limits)
     engine.release(sequence)
     assert engine.run([work]) == [StepResult(work)]
     assert_close(next_logits(engine, sequence), cold_logits(NAME, tokens))

@@ -1,8 +1,8 @@
-"""The graphs in front of a split package's decoder: token embedding and the media encoders."""
+"""Runs the graphs that feed the decoder: token embedding, and the vision and audio encoders."""
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.decoder.floats import as_float32, stored_as
-from genloop.decoder.inputs import ForwardBatch
+from genloop.decoder.media import ForwardBatch
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ModelError, ProviderError
 from genloop_models.package.media import ENCODERS, FEATURE_INPUTS, MediaKind
+from genloop_models.planning.plan import EMBEDDED, Feed
 
 _DTYPES = {"tensor(float)": "float32"} | {f"tensor({name})": name for name in STORAGE_TYPES}
 _ENCODER_INPUTS: dict[MediaKind, set[str]] = {
@@ -62,7 +63,7 @@ class Encoder:
         self._role = ENCODERS[kind]
 
     def encode(self, inputs: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
-        """One row of features for each token."""
+        """Return the features of one image or clip, with a row for each of its tokens."""
         features = as_float32(self._graph.run(inputs)[self._graph.outputs[0]])
         if not np.isfinite(features).all():
             raise ProviderError(
@@ -82,8 +83,20 @@ class Embedder:
         self._placeholders = placeholders
         self.outputs = self._graph.outputs
 
-    def embed(self, step: ForwardBatch) -> dict[str, NDArray[Any]]:
-        """`inputs_embeds` and, for models that have them, `per_layer_inputs`."""
+    def embed(self, step: ForwardBatch, feeds: Iterable[Feed]) -> dict[str, NDArray[Any]]:
+        """Return the decoder's embedding inputs by role, in the types and shapes of its `feeds`."""
+        outputs, embedded = self._run(step), {}
+        for feed in feeds:
+            if feed.role in EMBEDDED:
+                values = outputs[feed.role]
+                if values.dtype != STORAGE_TYPES[feed.dtype]:
+                    values = stored_as(values, feed.dtype)
+                shape = (*values.shape[:2], *feed.shape[2:]) if feed.shape else values.shape
+                embedded[str(feed.role)] = values.reshape(shape)
+        return embedded
+
+    def _run(self, step: ForwardBatch) -> dict[str, NDArray[Any]]:
+        """Return `inputs_embeds` and any `per_layer_inputs`, with the media's features in place."""
         taken = {kind: name for kind, name in FEATURE_INPUTS.items() if name in self._graph.inputs}
         features = {name: self._feature_rows(step, kind) for kind, name in taken.items()}
         outputs = self._graph.run({"input_ids": step.tokens, **features})
@@ -95,7 +108,10 @@ class Embedder:
         return outputs
 
     def _feature_rows(self, step: ForwardBatch, kind: MediaKind) -> NDArray[np.float32]:
-        """The graph wants a row for every placeholder. One that was sampled gets zeros."""
+        """Return a row of features for each placeholder token of this kind in the step.
+
+        A placeholder that the model itself generated has no media, and gets zeros.
+        """
         is_placeholder = (step.tokens == self._placeholders.get(kind)).ravel()
         spans = [span for span in step.media if span.kind == kind]
         if not spans:

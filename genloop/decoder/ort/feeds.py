@@ -1,65 +1,17 @@
-"""What one forward call is asked to do, and the graph inputs that follow from it."""
+"""Computes a step's small graph inputs, such as positions and masks, from their roles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from genloop.decoder.floats import stored_as
-from genloop.decoder.media import Span
+from genloop.decoder.media import ForwardBatch
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
 
-
-class Guess(NamedTuple):
-    """How the host will choose the token after a step, so that a device can guess it and go on."""
-
-    temperature: float  # 0 is greedy.
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    penalties: bytes  # Pairs of an int32 id and a float32 amount. A token's amounts add up.
-    uniforms: ArrayLike  # The random numbers that the host will use next.
-
-
-def pending_draft(count: int) -> range:
-    """Placeholders for tokens that the step's own device is to draft with the model's assistant."""
-    return range(-1, -1 - count, -1)
-
-
-def is_pending(draft: Sequence[int]) -> bool:
-    return bool(draft) and draft[0] < 0
-
-
-@dataclass(frozen=True)
-class ForwardBatch:
-    """The tokens and caches of one forward call: any tokens for one cache, or as many for several.
-
-    The caches have room reserved. Several take one token each, unless they are all empty. For
-    onnxruntime, they lie in the first slots of one block, in this order.
-    """
-
-    caches: Sequence[Cache]
-    tokens: NDArray[np.int64]  # [caches, new tokens]
-    num_logits: int  # Logits are returned for this many of the last tokens.
-    media: Sequence[Span] = ()  # The spans that lie within the tokens.
-    padding: int = 0  # Filler tokens still to be added after them. The caches have room for these.
-    trailing: int = 0  # Filler tokens that were added, and for which no logits are wanted.
-    # For an MTP head, a row for each token. For a pending draft, the row that it starts from.
-    target_hidden: NDArray[Any] | None = None
-    sequence_length: int = 0  # Of the whole sequence, of which this step may be only a chunk.
-    guesses: Sequence[Guess] = ()  # One for each cache lets a device start on what follows.
-
-    @property
-    def images(self) -> list[Span]:
-        return [span for span in self.media if span.kind == "image"]
-
-
-# These depend only on a step's shape, so a binding fills them once. A step with media is the
-# exception, and gets a binding to itself.
+# Inputs with these roles depend only on a step's shape, so a binding fills them once. A step with
+# media is the exception, and gets a binding to itself.
 CONSTANT_ROLES = (
     "logit_rows",
     "row_numbers",
@@ -71,10 +23,13 @@ CONSTANT_ROLES = (
 
 
 def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) -> ArrayLike:
-    """An input's value. `frozen` says that values read on the host must suit later steps too.
+    """Return the value of one graph input for this step.
+
+    `frozen` is for a captured graph, whose values that are read on the host must suit later steps
+    too.
 
     Small values are plain lists, because NumPy calls are slow just after a model has run, when the
-    processor's caches are cold.
+    CPU's caches are cold.
     """
     (batch, new), length = step.tokens.shape, step.caches[0].length
     match feed.role:
@@ -134,13 +89,14 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
         "use_cache_branch": length > 0,
         "write_indices": length,
         "nonpad_kv_seqlen": length + new,
-        # It is negative after filler or a draft, which must not count towards the length.
+        # It is negative with padding or a draft, which must not count towards the length.
         "tokens_to_come": step.sequence_length - length - new,
     }
     return np.full((1,) * len(feed.shape), single[feed.role])
 
 
 def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
+    """Return the step's position ids. Past a RoPE threshold, they index the second RoPE table."""
     first, new = cache.length, step.tokens.shape[1]
     if feed.rope_threshold and max(step.sequence_length, first + new) > feed.rope_threshold:
         first += feed.rope_threshold
@@ -148,12 +104,13 @@ def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
 
 
 def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list[int]]]:
-    """[batch, new, 1]: the buffer row of each new token."""
+    """Return the cache row of each new token, plus `offset`, in the shape [batch, new, 1]."""
     firsts = (cache.rows(feed.group) + offset for cache in step.caches)
     return [[[row] for row in range(first, first + step.tokens.shape[1])] for first in firsts]
 
 
 def _visible_edge(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
+    """Return the first or last cache row that each new token may attend to, by the feed's role."""
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:
         first = image.start - cache.length + cache.rows(feed.group)
