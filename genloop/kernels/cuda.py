@@ -11,9 +11,11 @@ import numpy as np
 from cuda.bindings import driver, nvrtc
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
+from genloop.kernels.placement import spreading_bytes
 from genloop.kernels.shapes import Settings
 
-_HOPPER = 90
+_HOPPER = 90  # From this architecture on, a kernel can start before the previous one has ended.
+_ATTRIBUTE = driver.CUfunction_attribute
 # Only the source's own `fmaf` fuses, so that an expression rounds alike wherever it is inlined.
 _OPTIONS = "--fmad=false", "-std=c++17", "-default-device"
 
@@ -71,8 +73,11 @@ class CudaGpu:
             kind = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(driver.cuDeviceGetAttribute(kind, device)))
 
-        sizes = fact("MULTIPROCESSOR_COUNT"), fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.shapes = {"default": Settings(*sizes)}
+        self._multiprocessors = fact("MULTIPROCESSOR_COUNT")
+        self._shared_capacity = fact("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+        self._reserved_shared_bytes = fact("RESERVED_SHARED_MEMORY_PER_BLOCK")
+        most_shared_bytes = fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.shapes = {"default": Settings(self._multiprocessors, most_shared_bytes)}
         major, minor = fact("COMPUTE_CAPABILITY_MAJOR"), fact("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._stream = self._new_stream()
@@ -114,19 +119,15 @@ class CudaGpu:
         self._launch(launch, self._stream, starts_early=False)
 
     def record(self, launches: Sequence[Launch]) -> Any:
-        # All take the largest share of shared memory. With different ones they could not overlap.
-        attributes = driver.CUfunction_attribute
-        for function, nbytes in {int(own.kernel[0]): own.shared_bytes for own in launches}.items():
-            for attribute, value in (
-                (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
-                (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes),
-            ):
-                self._call(driver.cuFuncSetAttribute, driver.CUfunction(function), attribute, value)
+        if starts_early := self._architecture >= _HOPPER:
+            launches = self._spread(launches)
+        for function, nbytes in {(int(own.kernel[0]), own.shared_bytes) for own in launches}:
+            self._allow_shared_memory(driver.CUfunction(function), nbytes)
         stream, mode = self._new_stream(), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call(driver.cuStreamBeginCapture, stream.value, mode)
         try:
             for launch in launches:
-                self._launch(launch, stream, starts_early=self._architecture >= _HOPPER)
+                self._launch(launch, stream, starts_early)
         finally:
             ended = driver.cuStreamEndCapture(stream.value)
         graph = self._own(_checked(ended), driver.cuGraphDestroy)
@@ -147,6 +148,31 @@ class CudaGpu:
 
     def seconds_between(self, first: Any, last: Any) -> float:
         return float(self._call(driver.cuEventElapsedTime, first.value, last.value)) / 1000
+
+    def _spread(self, launches: Sequence[Launch]) -> list[Launch]:
+        """Return the launches with the extra shared memory that `placement.py` explains."""
+        totals = [self._fixed_shared_bytes(own) + own.shared_bytes for own in launches]
+        blocks = [own.blocks for own in launches]
+        extras = spreading_bytes(blocks, totals, self._multiprocessors, self._shared_capacity)
+        return [
+            own._replace(shared_bytes=own.shared_bytes + extra)
+            for own, extra in zip(launches, extras, strict=True)
+        ]
+
+    def _fixed_shared_bytes(self, launch: Launch) -> int:
+        """Return a block's shared memory besides the dynamic: the kernel's, and the driver's."""
+        static = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        declared = self._call(driver.cuFuncGetAttribute, static, launch.kernel[0])
+        return int(declared) + self._reserved_shared_bytes
+
+    def _allow_shared_memory(self, function: Any, nbytes: int) -> None:
+        """Raise a kernel's limit on dynamic shared memory to at least `nbytes`."""
+        limit = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if nbytes > self._call(driver.cuFuncGetAttribute, limit, function):
+            self._call(driver.cuFuncSetAttribute, function, limit, nbytes)
+        # Kernels that split the L1 cache and shared memory differently could not overlap.
+        carveout = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        self._call(driver.cuFuncSetAttribute, function, carveout, 100)
 
     def _launch(self, launch: Launch, stream: _Handle, starts_early: bool) -> None:
         config = driver.CUlaunchConfig()

@@ -32,6 +32,7 @@ from genloop.kernels.shapes import Settings, ceiling
 from genloop_models.planning.step_program import Heads, Matmul, Matrix
 
 _MOST_CHUNKS = 6  # That a prologue holds in its registers, unless a norm needs more.
+_SMALL_MATRIX_BYTES = 20 << 20  # Smaller ones leave the L2 cache first: see `copy_ahead`.
 _INTERLEAVES = {"interleaved4": 4, "interleaved8": 2}
 
 
@@ -217,6 +218,7 @@ class KernelWriter:
             SUMS=bool(routing and routing.sums),
             NAMES_ROWS=node.row_ids is not None,
             CHOICES_PITCH=task.choices.pitch if task.choices else 0,
+            EVICTS_FIRST=self._bytes_read(task) // apart < _SMALL_MATRIX_BYTES,
             TOKENS=together,
             INLINE=isinstance(source, Expression),
             CHUNKS=chunks,

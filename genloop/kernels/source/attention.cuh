@@ -178,14 +178,16 @@ template <class Job> struct Attention {
 
     float sums[EACH / 2][4] = {}, top = -1e38f, mass = 0;
     for (int first = start;; first += STRIDE) {
-      // Warps share out the heads to compute: the queries at first, and the step's rows in this tile.
-      const int queries = first == start ? heads : 0, from = max(first, first_fresh), rows = min(visible.end - first, TILE);
-      NO_UNROLL for (int i = warp(); i < queries + 2 * max(first + rows - from, 0); i += WARPS) {
-        const int position = from + (i - queries) / 2, source = index - (token.position - position);
+      // Each warp prepares one head: the step's own keys and values in this tile, and in the first
+      // tile the queries. Queries go last, so that a second round finds its code and gains cached.
+      const int from = max(first, first_fresh), rows = min(visible.end - first, TILE);
+      const int fresh_heads = Job::WRITES ? 2 * max(first + rows - from, 0) : 0;
+      NO_UNROLL for (int i = warp(); i < fresh_heads + (first == start ? heads : 0); i += WARPS) {
+        const int position = from + i / 2, source = index - (token.position - position), query = i - fresh_heads;
         const bool writes = source == index && set == 0;
-        if (i < queries) prepare<typename Job::Queries>(arguments.queries, index, first_head + i, shared.queries[i], nullptr);
+        if (query >= 0) prepare<typename Job::Queries>(arguments.queries, index, first_head + query, shared.queries[query], nullptr);
         else if (!Job::WRITES) break;
-        else if ((i - queries) % 2 == 0) prepare<typename Job::Keys>(arguments.keys, source, kv_head, shared.keys[position - first], writes ? cached_keys + position * SIZE : nullptr);
+        else if (i % 2 == 0) prepare<typename Job::Keys>(arguments.keys, source, kv_head, shared.keys[position - first], writes ? cached_keys + position * SIZE : nullptr);
         else prepare<typename Job::Values>(arguments.values, source, kv_head, shared.values[position - first], writes ? cached_values + position * SIZE : nullptr);
       }
       if (first == start) wait_for_previous();

@@ -50,8 +50,6 @@ template <class Job> struct Matmul {
   // So each warp first sums TURNS_ALONE units.
   static constexpr bool IS_SHORT = Job::TURNS_ALONE == 0;
 
-  static constexpr bool IS_SMALL = 16ll * TILES * SLOTS * ROW_BYTES < 20 << 20;  // See `copy_ahead`.
-
   struct Shared {
     NormSums<Job::NORMS> norms;
     Routing<Job::EXPERTS ? Job::EXPERTS : 1, Job::CHOSEN> routing;
@@ -91,7 +89,7 @@ template <class Job> struct Matmul {
       UNROLL for (int line = 0; line < LINES; line++) UNROLL for (int i = 0; i < 2; i++) {
         constexpr int LAST_BYTES = LAST_PIECES * Line::PIECE_BYTES;
         if (128 * line + 128 <= LAST_BYTES || part < PARTS - 1 || 128 * line + 16 * sixteen < LAST_BYTES)
-          copy_ahead<16, IS_SMALL>(shared_at<u8>(stage + Line::offset(row + 4 * i, sixteen), line * sizeof(Line) + half * 8 * 128),
+          copy_ahead<16, Job::EVICTS_FIRST>(shared_at<u8>(stage + Line::offset(row + 4 * i, sixteen), line * sizeof(Line) + half * 8 * 128),
                          values + i * apart * ROW_BYTES + line * 128 * INTERLEAVE);
       }
     }
@@ -111,7 +109,7 @@ template <class Job> struct Matmul {
       if (line < LINES && start < PITCH) {
         u8* const to = shared_at<u8>(stage + (OFFSETS ? Line::offsets_offset(lane() % 16) : Line::scales_offset(lane() % 16)) + line * sizeof(Line) + own % BYTES);
         if constexpr (EACH == 1) *to = stored[start];
-        else copy_ahead<EACH, IS_SMALL>(to, stored + start);
+        else copy_ahead<EACH, Job::EVICTS_FIRST>(to, stored + start);
       }
     }
   }
