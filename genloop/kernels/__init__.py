@@ -1,5 +1,5 @@
-"""genloop's own decode kernels: their source, and turning a step program into launches of them.
+"""genloop's own decode kernels: their source, and the code that turns a step program into launches.
 
 `schedule` decides which launch computes what, `jobs` writes each launch's kernel from the templates
-in `source/`, and `library` compiles them. `gpu` is the little that they need of a driver.
+in `source/`, and `library` compiles them. `gpu` is their interface to a GPU's driver.
 """

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the driver and NVRTC."""
+"""Runs the fused kernels on an NVIDIA GPU, through its driver and NVRTC."""
 
 import ctypes
 import weakref
@@ -16,7 +16,7 @@ from genloop.kernels.shapes import Settings
 
 _HOPPER = 90  # From this architecture on, a kernel can start before the previous one has ended.
 _ATTRIBUTE = driver.CUfunction_attribute
-# Only the source's own `fmaf` fuses, so that an expression rounds alike wherever it is inlined.
+# The compiler forms no FMAs by itself, so an expression rounds alike wherever it is inlined.
 _OPTIONS = "--fmad=false", "-std=c++17", "-default-device"
 
 
@@ -30,7 +30,7 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
 
 
 def compile_for(architecture: int, source: str, *options: str) -> tuple[bytes, str]:
-    """The machine code and the compiler's log. This needs no GPU."""
+    """Compile with NVRTC, which needs no GPU. Return the machine code and the compiler's log."""
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"genloop.cu", 0, [], []))
     try:
         flags = [flag.encode() for flag in (f"-arch=sm_{architecture}", *_OPTIONS, *options)]
@@ -48,7 +48,7 @@ def compile_for(architecture: int, source: str, *options: str) -> tuple[bytes, s
 
 
 class _Handle:
-    """Something of the driver's, which is released when the last reference to this goes."""
+    """Owns a driver resource, and releases it when this object is collected."""
 
     def __init__(self, value: Any, context: Any, release: Callable[[Any], object]) -> None:
         self.value = value
@@ -56,13 +56,13 @@ class _Handle:
 
 
 def _release(value: Any, context: Any, release: Callable[[Any], object]) -> None:
-    with suppress(Exception):  # As in a forked child, which has no context.
+    with suppress(Exception):  # This fails in a forked child, which has no context.
         driver.cuCtxSetCurrent(context)
         release(value)
 
 
 class CudaGpu:
-    """It shares the device's primary context with onnxruntime."""
+    """Implements `Gpu` for CUDA, in the device's primary context, which onnxruntime uses too."""
 
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))

@@ -1,4 +1,4 @@
-"""Writing C++ for a kernel's arguments, its expressions over vectors, and its epilogues."""
+"""Generates the C++ for a kernel's arguments, its vector expressions and its epilogues."""
 
 import struct
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ from genloop_models.planning.step_program import (
 
 # What a kernel is given: an address that is found when the model is loaded, or a word as it is.
 Argument = Weight | Place | Buffer | int
-# Every kernel's first arguments: the step, and what is carried.
+# Every kernel starts with two arguments: the addresses of the `Step` and of the `Carried` state.
 FIXED_ARGUMENTS = 2
 
 
 class Arguments:
-    """All that differs between layers is an argument, so that like layers share a kernel."""
+    """Collects a kernel's arguments. Weights and scalars are arguments, so layers share kernels."""
 
     def __init__(self, logits: Buffer) -> None:
         self.values: list[Argument] = []
@@ -56,7 +56,7 @@ def literal(value: float) -> str:
 
 
 def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
-    """How many of its norms need the whole vector."""
+    """Count the expression's norms that reduce over the whole vector, and so need a barrier."""
     computed = (nodes[index] for index in expression.computes)
     return sum(isinstance(node, Norm) and node.size == node.width for node in computed)
 
@@ -64,7 +64,7 @@ def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
 def write_expression(
     expression: Expression, nodes: Sequence[Node], arguments: Arguments
 ) -> tuple[list[str], str]:
-    """Statements over a `span` and its `norms`, and the name of their result."""
+    """Return C++ statements that compute the expression, and the variable that holds its value."""
     names = {index: f"v{n}" for n, index in enumerate([*expression.reads, *expression.computes])}
     # Constants are loaded while the previous kernel runs. The other loads then wait together.
     constants, loads, others, norms = list[str](), list[str](), list[str](), 0
@@ -128,7 +128,7 @@ def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
 def write_epilogue(
     root: int, parts: Sequence[Part], nodes: Sequence[Node], arguments: Arguments
 ) -> list[str]:
-    """Statements that return output `n`, from the sums `a` and `b` of its parts."""
+    """Return C++ statements that compute a matmul's output `n` from its row sums `a` and `b`."""
     lines: list[str] = []
     names = dict(zip(parts, "ab", strict=False))
 

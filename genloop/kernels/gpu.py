@@ -1,4 +1,4 @@
-"""What the fused kernels need of a GPU's driver and compiler."""
+"""The interface through which the fused kernels use a GPU's driver and compiler."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -18,7 +18,7 @@ class KernelError(ProviderError):
 
 class Allocation(NamedTuple):
     address: int
-    owner: object  # The memory is freed when the last reference to this goes.
+    owner: object  # The memory is freed when this object is collected.
 
 
 class Launch(NamedTuple):
@@ -30,42 +30,45 @@ class Launch(NamedTuple):
 
 
 class Gpu(Protocol):
-    """One device, with one stream. All that is launched runs in order, without being waited for.
+    """One device with one stream, on which launches run in order and asynchronously.
 
     Failures raise KernelError, or MemoryError.
     """
 
-    # The settings that suit it, by name. The first is used, unless a trial has chosen another.
+    # Launch settings that suit the device, by name. The first is the default.
     shapes: dict[str, Settings]
 
     @property
     def compiler(self) -> str:
-        """The compiler's version and target. Its output is cached under this name."""
+        """The compiler's version and target, which are part of the kernel cache's key."""
 
     def compile(self, source: str) -> bytes:
-        """Several threads may call this at once."""
+        """Compile C++ source to machine code. Several threads may call this at once."""
 
     def load(self, image: bytes, names: Sequence[str]) -> list[Any]: ...
 
     def allocate(self, nbytes: int) -> Allocation: ...
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        """Zeroed host memory, which kernels can read and write at the array's own address."""
+        """Allocate zeroed host memory that kernels can use at the array's own address."""
 
     def read(self, address: int, into: Bytes) -> None:
-        """Copy to pinned memory at once, without waiting for the stream."""
+        """Copy device memory to pinned memory now, without waiting for the stream."""
 
     def launch(self, launch: Launch) -> None: ...
 
     def record(self, launches: Sequence[Launch]) -> Any:
-        """What `replay` takes. Each kernel may start early, as `wait_for_previous` describes."""
+        """Return a graph of these launches, for `replay`.
+
+        Each kernel may start before the previous one has ended: see `source/platform.cuh`.
+        """
 
     def replay(self, graph: Any) -> None: ...
 
     def new_event(self) -> Any: ...
 
     def mark(self, event: Any) -> None:
-        """The event happens when all that has been launched so far is done."""
+        """Record an event that fires when everything launched so far has finished."""
 
     def wait(self, event: Any) -> None: ...
 

@@ -1,4 +1,4 @@
-"""An AMD GPU of RDNA 3, 3.5 or 4, through HIP's runtime and hipRTC."""
+"""Runs the fused kernels on an AMD GPU of RDNA 3, 3.5 or 4, through HIP and hipRTC."""
 
 import ctypes
 import os
@@ -19,19 +19,19 @@ from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
 from genloop.kernels.hip_library import INFERRED_DIRECTION, HipLibrary, open_compiler
 from genloop.kernels.shapes import Settings
 
-# Only the source's own `fmaf` fuses, so that an expression rounds alike wherever it is inlined.
+# The compiler forms no FMAs by itself, so an expression rounds alike wherever it is inlined.
 _OPTIONS = "-std=c++17", "-O3", "-ffp-contract=off"
 _NON_BLOCKING = 1  # A stream that neither waits for the default one nor delays it.
 _MAPPED_AND_COHERENT = 0x2 | 0x40000000
 
 
 def has_kernels(architecture: str) -> bool:
-    """Whether its waves have 32 lanes, and it has the dot products that the kernels use."""
+    """Return whether this GPU has the 32-lane waves and dot instructions that the kernels need."""
     return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
 
 
 def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, Settings]:
-    """The settings that are worth timing on a device, by name. The first is the likeliest.
+    """Return the launch settings that are worth timing, by name, with the best guess first.
 
     RDNA has no asynchronous copy, so a wave waits for each of its loads, and only other waves hide
     that wait. A warp therefore has one stage, and a multiprocessor has several blocks, whose shared
@@ -57,7 +57,7 @@ def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, Settings
 def compile_for(
     compiler: HipLibrary, architecture: str, source: str, *options: str
 ) -> tuple[bytes, str]:
-    """The code object and the compiler's log. This needs no GPU.
+    """Compile with hipRTC, which needs no GPU. Return the code object and the compiler's log.
 
     A target that the compiler does not know can end the process.
     """
@@ -87,7 +87,7 @@ def compile_for(
 
 
 class Handle:
-    """Something of the runtime's, which is released when the last reference to this goes."""
+    """Owns a HIP resource, and releases it when this object is collected."""
 
     def __init__(self, hip: HipLibrary, value: int, release: str) -> None:
         self.value = value
@@ -106,7 +106,7 @@ def allocate(hip: HipLibrary, nbytes: int) -> Allocation:
 
 
 class HipGpu:
-    """HIP's device 0, on which the provider computes too.
+    """Implements `Gpu` for HIP's device 0, which is the device that the provider uses too.
 
     Launches are not recorded as a graph. That would save the device under a tenth of each launch,
     and AMD's own trial of graph capture crashed on Windows.
@@ -131,7 +131,7 @@ class HipGpu:
 
     @property
     def driver(self) -> str:
-        """Changes when the driver is updated, though HIP itself may come with the provider."""
+        """A text that changes when the system's GPU driver is updated, even if HIP does not."""
         stamps: list[object] = [self._hip.call("hipDriverGetVersion"), platform.release()]
         with suppress(OSError):
             if sys.platform == "win32":  # The driver installs its own copy of HIP here.

@@ -1,4 +1,4 @@
-"""Finding HIP's runtime and its compiler, hipRTC, and calling them.
+"""Finds HIP's runtime library and its compiler, hipRTC, and calls them.
 
 hip-python is the binding where it is installed. It has no wheel for Windows, so the same calls can
 also go through ctypes. Device ids are HIP's own, and handles and addresses are integers.
@@ -82,13 +82,13 @@ class HipDevice:
 
 
 class HipLibrary:
-    """One of the two libraries, through ctypes. Failures raise KernelError, or MemoryError."""
+    """Calls HIP's runtime or hipRTC through ctypes. Failures raise KernelError or MemoryError."""
 
     def __init__(self, path: str) -> None:
         self.path = path
 
     def call(self, function: str, *arguments: object) -> Any:
-        """The function's result, or a list of them unless there is just one."""
+        """Call a function, and return its one output parameter, or else a list of them."""
         status, *results = self._attempt(function, *arguments)
         self.check(function, status)
         return results[0] if len(results) == 1 else results
@@ -119,9 +119,9 @@ class HipLibrary:
 
     @cached_property
     def launch_kernel(self) -> Callable[..., int]:
-        """hipModuleLaunchKernel. It keeps the interpreter's lock, which hip-python's would not.
+        """The function hipModuleLaunchKernel, bound so that a call does not release the GIL.
 
-        A step has hundreds of launches, and after each it could wait 5 ms for a busy thread.
+        A step has hundreds of launches, and each could then wait 5 ms to get the GIL back.
         """
         function = ctypes.PyDLL(self.path).hipModuleLaunchKernel
         function.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
@@ -132,7 +132,7 @@ class HipLibrary:
         return ctypes.CDLL(self.path)
 
     def _attempt(self, function: str, *arguments: Any) -> tuple[Any, ...]:
-        """The status, and then the results."""
+        """Call a function, and return its status followed by its output parameters."""
         kinds, given = _PARAMETERS[function], iter(arguments)
         values = [kind._type_() if kind in _RESULTS else next(given) for kind in kinds]
         try:
@@ -149,7 +149,7 @@ class HipLibrary:
 
 
 class _HipPython(HipLibrary):
-    """The runtime through hip-python, 7.x or 10.x."""
+    """Calls HIP's runtime through the hip-python package, version 7.x or 10.x."""
 
     def __init__(self, bindings: Any) -> None:
         super().__init__("libamdhip64.so")  # The name that it opens.
@@ -182,7 +182,7 @@ class _HipPython(HipLibrary):
 
 
 def open_runtime(provider_folder: Path | None) -> HipLibrary:
-    """The runtime that the provider in this folder uses. A second copy could not share memory."""
+    """Open the same HIP runtime as the provider, since a second copy could not share its memory."""
     if not any(_files("amdhip64", provider_folder)):
         # Without a ROCm that suits it, hip-python imports but cannot be called.
         with suppress(ImportError, KernelError):
@@ -212,7 +212,7 @@ def _open(name: Name, provider_folder: Path | None) -> HipLibrary:
 
 
 def _files(name: Name, folder: Path | None) -> Iterator[str]:
-    """Newest first. On Windows a name has a version, as in amdhip64_7.dll and hiprtc0715.dll."""
+    """Yield the library's files in a folder, newest first, such as amdhip64_7.dll on Windows."""
     pattern = f"{name}[_0-9]*.dll" if sys.platform == "win32" else f"lib{name}.so*"
     with suppress(OSError):
         yield from sorted(map(str, folder.absolute().glob(pattern) if folder else ()), reverse=True)

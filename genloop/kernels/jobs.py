@@ -1,4 +1,4 @@
-"""Writing the kernel of one launch: for each task, a job that fills in a template of `source/`."""
+"""Generates one launch's kernel. Each task becomes a job: an instance of a `source/` template."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -31,24 +31,24 @@ from genloop.kernels.schedule import (
 from genloop.kernels.shapes import Settings, ceiling
 from genloop_models.planning.step_program import Heads, Matmul, Matrix
 
-_MOST_CHUNKS = 6  # That a prologue holds in its registers, unless a norm needs more.
+_MOST_CHUNKS = 6  # A prologue holds this many chunks in registers, unless a norm needs more.
 _SMALL_MATRIX_BYTES = 20 << 20  # Smaller ones leave the L2 cache first: see `copy_ahead`.
 _INTERLEAVES = {"interleaved4": 4, "interleaved8": 2}
 
 
 class Kernel(NamedTuple):
-    name: str  # A hash of its source.
+    name: str  # It ends in a hash of the source.
     source: str
     blocks: int
     shared_bytes: int  # Of dynamic shared memory.
-    arguments: list[Argument]  # After the fixed ones.
+    arguments: list[Argument]  # These follow the two fixed arguments.
 
 
 class _Job(NamedTuple):
     template: str
-    members: str  # Of the struct that the template is given.
+    members: str  # The C++ members of the struct that is the template's parameter.
     blocks: int
-    arguments: str  # Of the template's `run`, after its shared memory, its block and the step.
+    arguments: str  # The C++ arguments of the template's `run`, after the first three.
     shared_bytes: int = 0
 
 
@@ -76,7 +76,7 @@ class KernelWriter:
         self._arguments = Arguments(schedule.logits.buffer)
 
     def write(self, tasks: Sequence[Task]) -> Kernel:
-        """The jobs take consecutive blocks. Matmuls share what is left of the device by size."""
+        """Return the kernel for these tasks. Matmuls share the GPU's blocks according to size."""
         self._arguments = Arguments(self._schedule.logits.buffer)
         jobs = [self._small_job(task) for task in tasks if not isinstance(task, MatmulTask)]
         sizes = {task: self._bytes_read(task) for task in tasks if isinstance(task, MatmulTask)}
@@ -140,7 +140,7 @@ class KernelWriter:
         return self._ranking(task)
 
     def _chunks(self, expression: Expression, otherwise: int) -> int:
-        """How many chunks are computed at once."""
+        """Return how many chunks of the vector a block computes at once: all, if it has a norm."""
         whole = ceiling(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if norms_in(expression, self._nodes) else min(whole, otherwise)
 
@@ -264,7 +264,7 @@ class KernelWriter:
         )
 
     def _partials(self, task: AttentionTask) -> str:
-        """The addresses of the partial sums and of the masses, which lie in one buffer."""
+        """Size the buffer for attention's partial results, and return C++ pointers into it."""
         node = task.node
         count = node.width // node.head_size * shapes.attention_shape(self._settings, node).splits
         task.partials.row_bytes = 4 * count * (node.head_size + 2)
@@ -326,17 +326,17 @@ class KernelWriter:
         return _Job("Merge", self._attention_members(task.attention), blocks, given)
 
     def _shortlist_members(self, task: ShortlistTask) -> str:
-        hands, kept = shapes.shortlist_shape(task.width, task.count)
-        task.kept.row_bytes = 8 * hands * kept
+        searchers, kept = shapes.shortlist_shape(task.width, task.count)
+        task.kept.row_bytes = 8 * searchers * kept
         sizes = {"WIDTH": task.width, "PITCH": task.source.pitch, "COUNT": task.count}
-        return _members(None, **sizes, HANDS=hands, KEPT=kept)
+        return _members(None, **sizes, SEARCHERS=searchers, KEPT=kept)
 
     def _shortlist(self, task: ShortlistTask) -> _Job:
-        hands, _ = shapes.shortlist_shape(task.width, task.count)
+        searchers, _ = shapes.shortlist_shape(task.width, task.count)
         given = (
             f"{self._arguments.pointer(task.source)}, {self._arguments.pointer(task.kept, 'u64')}"
         )
-        blocks = self._tokens * ceiling(hands, self._settings.warps)
+        blocks = self._tokens * ceiling(searchers, self._settings.warps)
         return _Job("Shortlist", self._shortlist_members(task), blocks, given)
 
     def _ranking(self, task: RankingTask) -> _Job:

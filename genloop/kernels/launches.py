@@ -1,4 +1,4 @@
-"""One program's launches for one size of step, from their sources to their addresses."""
+"""Builds the launches that run one step program for one number of tokens."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ def aligned(nbytes: int) -> int:
 
 
 class Launches:
+    """The kernels of one step, in order, and the layout of the workspace that they share."""
+
     def __init__(
         self,
         program: StepProgram,
@@ -32,7 +34,7 @@ class Launches:
         self._schedule = Schedule(program, tokens, 0 if is_assistant else CANDIDATES)
         writer = KernelWriter(self._schedule, settings, records)
         self.kernels = [writer.write(tasks) for tasks in self._schedule.launches]
-        self.logits = self._schedule.logits  # Its buffer is the one that the step names.
+        self.logits = self._schedule.logits  # Each step supplies this buffer's address.
         self._offsets, self.workspace_bytes = self._lay_out()
 
     def bound(
@@ -43,7 +45,7 @@ class Launches:
         step: int,
         carried: int,
     ) -> list[Launch]:
-        """The arguments after `kernels` are addresses."""
+        """Return the launches, given the loaded kernels and the device addresses that they use."""
 
         def word(argument: Argument) -> int:
             match argument:
@@ -67,7 +69,7 @@ class Launches:
         ]
 
     def _lay_out(self) -> tuple[dict[Buffer, int], int]:
-        """Buffers of one size take turns, once nothing reads the earlier one."""
+        """Return each buffer's offset, and the workspace's size. Dead buffers are reused."""
         offsets, end = dict[Buffer, int](), 0
         holders = defaultdict[int, list[Buffer]](list)
         for buffer in sorted(self._schedule.buffers, key=lambda buffer: buffer.first):

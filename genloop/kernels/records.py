@@ -1,4 +1,4 @@
-"""The layouts of `source/step.cuh`, as NumPy types, for one model."""
+"""Mirrors the structs of `source/step.cuh` as NumPy types, so that the host can fill them in."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from genloop_models.planning.assistant.plan import KEPT_DRAFTS
 
 MOST_TOKENS = 8  # In one pass through the kernels.
 CANDIDATES = 128
-GUESSED_DRAWS = 10  # Random numbers that a guess may use.
+GUESSED_DRAWS = 10  # The device may use this many random numbers to guess the next token.
 MOST_PENALTIES = 16384
 
 C_TYPES = {
@@ -34,13 +34,15 @@ RESULT = np.dtype(
 
 @dataclass(frozen=True)
 class Records:
+    """The struct layouts for one model, which depend on its cache and its hidden state."""
+
     group_tensors: tuple[int, ...]  # How many cache tensors each group has.
     hidden_dtype: str = "float16"
     hidden_width: int = 8
 
     @property
     def definitions(self) -> str:
-        """What `step.cuh` expects to have been defined."""
+        """The C++ constants and types that must be defined before `step.cuh`."""
         numbers = {
             "GROUPS": len(self.group_tensors),
             "TENSORS": sum(self.group_tensors),

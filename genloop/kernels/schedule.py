@@ -1,9 +1,9 @@
-"""Deciding which launch computes each node of a step program, and what passes through memory.
+"""Decides which launch computes each node of a step program, and which values go through memory.
 
 Matmuls, attention and searches are tasks. Each goes in the earliest launch at which its inputs
 exist, so independent ones share a launch. Elementwise functions of a matmul's result become its
-epilogue. All other work on vectors is an `Expression`, which the matmul that reads it computes
-first. What later launches need of an expression, such as the residual stream, is stored in passing.
+epilogue. All other work on vectors is an `Expression`, which a matmul computes as its prologue.
+If later launches need a value of that expression, such as the residual, the prologue stores it too.
 """
 
 from collections import defaultdict
@@ -31,7 +31,7 @@ _PIECE, _PIECE_BYTES = 32, 72
 
 @dataclass(eq=False)
 class Buffer:
-    """Device memory with a row for each token. Others may have it before and after its launches."""
+    """Workspace memory with a row for each token, live from launch `first` to launch `last`."""
 
     row_bytes: int
     first: int  # The launch that writes it.
@@ -39,7 +39,7 @@ class Buffer:
 
 
 class Place(NamedTuple):
-    """Where a vector of floats is."""
+    """The location of a vector of floats: a buffer, and an offset within each token's row."""
 
     buffer: Buffer
     start: int = 0
@@ -50,32 +50,33 @@ class Place(NamedTuple):
 
     @property
     def ready(self) -> int:
-        """The first launch that can read it."""
+        """The index of the first launch that can read the vector."""
         return self.buffer.first + 1
 
 
 @dataclass(eq=False)
 class Expression:
-    """Nodes that one block computes in its registers."""
+    """A group of elementwise and norm nodes that a block computes in its registers."""
 
     root: int
     launch: int
     reads: dict[int, Place] = field(default_factory=dict)
     computes: list[int] = field(default_factory=list)  # In order.
-    keeps: dict[int, Place] = field(default_factory=dict)  # Later launches add to this.
+    keeps: dict[int, Place] = field(default_factory=dict)  # Values stored for later launches.
 
 
 @dataclass(eq=False)
 class VectorTask:
+    """Computes an expression in blocks of its own, and not as a matmul's prologue."""
+
     expression: Expression
-    # Where its root goes, besides any place that the expression keeps it in: a matmul's input in
-    # a buffer (with whether the tokens are multiplied together), or the
-    # hidden state of a model or of an assistant.
+    # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
+    # the input's buffer, the matrix, and whether one block multiplies all the tokens.
     target: tuple[Buffer, Matrix, bool] | Literal["hidden", "drafters_hidden"] | None = None
 
 
 class Part(NamedTuple):
-    """A run of a matmul's outputs."""
+    """A matmul node's consecutive outputs, from the index `start` on."""
 
     node: int
     start: int
@@ -108,7 +109,7 @@ class ShortlistTask:
     source: Place
     width: int
     count: int
-    kept: Buffer  # Likewise.
+    kept: Buffer  # Its size, too, is set once the blocks are counted.
 
 
 @dataclass(eq=False)
@@ -122,12 +123,15 @@ Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | Ran
 
 
 def input_bytes(width: int, matrix: Matrix) -> int:
-    """Room for one token's `Inputs`, as `source/inputs.cuh` has them."""
+    """Return the size of one token's matmul input, as `source/inputs.cuh` stores it."""
     return (-(-width // (2 * _PIECE)) * 2 + 32) * _PIECE_BYTES if matrix.bits else 4 * width
 
 
 class Schedule:
-    """The launches of a program for so many tokens. `candidates` is 0 for an assistant."""
+    """Assigns a program's nodes to tasks, and the tasks to launches, for a number of tokens.
+
+    `candidates` is how many top tokens to report, or 0 for an assistant, which reports one draft.
+    """
 
     def __init__(self, program: StepProgram, tokens: int, candidates: int) -> None:
         self.nodes, self.tokens = program.nodes, tokens
@@ -161,7 +165,7 @@ class Schedule:
         )
 
     def _needed(self, program: StepProgram) -> list[int]:
-        """The used nodes, but for those that lie within an epilogue."""
+        """Return the nodes that the outputs depend on, except those inside a matmul's epilogue."""
         for index in program.used():
             self._parts_of(index, 0)
         found = {
@@ -180,7 +184,7 @@ class Schedule:
         return () if isinstance(self.nodes[index], Slice) else self._parts_of(index, 0) or ()
 
     def _find_parts(self, index: int, start: int) -> tuple[Part, ...] | None:
-        """The matmul outputs that a node's elements are functions of, if one task can give them."""
+        """Return the matmul outputs of which a node is an epilogue, or None if it is not one."""
         match node := self.nodes[index]:
             case Number() | Constant():
                 return ()
@@ -202,7 +206,7 @@ class Schedule:
         return None
 
     def _form(self, index: int) -> object:
-        """Equal for matmuls that differ only in where their weights are."""
+        """Return a key that is equal for matmuls which differ only in their weights' addresses."""
         node = self.nodes[index]
         assert isinstance(node, Matmul)
         matrix = node.matrix
@@ -210,12 +214,12 @@ class Schedule:
         return node.operands, node.routing, matrix.rows, matrix.bits, matrix.block, *types
 
     def _is_stored(self, index: int) -> bool:
-        """Whether the node is read from memory, rather than computed where it is needed."""
+        """Return whether a node is read from memory, and not recomputed where it is needed."""
         is_task = isinstance(self.nodes[index], Slice | Attention | Largest)
         return is_task or bool(self._epilogue_parts(index))
 
     def _find_ready(self, index: int) -> int:
-        """The first launch in which an expression can have the node."""
+        """Return the first launch in which an expression can use the node's value."""
         if self._is_stored(index):
             return self._place(index).ready
         node = self.nodes[index]
@@ -253,7 +257,7 @@ class Schedule:
         prepared = None if is_inline else self._prepare(node, self.tokens > 1 and not choices)
         launch = prepared.first + 1 if prepared else launch
         if choices:
-            # Summed experts are chosen before the previous launch has ended.
+            # A matmul that sums experts reads the router's scores before the previous launch ends.
             launch = max(launch, choices.ready + bool(node.routing and node.routing.sums))
             self._read(launch, choices.buffer)
         if prepared:
@@ -264,7 +268,7 @@ class Schedule:
         return output
 
     def _prepare(self, node: Matmul, together: bool) -> Buffer:
-        """The matmul's input, which a task of its own computes once for all the blocks."""
+        """Schedule a task that computes a matmul's input once, and return the input's buffer."""
         layout = node.matrix.values.layout.replace("transposed", "plain")
         if (key := (node.source, node.matrix.bits, layout, together)) not in self._prepared:
             expression = self._expression(node.source, self._ready(node.source))

@@ -1,6 +1,7 @@
-"""Choosing each job's launch shape from its sizes and the device's. `source/` explains the terms.
+"""Chooses each job's launch shape from its sizes and the device's.
 
-Whatever fixes the order of a sum must not depend on the number of tokens.
+`source/matmul.cuh` defines tile, line, unit and stage. A choice that affects the order of a sum
+must not depend on the number of tokens, so that a token's logits are the same in any batch.
 """
 
 from dataclasses import dataclass
@@ -20,12 +21,12 @@ def ceiling(count: int, each: int) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """What can be tuned. The defaults were chosen on an H200, with Gemma-4's sizes."""
+    """The parameters of all launch shapes. The defaults were chosen on an H200, for Gemma-4."""
 
     multiprocessors: int
     shared_bytes: int  # The most shared memory that a block may have.
     threads: int = 256
-    ring_bytes: int = 74 << 10  # Of weights that a matmul's block has on their way.
+    ring_bytes: int = 74 << 10  # A matmul's block prefetches up to this many bytes of weights.
     # A block's shared memory, where two must fit on a multiprocessor.
     paired_bytes: int = 113 << 10
     most_lines: int = 3  # In a matmul's unit.
@@ -34,9 +35,9 @@ class Settings:
     first_lines: int = 4  # It sums these before it lets the next kernel start,
     last_lines: int = 6  # as long as these are left,
     long_lines: int = 24  # unless it has more than these in all.
-    tile_elements: int = 16384  # Of attention's keys.
-    expert_blocks: int = 2  # On a multiprocessor, in steps of several tokens.
-    splits_per_lane: int = 4  # In a merge.
+    tile_elements: int = 16384  # A tile of attention has this many elements of keys.
+    expert_blocks: int = 2  # Experts' blocks on each multiprocessor, in steps of several tokens.
+    splits_per_lane: int = 4  # Each lane of a merge reads this many of attention's splits.
 
     @property
     def warps(self) -> int:
@@ -68,7 +69,11 @@ def matmul_shape(
     is_inline: bool,
     is_paired: bool,
 ) -> MatmulShape:
-    """`slots` experts are summed, a block computes for `tokens`, and `blocks` is its share."""
+    """Choose how a matmul is cut up among blocks and warps, and how it uses shared memory.
+
+    Each output sums `slots` experts, and each block multiplies `tokens` inputs. `blocks` is the
+    matmul's share of the GPU. If it `is_paired`, a block leaves room for one of the next launch.
+    """
     row_lines = ceiling(row_bytes(matrix), _LINE_BYTES)
 
     def units_of_a_warp(own_tiles: int, lines: int) -> int:
@@ -134,9 +139,9 @@ def attention_shape(settings: Settings, node: Attention) -> AttentionShape:
 
 
 def shortlist_shape(width: int, count: int) -> tuple[int, int]:
-    """The number of hands, and how many elements each keeps.
+    """Return how many warps search a vector for its largest elements, and how many each keeps.
 
-    An odd number parts ids that are a power of two apart, which may well be alike.
+    The number of warps is odd, so that ids a power of two apart, which may be alike, are separated.
     """
     kept = 1 if count == 1 else 4
     return min(max(8 * count, ceiling(width, 256)), ceiling(width, kept), 1024) | 1, kept

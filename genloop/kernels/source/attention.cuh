@@ -4,7 +4,7 @@
 // dealt to SPLITS blocks. So the order of its sums depends only on its position. A block serves up
 // to 8 query heads of one KV head, and reads each row once for all of them. `Merge` joins the blocks.
 //
-// Both products run on the matrix unit, with the heads as its 8 columns. Columns that have no head
+// Both matmuls run on the matrix unit, with the heads as its 8 columns. Columns that have no head
 // hold anything, and are not stored.
 //
 //   scores   A warp has 16 keys and one of PARTS parts of their elements. A lane reads 16 bytes.
@@ -107,8 +107,8 @@ template <class Job> struct Attention {
       auto read = [&](const Stored* from) { return element < SIZE ? *(const uint4*)(from + element) : uint4{}; };
       const int key = warp() % KEY_GROUPS * 16 + lane() / 4;
       const uint4 q = read(shared.queries[lane() / 4]), a = read(shared.keys[key]), b = read(shared.keys[key + 8]);
-      tile_product(Stored(), {a.x, b.x, a.y, b.y}, {q.x, q.y}, scores);
-      tile_product(Stored(), {a.z, b.z, a.w, b.w}, {q.z, q.w}, scores);
+      tile_mma(Stored(), {a.x, b.x, a.y, b.y}, {q.x, q.y}, scores);
+      tile_mma(Stored(), {a.z, b.z, a.w, b.w}, {q.z, q.w}, scores);
     }
     UNROLL for (int i = 0; i < 4; i++)
       shared.scores[part][lane() % 4 * 2 + i % 2][warp() % KEY_GROUPS * 16 + i / 2 * 8 + lane() / 4] = scores[i];
@@ -150,7 +150,7 @@ template <class Job> struct Attention {
       UNROLL for (int i = 0; i < EACH / 2; i++) {
         const u32 a = values[0].at[i], b = values[1].at[i], c = values[2].at[i], d = values[3].at[i];
         const u32 by_element[4] = {__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632), __byte_perm(c, d, 0x5410), __byte_perm(c, d, 0x7632)};
-        tile_product(Stored(), by_element, weights.at, sums[i]);
+        tile_mma(Stored(), by_element, weights.at, sums[i]);
       }
     }
   }

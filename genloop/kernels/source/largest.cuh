@@ -1,34 +1,34 @@
-// Finding a vector's largest elements, in two launches.
+// Finds a vector's largest elements, in two launches.
 //
-// `Shortlist` deals the elements to HANDS warps, one by one since likely tokens have neighbouring
+// `Shortlist` deals the elements to SEARCHERS warps, one by one since likely tokens have neighbouring
 // ids, and each warp keeps its KEPT best. `Ranking` then sorts those that beat everything which was
 // dropped. That is nearly always at least COUNT of them. If it is fewer, it says so.
 
 template <class Job> struct Shortlist {
   struct Shared {};
-  static constexpr int OWN = CEILING(Job::WIDTH, 32 * Job::HANDS), BLOCKS = CEILING(Job::HANDS, WARPS);
+  static constexpr int OWN = CEILING(Job::WIDTH, 32 * Job::SEARCHERS), BLOCKS = CEILING(Job::SEARCHERS, WARPS);
 
   static DEVICE void run(Shared&, int block, const Step* step, const float* values, u64* kept) {
-    const int token = block / BLOCKS, hand = block % BLOCKS * WARPS + warp();
+    const int token = block / BLOCKS, searcher = block % BLOCKS * WARPS + warp();
     if (token >= step->count) return;
     wait_for_previous();
-    if (hand >= Job::HANDS) return;
+    if (searcher >= Job::SEARCHERS) return;
     u64 keys[OWN], last = 0;
     UNROLL for (int i = 0; i < OWN; i++) {
-      const int at = (32 * i + lane()) * Job::HANDS + hand;
+      const int at = (32 * i + lane()) * Job::SEARCHERS + searcher;
       keys[i] = at < Job::WIDTH ? sort_key(values[token * Job::PITCH + at], at) : 0;
     }
     UNROLL for (int rank = 0; rank < Job::KEPT; rank++) {
       u64 best = 0;
       UNROLL for (int i = 0; i < OWN; i++) if ((rank == 0 || keys[i] < last) && keys[i] > best) best = keys[i];
       last = lanes_max<32>(best);
-      if (lane() == 0) kept[(token * Job::KEPT + rank) * Job::HANDS + hand] = last;
+      if (lane() == 0) kept[(token * Job::KEPT + rank) * Job::SEARCHERS + searcher] = last;
     }
   }
 };
 
 template <class Job> struct Ranking {
-  static constexpr int KEYS = Job::HANDS * Job::KEPT, OWN = CEILING(KEYS, THREADS);
+  static constexpr int KEYS = Job::SEARCHERS * Job::KEPT, OWN = CEILING(KEYS, THREADS);
   struct Shared {
     u64 floors[WARPS], survivors[KEYS], sorted[Job::COUNT];
     int count;
@@ -42,7 +42,7 @@ template <class Job> struct Ranking {
     UNROLL for (int i = 0; i < OWN; i++) {
       const int at = i * THREADS + thread();
       keys[i] = at < KEYS ? kept[token * KEYS + at] : 0;
-      if (Job::WIDTH > KEYS && at >= KEYS - Job::HANDS && keys[i] > floor) floor = keys[i];
+      if (Job::WIDTH > KEYS && at >= KEYS - Job::SEARCHERS && keys[i] > floor) floor = keys[i];
     }
     floor = lanes_max<32>(floor);
     if (lane() == 0) shared.floors[warp()] = floor;

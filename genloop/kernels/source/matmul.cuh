@@ -1,4 +1,4 @@
-// A matrix times the vectors of a few tokens, with all that can ride on it.
+// Multiplies a matrix by the vectors of a few tokens, with a fused prologue and epilogue.
 //
 // The matrix has a row for each output. A row is cut into pieces of 32 codes, or of 8 floats.
 //
@@ -174,17 +174,17 @@ template <class Job> struct Matmul {
     if (!IS_CHOSEN_LATE) take_input();
     if (Job::HOLDS_INPUT) __syncthreads();
 
-    Products<Line, LINES, LAST_PIECES, Input, TOKENS> products;
+    InnerLoop<Line, LINES, LAST_PIECES, Input, TOKENS> inner;
     NO_UNROLL for (u32 unit = warp(); unit < units; unit += WARPS) {
       const u32 stage = first_stage + unit / WARPS % Job::STAGES * STAGE_BYTES, first = unit % PARTS * UNIT_PIECES;
       if (!IS_SHORT && unit >= Job::TURNS_ALONE * WARPS) let_next_start();
       wait_for_copies<Job::STAGES - 1>();
-      products.take(stage);
+      inner.take(stage);
       sync_warp();
       self.fetch(unit + Job::STAGES * WARPS, units, stage);
       const u32 place = ROW_SUMS == PARTS ? unit : unit / PARTS * ROW_SUMS + unit % PARTS % ROW_SUMS;
-      products.multiply(Job::HOLDS_INPUT ? *held : *prepared, slot_of(unit) * PIECES + first, PIECES - first,
-                        unit % PARTS >= ROW_SUMS, sums()[place]);
+      inner.multiply(Job::HOLDS_INPUT ? *held : *prepared, slot_of(unit) * PIECES + first, PIECES - first,
+                     unit % PARTS >= ROW_SUMS, sums()[place]);
     }
     __syncthreads();
 

@@ -1,4 +1,4 @@
-// Joining the partial results of attention's blocks. WAYS lanes share 4 elements of one head, and
+// Joins the partial results of attention's blocks. WAYS lanes share 4 elements of one head, and
 // each reads a few of the splits.
 
 template <class Job> struct Merge {

@@ -81,8 +81,8 @@ DEVICE void wait_for_previous(bool lets_next_start = true) {
 }
 
 // Adds the product of 16 x 32 unsigned bytes `a` and 32 x 8 signed bytes `b` to `c`. The layout is
-// that of `tile_product` below, with four elements in a word.
-DEVICE void byte_product(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
+// that of `tile_mma` below, with four elements in a word.
+DEVICE void byte_mma(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
   asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
@@ -104,7 +104,7 @@ DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch,
   const u32 inputs[8] = {first.x, first.y, first.z, first.w, last.x, last.y, last.z, last.w};
   int sums[4] = {start, 0, start, 0};
   UNROLL for (int i = 0; i < 8; i += 2)
-    byte_product({codes[0][i], codes[1][i], codes[0][i + 1], codes[1][i + 1]}, {inputs[i], inputs[i + 1]}, sums);
+    byte_mma({codes[0][i], codes[1][i], codes[0][i + 1], codes[1][i + 1]}, {inputs[i], inputs[i + 1]}, sums);
   dots[0] = sums[0] + 256 * sums[1];
   dots[1] = sums[2] + 256 * sums[3];
 }
@@ -113,15 +113,15 @@ DEVICE void piece_dots(const u32 (&codes)[2][8], const uint4* planes, int pitch,
 // For quad q and place p, a[0] has row q at columns 2p and 2p + 1, a[1] the same of row q + 8, and
 // a[2] and a[3] are 8 columns further. b[0] has column q at rows 2p and 2p + 1, and b[1] is 8 rows
 // further. c[0] and c[1] are row q at columns 2p and 2p + 1, and c[2] and c[3] the same of row q + 8.
-#define TILE_PRODUCT(Type, name)                                                                  \
-  DEVICE void tile_product(Type, const u32 (&a)[4], const u32 (&b)[2], float (&c)[4]) {           \
+#define TILE_MMA(Type, name)                                                                      \
+  DEVICE void tile_mma(Type, const u32 (&a)[4], const u32 (&b)[2], float (&c)[4]) {               \
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                           \
         ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                          \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                      \
   }
-TILE_PRODUCT(Half, "f16")
-TILE_PRODUCT(BFloat, "bf16")
+TILE_MMA(Half, "f16")
+TILE_MMA(BFloat, "bf16")
 
 #else  // The same functions without NVIDIA's instructions, for hipRTC and for the host.
 
@@ -161,7 +161,7 @@ template <int BYTES, bool = true> DEVICE void copy_ahead(void* to, const void* f
   }
 }
 
-// Unlike a shuffle, this takes no turn at the shared memory.
+// Reads a value from another lane of the quad. Unlike a shuffle, this does not use the shared memory unit.
 template <int PLACE> DEVICE u32 from_own_quad(u32 value) { return __builtin_amdgcn_mov_dpp((int)value, 0x55 * PLACE, 15, 15, true); }
 
 DEVICE int byte_dot(u32 codes, u32 inputs, int sum) { return __builtin_amdgcn_sudot4(false, codes, true, inputs, sum, false); }
@@ -213,7 +213,7 @@ template <int PLACE = 0, class Visit> DEVICE void each_word_pair(const u32 (&a)[
   if constexpr (PLACE < 3) each_word_pair<PLACE + 1>(a, b, visit);
 }
 
-DEVICE void byte_product(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
+DEVICE void byte_mma(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
   each_word_pair(a, b, [&](int i, u32 row, u32 column) { c[i] = byte_dot(row, column, c[i]); });
 #if defined(__HIPCC_RTC__)
   // Otherwise the compiler puts the dots off until it has done all the shuffles, and runs out of registers.
@@ -222,7 +222,7 @@ DEVICE void byte_product(const u32 (&a)[4], const u32 (&b)[2], int (&c)[4]) {
 #endif
 }
 
-template <class T> DEVICE void tile_product(T, const u32 (&a)[4], const u32 (&b)[2], float (&c)[4]) {
+template <class T> DEVICE void tile_mma(T, const u32 (&a)[4], const u32 (&b)[2], float (&c)[4]) {
   each_word_pair(a, b, [&](int i, u32 row, u32 column) { c[i] = pair_dot(T(), row, column, c[i]); });
 }
 

@@ -44,7 +44,7 @@ DEVICE u32 nibbles(u32 word, int which) { return word >> 4 * which & 0x0f0f0f0f;
 //
 // This form is for floats, or for codes and one token. The lane in place p takes every fourth piece.
 template <class Line, int LINES, int LEAST_LEFT, class Input, int TOKENS, bool BY_TOKEN = (TOKENS > 1 && Line::BITS > 0)>
-struct Products {
+struct InnerLoop {
   static constexpr int EACH = Line::PIECES / 4, OWN = LINES * EACH, WORDS = Line::PIECE_BYTES / 4;
   Several<u32, 4> words[OWN][2][WORDS / 4];
   typename Line::Scale scales[OWN][2];
@@ -105,7 +105,7 @@ struct Products {
 // For codes and several tokens. The matrix unit takes a piece at a time, and its 8 columns are the
 // planes of 4 tokens. The lane in place p gets token p's results, and keeps the four sums itself.
 template <class Line, int LINES, int LEAST_LEFT, class Input, int TOKENS>
-struct Products<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
+struct InnerLoop<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
   static constexpr int SIXTEENS = Line::PIECE_BYTES / 16;  // In a piece.
   typedef typename Line::Scales Scales;
   typedef typename Line::RowOffsets RowOffsets;
@@ -135,7 +135,7 @@ struct Products<Line, LINES, LEAST_LEFT, Input, TOKENS, true> {
           codes[j] = Line::BITS == 4 ? Line::of_block(block, lane() % 4 / 2, nibbles(words[piece][j % 2], j / 2))
                                      : Line::of_block(block, j / 2, words[SIXTEENS * piece + j / 2][j % 2]);
         int dots[4] = {};
-        byte_product(codes, {bytes.at[2 * i], bytes.at[2 * i + 1]}, dots);
+        byte_mma(codes, {bytes.at[2 * i], bytes.at[2 * i + 1]}, dots);
         if (piece < LEAST_LEFT || piece < left) UNROLL for (int half = 0; half < 2; half++) {
           const float dot = dots[2 * half] + 256 * dots[2 * half + 1] + roundings.at[i].start;
           const float scale = widen(scales[line][half].at[at].at[block]);

@@ -1,4 +1,4 @@
-// Choosing a token's experts. Each block that needs the choice makes it for itself.
+// Chooses a token's experts. Each block that needs the choice makes it for itself.
 
 template <int EXPERTS, int CHOSEN> struct Routing {
   static constexpr int FOURS = CEILING(EXPERTS, 8) * 2, INDEX_MASK = EXPERTS <= 128 ? 127 : 1023;

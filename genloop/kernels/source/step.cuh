@@ -9,7 +9,7 @@ struct Rows {
 struct Token {
   int id;        // Or -1 - n, for the assistant's nth draft.
   int position;
-  int fresh;     // How many of the step's tokens, up to and with this one, are of its sequence.
+  int fresh;     // How many of the step's tokens, up to and including this one, belong to its sequence.
   int unused;
   Rows rows[GROUPS];
   u16* caches[TENSORS];  // Where its sequence's first head lies in each tensor.
@@ -26,13 +26,13 @@ struct Result {
 
 typedef Hidden HiddenRow[HIDDEN_WIDTH];
 
-// The kernels' arguments never change, so that their graph can be replayed. This holds all that does.
+// Everything that changes between steps. The kernels' arguments never do, so their graph can be replayed.
 struct Step {
   int count;    // Of the tokens.
-  int drafted;  // By the assistant, since it began.
+  int drafted;  // How many tokens the assistant has drafted in this round.
   float* logits;
   Result* results;    // In the host's memory.
-  HiddenRow* hidden;  // Likewise.
+  HiddenRow* hidden;  // In the host's memory too.
   Token tokens[MOST_TOKENS];
 };
 

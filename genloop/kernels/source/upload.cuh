@@ -1,4 +1,4 @@
-// Copying a part of a weight from the host's pinned memory to its place on the device, and giving it
+// Copies a part of a weight from the host's pinned memory to its place on the device, and gives it
 // its layout there. A thread moves 16 bytes, or one piece of codes.
 //
 // The arguments: the source, the weight's address, the part's offset and size in bytes, and the

@@ -13,7 +13,7 @@ template <class T, int CHUNKS> DEVICE float element(const Vector<T, CHUNKS>& v, 
   return widen(v.chunks[chunk].at[i]);
 }
 
-// What is added to the weights of each block of codes, in one of two forms. If OFFSET_BITS is the
+// The offset that is added to the weights of each block of codes has two forms. If OFFSET_BITS is the
 // codes' own, a packed zero point takes the place of the middle code. Otherwise a float, of the
 // scale's type, is shared out among the block's weights.
 template <class Scale, int BITS, int BLOCK, int OFFSET_BITS, bool IS_ZERO_POINT = OFFSET_BITS == BITS> struct Offsets {
