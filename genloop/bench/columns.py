@@ -1,4 +1,7 @@
-"""benchmark_e2e.py's columns, counted over the tokens that were really there, and genloop's own."""
+"""Computes a measurement's row of results: benchmark_e2e.py's columns, and genloop's own.
+
+Rates count the tokens that were actually processed.
+"""
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -47,7 +50,7 @@ COLUMNS = (
 
 
 def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
-    """A figure that does not apply is None, as is every figure of a measurement that failed."""
+    """Return a measurement's results by column. A figure is None if it does not apply or failed."""
     job = measurement.job
     prompt = job.prompt_length + image_tokens
     total = prompt + job.generation_length
@@ -67,6 +70,7 @@ def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -
 
 
 def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row:
+    """Aggregate the runs of all processes into the columns of time, throughput and memory."""
     outcomes, batch = measurement.outcomes, measurement.job.batch_size
     samples = [sample for outcome in outcomes for sample in outcome.samples]
     first_uses = [outcome.first_use for outcome in outcomes]

@@ -1,7 +1,7 @@
-"""Which arm is faster, how sure that is, and whether it fails a regression gate.
+"""Decides which of two setups is faster, how sure that is, and whether it is a regression.
 
-A process is the unit of replication. Its runs share one load, one memory layout and one choice of
-kernels, so more of them make its figure more exact, but say nothing of the next process.
+Each process counts as one observation. Its runs share one load, one memory layout and one choice of
+kernels, so more runs make its figure more exact, but say nothing of the next process.
 """
 
 import math
@@ -12,30 +12,35 @@ from typing import Literal, NamedTuple
 
 from genloop.bench import intervals
 from genloop.bench.columns import AGGREGATES
-from genloop.bench.figures import DECODE, METRICS, Entry, Figure, Metric, RowKey, entry_of
-from genloop.bench.intervals import Estimate
+from genloop.bench.figures import DECODE, METRICS, ArmResult, Figure, Metric, RowKey, result_of
+from genloop.bench.intervals import RatioEstimate
 from genloop.bench.records import Record
 from genloop_models.errors import ArgumentError
 
 CONFIDENCE = 0.95
 
+# How a ratio was bounded: by paired or independent processes, by runs' ranges, or not at all.
 Basis = Literal["paired", "independent", "ranges", "none"]
 Verdict = Literal["regression", "worse", "better", "within noise", "untested"]
 
 
 class Results(NamedTuple):
-    name: str  # The file's.
+    """The benchmark records that were read from one file."""
+
+    name: str  # The file's name.
     records: Sequence[Record]
-    gaps: Sequence[str] = ()  # What the file lacks that its records do not show.
+    gaps: Sequence[str] = ()  # Messages about sweeps that failed or did not run.
 
 
 @dataclass(frozen=True)
 class Change:
+    """How one metric differs between the old and the new setup at one shape, with a verdict."""
+
     row: RowKey
     metric: Metric
     old: float
     new: float
-    interval: tuple[float, float] | None  # Of new over old.
+    interval: tuple[float, float] | None  # The confidence interval of new/old.
     basis: Basis
     processes: tuple[int, int]
     verdict: Verdict
@@ -47,16 +52,19 @@ class Change:
 
 @dataclass
 class Contrast:
-    """One arm against another, at every shape that both have."""
+    """The comparison of one benchmark arm with another, at every shape that both have."""
 
     old_name: str
     new_name: str
-    pairs: list[tuple[Entry, Entry]]
+    pairs: list[tuple[ArmResult, ArmResult]]
     changes: list[Change] = field(default_factory=list)
 
     @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
-        """The facts in which the two arms differ. An older file's silence is no difference."""
+        """The settings and versions in which the two arms differ, as (old, new) pairs.
+
+        If a file has no run id, as a CSV has none, only facts that both files record are compared.
+        """
         old, new = self.pairs[0]
         names = {**old.facts, **new.facts}
         if not (old.run_id and new.run_id):
@@ -66,8 +74,10 @@ class Contrast:
 
 
 @dataclass
-class Comparison:
-    limit: float  # In percent.
+class BenchComparison:
+    """The outcome of `genloop compare`: every pair of arms, and whether the gate passes."""
+
+    limit: float  # The slowdown that is allowed, in percent.
     contrasts: list[Contrast] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # These fail the gate, as regressions do.
     notes: list[str] = field(default_factory=list)
@@ -82,7 +92,7 @@ class Comparison:
 
     @property
     def undecided(self) -> list[Change]:
-        """Gated changes that are within the noise, and yet may be beyond the limit."""
+        """The gated changes that are not significant, but whose interval reaches past the limit."""
         return [
             change
             for change in self.changes
@@ -97,16 +107,19 @@ class Comparison:
         return not self.regressions and not self.failures
 
 
-Arms = dict[str, list[Entry]]
+Arms = dict[str, list[ArmResult]]
 
 
-def compare_arms(results: Results, limit: float) -> Comparison:
-    """Each later arm of one run against its first, and the first against a baseline."""
+def compare_arms(results: Results, limit: float) -> BenchComparison:
+    """Compare each later arm of one run with its first. `limit` is the allowed slowdown in %.
+
+    An onnxruntime-genai baseline is always taken as the old side.
+    """
     (arms,) = _read([results])
     first, *others = arms
     if not others:
         raise ArgumentError(f"{results.name} has one arm. Give a second file to compare it with.")
-    comparison = Comparison(limit)
+    comparison = BenchComparison(limit)
     _check_finished(results, arms, comparison)
     for name in others:
         is_baseline = arms[name][0].facts.get("Runtime") == "oga"
@@ -115,8 +128,12 @@ def compare_arms(results: Results, limit: float) -> Comparison:
     return _judged(comparison, is_one_run=True)
 
 
-def compare_runs(old: Results, new: Results, limit: float) -> Comparison:
-    """Arms are matched by name. A file's only arm is otherwise matched with each of the other's."""
+def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
+    """Compare two files' results, arm by arm. `limit` is the allowed slowdown in percent.
+
+    Arms are matched by name. If no name matches and one file has a single arm, that arm is compared
+    with each arm of the other file.
+    """
     old_arms, new_arms = _read([old, new])
     names = [(name, name) for name in old_arms if name in new_arms]
     if not names and 1 in (len(old_arms), len(new_arms)):
@@ -126,7 +143,7 @@ def compare_runs(old: Results, new: Results, limit: float) -> Comparison:
             f"No arm is in both files: {old.name} has {', '.join(old_arms)}, and {new.name} has "
             f"{', '.join(new_arms)}."
         )
-    comparison = Comparison(limit)
+    comparison = BenchComparison(limit)
     _check_finished(old, old_arms, comparison)
     _check_finished(new, new_arms, comparison)
     for before, after in names:
@@ -145,7 +162,11 @@ def compare_runs(old: Results, new: Results, limit: float) -> Comparison:
 
 
 def _read(files: Sequence[Results]) -> list[Arms]:
-    """All samples are aggregated one way: that of a file with no samples, or else of the first."""
+    """Parse each file's records and group them by arm, using one aggregation for all files.
+
+    A file without raw samples cannot be aggregated anew, so its choice of mean or median wins.
+    Otherwise the first file's does.
+    """
     aggregation, read = "mean", []
     try:
         for results in files:
@@ -157,7 +178,7 @@ def _read(files: Sequence[Results]) -> list[Arms]:
         for results in files:
             arms: Arms = {}
             for record in results.records:
-                entry = entry_of(record, aggregation)
+                entry = result_of(record, aggregation)
                 arms.setdefault(entry.arm, []).append(entry)
             read.append(arms)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as cause:
@@ -167,8 +188,8 @@ def _read(files: Sequence[Results]) -> list[Arms]:
     return read
 
 
-def _check_finished(results: Results, arms: Arms, comparison: Comparison) -> None:
-    """A report holds two sweeps, each with its own id."""
+def _check_finished(results: Results, arms: Arms, comparison: BenchComparison) -> None:
+    """Add a failure for each sweep that has fewer rows than planned. A report holds two sweeps."""
     comparison.failures += results.gaps
     sweeps = Counter((entry.run_id, entry.planned_rows) for entry in next(iter(arms.values())))
     for (_, planned), count in sweeps.items():
@@ -179,8 +200,13 @@ def _check_finished(results: Results, arms: Arms, comparison: Comparison) -> Non
 
 
 def _add_contrast(
-    comparison: Comparison, old_name: str, old: list[Entry], new_name: str, new: list[Entry]
+    comparison: BenchComparison,
+    old_name: str,
+    old: list[ArmResult],
+    new_name: str,
+    new: list[ArmResult],
 ) -> None:
+    """Pair two arms' results by shape, and record rows that failed or are only on one side."""
     before, after = _by_row(old), _by_row(new)
     comparison.failures += [f"{new_name} lacks {key[0]}." for key in before if key not in after]
     comparison.notes += [f"Only in {new_name}: {key[0]}." for key in after if key not in before]
@@ -194,8 +220,8 @@ def _add_contrast(
         comparison.contrasts.append(Contrast(old_name, new_name, pairs))
 
 
-def _by_row(entries: list[Entry]) -> dict[tuple[RowKey, int], Entry]:
-    """A sweep may have the same shape twice, so each also gets the count of its occurrences."""
+def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
+    """Index results by shape and occurrence, since a sweep may measure the same shape twice."""
     seen, rows = Counter[RowKey](), {}
     for entry in entries:
         seen[entry.row] += 1
@@ -203,10 +229,12 @@ def _by_row(entries: list[Entry]) -> dict[tuple[RowKey, int], Entry]:
     return rows
 
 
-def _judged(comparison: Comparison, is_one_run: bool) -> Comparison:
-    """Bonferroni's correction: the gated metrics' intervals all hold at once, with CONFIDENCE.
+def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
+    """Fill in a comparison's changes, with their intervals and verdicts, and return it.
 
-    So more rows and arms do not bring more false alarms. The other metrics are a second family.
+    Bonferroni's correction makes the gated metrics' intervals all hold at once with CONFIDENCE, so
+    more rows and arms bring no more false alarms. The other metrics are corrected as a second
+    family.
     """
     tests = list(_tests(comparison))
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
@@ -234,7 +262,8 @@ def _judged(comparison: Comparison, is_one_run: bool) -> Comparison:
     return comparison
 
 
-def _tests(comparison: Comparison) -> Iterator[tuple[Contrast, Entry, Entry, Metric]]:
+def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, ArmResult, Metric]]:
+    """Yield every metric that both sides of a pair of results have."""
     for contrast in comparison.contrasts:
         for old, new in contrast.pairs:
             for metric in METRICS:
@@ -244,8 +273,8 @@ def _tests(comparison: Comparison) -> Iterator[tuple[Contrast, Entry, Entry, Met
 
 def _estimate(
     old: Figure, new: Figure, is_one_run: bool, confidence: float
-) -> tuple[Basis, Estimate]:
-    """With the least and the most that new over old may be, and what those rest on."""
+) -> tuple[Basis, RatioEstimate]:
+    """Bound the ratio new/old by the best method that the data allows, and name that method."""
     counts = len(old.by_process), len(new.by_process)
     if is_one_run and counts[0] == counts[1] > 1:
         return "paired", intervals.paired(old.by_process, new.by_process, confidence)
@@ -254,11 +283,11 @@ def _estimate(
     if old.run_range and new.run_range:
         (old_low, old_high), (new_low, new_high) = old.run_range, new.run_range
         highest = new_high / old_low if old_low > 0 else math.inf
-        return "ranges", Estimate(old.typical, new.typical, new_low / old_high, highest)
-    return "none", Estimate(old.typical, new.typical, 0, math.inf)
+        return "ranges", RatioEstimate(old.typical, new.typical, new_low / old_high, highest)
+    return "none", RatioEstimate(old.typical, new.typical, 0, math.inf)
 
 
-def _verdict(metric: Metric, basis: Basis, estimate: Estimate, limit: float) -> Verdict:
+def _verdict(metric: Metric, basis: Basis, estimate: RatioEstimate, limit: float) -> Verdict:
     allowed = 1 + limit / 100
     if basis in ("ranges", "none"):
         # Ranges say nothing of other processes, so only a gap wider than the limit counts.
@@ -271,7 +300,8 @@ def _verdict(metric: Metric, basis: Basis, estimate: Estimate, limit: float) -> 
     return "better" if estimate.high < 1 else "within noise"
 
 
-def _cautions(comparison: Comparison) -> Iterator[str]:
+def _cautions(comparison: BenchComparison) -> Iterator[str]:
+    """Yield notes that tell the reader how far this comparison's statistics can be trusted."""
     gated = [change for change in comparison.changes if change.metric.is_gated]
     bases = {change.basis for change in gated}
     if "independent" in bases:

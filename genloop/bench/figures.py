@@ -1,4 +1,4 @@
-"""The figures that a comparison uses, taken from a record of any version and checked."""
+"""Extracts and checks the figures that a comparison uses, from a record of any format version."""
 
 import math
 import statistics
@@ -14,9 +14,9 @@ _FEWEST_RUNS_FOR_A_RANGE = 3
 
 
 class Metric(NamedTuple):
-    """Of each of these, less is better."""
+    """A quantity that benchmarks compare, such as decode time. Lower is always better."""
 
-    key: str  # In a record's `metrics`.
+    key: str  # Its key in a record's `metrics`.
     label: str
     unit: str
     is_gated: bool  # Whether its rise is a regression, which fails `compare`.
@@ -58,7 +58,7 @@ METRICS = (DECODE, FIRST_TOKEN, FIRST_USE, LOAD, HOST_MEMORY, GPU_MEMORY)
 
 
 class RowKey(NamedTuple):
-    """What two records must share to be compared."""
+    """The shape of a benchmark row. Only records with the same key are compared."""
 
     batch_size: int
     text_length: int  # Release 0.1.0 did not count an image's tokens.
@@ -72,6 +72,8 @@ class RowKey(NamedTuple):
 
 
 class Figure(NamedTuple):
+    """The values that were measured for one metric of one record."""
+
     by_process: list[float]  # A record without samples counts as one process.
     run_range: tuple[float, float] | None  # Every timed run lay within it.
 
@@ -81,20 +83,20 @@ class Figure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One arm at one shape."""
+class ArmResult:
+    """The checked figures of one benchmark arm at one shape."""
 
     arm: str
     row: RowKey
     error: str | None
     figures: dict[Metric, Figure]
     run_id: str | None
-    planned_rows: int  # Of its sweep, or 0 where the file does not say.
-    facts: dict[str, str]  # What identifies the arm, by a label for people.
+    planned_rows: int  # The rows in the whole sweep, or 0 if the file does not say.
+    facts: dict[str, str]  # The arm's settings, versions and hardware, by display label.
 
 
-def entry_of(record: Record, aggregation: str) -> Entry:
-    """Raises ValueError, TypeError, KeyError or the like for a damaged record."""
+def result_of(record: Record, aggregation: str) -> ArmResult:
+    """Parse a benchmark record. A damaged one raises ValueError, KeyError or the like."""
     config, metrics = record.get("config", {}), record["metrics"]
     run = record.get("metadata", {}).get("run", {})
     row = RowKey(
@@ -104,7 +106,7 @@ def entry_of(record: Record, aggregation: str) -> Entry:
         "vision_encoder_ms" in metrics,
     )
     error = str(record["error"]) if record.get("error") else None
-    return Entry(
+    return ArmResult(
         arm=str(config.get("arm") or metrics.get("runtime") or "oga"),
         row=row,
         error=error,
@@ -131,6 +133,7 @@ def _figures(record: Record, aggregate: Aggregate) -> dict[Metric, Figure]:
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
+    """Return bounds on a metric over all timed runs, or None if the record implies none."""
     metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
     if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
         return None
@@ -152,7 +155,7 @@ def _positive(value: Any) -> float:
 
 
 def _facts(record: Record) -> dict[str, str]:
-    """Those that the file does not hold are left out."""
+    """Return the settings, versions and hardware that a record names, by display label."""
     config, metadata = dict(record.get("config", {})), record.get("metadata", {})
     facts = {
         "Runtime": record["metrics"].get("runtime"),

@@ -1,4 +1,4 @@
-"""An arm's first load, which no row counts. It converts, rewrites, and identifies the arm."""
+"""Loads a benchmark arm's model before any timing, to convert it and to record what it runs on."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ import psutil
 
 import genloop
 from genloop.bench.job import Job
-from genloop.bench.variables import tuning_variables
+from genloop.bench.variables import provider_variables
 from genloop.providers.wheels import onnxruntime_wheels, version_of
 
 _VERSIONS = ("numpy", "tokenizers", "hip-python", "onnxruntime-genai")
@@ -23,19 +23,19 @@ _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
 
 @dataclass(frozen=True)
 class Setup:
-    """What a first load settled, so that every later process gets the same."""
+    """The provider and files that an arm's first load chose, which its timed processes all use."""
 
     provider: str
     source: str  # The package's graph, or a compiled package's folder. It needs no conversion.
     folder: str
     context_length: int
     has_vision: bool
-    image_tokens: int  # Of the job's image, with the markers around it.
-    identity: dict[str, Any]  # For the results.
+    image_tokens: int  # The tokens of the job's image, with the markers around it.
+    identity: dict[str, Any]  # Versions, hardware and hashes, for the results' metadata.
 
 
 def first_load(settings: dict[str, Any]) -> dict[str, Any]:
-    """Runs in a worker process, and returns the fields of a `Setup`."""
+    """Load a job's model, and return the fields of a `Setup`. This runs in a worker process."""
     from genloop.bench.runtimes import TimedGenloop
     from genloop.providers.plugins import library_of
     from genloop_models.planning import compiled
@@ -60,7 +60,7 @@ def first_load(settings: dict[str, Any]) -> dict[str, Any]:
             "library": plugin,
             "library_sha256": _sha256(Path(plugin)) if plugin else None,
             "libraries_beside": _loaded_beside(Path(plugin)) if plugin else {},
-            "environment": tuning_variables(os.environ),
+            "environment": provider_variables(os.environ),
             "first_load_s": seconds,
         }
         return {
@@ -80,7 +80,7 @@ def _versions() -> dict[str, str]:
 
 
 def _cpu_name() -> str:
-    """`platform.processor` is empty on Linux."""
+    """Return the CPU's model name, from /proc on Linux, where `platform.processor` is empty."""
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return named[1] if named else platform.processor() or platform.machine()
@@ -92,8 +92,11 @@ def _sha256(path: Path) -> str:
 
 
 def _loaded_beside(plugin: Path) -> dict[str, str]:
-    """Two builds of AMD's umbrella can differ only in a library that it loads from its folder."""
-    if psutil.MACOS:  # It does not list what a process has mapped.
+    """Return the SHA-256 of each loaded library that lies in the plugin's folder.
+
+    Two builds of AMD's plugin may be identical but for such a library.
+    """
+    if psutil.MACOS:  # psutil has no memory_maps there.
         return {}
     plugin = plugin.resolve()
     mapped = {Path(region.path) for region in psutil.Process().memory_maps()} - {plugin}

@@ -1,13 +1,16 @@
-"""The most GPU memory that another process takes, from whatever this system offers."""
+"""Measures the peak GPU memory of another process, by whatever means this system offers."""
 
+import ctypes
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from ctypes import byref, c_int64, c_uint32, c_void_p, c_wchar_p
 from pathlib import Path
 
 import psutil
 
-from genloop.bench import windows_counters
 from genloop.providers import cuda_driver, hip_memory
 from genloop_models.errors import ProviderError, warn
 
@@ -15,12 +18,18 @@ DRM_DEVICES = Path("/sys/class/drm")  # Linux's list of GPUs.
 _IS_WINDOWS = sys.platform == "win32"
 _AMD_PROVIDERS = ("hip", "migraphx")
 
+PDH_LIBRARY = "pdh.dll"  # Windows' library for performance counters.
+_COUNTER_PATHS = [rf"\GPU Process Memory(*)\{kind} Usage" for kind in ("Dedicated", "Shared")]
+_AS_64_BITS = 0x400  # PDH_FMT_LARGE
+_MORE_DATA = 0x800007D2  # PDH_MORE_DATA
+_VALID = (0, 1)  # PDH_CSTATUS_VALID_DATA and PDH_CSTATUS_NEW_DATA
+
 
 class PeakMeter:
-    """Is read again and again while a process runs, and keeps the largest figure."""
+    """Keeps the highest of the memory readings that are taken while a process runs."""
 
     def __init__(self, source: str, used_by: Callable[[int], int], interval: float = 0.02) -> None:
-        self.source = source  # What the figure is, for the results.
+        self.source = source  # Describes how the figure is obtained, for the results.
         self.interval = interval  # Seconds between readings.
         self.peak_bytes = 0
         self._used_by = used_by
@@ -35,11 +44,12 @@ class PeakMeter:
 def metering(
     provider: str, device_id: int, environment: Mapping[str, str]
 ) -> Iterator[PeakMeter | None]:
-    """Enter it just before the process starts. `environment` is what is set for that process.
+    """Yield a meter for a process's GPU memory, or None if it cannot be read for this provider.
 
-    Yields None for a provider whose memory cannot be read here.
+    Enter this just before the process starts. `environment` holds the extra variables that the
+    process gets.
     """
-    # A driver counts devices as this process sees them, which may not be as the other one does.
+    # Drivers number devices as this process sees them, and *_VISIBLE_DEVICES renumbers them.
     sees_the_same = not any(name.endswith("_VISIBLE_DEVICES") for name in environment)
     meter = None
     with ExitStack() as stack:
@@ -57,12 +67,13 @@ def metering(
 
 
 def _fall_of(free_bytes: Callable[[], int], source: str) -> PeakMeter:
+    """Return a meter of how far a device's free memory falls below what is free now."""
     before = free_bytes()
     return PeakMeter(source, lambda pid: before - free_bytes())
 
 
 def _windows_meter(stack: ExitStack) -> PeakMeter:
-    counters = windows_counters.GpuProcessMemory()
+    counters = _WindowsCounters()
     stack.callback(counters.close)
 
     def used_by(pid: int) -> int:
@@ -71,11 +82,14 @@ def _windows_meter(stack: ExitStack) -> PeakMeter:
         return sum(count for owner, count in counters.by_process().items() if owner in family)
 
     source = "the process's dedicated and shared memory, by Windows' counters"
-    return PeakMeter(source, used_by, interval=0.25)  # Reading them is slow.
+    return PeakMeter(source, used_by, interval=0.25)  # The counters are slow to read.
 
 
 def _amdgpu_meter() -> PeakMeter | None:
-    """An integrated GPU takes most of its memory from the GTT, which is the host's."""
+    """Return a meter that reads Linux's amdgpu driver, or None if the driver lists no GPU.
+
+    It counts the GTT (host memory that the GPU maps) too, since an integrated GPU mostly uses that.
+    """
     files = DRM_DEVICES.glob("renderD*/device/mem_info_vram_used")
 
     def used(device: Path) -> int:
@@ -83,7 +97,7 @@ def _amdgpu_meter() -> PeakMeter | None:
 
     before = {}
     for file in files:
-        with suppress(OSError):  # A container may not read those of the GPUs that it lacks.
+        with suppress(OSError):  # A container cannot read the files of GPUs that it lacks.
             before[file.parent] = used(file.parent)
     if not before:
         return None
@@ -99,3 +113,54 @@ def _hip_meter(device_id: int) -> PeakMeter | None:
         return None
     source = "the fall in the device's free memory, by HIP"
     return _fall_of(lambda: hip_memory.of_device(device_id).free_bytes, source)
+
+
+class _CounterItem(ctypes.Structure):
+    """Windows' PDH_FMT_COUNTERVALUE_ITEM_W. A name is like pid_42_luid_0x0_0x1D6F4_phys_0."""
+
+    _fields_ = (("name", c_wchar_p), ("status", c_uint32), ("value", c_int64))
+
+
+class _WindowsCounters:
+    """Reads each process's GPU memory from the counters of Task Manager, or raises OSError."""
+
+    def __init__(self) -> None:
+        self._pdh = ctypes.CDLL(PDH_LIBRARY)
+        self._query = c_void_p()
+        self._counters = [c_void_p() for _ in _COUNTER_PATHS]
+        self._call("PdhOpenQueryW", None, None, byref(self._query))
+        try:
+            for path, counter in zip(_COUNTER_PATHS, self._counters, strict=True):
+                # The counters have other names in other languages.
+                self._call("PdhAddEnglishCounterW", self._query, path, None, byref(counter))
+        except OSError:
+            self.close()
+            raise
+
+    def by_process(self) -> Counter[int]:
+        """Return each process id's dedicated plus shared bytes, summed over all GPUs."""
+        self._call("PdhCollectQueryData", self._query)
+        totals = Counter[int]()
+        for counter in self._counters:
+            for name, value in self._values(counter):
+                if match := re.match(r"pid_(\d+)_", name):
+                    totals[int(match[1])] += value
+        return totals
+
+    def close(self) -> None:
+        self._pdh.PdhCloseQuery(self._query)
+
+    def _values(self, counter: c_void_p) -> Iterator[tuple[str, int]]:
+        size, count = c_uint32(0), c_uint32(0)
+        arguments = counter, _AS_64_BITS, byref(size), byref(count)
+        self._call("PdhGetFormattedCounterArrayW", *arguments, None, expecting=_MORE_DATA)
+        buffer = ctypes.create_string_buffer(size.value)  # The items, and then their names.
+        self._call("PdhGetFormattedCounterArrayW", *arguments, buffer)
+        for item in (_CounterItem * count.value).from_buffer(buffer):
+            if item.status in _VALID:
+                yield item.name, item.value
+
+    def _call(self, function: str, *arguments: object, expecting: int = 0) -> None:
+        status = getattr(self._pdh, function)(*arguments) & 0xFFFFFFFF
+        if status not in (0, expecting):
+            raise OSError(f"Windows' {function} failed with status {status:#x}.")

@@ -1,4 +1,4 @@
-"""One measurement, as it is sent to a worker process, and what comes back."""
+"""The description of a measurement that goes to a worker process, and the times that come back."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -6,38 +6,40 @@ from typing import Any, Literal, Self
 
 @dataclass(frozen=True)
 class Job:
+    """What to benchmark: a runtime, a model with its options, a shape and the number of runs."""
+
     runtime: Literal["genloop", "oga"]
     source: str
     load: dict[str, Any]  # Arguments of `genloop.load`.
     batch_size: int = 1
-    prompt_length: int = 16  # Of the text. An image's tokens come on top.
+    prompt_length: int = 16  # Text tokens only. An image's tokens come on top.
     generation_length: int = 256
     max_length: int | None = None  # None keeps the package's.
     repetitions: int = 1
     warmup: int = 0
-    options: dict[str, Any] = field(default_factory=dict)  # Of the generation.
+    options: dict[str, Any] = field(default_factory=dict)  # Generation options.
     random_tokens: bool = False
     chat_template: str = "{input}"
     reuse_generator: bool = False
     image: str | None = None
-    environment: dict[str, str] = field(default_factory=dict)  # Laid over this process's own.
+    environment: dict[str, str] = field(default_factory=dict)  # Extra variables for the worker.
 
     def load_once_converted(self) -> dict[str, Any]:
-        """`load`, for the package that `source` was converted to, which has these in it already."""
+        """Return the load arguments without those that a converted package has built in."""
         return {k: v for k, v in self.load.items() if k not in ("precision", "adapter")}
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One repetition, in seconds. Each time covers the whole batch."""
+    """The times of one benchmark run, in seconds. Each time covers the whole batch."""
 
     tokenize: float | None
-    prefill: float  # The vision encoder's time included.
+    prefill: float  # Includes the vision encoder's time.
     first_step: float
     steps: list[float]
     wall: float
     encoder: float = 0.0
-    drafted: int | None = None  # Tokens, as in `Usage`. None without speculation.
+    drafted: int | None = None  # Draft tokens, as in `Usage`. None without speculation.
     accepted: int | None = None
 
     @property
@@ -47,7 +49,7 @@ class Sample:
 
 @dataclass
 class Outcome:
-    """What one process measured."""
+    """The times and peak memory that one worker process measured."""
 
     load_seconds: float
     warmups: list[Sample] = field(default_factory=list)
@@ -58,7 +60,7 @@ class Outcome:
 
     @property
     def first_use(self) -> Sample:
-        """The first run after the load, which is timed only if there is no warm-up."""
+        """The first run after the load: a warm-up, or the first timed run if there was none."""
         return (self.warmups or self.samples)[0]
 
     @classmethod
@@ -71,10 +73,10 @@ class Outcome:
 
 @dataclass
 class Measurement:
-    """A job's processes, one for each round. The first that fails ends it."""
+    """A job's outcomes, one for each round. It stops at the first process that fails."""
 
     job: Job
     outcomes: list[Outcome] = field(default_factory=list)
     error: str | None = None
-    answer: str = ""  # The last repetition's first, as text or as token ids.
+    answer: str = ""  # The first answer of the last run's batch, as text or as token ids.
     gpu_memory_source: str | None = None

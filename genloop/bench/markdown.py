@@ -1,4 +1,4 @@
-"""Writing GitHub's Markdown, in which text from users, models and providers stays text."""
+"""Writes GitHub's Markdown, escaping any text that came from users, models or providers."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,15 +11,15 @@ _MENTION = re.compile(r"@(?=\w)")
 
 
 def text(value: object) -> str:
-    """On one line, so that it can stand in a table's cell, a heading or a list."""
+    """Escape a value as literal Markdown text on one line, fit for a cell, a heading or a list."""
     line = " ".join(_CONTROL.sub("\ufffd", str(value)).split())
     line = _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))
-    # GitHub finds mentions after it has removed escapes. A space of no width breaks them.
+    # GitHub finds mentions after it has removed escapes. A zero-width space breaks them.
     return _MENTION.sub("@\u200b", line)
 
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
-    """The first row is the head. `right` lists the columns that hold numbers."""
+    """Format rows as a Markdown table headed by the first. The columns in `right` align right."""
     head, *body = ([text(cell) for cell in row] for row in rows)
     rule = ["--:" if column in right else "---" for column in range(len(head))]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
@@ -30,6 +30,7 @@ def bullets(lines: Iterable[str]) -> str:
 
 
 def code_block(content: str) -> str:
+    """Wrap text in a code fence that is longer than any run of backticks inside it."""
     longest = max(map(len, re.findall(r"`+", content)), default=0)
     fence = "`" * max(3, longest + 1)
     shown = _CONTROL.sub("\ufffd", content)

@@ -1,15 +1,17 @@
-"""What a worker process does for one round of a job. Arguments and results are JSON values."""
+"""The functions that benchmark workers run. Their arguments and results are JSON values."""
 
+import json
 import re
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from genloop.bench import profile, roctx
+from genloop.bench import roctx
 from genloop.bench.job import Job, Outcome
 from genloop.bench.runtimes import TimedGenloop, TimedOga, TimedRuntime, clock
 from genloop.processes.calls import wait_for_turn
@@ -19,7 +21,10 @@ _PROFILED_TOKENS = 33
 
 
 def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
-    """`prompts` are those of another job, for a runtime that must get the same ids."""
+    """Load and time the `Job` in `settings`. Return its outcome, its prompts and an answer.
+
+    If `prompts` are given, they replace the job's own, so that two runtimes get the same token ids.
+    """
     job, started = Job(**settings), clock()
     timed: TimedRuntime = TimedGenloop(job) if job.runtime == "genloop" else TimedOga(job)
     outcome = Outcome(load_seconds=clock() - started)
@@ -31,7 +36,7 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
         with roctx.marked("warm-up" if is_warmup else "timed run"):
             sample, tokens = timed.run(prompts, _tokenizing_seconds(timed, texts))
         (outcome.warmups if is_warmup else outcome.samples).append(sample)
-    wait_for_turn()  # Or shutting down would disturb the last run of another arm.
+    wait_for_turn()  # Shutting down must not disturb another arm's last run.
     answer = timed.decode(tokens) if timed.decode else ""
     outcome.peak_host_bytes = peak_resident_bytes()
     if isinstance(timed, TimedGenloop):
@@ -41,15 +46,47 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
 
 
 def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Run the `Job` in `settings` under onnxruntime's profiler, and return its time by operator."""
     job = Job(**settings)
     job = replace(job, generation_length=min(job.generation_length, _PROFILED_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         timed = TimedGenloop(job, f"{folder}/run")
-        parts = profile.decode_steps(timed, _prompts(timed, job))
+        parts = _time_by_operator(timed, _prompts(timed, job))
     return [{"name": name, "calls": calls, "seconds": seconds} for name, calls, seconds in parts]
 
 
+def _time_by_operator(
+    timed: TimedGenloop, prompts: list[list[int]]
+) -> list[tuple[str, float, float]]:
+    """Return (operator, calls, seconds) per decode step, slowest first, and then the overheads."""
+    sample, _ = timed.run(prompts, None)
+    runner = timed.runtime.decoder.runner()
+    events = json.loads(Path(runner.session.end_profiling()).read_text("utf-8"))
+    timed.runtime.close()
+    if not sample.steps:
+        return []
+    runs_per_step = 1 if timed.runtime.limits.batches else len(prompts)
+    runs = [event for event in events if event["name"] == "model_run"]
+    runs = runs[-len(sample.steps) * runs_per_step :]
+    # On a GPU, a node's time is only that of launching its kernels.
+    kind = "Kernel" if any(event["cat"] == "Kernel" for event in events) else "Node"
+    calls, seconds = Counter[str](), dict[str, float]()
+    for event in events:
+        if event["cat"] == kind and event["ts"] >= runs[0]["ts"]:
+            name = event["args"].get("op_name") or event["name"]
+            calls[name] += 1
+            seconds[name] = seconds.get(name, 0) + event["dur"] / 1e6
+    in_graph, steps = sum(run["dur"] for run in runs) / 1e6, len(sample.steps)
+    rows = [(name, calls[name] / steps, seconds[name] / steps) for name in calls]
+    return [
+        *sorted(rows, key=lambda row: -row[2]),
+        ("Between nodes, profiler included", 0, (in_graph - sum(seconds.values())) / steps),
+        ("Inputs, sampling and text", 0, (sum(sample.steps) - in_graph) / steps),
+    ]
+
+
 def peak_resident_bytes() -> int:
+    """Return the most host memory that this process has had resident."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":

@@ -1,4 +1,4 @@
-"""A sweep's times and memory against the prompt's length. It needs the `plot` extra."""
+"""Plots a sweep's times and memory against the prompt's length. It needs the `plot` extra."""
 
 import io
 from collections.abc import Sequence
@@ -6,16 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY, Metric, entry_of
-from genloop.bench.outputs import Output
-from genloop.bench.records import Record
+from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY, Metric, result_of
+from genloop.bench.records import OutputFile, Record
 from genloop_models.errors import ArgumentError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Before the sweep, so that a mistake does not show only after it."""
+    """Raise an error if a plot could not be written to `path`. Call it before the long sweep."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"--plot takes a file ending in {', '.join(_SUFFIXES)}, not {path}.")
     if not path.absolute().parent.is_dir():
@@ -27,7 +26,7 @@ def check(path: Path) -> None:
 def draw(path: Path, records: Sequence[Record]) -> Path:
     """Draw a line for each arm, batch size and answer length, and return the file's path.
 
-    Bars span the processes' figures.
+    Error bars span the lowest and the highest figure of any process.
     """
     from matplotlib.figure import Figure
 
@@ -47,11 +46,12 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
     for text, label in zip(legend.get_texts(), series, strict=True):
         text.set(text=label, parse_math=False)  # A name may hold $, or begin with _.
     figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
-    (output := Output(path)).write(image.getvalue())
+    (output := OutputFile(path)).write(image.getvalue())
     return output.path
 
 
 def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """Group records into the plot's lines, by legend label and in order of prompt length."""
     varied = {
         flag: key
         for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))
@@ -67,7 +67,7 @@ def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
 def _draw_line(axes: Any, metric: Metric, records: Sequence[Record]) -> Any:
     lengths, values, below, above = [], [], [], []
     for record in records:
-        if found := entry_of(record, record["config"]["aggregation"]).figures.get(metric):
+        if found := result_of(record, record["config"]["aggregation"]).figures.get(metric):
             lengths.append(record["metrics"]["prompt_length"])
             values.append(found.typical)
             below.append(max(found.typical - min(found.by_process), 0))

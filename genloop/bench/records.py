@@ -1,7 +1,8 @@
-"""The files of results. A record is one arm at one shape: a JSON object, or a line of the CSV."""
+"""Reads and writes benchmark results. A record is one arm at one shape, in JSON or in CSV."""
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from genloop.bench.columns import COLUMNS, Row
-from genloop.bench.outputs import Output
-from genloop_models.errors import ArgumentError, GenloopError
-from genloop_models.files import decode_text
+from genloop_models.errors import ArgumentError, GenloopError, warn
+from genloop_models.files import atomic_path, decode_text
+from genloop_models.in_use import is_in_use
 
 # Release 0.1.0 wrote no version, and only `config`, `metadata` and `metrics`.
 FORMAT_VERSION = 1
@@ -20,27 +21,28 @@ CSV_VERSION = 2  # Version 1 had no `Planned Rows`, so it could not show an unfi
 
 Record = dict[str, Any]
 
-# Without a gated column, a comparison would pass with that figure unchecked.
+# If a CSV lacked one of these, a comparison would pass with that figure unchecked.
 _NEEDED_COLUMNS = ("Batch Size", "Time to First Token (ms)", "Token Generation Latency (ms)")
 _RUN_COLUMNS = ("Arm", "Error", "Format Version", "Planned Rows")
 _RECORD_KEYS = {"format_version", "config", "metadata", "metrics", "error", "profile", "processes"}
-_SWEEP_PARTS = ("text", "images")  # Of a report.
+_SWEEP_PARTS = ("text", "images")  # The parts of a report that hold records.
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, csv.Error)
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def metric_key(column: str) -> str:
-    """A column in snake case, as benchmark_e2e.py names it in JSON."""
+    """Return a column's key in JSON: its name in snake case, as benchmark_e2e.py writes it."""
     return re.sub(r"\W+", "_", column.lower()).strip("_").replace("_gib", "_gb")
 
 
 def columns_of(record: Record) -> Row:
+    """Return a record's metrics under their CSV column names."""
     metrics = record["metrics"]
     return {c: metrics[metric_key(c)] for c in COLUMNS if metric_key(c) in metrics}
 
 
 def may_replace(stem: Path) -> bool:
-    """Whether NAME.csv and NAME.json are absent, or hold an earlier run and nothing else."""
+    """Return whether `stem`.csv and `stem`.json are each absent or hold only genloop's results."""
     checks = {Path(f"{stem}.csv"): _is_own_csv, Path(f"{stem}.json"): _is_own_json}
     try:
         return all(
@@ -51,11 +53,48 @@ def may_replace(stem: Path) -> bool:
         return False
 
 
+class OutputFile:
+    """A file that is rewritten atomically, even while the user has it open in a spreadsheet.
+
+    While Windows refuses to replace the file, the content goes to a numbered file beside it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._wanted = path
+        self.path = path  # Where the latest content is.
+
+    def write(self, content: bytes) -> None:
+        last = self.path
+        for path in dict.fromkeys([self._wanted, last]):
+            try:
+                _replace(path, content)
+                break
+            except OSError as cause:
+                if not is_in_use(cause):
+                    raise
+        else:
+            _replace(path := self._unused_path(), content)
+            warn(f"{last} is open in another program, or is read-only, so results go to {path}.")
+        self.path = path
+        if last not in (self._wanted, path):
+            with suppress(OSError):  # The superseded file may be open too.
+                last.unlink()
+
+    def _unused_path(self) -> Path:
+        paths = (self._wanted.with_stem(f"{self._wanted.stem}-{n}") for n in itertools.count(2))
+        return next(path for path in paths if not path.exists())
+
+
+def _replace(path: Path, content: bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)
+
+
 class ResultFiles:
-    """NAME.json and NAME.csv."""
+    """The JSON file and the CSV file to which a benchmark writes its records."""
 
     def __init__(self, stem: Path) -> None:
-        self.json, self.csv = Output(Path(f"{stem}.json")), Output(Path(f"{stem}.csv"))
+        self.json, self.csv = OutputFile(Path(f"{stem}.json")), OutputFile(Path(f"{stem}.csv"))
 
     def write(self, records: Sequence[Record]) -> None:
         self.json.write(json.dumps(records, indent=2).encode())
@@ -80,7 +119,7 @@ def _as_csv(records: Sequence[Record]) -> str:
 
 
 def read(path: Path) -> list[Record]:
-    """The records in a JSON or CSV file of any version, or in a report's JSON."""
+    """Return the records in a JSON or CSV file of any format version, or in a report's JSON."""
     text = decode_text(path.read_bytes(), path, ArgumentError)
     is_json = text.lstrip().startswith(("[", "{"))
     newest = FORMAT_VERSION if is_json else CSV_VERSION
@@ -102,9 +141,10 @@ def read(path: Path) -> list[Record]:
 
 
 def missing_sweeps(path: Path) -> list[str]:
-    """For a file that `read` accepts: a sentence for each sweep of a report that did not pass.
+    """Return a message for each sweep that did not pass, if `path` is a report's JSON.
 
-    A sweep that failed before its first row has no record to show it.
+    The records cannot show a sweep that failed before its first row. Call `read` first, to check
+    the file.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}
@@ -117,7 +157,7 @@ def missing_sweeps(path: Path) -> list[str]:
 
 
 def _is_own_json(text: str) -> bool:
-    """onnxruntime-genai's own results have the same form, but name no runtime."""
+    """Return whether genloop wrote this JSON. onnxruntime-genai's is alike, but has no runtime."""
     records = json.loads(text)
     return bool(records) and all(
         record.keys() <= _RECORD_KEYS and {"runtime", "batch_size"} <= record["metrics"].keys()
@@ -126,13 +166,13 @@ def _is_own_json(text: str) -> bool:
 
 
 def _is_own_csv(text: str) -> bool:
-    """A column that the user has added makes it their file."""
+    """Return whether genloop wrote this CSV, and the user has added no column to it."""
     header = set(next(csv.reader(io.StringIO(text)), []))
     return {*_NEEDED_COLUMNS, "Runtime"} <= header <= {*COLUMNS, *_RUN_COLUMNS}
 
 
 def _as_cell(text: str) -> str:
-    """A spreadsheet takes a cell for a formula by its first character. An apostrophe stops that."""
+    """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_START) else text
 
 

@@ -1,4 +1,4 @@
-"""Named ranges for AMD's profiler, `rocprofv3 --marker-trace`. Without ROCTx they do nothing."""
+"""Marks named ranges for AMD's profiler, `rocprofv3 --marker-trace`, if ROCTx is installed."""
 
 import ctypes
 import os
@@ -17,21 +17,21 @@ _DEFAULT_ROOT = "/opt/rocm"
 def _library() -> ctypes.CDLL | None:
     roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), _DEFAULT_ROOT]
     for name in _NAMES:
-        for candidate in (name, *(str(Path(root, "lib", name)) for root in roots)):
+        for path in (name, *(str(Path(root, "lib", name)) for root in roots)):
             with suppress(OSError):
-                return ctypes.CDLL(candidate)
+                return ctypes.CDLL(path)
     return None
 
 
 def library_name() -> str | None:
-    """The library that takes the marks, if there is one."""
+    """Return the file name of the ROCTx library, or None if none is found."""
     library = _library()
     return Path(library._name).name if library else None
 
 
 @contextmanager
 def marked(name: str) -> Iterator[None]:
-    """Ranges nest, and belong to the calling thread."""
+    """Mark a block as a named range for the profiler. Ranges nest, and belong to their thread."""
     library = _library()
     if library:
         library.roctxRangePushA(name.encode())

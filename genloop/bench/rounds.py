@@ -1,4 +1,4 @@
-"""Running jobs fairly: in rounds of one process each, with the order reversed every round."""
+"""Runs benchmark jobs fairly: in rounds of one process each, with the order reversed each round."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -10,7 +10,7 @@ from genloop.bench.job import Job, Measurement, Outcome
 from genloop.processes.calls import WorkerError, WorkerProcesses
 
 Prompts = list[list[int]]
-Round = list[tuple[Measurement, Job]]  # In order, each with its share of the repetitions.
+Round = list[tuple[Measurement, Job]]  # In running order. Each job has this round's repetitions.
 
 
 def interleave(
@@ -20,9 +20,11 @@ def interleave(
     on_round: Callable[[int, list[Measurement]], None] = lambda done, measurements: None,
     resident: bool = False,
 ) -> list[Measurement]:
-    """A job's repetitions are shared among the rounds. Its `load` names a provider.
+    """Measure the jobs in turn, splitting each one's repetitions among `rounds` fresh processes.
 
-    The order A B, B A cancels a steady drift of the machine, and any advantage of going first.
+    The order A B, B A cancels a steady drift of the machine, and any advantage of going first. With
+    `resident`, a round's processes stay loaded and alternate run by run. Each job's `load` must
+    name its provider.
     """
     measurements = [Measurement(job) for job in jobs]
     prompts = None
@@ -45,7 +47,10 @@ def interleave(
 def _process_by_process(
     shares: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
-    """Returns the prompts of the first process that there was."""
+    """Run one round, with each job's process ending before the next one starts.
+
+    Return `prompts`, or if there are none yet, those of the first process that succeeded.
+    """
     for measurement, job in shares:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
         arguments = asdict(job), prompts if job.runtime == "oga" else None
@@ -67,10 +72,10 @@ def _process_by_process(
 
 
 def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
-    """The processes stay loaded together, and only one works at a time.
+    """Run one round with all its processes loaded at once, taking turns at one run each.
 
-    Runs that are compared are then moments apart, which cancels even a quickly changing machine.
-    The GPU's memory is not read, since it holds them all.
+    Runs that are compared are then moments apart, which cancels even quick changes in the machine's
+    load. GPU memory is not measured, since all the processes share the GPU.
     """
     with ExitStack() as stack:
         running = []
@@ -93,6 +98,7 @@ def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
 
 
 def _add(measurement: Measurement, reply: dict[str, Any]) -> Outcome:
+    """Add a worker's reply to a measurement, and return the reply's outcome."""
     measurement.outcomes.append(Outcome.from_json(reply["outcome"]))
     measurement.answer = reply["answer"]
     return measurement.outcomes[-1]

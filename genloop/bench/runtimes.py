@@ -1,4 +1,4 @@
-"""One repetition in each runtime. Both get the same ids and are timed at the same points."""
+"""Times one run in genloop or in onnxruntime-genai, with the same ids and at the same points."""
 
 import json
 import os
@@ -25,6 +25,8 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 
 
 class TimedRuntime(Protocol):
+    """A loaded model whose `run` generates once, and returns the times and the first answer."""
+
     vocab_size: int
     encode: Callable[[str], list[int]] | None
     decode: Callable[[list[int]], str] | None
@@ -33,7 +35,10 @@ class TimedRuntime(Protocol):
 
 
 class TimedGenloop:
-    """It imports the engine late, to keep that out of onnxruntime-genai's peak memory."""
+    """Times a job on genloop.
+
+    It imports the engine only when needed, which keeps that out of the baseline's peak memory.
+    """
 
     def __init__(self, job: Job, profile_prefix: str = "") -> None:
         from genloop.runtime.loading import LoadOptions
@@ -53,7 +58,7 @@ class TimedGenloop:
         self._options = self.runtime.options(given)
 
     def image_tokens(self) -> int:
-        """What the job's image adds to a prompt."""
+        """Return the number of tokens that the job's image adds to a prompt."""
         if not self._job.image:
             return 0
         prompter = self.runtime.prompter
@@ -85,7 +90,7 @@ class TimedGenloop:
         return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """The time now, and then the time at which every request had each new token.
+        """Generate the answers. Return the start time, then when each token was ready in all.
 
         The tokens of one verified draft share its time equally, or their median would be zero.
         """
@@ -125,6 +130,8 @@ class TimedGenloop:
 
 
 class TimedOga:
+    """Times a job on onnxruntime-genai, the baseline."""
+
     def __init__(self, job: Job) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime_genai as og
@@ -194,6 +201,7 @@ class TimedOga:
 def _sample(
     tokenize: float | None, started: float, created: float, times: list[float], encoder: float
 ) -> Sample:
+    """Build a `Sample` from timestamps: the run's start, the prefill's start, and each token's."""
     first, *steps = np.diff(times).tolist()
     wall = times[-1] - started + (tokenize or 0)
     return Sample(tokenize, times[0] - created, first, steps, wall, encoder)

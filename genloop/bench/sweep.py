@@ -1,4 +1,4 @@
-"""Measuring every arm at every shape. A row is one shape, and gives one record for each arm."""
+"""Measures every arm at every shape. A row is one shape, and gives one record for each arm."""
 
 import os
 import statistics
@@ -15,12 +15,14 @@ from genloop.bench.first_load import Setup, first_load
 from genloop.bench.job import Job, Measurement
 from genloop.bench.records import FORMAT_VERSION, Record, metric_key
 from genloop.bench.rounds import interleave
-from genloop.bench.variables import tuning_variables
+from genloop.bench.variables import provider_variables
 from genloop.processes.calls import WorkerError, WorkerProcesses
 from genloop_models.errors import ArgumentError, warn
 
 
 class Shape(NamedTuple):
+    """The batch size and the lengths that one row of a benchmark measures."""
+
     batch_size: int
     prompt_length: int
     generation_length: int
@@ -32,7 +34,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Arm:
-    """One side of a comparison. The shape in its job is filled in for each row."""
+    """One setup that a benchmark measures. The shape in its job is filled in for each row."""
 
     name: str
     job: Job
@@ -42,10 +44,13 @@ class Arm:
 
 @dataclass(frozen=True)
 class ReadyArm:
+    """A benchmark arm whose model has loaded once, so that its provider and files are settled."""
+
     arm: Arm
     setup: Setup
 
     def job(self, shape: Shape) -> Job:
+        """Return the job that measures this arm at a shape."""
         job, setup = self.arm.job, self.setup
         # Both runtimes get the very same files, provider and threads.
         load = job.load_once_converted()
@@ -55,6 +60,7 @@ class ReadyArm:
         return replace(job, source=source, load=load, **shape._asdict())
 
     def why_too_long(self, shape: Shape) -> str | None:
+        """Return a message if the shape exceeds the model's context, or None if it fits."""
         prompt = shape.prompt_length + self.setup.image_tokens
         if prompt + shape.generation_length <= self.setup.context_length:
             return None
@@ -66,7 +72,7 @@ class ReadyArm:
 
 
 def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
-    """As benchmark_e2e.py samples, whatever the package's own defaults are."""
+    """Return generation options that sample as benchmark_e2e.py does, whatever the defaults."""
     samples = top_k != 1 or 0 < top_p < 1
     return {
         "temperature": float(samples),
@@ -78,23 +84,25 @@ def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
 
 
 def make_ready(arm: Arm, workers: WorkerProcesses) -> ReadyArm:
-    """Loads the arm's model once, in a worker process."""
+    """Load an arm's model once in a worker process, downloading and converting it if necessary."""
     found = workers.call(first_load, asdict(arm.job), environment=arm.job.environment)
     return ReadyArm(arm, Setup(**found))
 
 
 def oga_beside(ours: ReadyArm) -> ReadyArm:
-    """onnxruntime-genai, on this arm's files, device and threads."""
+    """Return a baseline arm that runs onnxruntime-genai on this arm's files, device and threads."""
     job = ours.arm.job
     load = {name: value for name, value in job.load.items() if name in ("threads", "ep_library")}
     options = {name: job.options[name] for name in ("temperature", "top_k", "top_p")}
     arm = replace(ours.arm, name="oga", job=replace(job, runtime="oga", load=load, options=options))
-    own = {"first_load_s": None, "environment": tuning_variables(os.environ | job.environment)}
+    own = {"first_load_s": None, "environment": provider_variables(os.environ | job.environment)}
     return ReadyArm(arm, replace(ours.setup, identity=ours.setup.identity | own))
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """A benchmark that measures every arm (a setup) at every shape (a batch size and lengths)."""
+
     arms: Sequence[ReadyArm]
     shapes: Sequence[Shape]
     rounds: int
@@ -106,7 +114,7 @@ class Sweep:
     resident: bool = False  # Whether a round's processes are loaded together.
 
     def rows(self) -> Iterator[list[Record]]:
-        """Each row's records, as soon as it ends. The record of an arm that failed says why."""
+        """Measure each shape in turn, and yield a record for each arm, even one that failed."""
         self._check_lengths()
         run = {
             "id": uuid.uuid4().hex,
@@ -136,6 +144,7 @@ class Sweep:
                     raise ArgumentError(f"{where}{reason} Shorten -l or -g.")
 
     def _say_round(self, done: int, measurements: list[Measurement]) -> None:
+        """Show each arm's time per token in the round that has just ended."""
         figures = []
         for ready, measurement in zip(self.arms, measurements, strict=True):
             if not measurement.error:
@@ -180,7 +189,10 @@ class Sweep:
         }
 
     def _profile(self, measurement: Measurement) -> list[dict[str, Any]] | None:
-        """In a process of its own, since the profiler costs both time and memory."""
+        """Return a job's time by operator, or None if it is not wanted or cannot be had.
+
+        The profiler costs both time and memory, so it runs in a process of its own.
+        """
         job = measurement.job
         if not self.profiles or measurement.error or job.runtime != "genloop":
             return None

@@ -1,26 +1,27 @@
-"""Results and comparisons as rows of text, as Markdown and as JSON."""
+"""Formats benchmark results and comparisons as rows of text, as Markdown and as JSON."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from genloop.bench import markdown
-from genloop.bench.comparison import CONFIDENCE, Change, Comparison, Contrast
+from genloop.bench.comparison import CONFIDENCE, BenchComparison, Change, Contrast
 from genloop.bench.figures import DECODE, FIRST_TOKEN, GPU_MEMORY, HOST_MEMORY
 from genloop.bench.records import Record, columns_of
 
-COMPARISON_VERSION = 1  # Of the JSON.
+COMPARISON_VERSION = 1  # The format version of `compare --json`.
 
 Rows = list[list[str]]
 
 
 def number(value: object) -> str:
+    """Format a figure for a table, to about four digits. None becomes a dash."""
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def result_rows(records: Sequence[Record]) -> Rows:
-    """A line for each column that has a figure, and a column for each record."""
+    """Return a table with a row for each metric that has a figure, and a column for each record."""
     results = [columns_of(record) for record in records]
     lines = [["Arm", *(record["config"]["arm"] for record in records)]]
     for column in results[0]:
@@ -39,7 +40,7 @@ def profile_rows(parts: Sequence[dict[str, Any]]) -> Rows:
 
 
 def against_oga(records: Sequence[Record]) -> list[str]:
-    """A line for each row that has a baseline, about its first arm."""
+    """Return a sentence for each shape that compares the first arm with onnxruntime-genai."""
     first = [r["metrics"] for r in records if r["config"]["arm"] == records[0]["config"]["arm"]]
     baselines = [r["metrics"] for r in records if r["metrics"]["runtime"] == "oga"]
     lines = []
@@ -71,12 +72,13 @@ def change_rows(contrast: Contrast) -> Rows:
 
 
 def difference_rows(contrast: Contrast) -> Rows:
-    """Empty if the two arms are the same in everything that was recorded."""
+    """Return a table of the settings in which two arms differ, or no rows if there are none."""
     lines = [[name, old or "-", new or "-"] for name, (old, new) in contrast.differences.items()]
     return [["They differ in", "Old", "New"], *lines] if lines else []
 
 
-def summary(comparison: Comparison) -> str:
+def summary(comparison: BenchComparison) -> str:
+    """Return a comparison's one-line verdict: PASS, FAIL or INCONCLUSIVE, with the reasons."""
     count = comparison.regressions
     plural = "s" if count > 1 else ""
     parts = [f"{count or 'no'} regression{plural} of more than {comparison.limit:g}%"]
@@ -91,7 +93,7 @@ def summary(comparison: Comparison) -> str:
     return f"{verdict}: {'; '.join(parts)}."
 
 
-def as_markdown(comparison: Comparison) -> str:
+def as_markdown(comparison: BenchComparison) -> str:
     parts = [f"**{markdown.text(summary(comparison))}**\n", markdown.bullets(comparison.failures)]
     for contrast in comparison.contrasts:
         parts.append(f"### {markdown.text(title(contrast))}\n")
@@ -103,7 +105,7 @@ def as_markdown(comparison: Comparison) -> str:
     return "\n".join(filter(None, parts))
 
 
-def as_json(comparison: Comparison) -> dict[str, Any]:
+def as_json(comparison: BenchComparison) -> dict[str, Any]:
     return {
         "format_version": COMPARISON_VERSION,
         "passes": comparison.passes,

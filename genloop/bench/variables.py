@@ -1,6 +1,6 @@
-"""The environment variables that results record: only those that are known to tune a provider.
+"""Chooses the environment variables that results record: only known settings of providers.
 
-A name's beginning proves nothing. `HIPAA_DB` and `CUDA_LICENSE` are a user's own.
+A prefix alone is no proof of that: `HIPAA_DB` and `CUDA_LICENSE` are a user's own.
 """
 
 import re
@@ -15,9 +15,10 @@ _KNOWN = frozenset(
     OMP_DYNAMIC OMP_NUM_THREADS OMP_PLACES OMP_PROC_BIND OMP_WAIT_POLICY ROCBLAS_USE_HIPBLASLT
     ROCR_VISIBLE_DEVICES""".split()
 )
-# Providers keep adding switches under these names. One is recorded if its value is a switch's.
-_SWITCH_NAME = re.compile(r"(HIPDNN_EP|MIGRAPHX|MIOPEN|MORPHIZEN|ORT)_\w+")
-_SWITCH_VALUE = re.compile(r"[0-9]{1,4}|true|false|on|off", re.I)
+# Providers keep adding settings with these prefixes. One is recorded only if its value is on, off
+# or a small number, which can give nothing away.
+_TOGGLE_NAME = re.compile(r"(HIPDNN_EP|MIGRAPHX|MIOPEN|MORPHIZEN|ORT)_\w+")
+_TOGGLE_VALUE = re.compile(r"[0-9]{1,4}|true|false|on|off", re.I)
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|(key|token(?!_id)|auth)(?![a-z])"
     r"|(?<![a-z])(pass|pin)(?![a-z])",
@@ -25,20 +26,20 @@ _SECRET_NAME = re.compile(
 )
 
 
-def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that providers read, whether the user, the arm or genloop set them."""
+def provider_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables in `environment` that configure a provider and are safe to publish."""
     return {
         name: value
         for name, value in sorted(environment.items())
-        if name in _KNOWN or _is_switch(name, value)
+        if name in _KNOWN or _is_toggle(name, value)
     }
 
 
 def names_a_secret(name: str) -> bool:
-    """Whether a variable or a setting has a name such as `DB_PASSWORD` or `apikey`."""
+    """Return whether a name suggests a secret, as `DB_PASSWORD` and `apikey` do."""
     return bool(_SECRET_NAME.search(name))
 
 
-def _is_switch(name: str, value: str) -> bool:
-    has_form = _SWITCH_NAME.fullmatch(name) and _SWITCH_VALUE.fullmatch(value)
+def _is_toggle(name: str, value: str) -> bool:
+    has_form = _TOGGLE_NAME.fullmatch(name) and _TOGGLE_VALUE.fullmatch(value)
     return bool(has_form) and not names_a_secret(name)

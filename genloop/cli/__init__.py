@@ -1,4 +1,4 @@
-"""The command line. Commands import what they need when they run, so that help is instant."""
+"""The command line. Each command defers its heavy imports, so that --help starts quickly."""
 
 import functools
 import sys
@@ -22,10 +22,9 @@ from genloop.cli import (
     report,
     serve,
     store,
-    streams,
     verify,
 )
-from genloop.cli.terminal import note
+from genloop.cli.terminal import discard_the_rest, note, set_up_outputs
 
 app = typer.Typer(
     add_completion=False,
@@ -37,7 +36,7 @@ app = typer.Typer(
 
 
 def _with_home_in_paths(command: Callable[..., None]) -> Callable[..., None]:
-    """Expand a leading `~` in the arguments that are paths. Windows' shells do not."""
+    """Make a command expand a leading `~` in its path arguments, since Windows' shells do not."""
 
     def expanded(value: object) -> object:
         return (
@@ -93,17 +92,18 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def main() -> None:
-    outputs = streams.set_up()
+    """Run the command line. An expected error prints one line and exits with status 1."""
+    outputs = set_up_outputs()
     warnings.showwarning = _show_warning
     try:
         try:
             # On Windows, Typer would expand wildcards and variables in every argument, prompts too.
             app(prog_name="genloop", windows_expand_args=False)
         finally:
-            for output in outputs:  # A reader that has gone is noticed here, not on exit.
+            for output in outputs:  # A closed pipe then raises here, not as Python exits.
                 output.flush()
     except BrokenPipeError:
-        streams.discard_the_rest(outputs)
+        discard_the_rest(outputs)
         sys.exit(1)
     except (genloop.GenloopError, OSError) as error:
         note(f"error: {error}")

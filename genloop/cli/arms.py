@@ -1,4 +1,4 @@
-"""Reading `bench`'s arms: `--arm NAME:KEY=VALUE,...`, or one for each `-epl`."""
+"""Parses the setups that `bench` compares, its arms: `--arm NAME:KEY=VALUE,...`, or each -epl."""
 
 import difflib
 import os
@@ -21,7 +21,7 @@ _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class ArmChanges:
-    """What one arm changes of the flags that all arms share."""
+    """The settings in which one arm of a benchmark differs from the flags that all arms share."""
 
     name: str
     model: str | None = None
@@ -31,7 +31,11 @@ class ArmChanges:
 
 
 def read_arms(specs: Sequence[str], libraries: Sequence[str]) -> list[ArmChanges]:
-    """One library is for all arms. With neither arms nor several libraries, there is one arm."""
+    """Return a benchmark's arms, given its --arm values and its -epl libraries.
+
+    Several libraries make one arm each, whereas a single library is the default of every arm. With
+    no --arm and at most one library, there is one arm.
+    """
     if len(libraries) > 1 and specs:
         raise ArgumentError(
             "Give several -epl or --arm, not both. An arm names its library as ep_library=PATH."
@@ -46,6 +50,7 @@ def read_arms(specs: Sequence[str], libraries: Sequence[str]) -> list[ArmChanges
 
 
 def parse(spec: str) -> ArmChanges:
+    """Parse the value of one --arm flag, `NAME:KEY=VALUE,...`."""
     name, _, settings = spec.partition(":")
     if not name or "=" in name:
         raise ArgumentError(
@@ -65,6 +70,7 @@ def parse(spec: str) -> ArmChanges:
 
 
 def _apply(arm: ArmChanges, key: str, value: str) -> None:
+    """Store one KEY=VALUE on an arm, as its model, a variable, a load argument or an option."""
     head, dot, entry = key.partition(".")
     name = head.replace("-", "_")
     keyed = next((known for known in flags.KEYED if name in (known, known[:-1])), None)
@@ -96,6 +102,7 @@ def _apply(arm: ArmChanges, key: str, value: str) -> None:
 
 
 def _typed(name: str, kind: type, text: str) -> Any:
+    """Convert a setting's text to `kind`, or raise an error that names the setting."""
     if name == "ep_library":
         return os.path.expanduser(text)  # noqa: PTH111  A shell leaves ~ alone after NAME:KEY=.
     try:
@@ -106,7 +113,7 @@ def _typed(name: str, kind: type, text: str) -> Any:
 
 
 def _names_for(libraries: Sequence[str]) -> list[str]:
-    """The parts of their paths that differ, such as old and new, or else their places: 1, 2."""
+    """Name each library by the part of its path that differs, such as "old", or else by number."""
     paths = [Path(library).absolute().parts for library in libraries]
     start = len(os.path.commonprefix(paths))  # noqa: RUF071  These are lists of whole parts.
     rests = [parts[start:] for parts in paths]

@@ -1,4 +1,4 @@
-"""`genloop batch`: a file of prompts to a file of answers."""
+"""`genloop batch`: answers a file of prompts, and writes a file of answers."""
 
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,19 @@ from genloop.cli.terminal import note
 @flags.load_flags()
 @flags.generation_flags("images", "audio", "system")
 def batch(
-    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A JSON object a line, or -.")],
-    output: Annotated[Path, Option("--output", "-o", help="Written in order. A rerun resumes it.")],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="IN.jsonl", help="The prompts, one JSON object per line. - reads stdin."
+        ),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The file of answers, in order. A rerun resumes it.")
+    ],
     model: flags.ModelOption = DEFAULT_MODEL,
     ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address.")] = None,
     workers: Annotated[
-        int | None, Option(min=1, help="With --ray. Default: one per GPU or node.")
+        int | None, Option(min=1, help="The number of Ray workers. Default: one per GPU or node.")
     ] = None,
     *,
     options: flags.Given,
@@ -69,7 +76,10 @@ def batch(
 
 
 def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
-    """An adapter is known by its content, since more training often goes to the same folder."""
+    """Return a list that holds the digest of the job's LoRA adapter, or is empty without one.
+
+    A path would not identify the adapter, since further training often writes to the same folder.
+    """
     from genloop_models.package.variants import has_adapter
     from genloop_models.source.opening import list_files, open_adapter
 
@@ -79,12 +89,13 @@ def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
 
 
 def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
+    """Return a short hash that identifies the model, so that a job cannot resume with another."""
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity
     from genloop_models.store.memos import digest
 
     if on_ray and not (Path(model).expanduser().exists() or hub.HUB_ID.fullmatch(model)):
-        return digest(model)[:12]  # Only the workers have it.
+        return digest(model)[:12]  # The model is only on the Ray workers' disks.
     options = LoadOptions(**loading).checked()
     target = options.target().provider.capabilities
     return identity.identify(model, options.precision, target)[:12]

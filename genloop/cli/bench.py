@@ -1,4 +1,4 @@
-"""`genloop bench`: benchmark_e2e.py's flags and columns, for one arm or several."""
+"""`genloop bench`: measures one setup or compares several, with benchmark_e2e.py's flags."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from genloop.bench.sweep import Arm, ReadyArm, Shape
 
 _OGA = "onnxruntime-genai"
-# The most, unless --rounds says otherwise.
+# Upper limits on the default of --rounds.
 _ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL, _ROUNDS_IF_RESIDENT = 5, 30, 8
 
 
 def _flag(short: str, name: str, text: str, **more: Any) -> Any:
-    """With benchmark_e2e.py's underscores, and with dashes like every other command."""
+    """Declare a flag both as benchmark_e2e.py spells it, with underscores, and with dashes."""
     spellings = dict.fromkeys([*short.split(), f"--{name}", f"--{name.replace('_', '-')}"])
     return Option(*spellings, help=text, **more)
 
@@ -33,63 +33,93 @@ def _flag(short: str, name: str, text: str, **more: Any) -> Any:
 @flags.load_flags("provider", "precision", "ep_library")
 def bench(
     model: str,
-    batches: Annotated[str, _flag("-b", "batch_sizes", "A comma list.")] = "1",
-    prompts: Annotated[str, _flag("-l", "prompt_lengths", "A comma list.")] = "16",
-    lengths: Annotated[str, _flag("-g", "generation_lengths", "A comma list.")] = "256",
+    batches: Annotated[str, _flag("-b", "batch_sizes", "Batch sizes, with commas between.")] = "1",
+    prompts: Annotated[
+        str, _flag("-l", "prompt_lengths", "Prompt lengths in tokens, with commas between.")
+    ] = "16",
+    lengths: Annotated[
+        str, _flag("-g", "generation_lengths", "Answer lengths in tokens, with commas between.")
+    ] = "256",
     max_lengths: Annotated[
         str | None,
-        _flag("-m", "max_lengths", "One, or one per -l and -g pair. -1 keeps the package's."),
+        _flag(
+            "-m",
+            "max_lengths",
+            "onnxruntime-genai's max_length: one value, or one for each pair of -l and -g. "
+            "-1 keeps the package's. Default: the pair's sum.",
+        ),
     ] = None,
     repetitions: Annotated[int, _flag("-r", "repetitions", "Timed runs of each arm.", min=1)] = 10,
-    warmup: Annotated[int, _flag("-w", "warmup", "Untimed runs, in each process.", min=0)] = 5,
+    warmup: Annotated[
+        int, _flag("-w", "warmup", "Untimed runs at the start of each process.", min=0)
+    ] = 5,
     rounds: Annotated[
         int | None,
         Option(
             min=1,
-            help="Processes of each arm, which share the timed runs. Default: one for each run, "
-            f"up to {_ROUNDS_FOR_SEVERAL}, or up to {_ROUNDS_FOR_ONE_ARM} for a single arm.",
+            help="Split each arm's timed runs among this many fresh processes. Default: one for "
+            f"each run, up to {_ROUNDS_FOR_SEVERAL} ({_ROUNDS_FOR_ONE_ARM} for a single arm).",
         ),
     ] = None,
     resident: Annotated[
         bool,
         Option(
             "--resident",
-            help="Keep a round's arms loaded together, and alternate them run by run. This cancels "
-            f"much more noise, but needs memory for all. Rounds default to {_ROUNDS_IF_RESIDENT}.",
+            help="Keep all arms loaded at once, and alternate them run by run. This cancels much "
+            f"more noise, but needs memory for all. Rounds default to {_ROUNDS_IF_RESIDENT}.",
         ),
     ] = False,
-    aggregation: Annotated[str, Option(help="mean or median.")] = "mean",
-    top_k: Annotated[int, _flag("-k", "top_k", "1 is greedy.", min=0)] = 50,
-    top_p: Annotated[float, _flag("-p", "top_p", "1 is off.", min=0, max=1)] = 1.0,
-    output: Annotated[Path, _flag("-o", "output", "Writes NAME.csv and NAME.json.")] = Path(
-        "genai_e2e"
-    ),
-    verbose: Annotated[bool, _flag("-v", "verbose", "Accepted; progress is always shown.")] = False,
+    aggregation: Annotated[str, Option(help="How to combine the runs: mean or median.")] = "mean",
+    top_k: Annotated[
+        int, _flag("-k", "top_k", "Sample from this many tokens. 1 is greedy.", min=0)
+    ] = 50,
+    top_p: Annotated[
+        float, _flag("-p", "top_p", "Sample from this much probability. 1 is off.", min=0, max=1)
+    ] = 1.0,
+    output: Annotated[
+        Path, _flag("-o", "output", "Write the results to this path plus .csv and .json.")
+    ] = Path("genai_e2e"),
+    verbose: Annotated[bool, _flag("-v", "verbose", "Ignored: progress is always shown.")] = False,
     print_output: Annotated[
         bool, _flag("-mo", "print_model_output", "Print the generated text.")
     ] = False,
     reuse_generator: Annotated[
-        bool, _flag("", "reuse_generator", "The baseline rewinds between runs.")
+        bool, _flag("", "reuse_generator", "Have the baseline rewind one generator between runs.")
     ] = False,
     print_memory: Annotated[
-        str, _flag("-pm", "print_memory_usage", "Accepted; memory is always reported.")
+        str, _flag("-pm", "print_memory_usage", "Ignored: memory is always reported.")
     ] = "",
-    model_name: Annotated[str | None, _flag("-mn", "model_name", "A label for the JSON.")] = None,
-    precision: Annotated[
-        str | None, _flag("-pr", "precision", "What to convert to; for a package, a label.")
+    model_name: Annotated[
+        str | None, _flag("-mn", "model_name", "The model's name in the JSON results.")
     ] = None,
-    random_tokens: Annotated[bool, _flag("", "use_random_tokens", "Random ids, not text.")] = False,
-    prompt_set: Annotated[
-        bool, _flag("", "use_prompt_set", "Accepted; text is the default.")
+    precision: Annotated[
+        str | None,
+        _flag("-pr", "precision", "The precision to convert to. For a package, only a label."),
+    ] = None,
+    random_tokens: Annotated[
+        bool, _flag("", "use_random_tokens", "Prompt with random token ids, not text.")
     ] = False,
-    chat_template: Annotated[str, _flag("", "chat_template", "Text around {input}.")] = "{input}",
+    prompt_set: Annotated[
+        bool, _flag("", "use_prompt_set", "Ignored: prompts are text by default.")
+    ] = False,
+    chat_template: Annotated[
+        str, _flag("", "chat_template", "Text to put around the prompt, which {input} stands for.")
+    ] = "{input}",
     provider: Annotated[
-        str, _flag("-e --provider", "execution_provider", "A provider; follow_config is auto.")
+        str,
+        _flag(
+            "-e --provider",
+            "execution_provider",
+            "The execution provider. follow_config means auto.",
+        ),
     ] = "auto",
     libraries: Annotated[
         list[str] | None,
         _flag(
-            "-epl --ep-library", "ep_library_path", "A plugin. Repeat to compare.", metavar="PATH"
+            "-epl --ep-library",
+            "ep_library_path",
+            "A provider plugin. Repeat it to compare builds.",
+            metavar="PATH",
         ),
     ] = None,
     arm_specs: Annotated[
@@ -97,12 +127,13 @@ def bench(
         Option(
             "--arm",
             metavar="NAME:KEY=VALUE,...",
-            help="One side of a comparison; the first is the reference. A key is model, a load "
-            "argument, a generation option, provider_options.KEY, session_options.KEY or env.NAME.",
+            help="A setup to measure, called an arm. Repeat it to compare others with the first. "
+            "A key is model, a load argument, a generation option, provider_options.KEY, "
+            "session_options.KEY or env.NAME.",
         ),
     ] = None,
     baseline: Annotated[
-        str | None, Option(help="oga: run onnxruntime-genai beside genloop.")
+        str | None, Option(help="Give oga to measure onnxruntime-genai too.")
     ] = None,
     speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     image: Annotated[str | None, Option(help="Put this image before the prompt.")] = None,
@@ -183,6 +214,7 @@ def bench(
 
 
 def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) -> list["Shape"]:
+    """Parse the comma lists of -b, -l, -g and -m into one shape for each row of the sweep."""
     from genloop.bench.sweep import Shape
 
     def numbers(flag: str, text: str, also: int = 1) -> list[int]:
@@ -214,6 +246,7 @@ def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) ->
 
 
 def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str | None) -> "Arm":
+    """Build an arm by applying its changes to the job that the shared flags describe."""
     from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG
 
@@ -237,17 +270,18 @@ def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str |
 
 
 def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
+    """Load each arm's model once in a worker process, and tell the user where it runs."""
     from genloop.bench.sweep import make_ready
     from genloop.processes.calls import WorkerError, WorkerProcesses
 
-    for arm in arms:  # Before the first load, which can take minutes.
+    for arm in arms:  # Check every library first, since a load can take minutes.
         if (library := arm.job.load.get("ep_library")) and not Path(library).is_file():
             raise ArgumentError(f"The provider library {library} does not exist.")
     ready = []
     for arm in arms:
         note(f"Loading {arm.name if len(arms) > 1 else arm.job.source}")
         try:
-            # Its output is not held back, so that a download or a conversion shows its progress.
+            # With no `on_log`, the worker shows the progress of a download or a conversion.
             ready.append(make_ready(arm, WorkerProcesses(warned=warned)))
         except WorkerError as failure:
             which = f"The arm {arm.name}" if len(arms) > 1 else "The model"

@@ -1,4 +1,4 @@
-"""`genloop chat`: reading what the user types, line after line."""
+"""`genloop chat`: reads the user's messages, from a terminal or from a pipe."""
 
 import sys
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ _QUOTES = '"""'
 @flags.generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
 def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
     """Talk with a model. /help lists the commands."""
-    from genloop.cli.conversation import COMMANDS, Conversation
+    from genloop.cli.conversation import COMMANDS, TerminalChat
 
     options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
     system, failures = options.pop("system", None), 0
     with flags.open_model(model, loading) as loaded:
-        conversation = Conversation(loaded, system, flags.with_draft_model(options, loading))
+        conversation = TerminalChat(loaded, system, flags.with_draft_model(options, loading))
         if is_typed:
             note("Send a message, or /help. Ctrl-C stops an answer and Ctrl-D leaves.")
         for entry in _entries(_typed_lines(list(COMMANDS)) if is_typed else _piped_lines()):
@@ -40,7 +40,7 @@ def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
 
 
 def _entries(lines: Iterator[str]) -> Iterator[str]:
-    """Lines, with those between triple quotes joined into one."""
+    """Yield each non-blank message or command, joining the lines between triple quotes into one."""
     for line in lines:
         if line.startswith(_QUOTES):
             line = line.removeprefix(_QUOTES)
@@ -52,6 +52,7 @@ def _entries(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
+    """Yield the lines of stdin, which may be UTF-16, as PowerShell writes it."""
     import io
     import json
 
@@ -69,6 +70,7 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _typed_lines(commands: list[str]) -> Iterator[str]:
+    """Yield what the user enters at a prompt that has history and completes `commands`."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import WordCompleter
     from prompt_toolkit.history import FileHistory, History, InMemoryHistory

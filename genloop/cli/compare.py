@@ -1,4 +1,4 @@
-"""`genloop compare`: what changed between two arms or two runs, and a gate on it."""
+"""`genloop compare`: shows how two benchmark results differ, and fails on a regression."""
 
 import json
 from pathlib import Path
@@ -6,26 +6,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from genloop.cli import flags
 from genloop.cli.terminal import table, write
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from genloop.bench.comparison import Comparison
+    from genloop.bench.comparison import BenchComparison
 
 DEFAULT_LIMIT = 5.0
 
 
 def compare(
-    old: Annotated[Path, typer.Argument(help="Results of `bench`, or a report's JSON.")],
+    old: Annotated[Path, typer.Argument(help="The results of `bench`, or a report's JSON.")],
     new: Annotated[
         Path | None,
-        typer.Argument(help="Leave it out to compare the first file's arms with its first arm."),
+        typer.Argument(help="Later results. If omitted, the first file's own arms are compared."),
     ] = None,
     max_regression: Annotated[
         str,
         typer.Option(metavar="PERCENT", help="Fail on a significant slowdown of more than this."),
     ] = f"{DEFAULT_LIMIT:g}",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: flags.AsJson = False,
     as_markdown: Annotated[
         bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
     ] = False,
@@ -54,7 +55,8 @@ def compare(
     raise typer.Exit(0 if comparison.passes else 1)
 
 
-def as_text(comparison: "Comparison") -> str:
+def as_text(comparison: "BenchComparison") -> str:
+    """Format a comparison as plain tables, followed by its notes and problems."""
     from genloop.bench import tables
 
     parts = []

@@ -1,4 +1,4 @@
-"""A terminal conversation: its turns and its slash commands."""
+"""The conversation of `genloop chat`: its turns and its slash commands."""
 
 import json
 import os
@@ -11,8 +11,7 @@ from rich.console import Console
 
 from genloop import ArgumentError, Model
 from genloop.api.chat import is_kept
-from genloop.cli.display import show_plain
-from genloop.cli.generate import statistics
+from genloop.cli.display import show_plain, statistics
 from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
 from genloop.runtime.media import NOUNS, load_media
@@ -39,17 +38,19 @@ _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.S)
 
 
 def _typed_path(text: str) -> str:
-    """A file that is dropped on a terminal comes in quotes, or with a shell's backslashes."""
+    """Remove the quotes or backslashes that a terminal adds to the path of a dropped file."""
     if os.sep == "\\" or text.startswith(('"', "'")):
         return text.strip("\"'")
     return re.sub(r"\\(\W)", r"\1", text)
 
 
-class Conversation:
+class TerminalChat:
+    """A chat that prints its answers. Each command `/name` is handled by the method `_name`."""
+
     def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
         self._model, self._chat = model, model.chat(system, trim=True)
         self._options = dict(options)
-        self._attached: list[Media] = []  # They go with the next message.
+        self._attached: list[Media] = []  # Media to send with the next message.
         self._console = Console(highlight=False) if sys.stdout.isatty() else None
         for path in self._options.pop("images", ()):
             self._image(path)
@@ -57,7 +58,7 @@ class Conversation:
             self._audio(path)
 
     def handle(self, entry: str) -> None:
-        """Raises EOFError when the user leaves."""
+        """Answer a message or run a slash command. Raise EOFError if the command is /exit."""
         if not (match := _COMMAND.fullmatch(entry.strip())):
             if self._answer(entry, self._attached):
                 self._attached = []
@@ -70,7 +71,7 @@ class Conversation:
         getattr(self, f"_{name[1:]}")(argument)
 
     def _answer(self, turn: Any, attached: list[Media]) -> bool:
-        """Says whether the turn was kept."""
+        """Stream the answer to a message, and return whether the chat kept the turn."""
         dropped = self._chat.dropped_turns
         images = [item.source for item in attached if item.kind == "image"]
         audio = [item.source for item in attached if item.kind == "audio"]
@@ -86,6 +87,7 @@ class Conversation:
         return is_kept(result)
 
     def _take_last_turn(self) -> list[dict[str, Any]]:
+        """Remove and return the user's last message and everything after it."""
         messages = self._chat.messages
         start = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=None)
         if start is None:
@@ -102,13 +104,9 @@ class Conversation:
         has_one = int(bool(messages) and messages[0]["role"] == "system")
         if text:
             messages[:has_one] = [{"role": "system", "content": text}]
-        note(
-            "The system prompt is set."
-            if text
-            else messages[0]["content"]
-            if has_one
-            else "There is no system prompt."
-        )
+            note("The system prompt is set.")
+        else:
+            note(messages[0]["content"] if has_one else "There is no system prompt.")
 
     def _retry(self, argument: str) -> None:
         turn, was_kept = self._take_last_turn(), False

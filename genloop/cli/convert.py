@@ -1,4 +1,4 @@
-"""`genloop convert` and `genloop compile`: writing packages."""
+"""`genloop convert` and `genloop compile`, the commands that write ONNX packages."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,9 @@ from genloop.cli import flags
 from genloop.cli.terminal import note
 from genloop_models.errors import ArgumentError, format_bytes
 
-Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
+OutputFolder = Annotated[
+    Path, typer.Option("--output", "-o", help="The folder to write, which must be new or empty.")
+]
 
 
 @flags.takes_model(
@@ -17,7 +19,7 @@ Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty fol
 )
 def convert(
     model: str,
-    output: Output,
+    output: OutputFolder,
     precision: Annotated[
         str | None,
         typer.Option(
@@ -25,7 +27,7 @@ def convert(
         ),
     ] = None,
     provider: Annotated[
-        str, typer.Option(help="The provider to convert for. It need not be here.")
+        str, typer.Option(help="The provider to convert for, which need not be on this machine.")
     ] = "auto",
     adapter: Annotated[str | None, typer.Option(help=flags.help_for("adapter"))] = None,
 ) -> None:
@@ -44,7 +46,7 @@ def convert(
         )
     device = LoadOptions(provider).checked().target()
     target = device.provider.capabilities
-    # The package may be for another machine, so only the disks can refuse it.
+    # The package may be for another machine, so check for disk space but not for memory.
     with hub.gated_by(
         download_gate(precision, target, device.total_bytes, output, announce, for_here=False)
     ):
@@ -65,8 +67,8 @@ def convert(
 
 @flags.takes_model()
 @flags.load_flags("drafter", "prefill_chunk", "prefix_cache_bytes", "max_cache_bytes")
-def compile_package(model: str, output: Output, loading: flags.Given) -> None:
-    """Export a package as its provider compiles it, so that it loads sooner."""
+def compile_package(model: str, output: OutputFolder, loading: flags.Given) -> None:
+    """Save a package in its provider's compiled form (EPContext), which loads faster."""
     from genloop.runtime.compiling import compile_to
     from genloop.runtime.loading import LoadOptions
 

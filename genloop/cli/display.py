@@ -1,18 +1,21 @@
-"""Showing an answer as it streams, as plain text. Ctrl-C stops it."""
+"""Prints an answer as plain text while it streams, and then its statistics. Ctrl-C stops it."""
 
 import json
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from genloop.api.streams import Stream
 from genloop.cli.terminal import note, write
 from genloop.results import Result, ToolCall
 
+if TYPE_CHECKING:
+    from genloop.api.streams import Stream
 
-def show_plain(stream: Stream) -> Result:
-    """The answer on standard output, and the reasoning on standard error."""
+
+def show_plain(stream: "Stream") -> Result:
+    """Stream the answer to stdout and the reasoning to stderr, and return the result."""
     last, is_reasoning = "\n", False
     with stopped_by_interrupt(stream):
         for chunk in stream:
@@ -31,15 +34,35 @@ def show_plain(stream: Stream) -> Result:
     return stream.result
 
 
+def statistics(result: Result, context_length: int) -> str:
+    """Return the line that follows an answer: its speed, the context used and how it ended."""
+    usage, timings = result.usage, result.timings
+    used = usage.prompt_tokens + usage.generated_tokens
+    parts = [
+        f"{usage.generated_tokens:,} tokens at {timings.decode_tokens_per_s:.1f} tokens/s",
+        f"first in {timings.first_token_s:.2f} s",
+        f"context {used:,}/{context_length:,}"
+        + f" ({usage.cached_tokens:,} reused)" * bool(usage.cached_tokens),
+    ]
+    if usage.drafted_tokens:
+        parts.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts accepted")
+    ending = {
+        "length": ["stopped at the length limit"],
+        "timeout": ["stopped at the time limit"],
+        "cancelled": ["stopped"],
+    }
+    return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
+
+
 def call_text(call: ToolCall) -> str:
     return json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
 
 
 @contextmanager
-def stopped_by_interrupt(stream: Stream) -> Iterator[None]:
-    """Ctrl-C ends the answer between two steps, with all that was generated shown and kept.
+def stopped_by_interrupt(stream: "Stream") -> Iterator[None]:
+    """Make Ctrl-C cancel the stream after the current step, keeping all that was generated.
 
-    A second Ctrl-C does not wait for the step.
+    A second Ctrl-C raises KeyboardInterrupt at once. The stream is closed on exit.
     """
 
     def cancel(number: int, frame: object) -> None:

@@ -1,10 +1,11 @@
-"""`genloop doctor`: what is installed, which devices there are, and what to do next."""
+"""`genloop doctor`: shows what is installed, which devices there are, and what to do next."""
 
 import json
 from typing import Annotated, Any
 
 import typer
 
+from genloop.cli import flags
 from genloop.cli.terminal import table, write
 from genloop_models.errors import format_bytes
 
@@ -12,9 +13,11 @@ from genloop_models.errors import format_bytes
 def doctor(
     libraries: Annotated[
         list[str] | None,
-        typer.Option("--ep-library", "-epl", help="A provider plugin that must load. Repeatable."),
+        typer.Option(
+            "--ep-library", "-epl", help="Check that this provider plugin loads. May be repeated."
+        ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Show versions, providers and devices, and what to install."""
     from genloop.report.diagnosis import diagnose

@@ -1,4 +1,4 @@
-"""`genloop generate`: one prompt, one answer."""
+"""`genloop generate`: answers one prompt."""
 
 import json
 import os
@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from genloop import DEFAULT_MODEL, Result
+from genloop import DEFAULT_MODEL
 from genloop.cli import flags
+from genloop.cli.display import show_plain, statistics
 from genloop.cli.terminal import note
 from genloop_models.errors import ArgumentError
 
@@ -18,7 +19,7 @@ from genloop_models.errors import ArgumentError
 @flags.generation_flags("continue_final_message")
 def generate(
     prompt: Annotated[
-        str | None, typer.Argument(help="Read from standard input if omitted.")
+        str | None, typer.Argument(help="The prompt. If omitted, it is read from standard input.")
     ] = None,
     model: flags.ModelOption = DEFAULT_MODEL,
     as_json: Annotated[
@@ -29,8 +30,6 @@ def generate(
     loading: flags.Given,
 ) -> None:
     """Answer one prompt."""
-    from genloop.cli.display import show_plain
-
     options = flags.read_options(options)
     text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if _is_model_folder(text):
@@ -47,26 +46,8 @@ def generate(
         raise typer.Exit(130)
 
 
-def statistics(result: Result, context_length: int) -> str:
-    usage, timings = result.usage, result.timings
-    used = usage.prompt_tokens + usage.generated_tokens
-    parts = [
-        f"{usage.generated_tokens:,} tokens at {timings.decode_tokens_per_s:.1f} tokens/s",
-        f"first in {timings.first_token_s:.2f} s",
-        f"context {used:,}/{context_length:,}"
-        + f" ({usage.cached_tokens:,} reused)" * bool(usage.cached_tokens),
-    ]
-    if usage.drafted_tokens:
-        parts.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts accepted")
-    ending = {
-        "length": ["stopped at the length limit"],
-        "timeout": ["stopped at the time limit"],
-        "cancelled": ["stopped"],
-    }
-    return f"[{', '.join(parts + ending.get(result.finish_reason, []))}]"
-
-
 def _is_model_folder(prompt: str) -> bool:
+    """Return whether the prompt is the path of a model, which suggests a forgotten -m."""
     # Windows would take a prompt that begins with slashes for a network share, and contact it.
     if not prompt or prompt.replace("\\", "/").startswith(("//", "/??")):
         return False
@@ -74,7 +55,7 @@ def _is_model_folder(prompt: str) -> bool:
 
 
 def _read_prompt(prompt: str | None, has_media: bool) -> str:
-    """With media there need be no text: a clip may be the question."""
+    """Return the prompt, from the argument or stdin. It may be empty only if there is media."""
     from genloop_models.files import decode_text
 
     if prompt is None and sys.stdin.isatty():

@@ -1,4 +1,4 @@
-"""`genloop inspect`: what a model would take and what would be done to it, without running it."""
+"""`genloop inspect`: shows a model's memory needs and planned rewrites, without running it."""
 
 import json
 import tempfile
@@ -25,9 +25,10 @@ _WORKSPACE_BYTES = 1 << 30  # About what a prefill step and the provider's libra
 def inspect(
     model: str,
     length: Annotated[
-        int | None, typer.Option("--length", "-l", min=1, help="Tokens at which to size the cache.")
+        int | None,
+        typer.Option("--length", "-l", min=1, help="Size the cache for this many tokens."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: flags.AsJson = False,
     *,
     loading: flags.Given,
 ) -> None:
@@ -37,6 +38,7 @@ def inspect(
 
 
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
+    """Return the facts that `inspect --json` prints, with the cache sized for `length` tokens."""
     from genloop.runtime.loading import LoadOptions
 
     options = LoadOptions(**loading).checked()
@@ -65,6 +67,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
 def _planned(
     package: "Package", length: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
+    """Plan a package for the device, and return the facts that follow from the plan."""
     from genloop.decoder.ort.workspace import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
@@ -96,10 +99,10 @@ def _planned(
         settings = options.settings(provider)
         prepared = make_plan(package, settings, weights=False)
         has_weights = all((package.folder / data.name).exists() for data in prepared.data_files)
-        if settings.int8_cache and has_weights:  # They decide which layers stay in floats.
+        if settings.int8_cache and has_weights:  # Weights decide which layers stay in floats.
             prepared = make_plan(package, settings)
         plan, lowering = prepared.plan, prepared.lowering
-        # Graphs that share a file each say how far into it they read.
+        # Several graphs may share a data file, so count each file once, at its largest extent.
         ends = {data.name: data.size for data in sorted(prepared.data_files, key=lambda d: d.size)}
         weight_bytes = held = sum(ends.values())
         if not lowering.program:  # onnxruntime holds a tied table once for each of its uses.
@@ -149,7 +152,7 @@ def _planned(
         "fitting_context": None
         if room is None
         else longest_within(groups, room, limits.context_length),
-        # One more launch begins each step.
+        # Each step also has one launch before those of its schedule.
         "fused_decode_launches": len(Schedule(program, 1, CANDIDATES).launches) + 1
         if program
         else None,
@@ -178,17 +181,21 @@ def _planned(
 
 
 def _free_bytes(device: "Device") -> int | None:
-    """None for a device that is not here, or that does not tell."""
+    """Return the device's free memory, or None if it is absent or does not report its memory."""
     return device.room_for_weights() if device.total_bytes else None
 
 
 def _copied_scales(program: "StepProgram") -> int:
-    """CUDA's QMoE keeps a copy of its scales, which have two bytes for every 32 codes."""
+    """Return the bytes that CUDA's QMoE takes for its own copy of the experts' scales.
+
+    There is one two-byte scale for every 32 quantized weights.
+    """
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}
     return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16
 
 
 def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a table row for each of the download, disk and weight sizes that is known."""
     keys = {"Download": "download_bytes", "More disk": "disk_bytes", "Weights": "weight_bytes"}
     least = dict.fromkeys(("More disk", "Weights"), "at least ") if facts["sizes_are_least"] else {}
     known = ((label, facts[key]) for label, key in keys.items() if facts[key])
@@ -196,6 +203,7 @@ def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _fit(facts: dict[str, Any]) -> str:
+    """Describe the longest context that fits in the device's memory."""
     if (tokens := facts["fitting_context"]) is None:
         return "not known, since the device is not here or does not tell its memory"
     whole = ", the whole context" if tokens == facts["context_length"] else ""

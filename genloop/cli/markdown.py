@@ -1,4 +1,4 @@
-"""Showing an answer in a terminal, as Markdown, while it streams."""
+"""Renders an answer as Markdown in a terminal while it streams."""
 
 import re
 
@@ -22,7 +22,7 @@ _BLOCK_END = re.compile(r"\n\n+(?=\S)")
 
 
 def show_markdown(stream: Stream, console: Console) -> Result:
-    """Finished blocks are printed for good, so only the last one is ever redrawn."""
+    """Render a streaming answer as Markdown, and return the result."""
     view = _View(stream, console)
     with (
         stopped_by_interrupt(stream),
@@ -39,11 +39,14 @@ def show_markdown(stream: Stream, console: Console) -> Result:
 
 
 class _View:
+    """The display of one answer. Finished blocks are printed once, and only the last is redrawn."""
+
     def __init__(self, stream: Stream, console: Console) -> None:
         self._stream, self._console = stream, console
         self._text, self._is_reasoning, self._has_printed = "", False, False
 
     def add(self, text: str, is_reasoning: bool) -> None:
+        """Append streamed text, and print any blocks that it completes."""
         if text and is_reasoning != self._is_reasoning:
             self.flush()
             self._is_reasoning = is_reasoning
@@ -57,12 +60,14 @@ class _View:
             self.flush(end)
 
     def flush(self, end: int | None = None) -> None:
+        """Print the pending text for good, up to index `end` or else all of it."""
         done, self._text = self._text[:end], self._text[end:] if end else ""
         if done.strip():
             self._console.print(SegmentLines(self._lines(done), new_lines=True))
             self._has_printed = True
 
     def render(self) -> RenderableType:
+        """Return what to redraw: the prefill's progress bar, or the end of the unfinished block."""
         done, total = self._stream.prefill_progress
         if done < total and not self._stream.result:
             bar = Table.grid(padding=(0, 1))
@@ -78,7 +83,7 @@ class _View:
         )
 
     def _lines(self, text: str) -> list[list[Segment]]:
-        """A block as lines, with exactly one blank line after the block before it."""
+        """Render text as lines, led by one blank line if anything was printed before it."""
         if self._is_reasoning:
             body: RenderableType = Text(text, style="dim italic")
         else:

@@ -1,4 +1,4 @@
-"""`genloop report`: every check and a benchmark in one command, for sending to others."""
+"""`genloop report`: runs every check and a benchmark, and writes a report to send to others."""
 
 import os
 from functools import partial
@@ -24,16 +24,27 @@ def report(
         list[str] | None, Option("--ep-library", "-epl", help="The path of a provider plugin.")
     ] = None,
     prompts: Annotated[
-        str, Option("--prompt-lengths", "-l", help="A comma list. Those too long are left out.")
+        str,
+        Option(
+            "--prompt-lengths",
+            "-l",
+            help="Prompt lengths, with commas between. Any that exceed the context are left out.",
+        ),
     ] = "128,2048",
-    lengths: Annotated[str, Option("--generation-lengths", "-g", help="A comma list.")] = "128",
-    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Timed runs.")] = 5,
+    lengths: Annotated[
+        str, Option("--generation-lengths", "-g", help="Answer lengths, with commas between.")
+    ] = "128",
+    repetitions: Annotated[
+        int, Option("--repetitions", "-r", min=1, help="Timed runs at each length.")
+    ] = 5,
     warmup: Annotated[
-        int, Option("--warmup", "-w", min=0, help="Untimed runs, in each process.")
+        int, Option("--warmup", "-w", min=0, help="Untimed runs at the start of each process.")
     ] = 1,
-    rounds: Annotated[int, Option(min=1, help="Processes, which share the timed runs.")] = 1,
+    rounds: Annotated[
+        int, Option(min=1, help="Split the timed runs among this many fresh processes.")
+    ] = 1,
     image: Annotated[
-        Path | None, Option(help="For the image sweep. Default: a drawn one, 896 by 672.")
+        Path | None, Option(help="The image to benchmark with. Default: a gradient of 896 by 672.")
     ] = None,
     model_name: Annotated[
         str | None, Option(help="What to call the model, in place of its Hub id or <model>.")
@@ -44,11 +55,11 @@ def report(
     *,
     loading: flags.Given,
 ) -> None:
-    """Run doctor, verify, compile and benchmarks, and write one report that is fit to share."""
+    """Run doctor, verify, compile and bench, and write one report with private details removed."""
     from genloop.bench.job import Job
     from genloop.bench.sweep import sampling_options
     from genloop.report.files import ReportFolder
-    from genloop.report.parts import PartRunner, Request
+    from genloop.report.parts import PartRunner, ReportRequest
     from genloop.report.sources import redactor_for
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source.hub import HUB_ID
@@ -60,7 +71,7 @@ def report(
     shapes = read_shapes("1", prompts, lengths, None)
     LoadOptions(**loading).checked()
 
-    # Paths are made absolute, which is how the redactor knows them wherever they turn up.
+    # Paths are made absolute, so that the redactor recognizes them in any message.
     def is_local(source: str) -> bool:
         return not HUB_ID.fullmatch(source) or os.path.lexists(source)
 
@@ -68,11 +79,11 @@ def report(
     local = [name for name in ("adapter", "drafter") if name in loading and is_local(loading[name])]
     loading |= {name: _absolute(loading[name]) for name in local}
     loading |= {"ep_library": _absolute(libraries[0])} if libraries else {}
-    picture = _absolute(image) if image else None
+    image_file = _absolute(image) if image else None
     sources = [model, *(loading[name] for name in ("adapter", "drafter") if name in loading)]
     settings = [value for name in flags.KEYED for value in loading.get(name, {}).values()]
     paths = [value for value in settings if "/" in value or "\\" in value]
-    paths += [picture] if picture else []
+    paths += [image_file] if image_file else []
     paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
     redactor = partial(redactor_for, sources, paths, model_name)
 
@@ -83,9 +94,9 @@ def report(
         repetitions=repetitions,
         warmup=warmup,
         options=sampling_options(top_k=50, top_p=1.0),
-        image=picture,
+        image=image_file,
     )
-    request = Request(job, model_name or model, shapes, rounds, timeout)
+    request = ReportRequest(job, model_name or model, shapes, rounds, timeout)
     folder = ReportFolder(output, redactor, {"model": request.model_label, "load": loading})
     parts = PartRunner(request, note, folder.write).run()
     write(table((name, part.status) for name, part in parts.items()))

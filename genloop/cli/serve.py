@@ -1,4 +1,4 @@
-"""`genloop serve`: a server for OpenAI's and Anthropic's clients."""
+"""`genloop serve`: starts an HTTP server for OpenAI's and Anthropic's clients."""
 
 from typing import Annotated
 
@@ -15,23 +15,24 @@ from genloop.server.settings import Settings
 def serve(
     model: str,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8000,
     api_key: Annotated[
         str | None,
         Option(envvar="GENLOOP_API_KEY", help="Require this key, as a bearer token or x-api-key."),
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
     max_batch: Annotated[
-        int, Option(min=1, help="Answers in progress at once.")
+        int, Option(min=1, help="The most answers to generate at once.")
     ] = Settings.max_batch,
     max_queue: Annotated[
-        int, Option(min=0, help="Requests that may wait besides.")
+        int, Option(min=0, help="The most requests that may wait for a free slot.")
     ] = Settings.max_queue,
     max_body_bytes: Annotated[
-        int, Option(min=1, help="The largest request.")
+        int, Option(min=1, help="The largest request body to accept.")
     ] = Settings.max_body_bytes,
     max_prompt_tokens: Annotated[
-        int | None, Option(min=1, help="Default: the model's context.")
+        int | None,
+        Option(min=1, help="The longest prompt to accept. Default: the model's context."),
     ] = None,
     timeout: Annotated[
         float | None, Option(min=0, help="End an answer after this many seconds.")
@@ -48,7 +49,7 @@ def serve(
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        Option(help="A domain, or *, that a loopback server answers to. May be repeated."),
+        Option(help="On a loopback address, also accept this Host header, or *. May be repeated."),
     ] = None,
     speculate: Annotated[str | None, Option(help=flags.help_for("speculate"))] = None,
     *,
@@ -70,7 +71,7 @@ def serve(
     origins = [checked_origin(origin) for origin in allow_origin or ()]
     options = flags.read_options({"speculate": speculate or None, "timeout": timeout})
     try:
-        # Before the model loads, so that a port in use is known at once.
+        # Listen before loading the model, so that a port in use fails at once.
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )

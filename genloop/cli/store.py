@@ -1,4 +1,4 @@
-"""`genloop list`, `pull` and `rm`: the models that are stored on this machine."""
+"""`genloop list`, `pull` and `rm`, which manage the models that are stored on this machine."""
 
 import difflib
 import json
@@ -19,7 +19,7 @@ _PULL_FLAGS = ("provider", "adapter", "drafter", "device_id", "ep_library")
 
 
 def list_models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """List stored models, with their sizes and last use."""
     from genloop_models.source.inventory import Inventory
@@ -45,7 +45,7 @@ def pull(
     *,
     loading: flags.Given,
 ) -> None:
-    """Download or update a model, and convert it. It then loads at the precision given."""
+    """Download or update a model, and convert it. Later loads default to any --precision given."""
     from genloop.runtime.loading import LoadOptions, plan_on
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path
@@ -74,7 +74,8 @@ def remove(
         list[str] | None, typer.Option("--model", "-m", help="The same as MODEL.")
     ] = None,
     precision: Annotated[
-        str | None, typer.Option("--precision", "-p", help="Only the conversions to this.")
+        str | None,
+        typer.Option("--precision", "-p", help="Remove only the conversions to this precision."),
     ] = None,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Remove downloads without asking.")
@@ -119,6 +120,7 @@ def remove(
 
 
 def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> list["Entry"]:
+    """Return the stored entries that match a name, or raise an error that suggests close names."""
     entries = inventory.matching(name)
     if precision:
         entries = [e for e in entries if (e.kind, e.precision) == ("conversion", precision)]
@@ -133,7 +135,7 @@ def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> lis
 
 
 def _agrees_to_remove(download: "Entry") -> bool:
-    """With no answer to be had, as in a script, the download stays."""
+    """Ask the user whether to remove a download. No answer, as in a script, means no."""
     note(
         f"Other programs, such as transformers, share {_describe(download)}, in "
         f"{download.path}.\nRemove it? [y/N] ",
@@ -141,7 +143,7 @@ def _agrees_to_remove(download: "Entry") -> bool:
     )
     try:
         return input().strip().lower() in ("y", "yes")
-    except (EOFError, RuntimeError):  # The second, if there is no standard input at all.
+    except (EOFError, RuntimeError):  # RuntimeError means that there is no stdin at all.
         note("")
         return False
 

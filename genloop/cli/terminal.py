@@ -1,29 +1,39 @@
-"""Writing text that a model or a file supplied, so that it stays text."""
+"""Prints to stdout and stderr alike on every system, with control characters made harmless.
 
+Text from a model or a file could otherwise send escape sequences to the terminal.
+"""
+
+import errno
+import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
-# Control characters become their visible pictures. Tabs and newlines are only layout.
+# Control characters map to Unicode's Control Pictures. Tabs and newlines are harmless, and stay.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
 _VISIBLE |= {0x7F: 0x2421} | dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
-_ON_ONE_LINE = str.maketrans("\t\n\r", "   ")  # Or a name in a table could pass for another row.
+# A newline in a cell could make the rest of the cell look like another row.
+_ON_ONE_LINE = str.maketrans("\t\n\r", "   ")
 
 
 def visible(text: str) -> str:
+    """Replace control characters with visible symbols, and drop carriage returns."""
     return text.replace("\r", "").translate(_VISIBLE)
 
 
 def write(text: str) -> None:
+    """Print a command's result to stdout at once, adding no newline."""
     print(visible(text), end="", flush=True)
 
 
 def note(text: str, end: str = "\n") -> None:
-    """Progress, statistics and errors go to standard error."""
+    """Print progress, statistics or an error to stderr."""
     print(visible(text), end=end, file=sys.stderr, flush=True)
 
 
 def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> str:
-    """Plain aligned columns, which survive a pipe at any width."""
+    """Format rows as plain columns that never wrap. Those from index `right_from` align right."""
     cells = [[str(cell).translate(_ON_ONE_LINE) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
@@ -32,3 +42,43 @@ def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> st
         return cell.rjust(widths[column]) if is_right else cell.ljust(widths[column])
 
     return "".join("  ".join(aligned(*c) for c in enumerate(row)).rstrip() + "\n" for row in cells)
+
+
+class _WindowsPipe(io.FileIO):
+    """An output file that raises BrokenPipeError for a closed pipe, where Windows gives EINVAL."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as cause:
+            if cause.errno != errno.EINVAL:
+                raise
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+
+
+def set_up_outputs() -> list[TextIO]:
+    """Set the encodings of stdout and stderr, and return those of the two that exist.
+
+    Flush the returned streams, since Typer may replace the ones in `sys` by wrappers that hide
+    errors.
+    """
+    sys.stdout = _prepared(sys.stdout, sys.__stdout__)
+    sys.stderr = _prepared(sys.stderr, sys.__stderr__)
+    return [stream for stream in (sys.stdout, sys.stderr) if stream]
+
+
+def discard_the_rest(outputs: list[TextIO]) -> None:
+    """Redirect streams to the null device, so that a closed pipe cannot fail again on exit."""
+    for output in outputs:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+
+
+def _prepared(stream: TextIO, original: TextIO | None) -> TextIO:
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if sys.platform == "win32" and stream is original and not stream.isatty():
+        pipe = io.BufferedWriter(_WindowsPipe(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(pipe, "utf-8", line_buffering=True)
+    # On Windows, Python would encode for a pipe in a code page that lacks most characters.
+    stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    return stream

@@ -1,1 +1,1 @@
-"""One report of how a model runs on a machine, which its owner can publish."""
+"""Builds a report of how a model runs on a machine, with private details removed."""

@@ -1,4 +1,4 @@
-"""What is installed, which devices open, and what is wrong: the facts of `genloop doctor`."""
+"""Gathers the facts for `genloop doctor`: what is installed, which devices open, what is wrong."""
 
 import os
 import platform
@@ -34,7 +34,10 @@ Facts = dict[str, Any]
 
 
 def diagnose(libraries: Sequence[str] = ()) -> Facts:
-    """`libraries` are provider plugins. One that does not open a device is a problem."""
+    """Return the facts that `doctor --json` prints.
+
+    `libraries` are provider plugins to try. One that opens no device is listed as a problem.
+    """
     installed = wheels.onnxruntime_wheels()
     installed |= {n: version for n in wheels.AMD_PROVIDERS if (version := wheels.version_of(n))}
     others = {name: wheels.version_of(name) for name in (*_DEPENDENCIES, *EXTRAS)}
@@ -77,6 +80,7 @@ def _providers(libraries: Sequence[str]) -> list[Facts]:
 
 
 def _provider(name: str, library: str | None) -> Facts:
+    """Return a provider's facts: the devices that open, or the error if none does."""
     entry: Facts = {"name": "plugin" if library else name, "library": library}
     entry |= {"devices": [], "error": None}
     try:
@@ -84,14 +88,14 @@ def _provider(name: str, library: str | None) -> Facts:
             entry["name"] = provider_name
             entry["devices"].append(device)
     except GenloopError as reason:
-        if not entry["devices"]:  # Otherwise it only says that there are no more.
+        if not entry["devices"]:  # After a device, the error only marks the end of the list.
             text = str(reason).partition(" `genloop doctor`")[0]
             entry["error"] = text.rpartition("provider is ")[2]
     return entry
 
 
 def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
-    """Ends by raising, at the first device that does not open."""
+    """Yield the provider's name and facts for each device, until one fails to open and raises."""
     from genloop.providers.discovery import check_device, devices_to_try
 
     for index in range(_MOST_DEVICES):
@@ -110,6 +114,7 @@ def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
 
 
 def _fused_kernels(device: "Device") -> Facts:
+    """Return the stored results of the fused kernels' trials on a device, or why it has none."""
     from genloop.providers import verdicts
 
     why, found = device.provider.why_no_fused_kernels, []
@@ -121,7 +126,7 @@ def _fused_kernels(device: "Device") -> Facts:
 
 
 def fused_kernel_lines(device: Facts) -> list[str]:
-    """What a device's facts say of the fused kernels, where they need a trial."""
+    """Describe the fused kernels' trials on a device. Return no lines if it needs no trial."""
     if "verdicts" not in device:
         return []
     if why := device["why_no_fused_kernels"]:

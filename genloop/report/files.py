@@ -1,4 +1,4 @@
-"""A report's folder: report.json and report.md, written again whenever there is more to say."""
+"""Writes a report's report.json and report.md, again each time that a part makes progress."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from genloop.bench.outputs import Output
+from genloop.bench.records import OutputFile
 from genloop.report import page
-from genloop.report.parts import Part
+from genloop.report.parts import ReportPart
 from genloop.report.privacy import Redactor
 from genloop_models.errors import ArgumentError
 
@@ -20,16 +20,20 @@ _JSON_OPENING = re.compile(rb'\{\s*"format": "genloop report"')
 
 
 class ReportFolder:
-    """Everything that is written passes through the redactor."""
+    """The folder of a report. Everything that is written to it is redacted first."""
 
     def __init__(
         self, folder: Path, redactor: Callable[[], Redactor], facts: dict[str, Any]
     ) -> None:
-        """`facts` say what was asked for. An earlier report is replaced, and no other file.
+        """Create the folder, or raise an error if a file that is not a report would be replaced.
 
-        The redactor is made for each write, because a download shows that a name is public.
+        `facts` say what was asked for. `redactor` is called anew for each write, because a finished
+        download shows that a model's name is public.
         """
-        self.json, self.markdown = Output(folder / "report.json"), Output(folder / "report.md")
+        self.json, self.markdown = (
+            OutputFile(folder / "report.json"),
+            OutputFile(folder / "report.md"),
+        )
         for path, opening in ((self.json.path, _JSON_OPENING), (self.markdown.path, page.OPENING)):
             if path.exists() and not (path.is_file() and opening.match(path.read_bytes())):
                 raise ArgumentError(f"{path} holds something else. Change -o.")
@@ -37,7 +41,7 @@ class ReportFolder:
         self._redactor = redactor
         self._facts = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **facts}
 
-    def write(self, parts: dict[str, Part]) -> None:
+    def write(self, parts: dict[str, ReportPart]) -> None:
         content = self._facts | {
             "passes": all(part.status in ("passed", "skipped") for part in parts.values()),
             "parts": {name: asdict(part) for name, part in parts.items()},

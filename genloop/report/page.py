@@ -1,4 +1,4 @@
-"""A report as Markdown. It is made from the redacted JSON, so it can hold nothing more."""
+"""Renders a report as Markdown. It reads only the redacted JSON, so it can leak nothing more."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from genloop_models.errors import format_bytes
 
 Values = dict[str, Any]
 
-# How every page begins, and so what tells one from a user's own notes.
+# Matches the start of every report.md, which tells it from a user's own file of that name.
 OPENING = re.compile(rb"# genloop report\s+.*, on [\d\\-]+\.\s+\| *Part *\|")
 
 _HEADINGS = {
@@ -40,6 +40,7 @@ _SPEEDS = {
 
 
 def render(report: Values) -> str:
+    """Return the Markdown page for a report's JSON."""
     parts = report["parts"]
     overview = [["Part", "Result", "Seconds", "Why"]]
     for name, part in parts.items():
@@ -60,6 +61,7 @@ def render(report: Values) -> str:
 
 
 def _body(name: str, part: Values) -> Iterator[str]:
+    """Yield the Markdown blocks of a part's section: results, speeds, warnings and logs."""
     if part["result"]:
         yield from _RESULTS[name](part["result"])
     if part["records"]:
@@ -72,6 +74,7 @@ def _body(name: str, part: Values) -> Iterator[str]:
 
 
 def _facts(facts: Values) -> str:
+    """Format names and values as a two-column table, leaving out the empty values."""
     known = ([name, value] for name, value in facts.items() if value not in (None, ""))
     return markdown.table([["", ""], *known])
 

@@ -1,4 +1,4 @@
-"""Running a report's parts in turn. One that fails or crashes is recorded, and the rest go on."""
+"""Runs a report's parts in turn. One that fails or crashes is recorded, and the rest go on."""
 
 import tempfile
 import time
@@ -14,33 +14,36 @@ from genloop.bench.job import Job
 from genloop.bench.records import Record
 from genloop.bench.sweep import Arm, ReadyArm, Shape, Sweep, make_ready
 from genloop.processes.calls import WorkerProcesses
-from genloop.report import checks
 from genloop.report.diagnosis import diagnose
 from genloop_models.errors import GenloopError, GenloopWarning
 
 NAMES = ("doctor", "load", "verify", "compile", "reload", "text", "other kernels", "images")
-_PICTURE_SIZE = (896, 672)
+_IMAGE_SIZE = (896, 672)
 
 
 @dataclass
-class Part:
-    # A report that was killed keeps the first two.
+class ReportPart:
+    """The status and results of one stage of a report, such as verifying or benchmarking."""
+
+    # "not run" and "unfinished" remain only in a report that was killed.
     status: Literal["not run", "unfinished", "passed", "failed", "skipped"] = "not run"
     reason: str | None = None  # Why it failed or was skipped.
     seconds: float | None = None
     result: dict[str, Any] | None = None
-    records: list[Record] = field(default_factory=list)  # A sweep's, as `bench` writes them.
+    records: list[Record] = field(default_factory=list)  # Results in `bench`'s format.
     warnings: list[str] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)  # The end of what each process printed.
 
 
 class _SkippedError(Exception):
-    """The part does not apply to this model or provider."""
+    """Raised by a part of a report that does not apply to this model or provider."""
 
 
 @dataclass(frozen=True)
-class Request:
-    job: Job  # The model, its load arguments, the runs, and any picture of the user's.
+class ReportRequest:
+    """What a report is asked to check and measure."""
+
+    job: Job  # The model, its load arguments, the runs, and any image of the user's.
     model_label: str
     shapes: Sequence[Shape]
     rounds: int
@@ -48,21 +51,23 @@ class Request:
 
 
 class PartRunner:
+    """Runs each part of a report in worker processes, and calls `on_change` as results come in."""
+
     def __init__(
         self,
-        request: Request,
+        request: ReportRequest,
         say: Callable[[str], None],
-        on_change: Callable[[dict[str, Part]], None],
+        on_change: Callable[[dict[str, ReportPart]], None],
     ) -> None:
         self._request, self._say, self._on_change = request, say, on_change
         self._job = request.job
-        self._parts = {name: Part() for name in NAMES}
+        self._parts = {name: ReportPart() for name in NAMES}
         self._warned: set[str] = set()
         self._ready: ReadyArm | None = None
 
-    def run(self) -> dict[str, Part]:
+    def run(self) -> dict[str, ReportPart]:
         with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:
-            compiled, picture = str(Path(folder, "compiled")), Path(folder, "picture.png")
+            compiled, image_file = str(Path(folder, "compiled")), Path(folder, "picture.png")
             self._run("doctor", self._doctor)
             self._run("load", self._load)
             self._run("verify", self._verify, self._job.source, self._job.load, None)
@@ -70,10 +75,11 @@ class PartRunner:
             self._run("reload", self._reload, compiled)
             self._run("text", self._text)
             self._run("other kernels", self._other_kernels)
-            self._run("images", self._images, picture)
+            self._run("images", self._images, image_file)
         return self._parts
 
     def _run(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
+        """Run one part, and record its status, time and warnings. Any exception fails only it."""
         part, started = self._parts[name], time.perf_counter()
         self._say(f"Part {NAMES.index(name) + 1} of {len(NAMES)}: {name}")
         part.status = "unfinished"
@@ -96,37 +102,37 @@ class PartRunner:
         self._say(f"  {part.status.capitalize()}. {part.reason or ''}".rstrip())
         self._on_change(self._parts)
 
-    def _doctor(self, part: Part, workers: WorkerProcesses) -> None:
+    def _doctor(self, part: ReportPart, workers: WorkerProcesses) -> None:
         library = self._job.load.get("ep_library")
         part.result = facts = workers.call(diagnose, [library] if library else [])
         if facts["problems"]:
             raise GenloopError(" ".join(facts["problems"]))
 
-    def _load(self, part: Part, workers: WorkerProcesses) -> None:
+    def _load(self, part: ReportPart, workers: WorkerProcesses) -> None:
         self._ready = make_ready(self._arm(image=None), workers)
         setup = self._ready.setup
         part.result = setup.identity | {"context_length": setup.context_length}
 
     def _verify(
         self,
-        part: Part,
+        part: ReportPart,
         workers: WorkerProcesses,
         source: str,
         load: dict[str, Any],
         original: str | None,
     ) -> None:
-        part.result = found = workers.call(checks.verify, source, load, original)
+        part.result = found = workers.call(verify, source, load, original)
         if failed := [path for path, check in found["checks"].items() if not check["passes"]]:
             raise GenloopError(f"These paths failed: {', '.join(failed)}.")
 
-    def _compile(self, part: Part, workers: WorkerProcesses, output: str) -> None:
-        found = workers.call(checks.compile_package, self._job.source, self._job.load, output)
+    def _compile(self, part: ReportPart, workers: WorkerProcesses, output: str) -> None:
+        found = workers.call(compile_package, self._job.source, self._job.load, output)
         if "skipped" in found:
             raise _SkippedError(found["skipped"])
         part.result = found
 
-    def _reload(self, part: Part, workers: WorkerProcesses, compiled: str) -> None:
-        """New processes load the compiled package, and check its logits against its original's."""
+    def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled: str) -> None:
+        """Load the compiled package in new processes, and check its logits against the original."""
         made = self._parts["compile"].result
         if not made:
             raise _SkippedError("Nothing was compiled.")
@@ -139,11 +145,11 @@ class PartRunner:
         finally:
             part.result = (part.result or {}) | {"load_s": seconds}
 
-    def _text(self, part: Part, workers: WorkerProcesses) -> None:
+    def _text(self, part: ReportPart, workers: WorkerProcesses) -> None:
         self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
 
-    def _other_kernels(self, part: Part, workers: WorkerProcesses) -> None:
-        """The text sweep again, on whichever kernels their trial did not choose."""
+    def _other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
+        """Repeat the text benchmark on the kernels that the trial rejected: fused or provider's."""
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):
             raise _SkippedError("No trial chose between the provider's kernels and the fused ones.")
@@ -154,16 +160,16 @@ class PartRunner:
         name = "genloop, fused" if choice["fused_decode"] else "genloop, unfused"
         self._sweep(part, workers, make_ready(Arm(name, job, self._request.model_label), workers))
 
-    def _images(self, part: Part, workers: WorkerProcesses, picture: Path) -> None:
+    def _images(self, part: ReportPart, workers: WorkerProcesses, image_file: Path) -> None:
         if self._ready and not self._ready.setup.has_vision:
             raise _SkippedError("The model has no vision encoder.")
         if not find_spec("PIL"):
             raise _SkippedError("Images need `pip install pillow`, which is the `images` extra.")
-        image = self._job.image or _drawn(picture)
+        image = self._job.image or _drawn(image_file)
         self._sweep(part, workers, make_ready(self._arm(image), workers))
 
-    def _sweep(self, part: Part, workers: WorkerProcesses, ready: ReadyArm) -> None:
-        """The same lengths are asked of every model, so those that do not fit are left out."""
+    def _sweep(self, part: ReportPart, workers: WorkerProcesses, ready: ReadyArm) -> None:
+        """Benchmark an arm at each requested shape that fits the model's context."""
         shapes = []
         for shape in self._request.shapes:
             if reason := ready.why_too_long(shape):
@@ -187,8 +193,36 @@ class PartRunner:
 
 
 def _drawn(path: Path) -> str:
-    """An encoder's time depends on a picture's size, and not on what it shows."""
+    """Save a gradient image and return its path. Only an image's size affects an encoder's time."""
     from PIL import Image
 
-    Image.radial_gradient("L").resize(_PICTURE_SIZE).convert("RGB").save(path)
+    Image.radial_gradient("L").resize(_IMAGE_SIZE).convert("RGB").save(path)
     return str(path)
+
+
+def verify(source: str, load: dict[str, Any], original: str | None) -> dict[str, Any]:
+    """Run `genloop verify` and return its JSON. This runs in a worker process."""
+    from genloop.runtime.loading import LoadOptions
+    from genloop.verify import paths
+
+    return paths.verify(source, LoadOptions(**load), original).as_json()
+
+
+def compile_package(source: str, load: dict[str, Any], output: str) -> dict[str, Any]:
+    """Compile a package, and return its size and load times. This runs in a worker process."""
+    from genloop.runtime.compiling import NothingToCompileError, compile_to
+    from genloop.runtime.loading import LoadOptions, fetch_package
+
+    options = LoadOptions(**load).checked()
+    try:
+        provider, before, after = compile_to(source, Path(output), options)
+    except NothingToCompileError as reason:
+        return {"skipped": str(reason)}
+    original = fetch_package(source, options, next(options.devices()))
+    return {
+        "provider": provider,
+        "original": str(original.folder / original.graphs.decoder),
+        "session_from_original_s": before,
+        "session_from_compiled_s": after,
+        "bytes": sum(path.stat().st_size for path in Path(output).rglob("*") if path.is_file()),
+    }

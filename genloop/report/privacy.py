@@ -1,4 +1,4 @@
-"""Taking user names, host names, secrets and private paths out of a report."""
+"""Removes user names, host names, secrets and private paths from a report."""
 
 import getpass
 import os
@@ -23,7 +23,7 @@ _SEPARATOR = r"[\\/]+"  # A Windows path's backslashes are doubled where it is q
 _WORD = r"""[^\s\\/"<>|:*?]+"""
 _BOUNDARY = r"(?:(?<![\w./\\])|(?<=-[A-Z]))"  # A path may also follow a compiler's flag: -I/x.
 _KNOWN = re.compile(r"\0(\d+)\0")  # Stands for a known folder, until its whole path is replaced.
-# A drive, a share, the root, a home, the working folder or a known folder.
+# A path starts at a drive, a share, the root, a home, the working folder or a known folder.
 _START = rf"(?:{_BOUNDARY}(?:[A-Za-z]:[\\/]|\\\\|/|~\w*[\\/]|\.\.?[\\/])(?=\S)|\0\d+\0)"
 # Where a path ends is a guess, which errs towards taking more: a folder may have eight words.
 _NAME = rf"{_WORD}(?: +(?!\0|\.\.?[\\/]){_WORD}){{0,7}}"
@@ -41,10 +41,11 @@ _PATH = (
 )
 _NOT_PATHS = (r"[\d.]+/[\d./]+", r"(?:tokens|\w?i?B)/s", "and/or", "I/O", "[Nn]/[Aa]")
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]*://[^\s"<>]+""", re.I)
-_SECRET, _HIDDEN = "<secret>", "\ue000"  # The second stands for the first, and is part of a word.
+_SECRET = "<secret>"
+_HIDDEN = "\ue000"  # Stands for a secret while paths are matched, since a path may contain it.
 _DISTINCT_LENGTH = 8
 _PUNCTUATION = ".,;'`)]}"
-# The same on every machine, so they tell nothing of their owner and much about a fault.
+# These paths are the same on every machine, so they help with a fault and give nobody away.
 _SYSTEM_PATH = re.compile(r"/(dev/(kfd|dri)|opt/rocm[\d.-]*|(usr/)?lib(64)?)(/[\w./+-]*)?")
 # Code, libraries, and those of a model's files whose names its owner did not choose.
 _TECHNICAL_FILE = re.compile(
@@ -55,7 +56,10 @@ _TECHNICAL_FILE = re.compile(
 
 
 class Redactor:
-    """A path becomes a label such as <model>, with the file's name if it is code or a library."""
+    """Replaces private details in text with labels such as <user>, <secret> and <model>.
+
+    A path keeps its file's name if that is source code, a library or a standard file of a model.
+    """
 
     def __init__(
         self,
@@ -63,9 +67,10 @@ class Redactor:
         other_paths: Iterable[str] = (),
         public_names: Iterable[str] = (),
     ) -> None:
-        """The paths are those that the user gave. Any other is recognised by its form.
+        """Learn what is private from the environment, and from the paths that the user gave.
 
-        The public names, such as Hub ids, stay although they look like paths.
+        Other paths are recognized by their form. `public_names`, such as Hub ids, stay although
+        they look like paths.
         """
         names, people = frozenset(public_names), _name_labels()
         self._secrets = secrets.Secrets(os.environ, names.union(people))
@@ -81,7 +86,7 @@ class Redactor:
         self._names = _name_patterns(people)
 
     def value(self, value: Any) -> Any:
-        """A copy of a JSON value, with every string in it redacted."""
+        """Return a copy of a JSON value, with every string in it redacted."""
         if isinstance(value, Mapping):
             # A key that happens to be the user's name must stay, for the file to be readable.
             return {
@@ -110,6 +115,7 @@ class Redactor:
         return text.replace(_HIDDEN, _SECRET)
 
     def _label_for(self, match: re.Match[str]) -> str:
+        """Return the replacement for a matched path: a label, with any harmless end of the path."""
         path = match[0].rstrip(_PUNCTUATION)
         ending = match[0][len(path) :]
         if match["kept"] or _SYSTEM_PATH.fullmatch(path) or _TECHNICAL_FILE.fullmatch(path):
@@ -124,12 +130,12 @@ class Redactor:
 
 
 def _is_secret(key: str, value: object) -> bool:
-    """A provider or session option is text, under a name that the user chose."""
+    """Return whether a JSON entry is a string under a key such as `api_key`, as in user options."""
     return isinstance(value, str) and names_a_secret(key)
 
 
 def _public_folders() -> dict[str, str]:
-    """What lies in these is public code, so a traceback keeps its paths within them."""
+    """Return a label for each folder of public code, within which a traceback's paths may stay."""
     folders = {sysconfig.get_path("stdlib"): "python", sysconfig.get_path("purelib"): "packages"}
     for package in (genloop, genloop_kv, genloop_models):
         folders[str(Path(package.__path__[0]))] = package.__name__
@@ -137,6 +143,7 @@ def _public_folders() -> dict[str, str]:
 
 
 def _environment_paths() -> list[str]:
+    """Return the absolute paths that environment variables hold, except the system's own."""
     parts = (part for value in os.environ.values() for part in value.split(os.pathsep))
     paths = (Path(part) for part in parts if not _SYSTEM_PATH.fullmatch(part))
     # A library's folder is hidden, and not its name.
@@ -145,7 +152,10 @@ def _environment_paths() -> list[str]:
 
 
 def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Each path as it was given and as it really is, longest first, with either separator."""
+    """Return a pattern and label for each path, longest first.
+
+    The patterns match a path as given, absolute or resolved, and with either kind of slash.
+    """
     spellings = {}
     for path, label in labels.items():
         for spelling in (path, os.path.abspath(path), os.path.realpath(path)):  # noqa: PTH100
@@ -159,7 +169,7 @@ def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]
 
 
 def _name_labels() -> dict[str, str]:
-    """The names of the user and of the machine, each with its label."""
+    """Map the user's names to "<user>", and the machine's to "<host>"."""
     users = [os.environ.get(name, "") for name in ("USER", "USERNAME", "LOGNAME", "SUDO_USER")]
     with suppress(OSError, KeyError, ImportError, RuntimeError):  # A container's user has no name.
         users += [Path.home().name, getpass.getuser()]
@@ -168,6 +178,7 @@ def _name_labels() -> dict[str, str]:
 
 
 def _name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
+    """Return a pattern and label for each user or host name, longest first."""
     patterns = []
     for name in sorted(labels, key=len, reverse=True):
         # A short name is also a piece of many words, so it is taken only where it stands alone.

@@ -1,9 +1,9 @@
-"""Finding secrets in a report's text, by their values in the environment and by their form."""
+"""Finds secrets in a report's text, by their values in the environment and by their form."""
 
 import re
 from collections.abc import Iterator, Mapping
 
-from genloop.bench.variables import names_a_secret, tuning_variables
+from genloop.bench.variables import names_a_secret, provider_variables
 
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[=:][ \t]*""")
 _VALUE = re.compile(r""""[^"\n]*"|'[^'\n]*'|[^\s;,&"']+""")
@@ -15,17 +15,18 @@ _SHORTEST_SECRET, _SHORTEST_VALUE = 4, 8
 
 
 class Secrets:
-    """Replaces the values of the user's variables, and whatever is written as a secret is."""
+    """Hides environment variables' values, API tokens and `password=...` values in text."""
 
     def __init__(self, environment: Mapping[str, str], public: frozenset[str]) -> None:
-        """`public` are the texts to leave alone, even if a variable holds one."""
-        tuning = tuning_variables(environment)
-        own = {name: value for name, value in environment.items() if name not in tuning}
+        """Collect the values to hide from `environment`, except for the texts in `public`."""
+        recorded = provider_variables(environment)
+        own = {name: value for name, value in environment.items() if name not in recorded}
         values = {value for pair in own.items() for value in _private_values(*pair)} - public
         longest_first = sorted(values, key=len, reverse=True)
         self._values = re.compile("|".join([*map(_pattern_for, longest_first), _TOKEN.pattern]))
 
     def replace(self, text: str, mark: str) -> str:
+        """Return the text with each secret replaced by `mark`."""
         text = self._values.sub(mark, text)
         for start, end in reversed(list(_assigned_secrets(text))):
             text = text[:start] + mark + text[end:]
@@ -33,7 +34,10 @@ class Secrets:
 
 
 def _private_values(name: str, value: str) -> Iterator[str]:
-    """The value, unless it is ordinary or a path, and any password within it."""
+    """Yield what to hide of a variable: any password in it, and its value unless that is common.
+
+    A path is not yielded, unless the variable's name suggests a secret.
+    """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secrets(value)]
     secrets += _URL_PASSWORD.findall(value)
     is_path = "/" in value or "\\" in value  # A path gets a label of its own.
@@ -45,14 +49,14 @@ def _private_values(name: str, value: str) -> Iterator[str]:
 
 
 def _pattern_for(value: str) -> str:
-    """A short value is also a piece of other words, so it is taken only where it stands alone."""
+    """Return a regex for a value. A short one must be a whole word, or it would match too much."""
     return (
         re.escape(value) if len(value) >= _SHORTEST_VALUE else rf"(?<!\w){re.escape(value)}(?!\w)"
     )
 
 
 def _assigned_secrets(text: str) -> Iterator[tuple[int, int]]:
-    """Where the value lies in each `password=...` or `"api_key": "..."`."""
+    """Yield the start and end of the value in each `password=...` or `"api_key": "..."`."""
     end = 0
     for name in _NAME.finditer(text):
         if name.start() < end or not names_a_secret(name[1]):

@@ -1,4 +1,4 @@
-"""Which names of a report's model, adapter and drafter are public, and which are paths."""
+"""Decides which names of a report's model, adapter and drafter are public, and which are paths."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,9 +12,10 @@ from genloop_models.source import hub
 
 
 def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None) -> Redactor:
-    """The first source is the model, and `label` is the user's own name for it.
+    """Return a redactor that hides `paths`, and each of `sources` that is not a public Hub id.
 
-    A mistyped path can have the form of a Hub id, so an id is public only once it is downloaded.
+    The first source is the model. A mistyped path can look like a Hub id, so an id counts as public
+    only once it is downloaded. If the user gave the model a `label`, only that label is public.
     """
     names = [*sources, *filter(None, map(_base_named_in, sources))]
     public = [label] if label else [name for name in names if hub.is_downloaded(name)]
@@ -23,7 +24,7 @@ def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None
 
 
 def _base_named_in(source: str) -> str | None:
-    """An adapter often names a folder on the machine where it was trained."""
+    """Return the base model that an adapter names, which is often a private path, or None."""
     with suppress(ModelError):
         return Section.read(Path(source), CONFIG).get(BASE, str)
     return None

@@ -22,7 +22,7 @@ def configured(tmp_path):
 
 
 def preferring(*ids):
-    """Options under which the model writes the first of these that it may."""
+    """Return options under which the model writes the first of these ids that is allowed."""
 
     def prefer(so_far, logits):
         logits[list(ids)] = [1000 - rank for rank in range(len(ids))]

@@ -21,7 +21,7 @@ def frequencies(logits, **options):
 
 
 def reference(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
-    """By sorting, as transformers does."""
+    """Return each token's probability, found by sorting as transformers does."""
     order = np.argsort(logits)[::-1]
     weights = np.exp(np.array(logits)[order] / temperature)
     weights[top_k or len(logits) :] = 0
@@ -62,7 +62,9 @@ def test_best_finds_the_largest_logits(size, count, seed):
     st.integers(0, 300),
     st.integers(0, 99),
 )
-def test_penalising_only_the_leaders_draws_the_same_tokens(top_k, factor, presence, seen, seed):
+def test_penalising_only_the_likeliest_tokens_draws_the_same_tokens(
+    top_k, factor, presence, seen, seed
+):
     logits = np.random.default_rng(seed).normal(size=20_011).astype(np.float32)
     prompt = np.argsort(logits)[::-1][:seen].tolist()
     options = {"temperature": 0.9 * (top_k != 1), "top_k": top_k, "top_p": 0.9}

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import genloop
-from genloop.bench import gpu_memory, windows_counters
+from genloop.bench import gpu_memory
 from genloop.providers import hip_memory
 from support import package
 
@@ -121,7 +121,7 @@ def test_hip_serves_where_linux_lists_no_gpu(drm, monkeypatch):
 
 
 def test_windows_gives_the_processs_own_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows_counters, "LIBRARY", str(compiled(PDH, tmp_path / "pdh.so")))
+    monkeypatch.setattr(gpu_memory, "PDH_LIBRARY", str(compiled(PDH, tmp_path / "pdh.so")))
     monkeypatch.setattr(gpu_memory, "_IS_WINDOWS", True)
     with gpu_memory.metering("hip", 0, {}) as meter:
         meter.read(os.getpid())

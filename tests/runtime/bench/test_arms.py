@@ -11,6 +11,7 @@ from genloop.cli.arms import ArmChanges, parse, read_arms
 def test_every_kind_of_key():
     spec = (
         r"b:model=C:\m\x,cache-mode=swap,rewrite=false,threads=2,top_p=0.5,logit_bias=7=-1,"
+        "stop_token_ids=12,"
         "provider_options.level=3,session-option.a.b=c=d,HIP_VISIBLE_DEVICES=0,1,env.lower="
     )
     assert parse(spec) == ArmChanges(
@@ -18,7 +19,7 @@ def test_every_kind_of_key():
         r"C:\m\x",
         {"cache_mode": "swap", "rewrite": False, "threads": 2}
         | {"provider_options": {"level": "3"}, "session_options": {"a.b": "c=d"}},
-        {"top_p": 0.5, "logit_bias": {7: -1.0}},
+        {"top_p": 0.5, "logit_bias": {7: -1.0}, "stop_token_ids": [12]},
         {"HIP_VISIBLE_DEVICES": "0,1", "lower": ""},
     )
     assert parse("base") == parse("base:") == ArmChanges("base")

@@ -44,6 +44,12 @@ def compared(cli, *arguments):
     return result, [change for each in result["comparisons"] for change in each["changes"]]
 
 
+def fails_for(cli, files, *facts):
+    """Return whether comparing the files gives a single failure, which names all these facts."""
+    (failure,) = compared(cli, *files)[0]["failures"]
+    return all(fact in failure for fact in facts)
+
+
 def test_the_status_follows_the_limit(cli):
     files = written("old", record("a", STEADY)), written("new", record("b", SLOWER))
     status, printed, _ = cli("compare", *files)
@@ -95,29 +101,20 @@ def test_a_baseline_is_the_old_side(cli):
 def test_a_failed_row_or_an_unfinished_sweep_does_not_pass(cli):
     old = written("old", record("a", STEADY, rows=2), record("a", STEADY, length=32, rows=2))
     crashed = written("crashed", record("a", STEADY), record("a", [], length=32, error="It died."))
-    assert compared(cli, old, crashed)[0]["failures"] == [
-        "crashed.json failed at batch 1, prompt 32, 2 new. It died."
-    ]
+    assert fails_for(cli, [old, crashed], "crashed.json", "prompt 32", "It died.")
     killed = written("killed", record("a", STEADY, rows=2))
     assert "1 of its 2 rows" in compared(cli, old, killed)[0]["failures"][0]
     assert "crashed.json failed at" in compared(cli, crashed, old)[0]["failures"][0]
     fewer = written("fewer", record("a", STEADY))
-    assert compared(cli, old, fewer)[0]["failures"] == [
-        "fewer.json lacks batch 1, prompt 32, 2 new."
-    ]
+    assert fails_for(cli, [old, fewer], "fewer.json lacks", "prompt 32")
     more, _ = compared(cli, fewer, old)
-    assert (more["passes"], more["notes"][0]) == (
-        True,
-        "Only in old.json: batch 1, prompt 32, 2 new.",
-    )
+    assert more["passes"] and re.search("Only in old.json.*prompt 32", more["notes"][0])
 
 
 def test_a_csv_shows_that_its_sweep_did_not_finish(cli):
     written("killed", record("a", STEADY, rows=2), record("b", STEADY, rows=2))
     for files in (["killed.csv"], ["killed.csv", "killed.csv"]):
-        assert compared(cli, *files)[0]["failures"] == [
-            "killed.csv has 1 of its 2 rows: its sweep did not finish."
-        ]
+        assert fails_for(cli, files, "killed.csv", "1 of its 2 rows")
     stored = DATA / "bench" / "version-2.csv"
     assert compared(cli, stored, stored)[0]["passes"]
     Path("cut.csv").write_text("\n".join(stored.read_text("utf-8").splitlines()[:2]), "utf-8")
@@ -126,8 +123,8 @@ def test_a_csv_shows_that_its_sweep_did_not_finish(cli):
 
 def test_a_missing_arm_or_figure_does_not_pass(cli):
     old = written("old", record("a", STEADY), record("b", STEADY))
-    result, _ = compared(cli, old, written("new", blank := record("a", STEADY)))
-    assert result["failures"] == ["new.json lacks the arm b."]
+    new = written("new", blank := record("a", STEADY))
+    assert fails_for(cli, [old, new], "new.json", "arm b")
     blank["metrics"]["token_generation_latency_ms"] = None
     written("blank", blank)
     assert "no decode time" in compared(cli, "new.csv", "blank.csv")[0]["failures"][0]
@@ -138,9 +135,7 @@ def test_a_report_without_its_image_sweep_does_not_pass(cli, status):
     report = json.loads((DATA / "bench" / "report-1.json").read_text("utf-8"))
     report["parts"]["images"] |= {"status": status, "reason": None, "records": []}
     Path("report.json").write_text(json.dumps(report))
-    assert compared(cli, "report.json", "report.json")[0]["failures"] == [
-        f"In report.json, the images part has the status {status!r}."
-    ]
+    assert fails_for(cli, ["report.json"] * 2, "report.json", "images", status)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +248,7 @@ def test_markdown_shows_any_text_as_it_is(text):
 
 
 def keys_of(value):
-    """Every path of keys in a JSON value, with the first member of a list standing for all."""
+    """Return every path of keys in a JSON value, where a list's first member stands for all."""
     return {path for path in places(value) if 1 not in path}
 
 

@@ -5,12 +5,14 @@ import re
 import socket
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
-from genloop.report import checks, page
+from genloop.report import page
+from genloop.report.parts import compile_package
 from genloop.report.privacy import Redactor
 from support import DATA, copy_package, edit_json, package
 
@@ -85,7 +87,7 @@ def test_failures_are_recorded_with_no_name_or_private_path(
     for said in ("<user>@<host>: no kernels in <path>/b.hip:12", "<path>/gqa.cpp for <model>"):
         assert said in markdown
     assert report["parts"]["compile"]["reason"] == 'KeyError: "<model>"'
-    assert re.search(r'File "<genloop>.report.checks\.py"', markdown)
+    assert re.search(r'File "<genloop>.report.parts\.py"', markdown)
     assert sorted(path.name for path in (work / "out").iterdir()) == ["report.json", "report.md"]
     for content in (json.dumps(report), markdown.replace("\\", "")):
         for private in ("Secret", USER, HOST, tmp_path.name, Path(genloop.__file__).parents[1]):
@@ -101,13 +103,12 @@ PLANTED = {
     "HIPDNN_EP_API_TOKEN": "planted/6+x",
     "DATABASE_URL": "postgres://me:planted7@db/planted8",
 }
-# As a library that prints what it was given when it fails.
+# Acts like a library that prints its settings when it fails.
 TELLTALE = f"""
-import json, os, sys
-if json.load(open(sys.orig_argv[-1], encoding="utf-8"))["function"].endswith(":verify"):
-    print(*(os.environ[name] for name in {list(PLANTED)}), sep="\\n")
-    print("planted1 and planted7 were refused: token=planted9, clients/planted10/ckpt", flush=True)
-    os.abort()
+import os
+print(*(os.environ[name] for name in {list(PLANTED)}), sep="\\n")
+print("planted1 and planted7 were refused: token=planted9, clients/planted10/ckpt", flush=True)
+os.abort()
 """
 
 
@@ -116,11 +117,12 @@ def assert_nothing_planted(folder):
         assert not re.findall(r".*planted.*", (folder / name).read_text("utf-8"))
 
 
-def test_planted_secrets_are_not_published(cli, tmp_path, monkeypatch, in_workers):
-    tuning = {"HIP_VISIBLE_DEVICES": "0,1", "HIPDNN_EP_NEW_SWITCH": "1"}
-    for name, value in (PLANTED | tuning).items():
+def test_planted_secrets_are_not_published(cli, tmp_path, monkeypatch, in_workers, in_process):
+    harmless = {"HIP_VISIBLE_DEVICES": "0,1", "HIPDNN_EP_NEW_TOGGLE": "1"}
+    for name, value in (PLANTED | harmless).items():
         monkeypatch.setenv(name, value)
     in_workers(TELLTALE)
+    in_process.add("verify")
     model = copy_package("gemma2-oga-gqa", tmp_path / "planted11" / "planted12")
     flags = "--provider", "cpu", "--session-option", "my.api_key=planted13", "-l", 4, *SHORT
     cli("report", model, "-o", tmp_path / "out", *flags)
@@ -128,14 +130,16 @@ def test_planted_secrets_are_not_published(cli, tmp_path, monkeypatch, in_worker
     assert (statuses["verify"], statuses["text"]) == ("failed", "passed")
     assert "<secret> and <secret> were refused: token=<secret>, <path>\n" in markdown
     recorded = report["parts"]["load"]["result"]["environment"]
-    assert (tuning.items() <= recorded.items(), recorded.keys() & PLANTED) == (True, set())
+    assert (harmless.items() <= recorded.items(), recorded.keys() & PLANTED) == (True, set())
     assert_nothing_planted(tmp_path / "out")
 
 
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("base", ["clients/planted/ckpt", "planted", "The planted one/ckpt", None])
 def test_a_path_that_is_not_on_this_machine_is_not_published(cli, tmp_path, monkeypatch, base):
     """An adapter names its base, or else the user mistypes a path that looks like a Hub id."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     model = "clients/planted/ckpt"
     if base:
         model = copy_package(DATA / "adapters" / "dense-lora", tmp_path / "adapter")
@@ -146,9 +150,7 @@ def test_a_path_that_is_not_on_this_machine_is_not_published(cli, tmp_path, monk
 
 
 def test_a_provider_that_compiles_nothing_is_no_failure(tmp_path):
-    made = checks.compile_package(
-        str(package("gemma2-oga-gqa")), {"provider": "cpu"}, tmp_path / "c"
-    )
+    made = compile_package(str(package("gemma2-oga-gqa")), {"provider": "cpu"}, tmp_path / "c")
     assert "does not compile" in made["skipped"]
 
 

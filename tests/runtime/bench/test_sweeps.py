@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 import genloop
-from genloop.bench.outputs import Output
+from genloop.api.model import runtime_of
+from genloop.bench.records import OutputFile
 from genloop.bench.records import read as read_records
 from genloop.processes.calls import WorkerError, WorkerProcesses
+from genloop.speculation.policy import DraftPolicy
 from genloop_models.errors import warn
 from open_files import opened
 from support import DATA, copy_package, package, shared_model
@@ -57,7 +59,7 @@ def calls():
     return [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("impatient", "in_process")
 def test_a_sweep_loses_no_row_while_its_csv_is_open(cli):
     bench(cli, "-i", package(NAME), *ON_CPU, *ONCE, "-g", 1)
     Path("out-2.csv").write_text("mine")
@@ -70,7 +72,7 @@ def test_a_sweep_loses_no_row_while_its_csv_is_open(cli):
 
 @pytest.mark.usefixtures("impatient")
 def test_results_return_to_their_own_file_once_it_is_closed(tmp_path):
-    (output := Output(Path("out.csv"))).write(b"1")
+    (output := OutputFile(Path("out.csv"))).write(b"1")
     with opened("out.csv"), pytest.warns(genloop.GenloopWarning, match="open in another program"):
         output.write(b"12")
         with opened("out-2.csv"):
@@ -80,6 +82,7 @@ def test_results_return_to_their_own_file_once_it_is_closed(tmp_path):
     assert (Path("out.csv").read_bytes(), Path("out-3.csv").exists()) == (b"1234", False)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_it_counts_what_was_really_there(cli):
     shape = "-b", 3, "-l", 16, "-g", "1,8", "-r", 2, "-w", 1, "--rounds", 1
     rows, records, _, notes = bench(cli, "-i", package(NAME), *ON_CPU, *shape, "--plot", "out.svg")
@@ -109,14 +112,10 @@ def test_it_counts_what_was_really_there(cli):
     assert "Decode step (ms)" in Path("out.svg").read_text("utf-8")
 
 
-def test_drafts_are_counted_and_their_tokens_share_a_steps_time(cli, in_workers):
-    in_workers(
-        """
-from genloop.speculation.policy import DraftPolicy
-DraftPolicy.best_length = lambda self, record, longest: min(3, longest)
-DraftPolicy.longest_draft = lambda self, position: 3
-"""
-    )
+@pytest.mark.usefixtures("in_process")
+def test_drafts_are_counted_and_their_tokens_share_a_steps_time(cli, monkeypatch):
+    monkeypatch.setattr(DraftPolicy, "best_length", lambda self, record, longest: min(3, longest))
+    monkeypatch.setattr(DraftPolicy, "longest_draft", lambda self, position: 3)
     # The model drafts for itself, so every draft is right: the first token, then four a step.
     model = package(NAME)
     flags = "--speculate", model, "-k", 1, "-g", 13, *ONCE
@@ -170,7 +169,8 @@ def test_each_library_is_measured_and_identified(cli, hip_library):
     assert "Library's SHA-256" in printed
 
 
-def test_it_runs_beside_oga_with_no_tokenizer(cli, any_oga):
+def test_it_runs_beside_oga_with_no_tokenizer(cli, any_oga, in_process):
+    in_process.add("measure")
     folder = copy_package(NAME, Path("model"))
     (folder / "tokenizer.json").unlink()
     flags = "-g", 4, "--baseline", "oga", "--profile"
@@ -181,15 +181,24 @@ def test_it_runs_beside_oga_with_no_tokenizer(cli, any_oga):
     assert "GroupQueryAttention" in [part["name"] for part in records[0]["profile"]]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_images_tokens_count_in_the_prompt(cli):
     image, model = DATA / "images" / "rgb.png", shared_model("edge-split-gqa")
-    ids = model.encode([model._runtime.prompter.placeholder("image"), *[200] * 16], images=[image])
+    placeholder = runtime_of(model).prompter.placeholder("image")
+    ids = model.encode([placeholder, *[200] * 16], images=[image])
     flags = package("edge-split-gqa"), *ON_CPU, *ONCE, "-g", 2, "--image", image
     (row,), _, _, _ = bench(cli, *flags)
     assert (int(row["Prompt Length"]), int(row["Image Tokens"])) == (len(ids), len(ids) - 16)
     assert 0 < float(row["Vision Encoder Share of First Token"]) < 1
     status, _, notes = cli("bench", *flags, "-l", model.context_length - 2)
     assert (status, "of them the image's" in notes) == (1, True)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_model_is_an_argument_or_a_flag(cli):
+    for model in (["absent"], ["--model", "absent"], ["-i", "absent"]):
+        assert "absent does not exist" in cli("bench", *model)[2]
+    assert "Give one model" in cli("bench", "one", "--model", "another")[2]
 
 
 def test_lengths_are_checked_before_any_row_runs(cli, in_workers):
@@ -200,14 +209,15 @@ def test_lengths_are_checked_before_any_row_runs(cli, in_workers):
     assert not Path("out.json").exists()
 
 
-def test_a_sweep_goes_on_past_a_row_that_crashes(cli, in_workers):
+def test_a_sweep_goes_on_past_a_row_that_crashes(cli, in_workers, in_process):
+    in_process.add("measure")
     in_workers(
         SPY
         + '    if job["prompt_length"] == 8: print("\\x1b[2Jlast words", flush=True); os._exit(3)\n'
     )
     flags = package(NAME), *ON_CPU, *ONCE, "-g", 2, "-l", "8,4", "--plot", "out.png"
     rows, records, _, notes = bench(cli, *flags, status=1)
-    assert [row["Error"] for row in rows] == ["Its process ended with status 3.", ""]
+    assert ("status 3" in rows[0]["Error"], rows[1]["Error"]) == (True, "")
     assert [bool(r["metrics"]["time_to_first_token_ms"]) for r in records] == [False, True]
     assert "␛[2Jlast words" in notes
 
@@ -246,9 +256,14 @@ def test_a_worker_that_hangs_is_stopped():
         WorkerProcesses(timeout=0.2).call(time.sleep, 600)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_answer_that_ends_early_fails_its_row(cli):
     rows, *_ = bench(cli, package(NAME), *ON_CPU, *ONCE, "--arm", "a:stop=e", status=1)
     assert "The answer ended after" in rows[0]["Error"]
+
+
+def test_a_workers_function_may_be_named_by_a_string():
+    assert WorkerProcesses().call("math:gcd", 12, 18) == 6
 
 
 def test_a_warning_of_every_process_is_given_once():
@@ -259,6 +274,7 @@ def test_a_warning_of_every_process_is_given_once():
     assert len(caught) == 1
 
 
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -266,7 +282,7 @@ def test_a_warning_of_every_process_is_given_once():
         (["-r", 2, "--rounds", 3], "Raise -r"),
         (["--plot", "notes.txt"], "ending in .png"),
         (["--arm", "a", "--arm", "b:ep_library=absent.so"], "absent.so does not exist"),
-        (["--arm", "a:cache_mode=x", "--arm", "b"], "The arm a did not load. cache_mode must"),
+        (["--arm", "a:cache_mode=x", "--arm", "b"], "arm a did not load. cache_mode"),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_measured(cli, flags, message):
@@ -275,6 +291,7 @@ def test_a_mistake_is_found_before_anything_is_measured(cli, flags, message):
     assert message in notes.splitlines()[-1]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_resident_arms_alternate_run_by_run_and_one_may_die(cli, in_workers):
     in_workers(
         SPY

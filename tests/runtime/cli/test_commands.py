@@ -25,18 +25,23 @@ def test_every_option_that_can_be_spelt_is_a_flag():
     assert set(NAMES) - set(flags.GENERATING) == {"logits_processors"}
 
 
+def test_a_flags_help_is_its_options_docstring(cli):
+    printed = " ".join(cli("generate", "--help")[1].split())
+    assert "before --top-k" in printed
+    assert "`" not in printed and "PIL" not in printed  # Later paragraphs are about Python.
+
+
 def test_every_load_argument_is_a_flag():
     assert set(genloop.load.__kwdefaults__) == set(flags.LOADING)
 
 
 @pytest.mark.parametrize(
     "command",
-    ["chat", "serve --port 0", "bench", "convert -o out", "compile -o out", "inspect", "verify"],
+    ["chat", "serve --port 0", "convert -o out", "compile -o out", "inspect", "verify"],
 )
 def test_every_command_takes_its_model_the_same_way(cli, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    short = "-i" if command == "bench" else "-m"
-    for model in (["absent"], ["--model", "absent"], [short, "absent"]):
+    for model in (["absent"], ["--model", "absent"], ["-m", "absent"]):
         assert "absent does not exist" in cli(*command.split(), *model)[2]
     assert "Give one model" in cli(*command.split(), "one", "--model", "another")[2]
 

@@ -81,17 +81,8 @@ def test_in_a_real_terminal(tmp_path, monkeypatch):
         pytest.skip("needs a pseudo-terminal")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
-    arguments = [
-        "-m",
-        "genloop",
-        "chat",
-        "-m",
-        str(package("moe-gqa")),
-        "--provider",
-        "cpu",
-        "--threads",
-        "1",
-    ]
+    flags = "--provider", "cpu", "--threads", "1"
+    arguments = ["-m", "genloop", "chat", str(package("moe-gqa")), *flags]
     terminal = pexpect.spawn(
         sys.executable, arguments, encoding="utf-8", timeout=60, dimensions=(30, 100)
     )
