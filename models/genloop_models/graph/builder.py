@@ -8,9 +8,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from genloop_models.graph.follow import QUANTISED_GATHER
+
 _PREDICATES = {"Equal", "Less", "GreaterOrEqual"}
 # A result usually has the type of the node's first input. For these, it has that of another input.
-_TYPED_LIKE = {"Where": 1, "com.microsoft.GatherBlockQuantized": 2}
+_TYPED_LIKE = {"Where": 1, QUANTISED_GATHER: 2}
 
 Value = ir.Value
 Operand = Value | int | Sequence[int] | None  # Whole numbers become int64 constants.

@@ -9,6 +9,8 @@ import onnx_ir as ir
 from genloop_models.capabilities import Condition
 from genloop_models.graph.follow import (
     GQA,
+    GQA_PAST_KEYS,
+    GQA_TABLES,
     TO_THE_END,
     attribute,
     before,
@@ -19,7 +21,7 @@ from genloop_models.graph.follow import (
     made_by,
     numbers,
 )
-from genloop_models.graph.inference import Shape, Shapes
+from genloop_models.graph.inference import InferredShape, Shapes
 
 NARROW_ROWS = 64
 NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
@@ -32,7 +34,7 @@ def _has_inner_axis(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _rotates_part(node: ir.Node, shapes: Shapes) -> bool:
-    table, past = dims(input_of(node, 7)), dims(input_of(node, 3))
+    table, past = dims(input_of(node, GQA_TABLES[0])), dims(input_of(node, GQA_PAST_KEYS))
     return bool(table and past and 0 < 2 * table[-1] < past[-1])
 
 
@@ -158,7 +160,7 @@ def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
 _Fixed = tuple[int | None, ...]
 
 
-def _fixed_sizes(shape: Shape) -> _Fixed:
+def _fixed_sizes(shape: InferredShape) -> _Fixed:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 

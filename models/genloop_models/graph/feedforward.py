@@ -58,13 +58,13 @@ def grouped_experts(
         floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.
         return graph.top_k(floats, graph.shape(numbers), largest=False)[1]
 
-    def multiply_groups(rows: Value, product: Product | WithOffsets) -> Value:
-        if isinstance(product, WithOffsets):
-            offsets = multiply_groups(product.means(rows), product.offsets)
-            return graph.op("Add", multiply_groups(rows, product.symmetric), offsets)
+    def multiply_groups(rows: Value, matmul: Product | WithOffsets) -> Value:
+        if isinstance(matmul, WithOffsets):
+            offsets = multiply_groups(matmul.means(rows), matmul.offsets)
+            return graph.op("Add", multiply_groups(rows, matmul.symmetric), offsets)
         groups = graph.ops(experts.count, "Split", rows, sizes, axis=0)
-        products = (product(group, expert) for expert, group in enumerate(groups))
-        return graph.op("Concat", *products, axis=0)
+        matmuls = (matmul(group, expert) for expert, group in enumerate(groups))
+        return graph.op("Concat", *matmuls, axis=0)
 
     shares, chosen = route(graph, scores, experts)
     chosen = graph.op("Reshape", chosen, [-1])

@@ -14,7 +14,30 @@ from numpy.typing import NDArray
 GQA = "com.microsoft.GroupQueryAttention"
 CAUSAL_CONV = "com.microsoft.CausalConvWithState"
 LINEAR_ATTENTION = "com.microsoft.LinearAttention"
+MATMUL_NBITS = "com.microsoft.MatMulNBits"
+QUANTISED_GATHER = "com.microsoft.GatherBlockQuantized"
+MULTIMODAL_ROTATION = "com.microsoft.MRotaryEmbedding"
 SKIP_NORMS = [f"com.microsoft.Skip{kind}LayerNormalization" for kind in ("", "Simplified")]
+UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
+UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
+RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
+ROTATIONS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+MOE_OPERATORS = ("com.microsoft.MoE", "com.microsoft.QMoE")
+
+# Positions among GroupQueryAttention's inputs. Q, K and V are the first three.
+GQA_PAST_KEYS, GQA_LENGTHS, GQA_POSITIONS, GQA_HEAD_SINK = 3, 5, 9, 11
+GQA_TABLES = 7, 8  # Of cosines and of sines.
+GQA_SCALES = 12, 13  # Of int8 keys and values.
+GQA_NORM_WEIGHTS = 14, 15  # For Q and for K.
+# The inputs at which each rotating operator takes its cosines, its sines and its positions.
+ROTARY_INPUTS = {
+    GQA: (*GQA_TABLES, GQA_POSITIONS),
+    "RotaryEmbedding": (1, 2, 3),
+    "com.microsoft.RotaryEmbedding": (2, 3, 1),
+    MULTIMODAL_ROTATION: (2, 3, 1),
+}
+
 DTYPE_NAMES = {
     ir.DataType.FLOAT: "float32",
     ir.DataType.FLOAT16: "float16",
@@ -49,6 +72,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def input_of(node: ir.Node | None, position: int) -> ir.Value | None:
     return node.inputs[position] if node and position < len(node.inputs) else None
+
+
+def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
+    """Return the cosines, sines and positions of a rotating operator, or [] for another node."""
+    return [input_of(node, position) for position in ROTARY_INPUTS.get(operator(node), ())]
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
@@ -110,6 +138,16 @@ def dims(value: ir.Value | None) -> tuple[int, ...] | None:
     return None if shape is None else tuple(d if isinstance(d, int) else -1 for d in shape)
 
 
+def last_size(value: ir.Value | None) -> int:
+    """Return the declared size of the value's last axis, or -1 if it varies or is unknown."""
+    return (dims(value) or (-1,))[-1]
+
+
+def dtype_name(value: ir.Value) -> str:
+    """Return the value's element type, such as "float16", or "" if `DTYPE_NAMES` lacks it."""
+    return DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
+
+
 def token_shape(value: ir.Value | None) -> tuple[int, ...]:
     """The declared shape of an activation, or () if it has none.
 
@@ -139,3 +177,28 @@ def is_empty(value: ir.Value | None) -> bool:
     )
     tail = [n for part in (shape.inputs[1:] if shape else ()) for n in numbers(part) or [None]]
     return (len(tail) == 2 and tail[0] == 0) or (dims(value) or ())[1:2] == (0,)
+
+
+def transposed_weight(value: ir.Value | None) -> ir.Value | None:
+    """If the value is `Transpose(weight)` of a stored matrix, return that matrix."""
+    transpose = made_by(value, "Transpose")
+    weight = input_of(transpose, 0)
+    if not (transpose and weight and weight.is_initializer() and is_weight(weight)):
+        return None
+    swaps = list(attribute(transpose, "perm", [1, 0])) == [1, 0]
+    return weight if swaps and len(dims(weight) or ()) == 2 else None
+
+
+def last_axis_slice(node: ir.Node, rank: int) -> range | None:
+    """The positions that the node keeps, if it is a Slice of the last axis by constant bounds."""
+    start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
+    is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
+    if node.op_type != "Slice" or not (is_plain and start and end):
+        return None
+    return range(start[0], end[0])
+
+
+def reduces_last_axis(node: ir.Node) -> bool:
+    """Return whether a Reduce node reduces only the last axis, and keeps it with size 1."""
+    axes = numbers(input_of(node, 1)) or list(attribute(node, "axes", []))
+    return axes == [-1] and bool(attribute(node, "keepdims", 1))

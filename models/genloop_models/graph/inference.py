@@ -15,6 +15,8 @@ from genloop_models.graph.follow import (
     DTYPE_NAMES,
     GQA,
     LINEAR_ATTENTION,
+    MATMUL_NBITS,
+    QUANTISED_GATHER,
     SKIP_NORMS,
     attribute,
     dims,
@@ -24,7 +26,7 @@ from genloop_models.graph.follow import (
 from genloop_models.graph.shapes import KEEP_THE_SHAPE
 
 Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
-Shape = tuple[Size, ...]
+InferredShape = tuple[Size, ...]
 
 # Those that ONNX does not know. onnxruntime puts the last of them in the standard domain.
 _KEEP_THE_SHAPE = {name for name in KEEP_THE_SHAPE if name.startswith("com.microsoft.")}
@@ -47,7 +49,7 @@ class Shapes:
         # Inputs may each have their own name for the batch, which is one size all the same.
         self._batch_names = {str(shape[0]) for shape in inputs if len(shape) > 1}
 
-    def of(self, value: ir.Value | None) -> Shape | None:
+    def of(self, value: ir.Value | None) -> InferredShape | None:
         if value is None:
             return None
         inferred = self._inferred.get(str(value.name))
@@ -145,10 +147,10 @@ def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.Node
     elif name == LINEAR_ATTENTION:
         has_values_shape = attribute(node, "q_num_heads", 0) <= attribute(node, "kv_num_heads", 0)
         yield from (*(like(0, 2) if has_values_shape else ()), *like(1, 3))
-    elif name == "com.microsoft.MatMulNBits":
+    elif name == MATMUL_NBITS:
         weights = table(attribute(node, "K", 1), attribute(node, "N", 1))
         yield helper.make_node("MatMul", [first, weights], [result])
-    elif name == "com.microsoft.GatherBlockQuantized":
+    elif name == QUANTISED_GATHER:
         scales = dims(input_of(node, 2)) or ()
         if len(scales) == 2 and attribute(node, "gather_axis", 0) == 0:
             rows = table(scales[0], scales[1] * attribute(node, "block_size", 128))

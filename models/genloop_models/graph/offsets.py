@@ -17,6 +17,8 @@ import onnx_ir as ir
 
 from genloop_models.graph.builder import Builder, Value, dtype_of
 from genloop_models.graph.follow import (
+    MATMUL_NBITS,
+    QUANTISED_GATHER,
     attribute,
     constant,
     dims,
@@ -25,8 +27,6 @@ from genloop_models.graph.follow import (
     numbers,
     scalar,
 )
-
-_MATMUL, _LOOKUP = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 
 
 class Offset(NamedTuple):
@@ -37,14 +37,14 @@ class Offset(NamedTuple):
     by_rows: bool  # Whether `totals` has a row for each of the matrix's, or else a column.
 
 
-def add_to_matmul(graph: Builder, product: Value, totals: Value, rank: int) -> Value:
-    """`product` is the result of MatMulNBits, with `rank` axes. `totals` is [blocks, outputs]."""
-    node = product.producer()
+def add_to_matmul(graph: Builder, matmul: Value, totals: Value, rank: int) -> Value:
+    """`matmul` is the result of MatMulNBits, with `rank` axes. `totals` is [blocks, outputs]."""
+    node = matmul.producer()
     assert node is not None
     assert node.inputs[0] is not None
     sizes = attribute(node, "K"), attribute(node, "block_size")
     means = block_means(graph, node.inputs[0], *sizes, rank)
-    return graph.op("Add", product, graph.op("MatMul", means, totals))
+    return graph.op("Add", matmul, graph.op("MatMul", means, totals))
 
 
 def block_means(graph: Builder, x: Value, columns: int, block: int, rank: int) -> Value:
@@ -63,18 +63,20 @@ def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, bloc
 
 def find_offsets(value: Value | None) -> Offset | None:
     """What the value is made of, if it is the result of either function above."""
-    if (add := made_by(value, "Add")) and (node := made_by(add.inputs[0], _MATMUL, _LOOKUP)):
+    if (add := made_by(value, "Add")) and (
+        node := made_by(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)
+    ):
         find = _of_matmul if node.op_type == "MatMulNBits" else _of_lookup
         return find(node, add.inputs[1], attribute(node, "block_size", 128))
     return None
 
 
 def _of_matmul(node: ir.Node, term: Value | None, block: int) -> Offset | None:
-    product = made_by(term, "MatMul")
-    flat = made_by(input_of(product, 0), "Reshape")
+    matmul = made_by(term, "MatMul")
+    flat = made_by(input_of(matmul, 0), "Reshape")
     means = made_by(input_of(flat, 0), "MatMul")
     blocks = made_by(input_of(means, 0), "Reshape")
-    if not (product and flat and means and blocks and blocks.inputs[0] is node.inputs[0]):
+    if not (matmul and flat and means and blocks and blocks.inputs[0] is node.inputs[0]):
         return None
     count, shape = attribute(node, "K", 0) // max(block, 1), numbers(flat.inputs[1]) or []
     is_proved = (
@@ -84,7 +86,7 @@ def _of_matmul(node: ir.Node, term: Value | None, block: int) -> Offset | None:
         and dims(means.inputs[1]) == (block, 1)
         and numbers(means.inputs[1]) == [1 / block] * block
     )
-    return Offset(node, product.inputs[1], by_rows=False) if is_proved else None
+    return Offset(node, matmul.inputs[1], by_rows=False) if is_proved else None
 
 
 def _of_lookup(node: ir.Node, term: Value | None, block: int) -> Offset | None:

@@ -10,25 +10,28 @@ answers another question, what onnxruntime will believe, and leaves the graph al
 import onnx_ir as ir
 
 from genloop_models.graph.follow import (
+    ARITHMETIC,
     GQA,
+    GQA_PAST_KEYS,
+    MATMUL_NBITS,
+    MOE_OPERATORS,
+    QUANTISED_GATHER,
+    RMS_NORMS,
+    ROTATIONS,
     SKIP_NORMS,
+    UNARY,
     attribute,
     dims,
     input_of,
+    last_axis_slice,
     numbers,
     operator,
 )
 
 Dims = tuple[int, ...]  # With -1 for what varies.
 
-UNARY = {"Cast", "Identity", "Tanh", "Sigmoid", "Gelu", "Relu", "Erf", "Sqrt", "Neg", "Swish"}
-UNARY |= {f"com.microsoft.{name}" for name in ("Gelu", "FastGelu", "QuickGelu", "BiasGelu")}
-RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
-ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
-ROTATIONS = ("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
-FUSED_EXPERTS = ("com.microsoft.MoE", "com.microsoft.QMoE")
 
-KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *FUSED_EXPERTS, "LayerNormalization"}
+KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *MOE_OPERATORS, "LayerNormalization"}
 
 
 def declare_shapes(graph: ir.Graph) -> None:
@@ -37,16 +40,12 @@ def declare_shapes(graph: ir.Graph) -> None:
         if node.inputs and any(output.shape is None for output in node.outputs):
             for output, shape in zip(node.outputs, _result_shapes(node), strict=False):
                 if shape and output.shape is None and output.type is not None:
-                    output.shape = ir.Shape([None if size < 0 else size for size in shape])
+                    output.shape = as_shape(shape)
 
 
-def last_axis_slice(node: ir.Node, rank: int) -> range | None:
-    """The positions that the node keeps, if it is a Slice of the last axis by constant bounds."""
-    start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
-    is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
-    if node.op_type != "Slice" or not (is_plain and start and end):
-        return None
-    return range(start[0], end[0])
+def as_shape(sizes: Dims) -> ir.Shape:
+    """Convert sizes, with -1 for an axis that varies, to a shape whose axes have no names."""
+    return ir.Shape([None if size < 0 else size for size in sizes])
 
 
 def _result_shapes(node: ir.Node) -> list[Dims | None]:
@@ -61,7 +60,7 @@ def _result_shapes(node: ir.Node) -> list[Dims | None]:
         return [first, None, None, first]
     if name in ARITHMETIC or name == "Where":
         return [_broadcast([dims(value) for value in node.inputs])]
-    if name == "com.microsoft.MatMulNBits":
+    if name == MATMUL_NBITS:
         return [(*first[:-1], attribute(node, "N"))]
     if name == "MatMul" and second and len(second) == 2:
         return [(*first[:-1], second[1])]
@@ -73,12 +72,12 @@ def _result_shapes(node: ir.Node) -> list[Dims | None]:
         return [tuple(first[axis] for axis in order)]
     if name == "Gather" and second is not None and (at := attribute(node, "axis", 0)) >= 0:
         return [(*first[:at], *second, *first[at + 1 :])]
-    if name == "com.microsoft.GatherBlockQuantized" and second and len(first) == 2:
+    if name == QUANTISED_GATHER and second and len(first) == 2:
         scales, by_row = dims(input_of(node, 2)), attribute(node, "gather_axis", 0) == 0
         packs_bytes = getattr(node.inputs[0], "dtype", None) == ir.DataType.UINT8
         width = first[1] * (8 // attribute(node, "bits", 4) if packs_bytes else 1)
         return [(*second, width)] if scales and by_row else []
-    if name == GQA and len(first) == 3 and (past := dims(input_of(node, 3))):
+    if name == GQA and len(first) == 3 and (past := dims(input_of(node, GQA_PAST_KEYS))):
         return [(*first[:2], max(attribute(node, "num_heads") * past[-1], -1))]
     if name == "Attention" and len(first) == 3:
         return [(*first[:2], -1)]

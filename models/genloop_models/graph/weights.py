@@ -12,13 +12,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import attribute, before, input_of, made_by, operator
+from genloop_models.graph.follow import MATMUL_NBITS, attribute, before, input_of, made_by, operator
 
 Floats = NDArray[np.float32]
-Later = Callable[[], Floats]
+LazyFloats = Callable[[], Floats]
 
 
-def weight(value: ir.Value | None, file: GraphFile) -> Later | None:
+def weight(value: ir.Value | None, file: GraphFile) -> LazyFloats | None:
     """The values of a constant, or of what is folded to one as the graph loads."""
     value = before(value, "Identity", "Cast", "CastLike")
     if value is None:
@@ -36,14 +36,14 @@ def weight(value: ir.Value | None, file: GraphFile) -> Later | None:
     return lambda: combine(operands[0](), operands[1]())
 
 
-def matrix(node: ir.Node, file: GraphFile) -> Later | None:
+def matrix(node: ir.Node, file: GraphFile) -> LazyFloats | None:
     """The [inputs, outputs] matrix by which a node multiplies its first input."""
     if operator(node) == "MatMul":
         return weight(node.inputs[1], file)
     if operator(node) == "MatMulInteger":
         codes, zero = weight(node.inputs[1], file), weight(input_of(node, 3), file)
         return (lambda: codes() - zero()) if codes and zero else codes
-    if operator(node) != "com.microsoft.MatMulNBits" or attribute(node, "weight_prepacked"):
+    if operator(node) != MATMUL_NBITS or attribute(node, "weight_prepacked"):
         return None
     stored = [ir.convenience.get_const_tensor(x) for x in node.inputs[1:4] if x is not None]
     tensors = [tensor for tensor in stored if tensor is not None]
@@ -53,7 +53,7 @@ def matrix(node: ir.Node, file: GraphFile) -> Later | None:
     return lambda: _unblocked(node, *(stored_values(tensor, file) for tensor in tensors))
 
 
-def _operands(node: ir.Node, file: GraphFile) -> list[Later] | None:
+def _operands(node: ir.Node, file: GraphFile) -> list[LazyFloats] | None:
     found = []
     for value in filter(None, node.inputs):
         if (read := weight(value, file)) is None:
@@ -62,11 +62,16 @@ def _operands(node: ir.Node, file: GraphFile) -> list[Later] | None:
     return found
 
 
+def stored_bytes(tensor: ir.ExternalTensor, file: GraphFile) -> NDArray[np.uint8]:
+    """Map a tensor's bytes from its weight file, without reading them."""
+    path = file.real_paths[str(tensor.location)]
+    return np.memmap(path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+
+
 def stored_values(tensor: ir.TensorProtocol, file: GraphFile) -> NDArray[Any]:
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())
-    path = file.real_paths[str(tensor.location)]
-    data = np.memmap(path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+    data = stored_bytes(tensor, file)
     if tensor.dtype.bitwidth < 8:
         return np.asarray(ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy())
     return np.asarray(data).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())

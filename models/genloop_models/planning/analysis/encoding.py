@@ -18,8 +18,8 @@ from genloop_models.capabilities import Capabilities
 from genloop_models.errors import ModelError
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import UnprovedError, dims, require
-from genloop_models.graph.weights import Floats, Later, weight
-from genloop_models.planning.analysis.sites import Site
+from genloop_models.graph.weights import Floats, LazyFloats, weight
+from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.analysis.spread import Spread, spread_of
 from genloop_models.planning.plan import CacheTensor
 
@@ -44,7 +44,9 @@ class Encoding:
     name: str
     kv_heads: int
     head_size: int
-    sources: tuple[Later, Later] | None  # Of the scales. None if the weights are not at hand.
+    sources: (
+        tuple[LazyFloats, LazyFloats] | None
+    )  # Of the scales. None if the weights are not at hand.
 
     @property
     def rotation(self) -> Floats | None:
@@ -73,7 +75,7 @@ def _ones() -> Floats:
     return np.ones(1, np.float32)
 
 
-def exported_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encoding:
+def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
     keys, values = (weight(scale, file) for scale in owner.scales)
     sizes = {math.prod(dims(scale) or ()) for scale in owner.scales}
     if not (keys and values and sizes <= {1, owner.kv_heads * owner.head_size}):
@@ -82,7 +84,7 @@ def exported_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encodi
     return Encoding(EXPORTED, owner.kv_heads, owner.head_size, sources)
 
 
-def hadamard_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encoding:
+def hadamard_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
     """Raises UnprovedError unless the weights show that one scale can serve each head."""
     width = owner.kv_heads * owner.head_size
     if owner.key is None:
@@ -92,7 +94,7 @@ def hadamard_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encodi
     else:
         keys, values, starts = spread_of(owner.key, file), spread_of(owner.value, file), (0, 0)
 
-    def scales(kind: str, spread: Spread, start: int, projected_clip: int) -> Later:
+    def scales(kind: str, spread: Spread, start: int, projected_clip: int) -> LazyFloats:
         with _reading_weights():
             squares = np.resize(spread.squares(), start + width)[start:].reshape(owner.kv_heads, -1)
         by_head, typical = np.sqrt(squares.mean(axis=1)), np.sqrt(np.median(squares, axis=1))
@@ -111,7 +113,9 @@ def hadamard_encoding(owner: Site, file: GraphFile, has_weights: bool) -> Encodi
     return Encoding(HADAMARD, owner.kv_heads, owner.head_size, sources)
 
 
-def require_int8_kernel(tensor: CacheTensor, sites: list[Site], target: Capabilities) -> None:
+def require_int8_kernel(
+    tensor: CacheTensor, sites: list[AttentionSite], target: Capabilities
+) -> None:
     """Raises UnprovedError, with the reason, unless the provider's table allows this layer."""
     limits, name, dtype = target.int8_cache, target.name, tensor.activation_dtype
     size = sites[0].head_size if sites else tensor.head_size

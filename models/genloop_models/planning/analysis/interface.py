@@ -1,6 +1,8 @@
 """A decoder's inputs and outputs: its cache tensors, what else it must be fed, and its logits."""
 
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,18 +10,18 @@ import onnx_ir as ir
 
 from genloop_models.errors import ModelError, unsupported_model
 from genloop_models.graph.follow import (
+    CAUSAL_CONV,
     DTYPE_NAMES,
     GQA,
+    LINEAR_ATTENTION,
     attribute,
-    before,
     dims,
-    input_of,
+    dtype_name,
     made_by,
     operator,
 )
 from genloop_models.package.package import Package
-from genloop_models.planning.analysis.state import State, find_states
-from genloop_models.planning.plan import CacheTensor, ExpertShape, Feed, InputRole
+from genloop_models.planning.plan import CacheTensor, Feed, InputRole
 
 _EXPORTED_ROLES: tuple[InputRole, ...] = (
     "input_ids",
@@ -38,6 +40,10 @@ _LOGIT_COUNT = re.compile(r"onnx::Neg_\d+")  # What PyTorch calls an unnamed num
 _STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
 _INDEX_ARITHMETIC = {"Neg", "Mul", "Sub", "Cast", "Identity", "Unsqueeze", "Reshape", "Concat"}
 _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
+# The input at which each takes its past state. Each gives the present state as its second output.
+STATEFUL = {CAUSAL_CONV: 3, LINEAR_ATTENTION: 3, "com.microsoft.GatedDeltaNet": 6}
+# Such as past.0.conv, past_conv.0 and past_key_values.0.recurrent_state.
+_STATE_NAME = re.compile(r"past(?:_key_values)?(.*(?:conv|recurrent|ssm).*)")
 
 
 @dataclass(eq=False)
@@ -52,6 +58,15 @@ class CacheLayer:
 
 
 @dataclass(frozen=True)
+class StateTensor:
+    """One tensor of state, which every step reads and replaces whole."""
+
+    tensor: CacheTensor
+    present: ir.Value
+    updater: str | None  # The operator that makes the present, if no other node reads the past.
+
+
+@dataclass(frozen=True)
 class Interface:
     """The inputs and outputs of a decoder graph as it was exported."""
 
@@ -62,7 +77,7 @@ class Interface:
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None  # The step length, if the graph fixes it.
     fixed_batch: bool
-    states: list[State]
+    states: list[StateTensor]
 
 
 def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
@@ -71,7 +86,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
     outputs = {str(value.name): value for value in graph.outputs}
     try:
         layers = _cache_layers(inputs, outputs, package)
-        states = find_states(inputs, outputs)
+        states = _find_states(inputs, outputs)
     except ValueError as cause:
         raise ModelError(f"{path}: {cause}.") from None
     logits = outputs.get(logits_name := package.names.get("logits", "logits"))
@@ -95,7 +110,7 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
             f"{path} has inputs that genloop cannot fill: {', '.join(unknown)}."
         )
     feeds = [
-        Feed(name, roles[name], DTYPE_NAMES[ir.DataType(value.dtype or 0)], dims(value) or ())
+        Feed(name, roles[name], dtype_name(value), dims(value) or ())
         for name, value in inputs.items()
     ]
     by_role = {roles[name]: value for name, value in inputs.items()}
@@ -122,56 +137,6 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
         tokens[0] > 0,
         states,
     )
-
-
-def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
-    """The positions that the graph's rotary tables and static caches have room for."""
-    limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
-    table_inputs = {GQA: 7, "com.microsoft.RotaryEmbedding": 2, "RotaryEmbedding": 1}
-    table_inputs["com.microsoft.MRotaryEmbedding"] = 2
-    positions = interface.inputs.get("position_ids")
-    for node in graph:
-        table = None
-        if operator(node) in table_inputs:
-            table = dims(input_of(node, table_inputs[operator(node)]))
-        elif node.op_type == "Gather" and positions is not None and node.inputs[1] is positions:
-            table = dims(node.inputs[0])
-        if table and len(table) == 2:
-            limits.append(table[0])
-    return min((limit for limit in limits if limit > 0), default=None)
-
-
-def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
-    bits = [attribute(node, "bits", 4) for node in graph if node.op_type == "MatMulNBits"]
-    floats = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-    dtype = "bfloat16" if was_bfloat16 else interface.layers[0].tensors[0].activation_dtype
-    return f"int{min(bits)}" if bits else floats[dtype]
-
-
-def input_width(graph: ir.Graph, name: str) -> int | None:
-    """The size of an input's last axis, if the graph fixes it."""
-    size = (dims(next((value for value in graph.inputs if value.name == name), None)) or (-1,))[-1]
-    return size if size > 0 else None
-
-
-def patch_positions(vision: ir.Graph) -> int | None:
-    """How many patch positions a vision encoder has embeddings for, along one side."""
-    rows = []
-    for node in (node for node in vision if node.op_type == "Gather"):
-        source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
-        if source and source.name == "pixel_position_ids" and table and len(table) == 2:
-            rows.append(table[0])
-    return min((count for count in rows if count > 0), default=None)
-
-
-def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
-    shapes = []
-    for node in (node for node in graph if operator(node) == "com.microsoft.QMoE"):
-        first, second = dims(input_of(node, 2)) or (), dims(input_of(node, 5)) or ()
-        if len(first) == len(second) == 3 and (block := attribute(node, "block_size")):
-            has_zero_points = input_of(node, 11) is not None
-            shapes.append(ExpertShape(second[1], first[1] // 2, block, has_zero_points))
-    return tuple(dict.fromkeys(shapes))
 
 
 def evicts(layer: CacheLayer) -> bool:
@@ -228,12 +193,12 @@ def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
         *(node.outputs if node else ()),
         *outputs.values(),
     ]
-    names = (DTYPE_NAMES.get(value.dtype, "") for value in values if value and value.dtype)
+    names = (dtype_name(value) for value in values if value)
     return next((name for name in names if "float" in name), "float32")
 
 
 def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
-    shape, dtype = dims(past) or (), DTYPE_NAMES.get(past.dtype or ir.DataType.UNDEFINED, "")
+    shape, dtype = dims(past) or (), dtype_name(past)
     if len(shape) == 5 and shape[0] == 2 and "float" in dtype:
         heads, size = max(shape[2], 0) or package.kv_heads, max(shape[4], 0) or package.head_size
         if heads and size:
@@ -246,7 +211,7 @@ def _combined_tensor(past: ir.Value, present: ir.Value, package: Package) -> Cac
 
 
 def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
-    shape, dtype = dims(past) or (), DTYPE_NAMES.get(past.dtype or ir.DataType.UNDEFINED, "")
+    shape, dtype = dims(past) or (), dtype_name(past)
     if "float" not in dtype and dtype != "int8":
         raise ValueError(
             f"{past.name} is of type {past.dtype}, and of quantised caches only int8 is supported, "
@@ -265,3 +230,38 @@ def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
         f"the shape of {past.name}, {past.shape}, does not give its heads and head size. Set "
         "model.decoder.num_key_value_heads and head_size in genai_config.json"
     )
+
+
+def _find_states(
+    inputs: Mapping[str, ir.Value], outputs: Mapping[str, ir.Value]
+) -> list[StateTensor]:
+    """The state among these inputs. Raises ValueError for any that cannot be held."""
+    states = []
+    for name, past in inputs.items():
+        if (present := _present_of(past, outputs)) is None:
+            continue
+        shape, dtype = dims(past) or (), dtype_name(past)
+        if "float" not in dtype or len(shape) < 2 or min(shape[1:]) < 1 or shape[0] > 1:
+            raise ValueError(
+                f"the state {name} is {past.dtype} of shape {past.shape}, and genloop holds only "
+                "floats whose sizes after the batch are fixed"
+            )
+        writer = present.producer()
+        is_private = writer is not None and list(past.consumers()) == [writer]
+        tensor = CacheTensor(
+            name, str(present.name), 1, math.prod(shape[1:]), dtype, state_shape=shape[1:]
+        )
+        states.append(
+            StateTensor(tensor, present, operator(writer) if writer and is_private else None)
+        )
+    return states
+
+
+def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
+    """State is known by the operator that takes it or, where that is spelt out, by its name."""
+    for node, position in past.uses():
+        present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)
+        if present and STATEFUL.get(operator(node)) == position:
+            return present
+    match = _STATE_NAME.fullmatch(str(past.name))
+    return outputs.get(f"present{match[1]}") if match else None

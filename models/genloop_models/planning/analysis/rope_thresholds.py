@@ -22,20 +22,12 @@ from genloop_models.graph.follow import (
     nodes_behind,
     numbers,
     operator,
+    rotary_inputs,
     scalar,
     subgraphs,
 )
 from genloop_models.planning.analysis.interface import Interface
 
-# The inputs that decide by which angles a node rotates.
-_ANGLE_INPUTS = {
-    GQA: (7, 8, 9),
-    "RotaryEmbedding": (1, 2, 3),
-    "com.microsoft.RotaryEmbedding": (1, 2, 3),
-    "com.microsoft.MRotaryEmbedding": (1, 2, 3),
-    "Cos": (0,),
-    "Sin": (0,),
-}
 _KEEP_THE_VALUE = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
 _BEND = {"Max", "Min", "Clip", "Mul", "Div", "Pow", "Log"}
 # Whether the comparison changes just above a bound on its right, and not just below it.
@@ -102,9 +94,9 @@ def declare_tables(graph: ir.Graph) -> None:
 
 def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
     values = [
-        input_of(node, position)
+        value
         for node in graph.all_nodes()
-        for position in _ANGLE_INPUTS.get(operator(node), ())
+        for value in (node.inputs[:1] if operator(node) in ("Cos", "Sin") else rotary_inputs(node))
     ]
     # A rotation that is spelt out is found behind the first layer's keys, which no mask affects.
     keys = interface.layers[0].present[0]

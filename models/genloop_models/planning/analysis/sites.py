@@ -6,6 +6,12 @@ import onnx_ir as ir
 
 from genloop_models.graph.follow import (
     GQA,
+    GQA_HEAD_SINK,
+    GQA_LENGTHS,
+    GQA_PAST_KEYS,
+    GQA_POSITIONS,
+    GQA_SCALES,
+    GQA_TABLES,
     UnprovedError,
     attribute,
     before,
@@ -35,11 +41,10 @@ _GQA_ATTRIBUTES = {
     "kv_cache_bit_width",
 }
 _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_causal"}
-_GQA_HEAD_SINK, _GQA_SCALES = 11, (12, 13)
 
 
 @dataclass(eq=False)
-class Site:
+class AttentionSite:
     """One attention node, and what it is proved to compute.
 
     A cache's first site is its owner, which writes it. Any others are KV-shared layers reading it.
@@ -60,28 +65,28 @@ class Site:
     rewrites: list[str] = field(default_factory=list)  # What was done to it, for `inspect`.
 
     @property
-    def is_fused(self) -> bool:
+    def is_gqa(self) -> bool:
         return operator(self.node) == GQA
 
     @property
     def has_rotary(self) -> bool:
-        return self.is_fused and attribute(self.node, "do_rotary", 0) == 1
+        return self.is_gqa and attribute(self.node, "do_rotary", 0) == 1
 
     @property
     def head_sink(self) -> ir.Value | None:
-        return input_of(self.node, _GQA_HEAD_SINK) if self.is_fused else None
+        return input_of(self.node, GQA_HEAD_SINK) if self.is_gqa else None
 
     @property
     def scales(self) -> list[ir.Value | None]:
         """Of the keys and the values, if the export keeps them in int8."""
-        return [input_of(self.node, position) for position in _GQA_SCALES]
+        return [input_of(self.node, position) for position in GQA_SCALES]
 
     @property
     def has_plain_softmax(self) -> bool:
         return self.head_sink is None and attribute(self.node, "smooth_softmax", 0) != 1
 
 
-def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
+def read_sites(layer: CacheLayer, interface: Interface) -> list[AttentionSite]:
     """The attention nodes that use a layer's cache, with its owner first.
 
     Raises UnprovedError unless every use of the layer's past and present is accounted for.
@@ -94,7 +99,7 @@ def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
     owner = made_by(layer.present[0], GQA, "Attention")
     if owner is None:
         raise UnprovedError("attention is not an Attention or GroupQueryAttention node")
-    first = 3 if operator(owner) == GQA else 4
+    first = GQA_PAST_KEYS if operator(owner) == GQA else 4
     for offset in (0, 1):
         uses = [tuple(use) for use in layer.past[offset].uses()]
         require(uses == [(owner, first + offset)], "its past is also read outside attention")
@@ -103,7 +108,7 @@ def read_sites(layer: CacheLayer, interface: Interface) -> list[Site]:
     require(key.head_size == value.head_size, "its keys and values differ in head size")
     if operator(owner) == GQA:
         readers = _readers(layer, [list(present.consumers()) for present in layer.present])
-        return [_fused_site(node, layer, interface, node is owner) for node in (owner, *readers)]
+        return [_gqa_site(node, layer, interface, node is owner) for node in (owner, *readers)]
     readers = _readers(layer, [_flattened_consumers(present) for present in layer.present])
     return [_attention_site(node, layer, interface, node is owner) for node in (owner, *readers)]
 
@@ -129,7 +134,9 @@ def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
     return consumers
 
 
-def _site(node: ir.Node, layer: CacheLayer, visibility: Visibility, known: set[str]) -> Site:
+def _site(
+    node: ir.Node, layer: CacheLayer, visibility: Visibility, known: set[str]
+) -> AttentionSite:
     unknown = ", ".join(sorted(set(node.attributes) - known))
     require(not unknown, f"its attention has attributes that genloop does not rewrite: {unknown}")
     extra_outputs = [output for output in node.outputs[3:] if output.name]
@@ -142,38 +149,42 @@ def _site(node: ir.Node, layer: CacheLayer, visibility: Visibility, known: set[s
     head_size = tensor.head_size // kv_heads if tensor.flat else tensor.head_size
     require(heads % kv_heads == 0 and (tensor.flat or tensor.heads == kv_heads), "its heads differ")
     scale, softcap = attribute(node, "scale") or head_size**-0.5, attribute(node, "softcap", 0.0)
-    return Site(node, visibility, heads, kv_heads, head_size, scale, softcap, query, None, None)
+    return AttentionSite(
+        node, visibility, heads, kv_heads, head_size, scale, softcap, query, None, None
+    )
 
 
-def _fused_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> Site:
+def _gqa_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> AttentionSite:
     require(operator(node) == GQA, "its present is also read outside attention")
     window = attribute(node, "local_window_size", -1)
     site = _site(node, layer, Visibility(True, window if window > 0 else None), _GQA_ATTRIBUTES)
     require(window != 0, "its window is empty")
-    require(is_last_position(node.inputs[5], interface), "its lengths are not the mask's")
-    extras = [i for i, value in enumerate(node.inputs) if i > 9 and value is not None]
-    known = {_GQA_HEAD_SINK, *_GQA_SCALES}
+    require(is_last_position(node.inputs[GQA_LENGTHS], interface), "its lengths are not the mask's")
+    extras = [i for i, value in enumerate(node.inputs) if i > GQA_POSITIONS and value is not None]
+    known = {GQA_HEAD_SINK, *GQA_SCALES}
     require(set(extras) <= known, "its attention takes a bias or norm weights")
     for letter, scale, tensor in zip("kv", site.scales, layer.tensors, strict=True):
         is_quantised = attribute(node, f"{letter}_quant_type", "NONE") != "NONE"
         agree = is_quantised == (scale is not None) == (tensor.dtype == "int8")
         require(agree and tensor.dtype == layer.tensors[0].dtype, "its cache is partly quantised")
-    positions = input_of(node, 9)
+    positions = input_of(node, GQA_POSITIONS)
     require(positions in (None, interface.inputs.get("position_ids")), "it has its own positions")
     if site.has_rotary:
-        table = dims(input_of(node, 7)) or ()
+        table = dims(input_of(node, GQA_TABLES[0])) or ()
         require(len(table) == 2 and table[1] > 0, "its rotary table has no declared shape")
     if owns:
         return replace(site, key=node.inputs[1], value=node.inputs[2])
     require(tuple(node.inputs[3:5]) == layer.present, "it reads two caches")
     owner = layer.present[0].producer()
-    require(site.scales == [input_of(owner, i) for i in _GQA_SCALES], "its readers' scales differ")
+    require(site.scales == [input_of(owner, i) for i in GQA_SCALES], "its readers' scales differ")
     require(all(map(is_empty, node.inputs[1:3])), "a second node appends to it")
     require(not any(output.uses() for output in node.outputs[1:]), "a reader's present is used")
     return site
 
 
-def _attention_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool) -> Site:
+def _attention_site(
+    node: ir.Node, layer: CacheLayer, interface: Interface, owns: bool
+) -> AttentionSite:
     require(operator(node) == "Attention", "its present is also read outside attention")
     bias, is_causal = input_of(node, 3), attribute(node, "is_causal", 0) == 1
     visibility = Visibility() if bias is None else read_bias(bias, interface)
@@ -190,7 +201,7 @@ def _attention_site(node: ir.Node, layer: CacheLayer, interface: Interface, owns
     return site
 
 
-def _static_site(layer: CacheLayer, interface: Interface) -> Site:
+def _static_site(layer: CacheLayer, interface: Interface) -> AttentionSite:
     """The site of a fixed-size cache that TensorScatter writes and one `Attention` node reads."""
     writes = [made_by(present, "TensorScatter") for present in layer.present]
     for write, past in zip(writes, layer.past, strict=True):

@@ -13,18 +13,21 @@ import onnx_ir as ir
 
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import (
+    MULTIMODAL_ROTATION,
+    RMS_NORMS,
+    ROTATIONS,
     SKIP_NORMS,
     UnprovedError,
     attribute,
     before,
     dims,
     input_of,
+    last_axis_slice,
     made_by,
     numbers,
     operator,
 )
-from genloop_models.graph.shapes import RMS_NORMS, ROTATIONS, last_axis_slice
-from genloop_models.graph.weights import Floats, Later, matrix, weight
+from genloop_models.graph.weights import Floats, LazyFloats, matrix, weight
 
 # A rotation moves energy only within a head, and a Reshape keeps the order of channels.
 _KEEP_THE_SPREAD = (
@@ -33,7 +36,7 @@ _KEEP_THE_SPREAD = (
     "Identity",
     "Reshape",
     "DynamicQuantizeLinear",
-    "com.microsoft.MRotaryEmbedding",
+    MULTIMODAL_ROTATION,
     *ROTATIONS,
 )
 # The inputs that hold each norm's weight and bias.
@@ -48,7 +51,7 @@ _LONGEST_PATH = 32
 
 class Spread(NamedTuple):
     # The expected square of each channel. A short vector repeats, as a head's norm does.
-    squares: Later
+    squares: LazyFloats
     projected: bool  # It passed through a matrix after its last norm, so it is only an estimate.
 
 
@@ -68,9 +71,9 @@ def _follow(node: ir.Node, result: ir.Value | None, file: GraphFile, depth: int)
         return _after_norm(node, file)
     if _is_spelt_out_norm(node):
         return Spread(lambda: np.ones(1, np.float32), False)
-    if product := matrix(node, file):
+    if read_matrix := matrix(node, file):
         source = spread_of(node.inputs[0], file, depth)
-        projected = Spread(cache(lambda: _through(source.squares(), product())), True)
+        projected = Spread(cache(lambda: _through(source.squares(), read_matrix())), True)
         return _shifted(projected, input_of(node, 5), file)
     if node.op_type in ("Add", "Mul"):
         return _arithmetic(node, file, depth)
@@ -112,7 +115,7 @@ def _arithmetic(node: ir.Node, file: GraphFile, depth: int) -> Spread | None:
     return Spread(lambda: first.squares() + second.squares(), True)
 
 
-def _scaled(spread: Spread, factor: Later) -> Spread:
+def _scaled(spread: Spread, factor: LazyFloats) -> Spread:
     def squares() -> Floats:
         own, gains = spread.squares(), factor().ravel() ** 2
         width = max(len(own), len(gains))

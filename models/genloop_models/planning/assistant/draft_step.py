@@ -21,6 +21,7 @@ from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.assistant.plan import KEPT_DRAFTS, Fit
 from genloop_models.planning.assistant.token_table import copy_lookup
 from genloop_models.planning.lowering.graphs import lower_assistant
+from genloop_models.planning.rewrite.attention.masked import attention_scores
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 from genloop_models.planning.rewrite.speed import fusions
@@ -100,18 +101,13 @@ def _attend(
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
     keys.type = values.type = bias.type = tensor_type(dtype)
-    queries, swapped = graph.cast(query, dtype), [0, 1, 3, 2]
+    queries = graph.cast(query, dtype)
     if encoding:
         keys.type = values.type = tensor_type(np.int8)
         keys, values = graph.cast(keys, dtype), graph.cast(values, dtype)
         key_scales, value_scales = (graph.constant(x[:, None], dtype) for x in encoding.scales())
         queries = graph.op("Mul", _rotated(graph, queries, encoding.rotation), key_scales)
-    if target.transposed_matmul:
-        scores = graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
-    else:
-        # With the keys on the left, only the queries and the scores are ever transposed.
-        scores = graph.op("MatMul", keys, graph.op("Transpose", queries, perm=swapped))
-        scores = graph.op("Transpose", scores, perm=swapped)
+    scores = attention_scores(graph, queries, keys, target.transposed_matmul)
     shares = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
     mixed = graph.op("MatMul", shares, values)
     if encoding:

@@ -4,15 +4,17 @@ from pathlib import Path
 
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, attribute, dims
+from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, dims
 from genloop_models.graph.preflight import problems
 from genloop_models.package import assistant as stored
 from genloop_models.package.package import Package
 from genloop_models.planning.analysis.encoding import Encoding
+from genloop_models.planning.analysis.facts import quantised_input_sizes
 from genloop_models.planning.assistant.draft_step import write_draft_step
 from genloop_models.planning.assistant.plan import DraftStep, Fit
-from genloop_models.planning.planner import encodings, load_runnable
 from genloop_models.planning.prepared import PlanOptions
+from genloop_models.planning.rewrite.decoder import DecoderGraph
+from genloop_models.planning.rewrite.providers.portable import load_runnable
 from genloop_models.planning.rewrite.providers.replay import why_not_replayed
 
 
@@ -39,8 +41,7 @@ def make_draft_step(
             f"{refusal}: the model's embedding table cannot be reached, because {reason}. Use the "
             "model's checkpoint."
         ) from None
-    sizes = {attribute(node, "K") for node in graph if node.op_type == "MatMulNBits"}
-    tile = target.tuned_matmul_tile
+    sizes, tile = quantised_input_sizes(graph), target.tuned_matmul_tile
     assert angles.dtype is not None
     return DraftStep(
         graph=file.serialise(),
@@ -57,12 +58,15 @@ def _read_encodings(
 ) -> dict[str, Encoding]:
     """Of the int8 caches that the assistant reads, by the name of its own input for the keys."""
     reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
-    if reads and not (options.target.int8_cache and options.target.int8_cache.casts):
+    if not reads:
+        return {}
+    if not (options.target.int8_cache and options.target.int8_cache.casts):
         raise ArgumentError(
             f"{refusal}: on {options.target.name}, it cannot read an int8 cache. Leave "
             "kv_precision or the drafter out."
         )
-    found = encodings(package, options) if reads else {}
+    choices = DecoderGraph(package, package.graphs.decoder, options, weights=True).choices
+    found = {choice.layer.tensors[0].past: choice.encoding for choice in choices if choice.encoding}
     if any(read.tensor.past not in found for read in reads):
         raise ArgumentError(
             f"{refusal}: the scales of the model's int8 cache cannot be reached. Use the model's "

@@ -4,14 +4,22 @@ import onnx_ir as ir
 
 from genloop_models.graph.builder import dtype_of
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, attribute, before, dims, operator, require
+from genloop_models.graph.follow import (
+    QUANTISED_GATHER,
+    UnprovedError,
+    attribute,
+    before,
+    dims,
+    operator,
+    require,
+)
 from genloop_models.graph.offsets import find_offsets
 from genloop_models.package.assistant import TABLE_FACTOR
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.outputs.hidden import folded_factor
-from genloop_models.planning.rewrite.providers import gemm
+from genloop_models.planning.rewrite.outputs import folded_factor
+from genloop_models.planning.rewrite.speed import transposes
 
-_LOOKUPS = "Gather", "com.microsoft.GatherBlockQuantized"
+_LOOKUPS = "Gather", QUANTISED_GATHER
 _PREFIX = "target/"
 
 
@@ -31,7 +39,7 @@ def copy_lookup(
     # A table that is stored transposed gives [width, 1, 1], which is the same numbers in order.
     row = editor.reshape(row, *dims(like) or ())
     row = editor.op("Cast", row, to=int(like.dtype or 0))  # onnxruntime drops a needless one.
-    gemm.read_transposed(editor)
+    transposes.read_by_gemm(editor)
     if factor == 1:
         return row
     return editor.op("Mul", row, editor.constant(1 / factor, dtype_of(like)))
@@ -80,12 +88,8 @@ def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Va
     """Copy a weight, or the nodes that compute a value from weights and `copies` alone."""
     if value in copies:
         return copies[value]
-    name, tensor = f"{_PREFIX}{value.name}", ir.convenience.get_const_tensor(value)
-    if isinstance(tensor, ir.ExternalTensor):
-        place = f"{_PREFIX}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
-        copy = editor.initializer(ir.ExternalTensor(*place, shape=tensor.shape, name=name))
-    elif tensor is not None:
-        copy = editor.initializer(ir.tensor(tensor.numpy(), name=name))
+    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        copy = editor.adopt(tensor, value.name, _PREFIX)
     elif (node := value.producer()) and len(node.outputs) == 1:
         inputs = [operand and _copy_constant(editor, operand, copies) for operand in node.inputs]
         copy = editor.op(operator(node), *inputs, **node.attributes)

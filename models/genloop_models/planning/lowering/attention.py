@@ -5,12 +5,19 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import GQA, attribute, input_of, operator, require
+from genloop_models.graph.follow import (
+    GQA,
+    GQA_HEAD_SINK,
+    attribute,
+    input_of,
+    operator,
+    require,
+    rotary_inputs,
+)
 from genloop_models.planning.lowering.tracer import Rotation, Traced, Tracer
 from genloop_models.planning.lowering.vectors import angles_at, rotated
 from genloop_models.planning.step_program import Apply, Attention, Constant, Heads, Input, Norm
 
-_SINK = 11
 _HEAD_SIZES = {*range(16, 129, 16), *range(128, 257, 32), *range(256, 513, 64)}
 
 
@@ -39,7 +46,7 @@ def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list
     size, query = use.head_size, tracer.of(use.query)
     require(use.dtype in ("float16", "bfloat16"), f"its cache is in {use.dtype}")
     require(size in _HEAD_SIZES, f"its heads have {size} elements")
-    has_sink = is_gqa and (input_of(node, _SINK) or attribute(node, "smooth_softmax"))
+    has_sink = is_gqa and (input_of(node, GQA_HEAD_SINK) or attribute(node, "smooth_softmax"))
     require(not has_sink, "it has an attention sink")
     widths = [use.heads * size, *[use.kv_heads * size] * len(use.new_rows)]
     if None in use.new_rows:
@@ -52,7 +59,7 @@ def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list
     if is_gqa and attribute(node, "do_rotary"):
         require(not attribute(node, "rotary_interleaved"), "it rotates neighbouring elements")
         position = tracer.add(Input(1, "position"))
-        angles = [angles_at(tracer, table, position) for table in node.inputs[7:9]]
+        angles = [angles_at(tracer, table, position) for table in rotary_inputs(node)[:2]]
         parts[:2] = [rotated(tracer, part, size, *angles) for part in parts[:2]]
     queries, *new_rows = (_heads(tracer, part, size) for part in parts)
     result = Attention(

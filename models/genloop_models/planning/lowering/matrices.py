@@ -6,6 +6,8 @@ from math import prod
 import onnx_ir as ir
 
 from genloop_models.graph.follow import (
+    MATMUL_NBITS,
+    QUANTISED_GATHER,
     UnprovedError,
     attribute,
     input_of,
@@ -14,7 +16,7 @@ from genloop_models.graph.follow import (
     require,
 )
 from genloop_models.graph.offsets import find_offsets
-from genloop_models.planning.lowering.tracer import VECTOR_MULTIPLE, Rule, Traced, Tracer
+from genloop_models.planning.lowering.tracer import VECTOR_MULTIPLE, LoweringRule, Traced, Tracer
 from genloop_models.planning.lowering.vectors import combined, sigmoid_gated
 from genloop_models.planning.lowering.weights import (
     float_weight,
@@ -205,14 +207,14 @@ def _top_k(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     return [None, Traced(tracer.add(Largest(count, x.node)), (count,), 0)]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, LoweringRule] = {
     "Add": _add,
     "MatMul": _matmul,
     "Gather": _gather,
     "Transpose": _transpose,
     "TopK": _top_k,
-    "com.microsoft.MatMulNBits": _matmul_nbits,
-    "com.microsoft.GatherBlockQuantized": _gather_quantised,
+    MATMUL_NBITS: _matmul_nbits,
+    QUANTISED_GATHER: _gather_quantised,
     "com.microsoft.MoE": _experts,
     "com.microsoft.QMoE": _experts,
 }

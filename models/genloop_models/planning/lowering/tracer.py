@@ -43,13 +43,13 @@ class Rotation(Node):
     angles: tuple[int, int]
 
 
-Rule = Callable[["Tracer", ir.Node], list[Traced | None]]
+LoweringRule = Callable[["Tracer", ir.Node], list[Traced | None]]
 
 
 class Tracer:
     """Applies a rule to each node of a graph. A rule says what the node's outputs hold."""
 
-    def __init__(self, file: GraphFile, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
         self.file = file
         self.nodes: list[Node] = []
         self.values: dict[ir.Value, Traced] = {}

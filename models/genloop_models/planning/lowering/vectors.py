@@ -7,9 +7,17 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from genloop_models.graph.follow import UnprovedError, attribute, input_of, numbers, require
-from genloop_models.graph.shapes import RMS_NORMS
-from genloop_models.planning.lowering.tracer import Rotation, Rule, Traced, Tracer
+from genloop_models.graph.follow import (
+    RMS_NORMS,
+    ROTATIONS,
+    UnprovedError,
+    attribute,
+    input_of,
+    numbers,
+    require,
+    rotary_inputs,
+)
+from genloop_models.planning.lowering.tracer import LoweringRule, Rotation, Traced, Tracer
 from genloop_models.planning.lowering.weights import plain_matrix
 from genloop_models.planning.step_program import Lookup, Norm
 
@@ -162,8 +170,7 @@ def rotated(tracer: Tracer, source: int, size: int, cosines: int, sines: int) ->
 
 def _rotary_embedding(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     x, heads = tracer.of(node.inputs[0]), attribute(node, "num_heads", 0)
-    order = (2, 3, 1) if node.domain else (1, 2, 3)
-    cosines, sines, positions = (input_of(node, position) for position in order)
+    cosines, sines, positions = rotary_inputs(node)
     is_plain = not (attribute(node, "interleaved") or attribute(node, "is_packed_batching"))
     require(is_plain and attribute(node, "scale", 1) == 1, "it rotates neighbouring elements")
     require(heads > 0 and x.token_axes + len(x.shape) == 3, "its heads are not side by side")
@@ -178,11 +185,11 @@ def _rotary_embedding(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
     return [x._replace(node=rotated(tracer, x.node, size, *angles))]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, LoweringRule] = {
     **{name: partial(_elementwise, function) for name, function in _FUNCTIONS.items()},
     **dict.fromkeys(RMS_NORMS, _norm),
     **dict.fromkeys(("Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu"), _gelu),
-    **dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), _rotary_embedding),
+    **dict.fromkeys(ROTATIONS, _rotary_embedding),
     "Identity": lambda tracer, node: [tracer.of(node.inputs[0])],
     "Div": _divide,
     "Cast": _cast,

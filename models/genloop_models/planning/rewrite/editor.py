@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from genloop_models.graph.builder import Builder
 from genloop_models.graph.follow import DTYPES, is_used
+from genloop_models.graph.shapes import as_shape
 from genloop_models.planning.plan import Feed
 
 
@@ -34,6 +35,18 @@ class Editor(Builder):
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
+    def adopt(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
+        """Add another graph's constant as an initializer, without copying any weight file.
+
+        `prefix` goes before its name and its file's location. The caller must add that location to
+        this graph's `GraphFile.real_paths`.
+        """
+        name = f"{prefix}{name}"
+        if not isinstance(tensor, ir.ExternalTensor):
+            return self.initializer(ir.tensor(tensor.numpy(), name=name))
+        stored = f"{prefix}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
+        return self.initializer(ir.ExternalTensor(*stored, shape=tensor.shape, name=name))
+
     def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
         """Exporters need not declare their values' types, so onnxruntime infers the new ones."""
 
@@ -43,7 +56,7 @@ class Editor(Builder):
             if replace(feed, name=wanted.name) == wanted:
                 return next(value for value in self.graph.inputs if value.name == feed.name)
         feed = replace(wanted, name=self.new_name(wanted.role))
-        value = ir.val(feed.name, DTYPES[feed.dtype], [None if d < 0 else d for d in feed.shape])
+        value = ir.val(feed.name, DTYPES[feed.dtype], as_shape(feed.shape))
         self.graph.inputs.append(value)
         self.feeds.append(feed)
         return value

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,44 +11,29 @@ import onnx_ir as ir
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import DTYPE_NAMES, UnprovedError, require
-from genloop_models.graph.preflight import faults
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.lowering.attention import CacheUse
 from genloop_models.planning.lowering.graphs import lower_decoder
 from genloop_models.planning.plan import Output, OutputRole, Program
-from genloop_models.planning.rewrite.attention.choice import Choice
-from genloop_models.planning.rewrite.attention.gqa import HOISTED, hoist_rotary, write_fused
-from genloop_models.planning.rewrite.attention.int8 import Int8Rows, Rotations
+from genloop_models.planning.rewrite.attention.choice import AttentionChoice
+from genloop_models.planning.rewrite.attention.forms import (
+    RewrittenAttention,
+    absorb_prologues,
+    rewrite_attention,
+)
 from genloop_models.planning.rewrite.attention.masked import (
-    Read,
     expand_reads,
     new_rows,
-    write_masked,
 )
-from genloop_models.planning.rewrite.attention.sliced import slice_masks
+from genloop_models.planning.rewrite.decoder import DecoderGraph
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.outputs.candidates import add_candidates
-from genloop_models.planning.rewrite.outputs.hidden import expose_hidden, find_hidden
-from genloop_models.planning.rewrite.providers import gemm, recurrent, replay
-from genloop_models.planning.rewrite.speed import fusions, heads, rows
-from genloop_models.planning.rewrite.speed.embedding import Placeholders, merge_embedding
+from genloop_models.planning.rewrite.outputs import add_candidates, expose_hidden, find_hidden
+from genloop_models.planning.rewrite.providers import replay
+from genloop_models.planning.rewrite.speed import fusions, heads, rows, transposes
+from genloop_models.planning.rewrite.speed.embedding import merge_embedding
 from genloop_models.planning.rewrite.speed.projections import merge_projections
-from genloop_models.planning.rewrite.speed.prologue import Prologues
-from genloop_models.planning.rewrite.speed.slices import join_slices
 from genloop_models.planning.step_program import NOT_ASKED, Lowering
-
-
-@dataclass
-class _Attention:
-    """What rewriting attention leaves for the rewrites after it."""
-
-    aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)  # The masked form's placeholders.
-    # The attention nodes of KV-shared layers, in every form but the masked one.
-    readers: set[ir.Node] = field(default_factory=set)
-    # For each layer in the fused or the masked form, the new node of each of its sites.
-    nodes: list[tuple[Choice, int, list[ir.Node]]] = field(default_factory=list)
 
 
 class Rewritten(NamedTuple):
@@ -70,21 +55,22 @@ def exported_program(interface: Interface) -> Program:
 
 
 def rewrite_program(
-    file: GraphFile,
-    interface: Interface,
-    choices: list[tuple[Choice, int]],
-    target: Capabilities,
-    embedding: GraphFile | None,
-    placeholders: Placeholders,
-    merged_weights: Path | None,
-    hidden_role: OutputRole | None,
-    lowers: bool,
-    only_prompts: bool,
+    decoder: DecoderGraph,
+    merged_weights: Path | None = None,
+    lowers: bool = False,
+    only_prompts: bool = False,
 ) -> Rewritten:
-    """Rewrite the graph in `file`. Each of `choices` is paired with its cache group's number.
+    """Rewrite a decoder graph in place, and with `lowers` also lower it to a step program.
 
-    It reads `only_prompts` if another graph was lowered, and takes the short steps.
+    Merged projections are written to `merged_weights`, and are skipped without it. `only_prompts`
+    says that the fused kernels take every short step, so this graph will run only prompts.
     """
+    if all(choice.form == "exported" for choice in decoder.choices):
+        lowering = Lowering(why_not="the graph runs as it was exported")
+        return Rewritten(exported_program(decoder.interface), [], lowering)
+    decoder.stack_rotary_tables()
+    file, interface, target = decoder.file, decoder.interface, decoder.options.target
+    hidden_role = decoder.hidden_role
     editor, program = Editor(file.model, interface.feeds), exported_program(interface)
     presents = [present for layer in interface.layers for present in layer.present]
     presents += [state.present for state in interface.states]
@@ -92,18 +78,18 @@ def rewrite_program(
         if output is not interface.logits and output not in presents:
             editor.graph.outputs.remove(output)
     declare_shapes(editor.graph)
-    attention = _rewrite_attention(editor, choices, target)
+    attention = rewrite_attention(editor, decoder.choices, target)
     notes = []
-    if embedding and target.merges_embedding:
+    if target.merges_embedding and (embedding := decoder.load_embedding()):
         try:
-            merge_embedding(editor, file, embedding, placeholders, target)
+            merge_embedding(editor, file, embedding, decoder.package, target)
             notes.append("embedding graph merged")
         except UnprovedError as reason:
             notes.append(f"embedding graph left apart, because {reason}")
 
     counts = {"norms fused": fusions.fuse_norms(editor)}
     if interface.states:
-        counts["norms fused"] += recurrent.fuse_unit_norms(editor)
+        counts["norms fused"] += fusions.fuse_unit_norms(editor)
     exported = program.output("logits")
     logits = next(value for value in editor.graph.outputs if value.name == exported.name)
     # The rewrites after this only suit the graph to onnxruntime's kernels.
@@ -111,7 +97,7 @@ def rewrite_program(
     if lowers:
         lowering = _lower(editor, file, interface, attention, logits, hidden_role)
     if target.attention_prologue:
-        _absorb_prologues(editor, attention)
+        absorb_prologues(editor, attention)
     if target.joins_residual_norms:
         counts["residual sums joined to their norms"] = fusions.join_residual_norms(editor)
     if exported.dtype != "float32":
@@ -121,17 +107,17 @@ def rewrite_program(
         editor.replace(logits, wide)
         logits = wide
     editor.tidy()
-    narrowed, hidden = set[ir.Node](), []
+    trimmed, hidden = set[ir.Node](), []
     if program.logit_rows == "all":
         if hidden_role == "every_hidden":  # Rows are then dropped only after the final norm.
             hidden = expose_hidden(editor, logits, hidden_role)
             editor.tidy()
-        narrowed = rows.narrow(editor, logits, attention.readers)
-    counts["nodes run on the wanted rows only"] = len(narrowed)
+        trimmed = rows.drop_unwanted_rows(editor, logits, attention.readers)
+    counts["nodes run on the wanted rows only"] = len(trimmed)
     if target.pads_steps:
-        rows.end_at_wanted_row(editor, attention.readers & narrowed)
+        rows.end_at_wanted_row(editor, attention.readers & trimmed)
     only_prompts |= lowering.program is not None
-    score_heads = expand_reads(editor, attention.reads, narrowed, target, only_prompts)
+    score_heads = expand_reads(editor, attention.reads, trimmed, target, only_prompts)
     if hidden_role == "hidden":
         hidden = expose_hidden(editor, logits)
     notes += ["hidden state given out for a drafter"] * len(hidden)
@@ -142,9 +128,9 @@ def rewrite_program(
                 editor, file, merged_weights, target.merged_projection_bytes
             )
     if target.transposed_matmul:
-        counts["weights read without a transposed copy"] = fusions.read_weights_transposed(editor)
+        counts["weights read without a transposed copy"] = transposes.read_by_fused_matmul(editor)
     if target.transposed_gemm:
-        counts["weights read without a transposed copy"] = gemm.read_transposed(editor)
+        counts["weights read without a transposed copy"] = transposes.read_by_gemm(editor)
     if target.saves_launches:
         fusions.feed_float_positions(editor)
         counts["layers' heads normalised and rotated together"] = heads.join_heads(editor)
@@ -153,19 +139,19 @@ def rewrite_program(
     if target.captured_operators:
         counts["uneven splits sliced"] = replay.slice_uneven_splits(editor)
     if target.widest_split:
-        counts["slices joined into splits"] = join_slices(editor, target.widest_split)
+        counts["slices joined into splits"] = fusions.join_slices(editor, target.widest_split)
     outputs = [replace(exported, dtype="float32"), *hidden]
     if target.candidates:
         outputs += add_candidates(editor, logits, target.candidates)
         notes.append("the likeliest tokens found in the graph")
     editor.tidy()
 
-    why_uncaptured = _why_uncaptured(editor, [choice for choice, _ in choices], target)
+    why_uncaptured = _why_uncaptured(editor, decoder.choices, target)
     program = replace(
         program,
         feeds=tuple(editor.feeds),
         outputs=tuple(outputs),
-        logit_rows="wanted" if narrowed else program.logit_rows,
+        logit_rows="wanted" if trimmed else program.logit_rows,
         aliased_outputs=tuple(attention.aliased_outputs),
         capturable=not why_uncaptured,
         why_uncaptured=why_uncaptured,
@@ -179,7 +165,7 @@ def _lower(
     editor: Editor,
     file: GraphFile,
     interface: Interface,
-    attention: _Attention,
+    attention: RewrittenAttention,
     logits: ir.Value,
     hidden_role: OutputRole | None,
 ) -> Lowering:
@@ -191,8 +177,8 @@ def _lower(
         for choice, group, nodes in attention.nodes:
             require(choice.style.update == "inplace", "the cache is not updated in place")
             require(not choice.encoding, "the cache is in int8")
-            is_fused, (_, keys, values, *_) = choice.form == "fused", nodes[0].inputs
-            written = (keys, values) if is_fused else (new_rows(keys), new_rows(values))
+            is_gqa, (_, keys, values, *_) = choice.form == "gqa", nodes[0].inputs
+            written = (keys, values) if is_gqa else (new_rows(keys), new_rows(values))
             for site, node in zip(choice.sites, nodes, strict=True):
                 uses[node] = CacheUse(
                     node.inputs[0],
@@ -215,68 +201,11 @@ def _lower(
     return lower_decoder(file, editor.feeds, uses, logits, hidden)
 
 
-def _absorb_prologues(editor: Editor, attention: _Attention) -> None:
-    prologues = Prologues(editor)
-    for choice, group, nodes in attention.nodes:
-        if choice.form == "fused" and choice.style.update == "inplace" and not choice.encoding:
-            for site, node in zip(choice.sites, nodes, strict=True):
-                if absorbed := prologues.absorb(node, site.head_size, group):
-                    kept = [done for done in site.rewrites if done != HOISTED]
-                    site.rewrites[:] = [kept[0], absorbed, *kept[1:]]
-
-
-def _rewrite_attention(
-    editor: Editor, choices: list[tuple[Choice, int]], target: Capabilities
-) -> _Attention:
-    done = _Attention()
-    sliced: dict[tuple[ir.Value | None, int], ir.Value] = {}
-    rotations: Rotations = {}
-    for choice, group in choices:
-        layer, sites = choice.layer, choice.sites
-        if choice.form == "sliced":
-            slice_masks(editor, layer, sites, group, sliced)
-        if choice.form in ("exported", "sliced"):
-            done.readers |= {site.node for site in sites[1:] if not site.is_fused}
-            continue
-        owner, encoding = sites[0], choice.encoding
-        is_rotated = encoding is not None and encoding.rotation is not None
-        for past in layer.past:
-            past.shape = ir.Shape(["batch", owner.kv_heads, f"rows_{group}", owner.head_size])
-            past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
-        # With no window and no sharing, rows are positions, so the node can still rotate by itself.
-        is_simple = choice.form == "fused" and len(sites) == 1 and not choice.style.window
-        # But a Hadamard rotation must come after the rotary one, and a switch moves positions.
-        is_simple &= not any(feed.rope_threshold for feed in editor.feeds)
-        keeps_rotary = (
-            is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
-        )
-        if not keeps_rotary:
-            for site in sites:
-                hoist_rotary(editor, site, owns=site is owner)
-        int8 = None
-        if encoding:
-            int8 = Int8Rows(editor, encoding, layer.tensors[0].activation_dtype, rotations)
-            int8.rotate_inputs(sites)
-        if choice.form == "fused":
-            nodes, aliased_outputs = write_fused(editor, layer, sites, group, keeps_rotary, int8)
-            done.aliased_outputs += aliased_outputs
-            done.readers |= set(nodes[1:])
-        else:
-            reads = write_masked(editor, layer, sites, group, target.cache_writer, int8)
-            done.reads += reads
-            nodes = [read.node for read in reads]
-        done.nodes.append((choice, group, nodes))
-        if choice.style.window:
-            for site in sites:
-                site.rewrites.append("window owned by the runtime")
-    return done
-
-
-def _why_uncaptured(editor: Editor, choices: list[Choice], target: Capabilities) -> str:
+def _why_uncaptured(editor: Editor, choices: list[AttentionChoice], target: Capabilities) -> str:
     if not target.captured_operators:
         return f"{target.name} has no graph capture"
     for choice in choices:
-        if choice.form not in ("fused", "masked") or choice.style.update != "inplace":
+        if not choice.is_rewritten_in_place:
             return f"layer {choice.layer.index} is not rewritten in place"
     if any(feed.role == "tokens_to_come" for feed in editor.feeds):
         return "the graph chooses its rotary table by the sequence's length"

@@ -14,23 +14,23 @@ from genloop_models.planning.analysis.encoding import (
     require_int8_kernel,
 )
 from genloop_models.planning.analysis.interface import CacheLayer, Interface, evicts
-from genloop_models.planning.analysis.sites import Site, read_sites
-from genloop_models.planning.plan import CacheGroup, CacheMode
+from genloop_models.planning.analysis.sites import AttentionSite, read_sites
+from genloop_models.planning.plan import CacheGroup, CacheMode, CacheTensor
 from genloop_models.planning.prepared import PlanOptions
 
-_FUSED_HEAD_MULTIPLE = 8
+_GQA_HEAD_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
-class Choice:
+class AttentionChoice:
     """How one layer's cache, and the attention that uses it, will be run.
 
     The forms are "exported" (unchanged), and those of sliced.py, fused.py and masked.py.
     """
 
     layer: CacheLayer
-    sites: list[Site]  # Empty where attention is not recognised.
-    form: Literal["exported", "sliced", "fused", "masked"]
+    sites: list[AttentionSite]  # Empty where attention is not recognised.
+    form: Literal["exported", "sliced", "gqa", "masked"]
     style: CacheGroup  # The group that the cache belongs in, without any tensors yet.
     reason: str = ""  # Why it is not rewritten to update in place.
     encoding: Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
@@ -40,44 +40,76 @@ class Choice:
     def sees_images(self) -> bool:
         return any(site.visibility.images != "causal" for site in self.sites)
 
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether new nodes replace the exported attention nodes."""
+        return self.form in ("gqa", "masked")
+
+    @property
+    def is_rewritten_in_place(self) -> bool:
+        return self.is_rewritten and self.style.update == "inplace"
+
+    @property
+    def tensors(self) -> list[CacheTensor]:
+        """The layer's cache tensors, with the shapes and types that the rewrites will give them."""
+        tensors = list(self.layer.tensors)
+        if self.form == "exported":
+            return tensors
+        if self.encoding:
+            floats, name = tensors[0].activation_dtype, self.encoding.name
+            tensors = [replace(t, dtype="int8", float_dtype=floats, encoding=name) for t in tensors]
+        heads, size = self.sites[0].kv_heads, self.sites[0].head_size
+        return [replace(t, heads=heads, head_size=size, flat=False) for t in tensors]
+
+
+def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
+    """Return the distinct styles of these choices. A style's index is its cache group's number."""
+    return list(dict.fromkeys(choice.style for choice in choices))
+
 
 def choose(
-    layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, frozen: str
-) -> Choice:
-    """Choose a layer's form. If `frozen` is not empty, it says why nothing may be rewritten."""
+    layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, why_frozen: str
+) -> AttentionChoice:
+    """Choose a layer's form. If `why_frozen` is not empty, it says why nothing may be rewritten."""
     exported = _exported_style(layer, mode, target)
     try:
         sites = read_sites(layer, interface)
     except UnprovedError as unproved:
-        return Choice(layer, [], "exported", exported, frozen or str(unproved))
-    if frozen:
-        return Choice(layer, sites, "exported", exported, frozen)
+        return AttentionChoice(layer, [], "exported", exported, why_frozen or str(unproved))
+    if why_frozen:
+        return AttentionChoice(layer, sites, "exported", exported, why_frozen)
     style = _rewritten_style(sites, mode)
     window = style.window
-    can_fuse = sites[0].is_fused or sites[0].head_size % _FUSED_HEAD_MULTIPLE == 0
+    suits_gqa = sites[0].is_gqa or sites[0].head_size % _GQA_HEAD_MULTIPLE == 0
     runs_as_is = exported.exact_rows and not any(faults(site.node, target) for site in sites)
     if not (mode == "swap" and runs_as_is):
-        if _prefers_masked(sites, layer.tensors[0].dtype, target, mode, can_fuse):
-            return Choice(layer, sites, "masked", replace(style, read_whole=True))
-        if can_fuse:
-            return Choice(layer, sites, "fused", style)
-    reason = "" if mode == "swap" else f"its head size is not a multiple of {_FUSED_HEAD_MULTIPLE}"
+        if _prefers_masked(sites, layer.tensors[0].dtype, target, mode, suits_gqa):
+            return AttentionChoice(layer, sites, "masked", replace(style, read_whole=True))
+        if suits_gqa:
+            return AttentionChoice(layer, sites, "gqa", style)
+    reason = "" if mode == "swap" else f"its head size is not a multiple of {_GQA_HEAD_MULTIPLE}"
     if window and exported.exact_rows:
-        return Choice(
+        return AttentionChoice(
             layer, sites, "sliced", replace(style, update="swap", exact_rows=True), reason
         )
-    return Choice(layer, sites, "exported", exported, reason or "it already swaps two buffers")
+    return AttentionChoice(
+        layer, sites, "exported", exported, reason or "it already swaps two buffers"
+    )
 
 
 def choose_encoding(
-    choice: Choice, options: PlanOptions, file: GraphFile, has_weights: bool, frozen: str
-) -> Choice:
+    choice: AttentionChoice,
+    options: PlanOptions,
+    file: GraphFile,
+    has_weights: bool,
+    why_frozen: str,
+) -> AttentionChoice:
     """Revise the choice for a cache that is int8 in the export, or that is asked to be."""
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
     if not (is_int8 or options.int8_cache):
         return choice
-    if frozen or not sites:
+    if why_frozen or not sites:
         return replace(choice, why_not_int8="" if is_int8 else choice.reason)
     try:
         if is_int8:
@@ -89,12 +121,12 @@ def choose_encoding(
         if not is_int8:
             return replace(choice, why_not_int8=str(unproved))
         style = _exported_style(choice.layer, options.cache_mode, options.target)
-        return Choice(choice.layer, sites, "exported", style, str(unproved))
+        return AttentionChoice(choice.layer, sites, "exported", style, str(unproved))
     style = _rewritten_style(sites, options.cache_mode)
-    return Choice(choice.layer, sites, "fused", style, encoding=encoding)
+    return AttentionChoice(choice.layer, sites, "gqa", style, encoding=encoding)
 
 
-def int8_problem(choice: Choice, target: Capabilities) -> str:
+def int8_problem(choice: AttentionChoice, target: Capabilities) -> str:
     """Why the provider cannot run a cache that is int8 in the export, or an empty string."""
     tensor = choice.layer.tensors[0]
     try:
@@ -105,7 +137,7 @@ def int8_problem(choice: Choice, target: Capabilities) -> str:
     return ""
 
 
-def _rewritten_style(sites: list[Site], mode: CacheMode) -> CacheGroup:
+def _rewritten_style(sites: list[AttentionSite], mode: CacheMode) -> CacheGroup:
     windows = [site.visibility.window for site in sites]
     window = max(filter(None, windows)) if all(windows) else None
     return CacheGroup(
@@ -114,7 +146,7 @@ def _rewritten_style(sites: list[Site], mode: CacheMode) -> CacheGroup:
 
 
 def _prefers_masked(
-    sites: list[Site], dtype: str, target: Capabilities, mode: CacheMode, can_fuse: bool
+    sites: list[AttentionSite], dtype: str, target: Capabilities, mode: CacheMode, suits_gqa: bool
 ) -> bool:
     if dtype not in target.masked_dtypes or not all(site.has_plain_softmax for site in sites):
         return False
@@ -122,7 +154,7 @@ def _prefers_masked(
     lacks_softcap = any(
         (rule.operator, rule.attribute) == (GQA, "softcap") for rule in target.rules
     )
-    if not can_fuse or dtype not in target.fused_dtypes or (site.softcap and lacks_softcap):
+    if not suits_gqa or dtype not in target.fused_dtypes or (site.softcap and lacks_softcap):
         return True
     return mode != "swap" and (
         site.head_size > (target.fused_head_size or site.head_size)

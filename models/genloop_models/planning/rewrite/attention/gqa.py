@@ -6,9 +6,9 @@ rows that have left a sliding window, and batch sequences of different lengths.
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import GQA, attribute, dims, input_of
+from genloop_models.graph.follow import GQA, GQA_TABLES, attribute, dims, input_of, rotary_inputs
 from genloop_models.planning.analysis.interface import CacheLayer
-from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.attention.int8 import GQA_ATTRIBUTES, Int8Rows
 from genloop_models.planning.rewrite.editor import Editor
@@ -16,7 +16,7 @@ from genloop_models.planning.rewrite.editor import Editor
 HOISTED = "rotary embedding hoisted"
 
 
-def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
+def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
     """Give a site separate Q, K and V, rotated at absolute positions before the node.
 
     The node would take its positions from its lengths. Those count rows, and a row's number is not
@@ -30,7 +30,7 @@ def hoist_rotary(editor: Editor, site: Site, owns: bool) -> None:
         return
     declared = next((feed for feed in editor.feeds if feed.role == "position_ids"), None)
     positions = editor.feed(declared or Feed("", "position_ids", "int64", (-1, -1)))
-    cosine, sine = site.node.inputs[7:9]
+    cosine, sine, _ = rotary_inputs(site.node)
     rotated = 2 * (dims(cosine) or (0, 0))[1]
 
     def rotate(value: ir.Value, heads: int) -> ir.Value:
@@ -53,10 +53,10 @@ def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
     return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
 
 
-def write_fused(
+def write_gqa(
     editor: Editor,
     layer: CacheLayer,
-    sites: list[Site],
+    sites: list[AttentionSite],
     group: int,
     keeps_rotary: bool,
     int8: Int8Rows | None,
@@ -78,7 +78,7 @@ def write_fused(
             "rotary_interleaved": keeps_rotary and attribute(site.node, "rotary_interleaved"),
         }
         attributes |= {k: int(v) if v is True else v for k, v in optional.items() if v}
-        tables = [input_of(site.node, i) if keeps_rotary else None for i in (7, 8)]
+        tables = [input_of(site.node, i) if keeps_rotary else None for i in GQA_TABLES]
         # A KV-shared layer writes its donor's rows again, since HIP misreads empty K and V.
         inputs = [site.query, owner.key, owner.value, *past, *length_inputs(editor, group)]
         inputs += [*tables, None, None, site.head_sink, *scales]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from genloop_models.graph.follow import DTYPES
 from genloop_models.planning.analysis.encoding import Encoding
-from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.rewrite.editor import Editor
 
 GQA_ATTRIBUTES = {
@@ -32,7 +32,7 @@ class Int8Rows:
         self._editor, self._encoding, self._dtype, self._shared = editor, encoding, dtype, shared
         self._key_scales, self._value_scales = encoding.scales()
 
-    def rotate_inputs(self, sites: list[Site]) -> None:
+    def rotate_inputs(self, sites: list[AttentionSite]) -> None:
         for site in sites:
             site.rewrites += [] if self._encoding.rotation is None else ["Hadamard rotation"]
             site.query = self._rotated(site.query, site.heads)
@@ -50,14 +50,14 @@ class Int8Rows:
 
     # For the masked form
 
-    def round_new_rows(self, owner: Site) -> None:
+    def round_new_rows(self, owner: AttentionSite) -> None:
         owner.key = self._rounded(owner.key, self._key_scales)
         owner.value = self._rounded(owner.value, self._value_scales)
 
     def as_floats(self, cache: ir.Value) -> ir.Value:
         return self._editor.op("Cast", cache, to=int(DTYPES[self._dtype]))
 
-    def scaled_query(self, site: Site) -> ir.Value:
+    def scaled_query(self, site: AttentionSite) -> ir.Value:
         return self._scaled(site.query, self._key_scales, site.heads)
 
     def decoded(self, mixed: ir.Value, heads: int) -> ir.Value:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from genloop_models.capabilities import CacheWriter, Capabilities
+from genloop_models.graph.builder import Builder
 from genloop_models.graph.follow import DTYPES, GQA, UnprovedError, before, input_of, made_by
 from genloop_models.planning.analysis.interface import CacheLayer
 from genloop_models.planning.analysis.masks import Visibility
-from genloop_models.planning.analysis.sites import Site
+from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.attention.gqa import length_inputs
 from genloop_models.planning.rewrite.attention.int8 import Int8Rows
@@ -24,14 +25,14 @@ _COUNTED_SPLIT_OPSET = 18
 
 
 @dataclass(frozen=True)
-class Read:
+class MaskedAttention:
     """A placeholder node that stands for one layer's attention over its cache.
 
     As one node, rows.py can narrow it to the wanted queries. `expand_reads` then spells it out.
     """
 
     node: ir.Node
-    site: Site
+    site: AttentionSite
     group: int
     dtype: str
 
@@ -39,11 +40,11 @@ class Read:
 def write_masked(
     editor: Editor,
     layer: CacheLayer,
-    sites: list[Site],
+    sites: list[AttentionSite],
     group: int,
     writer: CacheWriter,
     int8: Int8Rows | None,
-) -> list[Read]:
+) -> list[MaskedAttention]:
     """Add the nodes that write a layer's cache, and put a placeholder in place of each site."""
     if int8:
         int8.round_new_rows(sites[0])
@@ -56,7 +57,7 @@ def write_masked(
         node = editor.node(READ_CACHE, int8.scaled_query(site) if int8 else site.query, *floats)
         mixed = int8.decoded(node.outputs[0], site.heads) if int8 else node.outputs[0]
         editor.replace(site.node.outputs[0], mixed)
-        reads.append(Read(node, site, group, layer.tensors[0].activation_dtype))
+        reads.append(MaskedAttention(node, site, group, layer.tensors[0].activation_dtype))
         site.rewrites.insert(0, "grouped MatMuls under a mask")
     return reads
 
@@ -72,7 +73,7 @@ def new_rows(present: ir.Value | None) -> ir.Value | None:
     return input_of(made_by(by_token, "Reshape"), 0)
 
 
-def _scatter(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+def _scatter(editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int) -> list[ir.Value]:
     cells = editor.feed(Feed("", "new_cells", "int64", (-1, -1, owner.kv_heads, 3), group))
     return [
         editor.op(
@@ -82,7 +83,9 @@ def _scatter(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list
     ]
 
 
-def _write_rows(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+def _write_rows(
+    editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int
+) -> list[ir.Value]:
     if editor.opset < _TENSOR_SCATTER_OPSET:
         return _scatter(editor, layer, owner, group)
     first = editor.feed(Feed("", "first_new_row", "int64", (-1,), group))
@@ -102,7 +105,7 @@ def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Va
     return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
 
 
-def _append(editor: Editor, layer: CacheLayer, owner: Site, group: int) -> list[ir.Value]:
+def _append(editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int) -> list[ir.Value]:
     """Write the cache with a GroupQueryAttention node, whose attention result is ignored.
 
     This is for a provider on which no other operator writes in place.
@@ -121,8 +124,8 @@ _WRITERS = {"ScatterND": _scatter, "TensorScatter": _write_rows, "GroupQueryAtte
 
 def expand_reads(
     editor: Editor,
-    reads: list[Read],
-    narrowed: set[ir.Node],
+    reads: list[MaskedAttention],
+    trimmed: set[ir.Node],
     target: Capabilities,
     only_prompts: bool,
 ) -> int:
@@ -136,7 +139,7 @@ def expand_reads(
     for read in reads:
         site = read.site
         repeats = site.heads // site.kv_heads if target.reshapes_last_axes else 1
-        kind = read.group, site.visibility, read.dtype, read.node in narrowed, repeats
+        kind = read.group, site.visibility, read.dtype, read.node in trimmed, repeats
         if kind not in biases:
             biases[kind] = _bias(editor, *kind)
         attend, heads = (
@@ -152,7 +155,9 @@ def expand_reads(
     return score_heads
 
 
-def _attend_in_turn(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+def _attend_in_turn(
+    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+) -> ir.Value:
     """Attend with one query head of each KV head at a time."""
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
@@ -167,7 +172,9 @@ def _attend_in_turn(editor: Editor, read: Read, bias: ir.Value, transposed: bool
     return editor.reshape(editor.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, heads * size)
 
 
-def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+def _attend_by_head(
+    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+) -> ir.Value:
     """Attend with the queries ordered by head, then by token. One bias serves all the heads."""
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
@@ -179,7 +186,9 @@ def _attend_by_head(editor: Editor, read: Read, bias: ir.Value, transposed: bool
     return editor.reshape(by_token, 0, 0, heads * size)
 
 
-def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: bool) -> ir.Value:
+def _attend_by_token(
+    editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
+) -> ir.Value:
     """Attend with the queries ordered by token, then by head. The bias needs a row for each."""
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     width = heads // kv_heads * size
@@ -191,20 +200,26 @@ def _attend_by_token(editor: Editor, read: Read, bias: ir.Value, transposed: boo
     return editor.reshape(by_token, 0, 0, heads * size)
 
 
-def _scaled_query(editor: Editor, read: Read) -> ir.Value | None:
+def _scaled_query(editor: Editor, read: MaskedAttention) -> ir.Value | None:
     """The queries are scaled, and not the scores, which could overflow in half precision."""
     query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
     return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
 
 
-def _scores(editor: Editor, read: Read, queries: ir.Value, transposed_matmul: bool) -> ir.Value:
-    keys = read.node.inputs[1]
+def attention_scores(
+    graph: Builder, queries: ir.Value, keys: ir.Value | None, transposed_matmul: bool
+) -> ir.Value:
+    """Add nodes for `queries @ keys.T`, which never make a transposed copy of the cached keys."""
     if transposed_matmul:
-        scores = editor.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
-    else:
-        # With the keys on the left, only the queries and the scores are ever transposed.
-        columns = editor.op("Transpose", queries, perm=[0, 1, 3, 2])
-        scores = editor.op("Transpose", editor.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
+        return graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
+    columns = graph.op("Transpose", queries, perm=[0, 1, 3, 2])
+    return graph.op("Transpose", graph.op("MatMul", keys, columns), perm=[0, 1, 3, 2])
+
+
+def _scores(
+    editor: Editor, read: MaskedAttention, queries: ir.Value, transposed_matmul: bool
+) -> ir.Value:
+    scores = attention_scores(editor, queries, read.node.inputs[1], transposed_matmul)
     if read.site.softcap:
         cap = editor.constant(read.site.softcap, read.dtype)
         scores = editor.op("Mul", editor.op("Tanh", scores), cap)
@@ -212,7 +227,7 @@ def _scores(editor: Editor, read: Read, queries: ir.Value, transposed_matmul: bo
 
 
 def _bias(
-    editor: Editor, group: int, visibility: Visibility, dtype: str, narrowed: bool, repeats: int
+    editor: Editor, group: int, visibility: Visibility, dtype: str, trimmed: bool, repeats: int
 ) -> ir.Value:
     """The mask to add to the scores, shaped [batch, 1, queries * repeats, rows].
 
@@ -225,7 +240,7 @@ def _bias(
     first = Feed("", "first_visible", "float32", (-1, -1, 1), group, visibility.window, last.images)
     edges = {"Greater": last, "Less": first} if visibility.window else {"Greater": last}
     for outside, feed in edges.items():
-        edge = wanted_rows(editor, editor.feed(feed)) if narrowed else editor.feed(feed)
+        edge = wanted_rows(editor, editor.feed(feed)) if trimmed else editor.feed(feed)
         if repeats > 1:
             repeated = editor.op("Add", edge, editor.constant([0] * repeats, "float32"))
             edge = editor.reshape(repeated, 0, -1, 1)

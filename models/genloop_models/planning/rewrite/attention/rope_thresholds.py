@@ -7,15 +7,25 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from genloop_models.graph.follow import GQA, attribute, constant, dims, input_of, made_by, operator
+from genloop_models.graph.follow import (
+    GQA,
+    GQA_TABLES,
+    ROTARY_INPUTS,
+    attribute,
+    constant,
+    dims,
+    input_of,
+    made_by,
+    operator,
+    rotary_inputs,
+)
 from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.analysis.rope_thresholds import RopeThreshold
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
 _INPUT = "tokens_to_come"
-# Where each operator takes its positions, its cosines and its sines.
-_ROTARY_INPUTS = {GQA: (9, 7, 8), "com.microsoft.RotaryEmbedding": (1, 2, 3)}
+_ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
@@ -23,7 +33,7 @@ def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) ->
 
     Without this a chunked prompt gets wrong keys, so it is done even when rewrites are off.
     """
-    editor = Editor(model, prefix="genloop/switch/")
+    editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
     for rope_threshold in rope_thresholds:
         bound = rope_threshold.node.inputs[rope_threshold.bound]
@@ -68,14 +78,15 @@ def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
     positions = interface.inputs.get("position_ids")
     values = [*choice.outputs, *([positions] if positions else [])]
     for node, at in (use for value in values for use in value.uses()):
-        places = _ROTARY_INPUTS.get(operator(node), ())
-        given = [input_of(node, place) for place in places]
-        if at not in places or given[1:] != list(choice.outputs):
+        if operator(node) not in _ROTATIONS or at not in ROTARY_INPUTS[operator(node)]:
             return False
-        if given[0] is not positions and not (operator(node) == GQA and given[0] is None):
+        *tables, given = rotary_inputs(node)
+        if tables != list(choice.outputs):
+            return False
+        if given is not positions and not (operator(node) == GQA and given is None):
             return False
     rotating = (node for node in choice.graph or () if attribute(node, "do_rotary", 0))
-    has_one_table = all(input_of(node, 7) is choice.outputs[0] for node in rotating)
+    has_one_table = all(input_of(node, GQA_TABLES[0]) is choice.outputs[0] for node in rotating)
     return has_one_table and (positions is None or dims(positions) == (-1, -1))
 
 

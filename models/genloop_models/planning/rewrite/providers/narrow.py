@@ -13,7 +13,14 @@ import onnx_ir as ir
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.conditions import NARROW, NARROW_ROWS, is_narrow
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, attribute, dims, input_of, require
+from genloop_models.graph.follow import (
+    MATMUL_NBITS,
+    UnprovedError,
+    attribute,
+    dims,
+    input_of,
+    require,
+)
 from genloop_models.graph.weights import stored_values
 from genloop_models.planning.rewrite.editor import Editor
 
@@ -48,7 +55,7 @@ def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
             require(shape[0] % rows == 0, "its weights do not have a row for each output")
             inputs[position] = _padded(editor, file, value, {0: shape[0] // rows * padded_rows})
     attributes = {**node.attributes, "N": padded_rows}
-    wide = editor.op("com.microsoft.MatMulNBits", *inputs, **attributes)
+    wide = editor.op(MATMUL_NBITS, *inputs, **attributes)
     editor.replace(node.outputs[0], editor.op("Slice", wide, [0], [rows], [-1]))
     editor.graph.remove(node, safe=True)
 

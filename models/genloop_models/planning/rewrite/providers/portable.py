@@ -4,26 +4,57 @@ These change how a graph is written and not what it means, so they apply with `r
 That is what lets `genloop verify` compare a GPU's result with the CPU's.
 """
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 
 from genloop_models.families.architecture import Experts
 from genloop_models.graph.builder import Builder, Value
 from genloop_models.graph.feedforward import Product, grouped_experts
-from genloop_models.graph.follow import GQA, attribute, dims, input_of, operator
+from genloop_models.graph.file import GraphFile, load_graph
+from genloop_models.graph.follow import (
+    GQA,
+    GQA_NORM_WEIGHTS,
+    MATMUL_NBITS,
+    MOE_OPERATORS,
+    attribute,
+    dims,
+    input_of,
+    last_size,
+    operator,
+)
 from genloop_models.graph.gates import norm_heads
-from genloop_models.graph.shapes import FUSED_EXPERTS
+from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.editor import Editor
+from genloop_models.planning.rewrite.providers.recurrent import simplify_state
 
 _BFLOAT16, _FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 _PLAIN_GEGLU = {"activation_type": "geglu", "swiglu_fusion": 2, "normalize_routing_weights": 1}
 _SIZE_ATTRIBUTES = {"k", "expert_weight_bits", "block_size"}
 # Where each projection's weights, and their scales if they have any, are among the inputs.
 _PROJECTIONS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
-_HEAD_NORMS = 14, 15  # Where GroupQueryAttention takes the weights of its norms of Q and K.
 
 
-def spell_out_experts(model: ir.Model) -> int:
+def load_runnable(
+    folder: Path, name: str, options: PlanOptions, weights: bool
+) -> tuple[GraphFile, bool]:
+    """Load a graph, and replace the operators and types that the provider lacks.
+
+    Also returns whether it was widened from bfloat16.
+    """
+    file, target = load_graph(folder, name, weights), options.target
+    if target.experts == "grouped":
+        _spell_out_experts(file.model)
+    _spell_out_head_norms(file.model)
+    simplify_state(file.model, target.fused_gates)
+    if not options.rounds_activations:
+        for node in file.model.graph.all_nodes():
+            node.attributes.pop("accuracy_level", None)
+    return file, target.widens_bfloat16 and _widen_bfloat16(file.model)
+
+
+def _spell_out_experts(model: ir.Model) -> None:
     """Replace each MoE or QMoE node that uses GELU with one product for each of its experts.
 
     The products read the same stored weights. Returns the number of nodes replaced.
@@ -45,17 +76,16 @@ def spell_out_experts(model: ir.Model) -> int:
             scores,
             Experts(count, attribute(node, "k", 1), both // 2),
             "gelu_tanh",
-            _product(builder, node, gate_up),
-            _product(builder, node, down),
+            _expert_matmul(builder, node, gate_up),
+            _expert_matmul(builder, node, down),
         )
         node.outputs[0].replace_all_uses_with(builder.op("Reshape", mixed, builder.shape(x)))
     if nodes:
         Editor(model).tidy()
-    return len(nodes)
 
 
 def _is_plain_geglu(node: ir.Node) -> bool:
-    if operator(node) not in FUSED_EXPERTS or node.outputs[0].is_graph_output():
+    if operator(node) not in MOE_OPERATORS or node.outputs[0].is_graph_output():
         return False
     expected = _PLAIN_GEGLU | ({"weights_prepacked": 0} if node.op_type == "QMoE" else {})
     settings = {name: attribute(node, name) for name in node.attributes.keys() - _SIZE_ATTRIBUTES}
@@ -71,7 +101,7 @@ def _is_plain_geglu(node: ir.Node) -> bool:
     )
 
 
-def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
+def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
     _, outputs, columns = dims(weights[0]) or ()
     bits, block = attribute(node, "expert_weight_bits", 4), attribute(node, "block_size")
 
@@ -90,20 +120,20 @@ def _product(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
         codes = own_part(weights[0], expert, outputs, inputs // block, block * bits // 8)
         scales = own_part(weights[1], expert, outputs, inputs // block)
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
-        return builder.op("com.microsoft.MatMulNBits", rows, codes, scales, **sizes)
+        return builder.op(MATMUL_NBITS, rows, codes, scales, **sizes)
 
     return quantised if node.op_type == "QMoE" else in_floats
 
 
-def spell_out_head_norms(model: ir.Model) -> None:
+def _spell_out_head_norms(model: ir.Model) -> None:
     """Take the norms of Q and K out of GroupQueryAttention, where only some providers run them."""
-    nodes = [n for n in model.graph if operator(n) == GQA and input_of(n, _HEAD_NORMS[0])]
+    nodes = [n for n in model.graph if operator(n) == GQA and input_of(n, GQA_NORM_WEIGHTS[0])]
     editor = Editor(model, prefix="genloop/head_norms/")
     for node in nodes:
         parts = node.inputs[:2]
-        weights = [input_of(node, position) for position in _HEAD_NORMS]
-        size = (dims(weights[0]) or (-1,))[-1]
-        if None in (*parts, *weights) or size <= 0 or any(node.inputs[_HEAD_NORMS[1] + 1 :]):
+        weights = [input_of(node, position) for position in GQA_NORM_WEIGHTS]
+        size = last_size(weights[0])
+        if None in (*parts, *weights) or size <= 0 or any(node.inputs[GQA_NORM_WEIGHTS[1] + 1 :]):
             continue
         epsilon = attribute(node, "qk_norm_epsilon", 1e-6)
         for position, count in enumerate(("num_heads", "kv_num_heads")):
@@ -113,12 +143,12 @@ def spell_out_head_norms(model: ir.Model) -> None:
             normed.type, normed.shape = x.type, x.shape
             node.replace_input_with(position, normed)
         node.attributes.pop("qk_norm_epsilon", None)
-        node.resize_inputs(_HEAD_NORMS[0])
+        node.resize_inputs(GQA_NORM_WEIGHTS[0])
     if nodes:
         editor.tidy()
 
 
-def widen_bfloat16(model: ir.Model) -> bool:
+def _widen_bfloat16(model: ir.Model) -> bool:
     """Make the graph compute in float32 in place of bfloat16. Returns whether it had any."""
     graph = model.graph
     nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]

@@ -8,20 +8,17 @@ import onnx_ir as ir
 from genloop_models.graph import gates
 from genloop_models.graph.follow import (
     CAUSAL_CONV,
-    DTYPE_NAMES,
     LINEAR_ATTENTION,
     attribute,
     dims,
     input_of,
-    made_by,
-    numbers,
+    last_size,
     operator,
 )
-from genloop_models.planning.analysis.state import STATEFUL
+from genloop_models.planning.analysis.interface import STATEFUL
 from genloop_models.planning.rewrite.editor import Editor
 
 _FLOAT = ir.DataType.FLOAT
-_LEAST_EPSILON = 1e-20  # The spelt-out norms have none. This only keeps zeros from becoming NaN.
 
 
 def simplify_state(model: ir.Model, fused_gates: bool) -> None:
@@ -39,33 +36,6 @@ def simplify_state(model: ir.Model, fused_gates: bool) -> None:
         elif operator(node) == gates.GATED_NORM and not fused_gates:
             _spell_out_gated_norm(editor, node)
     editor.tidy()
-
-
-def fuse_unit_norms(editor: Editor) -> int:
-    """`x / length(x)` becomes an RMS norm, which is one kernel that every provider can replay."""
-    fused = 0
-    for node in list(editor.graph):
-        if (x := _scaled_to_unit_length(node)) is None or x.dtype not in DTYPE_NAMES:
-            continue
-        if (size := (dims(x) or (-1,))[-1]) > 0:
-            weight = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
-            norm = editor.op(
-                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_LEAST_EPSILON
-            )
-            editor.replace(node.outputs[0], norm)
-            fused += 1
-    return fused
-
-
-def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
-    x = input_of(node, 0)
-    if operator(node) == "LpNormalization":
-        return x if (attribute(node, "p", 2), attribute(node, "axis", -1)) == (2, -1) else None
-    squares = made_by(input_of(made_by(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare")
-    if node.op_type != "Div" or not squares or squares.inputs[0] is not x:
-        return None
-    axes = numbers(input_of(squares, 1)) or list(attribute(squares, "axes", []))
-    return x if axes == [-1] and attribute(squares, "keepdims", 1) else None
 
 
 def _drop_state_window(node: ir.Node) -> None:
@@ -89,7 +59,7 @@ def _spell_out_decay(editor: Editor, node: ir.Node) -> None:
 
 def _spell_out_gated_norm(editor: Editor, node: ir.Node) -> None:
     x, weight, gate = node.inputs
-    shape, size = dims(x) or dims(gate) or (), (dims(weight) or (-1,))[-1]
+    shape, size = dims(x) or dims(gate) or (), last_size(weight)
     if not (x and weight and gate and weight.dtype and len(shape) == 3 and min(shape[2], size) > 0):
         return
     dtype, epsilon = weight.dtype, attribute(node, "epsilon", 1e-5)

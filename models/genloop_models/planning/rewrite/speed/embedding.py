@@ -7,19 +7,19 @@ They serve audio as well as images, and both stay constant while there is only t
 """
 
 import posixpath
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.file import GraphFile
 from genloop_models.graph.follow import (
-    DTYPE_NAMES,
     DTYPES,
     UnprovedError,
     dims,
+    dtype_name,
     input_of,
     is_weight,
+    last_size,
     made_by,
     numbers,
     operator,
@@ -27,22 +27,21 @@ from genloop_models.graph.follow import (
     scalar,
 )
 from genloop_models.graph.preflight import problems
-from genloop_models.package.media import FEATURE_INPUTS, MediaKind
+from genloop_models.graph.shapes import as_shape
+from genloop_models.package.media import ENCODERS, FEATURE_INPUTS
+from genloop_models.package.package import Package
 from genloop_models.planning.plan import EMBEDDED, Feed
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 
 _PREFIX = "embedding/"
 
-# The kinds of media that a package can encode, each with its placeholder if that is declared.
-Placeholders = Mapping[MediaKind, int | None]
-
 
 def merge_embedding(
     editor: Editor,
     decoder: GraphFile,
     embedding: GraphFile,
-    placeholders: Placeholders,
+    package: Package,
     target: Capabilities,
 ) -> None:
     """Copy the embedding graph into the decoder, in place of the decoder's embedded inputs.
@@ -58,7 +57,7 @@ def merge_embedding(
     ids = next((value for value in source.graph.inputs if value.name == "input_ids"), None)
     if ids is None or ids.dtype != ir.DataType.INT64:
         raise UnprovedError("it does not take input_ids as int64")
-    _take_features_by_row(source, ids, placeholders)
+    _take_features_by_row(source, ids, package)
     source.tidy()
     require(len(source.graph.inputs) == 1 + len(source.feeds), "it uses features in another way")
     require(not any(source.graph.subgraphs()), "it has subgraphs")
@@ -79,10 +78,15 @@ def merge_embedding(
         editor.feed(feed).replace_all_uses_with(_fitted(editor, results[feed.role], feed))
 
 
-def _take_features_by_row(source: Editor, ids: ir.Value, placeholders: Placeholders) -> None:
+def _take_features_by_row(source: Editor, ids: ir.Value, package: Package) -> None:
     """Make the embedding graph look up the features of media by `feature_rows`."""
     features = {str(value.name): value for value in source.graph.inputs if value is not ids}
-    tokens = {FEATURE_INPUTS[kind]: id_ for kind, id_ in placeholders.items()}
+    # The placeholder token, if one is declared, of each kind of media that has an encoder.
+    tokens = {
+        FEATURE_INPUTS[kind]: package.media_tokens[kind].placeholder
+        for kind, role in ENCODERS.items()
+        if getattr(package.graphs, role)
+    }
     require(not features or tokens.keys() <= features.keys(), "it takes only some kinds of media")
     looked_up = None
     for where in [node for node in source.graph if node.op_type == "Where"]:
@@ -134,14 +138,14 @@ def _feature_rows(source: Editor) -> ir.Value:
 
 def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
     """Each token's features, or zeros for text, in the type and width of `like`."""
-    width = (dims(like) or (-1,))[-1]
+    width = last_size(like)
     require(width > 0, "its embeddings have no declared width")
     features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))
     return source.op("Gather", features, _feature_rows(source), axis=0)
 
 
 def _float_type(value: ir.Value) -> str:
-    dtype = DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
+    dtype = dtype_name(value)
     require("float" in dtype, "its features are not floats")
     return dtype
 
@@ -166,15 +170,10 @@ def _adopt_weights(
     decoder.real_paths.update({_PREFIX + at: path for at, path in embedding.real_paths.items()})
     adopted = {}
     for value in embedding.model.graph.initializers.values():
-        tensor, name = value.const_value, f"{_PREFIX}{value.name}"
+        tensor = value.const_value
         assert tensor is not None
-        if not isinstance(tensor, ir.ExternalTensor):
-            adopted[value] = editor.initializer(ir.tensor(tensor.numpy(), name=name))
-            continue
-        stored = f"{_PREFIX}{tensor.location}", tensor.offset, tensor.length, tensor.dtype
-        adopted[value] = held.get(place(embedding, tensor)) or editor.initializer(
-            ir.ExternalTensor(*stored, shape=tensor.shape, name=name)
-        )
+        same = held.get(place(embedding, tensor)) if isinstance(tensor, ir.ExternalTensor) else None
+        adopted[value] = same or editor.adopt(tensor, value.name, _PREFIX)
     return adopted
 
 
@@ -187,7 +186,7 @@ def _copy_nodes(editor: Editor, source: Editor, copies: dict[ir.Value, ir.Value]
             # The two graphs may use one name for different lengths.
             sizes = dims(old) if old.shape is not None else None
             new.type = old.type
-            new.shape = None if sizes is None else _unnamed(sizes)
+            new.shape = None if sizes is None else as_shape(sizes)
             copies[old] = new
 
 
@@ -200,9 +199,5 @@ def _fitted(editor: Editor, value: ir.Value, feed: Feed) -> ir.Value:
     if value.dtype != dtype:
         value = editor.op("Cast", value, to=int(dtype))
     value.type = ir.TensorType(dtype)
-    value.shape = _unnamed(feed.shape) if feed.shape else None
+    value.shape = as_shape(feed.shape) if feed.shape else None
     return value
-
-
-def _unnamed(sizes: tuple[int, ...]) -> ir.Shape:
-    return ir.Shape([None if size < 0 else size for size in sizes])

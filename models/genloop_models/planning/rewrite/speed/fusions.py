@@ -4,25 +4,31 @@ Each returns how many times it applied. A skip norm is SkipSimplifiedLayerNormal
 two inputs and takes the RMS norm of their sum.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from genloop_models.graph.follow import (
     DTYPE_NAMES,
+    RMS_NORMS,
     SKIP_NORMS,
     attribute,
     dims,
     input_of,
     is_used,
-    is_weight,
+    last_axis_slice,
+    last_size,
     made_by,
-    numbers,
+    operator,
+    reduces_last_axis,
     scalar,
     token_shape,
 )
-from genloop_models.graph.shapes import RMS_NORMS
 from genloop_models.planning.rewrite.editor import Editor
+
+_FEWEST_SLICES = 4  # A Split of fewer parts, and the Slice before it, would save nothing.
+_LEAST_EPSILON = 1e-20  # L2 normalisation has no epsilon. This only keeps zeros from becoming NaN.
 
 
 def fuse_norms(editor: Editor) -> int:
@@ -33,15 +39,10 @@ def fuse_norms(editor: Editor) -> int:
         shift = made_by(input_of(made_by(divide.inputs[1], "Sqrt"), 0), "Add")
         mean = made_by(input_of(shift, 0), "ReduceMean")
         square = made_by(input_of(mean, 0), "Mul")
-        epsilon, width = scalar(input_of(shift, 1)), (dims(source) or (-1,))[-1]
+        epsilon, width = scalar(input_of(shift, 1)), last_size(source)
         if not (source and mean and square and epsilon is not None and width > 0):
             continue
-        axes = numbers(input_of(mean, 1)) or list(attribute(mean, "axes", []))
-        if (
-            tuple(square.inputs) != (source, source)
-            or axes != [-1]
-            or not attribute(mean, "keepdims", 1)
-        ):
+        if tuple(square.inputs) != (source, source) or not reduces_last_axis(mean):
             continue
         # The fused node accumulates in float32 whatever its input's type.
         narrow, after = input_of(made_by(source, "Cast"), 0), result.consumers()
@@ -54,6 +55,32 @@ def fuse_norms(editor: Editor) -> int:
         editor.replace(result, editor.op(name, source, ones, axis=-1, epsilon=float(epsilon)))
         fused += 1
     return fused
+
+
+def fuse_unit_norms(editor: Editor) -> int:
+    """`x / length(x)` becomes an RMS norm, which is one kernel that every provider can replay."""
+    fused = 0
+    for node in list(editor.graph):
+        if (x := _scaled_to_unit_length(node)) is None or x.dtype not in DTYPE_NAMES:
+            continue
+        if (size := last_size(x)) > 0:
+            weight = editor.constant([size**-0.5] * size, ir.DataType(x.dtype or 0).numpy())
+            norm = editor.op(
+                "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=_LEAST_EPSILON
+            )
+            editor.replace(node.outputs[0], norm)
+            fused += 1
+    return fused
+
+
+def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
+    x = input_of(node, 0)
+    if operator(node) == "LpNormalization":
+        return x if (attribute(node, "p", 2), attribute(node, "axis", -1)) == (2, -1) else None
+    squares = made_by(input_of(made_by(input_of(node, 1), "Sqrt"), 0), "ReduceSumSquare")
+    if node.op_type != "Div" or not squares or squares.inputs[0] is not x:
+        return None
+    return x if reduces_last_axis(squares) else None
 
 
 def join_residual_norms(editor: Editor) -> int:
@@ -119,33 +146,41 @@ def double_norms(editor: Editor) -> int:
     return doubled
 
 
-def read_weights_transposed(editor: Editor) -> int:
-    """`MatMul(x, Transpose(weight))` becomes a FusedMatMul that reads the weight as it is stored.
-
-    onnxruntime would otherwise make a transposed copy, which for a tied head doubles its memory.
-    """
-    fused = 0
-    for product in [node for node in editor.graph if node.op_type == "MatMul"]:
-        if weight := transposed_weight(product.inputs[1]):
-            direct = editor.op("com.microsoft.FusedMatMul", product.inputs[0], weight, transB=1)
-            editor.replace(product.outputs[0], direct)
-            fused += 1
-    return fused
-
-
-def transposed_weight(value: ir.Value | None) -> ir.Value | None:
-    """If the value is `Transpose(weight)` of a stored matrix, return that matrix."""
-    transpose = made_by(value, "Transpose")
-    weight = input_of(transpose, 0)
-    if not (transpose and weight and weight.is_initializer() and is_weight(weight)):
-        return None
-    swaps = list(attribute(transpose, "perm", [1, 0])) == [1, 0]
-    return weight if swaps and len(dims(weight) or ()) == 2 else None
-
-
 def feed_float_positions(editor: Editor) -> None:
     """Positions that the graph casts to float32 are given to it as such, which spares a kernel."""
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
         for node in editor.feed(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
                 node.outputs[0].replace_all_uses_with(editor.feed(replace(feed, dtype="float32")))
+
+
+def join_slices(editor: Editor, most_parts: int) -> int:
+    """Returns the number of Slices that were replaced."""
+    siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
+    for node in editor.graph:
+        source = node.inputs[0] if node.op_type == "Slice" else None
+        shape = dims(source)
+        kept = last_axis_slice(node, len(shape)) if shape else None
+        if source and shape and kept and 0 <= kept.start < kept.stop <= shape[-1]:
+            siblings[source, len(kept)][kept.start] = node
+    joined = 0
+    for (source, size), nodes in siblings.items():
+        for starts in _runs(sorted(nodes), size, most_parts):
+            if len(starts) >= _FEWEST_SLICES:
+                whole = editor.op("Slice", source, [starts[0]], [starts[-1] + size], [-1])
+                parts = editor.ops(len(starts), "Split", whole, [size] * len(starts), axis=-1)
+                for start, part in zip(starts, parts, strict=True):
+                    editor.replace(nodes[start].outputs[0], part)
+                joined += len(starts)
+    return joined
+
+
+def _runs(starts: list[int], size: int, longest: int) -> list[list[int]]:
+    """Groups of slices that follow each other with no gap."""
+    runs: list[list[int]] = []
+    for start in starts:
+        if runs and runs[-1][-1] + size == start and len(runs[-1]) < longest:
+            runs[-1].append(start)
+        else:
+            runs.append([start])
+    return runs

@@ -11,15 +11,17 @@ from genloop_models.graph.follow import (
     DTYPE_NAMES,
     DTYPES,
     GQA,
+    GQA_PAST_KEYS,
     attribute,
     dims,
     input_of,
     is_weight,
+    last_axis_slice,
+    last_size,
     made_by,
     numbers,
     operator,
 )
-from genloop_models.graph.shapes import last_axis_slice
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.speed.prologue import Angles, angles_of, head_norm
 
@@ -33,7 +35,7 @@ def join_heads(editor: Editor) -> int:
 
 
 def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
-    size = (dims(input_of(node, 3)) or (0,))[-1]
+    size = last_size(input_of(node, GQA_PAST_KEYS))
     heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     # KV-shared layers read their donor's K and V, which must then stay apart.
     if size <= 0 or any(value is None or len(value.uses()) > 1 for value in node.inputs[:3]):
@@ -52,7 +54,7 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     ):
         return False
     projected, dtype = parts[0][0], DTYPE_NAMES[ir.DataType(norms[0].weight.dtype or 0)]
-    width = (dims(projected) or (-1,))[-1]
+    width = last_size(projected)
     if width % size or any(kept.start % size for _, kept in parts):
         return False
 

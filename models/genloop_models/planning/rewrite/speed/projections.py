@@ -14,11 +14,17 @@ import onnx_ir as ir
 
 from genloop_models.files import atomic_path
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import attribute, dims, is_used, operator
+from genloop_models.graph.follow import (
+    MATMUL_NBITS,
+    attribute,
+    dims,
+    is_used,
+    operator,
+    transposed_weight,
+)
+from genloop_models.graph.weights import stored_bytes
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.speed.fusions import transposed_weight
 
-_NBITS = "com.microsoft.MatMulNBits"
 _PAGE = 4096
 _PIECE_BYTES = 16 << 20
 
@@ -71,7 +77,7 @@ def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: i
 
 def _projection(node: ir.Node) -> _Projection | None:
     if (
-        operator(node) == _NBITS
+        operator(node) == MATMUL_NBITS
         and not any(node.inputs[4:])
         and not attribute(node, "weight_prepacked")
     ):
@@ -102,10 +108,7 @@ def _join(
     offset = output.seek(-(-output.tell() // _PAGE) * _PAGE)
     shape = list(tensors[0].shape.numpy())
     shape[axis] = sum(tensor.shape.numpy()[axis] for tensor in tensors)
-    stored = [
-        np.memmap(file.real_paths[str(t.location)], np.uint8, "r", t.offset or 0, (t.nbytes,))
-        for t in tensors
-    ]
+    stored = [stored_bytes(tensor, file) for tensor in tensors]
     if axis == 0:
         for data in stored:
             output.write(data.data)
@@ -123,7 +126,7 @@ def _join(
 def _replace(editor: Editor, group: list[_Projection], weights: list[ir.Value]) -> None:
     first, widths = group[0].node, [projection.width for projection in group]
     settings = {name: setting.value for name, setting in first.attributes.items()}
-    if operator(first) == _NBITS:
+    if operator(first) == MATMUL_NBITS:
         settings["N"] = sum(widths)
     elif group[0].axis == 0:
         weights = [editor.op("Transpose", weights[0], perm=[1, 0])]

@@ -9,13 +9,23 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import attribute, dims, input_of, made_by, numbers, operator
-from genloop_models.graph.shapes import RMS_NORMS, ROTATIONS
+from genloop_models.graph.follow import (
+    GQA_NORM_WEIGHTS,
+    GQA_POSITIONS,
+    GQA_TABLES,
+    RMS_NORMS,
+    ROTATIONS,
+    attribute,
+    dims,
+    input_of,
+    made_by,
+    numbers,
+    rotary_inputs,
+)
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
 _ROTATED_MULTIPLE = 16
-_COSINE, _SINE, _POSITIONS, _QUERY_WEIGHT, _KEY_WEIGHT = 7, 8, 9, 14, 15
 
 
 class Angles(NamedTuple):
@@ -53,17 +63,17 @@ class Prologues:
         inputs = {
             0: query,
             1: key,
-            _COSINE: self._table(angles.cosine, angles.positions, head_size, group),
-            _SINE: self._table(angles.sine, angles.positions, head_size, group),
-            _POSITIONS: self._editor.feed(Feed("", "token_numbers", "int64", (-1, -1))),
+            GQA_TABLES[0]: self._table(angles.cosine, angles.positions, head_size, group),
+            GQA_TABLES[1]: self._table(angles.sine, angles.positions, head_size, group),
+            GQA_POSITIONS: self._editor.feed(Feed("", "token_numbers", "int64", (-1, -1))),
         }
         settings = [ir.AttrInt64("do_rotary", 1)]
         settings += [ir.AttrInt64("rotary_interleaved", angles.interleaved)]
         done = "rotation"
         query_norm, key_norm = head_norm(query, head_size), head_norm(key, head_size)
         if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
-            inputs |= {0: query_norm.source, _QUERY_WEIGHT: query_norm.weight}
-            inputs |= {1: key_norm.source, _KEY_WEIGHT: key_norm.weight}
+            inputs |= {0: query_norm.source, GQA_NORM_WEIGHTS[0]: query_norm.weight}
+            inputs |= {1: key_norm.source, GQA_NORM_WEIGHTS[1]: key_norm.weight}
             settings += [ir.AttrFloat32("qk_norm_epsilon", query_norm.epsilon)]
             done = "norms and rotation"
         node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
@@ -93,9 +103,7 @@ def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
     """The angles of a node that rotates whole heads, each token by its own position, or None."""
     if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
         return None
-    is_standard = operator(rotation) == "RotaryEmbedding"
-    order = (1, 2, 3) if is_standard else (2, 3, 1)
-    cosine, sine, positions = (input_of(rotation, position) for position in order)
+    cosine, sine, positions = rotary_inputs(rotation)
     if positions and (dims(positions) != (-1, -1) or (dims(cosine) or ())[1:] != (head_size // 2,)):
         return None
     if not (cosine and sine) or attribute(rotation, "is_packed_batching"):

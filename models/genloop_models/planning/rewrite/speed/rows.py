@@ -11,24 +11,25 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from genloop_models.graph.follow import (
+    ARITHMETIC,
     GQA,
+    GQA_LENGTHS,
+    GQA_POSITIONS,
+    MATMUL_NBITS,
+    MOE_OPERATORS,
+    RMS_NORMS,
     SKIP_NORMS,
+    UNARY,
     attribute,
     dims,
     input_of,
     is_used,
     is_weight,
+    last_axis_slice,
     made_by,
     numbers,
     operator,
     token_shape,
-)
-from genloop_models.graph.shapes import (
-    ARITHMETIC,
-    FUSED_EXPERTS,
-    RMS_NORMS,
-    UNARY,
-    last_axis_slice,
 )
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
@@ -37,7 +38,7 @@ READ_CACHE = "genloop.ReadCache"
 
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
-_GQA_LENGTHS, _GQA_POSITIONS, _ATTENTION_MASK = 5, 9, 3
+_ATTENTION_MASK = 3  # Among the inputs of `Attention`.
 # This stands in for the rank of a MoE node's scores, which are shaped [batch * tokens, experts].
 _FLATTENED = -1
 
@@ -51,24 +52,26 @@ def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
     return gathered
 
 
-def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> set[ir.Node]:
+def drop_unwanted_rows(
+    editor: Editor, logits: ir.Value, readers: Collection[ir.Node]
+) -> set[ir.Node]:
     """Drop the unwanted rows as early as possible. Returns the nodes that no longer see them.
 
     `readers` are the attention nodes of KV-shared layers. Any rows that they write are already in
     the cache, so they too may be given only the step's last tokens.
     """
     # Values shaped [batch, tokens, ...] that a narrowed node reads, with their ranks.
-    ranks, narrowed, entries = {logits: 3}, set[ir.Node](), []
+    ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
     for node in reversed(list(editor.graph)):
         results = node.outputs[:1] if node in readers else node.outputs
         used = [output for output in results if is_used(output)]
-        if not used or not all(_serves_only(x, logits, narrowed) and x in ranks for x in used):
+        if not used or not all(_serves_only(x, logits, trimmed) and x in ranks for x in used):
             continue
         operands = (
             _reader_operands(node) if node in readers else _row_operands(node, ranks[used[0]])
         )
         if operands:
-            narrowed.add(node)
+            trimmed.add(node)
             for position, rank in operands.items():
                 value = node.inputs[position]
                 assert value is not None
@@ -78,16 +81,16 @@ def narrow(editor: Editor, logits: ir.Value, readers: Collection[ir.Node]) -> se
             entries.append((node, _ATTENTION_MASK, mask, 2))
     gathered: dict[ir.Value, ir.Value] = {}
     for node, position, value, axis in entries:
-        if value.producer() not in narrowed:
+        if value.producer() not in trimmed:
             if value not in gathered:
                 gathered[value] = wanted_rows(editor, value, axis)
             node.replace_input_with(position, gathered[value])
     for value, rank in ranks.items():
-        if value.producer() in narrowed and value.shape is not None:
+        if value.producer() in trimmed and value.shape is not None:
             value.shape = _with_any_length(value.shape, 0 if rank == _FLATTENED else 1)
-    for value in (x for node in narrowed - {*readers} for x in node.outputs if x not in ranks):
+    for value in (x for node in trimmed - {*readers} for x in node.outputs if x not in ranks):
         value.shape = None
-    return narrowed
+    return trimmed
 
 
 def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
@@ -96,25 +99,25 @@ def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
     The node assumes that its queries are the sequence's last tokens. In a padded step they are not.
     """
     for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
-        lengths = input_of(node, _GQA_LENGTHS)
+        lengths = input_of(node, GQA_LENGTHS)
         feed = next(feed for feed in editor.feeds if lengths and feed.name == lengths.name)
         wanted = editor.feed(replace(feed, role="last_wanted_row"))
-        node.replace_input_with(_GQA_LENGTHS, wanted)
+        node.replace_input_with(GQA_LENGTHS, wanted)
 
 
 def _with_any_length(shape: ir.Shape, axis: int) -> ir.Shape:
     return ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
 
 
-def _serves_only(value: ir.Value, logits: ir.Value, narrowed: set[ir.Node]) -> bool:
+def _serves_only(value: ir.Value, logits: ir.Value, trimmed: set[ir.Node]) -> bool:
     is_other_output = value.is_graph_output() and value is not logits
-    return not is_other_output and all(node in narrowed for node in value.consumers())
+    return not is_other_output and all(node in trimmed for node in value.consumers())
 
 
 def _reader_operands(node: ir.Node) -> dict[int, int]:
     if operator(node) != GQA:
         return {0: 3}
-    return {0: 3, 1: 3, 2: 3} | ({_GQA_POSITIONS: 2} if input_of(node, _GQA_POSITIONS) else {})
+    return {0: 3, 1: 3, 2: 3} | ({GQA_POSITIONS: 2} if input_of(node, GQA_POSITIONS) else {})
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
@@ -135,7 +138,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
         return {0: 3, 1: 2} if dims(node.inputs[1]) == (-1, -1) else {}
     if rank < 3:
         return {}
-    if name in FUSED_EXPERTS and live == [0, 1]:
+    if name in MOE_OPERATORS and live == [0, 1]:
         return {0: 3, 1: _FLATTENED} if _is_flattened(node.inputs[1]) else {}
     if name in _ELEMENTWISE and all(shape is not None and len(shape) <= 1 for shape in weights):
         shapes = [token_shape(node.inputs[position]) for position in live]
@@ -151,7 +154,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
         return {0: len(source)} if 2 <= attribute(node, "axis", 0) < len(source) else {}
     is_row_wise = (
         name in UNARY
-        or name == "com.microsoft.MatMulNBits"
+        or name == MATMUL_NBITS
         or (name == "MatMul" and len(weights[0] or "KN") == 2)
         or (name in _ALONG_LAST_AXIS and attribute(node, "axis", -1) == -1)
         or (name == "Split" and attribute(node, "axis") == -1)

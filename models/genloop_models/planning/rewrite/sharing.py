@@ -12,7 +12,7 @@ from genloop_models.graph.follow import UnprovedError, attribute, operator
 from genloop_models.planning.lowering.weights import stored_weight
 from genloop_models.planning.plan import CACHE_ONLY, Plan
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.providers import gemm
+from genloop_models.planning.rewrite.speed import transposes
 from genloop_models.planning.step_program import Lowering, SharedWeight, Weight
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
@@ -36,7 +36,7 @@ def share_weights(
             if weight and can_share and _read_as(editor, value, weight, target):
                 shared.append(SharedWeight(kind, name, weight))
     if target.transposed_gemm:
-        gemm.read_transposed(editor)
+        transposes.read_by_gemm(editor)
     editor.tidy()
     if target.weights_as_inputs:
         for own in shared:

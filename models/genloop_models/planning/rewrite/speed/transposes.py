@@ -7,13 +7,26 @@ import math
 
 import onnx_ir as ir
 
-from genloop_models.graph.follow import attribute, dims
+from genloop_models.graph.follow import attribute, dims, transposed_weight
 from genloop_models.graph.inference import Shapes
 from genloop_models.planning.rewrite.editor import Editor
-from genloop_models.planning.rewrite.speed.fusions import transposed_weight
 
 
-def read_transposed(editor: Editor) -> int:
+def read_by_fused_matmul(editor: Editor) -> int:
+    """`MatMul(x, Transpose(weight))` becomes a FusedMatMul that reads the weight as it is stored.
+
+    onnxruntime would otherwise make a transposed copy, which for a tied head doubles its memory.
+    """
+    fused = 0
+    for matmul in [node for node in editor.graph if node.op_type == "MatMul"]:
+        if weight := transposed_weight(matmul.inputs[1]):
+            direct = editor.op("com.microsoft.FusedMatMul", matmul.inputs[0], weight, transB=1)
+            editor.replace(matmul.outputs[0], direct)
+            fused += 1
+    return fused
+
+
+def read_by_gemm(editor: Editor) -> int:
     return _multiply_by_gemm(editor) + _gather_columns(editor)
 
 
@@ -30,15 +43,15 @@ def _gather_columns(editor: Editor) -> int:
 
 
 def _multiply_by_gemm(editor: Editor) -> int:
-    products = [
+    matmuls = [
         (node, weight)
         for node in editor.graph
         if node.op_type == "MatMul" and (weight := transposed_weight(node.inputs[1]))
     ]
     editor.graph.sort()
-    shapes, done = Shapes(editor.model if products else None), 0
+    shapes, done = Shapes(editor.model if matmuls else None), 0
     zeros: dict[int, ir.Value] = {}
-    for node, weight in [(n, w) for n, w in products if len(shapes.of(n.inputs[0]) or ()) > 1]:
+    for node, weight in [(n, w) for n, w in matmuls if len(shapes.of(n.inputs[0]) or ()) > 1]:
         x, (outputs, inputs) = node.inputs[0], dims(weight) or (0, 0)
         rows = editor.op("Gemm", editor.reshape(x, -1, inputs), weight, transB=1)
         # If a Reshape's target is computed, HIP stalls until the device has computed it. It does

@@ -7,7 +7,10 @@ runs and the other rewrites know.
 
 import onnx_ir as ir
 
+from genloop_models.capabilities import Capabilities
 from genloop_models.graph.follow import (
+    MULTIMODAL_ROTATION,
+    TO_THE_END,
     attribute,
     before,
     dims,
@@ -16,14 +19,16 @@ from genloop_models.graph.follow import (
     numbers,
     operator,
 )
+from genloop_models.graph.preflight import faults
+from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.rewrite.editor import Editor
 
-THREE_ROW_ROTATION = "com.microsoft.MRotaryEmbedding"
+_KEEP_THE_VALUE = "Cast", "Identity", "Reshape", "Unsqueeze"
 _KEPT_ATTRIBUTES = "interleaved", "num_heads", "rotary_embedding_dim", "scale", "is_packed_batching"
 
 
-def has_fused_rotation(model: ir.Model) -> bool:
-    return any(operator(node) == THREE_ROW_ROTATION for node in model.graph)
+def has_multimodal_rotation(model: ir.Model) -> bool:
+    return any(operator(node) == MULTIMODAL_ROTATION for node in model.graph)
 
 
 def flatten_positions(model: ir.Model, name: str) -> bool:
@@ -37,7 +42,7 @@ def flatten_positions(model: ir.Model, name: str) -> bool:
     stacked.name = editor.new_name("stacked")
     editor.graph.inputs.append(flat)
     for node in list(editor.graph):
-        if operator(node) == THREE_ROW_ROTATION and node.inputs[1] is stacked:
+        if operator(node) == MULTIMODAL_ROTATION and node.inputs[1] is stacked:
             settings = {
                 key: node.attributes[key] for key in _KEPT_ATTRIBUTES if key in node.attributes
             }
@@ -80,3 +85,29 @@ def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
     by_row = attribute(first, "axis", 0) == attribute(second, "axis", 0) == 0
     by_channel = dims(where.inputs[0]) == (dims(first.inputs[0]) or ())[1:]
     return second.outputs[0] if by_row and by_channel else None
+
+
+def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities) -> bool:
+    """Says whether the graph was changed."""
+    count = interface.inputs.get("num_logits_to_keep")
+    if count is None or (dims(interface.logits) or ())[1] > 0:
+        return False
+    cuts = [node for node in model.graph if _keeps_last_rows(node, count) and faults(node, target)]
+    editor = Editor(model, prefix="genloop/count/")
+    for cut in cuts:
+        assert cut.inputs[0] is not None
+        editor.replace(cut.outputs[0], cut.inputs[0])
+    if cuts:
+        editor.tidy()
+    return bool(cuts)
+
+
+def _keeps_last_rows(node: ir.Node, count: ir.Value) -> bool:
+    """Whether the node is `x[:, -count:]`."""
+    if node.op_type != "Slice":
+        return False
+    negation = made_by(before(input_of(node, 1), *_KEEP_THE_VALUE), "Neg")
+    ends, axes, steps = (numbers(before(input_of(node, at), *_KEEP_THE_VALUE)) for at in (2, 3, 4))
+    is_plain = axes == [1] and (steps == [1] or input_of(node, 4) is None)
+    is_counted = before(input_of(negation, 0), *_KEEP_THE_VALUE) is count
+    return is_plain and is_counted and (ends or [0])[0] >= TO_THE_END

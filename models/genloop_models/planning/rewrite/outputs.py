@@ -1,0 +1,152 @@
+"""Giving out the hidden state after the final norm, which a drafter reads."""
+
+import math
+
+import onnx_ir as ir
+
+from genloop_models.errors import ModelError
+from genloop_models.graph.builder import tensor_type
+from genloop_models.graph.follow import (
+    DTYPE_NAMES,
+    DTYPES,
+    MATMUL_NBITS,
+    MOE_OPERATORS,
+    attribute,
+    before,
+    dims,
+    input_of,
+    is_weight,
+    made_by,
+    numbers,
+    operator,
+)
+from genloop_models.graph.inference import Shapes
+from genloop_models.graph.offsets import find_offsets
+from genloop_models.package.assistant import HIDDEN_FACTOR
+from genloop_models.planning.plan import Output, OutputRole
+from genloop_models.planning.rewrite.editor import Editor
+
+_FLOAT = int(ir.DataType.FLOAT)
+_AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
+
+
+def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden") -> list[Output]:
+    """Make the head's input an output. It has the rows that the logits have now.
+
+    The result is empty if the head is not recognised.
+    """
+    if (hidden := find_hidden(editor, logits)) is None:
+        return []
+    editor.graph.outputs.append(hidden)
+    assert hidden.dtype is not None
+    return [Output(str(hidden.name), role, DTYPE_NAMES[hidden.dtype], (dims(hidden) or ())[-1])]
+
+
+def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
+    """The head's input, without any factor that the converter folded into it."""
+    matmul = before(logits, *_AFTER_THE_HEAD)
+    # An export may keep the wanted rows only after the head.
+    if (cut := made_by(matmul, "Slice")) and numbers(input_of(cut, 3)) == [1]:
+        matmul = before(cut.inputs[0], *_AFTER_THE_HEAD)
+    if found := find_offsets(matmul):
+        matmul = found.node.outputs[0]
+    head = made_by(matmul, "MatMul", MATMUL_NBITS)
+    hidden, weight = input_of(head, 0), input_of(head, 1)
+    if not (head and hidden and is_weight(weight)):
+        return None
+    stored = before(weight, "Transpose", "Identity")
+    if head.op_type == "MatMul":
+        is_transposed = made_by(weight, "Transpose") is not None
+        width = (dims(stored) or (-1, -1))[is_transposed]
+    else:
+        width, stored = attribute(head, "K"), input_of(head, 2)  # Scales have the input's type.
+    dtype = hidden.dtype or (stored and stored.dtype)
+    if width <= 0 or not dtype or dtype not in DTYPE_NAMES:
+        return None
+    if cut:
+        hidden = editor.op("Slice", hidden, *cut.inputs[1:])
+    if (factor := folded_factor(editor.model, HIDDEN_FACTOR)) != 1:
+        hidden = editor.op("Mul", hidden, editor.constant(1 / factor, dtype.numpy()))
+    hidden.type, hidden.shape = tensor_type(dtype.numpy()), ir.Shape([None, None, width])
+    return hidden
+
+
+def folded_factor(model: ir.Model, key: str) -> float:
+    """What the converter multiplied a value by. It is 1 in any other graph."""
+    text = model.metadata_props.get(key, "1")
+    try:
+        if 0 < (factor := float(text)) < math.inf:
+            return factor
+    except ValueError:
+        pass
+    raise ModelError(f"A graph's {key} is {text!r:.40}, not a positive number. Convert it again.")
+
+
+def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[Output]:
+    """Add outputs for the `count` largest of some float32 logits, or half of a tiny vocabulary.
+
+    TopK may pass over a NaN, so the sum of all the logits is an output too.
+    """
+    count = min(count, (dims(logits) or ())[-1] // 2)
+    best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs
+    total = editor.op("ReduceSum", logits, editor.constant([-1]))
+
+    def output(value: ir.Value, role: OutputRole, dtype: str, width: int) -> Output:
+        value.type = ir.TensorType(DTYPES[dtype])
+        value.shape = ir.Shape([None, None, width])
+        editor.graph.outputs.append(value)
+        return Output(str(value.name), role, dtype, width)
+
+    return [
+        output(ids, "candidate_ids", "int64", count),
+        output(best, "candidate_logits", "float32", count),
+        output(total, "logit_sum", "float32", 1),
+    ]
+
+
+def append_margins(model: ir.Model, logits: ir.Value) -> bool:
+    """Append a column to the logits that holds each token's smallest margin in any router.
+
+    Returns False, and changes nothing, if the graph has no routers or its opset is too old.
+    """
+    routers = [found for node in model.graph if (found := _router(node))]
+    shapes = Shapes(model if routers else None)
+    routers = [(s, k) for s, k in routers if (shapes.of(s) or (None,))[-1] != k]
+    if not routers or model.opset_imports.get("", 0) < 18:
+        return False
+    editor = Editor(model, prefix="genloop/ties/")
+    least = editor.op("Min", *(_margin(editor, scores, routed) for scores, routed in routers))
+    shape = editor.op("Concat", editor.op("Shape", logits, end=2), editor.constant([1]), axis=0)
+    column = editor.op("Cast", editor.op("Reshape", least, shape), to=int(logits.dtype or _FLOAT))
+    wider = editor.op("Concat", logits, column, axis=2)
+    wider.type, wider.shape = logits.type, ir.Shape([None, None, (dims(logits) or ())[2] + 1])
+    wider.name, logits.name = logits.name, editor.new_name("logits")
+    editor.graph.outputs[editor.graph.outputs.index(logits)] = wider
+    return True
+
+
+def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
+    """The scores from which a node picks experts, before any softmax, and how many it picks."""
+    if operator(node) in MOE_OPERATORS:
+        scores, routed = node.inputs[1], [attribute(node, "k", 1)]
+    elif node.op_type == "TopK" and attribute(node, "largest", 1):
+        scores, routed = node.inputs[0], numbers(node.inputs[1]) or []
+    else:
+        return None
+    scores = before(scores, "Softmax", "Cast")
+    return (scores, routed[0]) if scores and routed else None
+
+
+def _margin(editor: Editor, scores: ir.Value, routed: int) -> ir.Value:
+    """For each token, the gap between the worst chosen score and the best one not chosen.
+
+    The gap is divided by the root mean square of all of the token's scores.
+    """
+    scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
+    best = editor.node("TopK", scores, editor.constant([routed + 1]), outputs=2).outputs[0]
+    chosen, passed_over = (
+        editor.op("Gather", best, editor.constant([rank]), axis=-1) for rank in (routed - 1, routed)
+    )
+    size = editor.op("Sqrt", editor.op("ReduceMean", editor.op("Mul", scores, scores), last_axis))
+    size = editor.op("Max", size, editor.constant(1e-30, "float32"))
+    return editor.reshape(editor.op("Div", editor.op("Sub", chosen, passed_over), size), -1)

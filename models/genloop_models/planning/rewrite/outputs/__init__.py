@@ -1,1 +1,0 @@
-"""Rewrites that add an output to a graph."""
