@@ -1,10 +1,10 @@
-"""What an execution provider can run, as data. Rewrites and conversion choose from it."""
+"""Describes, as data, what an execution provider can run. Conversion and rewrites follow it."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
-# Each of these is also the wording with which a broken rule is reported.
+# The uses of an operator that a `Rule` can forbid. Each string is also its error message's wording.
 Condition = Literal[
     "being used",
     "an inner axis",
@@ -42,7 +42,7 @@ class Rule:
     - `attribute`, if that attribute's value is not in `allowed`;
     - `input`, if it has an input at that position (of one of `input_types`, if any are given);
     - `output`, if it has an output at that position;
-    - `condition`, if it meets that condition. graph/conditions.py has the tests.
+    - `condition`, if it meets that condition. graph/conditions.py checks each one.
     """
 
     operator: str  # A contrib operator is written `com.microsoft.Name`.
@@ -58,13 +58,14 @@ class Rule:
 
 @dataclass(frozen=True)
 class Int8Cache:
-    """The layers whose cache a provider's GroupQueryAttention can keep in int8."""
+    """The limits within which a provider's GroupQueryAttention can keep a KV cache in int8."""
 
-    dtypes: tuple[str, ...]  # Of the activations.
+    dtypes: tuple[str, ...]  # The float types that the model may compute in.
     head_sizes: tuple[int, ...] | range
-    window_head_sizes: tuple[int, ...] | None = None  # With a window or a sink, if those are fewer.
-    groups: tuple[int, ...] | None = None  # Query heads for one KV head, if not any number.
-    casts: bool = True  # It casts int8 to and from floats, as the masked form and drafters need.
+    # The head sizes for a layer with a sliding window or an attention sink. None: `head_sizes`.
+    window_head_sizes: tuple[int, ...] | None = None
+    groups: tuple[int, ...] | None = None  # The allowed query heads per KV head. None: any.
+    casts: bool = True  # Cast works on int8, which masked attention and drafters need.
 
 
 @dataclass(frozen=True)
@@ -76,27 +77,27 @@ class Capabilities:
 
     name: str
 
-    # What it can run.
+    # What the provider can run.
     dtypes: frozenset[str] = frozenset({"float32", "float16"})
-    widens_bfloat16: bool = False  # It has no bfloat16 kernels, but can run the graph in float32.
+    widens_bfloat16: bool = False  # It lacks bfloat16 kernels, so such a graph runs in float32.
     # Every operator that it runs. This is set only for a provider that takes a whole graph or none.
     operators: frozenset[str] | None = None
     rules: tuple[Rule, ...] = ()
-    # Its compiler works a Reshape out from the input's and result's types, and gets only some
-    # right. Masked attention is then written so that it reshapes only the last axes.
+    # Its compiler derives each Reshape from the input's and the result's types, and gets some
+    # wrong. So masked attention is written to reshape only the last axes, which it gets right.
     reshapes_last_axes: bool = False
     # It copies every initializer as it compiles. So weights that genloop holds are graph inputs.
     weights_as_inputs: bool = False
 
-    # How checkpoints are converted for it.
-    activations: Literal["float32", "float16"] = "float32"  # When the weights are quantised.
+    # How checkpoints are converted for the provider.
+    activations: Literal["float32", "float16"] = "float32"  # For quantised weights.
     default_precision: Precision = "fp32"
-    # Every operator of a decoder runs in bfloat16. That then replaces float16 in models whose
-    # residual stream would overflow float16.
+    # It runs every operator of a decoder in bfloat16. So a model whose residual would overflow
+    # float16 is converted to bfloat16.
     converts_to_bfloat16: bool = False
     # It cannot replay a captured graph, so each kernel costs a launch and fewer kernels are better.
-    # It gets a scaled float16 residual stream, shared norms, constants folded into weights, rotary
-    # angles by Cos and Sin, experts padded to a size that QMoE takes, and the rewrite in heads.py.
+    # It gets a scaled float16 residual, constants folded into weights, rotary angles by Cos and
+    # Sin, experts padded to a size that QMoE takes, and planning/rewrite/speed/heads.py.
     saves_launches: bool = False
     int8_blocks: tuple[int, ...] = (128, 64, 32)  # How many weights may share a scale, best first.
     # How routed experts are computed:
@@ -106,43 +107,46 @@ class Capabilities:
     # - "dense" runs every expert on every token.
     experts: ExpertKernel = "grouped"
 
-    # How attention is rewritten. The fused form is one GroupQueryAttention node. Beyond its limits,
-    # attention takes the masked form, two MatMuls and a mask, if its type is in `masked_dtypes`.
+    # How attention is rewritten. The GQA form is one GroupQueryAttention node. Beyond that form's
+    # limits, attention takes the masked form, two MatMuls and a mask, in any of `masked_dtypes`.
     masked_dtypes: frozenset[str] = frozenset()
     fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
-    fused_head_size: int | None = None  # The largest head that the fused form should be given.
-    fused_group: int | None = None  # The most query heads for one KV head in the fused form.
-    cache_writer: CacheWriter = "ScatterND"  # The masked form's quickest way to write in place.
+    fused_head_size: int | None = None  # The largest head that the GQA form should be given.
+    fused_group: int | None = None  # The most query heads for one KV head in the GQA form.
+    cache_writer: CacheWriter = "ScatterND"  # Writes the cache in place, in the masked form.
     # Its GroupQueryAttention can normalise Q and K, and rotate them at positions that it is given.
     attention_prologue: bool = False
     graph_window_slack: int = 0  # The rows beyond the window that `sliding_window_cache=1` needs.
     # With a static cache, a step may take several tokens even when the cache is not empty.
     static_attention_chunks: bool = True
     int8_cache: Int8Cache | None = None
-    why_no_int8_cache: str = ""  # The end of the sentence that says so, such as " on this GPU".
+    why_no_int8_cache: str = ""  # Ends "has no kernel for it", as " on this GPU" does.
 
     # The operators whose past and present state may be one buffer. Other state swaps between two.
     state_in_place: frozenset[str] = frozenset()
-    fused_gates: bool = False  # It has LinearAttentionGate, GatedRMSNorm and MRotaryEmbedding.
+    # It has onnxruntime's fused operators LinearAttentionGate, GatedRMSNorm and MRotaryEmbedding.
+    fused_gates: bool = False
 
-    # Which other rewrites make it quicker.
+    # Which other rewrites make the provider quicker.
     merges_embedding: bool = True  # A separate embedding graph becomes part of the decoder.
     transposed_matmul: bool = False  # FusedMatMul reads a transposed weight at full speed.
-    transposed_gemm: bool = False  # Gemm does so, and there is no FusedMatMul.
+    transposed_gemm: bool = False  # It lacks FusedMatMul, so Gemm reads transposed weights.
     # Projections of one input are merged if their weights total at most this. For larger weights,
     # the overhead of an extra node is negligible.
     merged_projection_bytes: int = 0
-    joins_residual_norms: bool = False  # Its skip norm is quicker than an Add and a norm.
-    doubles_norms: bool = False  # Its skip norm of a value and itself is quicker than a plain norm.
+    # Its skip norm, SkipSimplifiedLayerNormalization, is quicker than an Add and then a norm.
+    joins_residual_norms: bool = False
+    doubles_norms: bool = False  # Its skip norm of x + x is even quicker than a plain norm of x.
     # It tunes its kernels anew for each step length, so steps are padded to one of a few lengths.
     pads_steps: bool = False
     # Its tuned MatMulNBits kernels are right only if every node's input size is a multiple of this.
     tuned_matmul_tile: int | None = None
-    widest_split: int = 0  # Equal Slices become a Split, which replays with up to this many parts.
+    # Adjacent Slices become one Split of up to this many parts, the most that capture can replay.
+    widest_split: int = 0
     # How many of the likeliest tokens its graphs give beside the logits. 0 if TopK would not pay.
     candidates: int = 0
-    serial_top_k: bool = False  # Its TopK gives each row to one thread.
+    serial_top_k: bool = False  # Its TopK searches each row with one thread, which is slow.
 
     # Graph capture, in which a step's kernels are recorded once and then replayed.
-    captured_operators: frozenset[str] = frozenset()  # Those that replay correctly.
+    captured_operators: frozenset[str] = frozenset()  # The operators that replay correctly.
     captured_windows: bool = True  # GroupQueryAttention keeps its sliding window when replayed.

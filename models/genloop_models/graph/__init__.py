@@ -1,1 +1,1 @@
-"""Reading, following and editing ONNX graphs. Importing onnx for these takes a second or two."""
+"""Tools to read, match patterns in and edit ONNX graphs. They import onnx, which is slow."""

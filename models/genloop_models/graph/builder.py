@@ -1,4 +1,4 @@
-"""The one way in which nodes and constants are added to a graph."""
+"""Adds nodes and constants to an ONNX graph, for both the converter and the rewrites."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -73,7 +73,7 @@ class Builder:
         return list(self.node(operator, *operands, outputs=results, **attributes).outputs)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
-        """A small constant. Equal constants share one initializer."""
+        """Add a small constant. Equal constants share one initializer."""
         array = np.asarray(content, dtype)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
@@ -88,17 +88,17 @@ class Builder:
         return value
 
     def reshape(self, value: Value | None, *shape: int) -> Value:
-        """As in ONNX, a size of 0 copies the input's, and one size of -1 takes what is left."""
+        """Add a Reshape. A size of 0 copies the input's, and a size of -1 takes what is left."""
         return self.op("Reshape", value, shape)
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
-        """The value in another element type. No node is added if it has that type already."""
+        """Cast the value to another element type. No node is added if it already has that type."""
         if dtype_of(value) == dtype:
             return value
         return _typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
 
     def shape(self, value: Value, axis: int | None = None) -> Value:
-        """The value's whole shape or, given an axis, a vector that holds that axis's size."""
+        """Add a Shape node, for the whole shape or, as a vector of one size, for one axis."""
         bounds = {} if axis is None else {"start": axis, "end": axis + 1}
         return _typed(self.op("Shape", value, **bounds), np.int64)
 
@@ -107,7 +107,7 @@ class Builder:
         return _typed(self.op("ConstantOfShape", shape, value=zero), dtype)
 
     def top_k(self, value: Value, count: Operand, largest: bool = True) -> tuple[Value, Value]:
-        """The best values along the last axis, and their indices."""
+        """Add a TopK along the last axis, and return the chosen values and their indices."""
         values, indices = self.ops(2, "TopK", value, count, axis=-1, largest=int(largest))
         return values, _typed(indices, np.int64)
 

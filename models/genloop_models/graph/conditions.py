@@ -1,4 +1,8 @@
-"""The uses of an operator that a provider's `Rule` can name, beyond its attributes and inputs."""
+"""Checks each `Condition`: a use of an operator that a provider rejects or miscomputes.
+
+Most of these model the faults of HIP's compiler and kernels, so that preflight.py can name a node
+that would meet one. An axis is *fixed* if its size is known at load, and otherwise *varies*.
+"""
 
 import math
 from collections.abc import Callable
@@ -44,7 +48,7 @@ def _has_small_blocks(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
-    """The bits of a code, and the numbers of outputs and of inputs of each of a node's matrices."""
+    """Return a quantised node's bits per weight, and the (outputs, inputs) of each matrix."""
     if node.op_type == "QMoE":
         bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
         shapes = (shape for shape in stacks if shape and len(shape) == 3)
@@ -53,15 +57,19 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
 
 
 def is_narrow(node: ir.Node) -> bool:
-    """Whether HIP's tuner may give one of the node's matrices a tile that reads past its rows."""
+    """Return whether a node has a 4-bit matrix that HIP's autotuned kernels may read out of bounds.
+
+    Such a *narrow* matrix has at most 64 outputs, and its inputs are an odd multiple of 32.
+    """
     bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(rows <= NARROW_ROWS and size % 64 == 32 for rows, size in matrices)
 
 
 def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
-    """HIP's kernels ignore the padding that completes a row's last block.
+    """Return whether a quantised matrix's rows end partway through a block.
 
-    The exception is its slowest, which takes a 4-bit MatMulNBits of no multiple of 32 inputs.
+    HIP's kernels ignore the padding that completes such a block. Only its slowest kernel is right,
+    and that one takes any 4-bit MatMulNBits whose input size is not a multiple of 32.
     """
     (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
     has_exception = bits == 4 and node.op_type == "MatMulNBits"
@@ -69,12 +77,16 @@ def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _has_odd_zero_points(node: ir.Node, shapes: Shapes) -> bool:
-    """Each row's zero points are padded to whole bytes, and HIP's lookup ignores that."""
+    """Return whether a 4-bit table has zero points for an odd number of blocks in each row.
+
+    Each row's zero points are then padded to a whole byte, and HIP's lookup ignores that padding.
+    """
     blocks = (dims(node.inputs[2]) or (0,))[-1]
     return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
 
 
 def _reads_a_present(node: ir.Node, shapes: Shapes) -> bool:
+    """Return whether an attention node's keys are the cache that another attention node wrote."""
     keys = before(input_of(node, 1), "Reshape", "Transpose")
     writer = made_by(keys, "Attention", GQA)
     return writer is not None and keys in writer.outputs[1:]
@@ -92,7 +104,10 @@ def _has_unread_result(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _pads_unevenly(node: ir.Node, shapes: Shapes) -> bool:
-    """onnxruntime folds a Pad before a Conv into it, so that counts too."""
+    """Return whether a Conv has more padding at one end than at the other.
+
+    A Pad node just before the Conv counts too, because onnxruntime folds the two together.
+    """
     earlier = numbers(input_of(made_by(node.inputs[0], "Pad"), 1)) or []
     paddings = list(attribute(node, "pads", [])), earlier
     return any(pads[: len(pads) // 2] != pads[len(pads) // 2 :] for pads in paddings)
@@ -103,9 +118,9 @@ def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
-    """Whether two operands have different symbolic sizes along one axis.
+    """Return whether two operands have different symbolic sizes along one axis.
 
-    The compiler gives the result the first operand's size, which is wrong when that size is 1.
+    HIP's compiler gives the result the first operand's size, which is wrong when that size is 1.
     """
     operands = [shapes.of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
@@ -116,7 +131,7 @@ def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _target_sizes(shape: ir.Value | None, shapes: Shapes) -> list[int | None]:
-    """A shape operand's entries, with None for those that are computed."""
+    """Return the sizes in a Reshape's or Expand's shape input, with None for computed ones."""
     if (whole := numbers(shape)) is not None:
         return whole
     sizes: list[int | None] = []
@@ -134,11 +149,11 @@ def _expands_by_one(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
-    """Whether HIP's compiler would compute the wrong shape for this Reshape.
+    """Return whether HIP's compiler would compute the wrong shape for this Reshape.
 
-    It works the shape out from which axes of the input and the result are fixed. It reads the shape
-    operand only if those allow no single answer. It then mistakes a 0 there, which means "as in the
-    input", for a size of zero.
+    The compiler derives the shape from which axes of the input and the result are fixed. It reads
+    the shape operand only if those allow no single answer. It then mistakes a 0 there, which means
+    "as in the input", for a size of zero.
     """
     source, result = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
@@ -165,9 +180,9 @@ def _fixed_sizes(shape: InferredShape) -> _Fixed:
 
 
 def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """For each axis of `few`, the consecutive axes of `many` that are merged into it.
+    """Return, for each axis of `few`, the consecutive axes of `many` that a Reshape merges into it.
 
-    Returns None unless matching from the left and from the right give the same answer.
+    Return None unless matching from the left and from the right give the same answer.
     """
     forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
     if forward is None or backward is None:
@@ -176,8 +191,9 @@ def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
 
 
 def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Match from the left, as MLIR does: each axis of `few` takes the first run that fits.
+    """Split the sizes in `many` into runs whose products are the sizes in `few`, or return None.
 
+    As in MLIR, matching starts at the left, and each size in `few` takes the first run that fits.
     Axes of size 1 are left out of the runs.
     """
     runs: list[_Fixed] = []
@@ -186,7 +202,7 @@ def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
         start, end = next(((a, b) for a, b in spans if _product(many[a:b]) == size), (0, 0))
         if not end or (start and (not index or few[index - 1] is not None)):
             return None
-        if start:  # What was passed over joins the varying axis before it.
+        if start:  # Skipped axes join the previous run, whose size varies.
             runs[-1] += many[:start]
         end = len(many) if size is None and index == len(few) - 1 else end
         runs, many = [*runs, many[start:end]], many[end:]
@@ -198,9 +214,9 @@ def _product(sizes: _Fixed) -> int | None:
 
 
 def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
-    """The varying axis that the compiler resizes to make up for a change in its fixed neighbour.
+    """Return the varying axis that HIP's compiler resizes when a Reshape resizes its neighbour.
 
-    Returns None unless exactly one fixed axis changes, and by a whole factor.
+    Return None unless exactly one fixed axis changes, and by a whole factor.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -212,7 +228,7 @@ def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
 
 
 def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
-    """The axes that a node reduces, counted from the front. Empty if the graph computes them."""
+    """Return the axes that a node reduces, counted from 0, or none if they are not constant."""
     axes: list[int] | None
     if node.op_type == "LpNormalization":
         axes = [attribute(node, "axis", -1)]
@@ -228,7 +244,7 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 
 
 def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
-    """Whether HIP's kernel would reduce other elements than this node asks for.
+    """Return whether HIP's kernel would reduce other elements than this node asks for.
 
     The kernel never reads the axes. It reduces one run of neighbouring axes, and is told only the
     stride: how many elements lie after that run.
@@ -250,7 +266,10 @@ def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
-    """The product of the last sizes in which the two shapes agree, or 1 if any axis varies."""
+    """Return the stride that HIP infers for a reduction from its input's and result's shapes.
+
+    That is the product of the trailing sizes that the two share, or 1 if any axis varies.
+    """
     if None in source:
         return 1
     pairs = zip(reversed(source), reversed(result), strict=False)
@@ -258,9 +277,9 @@ def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
 
 
 def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
-    """Whether a varying axis has another position in a reduction's result than in its input.
+    """Return whether a reduction drops an axis, and so moves a varying axis to another position.
 
-    The compiler gives it the size of the input's axis at the new position.
+    HIP's compiler then gives the moved axis the size of the input's axis at the new position.
     """
     source = shapes.of(node.inputs[0]) or ()
     reduced = _reduced_axes(node, len(source))
@@ -272,21 +291,27 @@ def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _sliced_axes(node: ir.Node) -> list[int] | None:
-    """None if the graph computes which they are."""
+    """Return the axes that a Slice cuts, or None if they are not constant."""
     if axes := input_of(node, 3):
         return numbers(axes)
     return list(range(len(numbers(input_of(node, 1)) or ()))) or None
 
 
 def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
-    """A function's parameter has no type, and is taken for a constant, since it may be one."""
+    """Return whether a value is absent, or is known when the graph loads.
+
+    A function's parameter, which has no type, counts too, since the caller may pass a constant.
+    """
     if value is None or (value.is_graph_input() and value.type is None):
         return True
     return shapes.is_folded(value)
 
 
 def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) -> bool:
-    """Whether HIP's compiler can work a Slice's bound out. Even an Unsqueeze or a Neg stops it."""
+    """Return whether HIP's compiler can derive a Slice's bound from constants and tensors' sizes.
+
+    It follows only sums, differences and products. Even an Unsqueeze or a Neg stops it.
+    """
     if depth > _DEEPEST_BOUND:
         return False
     if _is_constant(bound, shapes):
@@ -304,7 +329,7 @@ def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) 
 
 
 def _is_unfollowed_slice(node: ir.Node, shapes: Shapes) -> bool:
-    """Whether HIP's compiler would give a Slice's result the whole length of its input."""
+    """Return whether HIP's compiler would wrongly give a Slice's result its input's length."""
     starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
     if _cuts_at_fixed_places(node, shapes) or not shapes.varies(
         node.outputs[0], _sliced_axes(node)
@@ -327,7 +352,10 @@ def _cuts_at_fixed_places(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
-    """A forward Slice at fixed places is a view. Any other takes a kernel, which has few types."""
+    """Return whether a Slice of booleans or bytes needs HIP's kernel, which lacks those types.
+
+    A forward Slice with constant bounds on fixed axes is only a view, and needs no kernel.
+    """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")
     return has_bytes and (_steps_back(node) or not _cuts_at_fixed_places(node, shapes))

@@ -1,6 +1,6 @@
-"""Gated activations, and routed experts spelt out in standard operators.
+"""Builds gated activations and routed experts from standard ONNX operators.
 
-The converter builds with these, and so does the rewrite that takes a fused node apart.
+The converter uses these functions, and so does the rewrite that takes a MoE node apart.
 """
 
 from collections.abc import Callable
@@ -11,15 +11,19 @@ import numpy as np
 from genloop_models.families.architecture import Activation, Experts
 from genloop_models.graph.builder import Builder, Value, dtype_of
 
-Product = Callable[[Value, int], Value]  # Some rows, times the matrix of the expert so numbered.
+# Adds nodes that multiply some rows by one expert's matrix, given the rows and the expert's index.
+Product = Callable[[Value, int], Value]
 
 
 class WithOffsets(NamedTuple):
-    """Experts whose weights have offsets, as in offsets.py. Their inputs' means are taken once."""
+    """The parts of an expert matmul whose quantised weights have offsets (see offsets.py).
 
-    symmetric: Product
-    means: Callable[[Value], Value]
-    offsets: Product  # Of the means.
+    They are kept apart so that the input's block means are computed once, for all the experts.
+    """
+
+    symmetric: Product  # Multiplies by the weights without their offsets.
+    means: Callable[[Value], Value]  # Takes the mean of each block of the input.
+    offsets: Product  # Multiplies those means by the offsets.
 
 
 def activate(graph: Builder, x: Value, activation: Activation) -> Value:
@@ -34,7 +38,7 @@ def gated(graph: Builder, gate_and_up: Value, size: int, activation: Activation)
 
 
 def route(graph: Builder, scores: Value, experts: Experts) -> tuple[Value, Value]:
-    """Each token's shares, [tokens, routed], and the experts that get them."""
+    """Return each token's routing weights and its chosen experts, both shaped [tokens, routed]."""
     best, chosen = graph.top_k(graph.cast(scores, np.float32), [experts.routed])
     return graph.op("Softmax", best, axis=-1), chosen
 
@@ -52,7 +56,10 @@ def grouped_experts(
     gate_up: Product | WithOffsets,
     down: Product | WithOffsets,
 ) -> Value:
-    """Sort the rows of `x` by expert and multiply each group. An empty group reads no weights."""
+    """Run routed experts by sorting the rows of `x` by expert, with one matmul for each group.
+
+    An expert that no token chose has an empty group, so its weights are not read.
+    """
 
     def argsort(numbers: Value) -> Value:
         floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.

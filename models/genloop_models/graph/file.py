@@ -1,4 +1,4 @@
-"""Loading a package's graph for editing, and serialising it with its weights left in place."""
+"""Loads a package's graph for editing, and serialises it again with its weights left on disk."""
 
 import errno
 import math
@@ -63,7 +63,7 @@ class GraphFile:
 
 
 def data_files(folder: Path, name: str) -> list[DataFile]:
-    """The files that a graph refers to. They need not exist yet."""
+    """Return the weight files that a graph refers to. They need not exist yet."""
     return list(_read(folder, name)[1].values())
 
 
@@ -82,7 +82,7 @@ def load_graph(folder: Path, name: str, weights: bool = True) -> GraphFile:
 
 
 def _read(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, DataFile]]:
-    """The graph, and the files that it refers to, by location."""
+    """Parse a graph, and return it with the files that it refers to, keyed by their `location`."""
     try:
         proto = read_without_weights(package_file(folder, name), posixpath.basename(name))
         sizes = _needed_sizes(proto)
@@ -147,7 +147,7 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor that is stored in a file, including those in attributes and subgraphs.
+    """Yield every tensor that is stored in a file, including those in attributes and subgraphs.
 
     None may be missed, because any of them could name a file outside the package.
     """
@@ -167,7 +167,7 @@ def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _context_binaries(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
-    """The attributes by which EPContext nodes name their files of compiled code."""
+    """Yield the attributes by which EPContext nodes name their files of compiled code."""
     for node in (node for node in _nodes(proto) if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         binary, mode = attributes.get("ep_cache_context"), attributes.get("embed_mode")

@@ -1,7 +1,7 @@
-"""Small questions about a value: what made it, and is it a constant?
+"""The vocabulary for matching patterns in a graph: operators' names, and queries about values.
 
-Most of these accept None and then answer None, so a pattern can be followed back through several
-nodes and checked once at the end.
+Most queries accept None and then return None, so a pattern can be followed back through several
+nodes and checked once at the end. A pattern that is checked in full is said to be *proved*.
 """
 
 from collections.abc import Iterable
@@ -48,20 +48,21 @@ DTYPE_NAMES = {
     ir.DataType.BOOL: "bool",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-TO_THE_END = 2**31 - 1  # The least that exporters write for a Slice's bound past any axis.
+TO_THE_END = 2**31 - 1  # Exporters write at least this for a Slice that runs to the axis's end.
 
 
 class UnprovedError(Exception):
-    """A pattern does not hold. The message says why, for `inspect`."""
+    """A graph does not match the pattern that a rewrite needs. `inspect` shows the message."""
 
 
 def require(condition: object, otherwise: str) -> None:
+    """Raise UnprovedError with the message `otherwise` unless the condition holds."""
     if not condition:
         raise UnprovedError(otherwise)
 
 
 def operator(node: ir.Node) -> str:
-    """The node's operator, with its domain if it has one: `com.microsoft.MatMulNBits`."""
+    """Return the node's operator, with its domain if it has one: `com.microsoft.MatMulNBits`."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -80,13 +81,13 @@ def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
-    """The node that computes the value, if it is one of these operators."""
+    """Return the node that computes the value if it is one of these operators, or else None."""
     node = value.producer() if value is not None else None
     return node if node is not None and operator(node) in operators else None
 
 
 def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
-    """Follow the value back, by first inputs, for as long as one of these operators made it."""
+    """Skip back over any nodes of these operators, by their first inputs, and return the source."""
     while node := made_by(value, *operators):
         value = node.inputs[0]
     return value
@@ -97,7 +98,10 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """The nodes whose results flow into these values. A shape takes nothing from its tensor."""
+    """Return every node that these values depend on, including those in subgraphs.
+
+    The search stops at a Shape node, since its result does not depend on the tensor's contents.
+    """
     found, pending = set[ir.Node](), list(values)
     while pending:
         value = pending.pop()
@@ -109,7 +113,7 @@ def nodes_behind(values: Iterable[ir.Value | None]) -> set[ir.Node]:
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
-    """A small constant's values. Weights are never read."""
+    """Return a constant's values, or None if the value is computed or is in a weight file."""
     value = before(value, "Identity")
     if value is None or value.is_graph_input():
         return None
@@ -130,7 +134,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """The declared shape, with -1 for what varies."""
+    """Return the value's declared shape, with -1 for an axis that varies, or else None."""
     if value is None:
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -149,9 +153,9 @@ def dtype_name(value: ir.Value) -> str:
 
 
 def token_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """The declared shape of an activation, or () if it has none.
+    """Return the declared shape of an activation, or () if it has none.
 
-    Exporters leave the shape of a skip norm's sum undeclared, so that of its result is used.
+    Exporters declare no shape for the sum that a skip norm outputs, so the norm's result's is used.
     """
     norm = made_by(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]
@@ -159,7 +163,7 @@ def token_shape(value: ir.Value | None) -> tuple[int, ...]:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Whether the value is a constant, or is folded to one when the model loads."""
+    """Return whether the value is a constant, or is folded to one when the model loads."""
     value = before(value, "Identity", "Transpose", "Cast", "DequantizeLinear")
     if value is None or value.is_graph_input():
         return False
@@ -171,7 +175,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def is_empty(value: ir.Value | None) -> bool:
-    """Whether this is [batch, 0, width]."""
+    """Return whether the value is known to hold no tokens, being shaped [batch, 0, width]."""
     shape = made_by(
         input_of(made_by(before(value, "Cast", "CastLike"), "ConstantOfShape"), 0), "Concat"
     )
@@ -180,7 +184,7 @@ def is_empty(value: ir.Value | None) -> bool:
 
 
 def transposed_weight(value: ir.Value | None) -> ir.Value | None:
-    """If the value is `Transpose(weight)` of a stored matrix, return that matrix."""
+    """Return the stored matrix if the value is `Transpose(matrix)`, or else None."""
     transpose = made_by(value, "Transpose")
     weight = input_of(transpose, 0)
     if not (transpose and weight and weight.is_initializer() and is_weight(weight)):
@@ -190,7 +194,10 @@ def transposed_weight(value: ir.Value | None) -> ir.Value | None:
 
 
 def last_axis_slice(node: ir.Node, rank: int) -> range | None:
-    """The positions that the node keeps, if it is a Slice of the last axis by constant bounds."""
+    """Return the range that a Slice of the last axis keeps, or None for any other node.
+
+    The bounds must be constants. `rank` is the number of axes of the Slice's input.
+    """
     start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
     is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])
     if node.op_type != "Slice" or not (is_plain and start and end):

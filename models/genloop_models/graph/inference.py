@@ -1,4 +1,4 @@
-"""The shapes that onnxruntime will infer for a graph, and so hand to a provider's compiler.
+"""Predicts the shapes that onnxruntime will infer for a graph, and hand to a provider's compiler.
 
 ONNX's inference stops at onnxruntime's own operators. So it is run on a copy of the graph, in which
 each of those is replaced by a standard operator whose result has the same shape.
@@ -28,10 +28,10 @@ from genloop_models.graph.shapes import KEEP_THE_SHAPE
 Size = int | str | None  # A number, a graph input's name for the axis, or None if unknown.
 InferredShape = tuple[Size, ...]
 
-# Those that ONNX does not know. onnxruntime puts the last of them in the standard domain.
+# The shape-preserving operators that ONNX does not know. One of them is in the standard domain.
 _KEEP_THE_SHAPE = {name for name in KEEP_THE_SHAPE if name.startswith("com.microsoft.")}
 _KEEP_THE_SHAPE |= {"SimplifiedLayerNormalization"}
-_LARGEST_SHAPE = 64  # No larger constant can be a shape, so inference needs no other's values.
+_LARGEST_SHAPE = 64  # A constant with more elements is no shape, so its values are left out.
 
 
 class Shapes:
@@ -62,13 +62,16 @@ class Shapes:
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
 
     def varies(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
-        """Whether any of these axes, or any at all, may vary. None does if no input's do."""
+        """Return whether any of these axes of a value, by default all of them, may vary in size.
+
+        In a graph whose inputs all have fixed shapes, no axis varies.
+        """
         shape = self.of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
         return not self._is_fixed and (sizes is None or not all(isinstance(s, int) for s in sizes))
 
     def is_folded(self, value: ir.Value) -> bool:
-        """Whether onnxruntime computes the value as it loads: from constants and fixed shapes."""
+        """Return whether onnxruntime folds the value at load, from constants and fixed shapes."""
         pending, seen = [value], {value}
         for each in pending:
             if each.is_graph_input():
@@ -85,7 +88,7 @@ class Shapes:
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def differ(self, first: Size, second: Size) -> bool:
-        """Whether two sizes are known, and are not declared to be the same."""
+        """Return whether two sizes are both known, and are not declared to be the same."""
         is_known = first is not None and second is not None
         return is_known and first != second and not {first, second} <= self._batch_names
 
@@ -122,7 +125,10 @@ def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onn
 
 
 def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Standard nodes whose results have the shapes of this node's. There may be none."""
+    """Yield standard ONNX nodes whose results have the same shapes as this node's results.
+
+    Nothing is yielded for a node whose shapes cannot be expressed in that way.
+    """
     name, result = operator(node), str(node.outputs[0].name)
 
     def like(output: int, position: int) -> Iterator[onnx.NodeProto]:

@@ -1,13 +1,14 @@
-"""Quantised weights with an offset for each block, in operators that every provider runs quickly.
+"""Builds and recognises nodes for asymmetrically quantised weights, with an offset for each block.
 
-Such a weight is `(code - middle) * scale + total / block`, where `total` is what the offset adds to
-the whole block. MatMulNBits could take that as a float zero point, but providers are then slow or
-wrong, or refuse it. So the offsets are a term of their own, beside the node for symmetric weights:
+Such a weight is `(code - middle) * scale + total / block`. Here `code` is the stored integer, and
+`total` is what the offset adds to the whole block. MatMulNBits could take that as a float zero
+point, but providers are then slow or wrong, or refuse it. So the offsets are a term of their own,
+beside the node for symmetric weights:
 
     a matmul    MatMulNBits(x) + block_means(x) @ totals
     a lookup    GatherBlockQuantized(ids) + repeat(totals[ids] / block)
 
-Means are taken because sums could overflow float16. This file writes both forms, and finds them.
+The input's blocks are averaged, and not summed, because sums could overflow float16.
 """
 
 from typing import NamedTuple
@@ -34,11 +35,14 @@ class Offset(NamedTuple):
 
     node: ir.Node
     totals: Value | None
-    by_rows: bool  # Whether `totals` has a row for each of the matrix's, or else a column.
+    by_rows: bool  # Whether `totals` is shaped [outputs, blocks], and not [blocks, outputs].
 
 
 def add_to_matmul(graph: Builder, matmul: Value, totals: Value, rank: int) -> Value:
-    """`matmul` is the result of MatMulNBits, with `rank` axes. `totals` is [blocks, outputs]."""
+    """Add the offsets' term to `matmul`, the result of a MatMulNBits node, which has `rank` axes.
+
+    `totals` holds each block's total offset, and is shaped [blocks, outputs].
+    """
     node = matmul.producer()
     assert node is not None
     assert node.inputs[0] is not None
@@ -54,7 +58,10 @@ def block_means(graph: Builder, x: Value, columns: int, block: int, rank: int) -
 
 
 def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, block: int) -> Value:
-    """`rows` is the result of GatherBlockQuantized, and `totals` has theirs. Both have rank 3."""
+    """Add the offsets' term to `rows`, the result of a GatherBlockQuantized node.
+
+    `totals` holds the total offset of each block of those rows. Both values have three axes.
+    """
     blocks = graph.constant(np.arange(columns) // block, np.int32)
     return graph.op(
         "Add", rows, graph.op("Gather", graph.scaled(totals, 1 / block), blocks, axis=2)
@@ -62,7 +69,7 @@ def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, bloc
 
 
 def find_offsets(value: Value | None) -> Offset | None:
-    """What the value is made of, if it is the result of either function above."""
+    """Return the parts of a value that `add_to_matmul` or `add_to_lookup` built, or else None."""
     if (add := made_by(value, "Add")) and (
         node := made_by(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)
     ):

@@ -1,4 +1,4 @@
-"""Naming the nodes that a provider would reject or silently miscompute, before it sees them."""
+"""Finds the nodes that a provider would reject or silently miscompute, before it sees them."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _UNSUPPORTED = "the operator is not supported"  # These are listed first.
 
 
 def problems(model: ir.Model, target: Capabilities) -> list[str]:
-    """A sentence for each thing in the model that the provider cannot be trusted to run."""
+    """Return a sentence for each thing in the model that the provider cannot be trusted to run."""
     found = []
     # Only a provider that compiles whole graphs has rules about shapes.
     shapes = Shapes(model if target.operators else None)
@@ -41,7 +41,7 @@ def problems(model: ir.Model, target: Capabilities) -> list[str]:
 
 
 def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
-    """A phrase for each of the provider's rules that one node breaks."""
+    """Return a phrase for each of the provider's rules that one node breaks."""
     if target.operators is not None and operator(node) not in {
         *target.operators,
         "com.microsoft.EPContext",
@@ -57,9 +57,10 @@ def _label(node: ir.Node) -> str:
 
 
 def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Iterator[str]:
-    """Those that would give the compiled graph other inputs or outputs than onnxruntime passes.
+    """Yield a problem for each unused input or result, on which HIP would crash the process.
 
-    The importer keeps every input. If no node reads any result of a node, all become outputs.
+    HIP's importer keeps an unused input, and makes outputs of the results of a node that no other
+    node reads. onnxruntime then passes the compiled graph fewer tensors than it expects.
     """
     for value in graph.inputs:
         if not (is_used(value) or value.is_initializer()):
@@ -76,7 +77,7 @@ def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Ite
 def _computed_nodes(
     model: ir.Model, graph: ir.Graph, target: Capabilities, depth: int = 0
 ) -> Iterator[ir.Node]:
-    """What reaches the provider, once onnxruntime has inlined functions and folded constants."""
+    """Yield the nodes that the provider sees, after functions are inlined and constants folded."""
     for node in graph.all_nodes():
         function = model.functions.get(node.op_identifier())
         if function and depth < 8 and operator(node) not in (target.operators or ()):

@@ -1,7 +1,7 @@
-"""Declaring the shapes that an exporter left out, since rewrites prove their patterns from them.
+"""Declares the shapes that an exporter left out, because rewrites need them to match patterns.
 
-ONNX's own inference stops at the first of onnxruntime's operators. This follows only the ones that
-work on each token's row by itself, which is all that the rewrites ask about.
+ONNX's own inference stops at the first of onnxruntime's operators. This module covers only the
+operators that work on each token by itself, which are all that the rewrites ask about.
 
 These are the shapes that values really have, and they are written into the graph. inference.py
 answers another question, what onnxruntime will believe, and leaves the graph alone.
@@ -28,7 +28,7 @@ from genloop_models.graph.follow import (
     operator,
 )
 
-Dims = tuple[int, ...]  # With -1 for what varies.
+Dims = tuple[int, ...]  # An axis whose size varies has -1.
 
 
 KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *MOE_OPERATORS, "LayerNormalization"}

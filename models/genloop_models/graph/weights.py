@@ -1,7 +1,7 @@
-"""Reading a graph's weights as floats, whatever form they are stored in.
+"""Reads a graph's weights as floats, dequantising them if need be.
 
-Each function here recognises a form at once, without the weight files, and returns a function that
-reads the values. So a plan can say what it would do with weights that are not there.
+`weight` and `matrix` recognise a stored form without opening the weight files, and return a
+function that reads the values. So a package can be planned before its weights are downloaded.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,10 @@ LazyFloats = Callable[[], Floats]
 
 
 def weight(value: ir.Value | None, file: GraphFile) -> LazyFloats | None:
-    """The values of a constant, or of what is folded to one as the graph loads."""
+    """Return a function that reads a constant as floats, or None if the value is not constant.
+
+    A value that is computed only from constants, such as a transposed weight, counts too.
+    """
     value = before(value, "Identity", "Cast", "CastLike")
     if value is None:
         return None
@@ -37,7 +40,10 @@ def weight(value: ir.Value | None, file: GraphFile) -> LazyFloats | None:
 
 
 def matrix(node: ir.Node, file: GraphFile) -> LazyFloats | None:
-    """The [inputs, outputs] matrix by which a node multiplies its first input."""
+    """Return a function that reads a matmul node's weights as an [inputs, outputs] float matrix.
+
+    Return None for any other node, and for weights in a form that is not recognised.
+    """
     if operator(node) == "MatMul":
         return weight(node.inputs[1], file)
     if operator(node) == "MatMulInteger":
@@ -92,7 +98,10 @@ def _dequantised(node: ir.Node, codes: Floats, scale: Floats, zero: Floats | Non
 def _unblocked(
     node: ir.Node, packed: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any] | None = None
 ) -> Floats:
-    """MatMulNBits stores each output's row in blocks, with the first code in the lowest bits."""
+    """Dequantise a MatMulNBits node's weights to an [inputs, outputs] matrix.
+
+    Each output's row is stored in blocks, with the first weight of each byte in its lowest bits.
+    """
     bits, outputs = attribute(node, "bits", 4), attribute(node, "N")
 
     def unpacked(data: NDArray[Any]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Reading a graph file without its weights.
+"""Parses an ONNX file without reading the weights that are stored inside it.
 
 Protobuf can only parse a whole message, which for a single-file model would read and copy every
 weight. So the file is walked field by field, and large tensors become references into it.
@@ -46,7 +46,7 @@ def _read_tensor(
 
 
 def _fields(data: mmap.mmap, position: int, last: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where its tag starts, its body starts and it ends."""
+    """Yield each protobuf field between two offsets, as (number, tag start, body start, end)."""
     while position < last:
         tag, body = _varint(data, position)
         match tag & 7:

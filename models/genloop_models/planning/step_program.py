@@ -1,8 +1,8 @@
-"""A step program: what a graph computes for one token, as a list of operations on vectors.
+"""Defines the step program: what a graph computes for one token, as operations on vectors.
 
-`lowering/` proves it from the rewritten graph, and genloop's fused kernels run it. Each node gives
-a vector of `width` floats, and refers to earlier nodes by their places in the list. Token ids and
-positions are floats too, which hold them exactly. A vector of width 1 broadcasts.
+`lowering/` derives it from the rewritten graph, and genloop's fused kernels run it. Each node gives
+a vector of `width` floats, and refers to earlier nodes by their indices in the program. Token ids
+and positions are floats too, which hold them exactly. A vector of width 1 broadcasts.
 """
 
 from dataclasses import dataclass, fields, is_dataclass
@@ -24,7 +24,7 @@ class Weight:
     path: str  # Its file, or an empty string if the graph itself holds it.
     offset: int
     dtype: str
-    shape: tuple[int, ...]  # On the device.
+    shape: tuple[int, ...]  # Its shape on the device, after any change of layout.
     layout: Layout = "plain"
     content: str = ""  # Its bytes in hexadecimal, if it has no file.
 
@@ -35,12 +35,12 @@ class Weight:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A matrix with one row for each output. Routed experts' matrices are stacked in one."""
+    """A weight matrix, with one row for each output. Experts' matrices are stacked as one."""
 
-    values: Weight  # Floats, or unsigned codes whose zero is the middle one.
+    values: Weight  # Floats, or unsigned quantised integers (codes) whose midpoint means zero.
     rows: int
     columns: int
-    bits: int = 0  # Of a code, or 0 for floats.
+    bits: int = 0  # The bits in each code, or 0 for floats.
     scales: Weight | None = None
     block: int = 0  # How many codes share a scale.
     # For each block, either a float that is shared out equally among its weights and added to them,
@@ -60,11 +60,13 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Node:
+    """One operation of a step program. Its result is a vector of `width` floats for each token."""
+
     width: int
 
     @property
     def operands(self) -> tuple[int, ...]:
-        """The nodes that it reads."""
+        """The indices of the nodes whose results this node reads."""
         return ()
 
     @property
@@ -74,7 +76,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Input(Node):
-    """The token's id, its position, or the hidden state that an assistant starts from."""
+    """A step's input: the token's id, its position, or a drafter's starting hidden state."""
 
     name: Literal["id", "position", "hidden"]
 
@@ -97,7 +99,7 @@ class Constant(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """The rows of a table that `index` names, one after another."""
+    """Gathers the rows of a table that the node `index` names, and lays them end to end."""
 
     index: int
     table: Matrix
@@ -113,7 +115,7 @@ class Lookup(Node):
 
 @dataclass(frozen=True)
 class Apply(Node):
-    """A function of each element. The kernels' `functions.cuh` defines them, by these names."""
+    """Applies an elementwise function, which the kernels' `functions.cuh` defines by this name."""
 
     function: str
     arguments: tuple[int, ...]
@@ -148,7 +150,7 @@ class Norm(Node):
 
 @dataclass(frozen=True)
 class Routing:
-    """Chooses the `chosen` experts with the largest scores, and weighs them by their softmax."""
+    """How a matmul is routed: to the `chosen` top-scoring experts, weighted by their softmax."""
 
     scores: int
     experts: int
@@ -164,7 +166,7 @@ class Matmul(Node):
     matrix: Matrix
     first_row: int = 0  # Within each expert, if it is routed.
     routing: Routing | None = None
-    row_ids: int | None = None  # The node that names its rows, if they are not consecutive.
+    row_ids: int | None = None  # A node that lists the rows to use, if they are not consecutive.
     row_step: int = 1  # It is 2 where the rows of a gate and of an up matrix alternate.
 
     @property
@@ -179,23 +181,25 @@ class Matmul(Node):
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention's queries, keys or values: a vector whose heads may be normalised and rotated."""
+    """Attention's queries, keys or values, with any RMS norm and rotary embedding of each head."""
 
     source: int
-    epsilon: float | None = None  # Of the norm, if there is one.
+    epsilon: float | None = None  # The norm's epsilon, or None if there is no norm.
     gain: Weight | None = None  # The norm's weight.
     angles: tuple[int, ...] = ()  # The cosines and sines by which a head's two halves are rotated.
 
 
 @dataclass(frozen=True)
 class Attention(Node):
-    """Causal attention over one layer's cache. With `new_rows`, it first writes the token's own."""
+    """Causal attention over one layer's cache, after appending the token's `new_rows` to it."""
 
     queries: Heads
-    new_rows: tuple[Heads, ...]  # The keys and the values, unless it only reads.
+    new_rows: tuple[
+        Heads, ...
+    ]  # The token's keys and values. Empty if the node only reads a cache.
     group: int  # An index into `Plan.groups`.
-    key_index: int  # Among that group's tensors. The values are the next one.
-    dtype: str  # Of the cache.
+    key_index: int  # The keys' index among that group's tensors. The values come next.
+    dtype: str  # The cache's element type.
     kv_heads: int
     head_size: int
     scale: float
@@ -215,7 +219,7 @@ class Attention(Node):
 
 @dataclass(frozen=True)
 class Largest(Node):
-    """The indices of the `width` largest elements."""
+    """Finds the indices of the `width` largest elements of a vector."""
 
     source: int
 
@@ -226,13 +230,15 @@ class Largest(Node):
 
 @dataclass(frozen=True)
 class StepProgram:
+    """The operations that compute one token's logits. Its outputs are indices into `nodes`."""
+
     nodes: tuple[Node, ...]  # Some may be unused. `used` leaves those out.
     logits: int
     hidden: int | None = None  # The state for an assistant to start from, if one is wanted.
     logit_ids: int | None = None  # The token of each logit, if they are not the whole vocabulary's.
 
     def used(self) -> list[int]:
-        """The nodes that the outputs depend on, in order."""
+        """Return the indices of the nodes that the outputs depend on, in order."""
         found = {node for node in (self.logits, self.hidden, self.logit_ids) if node is not None}
         for index in reversed(range(len(self.nodes))):
             if index in found:

@@ -1,1 +1,1 @@
-"""Working out, from a decoder's graph alone, what its inputs mean and how it uses its cache."""
+"""Works out, from a decoder's graph alone, what its inputs mean and how it uses its cache."""

@@ -1,8 +1,8 @@
-"""How one layer's keys and values are stored as int8, and whether a provider can take them so.
+"""Works out how to store one layer's keys and values as int8, and whether a provider allows that.
 
 A row is stored as `round(x @ rotation / scale)`. An export brings its own scales, and no rotation.
-For `kv_precision="int8"`, a Hadamard rotation gives every channel of a head about the same spread.
-One scale for each head then serves, and that can be told from the weights (see spread.py).
+For `kv_precision="int8"`, a Hadamard rotation gives every channel of a head about the same
+magnitude. One scale for each head is then enough, and spread.py estimates it from the weights.
 """
 
 import hashlib
@@ -23,37 +23,36 @@ from genloop_models.planning.analysis.sites import AttentionSite
 from genloop_models.planning.analysis.spread import Spread, spread_of
 from genloop_models.planning.plan import CacheTensor
 
-# Saved files name their rows' encoding. Change this name whenever the rotation or a scale changes.
+# A saved cache records this name. Change it whenever the rotation or the choice of scales changes.
 HADAMARD = "hadamard-1"
 EXPORTED = "exported"
 
-# Where values are clipped, in multiples of the RMS that the weights give. A norm fixes a head's
-# length. A projection does not: in SmolLM2, keys reach 4 times the estimate, and values are mostly
-# half of it. Clipping costs more than rounding, so these err on the wide side.
+# Where values are clipped, in multiples of the RMS that is estimated from the weights. After a norm
+# that estimate is exact. After a projection it is not: in SmolLM2, keys reach 4 times the estimate,
+# and values are mostly half of it. Clipping costs more than rounding, so these limits are generous.
 _AFTER_A_NORM, _PROJECTED_KEYS, _PROJECTED_VALUES = 4, 8, 5
 _LEAST_SCALE = 1e-12  # For a head whose weights are all zero.
-# A head's scale follows its RMS. If a few large channels put that this many times above the median
-# channel's, every other channel is rounded as much more coarsely. SmolLM2 reaches 2.9.
+# The most that a head's RMS may exceed its median channel's. The scale follows the RMS, so a few
+# large channels make the rounding of all the others that much coarser. SmolLM2 reaches 2.9.
 _MOST_UNEVEN = 4
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """The int8 form of one layer's cache."""
+    """How one layer's cache is stored in int8: its scales, and any rotation before rounding."""
 
     name: str
     kv_heads: int
     head_size: int
-    sources: (
-        tuple[LazyFloats, LazyFloats] | None
-    )  # Of the scales. None if the weights are not at hand.
+    # Functions that read the keys' and the values' scales. None when planning without weights.
+    sources: tuple[LazyFloats, LazyFloats] | None
 
     @property
     def rotation(self) -> Floats | None:
         return hadamard(self.head_size) if self.name == HADAMARD else None
 
     def scales(self) -> tuple[Floats, Floats]:
-        """The keys' and the values', each shaped [kv_heads, head_size]."""
+        """Return the scales of the keys and of the values, each shaped [kv_heads, head_size]."""
         shape, sources = (self.kv_heads, self.head_size), self.sources or (_ones, _ones)
         with _reading_weights():
             keys, values = (read() for read in sources)
@@ -76,6 +75,7 @@ def _ones() -> Floats:
 
 
 def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
+    """Return the encoding of a cache that is int8 in the export, from its writing node's scales."""
     keys, values = (weight(scale, file) for scale in owner.scales)
     sizes = {math.prod(dims(scale) or ()) for scale in owner.scales}
     if not (keys and values and sizes <= {1, owner.kv_heads * owner.head_size}):
@@ -85,7 +85,10 @@ def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) 
 
 
 def hadamard_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
-    """Raises UnprovedError unless the weights show that one scale can serve each head."""
+    """Return an int8 encoding for a float cache: a Hadamard rotation, and a scale for each head.
+
+    Raise UnprovedError unless the weights show that one scale is enough for each head.
+    """
     width = owner.kv_heads * owner.head_size
     if owner.key is None:
         first = owner.heads * owner.head_size
@@ -116,7 +119,7 @@ def hadamard_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) 
 def require_int8_kernel(
     tensor: CacheTensor, sites: list[AttentionSite], target: Capabilities
 ) -> None:
-    """Raises UnprovedError, with the reason, unless the provider's table allows this layer."""
+    """Raise UnprovedError, with the reason, unless the provider can keep this cache in int8."""
     limits, name, dtype = target.int8_cache, target.name, tensor.activation_dtype
     size = sites[0].head_size if sites else tensor.head_size
     if limits is None:
@@ -142,7 +145,7 @@ def require_int8_kernel(
 
 @cache
 def hadamard(size: int) -> Floats:
-    """An orthogonal matrix that spreads each channel over all of them.
+    """Return an orthogonal matrix that spreads each channel evenly over all the channels.
 
     Hadamard matrices come in powers of two, so any odd factor of the size gets a Hartley matrix.
     Rows are negated at random, or a vector of equal channels would land in a single one.

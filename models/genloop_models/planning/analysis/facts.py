@@ -1,4 +1,4 @@
-"""x"""
+"""Reads the facts that a plan records about a graph, such as its precision and its size limits."""
 
 import onnx_ir as ir
 
@@ -17,7 +17,7 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
-    """The positions that the graph's rotary tables and static caches have room for."""
+    """Return the most positions that the rotary tables and fixed-size caches hold, or None."""
     limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
     positions = interface.inputs.get("position_ids")
     for node in graph:
@@ -39,13 +39,13 @@ def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
 
 
 def input_width(graph: ir.Graph, name: str) -> int | None:
-    """The size of an input's last axis, if the graph fixes it."""
+    """Return the size of the last axis of the named input, or None if the graph does not fix it."""
     size = last_size(next((value for value in graph.inputs if value.name == name), None))
     return size if size > 0 else None
 
 
 def patch_positions(vision: ir.Graph) -> int | None:
-    """How many patch positions a vision encoder has embeddings for, along one side."""
+    """Return how many patch positions a vision encoder can embed along one side of an image."""
     rows = []
     for node in (node for node in vision if node.op_type == "Gather"):
         source, table = before(node.inputs[1], "Gather", "Clip", "Max"), dims(node.inputs[0])
@@ -55,6 +55,7 @@ def patch_positions(vision: ir.Graph) -> int | None:
 
 
 def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
+    """Return the distinct shapes of the experts in the graph's QMoE nodes."""
     shapes = []
     for node in (node for node in graph if operator(node) == "com.microsoft.QMoE"):
         first, second = dims(input_of(node, 2)) or (), dims(input_of(node, 5)) or ()

@@ -1,4 +1,4 @@
-"""A decoder's inputs and outputs: its cache tensors, what else it must be fed, and its logits."""
+"""Identifies a decoder's inputs and outputs: its KV cache, recurrent state, feeds and logits."""
 
 import math
 import re
@@ -40,9 +40,9 @@ _LOGIT_COUNT = re.compile(r"onnx::Neg_\d+")  # What PyTorch calls an unnamed num
 _STATIC_NAMES = ("key_cache.%d", "value_cache.%d", "updated_key_cache.%d", "updated_value_cache.%d")
 _INDEX_ARITHMETIC = {"Neg", "Mul", "Sub", "Cast", "Identity", "Unsqueeze", "Reshape", "Concat"}
 _NAME_KEYS = ("past_key_names", "past_value_names", "present_key_names", "present_value_names")
-# The input at which each takes its past state. Each gives the present state as its second output.
+# Operators with state, and the input at which each takes it. The new state is their second output.
 STATEFUL = {CAUSAL_CONV: 3, LINEAR_ATTENTION: 3, "com.microsoft.GatedDeltaNet": 6}
-# Such as past.0.conv, past_conv.0 and past_key_values.0.recurrent_state.
+# State has names such as past.0.conv, past_conv.0 and past_key_values.0.recurrent_state.
 _STATE_NAME = re.compile(r"past(?:_key_values)?(.*(?:conv|recurrent|ssm).*)")
 
 
@@ -59,7 +59,7 @@ class CacheLayer:
 
 @dataclass(frozen=True)
 class StateTensor:
-    """One tensor of state, which every step reads and replaces whole."""
+    """One tensor of recurrent or convolution state, which every step reads and replaces whole."""
 
     tensor: CacheTensor
     present: ir.Value
@@ -81,6 +81,7 @@ class Interface:
 
 
 def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
+    """Identify the inputs and outputs of the package's graph `name`, or raise a ModelError."""
     path = package.folder / name
     inputs = {str(v.name): v for v in graph.inputs if not v.is_initializer()}
     outputs = {str(value.name): value for value in graph.outputs}
@@ -140,13 +141,13 @@ def read_interface(graph: ir.Graph, package: Package, name: str) -> Interface:
 
 
 def evicts(layer: CacheLayer) -> bool:
-    """Whether the layer's operator itself drops the rows that leave its sliding window."""
+    """Return whether the layer's attention node itself drops the rows that leave its window."""
     node = made_by(layer.present[0], GQA)
     return node is not None and attribute(node, "sliding_window_cache", 0) == 1
 
 
 def _bounds_a_slice(count: ir.Value) -> bool:
-    """Whether a Slice starts at a place that is computed from this count."""
+    """Return whether some Slice's start is computed from `count`, the number of logits to keep."""
     pending, seen = [count], {count}
     for value in pending:
         for node, position in value.uses():
@@ -162,7 +163,7 @@ def _cache_layers(
     inputs: dict[str, ir.Value], outputs: dict[str, ir.Value], package: Package
 ) -> list[CacheLayer]:
     layers = []
-    # Each has the names of a layer's inputs, then those of its outputs.
+    # Each naming scheme has patterns for a layer's inputs, and then for its outputs.
     separate = tuple(package.names[key] for key in _NAME_KEYS)
     combined = tuple(package.names[key] for key in ("past_names", "present_names"))
     for patterns in (separate, _STATIC_NAMES, combined):
@@ -186,7 +187,7 @@ def _cache_layers(
 
 
 def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
-    """The float type of the node that writes an int8 cache, or else of the graph's outputs."""
+    """Return the float type of the node that writes an int8 cache, or else of the outputs."""
     node = made_by(present, GQA)
     values = [
         *(node.inputs[:3] if node else ()),
@@ -235,7 +236,7 @@ def _tensor(past: ir.Value, present: ir.Value, package: Package) -> CacheTensor:
 def _find_states(
     inputs: Mapping[str, ir.Value], outputs: Mapping[str, ir.Value]
 ) -> list[StateTensor]:
-    """The state among these inputs. Raises ValueError for any that cannot be held."""
+    """Return the inputs that are recurrent state. Raise ValueError if one cannot be cached."""
     states = []
     for name, past in inputs.items():
         if (present := _present_of(past, outputs)) is None:
@@ -258,7 +259,10 @@ def _find_states(
 
 
 def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
-    """State is known by the operator that takes it or, where that is spelt out, by its name."""
+    """Return the output that holds this state input's next value, or None if it is not state.
+
+    State is recognised by the stateful operator that reads it or, where there is none, by its name.
+    """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)
         if present and STATEFUL.get(operator(node)) == position:

@@ -1,4 +1,4 @@
-"""Proving what an `Attention` node's bias allows, by following it back to the attention mask."""
+"""Works out which keys an `Attention` node's bias lets each query see."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ _UNKNOWN = "its mask is not a causal or sliding-window mask that genloop can fol
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys a query sees, when no token is padding."""
+    """Which keys a query attends to, leaving padding aside: causal, windowed, or a whole image."""
 
     causal: bool = False
     window: int | None = None
@@ -30,9 +30,9 @@ class Visibility:
 
 
 def read_bias(bias: ir.Value, interface: Interface) -> Visibility:
-    """What a bias of the form `Where(condition, 0, very negative)` allows.
+    """Return which keys are visible under a bias of the form `Where(condition, 0, very negative)`.
 
-    Raises UnprovedError for any other bias, and for a condition that is not recognised.
+    Raise UnprovedError for any other bias, and for a condition that is not recognised.
     """
     where = made_by(before(_unsqueezed(before(bias, "Cast"), 1), "Cast"), "Where")
     blocked = scalar(input_of(where, 2))
@@ -41,7 +41,7 @@ def read_bias(bias: ir.Value, interface: Interface) -> Visibility:
 
 
 def is_last_position(value: ir.Value | None, interface: Interface) -> bool:
-    """Whether this is `ReduceSum(attention_mask) - 1`, GQA's `seqlens_k`."""
+    """Return whether the value is `ReduceSum(attention_mask) - 1`, the usual `seqlens_k` of GQA."""
     reshaping = ("Cast", "Squeeze", "Reshape", "Identity")
     difference = made_by(before(value, *reshaping), "Sub")
     total = made_by(before(input_of(difference, 0), *reshaping), "ReduceSum")
@@ -71,7 +71,7 @@ def _condition(value: ir.Value | None, interface: Interface) -> Visibility:
 
 
 def _both(first: Visibility, second: Visibility) -> Visibility:
-    """What is visible under the And of two conditions."""
+    """Return which keys are visible when two mask conditions must both hold."""
     if Visibility() in (first, second):
         return second if first == Visibility() else first
     causal, windowed = (first, second) if first.causal else (second, first)
@@ -90,7 +90,7 @@ def _is_mask(value: ir.Value | None, interface: Interface) -> bool:
 
 
 def _counts_keys(value: ir.Value | None, interface: Interface) -> bool:
-    """Whether this is the running sum of the attention mask, which numbers the tokens."""
+    """Return whether the value is the attention mask's running sum, which numbers the tokens."""
     node = made_by(value, "CumSum")
     return (
         node is not None
@@ -108,7 +108,7 @@ def _length_of(value: ir.Value | None) -> ir.Value | None:
 
 
 def _are_queries_and_keys(node: ir.Node, interface: Interface) -> bool:
-    """Whether the operands are the queries' positions, as a column, and the keys', as a row."""
+    """Return whether the node takes a column of query positions and a row of key positions."""
     keys, last = _unsqueezed(node.inputs[1], 1), made_by(_unsqueezed(node.inputs[0], 2), "Slice")
     start = made_by(input_of(last, 1), "Sub")
     step = _length_of(input_of(start, 1))
@@ -125,7 +125,7 @@ def _are_queries_and_keys(node: ir.Node, interface: Interface) -> bool:
 
 
 def _is_same_image(value: ir.Value | None, interface: Interface) -> bool:
-    """Whether this is true exactly where a query and a key belong to the same image.
+    """Return whether the value is true exactly where a query and a key belong to the same image.
 
     Exporters give each token its image's number, or -1 for text, and compare those numbers.
     """

@@ -1,8 +1,8 @@
-"""Finding keys that depend on the sequence's total length, and not only on their own position.
+"""Finds rotary embeddings that depend on the sequence's total length, and not only on position.
 
 LongRoPE models, such as Phi-3.5 and Phi-4-mini, rotate every key by another table once a sequence
-is longer than some number of tokens. That number is a *switch*. Rows that were computed on one side
-of it are wrong on the other, and so is a chunk that does not know how long its prompt will be.
+is longer than some number of tokens, its *RoPE threshold*. Keys that were cached on one side of the
+threshold are wrong on the other. So a prefill chunk must know how long its whole prompt will be.
 """
 
 import math
@@ -30,17 +30,17 @@ from genloop_models.planning.analysis.interface import Interface
 
 _KEEP_THE_VALUE = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"}
 _BEND = {"Max", "Min", "Clip", "Mul", "Div", "Pow", "Log"}
-# Whether the comparison changes just above a bound on its right, and not just below it.
+# For `length OP bound`: whether the result flips just above the bound, and not just below it.
 _CHANGES_ABOVE = {"Greater": True, "LessOrEqual": True, "GreaterOrEqual": False, "Less": False}
 
 
 @dataclass(frozen=True)
 class RopeThreshold:
-    """A comparison of the total length with a constant, on whose result the keys depend."""
+    """A node that compares the sequence's length with a constant, to choose the rotary angles."""
 
     node: ir.Node
     bound: int  # Which of the node's inputs is the constant.
-    length: int  # The longest sequence on the short side.
+    length: int  # The longest sequence that still takes the angles for short sequences.
 
     @property
     def is_true_if_long(self) -> bool:
@@ -48,7 +48,7 @@ class RopeThreshold:
 
 
 class _Count(NamedTuple):
-    """A value that is `past` times the past's length, `new` times the step's, and `offset`."""
+    """A graph value that equals `past * cached_tokens + new * step_tokens + offset`."""
 
     past: int
     new: int
@@ -56,7 +56,7 @@ class _Count(NamedTuple):
 
 
 _Counts = dict[ir.Value | None, _Count]
-_SOME_TOTAL = _Count(1, 1, math.nan)  # It grows with the total length, in a way that is not known.
+_SOME_TOTAL = _Count(1, 1, math.nan)  # Some unknown function of the total length.
 _NUMBERING = ("position_ids", "attention_mask")
 _REDUCTIONS = {
     ("ReduceMax", "position_ids"): _Count(1, 1, -1),
@@ -65,7 +65,10 @@ _REDUCTIONS = {
 
 
 def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThreshold]:
-    """Raises UnprovedError, naming the node, if the angles follow the length in any other way."""
+    """Return the graph's RoPE thresholds. Most graphs have none.
+
+    Raise UnprovedError, naming the node, if the angles depend on the length in any other way.
+    """
     deciding, rope_thresholds = nodes_behind(_angles(graph, interface)), []
     counts: _Counts = {}
     for node in (node for node in graph.all_nodes() if node in deciding):
@@ -82,7 +85,7 @@ def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThre
 
 
 def declare_tables(graph: ir.Graph) -> None:
-    """Give the width of a table to an `If` that chooses between two, so that rewrites know it."""
+    """Declare the width of each rotary table that an `If` chooses, since rewrites need it."""
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
@@ -93,12 +96,13 @@ def declare_tables(graph: ir.Graph) -> None:
 
 
 def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
+    """Return the values that decide by which angles the graph rotates its keys."""
     values = [
         value
         for node in graph.all_nodes()
         for value in (node.inputs[:1] if operator(node) in ("Cos", "Sin") else rotary_inputs(node))
     ]
-    # A rotation that is spelt out is found behind the first layer's keys, which no mask affects.
+    # A rotation made of plain operators is found from the first layer's keys. No mask affects them.
     keys = interface.layers[0].present[0]
     if joined := made_by(keys, "Concat"):
         return [*values, joined.inputs[-1]]
@@ -106,7 +110,10 @@ def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
 
 
 def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
-    """What the node's result is, if it is a length give or take a constant."""
+    """Express the node's result in terms of the sequence's length, or return None if it cannot be.
+
+    `counts` holds the values that have been expressed so far.
+    """
     first = input_of(node, 0)
     if node.op_type in ("Add", "Sub") and any(value in counts for value in node.inputs):
         left, right = (counts.get(value) or _constant(value) for value in node.inputs)
@@ -135,7 +142,7 @@ def _constant(value: ir.Value | None) -> _Count | None:
 
 
 def _axis_length(node: ir.Node, interface: Interface) -> _Count | None:
-    """If the node picks one size from the shape of a graph input, and that size varies."""
+    """Return the token count that a node reads from a graph input's shape, or else None."""
     whole = made_by(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
     if whole is None or whole.op_type != "Shape":
         return None
@@ -168,12 +175,12 @@ def _rope_threshold(node: ir.Node, counts: _Counts) -> RopeThreshold | None:
 
 
 def _follows_length(node: ir.Node, counts: _Counts) -> bool:
-    """Whether a node decides or computes by the total length, and does not take it as a size."""
+    """Return whether a node branches on the total length, or scales anything but a size by it."""
     totals = [value for value in node.inputs if value in counts and counts[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:
         # A comparison with each token's position makes a mask, which is the same for any length.
         return bool(totals) and all(x in counts or scalar(x) is not None for x in node.inputs)
-    # Positions or frequencies are scaled by it. Sizes are only ever multiplied by other sizes.
+    # The length scales positions or frequencies. Sizes are only ever multiplied by other sizes.
     if node.op_type in _BEND and totals and not all(map(_is_size, node.inputs)):
         return True
     # Sizes are whole numbers, so a length that was made a float is on its way to a frequency.
@@ -181,7 +188,7 @@ def _follows_length(node: ir.Node, counts: _Counts) -> bool:
 
 
 def _is_size(value: ir.Value | None) -> bool:
-    """Whether the value comes from constants, shapes and reductions alone."""
+    """Return whether the value is computed from constants, shapes and reductions alone."""
     seen, pending = set[ir.Value](), [value]
     while pending:
         if (value := pending.pop()) is None or value in seen:

@@ -1,4 +1,4 @@
-"""Proving that a cache is touched only by attention nodes whose meaning is known."""
+"""Finds the attention nodes that use each KV cache, and checks that nothing else touches it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -45,9 +45,10 @@ _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_
 
 @dataclass(eq=False)
 class AttentionSite:
-    """One attention node, and what it is proved to compute.
+    """One attention node of the exported graph, with the parameters of what it computes.
 
-    A cache's first site is its owner, which writes it. Any others are KV-shared layers reading it.
+    The first site in a cache's list is its *owner*, which writes the cache. Any others are
+    KV-shared layers, which only read it.
     """
 
     node: ir.Node
@@ -62,7 +63,7 @@ class AttentionSite:
     # holds all of Q, K and V (GroupQueryAttention's packed QKV).
     key: ir.Value | None
     value: ir.Value | None
-    rewrites: list[str] = field(default_factory=list)  # What was done to it, for `inspect`.
+    rewrites: list[str] = field(default_factory=list)  # Descriptions that `inspect` shows.
 
     @property
     def is_gqa(self) -> bool:
@@ -78,7 +79,7 @@ class AttentionSite:
 
     @property
     def scales(self) -> list[ir.Value | None]:
-        """Of the keys and the values, if the export keeps them in int8."""
+        """The node's inputs for the scales of int8 keys and values. Both are None for floats."""
         return [input_of(self.node, position) for position in GQA_SCALES]
 
     @property
@@ -87,9 +88,9 @@ class AttentionSite:
 
 
 def read_sites(layer: CacheLayer, interface: Interface) -> list[AttentionSite]:
-    """The attention nodes that use a layer's cache, with its owner first.
+    """Return the attention nodes that use a layer's cache, starting with the one that writes it.
 
-    Raises UnprovedError unless every use of the layer's past and present is accounted for.
+    Raise UnprovedError unless every use of the layer's past and present is accounted for.
     """
     require(not layer.tensors[0].combined, "its keys and values are one tensor")
     is_int8 = "int8" in {tensor.dtype for tensor in layer.tensors}
@@ -120,7 +121,7 @@ def _readers(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]
 
 
 def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
-    """The nodes that read a present as [batch, rows, heads * head_size]."""
+    """Return the nodes that read a cache output once it is reshaped to [batch, rows, width]."""
     consumers: list[ir.Node] = []
     for transpose in present.consumers():
         is_transpose = transpose.op_type == "Transpose"
@@ -202,7 +203,7 @@ def _attention_site(
 
 
 def _static_site(layer: CacheLayer, interface: Interface) -> AttentionSite:
-    """The site of a fixed-size cache that TensorScatter writes and one `Attention` node reads."""
+    """Describe the `Attention` node that reads a fixed-size cache written by TensorScatter."""
     writes = [made_by(present, "TensorScatter") for present in layer.present]
     for write, past in zip(writes, layer.past, strict=True):
         require(write and list(past.consumers()) == [write], "its past is also read elsewhere")

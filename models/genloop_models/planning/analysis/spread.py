@@ -1,8 +1,8 @@
-"""How large a layer's keys and values are, told from the weights alone.
+"""Estimates the magnitude of a layer's keys and values from the weights alone, for int8 scales.
 
 An RMS norm gives a vector whose channels have a mean square of 1, times its weight squared. That is
-followed forward through the projection, taking the channels as uncorrelated. Where a norm of each
-head comes last, as in Gemma 4 and Qwen3, no projection is read and nothing is assumed of it.
+carried forward through the projection, taking the channels as uncorrelated. Where a norm of each
+head comes last, as in Gemma 4 and Qwen3, the projection is not read and nothing is assumed of it.
 """
 
 from functools import cache
@@ -50,13 +50,18 @@ _LONGEST_PATH = 32
 
 
 class Spread(NamedTuple):
-    # The expected square of each channel. A short vector repeats, as a head's norm does.
+    """The expected magnitude of each channel of an activation."""
+
+    # Reads each channel's mean square. A short result, such as one head's, repeats to fill a row.
     squares: LazyFloats
     projected: bool  # It passed through a matrix after its last norm, so it is only an estimate.
 
 
 def spread_of(value: ir.Value | None, file: GraphFile, depth: int = 0) -> Spread:
-    """Raises UnprovedError if the value cannot be followed back to a norm."""
+    """Estimate the mean square of each of a value's channels, from the weights that produce it.
+
+    Raise UnprovedError if the value cannot be followed back to a norm.
+    """
     value = before(value, *_KEEP_THE_SPREAD)
     node = value.producer() if value is not None else None
     found = _follow(node, value, file, depth + 1) if node and depth < _LONGEST_PATH else None
@@ -110,7 +115,8 @@ def _arithmetic(node: ir.Node, file: GraphFile, depth: int) -> Spread | None:
             return _scaled(spread_of(activation, file, depth), factor)
     if node.op_type == "Mul":
         return None
-    # Such as a projection and its low-rank adapter. Deep sums would take exponential time.
+    # This is a sum of two activations, such as a projection and its LoRA. Each sum counts as a long
+    # path, because following deeply nested sums would take exponential time.
     first, second = (spread_of(x, file, depth + _LONGEST_PATH // 4) for x in node.inputs)
     return Spread(lambda: first.squares() + second.squares(), True)
 
@@ -125,13 +131,19 @@ def _scaled(spread: Spread, factor: LazyFloats) -> Spread:
 
 
 def _static_part(scale: ir.Value | None) -> ir.Value | None:
-    """MatMulInteger's result is scaled by its weight's scale times its input's own."""
+    """Return the weight's part of a MatMulInteger result's scale, or any other scale unchanged.
+
+    The other part is the input's own scale, which only undoes the input's dynamic quantisation.
+    """
     both = made_by(scale, "Mul")
     return both.inputs[1] if both and made_by(both.inputs[0], "DynamicQuantizeLinear") else scale
 
 
 def _is_spelt_out_norm(node: ir.Node) -> bool:
-    """`x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal of that root."""
+    """Return whether the node ends an RMS norm that is written in plain operators.
+
+    That is `x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal of that root.
+    """
     divisor = input_of(node, 1) if node.op_type in ("Div", "Mul") else None
     if node.op_type == "Mul":
         inverse = made_by(divisor, "Reciprocal", "Div")
@@ -142,7 +154,7 @@ def _is_spelt_out_norm(node: ir.Node) -> bool:
 
 
 def _kept_channels(node: ir.Node, result: ir.Value | None) -> range | None:
-    """The channels that this result of a Split or Slice of [batch, tokens, width] has."""
+    """Return which channels of [batch, tokens, width] a Split's or Slice's result holds."""
     source = input_of(node, 0)
     if node.op_type == "Slice":
         kept = last_axis_slice(node, 3)

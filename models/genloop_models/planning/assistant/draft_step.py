@@ -1,8 +1,8 @@
-"""From a converted assistant's graph to a whole draft step, for one target on one provider.
+"""Rewrites a converted assistant's graph into a whole draft step, for one target and provider.
 
 The step takes a token and a hidden state, and gives the next of each. So the runtime chains steps
-through device buffers, and reads nothing until the last. planning/draft_plan.py lists the inputs
-and outputs.
+through device buffers, and reads nothing until the last. assistant/plan.py lists the inputs and
+outputs.
 """
 
 import math
@@ -38,9 +38,10 @@ def write_draft_step(
     target: Capabilities,
     lowers: bool,
 ) -> Lowering:
-    """Rewrite the assistant in `file`. `table` is the target's graph that embeds tokens.
+    """Rewrite the assistant in `file` into a draft step, and with `lowers` return it lowered too.
 
-    `encodings` has each input of keys that is int8.
+    `table` is the target model's graph that embeds tokens. `encodings` describes each int8 cache,
+    by the name of the assistant's input for its keys.
     """
     hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
     editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
@@ -94,9 +95,9 @@ def write_draft_step(
 def _attend(
     graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
 ) -> ir.Value:
-    """The masked form of masked.py, for one token. It computes in the type of the target's cache.
+    """Build the masked form of attention for one token, in the float type of the target's cache.
 
-    The runtime gives the bias ready made, since all the steps of a round share it.
+    The runtime gives the bias ready made, since all the steps of a draft share it.
     """
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
@@ -123,10 +124,10 @@ def _rotated(graph: Builder, x: ir.Value, rotation: Floats | None) -> ir.Value:
 
 
 def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:
-    """The index of the largest of [1, 1, count] scores, shaped [1, 1]."""
+    """Add nodes that find the index of the largest of [1, 1, count] scores, shaped [1, 1]."""
     assert scores.shape is not None
     count, scores = int(scores.shape.numpy()[-1]), graph.cast(scores, np.float32)
-    if target.candidates:  # Such a provider's ArgMax is quick too: a sixth of its TopK's time.
+    if target.candidates:  # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
         best = graph.op("ArgMax", graph.reshape(scores, 1, count), axis=-1)
         best.type = tensor_type(np.int64)
         return best
@@ -141,10 +142,11 @@ def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Va
 
 
 def _select_by_rank(graph: Builder, node: ir.Node) -> None:
-    """Find the best centroids without TopK: one thread takes a million steps over 32 of 2,048.
+    """Replace the TopK that picks the assistant's best centroids with parallel comparisons.
 
-    A score's rank is the number of scores above it. Two equal scores leave a rank empty, and
-    centroid 0 then takes that place. That is rare in float32, and costs at most a draft.
+    A TopK on one thread takes a million steps to pick 32 of 2,048. Here, a score's rank is the
+    number of scores above it. Two equal scores leave a rank empty, and centroid 0 then takes that
+    place. That is rare in float32, and costs at most a draft.
     """
     scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
@@ -162,7 +164,10 @@ def _select_by_rank(graph: Builder, node: ir.Node) -> None:
 
 
 def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
-    """The drafts so far, newest first, with this token in front. A Concat cannot be captured."""
+    """Put a token in front of the drafts so far, and drop the oldest.
+
+    This uses Gather and Where, because a Concat cannot be captured.
+    """
     places = np.arange(count)
     older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)
     return graph.op("Where", graph.constant([places == 0], np.bool_), token, older)

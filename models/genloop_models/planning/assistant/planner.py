@@ -1,4 +1,4 @@
-"""From a converted assistant and its target to the graph of a draft step."""
+"""Plans a Gemma 4 assistant's draft step: checks the assistant, and joins it to its target."""
 
 from pathlib import Path
 
@@ -21,7 +21,10 @@ from genloop_models.planning.rewrite.providers.replay import why_not_replayed
 def make_draft_step(
     folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
 ) -> DraftStep:
-    """`folder` holds the converted assistant, and `package` is its target."""
+    """Build the graph of one draft step, from the converted assistant in `folder`.
+
+    `package` is the target model. If the two cannot be joined, the error starts with `refusal`.
+    """
     target, graphs = options.target, package.graphs
     file = load_runnable(folder, stored.GRAPH, options, weights=True)[0]
     _check_format(folder, file, fit)
@@ -56,7 +59,7 @@ def make_draft_step(
 def _read_encodings(
     package: Package, fit: Fit, options: PlanOptions, refusal: str
 ) -> dict[str, Encoding]:
-    """Of the int8 caches that the assistant reads, by the name of its own input for the keys."""
+    """Return the encoding of each int8 cache that the assistant reads, by its key input's name."""
     reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
     if not reads:
         return {}

@@ -1,4 +1,4 @@
-"""Looking a token up in a target's embedding table, from another graph."""
+"""Lets an assistant's graph look tokens up in its target model's embedding table."""
 
 import onnx_ir as ir
 
@@ -26,10 +26,10 @@ _PREFIX = "target/"
 def copy_lookup(
     editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, like: ir.Value
 ) -> ir.Value:
-    """The token's row as the checkpoint has it, read from the target's own weight file.
+    """Copy the target's embedding lookup into `file`, and return the unscaled embedding of `token`.
 
-    It has the type and shape of `like`. `editor` edits `file`.
-    Raises UnprovedError if the target's lookup is not recognised.
+    The new nodes read the target's own weight file, and their result has the type and shape of
+    `like`. `editor` edits `file`. Raise UnprovedError if the target's lookup is not recognised.
     """
     lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
     require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
@@ -46,7 +46,7 @@ def copy_lookup(
 
 
 def _token_lookup(graph: ir.Graph) -> ir.Node:
-    """The one node that looks the token ids up, other than in Gemma's per-layer table."""
+    """Return the one node that looks token ids up, leaving aside Gemma's per-layer table."""
     lookups = [
         node
         for node in graph
@@ -63,13 +63,13 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
 
 
 def _rows(lookup: ir.Node) -> ir.Value:
-    """A lookup's result, with its table's offsets if it has any."""
+    """Return a lookup's result, after its quantised table's offsets are added if it has any."""
     results = (node.outputs[0] for node in lookup.outputs[0].consumers())
     return next((value for value in results if find_offsets(value)), lookup.outputs[0])
 
 
 def _are_token_ids(value: ir.Value | None) -> bool:
-    """Whether these are the graph's ids, perhaps with those of media replaced."""
+    """Return whether the value is `input_ids`, perhaps with the ids of media tokens replaced."""
     value = before(value, "Cast", "Identity")
     if value and (node := value.producer()):
         return node.op_type == "Where" and any(map(_are_token_ids, node.inputs[1:]))
@@ -77,7 +77,7 @@ def _are_token_ids(value: ir.Value | None) -> bool:
 
 
 def _is_scaled_next(lookup: ir.Node) -> bool:
-    """Whether the rows are then multiplied, which shows that the table holds them unscaled."""
+    """Return whether a lookup's result is then multiplied, which means the table is unscaled."""
     nodes = list(_rows(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())
@@ -85,7 +85,10 @@ def _is_scaled_next(lookup: ir.Node) -> bool:
 
 
 def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
-    """Copy a weight, or the nodes that compute a value from weights and `copies` alone."""
+    """Copy a value from another graph, with the weights and nodes that compute it.
+
+    `copies` maps that graph's values to this one's, and must already hold any input that is needed.
+    """
     if value in copies:
         return copies[value]
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:

@@ -1,1 +1,1 @@
-"""Proving what a rewritten graph computes for one token, and writing that as a step program."""
+"""Translates a rewritten ONNX graph into a step program, which genloop's fused kernels run."""

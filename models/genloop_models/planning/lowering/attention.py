@@ -1,4 +1,4 @@
-"""The rule for attention, which takes in the norms and rotations of its heads."""
+"""Lowers an attention node, together with the norms and rotations of its heads."""
 
 from math import prod
 from typing import NamedTuple
@@ -22,11 +22,11 @@ _HEAD_SIZES = {*range(16, 129, 16), *range(128, 257, 32), *range(256, 513, 64)}
 
 
 class CacheUse(NamedTuple):
-    """What an attention node was proved to do, and where its cache is."""
+    """What lowering must know of an attention node: its inputs, its sizes and its cache."""
 
     query: ir.Value | None
-    # The step's keys and values. The pair is of None where `query` holds them too, and it is
-    # empty where the node only reads.
+    # The step's keys and values. This is (None, None) where `query` is packed QKV, and it is empty
+    # where the node only reads the cache.
     new_rows: tuple[ir.Value | None, ...]
     group: int
     key_index: int
@@ -41,6 +41,7 @@ class CacheUse(NamedTuple):
 
 
 def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list[Traced | None]:
+    """Lower an attention node, which must be one of those described in `uses`."""
     require(node in uses, "what it attends to is not proved")
     use, is_gqa = uses[node], operator(node) == GQA
     size, query = use.head_size, tracer.of(use.query)
@@ -81,7 +82,7 @@ def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list
 
 
 def _heads(tracer: Tracer, source: int, size: int) -> Heads:
-    """Peel a rotation, and then a norm of each head, off a vector."""
+    """Describe the node `source` as `Heads`, taking in any rotation and norm that produced it."""
     angles: tuple[int, ...] = ()
     if isinstance(rotation := tracer.nodes[source], Rotation) and rotation.size == size:
         source, angles = rotation.source, rotation.angles

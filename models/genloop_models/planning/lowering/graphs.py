@@ -1,4 +1,4 @@
-"""Lowering a whole graph: a decoder, or an assistant's draft step."""
+"""Lowers a whole graph to a step program: a decoder, or an assistant's draft step."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ from genloop_models.planning.step_program import (
     Weight,
 )
 
-_MOST_TOKENS = 1 << 24  # Ids are floats.
+_MOST_TOKENS = 1 << 24  # Token ids are held in float32, which is exact up to this.
 
 
 def lower_decoder(
@@ -33,7 +33,10 @@ def lower_decoder(
     logits: ir.Value,
     hidden: ir.Value | None,
 ) -> Lowering:
-    """For text tokens. `uses` describes every attention node."""
+    """Lower a decoder to a step program for text tokens, or say why that is impossible.
+
+    `uses` describes every attention node.
+    """
     tracer, inputs = _tracer(file, uses), {value.name: value for value in file.model.graph.inputs}
     zero = tracer.number(0)
     known = {
@@ -56,7 +59,10 @@ def lower_decoder(
 def lower_assistant(
     file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fit: Fit
 ) -> Lowering:
-    """The assistant's graph must already look `token` up in its target's table."""
+    """Lower an assistant's draft step to a step program, or say why that is impossible.
+
+    The graph must already look `token` up in its target model's embedding table.
+    """
     graph, uses = file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
     for read in fit.reads:

@@ -1,4 +1,4 @@
-"""The rules for operators that read a matrix: matmuls, routed experts and table lookups."""
+"""Lowers the operators that read a matrix: matmuls, routed experts and table lookups."""
 
 from dataclasses import replace
 from math import prod
@@ -86,7 +86,7 @@ def _with_zero_points(tracer: Tracer, node: ir.Node, matrix: Matrix) -> Matrix:
 
 
 def _add(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """A sum that gives a quantised matrix its offsets becomes part of the node that reads it."""
+    """Lower an Add. An Add of a quantised matrix's offsets is folded into its matmul or lookup."""
     if (found := find_offsets(node.outputs[0])) is None:
         return [combined(tracer, "add", *map(tracer.of, node.inputs))]
     result = tracer.of(node.inputs[0])
@@ -136,7 +136,7 @@ def _experts(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _stacked(tracer: Tracer, node: ir.Node, position: int, count: int) -> Matrix:
-    """The experts' matrices at one of a node's inputs."""
+    """Return the experts' weights at one input of a MoE or QMoE node, as one stacked matrix."""
     values = stored_weight(node.inputs[position], tracer.file)
     require(len(values.shape) == 3 and values.shape[0] == count, "its weights are not stacked")
     _, rows, columns = values.shape
@@ -169,7 +169,11 @@ def _gather(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
-    """A row of media features, which is zeros for text, or a fixed row of a token's own matrix."""
+    """Lower a Gather from a value that is not a weight.
+
+    That is either a row of media features, which is zeros for text, or a fixed row of a token's own
+    matrix, such as one layer's input.
+    """
     if tracer.nodes[x.node] == Number(1, 0):
         return Traced(x.node, (*index.shape, 1), index.token_axes)
     row = tracer.nodes[index.node]
@@ -180,7 +184,10 @@ def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
 
 
 def _transpose(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Only that which follows a lookup in a table that is stored with a column for each token."""
+    """Lower a Transpose that completes a lookup in a table that has a column for each token.
+
+    No other Transpose of an activation is supported.
+    """
     lookup = made_by(node.inputs[0], "Gather")
     is_by_column = lookup is not None and attribute(lookup, "axis") == 1
     if not (lookup and is_by_column and tuple(attribute(node, "perm", ())) == (1, 2, 0)):

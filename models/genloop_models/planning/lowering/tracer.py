@@ -1,4 +1,4 @@
-"""Following a graph's values for one token, and collecting the step program's nodes."""
+"""Walks a graph for one token, and collects the nodes of its step program."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ from genloop_models.planning.step_program import (
     StepProgram,
 )
 
-VECTOR_MULTIPLE = 8  # A kernel's thread takes so many consecutive elements.
-_WIDEST_GROUP = 256  # Of a norm that covers less than the whole vector: one warp's elements.
+VECTOR_MULTIPLE = 8  # Each thread of a kernel takes this many consecutive elements.
+_WIDEST_GROUP = 256  # A norm of part of a vector must fit within one warp's elements.
 _WIDEST_NORM = 16384
 _EXACT_INTEGERS = 1 << 24
 
 
 class Traced(NamedTuple):
-    """What a value of the graph holds for one token."""
+    """The step program node that computes an ONNX value, and that value's shape for one token."""
 
     node: int
     shape: tuple[int, ...]  # Without the axes that count tokens.
@@ -36,7 +36,7 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotation(Node):
-    """A rotary embedding. It must end up inside attention, so no finished program uses one."""
+    """A rotary embedding. Attention must take it in, because the kernels cannot run one alone."""
 
     source: int
     size: int
@@ -47,7 +47,10 @@ LoweringRule = Callable[["Tracer", ir.Node], list[Traced | None]]
 
 
 class Tracer:
-    """Applies a rule to each node of a graph. A rule says what the node's outputs hold."""
+    """Builds a step program, by applying to each ONNX node the lowering rule for its operator.
+
+    A rule adds step program nodes, and returns a `Traced` for each of the ONNX node's outputs.
+    """
 
     def __init__(self, file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
         self.file = file
@@ -58,14 +61,17 @@ class Tracer:
         self._failures: dict[ir.Value, str] = {}
 
     def add(self, node: Node) -> int:
-        """The node's place in the program. Equal nodes share one."""
+        """Append a node to the program, and return its index. Equal nodes share one index."""
         if node not in self._places:
             self._places[node] = len(self.nodes)
             self.nodes.append(node)
         return self._places[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
-        """Visit the nodes in order. One that is not proved matters only if something reads it."""
+        """Lower, in order, the ONNX nodes that these outputs depend on.
+
+        A node that cannot be lowered is only recorded. `of` raises its error if its result is read.
+        """
         needed = nodes_behind(outputs)
         for node in (node for node in self.file.model.graph if node in needed):
             try:
@@ -77,7 +83,10 @@ class Tracer:
                 self._failures |= dict.fromkeys(node.outputs, str(reason) if is_inherited else own)
 
     def of(self, value: ir.Value | None) -> Traced:
-        """A value that was traced, or a constant scalar or vector."""
+        """Return the lowered form of an ONNX value, which may also be a constant scalar or vector.
+
+        Raise UnprovedError, naming the node at fault, if the value could not be lowered.
+        """
         if value in self.values:
             return self.values[value]
         if value is not None and value.is_graph_input():
@@ -102,7 +111,10 @@ class Tracer:
         return self.add(Number(1, value))
 
     def apply(self, function: str, *arguments: int) -> int:
-        """A constant that is narrower than the other arguments is repeated."""
+        """Add a node that applies an elementwise function to these nodes, and return its index.
+
+        A constant vector that is narrower than the other arguments is repeated to their width.
+        """
         width, widened = max(map(self.width, arguments)), []
         for argument in arguments:
             node = self.nodes[argument]
@@ -124,7 +136,10 @@ class Tracer:
         return self.add(Slice(width, source, start))
 
     def program(self, logits: int, hidden: int | None, ids: int | None = None) -> StepProgram:
-        """Checks what the kernels require of the nodes that attention has not taken in."""
+        """Return the finished program, given the indices of its outputs.
+
+        Raise UnprovedError if it has a rotation or a norm that the kernels cannot run.
+        """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, ids).used())
         for node in (self.nodes[index] for index in used):
             require(not isinstance(node, Rotation), "a rotary embedding is not read by attention")
@@ -133,7 +148,7 @@ class Tracer:
                 is_group = _WIDEST_GROUP % node.size == 0
                 is_covered = (is_whole or is_group) and node.size % VECTOR_MULTIPLE == 0
                 require(is_covered, f"a norm covers groups of {node.size} elements")
-        # An unused node may be of a kind that cannot be stored.
+        # Unused nodes are blanked, because one may be a `Rotation`, which cannot be serialised.
         nodes = (node if index in used else Number(1, 0) for index, node in enumerate(self.nodes))
         return StepProgram(tuple(nodes), logits, hidden, ids)
 

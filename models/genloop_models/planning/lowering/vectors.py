@@ -1,4 +1,4 @@
-"""The rules for operators that work on one token's vector: arithmetic, norms, cuts and reshapes."""
+"""Lowers the operators that work on one token's vector: arithmetic, norms, slices and reshapes."""
 
 from functools import partial
 from itertools import accumulate
@@ -21,6 +21,7 @@ from genloop_models.planning.lowering.tracer import LoweringRule, Rotation, Trac
 from genloop_models.planning.lowering.weights import plain_matrix
 from genloop_models.planning.step_program import Lookup, Norm
 
+# Elementwise operators, and the names of their functions in the kernels' functions.cuh.
 _FUNCTIONS = {
     "Sub": "subtract",
     "Mul": "multiply",
@@ -40,7 +41,10 @@ def _elementwise(function: str, tracer: Tracer, node: ir.Node) -> list[Traced | 
 
 
 def combined(tracer: Tracer, function: str, *operands: Traced) -> Traced:
-    """Broadcasting must neither mix tokens, nor repeat anything but scalars and constants."""
+    """Apply an elementwise function to lowered values, with ONNX's broadcasting.
+
+    Raise UnprovedError if broadcasting would mix tokens, or repeat a computed vector.
+    """
     live = [operand for operand in operands if operand.token_axes]
     rank = max(len(operand.shape) for operand in operands)
     axes = {(operand.token_axes, len(operand.shape)) for operand in live}
@@ -77,7 +81,7 @@ def sigmoid_gated(tracer: Tracer, x: int, slope: float) -> int:
 
 
 def _cast(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """The kernels compute in float32 throughout, so a cast that only rounds is left out."""
+    """Lower a Cast to nothing, since the kernels compute in float32. Refuse one that truncates."""
     source, to = node.inputs[0], ir.DataType(attribute(node, "to"))
     was_integer = source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     is_integer = to in (ir.DataType.INT32, ir.DataType.INT64)
@@ -157,7 +161,7 @@ def _split(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def angles_at(tracer: Tracer, table: ir.Value | None, position: int) -> int:
-    """A position's row in a table of cosines or sines."""
+    """Add a lookup of one position's row in a table of cosines or sines, and return its index."""
     matrix = plain_matrix(table, tracer.file, by_rows=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))
 

@@ -1,4 +1,4 @@
-"""Describing a graph's initializers as the weights and matrices of a step program."""
+"""Describes a graph's initializers as the weights and matrices of a step program."""
 
 from dataclasses import replace
 from math import prod
@@ -17,15 +17,17 @@ from genloop_models.graph.follow import (
 from genloop_models.planning.step_program import ITEM_BYTES, Layout, Matrix, Weight
 
 _TYPE_NAMES = DTYPE_NAMES | {ir.DataType.UINT8: "uint8"}
-_CODES_IN_A_PIECE = 32  # The kernels multiply so many at a time, with one or two scales.
-_LARGEST_PACKED_BLOCK = 128  # A line of the kernels must have a whole byte of 4-bit zero points.
+_CODES_IN_A_PIECE = 32  # The kernels multiply this many codes at a time, with one or two scales.
+# With larger blocks, the codes that a kernel reads together would not have a whole byte of 4-bit
+# zero points.
+_LARGEST_PACKED_BLOCK = 128
 _FLOATS_IN_A_PIECE = 8
 _INTERLEAVED: dict[int, Layout] = {4: "interleaved4", 8: "interleaved8"}
 _INTERLEAVED_TILE = 64
 
 
 def stored_weight(value: ir.Value | None, file: GraphFile) -> Weight:
-    """A constant, as it is stored. Casts between float types are passed over."""
+    """Describe where and how a constant is stored, looking through any casts to a float type."""
     value = before(value, "Identity")
     while (cast := made_by(value, "Cast")) and ir.DataType(
         attribute(cast, "to")
@@ -52,7 +54,10 @@ def float_weight(value: ir.Value | None, file: GraphFile) -> Weight:
 def plain_matrix(
     value: ir.Value | None, file: GraphFile, by_rows: bool, multiple: int = _FLOATS_IN_A_PIECE
 ) -> Matrix:
-    """An unquantised matrix. `by_rows` says that the graph's value has a row for each output."""
+    """Describe an unquantised weight as a `Matrix`, whose input size must be 1 or a `multiple`.
+
+    `by_rows` says that the value is shaped [outputs, inputs], and not [inputs, outputs].
+    """
     if (swap := made_by(value, "Transpose")) and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
         value, by_rows = swap.inputs[0], not by_rows
     weight = stored_weight(value, file)
@@ -79,7 +84,7 @@ def quantised_matrix(
 
 
 def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """The matrix with zero points, or with floats that have a row for each of its own."""
+    """Return a quantised matrix with uint8 zero points, or with a float offset for each block."""
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
     block, blocks = matrix.block, matrix.columns // matrix.block
@@ -97,7 +102,7 @@ def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def interleaved(matrix: Matrix, rows_each: int) -> Matrix:
-    """Experts' codes, in the only layout that onnxruntime reads without copying them."""
+    """Return the experts' matrix in CUDA's QMoE layout, which onnxruntime reads without a copy."""
     require(matrix.block >= _CODES_IN_A_PIECE, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_each):
         require(size % _INTERLEAVED_TILE == 0, _odd(size, _INTERLEAVED_TILE))

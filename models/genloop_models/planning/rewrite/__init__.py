@@ -1,1 +1,1 @@
-"""Load-time rewrites. Each is applied only where following the graph proves its pattern."""
+"""Rewrites graphs as a model loads. Each rewrite applies only where its whole pattern matches."""

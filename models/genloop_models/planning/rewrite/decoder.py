@@ -1,4 +1,4 @@
-"""x"""
+"""Loads one decoder graph, chooses how to rewrite each layer, and refuses what cannot run."""
 
 from dataclasses import replace
 
@@ -176,9 +176,9 @@ class DecoderGraph:
         return attention + _state_groups(self.interface.states, in_place)
 
     def _number_readers(self) -> dict[ir.Node, int]:
-        """The layer number of each KV-shared layer's attention node.
+        """Return the layer number of each KV-shared layer's attention node.
 
-        Other layers' numbers are in the names of their cache tensors. These layers have no such
+        Other layers' numbers are in the names of their cache tensors. KV-shared layers have no such
         tensors, so each takes the next free number in the order of the graph.
         """
         owners = {c.sites[0].node: c.layer.index for c in self.choices if c.sites}
@@ -197,7 +197,10 @@ class DecoderGraph:
 
 
 def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[CacheGroup, ...]:
-    """`in_place` are the operators that may be given one buffer as both past and present."""
+    """Group recurrent state into tensors that are updated in place, and tensors that are swapped.
+
+    `in_place` names the operators that may be given one buffer as both past and present.
+    """
     shared = tuple(state.tensor for state in states if state.updater in in_place)
     swapped = tuple(state.tensor for state in states if state.updater not in in_place)
     groups = (
@@ -208,7 +211,7 @@ def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[
 
 
 def _refuse_defects(package: Package, interface: Interface, choices: list[AttentionChoice]) -> None:
-    """`sites` has each cache's attention nodes, or an empty list where they are not recognised."""
+    """Raise ModelError for an export that would run, but whose answers are known to be wrong."""
     sites = [choice.sites for choice in choices]
     has_window = any(site.visibility.window for own in sites for site in own)
     if package.family.startswith("gemma4") and all(sites) and not has_window:
@@ -225,7 +228,7 @@ def _refuse_defects(package: Package, interface: Interface, choices: list[Attent
 
 
 def _unread_caches(interface: Interface) -> list[str]:
-    """The cache and state inputs on which the logits do not depend."""
+    """Return the names of the cache and state inputs on which the logits do not depend."""
     nodes = (node for node in nodes_behind([interface.logits]) if node.op_type != "Shape")
     read = {value.name for node in nodes for value in node.inputs if value is not None}
     tensors = [tensor for layer in interface.layers for tensor in layer.tensors]

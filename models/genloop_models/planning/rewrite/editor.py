@@ -1,4 +1,4 @@
-"""Changing an exported graph: adding inputs, replacing values, and tidying afterwards."""
+"""Edits an exported graph: adds inputs, replaces values, and removes what is left unused."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Editor(Builder):
         self.opset = model.opset_imports.get("", 0)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        """Each call makes a new initializer, because `tidy` may have removed an earlier one."""
+        """Add a small constant. It is never shared, because `tidy` may remove an earlier one."""
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
@@ -48,10 +48,10 @@ class Editor(Builder):
         return self.initializer(ir.ExternalTensor(*stored, shape=tensor.shape, name=name))
 
     def _result_type(self, operator: str, inputs: list[ir.Value | None]) -> None:
-        """Exporters need not declare their values' types, so onnxruntime infers the new ones."""
+        """Leave new results untyped for onnxruntime to infer, since their inputs may be untyped."""
 
     def feed(self, wanted: Feed) -> ir.Value:
-        """The graph input that matches `wanted` in all but name. It is added if there is none."""
+        """Return the graph input that matches `wanted` in all but name, adding it if need be."""
         for feed in self.feeds:
             if replace(feed, name=wanted.name) == wanted:
                 return next(value for value in self.graph.inputs if value.name == feed.name)

@@ -1,4 +1,4 @@
-"""Giving out the hidden state after the final norm, which a drafter reads."""
+"""Adds outputs to a decoder: its hidden state, its top-k tokens, and its routers' margins."""
 
 import math
 
@@ -31,9 +31,9 @@ _AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and c
 
 
 def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden") -> list[Output]:
-    """Make the head's input an output. It has the rows that the logits have now.
+    """Make the LM head's input a graph output for a drafter, with the same tokens as the logits.
 
-    The result is empty if the head is not recognised.
+    Return a list of that one output, or an empty list if the head is not recognised.
     """
     if (hidden := find_hidden(editor, logits)) is None:
         return []
@@ -43,7 +43,10 @@ def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden")
 
 
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
-    """The head's input, without any factor that the converter folded into it."""
+    """Return the hidden state that the LM head reads, or None if the head is not recognised.
+
+    If the converter folded a factor into that value, a node is added to divide it out again.
+    """
     matmul = before(logits, *_AFTER_THE_HEAD)
     # An export may keep the wanted rows only after the head.
     if (cut := made_by(matmul, "Slice")) and numbers(input_of(cut, 3)) == [1]:
@@ -72,7 +75,10 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 
 
 def folded_factor(model: ir.Model, key: str) -> float:
-    """What the converter multiplied a value by. It is 1 in any other graph."""
+    """Return the factor that the converter folded into a value, from the metadata entry `key`.
+
+    The factor is 1 in a graph with no such entry.
+    """
     text = model.metadata_props.get(key, "1")
     try:
         if 0 < (factor := float(text)) < math.inf:
@@ -83,9 +89,10 @@ def folded_factor(model: ir.Model, key: str) -> float:
 
 
 def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[Output]:
-    """Add outputs for the `count` largest of some float32 logits, or half of a tiny vocabulary.
+    """Add outputs for the `count` largest float32 logits, so that the host need not read them all.
 
-    TopK may pass over a NaN, so the sum of all the logits is an output too.
+    `count` is limited to half of the vocabulary. TopK may skip a NaN, so the sum of all the logits
+    is an output too.
     """
     count = min(count, (dims(logits) or ())[-1] // 2)
     best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs
@@ -105,9 +112,11 @@ def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[Output]
 
 
 def append_margins(model: ir.Model, logits: ir.Value) -> bool:
-    """Append a column to the logits that holds each token's smallest margin in any router.
+    """Append a column to the logits that holds each token's smallest margin in any MoE router.
 
-    Returns False, and changes nothing, if the graph has no routers or its opset is too old.
+    Where two experts nearly tie, rounding decides between them, and `genloop verify` must accept
+    either result. Return False, and change nothing, if the graph has no routers or its opset is too
+    old.
     """
     routers = [found for node in model.graph if (found := _router(node))]
     shapes = Shapes(model if routers else None)
@@ -126,7 +135,7 @@ def append_margins(model: ir.Model, logits: ir.Value) -> bool:
 
 
 def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
-    """The scores from which a node picks experts, before any softmax, and how many it picks."""
+    """Return a router node's scores, before any softmax, and how many experts it picks."""
     if operator(node) in MOE_OPERATORS:
         scores, routed = node.inputs[1], [attribute(node, "k", 1)]
     elif node.op_type == "TopK" and attribute(node, "largest", 1):
@@ -138,7 +147,7 @@ def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
 
 
 def _margin(editor: Editor, scores: ir.Value, routed: int) -> ir.Value:
-    """For each token, the gap between the worst chosen score and the best one not chosen.
+    """Compute each token's gap between the worst chosen score and the best score not chosen.
 
     The gap is divided by the root mean square of all of the token's scores.
     """

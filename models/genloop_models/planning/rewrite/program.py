@@ -1,4 +1,4 @@
-"""Applying the chosen rewrites to one graph, in order."""
+"""Applies the rewrites to one decoder graph, in order, and describes how to call the result."""
 
 from collections import Counter
 from contextlib import suppress
@@ -37,13 +37,15 @@ from genloop_models.planning.step_program import NOT_ASKED, Lowering
 
 
 class Rewritten(NamedTuple):
+    """The outcome of rewriting a decoder graph."""
+
     program: Program
     notes: list[str]  # Descriptions of the rewrites that belong to no single layer.
     lowering: Lowering
 
 
 def exported_program(interface: Interface) -> Program:
-    """The program of a graph that is run with no rewrites."""
+    """Describe how to call a graph that is run with no rewrites."""
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
@@ -92,7 +94,7 @@ def rewrite_program(
         counts["norms fused"] += fusions.fuse_unit_norms(editor)
     exported = program.output("logits")
     logits = next(value for value in editor.graph.outputs if value.name == exported.name)
-    # The rewrites after this only suit the graph to onnxruntime's kernels.
+    # Lowering comes here, because the later rewrites only suit the graph to onnxruntime's kernels.
     lowering = NOT_ASKED
     if lowers:
         lowering = _lower(editor, file, interface, attention, logits, hidden_role)
@@ -169,6 +171,7 @@ def _lower(
     logits: ir.Value,
     hidden_role: OutputRole | None,
 ) -> Lowering:
+    """Lower the graph to a step program for the fused kernels, or say why that is impossible."""
     uses, keys_in_group = {}, Counter[int]()
     try:
         require(not interface.states, "the model has recurrent state")

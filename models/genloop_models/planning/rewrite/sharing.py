@@ -1,4 +1,4 @@
-"""Letting onnxruntime's graphs read the weights that genloop holds on the device."""
+"""Makes onnxruntime's graphs read the same copy of the weights as genloop's fused kernels."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,10 +22,11 @@ _MATRIX_READERS = {"Gather", "GatherBlockQuantized", "Gemm", "MatMul", "MatMulNB
 def share_weights(
     kind: str, file: GraphFile, held: Iterable[Weight], target: Capabilities
 ) -> list[SharedWeight]:
-    """Rewrite the nodes that read rearranged weights, and list the initializers to be replaced.
+    """Return the initializers that genloop will supply from its own `held` weights on the device.
 
-    A weight that some node could not read in its new layout is left to onnxruntime, which then
-    loads its own copy.
+    Nodes are rewritten to read each weight in its layout on the device. If some node cannot, that
+    weight is left to onnxruntime, which loads its own copy. `kind` names the graph, such as
+    "decoder".
     """
     by_stored = {_as_stored(weight): weight for weight in held if weight.path}
     editor, shared = Editor(file.model, prefix="genloop/shared/"), []
@@ -44,8 +45,8 @@ def share_weights(
             value.shape, value.const_value = ir.Shape(own.weight.shape), None
             editor.graph.inputs.append(value)
     elif kind != "decoder":
-        # A session makes a transposed copy of constant experts' scales, which is a ninth of their
-        # size. One copy is worth its speed. Other graphs transpose them as they run.
+        # A session makes a transposed copy of constant QMoE scales, a ninth of the experts' size.
+        # That pays only for the decoder. As inputs, the scales are transposed in each run instead.
         nodes = (node for node in editor.graph if node.op_type == "QMoE")
         editor.graph.inputs.extend(
             {scales: None for n in nodes for scales in n.inputs[3:7:3] if scales}
@@ -54,16 +55,20 @@ def share_weights(
 
 
 def _suits_an_input(value: ir.Value) -> bool:
-    """Other weights stay constants: vectors are small, and a Cast of one is folded at load."""
+    """Return whether a weight is worth making a graph input: only matmuls and lookups read it.
+
+    Other weights stay constants, because vectors are small, and a Cast of one is folded at load.
+    """
     readers = {node.op_type for node in value.consumers()}
     return readers <= _MATRIX_READERS and not value.is_graph_input()
 
 
 def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Cut a decoder's graph down to what writes its cache, and share that graph's weights too.
+    """Cut a decoder's graph down to the nodes that write its cache, for running prompts.
 
-    KV-shared layers write none. For a prompt they run on its last token only, and launching them
-    takes onnxruntime several times as long as the fused kernels take for that token's whole step.
+    KV-shared layers write no cache, so a prompt needs them only for its last token. The fused
+    kernels run that token's whole step several times faster than onnxruntime can launch those
+    layers. Return the lowering with the cut graph's shared weights added.
     """
     editor = Editor(file.model)
     presents = {tensor.present for group in plan.groups for tensor in group.tensors}
@@ -84,7 +89,7 @@ def _as_stored(weight: Weight) -> Weight:
 
 
 def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabilities) -> bool:
-    """Make every use of the value suit the weight's layout. False if one cannot."""
+    """Make the nodes that read `value` suit the weight's layout, or return False if one cannot."""
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":
         return True
@@ -110,7 +115,7 @@ def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabiliti
         name=tensor.name,
     )
     for node, _ in uses:
-        if node.op_type == "MatMul" and target.transposed_gemm:  # It becomes a Gemm afterwards.
+        if node.op_type == "MatMul" and target.transposed_gemm:  # A Gemm replaces this later.
             result = editor.op("MatMul", node.inputs[0], editor.op("Transpose", value, perm=[1, 0]))
         elif node.op_type == "MatMul":
             result = editor.op(_FUSED_MATMUL, node.inputs[0], value, transB=1)

@@ -1,4 +1,4 @@
-"""Choosing, for each cache, the form of its attention, its update style and its retention."""
+"""Chooses, for each KV cache, the form of its attention, how it is updated, and what it retains."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -25,7 +25,12 @@ _GQA_HEAD_MULTIPLE = 8
 class AttentionChoice:
     """How one layer's cache, and the attention that uses it, will be run.
 
-    The forms are "exported" (unchanged), and those of sliced.py, fused.py and masked.py.
+    Attention takes one of four forms:
+
+    - "exported": the nodes are unchanged.
+    - "sliced": their mask is cut to the sliding window, so the cache need hold no more.
+    - "gqa": each becomes a GroupQueryAttention node (gqa.py).
+    - "masked": each becomes two MatMuls and a mask (masked.py).
     """
 
     layer: CacheLayer
@@ -34,7 +39,7 @@ class AttentionChoice:
     style: CacheGroup  # The group that the cache belongs in, without any tensors yet.
     reason: str = ""  # Why it is not rewritten to update in place.
     encoding: Encoding | None = None  # How its rewritten cache is stored, if that is in int8.
-    why_not_int8: str = ""  # If int8 was asked for.
+    why_not_int8: str = ""  # Why the cache stays in floats, if int8 was asked for.
 
     @property
     def sees_images(self) -> bool:
@@ -70,7 +75,7 @@ def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
 def choose(
     layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, why_frozen: str
 ) -> AttentionChoice:
-    """Choose a layer's form. If `why_frozen` is not empty, it says why nothing may be rewritten."""
+    """Choose how to run a layer's attention. A non-empty `why_frozen` forbids any rewrite."""
     exported = _exported_style(layer, mode, target)
     try:
         sites = read_sites(layer, interface)
@@ -104,7 +109,7 @@ def choose_encoding(
     has_weights: bool,
     why_frozen: str,
 ) -> AttentionChoice:
-    """Revise the choice for a cache that is int8 in the export, or that is asked to be."""
+    """Return the choice with an int8 encoding, if the export has one or the options ask for one."""
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
     if not (is_int8 or options.int8_cache):
@@ -127,7 +132,7 @@ def choose_encoding(
 
 
 def int8_problem(choice: AttentionChoice, target: Capabilities) -> str:
-    """Why the provider cannot run a cache that is int8 in the export, or an empty string."""
+    """Return why the provider cannot run a cache that is int8 in the export, or "" if it can."""
     tensor = choice.layer.tensors[0]
     try:
         if tensor.dtype == "int8" and made_by(choice.layer.present[0], GQA):
@@ -164,7 +169,7 @@ def _prefers_masked(
 
 
 def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) -> CacheGroup:
-    """The best update style and retention that the layer supports with no change to the graph."""
+    """Return the best update style and retention that the layer supports with no rewrite."""
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
     if writer is None or layer.tensors[0].combined:

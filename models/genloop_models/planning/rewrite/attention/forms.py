@@ -1,4 +1,4 @@
-"""x"""
+"""Rewrites each layer's attention into the form that choice.py chose for it."""
 
 from dataclasses import dataclass, field
 
@@ -18,13 +18,13 @@ from genloop_models.planning.rewrite.speed.prologue import Prologues
 
 @dataclass
 class RewrittenAttention:
-    """What rewriting attention leaves for the rewrites after it."""
+    """The new attention nodes and outputs, which later rewrites need to know about."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
-    reads: list[MaskedAttention] = field(default_factory=list)  # The masked form's placeholders.
+    reads: list[MaskedAttention] = field(default_factory=list)  # The masked form's stand-ins.
     # The attention nodes of KV-shared layers, in every form but the masked one.
     readers: set[ir.Node] = field(default_factory=set)
-    # For each layer in the fused or the masked form, the new node of each of its sites.
+    # For each cache in the GQA or masked form: its choice, its group's number and its new nodes.
     nodes: list[tuple[AttentionChoice, int, list[ir.Node]]] = field(default_factory=list)
 
 
@@ -47,9 +47,9 @@ def rewrite_attention(
         for past in layer.past:
             past.shape = ir.Shape(["batch", owner.kv_heads, f"rows_{group}", owner.head_size])
             past.type = ir.TensorType(ir.DataType.INT8) if encoding else past.type
-        # With no window and no sharing, rows are positions, so the node can still rotate by itself.
+        # With no window and no sharing, cache rows are positions, so GQA can still apply RoPE.
         is_simple = choice.form == "gqa" and len(sites) == 1 and not choice.style.window
-        # But a Hadamard rotation must come after the rotary one, and a switch moves positions.
+        # But a Hadamard rotation must come after RoPE, and a RoPE threshold shifts the positions.
         is_simple &= not any(feed.rope_threshold for feed in editor.feeds)
         keeps_rotary = (
             is_simple and owner.has_rotary and not (is_rotated or faults(owner.node, target))
@@ -77,6 +77,7 @@ def rewrite_attention(
 
 
 def absorb_prologues(editor: Editor, attention: RewrittenAttention) -> None:
+    """Move the norms and rotations of Q and K into GroupQueryAttention nodes, where possible."""
     prologues = Prologues(editor)
     for choice, group, nodes in attention.nodes:
         if choice.form == "gqa" and choice.style.update == "inplace" and not choice.encoding:
@@ -93,7 +94,7 @@ def _slice_masks(
     group: int,
     sliced: dict[tuple[ir.Value | None, int], ir.Value],
 ) -> None:
-    """Cut each site's bias down to its last columns, one for each row of the present.
+    """Cut each `Attention` node's bias to its last columns, so the cache need hold only the window.
 
     `sliced` holds the biases that have been cut already, so that layers share them.
     """

@@ -1,4 +1,4 @@
-"""The fused form of attention: one GroupQueryAttention node for each layer.
+"""Writes the GQA form of attention: one GroupQueryAttention node for each layer.
 
 The runtime gives the node its lengths, as counts of rows in the buffer. That lets the runtime drop
 rows that have left a sliding window, and batch sequences of different lengths.
@@ -17,10 +17,10 @@ HOISTED = "rotary embedding hoisted"
 
 
 def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
-    """Give a site separate Q, K and V, rotated at absolute positions before the node.
+    """Move RoPE out of an attention node and in front of it, first splitting any packed QKV.
 
     The node would take its positions from its lengths. Those count rows, and a row's number is not
-    its position once a window has dropped earlier rows.
+    its position once a window has dropped earlier rows. `owns` says that the node writes the cache.
     """
     if owns and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -48,7 +48,7 @@ def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
 
 
 def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
-    """The graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
+    """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
     last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
     return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
 
@@ -61,7 +61,10 @@ def write_gqa(
     keeps_rotary: bool,
     int8: Int8Rows | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
-    """Replace each site's node. Returns the new nodes, and their `Program.aliased_outputs`."""
+    """Replace each attention node of one cache with a GroupQueryAttention on the runtime's lengths.
+
+    Return the new nodes, and their entries for `Program.aliased_outputs`.
+    """
     owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = int8.scale_inputs() if int8 else []
     for site in sites:

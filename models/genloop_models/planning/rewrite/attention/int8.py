@@ -1,8 +1,9 @@
-"""The nodes around attention over an int8 cache. analysis/encoding.py says how rows are stored.
+"""Adds the nodes around attention over an int8 cache, whose format analysis/encoding.py gives.
 
-Rotating Q and K alike leaves their product as it was, and V's rotation is undone on the result.
-GroupQueryAttention scales and rounds by itself. The masked form and a drafter spell that out: they
-cast the cache to floats, and apply the scales to the queries and the result, which are small.
+Rotating Q and K alike leaves their dot products unchanged, and V's rotation is undone on the
+result. GroupQueryAttention scales and rounds by itself. The masked form and a drafter use plain
+operators instead: they cast the cache to floats, and apply the scales to the queries and the
+result, which are small.
 """
 
 from typing import Any
@@ -26,7 +27,10 @@ Rotations = dict[tuple[int, str, bool], ir.Value]  # The matrices that a graph's
 
 
 class Int8Rows:
-    """Adds the nodes for one layer. Values are shaped [batch, tokens, heads * head_size]."""
+    """Adds the nodes that rotate, quantise and dequantise one layer's keys and values.
+
+    Its methods take and return values shaped [batch, tokens, heads * head_size].
+    """
 
     def __init__(self, editor: Editor, encoding: Encoding, dtype: str, shared: Rotations) -> None:
         self._editor, self._encoding, self._dtype, self._shared = editor, encoding, dtype, shared
@@ -44,11 +48,11 @@ class Int8Rows:
         return self._rotated(mixed, heads, inverse=True)
 
     def scale_inputs(self) -> list[ir.Value]:
-        """GroupQueryAttention's `k_scale` and `v_scale`."""
+        """Return the constants for GroupQueryAttention's `k_scale` and `v_scale` inputs."""
         both = self._key_scales, self._value_scales
         return [self._editor.constant(scales[None, :, None], np.float32) for scales in both]
 
-    # For the masked form
+    # Only the masked form uses the next four methods.
 
     def round_new_rows(self, owner: AttentionSite) -> None:
         owner.key = self._rounded(owner.key, self._key_scales)
@@ -89,6 +93,6 @@ class Int8Rows:
         return self._declared(editor.reshape(turned, 0, 0, heads * size), heads * size)
 
     def _declared(self, x: ir.Value, *sizes: int) -> ir.Value:
-        """rows.py needs shapes, to run KV-shared layers on the wanted rows only."""
+        """Declare `x` as [batch, tokens, *sizes], since speed/rows.py needs shapes."""
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

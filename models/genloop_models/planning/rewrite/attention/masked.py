@@ -1,7 +1,8 @@
-"""The masked form of attention: a scatter, then two MatMuls over the whole buffer under a mask.
+"""Writes the masked form of attention: a scatter, then two MatMuls over the whole cache buffer.
 
-The query heads of one KV head are stacked, so its rows are read once and not once per query
-head. The form has no limit on head size, and can let image tokens look ahead.
+A mask hides the rows that a query must not see. The query heads of one KV head are stacked, so its
+rows are read once and not once per query head. The form has no limit on head size, and can let
+image tokens look ahead.
 """
 
 from dataclasses import dataclass
@@ -26,9 +27,10 @@ _COUNTED_SPLIT_OPSET = 18
 
 @dataclass(frozen=True)
 class MaskedAttention:
-    """A placeholder node that stands for one layer's attention over its cache.
+    """A temporary node that stands in for one layer's attention over its cache.
 
-    As one node, rows.py can narrow it to the wanted queries. `expand_reads` then spells it out.
+    While attention is one node, speed/rows.py can drop the queries whose logits are not wanted.
+    `expand_reads` then replaces it with real nodes.
     """
 
     node: ir.Node
@@ -45,7 +47,7 @@ def write_masked(
     writer: CacheWriter,
     int8: Int8Rows | None,
 ) -> list[MaskedAttention]:
-    """Add the nodes that write a layer's cache, and put a placeholder in place of each site."""
+    """Add the nodes that write a layer's cache, and replace each attention node with a stand-in."""
     if int8:
         int8.round_new_rows(sites[0])
     presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
@@ -63,7 +65,7 @@ def write_masked(
 
 
 def new_rows(present: ir.Value | None) -> ir.Value | None:
-    """The step's keys or values, as [batch, tokens, width], that one of the writers below wrote."""
+    """Return the step's keys or values, [batch, tokens, width], that were scattered to a cache."""
     if write := made_by(present, "TensorScatter"):
         by_token = before(write.inputs[1], "Transpose")
     elif write := made_by(present, "ScatterND"):
@@ -100,7 +102,7 @@ def _write_rows(
 
 def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Value:
     """Turn [batch, tokens, heads * size] into [batch, heads, tokens, size]."""
-    if heads == 1:  # No data moves, so this spares the Transpose kernel.
+    if heads == 1:  # With one head no data moves, so a Reshape does without a Transpose.
         return editor.reshape(x, 0, 1, -1, size)
     return editor.op("Transpose", editor.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
 
@@ -129,10 +131,11 @@ def expand_reads(
     target: Capabilities,
     only_prompts: bool,
 ) -> int:
-    """Replace each placeholder with real nodes. Layers that see the same rows share one bias.
+    """Replace each `MaskedAttention` stand-in with real nodes. Layers share equal masks.
 
-    A graph that reads `only_prompts` takes the query heads of a KV head in turn. That costs more
-    launches, and less memory. Returns the most heads whose scores a full layer holds at once.
+    `trimmed` holds the nodes that see only the tokens whose logits are wanted. With `only_prompts`,
+    the query heads of a KV head run one after another, which takes more launches and less memory.
+    Return the most heads whose scores a full-attention layer holds at once.
     """
     score_heads = 0
     biases: dict[object, ir.Value] = {}
@@ -201,7 +204,7 @@ def _attend_by_token(
 
 
 def _scaled_query(editor: Editor, read: MaskedAttention) -> ir.Value | None:
-    """The queries are scaled, and not the scores, which could overflow in half precision."""
+    """Apply attention's scale to the queries, since unscaled scores could overflow float16."""
     query, scale = read.node.inputs[0], read.site.scale / (read.site.softcap or 1)
     return query if scale == 1 else editor.op("Mul", query, editor.constant(scale, read.dtype))
 
@@ -229,7 +232,7 @@ def _scores(
 def _bias(
     editor: Editor, group: int, visibility: Visibility, dtype: str, trimmed: bool, repeats: int
 ) -> ir.Value:
-    """The mask to add to the scores, shaped [batch, 1, queries * repeats, rows].
+    """Build the mask to add to the scores, shaped [batch, 1, queries * repeats, rows].
 
     Row numbers are given as floats, because every provider can compare those.
     """

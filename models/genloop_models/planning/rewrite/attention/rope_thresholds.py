@@ -1,4 +1,4 @@
-"""Letting a graph choose its rotary table by the whole sequence's length, in every chunk."""
+"""Makes a LongRoPE graph choose its rotary table by the whole prompt's length, in every chunk."""
 
 import copy
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
-    """Lower each switch's bound by a new input: the number of tokens that follow the step.
+    """Make each RoPE threshold also count the tokens that follow the step, which a new input gives.
 
     Without this a chunked prompt gets wrong keys, so it is done even when rewrites are off.
     """
@@ -45,10 +45,11 @@ def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) ->
 def stack_tables(
     model: ir.Model, interface: Interface, rope_threshold: RopeThreshold
 ) -> list[Feed] | None:
-    """Replace an `If` between two tables with one table: the short one's rows, then the long one's.
+    """Replace an `If` between two rotary tables with one table: the short rows, then the long rows.
 
-    Positions then choose, so that sequences on both sides can share a step, and a provider can
-    capture or compile it. Returns the graph's new feeds, or None if it has another form.
+    The runtime then picks a table by offsetting the positions. So sequences on both sides of the
+    threshold can share a step, and a provider can capture or compile the graph. Return the graph's
+    new feeds, or None if the pattern does not match.
     """
     consumers = rope_threshold.node.outputs[0].consumers()
     if len(consumers) != 1 or operator(choice := consumers[0]) != "If":
@@ -74,7 +75,7 @@ def stack_tables(
 
 
 def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
-    """Whether the tables and the positions are used together, and for nothing else."""
+    """Return whether the `If` node's tables and the positions are used only together, for RoPE."""
     positions = interface.inputs.get("position_ids")
     values = [*choice.outputs, *([positions] if positions else [])]
     for node, at in (use for value in values for use in value.uses()):
@@ -98,7 +99,7 @@ def _are_tables(short: Sequence[ir.Value], long: Sequence[ir.Value], rows: int) 
 
 
 def _copied(editor: Editor, table: ir.Value) -> ir.Value:
-    """A branch's constant, as an initializer of the main graph."""
+    """Copy a constant from an `If` branch into the main graph, as an initializer."""
     tensor = copy.copy(ir.convenience.get_const_tensor(table))
     assert tensor is not None
     tensor.name = editor.new_name("table")
@@ -106,7 +107,7 @@ def _copied(editor: Editor, table: ir.Value) -> ir.Value:
 
 
 def _element_type(value: ir.Value | None) -> int:
-    """Of a constant, which may have been cast. Its type need not be declared."""
+    """Return the ONNX element type of a constant, even if it is cast or declares no type."""
     if cast := made_by(value, "Cast"):
         return int(attribute(cast, "to"))
     declared = value.dtype if value else None

@@ -1,1 +1,1 @@
-"""Rewrites that adapt a graph to what one provider can run."""
+"""Rewrites that work around what a provider lacks or gets wrong."""

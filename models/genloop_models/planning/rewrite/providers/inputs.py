@@ -1,9 +1,4 @@
-"""Giving a graph one row of positions in place of three.
-
-Qwen's graphs take a position in time, in height and in width for each token, and turn some channels
-by each. For text the three are equal, so this is a plain rotary embedding, which every provider
-runs and the other rewrites know.
-"""
+"""Simplifies two inputs that some providers cannot take: 3-D positions and `num_logits_to_keep`."""
 
 import onnx_ir as ir
 
@@ -32,7 +27,12 @@ def has_multimodal_rotation(model: ir.Model) -> bool:
 
 
 def flatten_positions(model: ir.Model, name: str) -> bool:
-    """Make the input of this name [batch, tokens]. Says whether it had three axes."""
+    """Replace the named position input of three axes with one shaped [batch, tokens].
+
+    Qwen's graphs take a position in time, in height and in width for each token, and rotate some
+    channels by each (M-RoPE). For text the three are equal, so this is plain RoPE, which every
+    provider runs and the other rewrites know. Return whether the graph was changed.
+    """
     stacked = next((value for value in model.graph.inputs if value.name == name), None)
     shape = dims(stacked) or ()
     if stacked is None or stacked.shape is None or len(shape) != 3 or not 0 < shape[0] <= 4:
@@ -54,7 +54,7 @@ def flatten_positions(model: ir.Model, name: str) -> bool:
             node.outputs[0].replace_all_uses_with(flat)
         elif node.op_type == "Where" and (lookup := _same_lookup(node, flat)):
             node.outputs[0].replace_all_uses_with(lookup)
-    # Any use that was not recognised gets its rows from the one.
+    # Any use that was not recognised gets the flat positions, repeated for each row.
     rows = editor.op("Gather", editor.op("Unsqueeze", flat, [0]), [0] * shape[0], axis=0)
     rows.type, rows.shape = stacked.type, stacked.shape
     stacked.replace_all_uses_with(rows)
@@ -63,7 +63,7 @@ def flatten_positions(model: ir.Model, name: str) -> bool:
 
 
 def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
-    """Whether the value is `stacked[row]`."""
+    """Return whether the value is one row of the stacked positions, `stacked[row]`."""
     squeeze = made_by(value, "Squeeze")
     gather = made_by(input_of(squeeze, 0) or value, "Gather")
     if not gather or attribute(gather, "axis", 0) != 0 or value.is_graph_output():
@@ -78,7 +78,7 @@ def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
 
 
 def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
-    """If the node chooses channel by channel between equal rows of one table: those rows."""
+    """Return the lookup if a Where chooses, by channel, between two identical table lookups."""
     first, second = (made_by(value, "Gather") for value in where.inputs[1:])
     if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
         return None
@@ -88,7 +88,11 @@ def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
 
 
 def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities) -> bool:
-    """Says whether the graph was changed."""
+    """Remove each Slice by `num_logits_to_keep` that the provider would miscompute.
+
+    The graph then gives logits for every token, and speed/rows.py drops the unwanted ones with a
+    Gather instead. Return whether the graph was changed.
+    """
     count = interface.inputs.get("num_logits_to_keep")
     if count is None or (dims(interface.logits) or ())[1] > 0:
         return False
@@ -103,7 +107,7 @@ def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities
 
 
 def _keeps_last_rows(node: ir.Node, count: ir.Value) -> bool:
-    """Whether the node is `x[:, -count:]`."""
+    """Return whether the node is `x[:, -count:]`."""
     if node.op_type != "Slice":
         return False
     negation = made_by(before(input_of(node, 1), *_KEEP_THE_VALUE), "Neg")

@@ -1,6 +1,6 @@
-"""Padding the narrow 4-bit matrices that a provider may miscompute, as `is_narrow` describes.
+"""Pads the small 4-bit matrices that a provider may miscompute, as `is_narrow` describes.
 
-What is added has scales of zero. A node that is not padded is left for the preflight to refuse.
+The padding has scales of zero. A node that cannot be padded is left for the preflight to refuse.
 """
 
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ from genloop_models.graph.weights import stored_values
 from genloop_models.planning.rewrite.editor import Editor
 
 _BLOCK = 32
-_MOST_BYTES = 4 << 20  # Of a padded weight, which the graph itself then holds.
+_MOST_BYTES = 4 << 20  # The limit for a padded weight, since it is stored inside the graph.
 
 
 def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
-    """Returns the number of nodes that were changed."""
+    """Pad the 4-bit matrices that the provider would miscompute. Return how many nodes changed."""
     if not any(rule.condition == NARROW for rule in target.rules):
         return 0
     editor, done = Editor(file.model, prefix="genloop/narrow/"), 0
@@ -45,7 +45,7 @@ def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
 
 
 def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
-    """A MatMulNBits gets more outputs, which a Slice then drops."""
+    """Pad a MatMulNBits node with more outputs, and add a Slice that drops them again."""
     rows, padded_rows = attribute(node, "N"), NARROW_ROWS + _BLOCK
     require(rows, "it has no outputs")
     inputs = list(node.inputs)
@@ -61,7 +61,7 @@ def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
 
 
 def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
-    """A QMoE's experts get 32 more inner elements, which mends either of their two matrices."""
+    """Add 32 to the intermediate size of a QMoE node's experts, so that no matrix is narrow."""
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
     require(attribute(node, "block_size") == _BLOCK, "its blocks are of another size")
@@ -76,7 +76,7 @@ def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
 def _padded(
     editor: Editor, file: GraphFile, value: ir.Value | None, sizes: Mapping[int, int]
 ) -> ir.Value:
-    """A copy of a constant, with zeros after it so that some axes have these sizes."""
+    """Return a copy of a constant, padded with zeros so that each axis in `sizes` has that size."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise UnprovedError("its weights are computed")

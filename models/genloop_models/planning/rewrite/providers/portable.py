@@ -1,7 +1,7 @@
-"""Running a graph that was made for a GPU on a provider that lacks its type or its fused forms.
+"""Loads a graph, and replaces the operators and types that the provider lacks.
 
-These change how a graph is written and not what it means, so they apply with `rewrite=False` too.
-That is what lets `genloop verify` compare a GPU's result with the CPU's.
+These rewrites change how a graph is written and not what it means, so they apply with
+`rewrite=False` too. That is what lets `genloop verify` run a GPU's graph on the CPU.
 """
 
 from pathlib import Path
@@ -41,7 +41,7 @@ def load_runnable(
 ) -> tuple[GraphFile, bool]:
     """Load a graph, and replace the operators and types that the provider lacks.
 
-    Also returns whether it was widened from bfloat16.
+    Return the graph, and whether it was widened from bfloat16 to float32.
     """
     file, target = load_graph(folder, name, weights), options.target
     if target.experts == "grouped":
@@ -55,9 +55,9 @@ def load_runnable(
 
 
 def _spell_out_experts(model: ir.Model) -> None:
-    """Replace each MoE or QMoE node that uses GELU with one product for each of its experts.
+    """Replace each MoE or QMoE node that uses GELU with separate matmuls for each expert.
 
-    The products read the same stored weights. Returns the number of nodes replaced.
+    The matmuls read the same stored weights.
     """
     nodes = [node for node in model.graph if _is_plain_geglu(node)]
     builder = Builder(model.graph, "genloop/experts/")
@@ -149,7 +149,7 @@ def _spell_out_head_norms(model: ir.Model) -> None:
 
 
 def _widen_bfloat16(model: ir.Model) -> bool:
-    """Make the graph compute in float32 in place of bfloat16. Returns whether it had any."""
+    """Make the graph compute in float32 in place of bfloat16, and return whether it changed."""
     graph = model.graph
     nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]
     values = [*graph.inputs, *(output for node in nodes for output in node.outputs)]

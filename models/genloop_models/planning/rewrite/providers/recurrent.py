@@ -1,4 +1,4 @@
-"""Writing recurrent and convolution layers with the operators that a provider has.
+"""Rewrites recurrent and convolution layers to use only the operators that a provider has.
 
 As in portable.py, none of this changes what a graph means.
 """
@@ -22,7 +22,10 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def simplify_state(model: ir.Model, fused_gates: bool) -> None:
-    """Leave plain stateful operators, and take fused gates apart unless the provider runs them."""
+    """Reduce each stateful operator to its plain form, which holds one state and has a kernel.
+
+    Unless the provider has `fused_gates`, also replace the gate operators with standard ones.
+    """
     if not any(operator(node) in STATEFUL for node in model.graph):
         return
     editor = Editor(model, prefix="genloop/state/")
@@ -39,7 +42,10 @@ def simplify_state(model: ir.Model, fused_gates: bool) -> None:
 
 
 def _drop_state_window(node: ir.Node) -> None:
-    """A window holds the state after each of the last few tokens. Only the last is ever read."""
+    """Make a stateful node keep only its latest state, and not one for each of the last few tokens.
+
+    genloop never reads the earlier states.
+    """
     window = attribute(node, "state_window", 0)
     node.attributes.pop("state_window", None)
     for value in (input_of(node, STATEFUL[operator(node)]), *node.outputs[1:2]):

@@ -1,4 +1,4 @@
-"""Whether a provider can capture a step as a graph and replay it, and if not, why."""
+"""Decides whether a provider can capture a step and replay it, and removes Splits that stop it."""
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ from genloop_models.planning.rewrite.editor import Editor
 
 
 def slice_uneven_splits(editor: Editor) -> int:
-    """A Split that would copy its sizes from host memory becomes a Slice for each part."""
+    """Replace each Split that cannot be captured with Slices, and return how many there were."""
     splits = [node for node in editor.graph if _is_uneven_split(node) and numbers(node.inputs[1])]
     for split in splits:
         axes, start = editor.constant([attribute(split, "axis", 0)]), 0
@@ -20,7 +20,7 @@ def slice_uneven_splits(editor: Editor) -> int:
 
 
 def why_not_replayed(graph: ir.Graph, target: Capabilities) -> str:
-    """Name the first node that cannot be replayed, and why. Returns "" if there is none."""
+    """Return which node first stops the graph from being captured and why, or "" if none does."""
     for node in graph:
         if obstacle := _obstacle(node, target):
             return f"{operator(node)} node {node.name!r} {obstacle}"
@@ -43,7 +43,7 @@ def _obstacle(node: ir.Node, target: Capabilities) -> str:
 
 
 def _is_uneven_split(node: ir.Node) -> bool:
-    """Whether this is a Split whose kernel would copy a table of sizes from host memory.
+    """Return whether the node is a Split whose kernel would copy a table of sizes from host memory.
 
     Providers need no such table for equal parts, or for three parts along the last axis.
     """

@@ -1,9 +1,9 @@
-"""Making a split package's embedding graph part of its decoder, so that a step is one call.
+"""Merges a package's separate embedding graph into its decoder, so that a step is one call.
 
-The embedding graph finds each placeholder's features by counting placeholders, with operators that
-no provider can capture. The runtime knows where the media are, so two inputs replace the counting:
-`image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row in it.
-They serve audio as well as images, and both stay constant while there is only text.
+The embedding graph finds each placeholder token's features by counting placeholders, with operators
+that no provider can capture. The runtime knows where the media are, so two inputs replace the
+counting: `image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row
+in it. They serve audio as well as images, and both stay constant while there is only text.
 """
 
 import posixpath
@@ -49,7 +49,7 @@ def merge_embedding(
     If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
     """
     wanted = [feed for feed in editor.feeds if feed.role in EMBEDDED]
-    source = Editor(embedding.model, prefix="by_row/")  # Apart from the names that it has.
+    source = Editor(embedding.model, prefix="by_row/")  # The prefix keeps new names unique.
     outputs = {str(value.name): value for value in source.graph.outputs}
     require(source.opset == editor.opset, "its operator set is not the decoder's")
     require(not embedding.model.functions, "it has functions")
@@ -116,7 +116,7 @@ def _take_features_by_row(source: Editor, ids: ir.Value, package: Package) -> No
 
 
 def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
-    """The `Equal(input_ids, placeholder)` behind the choice between features and text."""
+    """Return the `Equal(input_ids, placeholder)` node that chooses between features and text."""
     unsqueeze = made_by(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
     # A graph may also check that there are enough features. The runtime always gives enough.
@@ -137,7 +137,7 @@ def _feature_rows(source: Editor) -> ir.Value:
 
 
 def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
-    """Each token's features, or zeros for text, in the type and width of `like`."""
+    """Gather each token's media features, or zeros for text, in the type and width of `like`."""
     width = last_size(like)
     require(width > 0, "its embeddings have no declared width")
     features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))

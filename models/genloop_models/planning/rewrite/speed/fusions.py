@@ -1,7 +1,7 @@
-"""Rewrites that replace several nodes with one, and need no new weights.
+"""Rewrites that replace several ONNX nodes with fewer or quicker ones, and need no new weights.
 
-Each returns how many times it applied. A skip norm is SkipSimplifiedLayerNormalization, which adds
-two inputs and takes the RMS norm of their sum.
+A skip norm is SkipSimplifiedLayerNormalization, which adds two inputs and takes the RMS norm of
+their sum.
 """
 
 from collections import defaultdict
@@ -32,7 +32,10 @@ _LEAST_EPSILON = 1e-20  # L2 normalisation has no epsilon. This only keeps zeros
 
 
 def fuse_norms(editor: Editor) -> int:
-    """`x / sqrt(mean(x * x) + epsilon)`, with any casts around it, becomes one node."""
+    """Replace each `x / sqrt(mean(x * x) + epsilon)` with an RMS norm node, and return how many.
+
+    Casts to float32 and back around the pattern are removed too.
+    """
     fused = 0
     for divide in [node for node in editor.graph if node.op_type == "Div"]:
         source, result = divide.inputs[0], divide.outputs[0]
@@ -44,7 +47,7 @@ def fuse_norms(editor: Editor) -> int:
             continue
         if tuple(square.inputs) != (source, source) or not reduces_last_axis(mean):
             continue
-        # The fused node accumulates in float32 whatever its input's type.
+        # The norm node accumulates in float32 whatever its input's type.
         narrow, after = input_of(made_by(source, "Cast"), 0), result.consumers()
         if narrow and [attribute(node, "to") for node in after] == [narrow.dtype]:
             source, result = narrow, after[0].outputs[0]
@@ -58,7 +61,10 @@ def fuse_norms(editor: Editor) -> int:
 
 
 def fuse_unit_norms(editor: Editor) -> int:
-    """`x / length(x)` becomes an RMS norm, which is one kernel that every provider can replay."""
+    """Replace each L2 normalisation with an RMS norm node, and return how many there were.
+
+    An RMS norm is one kernel, and every provider can capture it.
+    """
     fused = 0
     for node in list(editor.graph):
         if (x := _scaled_to_unit_length(node)) is None or x.dtype not in DTYPE_NAMES:
@@ -84,7 +90,7 @@ def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
 
 
 def join_residual_norms(editor: Editor) -> int:
-    """`norm((a + b) * scale)` becomes a skip norm of `a` and `b`.
+    """Replace each `norm((a + b) * scale)` with a skip norm of `a` and `b`, and return how many.
 
     A norm undoes a positive scale, provided that its epsilon is divided by the scale's square.
     """
@@ -115,9 +121,10 @@ def join_residual_norms(editor: Editor) -> int:
 
 
 def double_norms(editor: Editor) -> int:
-    """`norm(x)` becomes a skip norm of `x` and `x`, with four times the epsilon.
+    """Replace each `norm(x)` with a skip norm of `x + x`, and return how many there were.
 
-    This is not done in float16, where doubling could overflow.
+    The skip norm's kernel is quicker, and with four times the epsilon its result is the same. This
+    is not done in float16, where doubling could overflow.
     """
     editor.tidy()
     doubled = 0
@@ -147,7 +154,7 @@ def double_norms(editor: Editor) -> int:
 
 
 def feed_float_positions(editor: Editor) -> None:
-    """Positions that the graph casts to float32 are given to it as such, which spares a kernel."""
+    """Give the graph its positions as float32 wherever it would cast them, to save a kernel."""
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
         for node in editor.feed(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
@@ -155,7 +162,10 @@ def feed_float_positions(editor: Editor) -> None:
 
 
 def join_slices(editor: Editor, most_parts: int) -> int:
-    """Returns the number of Slices that were replaced."""
+    """Replace runs of adjacent, equal Slices with one Split each, and return how many Slices went.
+
+    Gemma 4 cuts each layer's own input from one tensor in this way, with a kernel for each Slice.
+    """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:
         source = node.inputs[0] if node.op_type == "Slice" else None
@@ -176,7 +186,7 @@ def join_slices(editor: Editor, most_parts: int) -> int:
 
 
 def _runs(starts: list[int], size: int, longest: int) -> list[list[int]]:
-    """Groups of slices that follow each other with no gap."""
+    """Group the sorted starts of equal slices into runs of at most `longest`, with no gaps."""
     runs: list[list[int]] = []
     for start in starts:
         if runs and runs[-1][-1] + size == start and len(runs[-1]) < longest:

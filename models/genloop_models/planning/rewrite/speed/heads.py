@@ -1,8 +1,8 @@
-"""Normalising and rotating all the heads of Q, K and V together, where each kernel costs a launch.
+"""Normalises and rotates all the heads of Q, K and V together, to save kernel launches.
 
-Cutting the three out of their joint projection, three norms and two rotations are eight kernels.
-Here they are one norm, one product with each head's weights, and one rotation, which turns the
-heads of V by an angle of zero. GroupQueryAttention then takes the three as one tensor.
+Cutting the three out of their joint projection, three norms and two rotations take eight kernels.
+Here they are one norm, one Mul by each head's weights, and one rotation, which turns the heads of V
+by an angle of zero. GroupQueryAttention then takes the three as packed QKV.
 """
 
 import onnx_ir as ir
@@ -29,7 +29,7 @@ _Tables = dict[tuple[Angles, int, int], list[ir.Value]]
 
 
 def join_heads(editor: Editor) -> int:
-    """Returns the number of layers in which the pattern was proved and replaced."""
+    """Give each layer one norm and one rotation for all of Q, K and V. Return how many changed."""
     tables: _Tables = {}
     return sum(_join(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA)
 
@@ -61,7 +61,7 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
     count = heads + 2 * kv_heads
     x = editor.reshape(projected, 0, 0, width // size, size)
     order = [column // size for _, kept in parts for column in kept[::size]]
-    if order != list(range(width // size)):  # Such as where V is K's projection again.
+    if order != list(range(width // size)):  # For example, V may reuse K's projection.
         x = editor.op("Gather", x, editor.constant(order), axis=2)
     ones = editor.constant([1] * size, dtype)
     x = editor.op("SimplifiedLayerNormalization", x, ones, axis=-1, epsilon=norms[0].epsilon)
@@ -86,7 +86,10 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
 def _copied_by_head(
     editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
-    """Cosines and sines, [batch, tokens, heads, pairs], of zero for the heads that do not turn."""
+    """Repeat the cosines and sines for each head, as [batch, tokens, heads, pairs].
+
+    A head whose entry in `turns` is false gets an angle of zero.
+    """
     is_turned, axis = editor.constant(turns, "bool"), editor.constant([2])
     return [
         editor.op("Where", is_turned, editor.op("Unsqueeze", rows, axis), editor.constant(x, dtype))
@@ -97,7 +100,11 @@ def _copied_by_head(
 def _computed_by_head(
     editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """The same with two kernels fewer, if the graph multiplies positions by frequencies itself."""
+    """Compute cosines and sines for each head straight from the positions and the frequencies.
+
+    The result equals `_copied_by_head`'s, with two kernels fewer. Return None unless the graph
+    computes its angles from frequencies, and not from a table.
+    """
     cosine, sine = (
         made_by(input_of(made_by(rows, "Cast"), 0) or rows, function)
         for rows, function in ((angles.cosine, "Cos"), (angles.sine, "Sin"))
@@ -118,7 +125,7 @@ def _computed_by_head(
 
 
 def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
-    """If the value was cut from the last axis of another: that other, and the columns cut."""
+    """Return the tensor from whose last axis a value was cut, and the columns cut, or else None."""
     node = made_by(value, "Split", "Slice")
     if node is None or (whole := node.inputs[0]) is None:
         return None
@@ -131,7 +138,7 @@ def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
 
 
 def _heads_as_tokens(editor: Editor, x: ir.Value, heads: int, size: int) -> ir.Value:
-    """[batch, tokens, heads, size] as [batch, tokens * heads, size].
+    """Reshape [batch, tokens, heads, size] to [batch, tokens * heads, size].
 
     This takes two Reshapes, because HIP gets a single one wrong when `heads` equals `size`.
     """

@@ -1,6 +1,6 @@
-"""One MatMul for projections that share an input: Q, K and V, or gate and up.
+"""Merges projections that share an input into one matmul: Q, K and V, or gate and up.
 
-This is the only rewrite that needs new weights. They go in a file of the graph cache.
+This is the only rewrite that writes a new weight file. That file is kept in the plan cache.
 """
 
 from collections import defaultdict
@@ -40,9 +40,10 @@ class _Projection:
 
 
 def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
-    """Merge each group of at most `most_bytes`, and return how many groups there were.
+    """Merge projections that share an input, and return the number of merged matmuls.
 
-    The merged weights are written to `path`.
+    A group is merged only if its weights total at most `most_bytes`. The merged weights are written
+    to `path`.
     """
     editor.tidy()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
@@ -104,7 +105,10 @@ def _join(
     location: str,
     editor: Editor,
 ) -> ir.ExternalTensor:
-    """Append the tensors, joined along an axis, a few megabytes at a time."""
+    """Concatenate tensors along an axis into `output`, a few megabytes at a time.
+
+    Return the new tensor, which refers to that file by `location`.
+    """
     offset = output.seek(-(-output.tell() // _PAGE) * _PAGE)
     shape = list(tensors[0].shape.numpy())
     shape[axis] = sum(tensor.shape.numpy()[axis] for tensor in tensors)

@@ -1,4 +1,4 @@
-"""Letting GroupQueryAttention normalise and rotate Q and K, in the kernel that appends them.
+"""Moves the norms and rotations of Q and K into the GroupQueryAttention node that reads them.
 
 That saves up to four kernels in each layer. The node looks its angles up in a table, by position.
 It is given a table that holds only this step's rows, and each token's place in that table, so the
@@ -51,9 +51,9 @@ class Prologues:
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
-        """Move the rotation of Q and K into the node, and their norms too if those are proved.
+        """Move the rotation of Q and K into the node, and their norms too if those are recognised.
 
-        Returns a description of what was moved, or None if nothing was.
+        Return a description of what was moved, or None if nothing was.
         """
         rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
         angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
@@ -86,7 +86,7 @@ class Prologues:
     def _table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group: int
     ) -> ir.Value:
-        """A table of the step's cosines or sines.
+        """Return a table of this step's cosines or sines, with a row for each token.
 
         Its rows are repeated, because the node requires at least as many as the cache buffer has.
         """
@@ -100,7 +100,10 @@ class Prologues:
 
 
 def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
-    """The angles of a node that rotates whole heads, each token by its own position, or None."""
+    """Return where a rotary embedding node gets its angles.
+
+    Return None unless the node rotates whole heads, each token by its own position.
+    """
     if rotation is None or attribute(rotation, "rotary_embedding_dim", 0) not in (0, head_size):
         return None
     cosine, sine, positions = rotary_inputs(rotation)
@@ -112,7 +115,7 @@ def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
 
 
 def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
-    """The norm, if the value was split into heads, normalised, and joined again."""
+    """Return the norm's parts if the value is an RMS norm of each head, between two Reshapes."""
     join = made_by(value, "Reshape")
     norm = made_by(input_of(join, 0), *RMS_NORMS)
     split = made_by(input_of(norm, 0), "Reshape")

@@ -1,8 +1,9 @@
-"""Computing only the rows whose logits are wanted, from as early in the graph as is provable.
+"""Drops the tokens whose logits are not wanted, as early in the graph as is safe.
 
 A row here is one token's activations. A prompt needs logits for its last token only, so the other
-rows can be dropped before the head. Where attention allows, they are dropped as soon as the last
-cache is written. In Gemma-4's E2B and E4B, that spares every KV-shared layer.
+rows can be dropped before the LM head. Where attention allows, they are dropped as soon as the last
+cache is written. In Gemma-4's E2B and E4B, every KV-shared layer then runs on one token. A node
+that sees only the wanted rows is said to be *trimmed*.
 """
 
 from collections.abc import Collection
@@ -34,7 +35,7 @@ from genloop_models.graph.follow import (
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.rewrite.editor import Editor
 
-READ_CACHE = "genloop.ReadCache"
+READ_CACHE = "genloop.ReadCache"  # The operator of the stand-in nodes in attention/masked.py.
 
 _ALONG_LAST_AXIS = {*RMS_NORMS, "LayerNormalization"}
 _ELEMENTWISE = {*ARITHMETIC, *SKIP_NORMS}
@@ -44,6 +45,7 @@ _FLATTENED = -1
 
 
 def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
+    """Gather from `value` the tokens whose logits are wanted. `axis` is the axis of tokens."""
     rows = editor.feed(Feed("", "logit_rows", "int32", (-1,)))
     gathered = editor.op("Gather", value, rows, axis=axis)
     gathered.type = value.type
@@ -55,12 +57,12 @@ def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
 def drop_unwanted_rows(
     editor: Editor, logits: ir.Value, readers: Collection[ir.Node]
 ) -> set[ir.Node]:
-    """Drop the unwanted rows as early as possible. Returns the nodes that no longer see them.
+    """Drop the tokens whose logits are not wanted, and return the nodes that no longer see them.
 
     `readers` are the attention nodes of KV-shared layers. Any rows that they write are already in
     the cache, so they too may be given only the step's last tokens.
     """
-    # Values shaped [batch, tokens, ...] that a narrowed node reads, with their ranks.
+    # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
     for node in reversed(list(editor.graph)):
         results = node.outputs[:1] if node in readers else node.outputs
@@ -94,9 +96,9 @@ def drop_unwanted_rows(
 
 
 def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
-    """Tell narrowed GroupQueryAttention nodes that the sequence ends at the last wanted row.
+    """Make these GroupQueryAttention nodes treat the last wanted token as the sequence's end.
 
-    The node assumes that its queries are the sequence's last tokens. In a padded step they are not.
+    A node assumes that its queries are the sequence's last tokens. In a padded step they are not.
     """
     for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
@@ -121,7 +123,7 @@ def _reader_operands(node: ir.Node) -> dict[int, int]:
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
-    """The position and rank of each input that must be narrowed if the node is.
+    """Return the position and rank of each input that must lose rows if the node's result does.
 
     The result is empty unless each row of the node's output depends only on that row of its inputs.
     """
@@ -164,7 +166,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Whether this is [batch, tokens, experts] reshaped to a matrix that only one node reads."""
+    """Return whether `scores` is [batch, tokens, experts] reshaped to a matrix, for one reader."""
     reshape = made_by(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False

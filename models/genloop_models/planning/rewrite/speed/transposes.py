@@ -1,6 +1,7 @@
-"""Reading transposed weights without a copy, for a provider that has Gemm but no FusedMatMul.
+"""Makes nodes read a transposed weight as it is stored, with no copy.
 
-onnxruntime would otherwise fold each `Transpose(weight)` into a copy, held in memory at load.
+onnxruntime would otherwise fold each `Transpose(weight)` into a copy as it loads, which for a tied
+LM head doubles the embedding table's memory.
 """
 
 import math
@@ -13,10 +14,7 @@ from genloop_models.planning.rewrite.editor import Editor
 
 
 def read_by_fused_matmul(editor: Editor) -> int:
-    """`MatMul(x, Transpose(weight))` becomes a FusedMatMul that reads the weight as it is stored.
-
-    onnxruntime would otherwise make a transposed copy, which for a tied head doubles its memory.
-    """
+    """Replace each `MatMul(x, Transpose(weight))` with a FusedMatMul, and return how many."""
     fused = 0
     for matmul in [node for node in editor.graph if node.op_type == "MatMul"]:
         if weight := transposed_weight(matmul.inputs[1]):
@@ -27,6 +25,10 @@ def read_by_fused_matmul(editor: Editor) -> int:
 
 
 def read_by_gemm(editor: Editor) -> int:
+    """Read transposed weights by Gemm and Gather, for a provider that lacks FusedMatMul.
+
+    Return the number of nodes that were replaced.
+    """
     return _multiply_by_gemm(editor) + _gather_columns(editor)
 
 
@@ -66,7 +68,7 @@ def _multiply_by_gemm(editor: Editor) -> int:
 
 
 def folded_bytes(graph: ir.Graph) -> int:
-    """The size of the transposed copies of weights that onnxruntime will make as it loads."""
+    """Return the size of the transposed copies of weights that onnxruntime will make at load."""
     weights = {w for node in graph if (w := transposed_weight(node.outputs[0]))}
     return sum(
         math.prod(dims(w) or ()) * (w.dtype.bitwidth if w.dtype else 0) // 8 for w in weights
