@@ -1,4 +1,4 @@
-"""Packages in layouts of which no real one is at hand, derived from those that are."""
+"""Builds packages in layouts that the test data lacks, by editing the packages that it has."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ def constant(graph, name, values):
 
 
 def fixed_shape_pipeline(folder, name="moe-gqa", chunk=12, length=140, as_list=False):
-    """AMD's form: a prefill and a decode graph, with every dimension fixed."""
+    """Make a package in AMD's layout: a prefill and a decode graph, with every size fixed."""
     copy_package(name, folder)
     for stage, tokens in (("prefill", chunk), ("decode", 1)):
         with edited_graph(folder / "model.onnx", folder / f"{stage}.onnx") as graph:
@@ -73,9 +73,11 @@ def fixed_shape_pipeline(folder, name="moe-gqa", chunk=12, length=140, as_list=F
 
 
 def onnx_community(folder, suffixes=("", "_q4")):
-    """Graphs in onnx/, rank-4 per-layer inputs, num_logits_to_keep, and no genai_config.json.
+    """Make a package in the onnx-community layout, with one variant for each suffix.
 
-    Every variant has the same weights, except that "_q4" doubles the logits, to tell it apart.
+    That layout has its graphs in onnx/, per-layer inputs of four axes, num_logits_to_keep, and no
+    genai_config.json. Every variant has the same weights, except that "_q4" doubles the logits, to
+    tell it apart.
     """
     source = package("edge-split-gqa")
     (folder / "onnx").mkdir(parents=True)
@@ -131,7 +133,7 @@ def _as_merged_decoder(graph, suffix):
 
 
 def hub_snapshot(cache, repository, source, commit="c0ffee"):
-    """A copy of `source` as the Hub's cache holds it: links into a folder of blobs."""
+    """Copy `source` into a Hub cache, as links into a folder of blobs. Return its snapshot."""
     root = cache / f"models--{repository.replace('/', '--')}"
     for name in ("blobs", "refs"):
         (root / name).mkdir(parents=True, exist_ok=True)
@@ -144,7 +146,7 @@ def hub_snapshot(cache, repository, source, commit="c0ffee"):
 
 
 def combined_cache(folder):
-    """Each layer's keys and values in one [2, batch, heads, rows, head_size] tensor."""
+    """Make a package whose keys and values share a [2, batch, heads, rows, head_size] tensor."""
     with edited_graph(copy_package("llama-optimum", folder) / "model.onnx") as graph:
         before, after, axis = [], [], constant(graph, "first_axis", [0])
         del graph.input[3:], graph.output[1:]
@@ -188,7 +190,7 @@ def with_int8_cache(folder):
 
 
 def int8_export_in_float16(folder):
-    """The builder's export with an int8 cache, in which only the cache's scales stay float32."""
+    """Copy the test export that has an int8 cache, with all but its scales cast to float16."""
     shutil.copytree(DATA / "int8-cache", folder, ignore=shutil.ignore_patterns("*.data"))
     model = onnx.load(DATA / "int8-cache" / "model.onnx")
     graph = model.graph
@@ -211,7 +213,7 @@ def prepend(graph, *nodes):
 
 
 def uncapped(folder):
-    """Gemma-2 without its attention softcap, which HIP lacks."""
+    """Copy the Gemma-2 package without its attention softcap, which HIP lacks."""
     with edited_graph(copy_package("gemma2-oga-gqa", folder) / "model.onnx") as graph:
         for node in attention_nodes(graph):
             set_attribute(node, "softcap", None)
@@ -219,7 +221,7 @@ def uncapped(folder):
 
 
 def long_tables(folder, source="gemma2-oga-gqa"):
-    """The package of `tables_behind_an_if`, with only its long tables and no choice."""
+    """Make the package of `tables_behind_an_if`, with only its long tables and no `If`."""
     model = onnx.load(copy_package(source, folder) / "model.onnx")
     for table in [tensor for tensor in model.graph.initializer if tensor.name.endswith("_cache")]:
         rows = numpy_helper.to_array(table)
@@ -228,14 +230,17 @@ def long_tables(folder, source="gemma2-oga-gqa"):
     return folder
 
 
-def tables_behind_an_if(folder, switch, source="gemma2-oga-gqa"):
-    """LongRoPE, as onnxruntime-genai's builder writes it. The long table turns half as fast."""
+def tables_behind_an_if(folder, threshold, source="gemma2-oga-gqa"):
+    """Make a LongRoPE package, with an `If` between two rotary tables as onnxruntime-genai has.
+
+    Sequences longer than `threshold` get the long table, which turns half as fast.
+    """
     model = onnx.load(copy_package(source, folder) / "model.onnx")
     graph, branches = model.graph, {"then_branch": [], "else_branch": []}
     for table in [tensor for tensor in graph.initializer if tensor.name.endswith("_cache")]:
         rows = numpy_helper.to_array(table)
         branches["then_branch"].append(rows.repeat(2, axis=0)[: len(rows)])
-        branches["else_branch"].append(rows[:switch])
+        branches["else_branch"].append(rows[:threshold])
         graph.initializer.remove(table)
     for name, tables in branches.items():
         nodes = [
@@ -254,7 +259,7 @@ def tables_behind_an_if(folder, switch, source="gemma2-oga-gqa"):
         graph,
         helper.make_node("Shape", ["attention_mask"], ["mask_shape"]),
         helper.make_node("Gather", ["mask_shape", constant(graph, "one", 1)], ["total"]),
-        helper.make_node("Greater", ["total", constant(graph, "bound", switch)], ["is_long"]),
+        helper.make_node("Greater", ["total", constant(graph, "bound", threshold)], ["is_long"]),
         helper.make_node("If", ["is_long"], ["cos_cache", "sin_cache"], **branches),
     )
     onnx.save(model, folder / "model.onnx")

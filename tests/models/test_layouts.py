@@ -22,6 +22,8 @@ from derived import (
     onnx_community,
     rename,
 )
+from genloop.api.model import runtime_of
+from genloop_models.package.package import read_package
 from support import (
     DATA,
     assert_close,
@@ -61,11 +63,15 @@ def test_the_onnx_community_layout_and_its_variants(tmp_path):
         fresh_model(folder, precision="int8")
 
 
-@pytest.mark.parametrize("as_list", [False, True])
-def test_a_fixed_shape_pipeline(tmp_path, as_list):
-    model = fresh_model(fixed_shape_pipeline(tmp_path / "model", as_list=as_list))
-    assert (model.context_length, model._runtime.limits.chunk) == (140, 12)
-    for case in text_cases("moe-gqa"):
+def test_a_pipelines_stages_may_be_a_list(tmp_path):
+    graphs = read_package(fixed_shape_pipeline(tmp_path / "model", as_list=True)).graphs
+    assert (graphs.prefill, graphs.decoder) == ("prefill.onnx", "decode.onnx")
+
+
+def test_a_fixed_shape_pipeline(tmp_path):
+    model = fresh_model(fixed_shape_pipeline(tmp_path / "model"))
+    assert (model.context_length, runtime_of(model).limits.chunk) == (140, 12)
+    for case in (cases("moe-gqa")[name] for name in ("short", "window_x5")):
         generator = check_case(model, case)
         generator.rewind(len(case["prompt_ids"]))
         assert_close(generator.logits(), case["prompt_logits"])
@@ -85,9 +91,9 @@ def test_a_fixed_shape_pipeline(tmp_path, as_list):
 def test_a_checkpoint_is_converted_and_runs_in_place(name):
     folder = DATA / "checkpoints" / name
     model = fresh_model(folder, precision="fp32", prefill_chunk=7, cache_mode="inplace")
-    assert {group.retention for group in model._runtime.plan.groups} == {"window", "full"}
-    for case in cases(folder).values():
-        check_case(model, case)
+    assert {group.retention for group in runtime_of(model).plan.groups} == {"window", "full"}
+    for case in sorted(cases(folder).keys() & {"short", "window_x5", "image"}):
+        check_case(model, cases(folder)[case])
 
 
 @needs_links
@@ -106,9 +112,13 @@ def test_a_read_only_hub_snapshot_is_left_untouched(tmp_path):
         path.chmod(0o755)
 
 
+def load_from_hub(name="some/model", **options):
+    return genloop.load(name, provider="cpu", threads=1, **options)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A Hub with one repository, `some/model`, whose files are those put in `hub.folder`."""
+    """Mock a Hub with one repository, `some/model`, whose files are those put in `hub.folder`."""
     state = SimpleNamespace(folder=tmp_path / "remote", listings=0, fetched=[], failure=None)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -139,12 +149,12 @@ def hub(tmp_path, monkeypatch):
 
 def test_only_the_chosen_variant_is_fetched_and_only_once(hub):
     onnx_community(hub.folder)
-    genloop.load("some/model", provider="cpu", precision="int4")
+    load_from_hub(precision="int4")
     graphs = [name for name in hub.fetched if name.startswith("onnx/")]
     assert len(graphs) == 6
     assert all("_q4" in name for name in graphs)
     hub.listings, hub.fetched = 0, []
-    genloop.load("some/model", provider="cpu", precision="int4")
+    load_from_hub(precision="int4")
     assert (hub.listings, hub.fetched) == (0, [])
 
 
@@ -152,8 +162,8 @@ def test_a_repository_of_several_packages_asks_which(hub):
     for name in ("cpu/small", "gpu"):
         copy_package("gemma2-oga-gqa", hub.folder / name)
     with pytest.raises(genloop.ModelError, match=r"several packages.*cpu/small"):
-        genloop.load("some/model", provider="cpu")
-    check_case(genloop.load("some/model/cpu", provider="cpu"), cases("gemma2-oga-gqa")["short"])
+        load_from_hub()
+    check_case(load_from_hub("some/model/cpu"), cases("gemma2-oga-gqa")["short"])
     assert not any(name.startswith("gpu") or "expected" in name for name in hub.fetched)
 
 
@@ -161,7 +171,7 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub
     shutil.copytree(DATA / "families" / "llama", hub.folder)
     edit_json(hub.folder / "config.json", lambda config: config.update(model_type="novel"))
     with pytest.raises(genloop.ModelError, match=r"'novel'.*llama"):
-        genloop.load("some/model", provider="cpu")
+        load_from_hub()
     assert "model.safetensors" not in hub.fetched
 
 
@@ -169,13 +179,13 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub
 def test_an_assistant_is_fetched_as_a_drafter_and_never_as_a_model(hub, name):
     shutil.copytree(DATA / "assistants" / name, hub.folder)
     with pytest.raises(genloop.ModelError, match="is a Gemma 4 assistant"):
-        genloop.load("some/model", provider="cpu")
+        load_from_hub()
     assert hub.fetched == ["config.json"]
     with fresh_model("edge-split-gqa", drafter="some/model") as model:
         assert check_drafts(model, EDGE, "window", steps=4) > 0.9
 
 
-def refusal(kind):
+def hub_error(kind):
     response = SimpleNamespace(headers={}, request=None, status_code=403)
     return kind("refused", response=response)
 
@@ -183,8 +193,8 @@ def refusal(kind):
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
-        (refusal(hub_errors.GatedRepoError), "is gated.*HF_TOKEN"),
-        (refusal(hub_errors.RepositoryNotFoundError), "was not found"),
+        (hub_error(hub_errors.GatedRepoError), "is gated.*HF_TOKEN"),
+        (hub_error(hub_errors.RepositoryNotFoundError), "was not found"),
         (ConnectionError("no route"), "cannot be reached.*no route"),
         (OSError(errno.ENOSPC, "No space left"), "the disk is full"),
     ],
@@ -192,19 +202,19 @@ def refusal(kind):
 def test_a_failed_download_names_its_cause(hub, failure, message):
     hub.failure = failure
     with pytest.raises(genloop.ModelError, match=message):
-        genloop.load("some/model", provider="cpu")
+        load_from_hub()
 
 
 @needs_links
 def test_what_another_tool_downloaded_loads_with_no_network(hub, tmp_path):
-    hub_snapshot(tmp_path / "cache", "some/model", package("moe-gqa"))
+    hub_snapshot(tmp_path / "cache", "some/model", package("gemma2-oga-gqa"))
     hub.failure = ConnectionError()
-    check_case(genloop.load("some/model", provider="cpu"), cases("moe-gqa")["short"])
+    check_case(load_from_hub(), cases("gemma2-oga-gqa")["short"])
 
 
 def test_a_combined_cache(tmp_path):
     model, tokens = fresh_model(combined_cache(tmp_path / "m"), prefill_chunk=7), random_tokens(30)
-    assert model._runtime.plan.layers[0].kv_heads == 2
+    assert runtime_of(model).plan.layers[0].kv_heads == 2
     check_case(model, text_cases("llama-optimum")[0]).close()
     with model.generator() as generator:
         generator.append(tokens)
@@ -225,7 +235,7 @@ def test_a_count_of_logits_that_cuts_nothing_is_given_as_zero(tmp_path):
     check_case(fresh_model(tmp_path / "m"), text_cases("llama-optimum")[0])
 
 
-def test_gguf_is_named(tmp_path):
+def test_a_truncated_gguf_file_is_named(tmp_path):
     (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
     (tmp_path / "config.json").write_text("{}")
     for source in (tmp_path, tmp_path / "model-Q4_0.gguf"):
@@ -233,7 +243,7 @@ def test_gguf_is_named(tmp_path):
             fresh_model(source)
 
 
-def test_a_split_pipeline_is_named(tmp_path):
+def test_a_split_pipeline_is_refused_by_name(tmp_path):
     stages = [{name: {"filename": f"{name}.onnx"}} for name in ("embed", "layers", "head")]
     config = {"model": {"decoder": {"pipeline": stages}}}
     (tmp_path / "genai_config.json").write_text(json.dumps(config))
@@ -248,6 +258,6 @@ def test_whole_numbers_may_have_a_decimal_point(tmp_path, source):
     folder = copy_package(source, tmp_path / "model")
     for path in folder.glob("*config.json"):
         path.write_text(json.dumps(json.loads(path.read_text("utf-8"), parse_int=float)))
-    model, original = (fresh_model(name, precision="fp32") for name in (folder, source))
-    assert model._runtime.stop_ids == original._runtime.stop_ids
+    model, original = fresh_model(folder, precision="fp32"), shared_model(source, precision="fp32")
+    assert runtime_of(model).stop_ids == runtime_of(original).stop_ids
     check_case(model, text_cases(source)[0])

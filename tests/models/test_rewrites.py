@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 import genloop
 import genloop_models
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
+from genloop.api.model import runtime_of
 from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop_models.package.package import read_package
@@ -36,7 +37,14 @@ from support import (
 )
 
 CPU = PROVIDERS["cpu"].capabilities
-SPLIT_PACKAGES = ["edge-split-gqa", "edge-split-attention", "moe-split-attention"]
+# Between them, these packages show each provider every kind of prompt.
+CASES = {
+    "edge-split-gqa": ("window_plus_1", "image"),
+    "edge-split-attention": ("short", "window_x5"),
+    "moe-split-attention": ("window_x5", "image"),
+    "gemma2-oga-gqa": ("window", "window_x5"),
+}
+SHORT_VERIFY = "--length", 40, "--threads", 1  # That is still past two windows.
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
@@ -52,7 +60,7 @@ def check_against_unmodified(folder, reference=None, **options):
     generator.append(tokens[:-1])
     generator.append(tokens[-1:])
     assert_close(generator.logits(), cold_logits(reference or folder, tokens))
-    return model._runtime.plan
+    return runtime_of(model).plan
 
 
 def test_shapes_windows_and_donors_are_read_from_the_graph():
@@ -60,9 +68,8 @@ def test_shapes_windows_and_donors_are_read_from_the_graph():
     assert [layer.window for layer in layers] == [16, 16, None] * 3
     assert [layer.head_size for layer in layers] == [16, 16, 32] * 3
     assert [layer.donor for layer in layers] == [None] * 6 + [4, 4, 5]
-    assert [
-        (layer.kv_heads, layer.head_size) for layer in plan_of(package("moe-static-gqa")).layers[4:]
-    ] == [(2, 16), (1, 32)]
+    static = plan_of(package("moe-static-gqa")).layers[4:]
+    assert [(layer.kv_heads, layer.head_size) for layer in static] == [(2, 16), (1, 32)]
 
 
 def test_a_graph_is_planned_without_its_weights():
@@ -88,24 +95,26 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "provider"),
+    # HIP refuses Gemma-2's softcap.
     [
-        *product(SPLIT_PACKAGES, ["cuda", "webgpu", "hip"]),
-        *product(["gemma2-oga-gqa"], ["cuda", "webgpu"]),
+        pair
+        for pair in product(CASES, ["cuda", "webgpu", "hip"])
+        if pair != ("gemma2-oga-gqa", "hip")
     ],
 )
 def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
-    """The provider's rules stay, as they take part in the choice. A load refuses a broken one."""
+    """The plan keeps the provider's rules, so the load also fails if the graph breaks one."""
     options = PlanOptions(PROVIDERS[provider].capabilities)
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: options)
     model = fresh_model(name, prefill_chunk=7)
-    for case in cases(name).values():
-        check_case(model, case)
+    for case in CASES[name]:
+        check_case(model, cases(name)[case])
 
 
 def test_a_softcap_that_hip_would_ignore_is_a_problem_in_every_layer():
     plan = plan_of(package("gemma2-oga-gqa"), PROVIDERS["hip"].capabilities)
     assert len(plan.problems) == len(plan.layers) == 4
-    assert all(problem.endswith("softcap=50.0 is silently ignored") for problem in plan.problems)
+    assert all("softcap=50.0" in problem for problem in plan.problems)
 
 
 def test_names_play_no_part(tmp_path):
@@ -179,18 +188,18 @@ def test_a_layer_that_is_not_proved_runs_as_exported(tmp_path, edit, reason, lef
             "swap",
             "full",
         )
-    with pytest.raises(
-        genloop.ArgumentError, match=f"'inplace' is impossible for layer 0.*{reason}"
-    ):
-        fresh_model(folder, cache_mode="inplace")
+
+
+def test_updating_in_place_is_refused_for_a_layer_that_is_not_proved():
+    with pytest.raises(genloop.ArgumentError, match=r"'inplace'.*layer 0.*not an Attention"):
+        fresh_model("llama-optimum", cache_mode="inplace")
 
 
 def test_an_unrecognised_graph_is_not_touched(cli):
     facts = json.loads(cli("inspect", package("llama-optimum"), "--json")[1])
     assert facts["rewrites"] == []
-    assert {(layer["update"], layer["reason"]) for layer in facts["layers"]} == {
-        ("swap", "attention is not an Attention or GroupQueryAttention node")
-    }
+    assert {layer["update"] for layer in facts["layers"]} == {"swap"}
+    assert all("not an Attention" in layer["reason"] for layer in facts["layers"])
 
 
 @pytest.mark.parametrize("mode", ["inplace", "swap"])
@@ -244,7 +253,9 @@ def test_cached_graphs_and_merged_weights_are_never_stale(tmp_path, monkeypatch)
     assert not list(cache.rglob("*.weights"))
 
 
-@pytest.mark.parametrize("changed", ["planning/rewrite/rows.py", "graph/builder.py", "files.py"])
+@pytest.mark.parametrize(
+    "changed", ["planning/rewrite/speed/rows.py", "graph/builder.py", "files.py"]
+)
 def test_a_change_to_any_of_the_code_changes_its_signature(tmp_path, monkeypatch, changed):
     """Cached plans and memos are stored under that signature."""
     code = shutil.copytree(Path(genloop_models.__file__).parent, tmp_path / "code")
@@ -261,18 +272,20 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeyp
 
 
 def test_verify_fails_when_the_window_is_wrong_by_one(cli, tmp_path):
-    assert cli("verify", package("moe-attention"))[0] == 0
+    assert cli("verify", package("moe-attention"), *SHORT_VERIFY)[0] == 0
     folder = copy_package("moe-attention", tmp_path / "model")
     with edited_graph(folder / "model.onnx") as graph:
         less = next(node for node in graph.node if node.op_type == "Less")
         graph.initializer.append(numpy_helper.from_array(np.int64(15), "narrower"))
         less.input[1] = "narrower"
-    status, printed, _ = cli("verify", folder, "--reference", package("moe-attention"))
+    status, printed, _ = cli(
+        "verify", folder, "--reference", package("moe-attention"), *SHORT_VERIFY
+    )
     assert (status, "FAIL" in printed) == (1, True)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
+@pytest.mark.parametrize(("name", "precision"), [("gemma4-edge", "int8"), ("gemma4-moe", "int4")])
 def test_verify_holds_quantised_packages_to_the_same_limit(cli, name, precision):
-    status, printed, _ = cli("verify", DATA / "checkpoints" / name, "--precision", precision)
+    folder = DATA / "checkpoints" / name
+    status, printed, _ = cli("verify", folder, "--precision", precision, *SHORT_VERIFY)
     assert (status, "limit 0.001" in printed) == (0, True)

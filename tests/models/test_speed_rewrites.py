@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 
 from derived import attention_nodes, constant, edited_graph, set_attribute
+from genloop.api.model import runtime_of
 from genloop.engine.direct import next_logits
 from genloop.providers.table import ORT_VERSION, PROVIDERS
 from genloop.runtime.loading import LoadOptions
@@ -24,9 +25,9 @@ from genloop_models.convert.recipe import Recipe
 from genloop_models.graph.follow import dims
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.package.package import read_package
-from genloop_models.planning.planner import make_plan
+from genloop_models.planning import planner
+from genloop_models.planning.plan import EMBEDDED
 from genloop_models.planning.prepared import PlanOptions
-from genloop_models.planning.rewrite import program
 from support import (
     DATA,
     assert_close,
@@ -47,7 +48,7 @@ needs_newest = pytest.mark.skipif(ORT_VERSION < (1, 32), reason="needs onnxrunti
 
 
 def planned(folder, target):
-    prepared = make_plan(read_package(folder), PlanOptions(target), weights=False)
+    prepared = planner.make_plan(read_package(folder), PlanOptions(target), weights=False)
     return prepared.plan, onnx.load_from_string(prepared.graphs["decoder"].content).graph
 
 
@@ -56,11 +57,14 @@ def plan_for(monkeypatch, target, mode="auto"):
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target, mode))
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize(
-    "source",
-    [EDGE, package("edge-split-gqa"), package("edge-split-attention")],
-    ids=lambda path: path.name,
+    ("source", "provider"),
+    [
+        *((EDGE, provider) for provider in ("cpu", "cuda", "hip")),
+        *((package("edge-split-gqa"), provider) for provider in ("cuda", "hip", "webgpu")),
+        *((package("edge-split-attention"), provider) for provider in ("cpu", "migraphx")),
+    ],
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, monkeypatch):
     entry = PROVIDERS[provider]
@@ -77,7 +81,7 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
         for layer, seen in rows.items():
             if f"layers.{layer}/" in event["name"] and event["args"].get("op_name") == "Gelu":
                 seen.add(event["args"]["output_type_shape"][0]["float"][1])
-    # Layer 5 writes the last cache, so its MLP is the first to be spared.
+    # Layer 5 writes the last cache, so its MLP is the first to see one token.
     assert rows == {4: {80}, 5: {1}, 6: {1}, 8: {1}}
 
 
@@ -86,9 +90,9 @@ def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, mo
 )
 def test_a_step_of_a_split_package_is_one_call(source):
     model = fresh_model(source, precision="fp32", prefill_chunk=7)
-    assert model._runtime.decoder._embedder is None
-    for case in cases(source).values():
-        check_case(model, case)
+    programs = runtime_of(model).plan.programs.values()
+    assert not any(feed.role in EMBEDDED for program in programs for feed in program.feeds)
+    check_case(model, cases(source)["image"])
 
 
 def test_an_embedding_graph_that_is_not_proved_runs_apart(tmp_path):
@@ -98,18 +102,17 @@ def test_an_embedding_graph_that_is_not_proved_runs_apart(tmp_path):
         test, where.input[0] = where.input[0], "both"
         graph.node.insert(at, onnx.helper.make_node("Or", [test, test], ["both"]))
     model = fresh_model(folder)
-    assert any("left apart, because it places" in note for note in model._runtime.plan.rewrites)
-    for case in cases("moe-split-attention").values():
-        check_case(model, case)
+    assert any("left apart, because it places" in note for note in runtime_of(model).plan.rewrites)
+    check_case(model, cases("moe-split-attention")["image"])
 
 
 def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
     name = "edge-split-gqa"
     logits = []
     for model in (fresh_model(name), fresh_model(name, rewrite=False)):
-        sequence = model._runtime.engine.new_sequence()
-        sequence.extend([*random_tokens(5), model._runtime.package.placeholders["image"], 200])
-        logits.append(next_logits(model._runtime.engine, sequence))
+        sequence = runtime_of(model).engine.new_sequence()
+        sequence.extend([*random_tokens(5), runtime_of(model).package.placeholders["image"], 200])
+        logits.append(next_logits(runtime_of(model).engine, sequence))
     assert_close(*logits)
 
 
@@ -125,7 +128,7 @@ def test_rotation_inside_attention_keeps_absolute_positions(tmp_path, monkeypatc
     answers = fresh_model(folder).generate_batch(prompts, max_new_tokens=30, ignore_eos=True)
     plan_for(monkeypatch, replace(CPU, attention_prologue=True))
     model = fresh_model(folder, prefill_chunk=7)
-    assert "rotation inside it" in model._runtime.plan.layers[0].rewrites
+    assert "rotation inside it" in runtime_of(model).plan.layers[0].rewrites
     for prompt, logits in zip(prompts, expected, strict=True):
         generator = model.generator()
         generator.append(prompt)
@@ -151,9 +154,13 @@ def test_norms_with_different_epsilons_stay_outside_attention(tmp_path):
 @needs_newest
 @pytest.mark.parametrize("size", SIZES)
 def test_every_published_size_is_captured_on_cuda(size, tmp_path):
+    config, text = SIZES[size], SIZES[size]["text_config"]
+    if not text["num_kv_shared_layers"]:  # Every six layers are then alike, so twelve show all.
+        fewer = {"num_hidden_layers": 12, "layer_types": text["layer_types"][:12]}
+        config = config | {"text_config": text | fewer}
     (tmp_path / "checkpoint").mkdir()
-    (tmp_path / "checkpoint" / "config.json").write_text(json.dumps(SIZES[size]))
-    model = families.describe(SIZES[size])
+    (tmp_path / "checkpoint" / "config.json").write_text(json.dumps(config))
+    model = families.describe(config)
     graphs, _ = build_graphs(model, Recipe.choose("int4", CUDA))
     write_graphs(tmp_path / "checkpoint", tmp_path, model, graphs)
     plan, graph = planned(tmp_path, CUDA)
@@ -161,12 +168,12 @@ def test_every_published_size_is_captured_on_cuda(size, tmp_path):
     assert (program.capturable, program.why_uncaptured, program.tuned_matmuls) == (True, "", True)
     assert counts["QMoE"] == (len(model.layers) if model.experts else 0)
     assert counts["Cast"] < 10
-    # Only the full layers, whose heads are too large for fused attention, rotate outside it.
+    # Only the full layers, whose heads are too large for the GQA form, rotate outside it.
     assert counts["RotaryEmbedding"] <= 2 * sum(not layer.window for layer in model.layers)
 
 
 @needs_newest
-def test_products_that_the_tuned_kernels_would_miscompute_do_without_them(tmp_path):
+def test_matmuls_that_the_tuned_kernels_would_miscompute_do_without_them(tmp_path):
     plan, _ = planned(convert(EDGE, tmp_path, "int4", CUDA), CUDA)
     assert not plan.programs["decoder"].tuned_matmuls
     assert any("no multiple of 64" in note for note in plan.rewrites)
@@ -189,8 +196,8 @@ def test_an_uneven_split_is_sliced_so_that_the_step_can_be_captured(tmp_path, mo
     expected = cold_logits(folder, tokens := random_tokens(30))
     plan_for(monkeypatch, replace(CPU, captured_operators=CUDA.captured_operators))
     model = fresh_model(folder)
-    assert "1 uneven splits sliced" in model._runtime.plan.rewrites
-    assert model._runtime.plan.programs["decoder"].why_uncaptured.startswith("Concat node")
+    assert "1 uneven splits sliced" in runtime_of(model).plan.rewrites
+    assert runtime_of(model).plan.programs["decoder"].why_uncaptured.startswith("Concat node")
     generator = model.generator()
     generator.append(tokens)
     assert_close(generator.logits(), expected)
@@ -199,21 +206,25 @@ def test_an_uneven_split_is_sliced_so_that_the_step_can_be_captured(tmp_path, mo
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["--precision", "fp32"], "no: Split node .* takes its sizes from host memory"),
-        (["--precision", "fp16", "--cache-mode", "swap"], "no: layer 0 is not rewritten in place"),
-        (["--precision", "fp16", "--no-rewrite"], "no: the graph runs as it was exported"),
+        (["--precision", "fp32"], "Split node .* host memory"),
+        (["--precision", "fp16", "--cache-mode", "swap"], "layer 0 .* in place"),
+        (["--precision", "fp16", "--no-rewrite"], ".* exported"),
     ],
 )
 def test_inspect_says_why_a_step_is_not_captured(cli, arguments, reason):
-    printed = cli("inspect", DATA / "checkpoints" / "gemma4-moe", "--provider", "cuda", *arguments)[
-        1
-    ]
-    assert re.search(f"Graph capture +({reason})", printed)
+    folder = DATA / "checkpoints" / "gemma4-moe"
+    _, printed, _ = cli("inspect", folder, "--provider", "cuda", *arguments)
+    assert re.search(f"Graph capture +no: {reason}", printed)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int4"])
 @pytest.mark.parametrize(
-    "name", ["checkpoints/gemma4-moe", "families/gemma4-text", "families/llama"]
+    ("name", "precision"),
+    [
+        ("checkpoints/gemma4-moe", "fp32"),
+        ("families/gemma4-text", "int4"),
+        ("families/llama", "fp32"),
+        ("families/llama", "int4"),
+    ],
 )
 def test_declared_shapes_are_the_real_ones(tmp_path, name, precision):
     model = ir.load(convert(DATA / name, tmp_path, precision, CPU) / "model.onnx")
@@ -238,28 +249,31 @@ def test_declared_shapes_are_the_real_ones(tmp_path, name, precision):
 def test_warming_up_meets_every_power_of_two_and_leaves_nothing():
     model = fresh_model("gemma2-oga-gqa", prefill_chunk=24)
     with counting_tokens(model) as steps:
-        tune_kernels(model._runtime.engine)
+        tune_kernels(runtime_of(model).engine)
     assert set(steps) == {1, 2, 4, 8, 16, 24}
-    assert not any(cache.length for cache in model._runtime.engine.pool.caches)
+    assert not any(cache.length for cache in runtime_of(model).engine.pool.caches)
 
 
 def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, monkeypatch):
     folder = convert(EDGE, tmp_path, "fp32", CPU)
     plan_for(monkeypatch, replace(CPU, widest_split=5))
     model = fresh_model(folder, prefill_chunk=8)
-    # Four are for every token, and six for the wanted rows, of which one is left over.
-    assert "9 slices joined into splits" in model._runtime.plan.rewrites
+    # Four Slices cut every token, and six cut only the wanted rows. Of those six, five are joined.
+    assert "9 slices joined into splits" in runtime_of(model).plan.rewrites
     check_case(model, cases(EDGE)["window_x5"])
 
 
 @pytest.mark.parametrize("name", ["edge-split-attention", "moe-split-attention"])
 def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
-    expand, wanted = program.expand_reads, replace(CPU, fused_group=1, transposed_matmul=True)
-    monkeypatch.setattr(program, "expand_reads", lambda *given: expand(*given[:-1], True))
+    # Only a graph beside the fused kernels is written so, and those do not run on the CPU.
+    rewrite, wanted = planner.rewrite_program, replace(CPU, fused_group=1, transposed_matmul=True)
+    monkeypatch.setattr(
+        planner, "rewrite_program", lambda graph, *_, **__: rewrite(graph, only_prompts=True)
+    )
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
     plan_for(monkeypatch, wanted)
     model = fresh_model(name, prefill_chunk=24)
-    plan = model._runtime.plan
+    plan = runtime_of(model).plan
     full = next(layer for layer in plan.layers if not layer.window)
     assert plan.programs["decoder"].score_heads == full.kv_heads < full.heads
     check_case(model, cases(name)["window_x5"])

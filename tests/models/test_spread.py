@@ -1,4 +1,4 @@
-"""The size of keys and values that is told from a projection's weights, in each stored form."""
+"""Estimating the magnitude of keys and values from a projection's weights, in each form."""
 
 import numpy as np
 import onnx
@@ -58,7 +58,7 @@ FORMS = {
             "s": uniform(2, N),
         },
     ),
-    "integer product": (
+    "integer matmul": (
         [
             node("DynamicQuantizeLinear", ["x"], ["q", "qs", "qz"]),
             node("MatMulInteger", ["q", "w", "qz", "z"], ["i"]),
@@ -72,7 +72,10 @@ FORMS = {
 
 
 def projection(folder, nodes, weights):
-    """A norm, whose weight is stored less 1 as Gemma 3's is, and then these nodes."""
+    """Save and load a graph of a norm and then these nodes.
+
+    The norm's weight is stored minus 1, as Gemma 3's is.
+    """
     norm = [
         node("Add", ["gain", "one"], ["weight"]),
         node("SimplifiedLayerNormalization", ["input", "weight"], ["x"]),
@@ -92,7 +95,7 @@ def projection(folder, nodes, weights):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_it_is_the_mean_square_over_uncorrelated_inputs(tmp_path, form):
+def test_the_estimate_is_the_mean_square_over_uncorrelated_inputs(tmp_path, form):
     file, options = projection(tmp_path, *FORMS[form]), ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(tmp_path / "m.onnx", options, ["CPUExecutionProvider"])
