@@ -61,7 +61,7 @@ class Contrast:
 
     @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
-        """The settings and versions in which the two arms differ, as (old, new) pairs.
+        """Return the settings and versions in which the two arms differ, as (old, new) pairs.
 
         If a file has no run id, as a CSV has none, only facts that both files record are compared.
         """
@@ -92,7 +92,7 @@ class BenchComparison:
 
     @property
     def undecided(self) -> list[Change]:
-        """The gated changes that are not significant, but whose interval reaches past the limit."""
+        """Return the gated changes that are not significant, yet may exceed the limit."""
         return [
             change
             for change in self.changes

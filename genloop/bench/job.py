@@ -60,7 +60,7 @@ class Outcome:
 
     @property
     def first_use(self) -> Sample:
-        """The first run after the load: a warm-up, or the first timed run if there was none."""
+        """Return the first run after the load: a warm-up, or else the first timed run."""
         return (self.warmups or self.samples)[0]
 
     @classmethod

@@ -35,7 +35,7 @@ def _flags_of(options: type) -> dict[str, Flag]:
     flags = {}
     for name, hint in options.__annotations__.items():
         parts = get_args(hint) or (hint,)
-        flags[name] = parts[1] if get_origin(hint) is Annotated else Flag(parts[0])
+        flags[name] = parts[-1] if isinstance(parts[-1], Flag) else Flag(parts[0])
     return {name: flag for name, flag in flags.items() if flag.kind}
 
 

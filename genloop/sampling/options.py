@@ -210,12 +210,12 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether a grammar limits the answer, because of a format or a required tool call."""
+        """Return whether a grammar limits the answer, for a format or a required tool call."""
         return self.has_format or self.tool_use.is_required
 
     @property
     def has_format(self) -> bool:
-        """Whether the answer must follow a JSON schema, a regular expression or a grammar."""
+        """Return whether the answer must follow a JSON schema, a regex or a grammar."""
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
     def updated(self, given: Mapping[str, Any], vocab_size: int) -> "Options":
