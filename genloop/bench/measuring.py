@@ -46,7 +46,7 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
 
 
 def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Run the `Job` in `settings` under onnxruntime's profiler, and return its time by operator."""
+    """Profile the `Job` in `settings` with onnxruntime, and return its time by operator."""
     job = Job(**settings)
     job = replace(job, generation_length=min(job.generation_length, _PROFILED_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
