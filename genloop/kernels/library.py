@@ -1,6 +1,5 @@
 """Compiling a model's kernels, and keeping the machine code on disk."""
 
-import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,13 @@ from typing import Any
 
 from genloop.kernels.gpu import Gpu
 from genloop.kernels.records import Records
-from genloop_models.store.memos import digest, remembered
+from genloop_models.store.fingerprints import digest
+from genloop_models.store.memos import remembered
 
 _BEFORE_RECORDS = "platform", "common"
 _TEMPLATES = "functions step vectors inputs routing products matmul attention merge largest".split()
-# These files define whole kernels, by these names.
-_WHOLE_KERNELS = {
+# The files that define kernels of their own rather than templates, and those kernels' names.
+_FIXED_KERNELS = {
     "begin": ["begin"],
     "upload": [
         f"upload_{kind}"
@@ -25,6 +25,7 @@ _MOST_COMPILERS = 16
 
 
 def _source(name: str) -> str:
+    """Return the text of a .cuh file, marked so that the compiler's errors name that file."""
     text = (files(__package__) / "source" / f"{name}.cuh").read_text("utf-8")
     return f'#line 1 "{name}.cuh"\n{text}'
 
@@ -32,10 +33,10 @@ def _source(name: str) -> str:
 def translation_units(
     threads: int, records: Records, kernels: Mapping[str, str], count: int
 ) -> list[tuple[str, list[str]]]:
-    """Up to `count` sources that can be compiled apart, each with the names of its kernels."""
+    """Split the kernels among up to `count` sources, and return each with its kernels' names."""
     header = [f"#define THREADS {threads}", *map(_source, _BEFORE_RECORDS), records.definitions]
     header += map(_source, _TEMPLATES)
-    parts = [(_source(name), names) for name, names in _WHOLE_KERNELS.items()]
+    parts = [(_source(name), names) for name, names in _FIXED_KERNELS.items()]
     parts += [(f'#line 1 "{name}"\n{kernels[name]}', [name]) for name in sorted(kernels)]
     shares = (parts[first::count] for first in range(min(count, len(parts))))
     return [
@@ -47,18 +48,19 @@ def translation_units(
 def load_kernels(
     gpu: Gpu, threads: int, records: Records, kernels: Mapping[str, str]
 ) -> dict[str, Any]:
-    """These kernels, given by name and source, and the whole ones of `source/`."""
+    """Compile the kernels, or read them from the cache, and return them loaded on the GPU.
+
+    `kernels` gives each generated kernel's source by its name. The result is by name too, and also
+    has the fixed kernels of begin.cuh and upload.cuh.
+    """
     units = translation_units(threads, records, kernels, min(os.cpu_count() or 1, _MOST_COMPILERS))
 
-    def compile_all() -> bytes:
+    def compile_all() -> list[bytes]:
         with ThreadPoolExecutor(len(units)) as pool:
-            images = list(pool.map(gpu.compile, (source for source, _ in units)))
-        return b"\n".join([json.dumps(list(map(len, images))).encode(), b"".join(images)])
+            return list(pool.map(gpu.compile, (source for source, _ in units)))
 
-    stored = remembered(f"kernels {gpu.compiler} {digest(units)}", compile_all)
-    sizes, _, images = stored.partition(b"\n")
+    images = remembered(f"kernels {gpu.compiler} {digest(units)}", compile_all, list[bytes])
     loaded: dict[str, Any] = {}
-    for size, (_, names) in zip(json.loads(sizes), units, strict=True):
-        loaded |= zip(names, gpu.load(images[:size], names), strict=True)
-        images = images[size:]
+    for image, (_, names) in zip(images, units, strict=True):
+        loaded |= zip(names, gpu.load(image, names), strict=True)
     return loaded

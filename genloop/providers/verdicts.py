@@ -1,4 +1,7 @@
-"""The verdicts of the fused kernels' trials. Each is kept for one model, GPU, driver and build."""
+"""The stored results of trials, which check the fused kernels against the provider on a GPU.
+
+Each verdict holds for one model, GPU, driver and build of genloop.
+"""
 
 import json
 from contextlib import suppress
@@ -13,7 +16,12 @@ from genloop.kernels.hip import HipGpu
 from genloop.providers.device import Device
 from genloop.providers.plugins import library_of
 from genloop_models.files import atomic_path, cache_dir
-from genloop_models.store.memos import code_signature, digest, file_signature
+from genloop_models.store.fingerprints import (
+    code_fingerprint,
+    digest,
+    file_fingerprint,
+    source_fingerprint,
+)
 
 FORMAT_VERSION = 1
 
@@ -22,13 +30,15 @@ Outcome = Literal["quicker", "slower", "wrong", "failed"]
 
 @dataclass(frozen=True)
 class Verdict:
-    model: str  # Its family, precision and size. Reports show this, so it is never a name.
+    """Whether the fused kernels gave the provider's logits in a trial, and how fast they were."""
+
+    model: str  # Family, precision and size. Reports show this, so it omits the model's name.
     outcome: Outcome
-    reason: str = ""  # Why they are wrong, or how they failed.
-    error: float | None = None  # Of their logits, relative to the provider's.
-    limit: float | None = None
-    provider_ms: float | None = None  # For one token.
-    fused_ms: dict[str, float] = field(default_factory=dict)  # Likewise, for each launch shape.
+    reason: str = ""  # Why the kernels are wrong, or how they failed.
+    error: float | None = None  # Of the kernels' logits, relative to the provider's.
+    limit: float | None = None  # The largest error that passes.
+    provider_ms: float | None = None  # The provider's time for one token.
+    fused_ms: dict[str, float] = field(default_factory=dict)  # The kernels', by launch shape.
 
     @property
     def is_right(self) -> bool:
@@ -36,7 +46,7 @@ class Verdict:
 
     @property
     def shape(self) -> str:
-        """The name of the quickest launch shape."""
+        """Return the name of the quickest launch shape."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:
@@ -53,21 +63,21 @@ class Verdict:
 
 
 def path_for(device: Device, model: str) -> Path:
-    """`model` is a digest of all that tells its kernels and weights from another's.
+    """Return the file of a model's verdict on this device. `model` is a digest of its programs.
 
     Raises KernelError if the device has no compiler.
     """
-    return cache_dir() / "verdicts" / f"{_setting(device)}-{model}.json"
+    return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{model}.json"
 
 
 def all_for(device: Device) -> list[Verdict]:
-    """Those that hold for this device, with today's driver and build."""
+    """Return the stored verdicts that hold for this device, its current driver and this build."""
     pattern = path_for(device, "*")
     return list(filter(None, map(read, sorted(pattern.parent.glob(pattern.name)))))
 
 
 def read(path: Path) -> Verdict | None:
-    """None if the file is missing, damaged or of another version. The trial is then repeated."""
+    """Return a stored verdict, or None if the file is missing, damaged or of another version."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         stored = json.loads(path.read_text("utf-8"))
         if stored.pop("format_version") == FORMAT_VERSION:
@@ -78,17 +88,18 @@ def read(path: Path) -> Verdict | None:
 
 
 def write(path: Path, verdict: Verdict) -> None:
+    """Store a verdict, unless the cache cannot be written."""
     with suppress(OSError), atomic_path(path) as scratch:
         stored = {"format_version": FORMAT_VERSION, **asdict(verdict)}
         scratch.write_text(json.dumps(stored, indent=2) + "\n", "utf-8")
 
 
-def _setting(device: Device) -> str:
+def _setup_digest(device: Device) -> str:
+    """Hash all that could change a verdict apart from the model: GPU, driver, libraries, code."""
     gpu = device.make_gpu() if device.make_gpu else None
     assert isinstance(gpu, HipGpu)
-    package = Path(genloop.__file__).parent
-    sources = [*package.glob("kernels/*.py"), *package.glob("kernels/source/*")]
-    sources += package.glob("decoder/**/*.py")
+    patterns = "kernels/**/*.py", "kernels/source/*", "decoder/**/*.py"
+    code = code_fingerprint(), source_fingerprint(Path(genloop.__file__).parent, *patterns)
     libraries = [Path(path) for path in [library_of(device.ep_device)] if path]
-    build = genloop.__version__, code_signature(), file_signature([*sorted(sources), *libraries])
+    build = genloop.__version__, code, file_fingerprint(libraries)
     return digest(device.description, gpu.shapes, gpu.driver, gpu.compiler, ort.__version__, build)

@@ -2,11 +2,13 @@
 
 The folders follow the stages of a load. Each imports only from those listed after it.
 
-    source/     finds a model on disk or on the Hub, and has it converted if need be
-    planning/   analyses and rewrites a package's graphs, and describes them in a `Plan`
-    convert/    turns a safetensors checkpoint into a package
-    graph/      loads, follows, checks and builds ONNX graphs, for both of the above
-    families/   reads a checkpoint's config.json into an `Architecture`
-    media/      reads images
-    package/    reads a package's configuration, and says which files belong to it
+    source/      finds a model on disk or on the Hub, and has it converted if need be
+    planning/    analyses and rewrites a package's graphs, and describes them in a `Plan`
+    convert/     turns a safetensors checkpoint or a GGUF file into a package
+    graph/       loads, follows, checks and builds ONNX graphs, for both of the above
+    checkpoint/  reads weights: safetensors, compressed-tensors, GGUF and LoRA adapters
+    families/    reads a checkpoint's config.json into an `Architecture`
+    media/       decodes images and audio, and makes their encoders' inputs
+    package/     reads a package's configuration, and says which files belong to it
+    store/       keeps the disk caches, and holds a loaded model's files open
 """

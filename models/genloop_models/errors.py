@@ -18,7 +18,7 @@ class TooLongError(ArgumentError):
 class ModelError(GenloopError):
     """A model's files are missing, damaged or unsupported."""
 
-    _is_sound = False
+    _is_unsupported = False
 
 
 class ProviderError(GenloopError):
@@ -28,7 +28,8 @@ class ProviderError(GenloopError):
 class OutOfMemoryError(GenloopError, MemoryError):
     """A request needs more memory than the device has free."""
 
-    is_too_long = False  # It would not fit even with the memory to itself, but a shorter one might.
+    # True if the request would not fit even with no other running, though a shorter one might.
+    is_too_long = False
 
 
 class BusyError(GenloopError):
@@ -55,21 +56,24 @@ for _public in (
 
 
 def unsupported_model(message: str) -> ModelError:
-    """For files that are sound, but hold a kind of model that genloop does not run."""
+    """Make the ModelError for undamaged files that hold a kind of model genloop does not run."""
     error = ModelError(message)
-    error._is_sound = True
+    error._is_unsupported = True
     return error
 
 
 def is_unsupported(error: ModelError) -> bool:
-    return error._is_sound
+    """Return whether the error came from `unsupported_model`."""
+    return error._is_unsupported
 
 
 def warn(message: str) -> None:
+    """Issue a GenloopWarning, attributed to the caller of the function that calls this."""
     warnings.warn(message, GenloopWarning, stacklevel=3)
 
 
 def format_bytes(count: float) -> str:
+    """Return a size in binary units, such as "1.50 GiB"."""
     for unit in ("B", "KiB", "MiB"):
         if abs(count) < 1024:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"

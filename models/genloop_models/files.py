@@ -1,6 +1,5 @@
-"""Reading a package's untrusted files, in any usual encoding, and writing files atomically."""
+"""Reading a package's untrusted files, writing files atomically, and finding the cache folder."""
 
-import hashlib
 import json
 import os
 import re
@@ -19,20 +18,20 @@ from genloop_models.in_use import is_in_use, patiently
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20
 _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.part", re.S)
-_CACHE_FOLDERS = ("choices", "converted", "graphs", "hub", "kernels", "memos")
+_CACHE_FOLDERS = ("choices", "converted", "graphs", "hub", "kernels", "memos", "verdicts")
 _OTHERS_ACCESS = 0o077
 _KEEP = "keep"  # A scratch folder with a file of this name is never deleted as abandoned.
 _PATIENCE_FOR_FOLDERS = 60.0  # In seconds. A virus scanner may be reading gigabytes.
 
 
 def cache_dir() -> Path:
-    """Where converted packages and rewritten graphs are kept. Only their owner may read them.
+    """Return genloop's cache folder, creating it so that only its owner may read it.
 
     A folder that exists and is open to others may have other uses, as /tmp has. It is left as it
     is, and genloop's own folders inside it are made private instead.
     """
     folder = Path(os.environ.get("GENLOOP_CACHE") or platformdirs.user_cache_dir("genloop", False))
-    with suppress(OSError):  # A cache that cannot be written still serves.
+    with suppress(OSError):  # A read-only cache is still usable.
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if folder.stat().st_mode & _OTHERS_ACCESS:
             for name in _CACHE_FOLDERS:
@@ -41,14 +40,17 @@ def cache_dir() -> Path:
 
 
 def _make_private(folder: Path) -> None:
-    with suppress(OSError):  # Another user's folder is theirs to share.
+    with suppress(OSError):  # Only its owner can change another user's folder.
         folder.mkdir(0o700, exist_ok=True)
         if (mode := folder.stat().st_mode) & _OTHERS_ACCESS:
             folder.chmod(mode & ~_OTHERS_ACCESS)
 
 
 def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelError) -> str:
-    """Decode UTF-8, -16 or -32, with every kind of line end read as a newline."""
+    """Decode UTF-8, -16 or -32, with every kind of line end read as a newline.
+
+    For other bytes, raise `error` with a message that names `origin`.
+    """
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
@@ -59,14 +61,14 @@ def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelEr
 
 
 def hub_snapshot_of(folder: Path) -> Path | None:
-    """The snapshot in the Hub's cache that this real path is, or lies within."""
+    """Return the snapshot folder of the Hub's cache that is or contains this resolved path."""
     return next(
         (path for path in (folder, *folder.parents) if path.parent.name == "snapshots"), None
     )
 
 
 def allowed_roots(folder: Path) -> tuple[Path, ...]:
-    """The folders that a package may read: its own and, in the Hub's cache, its blobs."""
+    """Return the folders that a package may read: its own and, in the Hub's cache, its blobs."""
     real = folder.resolve()
     if (snapshot := hub_snapshot_of(real)) is None:
         return (real,)
@@ -79,7 +81,7 @@ def allowed_roots(folder: Path) -> tuple[Path, ...]:
 
 
 def path_in(folder: Path, name: str | Path) -> Path:
-    """`folder / name`, for a name that a package supplies. Use it before any system call.
+    """Return `folder / name`, for a name that a package supplies. Use it before any system call.
 
     Raises ModelError if the name is an absolute path to somewhere else. On Windows, merely asking
     whether //host/share/file exists would contact that host, and log in to it as the user.
@@ -94,9 +96,9 @@ def path_in(folder: Path, name: str | Path) -> Path:
 
 
 def package_file(folder: Path, name: str | Path) -> Path:
-    """The real path of a package's file.
+    """Return the real path of a package's file, with links resolved.
 
-    Raises ModelError if it is missing, is outside the package, or is only a Git LFS pointer.
+    Raises ModelError if the file is missing, is outside the package, or is only a Git LFS pointer.
     """
     path = path_in(folder, name)
     try:
@@ -120,7 +122,7 @@ def package_file(folder: Path, name: str | Path) -> Path:
 
 
 def has_file(folder: Path, name: str | Path) -> bool:
-    """Whether the package has this file. A broken link counts, so that reading it reports it."""
+    """Return whether the package has this file. A broken link counts, so reading reports it."""
     return os.path.lexists(path_in(folder, name))
 
 
@@ -132,13 +134,13 @@ def read_text(folder: Path, name: str) -> str:
 
 
 def json_number(text: str) -> float:
-    """A `parse_float` for json.loads. JSON has one kind of number, so 2.0 is the whole number 2."""
+    """Parse a float for json.loads, but return an int for a whole number such as 2.0."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """The object in a package's JSON file, or an empty one if the file does not exist."""
+    """Return the object in a package's JSON file, or an empty one if the file does not exist."""
     if not has_file(folder, name):
         return {}
     try:
@@ -153,26 +155,9 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     return value
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def checksummed(content: Any, place: str) -> dict[str, Any]:
-    """Add a checksum, so that `checked` rejects a damaged or misplaced record."""
-    text = json.dumps([place, content], sort_keys=True)
-    return {"content": content, "checksum": hashlib.sha256(text.encode()).hexdigest()}
-
-
-def checked(stored: dict[str, Any], place: str) -> Any:
-    """The content that `checksummed` was given, or None."""
-    is_whole = checksummed(stored["content"], place)["checksum"] == stored["checksum"]
-    return stored["content"] if is_whole else None
-
-
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A scratch path that replaces `path` once the block has written it without error."""
+    """Yield a scratch path, which replaces `path` once the block has written it without error."""
     try:
         with scratch_folder(path) as folder:
             yield (scratch := folder / "new")
@@ -189,7 +174,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def publish_folder(content: Path, target: Path) -> None:
     """Rename a filled `scratch_folder` to `target`, which must be absent or an empty folder.
 
-    If another program keeps one of its files open, it is kept, and a GenloopError says where.
+    If another program keeps one of its files open, the scratch folder is not deleted, and a
+    GenloopError says where it is.
     """
 
     def rename() -> None:
@@ -213,16 +199,16 @@ def publish_folder(content: Path, target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Put a file on the disk. Windows allows that only to a writer, whom a scanner may shut out."""
+    """Sync a file to disk. Windows needs write access for that, which a virus scanner may block."""
     with suppress(PermissionError), path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 @contextmanager
 def scratch_folder(target: Path) -> Iterator[Path]:
-    """An empty hidden folder beside `target`, which is deleted afterwards.
+    """Yield an empty hidden folder beside `target`, and delete it afterwards.
 
-    If the process is killed, the next writer there deletes it. A lock tells that it is abandoned.
+    If the process is killed, the next writer there finds the folder unlocked, and deletes it.
     """
     from filelock import FileLock
 
@@ -239,7 +225,10 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(target: Path) -> None:
-    """A running writer takes its lock before it makes `package`, so it is never mistaken."""
+    """Delete the scratch folders beside `target` that killed processes left behind.
+
+    A running writer takes its lock before it makes `package`, so its folder is never taken for one.
+    """
     from filelock import FileLock
 
     for scratch in target.parent.glob(".*.part"):
@@ -250,5 +239,5 @@ def _remove_abandoned(target: Path) -> None:
                 with FileLock(scratch / "lock", timeout=0):
                     shutil.rmtree(scratch / "package")
                 shutil.rmtree(scratch)
-            elif scratch.is_file() and match[1] == target.name:  # As genloop 0.1 left them.
+            elif scratch.is_file() and match[1] == target.name:  # genloop 0.1 used files.
                 scratch.unlink()

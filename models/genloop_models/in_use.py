@@ -1,4 +1,4 @@
-"""Files that a program has open. Windows refuses to delete, rename or replace them."""
+"""Coping with files that a program has open, which Windows refuses to delete, rename or replace."""
 
 import os
 import time
@@ -18,12 +18,12 @@ _WINDOWS_CODES = (5, 32, 33)
 
 
 def is_in_use(error: OSError) -> bool:
-    """Whether Windows may have refused because a file is open. It says the same of some others."""
+    """Return whether this is an error that Windows gives for an open file, among other causes."""
     return getattr(error, "winerror", None) in _WINDOWS_CODES
 
 
 def patiently(action: Callable[[], T], seconds: float | None = None) -> T:
-    """Repeat an action while it fails on an open file, for `seconds` or PATIENCE at most."""
+    """Retry an action while it fails on an open file, for at most `seconds` (default PATIENCE)."""
     deadline = time.monotonic() + (PATIENCE if seconds is None else seconds)
     while True:
         try:
@@ -35,7 +35,7 @@ def patiently(action: Callable[[], T], seconds: float | None = None) -> T:
 
 
 def require_deletable(paths: Iterable[Path]) -> None:
-    """Raise GenloopError unless these files and folders can be deleted whole. Nothing changes."""
+    """Raise GenloopError unless these files and folders can all be deleted. Delete nothing."""
     for top in paths:
         for path in (top, *(() if top.is_symlink() else top.rglob("*"))):
             with suppress(FileNotFoundError):

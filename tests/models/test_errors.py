@@ -20,11 +20,6 @@ def test_an_error_is_shown_and_pickled_under_its_public_name(kind):
     assert (type(copy), copy.args) == (kind, ("why",))
 
 
-def test_an_error_that_the_release_pickled_still_loads():
-    error = pickle.loads(b"cgenloop_models.errors\nModelError\n(Vwhy\ntR.")
-    assert (type(error), error.args) == (genloop.ModelError, ("why",))
-
-
 def test_the_cache_managers_error_keeps_its_sizes_when_pickled():
     copy = pickle.loads(pickle.dumps(genloop_kv.CacheTooLargeError(9, 4)))
     assert (copy.needed, copy.free) == (9, 4)

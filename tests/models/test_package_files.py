@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 import genloop
 from derived import edited_graph
+from genloop.api.model import runtime_of
 from genloop_models.graph.file import load_graph
 from genloop_models.package.package import read_package
 from support import DATA, cases, check_case, copy_package, edit_json, fresh_model, package
@@ -70,18 +71,18 @@ def test_missing_end_and_padding_ids_are_recovered_from_the_tokenizer(folder):
         folder / "genai_config.json",
         lambda c: [c["model"].pop(f"{k}_token_id") for k in ("eos", "pad")],
     )
-    assert check_chat(folder)._runtime.stop_ids == {1, 50, 106}
+    assert runtime_of(check_chat(folder)).stop_ids == {1, 50, 106}
 
 
 def test_stop_ids_are_the_union_of_every_file(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
     (folder / "config.json").write_text('{"text_config": {"eos_token_id": [8]}}')
-    assert fresh_model(folder)._runtime.stop_ids == {1, 7, 8, 50, 106}
+    assert runtime_of(fresh_model(folder)).stop_ids == {1, 7, 8, 50, 106}
 
 
 def test_sampling_defaults_come_from_generation_config_first(folder):
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
-    defaults = fresh_model(folder)._runtime.defaults
+    defaults = runtime_of(fresh_model(folder)).defaults
     assert (defaults.temperature, defaults.top_k) == (0.6, 50)
 
 

@@ -107,7 +107,7 @@ def fixture(version):
 
 
 def places(value, path=()):
-    """The path to each value inside a JSON document, taking only the first item of a list."""
+    """Yield the path to each value inside a JSON document, taking only the first item of a list."""
     children = value.items() if isinstance(value, dict) else enumerate(value[:1])
     for key, child in children:
         yield (*path, key)
@@ -152,5 +152,24 @@ def test_a_value_of_the_wrong_type_is_refused_with_its_key():
             parent = parent[key]
         parent[path[-1]] = 0.5
         key = [key for key in path if isinstance(key, str)][-1]
-        with pytest.raises(ModelError, match=rf"In plan.json, \S*{key} is "):
+        with pytest.raises(ModelError, match=rf"In plan.json, \S*{key}(\[0\])* is "):
             read(damaged)
+
+
+def test_only_a_key_that_was_added_later_or_may_be_null_can_be_left_out():
+    added = """expert_shapes copied_bytes switches audio_problems combined float_dtype encoding
+        state_shape heads int8 why_not_int8 other_outputs why_uncaptured tuned_products"""
+    nullable = "position_limit patch_positions patch_values frame_values window fixed_rows donor"
+    optional = set()
+    for path in (path for path in places(STORED) if isinstance(path[-1], str)):
+        damaged = parent = json.loads(json.dumps(STORED))
+        for key in path[:-1]:
+            parent = parent[key]
+        del parent[path[-1]]
+        try:
+            read(damaged)
+            optional.add(path[-2:] if path[-2:-1] == ("programs",) else path[-1])
+        except ModelError as error:
+            assert path[-1] in str(error)
+    other_graphs = ("programs", "images"), ("programs", "prefill")
+    assert optional == {*added.split(), *nullable.split(), "tokens", "switch", *other_graphs}

@@ -5,11 +5,10 @@ A checkpoint is given as its folder, and a model in GGUF as its file.
 Finding a cached conversion must be quick, so the graph libraries are imported only to convert.
 """
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +33,8 @@ from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.variants import PRECISIONS
-from genloop_models.store.conversions import Origin, Shelf
+from genloop_models.store.conversions import CachedConversion, Origin
+from genloop_models.store.fingerprints import code_fingerprint, digest, file_fingerprint
 
 __all__ = [
     "AS_STORED",
@@ -53,10 +53,17 @@ __all__ = [
     "source_files",
 ]
 
+# Raising this outdates every conversion. Do so for a change that the sample in comparing.py can
+# miss, such as one to only a few weights.
+CONVERTER_VERSION = "1"
+_DIGEST_LENGTH = 16  # As in the names and records of conversions that are already stored.
+
 _graphs_folder: ContextVar[Path | None] = ContextVar("graphs_folder", default=None)
 
 
-class Decision(NamedTuple):
+class PrecisionDecision(NamedTuple):
+    """The precision to convert to, and why it was chosen."""
+
     precision: Choice
     reason: str = ""  # A note for the user, if this is not the provider's usual precision.
 
@@ -67,20 +74,21 @@ def choose_precision(
     target: Capabilities,
     memory: int | None,
     adapter: Adapter | None = None,
-) -> Decision:
-    """The precision that is asked for, or else the best for a device with `memory` bytes."""
+) -> PrecisionDecision:
+    """Return the precision that is asked for, or else the best for a device of `memory` bytes."""
     if not asked and checkpoint.is_file():
-        return Decision(AS_STORED)
+        return PrecisionDecision(AS_STORED)
     if not asked:
         config = files.read_json(checkpoint, "config.json")
         usual = default_precision(config, target, memory)
-        # An adapter moves the weights off any grid that they have.
+        # Merging an adapter moves quantisation-aware weights off their int4 grid.
         is_on_grid = not adapter and is_made_for_int4(checkpoint, config)
-        return Decision("int4") if is_on_grid else Decision(*usual)
-    return Decision(known_precision(asked))
+        return PrecisionDecision("int4") if is_on_grid else PrecisionDecision(*usual)
+    return PrecisionDecision(known_precision(asked))
 
 
 def known_precision(asked: str) -> Precision:
+    """Return `asked` as a `Precision`, or raise ArgumentError if it is not one."""
     for known in PRECISIONS:
         if known == asked:
             return known
@@ -96,7 +104,7 @@ def convert(
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
-    """Write a package to `output`, a new or empty folder. A failure leaves it as it was."""
+    """Write a package to `output`, a new or empty folder. A failure leaves `output` as it was."""
     job = Job(checkpoint, precision, target, adapter, memory)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
@@ -112,11 +120,11 @@ def converted(
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
-    """The checkpoint's package in the cache, which is made on first use."""
+    """Return the folder of the checkpoint's package in the cache, converting it on first use."""
     job = Job(checkpoint, precision, target, adapter, memory)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
-    shelf = Shelf.named(precision, _digest(*sources, job.recipe))
+    conversion = CachedConversion.named(precision, digest(*sources, job.recipe)[:_DIGEST_LENGTH])
     origin = Origin(
         checkpoint=str(_real_path(checkpoint)),
         adapter=adapter.name if adapter else None,
@@ -128,18 +136,18 @@ def converted(
     def is_same(other: Origin, package: Path) -> bool:
         return has_this_version(other) and job.would_write(package)
 
-    with staging.explained_write_errors(shelf.folder):
+    with staging.explained_write_errors(conversion.folder):
         if folder := _graphs_folder.get():
-            if found := shelf.whole_package(origin, is_same):
+            if found := conversion.find(origin, is_same):
                 return found
             if job.start(folder):
                 return folder
-        return shelf.package(origin, partial(_write, job, progress), is_same)
+        return conversion.find_or_write(origin, partial(_write, job, progress), is_same)
 
 
 @contextmanager
 def only_graphs(folder: Path) -> Iterator[None]:
-    """Within this, `converted` writes a new package to `folder`, and leaves out its weights."""
+    """Within this block, `converted` writes any new package to `folder`, without its weights."""
     token = _graphs_folder.set(folder)
     try:
         yield
@@ -148,12 +156,12 @@ def only_graphs(folder: Path) -> Iterator[None]:
 
 
 def note_on(package: Path) -> str:
-    """What the user should know of the weights that a conversion could not keep, if anything."""
+    """Return the converter's note about GGUF weights that it could not keep as stored, if any."""
     return str(files.read_json(package, "config.json").get(NOTE, ""))
 
 
 def has_sources(checkpoint: Path) -> bool:
-    """Whether all the files that a conversion reads are there."""
+    """Return whether all the files that a conversion of this checkpoint reads exist."""
     try:
         return bool(source_files(checkpoint))
     except (ModelError, OSError):
@@ -161,7 +169,7 @@ def has_sources(checkpoint: Path) -> bool:
 
 
 def is_current(origin: Origin) -> bool:
-    """False if a load would surely convert again. An adapter on the Hub is not looked at."""
+    """Return False if a load would surely convert again. An adapter on the Hub is not checked."""
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
         expected += _adapter_fingerprint(adapter)
@@ -169,18 +177,22 @@ def is_current(origin: Origin) -> bool:
 
 
 def has_this_version(origin: Origin) -> bool:
+    """Return whether a conversion was made under the current CONVERTER_VERSION."""
     version = origin.converter.rpartition(":")[0] or "1"  # Release 0.2 recorded only a digest.
-    return version == _converter_version()
+    return version == CONVERTER_VERSION
 
 
 def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
-    """Where two ids are equal, a given checkpoint and precision convert to identical bytes."""
+    """Return an id of the converter that made `origin`, or else of the running converter.
+
+    Where two ids are equal, a given checkpoint and precision convert to identical bytes.
+    """
     converter = origin.converter if origin else _current_converter()
-    return _digest(converter, Recipe.choose("int4", target))
+    return digest(converter, Recipe.choose("int4", target))[:_DIGEST_LENGTH]
 
 
 def _write(job: Job, progress: Progress | None, output: Path) -> None:
-    """The folder appears only once it is whole."""
+    """Run the conversion in a scratch folder, which becomes `output` once it is complete."""
     fingerprint = _fingerprint(job.checkpoint, job.adapter)
     with staging.staged_folder(output) as scratch:
         job.write(scratch, progress or (lambda done, total: None))
@@ -189,7 +201,7 @@ def _write(job: Job, progress: Progress | None, output: Path) -> None:
 
 
 def source_files(checkpoint: Path) -> dict[str, Path]:
-    """The real path of each file that a conversion depends on, by its name."""
+    """Return the real path of each file that a conversion depends on, by its name."""
     if checkpoint.is_file():
         return {path.name: path.resolve() for kind in find_parts(checkpoint) for path in kind}
     files.package_file(checkpoint, "config.json")
@@ -204,13 +216,16 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
 
 
 def _real_path(checkpoint: Path) -> Path:
-    """A file keeps its own name, by which its shards and its mmproj are found."""
+    """Resolve links, but keep a GGUF file's name, by which its shards and its mmproj are found."""
     is_file = checkpoint.is_file()
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
 
 
 def _location(checkpoint: Path) -> object:
-    """What a checkpoint is known by. Commits on the Hub that share its files count as one."""
+    """Return the paths that identify a checkpoint in the name of its conversion's folder.
+
+    For a Hub snapshot these are its blobs, so commits that share those files share a conversion.
+    """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()
     if checkpoint.is_file():
@@ -219,37 +234,20 @@ def _location(checkpoint: Path) -> object:
 
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
-    """Changes whenever a file of the checkpoint does. Hashing the weights would take minutes."""
-    own = _digest_of_stats(source_files(checkpoint))
+    """Fingerprint the checkpoint's and the adapter's files. Hashing weights would take minutes."""
+    own = _files_fingerprint(source_files(checkpoint))
     return own + _adapter_fingerprint(adapter.folder) if adapter else own
 
 
 def _adapter_fingerprint(folder: Path) -> str:
     names = (name for name in ADAPTER_FILES if files.has_file(folder, name))
-    return _digest_of_stats({name: files.package_file(folder, name) for name in names})
+    return _files_fingerprint({name: files.package_file(folder, name) for name in names})
 
 
-def _digest_of_stats(paths: dict[str, Path]) -> str:
-    stats = {name: path.stat() for name, path in paths.items()}
-    # Copying can preserve the modification time, but not the change time.
-    return _digest(*((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
+def _files_fingerprint(paths: dict[str, Path]) -> str:
+    """Fingerprint files as conversions' records do: by their names, and without their inodes."""
+    return file_fingerprint(paths, inodes=False)[:_DIGEST_LENGTH]
 
 
 def _current_converter() -> str:
-    return f"{_converter_version()}:{_code_digest()}"
-
-
-def _converter_version() -> str:
-    """Raise this for a change that comparing.py can miss, such as one to only a few weights."""
-    return "1"
-
-
-@cache
-def _code_digest() -> str:
-    """Of all the code that a conversion could run. While it is the same, nothing is compared."""
-    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+    return f"{CONVERTER_VERSION}:{code_fingerprint()}"

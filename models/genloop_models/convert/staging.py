@@ -1,4 +1,4 @@
-"""Making a package's folder appear whole or not at all."""
+"""Writing a package's folder so that it appears complete or not at all."""
 
 import errno
 import os
@@ -31,7 +31,7 @@ _ELSEWHERE = "choose another folder (GENLOOP_CACHE moves the cache)"
 
 
 def companion_files(checkpoint: Path) -> list[str]:
-    """The checkpoint's files that a package carries unchanged."""
+    """List the checkpoint's configuration and tokenizer files that are copied into a package."""
     return [name for name in _COMPANIONS if files.has_file(checkpoint, name)]
 
 
@@ -42,6 +42,7 @@ def copy_files(source: Path, names: Iterable[str], package: Path) -> None:
 
 
 def require_space(folder: Path, nbytes: int) -> None:
+    """Raise GenloopError if the disk of this scratch folder has less than `nbytes` free."""
     free = shutil.disk_usage(folder).free
     if free < nbytes:
         raise GenloopError(
@@ -53,6 +54,7 @@ def require_space(folder: Path, nbytes: int) -> None:
 
 @contextmanager
 def explained_write_errors(folder: Path) -> Iterator[None]:
+    """Turn an OSError from writing a package to `folder` into a GenloopError with a remedy."""
     try:
         yield
     except OSError as cause:
@@ -68,6 +70,7 @@ def explained_write_errors(folder: Path) -> Iterator[None]:
 
 
 def require_vacant(output: Path) -> None:
+    """Raise ArgumentError unless `output` is absent, or an empty folder that can be replaced."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ArgumentError(f"{output} exists and is not an empty folder. Name a new one.")
     if os.path.ismount(output) or output == Path.cwd().resolve():
@@ -79,7 +82,7 @@ def require_vacant(output: Path) -> None:
 
 @contextmanager
 def staged_folder(output: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `output` once the block has filled it without error."""
+    """Yield a scratch folder, which becomes `output` once the block has filled it without error."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with files.scratch_folder(output) as package:
         yield package

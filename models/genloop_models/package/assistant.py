@@ -1,4 +1,4 @@
-"""The format of a converted assistant, and the notes that a converted target leaves for it.
+"""The format of a converted assistant (Gemma 4's drafter), and its target model's metadata for it.
 
 A converted assistant is a folder with config.json, `GRAPH` and that graph's weight file. The graph
 computes one draft step for one token, and holds nothing of a target.
@@ -20,7 +20,7 @@ from typing import Any
 MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 GRAPH = "assistant.onnx"
-EXPORTED_GRAPH = "model.onnx"  # That of an export by mobius, which is converted as it loads.
+EXPORTED_GRAPH = "model.onnx"  # In an export by mobius, which is converted as it loads.
 VERSION_KEY, VERSION = "genloop.assistant_format", 1  # In the graph's metadata.
 
 # The converter may store a target's token table and final norm multiplied by a factor, to spare a
@@ -29,5 +29,5 @@ TABLE_FACTOR, HIDDEN_FACTOR = "genloop.table_factor", "genloop.hidden_factor"
 
 
 def is_assistant(config: dict[str, Any]) -> bool:
-    """Whether this `config.json` is an assistant's."""
+    """Return whether this `config.json` is that of a Gemma 4 assistant."""
     return config.get("model_type") in MODEL_TYPES

@@ -64,12 +64,12 @@ class Package:
     # The precision that the user asked of a package that has only one. The load checks it.
     asked_precision: str | None = None
     converter: str = ""  # The `converter_id`, if this was converted from a checkpoint as it loaded.
-    adapter: Adapter | None = None  # One that was merged into it as it loaded.
+    adapter: Adapter | None = None  # The adapter that this load merged into the weights.
     why_this_precision: str = ""  # The reason, if the converter passed over its usual precision.
 
     @property
     def placeholders(self) -> dict[MediaKind, int]:
-        """The placeholder token of each kind of media for which one is declared."""
+        """Return the placeholder token of each kind of media for which one is declared."""
         declared = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
         return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
@@ -86,7 +86,7 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
         (decoder, _DECODER_KEYS),
         (search, _SEARCH_KEYS),
     ):
-        section.warn_of_strays(known.split())
+        section.warn_of_unknown(known.split())
     if model.has("draft"):
         model.warn(
             "draft", "is ignored. To draft with that model, load it and give it as speculate"
@@ -133,7 +133,7 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
 
 
 def configured_graphs(model: Section) -> Graphs:
-    """The graphs named by genai_config.json's `model` section."""
+    """Return the graphs that genai_config.json's `model` section names."""
     if model.has("encoder"):
         raise unsupported_model(
             f"{model.file} describes an encoder-decoder model, such as Whisper or Marian. genloop "
@@ -172,7 +172,7 @@ def configured_graphs(model: Section) -> Graphs:
 
 
 def _provider_rope_threshold(providers: Section) -> int | None:
-    """The length past which a provider itself changes to a second rotary table, if it does.
+    """Return the length past which the provider's options select a second RoPE table, if any.
 
     The graph does not show this, and a chunk of a longer prompt would get the wrong table.
     """
@@ -191,7 +191,7 @@ def _provider_rope_threshold(providers: Section) -> int | None:
 
 
 def mtp_package(package: Package) -> Package:
-    """A package's MTP head, as a decoder of its own that is also given hidden states."""
+    """Describe a package's MTP head as a package of its own, with hidden states as an input."""
     assert package.graphs.mtp is not None
     mtp = Section.read(package.folder, GENAI_CONFIG).section("model").section("mtp")
     hidden = mtp.section("inputs").value("hidden_states", str, "hidden_states")
@@ -205,6 +205,7 @@ def mtp_package(package: Package) -> Package:
 
 
 def _names(decoder: Section) -> dict[str, str]:
+    """Return the graph's name for each standard input and output, with defaults for the cache."""
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):
         names |= {key: name for key in section.values if (name := section.get(key, str))}
@@ -212,6 +213,8 @@ def _names(decoder: Section) -> dict[str, str]:
 
 
 def _sampling(generation: Section, search: Section) -> dict[str, float]:
+    """Return the default sampling options. generation_config.json overrides genai_config.json."""
+
     def first(key: str, kind: type[float]) -> float | None:
         return next((v for s in (generation, search) if (v := s.get(key, kind)) is not None), None)
 
@@ -232,7 +235,7 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
 
 
 def _options(section: Section, skip: str) -> dict[str, str]:
-    """Session or provider options as onnxruntime takes them, without the unsafe ones."""
+    """Return session or provider options as onnxruntime takes them, without the unsafe ones."""
     options = {}
     for key, value in section.values.items():
         if key == skip or value is None:

@@ -8,20 +8,13 @@ from typing import Any, TypeVar
 
 from genloop_models.errors import ModelError, warn
 from genloop_models.files import read_json
+from genloop_models.store.serialization import TYPE_NAMES, Codec, FormatError
 
 T = TypeVar("T")
-Choice = TypeVar("Choice", bound=str)
+Text = TypeVar("Text", bound=str)
 
 # Far above any size in a published model, and low enough that no loop over one takes long.
 _MAX_SIZE = 1 << 24
-_KINDS: dict[type, str] = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
 
 
 class Section:
@@ -38,7 +31,7 @@ class Section:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Section":
-        """The top of a package's file. A missing file reads as an empty object."""
+        """Read the top-level object of a package's file. A missing file reads as empty."""
         return cls(read_json(folder, name), folder / name)
 
     def __bool__(self) -> bool:
@@ -48,7 +41,7 @@ class Section:
         return self.values.get(key) is not None
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """An optional value. A number may be written with or without a decimal point."""
+        """Return a value of this type, or None. A number may or may not have a decimal point."""
         value: Any = self.values.get(key)
         if value is None:
             return None
@@ -56,28 +49,29 @@ class Section:
             value = float(value)
         elif kind is int and type(value) is float and value.is_integer():
             value = int(value)
-        # To isinstance alone, true and false are whole numbers.
+        # isinstance alone would take true and false for whole numbers.
         if not isinstance(value, kind) or type(value) is not kind:
-            raise self.error(key, _KINDS[kind])
+            raise self.error(key, TYPE_NAMES[kind])
         return value
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Return a value of this type, or `default` if the key is missing."""
         value = self.get(key, kind) if self.has(key) else default
         if value is None:
-            raise self.error(key, _KINDS[kind])
+            raise self.error(key, TYPE_NAMES[kind])
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
-        """A list whose items are all of one type."""
+        """Return a list whose items must all be of this type."""
         items = self._or_default(key, default)
         if not isinstance(items, list) or any(type(item) is not kind for item in items):
-            raise self.error(key, f"a list in which each item is {_KINDS[kind]}")
+            raise self.error(key, f"a list in which each item is {TYPE_NAMES[kind]}")
         return tuple(items)
 
     def flag(self, key: str, default: bool = False) -> bool:
         return self.value(key, bool, default)
 
-    def choice(self, key: str, choices: Collection[Choice], default: str | None = None) -> Choice:
+    def choice(self, key: str, choices: Collection[Text], default: str | None = None) -> Text:
         value = self._or_default(key, default)
         for choice in choices:
             if choice == value:
@@ -93,7 +87,7 @@ class Section:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive, finite number."""
+        """Return a number that must be positive and finite."""
         value = self._or_default(key, default)
         if type(value) not in (int, float) or not math.ulp(0.0) <= value <= 1e30:
             raise self.error(key, "a positive number")
@@ -103,21 +97,21 @@ class Section:
         return self.number(key) if self.has(key) else None
 
     def count(self, key: str) -> int | None:
-        """An optional positive whole number. Exporters write 0 for one that is not set."""
+        """Return a positive whole number, or None for a missing key or an exporter's 0."""
         value = self.get(key, int)
         if value is not None and value < 0:
             raise self.error(key, "a positive number")
         return value or None
 
     def ids(self, key: str) -> tuple[int, ...]:
-        """A token id or a list of them. Negative ids, which mean "none", are left out."""
+        """Return a token id or a list of them as a tuple, without negative ids, which mean none."""
         ids = self._as_list(key)
         if any(type(item) is not int for item in ids):
             raise self.error(key, "a token id or a list of them")
         return tuple(item for item in ids if item >= 0)
 
     def section(self, key: str) -> "Section":
-        """A nested object, which is empty if the key is missing.
+        """Return a nested object, which is empty if the key is missing.
 
         onnxruntime-genai writes a list of objects where order matters. Such a list is merged.
         """
@@ -131,25 +125,38 @@ class Section:
         kept = {key: value for key, value in self.values.items() if key not in keys}
         return Section(kept, self.file, self._prefix)
 
+    def replacing(self, key: str, value: object) -> "Section":
+        """Return a copy of this object that has `value` at this key."""
+        return Section(self.values | {key: value}, self.file, self._prefix)
+
+    def decode(self, kind: type[T], codec: Codec) -> T:
+        """Return the whole object as the dataclass `kind`, checked against its fields' types."""
+        try:
+            return codec.decode(kind, self.values)
+        except FormatError as cause:
+            key = cause.location.removeprefix(".")
+            found = {} if cause.found is None else {key: cause.found}
+            raise Section(found, self.file, self._prefix).error(key, cause.wanted) from None
+
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
-        """A list of objects."""
+        """Return each object of a list."""
         return [
             Section(item, self.file, f"{self._prefix}{key}[{index}].")
             for index, item in enumerate(self.items(key, dict, default))
         ]
 
     def require(self, key: str, value: object) -> None:
-        """Refuse a setting that would change the model in a way that is not implemented."""
+        """Raise ModelError unless the key is missing or has the one value that is implemented."""
         if self._or_default(key, value) != value:
             raise self.error(key, f"{json.dumps(value)}, as nothing else is implemented")
 
     def allow_only(self, keys: Collection[str]) -> None:
-        """Refuse every other key."""
+        """Raise ModelError if any key other than these has a value."""
         for key in self.values:
             if key not in keys:
                 self.require(key, None)
 
-    def warn_of_strays(self, known: Collection[str]) -> None:
+    def warn_of_unknown(self, known: Collection[str]) -> None:
         """Warn of each unknown key and each null, as either may be a mistake."""
         for key, value in self.values.items():
             if key not in known:
@@ -161,6 +168,7 @@ class Section:
         warn(f"{self.file}: {self._prefix + key!r:.120} {fact}.")
 
     def error(self, key: str, wanted: str) -> ModelError:
+        """Make the ModelError that says a key's value is not what is `wanted`."""
         found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
         return ModelError(
             f"In {self.file}, {self._prefix}{key} is {found}; genloop needs {wanted}."

@@ -37,12 +37,13 @@ class Graphs:
 
 
 def has_checkpoint(files: Collection[str]) -> bool:
+    """Return whether these files include a safetensors checkpoint, not only an adapter."""
     weights = {name for name in files if name.endswith(".safetensors") and "/" not in name}
     return bool(weights - {adapter.WEIGHTS}) and "config.json" in files
 
 
 def has_adapter(files: Collection[str]) -> bool:
-    """Whether there is an adapter to merge. ONNX graphs without a checkpoint cannot take one."""
+    """Return whether these files have an adapter that can be merged, as none can into ONNX."""
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)
 
@@ -50,7 +51,10 @@ def has_adapter(files: Collection[str]) -> bool:
 def find_graphs(
     files: Collection[str], precision: str | None, target: Capabilities
 ) -> Graphs | None:
-    """The graphs of an optimum or onnx-community export, in the variant asked for."""
+    """Pick the graphs of an optimum or onnx-community export, in the precision asked for.
+
+    Returns None if there is no graph among the files.
+    """
     matches = sorted(filter(None, map(_DECODER.fullmatch, files)), key=lambda m: m[0], reverse=True)
     variants = {match[3] or "fp32": match[0] for match in matches}
     if not variants:
@@ -71,7 +75,7 @@ def find_graphs(
 
 
 def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
-    """A decoder, with the embedding and vision graphs of its variant where it has them."""
+    """Return a decoder together with any embedding and vision graphs of the same variant."""
     match = _DECODER.fullmatch(decoder)
     if not match or match[2] == "model":
         return Graphs(decoder)

@@ -2,9 +2,8 @@
 
 import mmap
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from genloop_models.errors import ModelError, format_bytes
 from genloop_models.files import package_file
@@ -19,7 +18,7 @@ class DataFile:
     size: int  # The least size, in bytes, that holds every tensor which the graph reads from it.
 
     def check(self, folder: Path) -> Path:
-        """Return its real path. Raises ModelError if it is truncated or outside the package."""
+        """Return the file's real path. Raises ModelError if it is truncated or outside `folder`."""
         path = package_file(folder, self.name)
         if (size := path.stat().st_size) < self.size:
             raise ModelError(
@@ -35,31 +34,28 @@ class GraphBytes:
 
     name: str
     content: bytes
-    data_root: str  # The folder to which its tensors' locations are relative. They have no links.
+    data_root: str  # Its tensors' locations are relative to this folder, and pass through no link.
     weight_bytes: int
     compiled: bool  # It has EPContext nodes: native code for one provider.
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
-    @classmethod
-    def from_json(cls, content: bytes, facts: dict[str, Any]) -> "GraphBytes":
-        graph = cls(content=content, **facts)
-        return replace(graph, locations=tuple(graph.locations))
-
     def held_by(self, files: HeldFiles) -> "HeldGraph":
+        """Open the graph's weight files in `files`, and return the graph with them attached."""
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
         return HeldGraph(**vars(self), files=held)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldGraph(GraphBytes):
-    """A loaded model's graph. A session made from it at any time has the weights of the load."""
+    """A graph whose weight files are held open, so a later session still gets the same weights."""
 
     files: Mapping[str, HeldFile]  # By location.
 
     def mappings_if_moved(self) -> dict[str, mmap.mmap]:
-        """The files' contents by location, or nothing if onnxruntime can still open their paths.
+        """Map the weight files into memory, by location, if any was deleted or replaced.
 
-        Raises ModelError if the weights of the load can no longer be had.
+        Returns an empty dict if onnxruntime can still open their paths. Raises ModelError if the
+        weights that were loaded can no longer be read.
         """
         for file in self.files.values():
             file.require_unchanged()
@@ -73,7 +69,7 @@ class HeldGraph(GraphBytes):
         return {location: file.mapping() for location, file in self.files.items()}
 
     def mappings_unless_ascii(self) -> dict[str, mmap.mmap]:
-        """The files' contents by location, or nothing if their paths are all ASCII."""
+        """Map the weight files into memory, by location, if any has a path that is not ASCII."""
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}
         return {location: file.mapping() for location, file in self.files.items()}

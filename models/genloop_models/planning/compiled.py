@@ -28,11 +28,13 @@ def is_compiled(folder: Path) -> bool:
 
 
 def write(folder: Path, plan: Plan, provider: str, graphs: dict[str, str]) -> None:
+    """Write genloop_plan.json. `graphs` gives the file name of each kind of graph."""
     stored = {"version": VERSION, "provider": provider, "graphs": graphs, "plan": write_plan(plan)}
     (folder / FILE).write_text(json.dumps(stored, indent=1), "utf-8")
 
 
 def graphs_of(folder: Path) -> Graphs:
+    """Return the graph files that a compiled package's genloop_plan.json names."""
     section = _stored(folder).section("graphs")
     if not (decoder := section.get("decoder", str)):
         raise section.error("decoder", "a file name")
@@ -49,7 +51,7 @@ def stored_plan(folder: Path) -> Plan:
 
 
 def describe(folder: Path) -> dict[str, Any]:
-    """The package's provider and format version, and which kinds of graph in it are compiled."""
+    """Return the package's provider and format version, and which of its graphs are compiled."""
     from genloop_models.graph.file import load_graph
 
     stored, names = _stored(folder), vars(graphs_of(folder))
@@ -62,7 +64,10 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def read(package: Package, options: PlanOptions) -> Prepared:
-    """What `prepare` is to other packages. The stored plan must suit the options."""
+    """Return a compiled package's stored plan with its graphs, as `prepare` does for others.
+
+    Raises ProviderError or ArgumentError if the package was compiled for other options.
+    """
     folder, plan = package.folder, stored_plan(package.folder)
     if (provider := _stored(folder).get("provider", str)) != options.target.name:
         raise ProviderError(
@@ -86,10 +91,11 @@ def read(package: Package, options: PlanOptions) -> Prepared:
         raise ModelError(
             f"{folder / FILE} does not name all of its graphs. Compile the model again."
         )
-    return replace(cached(package, options, build), plan=plan)
+    return replace(cached(package, options, Prepared, build), plan=plan)
 
 
 def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
+    """Raise ArgumentError if the options ask for an int8 cache and the stored plan has none."""
     if options.int8_cache and not plan.has_int8_cache:
         raise ArgumentError(
             f"{folder} was not compiled for kv_precision='int8'. Compile the original package "
@@ -98,6 +104,7 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
 
 
 def _stored(folder: Path) -> Section:
+    """Read genloop_plan.json, and refuse it if it is from a newer version of genloop."""
     stored = Section.read(folder, FILE)
     if (version := stored.count("version") or 0) > VERSION:
         raise ModelError(

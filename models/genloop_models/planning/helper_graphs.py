@@ -1,4 +1,4 @@
-"""Tiny graphs for jobs on a device that onnxruntime's Python API has no call for."""
+"""Tiny ONNX graphs that do on a device what onnxruntime's Python API has no call for."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +8,7 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def row_copier() -> bytes:
-    """A graph that does `target[to] = source[rows]` on matrices of 32-bit words.
+    """Return a graph that does `target[to] = source[rows]` on matrices of 32-bit words.
 
     It copies in place if its output, `result`, is bound to the buffer of `target`.
     """
@@ -30,7 +30,7 @@ def row_copier() -> bytes:
 
 
 def two_experts(shape: ExpertShape) -> bytes:
-    """A graph of one QMoE node with two experts, which makes a provider tune its kernels.
+    """Return a graph of one QMoE node with two experts, which makes a provider tune its kernels.
 
     The weights are zeros. Each row of `x` goes to the expert with the higher of its `scores`.
     """

@@ -1,7 +1,8 @@
 """The description of how a decoder is run: its cache, its inputs and outputs, and its rewrites.
 
 This is all that the runtime knows about a graph. A *step* is one forward call, and a *row* is the
-place of one token in a cache buffer. plan_format.py says how a plan is stored.
+place of one token in a cache buffer. plan_format.py says how a plan is stored: a field's name is
+its key in compiled packages.
 """
 
 from dataclasses import dataclass
@@ -62,9 +63,10 @@ OutputRole = Literal[
 
 # The inputs of a decoder that a separate embedding graph computes.
 EMBEDDED: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
-# A kind of graph that has no program of its own: the decoder's, with no outputs but its cache.
+# The kind of graph that only fills the cache. It is called as the decoder's `Program` says.
 CACHE_ONLY = "cache"
-# When this is among a plan's rewrites, the logits have an extra last column. See rewrite/ties.py.
+# When this is among a plan's rewrites, the logits have an extra last column, which says how near
+# expert routing came to a tie. See rewrite/outputs/ties.py.
 TIES_REPORTED = "the routers' least margin follows the logits"
 
 
@@ -79,7 +81,8 @@ class Feed:
     group: int = 0  # The cache group whose rows it counts, if it counts any.
     window: int | None = None  # For "first_visible": the size of the sliding window.
     images: ImageView = "causal"  # For "first_visible" and "last_visible".
-    # For "position_ids": a longer sequence adds this to its positions, to reach a second table.
+    # For "position_ids": a sequence longer than this adds it to its positions, which then index
+    # the second RoPE table.
     rope_threshold: int | None = None
 
 
@@ -116,6 +119,7 @@ class CacheTensor:
         return self.float_dtype or self.dtype
 
     def shape(self, batch: int, rows: int) -> list[int]:
+        """Return the tensor's shape for `batch` sequences in buffers of `rows` rows."""
         if self.combined:
             return [2, batch, self.heads // 2, rows, self.head_size]
         if self.state_shape:
@@ -130,7 +134,7 @@ class CacheGroup:
     # "inplace": past and present are one buffer. "swap": they are two, exchanged after each step.
     update: Literal["inplace", "swap"]
     # Which tokens are kept: all, a window that the runtime moves, or one that the operator moves.
-    # "state" keeps none, only what they led to. Such groups come last in a plan.
+    # "state" keeps only recurrent or convolution state. Such groups come last in a plan.
     retention: Literal["full", "window", "graph", "state"]
     window: int | None = None
     fixed_rows: int | None = None  # The size of the buffers, where the graph dictates it.
@@ -143,7 +147,7 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """One attention layer: what was found there, and what was done to it."""
+    """The shape of one attention layer, and the rewrites that planning applied to it."""
 
     index: int
     group: int  # An index into `Plan.groups`.
@@ -152,9 +156,9 @@ class LayerPlan:
     window: int | None
     donor: int | None  # For a KV-shared layer, the layer whose cache it reads.
     rewrites: tuple[str, ...]
-    reason: str  # Why it was left as exported. Empty if it was not.
+    reason: str  # Why it was left as exported. Empty if it was rewritten.
     heads: int = 0  # The number of query heads, or 0 if that is unknown.
-    is_int8: bool = False  # The cache that it reads is.
+    is_int8: bool = False  # Whether the cache that it reads is int8.
     why_not_int8: str = ""  # Why its cache stays in floats, if int8 was asked for.
 
 
@@ -167,7 +171,7 @@ class Program:
     # Which of a step's tokens get logits: those that an input asks for, all, or only the last.
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None = None  # The step length of a fixed-shape graph.
-    # Pairs of an extra output and a present. Both must be bound to the present's buffer.
+    # Pairs of an extra output and a `CacheTensor.present`, which must be bound to one buffer.
     aliased_outputs: tuple[tuple[str, str], ...] = ()
     capturable: bool = False  # The provider can capture a step as a graph and replay it.
     # The most query heads in a full-attention layer that holds all its scores in memory at once.
@@ -176,7 +180,7 @@ class Program:
     tuned_matmuls: bool = False  # Every MatMulNBits has a size that the tuned kernels get right.
 
     def output(self, role: OutputRole) -> Output:
-        """The output with this role. Raises KeyError if the graph has none."""
+        """Return the output with this role. Raises KeyError if the graph has none."""
         return {output.role: output for output in self.outputs}[role]
 
 
@@ -201,7 +205,7 @@ class Plan:
     programs: dict[str, Program]
     vocab_size: int
     precision: str
-    position_limit: int | None  # The positions that its rotary tables and static caches hold.
+    position_limit: int | None  # How many positions its RoPE tables and static caches hold.
     bidirectional_images: bool  # An image's tokens see each other, so it must fit in one step.
     batchable: bool  # A step may hold several sequences of different lengths.
     chunks_after_past: bool  # A step may take several tokens even when the cache is not empty.
@@ -215,13 +219,13 @@ class Plan:
     # When a sequence grows past one of these lengths, all its keys change, as with LongRoPE.
     rope_thresholds: tuple[int, ...] = ()
     audio_problems: tuple[str, ...] = ()  # As `problems`, for the audio encoder.
-    # The numbers that the encoders take for each patch and for each frame, where that is declared.
+    # The size of one image patch and of one audio frame, where the encoders' inputs declare it.
     patch_values: int | None = None
     frame_values: int | None = None
 
     @property
     def has_state(self) -> bool:
-        """Whether any layer is recurrent or a convolution, and so cannot be cut back like rows."""
+        """Return whether any layer keeps recurrent or convolution state, not keys and values."""
         return any(group.retention == "state" for group in self.groups)
 
     @property
@@ -230,5 +234,5 @@ class Plan:
 
     @property
     def activation_dtype(self) -> str:
-        """The float type in which the decoder computes attention."""
+        """Return the float type in which the decoder computes attention."""
         return self.groups[0].tensors[0].activation_dtype

@@ -1,4 +1,4 @@
-"""What planning takes and what it gives."""
+"""The options that planning takes, and the plan and graphs that it returns."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from genloop_models.planning.step_program import NOT_ASKED, Lowering
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """The choices of a load that change its plan."""
+    """The load options that change a package's plan."""
 
     target: Capabilities
     cache_mode: CacheMode = "auto"

@@ -3,17 +3,18 @@
 from pathlib import Path, PureWindowsPath
 
 from genloop_models.errors import ModelError
-from genloop_models.files import file_sha256, has_file, package_file
+from genloop_models.files import has_file, package_file
 from genloop_models.package.adapter import BASE, CONFIG, FILES, WEIGHTS, Adapter
 from genloop_models.package.section import Section
 from genloop_models.source import hub
-from genloop_models.store.memos import digest, file_signature, remembered
+from genloop_models.store.fingerprints import digest, file_fingerprint, file_sha256
+from genloop_models.store.memos import remembered
 
 NAME_THE_BASE = "Give the base as the model, and this as its adapter (--adapter)."
 
 
 def find_adapter(name: str, path: Path | None) -> Adapter:
-    """The adapter in the folder `path` or, if that is None, the one whose Hub id is `name`."""
+    """Read the adapter in the folder `path` or, if that is None, download the Hub id `name`."""
     if path is None:
         return read_adapter(hub.fetch(name, "adapter", download_adapter)[0], name)
     folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
@@ -25,7 +26,7 @@ def download_adapter(files: list[str], download: hub.Download) -> None:
 
 
 def read_adapter(folder: Path, name: str) -> Adapter:
-    """The adapter in a folder. One that cannot be merged is refused before its base is fetched."""
+    """Read the adapter in a folder, refusing an unsupported one before its base is downloaded."""
     from genloop_models.checkpoint.lora import read_settings
 
     if not has_file(folder, CONFIG):
@@ -38,15 +39,15 @@ def read_adapter(folder: Path, name: str) -> Adapter:
         )
     paths = {file: package_file(folder, file) for file in FILES if has_file(folder, file)}
 
-    def hashed() -> bytes:
-        return digest(*((file, file_sha256(path)) for file, path in paths.items())).encode()
+    def hashed() -> str:
+        return digest(*((file, file_sha256(path)) for file, path in paths.items()))
 
-    content = remembered(f"adapter {file_signature(paths.values())}", hashed)
-    return Adapter(folder, name, content.decode())
+    content = remembered(f"adapter {file_fingerprint(paths.values())}", hashed, str)
+    return Adapter(folder, name, content)
 
 
 def base_of(adapter: Adapter) -> str | Path:
-    """The folder or Hub id of the checkpoint that an adapter names as its base.
+    """Return the folder or Hub id of the checkpoint that an adapter names as its base.
 
     A relative path is tried from the current folder, as PEFT does, and then from the adapter's
     parent. An adapter from the Hub can name only a Hub id.
@@ -68,7 +69,7 @@ def base_of(adapter: Adapter) -> str | Path:
 
 
 def _is_on_other_share(path: Path, own: Path) -> bool:
-    """Whether looking at `path` could make Windows contact a host that `own` is not on."""
+    """Return whether looking at `path` could make Windows contact a host that `own` is not on."""
     theirs, ours = PureWindowsPath(str(path)), PureWindowsPath(str(own))
     is_other_share = theirs.drive.startswith("\\") and theirs.drive.lower() != ours.drive.lower()
     return is_other_share or theirs.parts[1:2] == ("??",)  # \??\UNC\host is the kernel's spelling.

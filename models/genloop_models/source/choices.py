@@ -1,24 +1,30 @@
-"""Which package each name last led to.
+"""Records of which package each model's name last led to.
 
-With these records, a name opens at the precision that was pulled, and after its download has gone.
+With these, a name opens at the precision that was pulled, and even after its download is deleted.
 """
 
 import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from genloop_models.files import atomic_path, cache_dir, checked, checksummed
-from genloop_models.source.opening import Source
+from genloop_models.capabilities import Capabilities
+from genloop_models.files import cache_dir, hub_snapshot_of
+from genloop_models.package.adapter import Adapter
+from genloop_models.package.package import Package, read_package
+from genloop_models.source import hub, hub_records
+from genloop_models.source.opening import Source, local_path, open_adapter
+from genloop_models.store.conversions import CachedConversion, Origin
+from genloop_models.store.records import read_record, write_record
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a load asks for."""
+class LoadRequest:
+    """The arguments of a load that decide which package it gets."""
 
     model: str  # A Hub id, or an absolute path.
     adapter: str | None
@@ -28,51 +34,108 @@ class Request:
 
     @property
     def path(self) -> Path:
+        """Return the file in which this request's choice is recorded."""
         key = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
         return cache_dir() / "choices" / f"{key}.json"
 
 
 @dataclass(frozen=True)
-class Choice:
-    request: Request
-    stored: str  # The conversion's shelf, or else the decoder's graph. The choice lasts as long.
+class PackageChoice:
+    """The package that a request last led to."""
+
+    request: LoadRequest
+    stored: str  # The conversion's folder, or else the decoder's graph file.
     pulled: str | None = None  # For a request with no precision, the one that `pull` was given.
     adapter_digest: str | None = None  # Of the adapter that is merged into the conversion.
 
 
 def normal_name(source: Source) -> str:
-    """One spelling for each path, and for each Hub id."""
+    """Return the canonical form of a model's name: a real path, or a Hub id without `@main`."""
     path = Path(source).expanduser()
     return str(path.resolve()) if os.path.lexists(path) else str(source).removesuffix("@main")
 
 
-def read(path: Path) -> Choice | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if stored["version"] == VERSION and (fields := checked(stored, path.name)):
-            return Choice(**fields | {"request": Request(**fields["request"])})
-    return None
+def read(path: Path) -> PackageChoice | None:
+    return read_record(path, PackageChoice, VERSION)
 
 
-def find(request: Request) -> Choice | None:
+def find(request: LoadRequest) -> PackageChoice | None:
+    """Return the choice that is recorded for a request, if its package still exists."""
     choice = read(request.path)
     return choice if choice and Path(choice.stored).exists() else None
 
 
-def remember(choice: Choice) -> None:
+def remember(choice: PackageChoice) -> None:
     if read(path := choice.request.path) != choice:
-        with suppress(OSError):  # A cache that cannot be written still serves.
-            path.parent.mkdir(exist_ok=True)
-            with atomic_path(path) as scratch:
-                stored = {"version": VERSION, **checksummed(asdict(choice), path.name)}
-                scratch.write_text(json.dumps(stored), "utf-8")
+        with suppress(OSError):  # A read-only cache is still usable.
+            write_record(path, choice, VERSION)
 
 
-def all_choices() -> list[Choice]:
+def all_choices() -> list[PackageChoice]:
     return list(filter(None, map(read, sorted(cache_dir().glob("choices/*.json")))))
 
 
 def forget_within(folder: Path) -> None:
+    """Delete the records of every choice whose package is inside this folder."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
             choice.request.path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class StandaloneConversion:
+    """An undamaged conversion of a Hub checkpoint whose download has been deleted."""
+
+    folder: Path
+    origin: Origin
+    snapshot: Path
+    choice: PackageChoice
+
+    @property
+    def precision(self) -> str:
+        return CachedConversion(self.folder.parent).precision
+
+    @property
+    def is_superseded(self) -> bool:
+        """Return whether the Hub id has a newer commit here, or the converter a newer version."""
+        from genloop_models import convert
+
+        revision = self.choice.request.model.partition("@")[2] or "main"
+        commit = hub_records.commit_of(self.snapshot, revision) or self.snapshot.name
+        return commit != self.snapshot.name or not convert.has_this_version(self.origin)
+
+    def package(self, target: Capabilities) -> Package | None:
+        """Read the converted package, or return None if its adapter has changed since the merge."""
+        from genloop_models import convert
+
+        adapter = None
+        if name := self.origin.adapter:
+            adapter = Adapter(self.folder, name, self.choice.adapter_digest or "")
+            if local_path(name) or hub.is_downloaded(name):
+                adapter = open_adapter(name)
+            if adapter.digest != self.choice.adapter_digest:
+                return None
+        converter = convert.converter_id(target, self.origin)
+        package, note = read_package(self.folder), convert.note_on(self.folder)
+        return replace(package, converter=converter, adapter=adapter, why_this_precision=note)
+
+
+def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
+    """Return a choice's conversion if that is undamaged and its Hub download has been deleted."""
+    conversion = CachedConversion(Path(choice.stored))
+    if not (record := conversion.record()):
+        return None
+    from genloop_models import convert
+
+    snapshot = hub_snapshot_of(checkpoint := Path(record.origin.checkpoint))
+    if not snapshot or convert.has_sources(checkpoint):
+        return None
+    folder = conversion.find(record.origin)
+    return StandaloneConversion(folder, record.origin, snapshot, choice) if folder else None
+
+
+def all_standalone(name: str, is_drafter: bool = False) -> list[StandaloneConversion]:
+    """Return a Hub id's standalone conversions, for every precision, provider and adapter."""
+    wanted = normal_name(name), is_drafter
+    own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)
+    return list(filter(None, map(standalone_for, own)))

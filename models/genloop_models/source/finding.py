@@ -1,7 +1,7 @@
-"""From a name to its package, by way of what is stored and of what would fit.
+"""Finding a model's package, and deciding first whether anything has to be downloaded.
 
-opening.py downloads and converts. This decides first whether it should: a name opens as it was
-pulled, a conversion serves without its download, and what cannot fit is not downloaded.
+A name opens at the precision that was pulled, a conversion is used without its download, and a
+model that cannot fit is not downloaded. opening.py does the downloading and converting.
 """
 
 import os
@@ -16,16 +16,21 @@ from genloop_models.files import cache_dir, hub_snapshot_of, read_json
 from genloop_models.package.package import Package, read_package
 from genloop_models.package.variants import has_adapter, has_checkpoint
 from genloop_models.source import choices, hub
-from genloop_models.source.choices import Choice, Request
-from genloop_models.source.kept import Kept, all_kept, kept_for
+from genloop_models.source.choices import (
+    LoadRequest,
+    PackageChoice,
+    StandaloneConversion,
+    all_standalone,
+    standalone_for,
+)
 from genloop_models.source.needs import Needs, download_gate, estimate_of, needs_of
 from genloop_models.source.opening import Progress, Source, list_files, local_path, open_package
-from genloop_models.store.conversions import shelf_of
+from genloop_models.store.conversions import conversion_of
 
 
 @dataclass(frozen=True)
 class Finder:
-    """Finds one model for one device."""
+    """Finds the package of one model for one device."""
 
     source: Source
     precision: str | None
@@ -36,12 +41,15 @@ class Finder:
     def find(
         self, progress: Progress | None = None, announce: Callable[[str], None] = lambda text: None
     ) -> Package:
-        """`announce` is told what a download will take, before it starts."""
-        return self._kept_package() or self._open_or_fall_back(progress, announce)
+        """Return the package, downloading and converting it if need be.
+
+        `announce` is given a sentence about the size of a download, before that starts.
+        """
+        return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """What `hub.update` does for a download, for a conversion that has outlived it."""
-        if self._kept() and local_path(self.source) is None:
+        """If only a Hub id's conversion is stored, note its newest commit for `find` to fetch."""
+        if self._standalone() and local_path(self.source) is None:
             try:
                 hub.pinned(str(self.source))  # This records the newest commit.
             except ModelError as error:
@@ -54,10 +62,11 @@ class Finder:
             self._remember(package, None, self.precision)
 
     def preview(self, scratch: Path, converts: bool = False) -> tuple[Package | None, Needs]:
-        """The package, or its graphs alone in `scratch`, and what loading it would still take.
+        """Return the package, and the disk and memory that loading it would still need.
 
-        No weights are downloaded, and none are converted unless `converts`. There is no package if
-        its graphs cannot be had without them.
+        No weights are downloaded, and none are converted unless `converts`. A checkpoint that has
+        no conversion gets only its graphs, in `scratch`. The package is None if its graphs cannot
+        be had without the weights.
         """
         from genloop_models import convert
 
@@ -76,6 +85,7 @@ class Finder:
         return package, needs_of(pending, estimate, precision, self.target)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.Pending | None]:
+        """Return the package if it opens with no download of weights, and the skipped download."""
         held_back: list[hub.Pending] = []
 
         def hold_back(pending: hub.Pending) -> bool:
@@ -84,7 +94,7 @@ class Finder:
 
         try:
             with hub.gated_by(hold_back):
-                package = self._kept_package() or self._open(None)
+                package = self._standalone_package() or self._open(None)
         except GenloopError:
             if not held_back:
                 raise
@@ -96,6 +106,7 @@ class Finder:
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
     ) -> Package:
+        """Open the package and record the choice. On failure, try any standalone conversion."""
         gate = download_gate(
             self._wanted_precision(), self.target, self.memory, cache_dir(), announce
         )
@@ -103,18 +114,20 @@ class Finder:
             with hub.gated_by(gate):
                 package = self._open(progress)
         except ModelError as cause:
-            for kept in all_kept(str(self.source)):
+            for standalone in all_standalone(str(self.source)):
                 # With no precision asked for, any will do.
-                asked = self._request(self._wanted_precision() or kept.precision)
-                if asked == kept.choice.request and (found := kept.package(self.target)):
-                    warn(f"Using the conversion that is stored, in {kept.precision}. {cause}")
+                asked = self._request(self._wanted_precision() or standalone.precision)
+                if asked == standalone.choice.request and (
+                    found := standalone.package(self.target)
+                ):
+                    warn(f"Using the conversion that is stored, in {standalone.precision}. {cause}")
                     return found
             raise
         pulled = None if self.precision else self._wanted_precision()
-        shelf = shelf_of(package.folder)
-        record = shelf and shelf.record()
-        if shelf and record and hub_snapshot_of(Path(record.origin.checkpoint)):
-            self._remember(package, shelf.precision)
+        conversion = conversion_of(package.folder)
+        record = conversion and conversion.record()
+        if conversion and record and hub_snapshot_of(Path(record.origin.checkpoint)):
+            self._remember(package, conversion.precision)
         elif not pulled:
             return package
         self._remember(package, self.precision, pulled)
@@ -127,31 +140,36 @@ class Finder:
         )
 
     def _wanted_precision(self) -> str | None:
+        """Return the precision that was asked for, or else the one that was pulled, if any."""
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 
-    def _kept(self) -> Kept | None:
+    def _standalone(self) -> StandaloneConversion | None:
         choice = choices.find(self._request(self.precision))
-        return kept_for(choice) if choice else None
+        return standalone_for(choice) if choice else None
 
-    def _kept_package(self) -> Package | None:
-        kept = self._kept()
-        return kept.package(self.target) if kept and not kept.is_superseded else None
+    def _standalone_package(self) -> Package | None:
+        standalone = self._standalone()
+        return (
+            standalone.package(self.target) if standalone and not standalone.is_superseded else None
+        )
 
-    def _request(self, precision: str | None) -> Request:
-        local_path(self.source)  # It refuses what is no name at all.
+    def _request(self, precision: str | None) -> LoadRequest:
+        local_path(self.source)  # This raises if the source is neither a path nor a Hub id.
         adapter = None if self.adapter is None else choices.normal_name(self.adapter)
-        return Request(choices.normal_name(self.source), adapter, self.target.name, precision)
+        return LoadRequest(choices.normal_name(self.source), adapter, self.target.name, precision)
 
     def _remember(self, package: Package, asked: str | None, pulled: str | None = None) -> None:
-        shelf = shelf_of(package.folder)
-        stored = shelf.folder if shelf else package.folder.resolve() / package.graphs.decoder
+        conversion = conversion_of(package.folder)
+        stored = (
+            conversion.folder if conversion else package.folder.resolve() / package.graphs.decoder
+        )
         digest = package.adapter.digest if package.adapter else None
-        choices.remember(Choice(self._request(asked), os.fspath(stored), pulled, digest))
+        choices.remember(PackageChoice(self._request(asked), os.fspath(stored), pulled, digest))
 
 
 def _bare_configuration(source: Source) -> Path | None:
-    """The folder of a `config.json` that is named itself, or that has no model beside it."""
+    """Return the folder of a `config.json` that is named itself, or has no model beside it."""
     from genloop_models import families
 
     if (path := local_path(source)) is None:
@@ -164,5 +182,5 @@ def _bare_configuration(source: Source) -> Path | None:
         has_model |= any(n.endswith((".onnx", ".gguf", "genai_config.json")) for n in files)
         if has_model or "config.json" not in files:
             return None
-    families.describe(read_json(folder, "config.json"))  # It refuses what it cannot size.
+    families.describe(read_json(folder, "config.json"))  # This raises for an unknown model.
     return folder

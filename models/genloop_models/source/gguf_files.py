@@ -23,13 +23,13 @@ _OLLAMA_SERVICES = "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/
 
 
 def tag_of(hub_id: str) -> str | None:
-    """The quantisation or the file that an id such as `owner/name:Q4_K_M` asks for."""
+    """Return the quantisation or the file that an id such as `owner/name:Q4_K_M` asks for."""
     match = _TAG.fullmatch(hub_id)
     return match and (match[1] or match[2])
 
 
 def is_chosen(files: Collection[str], tag: str | None) -> bool:
-    """Whether the model is taken from GGUF files. Unless a tag asks for one, others come first."""
+    """Return whether to load GGUF: if a tag asks for it, or the files have no other model."""
     has_other = any(name.endswith((".onnx", ADAPTER_CONFIG)) for name in files)
     return bool(tag) or (
         any(map(parts.is_gguf_name, files)) and not has_other and not has_checkpoint(files)
@@ -39,7 +39,7 @@ def is_chosen(files: Collection[str], tag: str | None) -> bool:
 def choose(
     source: object, files: Collection[str], tag: str | None, is_drafter: bool = False
 ) -> str:
-    """The name of the model's file, or of its first shard."""
+    """Return the name of the GGUF file, or of its first shard, that `tag` or the default picks."""
     names = {parts.shard_names(name)[0] for name in files if parts.is_gguf_name(name)}
     models = sorted(n for n in names if not parts.is_encoder(n) and not _is_imatrix(n))
     if not models:
@@ -66,21 +66,21 @@ def choose(
 
 
 def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
-    """The model's shards and, for Gemma 4, the one mmproj that it would use."""
+    """Download a GGUF model's shards and, for Gemma 4, the mmproj file that has its encoders."""
     shards = parts.shard_names(name)
     from genloop_models.checkpoint.gguf.header import read_architecture
 
     places = {"", name.rpartition("/")[0]}
     beside = (file for file in files if file.rpartition("/")[0] in places)
     encoder = parts.encoder_names(beside, name)[:1]
-    # Where the name tells already, they are asked for together, so that their total is announced.
+    # If the name says Gemma 4, ask for the mmproj at once, so that one total size is announced.
     folder = fetch([*shards, *(encoder if re.search(r"gemma.?4", name, re.I) else ())])
     if read_architecture(folder / name) == "gemma4":
         fetch(encoder)
 
 
 def ollama_manifest(source: str) -> Path:
-    """The manifest of `ollama:[[host/]namespace/]model[:tag]`. Nothing in the store is written."""
+    """Return the manifest of `ollama:[[host/]namespace/]model[:tag]` in ollama's store."""
     if not (match := _OLLAMA_NAME.fullmatch(source.removeprefix(OLLAMA))):
         raise ModelError(f"{source!r:.80} is not an ollama model's name, as ollama:gemma4:e4b is.")
     given = match[1].split("/")
@@ -102,6 +102,7 @@ def ollama_manifest(source: str) -> Path:
 
 
 def ollama_name(manifest: Path) -> str:
+    """Return the `ollama:` name that loads this manifest."""
     *place, tag = manifest.parts[-4:]
     name = "/".join(place).removeprefix(f"{_OLLAMA_DEFAULTS[0]}/").removeprefix("library/")
     return f"{OLLAMA}{name}:{tag}"
@@ -115,18 +116,18 @@ def _manifests(store: Path) -> list[Path]:
 
 
 def _model_name(name: str) -> tuple[str, ...]:
-    """The parts of a file's name before its quantisation."""
+    """Return the words of a file's name that come before its quantisation."""
     own = parts.words(name.rpartition("/")[2])
     return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 
 
 def _is_imatrix(name: str) -> bool:
-    """Whether the file holds the statistics that guided the quantiser, and no model."""
+    """Return whether the file holds the statistics that guided the quantiser, and no model."""
     return bool(re.search(r"(^|/)imatrix|imatrix\.gguf$", name, re.I))
 
 
 def _with_tag(names: list[str], tag: str) -> list[str]:
-    """Those whose names have the tag. A plain one comes before a variant such as UD-Q4_K_M."""
+    """Return the names that contain the tag, preferring plain ones to such as UD-Q4_K_M."""
     pattern = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|_[a-z]{2})", re.I)
     found = [name for name in names if pattern.search(name)]
     plain = [name for name in found if "UD" not in parts.words(name)]

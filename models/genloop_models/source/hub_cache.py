@@ -1,19 +1,57 @@
-"""Listing the Hub's cache, which other programs share, and deleting a part of it."""
+"""The Hub's cache on disk, which other programs share: its free space, content and deletion."""
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from genloop_models.errors import GenloopError, format_bytes
 from genloop_models.files import hub_snapshot_of
 
 if TYPE_CHECKING:
     from huggingface_hub import DeleteCacheStrategy, HFCacheInfo
 
 
+def root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser()
+
+
+def require_room(name: str, download: int, conversion: int = 0, output: Path | None = None) -> None:
+    """Raise GenloopError unless the disks have room for a download and its conversion.
+
+    The sizes are in bytes. The conversion goes to `output`, which may be on another disk.
+    """
+    downloads = _nearest_folder(root())
+    conversions = _nearest_folder(output) if output and conversion else None
+    needs = [(downloads, download, "its download", "point HF_HOME at another disk")]
+    if conversions and conversions.stat().st_dev == downloads.stat().st_dev:
+        what = f"a download of {format_bytes(download)} and its conversion"
+        remedy = "use a smaller precision, or point HF_HOME or GENLOOP_CACHE at another disk"
+        needs = [(downloads, download + conversion, what, remedy)]
+    elif conversions:
+        remedy = "use a smaller precision, or choose another folder (GENLOOP_CACHE moves the cache)"
+        needs.append((conversions, conversion, "its conversion", remedy))
+    for folder, needed, what, remedy in needs:
+        if (free := shutil.disk_usage(folder).free) < needed:
+            raise GenloopError(
+                f"The disk is too full for {name}: it needs {format_bytes(needed)} for {what}, and "
+                f"{format_bytes(free)} is free at {folder}. No weights were downloaded. Free some "
+                f"space, {remedy}."
+            )
+
+
+def _nearest_folder(path: Path) -> Path:
+    """Return the path if it exists, or else its nearest parent that does."""
+    path = path.absolute()
+    return next((folder for folder in (path, *path.parents) if folder.exists()), Path.cwd())
+
+
 def scan() -> HFCacheInfo | None:
-    """The repositories that are whole. One with a broken link is left out."""
+    """List the Hub's cache, or return None if there is none. Damaged repositories are left out."""
     from huggingface_hub import constants, errors, scan_cache_dir
 
     try:
@@ -23,7 +61,7 @@ def scan() -> HFCacheInfo | None:
 
 
 def refs_of(snapshot: Path) -> set[str]:
-    """The branches and tags that lead to a snapshot."""
+    """Return the branches and tags that lead to a snapshot."""
     folder, commit = snapshot.parent.parent / "refs", snapshot.name.encode()
     found = (ref for ref in _files_in(folder) if ref.read_bytes().strip() == commit)
     return {ref.relative_to(folder).as_posix() for ref in found}
@@ -36,7 +74,7 @@ def remove(folder: Path) -> None:
 
 
 def removed_with(folder: Path) -> list[Path]:
-    """The files and folders that `remove` would delete."""
+    """Return the files and folders that `remove` would delete."""
     plan = _plan_removal(folder)
     return [*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs] if plan else []
 
@@ -64,6 +102,6 @@ def _files_in(folder: Path) -> set[Path]:
 
 
 def _blobs_of(files: set[Path], repository: Path) -> frozenset[Path]:
-    """Where Windows has no links, a snapshot's files are copies and have no blobs."""
+    """Return the blobs that these files link to. Where Windows has no links, there are none."""
     blobs = (repository / "blobs" / path.readlink().name for path in files if path.is_symlink())
     return frozenset(blob for blob in blobs if blob.is_file())

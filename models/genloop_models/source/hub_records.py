@@ -1,4 +1,4 @@
-"""Which files each Hub id needed, kept so that a later load makes no network request."""
+"""Records of which files each Hub id needed, so that a later load makes no network request."""
 
 import hashlib
 import json
@@ -7,14 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from genloop_models.files import atomic_path, cache_dir, checked, checksummed
+from genloop_models.files import cache_dir
+from genloop_models.store.records import read_record, write_record
 
 # Version 1 was a bare list of the first three fields, and left out audio encoders and adapters.
-# Version 2 has today's fields, but was also written for an ONNX package with an adapter beside it.
+# Version 2 has the current fields, but also accepted an ONNX package with an adapter beside it.
 VERSION = 3
 
 
 class Fetched(NamedTuple):
+    """The files that were downloaded for a Hub id, and where they are."""
+
     snapshot: Path
     prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
     names: list[str]
@@ -28,14 +31,14 @@ class Fetched(NamedTuple):
     def missing(self) -> list[str]:
         return [name for name in self.names if not (self.folder / name).exists()]
 
-    def serves(self, revision: str) -> bool:
-        """Whether listing the repository again would give these same files."""
+    def is_current(self, revision: str) -> bool:
+        """Return whether the files all exist, and listing the revision again would pick them."""
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
         return self.version == VERSION and not self.missing() and is_at_revision
 
 
 def commit_of(snapshot: Path, revision: str) -> str | None:
-    """The commit of a branch or tag, as the Hub's cache has it for this snapshot's repository.
+    """Return the commit of a branch or tag, as the Hub's cache has it for this snapshot's repo.
 
     huggingface_hub could tell, but importing it takes longer than loading a small model.
     """
@@ -46,31 +49,28 @@ def commit_of(snapshot: Path, revision: str) -> str | None:
 
 
 def path_for(hub_id: str, purpose: str) -> Path:
-    """A record's file. It was last modified when it was last used."""
+    """Return the file of a Hub id's record. Its modification time is its last use."""
     places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
     return cache_dir() / "hub" / f"{key}.json"
 
 
 def read(path: Path) -> Fetched | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if isinstance(stored, list):
+    """Read a record of any version, or return None if it is missing or damaged."""
+    for version in (VERSION, 2):
+        if fields := read_record(path, tuple[str, str, list[str], bool], version):
+            return Fetched(Path(fields[0]), *fields[1:], version)
+    with suppress(OSError, ValueError, TypeError):
+        if isinstance(stored := json.loads(path.read_bytes()), list):
             snapshot, prefix, names = stored
             return Fetched(Path(snapshot), prefix, names, version=1)
-        if stored["version"] in (2, VERSION):
-            snapshot, prefix, names, was_listed = checked(stored, path.name)
-            return Fetched(Path(snapshot), prefix, names, was_listed, stored["version"])
     return None
 
 
 def write(path: Path, fetched: Fetched) -> None:
-    fields = [str(fetched.snapshot), fetched.prefix, fetched.names, fetched.was_listed]
-    stored = {"version": VERSION, **checksummed(fields, path.name)}
+    fields = str(fetched.snapshot), fetched.prefix, fetched.names, fetched.was_listed
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(stored), "utf-8")
+        write_record(path, fields, VERSION)
 
 
 def mark_used(path: Path) -> None:

@@ -1,16 +1,16 @@
-"""Telling whether two names are of one model, wherever it lies and however it is converted."""
+"""Identifying a model by its content, whatever its folder and however it is converted."""
 
 from pathlib import Path
 
 from genloop_models import convert
 from genloop_models.capabilities import Capabilities
-from genloop_models.files import file_sha256, has_file, package_file
+from genloop_models.files import has_file, package_file
 from genloop_models.graph.file import data_files
 from genloop_models.package.adapter import Adapter
 from genloop_models.package.variants import has_adapter, has_checkpoint
 from genloop_models.source import adapters, hub
+from genloop_models.source.choices import all_standalone
 from genloop_models.source.finding import Finder
-from genloop_models.source.kept import all_kept
 from genloop_models.source.opening import (
     METADATA_FILES,
     Source,
@@ -18,18 +18,19 @@ from genloop_models.source.opening import (
     list_files,
     local_path,
 )
-from genloop_models.store.memos import digest, file_signature, remembered
+from genloop_models.store.fingerprints import digest, file_fingerprint, file_sha256
+from genloop_models.store.memos import remembered
 
 
 def identify(source: Source, precision: str | None, target: Capabilities) -> str:
-    """A digest of a local model's weights, configuration and tokenizer, or of a Hub id's commit.
+    """Return a digest of a local model's weights, settings and tokenizer, or of a Hub commit.
 
-    An adapter is known by its own content together with its base's.
-    Weights are read once, and their hashes remembered. `precision` and `target` pick a variant.
+    An adapter is identified by its own content together with its base's. Weights are read once, and
+    their hashes remembered. `precision` and `target` pick a variant.
     """
-    for kept in all_kept(str(source)) if local_path(source) is None else ():
-        if not kept.is_superseded and kept.origin.adapter != str(source):
-            return digest(f"{str(source).partition('@')[0]}@{kept.snapshot.name}")
+    for standalone in all_standalone(str(source)) if local_path(source) is None else ():
+        if not standalone.is_superseded and standalone.origin.adapter != str(source):
+            return digest(f"{str(source).partition('@')[0]}@{standalone.snapshot.name}")
     if adapter := lone_adapter(source):
         base = adapters.base_of(adapter)
         return digest(
@@ -50,7 +51,7 @@ def identify(source: Source, precision: str | None, target: Capabilities) -> str
 
 
 def lone_adapter(source: Source) -> Adapter | None:
-    """The adapter that a model's name stands for, if its base is stored elsewhere."""
+    """Return the adapter that a model's name stands for, if its base is stored elsewhere."""
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)
@@ -62,4 +63,6 @@ def _of_checkpoint(folder: Path) -> str:
 
 
 def _sha256(path: Path) -> bytes:
-    return remembered(f"sha256 {file_signature([path])}", lambda: bytes.fromhex(file_sha256(path)))
+    return remembered(
+        f"sha256 {file_fingerprint([path])}", lambda: bytes.fromhex(file_sha256(path))
+    )

@@ -1,4 +1,4 @@
-"""What genloop has stored, by name: its conversions, and its downloads in the Hub's cache."""
+"""Listing and removing what genloop has stored: conversions, downloads and rewritten graphs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +16,10 @@ from genloop_models.checkpoint.gguf import parts
 from genloop_models.errors import GenloopError, ModelError
 from genloop_models.files import hub_snapshot_of, read_json
 from genloop_models.in_use import require_deletable
-from genloop_models.planning import cache as graph_cache
+from genloop_models.planning.prepared import Prepared
 from genloop_models.source import choices, gguf_files, hub, hub_cache, hub_records
-from genloop_models.store import released
-from genloop_models.store.conversions import Record, Shelf, all_shelves
+from genloop_models.store import graphs as graph_cache
+from genloop_models.store.conversions import CachedConversion, ConversionRecord, all_conversions
 from genloop_models.store.manifest import has_sizes
 
 Status = Literal[
@@ -47,7 +48,7 @@ class Entry:
 
 
 class Inventory:
-    """The cache folder and the Hub's cache, as they are when this is made."""
+    """A view of the cache folder and the Hub's cache, as they were when it was created."""
 
     def __init__(self) -> None:
         scanned = hub_cache.scan()
@@ -62,7 +63,7 @@ class Inventory:
         self._chosen = {Path(choice.stored) for choice in choices.all_choices()}
 
     def entries(self) -> list[Entry]:
-        """The most recently used first. Downloads that genloop has never used are left out."""
+        """List what is stored, most recently used first, without downloads genloop never used."""
         conversions = self._conversions([])
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
         used |= {snapshot for e in conversions if (snapshot := _snapshot_of(e.source))}
@@ -71,7 +72,7 @@ class Inventory:
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
     def matching(self, name: str) -> list[Entry]:
-        """All that is stored for a folder or a Hub id, as a model or an adapter, or for an ID."""
+        """Return what is stored for a model's or adapter's path or Hub id, or for an entry's ID."""
         path = Path(name).expanduser()
         downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
         entries = [*self._conversions([path]), *self._rewrites(), *downloads]
@@ -103,18 +104,18 @@ class Inventory:
     def require_removable(self, entry: Entry) -> None:
         """Raise GenloopError if `remove` could delete only a part of an entry."""
         if entry.kind == "conversion":
-            Shelf(entry.path).require_removable()
+            CachedConversion(entry.path).require_removable()
         elif entry.kind == "download":
             require_deletable(hub_cache.removed_with(entry.path))
         require_deletable(self._graphs_of(entry))
 
     def remove(self, entry: Entry) -> None:
-        """Nothing is ever deleted outside the cache folder and the Hub's cache."""
+        """Delete an entry. Nothing is deleted outside the cache folder and the Hub's cache."""
         if entry.kind == "conversion":
-            Shelf(entry.path).remove()
+            CachedConversion(entry.path).remove()
         elif entry.kind == "download":
             self._remove_download(entry)
-        graph_cache.forget(self._graphs_of(entry))
+        graph_cache.remove(self._graphs_of(entry))
         choices.forget_within(
             entry.source if entry.kind == "rewrite" and entry.source else entry.path
         )
@@ -125,32 +126,41 @@ class Inventory:
         return self._graphs_within(entry.path)
 
     def _conversions(self, folders: Iterable[Path]) -> list[Entry]:
-        """A shelf of genloop 0.1 has a name if it was made from `folders` or a known checkpoint."""
+        """List the conversions. `folders` are further checkpoints that may name those of 0.1.
+
+        genloop 0.1 recorded no source, so its conversions are matched against known checkpoints.
+        """
         known = {*folders, *self._revisions, *(f.folder for f in self._records.values())}
-        shelves = all_shelves()
-        known |= {Path(record.origin.checkpoint) for shelf in shelves if (record := shelf.record())}
-        released_from = {
-            name: folder.resolve() for folder in known for name in released.shelf_names(folder)
+        conversions = all_conversions()
+        known |= {
+            Path(record.origin.checkpoint)
+            for conversion in conversions
+            if (record := conversion.record())
+        }
+        by_old_name = {
+            name: folder.resolve() for folder in known for name in _names_in_release_0_1(folder)
         }
         entries = []
-        for shelf in shelves:
+        for conversion in conversions:
             with suppress(FileNotFoundError):  # Another process has just removed it.
-                if shelf.packages():
-                    entries.append(self._conversion(shelf, released_from.get(shelf.folder.name)))
+                if conversion.packages():
+                    entries.append(
+                        self._conversion(conversion, by_old_name.get(conversion.folder.name))
+                    )
         return entries
 
-    def _conversion(self, shelf: Shelf, released_from: Path | None) -> Entry:
-        record = shelf.record()
-        source = Path(record.origin.checkpoint) if record else released_from
+    def _conversion(self, conversion: CachedConversion, old_checkpoint: Path | None) -> Entry:
+        record = conversion.record()
+        source = Path(record.origin.checkpoint) if record else old_checkpoint
         return Entry(
-            name=self._name_of(source) if source else _unnamed(shelf),
-            id=sha256(shelf.folder.name.encode()).hexdigest()[:_ID_LENGTH],
+            name=self._name_of(source) if source else _unnamed(conversion),
+            id=sha256(conversion.folder.name.encode()).hexdigest()[:_ID_LENGTH],
             kind="conversion",
-            precision=shelf.precision,
-            size=_size([shelf.folder, *self._graphs_within(shelf.folder)]),
-            last_used=shelf.last_used(),
-            path=shelf.folder,
-            status=_status(shelf, record, source, shelf.folder in self._chosen),
+            precision=conversion.precision,
+            size=_size([conversion.folder, *self._graphs_within(conversion.folder)]),
+            last_used=conversion.last_used(),
+            path=conversion.folder,
+            status=_status(conversion, record, source, conversion.folder in self._chosen),
             provider=record.origin.provider if record else None,
             adapter=record.origin.adapter if record else None,
             source=source,
@@ -171,10 +181,8 @@ class Inventory:
         )
 
     def _damaged_downloads(self) -> Iterator[Entry]:
-        """huggingface_hub's scan leaves out a whole repository if one of its links is broken."""
-        from huggingface_hub import constants
-
-        root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        """Yield the downloads that huggingface_hub's scan leaves out for having a broken link."""
+        root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
         snapshots = filter(
             None, (_snapshot_of(f.snapshot.resolve()) for f in self._records.values())
@@ -186,10 +194,12 @@ class Inventory:
                 yield replace(self._download(snapshot), size=size, status="damaged")
 
     def _rewrites(self) -> Iterator[Entry]:
-        """Users' own packages for which merged weights are kept. Graphs alone are small."""
-        shelves = {shelf.folder for shelf in all_shelves()}
+        """Yield users' own packages that have merged weights cached. Graphs alone are small."""
+        conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graphs.items():
-            is_users = folder.parent not in shelves and _snapshot_of(folder) not in self._revisions
+            is_users = (
+                folder.parent not in conversions and _snapshot_of(folder) not in self._revisions
+            )
             if is_users and any(path for entry in graphs for path in entry.glob("*/*.weights")):
                 yield Entry(
                     name=str(folder),
@@ -204,6 +214,7 @@ class Inventory:
                 )
 
     def _name_of(self, folder: Path) -> str:
+        """Return the name that loads a path: a Hub id, an ollama model's name, or the path."""
         if not (snapshot := _snapshot_of(folder)):
             return gguf_files.ollama_name(folder) if parts.is_manifest(folder) else str(folder)
         name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
@@ -211,7 +222,7 @@ class Inventory:
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
     def _is_of_hub_id(self, entry: Entry, hub_id: str) -> bool:
-        """An id with no revision means every revision, and one with no folder every folder."""
+        """Return whether a Hub id covers an entry. With no revision or folder, it covers all."""
         wanted = hub.HubId.parse(hub_id)
         if entry.adapter and hub_id.lower() in (
             adapter := entry.adapter.lower(),
@@ -234,7 +245,7 @@ class Inventory:
         return is_folder and (is_revision or "@" not in hub_id)
 
     def _narrowed(self, entry: Entry, hub_id: str) -> list[Entry]:
-        """What an entry has of the folder, or of the GGUF files, that the id names."""
+        """Narrow an entry to the folder, or the GGUF files, that the Hub id names."""
         folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
         if entry.kind != "download":
             is_named = not tag or not entry.source or self._is_tagged(entry.source, hub_id)
@@ -255,7 +266,7 @@ class Inventory:
         ]
 
     def _is_tagged(self, path: Path, hub_id: str) -> bool:
-        """Whether this is a shard of the one file that the id's tag picks among those stored."""
+        """Return whether the path is a shard of the stored GGUF model that the id's tag picks."""
         snapshot = _snapshot_of(path)
         if not snapshot or not parts.is_gguf_name(path.name):
             return False
@@ -268,7 +279,8 @@ class Inventory:
         return False
 
     def _converted_within(self, folder: Path) -> Iterator[Path]:
-        records = filter(None, (shelf.record() for shelf in all_shelves()))
+        """Yield the checkpoints in this folder that have a conversion, even if they are deleted."""
+        records = filter(None, (conversion.record() for conversion in all_conversions()))
         return (p for r in records if (p := Path(r.origin.checkpoint)).is_relative_to(folder))
 
     def _remove_download(self, entry: Entry) -> None:
@@ -282,6 +294,7 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
+        """Return the files in hub/ that record a download in this folder."""
         records = self._records.items()
         return [
             path
@@ -290,31 +303,56 @@ class Inventory:
         ]
 
     def _graphs_within(self, folder: Path) -> list[Path]:
+        """Return the entries in graphs/ of every package in this folder."""
         owners = [p for p in self._graphs if p.is_relative_to(folder)]
         return [entry for owner in owners for entry in self._graphs[owner]]
 
 
 def _status(
-    shelf: Shelf, record: Record | None, checkpoint: Path | None, is_chosen: bool
+    conversion: CachedConversion,
+    record: ConversionRecord | None,
+    checkpoint: Path | None,
+    is_chosen: bool,
 ) -> Status:
-    """A conversion that a name leads to (`is_chosen`) needs its download no more."""
+    """Return a conversion's status for `genloop list`.
+
+    A Hub id's conversion that is recorded in choices/ (`is_chosen`) does not need its download.
+    """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     if is_gone and not (is_chosen and _snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:
         return "outdated"
-    if not record.seal:
+    if not record.manifest:
         return "unfinished"
     if (adapter := Path(record.origin.adapter or "")).is_absolute() and not adapter.exists():
         return "adapter gone"
-    if not has_sizes(shelf.folder / record.package, record.seal):
+    if not has_sizes(conversion.folder / record.package, record.manifest):
         return "damaged"
     return "ok" if is_gone or convert.is_current(record.origin) else "outdated"
 
 
-def _unnamed(shelf: Shelf) -> str:
-    """What can be told of a conversion from its own files."""
-    for package in shelf.packages():
+def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
+    """Yield every folder name that genloop 0.1 could have given a conversion of this checkpoint.
+
+    That release wrote no record, so a name, which hashes the checkpoint's path and a recipe, is the
+    only way to tell what one of its conversions was made from.
+    """
+    folder = checkpoint.resolve()
+    for precision, dtype, experts, has_attention in product(
+        ("fp32", "fp16", "int8", "int4"),
+        ("float32", "float16"),
+        ("grouped", "swiglu_int4", "dense"),
+        (True, False),
+    ):
+        recipe = f"Recipe({precision=}, {dtype=}, {experts=}, {has_attention=})"
+        key = sha256(f"({folder!a}, {recipe})".encode()).hexdigest()[:16]
+        yield f"{precision}-{key}"
+
+
+def _unnamed(conversion: CachedConversion) -> str:
+    """Return a label, from its model type, for a conversion whose checkpoint is unknown."""
+    for package in conversion.packages():
         with suppress(ModelError):
             if isinstance(kind := read_json(package, "config.json").get("model_type"), str):
                 return f"(unnamed {kind:.40})"
@@ -332,7 +370,8 @@ def _checkpoint_precision(folder: Path) -> str | None:
 
 
 def _planned_precisions(graphs: list[Path]) -> str | None:
-    return ", ".join(sorted(set().union(*map(graph_cache.stored_precisions, graphs)))) or None
+    results = (result for entry in graphs for result in graph_cache.stored_results(entry, Prepared))
+    return ", ".join(sorted({prepared.plan.precision for prepared in results})) or None
 
 
 def _snapshot_of(folder: Path | None) -> Path | None:
@@ -357,7 +396,7 @@ def _size(folders: Iterable[Path]) -> int:
 
 
 def _content_size(folder: Path) -> int:
-    """Of a file in the Hub's cache, or of those in a folder there. Links are followed."""
+    """Return the bytes of a file or a folder in the Hub's cache, following links to its blobs."""
     return sum(path.stat().st_size for path in (folder, *folder.rglob("*")) if path.is_file())
 
 

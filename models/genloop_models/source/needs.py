@@ -1,4 +1,4 @@
-"""What a model on the Hub will take: its download, its conversion, and the device's memory."""
+"""Estimating the download, disk space and device memory that a model on the Hub will need."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from genloop_models.capabilities import Capabilities
 from genloop_models.checkpoint.gguf.parts import is_encoder, is_gguf_name
 from genloop_models.errors import OutOfMemoryError, format_bytes
 from genloop_models.files import read_json
-from genloop_models.source import disks
+from genloop_models.source import hub_cache
 from genloop_models.source.hub import Gate, Pending
 
 if TYPE_CHECKING:
@@ -19,21 +19,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes. What is not known is 0."""
+    """The disk space and memory that a model needs, in bytes. An unknown size is 0."""
 
     download: int = 0
     conversion: int = 0
-    weights: int = 0  # As they are loaded.
-    least_memory: int = 0  # What the device must hold of them to generate text at all.
+    weights: int = 0  # The weights' size once they are loaded.
+    least_memory: int = 0  # The part of the weights that the device must hold to generate text.
     precision: str | None = None
-    is_least: bool = False  # The conversion and the weights may be larger than these.
+    is_least: bool = False  # Whether `conversion` and `weights` are only lower bounds.
 
     @property
     def disk(self) -> int:
         return self.download + self.conversion
 
     def require_fit(self, name: str, memory: int | None, output: Path) -> None:
-        """`memory` is the device's total, since what is taken now may be free by the load."""
+        """Raise an error unless the weights fit in `memory`, and the files on the disks.
+
+        `memory` is the device's total, since what is in use now may be free by the time of the
+        load. The conversion goes to `output`.
+        """
         if memory and self.least_memory > memory:
             precision = f" in {self.precision}" if self.precision else ""
             remedy = "model" if self.precision == "int4" else "precision or model"
@@ -42,9 +46,10 @@ class Needs:
                 f"{precision}, and the device has {format_bytes(memory)} in all. No weights were "
                 f"downloaded. Choose a smaller {remedy}, or another provider."
             )
-        disks.require_room(name, self.download, self.conversion, output)
+        hub_cache.require_room(name, self.download, self.conversion, output)
 
     def summary(self, name: str) -> str:
+        """Return a sentence that tells the user these sizes."""
         least = "at least " if self.is_least else ""
         parts = [f"a download of {format_bytes(self.download)}"] if self.download else []
         if self.download and self.conversion:
@@ -65,9 +70,10 @@ def download_gate(
     announce: Callable[[str], None],
     for_here: bool = True,
 ) -> Gate:
-    """Says what a download will take, and refuses one that cannot fit.
+    """Return a check for `hub.gated_by` that announces a download, or refuses one too large.
 
-    Its conversion goes to `output`. Unless it is `for_here`, `memory` only guides its precision.
+    The conversion goes to `output`. If the model will not run on this machine (`for_here` is
+    false), `memory` only guides the choice of its precision.
     """
 
     def check(pending: Pending) -> bool:
@@ -84,7 +90,10 @@ def download_gate(
 def estimate_of(
     pending: Pending, precision: str | None, target: Capabilities, memory: int | None
 ) -> "Estimate | None":
-    """None unless these are a checkpoint's weights, and its configuration tells their sizes."""
+    """Size a pending download's conversion from its config.json.
+
+    Returns None unless the download is a safetensors checkpoint of a family that genloop converts.
+    """
     from genloop_models import families
 
     is_checkpoint = all(name.endswith(".safetensors") for name in pending.sizes)
@@ -99,6 +108,7 @@ def estimate_of(
 def needs_of(
     pending: Pending, estimate: "Estimate | None", precision: str | None, target: Capabilities
 ) -> Needs:
+    """Return what a pending download needs, from its estimate or else from its files' sizes."""
     if estimate:
         weights, least = estimate.sizes()
         return Needs(pending.nbytes, weights, weights, least, estimate.chosen.precision)
@@ -107,13 +117,16 @@ def needs_of(
     if all(map(is_gguf_name, pending.sizes)):
         return _of_gguf(pending, precision, target)
     # An ONNX package is loaded as it is. Only its largest file is surely the decoder's, and the
-    # CPU maps that.
+    # CPU memory-maps that file.
     least = 0 if target.name == "cpu" else max(pending.sizes.values())
     return Needs(pending.nbytes, 0, pending.nbytes, least)
 
 
 def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
-    """Its tensors' types are inside the file. Quantised ones keep their size, or grow."""
+    """Return the least that a GGUF download needs. Quantised tensors keep their size, or grow.
+
+    The tensors' types are inside the file, so only its name tells whether they are quantised.
+    """
     model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):
         return Needs(pending.nbytes)

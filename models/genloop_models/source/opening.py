@@ -1,4 +1,4 @@
-"""From what a user names (a folder, a file, a Hub id or an ollama model) to a package on disk."""
+"""Turning a model's name (a folder, a file, a Hub id or an ollama model) into a package on disk."""
 
 import os
 import posixpath
@@ -26,7 +26,7 @@ from genloop_models.package.variants import (
 )
 from genloop_models.planning import compiled
 from genloop_models.source import adapters, gguf_files, hub
-from genloop_models.store.memos import file_signature
+from genloop_models.store.fingerprints import file_fingerprint
 
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -57,7 +57,7 @@ def open_package(
     memory: int | None = None,
     adapter: Source | None = None,
 ) -> Package:
-    """The package that `source` names, downloaded and converted if need be.
+    """Return the package that `source` names, downloading and converting it if need be.
 
     `memory` is the device's size in bytes. It guides the choice of a precision if none is given.
     """
@@ -119,14 +119,14 @@ def _open_converted(
 
 
 def gguf_among(source: Source, files: list[str], is_drafter: bool = False) -> str | None:
-    """The GGUF file that a folder or a Hub id stands for, if it stands for one."""
+    """Return which of a folder's or a repository's files to load as GGUF, if any."""
     tag = None if local_path(source) else gguf_files.tag_of(str(source))
     is_chosen = gguf_files.is_chosen(files, tag)
     return gguf_files.choose(source, files, tag, is_drafter) if is_chosen else None
 
 
 def open_adapter(source: Source) -> Adapter:
-    """A PEFT adapter, downloaded if need be."""
+    """Return the PEFT adapter that `source` names, downloading it if need be."""
     try:
         path = local_path(source)
     except (ArgumentError, ModelError) as cause:
@@ -137,7 +137,7 @@ def open_adapter(source: Source) -> Adapter:
 
 
 def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
-    """A checkpoint's folder, and the adapter to merge into it: the one given, or its own.
+    """Return a checkpoint's folder, and the adapter to merge: the one given, or else its own.
 
     For a model in GGUF, its file takes the folder's place.
     """
@@ -154,7 +154,7 @@ def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Ada
 
 
 def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[Path, Adapter]:
-    """For a model that is an adapter, or holds one beside its weights."""
+    """Return the base checkpoint and the adapter of a folder that has an adapter's files."""
     adapter = adapters.read_adapter(folder, str(local_path(source) or source))
     if has_checkpoint(files):
         return folder, adapter
@@ -173,11 +173,13 @@ def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[P
 
 
 def open_checkpoint(source: Source) -> Path:
-    """The folder of a safetensors checkpoint, downloaded if need be."""
+    """Return the folder of a safetensors checkpoint, downloading it if need be."""
     return _fetch_checkpoint(source, None)[0]
 
 
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
+    """Return a checkpoint's folder and its files' names, or a GGUF file and an empty list."""
+
     def refuse_adapter() -> None:
         if adapter:
             raise ModelError(
@@ -212,13 +214,13 @@ def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, li
 
 
 def settings_signature(package: Package) -> str:
-    """Changes if the package's graphs, configuration or tokenizer do, or one of them goes."""
+    """Return a fingerprint of the package's graph, configuration and tokenizer files."""
     paths = [path_in(package.folder, name) for name in (*METADATA_FILES, *package.graphs.names())]
-    return file_signature(filter(os.path.isfile, paths))
+    return file_fingerprint(filter(os.path.isfile, paths))
 
 
 def local_path(source: Source) -> Path | None:
-    """The path that the source names, or None for a Hub id."""
+    """Return the path that `source` names, or None for a Hub id. Raises if it is neither."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"A model is a folder, a file or a Hub id, not {source!r:.60}.")
     path = Path(source).expanduser()
@@ -233,11 +235,13 @@ def local_path(source: Source) -> Path | None:
 
 
 def list_files(folder: Path) -> list[str]:
+    """List the names in a model's folder, and in its onnx/ subfolder."""
     paths = (*folder.glob("*"), *folder.glob("onnx/*"))
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _open_graph_file(path: Path) -> Package:
+    """Read the package whose decoder is this .onnx file."""
     if path.suffix != ".onnx":
         raise ModelError(f"{path} is not a .onnx or .gguf file. Give the model's folder instead.")
     # A decoder often sits one folder below the package's other files.
@@ -264,7 +268,7 @@ def _refuse_assistant(folder: Path, source: Source) -> None:
 
 
 def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
-    """For files that are about to run as an ONNX package, which would answer as the base."""
+    """Raise ModelError if an ONNX package has an adapter beside it, which a run would ignore."""
     if found := [name for name in files if name.removeprefix("onnx/") == ADAPTER_CONFIG]:
         raise ModelError(
             f"{source} holds an adapter ({found[0]}), which cannot be merged into an ONNX package. "
@@ -274,7 +278,7 @@ def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
 
 
 def converts(folder: Path, files: list[str], precision: str | None) -> bool:
-    """Whether these files are loaded by converting their checkpoint.
+    """Return whether these files are loaded by converting their checkpoint.
 
     A checkpoint that can be converted is preferred to the exports in its onnx/ folder.
     """
@@ -306,7 +310,7 @@ def _graphs(
 
 
 def _configured_graphs(folder: Path, files: list[str]) -> Graphs:
-    """A package whose audio encoder was left out, or never downloaded, still does the rest."""
+    """Return the graphs that genai_config.json names, without an audio encoder that is absent."""
     graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
     is_absent = graphs.audio and graphs.audio not in files and not has_file(folder, graphs.audio)
     return replace(graphs, audio=None) if is_absent else graphs
@@ -319,7 +323,7 @@ def _check_supported(folder: Path) -> None:
 
 
 def download_checkpoint(files: list[str], download: hub.Download) -> None:
-    """A checkpoint, an adapter, or both."""
+    """Download the files of a checkpoint, an adapter, or both."""
     if has_adapter(files):
         adapters.download_adapter(files, download)
         if not has_checkpoint(files):
@@ -333,7 +337,7 @@ def download_checkpoint(files: list[str], download: hub.Download) -> None:
 
 
 def download_graph(graph: str, download: hub.Download) -> None:
-    """A graph, and the files of its weights."""
+    """Download a graph, and the files of its weights."""
     from genloop_models.graph.file import data_files
 
     download([posixpath.normpath(file.name) for file in data_files(download([graph]), graph)])

@@ -1,1 +1,10 @@
-"""Keeping files safely: conversions in the cache folder, and the weights of a loaded model."""
+"""The mechanism of every disk cache, and the open files of a loaded model.
+
+conversions.py    converted/: checkpoints as packages, each checked against its manifest
+graphs.py         graphs/: what planning made of a package, with any merged weights
+memos.py          memos/: other slow results, such as compiled kernels
+records.py        the checksummed files in which all of these, and choices/, hub/ and
+                  verdicts/, are stored
+serialization.py  dataclasses to JSON and back
+fingerprints.py   telling that a file or genloop's own code has changed
+"""

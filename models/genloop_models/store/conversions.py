@@ -1,31 +1,33 @@
-"""The cache's conversions. Each checkpoint and recipe has a folder, called its shelf.
+"""The cache of converted checkpoints, which has a folder for each checkpoint and recipe.
 
     converted/int4-0123456789abcdef/
-        record.json    What the package was made from, and its seal. Last modified at its last use.
-        lock           Held while the shelf is written.
+        record.json    The package's origin and manifest. Its modification time is its last use.
+        lock           Held while the conversion is written.
         89abcdef/      The package.
 
-The seal is written last, so a package counts only once it is whole. Every package gets a new
-name, because Windows can neither delete nor replace one that a running model still has open.
+The manifest is written last, so a package is used only once it is complete. Every package gets a
+new name, because Windows can neither delete nor replace one that a running model still has open.
 """
 
-import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from genloop_models.errors import BusyError, GenloopError
-from genloop_models.files import atomic_path, cache_dir, checked, checksummed
+from genloop_models.files import cache_dir
 from genloop_models.in_use import require_deletable
-from genloop_models.store import manifest as sealing
-from genloop_models.store.manifest import Seal, SealedFile
+from genloop_models.store.fingerprints import Stamp
+from genloop_models.store.manifest import Manifest, make_manifest, verified
+from genloop_models.store.records import read_record, write_record
+from genloop_models.store.serialization import Codec
 
 VERSION = 1
+_CODEC = Codec(keys={"manifest": "seal"})
 _RECORD, _LOCK = "record.json", "lock"
 _NAME = re.compile(r"([a-z]+\d*)-([0-9a-f]{16})")
 
@@ -34,68 +36,90 @@ _NAME = re.compile(r"([a-z]+\d*)-([0-9a-f]{16})")
 class Origin:
     """What a conversion is made from."""
 
-    checkpoint: str  # Its folder.
-    adapter: str | None  # Its folder or Hub id.
-    provider: str  # The first that asked for it. Others with the same recipe share it.
+    checkpoint: str  # The checkpoint's folder, or its GGUF file.
+    adapter: str | None  # The adapter's folder or Hub id.
+    provider: str  # The first to ask for this conversion. Others with the same recipe share it.
     fingerprint: str  # Changes with the files of the checkpoint and the adapter.
     converter: str  # Changes with the converter's code, though its output may stay the same.
 
 
-# Given another converter's origin and package, tells whether this one would write the same.
+# Is given the origin and the package of a conversion that other code wrote, and returns whether
+# the running code would write the same package.
 IsSame = Callable[[Origin, Path], bool]
 
 
 @dataclass(frozen=True)
-class Record:
+class ConversionRecord:
+    """The content of a conversion's record.json."""
+
     origin: Origin
-    package: str  # The name of its folder on the shelf.
-    seal: Seal  # Empty until the package is whole.
+    package: str  # The name of the package's folder.
+    manifest: Manifest  # Empty until the package is complete.
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CachedConversion:
+    """The cache's folder for one checkpoint and recipe. The folder need not exist yet."""
+
     folder: Path
 
     @classmethod
-    def named(cls, precision: str, key: str) -> "Shelf":
+    def named(cls, precision: str, key: str) -> "CachedConversion":
         return cls(_root() / f"{precision}-{key}")
 
     @property
     def precision(self) -> str:
         return self.folder.name.partition("-")[0]
 
-    @property
-    def key(self) -> str:
-        return self.folder.name.partition("-")[2]
-
-    def package(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
-        """The package of this origin. Unless a whole one is here, `write` makes it in a folder."""
-        if found := self.whole_package(origin, is_same):
+    def find_or_write(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
+        """Return the package of this origin. If there is none, `write` makes it in a new folder."""
+        if found := self.find(origin, is_same):
             return found
         from filelock import FileLock
 
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / _LOCK):
-            if found := self.whole_package(origin):  # Another process has just made it.
+            if found := self.find(origin):  # Another process has just made it.
                 return found
             self._delete_packages()
             package = self.folder / uuid.uuid4().hex[:8]
-            self._write(Record(origin, package.name, {}))  # If this is killed, it has a name.
+            # Record the origin first, so that `genloop list` can name a conversion that is killed.
+            self.write_record(ConversionRecord(origin, package.name, {}))
             write(package)
-            self._write(Record(origin, package.name, sealing.seal_folder(package)))
+            self.write_record(ConversionRecord(origin, package.name, make_manifest(package)))
         return package
 
-    def record(self) -> Record | None:
-        """None if it is missing or damaged, or belongs to another shelf or format version."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads((self.folder / _RECORD).read_bytes())
-            if stored["version"] == VERSION and (fields := checked(stored, self.folder.name)):
-                seal = {name: SealedFile(*file) for name, file in fields["seal"].items()}
-                return Record(Origin(**fields["origin"]), fields["package"], seal)
-        return None
+    def find(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
+        """Return the package of this origin if it is complete and undamaged, and mark it as used.
+
+        A package that other code wrote is returned only if `is_same` accepts it.
+        """
+        record = self.record()
+        if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
+            return None
+        package = self.folder / record.package
+        if (manifest := verified(package, record.manifest)) is None:
+            return None
+        is_ours = record.origin.converter == origin.converter
+        if not (is_ours or (is_same and is_same(record.origin, package))):
+            return None
+        origin = replace(origin, provider=record.origin.provider)
+        with suppress(OSError):  # A read-only cache is still usable.
+            if (origin, manifest) != (record.origin, record.manifest):
+                self.write_record(ConversionRecord(origin, record.package, manifest))
+            os.utime(self.folder / _RECORD)
+        return package
+
+    def record(self) -> ConversionRecord | None:
+        """Read record.json. Return None if it is missing, damaged or of another version."""
+        path = self.folder / _RECORD
+        return read_record(path, ConversionRecord, VERSION, self.folder.name, _CODEC)
+
+    def write_record(self, record: ConversionRecord) -> None:
+        write_record(self.folder / _RECORD, record, VERSION, self.folder.name, _CODEC)
 
     def last_used(self) -> float:
-        """Without a record, the last time that a file here was read, as far as the system knows."""
+        """Return the Unix time of the last load or, with no record, of the last file access."""
         if (record := self.folder / _RECORD).is_file():
             return record.stat().st_mtime
         times = (path.stat() for path in self.folder.glob("*/*.data"))
@@ -104,17 +128,18 @@ class Shelf:
         )
 
     def packages(self) -> list[Path]:
-        """Every folder here: the package, and any that are unfinished or could not be deleted."""
+        """List the current package, and any that are unfinished or could not be deleted."""
         return sorted(filter(Path.is_dir, self.folder.iterdir()))
 
     def require_removable(self) -> None:
-        """Raise GenloopError if a package here is being written, or cannot be deleted whole."""
+        """Raise GenloopError if a package is being written, or cannot be deleted completely."""
         if not self.folder.is_symlink():
             with self._unless_converting():
                 require_deletable(self.packages())
 
     def remove(self) -> None:
-        if self.folder.is_symlink():  # What it leads to is not the cache's.
+        """Delete the conversion. Raises GenloopError if it is being written or is in use."""
+        if self.folder.is_symlink():  # The link's target does not belong to the cache.
             self.folder.unlink()
             return
         with self._unless_converting():
@@ -129,6 +154,7 @@ class Shelf:
 
     @contextmanager
     def _unless_converting(self) -> Iterator[None]:
+        """Hold the conversion's lock, or raise BusyError if another process has it."""
         from filelock import FileLock, Timeout
 
         try:
@@ -137,55 +163,32 @@ class Shelf:
         except Timeout:
             raise BusyError(f"Another process is converting into {self.folder}.") from None
 
-    def whole_package(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
-        """The package of this origin, if it is here. Another converter's counts if `is_same`."""
-        record = self.record()
-        if record is None or not record.seal or record.origin.fingerprint != origin.fingerprint:
-            return None
-        package = self.folder / record.package
-        if (seal := sealing.verified(package, record.seal)) is None:
-            return None
-        is_ours = record.origin.converter == origin.converter
-        if not (is_ours or (is_same and is_same(record.origin, package))):
-            return None
-        origin = replace(origin, provider=record.origin.provider)
-        with suppress(OSError):  # A cache that cannot be written still serves.
-            if (origin, seal) != (record.origin, record.seal):
-                self._write(Record(origin, record.package, seal))
-            os.utime(self.folder / _RECORD)
-        return package
-
-    def _write(self, record: Record) -> None:
-        stored = {"version": VERSION, **checksummed(asdict(record), self.folder.name)}
-        with atomic_path(self.folder / _RECORD) as scratch:
-            scratch.write_text(json.dumps(stored, indent=1), "utf-8")
-
     def _delete_packages(self) -> None:
         for package in self.packages():
             if package.is_symlink():
                 package.unlink()
             else:
-                with suppress(GenloopError):  # A package that a model has open stays whole.
+                with suppress(GenloopError):  # A package that a model has open stays intact.
                     require_deletable([package])
                     shutil.rmtree(package, ignore_errors=True)
 
 
-def all_shelves() -> list[Shelf]:
+def all_conversions() -> list[CachedConversion]:
     folders = sorted(filter(Path.is_dir, _root().glob("*")))
-    return [Shelf(folder) for folder in folders if _NAME.fullmatch(folder.name)]
+    return [CachedConversion(folder) for folder in folders if _NAME.fullmatch(folder.name)]
 
 
-def shelf_of(package: Path) -> Shelf | None:
-    """None for a package that is not a conversion in the cache."""
-    return Shelf(package.parent) if package.parent.parent == _root() else None
+def conversion_of(package: Path) -> CachedConversion | None:
+    """Return the conversion that holds this package, or None if the package is not in the cache."""
+    return CachedConversion(package.parent) if package.parent.parent == _root() else None
 
 
-def sealed_digest(path: Path, status: os.stat_result) -> str | None:
-    """The SHA-256 of a file of a cached conversion, if its seal vouches for it as it now is."""
-    if not (shelf := shelf_of(path.parent)) or not (record := shelf.record()):
+def recorded_sha256(path: Path, stamp: Stamp) -> str | None:
+    """Return a file's SHA-256 from its conversion's manifest, if that lists it with this stamp."""
+    if not (conversion := conversion_of(path.parent)) or not (record := conversion.record()):
         return None
-    file = record.seal.get(path.name)
-    return file.sha256 if file and file.stamp == sealing.stamp_of(status) else None
+    _, recorded_stamp, sha256 = record.manifest.get(path.name, (0, "", ""))
+    return sha256 if recorded_stamp == str(stamp) else None
 
 
 def _root() -> Path:

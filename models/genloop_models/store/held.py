@@ -1,7 +1,7 @@
-"""The files of a loaded model, held open so that it stays the model that was loaded.
+"""The files of a loaded model, held open so that its weights cannot be swapped while it runs.
 
-An open file outlives its name: it can be deleted or renamed over, and is still read as it was.
-Only a write into the file itself reaches the model, and that is detected.
+An open file can be deleted or renamed over, and is still read as it was. Only a write into the file
+itself reaches the model, and that is detected.
 """
 
 import hashlib
@@ -13,11 +13,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from genloop_models.errors import ModelError
-from genloop_models.store.conversions import sealed_digest
-from genloop_models.store.manifest import stamp_of
+from genloop_models.store.conversions import recorded_sha256
+from genloop_models.store.fingerprints import Stamp
 
 
 class HeldFile:
+    """An open file of a loaded model, which can tell whether it has been written to since."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.is_mapped = False  # Whether a session reads it as it runs, not only as it loads.
@@ -25,29 +27,35 @@ class HeldFile:
             self._file = path.open("rb", buffering=0)
             self.close = weakref.finalize(self, self._file.close)
             self._status = os.fstat(self._file.fileno())
-            self.known_sha256 = sealed_digest(path, self._status)
+            self.known_sha256 = recorded_sha256(path, Stamp.of(self._status))
         except OSError as cause:
             raise ModelError(f"{path} cannot be read: {cause}") from None
-        self.signature = f"{path} {stamp_of(self._status)}"  # Of the file as it was loaded.
-        self._is_spoilt = False
+        self.signature = f"{path} {Stamp.of(self._status)}"  # Identifies the file as it was loaded.
+        self._was_modified = False
         self._reading = threading.Lock()
 
     def is_at_its_path(self) -> bool:
+        """Return whether the path still leads to the file that was opened."""
         try:
             return os.path.samestat(self.path.stat(), self._status)
         except OSError:
             return False
 
     def require_unchanged(self) -> None:
-        """One system call, unless the file has been touched."""
-        if not self._is_spoilt:
+        """Raise ModelError if the file has been written to since it was opened.
+
+        This costs one system call unless the file's timestamps have changed.
+        """
+        if not self._was_modified:
             now, then = os.fstat(self._file.fileno()), self._status
-            if now.st_ctime_ns == then.st_ctime_ns and _written(now) == _written(then):
+            if now.st_ctime_ns == then.st_ctime_ns and _size_and_mtime(now) == _size_and_mtime(
+                then
+            ):
                 return
             if self._has_same_content(now):
                 self._status = now
                 return
-            self._is_spoilt = True
+            self._was_modified = True
         raise ModelError(
             f"{self.path} was written to after the model was loaded, so the model's weights may "
             "have changed. Load it again. To update a model that is in use, write a new file and "
@@ -58,9 +66,10 @@ class HeldFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def sha256(self) -> str:
-        """Of the file as it was loaded. Raises OSError if it is a user's, and has been replaced.
+        """Return the SHA-256 of the file as it was loaded.
 
-        What is saved from such a model must not be tied to weights that nobody has any more.
+        Raises OSError if the hash is not yet known and the file has been deleted or replaced, so
+        that a saved generator is not tied to weights that nobody has any more.
         """
         if not self.known_sha256:
             if not self.is_at_its_path():
@@ -71,14 +80,17 @@ class HeldFile:
         return self.known_sha256
 
     def _has_same_content(self, now: os.stat_result) -> bool:
+        """Return whether a file whose timestamps have changed still has the content of the load."""
         then = self._status
         if now.st_size != then.st_size:
             return False
         # Deleting or linking a file moves its change time too, and must not cost reading it all.
-        was_only_relinked = now.st_nlink != then.st_nlink and _written(now) == _written(then)
+        was_only_relinked = now.st_nlink != then.st_nlink and _size_and_mtime(
+            now
+        ) == _size_and_mtime(then)
         if self.known_sha256 and not was_only_relinked:
             return self._hash() == self.known_sha256
-        return _written(now) == _written(then)
+        return _size_and_mtime(now) == _size_and_mtime(then)
 
     def _hash(self) -> str:
         with self._reading:
@@ -108,10 +120,10 @@ class HeldFiles:
 
 
 def joint_sha256(files: Iterable[HeldFile]) -> bytes:
-    """It depends on the files' contents alone, not on their names or their order."""
+    """Return one hash of all the files' contents, whatever their names and order."""
     digests = sorted(bytes.fromhex(file.sha256()) for file in files)
     return hashlib.sha256(b"".join(digests)).digest()
 
 
-def _written(status: os.stat_result) -> tuple[int, int]:
+def _size_and_mtime(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns

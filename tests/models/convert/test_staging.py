@@ -1,4 +1,4 @@
-"""A finished conversion outlasts a virus scanner."""
+"""A finished conversion is not lost when a virus scanner keeps its files open."""
 
 from contextlib import ExitStack
 

@@ -103,7 +103,7 @@ def test_each_recipe_has_its_own_package():
 
 
 def change_weights_quietly(checkpoint, monkeypatch):
-    """As `cp -p` might: the size and the modification time stay."""
+    """Change the weights but keep the file's size and modification time, as `cp -p` might."""
     shard = checkpoint / "model.safetensors"
     before = shard.stat()
     edit_tensors(checkpoint, lambda tensors: {name: -tensor for name, tensor in tensors.items()})
@@ -119,7 +119,7 @@ def change_weights_quietly(checkpoint, monkeypatch):
         ),
         lambda checkpoint, _: edit_json(checkpoint / "config.json", rope_theta=5e5),
         lambda checkpoint, _: (checkpoint / "generation_config.json").write_text("{}"),
-        lambda _, patch: patch.setattr(genloop_models.convert, "_converter_version", lambda: "new"),
+        lambda _, patch: patch.setattr(genloop_models.convert, "CONVERTER_VERSION", "new"),
     ],
 )
 def test_a_change_replaces_the_cached_package(tmp_path, monkeypatch, change):
@@ -145,17 +145,25 @@ def test_a_checkpoint_that_changes_meanwhile_is_not_cached(tmp_path, cache):
     assert not list(cache.rglob("*.onnx"))
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_a_killed_conversion_leaves_no_package_and_is_cleared_up(tmp_path, package, cached):
-    output = tmp_path / "out"
-    call = "converted(checkpoint" if cached else "convert(checkpoint, Path(sys.argv[2])"
-    code = f"{call}, 'fp32', cpu, lambda done, total: done > total / 2 and os._exit(9))"
-    assert python(code, LLAMA, output) == 9
-    [abandoned] = tmp_path.rglob("model.onnx.data")
-    assert abandoned.parent.parent.suffix == ".part"
+KILLED_IN_BOTH = """
+def halfway(action):
+    return lambda done, total: done > total / 2 and action()
 
-    result = converted(LLAMA, "fp32", CPU) if cached else convert(LLAMA, output, "fp32", CPU)
-    assert contents(result) == contents(package("llama"))
+def convert_and_die():
+    convert(checkpoint, Path(sys.argv[2]), "fp32", cpu, halfway(lambda: os._exit(9)))
+
+converted(checkpoint, "fp32", cpu, halfway(convert_and_die))
+"""
+
+
+def test_a_killed_conversion_leaves_no_package_and_is_cleared_up(tmp_path, package):
+    """One process is killed halfway through two conversions: to the cache, and to a folder."""
+    assert python(KILLED_IN_BOTH, LLAMA, tmp_path / "out") == 9
+    abandoned = [path.parents[1].suffix for path in tmp_path.rglob("model.onnx.data")]
+    assert abandoned == [".part", ".part"]
+
+    for result in (converted(LLAMA, "fp32", CPU), convert(LLAMA, tmp_path / "out", "fp32", CPU)):
+        assert contents(result) == contents(package("llama"))
     assert not list(tmp_path.rglob("*.part"))
 
 

@@ -11,7 +11,7 @@ from genloop_models.convert.job import Job
 from genloop_models.convert.quantize import balance
 from genloop_models.convert.quantize import blocks as quantize
 from genloop_models.source.opening import open_adapter
-from genloop_models.store.conversions import Shelf
+from genloop_models.store.conversions import CachedConversion
 from models.convert.harness import CHECKPOINTS, CPU, DATA, GPU
 
 
@@ -22,7 +22,9 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def upgrade(monkeypatch):
-    return lambda: monkeypatch.setattr(genloop_models.convert, "_code_digest", lambda: "another")
+    return lambda: monkeypatch.setattr(
+        genloop_models.convert, "code_fingerprint", lambda: "another"
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,6 +70,6 @@ def test_only_the_conversions_that_it_changes_are_made_again(
 
 def test_the_releases_record_needs_no_new_conversion():
     package = converted(CHECKPOINTS["llama"], "int8", CPU)
-    record = (shelf := Shelf(package.parent)).record()
-    shelf._write(replace(record, origin=replace(record.origin, converter="ab" * 32)))
+    record = (conversion := CachedConversion(package.parent)).record()
+    conversion.write_record(replace(record, origin=replace(record.origin, converter="ab" * 32)))
     assert converted(CHECKPOINTS["llama"], "int8", CPU) == package

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
-from genloop_models.source import hub as fetching
+from genloop_models.source import hub_client
 from mock_hub import MockHub
 
 
@@ -29,11 +29,11 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def silence(hub, monkeypatch):
-    """Call it, and the Hub answers no more."""
+    """Return a function that makes the Hub stop answering."""
 
     def fall_silent():
         hub.is_silent = True
-        monkeypatch.setattr(fetching, "PATIENCE", 0.05)
-        monkeypatch.setattr(fetching, "PATIENCE_IF_DOWNLOADED", 0.05)
+        monkeypatch.setattr(hub_client, "PATIENCE", 0.05)
+        monkeypatch.setattr(hub_client, "PATIENCE_IF_DOWNLOADED", 0.05)
 
     return fall_silent

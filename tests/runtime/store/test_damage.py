@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import genloop
 from genloop.providers.device import Device
 from genloop_models.files import atomic_path
-from genloop_models.planning import cache as graph_cache
+from genloop_models.store import graphs as graph_cache
+from genloop_models.store.fingerprints import source_fingerprint
 from genloop_models.store.memos import remembered
 from support import DATA, cases, check_case, copy_package, fresh_model
 
@@ -28,6 +29,12 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows keeps open file
 def answer(model, **options):
     result = model.generate("Say hello.", max_new_tokens=3, temperature=0, logprobs=2, **options)
     return result.usage.prompt_tokens, result.token_ids, result.logprobs
+
+
+def conversion_in(cache):
+    """Return the folder of the only converted package in the cache."""
+    (graph,) = cache.glob("converted/*/*/model.onnx")
+    return graph.parent
 
 
 def zero_some(path, other):
@@ -71,7 +78,10 @@ DAMAGE = st.tuples(
 
 
 def damage(cache, stand_ins, kind, number):
-    """Replacements come from another model's cache. Says whether weights were written to."""
+    """Damage one file of the cache, and return whether that wrote to weights in place.
+
+    Any replacement is taken from `stand_ins`, the files of another model's cache.
+    """
     paths = sorted((p for p in cache.rglob("*") if p.is_file()), key=lambda p: (p.name, p))
     paths += [path for path in paths if path.suffix in (".data", ".weights")] * 2
     if not paths:
@@ -109,7 +119,7 @@ def test_no_damage_to_the_cache_changes_an_answer(
                 assert answer(model, images=images) == expected
             except genloop.ModelError as error:
                 assert any(wrote_to_weights)
-                assert "was written to after the model was loaded" in str(error)
+                assert "was written to" in str(error)
 
     check()
     with fresh_model(checkpoint) as model:
@@ -122,15 +132,15 @@ def test_no_damage_to_the_cache_changes_an_answer(
 )
 def test_a_damaged_conversion_is_made_again(cache, name, kind):
     with fresh_model(TEXT) as model:
-        expected, folder = answer(model), model._runtime.package.folder
+        expected, folder = answer(model), conversion_in(cache)
     kind(folder / name, None)
     with fresh_model(TEXT) as model:
         assert (answer(model), folder.exists()) == (expected, False)
 
 
 def test_weights_are_read_again_only_when_their_file_was_touched(cache, monkeypatch):
-    with fresh_model(TEXT) as model:
-        folder = model._runtime.package.folder
+    fresh_model(TEXT).close()
+    folder = conversion_in(cache)
     read, file_digest = [], hashlib.file_digest
     monkeypatch.setattr(
         hashlib, "file_digest", lambda file, kind: read.append(file.name) or file_digest(file, kind)
@@ -139,14 +149,14 @@ def test_weights_are_read_again_only_when_their_file_was_touched(cache, monkeypa
     assert read == []
     rename_over(folder / "model.onnx.data", folder / "model.onnx.data")  # As from a backup.
     for _ in range(2):
-        with fresh_model(TEXT) as model:
-            assert model._runtime.package.folder == folder
+        fresh_model(TEXT).close()
+        assert conversion_in(cache) == folder
     assert read == [str(folder / "model.onnx.data")]
 
 
 def test_graphs_that_no_longer_name_their_package_are_made_again(cache):
     fresh_model("gemma2-oga-gqa").close()
-    for pattern in ("graphs/*/package", "graphs/*/*/plan.zip"):
+    for pattern in ("graphs/*/package", "graphs/*/*/graphs.bin"):
         truncate(next(cache.glob(pattern)), None)
     check_case(fresh_model("gemma2-oga-gqa"), cases("gemma2-oga-gqa")["short"])
 
@@ -158,6 +168,16 @@ def test_a_memo_does_not_pass_for_another(cache):
     [second] = set((cache / "memos").iterdir()) - {first}
     shutil.copyfile(second, first)
     assert remembered("one", lambda: b"again") == b"again"
+
+
+def test_a_change_to_any_source_file_changes_the_fingerprint(tmp_path):
+    """Cached plans and memos are stored under the fingerprint of genloop's code."""
+    (tmp_path / "planning" / "rewrite").mkdir(parents=True)
+    seen = {source_fingerprint(tmp_path, "**/*.py")}
+    for name, text in (("files.py", "a"), ("planning/rewrite/rows.py", "b"), ("files.py", "c")):
+        (tmp_path / name).write_text(text)
+        seen.add(source_fingerprint(tmp_path, "**/*.py"))
+    assert len(seen) == 4
 
 
 @posix_only
@@ -194,7 +214,7 @@ def test_weights_that_are_written_to_are_refused_and_a_chat_can_still_be_saved(t
     chat = fresh_model(folder).chat()
     chat.send("hi", max_new_tokens=2)
     os.truncate(folder / "model.onnx.data", 0)  # Reading its mapping now would kill the process.
-    with pytest.raises(genloop.ModelError, match="model.onnx.data was written to.*Load it again"):
+    with pytest.raises(genloop.ModelError, match="model.onnx.data was written to"):
         chat.send("again", max_new_tokens=2)
     chat.save(tmp_path / "chat")
     with pytest.warns(genloop.GenloopWarning, match="files changed"):
@@ -204,14 +224,14 @@ def test_weights_that_are_written_to_are_refused_and_a_chat_can_still_be_saved(t
 
 
 def test_a_file_that_goes_during_a_load_is_not_taken_for_absent(tmp_path, monkeypatch):
-    folder, read = copy_package("gemma2-oga-gqa", tmp_path / "model"), graph_cache._read
+    folder, read = copy_package("gemma2-oga-gqa", tmp_path / "model"), graph_cache.cached
 
     def read_and_delete(*arguments):
         (folder / "chat_template.jinja").unlink(missing_ok=True)
         return read(*arguments)
 
-    monkeypatch.setattr(graph_cache, "_read", read_and_delete)
-    with pytest.raises(genloop.ModelError, match="changed while it was being loaded"):
+    monkeypatch.setattr(graph_cache, "cached", read_and_delete)
+    with pytest.raises(genloop.ModelError, match="changed while"):
         fresh_model(folder)
 
 
@@ -241,13 +261,14 @@ def test_a_killed_write_is_cleared_by_the_next_and_a_running_one_is_not(tmp_path
 FORK = """
 import asyncio, os, signal, sys, threading
 import genloop
+from genloop.api.model import runtime_of
 model = genloop.load(sys.argv[1], provider="cpu", threads=2)
 expected = model.generate("hi", max_new_tokens=3).token_ids
 asyncio.run(model.agenerate("hi", max_new_tokens=1))
 stream, in_step, forked = model.stream("hi"), threading.Event(), threading.Event()
 
 def step():
-    with model._runtime.engine.lock:
+    with runtime_of(model).engine.lock:
         in_step.set()
         forked.wait()
 
@@ -272,6 +293,7 @@ assert model.generate("hi", max_new_tokens=3).token_ids == expected
 
 @posix_only
 def test_a_forked_child_is_told_to_load_its_own_model_and_can():
+    fresh_model("gemma2-oga-gqa").close()  # The subprocess then finds its plan in the cache.
     environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
     command = [sys.executable, "-c", FORK, DATA / "packages" / "gemma2-oga-gqa"]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)

@@ -10,7 +10,7 @@ import pytest
 import genloop
 from genloop.providers import device
 from genloop_models.errors import format_bytes
-from genloop_models.source import disks
+from genloop_models.source import hub_cache
 from support import DATA, package
 
 CHECKPOINT, ID, WEIGHTS = DATA / "families" / "llama-narrow", "some/model", "model.safetensors"
@@ -166,11 +166,7 @@ def test_a_disk_with_room_for_the_download_alone_refuses_it(
     disk(10 * GIB)
     status, _, notes = cli(*command, ID, "--precision", "int4", "--provider", "cpu")
     assert (status, WEIGHTS in hub.downloads) == (1, False)
-    assert "too full" in notes
-    assert ("download of 9.00 GiB and its conversion" in notes, "10.00 GiB is free" in notes) == (
-        True,
-        True,
-    )
+    assert all(fact in notes for fact in ("too full", "download of 9.00 GiB", "10.00 GiB is free"))
 
 
 def test_an_onnx_package_needs_disk_too(hub, disk):
@@ -192,11 +188,11 @@ def test_each_of_two_disks_needs_only_its_own_part(monkeypatch, tmp_path, disk):
 
     monkeypatch.setattr(Path, "stat", stat_on_two_disks)
     disk(100)
-    disks.require_room(ID, 90, 90, other / "new")
+    hub_cache.require_room(ID, 90, 90, other / "new")
     with pytest.raises(genloop.GenloopError, match="101 B for its conversion"):
-        disks.require_room(ID, 90, 101, other / "new")
+        hub_cache.require_room(ID, 90, 101, other / "new")
     with pytest.raises(genloop.GenloopError, match="180 B"):
-        disks.require_room(ID, 90, 90, tmp_path)
+        hub_cache.require_room(ID, 90, 90, tmp_path)
 
 
 def test_weights_beyond_the_devices_memory_are_not_downloaded(hub, memory, disk):

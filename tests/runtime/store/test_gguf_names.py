@@ -8,6 +8,7 @@ import pytest
 
 import genloop
 import ggufs
+from genloop.api.model import runtime_of
 from genloop_models.source import gguf_files
 from support import DATA, cases, check_case, fresh_model
 
@@ -81,7 +82,7 @@ def test_only_the_needed_files_are_downloaded(hub, tmp_path):
     def downloaded_for(name):
         hub.requests.clear()
         with genloop.load(name, provider="cpu") as loaded:
-            has_audio = bool(loaded._runtime.package.graphs.audio)
+            has_audio = bool(runtime_of(loaded).package.graphs.audio)
         return sorted(
             {path.split("/", 5)[5] for path in hub.requests if "/resolve/" in path}
         ), has_audio
@@ -96,7 +97,7 @@ def test_only_the_needed_files_are_downloaded(hub, tmp_path):
 
 @pytest.fixture
 def ollama(tmp_path, monkeypatch):
-    """Call it with a manifest's place and its layers, to add a model to a store."""
+    """Return a function that adds a model to an ollama store, given its manifest and layers."""
     monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
     (store / "blobs").mkdir(parents=True)
 
@@ -136,9 +137,9 @@ def test_ollamas_projector_and_draft_layers_are_used(ollama):
     layers = {"model": folder / "model.gguf", "projector": folder / "mmproj-F32.gguf"}
     ollama("registry.ollama.ai/library/gemma4/e2b", **layers, draft=FILES / "assistant.gguf")
     with genloop.load("ollama:gemma4:e2b", provider="cpu") as model:
-        assert model._runtime.package.graphs.vision
+        assert runtime_of(model).package.graphs.vision
     with fresh_model(DATA / "checkpoints" / "gemma4-dense", drafter="ollama:gemma4:e2b") as model:
-        assert model._runtime.drafter
+        assert runtime_of(model).drafter
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import genloop
 from genloop.report.sources import redactor_for
 from genloop_models.capabilities import Capabilities
 from genloop_models.source import hub as fetching
-from genloop_models.source import hub_records, opening
+from genloop_models.source import hub_client, hub_records, opening
 from genloop_models.source.opening import open_checkpoint, open_package, open_with_adapter
 from sounds import MOBIUS
 from support import DATA, cases, check_case, package
@@ -72,7 +72,7 @@ def test_only_asking_for_what_a_newer_commit_added_updates_a_model(hub):
 
 
 def as_the_release_left_it(left_out):
-    """It did not download these files, and wrote records of version 1."""
+    """Imitate release 0.1, which did not download these files and wrote records of version 1."""
     for path, fetched in hub_records.all_records().items():
         for name in filter(left_out, fetched.names):
             (fetched.folder / name).unlink(missing_ok=True)
@@ -109,7 +109,7 @@ def test_a_download_by_the_release_opens_offline_and_later_gains_its_audio_encod
     hub.publish(ID, MOBIUS)
     opened()
     as_the_release_left_it(lambda name: name.startswith("audio"))
-    with mock.patch.object(fetching, "_describe", side_effect=TimeoutError):
+    with mock.patch.object(hub_client, "_describe", side_effect=TimeoutError):
         assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio is None
     assert open_package(ID, "fp32", Capabilities("cpu")).graphs.audio
 
@@ -162,7 +162,7 @@ def test_one_models_record_does_not_pass_for_anothers(hub, cache):
 
 
 def test_weights_in_the_store_that_repositories_share_are_read(hub, tmp_path):
-    """huggingface_hub moves what it downloads through Xet there, and leaves a link."""
+    """huggingface_hub moves files downloaded through Xet to a shared store, and leaves links."""
     hub.publish(ID, package("gemma2-oga-gqa"))
     link = opened() / "model.onnx.data"
     if not link.is_symlink():

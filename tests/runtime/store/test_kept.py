@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop_models import convert
 from genloop_models.source import choices
 from support import DATA, copy_package
@@ -16,7 +17,7 @@ OTHER_TEMPLATE = {"chat_template.jinja": b"{{ messages[0].content }}"}
 
 @pytest.fixture
 def remove_downloads(tmp_path):
-    """As another tool would."""
+    """Return a function that deletes the Hub's cache, as another tool might."""
     return lambda: shutil.rmtree(tmp_path / "hf")
 
 
@@ -30,10 +31,10 @@ def listed(cli):
 
 
 def loaded(name=ID, **options):
-    """Its precision, and its answer."""
+    """Load a model, and return its precision and a short answer."""
     with genloop.load(name, provider="cpu", **options) as model:
         answer = model.generate("Hello", max_new_tokens=4, temperature=0)
-        return model._runtime.plan.precision, answer.token_ids
+        return runtime_of(model).plan.precision, answer.token_ids
 
 
 @pytest.mark.parametrize("is_local", [False, True])
@@ -96,7 +97,9 @@ def test_pull_downloads_it_again_only_for_a_newer_commit(hub, cli, remove_downlo
 
 
 @pytest.mark.parametrize("cause", ["damage", "a new version of the converter"])
-def test_one_that_should_not_run_is_made_again(hub, cache, remove_downloads, monkeypatch, cause):
+def test_a_damaged_or_outdated_conversion_is_made_again(
+    hub, cache, remove_downloads, monkeypatch, cause
+):
     hub.publish(ID, CHECKPOINT)
     before = loaded()
     remove_downloads(), hub.downloads.clear()
@@ -104,11 +107,13 @@ def test_one_that_should_not_run_is_made_again(hub, cache, remove_downloads, mon
         (weights,) = cache.rglob("model.onnx.data")
         weights.write_bytes(bytes(weights.stat().st_size))
     else:
-        monkeypatch.setattr(convert, "_converter_version", lambda: "new")
+        monkeypatch.setattr(convert, "CONVERTER_VERSION", "new")
     assert (loaded(), "model.safetensors" in hub.downloads) == (before, True)
 
 
-def test_it_serves_only_the_adapter_that_it_has(hub, silence, remove_downloads, tmp_path):
+def test_a_conversion_is_used_only_with_the_adapter_that_it_has(
+    hub, silence, remove_downloads, tmp_path
+):
     hub.publish(ID, DATA / "checkpoints" / "gemma4-dense")
     adapter = copy_package(DATA / "adapters" / "dense-lora", tmp_path / "adapter")
     before = loaded(adapter=adapter)
@@ -131,4 +136,4 @@ def test_a_drafter_outlives_its_download_too(hub, cli, silence, remove_downloads
 
 def test_a_stored_choice_is_read():
     choice = choices.read(DATA / "cache" / "choice-1.json")
-    assert (choice.request, choice.pulled) == (choices.Request(ID, None, "cpu", None), "int4")
+    assert (choice.request, choice.pulled) == (choices.LoadRequest(ID, None, "cpu", None), "int4")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -16,7 +17,8 @@ from genloop_models.convert import converted
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_records
 from genloop_models.source.opening import open_adapter, open_checkpoint
-from genloop_models.store.conversions import Shelf
+from genloop_models.store.conversions import CachedConversion
+from genloop_models.store.fingerprints import Stamp, file_fingerprint
 from open_files import opened
 from support import DATA, copy_package, package
 
@@ -241,12 +243,12 @@ def test_a_conversion_that_cannot_be_deleted_is_reported_and_replaced(cli, mine,
     assert (converted(mine, "fp32", CPU) / "tokenizer.json").exists()
 
 
-def released_shelf(cache, checkpoint):
-    """A conversion where genloop 0.1 put it."""
+def store_as_release_0_1(cache, checkpoint):
+    """Put a conversion of the checkpoint where genloop 0.1 would have."""
     kind = make_dataclass("Recipe", ["precision", "dtype", "experts", "has_attention"])
     key = ascii((checkpoint.resolve(), kind("int8", "float32", "grouped", True)))
-    shelf = cache / "converted" / f"int8-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    shutil.copytree(DATA / "released" / "converted", shelf / "0123456789abcdef")
+    folder = cache / "converted" / f"int8-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    shutil.copytree(DATA / "released" / "converted", folder / "0123456789abcdef")
 
 
 def test_what_the_release_stored_is_listed_and_removed(hub, cli, listed, cache, mine, tmp_path):
@@ -255,7 +257,7 @@ def test_what_the_release_stored_is_listed_and_removed(hub, cli, listed, cache, 
     [(path, fetched)] = hub_records.all_records().items()
     path.write_text(json.dumps([str(snapshot), "", fetched.names]))
     for checkpoint in (snapshot, mine, tmp_path / "forgotten"):
-        released_shelf(cache, checkpoint)
+        store_as_release_0_1(cache, checkpoint)
     (cache / "converted" / "put here by hand").mkdir()
     unnamed = "(unnamed gemma4_text)", "outdated"
     assert sorted(listed("name", "status")) == [unnamed, unnamed, (ID, "ok"), (ID, "outdated")]
@@ -265,11 +267,19 @@ def test_what_the_release_stored_is_listed_and_removed(hub, cli, listed, cache, 
 
 
 def test_records_of_each_version_are_read():
-    record = Shelf(DATA / "cache" / "int8-0123456789abcdef").record()
-    assert (record.origin.checkpoint, record.seal["model.onnx"].size) == ("/models/tuned", 3)
+    record = CachedConversion(DATA / "cache" / "int8-0123456789abcdef").record()
+    assert (record.origin.checkpoint, record.manifest["model.onnx"][0]) == ("/models/tuned", 3)
     for version in (2, 3):
         fetched = hub_records.read(DATA / "cache" / f"hub-{version}.json")
         assert (fetched.names, fetched.version) == (["config.json"], version)
+
+
+def test_the_fingerprints_that_releases_stored_keep_their_values():
+    status = SimpleNamespace(st_size=1, st_mtime_ns=2, st_ctime_ns=3, st_ino=4)
+    files = {"config.json": SimpleNamespace(stat=lambda: status)}
+    assert str(Stamp.of(status)) == "1 2 3 4"
+    expected = hashlib.sha256(b"(('config.json', 1, 2, 3),)").hexdigest()
+    assert file_fingerprint(files, inodes=False) == expected[:24]
 
 
 def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""The description of a draft step, and the check that an assistant fits its target.
+"""The description of a draft step, and the check that a Gemma 4 assistant fits its target model.
 
 A step's graph has the `TYPE.*` inputs that package/assistant.py lists, and three that it carries
 from one step to the next. Each of those has an output of its shape, whose name starts with `next_`.
@@ -36,7 +36,7 @@ class CacheRead:
 
 @dataclass(frozen=True)
 class Fit:
-    """Where an assistant finds what it needs of its target."""
+    """The target model's hidden state and cache tensors that an assistant reads."""
 
     hidden: Output
     reads: tuple[CacheRead, ...]
@@ -57,7 +57,10 @@ class DraftStep:
 
 
 def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
-    """Raises ArgumentError, which starts with `refusal`, unless the assistant can draft."""
+    """Match an assistant to its target's plan, and return what it reads of the target.
+
+    Raises ArgumentError, whose message starts with `refusal`, if the assistant cannot draft for it.
+    """
 
     def require_equal(what: str, wanted: object, found: object) -> None:
         if wanted != found:
@@ -73,7 +76,7 @@ def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
         reason = next(filter(None, (layer.reason for layer in plan.layers)), "")
         raise ArgumentError(
             f"{refusal}: the model's hidden state cannot be reached, because "
-            f"{reason or 'its head is not a plain product'}. Use the model's checkpoint, with "
+            f"{reason or 'its head is not a plain matmul'}. Use the model's checkpoint, with "
             "rewrites on."
         )
     require_equal("vocabulary size", assistant.model.vocab_size, plan.vocab_size)
@@ -89,7 +92,10 @@ def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
 
 
 def _cache_read(kind: str, layer: Layer, plan: Plan, refusal: str) -> CacheRead:
-    """The target's last layer of this type that has a cache of its own."""
+    """Find the cache that an assistant's layer reads: that of the target's last such layer.
+
+    A KV-shared layer has no cache of its own, and is passed over.
+    """
     owners = [owner for owner in plan.layers if owner.donor is None]
     if unknown := next((owner for owner in owners if not owner.heads), None):
         raise ArgumentError(

@@ -1,0 +1,232 @@
+"""The calls to huggingface_hub that list and download a repository, and their errors."""
+
+import errno
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from genloop_models.errors import GenloopError, ModelError
+from genloop_models.files import path_in
+from genloop_models.package.adapter import WEIGHTS as ADAPTER_WEIGHTS
+from genloop_models.source import hub_cache
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+    from huggingface_hub.hf_api import RepoSibling
+
+# How long the Hub may keep silent when asked to list a repository, in seconds.
+PATIENCE, PATIENCE_IF_DOWNLOADED = 30.0, 10.0
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".gguf")
+# These are downloaded at once, because they tell which weights are needed and how large those are.
+_SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model", ADAPTER_WEIGHTS)
+_SMALL_GRAPH_BYTES = 32 << 20
+
+
+class Listing(NamedTuple):
+    """The names of a repository's files at one revision."""
+
+    names: list[str]
+    revision: str
+    is_offline: bool = False  # If so, the names are those of the files that are downloaded.
+
+
+class CommitFiles:
+    """Downloads the files of one commit. Their names are relative to the model's folder."""
+
+    def __init__(self, repository: str, listing: Listing, prefix: str) -> None:
+        self._repository, self._listing, self._prefix = repository, listing, prefix
+        self._is_pinned = False
+        self.snapshot = hub_cache.root() / "no snapshot yet"
+        self.downloaded: set[str] = set()
+        self.held_back: dict[str, int] = {}  # The size of each file that is not yet downloaded.
+
+    @property
+    def folder(self) -> Path:
+        return self.snapshot / self._prefix
+
+    @property
+    def _revision(self) -> str:
+        """Return the first download's commit, in case the branch moves during the others."""
+        return self.snapshot.name if self._is_pinned else self._listing.revision
+
+    def download_small(self, wanted: list[str]) -> Path:
+        """Download the small files, add the rest to `held_back`, and return the model's folder."""
+        for name in (name for name in wanted if name not in self.downloaded):
+            path_in(Path(self._repository), name)  # huggingface_hub would use the name as a path.
+            is_quick = name.endswith(_SETTINGS_SUFFIXES) or self._is_here(name)
+            size = 0 if is_quick else self._size(name)
+            if is_quick or (name.endswith(".onnx") and 0 < size <= _SMALL_GRAPH_BYTES):
+                self._download(name)
+            else:
+                self.held_back[name] = size
+        return self.folder
+
+    def download_held_back(self) -> None:
+        for name in self.held_back:
+            self._download(name)
+        self.held_back = {}
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        full, is_offline = self._prefix + name, self._listing.is_offline
+        path = hf_hub_download(
+            self._repository, full, revision=self._revision, local_files_only=is_offline
+        )
+        self.snapshot, self._is_pinned = Path(path).parents[full.count("/")], True
+        self.downloaded.add(name)
+
+    def _is_here(self, name: str) -> bool:
+        """Return whether the Hub's cache has the file's content, even under another commit."""
+        from huggingface_hub import try_to_load_from_cache
+
+        full = self._prefix + name
+        if self._listing.is_offline:
+            return True
+        if isinstance(try_to_load_from_cache(self._repository, full, revision=self._revision), str):
+            return True
+        file = self._details.get(full)
+        blob = file and (file.lfs.sha256 if file.lfs else file.blob_id)
+        return bool(
+            blob and blob.isalnum() and (self.snapshot.parents[1] / "blobs" / blob).exists()
+        )
+
+    def _size(self, name: str) -> int:
+        """Return a file's size on the Hub, or 0 if the Hub does not tell it."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if file := self._details.get(self._prefix + name):
+            if file.size is not None:
+                return file.size
+            with suppress(Exception):  # Some mirrors list no sizes.
+                url = hf_hub_url(self._repository, file.rfilename, revision=self._revision)
+                return get_hf_file_metadata(url).size or 0
+        return 0
+
+    @cached_property
+    def _details(self) -> "dict[str, RepoSibling]":
+        """Ask the Hub for each file's size and hash. The result is empty if that fails."""
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):
+            info = HfApi().model_info(
+                self._repository, revision=self._revision, timeout=PATIENCE, files_metadata=True
+            )
+            return {file.rfilename: file for file in info.siblings or ()}
+        return {}
+
+
+def list_files(repository: str, revision: str) -> Listing:
+    """List the files of the commit that is downloaded, if there is one, or else of the revision."""
+    from huggingface_hub import errors
+
+    if (snapshot := downloaded_snapshot(repository, revision)) is None:
+        return Listing(_list(repository, revision, PATIENCE), revision)
+    with suppress(Exception):
+        with suppress(errors.HfHubHTTPError):  # A repository's history can be rewritten.
+            return Listing(_list(repository, snapshot.name, PATIENCE_IF_DOWNLOADED), snapshot.name)
+        return Listing(_list(repository, revision, PATIENCE_IF_DOWNLOADED), revision)
+    names = [
+        path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
+    ]
+    return Listing(names, snapshot.name, is_offline=True)
+
+
+def list_newest(repository: str, revision: str) -> Listing:
+    """List the files of a branch's newest commit, leaving the Hub's cache as it is."""
+    info = _describe(repository, revision, PATIENCE)
+    return Listing(_file_names(info), info.sha or revision)
+
+
+def _list(repository: str, revision: str, seconds: float) -> list[str]:
+    return _file_names(_describe(repository, revision, seconds))
+
+
+def _describe(repository: str, revision: str, seconds: float) -> "ModelInfo":
+    """Ask the Hub for a revision's commit and files. `list_repo_files` would have no timeout."""
+    from huggingface_hub import HfApi
+
+    return HfApi().model_info(repository, revision=revision, timeout=seconds)
+
+
+def _file_names(info: "ModelInfo") -> list[str]:
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def downloaded_snapshot(repository: str, revision: str) -> Path | None:
+    """Return the revision's folder in the Hub's cache, or None if that holds no weights."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        # Asking for no file accepts a snapshot that holds only some of the repository.
+        folder = snapshot_download(
+            repository, revision=revision, local_files_only=True, ignore_patterns="*"
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Path(folder) if has_weights(Path(folder)) else None
+
+
+def has_weights(folder: Path) -> bool:
+    return any(path.suffix in _WEIGHT_SUFFIXES and path.is_file() for path in folder.rglob("*"))
+
+
+def advance_to_newest(repository: str, revision: str) -> str:
+    """Point a revision in the Hub's cache at its newest commit, and return that commit.
+
+    Downloading any one file does so, and config.json is preferred because it is small.
+    """
+    from huggingface_hub import hf_hub_download
+
+    names = _list(repository, revision, PATIENCE)
+    name = min(names, key=lambda name: (not name.endswith("config.json"), len(name)))
+    path = hf_hub_download(repository, name, revision=revision, local_files_only=False)
+    return Path(path).parents[name.count("/")].name
+
+
+@contextmanager
+def explained_errors(hub_id: str) -> Iterator[None]:
+    """Turn a failed download into a ModelError that says what to do."""
+    with warnings.catch_warnings():
+        # In a notebook without ipywidgets, tqdm warns as it is imported, then draws plain bars.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from huggingface_hub import errors
+        from huggingface_hub.utils.tqdm import tqdm  # noqa: F401
+
+    # Ordinary users of Windows may not make links. The Hub's cache then holds plain files.
+    warnings.filterwarnings("ignore", "`huggingface_hub` cache-system uses symlinks")
+    try:
+        yield
+    except GenloopError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{hub_id} is gated. Accept its licence on its page at https://huggingface.co, then "
+            "run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise ModelError(
+            f"{hub_id} is not a folder here, and was not found on the Hugging Face Hub. Check the "
+            "spelling; for a private model, run `hf auth login`."
+        ) from None
+    except errors.HfHubHTTPError as cause:
+        raise ModelError(
+            f"{hub_id} is not a folder here, and the Hugging Face Hub refused it with status "
+            f"{cause.response.status_code}. Check the id and your access to it, or try later."
+        ) from cause
+    except Exception as cause:
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "the disk is full. Free some space, or point HF_HOME at another disk"
+        elif isinstance(cause, PermissionError):
+            advice = f"{cause}. Point HF_HOME at a folder that you can write to"
+        else:
+            advice = (
+                f"the Hugging Face Hub cannot be reached ({type(cause).__name__}: {cause}). Check "
+                "the network and HF_HUB_OFFLINE, or give a local folder"
+            )
+        raise ModelError(
+            f"{hub_id} is not a folder here, and could not be downloaded: {advice}."
+        ) from cause

@@ -1,0 +1,63 @@
+"""Cache keys, and fingerprints that tell when a file or genloop's own code has changed.
+
+Conversions' records, saved files and `batch` output hold values that come from `digest`, `Stamp`
+and `file_fingerprint`, so their results must stay the same from release to release.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """The metadata of a file that changes when the file is written to or replaced.
+
+    A copy can be given the original's modification time, but not its change time or inode.
+    """
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self))
+
+
+def digest(*parts: object) -> str:
+    """Return a short hash of the parts' reprs, which must be the same in every process."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def file_fingerprint(files: Iterable[Path] | Mapping[str, Path], inodes: bool = True) -> str:
+    """Return a hash of the files' paths and stamps, without reading their content.
+
+    Given a mapping, hash its names in place of the paths.
+    """
+    named = files.items() if isinstance(files, Mapping) else ((path, path) for path in files)
+    stamps = ((name, Stamp.of(path.stat())) for name, path in named)
+    return digest(*((name, *(stamp if inodes else stamp[:-1])) for name, stamp in stamps))
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def source_fingerprint(root: Path, *patterns: str) -> str:
+    """Return a hash of the content of the source files in `root` that match the glob patterns."""
+    paths = sorted(path for pattern in patterns for path in root.glob(pattern))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
+
+
+@cache
+def code_fingerprint() -> str:
+    """Return a hash of genloop_models' source, which is equal wherever that is installed."""
+    return source_fingerprint(Path(__file__).parents[1], "**/*.py")

@@ -1,0 +1,143 @@
+"""The cache of what planning makes of a package: rewritten graphs, and any merged weights.
+
+graphs/KEY.lock         Held while the entry is written.
+graphs/KEY/             An entry, for one package and one set of options.
+    package             The path of the package's folder.
+    FINGERPRINT/        Named after the package's files and genloop's code, so that a process
+        graphs.bin      which is still loading an older graph never reads the new weights.
+        *.weights
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, TypeVar
+
+from genloop_models.errors import ModelError, warn
+from genloop_models.files import cache_dir, package_file
+from genloop_models.store.fingerprints import code_fingerprint, digest, file_fingerprint
+from genloop_models.store.records import read_binary_record, write_binary_record
+
+T = TypeVar("T")
+
+_RECORD, _PACKAGE = "graphs.bin", "package"
+
+
+def cached(
+    package: Path,
+    key: object,
+    settings: object,
+    list_inputs: Callable[[], list[str]],
+    kind: type[T],
+    build: Callable[[Path | None], T],
+) -> T:
+    """Return the result of `build` that is stored for this package and key, or build and store it.
+
+    A stored result is replaced when `settings`, genloop's code or an input file has changed.
+    `list_inputs` names the package's files that `build` reads. It may be slow, as it is called only
+    to build. `build` is given a folder for any new weights, or None if none can be written.
+    """
+    entry = cache_dir() / "graphs" / digest(package.resolve(), key)
+
+    def fingerprint(inputs: list[str]) -> str:
+        paths = sorted({package_file(package, name) for name in inputs})
+        return digest(file_fingerprint(paths), settings, code_fingerprint())
+
+    def read() -> T | None:
+        for folder, inputs, weights, value in _stored(entry, kind):
+            # A changed graph may no longer name these files, so their absence is no error here.
+            with suppress(OSError):
+                is_there = all((package / name).exists() for name in inputs)
+                if is_there and (fingerprint(inputs), _weights(folder)) == (folder.name, weights):
+                    return value
+        return None
+
+    if found := read():
+        with suppress(OSError):
+            os.utime(entry)  # `genloop list` shows this as its last use.
+        return found
+
+    from filelock import FileLock
+
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.with_suffix(".lock")).acquire()
+    except OSError:
+        return build(None)
+    with lock:
+        if found := read():  # Another process has just made it.
+            return found
+        folder = entry / fingerprint(inputs := list_inputs())
+        value = _build_in(folder, package, build)
+        if fingerprint(inputs) != folder.name:
+            raise ModelError(f"{package} changed while it was being loaded. Try again.")
+        with suppress(OSError):
+            write_binary_record(folder / _RECORD, (inputs, _weights(folder), value), _key(folder))
+    return value
+
+
+def stored_results(entry: Path, kind: type[T]) -> list[T]:
+    """Return the results of this type that an entry holds, even if they are out of date."""
+    return [value for *_, value in _stored(entry, kind)]
+
+
+def entries_by_package() -> dict[Path, list[Path]]:
+    """Return the cache's entries, grouped by the folder of the package that they were made for."""
+    entries: dict[Path, list[Path]] = {}
+    for marker in sorted(cache_dir().glob(f"graphs/*/{_PACKAGE}")):
+        with suppress(OSError, ValueError):
+            if source := os.fsdecode(marker.read_bytes()):
+                entries.setdefault(Path(source), []).append(marker.parent)
+    return entries
+
+
+def remove(entries: Iterable[Path]) -> None:
+    """Delete entries and their lock files, skipping any that cannot be deleted."""
+    for entry in entries:
+        with suppress(OSError):
+            shutil.rmtree(entry)
+            entry.with_suffix(".lock").unlink()
+
+
+def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) -> T:
+    """Clear away stale results, and run `build` with `folder` as the place for its weights."""
+    entry = folder.parent
+    for stale in (path for path in entry.glob("*") if path.is_dir() and path != folder):
+        shutil.rmtree(stale, ignore_errors=True)
+    with suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        (entry / _PACKAGE).write_bytes(os.fsencode(package.resolve()))
+    # This follows the write above, or a damaged path could get this very entry deleted.
+    for other, entries in entries_by_package().items():
+        if not os.path.lexists(other):
+            remove(entries)
+    try:
+        return build(folder.resolve())
+    except OSError as cause:  # The disk is full, or the package is on another Windows drive.
+        value = build(None)
+        shutil.rmtree(folder, ignore_errors=True)
+        warn(
+            f"Merged weights could not be kept in {entry}, so steps are slower: "
+            f"{cause.strerror or cause}. GENLOOP_CACHE moves that folder."
+        )
+        return value
+
+
+def _stored(entry: Path, kind: type[T]) -> Iterator[tuple[Path, list[str], str, T]]:
+    """Yield each undamaged result, after its folder, its inputs and its weights' fingerprint."""
+    layout: Any = GenericAlias(tuple, (list[str], str, kind))
+    for path in entry.glob(f"*/{_RECORD}"):
+        if record := read_binary_record(path, layout, _key(path.parent)):
+            inputs, weights, value = record
+            yield path.parent, inputs, weights, value
+
+
+def _key(folder: Path) -> str:
+    return f"{folder.parent.name} {folder.name}"
+
+
+def _weights(folder: Path) -> str:
+    return file_fingerprint(sorted(folder.glob("*.weights")))

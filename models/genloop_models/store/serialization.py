@@ -1,0 +1,169 @@
+"""Converting dataclasses to JSON and back, guided by their type annotations.
+
+pydantic could do this, but importing it takes longer than a warm load of a small model.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from io import BytesIO
+from itertools import repeat
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+# What errors call each type of JSON value.
+TYPE_NAMES: dict[type, str] = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+_CLASS = "class"  # The key that names a dataclass's subclass. No field can have this name.
+
+# Takes a JSON value and the stream that holds any `bytes` fields, and returns the Python value.
+_Decoder = Callable[[Any, BytesIO], Any]
+
+
+class FormatError(ValueError):
+    """A JSON value is missing, or does not have the type that its field declares."""
+
+    def __init__(self, found: object, wanted: str) -> None:
+        super().__init__(wanted)
+        self.found, self.wanted = found, wanted
+        self.location = ""  # The keys that lead to the value, as in ".groups[0].window".
+
+
+class Codec:
+    """Converts values to JSON data and back, and checks each value's type as it is read.
+
+    It handles dataclasses and their subclasses, tuples, lists, dicts, literals, `X | None`, JSON's
+    own types, and bytes. Bytes go to a separate stream, and the JSON holds only their length.
+
+    `keys` gives the JSON key of each field that is stored under another name. A null or missing
+    value reads as its field's default, unless the field is named in `required`.
+    """
+
+    def __init__(self, keys: Mapping[str, str] = {}, required: Collection[str] = ()) -> None:
+        self._keys, self._required = keys, required
+        self._decoders: dict[Any, _Decoder] = {}
+
+    def encode(self, value: Any, blobs: BytesIO | None = None) -> Any:
+        """Return the value as JSON data, and write its `bytes` fields to `blobs`."""
+        if isinstance(value, tuple | list):
+            return [self.encode(item, blobs) for item in value]
+        if isinstance(value, dict):
+            return {key: self.encode(item, blobs) for key, item in value.items()}
+        if isinstance(value, bytes) and blobs:
+            return blobs.write(value)
+        if not is_dataclass(value):
+            return value
+        kind = type(value)
+        data = {self._keys.get(f.name, f.name): getattr(value, f.name) for f in fields(value)}
+        tag = {_CLASS: kind.__name__} if is_dataclass(kind.__base__) else {}
+        return self.encode(data | tag, blobs)
+
+    def decode(self, kind: type[T], data: Any, blobs: BytesIO | None = None) -> T:
+        """Return the value of type `kind` that `encode` made `data` from, or raise FormatError."""
+        value: T = self._decoder(kind)(data, blobs or BytesIO())
+        return value
+
+    def _decoder(self, kind: Any) -> _Decoder:
+        """Inspect each type only once, because a step program has tens of thousands of values."""
+        if kind not in self._decoders:
+            self._decoders[kind] = self._make_decoder(kind)
+        return self._decoders[kind]
+
+    def _make_decoder(self, kind: Any) -> _Decoder:
+        origin, arguments = get_origin(kind), get_args(kind)
+        if is_dataclass(kind):
+            return self._dataclass_decoder(kind)
+        if kind is bytes:
+            return lambda data, blobs: blobs.read(_checked(data, int))
+        if origin is None:
+            return lambda data, blobs: data if type(data) is kind else _checked(data, kind)
+        if origin is Literal:
+            return lambda data, blobs: _one_of(data, arguments)
+        if origin in (Union, UnionType):
+            (present,) = (self._decoder(other) for other in arguments if other is not NoneType)
+            return lambda data, blobs: None if data is None else present(data, blobs)
+        if origin is dict:
+            item = self._decoder(arguments[1])
+            return lambda data, blobs: dict(
+                zip(_checked(data, dict), _each(data, repeat(item), data, blobs), strict=True)
+            )
+        has_any_length = origin is list or arguments[-1] is ...
+        items = [self._decoder(other) for other in arguments if other is not ...]
+
+        def decode_sequence(data: Any, blobs: BytesIO) -> Any:
+            if len(_checked(data, list)) != len(items) and not has_any_length:
+                raise FormatError(data, f"a list of {len(items)} items")
+            decoders = repeat(items[0]) if has_any_length else items
+            return origin(_each(data, decoders, range(len(data)), blobs))
+
+        return decode_sequence
+
+    def _dataclass_decoder(self, kind: Any) -> _Decoder:
+        hints, subclasses = get_type_hints(kind), _subclasses(kind)
+        parts = []
+        for field in fields(kind):
+            has_default = field.default is not MISSING or field.default_factory is not MISSING
+            is_optional = has_default and field.name not in self._required
+            key, hint = self._keys.get(field.name, field.name), hints[field.name]
+            parts.append((field.name, key, hint, self._decoder(hint), is_optional))
+
+        def decode_fields(data: Any, blobs: BytesIO) -> Any:
+            _checked(data, dict)
+            if subclasses and (subclass := subclasses.get(data.get(_CLASS))):
+                return self._decoder(subclass)(data, blobs)
+            values = {}
+            for name, key, hint, decode, is_optional in parts:
+                if type(item := data.get(key)) is hint:  # Most fields need no call.
+                    values[name] = item
+                elif item is not None or not is_optional:
+                    try:
+                        values[name] = decode(item, blobs)
+                    except FormatError as error:
+                        error.location = f".{key}{error.location}"
+                        raise
+            return kind(**values)
+
+        return decode_fields
+
+
+def _each(data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO) -> Any:
+    """Decode the items of a JSON list or object, and return them as a list."""
+    values = []
+    for key, decode in zip(keys, decoders, strict=False):
+        try:
+            values.append(decode(data[key], blobs))
+        except FormatError as error:
+            error.location = (f".{key}" if isinstance(key, str) else f"[{key}]") + error.location
+            raise
+    return values
+
+
+def _checked(data: Any, kind: type) -> Any:
+    """Return `data` if it has exactly this type. A whole number also passes for a float."""
+    if type(data) is not kind and (type(data), kind) != (int, float):
+        raise FormatError(data, TYPE_NAMES[kind])
+    return data
+
+
+def _one_of(data: Any, choices: tuple[Any, ...]) -> Any:
+    if data not in choices:
+        raise FormatError(data, f"one of {', '.join(map(str, choices))}")
+    return data
+
+
+def _subclasses(kind: type[Any]) -> dict[str, type]:
+    """Return the direct and indirect subclasses of a class, by name."""
+    found: dict[str, type] = {}
+    for subclass in kind.__subclasses__():
+        found |= {subclass.__name__: subclass, **_subclasses(subclass)}
+    return found
+
+
+CODEC = Codec()  # For values that are stored under their fields' own names.
