@@ -9,7 +9,10 @@ HISTORIES = st.lists(st.tuples(_ACTIONS, st.integers(0, 1000)), min_size=10, max
 
 
 def check_history(model, name, actions, path):
-    """The model's logits must be those of a cold run of the package `name`. It saves to `path`."""
+    """Apply the actions, checking logits against a cold run of the package `name`.
+
+    A "reload" saves the generator to `path`.
+    """
     generator = model.generator(temperature=1, seed=0, ignore_eos=True, logit_bias={507: -100})
     generator.append(random_tokens(50))
     prompts = [generator.tokens]

@@ -10,10 +10,10 @@ from genloop.bench.job import Job, Measurement, Outcome, Sample
 
 
 def noisy_times(rng, speeds, rounds, runs=1, between=0.02, within=0.01, drift=0.0, bursts=0.0):
-    """For each arm, each of its processes' run times, with the order reversed every round.
+    """Simulate a comparison, and return the run times of each process of each arm.
 
-    `drift` slows each process against the one before it. `bursts` is the share of processes that
-    something else on the machine slows by 70%.
+    The arms' order is reversed every round. `drift` slows each process against the one before it.
+    `bursts` is the share of processes that something else on the machine slows by 70%.
     """
     times, machine = [[] for _ in speeds], 1.0
     for turn in range(rounds):
@@ -27,7 +27,7 @@ def noisy_times(rng, speeds, rounds, runs=1, between=0.02, within=0.01, drift=0.
 
 
 def record(arm, times, length=16, error=None, rows=1):
-    """`times` lists the runs of each process. A run's prefill and its one step both take that."""
+    """Return a benchmark record. `times` lists each process's runs, each for prefill and a step."""
     outcomes = [
         Outcome(1.0, [], [Sample(None, t, 0.0, [t], 2 * t) for t in runs], peak_host_bytes=1 << 30)
         for runs in times

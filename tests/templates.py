@@ -1,18 +1,23 @@
 """Small chat templates in the manner of real ones, and tiny models that have them."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
 
-from support import copy_package, edit_json, forcing, fresh_model
+from genloop.api.model import runtime_of
+from support import copy_package, edit_json, forcing, fresh_model, package
 
 TURN_END = 106
+_PACKAGE = "gemma2-oga-gqa"
 
 
 @dataclass(frozen=True)
 class Family:
+    """A made-up model family: its chat template, and the tokens that its tokenizer adds."""
+
     template: str
     special: str = ""  # The control tokens that its tokenizer has, apart from those of a turn.
     added: str = ""  # Its other added tokens.
@@ -20,7 +25,7 @@ class Family:
 
 
 def chat(calls, declared="{{ tools | tojson }}", result="{{ m.content }}", before="", prompt=""):
-    """A template of turns, in which `calls` prints the calls of the message `m`."""
+    """Return a template of turns, in which `calls` prints the calls of the message `m`."""
     return (
         before + "{{ bos_token }}{% if tools %}<|turn>tools:" + declared + "<turn|>{% endif %}"
         "{% for m in messages %}<|turn>{{ m.role }}:"
@@ -113,11 +118,12 @@ GEMMA_TURNS = """
 
 
 def gemma(is_current):
-    """It behaves as Google's template does, either since July 2026 or in the months before.
+    """Return a family that behaves as Gemma-4's template does, from July 2026 or before it.
 
-    Both print calls, their results and then the message's text, all in one turn, which text closes.
-    They add no generation prompt after a call, sort arguments, and search on from every message.
-    The earlier one closes each answer without opening the next, and drops a result's images.
+    Both versions print calls, their results and then the message's text, all in one turn, which
+    text closes. They add no generation prompt after a call, sort arguments, and scan forward from
+    every message. The earlier one closes each answer without opening the next, and drops a result's
+    images.
     """
     return Family(
         f"{GEMMA_MACROS}{LAST_QUESTION}{{% set is_current = {is_current} %}}{GEMMA_TURNS}",
@@ -257,7 +263,12 @@ FIND = {
 
 
 def package_speaking(family, folder):
-    """A package whose tokenizer has the family's markers, and otherwise only single characters."""
+    """Write a tiny package with the family's template and tokenizer, and return its folder."""
+    return _give_family(copy_package(_PACKAGE, folder), family)
+
+
+def _give_family(folder, family):
+    """Write the family's template, and a tokenizer of its markers and single characters."""
 
     def retrain(tokenizer):
         vocabulary = {id_: text for text, id_ in tokenizer["model"]["vocab"].items()}
@@ -276,23 +287,31 @@ def package_speaking(family, folder):
         }
         tokenizer["added_tokens"] = sorted(kept, key=lambda token: token["id"])
 
-    copy_package("gemma2-oga-gqa", folder)
+    shutil.copy(package(_PACKAGE) / "tokenizer.json", folder)
     edit_json(folder / "tokenizer.json", retrain)
     (folder / "chat_template.jinja").write_text(family.template, "utf-8")
     return folder
 
 
 @cache
+def _shared_folder():
+    """Return the folder that `speaking` loads every family from, so that it is planned once."""
+    return copy_package(_PACKAGE, Path(mkdtemp(dir=os.environ["GENLOOP_CACHE"])) / "model")
+
+
+@cache
 def speaking(family):
-    """A loaded model of a family, or of the one with that name."""
-    family = FAMILIES.get(family, family)
-    folder = Path(mkdtemp(dir=os.environ["GENLOOP_CACHE"])) / "model"
-    return fresh_model(package_speaking(family, folder))
+    """Return a loaded model of a `Family`, or of the one in `FAMILIES` with that name."""
+    return fresh_model(_give_family(_shared_folder(), FAMILIES.get(family, family)))
+
+
+def codec_of(model):
+    return runtime_of(model).codec
 
 
 def tokens(model, text):
-    """The text's markers are their tokens. What lies between two broken bars is spelt."""
-    tokenizer, ids = model._runtime.codec.tokenizer, []
+    """Encode text with its markers as tokens, except between two `¦`, where they are characters."""
+    tokenizer, ids = codec_of(model).tokenizer, []
     for index, part in enumerate(text.split("¦")):
         for piece in part if index % 2 else [part]:
             ids += tokenizer.encode(piece)
@@ -300,12 +319,10 @@ def tokens(model, text):
 
 
 def saying(model, text):
-    """Options under which the model writes this, and then stops."""
+    """Return options under which the model writes this text, and then stops."""
     return forcing(tokens(model, text))
 
 
 def shown(model, prompt, **options):
-    """The text of a prompt, with its markers."""
-    return model._runtime.codec.tokenizer.decode(
-        model.encode(prompt, **options), skip_special=False
-    )
+    """Return the text of the prompt that the model would see, with its control tokens."""
+    return codec_of(model).tokenizer.decode(model.encode(prompt, **options), skip_special=False)

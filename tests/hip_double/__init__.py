@@ -5,7 +5,7 @@ umbrella, which demands `profile=hip`, uses device id 1 and has no memory before
 
 Like the real provider, it takes a whole graph or nothing, hands out memory that is not zeroed,
 ignores some attributes, gives a GQA present its past's shape, rounds the activations of 4-bit
-products, and fails on ragged batches outside its fused kernel. It has the faults in src/faults.h
+matmuls, and fails on ragged batches outside its fused kernel. It has the faults in src/faults.h
 too, and takes nothing from genloop's own rules.
 
 `with_runtime` also gives it HIP's runtime and hipRTC, which run the fused kernels' host build.

@@ -30,7 +30,7 @@ class Counts(NamedTuple):
     fatals: int  # Mistakes that would have killed the process or corrupted memory.
     claims: int  # Graphs that it was asked about. AMD's provider compiles a graph to answer.
     weight_bytes: int  # In compiled graphs, after onnxruntime has folded constants.
-    tunings: int  # Steps with a number of rows that a model's quantised products had not met.
+    tunings: int  # Steps with a number of rows that a model's quantised matmuls had not met.
     gpu_bytes: int  # The part of `live_bytes` that came from hipMalloc. A reset leaves it too.
     launches: int  # Of genloop's own kernels.
     synchronisations: int  # By genloop's own calls of HIP.

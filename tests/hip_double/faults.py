@@ -57,7 +57,7 @@ def _sum(source, axes, result, refusal=""):
 
 
 def _slice(nodes, bounds, refusal=""):
-    """Of five rows, by a size of three."""
+    """Return a case that slices five rows, by bounds computed from a size of three."""
     numbers = (
         "int64[1] zero = {0}, int64[1] back = {-1}, int64[1] far = {-9999999999}, int64 at = {0}"
     )
@@ -69,7 +69,7 @@ def _slice(nodes, bounds, refusal=""):
 
 
 def _of_booleans(source, node, result, refusal=""):
-    """No type is declared for them."""
+    """Return a case that applies a node to booleans, whose type the graph does not declare."""
     return Case(
         f"(float[{source}] x) => (float[{result}] y) <float t = {{0}}, int64[1] a = {{1}}, "
         f"int64[1] e = {{3}}> {{ b = Less(t, x)  r = {node}  y = Cast<to=1>(r) }}",

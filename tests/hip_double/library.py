@@ -15,7 +15,7 @@ FLAGS = ["-std=c++17", "-O0", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden"
 
 
 def build(folder: Path, slowdown_percent: int = 0) -> Path:
-    """The library's path, under `folder`. It is compiled once, however many processes ask."""
+    """Compile the double under `folder`, once however many processes ask, and return its path."""
     if sys.platform == "win32":
         pytest.skip("the HIP double is written for POSIX systems")
     headers = _find_headers()
@@ -38,9 +38,9 @@ def build(folder: Path, slowdown_percent: int = 0) -> Path:
 
 
 def with_runtime(built: Path, folder: Path) -> Path:
-    """The library in a folder where it is HIP's runtime and hipRTC too, under their names.
+    """Link the double into a folder, also under the names of HIP's runtime and hipRTC.
 
-    It is a link, since onnxruntime would hand one copy's memory to another in the same process.
+    It is not copied, since onnxruntime would hand one copy's memory to another in the same process.
     """
     (library := folder / built.name).hardlink_to(built)
     for name in ("libamdhip64.so", "libhiprtc.so"):

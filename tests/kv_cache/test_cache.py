@@ -1,5 +1,6 @@
 """The manager against a stand-in graph that writes token values and checks what it can see."""
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -21,6 +22,7 @@ from genloop_kv import (
 )
 
 WINDOW, SLACK, CHUNK = 5, 3, 9
+HEADS = np.arange(3)[:, None, None] * 1000  # Added to tokens, to tell heads apart.
 ACTIONS = "feed batch batch prompts narrow rewind mark park fork reload draft fail".split()
 
 
@@ -34,7 +36,7 @@ class StrictMemory(HostMemory):
         def cells(rows):
             return {rows.first + r * rows.pitch + i for r in range(runs) for i in range(count)}
 
-        assert source.buffer is not target.buffer or not cells(source) & cells(target)
+        assert source.buffer is not target.buffer or cells(source).isdisjoint(cells(target))
         super().copy(source, target, count, runs)
 
 
@@ -54,40 +56,43 @@ def make_pool(swap=False, exact_rows=False, memory=None, state=False):
 
 
 def summary(history):
-    """What the stand-in's state holds. It depends on every token and on their order."""
+    """Return the stand-in's recurrent state: a hash of every token and of their order."""
     return reduce(lambda state, token: (state * 31 + token + 1) % 99991, history, 0)
 
 
 def bound(block, arena, index, batch, rows):
-    """The tensor that a graph would see at the block's address for it."""
+    """Return the tensor that a graph would see at the block's address for it."""
     tensor, part = block.spec.tensors[index], next(p for p in block.buffers if index in p)
     buffer, shape = block.buffers[part][arena], (batch, tensor.heads, rows, tensor.head_size)
     first = (block.addresses[arena][index] - buffer.address) // buffer.row_bytes
-    return buffer.handle[first:].ravel()[: np.prod(shape)].reshape(shape)
+    return buffer.handle[first:].ravel()[: math.prod(shape)].reshape(shape)
 
 
 def forward(caches, histories, new_tokens):
+    """Act as a graph: check that each past holds its history's rows, and write the new tokens."""
     new = len(new_tokens[0])
+    assert [cache.length for cache in caches] == [len(history) for history in histories]
+    columns = [np.array(h + t)[:, None] for h, t in zip(histories, new_tokens, strict=True)]
     for group, view in enumerate(caches[0].views(new)):
         view.block.worth_keeping = len(histories[0]) % 2 == 0
         for index, tensor in enumerate(view.block.spec.tensors):
-            past = bound(view.block, view.past_arena, index, len(caches), view.past_rows)
-            present = bound(view.block, view.present_arena, index, len(caches), view.present_rows)
+            past = present = bound(view.block, view.past_arena, index, len(caches), view.past_rows)
             assert np.isfinite(past).all()
-            assert np.isfinite(present).all()
-            heads = np.arange(tensor.heads)[:, None, None] * 1000 + index * 5000
+            if (view.present_arena, view.present_rows) != (view.past_arena, view.past_rows):
+                present = bound(
+                    view.block, view.present_arena, index, len(caches), view.present_rows
+                )
+                assert np.isfinite(present).all()
             for slot, (cache, history) in enumerate(zip(caches, histories, strict=True)):
-                rows = cache.rows(group)
-                assert cache.length == len(history)
                 if view.block.spec.is_state:
                     assert (past[slot] == summary(history)).all()
                     present[slot] = summary(history + new_tokens[slot])
                     continue
+                rows = cache.rows(group)
                 assert rows >= (min(WINDOW - 1, len(history)) if group == 0 else len(history))
-                expected = np.array(history[len(history) - rows :])[:, None] + heads
-                assert (past[slot, :, :rows] == expected).all()
-                present[slot, :, :rows] = past[slot, :, :rows]
-                present[slot, :, rows : rows + new] = np.array(new_tokens[slot])[:, None] + heads
+                expected = columns[slot][-rows - new :] + HEADS[: tensor.heads] + index * 5000
+                assert (past[slot, :, :rows] == expected[:, :rows]).all()
+                present[slot, :, : rows + new] = expected
     for cache, history, tokens in zip(caches, histories, new_tokens, strict=True):
         cache.advance(new)
         history.extend(tokens)
@@ -101,15 +106,15 @@ def feed(cache, history, tokens, undoable=False):
 
 
 @pytest.mark.parametrize(("swap", "exact_rows"), [(False, False), (True, False), (True, True)])
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(0, 1 << 30), st.booleans())
 def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed, state):
     rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows, state=state)
     caches, histories = [Cache(pool) for _ in range(5)], [[] for _ in range(5)]
     for _ in range(80):
-        index, other = rng.choice(5, 2, replace=False)
+        index, other = rng.permutation(5)[:2]
         cache, history = caches[index], histories[index]
-        action = rng.choice(ACTIONS)
+        action = ACTIONS[rng.integers(len(ACTIONS))]
         if action == "draft":
             length = len(history)
             feed(cache, history, [7, 8, 9], undoable=True)

@@ -26,7 +26,7 @@ def hip_library(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fusing_hip_library(hip_library, tmp_path_factory):
-    """As `hip_library`, on a GPU for which there are fused kernels."""
+    """Return the HIP provider's library, on a GPU for which there are fused kernels."""
     if _REAL:
         return Path(_REAL)
     if not host_gpu.COMPILER:
@@ -37,7 +37,7 @@ def fusing_hip_library(hip_library, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def providers_own_kernels(request, monkeypatch):
-    """Tests of the real provider get no fused kernels unless they ask, as with the double."""
+    """Turn fused kernels off on the real HIP provider, unless the test asks for them."""
     if _REAL and "fusing_hip_library" not in request.fixturenames:
         monkeypatch.setattr(discovery, "has_kernels", lambda architecture: False)
 
@@ -56,7 +56,7 @@ def on_hip(hip_library):
 
 @pytest.fixture
 def counters_if_double(hip_library):
-    """None on the real provider."""
+    """Yield the HIP double's counters, or None on the real provider."""
     if _REAL:
         yield None
         return

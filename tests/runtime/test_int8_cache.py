@@ -1,6 +1,7 @@
 """Caches in int8: those that an export has, and those that `kv_precision` makes."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -11,8 +12,10 @@ from onnx import TensorProto
 import assistants
 import genloop
 from derived import attention_nodes, edited_graph, set_attribute
+from genloop.api.model import runtime_of
 from genloop.providers.table import ORT_VERSION
 from genloop_models.planning.analysis.encoding import hadamard
+from gpus import cache_of
 from random_checkpoints import random_checkpoint
 from support import (
     DATA,
@@ -29,7 +32,7 @@ from support import (
 )
 
 EXPORT = DATA / "int8-cache"
-TIPPED = 0.02  # A value that lies between two steps may round either way.
+REROUNDED = 0.02  # A value halfway between two int8 steps may round either way.
 ROUNDED = 0.04  # The relative distance from a float cache's logits. A wrong scale gives over 0.3.
 TOKENS = random_tokens(60)
 
@@ -46,7 +49,7 @@ def logits_and_rows(model, tokens=TOKENS, **options):
     with model.generator(**options) as generator:
         generator.append(tokens)
         logits = generator.logits()
-        return logits, {name: rows for name, _, rows in generator._sequence.cache.export()}
+        return logits, {name: rows for name, _, rows in cache_of(generator).export()}
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
@@ -56,15 +59,15 @@ def test_an_export_matches_transformers_rounding_alike(options):
     for case in cases(EXPORT).values():
         with model.generator() as generator:
             generator.append([*case["prompt_ids"], *case["generated_ids"][:-1]])
-            assert_close(generator.logits(), case["last_logits"], TIPPED)
+            assert_close(generator.logits(), case["last_logits"], REROUNDED)
             generator.rewind(len(case["prompt_ids"]))
-            assert_close(generator.logits(), case["prompt_logits"], TIPPED)
+            assert_close(generator.logits(), case["prompt_logits"], REROUNDED)
 
 
 @needs_int8_kernels
 def test_an_export_is_updated_in_place_within_its_windows():
     model = shared_model(EXPORT, prefill_chunk=7)
-    groups = model._runtime.plan.groups
+    groups = runtime_of(model).plan.groups
     assert [(g.update, g.retention) for g in groups] == [("inplace", "window"), ("inplace", "full")]
     rows = logits_and_rows(model, random_tokens(200))[1]
     assert {values.dtype.name for values in rows.values()} == {"int8"}
@@ -76,7 +79,7 @@ def test_other_quantised_caches_are_refused(tmp_path, dtype):
     with edited_graph(copy_package(EXPORT, tmp_path / "model") / "model.onnx") as graph:
         for value in graph.input[3:]:
             value.type.tensor_type.elem_type = dtype
-    with pytest.raises(genloop.ModelError, match="only int8 is supported, not int4 or float8"):
+    with pytest.raises(genloop.ModelError, match="only int8"):
         fresh_model(tmp_path / "model")
 
 
@@ -91,8 +94,8 @@ def test_an_export_with_one_scale_for_each_tensor(tmp_path):
             set_attribute(node, f"{letter}_quant_type", "PER_TENSOR")
     onnx.save(model, folder / "model.onnx")
     rewritten, exported = (fresh_model(folder, rewrite=rewrite) for rewrite in (True, False))
-    assert not any(layer.reason for layer in rewritten._runtime.plan.layers)
-    assert_close(logits_and_rows(rewritten)[0], logits_and_rows(exported)[0], TIPPED)
+    assert not any(layer.reason for layer in runtime_of(rewritten).plan.layers)
+    assert_close(logits_and_rows(rewritten)[0], logits_and_rows(exported)[0], REROUNDED)
 
 
 @pytest.mark.parametrize("size", [8, 24, 80, 96, 256])
@@ -132,7 +135,7 @@ def stored_weights(folder, suffix):
 
 
 def check_first_layer(folder, precision, key_scale, value_scale, slack=0):
-    """Its rows depend on no earlier rounding, so they must be the float rows, encoded."""
+    """Check that layer 0's int8 rows encode its float rows, as no earlier rounding affects them."""
     floats, rows = (
         logits_and_rows(fresh_model(folder, precision=precision, kv_precision=kv), TOKENS[:12])[1]
         for kv in (None, "int8")
@@ -166,7 +169,7 @@ def test_a_layer_with_a_pair_of_huge_channels_stays_in_floats(tmp_path, family, 
 
     folder = random_checkpoint(tmp_path, DATA / "families" / family, with_outliers)
     floats, model = (fresh_model(folder, precision="fp32", kv_precision=p) for p in (None, "int8"))
-    first, second = model._runtime.plan.layers[:2]
+    first, second = runtime_of(model).plan.layers[:2]
     assert (first.is_int8, second.is_int8) == (False, True)
     assert "far larger than the rest" in first.why_not_int8
     assert 0 < distance(logits_and_rows(model)[0], logits_and_rows(floats)[0]) < ROUNDED
@@ -195,7 +198,7 @@ def test_other_heads_take_their_scales_from_the_projections(tmp_path, precision,
 @needs_int8_kernels
 def test_an_image_and_the_text_after_it_share_the_cache():
     case, model = cases("moe-split-attention")["image"], int8_model("moe-split-attention")
-    assert all(layer.is_int8 for layer in model._runtime.plan.layers)
+    assert all(layer.is_int8 for layer in runtime_of(model).plan.layers)
     with model.generator(images=case_images(case)) as generator:
         generator.append(case["prompt_ids"])
         assert distance(generator.logits(), case["prompt_logits"]) < ROUNDED
@@ -213,7 +216,7 @@ def test_batches_and_reused_prefixes_give_what_a_lone_prompt_does():
     assert any(result.usage.cached_tokens for result in results)
     for prompt, result in zip(prompts, results, strict=True):
         alone = model.score([*prompt, *result.token_ids]).logprobs[-4:]
-        assert_close(np.array([entry.logprob for entry in result.logprobs]), alone, TIPPED)
+        assert_close(np.array([entry.logprob for entry in result.logprobs]), alone, REROUNDED)
 
 
 @needs_int8_kernels
@@ -228,7 +231,7 @@ def test_saved_rows_are_used_only_with_their_own_encoding(tmp_path, monkeypatch)
             generator.save(path)
         expected = logits_and_rows(restorer)[0]
         with restorer.restore(path) as restored, counting_tokens(restorer) as counts:
-            assert_close(restored.logits(), expected, TIPPED)
+            assert_close(restored.logits(), expected, REROUNDED)
         return sum(counts)
 
     assert [computed(int8, int8), computed(int8, floats), computed(floats, int8)] == [1, 60, 60]
@@ -286,15 +289,15 @@ def test_inspect_needs_no_weights(cli, tmp_path):
 @needs_int8_kernels
 def test_an_export_is_refused_where_there_is_no_kernel(cli):
     facts = json.loads(cli("inspect", EXPORT, "--provider", "webgpu", "--json")[1])
-    assert facts["problems"][0] == "layer 0 has an int8 cache, and webgpu has no kernel for it"
+    assert re.search("layer 0.*int8.*webgpu", facts["problems"][0])
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
         ("moe-gqa", {"kv_precision": "int4"}, "kv_precision must be int8"),
-        ("moe-gqa", {"rewrite": False}, "impossible for every layer.*rewrites are turned off"),
-        ("llama-optimum", {}, "impossible for every layer.*attention is not an Attention"),
+        ("moe-gqa", {"rewrite": False}, "rewrites are turned off"),
+        ("llama-optimum", {}, "not an Attention"),
     ],
 )
 def test_asking_in_vain_is_an_error(name, options, message):

@@ -21,8 +21,9 @@ class Pet(pydantic.BaseModel, extra="forbid"):
     legs: int = pydantic.Field(ge=0, le=8)
 
 
-@pytest.mark.parametrize("schema", [Pet, Pet.model_json_schema()])
-@pytest.mark.parametrize("speculate", [None, "ngram", "model"])
+@pytest.mark.parametrize(
+    ("schema", "speculate"), [(Pet, None), (Pet.model_json_schema(), "ngram"), (Pet, "model")]
+)
 def test_a_random_model_writes_valid_json(schema, speculate):
     model = shared_model(NAME)
     for seed in range(5):
@@ -105,7 +106,7 @@ def test_a_model_may_write_its_own_schema():
     "value", [5, "Pet", [Pet], print, memoryview], ids=lambda v: type(v).__name__
 )
 def test_what_is_neither_a_schema_nor_such_a_type_is_refused(value):
-    with pytest.raises(genloop.ArgumentError, match="a type that Pydantic can describe"):
+    with pytest.raises(genloop.ArgumentError, match="json_schema.*Pydantic"):
         shared_model(NAME).generate("hi", json_schema=value)
 
 

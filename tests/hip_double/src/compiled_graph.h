@@ -16,7 +16,7 @@ class CompiledGraph : public OrtNodeComputeInfo {
         input_names_(NamesOf(fused_node.GetInputs())),
         fails_silently_(!Fact(kFailsSilently).empty()),
         miscomputes_(!Fact(kMiscomputes).empty()),
-        tuned_products_(Fact(kTunes)) {
+        tuned_matmuls_(Fact(kTunes)) {
     for (const auto& name : NamesOf(fused_node.GetOutputs())) {
       outputs_.push_back({name, Fact(kPastOf + name), Fact(kViewOf + name)});
     }
@@ -121,13 +121,13 @@ class CompiledGraph : public OrtNodeComputeInfo {
     return false;
   }
 
-  // Quantised products are tuned once in a process for each number of rows that they meet.
+  // Quantised matmuls are tuned once in a process for each number of rows that they meet.
   void Tune(const Inputs& inputs) const {
     static std::set<std::pair<std::string, int64_t>> tuned;  // Guarded by the ledger's lock.
     for (const auto& [name, tensor] : inputs) {
-      if (tuned_products_.empty() || name.find("input_ids") == std::string::npos) continue;
+      if (tuned_matmuls_.empty() || name.find("input_ids") == std::string::npos) continue;
       const int64_t rows = tensor.GetTensorTypeAndShapeInfo().GetElementCount();
-      Count([&](Counts& counts) { counts.tunings += tuned.emplace(tuned_products_, rows).second; });
+      Count([&](Counts& counts) { counts.tunings += tuned.emplace(tuned_matmuls_, rows).second; });
     }
   }
 
@@ -170,6 +170,6 @@ class CompiledGraph : public OrtNodeComputeInfo {
   Ort::Session session_;
   std::vector<std::string> input_names_;
   bool fails_silently_, miscomputes_;
-  std::string tuned_products_;
+  std::string tuned_matmuls_;
   std::vector<Output> outputs_;
 };

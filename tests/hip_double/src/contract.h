@@ -90,7 +90,7 @@ inline bool DecodesFused(Ort::ConstNode node) {
   return has_kernel && (group <= 5 || group == 8 || group == 16);
 }
 
-// Products of 4-bit weights round their activations to 8 bits, whatever the graph asks for.
+// Matmuls of 4-bit weights round their activations to 8 bits, whatever the graph asks for.
 inline bool RoundsActivations(Ort::ConstNode node) {
   const char* setting = std::getenv("HIPDNN_EP_MATMUL_DP4A");
   return node.GetOperatorType() == "MatMulNBits" && IntegerOf(node, "bits") == 4 &&

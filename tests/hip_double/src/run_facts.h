@@ -10,7 +10,7 @@ using Metadata = std::map<std::string, std::string>;
 
 inline const std::string kFailsSilently = "fails_silently";
 inline const std::string kMiscomputes = "miscomputes";
-inline const std::string kTunes = "tunes";  // The sizes of its quantised products.
+inline const std::string kTunes = "tunes";  // The sizes of its quantised matmuls.
 // This is followed by the name of an input of lengths, which must then all be equal.
 inline const std::string kUnfused = "unfused:";
 // These two are followed by an output's name, and hold an input's name.

@@ -23,7 +23,7 @@ def provider(request):
 
 @pytest.fixture
 def dirty_memory(monkeypatch):
-    """New buffers hold NaN, as recycled ones may."""
+    """Fill every new device buffer with NaN, as recycled memory may be."""
     allocate = ort.OrtValue.ortvalue_from_shape_and_type
 
     def dirtied(shape, dtype, *where):

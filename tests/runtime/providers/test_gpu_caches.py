@@ -13,7 +13,7 @@ from derived import combined_cache, int8_export_in_float16, long_tables, tables_
 from genloop.runtime.loading import LoadOptions
 from genloop.verify.comparison import LIMITS
 from genloop.verify.paths import compare_with_reference
-from gpus import captured, only_cuda, skip_if_slow
+from gpus import captured, only_cuda, plan_of, skip_if_slow
 from histories import HISTORIES, check_history
 from repeats import check_repeats
 from support import (
@@ -67,12 +67,12 @@ def test_converted_hybrids_are_captured_and_match_the_cpu(provider, name, precis
 @only_cuda
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 def test_an_int8_cache_is_captured(provider, name, tmp_path):
-    """The sliding layers get it. The full ones have heads of 512, and stay in float16."""
+    """Sliding layers get an int8 cache. Full ones have heads of 512, and stay in float16."""
     folder = lossless.write_checkpoint(name, tmp_path, 8, **lossless.REAL_HEADS)
     options = {"provider": provider, "precision": "fp16", "prefill_chunk": 16}
     assert compare_with_reference(folder, LoadOptions(kv_precision="int8", **options), None).passes
     with fresh_model(folder, kv_precision="int8", **options) as model:
-        assert all(layer.is_int8 == bool(layer.window) for layer in model._runtime.plan.layers)
+        assert all(layer.is_int8 == bool(layer.window) for layer in plan_of(model).layers)
         model.generate(random_tokens(40), max_new_tokens=8, ignore_eos=True)
         assert len(captured(model)) > 0
 
@@ -117,8 +117,8 @@ def test_state_is_undone_after_drafts(provider, name):
 
 
 @only_cuda
-def test_keys_are_computed_again_past_a_switch(provider, tmp_path):
-    folder, long = tables_behind_an_if(tmp_path / "switching", 24), long_tables(tmp_path / "long")
+def test_keys_are_computed_again_past_a_rope_threshold(provider, tmp_path):
+    folder, long = tables_behind_an_if(tmp_path / "two_tables", 24), long_tables(tmp_path / "long")
     with fresh_model(folder, provider=provider, prefill_chunk=7) as model:
         generator = model.generator(ignore_eos=True)
         generator.append(random_tokens(15))
@@ -131,7 +131,7 @@ def test_keys_are_computed_again_past_a_switch(provider, tmp_path):
 
 @only_cuda
 def test_two_models_on_two_threads_both_capture(provider):
-    """Each also loads, allocates and closes while the other is capturing."""
+    """Each thread also loads, allocates and closes while the other is capturing."""
 
     def work(name):
         counts = []

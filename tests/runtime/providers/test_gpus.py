@@ -13,7 +13,16 @@ import trained
 from genloop.providers import discovery, table
 from genloop.runtime.loading import LoadOptions
 from genloop.verify.paths import LIMITS, compare_with_reference
-from gpus import captured, only_cuda, skip_if_slow
+from gpus import (
+    cache_of,
+    captured,
+    captured_drafts,
+    drafter_has_tuned_matmuls,
+    only_cuda,
+    plan_of,
+    shared_weight_fractions,
+    skip_if_slow,
+)
 from sounds import MIXED, MOBIUS, audio_cases
 from support import (
     DATA,
@@ -37,7 +46,7 @@ def test_expected_tokens_with_the_cache_in_device_memory(provider, name):
     )
     with fresh_model(name, provider=provider, prefill_chunk=40) as model:
         generator = check_case(model, cases(name)["window_x5"])
-        block = generator._sequence.cache.places[0].block
+        block = cache_of(generator).places[0].block
         assert not any(isinstance(own[0].handle, np.ndarray) for own in block.buffers.values())
         # WebGPU computes the shapes of unfused experts on the host, which rules capture out.
         assert (provider == "webgpu" and name.startswith("moe")) or len(captured(model)) > 0
@@ -169,7 +178,7 @@ def test_verify_passes_in_float16(provider, cli, folder, dirty_memory):
 
 @only_cuda
 def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
-    """At two positions its router's scores tie exactly, so either expert is right."""
+    """At two positions this model's router scores tie exactly, so either expert is right."""
     folder = DATA / "families" / "fp16-moe-attention"
     found = compare_with_reference(folder, LoadOptions(provider), None)
     assert found.median_l2 < found.limit
@@ -181,7 +190,7 @@ def test_experts_in_float16_agree_at_most_positions(provider, dirty_memory):
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 @pytest.mark.parametrize("fuses", [True, False])
 def test_a_prompt_and_its_steps_match_floats(provider, tmp_path, name, heads, precision, fuses):
-    """At the median position: at a few, random weights magnify rounding or tip an expert."""
+    """Only the median must pass: at a few positions, rounding is magnified or reroutes a token."""
     bits = 8 if precision == "int8" else 4
     checkpoint = lossless.write_checkpoint(name, tmp_path, bits, **heads)
     exact = lossless.stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
@@ -223,23 +232,20 @@ def test_bfloat16_matches_transformers(provider, name, fuses):
         assert np.sqrt(np.mean(np.square(errors))) < LIMITS["bfloat16"]  # Pooled, as `verify` does.
         assert (not captured(model)) == fuses
         if fuses:  # The graph for images has been loaded, and holds no weights of its own.
-            decoder = model._runtime.decoder
-            for role in decoder.plan.programs:
-                shared = sum(own.weight.nbytes for own in decoder._shared if own.graph == role)
-                assert shared > 0.95 * decoder._graphs[role].weight_bytes
+            assert min(shared_weight_fractions(model)) > 0.95
 
 
 @only_cuda
 @pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 def test_batches_and_drafts_on_the_tuned_kernels(provider, tmp_path, name):
-    """Each token that they choose must be the best, or within rounding of it, in a plain run."""
+    """Each token chosen must be the best, or within rounding of it, in a plain run."""
     checkpoint = lossless.write_checkpoint(name, tmp_path, 4, **lossless.REAL_HEADS)
     prompts = [random_tokens(length, length) * 2 for length in (3, 11, 24)]
     options = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 0}
     with fresh_model(
         checkpoint, provider=provider, prefill_chunk=16, precision="int4", fused_decode=False
     ) as model:
-        assert model._runtime.plan.programs["decoder"].tuned_matmuls
+        assert plan_of(model).programs["decoder"].tuned_matmuls
         results = model.generate_batch(prompts, **options)
         results += [model.generate(prompt, speculate="ngram", **options) for prompt in prompts]
         for prompt, result in zip(prompts * 2, results, strict=True):
@@ -261,10 +267,6 @@ def test_verify_passes_for_quantised_families(provider, cli, name, precision):
     assert status == 0, printed
 
 
-def captured_drafts(model):
-    return model._runtime.drafter.drafter.captured
-
-
 @pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
 def test_a_drafters_replayed_steps_give_transformers_drafts(provider, assistant, dirty_memory):
     skip_if_slow(provider, assistant == assistants.DENSE)
@@ -277,7 +279,7 @@ def test_a_drafters_replayed_steps_give_transformers_drafts(provider, assistant,
 
 @pytest.mark.filterwarnings("ignore:Decoding without graph capture")
 def test_a_drafter_that_runs_out_of_captured_graphs_warns(provider, monkeypatch):
-    """One of its two turns is then replayed, and the other is not."""
+    """One of the drafter's two alternating graphs is then replayed, and the other is not."""
     skip_if_slow(provider, True)
     entry = table.PROVIDERS[provider]
     full = replace(entry, capture=replace(entry.capture, limit=1, releases=False))
@@ -321,10 +323,10 @@ def test_a_drafter_on_the_tuned_kernels(provider, like, precision, tmp_path):
     loading = {"prefill_chunk": 16, "precision": precision, "drafter": assistant}
     with fresh_model(target, provider=provider, fused_decode=False, **loading) as model:
         error, agreement = assistants.first_draft_errors(model, assistant, target, steps=60)
-        assert error < LIMITS[model._runtime.plan.activation_dtype]
+        assert error < LIMITS[plan_of(model).activation_dtype]
         assert agreement > 0.75
         assert captured_drafts(model)
-        assert model._runtime.drafter.drafter._step.tuned_matmuls == precision.startswith("int")
+        assert drafter_has_tuned_matmuls(model) == precision.startswith("int")
 
 
 @only_cuda

@@ -13,6 +13,7 @@ import pytest
 import genloop
 from genloop.providers import discovery, hip_memory, hip_runtime
 from genloop.providers.device import Device
+from gpus import session_of
 from hip_double import Counters
 from support import (
     GEMMA_PACKAGES,
@@ -166,7 +167,7 @@ def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
         lambda c: c["model"]["decoder"].update(session_options=options),
     )
     with on_hip(folder, threads=None) as model:
-        settings = model._runtime.decoder.runner().session.get_session_options()
+        settings = session_of(model).get_session_options()
         assert settings.get_session_config_entry("ep.hipgpu.optimization_level") == "3"
         assert settings.intra_op_num_threads == 1
     with pytest.raises(

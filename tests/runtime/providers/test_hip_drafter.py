@@ -20,7 +20,7 @@ def test_drafts_and_padded_verification(on_hip, counters_if_double, assistant):
 
 
 def test_many_centroids(on_hip, counters_if_double, tmp_path):
-    """They are ranked without TopK."""
+    """On HIP, this many centroids are ranked without TopK."""
     sizes, target = (
         {"num_centroids": 256, "centroid_intermediate_top_k": 32},
         assistants.TARGETS[assistants.EDGE],

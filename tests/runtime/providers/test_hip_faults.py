@@ -19,6 +19,7 @@ from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions, plan_on
 from genloop.verify import paths as verifying
 from genloop_models.graph.preflight import problems
+from gpus import plan_of
 from hip_double import faults
 from random_checkpoints import random_checkpoint
 from support import DATA, cases, check_case, copy_package, random_tokens
@@ -190,8 +191,8 @@ def transposed(tmp_path):
 
 def test_transposed_weights_are_read_where_they_lie(on_hip, transposed):
     with on_hip(transposed) as model:
-        assert "76 weights read without a transposed copy" in model._runtime.plan.rewrites
-        assert model._runtime.plan.copied_bytes == 0
+        assert "76 weights read without a transposed copy" in plan_of(model).rewrites
+        assert plan_of(model).copied_bytes == 0
         check_case(model, cases("edge-split-gqa")["window_x5"])
 
 

@@ -13,11 +13,13 @@ import fusing
 import genloop
 import ggufs
 import lossless
+from genloop.api.model import runtime_of
 from genloop.engine.direct import compute_pending
 from genloop.kernels.hip_library import open_runtime
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
 from genloop.verify import paths as verifying
+from gpus import drafts_in_fused_step, fused_model, kernels_per_token, pool_bytes, reload_sessions
 from support import counting_tokens, fresh_model, random_tokens
 
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -75,7 +77,7 @@ def test_every_path_passes_verify(options_for, name):
 def test_drafts_are_the_references_and_change_no_token(options_for, name):
     source, options = options_for(name)
     with load(source, options) as model:
-        assert model._runtime.drafter.drafts_in_step
+        assert drafts_in_fused_step(model)
         assert assistants.check_with_reference(model, options.drafter, source, 0.02, 12) > 0.3
         plain = model.generate(random_tokens(20), speculate=False, **GREEDY)
         with assistants.always_drafting():
@@ -86,9 +88,8 @@ def test_drafts_are_the_references_and_change_no_token(options_for, name):
 def test_the_provider_reads_the_kernels_own_weights(options_for, fusing_hip_library):
     hip = open_runtime(fusing_hip_library.parent)
     with load(*options_for("experts-int4")) as model:
-        decoder = model._runtime.decoder
         assert fusing.computed(model, random_tokens(20)).prediction.logits().any()
-        for weight, address in decoder.fused.model.weights.addresses.items():
+        for weight, address in fused_model(model).weights.addresses.items():
             if weight.dtype == "float16" and len(weight.shape) > 1:  # Scales, and the router.
                 hip.call("hipMemset", address, 0, weight.nbytes)
         hip.call("hipDeviceSynchronize")
@@ -102,29 +103,25 @@ def test_there_is_one_copy_of_the_weights_and_the_cache_is_the_gpus(
 ):
     before = fusing_counters.read()
     with load(*options_for(name)) as model:
-        decoder = model._runtime.decoder
-        decoder._runners.clear()
         fusing_counters.reset()
-        for role in decoder.plan.programs:  # For text, and any for images.
-            decoder.runner(role)
+        reload_sessions(model)
         loaded = fusing_counters.read()
         # The provider's graphs have compiled in only their vectors.
-        assert 0 < loaded.weight_bytes < 0.05 * decoder.fused.model.weights.nbytes
-        pool = model._runtime.engine.pool
-        warm = pool.held_bytes  # The blocks of the warm-up's last step.
+        assert 0 < loaded.weight_bytes < 0.05 * fused_model(model).weights.nbytes
+        warm = pool_bytes(model)  # The blocks of the warm-up's last step.
         sequence = fusing.computed(model, random_tokens(400))
-        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= pool.held_bytes - warm > 0
-        del decoder, pool, sequence
+        assert fusing_counters.read().gpu_bytes - loaded.gpu_bytes >= pool_bytes(model) - warm > 0
+        del sequence
     assert fusing_counters.read().gpu_bytes == before.gpu_bytes
 
 
 def test_a_step_takes_one_synchronisation_and_never_the_provider(options_for, fusing_counters):
     with load(*options_for("experts-int4")) as model:
         sequence = fusing.computed(model, random_tokens(20))
-        launches = len(model._runtime.decoder.fused.model._launches[1].kernels) + 1
+        launches = kernels_per_token(model)
         fusing_counters.reset()
         sequence.append(7)
-        compute_pending(model._runtime.engine, [sequence])
+        compute_pending(runtime_of(model).engine, [sequence])
         counts = fusing_counters.read()
     assert (counts.launches, counts.synchronisations, counts.runs) == (launches, 1, 0)
 

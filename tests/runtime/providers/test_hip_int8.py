@@ -9,6 +9,7 @@ import assistants
 import genloop
 from derived import with_int8_cache
 from genloop.verify.comparison import INT8_CACHE, LIMITS
+from gpus import plan_of
 from random_checkpoints import random_checkpoint
 from support import DATA, fresh_model, needs_int8_kernels, package, random_tokens
 
@@ -18,7 +19,7 @@ LIMIT = LIMITS[INT8_CACHE]  # Rounding alone gives about half of it, with heads 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """Sliding layers with heads of 64 and full ones of 128, and KV-shared layers of each kind."""
+    """Write a model with sliding heads of 64, full heads of 128, and KV-shared layers of each."""
     wider = {layer: {"head_dim": 128} for layer in "13"}
     like, folder = DATA / "families" / "gemma4-text", tmp_path_factory.mktemp("heads")
     return random_checkpoint(folder, like, head_dim=64, per_layer_config=wider)
@@ -67,7 +68,7 @@ def test_an_export_with_one_gives_the_cpus_logits(
     folder = with_int8_cache(tmp_path / "m")
     expected = logits_in_steps(fresh_model(folder, rewrite=False))
     with on_hip(folder, prefill_chunk=16, **options) as model:
-        assert all(layer.is_int8 for layer in model._runtime.plan.layers)
+        assert all(layer.is_int8 for layer in plan_of(model).layers)
         errors = np.linalg.norm(logits_in_steps(model) - expected, axis=1)
     assert (errors < LIMITS["float16"] * np.linalg.norm(expected, axis=1)).all()
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import assistants
-from genloop.engine.direct import next_logits
+from genloop.api.model import runtime_of
 from genloop.verify.comparison import LIMITS
+from gpus import mtp_logits, plan_of
 from support import (
     DATA,
     HYBRID_PACKAGES,
@@ -26,13 +27,13 @@ def test_exports_give_the_expected_tokens_through_a_rewind(on_hip, name):
         generator = check_case(model, case)
         generator.rewind(len(case["prompt_ids"]))
         assert_close(generator.logits(), case["prompt_logits"])
-        assert (model._runtime.mtp is not None) == (name == QWEN)
+        assert (runtime_of(model).mtp is not None) == (name == QWEN)
 
 
 @pytest.mark.filterwarnings("ignore:As it loads this graph, onnxruntime copies")
 def test_three_rows_of_positions_are_made_one_even_with_rewrites_off(on_hip):
     with on_hip(QWEN, rewrite=False) as model:
-        assert "three rows of positions made one" in model._runtime.plan.rewrites
+        assert "three rows of positions made one" in plan_of(model).rewrites
         check_case(model, cases(QWEN)["short"])
 
 
@@ -45,12 +46,9 @@ def test_three_rows_of_positions_are_made_one_even_with_rewrites_off(on_hip):
 def test_the_mtp_head_drafts_from_the_reference_logits(on_hip, counters_if_double, name, precision):
     limit = LIMITS["float16" if precision == "fp16" else "float32"]
     with on_hip(name, precision=precision, prefill_chunk=16) as model:
-        runtime = model._runtime
         for case in cases(QWEN).values():
-            (sequence := runtime.engine.new_sequence()).extend(case["prompt_ids"])
-            next_logits(runtime.engine, sequence)
-            sequence.append(case["generated_ids"][0])
-            error = runtime.mtp.predict(sequence)[0].logits() - case["mtp_logits"]
+            logits = mtp_logits(model, case["prompt_ids"], case["generated_ids"][0])
+            error = logits - case["mtp_logits"]
             assert np.linalg.norm(error) < limit * np.linalg.norm(case["mtp_logits"])
         case = cases(QWEN)["short"]
         with assistants.always_drafting():

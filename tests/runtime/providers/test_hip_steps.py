@@ -10,8 +10,8 @@ import pytest
 import genloop
 import lossless
 import trained
+from genloop.api.model import runtime_of
 from genloop.decoder.ort.experts import SampleExperts
-from genloop.engine import direct
 from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
 from genloop.runtime import warming
@@ -20,6 +20,7 @@ from genloop.runtime.runtime import limits_for
 from genloop.verify.paths import LIMITS
 from genloop_models.planning.cache import prepare
 from genloop_models.source.opening import open_package
+from gpus import all_logits
 from random_checkpoints import random_checkpoint
 from support import (
     DATA,
@@ -45,14 +46,8 @@ def prepared_for_hip(source, precision=None):
     return opened, prepare(opened, LoadOptions().settings(HIP))
 
 
-def all_logits(model, tokens):
-    engine = model._runtime.engine
-    (sequence := engine.new_sequence()).extend(tokens)
-    return np.concatenate(list(direct.all_logits(engine, sequence)))
-
-
 def median_error(actual, expected):
-    """A few positions may have tipped experts."""
+    """Return the median relative error, as rounding may reroute a few tokens to other experts."""
     return np.median(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
@@ -74,7 +69,7 @@ def test_padding_changes_no_logits(on_hip, mode):
 
 @pytest.mark.parametrize("name", ["edge-split-gqa", QWEN, LFM2], ids=lambda x: package(x).name)
 def test_a_prompts_logprobs_are_those_of_the_unmodified_graph(on_hip, counters_if_double, name):
-    """Its last step is padded, or is cut to the tuned sizes where there is state."""
+    """The prompt's last step is padded, or is cut to the tuned sizes where there is state."""
     tokens = random_tokens(43)
     expected = shared_model(name, rewrite=False, prefill_chunk=2048).score(tokens).logprobs
     with on_hip(name, prefill_chunk=32) as model:
@@ -91,7 +86,7 @@ def test_padding_stops_at_the_end_of_the_context(on_hip, tmp_path):
 
 def test_new_prompt_lengths_start_no_tuning(on_hip, counters):
     with on_hip(MOE, precision="int4", prefill_chunk=64) as model:
-        assert counters.read().tunings <= len(model._runtime.limits.step_sizes)
+        assert counters.read().tunings <= len(runtime_of(model).limits.step_sizes)
         counters.reset()
         for length in range(2, 140, 7):
             model.generate(random_tokens(length, length), max_new_tokens=2, ignore_eos=True)
@@ -149,8 +144,8 @@ def with_large_branches(factor):
 
 
 @pytest.mark.parametrize("like", [MOE, EDGE, DATA / "families" / "gemma3"], ids=lambda p: p.name)
-def test_a_stream_far_beyond_float16_is_scaled_into_it(on_hip, tmp_path, like):
-    # Every expert is chosen. One that rounding tipped would change all the positions after it.
+def test_a_residual_far_beyond_float16_is_scaled_into_it(on_hip, tmp_path, like):
+    # Every expert is chosen. Otherwise one token rerouted by rounding would change all later ones.
     folder = random_checkpoint(tmp_path / "m", like, with_large_branches(100_000), top_k_experts=4)
     tokens = random_tokens(40)
     with on_hip(folder, precision="fp16") as model, fresh_model(folder, precision="fp32") as exact:
@@ -168,7 +163,7 @@ def test_weights_that_keep_their_grid(hip_library, counters_if_double, tmp_path,
     assert np.median(lossless.errors_by_position(actual, on_cpu)) < LIMITS["float16"]
 
 
-def test_a_stream_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):
+def test_a_residual_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):
     like = DATA / "families" / "gemma3"
     folder, tokens = random_checkpoint(tmp_path / "m", like, with_large_branches(1e8)), [5] * 20
     with pytest.warns(genloop.GenloopWarning, match="It is kept in float32"):
@@ -179,7 +174,7 @@ def test_a_stream_that_no_scale_suits_stays_in_float32(on_hip, tmp_path):
 
 
 def test_padded_experts_compute_what_unpadded_ones_do(on_hip):
-    """Their size is 24. The sigmoid gate and the 4-bit weights are all that may differ."""
+    """The experts' size is 24. The sigmoid gate and the 4-bit weights are all that may differ."""
     tokens = random_tokens(40)
     exact = all_logits(shared_model(MOE, precision="fp32"), tokens)
     rounded = all_logits(shared_model(MOE, precision="int4"), tokens)
@@ -189,7 +184,7 @@ def test_padded_experts_compute_what_unpadded_ones_do(on_hip):
 
 @pytest.fixture(scope="module")
 def wide_heads(tmp_path_factory):
-    """Rotated inside the attention node, or before it with a window."""
+    """Write models with heads of 64: Llama's rotated inside attention, and Gemma-3's before it."""
     folder = tmp_path_factory.mktemp("wide")
     return {
         name: random_checkpoint(folder / name, DATA / "families" / name, head_dim=64)

@@ -11,6 +11,7 @@ import genloop
 import lossless
 from genloop.providers import verdicts
 from genloop.runtime import fused_trial as proving
+from gpus import fused_model
 from support import DATA, fresh_model, random_tokens
 
 GREEDY = {"max_new_tokens": 12, "ignore_eos": True, "temperature": 0}
@@ -26,7 +27,7 @@ if "genloop.processes.worker" in sys.orig_argv and "probes" in open(sys.orig_arg
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """One layer, with a window of 16."""
+    """Write a checkpoint of one layer, with a window of 16."""
     folder = tmp_path_factory.mktemp("mistral")
     return lossless.write_checkpoint("mistral", folder, 4, num_hidden_layers=1)
 
@@ -39,7 +40,7 @@ def expected(source):
 
 @pytest.fixture
 def kept():
-    """The folder of verdicts, which is empty at first."""
+    """Empty the folder of verdicts, and return it."""
     shutil.rmtree(folder := Path(os.environ["GENLOOP_CACHE"], "verdicts"), ignore_errors=True)
     return folder
 
@@ -60,7 +61,7 @@ def double(fusing_hip_library, fusing_counters, tmp_path, monkeypatch):
 
 @pytest.fixture
 def trials(monkeypatch):
-    """A list that gets the verdict of each trial that is run."""
+    """Return a list that gets the verdict of each trial that is run."""
     found, run = [], proving._run_trial
     monkeypatch.setattr(
         proving, "_run_trial", lambda *given: found.append(run(*given)) or found[-1]
@@ -82,7 +83,7 @@ def test_a_verdict_is_kept_for_one_driver(load, double, expected, trials, kept, 
     for _ in range(2):
         with load() as model:
             assert model.generate(PROMPT, **GREEDY).token_ids == expected
-            assert list(model._runtime.decoder.fused.model.gpu.shapes) == ["4 blocks"]
+            assert list(fused_model(model).gpu.shapes) == ["4 blocks"]
     assert [(verdict.outcome, verdict.shape) for verdict in trials] == [("quicker", "4 blocks")]
     assert 0 < trials[0].error < trials[0].limit == 0.01
 

@@ -22,6 +22,7 @@ from templates import (
     Family,
     Q,
     chat,
+    codec_of,
     each_call,
     saying,
     shown,
@@ -38,7 +39,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
 def read(family, output, prompt="hi", tools=(FIND,), **options):
-    """The reasoning, text and calls of an answer."""
+    """Make a model write `output`, and return the answer's reasoning, text and calls."""
     model = speaking(family)
     result = model.generate(prompt, tools=tools, **saying(model, output), **options)
     return result.reasoning, result.text, result.tool_calls
@@ -47,7 +48,7 @@ def read(family, output, prompt="hi", tools=(FIND,), **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_is_read_and_the_next_turn_has_it_and_its_result(family):
     model = speaking(family)
-    assert model._runtime.codec.structure.call_format.dialect.name == family.split(",")[0]
+    assert codec_of(model).structure.call_format.dialect.name == family.split(",")[0]
     talk = model.chat(tools=[FIND])
     with talk.stream("Where?", **saying(model, FAMILIES[family].call)) as stream:
         streamed = [call for chunk in stream for call in chunk.tool_calls]
@@ -275,7 +276,7 @@ def test_the_recipe_for_a_dialect_works(monkeypatch):
 
 
 def markup_for(dialect, reasoning=dialects.THINK, tools=OFFERED):
-    """One in which each of the dialect's markers is a control token."""
+    """Return a parser and its Markers, with each of the dialect's markers as a control token."""
     spellings = sorted(
         {*re.findall(r"<[|｜/\w][^<>$\s=]*>|\[[A-Z_/]+\]", strings_of([dialect, reasoning]))}
     )
@@ -305,7 +306,8 @@ VALUES = st.recursive(
     max_leaves=5,
 )
 POINTS = st.lists(st.integers(0, 999), max_size=8)
-DIALECTS = st.sampled_from(dialects.DIALECTS)
+# Drawing an example costs more than parsing it, so each example is tried in several dialects.
+DIALECTS = st.sampled_from([dialects.DIALECTS[first::7] for first in range(7)])
 
 
 def reasoning_of(dialect):
@@ -313,27 +315,33 @@ def reasoning_of(dialect):
     return by_name.get(dialect.name, dialects.THINK)
 
 
-@settings(max_examples=250)
+@settings(max_examples=80)
 @given(DIALECTS, st.dictionaries(KEYS, VALUES, max_size=3), POINTS)
-def test_any_arguments_come_back_with_their_types(dialect, arguments, points):
+def test_any_arguments_come_back_with_their_types(several, arguments, points):
     texts = {key: {"type": "string"} for key, value in arguments.items() if isinstance(value, str)}
     tool = {"name": "f", "parameters": {"properties": texts}}
     tools = ToolUse.of(tool_schemas([tool]), "auto", True)
-    markup, markers = markup_for(dialect, reasoning_of(dialect), tools)
-    count = 1 if dialect.separator is None and dialect.between_blocks is None else 2
-    output = markers.mark(write_calls([("f", arguments)] * count, dialect))
-    _, text, calls = fed(markup, cut(output, points))
-    assert (text, repr([call.arguments for call in calls])) == ("", repr([arguments] * count))
+    for dialect in several:
+        markup, markers = markup_for(dialect, reasoning_of(dialect), tools)
+        count = 1 if dialect.separator is None and dialect.between_blocks is None else 2
+        output = markers.mark(write_calls([("f", arguments)] * count, dialect))
+        _, text, calls = fed(markup, cut(output, points))
+        assert (text, repr([call.arguments for call in calls])) == ("", repr([arguments] * count))
 
 
-@settings(max_examples=500)
-@given(DIALECTS, st.booleans(), st.sampled_from(["stop", "cut"]), st.data(), POINTS)
-def test_the_stream_equals_the_whole_however_it_is_cut(dialect, are_tokens, ending, data, points):
+@settings(max_examples=150)
+@given(DIALECTS, st.booleans(), st.sampled_from(["stop", "cut"]), POINTS, POINTS)
+def test_the_stream_equals_the_whole_however_it_is_cut(several, are_tokens, ending, picks, points):
+    for dialect in several:
+        check_any_cut(dialect, are_tokens, ending, picks, points)
+
+
+def check_any_cut(dialect, are_tokens, ending, picks, points):
     reasoning = reasoning_of(dialect)
     call = write_calls([("find", {"place": "Oslo"})], dialect)
     bits = [call, call[: len(call) // 2], call[len(call) // 2 :], *strings_of([reasoning]).split()]
     bits += [dialect.opener, dialect.closer, "<", '"', " ", "\n", "Z"]
-    output = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=8)))
+    output = "".join(bits[pick % len(bits)] for pick in picks)
     markers = markup_for(dialect, reasoning)[1] if are_tokens else Markers({})
 
     def result(pieces):
@@ -354,7 +362,7 @@ def test_ordinary_tokens_never_make_a_marker(family, data):
     model, markers = speaking(family), FAMILIES[family]
     bits = [*markers.special.split(), *markers.added.split(), markers.call, "thought\n", " ", "é"]
     text = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=6)))
-    reader = model._runtime.codec.structure.reader([2], OFFERED, (), False, False)
+    reader = codec_of(model).structure.reader([2], OFFERED, (), False, False)
     pieces = [*map(reader.read, tokens(model, f"¦{text}¦")), reader.read(None, "stop")]
     assert "".join(piece.text for piece in pieces) == text
     assert not any(piece.reasoning or piece.tool_calls for piece in pieces)

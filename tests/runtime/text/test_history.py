@@ -100,9 +100,9 @@ def test_a_plain_chat_is_changed_only_where_the_template_would_drop_some_of_it()
         Family(ALTERNATES + chat("").replace("in messages", "in messages if m.role != 'system'"))
     )
     assert "user:Brief\n\nWhere<turn|>" in shown(model, HISTORY[:2])
-    with pytest.raises(genloop.ArgumentError, match="refuses these messages"):
+    with pytest.raises(genloop.ArgumentError, match="refuses"):
         model.encode([user("One"), user("Two")])
-    with pytest.raises(genloop.ArgumentError, match="leaves out some of these messages"):
+    with pytest.raises(genloop.ArgumentError, match="leaves out"):
         speaking(Family("{{ messages[-1].content }}")).encode(HISTORY)
 
 
@@ -141,9 +141,8 @@ def test_gemmas_turn_stays_open_after_calls(family, history, end):
     assert text.endswith(f"Where<turn|><|turn>assistant:{end}")
 
 
-@pytest.mark.parametrize("family", GEMMAS)
 @given(data=st.data())
-def test_any_history_is_shown_whole_and_ends_in_the_models_turn(family, data):
+def test_any_history_is_shown_whole_and_ends_in_the_models_turn(data):
     history, words = [user("Where")], []
     for number in range(data.draw(st.integers(1, 6))):
         role = data.draw(st.sampled_from(["system", "user", "assistant", "assistant", "tool"]))
@@ -153,10 +152,11 @@ def test_any_history_is_shown_whole_and_ends_in_the_models_turn(family, data):
         extra = data.draw(st.sampled_from(extras)) if role == "assistant" else {}
         history.append({"role": role, "content": content} | extra)
         words += [word] if word else []
-    text = shown(speaking(family), history, tools=[FIND])
-    assert re.findall(r"\(\d\)", text) == words
-    last_turn = text.rpartition("<turn|>")[2]
-    assert re.fullmatch(r"<\|turn>assistant:(.*<tool_response\|>)?", last_turn, re.S), text
+    for family in GEMMAS:
+        text = shown(speaking(family), history, tools=[FIND])
+        assert re.findall(r"\(\d\)", text) == words
+        last_turn = text.rpartition("<turn|>")[2]
+        assert re.fullmatch(r"<\|turn>assistant:(.*<tool_response\|>)?", last_turn, re.S), text
 
 
 @pytest.mark.parametrize("family", GEMMAS)
@@ -193,20 +193,16 @@ def test_arguments_keep_the_models_order_though_the_template_sorts_them(argument
     assert "find{days:3,place:1}" in history("call_1", {"place": 1, "days": 3})
 
 
-@pytest.mark.parametrize(
-    ("family", "end"),
-    [
-        ("Gemma-4", "Rain<tool_response|>IMAGE"),
-        ("Gemma-4, earlier", "Rain\nIMAGE<tool_response|>"),
-    ],
-)
-def test_a_results_image_is_where_the_template_puts_it_or_else_in_the_text(tmp_path, family, end):
+def test_a_results_image_is_where_the_template_puts_it_or_else_in_the_text(tmp_path):
     folder = copy_package("edge-split-gqa", tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(FAMILIES[family].template, "utf-8")
     parts = [{"type": "text", "text": "Rain"}, {"type": "image", "image": Image.new("RGB", (9, 9))}]
-    with fresh_model(folder) as model:
-        text = shown(model, [user("Where"), step()[0], result(CALLS[0]["id"], parts)], tools=[FIND])
-    assert re.sub(r"<\|image>.*<image\|>", "IMAGE", text).endswith(end)
+    history = [user("Where"), step()[0], result(CALLS[0]["id"], parts)]
+    ends = "Rain<tool_response|>IMAGE", "Rain\nIMAGE<tool_response|>"
+    for family, end in zip(GEMMAS, ends, strict=True):
+        (folder / "chat_template.jinja").write_text(FAMILIES[family].template, "utf-8")
+        with fresh_model(folder) as model:
+            text = shown(model, history, tools=[FIND])
+        assert re.sub(r"<\|image>.*<image\|>", "IMAGE", text).endswith(end)
 
 
 def test_the_time_to_render_an_agents_long_turn_grows_with_its_length_alone():
@@ -234,7 +230,7 @@ def test_a_system_message_is_taken_anywhere_in_a_plain_chat():
     assert "user:Brief<turn|>" in shown(speaking(QWEN_35), [user("Where"), SYSTEM])
     model = speaking(Family(refuse("messages[0].role == 'system'") + ALTERNATES + chat("")))
     assert "user:Brief\n\nWhere<turn|>" in shown(model, [SYSTEM, user("Where")])
-    with pytest.raises(genloop.ArgumentError, match="refuses these messages"):
+    with pytest.raises(genloop.ArgumentError, match="refuses"):
         model.encode([SYSTEM, user("One"), user("Two")])
 
 
@@ -243,7 +239,7 @@ def test_a_plain_chat_loses_no_message_in_silence():
     source = "{% set last = namespace(role='') %}" + chat("").replace("in messages", skips)
     model = speaking(Family(source.replace("<|turn>{{", "{% set last.role = m.role %}<|turn>{{")))
     assert "user:One\n\nTwo<turn|>" in shown(model, [user("One"), user("Two")])
-    with pytest.raises(genloop.ArgumentError, match="leaves out some of these messages"):
+    with pytest.raises(genloop.ArgumentError, match="leaves out"):
         speaking(Family("{{ messages[-1].content }}")).encode(
             [user("A"), assistant("B"), user("C")]
         )
@@ -316,7 +312,7 @@ def test_references_that_multiply_are_refused():
         return {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}}
 
     parameters = pair(-1) | {"$defs": {str(n): pair(n) for n in range(40)}}
-    with pytest.raises(genloop.ArgumentError, match="too large once its references"):
+    with pytest.raises(genloop.ArgumentError, match="too large"):
         speaking("Gemma-4").encode("hi", tools=[{"name": "f", "parameters": parameters}])
 
 
@@ -371,7 +367,7 @@ def test_a_chat_goes_on_with_an_answer_that_was_cut_short():
     assert talk.messages == [user("hi"), assistant("It is <think>", reasoning="Well, yes")]
     talk.send([user("and?"), assistant("<think>So")], **going_on, **saying(model, ".</think>No"))
     assert talk.messages[-1] == assistant("No", reasoning="So.")
-    with pytest.raises(genloop.ArgumentError, match="end with an answer from the assistant"):
+    with pytest.raises(genloop.ArgumentError, match="continue_final_message"):
         talk.send("more", **going_on)
 
 

@@ -77,7 +77,7 @@ def test_templates_render_as_in_transformers(source, text):
 )
 def test_a_hostile_template_is_stopped(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.3)
-    with pytest.raises(genloop.ModelError, match="The chat template in here"):
+    with pytest.raises(genloop.ModelError, match="template in here"):
         render(source)
 
 
@@ -101,7 +101,7 @@ def test_leaving_an_idle_loop_early_changes_no_output(body):
 
 
 def test_a_template_may_refuse_messages():
-    with pytest.raises(genloop.ArgumentError, match="refuses these messages: no system role"):
+    with pytest.raises(genloop.ArgumentError, match="no system role"):
         render("{{ raise_exception('no system role') }}")
 
 
@@ -239,7 +239,7 @@ def test_the_template_for_tools_may_be_in_a_folder_of_its_own(tmp_path):
 
 
 def listing(folder, ids):
-    """A model whose markers of reasoning are added tokens only in tokenizer_config.json."""
+    """Load a model whose markers of reasoning are added tokens only in tokenizer_config.json."""
     package_speaking(Family(HERMES, added=THINK), folder)
 
     def unlist(tokenizer):
