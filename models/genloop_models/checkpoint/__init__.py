@@ -1,1 +1,1 @@
-"""Readers of the files that a model's weights come in."""
+"""Readers of model weights: safetensors, compressed-tensors, GGUF, LoRA adapters and exports."""

@@ -1,4 +1,4 @@
-"""Reading a checkpoint in compressed-tensors' `pack-quantized` format as if it held floats.
+"""Reads a checkpoint in compressed-tensors' `pack-quantized` format as if it held floats.
 
 A quantised module has these tensors in place of its `weight`, which is `(code - 8) * scale`:
 
@@ -15,11 +15,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint, Floats
-from genloop_models.convert.quantize.blocks import dequantize
 from genloop_models.errors import ModelError
 from genloop_models.families.quantization import GROUP
 from genloop_models.files import read_json
@@ -32,13 +33,14 @@ _EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("dow
 
 
 class CompressedCheckpoint(Checkpoint):
-    """Tensors that are not packed are read as usual, so this reads a float checkpoint too."""
+    """Reads a safetensors checkpoint, dequantising any tensors that compressed-tensors packed."""
 
     def __init__(self, folder: Path) -> None:
         self._stored = Checkpoint(folder)
         _name_tied_table(self._stored)
         self.folder, self.entries = folder, dict(self._stored.entries)
-        self._parts: dict[str, list[str]] = {}  # The modules that each tensor of experts joins.
+        # Maps each joined tensor of experts to the per-expert tensors that it is made of.
+        self._parts: dict[str, list[str]] = {}
         self.packed: set[str] = set()
         for name, entry in self._stored.entries.items():
             if name.endswith(_OF_OTHER_SCHEMES):
@@ -115,8 +117,17 @@ class CompressedCheckpoint(Checkpoint):
         )
 
 
+def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:
+    """Return the float rows that 4- or 8-bit codes and scales in MatMulNBits' layout stand for."""
+    if bits == 4:
+        codes = np.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
+    levels = codes.reshape(*scales.shape, -1).astype(np.float32) - (1 << (bits - 1))
+    rows: Floats = (levels * scales[..., None].astype(np.float32)).reshape(len(codes), -1)
+    return rows
+
+
 def _name_tied_table(stored: Checkpoint) -> None:
-    """A tied table may be saved under the head's name alone. Give it the table's name."""
+    """Rename a tied embedding table that was saved only under the LM head's name."""
     if any(name.startswith(TOKEN_TABLE) for name in stored.entries):
         return
     if read_json(stored.folder, "config.json").get("tie_word_embeddings") is not False:

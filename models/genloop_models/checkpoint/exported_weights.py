@@ -1,4 +1,4 @@
-"""Reading an export of mobius as a checkpoint. Its weights keep their names in the checkpoint."""
+"""Reads an ONNX export by mobius as a checkpoint. mobius keeps the checkpoint's tensor names."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from genloop_models.checkpoint.safetensors import Checkpoint, Entry, Floats
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, TensorEntry
 from genloop_models.errors import ModelError
 from genloop_models.graph.file import load_graph
 
@@ -22,7 +22,7 @@ _DTYPES = {
 
 
 class ExportedWeights(Checkpoint):
-    """The float weights of one graph. The graph's nodes are not used."""
+    """A checkpoint made of one ONNX graph's float initializers. Its nodes are ignored."""
 
     def __init__(self, folder: Path, graph: str) -> None:
         file = load_graph(folder, graph)
@@ -46,7 +46,7 @@ class ExportedWeights(Checkpoint):
                 array = tensor.numpy()
             name = stored.removeprefix("model.").removesuffix(_TRANSPOSED)
             self._arrays[name] = array = array.T if stored.endswith(_TRANSPOSED) else array
-            self.entries[name] = Entry(stored, folder, _DTYPES[tensor.dtype], array.shape, 0)
+            self.entries[name] = TensorEntry(stored, folder, _DTYPES[tensor.dtype], array.shape, 0)
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(np.atleast_2d(self._arrays[name])[start:stop], np.float32)

@@ -1,4 +1,4 @@
-"""The settings in a PEFT adapter's `adapter_config.json`."""
+"""Reads the settings in a PEFT adapter's `adapter_config.json`."""
 
 import math
 import re
@@ -17,7 +17,8 @@ _KNOWN_VERSION, _VARIANT = (0, 22), re.compile(r"use_.+|.+_config")
 # These are implemented, or matter only to training or with a refused `init_lora_weights`.
 _KNOWN_VARIANTS = """astra_config corda_config eva_config loftq_config lora_ga_config runtime_config
     use_dora use_rslora""".split()
-# Other starts, such as PiSSA and LoftQ, also change the base's weights, which the adapter lacks.
+# Other initialisations, such as PiSSA and LoftQ, also change the base's weights, and the adapter
+# does not store that change.
 _STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 # A pattern is a regular expression from an untrusted file. These limits keep matching it quick.
 _MOST_REPEATS, _MOST_CHOICES = 3, 8
@@ -25,15 +26,16 @@ _MOST_REPEATS, _MOST_CHOICES = 3, 8
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """Modules are named here as in the model that PEFT wrapped, such as `model.layers.0.mlp`."""
+    """A LoRA adapter's settings. Modules have the names PEFT saw, such as `model.layers.0.mlp`."""
 
     rank: int
     alpha: float
-    ranks: dict[re.Pattern[str], int]  # Exceptions to those two. The first that matches applies.
+    # Overrides of `rank` and `alpha` by module. The first pattern that matches applies.
+    ranks: dict[re.Pattern[str], int]
     alphas: dict[re.Pattern[str], float]
     is_rank_stabilised: bool
     is_dora: bool
-    # Endings of names. Where the file has a regular expression instead, these are empty.
+    # Suffixes of module names. Each is empty if the file gives a regular expression instead.
     targets: tuple[str, ...]
     excluded: tuple[str, ...]
     parameters: tuple[str, ...]
@@ -44,13 +46,13 @@ class LoraSettings:
         return next((r for key, r in self.ranks.items() if key.fullmatch(module)), self.rank)
 
     def scaling_of(self, module: str) -> float:
-        """What the product of a module's two factors is multiplied by."""
+        """Return the factor by which a module's update, B @ A, is multiplied."""
         alpha = next((a for key, a in self.alphas.items() if key.fullmatch(module)), self.alpha)
         rank = self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
     def setting_against(self, module: str) -> str | None:
-        """The setting, if there is one, by which PEFT would leave a module as it is."""
+        """Return the name of the setting by which PEFT would not adapt this module, if any."""
         if ends_with_any(module, self.excluded):
             return "exclude_modules"
         if module in self.targets:
@@ -68,9 +70,9 @@ def ends_with_any(name: str, endings: tuple[str, ...]) -> bool:
 
 
 def read_settings(folder: Path) -> LoraSettings:
-    """A setting of PEFT's that is not implemented is an error, unless it is turned off.
+    """Read an adapter's settings. Raise ModelError if it uses one that genloop lacks.
 
-    Keys that PEFT does not know, such as a trainer's notes, are ignored as it ignores them.
+    Keys that PEFT does not know, such as a trainer's notes, are ignored, as PEFT ignores them.
     """
     config = Section.read(folder, CONFIG)
     config.choice("peft_type", ("LORA",))
@@ -107,7 +109,10 @@ def read_settings(folder: Path) -> LoraSettings:
 
 
 def _pattern(section: Section, key: str) -> re.Pattern[str]:
-    """A key matches the end of a module's name, after a dot."""
+    """Compile a key of `rank_pattern` or `alpha_pattern`, to match the end of a module's name.
+
+    Raise ModelError for a regular expression that is invalid, or could be slow to match.
+    """
     repeats = len(re.findall(r"[*+{]|(?<!\()\?", key))
     is_simple = repeats <= _MOST_REPEATS and key.count("|") <= _MOST_CHOICES
     try:

@@ -30,8 +30,10 @@ _LINEAR, _TABLE = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora
 _MAGNITUDE = "lora_magnitude_vector"
 _EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _WRAPPER = ".base_layer"  # PEFT's name for the module that it wrapped.
-_ORIGINAL = ".original_module."  # And for the one that a copy in `modules_to_save` replaces.
-# Gemma 4's encoders keep each matrix in a child of this name. Unsloth adapts it for its parent.
+# PEFT's name for the module that a `modules_to_save` copy replaces.
+_ORIGINAL = ".original_module."
+# Gemma 4's encoders keep each matrix in a child module of this name. Unsloth's adapters target the
+# parent, and change the child.
 _INNER = ".linear"
 _ENCODERS = (
     "vision_tower",
@@ -47,7 +49,7 @@ _PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, (*_LINEAR, *_TABLE, _MAGNI
 
 @dataclass(frozen=True)
 class _Update:
-    """The names of the adapter's tensors that change one weight."""
+    """The names of the adapter's tensors that change one weight, and how to apply them."""
 
     a: str
     b: str
@@ -58,12 +60,13 @@ class _Update:
 
 
 class MergedCheckpoint(Checkpoint):
-    """Every tensor of the adapter is given a place in the base, or else is an error.
+    """A base checkpoint whose rows have a LoRA adapter merged into them as they are read.
 
-    As in PEFT, tensors of parts that the model never runs are skipped: the keys and values of a
-    KV-shared layer, and an encoder that the base was saved without.
+    An adapter tensor that matches nothing in the base is an error. But as in PEFT, tensors of parts
+    that the model never runs are skipped: the keys and values of a KV-shared layer, and an encoder
+    that the base was saved without.
 
-    A tied head is given an entry of its own if the adapter changes it or the table, because PEFT
+    A tied LM head is untied if the adapter changes either it or the embedding table, because PEFT
     then changes only the one that it was told to.
     """
 
@@ -85,7 +88,7 @@ class MergedCheckpoint(Checkpoint):
         self.packed = base.packed - self.adapted
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Also warn of changes to parts that the package leaves out, such as an encoder."""
+        """Check the needed tensors, and warn if the adapter changes one that the package omits."""
         super().check(needed)
         used = {*needed, OWN_HEAD} if self._shares_table else set(needed)
         if unused := sorted(self.adapted.difference(used)):
@@ -101,7 +104,7 @@ class MergedCheckpoint(Checkpoint):
             is_table = self._shares_table and name == OWN_HEAD
             rows = self._base.rows(TOKEN_TABLE if is_table else name, start, stop)
         if update := self._updates.get(name):
-            rows += np.float32(update.scaling) * self._product(update, start, stop)
+            rows += np.float32(update.scaling) * self._factor_matmul(update, start, stop)
             if update.magnitude:
                 lengths = np.linalg.norm(rows, axis=1)
                 rows *= (self._factor(update.magnitude)[0, start:stop] / lengths)[:, None]
@@ -110,8 +113,8 @@ class MergedCheckpoint(Checkpoint):
     def scales(self, name: str, start: int, stop: int) -> Floats:
         return self._base.scales(name, start, stop)
 
-    def _product(self, update: _Update, start: int, stop: int) -> Floats:
-        """Rows of the product of the two factors. Experts' rows follow one another."""
+    def _factor_matmul(self, update: _Update, start: int, stop: int) -> Floats:
+        """Return some rows of B @ A. With experts, each one's rows follow the previous one's."""
         a, b = self._factor(update.a), self._factor(update.b)
         if update.is_table:
             return a[:, start:stop].T @ b.T
@@ -131,7 +134,7 @@ class MergedCheckpoint(Checkpoint):
         return values
 
     def _never_run(self, model: Architecture) -> tuple[str, ...]:
-        """The beginnings of the names of the tensors that are skipped."""
+        """Return the name prefixes of the adapter tensors to skip, as the model never uses them."""
         shared = [index for index, layer in enumerate(model.layers) if layer.donor is not None]
         stored = {name.partition(".")[0] for name in self.entries}
         return (
@@ -173,7 +176,7 @@ class MergedCheckpoint(Checkpoint):
             raise self._no_place(own)
         self._require_shape(own, self.entries[name].shape, "A resized table is not implemented.")
         self._wholes[name] = own
-        # A wrapped table is still the head's tensor. One in `modules_to_save` is a copy.
+        # A table that LoRA wraps is still tied to the head. One in `modules_to_save` is a copy.
         if self._shares_table and _WRAPPER in own and name in (OWN_HEAD, TOKEN_TABLE):
             for tied in (OWN_HEAD, TOKEN_TABLE):
                 self._wholes.setdefault(tied, own)
@@ -218,11 +221,14 @@ class MergedCheckpoint(Checkpoint):
         )
 
     def _is_tied_to_target(self, name: str) -> bool:
-        """`ensure_weight_tying` adapts the head with the table, whichever of them is the target."""
+        """Return whether `name` is a tied table or head. `ensure_weight_tying` adapts them both."""
         return self._shares_table and name in (OWN_HEAD, TOKEN_TABLE)
 
     def _weight_of(self, module: str, a: str, b: str) -> str:
-        """The matrix that a module's factors change. Only shapes tell the experts' two apart."""
+        """Return the name of the base matrix that the LoRA factors `a` and `b` change.
+
+        The experts' two matrices share one module name, so only their shapes tell them apart.
+        """
         sizes = (*self._own.entries[b].shape[:1], *self._own.entries[a].shape[1:])
         if f"{module}.weight" not in self.entries:
             module = module.removesuffix(_INNER)

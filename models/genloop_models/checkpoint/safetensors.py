@@ -1,4 +1,4 @@
-"""Reading a safetensors checkpoint a few rows at a time.
+"""Reads a safetensors checkpoint a few rows at a time. The other readers subclass `Checkpoint`.
 
 The safetensors library is not used, because it maps whole shards, which counts towards the
 process's memory. The format is a JSON header followed by raw tensors.
@@ -11,13 +11,12 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models import files
-from genloop_models.checkpoint.form import Form
 from genloop_models.errors import ModelError, warn
 
 Floats = NDArray[np.float32]
@@ -53,9 +52,33 @@ _RENAMES = (
 _NEEDLESS = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(proj|norm)\.")
 
 
+class Form(NamedTuple):
+    """How a package stores a matrix: as floats, or as blocks of integer codes with scales."""
+
+    bits: int  # The bits in a code, or 0 for floats.
+    block: int  # How many weights share a scale.
+    has_offsets: bool = False
+    # The GGUF file has the matrix in a type that the provider cannot run, so it is quantised again.
+    is_rounded: bool = False
+
+    def plane_widths(self, columns: int) -> list[int]:
+        """Return the column counts of the codes, scales and any offsets copied from a GGUF file.
+
+        The list is empty if the matrix is floats, or is quantised again.
+        """
+        if not self.bits or self.is_rounded:
+            return []
+        return [columns * self.bits // 8, *[columns // self.block] * (1 + self.has_offsets)]
+
+
+FLOATS = Form(0, 0)
+Q4_0, Q8_0 = Form(4, 32), Form(8, 32)
+ROUNDED = Form(8, 32, is_rounded=True)
+
+
 @dataclass(frozen=True)
-class Entry:
-    """Where one tensor is stored."""
+class TensorEntry:
+    """Where one tensor is stored in a checkpoint, with its type and shape."""
 
     name: str  # As the checkpoint spells it.
     shard: Path
@@ -88,11 +111,12 @@ class Checkpoint:
     """A folder of safetensors shards. Only their headers are read until rows are asked for."""
 
     packed: Set[str] = frozenset()  # The matrices that are stored as 4-bit codes, with `scales`.
-    forms: Mapping[str, Form] = MappingProxyType({})  # Of the matrices that a recipe leaves alone.
+    # How each matrix is stored, if a GGUF file decides that and not the recipe.
+    forms: Mapping[str, Form] = MappingProxyType({})
 
     def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
         self.folder = folder
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorEntry] = {}
         for shard in shards or shard_names(folder):
             for entry in _read_header(files.package_file(folder, shard), folder / shard):
                 name = entry.name
@@ -105,7 +129,7 @@ class Checkpoint:
                     )
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Do what `require` does, and warn of any layer's tensor that is not needed."""
+        """Require the needed tensors, and warn if a decoder layer has any that are not needed."""
         self.require(needed)
         unused = [self.entries[n].name for n in self.unused(needed) if n.startswith("layers.")]
         if unused:
@@ -139,19 +163,19 @@ class Checkpoint:
                 )
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
-        """Rows of a tensor in float32. All the axes but the last are flattened into rows."""
+        """Return rows of a tensor in float32. All the axes but the last are flattened into rows."""
         return self.stored_rows(name, start, stop).astype(np.float32, copy=False)
 
     def scales(self, name: str, start: int, stop: int) -> Floats:
-        """For these rows of a packed matrix, the scale of each group."""
+        """Return the scale of each group of weights, in these rows of a matrix in `packed`."""
         raise KeyError(name)
 
     def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
-        """For these rows of a matrix that has a form, its codes, its scales or its offsets."""
+        """Return rows of a quantised GGUF matrix's codes (`index` 0), scales (1) or offsets (2)."""
         raise KeyError(name)
 
     def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        """Rows of a tensor, in the type that the file has."""
+        """Return rows of a tensor in the type that the file stores them in."""
         entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
@@ -166,7 +190,7 @@ class Checkpoint:
         return stored
 
     def differs(self, name: str, other: str) -> bool:
-        """Whether both matrices are here and hold different numbers."""
+        """Return whether both matrices are in the checkpoint and hold different numbers."""
         first, second = self.entries.get(name), self.entries.get(other)
         if not (first and second and first.is_float and second.is_float):
             return False
@@ -183,7 +207,7 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else (_STORAGE | _INTEGERS)[name])
 
 
-def _read_header(shard: Path, shown: Path) -> list[Entry]:
+def _read_header(shard: Path, shown: Path) -> list[TensorEntry]:
     size = shard.stat().st_size
     with shard.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -203,7 +227,7 @@ def _read_header(shard: Path, shown: Path) -> list[Entry]:
     return entries
 
 
-def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> Entry:
+def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> TensorEntry:
     dtype, shape, (begin, end) = str(fields["dtype"]), fields["shape"], fields["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError(name)
@@ -212,4 +236,4 @@ def _entry(name: str, fields: dict[str, Any], shard: Path, data_start: int) -> E
         and end - begin != math.prod(shape) * _numpy_dtype(dtype).itemsize
     ):
         raise ValueError(name)
-    return Entry(name, shard, dtype, tuple(shape), data_start + begin)
+    return TensorEntry(name, shard, dtype, tuple(shape), data_start + begin)

@@ -1,26 +1,27 @@
-"""The precision that a checkpoint is converted to when none is asked for."""
+"""Chooses the precision that a checkpoint is converted to when none is asked for."""
 
 from typing import Any, NamedTuple
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities, Precision
-from genloop_models.convert.counts import weight_count
 from genloop_models.convert.recipe import Recipe
 from genloop_models.errors import format_bytes
 
-# These include the scales, at the largest that they can be.
+# These include the quantisation scales, at their largest.
 _BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1.0625, "int4": 0.625}
 # The rest of a device's memory is left for caches, a step's activations and other programs.
 _SHARE_FOR_WEIGHTS = 0.75
 
 
 class Chosen(NamedTuple):
+    """A precision that was chosen for a conversion, and why."""
+
     precision: Precision
     reason: str = ""  # A note for the user, if this is not the provider's usual precision.
 
 
 def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
-    """The most exact precision that fits in `memory` bytes and runs only the routed experts.
+    """Return the most exact precision that fits in `memory` bytes and runs only routed experts.
 
     `memory` is the device's total, not what is free, so that every load makes the same choice.
     """
@@ -34,7 +35,7 @@ def default_precision(config: dict[str, Any], target: Capabilities, memory: int 
     routed = [p for p in options if Recipe.choose(p, target).for_model(model).experts != "dense"]
 
     def size(precision: Precision) -> float:
-        return weight_count(model) * _BYTES_PER_WEIGHT[precision]
+        return model.weight_count * _BYTES_PER_WEIGHT[precision]
 
     fitting = (p for p in routed or options if not memory or size(p) <= memory * _SHARE_FOR_WEIGHTS)
     chosen: Precision = next(fitting, "int4")

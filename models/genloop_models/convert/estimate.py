@@ -1,7 +1,7 @@
-"""What a conversion would be, given only a checkpoint's configuration.
+"""Predicts a conversion's precision and size from config.json, before the weights are downloaded.
 
 The graphs are the converter's own, so the sizes are exact unless the weights hold a surprise: an
-encoder that was left out, a second head, or a 4-bit grid that nothing declares.
+encoder that was left out, an untied head that is declared tied, or an undeclared 4-bit grid.
 """
 
 import warnings
@@ -13,30 +13,32 @@ import onnx_ir as ir
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities
-from genloop_models.convert import known_precision
 from genloop_models.convert.default import Chosen, default_precision
 from genloop_models.convert.package import build_graphs, write_graphs
 from genloop_models.convert.quantize.grid import is_declared_for_q4_0
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import Recipe, known_precision
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import GenloopWarning
 from genloop_models.families.architecture import Architecture
 from genloop_models.files import read_json
 
-# Weights that need not be in memory for text: encoders, which load on first use.
+# The encoders' weights, which load on first use and so take no memory for text.
 _ENCODER_PREFIXES = ("vision", "audio", "embed_vision", "embed_audio")
 _PER_LAYER_TABLE = "embed_tokens_per_layer"
 
 
 class Sizes(NamedTuple):
-    """In bytes."""
+    """The size of a converted package's weights, in bytes."""
 
     weights: int
-    least_memory: int  # What the device must hold of them to generate text at all.
+    least_memory: int  # The part that the device must hold to generate text.
 
 
 class Estimate:
-    """For a folder that has `config.json`, of a family that genloop converts by itself."""
+    """Predicts the conversion of a checkpoint, given a folder with only its config.json.
+
+    The model must be of a family in `families.FAMILIES`.
+    """
 
     def __init__(
         self, folder: Path, precision: str | None, target: Capabilities, memory: int | None
@@ -60,25 +62,31 @@ class Estimate:
         if recipe.for_model(self._model).experts == "grouped":
             recipe = replace(recipe, experts="dense")  # The same weights, in far fewer nodes.
         weights = self._build(recipe)[1]
-        # The CPU maps its weights, and so reads only the rows that it looks up.
+        # The CPU memory-maps its weights, so it reads only the table rows that it looks up.
         spared = (*_ENCODER_PREFIXES, *([_PER_LAYER_TABLE] if self._target.name == "cpu" else []))
-        held = (job for job in weights.stored.values() if not job.matrix.name.startswith(spared))
-        return Sizes(weights.nbytes, sum(region.nbytes for job in held for region in job.regions))
+        held = (
+            stored
+            for stored in weights.stored.values()
+            if not stored.matrix.name.startswith(spared)
+        )
+        return Sizes(
+            weights.nbytes, sum(region.nbytes for stored in held for region in stored.regions)
+        )
 
     def write_graphs(self, output: Path) -> None:
-        """A package that lacks only its weight file."""
+        """Write the package to `output`, all but its weight file."""
         write_graphs(self._folder, output, self._model, self._build(self._recipe)[0])
 
     def _build(self, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", GenloopWarning)  # The conversion gives them.
+            warnings.simplefilter("ignore", GenloopWarning)  # The real conversion will warn.
             if self._is_packed and recipe.bits == 4:
                 recipe = _with_layers_on_grid(recipe, self._model)
             return build_graphs(self._model, recipe)
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """compressed-tensors packs the layers' matrices, and leaves the tables in floats."""
+    """Return the recipe for a compressed-tensors checkpoint, in which only layers are 4-bit."""
     names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
     packed = frozenset(name for name in names if name.startswith("layers."))
     return replace(recipe, on_grid=packed, is_mostly_on_grid=True)

@@ -1,4 +1,4 @@
-"""The files that tell a runtime, ours or onnxruntime-genai, how to drive the graphs."""
+"""Builds a package's JSON files, which tell genloop or onnxruntime-genai how to run its graphs."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -42,7 +42,10 @@ def genai_config(
     config: dict[str, Any],
     generation: dict[str, Any],
 ) -> dict[str, Any]:
-    """`config` and `generation` are the checkpoint's config.json and generation_config.json."""
+    """Return the content of genai_config.json.
+
+    `config` and `generation` are the checkpoint's config.json and generation_config.json.
+    """
     parts = {part: _part(part, graph) for part, graph in graphs.items()}
     for side, names in _CACHE_NAMES.items():
         parts["decoder"][side] |= names
@@ -57,7 +60,7 @@ def genai_config(
         speech["inputs"] = {"audio_embeds": "input_features"}
         parts["speech"] = speech | {"config_filename": SETTINGS_FILE}
     elif model.images:
-        # Otherwise onnxruntime-genai looks for the settings of an audio encoder.
+        # Without this entry, onnxruntime-genai looks for an audio encoder's settings.
         parts["speech"] = {"config_filename": ""}
     _describe_state(parts["decoder"], model)
     if mtp := parts.get("mtp"):
@@ -89,7 +92,10 @@ def genai_config(
 
 
 def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
-    """onnxruntime-genai needs these. genloop finds the state in the graph."""
+    """Add the names of the recurrent and convolution state tensors to the decoder's settings.
+
+    Only onnxruntime-genai needs them. genloop finds the state in the graph.
+    """
     for recurrence in {layer.recurrence for layer in model.layers if layer.recurrence}:
         for kind in ("conv",) if isinstance(recurrence, ShortConv) else ("conv", "recurrent"):
             decoder["inputs"][f"past_{kind}_names"] = f"past.%d.{kind}"
@@ -100,6 +106,7 @@ def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
 
 
 def _part(part: str, model: ir.Model) -> dict[str, Any]:
+    """Return one graph's entry in genai_config.json, without its cache and state tensors."""
     inputs, outputs = (
         {value.name: value.name for value in values if value.name and "." not in value.name}
         for values in (model.graph.inputs, model.graph.outputs)
@@ -129,6 +136,7 @@ def _special_tokens(sources: list[dict[str, Any]]) -> dict[str, int | list[int]]
 
 
 def image_processor(settings: ImageSettings) -> dict[str, Any]:
+    """Return the image processor's settings in onnxruntime-genai's format."""
     sizes = {
         "patch_size": settings.patch_size,
         "max_soft_tokens": settings.max_soft_tokens,
@@ -142,6 +150,7 @@ def image_processor(settings: ImageSettings) -> dict[str, Any]:
 
 
 def audio_extractor(settings: LogMel | RawFrames) -> dict[str, Any]:
+    """Return the audio feature extractor's settings in onnxruntime-genai's format."""
     if isinstance(settings, LogMel):
         kind, values = "Gemma4LogMel", asdict(settings)
     else:

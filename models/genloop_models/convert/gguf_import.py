@@ -1,70 +1,42 @@
-"""Converting a model in GGUF, with its own weights wherever the provider can run them."""
+"""Converts a GGUF model, keeping its quantised weights wherever the provider can run them."""
 
 import math
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from genloop_models import families
 from genloop_models.capabilities import Capabilities, Precision
-from genloop_models.checkpoint.form import FLOATS, Q4_0, Q8_0, ROUNDED, Form
 from genloop_models.checkpoint.gguf.decoder import Weights
-from genloop_models.checkpoint.gguf.model import GgufModel, holds_encoders, read_model
-from genloop_models.checkpoint.safetensors import Checkpoint, Entry, Floats
-from genloop_models.convert.assistant import start_assistant
+from genloop_models.checkpoint.gguf.model import (
+    ENCODER_TENSOR,
+    GgufCheckpoint,
+    GgufModel,
+    holds_encoders,
+    read_model,
+)
+from genloop_models.checkpoint.safetensors import (
+    FLOATS,
+    Q4_0,
+    Q8_0,
+    ROUNDED,
+    Checkpoint,
+    Form,
+)
 from genloop_models.convert.default import default_precision
-from genloop_models.convert.job import NOTE, check_supported
-from genloop_models.convert.package import start_package
+from genloop_models.convert.package import start_assistant, start_package
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, format_bytes, warn
+from genloop_models.families.assistant import describe_assistant
 from genloop_models.package.assistant import is_assistant
 
 _REMEDY = "Use a Q4_0 file such as Google's, or give precision int4 to round this one again."
 _EXPERTS = re.compile(r"layers\.\d+\.experts\.")
-_ENCODER = re.compile(r"(vision|audio)_|embed_(vision|audio)\.")
-_SHARE_FOR_WEIGHTS = 0.9  # Of a device's memory. Beyond it, no useful cache would fit.
-
-
-class GgufCheckpoint(Checkpoint):
-    def __init__(self, model: GgufModel, forms: Mapping[str, Form]) -> None:
-        self.folder, self.forms, self._weights = model.header.path, forms, model.weights
-        self.entries = {
-            name: Entry(own.tensor.name, own.tensor.path, "F32", own.shape, own.tensor.offset)
-            for name, own in model.weights.items()
-        }
-
-    def rows(self, name: str, start: int, stop: int) -> Floats:
-        return self._weights[name].floats(start, stop)
-
-    def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
-        return self._weights[name].plane(index, start, stop)
-
-    def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in needed.items():
-            if name not in self._weights:
-                raise ModelError(
-                    f"{self.folder} lacks a tensor that its metadata calls for, which a checkpoint "
-                    f"names {name}. The file is damaged, or of an unknown variant."
-                )
-            if self._weights[name].shape != shape:
-                raise self._weights[name].misshapen(str(list(shape)))
-
-    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """A tensor that is left over means that llama.cpp would compute something else."""
-        self.require(needed)
-        if unused := [name for name in self.unused(needed) if not _ENCODER.match(name)]:
-            raise ModelError(
-                f"{self.folder} has the tensor {self.entries[unused[0]].name!r:.80}, for which "
-                "genloop has no place in this architecture. Try the safetensors checkpoint."
-            )
+# The weights may take this fraction of a device's memory. Beyond it, no useful cache would fit.
+_SHARE_FOR_WEIGHTS = 0.9
 
 
 def start_import(
@@ -73,16 +45,35 @@ def start_import(
     precision: Precision | None,
     target: Capabilities,
     memory: int | None,
+    note_key: str,
 ) -> tuple[WeightFile, Checkpoint]:
-    """As `start_package`. With no precision, the file's own weights are kept.
+    """Write a GGUF model's package but for the weights. Return their layout and their source.
 
-    `memory` is the device's, in bytes.
+    With no `precision`, the file's own quantisation is kept, and config.json says under `note_key`
+    which weights could not be. `memory` is the device's total, in bytes.
     """
-    start = partial(_start, output=output, precision=precision, target=target, memory=memory)
+
+    def start(model: GgufModel) -> tuple[WeightFile, Checkpoint]:
+        drafts = is_assistant(model.config)
+        try:
+            (describe_assistant if drafts else families.describe)(model.config)
+        except ModelError as cause:
+            raise ModelError(
+                f"{model.header.path} cannot be run. Its metadata was read as a config.json. "
+                f"{cause}"
+            ) from None
+        recipe, forms, notes = _choose(model, precision, target, memory)
+        config = model.config | ({note_key: " ".join(notes)} if notes else {})
+        with tempfile.TemporaryDirectory(dir=output) as scratch:
+            replace(model, config=config).write_settings(settings := Path(scratch))
+            write = start_assistant if drafts else start_package
+            return write(settings, GgufCheckpoint(model, forms), output, recipe)
+
     try:
         return start(read_model(path))
     except ModelError as cause:
-        # An mmproj that cannot be read can be moved away, but ollama's encoders cannot.
+        # The user can move an unreadable mmproj file away, but ollama's encoders are inside the
+        # model's own file.
         if not holds_encoders(path):
             raise
         started = start(read_model(path, with_encoders=False))
@@ -90,33 +81,13 @@ def start_import(
         return started
 
 
-def _start(
-    model: GgufModel,
-    output: Path,
-    precision: Precision | None,
-    target: Capabilities,
-    memory: int | None,
-) -> tuple[WeightFile, Checkpoint]:
-    try:
-        check_supported(model.config)
-    except ModelError as cause:
-        raise ModelError(
-            f"{model.header.path} cannot be run. Its metadata was read as a config.json. {cause}"
-        ) from None
-    recipe, forms, notes = _choose(model, precision, target, memory)
-    config = model.config | ({NOTE: " ".join(notes)} if notes else {})
-    checkpoint = GgufCheckpoint(model, forms)
-    with tempfile.TemporaryDirectory(dir=output) as scratch:
-        replace(model, config=config).write_settings(settings := Path(scratch))
-        if is_assistant(config):
-            return start_assistant(settings, checkpoint, output, recipe)
-        return start_package(settings, checkpoint, output, recipe)
-
-
 def _choose(
     model: GgufModel, precision: Precision | None, target: Capabilities, memory: int | None
 ) -> tuple[Recipe, dict[str, Form], list[str]]:
-    """The recipe, the form of each matrix that the recipe does not decide, and what to announce."""
+    """Return the recipe, how each matrix is stored, and notes for the user.
+
+    No matrix is listed if the recipe is to decide for them all, as for a float checkpoint.
+    """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOATS for weight in matrices.values()):
         exact: Precision = "fp32" if target.activations == "float32" else "fp16"
@@ -161,7 +132,7 @@ def _choose(
 
 
 def _own_precision(matrices: Weights) -> str | None:
-    """The precision whose form most of the layers' weights have, if there is one."""
+    """Return "int4" if the layers' commonest type is Q4_0, "int8" if it is Q8_0, else None."""
     sizes = Counter[Form | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
@@ -170,8 +141,9 @@ def _own_precision(matrices: Weights) -> str | None:
 
 
 def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
+    """Return how a matrix is stored: as in the file, or rounded to 8 bits if it cannot run so."""
     form = matrices[name].form
-    if form is None or (form.has_offsets and _ENCODER.match(name)):
+    if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):
         return ROUNDED
     # Such a provider gets small blocks of 4 bits wrong, and is slow on those of 8 in a prefill.
     if any(rule.condition == "a block of under 32 weights of 4 bits" for rule in target.rules):
@@ -181,7 +153,10 @@ def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
 
 
 def _for_fused_experts(forms: dict[str, Form]) -> dict[str, Form]:
-    """A node's two matrices must be both floats, or have the same bits and no offsets."""
+    """Return the experts' matrices that must be rounded to 8 bits for an MoE or QMoE node.
+
+    A node's two matrices must both be floats, or have the same bits and no offsets.
+    """
     changed = {}
     for name, form in forms.items():
         layer = name.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""One conversion: the choice of its converter, and its two halves, the graphs and the weights."""
+"""One conversion: it chooses the converter, then writes the graphs and then the weights."""
 
 import tempfile
 from collections.abc import Callable
@@ -23,18 +23,20 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
-AS_STORED: Final = "gguf"  # In place of a precision: a GGUF file's own weights.
-NOTE = "genloop_note"  # In a package's config.json: what became of weights that were not kept.
+AS_STORED: Final = "gguf"  # In place of a precision: keep a GGUF file's own quantisation.
+NOTE = "genloop_note"  # The config.json key that says which GGUF weights were not kept.
 Choice = Precision | Literal["gguf"]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A request to convert one checkpoint, to one precision, for one provider."""
+
     checkpoint: Path
     precision: Choice
     target: Capabilities
     adapter: Adapter | None
-    memory: int | None  # The device's, in bytes.
+    memory: int | None  # The device's total memory, in bytes.
 
     @property
     def recipe(self) -> Recipe:
@@ -51,7 +53,10 @@ class Job:
             oga_builder.write_package(self.checkpoint, output, self.recipe)
 
     def would_write(self, package: Path) -> bool:
-        """Whether `write` would give this package again. What OGA's builder made is kept."""
+        """Return whether `write` would reproduce `package`.
+
+        This is taken to be true of a package that onnxruntime-genai's builder made.
+        """
         from genloop_models.convert.comparing import is_same_package
 
         with tempfile.TemporaryDirectory() as scratch:
@@ -59,13 +64,16 @@ class Job:
             return not started or is_same_package(package, Path(scratch), *started)
 
     def start(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
-        """Write all but the weights. For a model that OGA's builder takes, write nothing."""
+        """Write every file but the weights. Return their layout and the checkpoint to fill it from.
+
+        For a model that needs onnxruntime-genai's builder, write nothing and return None.
+        """
         path, recipe = self.checkpoint, self.recipe
         if path.is_file():
             from genloop_models.convert.gguf_import import start_import
 
             asked = None if self.precision == AS_STORED else self.precision
-            return start_import(path, output, asked, self.target, self.memory)
+            return start_import(path, output, asked, self.target, self.memory, NOTE)
         config = files.read_json(path, "config.json")
         check_supported(config)
         if self.adapter and config["model_type"] not in families.FAMILIES:
@@ -75,7 +83,7 @@ class Job:
             )
         if is_assistant(config):
             from genloop_models.checkpoint.exported_weights import ExportedWeights
-            from genloop_models.convert.assistant import start_assistant
+            from genloop_models.convert.package import start_assistant
 
             exported = ExportedWeights(path, EXPORTED_GRAPH) if is_export(path) else None
             return start_assistant(path, exported or CompressedCheckpoint(path), output, recipe)
@@ -87,7 +95,7 @@ class Job:
 
 
 def check_supported(config: dict[str, Any]) -> None:
-    """Refuse a model that cannot be converted, given only its `config.json`."""
+    """Raise ModelError if the model with this config.json cannot be converted."""
     model_type = config.get("model_type")
     if is_assistant(config):
         describe_assistant(config)
@@ -102,6 +110,6 @@ def check_supported(config: dict[str, Any]) -> None:
 
 
 def is_export(source: Path) -> bool:
-    """Whether the weights are in a graph, as those of an assistant that mobius exported are."""
+    """Return whether a folder has an ONNX export, such as mobius's, in place of a checkpoint."""
     is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
     return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)

@@ -1,4 +1,4 @@
-"""Converting other architectures with onnxruntime-genai's model builder, where it is installed."""
+"""Converts other architectures with onnxruntime-genai's model builder, if that is installed."""
 
 import errno
 import os
@@ -25,7 +25,7 @@ def is_installed() -> bool:
 
 def write_package(source: Path, output: Path, recipe: Recipe) -> None:
     """Run the builder in a process of its own, whose memory is freed when it ends."""
-    Checkpoint(source)  # Once valid safetensors are known to be here, nothing is unpickled.
+    Checkpoint(source)  # This requires valid safetensors, so that the builder unpickles nothing.
     companions = {name: files.package_file(source, name) for name in companion_files(source)}
     # The builder takes the type of its activations from the provider that it is told of.
     provider = "cpu" if recipe.dtype == "float32" else "cuda"

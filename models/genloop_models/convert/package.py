@@ -1,4 +1,4 @@
-"""A conversion up to its weights: check the checkpoint, build the graphs, and write them."""
+"""The first half of a conversion: check the checkpoint, and write every file but the weights."""
 
 import json
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop_models import families, files
-from genloop_models.checkpoint.form import Form
+from genloop_models.checkpoint.exported_weights import ExportedWeights
 from genloop_models.checkpoint.merged import MergedCheckpoint
-from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint
+from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint, Form
 from genloop_models.convert import genai_config
-from genloop_models.convert.graphs import mtp
+from genloop_models.convert.assistant import build_assistant
 from genloop_models.convert.graphs.audio import build_audio
-from genloop_models.convert.graphs.blocks import Blocks
-from genloop_models.convert.graphs.decoder import build_decoder
+from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.graphs.decoder import build_decoder, build_mtp
 from genloop_models.convert.graphs.embedding import build_embedding
 from genloop_models.convert.graphs.experts import warn_of_costs
-from genloop_models.convert.graphs.residual import with_stream_scales
+from genloop_models.convert.graphs.residual import with_stream_scales, without_scalars
 from genloop_models.convert.graphs.vision import build_vision
 from genloop_models.convert.quantize.grid import with_grid
 from genloop_models.convert.recipe import Recipe
@@ -27,9 +27,11 @@ from genloop_models.convert.staging import companion_files, copy_files
 from genloop_models.convert.weights import WeightFile
 from genloop_models.errors import ModelError, warn
 from genloop_models.families.architecture import Architecture, Audio, Conformer, Images, VisionTower
+from genloop_models.families.assistant import describe_assistant
 from genloop_models.media.audio import SETTINGS_FILE, LogMel, RawFrames, read_audio_settings
 from genloop_models.media.images import ImageSettings
 from genloop_models.package.adapter import MAIN_TEMPLATES, TEMPLATE_FILES, TOKENIZER_FILES, Adapter
+from genloop_models.package.assistant import GRAPH as ASSISTANT_GRAPH
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 
@@ -37,25 +39,35 @@ _TOKENIZER_SETTINGS = "tokenizer_config.json"
 def build_graphs(
     model: Architecture, recipe: Recipe, forms: Mapping[str, Form] | None = None
 ) -> tuple[dict[str, ir.Model], WeightFile]:
-    """The package's graphs by part, and the plan of the one weight file that they share."""
+    """Return the package's graphs by part, and the layout of the weight file that they share.
+
+    `forms` says how a GGUF file's matrices are stored. No weight is read.
+    """
     weights = WeightFile(recipe.on_grid, forms)
-    if not forms or recipe.bits == 4:  # Otherwise every load says what the experts cost.
+    # For other GGUF imports, a note at every load says what the experts cost.
+    if not forms or recipe.bits == 4:
         warn_of_costs(model, recipe)
     recipe = recipe.for_model(model).with_head_of(model)
-    graphs = {"decoder": Blocks("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)}
-    if model.mtp_layer:  # First, so that the decoder's norm guides the rounding of their one head.
-        graphs["mtp"] = Blocks("mtp", weights, recipe, model.norm_epsilon, model.norm_offset)
-        mtp.build_mtp(graphs["mtp"], model, model.mtp_layer)
+    graphs = {
+        "decoder": ModelGraph("decoder", weights, recipe, model.norm_epsilon, model.norm_offset)
+    }
+    # The MTP head is built first, so that it is the decoder's norm that guides the rounding of
+    # their shared LM head.
+    if model.mtp_layer:
+        graphs["mtp"] = ModelGraph("mtp", weights, recipe, model.norm_epsilon, model.norm_offset)
+        build_mtp(graphs["mtp"], model, model.mtp_layer)
     build_decoder(graphs["decoder"], model)
     if model.placeholders:
-        graphs["embedding"] = Blocks("embedding", weights, recipe, model.norm_epsilon)
+        graphs["embedding"] = ModelGraph("embedding", weights, recipe, model.norm_epsilon)
         build_embedding(graphs["embedding"], model)
     if model.images:
         encoder = model.images.encoder
-        graphs["vision"] = Blocks("vision", weights, recipe.for_encoder(), encoder.norm_epsilon)
+        graphs["vision"] = ModelGraph("vision", weights, recipe.for_encoder(), encoder.norm_epsilon)
         build_vision(graphs["vision"], model, encoder)
     if audio := model.audio:
-        graphs["audio"] = Blocks("audio", weights, recipe.for_encoder(), audio.encoder.norm_epsilon)
+        graphs["audio"] = ModelGraph(
+            "audio", weights, recipe.for_encoder(), audio.encoder.norm_epsilon
+        )
         build_audio(graphs["audio"], model, audio.encoder)
     return {part: graph.model() for part, graph in graphs.items()}, weights
 
@@ -63,9 +75,10 @@ def build_graphs(
 def start_package(
     source: Path, base: Checkpoint, output: Path, recipe: Recipe, adapter: Adapter | None = None
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write every file but the weights. Returns their plan, and the checkpoint to fill it from.
+    """Write every file but the weights. Return their layout, and the checkpoint to fill it from.
 
-    `source` is the folder of the settings and the tokenizer, and `base` has the weights.
+    `source` is the folder with config.json and the tokenizer, and `base` has the weights, into
+    which any adapter is merged.
     """
     model, merged = families.describe(files.read_json(source, "config.json")), None
     if adapter:
@@ -77,7 +90,7 @@ def start_package(
     if model.tied_head and checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         model = replace(model, tied_head=False)
     model = _without_absent_encoders(model, checkpoint)
-    # transformers ignores an MTP head, so what it saves has none, whatever config.json says.
+    # transformers drops the MTP head when it saves a model, whatever config.json says.
     if not any(name.startswith("mtp.") for name in checkpoint.entries):
         model = replace(model, mtp_layer=None)
     elif not model.mtp_layer:
@@ -96,8 +109,28 @@ def start_package(
     return weights, checkpoint
 
 
+def start_assistant(
+    source: Path, checkpoint: Checkpoint, output: Path, recipe: Recipe
+) -> tuple[WeightFile, Checkpoint]:
+    """Write a Gemma 4 assistant's config.json and graph, and return what `start_package` does.
+
+    `source` is the folder with its config.json.
+    """
+    assistant = describe_assistant(files.read_json(source, "config.json"))
+    if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
+        assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
+    recipe = with_stream_scales(with_grid(recipe, checkpoint), assistant.model, checkpoint)
+    if not recipe.scaled_layers:  # A draft step is so short that every kernel counts.
+        recipe = without_scalars(recipe, assistant.model, checkpoint)
+    graph, weights = build_assistant(assistant, recipe, checkpoint.forms)
+    checkpoint.check(weights.needed)
+    copy_files(source, ["config.json"], output)
+    (output / ASSISTANT_GRAPH).write_bytes(ir.to_proto(graph).SerializeToString())
+    return weights, checkpoint
+
+
 def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """Some checkpoints are saved without an encoder that their config.json still describes."""
+    """Return the model without any encoder that config.json describes but the checkpoint lacks."""
 
     def is_stored(part: str, encoder: object) -> bool:
         found = {name.partition(".")[0] for name in checkpoint.entries}
@@ -119,7 +152,7 @@ def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Arc
 def write_graphs(
     source: Path, output: Path, model: Architecture, graphs: dict[str, ir.Model]
 ) -> None:
-    """Every file of the package but its weights."""
+    """Write the graphs, the settings and the tokenizer: every file of a package but its weights."""
     config = files.read_json(source, "config.json")
     copy_files(source, companion_files(source), output)
     generation = files.read_json(source, "generation_config.json")
@@ -138,7 +171,7 @@ def write_graphs(
 
 
 def _image_settings(source: Path, images: Images) -> ImageSettings:
-    """The encoder's weights fix the patches; only the number of tokens is the processor's."""
+    """Return the image settings: the processor's token limit, with the encoder's patch sizes."""
     encoder = images.encoder
     return replace(
         ImageSettings.read(source),
@@ -148,7 +181,7 @@ def _image_settings(source: Path, images: Images) -> ImageSettings:
 
 
 def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
-    """The encoder's weights fix the kind and the size of a frame."""
+    """Return the feature extractor's settings, checked against the encoder and sized for it."""
     expected = LogMel() if isinstance(audio.encoder, Conformer) else RawFrames()
     settings = read_audio_settings(source, expected)
     if type(settings) is not type(expected):
@@ -160,13 +193,13 @@ def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
 
 
 def _copy_tokenizer(adapter: Adapter, package: Path) -> None:
-    """Lay the adapter's tokenizer and chat template, where it has them, over the base's."""
+    """Replace the package's tokenizer and chat template with the adapter's, where it has them."""
     names = [name for name in TOKENIZER_FILES if files.has_file(adapter.folder, name)]
     settings = files.read_json(adapter.folder, _TOKENIZER_SETTINGS)
     inherited = files.read_json(package, _TOKENIZER_SETTINGS).get("chat_template")
     has_template = settings.get("chat_template") or set(names) & set(MAIN_TEMPLATES)
     if has_template:
-        for name in TEMPLATE_FILES:  # One of the base's could take precedence.
+        for name in TEMPLATE_FILES:  # A template file of the base model's could take precedence.
             (package / name).unlink(missing_ok=True)
     copy_files(adapter.folder, names, package)
     if inherited and not has_template and _TOKENIZER_SETTINGS in names:

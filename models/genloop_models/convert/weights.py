@@ -1,9 +1,9 @@
-"""The package's weight file: laid out while the graphs are built, then filled piece by piece."""
+"""The package's weight file, laid out while the graphs are built and then filled piece by piece."""
 
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import starmap
@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from genloop_models.checkpoint.form import Form
-from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form
+from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.convert.quantize.blocks import keep_grid, quantize
 from genloop_models.errors import ModelError
 from genloop_models.families.quantization import GROUP
 
-# Peak memory is a small multiple of the product of these two, whatever the size of the model.
-PIECE_ELEMENTS = 1 << 23
 _MAX_THREADS = 8
 # onnxruntime maps tensors from the file, which is fastest from the start of a page.
 _PAGE, _CACHE_LINE = 4096, 64
@@ -29,74 +27,8 @@ _Writes = list[tuple[int, NDArray[Any]]]  # Offsets in the file, and what goes t
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A lazy matrix: a function that computes any range of its rows from the checkpoint.
-
-    Nothing is read until the weight file is written. A projection has one row for each output.
-    """
-
-    name: str
-    rows: int
-    columns: int
-    read: Callable[[Checkpoint, int, int], Floats]
-    # Whether it must keep a 4-bit grid of its own. Its rows may then be moved or multiplied, but
-    # its columns only moved in whole groups.
-    on_grid: bool = False
-    form: Form | None = None  # How it is stored, unless that is left to the recipe.
-    # Its codes, scales and any offsets, if they are copied from the checkpoint. They are stored in
-    # place of what `read` gives, so change such a matrix only with the methods below.
-    planes: tuple["Matrix", ...] = ()
-
-    def pieces(self) -> list[tuple[int, int]]:
-        """Ranges of rows that are small enough to hold in memory."""
-        step = max(PIECE_ELEMENTS // self.columns, 1)
-        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
-
-    def rearranged(self, move: Callable[["Matrix"], "Matrix"]) -> "Matrix":
-        """`move` may move or add rows and whole blocks. It is given each plane too."""
-        return replace(move(replace(self, planes=())), planes=tuple(map(move, self.planes)))
-
-    def part(self, start: int, rows: int) -> "Matrix":
-        def cut(whole: Matrix) -> Matrix:
-            def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
-                return whole.read(checkpoint, start + first, start + stop)
-
-            return replace(whole, name=f"{whole.name}.{start}", rows=rows, read=read)
-
-        return self.rearranged(cut)
-
-    def times(self, factor: float) -> "Matrix":
-        return self if factor == 1 else self.rows_times(lambda *_: np.float32(factor))
-
-    def rows_times(self, factors: Callable[[Checkpoint, int, int], Any]) -> "Matrix":
-        """`factors` gives a number for these rows, or a column with one for each."""
-        planes = *self.planes[:1], *(plane.rows_times(factors) for plane in self.planes[1:])
-        return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), planes=planes)
-
-    def plus(self, offset: float) -> "Matrix":
-        return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
-
-
-def stacked(name: str, parts: Sequence[Matrix]) -> Matrix:
-    """The rows of all the parts, one part after another. They must have one form."""
-
-    def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
-        pieces = []
-        for part in parts:
-            if start < part.rows and stop > 0:
-                pieces.append(part.read(checkpoint, max(start, 0), min(stop, part.rows)))
-            start, stop = start - part.rows, stop - part.rows
-        return np.concatenate(pieces)
-
-    rows = sum(part.rows for part in parts)
-    (form,) = {part.form for part in parts}
-    planes = tuple(stacked(name, each) for each in zip(*(p.planes for p in parts), strict=True))
-    return Matrix(name, rows, parts[0].columns, read, all(p.on_grid for p in parts), form, planes)
-
-
-@dataclass(frozen=True)
 class Region:
-    """A tensor's place in the file."""
+    """A tensor's place in the weight file."""
 
     offset: int
     nbytes: int
@@ -104,10 +36,10 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A matrix, its place in the file, and how its rows get there."""
+class StoredMatrix:
+    """A matrix, its regions of the weight file, and the function that encodes its rows for them."""
 
-    matrix: Matrix
+    matrix: LazyMatrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
     # Turns some rows, given with the index of the first, into writes to the file.
     encode: Callable[[Checkpoint, Floats, int], _Writes]
@@ -122,20 +54,24 @@ class WeightFile:
         self._on_grid = on_grid
         self.forms = forms or {}
         self.nbytes = 0
-        self.needed: dict[str, tuple[int, ...]] = {}  # The checkpoint's tensors, and their shapes.
-        # By a matrix's name, the weight of the norm before it, which guides its quantisation.
-        self.input_gains: dict[str, Matrix] = {}
-        self.stored: dict[tuple[object, ...], Stored] = {}
+        # The checkpoint's tensors that the graphs read, with their shapes.
+        self.needed: dict[str, tuple[int, ...]] = {}
+        # Maps a matrix's name to the weight of the norm before it, which guides its quantisation.
+        self.input_gains: dict[str, LazyMatrix] = {}
+        self.stored: dict[tuple[object, ...], StoredMatrix] = {}
 
-    def source(self, name: str, *shape: int) -> Matrix:
-        """A tensor of the checkpoint. All the axes but the last are flattened into rows."""
+    def source(self, name: str, *shape: int) -> LazyMatrix:
+        """Return a checkpoint's tensor as a lazy matrix, and record the shape that it must have.
+
+        All the axes but the last are flattened into rows.
+        """
         self.needed[name] = shape
         rows, columns, form = math.prod(shape[:-1]), shape[-1] if shape else 1, self.forms.get(name)
 
-        def plane(index: int, width: int) -> Matrix:
-            return Matrix(name, rows, width, lambda own, *span: own.plane(name, index, *span))
+        def plane(index: int, width: int) -> LazyMatrix:
+            return LazyMatrix(name, rows, width, lambda own, *span: own.plane(name, index, *span))
 
-        return Matrix(
+        return LazyMatrix(
             name,
             rows,
             columns,
@@ -145,8 +81,8 @@ class WeightFile:
             tuple(starmap(plane, enumerate(form.plane_widths(columns) if form else ()))),
         )
 
-    def floats(self, matrix: Matrix, dtype: DTypeLike, transposed: bool = False) -> Region:
-        """Store a matrix as it is. One that is asked for again, as a tied head is, is shared."""
+    def floats(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool = False) -> Region:
+        """Reserve a region for an unquantised matrix. A repeat, such as a tied head, shares it."""
         key = (matrix.name, np.dtype(dtype), transposed)
         if key in self.stored:
             return self.stored[key].regions[0]
@@ -165,13 +101,13 @@ class WeightFile:
                 for index, column in enumerate(columns)
             ]
 
-        self.stored[key] = Stored(matrix, (region,), encode)
+        self.stored[key] = StoredMatrix(matrix, (region,), encode)
         return region
 
     def quantized(
-        self, matrix: Matrix, bits: int, block: int, dtype: DTypeLike
+        self, matrix: LazyMatrix, bits: int, block: int, dtype: DTypeLike
     ) -> tuple[Region, ...]:
-        """Store a matrix as codes, and scales of type `dtype`."""
+        """Reserve regions for a quantised matrix's codes, and for its scales of type `dtype`."""
         if matrix.planes:
             return self._plane(matrix, 0, np.uint8), self._plane(matrix, 1, dtype)
         key = (matrix.name, np.dtype(dtype), bits, block)
@@ -194,15 +130,15 @@ class WeightFile:
                 for region, array in zip(regions, arrays, strict=True)
             ]
 
-        self.stored[key] = Stored(matrix, regions, encode)
+        self.stored[key] = StoredMatrix(matrix, regions, encode)
         return regions
 
-    def offsets(self, matrix: Matrix, dtype: DTypeLike, transposed: bool) -> Region:
-        """Store the offsets of a matrix whose form has them."""
+    def offsets(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool) -> Region:
+        """Reserve a region for the per-block offsets of a quantised matrix that has them."""
         return self._plane(matrix, 2, dtype, transposed)
 
     def _plane(
-        self, matrix: Matrix, index: int, dtype: DTypeLike, transposed: bool = False
+        self, matrix: LazyMatrix, index: int, dtype: DTypeLike, transposed: bool = False
     ) -> Region:
         name = f"{matrix.name}.{('codes', 'scales', 'offsets')[index]}"
         return self.floats(replace(matrix.planes[index], name=name), dtype, transposed)
@@ -216,8 +152,9 @@ class WeightFile:
     def write(
         self, path: Path, checkpoint: Checkpoint, progress: Callable[[int, int], None]
     ) -> None:
+        """Fill the file from the checkpoint, reporting bytes done and in all to `progress`."""
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        total = sum(region.nbytes for job in self.stored.values() for region in job.regions)
+        total = sum(region.nbytes for stored in self.stored.values() for region in stored.regions)
         done = 0
         pending: deque[Future[_Writes]] = deque()
         progress(done, total)
@@ -230,9 +167,9 @@ class WeightFile:
                     done += file.write(np.ascontiguousarray(array).view(np.uint8).data)
                 progress(done, total)
 
-            for job in self.stored.values():
-                for start, stop in job.matrix.pieces():
-                    pending.append(pool.submit(encode_rows, job, checkpoint, start, stop))
+            for stored in self.stored.values():
+                for start, stop in stored.matrix.pieces():
+                    pending.append(pool.submit(encode_rows, stored, checkpoint, start, stop))
                     if len(pending) > threads:
                         write_oldest()
             while pending:
@@ -240,7 +177,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A checkpoint in which each packed weight reads as its scale, and any other matrix as 0."""
+    """A view of a checkpoint in which each packed 4-bit weight reads as its group's scale.
+
+    Other matrices read as zeros, and vectors as themselves.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -254,26 +194,27 @@ class _ScalesAsWeights(Checkpoint):
         return checkpoint.rows(name, start, stop)
 
 
-def _own_scales(matrix: Matrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
-    """The checkpoint's scales for some rows, moved and multiplied just as the weights are."""
+def _own_scales(matrix: LazyMatrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
+    """Return a packed checkpoint's scales for some rows, rearranged just as the weights are."""
     if not checkpoint.packed:
         return None
     scales = matrix.read(_ScalesAsWeights(checkpoint), start, start + rows)
     return np.ascontiguousarray(scales[:, ::GROUP])
 
 
-def encode_rows(job: Stored, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
-    rows = job.matrix.read(checkpoint, start, stop)
+def encode_rows(stored: StoredMatrix, checkpoint: Checkpoint, start: int, stop: int) -> _Writes:
+    """Read and encode some rows of a matrix. Return the (file offset, array) pairs to write."""
+    rows = stored.matrix.read(checkpoint, start, stop)
     if not np.isfinite(rows).all():
         raise ModelError(
-            f"The checkpoint's {job.matrix.name} holds NaN or infinity. Download it again."
+            f"The checkpoint's {stored.matrix.name} holds NaN or infinity. Download it again."
         )
     try:
         with np.errstate(over="raise"):
-            return job.encode(checkpoint, rows, start)
+            return stored.encode(checkpoint, rows, start)
     except FloatingPointError:
         raise ModelError(
-            f"The checkpoint's {job.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "
+            f"The checkpoint's {stored.matrix.name} reaches {np.abs(rows).max():.3g}, which is too "
             "large for this precision. Convert to fp32."
         ) from None
 

@@ -28,7 +28,7 @@ _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 
 
 def describe(values: dict[str, Any]) -> Architecture:
-    """The model that a configuration defines. A setting that is not implemented is an error."""
+    """Return the model that a config.json defines. Raise ModelError for an unsupported setting."""
     config = Section(values, "config.json")
     family = FAMILIES[config.choice("model_type", FAMILIES)]
     classes = config.items("architectures", str, [])

@@ -1,6 +1,6 @@
-"""What a family says about a model. The converter builds its graphs from this alone."""
+"""The description of a model that each family produces. Graphs are built from this alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from genloop_models.errors import ModelError
@@ -13,8 +13,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 class Rope:
     """A rotary position embedding."""
 
-    frequencies: tuple[float, ...]  # Radians per position, for each pair of turned channels.
-    amplitude: float = 1.0  # It multiplies the cosines and sines, as YaRN needs.
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of rotated channels.
+    amplitude: float = 1.0  # A factor on the cosines and sines, as YaRN needs.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class DeltaNet:
 
     @property
     def widths(self) -> list[int]:
-        """Of the queries, the keys and the values."""
+        """Return the total widths of the queries, the keys and the values."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
@@ -52,7 +52,7 @@ class Layer:
     window: int | None = None
     donor: int | None = None  # The earlier layer whose cache this one reads, having none itself.
     values_from_keys: bool = False  # The key projection also gives the values.
-    recurrence: ShortConv | DeltaNet | None = None  # What it has in place of attention.
+    recurrence: ShortConv | DeltaNet | None = None  # What the layer has in place of attention.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class PerLayerInputs:
-    """A second embedding table, with a slice of each row for each layer."""
+    """Gemma 4's per-layer embeddings: a second table, whose rows have a slice for each layer."""
 
     vocab_size: int
     size: int
@@ -74,7 +74,7 @@ class PerLayerInputs:
 
 @dataclass(frozen=True)
 class VisionTower:
-    """A transformer over patches, whose outputs are averaged in squares."""
+    """A vision transformer, whose output patches are average-pooled in squares into tokens."""
 
     patch_size: int
     pooling: int
@@ -87,14 +87,14 @@ class VisionTower:
     head_size: int
     mlp_size: int
     activation: Activation
-    rope: Rope  # It turns half of each head by the patch's column, and the other half by its row.
+    rope: Rope  # Half of each head rotates by the patch's column, and half by its row.
     clipped: bool  # Each projection's input and output are clamped to stored bounds.
     standardized: bool  # The pooled outputs are shifted and scaled by stored weights.
 
 
 @dataclass(frozen=True)
 class PatchProjection:
-    """Takes the place of a vision encoder: each large patch is projected to one token."""
+    """A stand-in for a vision encoder, which projects each large patch to one token."""
 
     patch_size: int
     positions: int
@@ -104,7 +104,7 @@ class PatchProjection:
 
 @dataclass(frozen=True)
 class Images:
-    """How a model reads images."""
+    """A model's vision encoder, and the placeholder token that stands for its output."""
 
     encoder: VisionTower | PatchProjection
     token_id: int
@@ -116,7 +116,8 @@ class Conformer:
     """An audio encoder over a spectrogram, whose layers have both attention and a convolution."""
 
     feature_size: int  # The mel bands of a frame.
-    subsampling_channels: tuple[int, ...]  # Of the two convolutions that make four frames one row.
+    # The channels of the two convolutions that merge four frames into one row.
+    subsampling_channels: tuple[int, ...]
     hidden_size: int
     output_size: int
     norm_epsilon: float
@@ -124,18 +125,18 @@ class Conformer:
     heads: int
     activation: Activation
     kernel_size: int
-    residual_weight: float  # It scales the result of each feed-forward block.
+    residual_weight: float  # A factor on each feed-forward block's result.
     past_rows: int  # A row attends to itself, to this many before it, and to `future_rows` after.
     future_rows: int
     distance_offset: int  # Added to the distance between two rows, before that is encoded.
     score_cap: float
     activation_limit: float  # The inputs of most norms are clamped to this size.
-    clipped: bool  # As in `VisionTower`.
+    clipped: bool  # Each projection's input and output are clamped to stored bounds.
 
 
 @dataclass(frozen=True)
 class SampleProjection:
-    """Takes the place of an audio encoder: each row of raw samples is projected to one token."""
+    """A stand-in for an audio encoder, which projects each frame of raw samples to one token."""
 
     feature_size: int
     norm_epsilon: float
@@ -143,7 +144,7 @@ class SampleProjection:
 
 @dataclass(frozen=True)
 class Audio:
-    """How a model hears audio clips."""
+    """A model's audio encoder, and the placeholder token that stands for its output."""
 
     encoder: Conformer | SampleProjection
     token_id: int
@@ -168,11 +169,11 @@ class Architecture:
     mlp_bias: bool = False
     qk_norm: bool = False
     value_norm: bool = False
-    output_gate: bool = False  # Each head's query is followed by a gate for its attention's result.
+    output_gate: bool = False  # The Q projection also gives a gate for each head's output.
     mtp_layer: Layer | None = None  # The one layer of a multi-token prediction (MTP) head.
     norm_offset: float = 0.0  # Added to every stored norm weight.
-    # Each branch is normalised again before it joins the residual stream. The weights of those
-    # norms are large enough to take the stream beyond float16.
+    # Each branch is normalised again before it joins the residual, as in Gemma. The weights of
+    # those norms are large enough to overflow a float16 residual.
     branch_norms: bool = False
     layer_scalars: bool = False  # Each layer's output is multiplied by a stored number.
     embedding_scale: float = 1.0
@@ -181,17 +182,56 @@ class Architecture:
     experts: Experts | None = None
     images: Images | None = None
     audio: Audio | None = None
-    pad_token_id: int = 0  # Its embedding is looked up in place of an image or audio token's.
+    pad_token_id: int = 0  # The token that is embedded in place of an image or audio placeholder.
     omitted: str | None = None  # A part of the checkpoint that is not converted, for a warning.
 
     @property
     def placeholders(self) -> dict[MediaKind, int]:
-        """The placeholder token of each kind of media that the model reads."""
+        """Return the placeholder token's id for each kind of media that the model reads."""
         readers: dict[MediaKind, Images | Audio | None] = {
             "image": self.images,
             "audio": self.audio,
         }
         return {kind: reader.token_id for kind, reader in readers.items() if reader}
+
+    @property
+    def head_share(self) -> float:
+        """Return the LM head's fraction of the weights that one token is multiplied by."""
+        head = self.vocab_size * self.hidden_size
+        return head / (head + self._layer_weights(self.experts.routed if self.experts else 0))
+
+    @property
+    def weight_count(self) -> int:
+        """Estimate how many of the decoder's weights a device holds.
+
+        A tied LM head counts twice, because providers hold it in two layouts.
+        """
+        count = 2 * self.vocab_size * self.hidden_size
+        count += self._layer_weights(self.experts.count if self.experts else 0)
+        if self.mtp_layer:  # The MTP head's session has its own embedding table and LM head.
+            mtp = replace(self, layers=(self.mtp_layer,), mtp_layer=None)
+            count += mtp.weight_count + 2 * self.hidden_size**2
+        if extra := self.per_layer_inputs:
+            count += len(self.layers) * extra.size * extra.vocab_size
+        return count
+
+    def _layer_weights(self, experts: int) -> int:
+        """Count the weights in all layers' matrices, including `experts` experts in each layer."""
+        rows = 0
+        for layer in self.layers:
+            kv_heads = layer.kv_heads if layer.donor is None else 0
+            rows += 3 * layer.mlp_size
+            if isinstance(layer.recurrence, DeltaNet):
+                rows += sum(layer.recurrence.widths) + 2 * layer.recurrence.widths[2]
+            elif layer.recurrence:
+                rows += 4 * self.hidden_size
+            else:
+                rows += ((2 + self.output_gate) * self.heads + 2 * kv_heads) * layer.head_size
+            if self.experts:
+                rows += 3 * experts * self.experts.size
+            if self.per_layer_inputs:
+                rows += 3 * self.per_layer_inputs.size
+        return rows * self.hidden_size
 
     def __post_init__(self) -> None:
         if all(layer.recurrence for layer in self.layers):

@@ -18,15 +18,15 @@ from genloop_models.package.section import Section
 
 @dataclass(frozen=True)
 class Centroids:
-    """A head that scores only some tokens: those of the groups whose centroids score best."""
+    """An LM head that scores only the tokens in the clusters whose centroids score best."""
 
-    count: int  # The vocabulary is cut into this many groups of equal size.
+    count: int  # The vocabulary is split into this many clusters of equal size.
     chosen: int
 
 
 @dataclass(frozen=True)
 class Assistant:
-    """An assistant's structure and sizes."""
+    """The structure and sizes of a Gemma 4 assistant, the small model that drafts tokens."""
 
     model: Architecture  # Its own layers.
     target_width: int  # The hidden size of its target.
@@ -34,7 +34,7 @@ class Assistant:
 
     @property
     def layer_types(self) -> dict[str, Layer]:
-        """A layer of each type that it has. Those of one type have the same attention."""
+        """Return one layer of each type, "sliding" or "full". Layers of one type are identical."""
         return {layer_type(layer): layer for layer in self.model.layers}
 
 
@@ -43,7 +43,7 @@ def layer_type(layer: Layer) -> str:
 
 
 def describe_assistant(values: dict[str, Any]) -> Assistant:
-    """The assistant that a `config.json` defines. A setting that is not implemented is an error."""
+    """Return the assistant that a config.json defines. Raise ModelError if it is unsupported."""
     root = Section(values, "config.json")
     kind, text = root.choice("model_type", MODEL_TYPES), root.section("text_config")
     for section in (root, text):

@@ -1,4 +1,4 @@
-"""Settings that every family reads from `config.json` in the same way."""
+"""Reads the settings that every family has in the same form in `config.json`."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,10 @@ def read_head_size(config: Section, default: int, key: str = "head_dim") -> int:
 
 
 def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDING) -> list[str]:
-    """`other` or `FULL` for each layer. `default` also gives the number of layers."""
+    """Return each layer's type, `FULL` or `other`, from `layer_types` or else from `default`.
+
+    The list must be as long as `default`.
+    """
     types = list(config.items("layer_types", str, []) or default)
     if len(types) != len(default) or not set(types) <= {other, FULL}:
         raise config.error("layer_types", f"{len(default)} entries, each {other} or {FULL}")
@@ -40,5 +43,5 @@ def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDI
 
 
 def every_nth_full(period: int, layers: int, other: str = SLIDING) -> list[str]:
-    """Layer types in which every `period`th layer has full attention."""
+    """Return layer types in which every `period`th layer has full attention."""
     return [other if number % period else FULL for number in range(1, layers + 1)]

@@ -102,7 +102,7 @@ def _layers(config: Section, context_length: int, window: int) -> tuple[Layer, .
 
 
 def _cache_shape(config: Section, index: int, sliding: bool) -> tuple[int, int]:
-    """A layer's key/value heads and head size."""
+    """Return a layer's number of KV heads and its head size."""
     kv_heads, head_size = config.integer("num_key_value_heads", 4), read_head_size(config, 256)
     # Newer versions of transformers write this in place of the `global` keys.
     if config.has("per_layer_config"):
@@ -213,7 +213,8 @@ def _conformer(config: Section) -> Conformer:
     left = config.integer("attention_context_left", 13, low=2, high=_MAX_AUDIO_CONTEXT) - 1
     right = config.integer("attention_context_right", 0, low=0, high=_MAX_AUDIO_CONTEXT)
     return Conformer(
-        # transformers sizes the projection after the convolutions as if these two were equal.
+        # transformers sizes the projection after the convolutions as if the number of mel bands
+        # equalled the first convolution's channels.
         feature_size=channels[0] // 4 * 4,
         subsampling_channels=channels,
         hidden_size=hidden_size,
@@ -227,7 +228,8 @@ def _conformer(config: Section) -> Conformer:
         # transformers' mask leaves out the farthest row on each side.
         past_rows=left - 1,
         future_rows=max(right - 1, 0),
-        # It counts distances from the middle of a chunk's context. In published sizes this is 0.
+        # transformers counts distances from the middle of a chunk's context. In published sizes
+        # this is 0.
         distance_offset=(chunk + left + right) // 2 - left,
         score_cap=config.number("attention_logit_cap", 50),
         activation_limit=config.number("gradient_clipping", 1e10),

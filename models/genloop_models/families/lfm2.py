@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from genloop_models.families.architecture import Architecture, Layer, ShortConv
 from genloop_models.families.config import FULL, read_head_size, read_layer_count, read_layer_types
-from genloop_models.families.rope import read_rope
+from genloop_models.families.rope import read_rope, rope_settings
 from genloop_models.package.section import Section
 
 _CONV = "conv"
@@ -14,7 +14,7 @@ def describe(config: Section) -> Architecture:
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_size = read_head_size(config, hidden_size // heads)
     context_length = config.integer("max_position_embeddings", 128_000)
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    rope = rope_settings(config)
     attending = Layer(
         kv_heads=config.integer("num_key_value_heads", 8),
         head_size=head_size,
@@ -41,7 +41,10 @@ def describe(config: Section) -> Architecture:
 
 
 def _mlp_size(config: Section) -> int:
-    """The declared size is usually that of an MLP with two matrices, and is cut to suit three."""
+    """Return the MLP's intermediate size, adjusted as in transformers.
+
+    The declared size is usually for an ungated MLP, so a gated one takes 2/3 of it, rounded up.
+    """
     size = config.integer("block_ff_dim" if config.has("block_ff_dim") else "intermediate_size")
     if not config.flag("block_auto_adjust_ff_dim", True):
         return size

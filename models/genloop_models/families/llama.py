@@ -11,7 +11,7 @@ from genloop_models.families.config import (
     read_layer_count,
     read_layer_types,
 )
-from genloop_models.families.rope import read_rope
+from genloop_models.families.rope import read_rope, rope_settings
 from genloop_models.package.section import Section
 
 
@@ -70,12 +70,15 @@ def _base(
     kv_heads: int | None = None,
     head_size: int | None = None,
 ) -> Architecture:
-    """Read a Llama-like model. The last three arguments are its family's defaults."""
+    """Read a Llama-like model.
+
+    The last three arguments are the family's defaults for those keys.
+    """
     config.require("partial_rotary_factor", 1)
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_size = read_head_size(config, head_size or hidden_size // heads)
     context_length = config.integer("max_position_embeddings", context_length)
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    rope = rope_settings(config)
     layer = Layer(
         kv_heads=config.integer("num_key_value_heads", kv_heads or heads),
         head_size=head_size,

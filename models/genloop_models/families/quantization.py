@@ -1,11 +1,11 @@
-"""Which checkpoints with quantised weights can be converted. convert/compressed.py reads them."""
+"""Decides which quantised checkpoints can be converted. checkpoint/compressed.py reads them."""
 
 import json
 
 from genloop_models.errors import ModelError
 from genloop_models.package.section import Section
 
-GROUP = 32  # How many weights share a scale, in both of Google's formats.
+GROUP = 32  # How many weights share a scale, in both Q4_0 and compressed-tensors' w4a16.
 
 _METHOD, _FORMAT = "compressed-tensors", "pack-quantized"
 _ADVICE = (
@@ -15,7 +15,7 @@ _ADVICE = (
 
 
 def check_quantization(config: Section) -> None:
-    """Refuse, by name, every form but that of Google's `qat-w4a16-ct` releases."""
+    """Raise ModelError, naming the method, for any quantisation but that of `qat-w4a16-ct`."""
     if is_trained_for_q4_0(config):
         return
     if config.has("quantization"):
@@ -31,7 +31,7 @@ def check_quantization(config: Section) -> None:
 
 
 def is_trained_for_q4_0(config: Section) -> bool:
-    """Whether the weights are floats, and the configuration names the rounding meant for them."""
+    """Return whether the configuration declares float weights that were trained for Q4_0."""
     settings = config.section("quantization_config")
     is_packed = settings.has("quant_method") or config.has("quantization")
     return not is_packed and str(settings.values.get("quant_type")).lower() == "q4_0"
@@ -57,7 +57,7 @@ def _check_scheme(settings: Section) -> None:
         for key, value in (("num_bits", 4), ("group_size", GROUP)):
             if weights.values.get(key) != value:
                 raise weights.error(key, str(value))
-        if weights.values.get("actorder"):  # These two leave the columns in their order.
+        if weights.values.get("actorder"):  # These two values do not reorder the columns.
             weights.choice("actorder", ("weight", "static"))
 
 

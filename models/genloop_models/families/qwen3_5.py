@@ -1,4 +1,4 @@
-"""Qwen3.5's dense text model: gated delta layers, with gated attention in every few."""
+"""Qwen3.5's dense text model: gated delta-rule layers, with gated attention every few layers."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from genloop_models.families.config import (
     read_layer_count,
     read_layer_types,
 )
-from genloop_models.families.rope import read_rope
+from genloop_models.families.rope import read_rope, rope_settings
 from genloop_models.package.section import Section
 
 _LINEAR = "linear_attention"
@@ -71,8 +71,8 @@ def _delta_net(config: Section) -> DeltaNet:
 
 
 def _rope(config: Section, head_size: int, context_length: int) -> Rope:
-    """Only a head's first channels turn. For text, the sections of M-RoPE make no difference."""
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    """Read the RoPE, which rotates only a head's first channels. For text, M-RoPE is plain RoPE."""
+    rope = rope_settings(config)
     owner = rope if rope.has("partial_rotary_factor") else config
     turned = int(head_size * owner.number("partial_rotary_factor", 0.25))
     if turned % 2 or not 0 < turned <= head_size:

@@ -1,4 +1,4 @@
-"""Rotary position frequencies, and the ways in which models stretch them."""
+"""Reads RoPE frequencies from `config.json`, with the scalings that extend a model's context."""
 
 import math
 from collections.abc import Callable
@@ -11,16 +11,23 @@ _Scaling = Callable[[Section, list[float], float, int], Rope]
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(settings: Section, theta: float, head_size: int, context_length: int) -> Rope:
-    """`settings` is a `rope_parameters` or `rope_scaling` object; `theta` is its default base.
+def rope_settings(config: Section) -> Section:
+    """Return a configuration's `rope_scaling` object, or else its `rope_parameters`."""
+    return config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
 
-    As in transformers, a key that the chosen type of scaling does not read is ignored.
+
+def read_rope(settings: Section, theta: float, head_size: int, context_length: int) -> Rope:
+    """Return the RoPE that a `rope_parameters` or `rope_scaling` object describes.
+
+    `theta` is the default base. As in transformers, a key that the chosen type of scaling does not
+    read is ignored.
     """
     kind = settings.choice(
         "rope_type" if settings.has("rope_type") else "type", _SCALINGS, "default"
     )
     for key, value in settings.values.items():
-        if isinstance(value, dict):  # Settings for one type of layer, in a family that has none.
+        # Settings for each type of layer, which this family does not have.
+        if isinstance(value, dict):
             settings.require(key, None)
     if kind != "proportional":
         settings.require("partial_rotary_factor", 1)
@@ -44,14 +51,14 @@ def _linear(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _proportional(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Only the pairs of channels with the highest frequencies are rotated."""
+    """Rotate only the channel pairs with the highest frequencies, as Gemma 4's full layers do."""
     turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
     factor = settings.number("factor", 1)
     return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
 
 
 def _divided(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """A divisor for each pair of channels, which is how GGUF stores Llama 3's scaling."""
+    """Divide each frequency by its own divisor, which is how GGUF stores Llama 3's scaling."""
     divisors = settings.value("divisors", list)
     are_positive = all(type(divisor) in (int, float) and divisor > 1e-6 for divisor in divisors)
     if len(divisors) != len(frequencies) or not are_positive:
@@ -65,7 +72,7 @@ def _slowed(frequency: float, factor: float, share: float) -> float:
 
 
 def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """The fewer turns a channel pair makes over the original context, the more it is slowed."""
+    """Apply Llama 3's scaling: the longer a channel pair's wavelength, the more it is slowed."""
     factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if many <= few:
@@ -78,7 +85,7 @@ def _llama3(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _yarn(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Like Llama 3's, but blended by the pair's index, and with sharper attention."""
+    """Apply YaRN: slow the low frequencies, blending by index, and raise the amplitude."""
     original = settings.number(_ORIGINAL, length)
     factor = settings.number("factor", length / original)
     pairs = len(frequencies)

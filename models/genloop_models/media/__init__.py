@@ -1,1 +1,1 @@
-"""Reading media, and preparing it as a model's encoders expect."""
+"""Decodes images and audio clips, and prepares them as a model's encoders expect."""

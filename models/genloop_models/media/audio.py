@@ -1,6 +1,7 @@
-"""Turning a clip into an audio encoder's input, as Gemma 4's feature extractors do.
+"""Turns a clip into an audio encoder's input, as Gemma 4's feature extractors do.
 
-E2B and E4B read a log-mel spectrogram. 12B has no encoder to speak of, and reads rows of samples.
+E2B and E4B read a log-mel spectrogram. 12B has only a projection, which reads frames of raw
+samples.
 """
 
 import math
@@ -39,7 +40,7 @@ _FIXED_SETTINGS = {
 
 
 class _AudioProcessor:
-    """What the two kinds of input have in common."""
+    """The `Processor` for audio clips. A subclass computes one kind of features."""
 
     @property
     def max_tokens(self) -> int:
@@ -63,13 +64,13 @@ class _AudioProcessor:
         raise NotImplementedError
 
     def features(self, samples: Samples) -> NDArray[np.float32]:
-        """Shaped [frames, feature_size]."""
+        """Return the clip's features, shaped [frames, feature_size]."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class RawFrames(_AudioProcessor):
-    """Each token is a row of samples. The last row is filled up with silence."""
+    """Audio features that are raw samples, one frame per token. Silence pads the last frame."""
 
     feature_size: int = 640
 
@@ -83,7 +84,7 @@ class RawFrames(_AudioProcessor):
 
 @dataclass(frozen=True)
 class LogMel(_AudioProcessor):
-    """A frame every 10 ms: the logarithm of the spectrum's magnitude in each mel band."""
+    """Audio features that are a log-mel spectrogram of magnitudes, with a frame every 10 ms."""
 
     feature_size: int = 128
     min_frequency: float = 0.0
@@ -102,7 +103,7 @@ class LogMel(_AudioProcessor):
         return logarithms.astype(np.float32)
 
     def _filters(self) -> NDArray[np.float64]:
-        """[frequencies, bands]: triangles of height 1, evenly spaced on HTK's mel scale."""
+        """Return the mel filter bank, [frequencies, bands]: unit triangles on HTK's mel scale."""
         low, high = np.log1p(np.array([self.min_frequency, self.max_frequency]) / 700)
         edges = 700 * np.expm1(np.linspace(low, high, self.feature_size + 2))
         frequencies = np.fft.rfftfreq(_FFT, 1 / RATE)
@@ -111,12 +112,15 @@ class LogMel(_AudioProcessor):
 
 
 def _count_frames(samples: int) -> int:
-    """The first frame is centred on the first sample. Each needs one sample beyond its end."""
+    """Return how many spectrogram frames a clip of this many samples gives.
+
+    The first frame is centred on the first sample, and each needs one sample beyond its end.
+    """
     return max((samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 
 
 def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | RawFrames:
-    """The settings of a package or a checkpoint, or `default` if its folder has none."""
+    """Return the audio settings in a package's or a checkpoint's folder, or else `default`."""
     if not (found := _extractor_settings(folder)):
         return default
     kind, section = found
@@ -138,7 +142,7 @@ def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | R
 
 
 def _extractor_settings(folder: Path) -> tuple[str, Section] | None:
-    """The type of the feature extractor, and its settings."""
+    """Return the feature extractor's type and its settings, or None if no file has them."""
     match files.read_json(folder, SETTINGS_FILE):
         case {"feature_extraction": {"sequence": list(steps)}}:
             for step in steps:

@@ -1,4 +1,7 @@
-"""Reading audio clips as mono samples at 16 kHz. A clip is taken whole or refused, never cut."""
+"""Reads audio clips as mono samples at 16 kHz.
+
+A clip is taken whole or refused, never cut short.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models.errors import ArgumentError, GenloopError, TooLongError
-from genloop_models.media import mp4, truncation
-from genloop_models.media.resampling import resampled
-from genloop_models.media.sources import read_source
+from genloop_models.media import containers
+from genloop_models.media.processor import read_source
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -34,14 +36,23 @@ _DEMUXERS = "wav,flac,mp3,ogg,matroska,aac,amr,aiff,caf"
 _DECODE_OPTIONS = {"err_detect": "crccheck+explode"}
 # A header may count samples that are never decoded: a codec's warm-up, or the padding of frames.
 _HEADER_SLACK = {"ogg": 3840, "mp3": 2304, "mov": 4224, "matroska": 5760, "caf": 4224}
-_PIECE = 1 << 16  # Samples.
-_LONGEST_PADDING = 8192  # Vorbis's longest block.
+_PIECE = 1 << 16  # The samples that are processed at a time.
+_LONGEST_PADDING = 8192  # The samples in Vorbis's longest block.
 _MAX_CHANNELS = 64
 _LOUDEST = 64  # Float samples may overshoot 1. Beyond this they are integers that were not scaled.
+# FFmpeg's default resampling filter is short, and attenuates everything above 7 kHz. This one
+# passes up to 7.8 kHz.
+_FILTER = "filter_size=256:cutoff=0.995"
+# The filter's table has a row for each phase, and rows grow with the input's rate. Above this rate,
+# samples lie so close together that 64 phases are as exact as the usual 1,024.
+_HIGH_RATE, _FEWER_PHASES = 96_000, ":phase_shift=6"
 
 
 def load_clip(source: object) -> Samples:
-    """A clip in any form that a prompt takes. Its channels are averaged."""
+    """Return a clip as mono samples at 16 kHz, averaging its channels.
+
+    `source` is a path, bytes, a `data:` URL, an array at 16 kHz, or samples with their rate.
+    """
     if given := _given_samples(source):
         channels, rate = given
         starts = range(0, len(channels), _PIECE)
@@ -53,15 +64,38 @@ def load_clip(source: object) -> Samples:
 
 
 def _joined(origin: str, pieces: Iterable[Samples], rate: int) -> Samples:
-    """The pieces as one clip at 16 kHz. Resampling adds silence at its end."""
+    """Check the pieces and join them into one clip at 16 kHz. Resampling adds trailing silence."""
     checked = (_checked(origin, piece) for piece in pieces if len(piece))
     if rate == RATE:
         return np.concatenate([np.zeros(0, np.float32), *checked])
-    return resampled(_import_av(), checked, rate, RATE)
+    return _resampled(checked, rate)
+
+
+def _resampled(pieces: Iterable[Samples], rate: int) -> Samples:
+    """Resample mono pieces to 16 kHz one by one, so that only the result is ever held whole.
+
+    The result has some silence at its end.
+    """
+    av = _import_av()
+    graph = av.filter.Graph()
+    source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono")
+    settings = f"{RATE}:{_FILTER}{_FEWER_PHASES if rate > _HIGH_RATE else ''}"
+    graph.link_nodes(source, graph.add("aresample", settings), graph.add("abuffersink"))
+    graph.configure()
+    # A second of silence on each side keeps the clip clear of the filter's own edges.
+    silence, results = np.zeros(rate, np.float32), []
+    for piece in itertools.chain([silence], pieces, [silence]):
+        frame = av.AudioFrame.from_ndarray(piece[None], "flt", "mono")
+        frame.sample_rate = rate
+        graph.push(frame)
+        with suppress(BlockingIOError):  # The filter needs more input.
+            while True:
+                results.append(graph.pull().to_ndarray()[0])
+    return np.concatenate(results)[RATE:]
 
 
 def _cut(samples: Samples, length: int, rate: int) -> Samples:
-    """`length` is the number of samples that the clip had at its own rate."""
+    """Trim 16 kHz samples to the duration of the original clip, `length` samples at `rate`."""
     return samples[: max(round(length * RATE / rate), 1)]
 
 
@@ -77,7 +111,7 @@ def _checked(origin: str, samples: Samples) -> Samples:
 
 
 def least_length(source: object) -> int:
-    """The fewest samples that `load_clip` can give, by the header alone. Nothing is decoded."""
+    """Return the fewest samples that `load_clip` can give for a source, from its header alone."""
     if given := _given_samples(source):
         return len(given[0]) * RATE // given[1]
     with _open(source) as file:
@@ -85,7 +119,7 @@ def least_length(source: object) -> int:
 
 
 def is_samples_and_rate(value: object) -> bool:
-    """Whether this is one clip, as soundfile and librosa return it, and not a list of clips."""
+    """Return whether a value is one (samples, rate) pair, as from soundfile, and not two clips."""
     return (
         isinstance(value, tuple | list)
         and len(value) == 2
@@ -95,7 +129,7 @@ def is_samples_and_rate(value: object) -> bool:
 
 
 def _given_samples(source: Any) -> tuple[NDArray[Any], int] | None:
-    """For a clip that is decoded already: its samples as [time, channels], and their rate."""
+    """Return a decoded clip's samples as [time, channels] and its rate, or None for a file."""
     if isinstance(source, np.ndarray):
         samples, rate = source, RATE
     elif is_samples_and_rate(source):
@@ -152,7 +186,7 @@ def _import_av() -> Any:
 def _audio_decoders() -> str:
     av, names = _import_av(), []
     for name in av.codecs_available:
-        with suppress(ValueError):  # It is only an encoder.
+        with suppress(ValueError):  # This codec can only encode.
             names += [name] if av.Codec(name, "r").type == "audio" else []
     return ",".join(names)
 
@@ -168,10 +202,10 @@ def _open(source: object) -> Iterator[_AudioFile]:
         )
     # Tags need not be UTF-8. PyAV 19, which needs Python 3.12, allows that and has no such option.
     any_tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    if mp4.is_mp4(content) and not mp4.has_small_index(content):
+    if containers.is_mp4(content) and not containers.has_small_mp4_index(content):
         raise ArgumentError(f"{origin} is damaged, or far too long: it counts millions of frames.")
     options = {
-        "format_whitelist": "mov" if mp4.is_mp4(content) else _DEMUXERS,
+        "format_whitelist": "mov" if containers.is_mp4(content) else _DEMUXERS,
         "protocol_whitelist": "none",
         # Opening decodes a little of every stream, and a picture or a video could be of any size.
         "codec_whitelist": _audio_decoders(),
@@ -192,7 +226,10 @@ def _open(source: object) -> Iterator[_AudioFile]:
 
 
 class _AudioFile:
-    """An open file. Making it reads the header, and refuses what that shows to be cut or long."""
+    """An open audio file.
+
+    The constructor refuses one whose header shows it truncated or too long.
+    """
 
     def __init__(self, origin: str, content: bytes, container: InputContainer) -> None:
         self.origin = origin
@@ -211,14 +248,14 @@ class _AudioFile:
         first = next(packets)
         self._packets = itertools.chain([first], packets)
 
-        is_whole = {"wav": truncation.is_whole_wav, "ogg": truncation.is_whole_ogg}
+        is_whole = {"wav": containers.is_whole_wav, "ogg": containers.is_whole_ogg}
         if self._format in is_whole and not is_whole[self._format](content):
             raise ArgumentError(
                 f"{origin} is truncated or damaged: part of the file is missing, or lies beyond "
                 "the length that it declares."
             )
         self._seconds = self._declared_seconds(content, container, first.pos or 0)
-        self._count = 0  # Of the samples decoded so far.
+        self._count = 0  # The number of samples decoded so far.
         self._reached = 0.0  # The time at which they end, in seconds.
         slack = _HEADER_SLACK.get(self._format, 0)
         self.least_samples = max(round(self._seconds * self.rate) - slack, 0)
@@ -226,7 +263,7 @@ class _AudioFile:
             raise _too_long(origin, f"{self._seconds:,.2f}")
 
     def decode(self) -> Iterator[Samples]:
-        """Mono samples at the file's own rate. Decoding stops as soon as they pass the limit."""
+        """Yield mono samples at the file's own rate, stopping once they pass the length limit."""
         to_floats = _import_av().AudioResampler("flt")
         for frame in self._frames():
             self._count += frame.samples
@@ -237,7 +274,10 @@ class _AudioFile:
                 yield floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1)
 
     def length(self) -> int:
-        """After `decode`, the number of samples that belong to the clip."""
+        """Return the clip's number of samples, less any codec padding. Call this after `decode`.
+
+        Raise an error if the clip is too long, truncated or empty.
+        """
         count, limit = self._count, MAX_SECONDS * self.rate
         declared = round(self._seconds * self.rate)
         # The padding of an M4A file's last frame must not take it past the limit.
@@ -258,27 +298,31 @@ class _AudioFile:
         return count
 
     def _declared_seconds(self, content: bytes, container: InputContainer, start: int) -> float:
-        """The length that the file declares, or 0. `start` is where its first packet lies."""
+        """Return the duration that the file declares, or 0.
+
+        `start` is its first packet's offset.
+        """
         stream = container.streams.audio[0]
-        is_guessed = self._format in ("aac", "amr") or (  # By FFmpeg, from the size of the file.
-            self._format == "mp3" and not truncation.mp3_declares_length(content, start)
+        # FFmpeg guesses these from the file's size.
+        is_guessed = self._format in ("aac", "amr") or (
+            self._format == "mp3" and not containers.mp3_declares_length(content, start)
         )
         if is_guessed:
             return 0
-        if self._format == "matroska":  # It declares only when its last stream ends.
+        if self._format == "matroska":  # Matroska declares only when its last stream ends.
             is_known = len(container.streams) == 1 and stream.duration is None
             microseconds = (container.duration or 0) - max(container.start_time or 0, 0)
             return max(microseconds, 0) / 1e6 if is_known else 0
-        if self._format == "caf":  # Its duration is that of whatever is left of the file.
+        if self._format == "caf":  # FFmpeg's duration for CAF covers only the data that is present.
             return stream.frames / self.rate
         return float((stream.duration or 0) * (stream.time_base or 0))
 
     def _frames(self) -> Iterator[AudioFrame]:
-        """The decoded frames, refusing any sign that sound is missing between or after them."""
+        """Yield the decoded frames, and raise ArgumentError on any sign that some are missing."""
         end = None
         for index, packet in enumerate(self._packets):
             is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")
-            if is_mp3_frame and not truncation.is_whole_mp3_frame(bytes(packet), self.rate):
+            if is_mp3_frame and not containers.is_whole_mp3_frame(bytes(packet), self.rate):
                 raise ArgumentError(f"{self.origin} is truncated: it ends inside a frame.")
             for frame in packet.decode():
                 start = frame.pts or 0

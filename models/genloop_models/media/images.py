@@ -1,4 +1,4 @@
-"""Reading pictures, and cutting them into patches as Gemma 4's image processor does."""
+"""Reads images, and cuts them into patches as Gemma 4's image processor does."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from genloop_models import files
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
-from genloop_models.media.processor import EncoderInputs
-from genloop_models.media.sources import read_source
+from genloop_models.media.processor import EncoderInputs, read_source
 from genloop_models.package.section import Section
 
 if TYPE_CHECKING:
@@ -47,12 +46,13 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """How large the patches of a picture are, and how many tokens a picture may become."""
+    """The `Processor` for images: their patch size, and how many tokens one may become."""
 
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
     max_soft_tokens: int = 280
-    positions: int | None = None  # The patches along a side for which the encoder has embeddings.
+    # The most patches along a side that the encoder has positions for.
+    positions: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> ImageSettings:
@@ -89,7 +89,7 @@ class ImageSettings:
             return math.prod(_token_grid(*image.size, self))
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
-        """A mapping is taken as the encoder's two inputs, which the caller has made."""
+        """Decode and preprocess an image. A mapping is taken as already preprocessed inputs."""
         if not isinstance(source, Mapping):
             pixels, positions, tokens = preprocess(load_image(source), self)
             return EncoderInputs(dict(zip(_INPUTS, (pixels, positions), strict=True)), tokens)
@@ -99,7 +99,7 @@ class ImageSettings:
 
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The file that holds the image processor's settings, and those settings."""
+    """Return the name of the file with the image processor's settings, and those settings."""
     name = "image_processor.json"
     match files.read_json(folder, name):
         case {"processor": {"transforms": list(transforms)}}:
@@ -123,14 +123,17 @@ def _encoder_positions(folder: Path) -> int | None:
 
 
 def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
-    """An upright RGB picture, from a path, a file's bytes, a `data:` URL or a PIL image."""
+    """Return an upright RGB image, from a path, a file's bytes, a `data:` URL or a PIL image."""
     with _open(source) as image:
         return _upright_rgb(image)
 
 
 @contextmanager
 def _open(source: object) -> Iterator[Image]:
-    """A picture of which only the header is read. A failure to decode it later is explained too."""
+    """Open an image, reading only its header, and check its size.
+
+    An error in decoding it within the `with` block also becomes an ArgumentError.
+    """
     try:
         import PIL.Image
     except ImportError:
@@ -184,14 +187,14 @@ def _upright_rgb(image: Image) -> Image:
         page = PIL.Image.new("RGBA", upright.size, "white")
         upright = PIL.Image.alpha_composite(page, upright.convert("RGBA"))
     result = upright.convert("RGB")
-    result.info.clear()  # Without its metadata, it is unchanged if it is loaded again.
+    result.info.clear()  # With no metadata, loading the result again will not turn it again.
     return result
 
 
 def preprocess(
     image: Image, settings: ImageSettings
 ) -> tuple[NDArray[np.float32], NDArray[np.int64], int]:
-    """A vision encoder's `pixel_values` and `pixel_position_ids`, and the number of image tokens.
+    """Return a vision encoder's `pixel_values` and `pixel_position_ids`, and the image's tokens.
 
     Both arrays are a batch of one, padded to the patches of `max_soft_tokens` tokens.
     """
@@ -216,7 +219,7 @@ def preprocess(
 
 
 def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, int]:
-    """The most tokens across and down that keep the picture's shape and fit the budget."""
+    """Return the most tokens across and down that keep the aspect ratio and fit the token limit."""
     budget, side = settings.max_soft_tokens, settings.token_side
     # This is computed in floats and in this order, so that it rounds as transformers does.
     zoom = math.sqrt(budget * side**2 / (width * height))

@@ -1,24 +1,87 @@
-"""What the runtime needs of each kind of media, to get from a source to its encoder's inputs."""
+"""What images and audio clips share: reading a source's bytes, and the `Processor` interface."""
 
+import base64
+import binascii
+import os
+import re
+import string
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from genloop_models.errors import ArgumentError, format_bytes
+
+MAX_FILE_BYTES = 64 << 20
+# Turns URL-safe or line-wrapped base64 into the plain kind.
+_PLAIN_BASE64 = str.maketrans("-_", "+/", string.whitespace)
+
 
 class EncoderInputs(NamedTuple):
+    """The inputs of an encoder's graph, for one image or audio clip."""
+
     arrays: dict[str, NDArray[Any]]  # By the name of the graph's input. Each is a batch of one.
-    tokens: int | None  # The rows of features that they should give, if that is known.
+    tokens: int | None  # How many tokens the encoder should produce, if that is known.
 
 
 class Processor(Protocol):
-    """A package's settings for one kind of media. A source is in any form that a prompt takes."""
+    """Prepares one kind of media for a package's encoder.
+
+    A source is an image or clip in any form that a prompt accepts, such as a path or bytes.
+    """
 
     @property
     def max_tokens(self) -> int:
-        """The most tokens that one source can become."""
+        """Return the most tokens that one image or clip can become."""
 
     def least_tokens(self, source: Any) -> int:
-        """The fewest tokens that this source can become, by its header. Nothing is decoded."""
+        """Return the fewest tokens that this image or clip can become, from its header alone."""
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
-        """Decode the source, and prepare it for the encoder."""
+        """Decode an image or clip, and prepare it for the encoder."""
+
+
+def read_source(source: object, noun: str, forms: str) -> tuple[str, bytes]:
+    """Return a label for error messages, and the bytes of a path, a `data:` URL or a buffer.
+
+    `noun` is what messages call the source, such as "image". `forms` lists every form that the
+    caller accepts, for the message about a wrong type.
+    """
+    if isinstance(source, bytes | bytearray | memoryview):
+        origin, content = f"The {noun}", bytes(source)
+    elif isinstance(source, str) and source[:5].lower() == "data:":
+        origin, content = f"The {noun} in the data: URL", _decode_data_url(source, noun)
+    elif isinstance(source, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", source):
+        raise ArgumentError(
+            f"genloop does not fetch {noun}s from URLs. Pass a file, or its content as a data: URL."
+        )
+    elif isinstance(source, str | os.PathLike):
+        origin = f"The {noun} {str(source)[:200]}"
+        content = _read_file(Path(os.path.expanduser(source)), origin)  # noqa: PTH111
+    else:
+        raise ArgumentError(f"An {noun} must be {forms}, not {type(source).__name__}.")
+    if len(content) > MAX_FILE_BYTES:
+        raise ArgumentError(f"{origin} is over {format_bytes(MAX_FILE_BYTES)}, the limit.")
+    return origin, content
+
+
+def _read_file(path: Path, origin: str) -> bytes:
+    try:
+        if not path.is_file():  # Reading a pipe or a device might never end.
+            raise ArgumentError(f"{origin} does not exist, or is not a file.")
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
+    except OSError as cause:
+        raise ArgumentError(f"{origin} cannot be read: {cause.strerror}.") from None
+
+
+def _decode_data_url(url: str, noun: str) -> bytes:
+    header, _, payload = url.partition(",")
+    if header.lower().endswith(";base64"):
+        try:
+            # Unless it validates, the decoder drops what it does not know, and shifts all the rest.
+            return base64.b64decode(payload.translate(_PLAIN_BASE64), validate=True)
+        except (binascii.Error, ValueError):
+            pass
+    kind = noun.split()[0]
+    raise ArgumentError(f"An {noun}'s data: URL must read data:{kind}/TYPE;base64,VALID-BASE64.")

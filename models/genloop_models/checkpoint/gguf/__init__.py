@@ -1,4 +1,4 @@
-"""Reading llama.cpp's GGUF files as checkpoints, with the names and settings of transformers.
+"""Reads llama.cpp's GGUF files as checkpoints, with the names and settings of transformers.
 
 Only `parts.py` is needed to find a cached conversion. The rest imports the `gguf` library.
 """

@@ -1,7 +1,8 @@
-"""Repacking llama.cpp's blocks as the codes, scales and offsets of MatMulNBits. Nothing is rounded.
+"""Repacks llama.cpp's quantisation blocks as MatMulNBits' codes, scales and offsets, losslessly.
 
-Each function takes blocks of one type, one in each row, and gives one plane of them. Codes of 5 or
-6 bits, and IQ4's levels, become 8 bits. graph/offsets.py says what the offsets mean.
+Each function takes blocks of one type, one in each row, and returns one "plane": their codes, their
+scales or their offsets. Codes of 5 or 6 bits, and IQ4's levels, become 8 bits. graph/offsets.py
+says what the offsets mean.
 """
 
 from collections.abc import Callable
@@ -12,16 +13,16 @@ from gguf import GGMLQuantizationType as Kind
 from gguf.quants import IQ4_NL, Q4_K
 from numpy.typing import NDArray
 
-from genloop_models.checkpoint.form import Form
 from genloop_models.checkpoint.gguf.header import Bytes
-
-Floats = NDArray[np.float32]
+from genloop_models.checkpoint.safetensors import Floats, Form
 
 _IQ4_CODES = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
 _EACH_BYTE = 0x0101010101010101
 
 
 class Repacking(NamedTuple):
+    """How one GGUF quantisation type is stored in a package, and the functions that repack it."""
+
     form: Form
     planes: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
 
@@ -31,8 +32,11 @@ def _half(blocks: Bytes, at: int) -> Floats:
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """A byte for each field of `bits`. Each `run` bytes hold so many fields in their lowest bits,
-    then as many in the next, and so on."""
+    """Unpack fields of `bits` bits into one byte each.
+
+    Each `run` bytes hold `run` consecutive fields in their lowest bits, the next `run` fields in
+    the bits above, and so on.
+    """
     words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, run // 8)
     fields = np.empty((len(words), 8 // bits, run // 8), np.uint64)
     for index in range(8 // bits):
@@ -41,14 +45,14 @@ def _fields(data: Bytes, bits: int, run: int) -> Bytes:
 
 
 def _pairs(codes: Bytes) -> Bytes:
-    """Two neighbouring codes in a byte, the first in its low half."""
+    """Pack each two adjacent 4-bit codes into a byte, the first in its low half."""
     both = codes.view("<u2")
     pairs: Bytes = (both | both >> 4).astype(np.uint8)
     return pairs
 
 
 def _widened(low: Bytes, high: Bytes, bits: int) -> Bytes:
-    """Codes of 5 or 6 bits from their parts, moved so that their middle one is 128."""
+    """Join the low and high bits of 5- or 6-bit codes, as 8-bit codes whose zero point is 128."""
     codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
     return codes
 
@@ -120,7 +124,7 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(middle: int) -> Callable[[Bytes], Floats]:
-    """For types whose weights are `code * scale + minimum`."""
+    """Return the function that computes the offsets of a type that is `code * scale + minimum`."""
     return lambda blocks: 32 * (middle * _half(blocks, 0) + _half(blocks, 2))
 
 

@@ -1,4 +1,4 @@
-"""A language model's settings and weights, as its `config.json` and checkpoint would give them."""
+"""Translates a GGUF language model's metadata and tensors to transformers' settings and names."""
 
 import math
 import re
@@ -6,15 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop_models.checkpoint.gguf.header import Header
-from genloop_models.checkpoint.gguf.weights import Weight, changed, gate_then_up, in_halves, part
+from genloop_models.checkpoint.gguf.weights import (
+    GgufWeight,
+    changed,
+    gate_then_up,
+    in_halves,
+    part,
+)
 from genloop_models.errors import ModelError
 from genloop_models.families.config import FULL, SLIDING, every_nth_full
 from genloop_models.package.section import Section
 
 Config = dict[str, Any]
-Weights = dict[str, Weight]
+Weights = dict[str, GgufWeight]
 
-ASSISTANTS = "gemma4-assistant", "gemma4_assistant", "gemma4_mtp"  # The last two are forks'.
+# The last two names come from forks of llama.cpp.
+ASSISTANTS = "gemma4-assistant", "gemma4_assistant", "gemma4_mtp"
 
 _TOP_NAMES = {
     "token_embd": "embed_tokens",
@@ -54,12 +61,14 @@ _GEMMA_NAMES = _LAYER_NAMES | {
     "ffn_down_exps.weight": "experts.down_proj",
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
-_OF_NO_USE = re.compile(r"(v|a|mm)\.|masked_embd_|rope_freqs\.")  # To the decoder's graph.
-_NEVER_TURNED = 1e9  # A frequency that is divided by more stands for none.
+# Tensors that the decoder's graph does not read.
+_OF_NO_USE = re.compile(r"(v|a|mm)\.|masked_embd_|rope_freqs\.")
+_NEVER_TURNED = 1e9  # A RoPE divisor this large marks channels that are not rotated.
 _GEMMA3_27B_LAYERS, _GEMMA3_SCALED_CONTEXT = 62, 131072
 
 
 def read_decoder(header: Header) -> tuple[Config, Weights]:
+    """Return the language model's config.json, and its weights under transformers' names."""
     architecture = header.metadata.value("general.architecture", str)
     if architecture == "clip":
         raise ModelError(
@@ -74,7 +83,7 @@ def read_decoder(header: Header) -> tuple[Config, Weights]:
         )
     keys = header.keys(architecture)
     stored = {
-        name: Weight.of(tensor)
+        name: GgufWeight.of(tensor)
         for name, tensor in header.tensors.items()
         if name == _ROPE_DIVISORS or not _OF_NO_USE.match(name)
     }
@@ -92,7 +101,7 @@ def read_decoder(header: Header) -> tuple[Config, Weights]:
 
 
 def _renamed(name: str, layer_names: dict[str, str]) -> str:
-    """A name that is not known stays as it is."""
+    """Return transformers' name for a GGUF tensor. An unknown name is left as it is."""
     layer = re.match(r"blk\.(\d+)\.", name)
     names, own = (layer_names, name[layer.end() :]) if layer else (_TOP_NAMES, name)
     module, _, parameter = own.rpartition(".")
@@ -101,7 +110,7 @@ def _renamed(name: str, layer_names: dict[str, str]) -> str:
 
 
 def _split_and_join(stored: Weights, config: Config) -> None:
-    """Some converters fuse Q, K and V, and some keep the experts' gate and up matrices apart."""
+    """Split fused QKV tensors, and join the experts' gate and up tensors, as transformers does."""
     for name in list(stored):
         if match := re.fullmatch(r"(blk\.\d+\.)ffn_gate_exps\.weight", name):
             if up := stored.pop(f"{match[1]}ffn_up_exps.weight", None):
@@ -129,7 +138,7 @@ def _common(keys: Section, stored: Weights, epsilon: float | None = None) -> Con
     for key in ("attention.value_length", "rope.dimension_count"):
         keys.require(key, head_size)
     keys.require("attention.causal", True)
-    keys.require("pooling_type", 0)  # Any other is an embedding model's.
+    keys.require("pooling_type", 0)  # Only embedding models pool.
     return {
         "vocab_size": table.shape[0],
         "hidden_size": width,
@@ -153,7 +162,7 @@ def _each_layer(keys: Section, key: str, layers: int, default: int | None = None
 
 
 def _decimal(number: float) -> float:
-    """The number that was probably meant, before it was rounded to float32."""
+    """Return the short decimal that a float32 value was probably rounded from."""
     return float(f"{number:.7g}")
 
 
@@ -166,7 +175,7 @@ def _rope(keys: Section, stored: Weights, theta: float) -> Config:
         divisors = stored[_ROPE_DIVISORS].whole().ravel().tolist()
         turned = sum(divisor < _NEVER_TURNED for divisor in divisors)
         if divisors[:turned] == [1] * turned and turned:
-            # Half a pair more, so that no rounding of the product loses one.
+            # Add half a pair if truncating `share * pairs` would otherwise lose one.
             share = turned / len(divisors)
             share += (int(share * len(divisors)) < turned) * 0.5 / len(divisors)
             return rope | {"rope_type": "proportional", "partial_rotary_factor": share}
@@ -228,7 +237,7 @@ def _gemma3(keys: Section, stored: Weights) -> Config:
     is_long = config["max_position_embeddings"] >= _GEMMA3_SCALED_CONTEXT
     if keys.has("vision.block_count") and is_long and not keys.has("rope.scaling.factor"):
         config["rope_parameters"][FULL] |= {"rope_type": "linear", "factor": 8}
-    # No key gives the attention's scale. Only the largest size does not take it from its heads.
+    # Files seldom give the attention scale. It comes from the head size, except in the 27B model.
     is_27b = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
     size = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
     scale = keys.optional_number("attention.scale")

@@ -1,4 +1,4 @@
-"""Gemma 4's vision and audio encoders, from an mmproj file or from within one of ollama's."""
+"""Reads Gemma 4's vision and audio encoders from an mmproj file, or from an ollama model's file."""
 
 import math
 import re
@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from genloop_models.checkpoint.gguf.blocks import Floats
 from genloop_models.checkpoint.gguf.decoder import Config, Weights
 from genloop_models.checkpoint.gguf.header import Header
-from genloop_models.checkpoint.gguf.weights import Weight, changed
+from genloop_models.checkpoint.gguf.weights import GgufWeight, changed
+from genloop_models.checkpoint.safetensors import Floats
 from genloop_models.errors import ModelError
 from genloop_models.package.section import Section
 
@@ -35,7 +35,7 @@ _UNIFIED_NAMES = _PROJECTIONS | {
     "v.patch_norm.3": "vision_embedder.pos_norm",
     "v.position_embd.weight": "vision_embedder.pos_embedding",
 }
-# A layer's projections, which may have clamps, and then its other tensors.
+# Two maps of a layer's names: its projections, which may have clamp bounds, and its other tensors.
 _VISION_LAYER = (
     {
         **{f"attn_{letter}": f"self_attn.{letter}_proj" for letter in "qkv"},
@@ -74,7 +74,7 @@ _AUDIO_LAYER = (
     },
 )
 _LAYERS = {"v": ("vision_tower.encoder", *_VISION_LAYER), "a": ("audio_tower", *_AUDIO_LAYER)}
-# ollama's names for the audio encoder's tensors, and llama.cpp's.
+# Maps ollama's names for the audio encoder's tensors to llama.cpp's.
 _OLLAMA_NAMES = {
     "ln1": "attn_pre_norm",
     "ln2": "attn_post_norm",
@@ -91,7 +91,7 @@ _POOLING = 3  # Patches along the side of an image token. llama.cpp's converter 
 
 
 def has_encoders_for(header: Header, width: int) -> bool:
-    """Whether the file has Gemma 4's encoders, for a decoder of this width."""
+    """Return whether the file has Gemma 4 encoders for a decoder whose hidden size is `width`."""
     values = header.metadata.values
     types = [str(value) for key, value in values.items() if key.endswith("projector_type")]
     types = types or [str(values.get("general.architecture"))]
@@ -104,11 +104,12 @@ def has_encoders_for(header: Header, width: int) -> bool:
 
 
 def read_encoders(header: Header) -> tuple[Config, Weights]:
-    """The part of `config.json` that describes them, and their weights."""
+    """Return the encoders' part of config.json, and their weights under transformers' names."""
     stored = {
-        name: Weight.of(tensor)
+        name: GgufWeight.of(tensor)
         for name, tensor in header.tensors.items()
-        if name.startswith(("v.", "a.", "mm.")) and name != "v.clamp_data"  # ollama's spare copy.
+        # ollama's copy of the clamp bounds.
+        if name.startswith(("v.", "a.", "mm.")) and name != "v.clamp_data"
     }
     if "mm.a.fc.weight" in stored:
         stored = {
@@ -145,7 +146,7 @@ def _renamed(name: str, names: dict[str, str]) -> str:
 
 
 def _channels_last(patches: Floats) -> Floats:
-    """llama.cpp keeps a patch's three colours apart, and transformers those of a pixel together."""
+    """Reorder each patch from llama.cpp's [colour, pixel] to transformers' [pixel, colour]."""
     return patches.reshape(*patches.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(patches.shape)
 
 
@@ -190,7 +191,7 @@ def _patches(keys: Section, stored: Weights) -> Config:
 
 def _conformer(keys: Section, stored: Weights) -> Config:
     for name in (name for name in stored if name.startswith("a.blk.")):
-        if name.endswith("per_dim_scale.weight"):  # It has had softplus applied.
+        if name.endswith("per_dim_scale.weight"):  # llama.cpp's converter applied softplus.
             stored[name] = changed(stored[name], lambda x: np.log(np.expm1(np.maximum(x, 1e-30))))
         elif name.endswith("conv_dw.weight"):
             stored[name] = changed(stored[name], lambda x: x.reshape(len(x), 1, -1))

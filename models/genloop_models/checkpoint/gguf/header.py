@@ -1,4 +1,4 @@
-"""A GGUF file's metadata, and the type and place of each of its tensors.
+"""Parses a GGUF file's header: its metadata, and the type and offset of each tensor.
 
 The `gguf` library defines the types and their sizes. Its `GGUFReader` is not used, because it makes
 NumPy arrays for every string, which is slow and large for Gemma's vocabulary. It also trusts the
@@ -74,12 +74,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF model's metadata, and where each of its tensors is stored."""
+
     path: Path
     metadata: Section
     tensors: dict[str, Tensor]
 
     def keys(self, prefix: str) -> Section:
-        """The metadata whose keys begin with the prefix and a dot, without those."""
+        """Return the metadata whose keys start with `prefix` and a dot, with that start removed."""
         start = f"{prefix}."
         own = {
             k.removeprefix(start): v for k, v in self.metadata.values.items() if k.startswith(start)
@@ -88,7 +90,7 @@ class Header:
 
 
 def read_header(shards: Sequence[Path]) -> Header:
-    """The first shard's metadata, and the tensors of all."""
+    """Return the first shard's metadata, with the tensors of all the shards."""
     first, *others = map(_read_file, shards)
     if (count := first.metadata.get("split.count", int) or 1) != len(shards):
         raise ModelError(

@@ -1,8 +1,13 @@
-"""A whole model in GGUF: its weights, and the files that a checkpoint would have beside them."""
+"""Presents a GGUF model as a checkpoint: its weights, configuration and tokenizer."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from genloop_models.checkpoint.gguf.decoder import Config, Weights, read_decoder
 from genloop_models.checkpoint.gguf.encoders import has_encoders_for, read_encoders
@@ -10,8 +15,10 @@ from genloop_models.checkpoint.gguf.header import Header, read_header
 from genloop_models.checkpoint.gguf.parts import find_parts, is_manifest
 from genloop_models.checkpoint.gguf.templates import template_for
 from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form, TensorEntry
 from genloop_models.errors import ModelError, warn
 
+ENCODER_TENSOR = re.compile(r"(vision|audio)_|embed_(vision|audio)\.")
 _MEDIA_TOKENS = {
     "vision_config": {
         "boi_token_id": "<|image>",
@@ -34,13 +41,16 @@ _SAMPLING = {
 
 @dataclass(frozen=True)
 class GgufModel:
+    """A GGUF model, translated to transformers' tensor names and settings."""
+
     header: Header
-    config: Config  # Its `config.json`.
+    config: Config  # What its `config.json` would hold.
     weights: Weights
     vocabulary: Vocabulary
-    spare_template: str | None  # For a file that has no chat template.
+    spare_template: str | None  # The chat template to use if the file has none.
 
     def write_settings(self, folder: Path) -> None:
+        """Write the configuration and tokenizer files that this model's checkpoint would have."""
         files = {"config.json": self.config, "generation_config.json": self._sampling()}
         if self.vocabulary.ids:
             files["tokenizer.json"] = self.vocabulary.tokenizer()
@@ -63,8 +73,50 @@ class GgufModel:
         return found
 
 
+class GgufCheckpoint(Checkpoint):
+    """Reads a GGUF model's weights. `forms` says how the package will store each matrix."""
+
+    def __init__(self, model: GgufModel, forms: Mapping[str, Form]) -> None:
+        self.folder, self.forms, self._weights = model.header.path, forms, model.weights
+        self.entries = {
+            name: TensorEntry(own.tensor.name, own.tensor.path, "F32", own.shape, own.tensor.offset)
+            for name, own in model.weights.items()
+        }
+
+    def rows(self, name: str, start: int, stop: int) -> Floats:
+        return self._weights[name].floats(start, stop)
+
+    def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
+        return self._weights[name].plane(index, start, stop)
+
+    def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in needed.items():
+            if name not in self._weights:
+                raise ModelError(
+                    f"{self.folder} lacks a tensor that its metadata calls for, which a checkpoint "
+                    f"names {name}. The file is damaged, or of an unknown variant."
+                )
+            if self._weights[name].shape != shape:
+                raise self._weights[name].misshapen(str(list(shape)))
+
+    def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise ModelError if a needed tensor is missing, or if the decoder has one that is unused.
+
+        An unused tensor means that llama.cpp would compute something else.
+        """
+        self.require(needed)
+        if unused := [name for name in self.unused(needed) if not ENCODER_TENSOR.match(name)]:
+            raise ModelError(
+                f"{self.folder} has the tensor {self.entries[unused[0]].name!r:.80}, for which "
+                "genloop has no place in this architecture. Try the safetensors checkpoint."
+            )
+
+
 def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
-    """Only headers and small tensors are read. `path` is as `find_parts` takes it."""
+    """Read a GGUF model's headers and small tensors. Its matrices are read only on demand.
+
+    `path` is the model's first file, or its manifest in ollama's store.
+    """
     parts = find_parts(path)
     header = read_header(parts.shards)
     config, weights = read_decoder(header)
@@ -83,7 +135,7 @@ def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
 
 
 def holds_encoders(path: Path) -> bool:
-    """Whether the model's own file has encoders in it, as ollama's do."""
+    """Return whether the model's own file contains its encoders, as ollama's files do."""
     return any(name.startswith("mm.") for name in read_header(find_parts(path).shards).tensors)
 
 
@@ -99,6 +151,7 @@ def _find_encoders(header: Header, others: list[Path], width: int) -> Header | N
 
 
 def _with_encoders(text: Config, root: Config, vocabulary: Vocabulary) -> Config:
+    """Return a multimodal config.json, from the decoder's settings and the encoders' (`root`)."""
     for tokens in (tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in root):
         if missing := [token for token in tokens.values() if token not in vocabulary.ids]:
             raise ModelError(

@@ -1,4 +1,4 @@
-"""The files that make up a model in GGUF: its shards, and any mmproj with its encoders.
+"""Finds the files of a GGUF model: its shards, and any mmproj file, which holds its encoders.
 
 A model is known by one path: that of its first file, or of its manifest in ollama's store.
 """
@@ -17,21 +17,24 @@ SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I | re.S)
 
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _MANIFEST_DEPTH = 3  # Between `manifests` and a tag lie a host, a namespace and a model.
-_ENCODER_TYPES = "F16", "BF16", "F32"  # The best first. The encoders compute in float16 at most.
+# In order of preference. The encoders compute in float16 at most.
+_ENCODER_TYPES = "F16", "BF16", "F32"
 
 
 class Parts(NamedTuple):
+    """The files of one GGUF model."""
+
     shards: list[Path]
     encoders: list[Path]  # Files that may hold its encoders, the likeliest first.
 
 
 def is_gguf_name(name: str) -> bool:
-    # macOS writes a file of attributes, whose name begins with "._", beside each on other disks.
+    # On foreign file systems, macOS keeps a file's attributes beside it, as "._NAME".
     return name.lower().endswith(".gguf") and not name.rpartition("/")[2].startswith("._")
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether a file is in GGUF or should be, whatever its name."""
+    """Return whether a path is a GGUF model, by its suffix, its first bytes or ollama's layout."""
     if is_gguf_name(path.name) or is_manifest(path):
         return True
     try:
@@ -42,6 +45,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def find_parts(path: Path) -> Parts:
+    """Return a model's files, given one of its shards or its manifest in ollama's store."""
     if is_manifest(path):
         if not (shards := ollama_layers(path, "model")):
             raise ModelError(
@@ -61,7 +65,7 @@ def find_parts(path: Path) -> Parts:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the shards, given any one's."""
+    """Return the file names of all of a model's shards, given the name of any one."""
     if not (match := SHARD.fullmatch(name)):
         return [name]
     numbers = range(1, max(int(match[3]), 1) + 1)
@@ -69,7 +73,7 @@ def shard_names(name: str) -> list[str]:
 
 
 def encoder_names(names: Iterable[str], model: str) -> list[str]:
-    """The mmproj files among these. First come those that are named after the model."""
+    """Return the mmproj files among `names`, starting with those named most like `model`."""
 
     def rank(name: str) -> tuple[object, ...]:
         own = words(name)
@@ -85,12 +89,12 @@ def is_encoder(name: str) -> bool:
 
 
 def words(name: str) -> list[str]:
-    """The parts of a file's name, in capitals. A quantisation such as Q4_K_M is one part."""
+    """Split a file name into upper-case words. A quantisation such as Q4_K_M stays one word."""
     return re.split(r"[-./ ]", name.upper().removesuffix(".GGUF"))
 
 
 def ollama_layers(manifest: Path, kind: str) -> list[Path]:
-    """The blobs of one kind that a manifest lists: "model", "projector" or "draft"."""
+    """Return the blobs in ollama's manifest of one `kind`: "model", "projector" or "draft"."""
     blobs, found = manifest.parents[_MANIFEST_DEPTH + 1] / "blobs", []
     for layer in Section(read_json(manifest.parent, manifest.name), manifest).sections("layers"):
         if layer.get("mediaType", str) == f"application/vnd.ollama.image.{kind}":
@@ -109,6 +113,7 @@ def _is_type(word: str) -> bool:
 
 
 def is_manifest(path: Path) -> bool:
+    """Return whether a path lies where ollama's store keeps a model's manifest."""
     parents = path.parents
     is_placed = len(parents) > _MANIFEST_DEPTH + 1 and parents[_MANIFEST_DEPTH].name == "manifests"
     return is_placed and not is_gguf_name(path.name)

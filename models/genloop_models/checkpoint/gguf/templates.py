@@ -90,7 +90,10 @@ _GEMMA4 = r"""
 
 
 def template_for(model_type: str, is_small: bool) -> str | None:
-    """Every Gemma 4 but the small ones, E2B and E4B, is told not to think by an empty thought."""
+    """Return the chat template for an ollama Gemma model, or None for another `model_type`.
+
+    `is_small` means Gemma 4 E2B or E4B. In other sizes an empty thought turns thinking off.
+    """
     no_thought = "''" if is_small else r"'<|channel>thought\n<channel|>'"
     gemma4 = _GEMMA4.replace("NO_THOUGHT", no_thought)
     return {"gemma3_text": _GEMMA3.strip(), "gemma4_text": gemma4.strip()}.get(model_type)

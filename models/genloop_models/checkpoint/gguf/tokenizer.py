@@ -1,4 +1,4 @@
-"""A GGUF file's vocabulary, as a `tokenizer.json`, with its special tokens and chat template."""
+"""Translates a GGUF file's vocabulary, special tokens and chat template to transformers' files."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from genloop_models.errors import ModelError
 Json = dict[str, Any]
 
 _SPACE = "▁"
-_LONGEST_TOKEN = 512  # Characters. It bounds the search for merges.
+_LONGEST_TOKEN = 512  # In characters. This bounds the search for merges.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -21,7 +21,8 @@ _CASED_WORDS = (
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA3, _QWEN2 = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
-# How each byte-level tokenizer cuts a text, by its `tokenizer.ggml.pre`. None is GPT-2's way.
+# The regex by which each byte-level tokenizer splits text, by its `tokenizer.ggml.pre`. None means
+# GPT-2's.
 _PATTERNS: dict[str, str | None] = {
     "gpt-2": None,
     "smollm": None,
@@ -29,7 +30,8 @@ _PATTERNS: dict[str, str | None] = {
     **dict.fromkeys(_QWEN2, _WORDS.replace("DIGITS", r"\p{N}")),
     "tekken": _CASED_WORDS,
 }
-_TAKES_WHOLE_WORDS = (*_LLAMA3, "tekken")  # These also begin with BOS unless the file says not.
+# These pre-tokenizers look a whole word up before merging. They also add BOS by default.
+_TAKES_WHOLE_WORDS = (*_LLAMA3, "tekken")
 # These are control tokens, whatever type a file gives them. llama.cpp's converter makes some of
 # Gemma 4's ordinary so that they are printed, and misses any that tokenizer_config.json omits.
 _MARKERS = frozenset(
@@ -38,15 +40,19 @@ _MARKERS = frozenset(
     <|video|> <start_of_turn> <end_of_turn> <|im_start|> <|im_end|> <|eot_id|>""".split()
 )
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# A file names one EOS token. These end an answer too, besides those that end a turn in any model.
+# A file names only one EOS token, but these end an answer too. So do the end-of-turn tokens that
+# genloop stops at in every model.
 _STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>"
 
 
 class Vocabulary:
-    """It is empty if the file has none."""
+    """A GGUF file's tokens, from which it makes tokenizer files.
+
+    It is empty if the file has none.
+    """
 
     def __init__(self, header: Header, size: int | None = None) -> None:
-        """`size` is the model's. ollama lists a token beyond it for Gemma 3."""
+        """Read at most `size` tokens, the model's vocabulary. ollama lists one more for Gemma 3."""
         self._header, self._keys = header, header.keys("tokenizer.ggml")
         keys = self._keys
         self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
@@ -66,7 +72,7 @@ class Vocabulary:
                 self._types[id_] = TokenType.CONTROL
 
     def special_ids(self) -> Json:
-        """As `config.json` has them."""
+        """Return the BOS, padding and EOS token ids, under their keys in config.json."""
         keys = self._keys
         declared = (keys.ids(f"{name}_token_id") for name in ("eos", "eot", "eom"))
         stops = [*(id_ for ids in declared for id_ in ids), *keys.ids("eos_token_ids")]
@@ -75,7 +81,7 @@ class Vocabulary:
         return found | {"eos_token_id": list(dict.fromkeys(stops))}
 
     def settings(self) -> Json:
-        """`tokenizer_config.json`."""
+        """Return the content of tokenizer_config.json."""
         ids = {name: self._id_of(name) for name in _NAMED}
         settings: Json = {f"{n}_token": self._tokens[i] for n, i in ids.items() if i is not None}
         begins = self._kind != "gpt2" or self._pre in _TAKES_WHOLE_WORDS
@@ -91,7 +97,7 @@ class Vocabulary:
         return settings
 
     def tokenizer(self) -> Json:
-        """`tokenizer.json`."""
+        """Return the content of tokenizer.json."""
         is_gemma4 = "gemma4" in (self._kind, self._pre)
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
@@ -119,7 +125,10 @@ class Vocabulary:
         return id_ is not None and self._types[id_] in kinds
 
     def _id_of(self, name: str) -> int | None:
-        """Files write a large number for a token that the model lacks."""
+        """Return a special token's id, or None.
+
+        Files give an id out of range for an absent token.
+        """
         ids = self._keys.ids(f"{_NAMED[name]}_token_id")
         return next((id_ for id_ in ids if id_ < len(self._tokens)), None)
 

@@ -1,4 +1,4 @@
-"""A tensor's rows, as floats or repacked, and the changes that undo llama.cpp's converter."""
+"""Reads a GGUF tensor's rows, and undoes the changes that llama.cpp's converter made to it."""
 
 import math
 from collections.abc import Callable
@@ -10,26 +10,26 @@ from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from genloop_models.checkpoint.form import FLOATS, Form
-from genloop_models.checkpoint.gguf.blocks import REPACKINGS, Floats
+from genloop_models.checkpoint.gguf.blocks import REPACKINGS
 from genloop_models.checkpoint.gguf.header import Bytes, Tensor
+from genloop_models.checkpoint.safetensors import FLOATS, Floats, Form
 from genloop_models.errors import ModelError
 
 _FLOAT_KINDS = Kind.F32, Kind.F16, Kind.BF16
-_STRIP_WEIGHTS = 1 << 20  # Few enough to stay in the processor's cache.
+_STRIP_WEIGHTS = 1 << 20  # Weights are decoded in strips that fit the CPU's cache.
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A tensor as transformers has it. All the axes but the last are flattened into rows."""
+class GgufWeight:
+    """A GGUF tensor, read lazily in transformers' layout. All but its last axis count as rows."""
 
-    tensor: Tensor  # The one that it is made from, or the first.
+    tensor: Tensor  # The stored tensor that it comes from, or the first of several.
     shape: tuple[int, ...]
-    kind: Kind  # Of the bytes that `read` gives.
+    kind: Kind  # The quantisation type of the bytes that `read` gives.
     read: Callable[[int, int], Bytes]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Weight":
+    def of(cls, tensor: Tensor) -> "GgufWeight":
         try:
             dequantize(np.zeros((1, GGML_QUANT_SIZES[tensor.kind][1]), np.uint8), tensor.kind)
         except NotImplementedError:
@@ -42,7 +42,7 @@ class Weight:
 
     @property
     def form(self) -> Form | None:
-        """The form that holds it exactly, if there is one."""
+        """Return the way in which a package can store this tensor exactly, or None if it cannot."""
         if self.tensor.kind in _FLOAT_KINDS:
             return FLOATS
         return REPACKINGS[self.kind].form if self.kind in REPACKINGS else None
@@ -54,7 +54,7 @@ class Weight:
         return self.floats(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def plane(self, index: int, start: int, stop: int) -> NDArray[Any]:
-        """Rows of its codes, its scales or its offsets."""
+        """Return some rows of the repacked codes (`index` 0), scales (1) or offsets (2)."""
         unpack, size = REPACKINGS[self.kind].planes[index], GGML_QUANT_SIZES[self.kind][1]
         return self._in_strips(lambda rows: unpack(rows.reshape(-1, size)), start, stop)
 
@@ -75,27 +75,30 @@ class Weight:
         )
 
 
-def changed(weight: Weight, change: Callable[[Floats], NDArray[Any]]) -> Weight:
-    """A small tensor, which is read whole, after some change."""
+def changed(weight: GgufWeight, change: Callable[[Floats], NDArray[Any]]) -> GgufWeight:
+    """Return a small tensor after `change`, which is given all of it as floats."""
     try:
         with np.errstate(all="ignore"):
             values = np.ascontiguousarray(change(weight.whole()), np.float32)
     except ValueError:
         raise weight.misshapen("another") from None
     rows = values.reshape(-1, values.shape[-1] if values.shape else 1).view(np.uint8)
-    return Weight(weight.tensor, values.shape, Kind.F32, lambda start, stop: rows[start:stop])
+    return GgufWeight(weight.tensor, values.shape, Kind.F32, lambda start, stop: rows[start:stop])
 
 
-def part(weight: Weight, first: int, count: int) -> Weight:
-    """Some rows of a matrix, or elements of a vector."""
+def part(weight: GgufWeight, first: int, count: int) -> GgufWeight:
+    """Return `count` rows of a matrix, or elements of a vector, starting at `first`."""
     if len(weight.shape) == 1:
         return changed(weight, lambda vector: vector[first : first + count])
     shape = min(count, weight.shape[0] - first), *weight.shape[1:]
     return replace(weight, shape=shape, read=lambda a, b: weight.read(first + a, first + b))
 
 
-def in_halves(weight: Weight, head_size: int) -> Weight:
-    """Llama's queries or keys. llama.cpp rotates neighbours, and transformers a head's halves."""
+def in_halves(weight: GgufWeight, head_size: int) -> GgufWeight:
+    """Reorder the outputs of Llama's Q or K projection to suit transformers' RoPE.
+
+    llama.cpp rotates adjacent channels as a pair, and transformers pairs a head's two halves.
+    """
     if weight.shape[0] % head_size or head_size % 2 or len(weight.shape) > 2:
         raise weight.misshapen(f"heads of {head_size}")
 
@@ -112,8 +115,8 @@ def in_halves(weight: Weight, head_size: int) -> Weight:
     return replace(weight, read=read)
 
 
-def gate_then_up(gate: Weight, up: Weight) -> Weight:
-    """Each expert's two matrices as one."""
+def gate_then_up(gate: GgufWeight, up: GgufWeight) -> GgufWeight:
+    """Join the experts' gate and up tensors, with each expert's gate rows before its up rows."""
     gate.require_axes(3)
     if up.shape != gate.shape:
         raise up.misshapen(str(list(gate.shape)))
@@ -129,4 +132,4 @@ def gate_then_up(gate: Weight, up: Weight) -> Weight:
         return np.concatenate(runs)
 
     kind = gate.kind if is_alike else Kind.F32
-    return Weight(gate.tensor, (experts, 2 * each, columns), kind, read)
+    return GgufWeight(gate.tensor, (experts, 2 * each, columns), kind, read)

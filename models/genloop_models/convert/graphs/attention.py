@@ -1,6 +1,6 @@
-"""A decoder's attention layers, with the inputs and outputs that they add to its graph.
+"""Builds a decoder's attention layers, and adds their cache inputs and outputs to its graph.
 
-The forms are those of other exporters, so the same load-time rewrites apply to them.
+The nodes follow the patterns of other exporters, so the same load-time rewrites apply to them.
 """
 
 from functools import cached_property
@@ -8,7 +8,7 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
 from genloop_models.convert.graphs.rotary import Rotary
 from genloop_models.families.architecture import Architecture, Layer
@@ -19,13 +19,13 @@ _Pair = tuple[Value, Value]
 
 
 class Attention:
-    """Builds each layer's attention when called, and shares masks and angles between the layers.
+    """Builds one layer's attention per call, sharing masks and RoPE angles between the layers.
 
     It uses GroupQueryAttention, or `Attention` with a mask if image tokens must look ahead.
     """
 
-    def __init__(self, graph: Blocks, model: Architecture, prefix: str = "") -> None:
-        self._prefix = prefix  # What comes before `layers` in the names of its weights.
+    def __init__(self, graph: ModelGraph, model: Architecture, prefix: str = "") -> None:
+        self._prefix = prefix  # The text before `layers` in the weights' names.
         self._graph = graph
         self._model = model
         self._mask = graph.input("attention_mask", np.int64, [BATCH, _TOTAL])
@@ -45,7 +45,7 @@ class Attention:
         if layer.donor is None:
             for projection in ("k_proj",) if layer.values_from_keys else ("k_proj", "v_proj"):
                 sizes[f"{name}.{projection}"] = layer.kv_heads * layer.head_size
-        runs, widths, gate = graph.runs(sizes), list(sizes.values()), None
+        runs, widths, gate = graph.same_form_runs(sizes), list(sizes.values()), None
         qkv = [graph.linear(x, model.hidden_size, run, model.qkv_bias) for run in runs]
         if runs[1:] or not self._packed_qkv:
             parts = (graph.split(y, list(run.values())) for y, run in zip(qkv, runs, strict=True))
@@ -70,7 +70,7 @@ class Attention:
     def _prepare(
         self, parts: list[Value], sizes: list[int], name: str, layer: Layer
     ) -> list[Value]:
-        """Q, and K and V if the layer has its own, normalised and rotated."""
+        """Return Q, and K and V if the layer has its own, after their norms and RoPE."""
         graph, model, head = self._graph, self._model, layer.head_size
         turned = 2 * len(layer.rope.frequencies)
         partly = {"rotary_embedding_dim": turned} if turned < head else {}
@@ -136,7 +136,7 @@ class Attention:
 
     @cached_property
     def _lengths(self) -> _Pair:
-        """`seqlens_k`, which is each sequence's last position, and `total_sequence_length`."""
+        """Return GQA's `seqlens_k` (each sequence's last position) and `total_sequence_length`."""
         graph = self._graph
         last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
         total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)
@@ -165,13 +165,13 @@ class Attention:
         return graph.op("Attention", qkv[0], keys, values, bias, **attributes)
 
     def _bias(self, window: int | None) -> Value:
-        """Zero where a query may see a key, and the lowest float elsewhere."""
+        """Return the attention mask: zero where a query may see a key, else the lowest float."""
         graph = self._graph
         if window not in self._biases:
             queries, keys, _ = self._numbering
             visible = graph.op("GreaterOrEqual", queries, keys)
             if window is not None:
-                # An image may be longer than the window, which limits it too.
+                # The window also limits attention within an image, which may be longer than it.
                 near = graph.op("Less", graph.op("Sub", queries, keys), window)
                 visible = graph.op("And", graph.op("Or", visible, self._same_image()), near)
             present = graph.cast(graph.op("Unsqueeze", self._mask, [1]), np.bool_)
@@ -183,7 +183,7 @@ class Attention:
 
     @cached_property
     def _numbering(self) -> tuple[Value, Value, Value]:
-        """The queries' positions [B, S, 1], the keys' [B, 1, T], and the length of the past."""
+        """Return the queries' positions [B, S, 1], the keys' [B, 1, T], and the past's length."""
         graph = self._graph
         positions = graph.op("CumSum", self._mask, 1)
         total = graph.shape(self._mask, 1)
@@ -192,7 +192,7 @@ class Attention:
         return queries, graph.op("Unsqueeze", positions, [1]), past
 
     def _same_image(self) -> Value:
-        """Whether a query and a key are in one run of this step's image tokens."""
+        """Return a mask that is true where a query and a key belong to one image in this step."""
         graph, images = self._graph, self._model.images
         assert images is not None
         is_image = graph.op("Equal", self._ids, images.token_id)

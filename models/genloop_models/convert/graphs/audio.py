@@ -1,4 +1,4 @@
-"""Gemma 4's audio encoders: from the frames of one clip to one row per audio token.
+"""Builds Gemma 4's audio encoders, which turn a clip's frames into one embedding per audio token.
 
 The graph takes a single clip with no padding, so it needs no mask.
 """
@@ -9,21 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import Blocks
-from genloop_models.convert.weights import Matrix
+from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, Conformer, SampleProjection
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
 
 PROJECTION = "embed_audio.embedding_projection"
 
-_FIXED_EPSILON = 1e-6  # Of most of a conformer's norms, whatever its configuration says.
-_LONGEST_PERIOD = 10_000  # Of the sinusoids that encode a distance between two rows.
+_FIXED_EPSILON = 1e-6  # Most conformer norms use this, whatever the configuration says.
+_LONGEST_PERIOD = 10_000  # The longest period of the relative position encoding's sinusoids.
 _HIDDEN_SCORE = -1e9
-_NEVER_REACHED = 1e10  # Activations are clamped only to a limit below this, the published one.
+_NEVER_REACHED = 1e10  # The published activation limit. Only a lower one gets a Clip node.
 
 
-def build_audio(graph: Blocks, model: Architecture, encoder: Conformer | SampleProjection) -> None:
+def build_audio(
+    graph: ModelGraph, model: Architecture, encoder: Conformer | SampleProjection
+) -> None:
     frames = graph.input("input_features", np.float32, [1, "frames", encoder.feature_size])
     if isinstance(encoder, Conformer):
         rows, width = _ConformerBuilder(graph, encoder, frames).encode(), encoder.output_size
@@ -37,14 +39,14 @@ def build_audio(graph: Blocks, model: Architecture, encoder: Conformer | SampleP
 
 
 class _ConformerBuilder:
-    """Only the projections are in the recipe's type. All else is small, and stays in float32."""
+    """Builds a conformer encoder. Projections use the recipe's type, and all else float32."""
 
-    def __init__(self, graph: Blocks, conformer: Conformer, frames: Value) -> None:
+    def __init__(self, graph: ModelGraph, conformer: Conformer, frames: Value) -> None:
         self._graph = graph
         self._conformer = conformer
         self._width = conformer.hidden_size
         self._rows = self._subsample(frames)
-        # How far each row that a row attends to lies before it.
+        # For each row that a row attends to, how many rows earlier it lies.
         self._distances = np.arange(conformer.past_rows, -conformer.future_rows - 1, -1)
         self._neighbours, self._bias = self._neighbourhoods()
 
@@ -62,7 +64,7 @@ class _ConformerBuilder:
         return graph.linear(x, self._width, outputs, bias=True)
 
     def _subsample(self, frames: Value) -> Value:
-        """Two convolutions, each of which halves both time and frequency, and a projection."""
+        """Apply two convolutions, each of which halves time and frequency, then a projection."""
         graph, conformer = self._graph, self._conformer
         name = graph.scope = "audio_tower.subsample_conv_projection"
         x, inputs = graph.op("Unsqueeze", frames, [1]), 1
@@ -80,7 +82,7 @@ class _ConformerBuilder:
         return graph.float_matmul(graph.reshape(x, 1, -1, size), weight)
 
     def _neighbourhoods(self) -> tuple[Value, Value]:
-        """The rows that each row attends to, [rows, neighbours], and a bias for their scores.
+        """Return the indices that each row attends to, [rows, neighbours], and an attention bias.
 
         The bias hides neighbours that lie outside the clip. It is [rows, 1, 1, neighbours].
         """
@@ -94,7 +96,10 @@ class _ConformerBuilder:
         return nearest, graph.op("Unsqueeze", bias, [1, 2])
 
     def _attend(self, x: Value, name: str) -> Value:
-        """A row sees about a dozen others, so their keys and values are gathered for each row."""
+        """Apply local attention.
+
+        A row sees only about a dozen others, so these are gathered for it.
+        """
         graph, conformer, width = self._graph, self._conformer, self._width
         heads, head, seen = conformer.heads, width // conformer.heads, len(self._distances)
 
@@ -117,7 +122,7 @@ class _ConformerBuilder:
         return self._linear(graph.reshape(mixed, 1, -1, width), f"{name}.post", width, width)
 
     def _query_scales(self, name: str) -> Value:
-        """A learned factor for each channel of a head, repeated for every head."""
+        """Return the learned factor for each query channel, repeated for every head."""
         graph, heads = self._graph, self._conformer.heads
         head = self._width // heads
         source = graph.weights.source(f"{name}.per_dim_scale", head)
@@ -126,21 +131,24 @@ class _ConformerBuilder:
             softplus = np.logaddexp(0, source.read(checkpoint, start, stop))
             return np.tile(softplus * head**-0.5 / math.log(2), heads).astype(np.float32)
 
-        return graph.floats(Matrix(source.name, 1, self._width, read), np.float32, self._width)
+        return graph.floats(LazyMatrix(source.name, 1, self._width, read), np.float32, self._width)
 
     def _distance_keys(self, name: str) -> Value:
-        """What is added to a neighbour's key for its distance. It does not depend on the clip."""
+        """Return the relative position term that is added to each neighbour's key.
+
+        It does not depend on the clip, so it is computed during conversion.
+        """
         graph, width, codes = self._graph, self._width, self._distance_codes()
         source = graph.weights.source(f"{name}.relative_k_proj.weight", width, width)
 
         def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
             return codes[start:stop] @ source.read(checkpoint, 0, width).T
 
-        matrix = Matrix(source.name, len(codes), width, read)
+        matrix = LazyMatrix(source.name, len(codes), width, read)
         return graph.floats(matrix, np.float32, len(codes), width)
 
     def _distance_codes(self) -> NDArray[np.float32]:
-        """Sines, then cosines, of each distance. A position before the table's start gets zeros."""
+        """Return the sines, then the cosines, of each distance. A negative position gets zeros."""
         positions = (self._distances + self._conformer.distance_offset)[:, None]
         angles = positions * np.geomspace(1, 1 / _LONGEST_PERIOD, self._width // 2)
         codes = np.hstack([np.sin(angles), np.cos(angles)])
@@ -155,7 +163,7 @@ class _ConformerBuilder:
         return graph.scaled(self._norm(x, f"{name}.post_layer_norm"), conformer.residual_weight)
 
     def _convolve(self, x: Value, name: str) -> Value:
-        """A gated projection, then a causal convolution of each channel by itself."""
+        """Apply the convolution block: a gated projection, then a causal depthwise convolution."""
         graph, conformer, width = self._graph, self._conformer, self._width
         size, epsilon = conformer.kernel_size, conformer.norm_epsilon
         x = self._norm(x, f"{name}.pre_layer_norm", epsilon, is_clamped=False)

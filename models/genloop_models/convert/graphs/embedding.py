@@ -1,32 +1,32 @@
-"""From token ids, and the features of media where there are any, to a decoder's inputs."""
+"""Builds the embedding lookup, and the graph that puts image and audio features among its rows."""
 
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import TOKEN_TABLE
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
-from genloop_models.convert.weights import Matrix
+from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
 from genloop_models.package.assistant import TABLE_FACTOR
 from genloop_models.package.media import FEATURE_INPUTS
 
 
-def table_scale(graph: Blocks, model: Architecture) -> float:
-    """The factor that is multiplied into the stored token table, to spare each step a kernel.
+def table_scale(graph: ModelGraph, model: Architecture) -> float:
+    """Return the factor that is folded into the stored embedding table, to spare a kernel.
 
-    A table with a grid of its own gets none, since its scales would be rounded again.
+    It is 1 for a table that is already on a 4-bit grid, whose scales would be rounded again.
     """
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
     return model.embedding_scale if is_folded else 1
 
 
-def token_table(graph: Blocks, model: Architecture) -> Matrix:
+def token_table(graph: ModelGraph, model: Architecture) -> LazyMatrix:
     stored = graph.weights.source(TOKEN_TABLE, model.vocab_size, model.hidden_size)
     return stored.times(table_scale(graph, model))
 
 
-def embed_tokens(graph: Blocks, model: Architecture, ids: Value) -> Value:
+def embed_tokens(graph: ModelGraph, model: Architecture, ids: Value) -> Value:
     rows = graph.lookup(ids, token_table(graph, model), model.tied_head)
     if (factor := table_scale(graph, model)) != 1:
         graph.notes[TABLE_FACTOR] = str(factor)
@@ -42,8 +42,11 @@ def per_layer_width(model: Architecture) -> int:
     return len(model.layers) * model.per_layer_inputs.size if model.per_layer_inputs else 0
 
 
-def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: Value) -> Value:
-    """All layers' inputs, concatenated. Each mixes a table's row with a projected embedding."""
+def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddings: Value) -> Value:
+    """Return all layers' per-layer inputs, concatenated.
+
+    Each is the sum of a row of a second embedding table and a projection of the token's embedding.
+    """
     assert model.per_layer_inputs is not None
     size, width = model.per_layer_inputs.size, per_layer_width(model)
     table = graph.weights.source(
@@ -57,12 +60,13 @@ def embed_per_layer(graph: Blocks, model: Architecture, ids: Value, embeddings: 
     return graph.scaled(graph.op("Add", x, looked_up), 0.5**0.5)
 
 
-def build_embedding(graph: Blocks, model: Architecture) -> None:
-    """The graph that puts the rows of each kind's features, in order, in place of its tokens."""
+def build_embedding(graph: ModelGraph, model: Architecture) -> None:
+    """Build the graph that embeds tokens, with media features in place of their placeholders."""
     ids = text_ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
     places = {kind: graph.op("Equal", ids, id_) for kind, id_ in model.placeholders.items()}
     for kind, is_placeholder in places.items():
-        # A placeholder's own row is replaced below, so looking it up does no harm if there is one.
+        # A placeholder's embedding is replaced below, so looking it up is harmless if the table has
+        # that row.
         is_harmless = not model.per_layer_inputs and model.placeholders[kind] < model.vocab_size
         if not (is_harmless and graph.recipe.saves_launches):
             text_ids = graph.op("Where", is_placeholder, model.pad_token_id, text_ids)
@@ -79,13 +83,13 @@ def build_embedding(graph: Blocks, model: Architecture) -> None:
 
 
 def _put_features(
-    graph: Blocks, embeddings: Value, features: Value, is_placeholder: Value, width: int
+    graph: ModelGraph, embeddings: Value, features: Value, is_placeholder: Value, width: int
 ) -> Value:
-    # Placeholders are numbered from 1 through the whole batch. Row 0 is a filler for other tokens.
+    # Placeholders are numbered from 1 through the whole batch. Row 0 is padding for other tokens.
     flat = graph.op("Reshape", graph.cast(is_placeholder, np.int64), [-1])
     numbers = graph.op("Reshape", graph.op("CumSum", flat, 0), graph.shape(is_placeholder))
-    filler = graph.constant(np.zeros((1, width)), graph.dtype)
-    rows = graph.op("Concat", filler, features, axis=0)
+    padding = graph.constant(np.zeros((1, width)), graph.dtype)
+    rows = graph.op("Concat", padding, features, axis=0)
     # The model may itself produce a placeholder, for which there are no features.
     filled = graph.op("And", is_placeholder, graph.op("Less", numbers, graph.shape(rows, 0)))
     found = graph.op("Gather", rows, graph.op("Where", filled, numbers, 0), axis=0)

@@ -1,4 +1,4 @@
-"""Gemma 4's routed experts, in the form that the recipe names."""
+"""Builds Gemma 4's router and routed experts, with the kernel that the recipe names."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from genloop_models.checkpoint.form import Q4_0
-from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.checkpoint.safetensors import Q4_0, Checkpoint, Floats
+from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.matrix import LazyMatrix, stacked
 from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
-from genloop_models.convert.weights import Matrix, stacked
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
@@ -30,6 +29,7 @@ _INTERLEAVED, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 
 
 def warn_of_costs(model: Architecture, asked: Recipe) -> None:
+    """Warn if the provider will approximate the experts' activation, or will run every expert."""
     experts, kernel = model.experts, asked.for_model(model).experts
     if kernel == "swiglu_int4" and model.activation != "silu":
         warn(
@@ -50,7 +50,7 @@ def warn_of_costs(model: Architecture, asked: Recipe) -> None:
 class RoutedExperts:
     """Builds one layer's router and experts when called."""
 
-    def __init__(self, graph: Blocks, model: Architecture, layer: str) -> None:
+    def __init__(self, graph: ModelGraph, model: Architecture, layer: str) -> None:
         assert model.experts is not None
         self._graph = graph
         self._layer = layer
@@ -70,11 +70,15 @@ class RoutedExperts:
             return gain[:, None]
 
         self._down = down.rows_times(read_gains)
-        self._bits = (down.form or graph.recipe).bits  # In a fused node.
+        # The bits of the weights, if an MoE or QMoE node takes them.
+        self._bits = (down.form or graph.recipe).bits
 
-    def __call__(self, stream: Value, x: Value) -> Value:
-        """`x` is the stream after the experts' norm."""
-        graph, scores = self._graph, self._scores(stream)
+    def __call__(self, residual: Value, x: Value) -> Value:
+        """Return the experts' mixed output. The router reads `residual`, and the experts read `x`.
+
+        `x` is the residual after the experts' norm.
+        """
+        graph, scores = self._graph, self._scores(residual)
         kernels = {
             "grouped": self._grouped,
             "geglu": self._geglu,
@@ -86,21 +90,25 @@ class RoutedExperts:
             kernel = "dense"  # A GGUF file may have other types in only some layers.
         return kernels[kernel](graph.cast(x, graph.dtype), scores)
 
-    def _scores(self, stream: Value) -> Value:
-        """The router is never quantised: rounding there changes which experts are chosen."""
+    def _scores(self, residual: Value) -> Value:
+        """Return the router's logits.
+
+        Its matrix is never quantised, since that would reroute tokens.
+        """
         graph, layer, width = self._graph, self._layer, self._width
         router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
         scale = graph.weights.source(f"{layer}.router.scale", width).times(width**-0.5)
-        gain = graph.floats(scale, graph.stream_dtype, width)
-        return graph.float_matmul(graph.weighted_norm(stream, gain, of_stream=True), router)
+        gain = graph.floats(scale, graph.residual_dtype, width)
+        return graph.float_matmul(graph.weighted_norm(residual, gain, of_residual=True), router)
 
     def _by_token(self, x: Value, width: int) -> Value:
         return self._graph.op("Reshape", x, [-1, width])
 
     def _grouped(self, x: Value, scores: Value) -> Value:
+        """Run only the chosen experts, in standard operators, by sorting the tokens by expert."""
         graph = self._graph
 
-        def product(matrices: Matrix) -> Product | WithOffsets:
+        def expert_matmul(matrices: LazyMatrix) -> Product | WithOffsets:
             each, form = matrices.rows // self._count, matrices.form
             if not (form and form.has_offsets):
                 return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))
@@ -109,7 +117,7 @@ class RoutedExperts:
                 totals = graph.offsets(matrices.part(expert * each, each), transposed=True)
                 return graph.op("MatMul", means, totals)
 
-            symmetric = product(replace(matrices, form=form._replace(has_offsets=False)))
+            symmetric = expert_matmul(replace(matrices, form=form._replace(has_offsets=False)))
             assert not isinstance(symmetric, WithOffsets)
             means = partial(block_means, graph, columns=matrices.columns, block=form.block, rank=2)
             return WithOffsets(symmetric, means, offsets)
@@ -120,13 +128,13 @@ class RoutedExperts:
             self._by_token(scores, self._count),
             self._experts,
             self._activation,
-            product(self._gate_up),
-            product(self._down),
+            expert_matmul(self._gate_up),
+            expert_matmul(self._down),
         )
         return graph.op("Reshape", mixed, graph.shape(x))
 
     def _dense(self, x: Value, scores: Value) -> Value:
-        """All the experts as one wide MLP, in which those not chosen have a share of zero."""
+        """Run all the experts as one wide MLP, weighting those that were not chosen by zero."""
         graph, count, size, width = self._graph, self._count, self._size, self._width
         shares, chosen = route(graph, self._by_token(scores, count), self._experts)
         shares = graph.op("Unsqueeze", graph.cast(shares, graph.dtype), [1])
@@ -138,7 +146,7 @@ class RoutedExperts:
         )
         inner = self._by_token(graph.op("Mul", inner, shares), count * size)
 
-        def side_by_side(down: Matrix) -> Matrix:
+        def side_by_side(down: LazyMatrix) -> LazyMatrix:
             parts = [down.part(expert * width, width) for expert in range(count)]
             return replace(
                 down,
@@ -150,15 +158,15 @@ class RoutedExperts:
         mixed = graph.matmul(inner, self._down.rearranged(side_by_side), rank=2)
         return graph.op("Reshape", mixed, graph.shape(x))
 
-    def _padded(self, multiple: int, interleaved: bool) -> tuple[Matrix, Matrix]:
-        """The gate-and-up and the down matrices, padded with zeros to a size the kernel takes."""
+    def _padded(self, multiple: int, interleaved: bool) -> tuple[LazyMatrix, LazyMatrix]:
+        """Return the gate-and-up and down matrices, with the expert size padded to a `multiple`."""
         size, padding = self._size, -self._size % multiple
 
         def pad_halves(both: Floats) -> Floats:
             halves = np.pad(both.reshape(2, size, -1), ((0, 0), (0, padding), (0, 0)))
             return halves.swapaxes(0, 1) if interleaved else halves
 
-        def pad_columns(down: Matrix) -> Matrix:
+        def pad_columns(down: LazyMatrix) -> LazyMatrix:
             added = down.columns * padding // size
             return replace(
                 down,
@@ -189,12 +197,12 @@ class RoutedExperts:
         )
 
     def _each_expert(
-        self, gate_up: Matrix, change: Callable[[Floats], Floats], rows: int
-    ) -> Matrix:
-        """All experts' gate and up matrices, after `change` has given each pair `rows` rows."""
+        self, gate_up: LazyMatrix, change: Callable[[Floats], Floats], rows: int
+    ) -> LazyMatrix:
+        """Return `gate_up` with `change` applied to each expert's part, which gives `rows` rows."""
         each = 2 * self._size
 
-        def expert(number: int) -> Matrix:
+        def expert(number: int) -> LazyMatrix:
             def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
                 both = gate_up.read(checkpoint, number * each, (number + 1) * each)
                 return change(both).reshape(rows, -1)[start:stop]
@@ -204,7 +212,7 @@ class RoutedExperts:
         return stacked(gate_up.name, [expert(number) for number in range(self._count)])
 
     def _fused(
-        self, x: Value, scores: Value, gate_up: Matrix, down: Matrix, **attributes: object
+        self, x: Value, scores: Value, gate_up: LazyMatrix, down: LazyMatrix, **attributes: object
     ) -> Value:
         graph, bits = self._graph, self._bits
         if bits:
@@ -221,7 +229,7 @@ class RoutedExperts:
             **attributes,
         )
 
-    def _fused_weights(self, matrices: Matrix) -> list[Value]:
+    def _fused_weights(self, matrices: LazyMatrix) -> list[Value]:
         graph, name, columns = self._graph, matrices.name, matrices.columns
         grid, bits = [self._count, matrices.rows // self._count], self._bits
         if not bits:

@@ -15,28 +15,28 @@ BATCH, TOKENS = "batch", "sequence_len"
 _OPSETS = {"": 24, "com.microsoft": 1}
 _IR_VERSION = 11
 
-Shape = Sequence[int | str]
+Dims = Sequence[int | str]
 
 
 class Graph(Builder):
-    """A `Builder` that starts from nothing and ends as one model of a converted package."""
+    """A `Builder` that starts with an empty graph and produces one ONNX model of a package."""
 
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
         self.scope = name
         self.notes: dict[str, str] = {}  # These become the model's metadata.
 
-    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
+    def input(self, name: str, dtype: DTypeLike, shape: Dims) -> Value:
         value = Value(name=name, type=tensor_type(dtype), shape=ir.Shape(shape))
         self._graph.inputs.append(value)
         return value
 
-    def output(self, name: str, value: Value, shape: Shape, first: bool = False) -> None:
+    def output(self, name: str, value: Value, shape: Dims, first: bool = False) -> None:
         value.name, value.shape = name, ir.Shape(shape)
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
-        """An initializer whose data is a region of the package's weight file."""
+        """Return the initializer for `region` of the weight file, adding it on first use."""
         if name in self._graph.initializers:
             return self._graph.initializers[name]
         dtype = ir.DataType.from_numpy(region.dtype)

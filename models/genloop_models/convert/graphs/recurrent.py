@@ -1,4 +1,4 @@
-"""The layers that carry state from step to step in place of keys and values.
+"""Builds the recurrent and convolution layers, which carry state in place of keys and values.
 
 Between their projections they compute in float32, whatever the precision. A delta rule's state
 sums thousands of small changes, which 16 bits would round away, and the CPU has no other kernels.
@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH
-from genloop_models.convert.weights import stacked
+from genloop_models.convert.matrix import stacked
 from genloop_models.families.architecture import Architecture, DeltaNet, ShortConv
 from genloop_models.graph import gates
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
 from genloop_models.graph.follow import CAUSAL_CONV, LINEAR_ATTENTION
 
-_UNIT_EPSILON = 1e-6  # Added to the squared length of a query or key before it is divided by that.
+_UNIT_EPSILON = 1e-6  # The epsilon of the L2 normalisation of queries and keys.
 
 
-def build_recurrence(graph: Blocks, model: Architecture, x: Value, index: int) -> Value:
+def build_recurrence(graph: ModelGraph, model: Architecture, x: Value, index: int) -> Value:
     recurrence = model.layers[index].recurrence
     if isinstance(recurrence, ShortConv):
         return _short_conv(graph, x, index, model.hidden_size, recurrence)
@@ -28,7 +28,7 @@ def build_recurrence(graph: Blocks, model: Architecture, x: Value, index: int) -
     return _delta_net(graph, x, index, model, recurrence)
 
 
-def _short_conv(graph: Blocks, x: Value, index: int, width: int, conv: ShortConv) -> Value:
+def _short_conv(graph: ModelGraph, x: Value, index: int, width: int, conv: ShortConv) -> Value:
     name = f"layers.{index}.conv"
     projected = graph.linear(x, width, {f"{name}.in_proj": 3 * width}, conv.bias)
     before, after, signal = graph.split(graph.cast(projected, np.float32), [width] * 3)
@@ -39,7 +39,9 @@ def _short_conv(graph: Blocks, x: Value, index: int, width: int, conv: ShortConv
     )
 
 
-def _delta_net(graph: Blocks, x: Value, index: int, model: Architecture, net: DeltaNet) -> Value:
+def _delta_net(
+    graph: ModelGraph, x: Value, index: int, model: Architecture, net: DeltaNet
+) -> Value:
     name, width, channels = f"layers.{index}.linear_attn", model.hidden_size, sum(net.widths)
 
     def project(part: str, size: int) -> Value:
@@ -65,9 +67,8 @@ def _delta_net(graph: Blocks, x: Value, index: int, model: Architecture, net: De
     )
     graph.output(f"present.{index}.recurrent", present, shape)
     gate = project("in_proj_z", net.widths[2])
-    weight = _vector(
-        graph, f"{name}.norm.weight", net.value_size
-    )  # Unlike the others, it has no offset.
+    # Unlike the model's other norms, this one adds no `norm_offset` to its weight.
+    weight = _vector(graph, f"{name}.norm.weight", net.value_size)
     if graph.recipe.fused_gates:
         y = graph.op(gates.GATED_NORM, read, weight, gate, epsilon=model.norm_epsilon)
     else:
@@ -79,7 +80,7 @@ def _delta_net(graph: Blocks, x: Value, index: int, model: Architecture, net: De
 
 
 def _convolve(
-    graph: Blocks,
+    graph: ModelGraph,
     x: Value,
     index: int,
     name: str,
@@ -87,7 +88,7 @@ def _convolve(
     bias: bool,
     activation: str,
 ) -> Value:
-    """Convolve each channel by itself. `sizes` are the channels and the kernel's length."""
+    """Apply a causal depthwise convolution with state. `sizes` is (channels, kernel length)."""
     channels, kernel = sizes
     weight = graph.weights.source(f"{name}.weight", channels, 1, kernel)
     shape = BATCH, channels, kernel - 1
@@ -104,15 +105,15 @@ def _convolve(
     return graph.op("Transpose", mixed, perm=[0, 2, 1])
 
 
-def _unit_length(graph: Blocks, x: Value, net: DeltaNet) -> Value:
-    """Each head divided by its length, which is its RMS times the root of its size."""
+def _unit_length(graph: ModelGraph, x: Value, net: DeltaNet) -> Value:
+    """L2-normalise each head. That is an RMS norm divided by the square root of the head size."""
     size = net.key_size
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
     return gates.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)
 
 
-def _decay_and_rate(graph: Blocks, x: Value, name: str, width: int, heads: int) -> list[Value]:
-    """How much each head forgets, and how much it learns. These small matrices stay in float32."""
+def _decay_and_rate(graph: ModelGraph, x: Value, name: str, width: int, heads: int) -> list[Value]:
+    """Return each head's decay and update rate. Their small matrices stay in float32."""
     parts = [graph.weights.source(f"{name}.in_proj_{part}.weight", heads, width) for part in "ab"]
     both = graph.float_matmul(graph.cast(x, np.float32), stacked(f"{name}.in_proj_a+b", parts))
     forgets, learns = graph.split(both, [heads, heads])
@@ -124,5 +125,5 @@ def _decay_and_rate(graph: Blocks, x: Value, name: str, width: int, heads: int) 
     return [gates.decay(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
 
 
-def _vector(graph: Blocks, name: str, size: int) -> Value:
+def _vector(graph: ModelGraph, name: str, size: int) -> Value:
     return graph.floats(graph.weights.source(name, size), np.float32, size)

@@ -1,11 +1,12 @@
-"""Storing Gemma's residual stream divided by a scale, which spares kernels in two ways.
+"""Builds the residual stream, and picks scales to store Gemma's by, which spares kernels twice.
 
-The stream can then be in float16 without overflowing, with no casts at its branches. Only norms
-write to it, and no element of a norm's result exceeds the square root of its width times its
-weight. So the weights bound the stream, whatever the tokens are.
+First, a residual that is divided by a scale can be float16 without overflowing, so its branches
+need no casts. Only norms write to it, and no element of a norm's result exceeds the square root of
+its width times its weight. So the weights bound the residual, whatever the tokens are.
 
-Gemma 4 multiplies the stream by a scalar after each layer. Multiplying the scale instead takes no
-kernel. Only when the stream would drift out of range is it multiplied, by a power of two.
+Second, Gemma 4 multiplies the residual by a scalar after each layer. Multiplying the scale instead
+takes no kernel. The residual itself is multiplied, by a power of two, only when it would drift out
+of range.
 """
 
 import math
@@ -16,30 +17,91 @@ from typing import NamedTuple
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.recipe import Recipe, ScaledLayer
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
+from genloop_models.graph.builder import Value, dtype_of
 
 _LARGEST = float(np.finfo(np.float16).max)
 _ROOM_FOR_ROUNDING = 1.25
-# Root mean squares of the scaled stream. Float16 starts to lose digits below 2**-14.
+# The preferred and the lowest RMS of the scaled residual. Float16 starts to lose digits below
+# 2**-14.
 _AMPLE_SIZE, _LEAST_SIZE = 2**-4, 2**-10
 _LARGEST_SHIFT = 14  # Float16 holds two to this power, and its inverse.
-_WIDEST_SCALE = 2**24  # Norms square the stream and the scale, and the squares must fit float32.
+_WIDEST_SCALE = 2**24  # Norms square the residual and its scale, and both must fit float32.
+
+
+class Residual:
+    """A graph's residual stream.
+
+    Each addition is deferred, so that it can fuse with the next norm.
+    """
+
+    def __init__(self, graph: ModelGraph, start: Value, size: int) -> None:
+        self._graph = graph
+        self._value = start
+        self._size = size
+        self._waiting: Value | None = None
+
+    def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
+        """Add a branch to the residual, after normalising it if `norm` names a weight.
+
+        The norm runs in the wider of the branch's type and the residual's. `is_scaled` says that
+        the branch is already divided by the residual's scale.
+        """
+        graph, dtype = self._graph, dtype_of(self.total())
+        if dtype.itemsize >= dtype_of(branch).itemsize:
+            branch = graph.cast(branch, dtype)
+        if norm:
+            branch = graph.norm(branch, norm, self._size, of_residual=is_scaled, to_residual=True)
+        self._waiting = graph.cast(branch, dtype)
+
+    def norm(self, name: str, factor: float = 1) -> Value:
+        """Return the residual after the named RMS norm, whose weight is multiplied by `factor`."""
+        graph, size = self._graph, self._size
+        if self._waiting is None:
+            return graph.norm(self._value, name, size, of_residual=True, factor=factor)
+        self._value, normed = graph.add_and_norm(self._value, self._waiting, name, size, factor)
+        self._waiting = None
+        return normed
+
+    def total(self) -> Value:
+        """Return the residual, with any deferred addition applied."""
+        if self._waiting is not None:
+            self._value, self._waiting = self._graph.op("Add", self._value, self._waiting), None
+        return self._value
+
+    def end_layer(self, index: int, has_scalar: bool) -> None:
+        """Apply a layer's output scalar, or the change of scale that replaces it."""
+        graph = self._graph
+        # The scalar is requested even if a scale replaces it, or it would be reported as unused.
+        scalar = graph.weights.source(f"layers.{index}.layer_scalar", 1) if has_scalar else None
+        if graph.recipe.scaled_layers:
+            factor, graph.residual_scale = graph.recipe.scaled_layers[index]
+            if factor != 1:
+                self._value = graph.scaled(self.total(), factor)
+        elif scalar:
+            weight = graph.floats(scalar, graph.residual_dtype, 1)
+            self._value = graph.op("Mul", self.total(), weight)
 
 
 class _Range(NamedTuple):
-    """The stream during one layer."""
+    """The range of the residual's values during one layer."""
 
     size: float  # An estimate of its least root mean square.
     bound: float  # No element exceeds this.
-    scalar: float  # It is then multiplied by this.
+    scalar: float  # The layer's output scalar, which then multiplies the residual.
 
 
 def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """The recipe with scales that are safe for this checkpoint, or else with a float32 stream."""
-    if recipe.for_model(model).stream_scale is None:
-        # A per-layer gate's matrix takes the scale in, which is free only before it is rounded.
+    """Return the recipe with residual scales that are safe for this checkpoint's weights.
+
+    If no scale lets float16 hold the residual, warn and keep it in float32.
+    """
+    if recipe.for_model(model).residual_scale is None:
+        # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if
+        # that matrix is yet to be rounded.
         is_free = recipe.bits and not (recipe.on_grid and model.per_layer_inputs)
         is_bfloat16 = recipe.for_model(model).dtype == "bfloat16"
         return without_scalars(recipe, model, checkpoint) if is_free and is_bfloat16 else recipe
@@ -52,18 +114,22 @@ def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoi
             ScaledLayer(_power_of_two(layer.scalar * scale / following), following)
             for layer, (scale, following) in zip(ranges, pairwise(scales), strict=True)
         )
-        return replace(recipe, stream_scale=scales[0], scaled_layers=layers)
+        return replace(recipe, residual_scale=scales[0], scaled_layers=layers)
     least = min(layer.size * min(abs(layer.scalar), 1) for layer in ranges)
     warn(
         f"This model's residual stream may range from {least:.2g} to "
         f"{max(layer.bound for layer in ranges):.2g}, which float16 cannot hold at any scale. It "
         "is kept in float32, which takes more kernels in each step."
     )
-    return replace(recipe, stream_scale=None)
+    return replace(recipe, residual_scale=None)
 
 
 def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """For a stream with the range of float32, where any moderate scale will do."""
+    """Return the recipe with the layers' output scalars folded into the residual's scale.
+
+    This is for a residual with the range of float32, which any moderate scale suits. The recipe is
+    unchanged if a scalar is extreme.
+    """
     if not model.layer_scalars:
         return recipe
     names = [f"layers.{index}.layer_scalar" for index in range(len(model.layers))]
@@ -84,14 +150,14 @@ def _power_of_two(factor: float) -> float:
 
 
 def _scales(ranges: list[_Range]) -> list[float] | None:
-    """Each layer's scale, and last the head's.
+    """Return the residual's scale in each layer and then at the head, or None if float16 fails.
 
-    A scale is the product of the scalars before it, times two to an exponent. Layers share one
-    exponent for as long as one suits them all.
+    A scale is the product of the scalars before it, times a power of two. Consecutive layers share
+    one power for as long as it suits them all.
     """
     if not all(layer.size and layer.scalar for layer in ranges):
         return None
-    # In logarithms to the base two.
+    # What follows is in base-2 logarithms.
     products = np.cumsum([0, *(math.log2(abs(layer.scalar)) for layer in ranges)])
     sizes = np.log2([layer.size for layer in ranges]) - products[:-1]
     bounds = np.log2([layer.bound for layer in ranges]) - products[:-1]
@@ -109,6 +175,8 @@ def _scales(ranges: list[_Range]) -> list[float] | None:
 
 
 def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
+    """Return the residual's range in each layer, from the weights of the norms that add to it."""
+
     def vector(name: str, size: int) -> Floats:
         checkpoint.require({name: (size,)})
         return checkpoint.rows(name, 0, 1).ravel()
@@ -134,7 +202,8 @@ def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
         scalar = float(vector(f"{layer}.layer_scalar", 1)[0]) if model.layer_scalars else 1
         bound += reach(branches)
         sizes, bounds = [entering, size(branches)], [bound]
-        if model.experts:  # The dense and the routed results are summed at the stream's scale too.
+        # The MLP's and the experts' results are summed at the residual's scale too.
+        if model.experts:
             both = gains(layer, "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
             sizes.append(size(both))
             bounds.append(reach(both))

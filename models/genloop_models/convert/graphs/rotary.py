@@ -1,4 +1,4 @@
-"""The cosines and sines of rotary position embedding, shared by layers with equal settings."""
+"""Builds the cosines and sines of rotary position embedding (RoPE)."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH, TOKENS
-from genloop_models.convert.weights import Matrix
+from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Rope
 from genloop_models.graph.builder import Value
 
@@ -21,23 +21,24 @@ CosSin = tuple[Value, Value]
 class Rotary:
     """Builds the cosines and sines for each distinct `Rope` of a graph, once."""
 
-    def __init__(self, graph: Blocks, context_length: int) -> None:
+    def __init__(self, graph: ModelGraph, context_length: int) -> None:
         self._graph = graph
         self._length = context_length
         self._stride = math.isqrt(context_length) + 1
         self._made: dict[Rope, CosSin] = {}
 
     def tables(self, rope: Rope) -> CosSin:
-        """A row for every position, as GroupQueryAttention needs to rotate by itself."""
+        """Return cosine and sine tables for every position, for GQA's built-in RoPE."""
         if rope not in self._made:
             self._made[rope] = self._tabulate(rope, self._length, 1, self._graph.dtype)
         return self._made[rope]
 
     def rows(self, rope: Rope) -> CosSin:
-        """Only the rows of this step's `position_ids`, which becomes an input of the graph.
+        """Return the cosines and sines of this step's `position_ids`, which becomes a graph input.
 
         Whole tables would take Gemma 4 up to 768 MiB, and some GPU providers leave Cos and Sin to
-        the CPU. So each position is split in two, and the angles of two short tables are added.
+        the CPU. So each position is split into a coarse and a fine part, which index two short
+        tables, and the angle-sum formulas combine them.
         """
         if rope not in self._made and self._graph.recipe.saves_launches:
             self._made[rope] = self._computed_rows(rope)
@@ -56,7 +57,7 @@ class Rotary:
         return self._made[rope]
 
     def _computed_rows(self, rope: Rope) -> CosSin:
-        """The same rows in the fewest kernels, for a provider that runs Cos and Sin itself."""
+        """Return what `rows` does by Cos and Sin nodes, which takes fewer kernels than lookups."""
         graph = self._graph
         angles = graph.op(
             "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
@@ -77,7 +78,10 @@ class Rotary:
 
     @cached_property
     def _digits(self) -> list[Value]:
-        """Each position's quotient and remainder. They are looked up, which any provider can do."""
+        """Return each position's quotient and remainder by the stride.
+
+        They come from lookup tables, since any provider can run Gather.
+        """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (
             _computed("rope.quotient", length, 1, lambda position: position // self._stride),
@@ -100,10 +104,12 @@ class Rotary:
         return table(np.cos), table(np.sin)
 
 
-def _computed(name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]) -> Matrix:
-    """A matrix whose rows `compute` makes from their numbers, which it is given as a column."""
+def _computed(
+    name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]
+) -> LazyMatrix:
+    """Return a matrix whose rows are `compute(indices)`, where `indices` is a column vector."""
 
     def read(_: Checkpoint, start: int, stop: int) -> Floats:
         return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)
 
-    return Matrix(name, rows, columns, read)
+    return LazyMatrix(name, rows, columns, read)

@@ -1,13 +1,14 @@
-"""Gemma 4's vision encoders: from patches and their (x, y) positions to one row per image token.
+"""Builds Gemma 4's vision encoders, which turn patches into one embedding per image token.
 
-Patches that only pad an image have the position (-1, -1), and yield no rows.
+Each patch has an (x, y) position. Padding patches have (-1, -1), and yield no embedding.
 """
 
 import numpy as np
 
-from genloop_models.convert.graphs.blocks import Blocks, Residual
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH
-from genloop_models.convert.weights import Matrix
+from genloop_models.convert.graphs.residual import Residual
+from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, PatchProjection, VisionTower
 from genloop_models.graph.builder import Value
 from genloop_models.graph.feedforward import activate
@@ -17,7 +18,7 @@ _LAYER_NORM_EPSILON = 1e-5
 
 
 def build_vision(
-    graph: Blocks, model: Architecture, encoder: VisionTower | PatchProjection
+    graph: ModelGraph, model: Architecture, encoder: VisionTower | PatchProjection
 ) -> None:
     pixels = graph.input("pixel_values", graph.dtype, [BATCH, _PATCHES, 3 * encoder.patch_size**2])
     positions = graph.input("pixel_position_ids", np.int64, [BATCH, _PATCHES, 2])
@@ -36,19 +37,21 @@ def build_vision(
     graph.output("image_features", features, ["image_tokens", model.hidden_size])
 
 
-def _keep(graph: Blocks, rows: Value, wanted: Value, width: int) -> Value:
+def _keep(graph: ModelGraph, rows: Value, wanted: Value, width: int) -> Value:
     flat = graph.op("Reshape", rows, [-1, width])
     return graph.op("Compress", flat, graph.op("Reshape", wanted, [-1]), axis=0)
 
 
-def _add_rows(graph: Blocks, x: Value, table: Matrix, indices: Value) -> Value:
-    """Add rows of a table to `x` in float32, the type of the residual stream that they begin."""
+def _add_rows(graph: ModelGraph, x: Value, table: LazyMatrix, indices: Value) -> Value:
+    """Add the table's rows at `indices` to `x`, in float32 like the residual that they start."""
     stored = graph.floats(table, graph.dtype, table.rows, table.columns)
     rows = graph.op("Gather", stored, indices, axis=0)
     return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
 
 
-def _project(graph: Blocks, encoder: PatchProjection, pixels: Value, x: Value, y: Value) -> Value:
+def _project(
+    graph: ModelGraph, encoder: PatchProjection, pixels: Value, x: Value, y: Value
+) -> Value:
     name, width, values = "vision_embedder", encoder.hidden_size, 3 * encoder.patch_size**2
 
     def layer_norm(x: Value, norm: str, size: int) -> Value:
@@ -56,7 +59,7 @@ def _project(graph: Blocks, encoder: PatchProjection, pixels: Value, x: Value, y
         x = graph.cast(x, np.float32)
         return graph.op("LayerNormalization", x, *affine, axis=-1, epsilon=_LAYER_NORM_EPSILON)
 
-    # In float32 throughout: one product per image costs little, and nothing bounds its range.
+    # This is all in float32: one matmul per image costs little, and nothing bounds its range.
     weight = graph.weights.source(f"{name}.patch_dense.weight", width, values)
     hidden = graph.float_matmul(layer_norm(pixels, "patch_ln1", values), weight)
     hidden = graph.op("Add", hidden, graph.vector(f"{name}.patch_dense.bias", width))
@@ -71,7 +74,7 @@ class _Tower:
     """Builds the transformer of a `VisionTower`. `x` and `y` are the patches' positions."""
 
     def __init__(
-        self, graph: Blocks, tower: VisionTower, x: Value, y: Value, is_real: Value
+        self, graph: ModelGraph, tower: VisionTower, x: Value, y: Value, is_real: Value
     ) -> None:
         self._graph = graph
         self._tower = tower
@@ -89,22 +92,22 @@ class _Tower:
         tables = graph.weights.source(f"{name}.position_embedding_table", 2, count, width)
         for axis, place in enumerate((self._x, self._y)):
             start = _add_rows(graph, start, tables.part(axis * count, count), place)
-        stream = Residual(graph, start, width)
+        residual = Residual(graph, start, width)
         for index in range(tower.layers):
             name = graph.scope = f"vision_tower.encoder.layers.{index}"
-            attended = self._attend(stream.norm(f"{name}.input_layernorm"), f"{name}.self_attn")
-            stream.add(attended, f"{name}.post_attention_layernorm")
-            fed = self._mlp(stream.norm(f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
-            stream.add(fed, f"{name}.post_feedforward_layernorm")
+            attended = self._attend(residual.norm(f"{name}.input_layernorm"), f"{name}.self_attn")
+            residual.add(attended, f"{name}.post_attention_layernorm")
+            fed = self._mlp(residual.norm(f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
+            residual.add(fed, f"{name}.post_feedforward_layernorm")
         graph.scope = "vision_tower.pooler"
-        pooled = self._pool(stream.total())
+        pooled = self._pool(residual.total())
         if not tower.standardized:
             return pooled
         centred = graph.op("Sub", pooled, graph.vector("vision_tower.std_bias", width))
         return graph.op("Mul", centred, graph.vector("vision_tower.std_scale", width))
 
     def _padding_bias(self) -> Value:
-        """The mask that hides padding, shaped [batch, 1, patches, patches].
+        """Return the attention mask that hides padding, shaped [batch, 1, patches, patches].
 
         It has a row for each query, because `Attention` does not broadcast a mask over them.
         """
@@ -117,7 +120,7 @@ class _Tower:
         return graph.op("Expand", row, shape)
 
     def _axial_rope(self) -> tuple[Value, Value]:
-        """Cosines and sines for a head's pairs: the first half turn with x, the rest with y."""
+        """Return 2D RoPE's cosines and sines: half of the channel pairs rotate by x, half by y."""
         graph = self._graph
         frequencies = graph.constant(self._tower.rope.frequencies, np.float32)
         axes = (graph.op("Unsqueeze", graph.cast(v, np.float32), [2]) for v in (self._x, self._y))
@@ -136,8 +139,8 @@ class _Tower:
 
     def _attend(self, x: Value, name: str) -> Value:
         graph, tower, head = self._graph, self._tower, self._tower.head_size
-        # The model pairs channels within each half of a head; RotaryEmbedding pairs the two halves.
-        # Reordering Q and K alike bridges that, and leaves their products as they were.
+        # The model pairs channels within each half of a head, but RotaryEmbedding pairs the two
+        # halves. Reordering Q and K alike bridges that, and leaves their dot products unchanged.
         order = np.arange(head).reshape(2, 2, -1).swapaxes(0, 1).ravel().tolist()
 
         def project(letter: str, heads: int) -> Value:
@@ -176,7 +179,7 @@ class _Tower:
         return graph.op("Reshape", mixed, [0, 0, tower.heads * tower.head_size])
 
     def _pool(self, hidden: Value) -> Value:
-        """The scaled mean of each square of patches, in reading order."""
+        """Return the scaled mean of each square of patches, in row-major order."""
         graph, side, width = self._graph, self._tower.pooling, self._tower.hidden_size
         column, row = graph.op("Div", self._x, side), graph.op("Div", self._y, side)
         columns = graph.op("Add", graph.op("ReduceMax", column, [1], keepdims=1), 1)

@@ -1,7 +1,7 @@
-"""Evening out a matrix's columns before it is rounded to 4 bits.
+"""Evens out the magnitudes of a matrix's columns before it is rounded to 4 bits.
 
-One large column coarsens the grid of every block that it crosses. Dividing it down, and
-multiplying the weight of the norm before it by as much, leaves the product as it was.
+One large column raises the scale of every quantisation block that it crosses. Dividing that column
+down, and multiplying the preceding norm's weight by as much, leaves the matmul's result unchanged.
 """
 
 import threading
@@ -10,25 +10,26 @@ from dataclasses import replace
 import numpy as np
 
 from genloop_models.checkpoint.safetensors import Checkpoint, Floats
-from genloop_models.convert.weights import Matrix
+from genloop_models.convert.matrix import LazyMatrix
 
-# Chosen on SmolLM2, where evening out columns fully is slightly worse.
+# The exponent on each column's size, where 1 would even them out fully. On SmolLM2, 1 is slightly
+# worse.
 _STRENGTH = 0.75
 _LIMIT = 8
 
 
 class NormWeight:
-    """A norm's weight, which can absorb the balancing of the one matrix that reads the norm."""
+    """A norm's weight, which compensates for balancing the one matrix that reads the norm."""
 
-    def __init__(self, stored: Matrix) -> None:
+    def __init__(self, stored: LazyMatrix) -> None:
         self.matrix = replace(stored, read=self._read)
         self._stored = stored
-        self._fed: Matrix | None = None
+        self._fed: LazyMatrix | None = None
         self._sizes: Floats | None = None
         self._lock = threading.Lock()
 
-    def balance(self, fed: Matrix) -> Matrix:
-        """The matrix with its columns evened out. `self.matrix` then makes up the difference."""
+    def balance(self, fed: LazyMatrix) -> LazyMatrix:
+        """Return `fed` with its columns evened out, and scale `self.matrix` to compensate."""
         assert self._fed is None, "a balanced norm can feed only one matrix"
         self._fed = fed
 
@@ -41,14 +42,15 @@ class NormWeight:
         weight = self._stored.read(checkpoint, start, stop)
         return weight * self._column_sizes(checkpoint, self._fed) if self._fed else weight
 
-    def _column_sizes(self, checkpoint: Checkpoint, fed: Matrix) -> Floats:
+    def _column_sizes(self, checkpoint: Checkpoint, fed: LazyMatrix) -> Floats:
         with self._lock:
             if self._sizes is None:
                 self._sizes = _measure(checkpoint, fed)
             return self._sizes
 
 
-def _measure(checkpoint: Checkpoint, matrix: Matrix) -> Floats:
+def _measure(checkpoint: Checkpoint, matrix: LazyMatrix) -> Floats:
+    """Return the divisor that evens out each of the matrix's columns."""
     squares = np.zeros(matrix.columns, np.float32)
     for start, stop in matrix.pieces():
         rows = matrix.read(checkpoint, start, stop)
@@ -58,5 +60,5 @@ def _measure(checkpoint: Checkpoint, matrix: Matrix) -> Floats:
     if not (typical > 0 and np.isfinite(lengths).all()):
         return np.ones_like(lengths)
     sizes: Floats = np.clip(lengths / typical, 1 / _LIMIT, _LIMIT) ** _STRENGTH
-    sizes /= sizes.max()  # No activation then grows, so none can overflow float16.
+    sizes /= sizes.max()  # With no divisor over 1, no activation can overflow float16.
     return sizes

@@ -8,19 +8,21 @@ from numpy.typing import DTypeLike, NDArray
 from genloop_models.checkpoint.safetensors import Floats
 from genloop_models.families.quantization import GROUP
 
-# The candidate levels for a block's largest weight. The 4-bit grid's last level is 8.
+# The levels that are tried for a block's largest weight. The largest 4-bit magnitude is 8.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 _GAIN_LIMIT = 4
-# How far from its grid a weight may be, as a share of its group's largest. Both that weight and
-# the largest, which gives the scale, may have been rounded to bfloat16.
+# How far a weight may be from its grid, as a fraction of its group's largest weight. Both that
+# weight and the largest, which gives the scale, may have been rounded to bfloat16.
 _GRID_TOLERANCE = 2**-7
-_STRIP_ELEMENTS = 1 << 18  # Few enough to stay in cache, and enough for threads not to contend.
+# Weights are rounded in strips that fit the CPU's cache, yet are large enough that threads rarely
+# contend.
+_STRIP_ELEMENTS = 1 << 18
 
 
 def quantize(
     rows: Floats, bits: int, block: int, scale_dtype: DTypeLike, gains: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Codes and scales such that a weight is close to `(code - 2**(bits - 1)) * scale`.
+    """Return codes and scales such that each weight is about `(code - 2**(bits - 1)) * scale`.
 
     Each `block` consecutive weights of a row share a scale. Two 4-bit codes share a byte, the
     first in its low half. `gains` is the weight of the norm that feeds the matrix, if one does.
@@ -53,10 +55,11 @@ def quantize(
 def keep_grid(
     rows: Floats, scale_dtype: DTypeLike, known_scales: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """As `quantize` in 4 bits, for weights that were trained for a grid of their own.
+    """Return 4-bit codes and scales, as `quantize` does, for weights that were trained for 4 bits.
 
-    A group that lies on a grid keeps it. Any other is rounded exactly as llama.cpp's Q4_0 rounds
-    it: the scale is the weight of largest size, with its sign, over -8, in float16.
+    A group of 32 weights that is already one scale times small integers is kept exactly. Any other
+    is rounded as llama.cpp's Q4_0 rounds it: its scale is the signed weight of largest magnitude
+    divided by -8, in float16. `known_scales` are the checkpoint's own, and are tried first.
     """
     groups = rows.reshape(-1, GROUP)
     codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
@@ -73,7 +76,7 @@ def keep_grid(
 
 
 def share_on_grid(rows: Floats) -> float:
-    """The share of the groups that lie on a 4-bit grid. Groups of zeros count against it."""
+    """Return the fraction of 32-weight groups that 4 bits hold exactly, not counting all zeros."""
     groups = rows.reshape(-1, GROUP)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
         scales, is_off = _grid_scales(groups, None)
@@ -81,16 +84,16 @@ def share_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Each group's scale, and whether it is on no grid, in which case the scale is Q4_0's.
+    """Return each group's 4-bit scale, and whether no scale fits it, in which case it gets Q4_0's.
 
-    Q4_0 takes a group's largest weight to be at the level -8. In Gemma 4, which learnt its scales,
-    that weight is often at a nearer level, so each is tried in turn.
+    Q4_0 puts a group's largest weight at the level -8. Gemma 4 learnt its scales, so that weight is
+    often at a level nearer zero, and each level is tried in turn.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
-    candidates = [peaks / np.float32(level) for level in range(-8, 0)]
-    scales, left = candidates[0].copy(), np.arange(len(groups))
-    for candidate in candidates if known is None else [known, *candidates]:
-        weights, steps = np.ascontiguousarray(groups[left].T), candidate[left]
+    options = [peaks / np.float32(level) for level in range(-8, 0)]
+    scales, left = options[0].copy(), np.arange(len(groups))
+    for option in options if known is None else [known, *options]:
+        weights, steps = np.ascontiguousarray(groups[left].T), option[left]
         errors = np.abs(_levels(weights, _inverse(steps), 8) * steps - weights).max(axis=0)
         fits = errors <= np.abs(peaks[left]) * _GRID_TOLERANCE
         scales[left[fits]] = steps[fits]
@@ -105,17 +108,8 @@ def _paired(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return codes[:, 0::2] | (codes[:, 1::2] << np.uint8(4))
 
 
-def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:
-    """The rows that `quantize`'s results stand for."""
-    if bits == 4:
-        codes = np.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
-    levels = codes.reshape(*scales.shape, -1).astype(np.float32) - (1 << (bits - 1))
-    rows: Floats = (levels * scales[..., None].astype(np.float32)).reshape(len(codes), -1)
-    return rows
-
-
 def _peaks(weights: Floats) -> Floats:
-    """Each column's largest weight, with its sign."""
+    """Return each column's weight of largest magnitude, with its sign."""
     highest, lowest = weights.max(axis=0), weights.min(axis=0)
     peaks: Floats = np.where(highest > -lowest, highest, lowest)
     return peaks
@@ -134,9 +128,9 @@ def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -
 
 
 def _importance(gains: Floats | None, columns: int) -> Floats:
-    """What an error costs in each of a matrix's columns: the square of its input's likely size.
+    """Return the cost of rounding error in each column: the square of its input's likely size.
 
-    A norm's weight is only a hint of that size, so its influence is limited.
+    `gains` is the preceding norm's weight. That only hints at the size, so its influence is capped.
     """
     if gains is None or not (typical := np.median(np.abs(gains))):
         return np.ones(columns, np.float32)
@@ -145,9 +139,10 @@ def _importance(gains: Floats | None, columns: int) -> Floats:
 
 
 def _int4_scales(weights: Floats, importance: Floats) -> Floats:
-    """For each column, the scale with the least weighted squared error among a few roundings.
+    """Return each block's scale: of a few that are tried, the one of least weighted squared error.
 
-    The grid runs from -8 to 7, so the scale's sign puts the largest weight on the longer side.
+    Each column of `weights` is one block. Levels run from -8 to 7, so the scale's sign puts the
+    largest weight on the negative side.
     """
     peaks = _peaks(weights)
     units = weights * _inverse(peaks)

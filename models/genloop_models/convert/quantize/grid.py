@@ -1,7 +1,8 @@
-"""Finding the matrices of a checkpoint that were trained for, or stored on, a 4-bit grid.
+"""Finds the matrices of a checkpoint that are on a 4-bit grid, so that int4 can keep them exactly.
 
-Google's `qat-q4_0-unquantized` releases hold floats, and their `config.json` is that of any other
-checkpoint. But their weights are already rounded, so a few rows of each matrix show it.
+A matrix is "on a grid" if each group of 32 weights is one scale times integers from -8 to 7, as
+quantisation-aware training leaves it. Google's `qat-q4_0-unquantized` releases store such weights
+as floats, with an ordinary `config.json`. A few rows of each matrix reveal the grid.
 """
 
 import math
@@ -23,11 +24,16 @@ from genloop_models.package.section import Section
 
 _NAMED_FOR_Q4_0 = re.compile(r"qat.*q4_0", re.IGNORECASE)
 _SAMPLE_WEIGHTS = 2048
-_LEAST_SHARE = 0.9  # Of the sample's groups. Next to none of an ordinary matrix's are on a grid.
+# A matrix counts as on a grid if this fraction of its sampled groups is. In an ordinary matrix
+# almost none are.
+_LEAST_SHARE = 0.9
 
 
 def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
-    """The recipe, with the matrices that are to keep their grid. An adapter moves some off it."""
+    """Return the recipe with `on_grid` set to the matrices whose 4-bit grid int4 must keep.
+
+    `adapted` names the matrices that a LoRA adapter changes, which moves them off their grid.
+    """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
     sizes = _matrix_sizes(checkpoint, "")
@@ -43,7 +49,10 @@ def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] =
 
 
 def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
-    """Whether int4 would keep a grid. Only the first layer is read, because every load asks."""
+    """Return whether most of a checkpoint's layer weights are on a 4-bit grid.
+
+    Only the first layer is read, because this runs on every load.
+    """
     if str(config.get("model_type")) not in (*FAMILIES, *ASSISTANT_TYPES):
         return False
     checkpoint = CompressedCheckpoint(folder)
@@ -60,6 +69,7 @@ def _matrix_sizes(checkpoint: Checkpoint, prefix: str) -> dict[str, int]:
 
 
 def _is_most_of_the_layers(names: Collection[str], sizes: dict[str, int]) -> bool:
+    """Return whether the named matrices hold over half of all the decoder layers' weights."""
     layers = {name: size for name, size in sizes.items() if name.startswith("layers.")}
     return 2 * sum(layers.get(name, 0) for name in names) > sum(layers.values())
 
@@ -78,7 +88,10 @@ def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def is_declared_for_q4_0(folder: Path) -> bool:
-    """Such a release was trained for Q4_0's rounding, even if it is not rounded yet."""
+    """Return whether a checkpoint's name or config.json says that it was trained for Q4_0.
+
+    Such a checkpoint gets Q4_0's rounding, even if its weights are not rounded yet.
+    """
     if not folder.is_dir():  # A GGUF file's weights are rounded already.
         return False
     is_named = _NAMED_FOR_Q4_0.search(_release_name(folder))
@@ -86,6 +99,6 @@ def is_declared_for_q4_0(folder: Path) -> bool:
 
 
 def _release_name(folder: Path) -> str:
-    """In the Hub's cache, a folder is named after its commit, below `NAME/snapshots`."""
+    """Return the checkpoint's name. In the Hub's cache its folder is `NAME/snapshots/COMMIT`."""
     folder = folder.resolve()
     return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name

@@ -1,0 +1,89 @@
+"""Lazy matrices, which let a conversion rearrange weights without holding them in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from genloop_models.checkpoint.safetensors import Checkpoint, Floats, Form
+
+# Each thread converts this many weights at once. That, not the model's size, sets the peak memory.
+PIECE_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True)
+class LazyMatrix:
+    """A matrix given as a function that computes any range of its rows from the checkpoint.
+
+    Nothing is read until the weight file is written. A projection has one row for each output.
+    """
+
+    name: str
+    rows: int
+    columns: int
+    read: Callable[[Checkpoint, int, int], Floats]
+    # Whether the matrix is on a 4-bit grid that must be kept. Its rows may then be moved or
+    # multiplied, but its columns only moved in whole groups.
+    on_grid: bool = False
+    form: Form | None = None  # How a GGUF import stores it. None leaves that to the recipe.
+    # The codes, scales and any offsets, if they are copied from a GGUF file. They are stored in
+    # place of what `read` gives, so change such a matrix only with the methods below.
+    planes: tuple["LazyMatrix", ...] = ()
+
+    def pieces(self) -> list[tuple[int, int]]:
+        """Split the rows into (start, stop) ranges that are small enough to hold in memory."""
+        step = max(PIECE_ELEMENTS // self.columns, 1)
+        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def rearranged(self, move: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
+        """Apply `move` to this matrix, and to any codes, scales and offsets copied from GGUF.
+
+        `move` may only move or add rows and whole quantisation blocks.
+        """
+        return replace(move(replace(self, planes=())), planes=tuple(map(move, self.planes)))
+
+    def part(self, start: int, rows: int) -> "LazyMatrix":
+        def cut(whole: LazyMatrix) -> LazyMatrix:
+            def read(checkpoint: Checkpoint, first: int, stop: int) -> Floats:
+                return whole.read(checkpoint, start + first, start + stop)
+
+            return replace(whole, name=f"{whole.name}.{start}", rows=rows, read=read)
+
+        return self.rearranged(cut)
+
+    def times(self, factor: float) -> "LazyMatrix":
+        return self if factor == 1 else self.rows_times(lambda *_: np.float32(factor))
+
+    def rows_times(self, factors: Callable[[Checkpoint, int, int], Any]) -> "LazyMatrix":
+        """Return this matrix with its rows multiplied by `factors(checkpoint, start, stop)`.
+
+        That call gives one number, or a column with a number for each row.
+        """
+        planes = *self.planes[:1], *(plane.rows_times(factors) for plane in self.planes[1:])
+        return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), planes=planes)
+
+    def plus(self, offset: float) -> "LazyMatrix":
+        return replace(self, read=lambda *rows: self.read(*rows) + np.float32(offset))
+
+
+def stacked(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
+    """Return the parts stacked vertically as one matrix.
+
+    They must all be stored in the same way.
+    """
+
+    def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:
+        pieces = []
+        for part in parts:
+            if start < part.rows and stop > 0:
+                pieces.append(part.read(checkpoint, max(start, 0), min(stop, part.rows)))
+            start, stop = start - part.rows, stop - part.rows
+        return np.concatenate(pieces)
+
+    rows = sum(part.rows for part in parts)
+    (form,) = {part.form for part in parts}
+    planes = tuple(stacked(name, each) for each in zip(*(p.planes for p in parts), strict=True))
+    return LazyMatrix(
+        name, rows, parts[0].columns, read, all(p.on_grid for p in parts), form, planes
+    )

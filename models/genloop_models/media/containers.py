@@ -1,0 +1,150 @@
+"""Checks of audio containers that FFmpeg does not make: for truncation, and for a huge MP4 index.
+
+FFmpeg plays whatever it can, so it decodes the first part of a truncated file without an error.
+"""
+
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+
+# A program that writes a WAV file to a pipe cannot know its size, and declares 0, or this or more.
+_UNKNOWN_SIZE = 0x7FFF0000
+_CHUNK_NAME = re.compile(rb"(?!RIFF|data)[ -~]{4}")
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+# A page's header: magic, flags, time, stream, page number, checksum and segment count.
+_OGG_PAGE = struct.Struct("<4sxBqIIIB")
+_OGG_LAST_PAGE = 4
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+# In kbit/s, by the index in a frame's header: for MPEG-1 layer III, and for its lower sample rates.
+_MP3_BITRATES = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MP3_LOW_BITRATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MP3_LENGTH_TAGS = (b"Xing", b"Info", b"VBRI")
+_LONGEST_MP3_FRAME = 1441
+# An MP4 index this long takes about 70 MiB. Thirty seconds of AAC have 1,400 entries.
+_MOST_ENTRIES = 1 << 21
+# The fewest samples in one index entry, where uncompressed audio is indexed by the chunk.
+_SAMPLES_PER_ENTRY = 128
+_TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
+
+
+def is_whole_wav(content: bytes) -> bool:
+    """Return whether a WAV file's data chunk is as long as it declares, with no samples after it.
+
+    A recorder that is killed leaves a size that is too small, and FFmpeg would stop there.
+    """
+    at = 12
+    while at + 8 <= len(content):
+        name, size = struct.unpack_from("<4sI", content, at)
+        if name == b"data":
+            end = at + 8 + size
+            is_unknown = size == 0 or size >= _UNKNOWN_SIZE
+            return is_unknown or (end <= len(content) and _is_wav_trailer(content[end:]))
+        at += 8 + size + size % 2
+    return True
+
+
+def _is_wav_trailer(rest: bytes) -> bool:
+    """Return whether the bytes after the samples are padding, a tag or another chunk."""
+    rest = rest.lstrip(b"\0")
+    if len(rest) < 8 or rest.startswith(_TAGS):
+        return True
+    name, size = struct.unpack_from("<4sI", rest)
+    return bool(_CHUNK_NAME.fullmatch(name) and 8 + size <= len(rest))
+
+
+def is_whole_ogg(content: bytes) -> bool:
+    """Return whether every Ogg page is whole and intact, and none is missing between two others.
+
+    FFmpeg skips a bad page silently. The last page need not be marked: recorders often omit that.
+    """
+    next_pages: dict[int, int] = {}
+    start = 0
+    while content.startswith(b"OggS", start) and start + _OGG_PAGE.size <= len(content):
+        _, flags, _, stream, number, checksum, segments = _OGG_PAGE.unpack_from(content, start)
+        sizes = start + _OGG_PAGE.size
+        end = sizes + segments + sum(content[sizes : sizes + segments])
+        if next_pages.pop(stream, number) != number or _checksum(content[start:end]) != checksum:
+            return False
+        if not flags & _OGG_LAST_PAGE:
+            next_pages[stream] = number + 1
+        start = end
+    # Tags may follow a stream that has ended. After any other, what follows is a broken page.
+    return content.find(b"OggS", start) < 0 and not (next_pages and start < len(content))
+
+
+def _checksum(page: bytes) -> int:
+    """Return an Ogg page's CRC, computed with its checksum field zeroed.
+
+    It is zlib's CRC-32, but not inverted and with the bits reversed.
+    """
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
+
+
+def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:
+    """Return whether an MP3 frame is as long as its header's bit rate requires."""
+    if len(frame) < 4:
+        return False
+    bitrates, samples = (_MP3_BITRATES, 1152) if rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
+    return len(frame) >= samples // 8 * bitrates[frame[2] >> 4] * 1000 // rate
+
+
+def mp3_declares_length(content: bytes, first_frame: int) -> bool:
+    """Return whether an MP3 file has a tag that gives its length.
+
+    Most encoders put one in a silent frame just before the first real one, at `first_frame`.
+    """
+    before = content[max(first_frame - _LONGEST_MP3_FRAME, 0) : first_frame]
+    return any(tag in before for tag in _MP3_LENGTH_TAGS)
+
+
+def is_mp4(content: bytes) -> bool:
+    return content[4:8] == b"ftyp"
+
+
+def has_small_mp4_index(content: bytes) -> bool:
+    """Return whether FFmpeg can index an MP4 file in a bounded amount of memory.
+
+    As it opens a file, FFmpeg allocates an entry for every frame that the header counts. A file of
+    2 KB can count enough frames to take gigabytes.
+    """
+    frames = chunks = longest_chunk = edits = 0
+    for name, at in _mp4_tables(content):
+        count = _number(content, at + 8)
+        if name == b"cmov":  # A compressed header could hold anything.
+            return False
+        if name in (b"stsz", b"stz2"):
+            frames += _number(content, at + 12)
+        elif name == b"trun":
+            frames += count
+        elif name in (b"stco", b"co64"):
+            chunks += count
+        elif name == b"elst":  # Each edit may repeat the whole index.
+            edits = max(edits, count)
+        elif (frames := frames + count) <= _MOST_ENTRIES:
+            sizes = (_number(content, at + 16 + 12 * row) for row in range(count))
+            longest_chunk = max(longest_chunk, max(sizes, default=0))
+    entries = frames + chunks * longest_chunk // _SAMPLES_PER_ENTRY
+    return entries * max(edits, 1) <= _MOST_ENTRIES
+
+
+def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
+    """Yield the name and offset of each index table in an MP4 file.
+
+    FFmpeg accepts them at any depth, so everything outside the media data is searched.
+    """
+    start = 0
+    while content[start + 4 : start + 8]:
+        size = _number(content, start)
+        if size == 1:
+            size = int.from_bytes(content[start + 8 : start + 16])
+        end = start + size if size >= 8 else len(content)
+        if content[start + 4 : start + 8] != b"mdat":
+            found = _TABLE.finditer(content, start, min(end, len(content)))
+            yield from ((match[1], match.start()) for match in found)
+        start = end
+
+
+def _number(content: bytes, at: int) -> int:
+    return int.from_bytes(content[at : at + 4])
