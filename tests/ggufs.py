@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 
 import gguf
 import numpy as np
@@ -26,11 +27,19 @@ _FIELDS = {
 
 
 def read(path):
-    """A file's metadata, and each tensor's type and data."""
+    """Return a file's metadata, and each tensor's type and data."""
+    metadata, tensors = (_read_once if DATA in path.parents else _read)(path)
+    return dict(metadata), {name: (kind, data.copy()) for name, (kind, data) in tensors.items()}
+
+
+def _read(path):
     reader = gguf.GGUFReader(path / "model.gguf" if path.is_dir() else path)
     fields = (field for name, field in reader.fields.items() if not name.startswith("GGUF."))
     tensors = {own.name: (own.tensor_type.name, np.array(own.data)) for own in reader.tensors}
     return {field.name: field.contents() for field in fields}, tensors
+
+
+_read_once = cache(_read)  # The library's reader is slow, and the stored files never change.
 
 
 def write(path, metadata, tensors, **options):
@@ -55,7 +64,7 @@ def finish(writer):
 
 
 def changed(source, path, metadata=(), tensors=()):
-    """A copy with other values for these. None removes one."""
+    """Write a copy of a file with other metadata or tensors. A value of None removes one."""
     own_metadata, own_tensors = read(source)
     kept = {name: own for name, own in (own_tensors | dict(tensors)).items() if own}
     return write(path, own_metadata | dict(metadata), kept)
@@ -66,7 +75,7 @@ def floats(kind, data):
 
 
 def random_tensor(kind, shape, seed=0):
-    """Blocks of random bytes, scaled so that a product with them keeps its size."""
+    """Return a tensor of random blocks, scaled so that a matmul with it keeps its input's size."""
     random, spread = np.random.default_rng(seed), shape[-1] ** -0.5
     if kind in ("F32", "F16", "BF16"):
         return kind, gguf.quantize(spread * random.standard_normal(shape, np.float32), Kind[kind])
@@ -86,7 +95,10 @@ def random_tensor(kind, shape, seed=0):
 
 
 def retyped(source, path, usual, **kinds):
-    """Random matrices of one type, or of that given for a word of their names. Others stay."""
+    """Write a copy whose quantised matrices are random, and of the type `usual`.
+
+    `kinds` gives other types, each for the tensors that have its key in their names.
+    """
     metadata, tensors = read(source)
     for seed, (name, (kind, data)) in enumerate(tensors.items()):
         if kind != "F32":
@@ -98,7 +110,7 @@ def retyped(source, path, usual, **kinds):
 
 
 def quantised(source, folder, kind):
-    """A float file, with each matrix whose rows suit them in blocks of 32."""
+    """Write a copy of a float file, quantising each matrix whose width is a multiple of 32."""
     metadata, tensors = read(source)
     for name, (_, data) in tensors.items():
         if data.ndim == 2 and data.shape[1] % 32 == 0:
@@ -107,7 +119,7 @@ def quantised(source, folder, kind):
 
 
 def llama(path, usual, layers=2, width=256, mlp_size=768, **kinds):
-    """Random layers, with a head of its own if `kinds` has `output`."""
+    """Write a Llama with random weights. It has an untied head if `kinds` has `output`."""
     metadata = {key: own for key, own in read(MOE)[0].items() if key.startswith("tokenizer.")}
     sizes = {"block_count": layers, "context_length": 2048, "embedding_length": width}
     sizes |= {"feed_forward_length": mlp_size, "attention.layer_norm_rms_epsilon": 1e-5}
@@ -132,7 +144,7 @@ def llama(path, usual, layers=2, width=256, mlp_size=768, **kinds):
 
 
 def pair(folder):
-    """A random Gemma 4 and its assistant, whose tables and matrices all have offsets."""
+    """Write a random Gemma 4 and its assistant, in types that have per-block offsets."""
     metadata, tensors = read(MOE)
     sizes = {"embedding_length_out": 256, "attention.shared_kv_layers": 2, "expert_count": None}
     own = {key.replace("gemma4.", "gemma4-assistant."): value for key, value in metadata.items()}
@@ -150,5 +162,5 @@ def pair(folder):
 
 
 def loaded(source, **options):
-    """On the CPU, with options that `genloop.load` does not take."""
+    """Load a model on the CPU, with options that `genloop.load` does not take."""
     return genloop.Model(Runtime(source, LoadOptions("cpu", **options)))

@@ -13,7 +13,10 @@ from genloop_models.convert.recipe import Recipe
 
 
 def random_checkpoint(folder, like, edit=lambda name, values: values, **changes):
-    """With the configuration of the checkpoint `like`, changed. `edit` may alter each tensor."""
+    """Write random weights for the configuration of the checkpoint `like`, with `changes`.
+
+    `edit(name, values)` may alter each tensor.
+    """
 
     def draw(name, shape, model, random):
         noise = random.standard_normal(shape)

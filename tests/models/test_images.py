@@ -15,7 +15,6 @@ from PIL import Image, ImageOps
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert import convert
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
-from genloop_models.media import sources
 from genloop_models.media.images import ImageSettings, load_image, preprocess
 
 DATA = Path(__file__).parents[1] / "data"
@@ -96,10 +95,12 @@ def test_bad_pictures_are_refused(source, message):
         load_image(source)
 
 
-def test_a_file_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(sources, "MAX_FILE_BYTES", len(PNG) - 1)
-    with pytest.raises(ArgumentError, match=r"rgb\.png is over .* the limit"):
-        load_image(PICTURES / "rgb.png")
+def test_a_file_over_the_limit_is_refused(tmp_path):
+    with (tmp_path / "huge.png").open("wb") as file:
+        file.write(PNG)
+        file.truncate((64 << 20) + 1)
+    with pytest.raises(ArgumentError, match=r"huge\.png is over 64"):
+        load_image(tmp_path / "huge.png")
 
 
 def test_without_pillow_the_error_says_what_to_install(monkeypatch):

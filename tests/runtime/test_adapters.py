@@ -12,11 +12,12 @@ import pytest
 import safetensors.numpy
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.bench.first_load import Setup
 from genloop.bench.job import Job
 from genloop.bench.sweep import Arm, ReadyArm, Shape
 from genloop_models.checkpoint.safetensors import Checkpoint
-from genloop_models.convert import weights
+from genloop_models.convert import matrix
 from genloop_models.source import hub
 from genloop_models.source.opening import list_files
 from support import (
@@ -64,7 +65,7 @@ def edit_tensors(folder, edit):
 
 
 def train_further(folder):
-    """The file keeps its size and its time of modification."""
+    """Change an adapter's weights, keeping its file's size and modification time."""
     before = (folder / "adapter_model.safetensors").stat()
     name = f"{Q}.lora_B.weight"
     edit_tensors(folder, lambda tensors: tensors.update({name: -tensors[name]}))
@@ -85,7 +86,7 @@ def test_tokens_and_logits_are_pefts(name):
 
 @pytest.mark.parametrize("name", ["edge-dora", "edge-tables", "moe-experts"])
 def test_rarer_settings_give_pefts_logits(name, monkeypatch):
-    monkeypatch.setattr(weights, "PIECE_ELEMENTS", 2_500)  # Pieces then end inside a matrix.
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 2_500)  # Pieces then end inside a matrix.
     base = DATA / "checkpoints" / f"gemma4-{name.split('-')[0]}"
     case = cases(ADAPTERS / name)["long"]
     assert_close(logits(tuned(base, adapter=ADAPTERS / name), case), case["prompt_logits"])
@@ -128,7 +129,7 @@ def test_both_may_be_on_the_hub(adapter, monkeypatch):
     for source, given in (("me/tuned", None), ("some/base@v2", "me/tuned")):
         model = genloop.load(source, adapter=given, provider="cpu", precision="fp32")
         assert_is_tuned(model)
-        assert model._runtime.package.adapter.name == "me/tuned"
+        assert runtime_of(model).package.adapter.name == "me/tuned"
     assert "optimizer.safetensors" not in fetched
     configure(adapter, base_model_name_or_path=str(BASE))
     with pytest.raises(genloop.ModelError, match="neither a checkpoint's folder nor a Hub id"):
@@ -154,25 +155,25 @@ def test_a_tokenizer_with_no_template_keeps_the_bases(adapter, tmp_path):
     assert tuned(base, adapter=adapter).encode("hi") == expected
 
 
-def rename_tensors(folder, pattern, replacement):
-    def rename(tensors):
-        for name in list(tensors):
-            tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
-
-    edit_tensors(folder, rename)
-
-
 @pytest.mark.parametrize(
-    ("name", "pattern", "replacement"),
+    ("name", "suffixes"),
     [
-        ("edge-dora", r"lora_[AB]|vector", r"\g<0>.default"),
-        ("edge-dora", r"lora_magnitude_vector", r"\g<0>.default.weight"),
-        ("edge-tables", r"lora_(embedding_)?[AB]", r"\g<0>.mine"),
-        ("edge-tables", r"projection_norm", r"\g<0>.modules_to_save.default"),
+        ("edge-dora", {r"lora_[AB]|vector": ".default", r"k_proj.*vector.default": ".weight"}),
+        (
+            "edge-tables",
+            {r"lora_(embedding_)?[AB]": ".mine", r"projection_norm": ".modules_to_save.default"},
+        ),
     ],
 )
-def test_keys_may_hold_the_adapters_name(tmp_path, name, pattern, replacement):
-    rename_tensors(adapter := copy_package(ADAPTERS / name, tmp_path / name), pattern, replacement)
+def test_keys_may_hold_the_adapters_name(tmp_path, name, suffixes):
+    def rename(tensors):
+        for pattern, suffix in suffixes.items():
+            keys = [key for key in tensors if re.search(pattern, key)]
+            assert keys
+            for key in keys:
+                tensors[re.sub(pattern, rf"\g<0>{suffix}", key)] = tensors.pop(key)
+
+    edit_tensors(adapter := copy_package(ADAPTERS / name, tmp_path / name), rename)
     case = cases(ADAPTERS / name)["long"]
     assert_close(logits(tuned(EDGE, adapter=adapter), case), case["prompt_logits"])
 
@@ -187,9 +188,7 @@ def test_keys_and_values_of_a_kv_shared_layer_are_skipped(tmp_path):
     assert_close(logits(tuned(EDGE, adapter=adapter), case), case["prompt_logits"])
 
 
-@pytest.mark.parametrize("target", ["q_proj", "q_proj.linear"])
-def test_an_encoders_matrix_is_merged_under_its_parents_name_too(adapter, tmp_path, target):
-    """Unsloth's adapters have the first of these targets, and PEFT's own the second."""
+def test_an_encoders_matrix_is_merged_under_its_parents_name_too(adapter, tmp_path):
     module = "model.vision_tower.encoder.layers.0.self_attn.q_proj.linear"
     merged = copy_package(EDGE, tmp_path / "merged")
     base = copy_package(merged, tmp_path / "base")
@@ -198,8 +197,6 @@ def test_an_encoders_matrix_is_merged_under_its_parents_name_too(adapter, tmp_pa
     a, b = (random.normal(0, 0.2, size) for size in ((2, weight.shape[1]), (weight.shape[0], 2)))
     factors = {f"base_model.model.{module}.lora_{n}.weight": f for n, f in (("A", a), ("B", b))}
     safetensors.numpy.save_file(factors, adapter / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": [target]}
-    (adapter / "adapter_config.json").write_text(json.dumps(settings))
     edit_tensors(merged, lambda t: t.update({weight.name: t[weight.name] + 3 * b @ a}))
 
     def image_logits(model):
@@ -209,7 +206,10 @@ def test_an_encoders_matrix_is_merged_under_its_parents_name_too(adapter, tmp_pa
             return generator.logits()
 
     expected = image_logits(tuned(merged))
-    assert_close(image_logits(tuned(base, adapter=adapter)), expected)
+    for target in ("q_proj", "q_proj.linear"):  # As Unsloth names it, and as PEFT does.
+        settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": [target]}
+        (adapter / "adapter_config.json").write_text(json.dumps(settings))
+        assert_close(image_logits(tuned(base, adapter=adapter)), expected)
     assert np.abs(expected - cases(base)["image"]["prompt_logits"]).max() > 0.01
 
 
@@ -253,8 +253,9 @@ def test_more_training_is_a_new_conversion_and_another_model(adapter, tmp_path):
     train_further(adapter)
     after = tuned(adapter=adapter)
     assert np.abs(logits(after, case) - case["prompt_logits"]).max() > 0.1
-    for converter in (after._runtime.package.converter, "that of a later genloop"):
-        after._runtime.package = replace(after._runtime.package, converter=converter)
+    runtime = runtime_of(after)
+    for converter in (runtime.package.converter, "that of a later genloop"):
+        runtime.package = replace(runtime.package, converter=converter)
         with pytest.raises(genloop.ArgumentError, match="saved from another model"):
             after.restore(tmp_path / "state")
 

@@ -30,7 +30,7 @@ def session(path):
 
 
 def run(graph, feeds):
-    """Outputs by name, given whichever of `feeds` the graph takes."""
+    """Run a graph on whichever of `feeds` it takes, and return its outputs by name."""
     typed = {i.name: np.asarray(feeds[i.name], _DTYPES[i.type]) for i in graph.get_inputs()}
     names = [output.name for output in graph.get_outputs()]
     return dict(zip(names, graph.run(None, typed), strict=True))
@@ -50,7 +50,7 @@ class PlainLoop:
         return run(self.graphs["vision"], feeds)["image_features"]
 
     def logits(self, *steps, features=None):
-        """At every position, as [batch, tokens, vocabulary]. Each step is [batch, tokens] ids."""
+        """Return all logits, [batch, tokens, vocabulary], for steps of [batch, tokens] ids."""
         batch, length, results = len(steps[0]), 0, []
         no_features = np.zeros((0, self.model["decoder"]["hidden_size"]))
         feeds = {"image_features": no_features if features is None else features}
@@ -74,26 +74,37 @@ class PlainLoop:
         return np.concatenate(results, axis=1)
 
     def replay(self, case, features=None):
-        """The logits that choose each of a case's tokens, which are fed back one at a time."""
+        """Return the logits that choose each of a case's tokens, fed back one at a time."""
         steps = [[case["prompt_ids"]], *([[token]] for token in case["generated_ids"][:-1])]
         return self.logits(*steps, features=features)[0, len(case["prompt_ids"]) - 1 :]
 
 
 def expected(folder):
-    """A folder's cases by name, and its arrays."""
+    """Return a folder's reference cases by name, and its arrays."""
     cases = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["cases"]
     with np.load(folder / "expected.npz") as arrays:
         return {case["name"]: case for case in cases}, dict(arrays)
 
 
 def sample_logits(package):
-    """For one fixed text, in one step."""
+    """Return a package's logits for one fixed text, computed in one step."""
     ids = np.random.default_rng(0).integers(110, 500, (1, 40))
     return PlainLoop(package).logits(ids)[0]
 
 
 def relative_error(actual, reference):
     return float(np.linalg.norm(actual - reference) / np.linalg.norm(reference))
+
+
+def int8_matrices(*graphs):
+    """Return the names of the matrices that these quantised graphs keep in 8 bits."""
+    nodes = [node for graph in graphs for node in graph.graph if "bits" in node.attributes]
+    assert len(nodes) > 4
+    return {
+        node.inputs[node.op_type == "MatMulNBits"].name.rpartition(".weight")[0]
+        for node in nodes
+        if node.attributes["bits"].value == 8
+    }
 
 
 def copy_of(name, parent):
@@ -105,7 +116,7 @@ def edit_json(path, **changes):
 
 
 def edit_tensors(checkpoint, edit):
-    """`edit` maps all the tensors by name to new ones. NumPy cannot read a bfloat16 checkpoint."""
+    """Replace a checkpoint's tensors by `edit(tensors)`. NumPy cannot read bfloat16 ones."""
     path = checkpoint / "model.safetensors"
     tensors = {k: v.copy() for k, v in safetensors.numpy.load(path.read_bytes()).items()}
     path.write_bytes(safetensors.numpy.save(edit(tensors)))

@@ -41,7 +41,7 @@ def test_the_choice_and_its_reason(size, provider, gib, precision, reason):
     assert bool(reason) == bool(chosen.reason)
 
 
-def test_a_model_whose_stream_fits_float16_keeps_it():
+def test_a_model_whose_residual_fits_float16_keeps_it():
     config = json.loads((CHECKPOINTS["llama"] / "config.json").read_text())
     assert default.default_precision(config, TARGETS["cuda"], None).precision == "fp16"
 
@@ -50,7 +50,7 @@ def test_a_model_whose_stream_fits_float16_keeps_it():
 def test_the_estimate_is_near_the_real_size(size):
     model = replace(families.describe(SIZES[size]), images=None, tied_head=False)
     real = build_graphs(model, Recipe.choose("fp32", CPU))[1].nbytes
-    assert 4 * default.weight_count(model) == pytest.approx(real, rel=0.02)
+    assert 4 * model.weight_count == pytest.approx(real, rel=0.02)
 
 
 def test_the_command_line_says_which_it_took_and_why(cli, monkeypatch):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from genloop_models import families
-from genloop_models.convert.graphs.blocks import Blocks
+from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.rotary import Rotary
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
@@ -71,7 +71,7 @@ def test_rope_scalings_match(name):
 def test_rope_rows_are_right_up_to_the_last_position(tmp_path, length):
     rope = Rope((1.0, 0.3, 1e-5, 0.0), amplitude=1.25)
     weights = WeightFile()
-    graph = Blocks("rope", weights, Recipe.choose("fp32", CPU), epsilon=1e-6)
+    graph = ModelGraph("rope", weights, Recipe.choose("fp32", CPU), epsilon=1e-6)
     for name, value in zip(("cos", "sin"), Rotary(graph, length).rows(rope), strict=True):
         graph.output(name, value, [1, "positions", 4])
     ir.save(graph.model(), tmp_path / "model.onnx")

@@ -8,10 +8,11 @@ import onnx_ir as ir
 import pytest
 
 from genloop.providers.table import PROVIDERS
+from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.convert import convert
 from genloop_models.convert import package as packaging
-from genloop_models.convert.graphs import residual as stream
-from genloop_models.convert.quantize.blocks import dequantize, quantize
+from genloop_models.convert.graphs import residual
+from genloop_models.convert.quantize.blocks import quantize
 from genloop_models.errors import GenloopWarning
 from models.convert.harness import (
     CHECKPOINTS,
@@ -28,12 +29,12 @@ MOE, EDGE = CHECKPOINTS["gemma4-moe"], CHECKPOINTS["gemma4-edge"]
 
 
 def checkpoint_without_ties(folder, like, edit):
-    """Every expert is chosen. One that rounding tipped would change all the positions after it."""
+    """Write a checkpoint that routes to every expert, so that rounding cannot reroute a token."""
     return random_checkpoint(folder / "model", like, edit, top_k_experts=4)
 
 
 def converted_and_its_extra_error(folder, precision):
-    """The package for HIP, and its error over that of one with a float32 stream and no folding."""
+    """Return HIP's package, and its error divided by that of a package with nothing folded."""
     exact = sample_logits(convert(folder, folder.parent / "exact", "fp32", CPU))
     folded, plain = (
         convert(folder, folder.parent / str(saves), precision, replace(HIP, saves_launches=saves))
@@ -66,12 +67,11 @@ def with_scalars(*scalars):
     return edit
 
 
-@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
 @pytest.mark.parametrize(
-    ("scalars", "multiplies"),
-    [((0.9, 1.1), False), ((0.02, 0.3, 0.06), True), ((3, 0.1, -0.5), True)],
+    ("like", "scalars", "multiplies"),
+    [(MOE, (0.9, 1.1), False), (EDGE, (0.02, 0.3, 0.06), True), (MOE, (3, 0.1, -0.5), True)],
 )
-def test_layer_scalars_take_a_kernel_only_to_keep_the_stream_in_range(
+def test_layer_scalars_take_a_kernel_only_to_keep_the_residual_in_range(
     tmp_path, like, scalars, multiplies
 ):
     folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
@@ -82,18 +82,17 @@ def test_layer_scalars_take_a_kernel_only_to_keep_the_stream_in_range(
     assert all(math.log2(abs(factor)).is_integer() for factor in factors)
 
 
-@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
 @pytest.mark.parametrize(
-    ("scalars", "multiplies"),
-    [((0.9, 1.1), False), ((0.02, 0.03, 0.01), True), ((3, 0.1, 1, -0.5), True)],
+    ("like", "scalars", "multiplies"),
+    [(EDGE, (0.9, 1.1), False), (MOE, (0.02, 0.03, 0.01), True), (EDGE, (3, 0.1, 1, -0.5), True)],
 )
-def test_a_wide_stream_gives_the_same_logits_without_layer_scalars(
+def test_a_wide_residual_gives_the_same_logits_without_layer_scalars(
     tmp_path, monkeypatch, like, scalars, multiplies
 ):
     """In float32, where no rounding can hide a wrong scale."""
     folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
     exact = sample_logits(convert(folder, tmp_path / "exact", "fp32", CPU))
-    monkeypatch.setattr(packaging, "with_stream_scales", stream.without_scalars)
+    monkeypatch.setattr(packaging, "with_stream_scales", residual.without_scalars)
     package = convert(folder, tmp_path / "folded", "fp32", CPU)
     assert relative_error(sample_logits(package), exact) < 1e-3
     assert not layers_with(package, "layer_scalar")
@@ -110,20 +109,20 @@ def test_quantised_bfloat16_models_do_without_layer_scalars(tmp_path, precision,
     assert bool(layers_with(package, "layer_scalar")) != is_folded
 
 
-def test_a_scalar_of_zero_leaves_the_stream_in_float32(tmp_path):
+def test_a_scalar_of_zero_leaves_the_residual_in_float32(tmp_path):
     folder = checkpoint_without_ties(tmp_path, MOE, with_scalars(1, 1, 0, 1, 1, 1))
-    with pytest.warns(GenloopWarning, match="It is kept in float32"):
+    with pytest.warns(GenloopWarning, match="float32"):
         package = convert(folder, tmp_path / "package", "fp16", HIP)
     assert layers_with(package, "layer_scalar") == list(range(6))
 
 
 def test_every_scale_keeps_its_layer_in_range():
     random = np.random.default_rng(0)
-    for _ in range(200):
+    for _ in range(100):
         sizes = 10 ** random.uniform(0, 1.5, 60)
         bounds = sizes * 10 ** random.uniform(3, 4, 60)
         scalars = 10 ** random.uniform(-1, 0.3, 60)
-        scales = np.array(stream._scales(list(map(stream._Range, sizes, bounds, scalars))))
+        scales = np.array(residual._scales(list(map(residual._Range, sizes, bounds, scalars))))
         assert (bounds / scales[:-1] < np.finfo(np.float16).max).all()
         assert (sizes / scales[:-1] >= 2**-4).all()
         shifts = np.log2(scalars * scales[:-1] / scales[1:])

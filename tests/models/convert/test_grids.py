@@ -16,12 +16,14 @@ from hypothesis import strategies as st
 import assistants
 import genloop
 import trained
+from genloop.api.model import runtime_of
 from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
+from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.checkpoint.safetensors import Checkpoint
-from genloop_models.convert import check_supported, choose_precision, convert, weights
-from genloop_models.convert.quantize.blocks import dequantize, keep_grid, share_on_grid
+from genloop_models.convert import check_supported, choose_precision, convert, matrix
+from genloop_models.convert.quantize.blocks import keep_grid, share_on_grid
 from genloop_models.source.opening import open_adapter
 from lossless import errors_by_position, stepwise_logits
 from models.convert.harness import CHECKPOINTS, CPU, DATA, copy_of, edit_json
@@ -36,7 +38,7 @@ TARGETS["cuda"] = replace(TARGETS["cuda"], converts_to_bfloat16=True, experts="g
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A shape's two formats, and its grids."""
+    """Return a function that writes a model as floats and packed, and gives both with its grids."""
 
     @functools.cache
     def make(name):
@@ -56,7 +58,7 @@ def release(tmp_path_factory):
 
 
 def quantised(package):
-    """The bits, codes and scales of each of a package's quantised matrices."""
+    """Return the bits, codes and scales of each of a package's quantised matrices."""
     found = {}
     for path in package.glob("*.onnx"):
         for node in ir.load(path).graph:
@@ -71,7 +73,7 @@ def quantised(package):
 
 
 def source_rows(checkpoint, name):
-    """A matrix of a package, which may join several of the checkpoint's or be half of one."""
+    """Return the checkpoint's rows for a package's matrix, which may join several or halve one."""
     if name.startswith("pre_projection.weight."):
         return np.hsplit(source_rows(checkpoint, "pre_projection.weight"), 2)["hidden" in name]
     parts = [f"{part}.weight" for part in name.removesuffix(".weight").split("+")]
@@ -79,7 +81,7 @@ def source_rows(checkpoint, name):
 
 
 def q4_0(rows):
-    """As llama.cpp defines it, one group at a time."""
+    """Round rows as llama.cpp defines Q4_0, one group at a time."""
     result = []
     for group in rows.reshape(-1, 32):
         scale = max(group, key=abs) / np.float32(-8)
@@ -107,7 +109,7 @@ def test_the_librarys_own_checkpoint_is_repacked_byte_for_byte(tmp_path):
 def test_it_gives_transformers_logits(precision):
     options = LoadOptions("cpu", precision=precision, rounds_activations=False)
     with genloop.Model(Runtime(COMPRESSED, options)) as model:
-        assert model._runtime.plan.precision == (precision or "int4")
+        assert runtime_of(model).plan.precision == (precision or "int4")
         generator, case = model.generator(), cases(COMPRESSED)["long"]
         generator.append(case["prompt_ids"])
         assert_close(generator.logits(), case["prompt_logits"])
@@ -134,11 +136,11 @@ def test_every_weight_is_kept_exactly(release, tmp_path, name, provider, form):
     ours = quantised(convert(folders[form], tmp_path / "package", "int4", TARGETS[provider]))
     assert {"embed_tokens.weight", "layers.1.mlp.down_proj.weight"} < ours.keys()
     experts = []
-    for matrix, (bits, codes, scales) in ours.items():
+    for key, (bits, codes, scales) in ours.items():
         assert bits == 4
-        if ".experts." not in matrix:
-            assert (dequantize(codes, scales, 4) == source_rows(floats, matrix)).all(), matrix
-        elif matrix.startswith("layers.2."):
+        if ".experts." not in key:
+            assert (dequantize(codes, scales, 4) == source_rows(floats, key)).all(), key
+        elif key.startswith("layers.2."):
             experts.append(dequantize(codes, scales, 4).ravel())
     if name == "gemma4-moe":  # Each provider has them in an order of its own, and may pad them.
         gains = floats.rows("layers.2.router.per_expert_scale", 0, 1).T
@@ -150,7 +152,7 @@ def test_every_weight_is_kept_exactly(release, tmp_path, name, provider, form):
 
 @pytest.mark.parametrize(("name", "form"), [("gemma4-edge", "floats"), ("gemma4-moe", "packed")])
 def test_int4_is_the_default_and_gives_the_logits_of_the_floats(release, monkeypatch, name, form):
-    monkeypatch.setattr(weights, "PIECE_ELEMENTS", 4_500)  # Pieces then end inside an expert.
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 4_500)  # Pieces then end inside an expert.
     folders, _ = release(name)
     for target in TARGETS.values():
         assert choose_precision(folders[form], None, target, None) == ("int4", "")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from genloop_models.convert import convert, weights
+from genloop_models.convert import convert, matrix
 from genloop_models.convert.quantize.blocks import quantize
 from genloop_models.errors import ModelError
 from models.convert.harness import (
@@ -25,6 +25,7 @@ LIMITS = {"fp16": 0.01, "int8": 0.05, "int4": 0.45}
 
 
 def restore(rows, bits, **options):
+    """Quantise the rows, and decode them as MatMulNBits defines, without genloop's code."""
     codes, scales = quantize(rows, bits, 32, np.float32, **options)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(rows.shape)
@@ -103,7 +104,7 @@ def test_four_bits_are_indifferent_to_uneven_columns(tmp_path, package):
     assert relative_error(uneven, reference) < 1.2 * relative_error(even, reference)
 
 
-def test_a_stream_beyond_float16_is_kept_in_float32(tmp_path):
+def test_a_residual_beyond_float16_is_kept_in_float32(tmp_path):
     def enlarge(tensors):
         return {k: v * 1e5 if "post_feedforward" in k else v for k, v in tensors.items()}
 
@@ -145,7 +146,7 @@ def test_a_tied_head_is_stored_once_at_the_precision(package, name, precision, b
 @pytest.mark.parametrize("name", ["llama", "gemma4-clipped"])
 def test_the_size_of_the_pieces_changes_no_byte(tmp_path, monkeypatch, package, name, precision):
     whole = package(name, precision)
-    monkeypatch.setattr(weights, "PIECE_ELEMENTS", 700)
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 700)
     reports = []
     pieced = convert(CHECKPOINTS[name], tmp_path, precision, CPU, lambda *n: reports.append(n))
     assert (pieced / "model.onnx.data").read_bytes() == (whole / "model.onnx.data").read_bytes()

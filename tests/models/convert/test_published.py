@@ -2,15 +2,18 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
 from genloop_models import families
 from genloop_models.convert.package import build_graphs
 from genloop_models.convert.recipe import Recipe
-from models.convert.harness import DATA, GPU
+from models.convert.harness import DATA, GPU, int8_matrices
 
 CONFIGS = json.loads((DATA / "families" / "gemma4_sizes.json").read_text())
+# With one node for all of a layer's experts, the graph is quick to build.
+RECIPE = Recipe.choose("int4", replace(GPU, experts="geglu"))
 
 
 def window_of(node):
@@ -35,10 +38,10 @@ def window_of(node):
         ("31B", (50, 10), (800, 80), 3360, 30.7),
     ],
 )
-def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
+def test_cache_and_weight_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     """Each pair is for sliding and for full layers."""
     model = families.describe(CONFIGS[name])
-    graphs, weights = build_graphs(model, Recipe.choose("int4", GPU))
+    graphs, weights = build_graphs(model, RECIPE)
     tensors = [
         (window_of(past.consumers()[0]), past.shape[1] * past.shape[3] * past.dtype.itemsize)
         for past in graphs["decoder"].graph.inputs
@@ -54,8 +57,11 @@ def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
     counts = {key: math.prod(shape) for key, shape in weights.needed.items()}
     in_text = sum(count for key, count in counts.items() if "vision" not in key)
     assert in_text / 1e9 == pytest.approx(billions, abs=0.05)
+    is_wide = name in ("E2B", "E4B", "26B-A4B")
+    wide = int8_matrices(graphs["decoder"], graphs["embedding"])
+    assert wide == ({"embed_tokens"} if is_wide else set())
     # 4.5 bits a weight, and a little for the parts that stay wider: no rope tables, no copies.
-    wider_head = 4 * counts["embed_tokens.weight"] if name in ("E2B", "E4B", "26B-A4B") else 0
+    wider_head = 4 * counts["embed_tokens.weight"] if is_wide else 0
     assert 4.5 < (weights.nbytes * 8 - wider_head) / sum(counts.values()) < 4.9
 
 
@@ -64,6 +70,6 @@ def test_cache_sizes(name, caches, kib_per_token, mib_at_32k, billions):
 )
 def test_audio_encoders_read_as_many_tensors_as_transformers_has(name, tensors, weights):
     config = CONFIGS[name] | {"audio_config": {}}  # The defaults are the published sizes.
-    needed = build_graphs(families.describe(config), Recipe.choose("int4", GPU))[1].needed
+    needed = build_graphs(families.describe(config), RECIPE)[1].needed
     sizes = [math.prod(shape) for key, shape in needed.items() if "audio" in key]
     assert (len(sizes), sum(sizes)) == (tensors, weights)

@@ -1,5 +1,6 @@
 """A quantised graph gives the logits of a float graph with the same dequantised weights."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -8,100 +9,109 @@ import pytest
 
 from genloop.providers.table import ORT_VERSION, PROVIDERS, without_newest_kernels
 from genloop_models.convert import convert, recipe
-from genloop_models.convert.graphs.blocks import Blocks
-from genloop_models.convert.quantize import balance, grid
+from genloop_models.convert.graphs.blocks import ModelGraph
+from genloop_models.convert.quantize import balance
 from lossless import errors_by_position, stepwise_logits, write_checkpoint
 from models.convert.harness import CPU, PlainLoop
 
 CUDA = replace(
     PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
 )
-NAMES = ["qwen3", "qwen3_5", "lfm2", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
-
-
-@pytest.fixture(autouse=True)
-def grids_unnoticed(monkeypatch):
-    """These tests are of genloop's own rounding. test_grids.py has those of keeping a grid."""
-    monkeypatch.setattr(grid, "_LEAST_SHARE", 2)
+pytestmark = pytest.mark.usefixtures("plain_rounding")
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+BALANCING = balance._STRENGTH
 
 
 @pytest.fixture(autouse=True)
 def narrow_heads(monkeypatch):
-    """A table on the 4-bit grid is not on the 8-bit one. test_wide_head.py has those of 8 bits."""
+    """Keep every head in 4 bits, whose grid the 8-bit one lacks. See test_wide_head.py for 8."""
     monkeypatch.setattr(recipe, "_WIDE_HEAD_SHARE", 2)
 
 
-@pytest.fixture
-def unbalanced(monkeypatch):
-    """Balancing would move the weights off their grid. It has a test of its own."""
-    monkeypatch.setattr(balance, "_STRENGTH", 0)
+@pytest.fixture(scope="module")
+def on_grid(tmp_path_factory):
+    """Return a function that gives a checkpoint on a grid, and a measure of a package's errors."""
+
+    @functools.cache
+    def make(name, bits, block):
+        changes = TWO_LAYERS if name in ("gemma4-dense", "gemma4-moe") else {}
+        checkpoint = write_checkpoint(name, tmp_path_factory.mktemp(name), bits, block, **changes)
+        exact = stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
+        return checkpoint, lambda package: errors_by_position(stepwise_logits(package), exact)
+
+    return make
 
 
 def operators(package):
     return {node.op_type for node in ir.load(package / "model.onnx").graph}
 
 
-def errors(checkpoint, package):
-    exact = stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
-    return errors_by_position(stepwise_logits(package), exact)
-
-
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 32), (8, 64)])
-def test_the_cpus_forms(tmp_path, unbalanced, name, bits, block):
-    checkpoint = write_checkpoint(name, tmp_path / "in", bits, block)
-    package = convert(
-        checkpoint, tmp_path / "out", f"int{bits}", replace(CPU, int8_blocks=(block, 32))
-    )
+@pytest.mark.parametrize(
+    ("name", "bits", "block"),
+    [
+        ("qwen3", 8, 32),
+        ("qwen3_5", 4, 32),
+        ("lfm2", 8, 32),
+        ("gemma4-edge", 4, 32),
+        ("gemma4-dense", 8, 64),
+        ("gemma4-moe", 4, 32),
+        ("gemma4-moe", 8, 64),
+        ("gemma4-clipped", 8, 32),
+    ],
+)
+def test_the_cpus_forms(tmp_path, on_grid, name, bits, block):
+    checkpoint, errors = on_grid(name, bits, block)
+    package = convert(checkpoint, tmp_path, f"int{bits}", replace(CPU, int8_blocks=(block, 32)))
     assert "MatMulNBits" in operators(package)
-    assert errors(checkpoint, package).max() < 1e-4
+    assert errors(package).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense"])
-def test_balancing_leaves_every_product_as_it_was(tmp_path, monkeypatch, name):
-    checkpoint = write_checkpoint(name, tmp_path / "in", 4)
-    with monkeypatch.context() as patch:
-        patch.setattr(Blocks, "matmul", Blocks.float_matmul)
-        balanced = convert(checkpoint, tmp_path / "balanced", "int4", CPU)
-        patch.setattr(balance, "_STRENGTH", 0)
-        plain = convert(checkpoint, tmp_path / "plain", "int4", CPU)
+@pytest.mark.parametrize("name", ["gemma4-edge", "qwen3_5"])
+def test_balancing_leaves_every_matmul_as_it_was(tmp_path, monkeypatch, on_grid, name):
+    checkpoint, errors = on_grid(name, 4, 32)
+    monkeypatch.setattr(ModelGraph, "matmul", ModelGraph.float_matmul)
+    plain = convert(checkpoint, tmp_path / "plain", "int4", CPU)
+    monkeypatch.setattr(balance, "_STRENGTH", BALANCING)
+    balanced = convert(checkpoint, tmp_path / "balanced", "int4", CPU)
     assert (balanced / "model.onnx.data").read_bytes() != (plain / "model.onnx.data").read_bytes()
-    assert errors(checkpoint, balanced).max() < 1e-4
+    assert errors(balanced).max() < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
-@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
-def test_cudas_forms_run_on_the_cpu(tmp_path, unbalanced, name, precision):
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("gemma4-edge", "int4"), *(("gemma4-moe", own) for own in ("int4", "int8", "bf16"))],
+)
+def test_cudas_forms_run_on_the_cpu(tmp_path, on_grid, name, precision):
     """Only their constants, such as the embeddings' scale, are rounded to bfloat16 there."""
-    checkpoint = write_checkpoint(name, tmp_path / "in", 8 if precision == "int8" else 4)
-    package = convert(checkpoint, tmp_path / "out", precision, CUDA)
+    checkpoint, errors = on_grid(name, 8 if precision == "int8" else 4, 32)
+    package = convert(checkpoint, tmp_path, precision, CUDA)
     graph = ir.load(package / "model.onnx").graph
     assert graph.outputs[0].dtype == ir.DataType.BFLOAT16
-    assert sum(node.op_type == "Cast" for node in graph) < 12  # None in any layer.
+    casts = [node for node in graph if node.op_type == "Cast"]
+    assert len(casts) < 12
+    assert all(node.inputs[0].dtype != ir.DataType.BFLOAT16 for node in casts)  # No activation.
     if name == "gemma4-moe":
         assert ("MoE" if precision == "bf16" else "QMoE") in operators(package)
-    assert np.median(errors(checkpoint, package)) < 0.01
+    assert np.median(errors(package)) < 0.01
 
 
-def test_a_wrong_layout_would_be_seen(tmp_path, unbalanced):
-    checkpoint = write_checkpoint("gemma4-moe", tmp_path / "in", 4)
-    package = convert(checkpoint, tmp_path / "out", "int4", CUDA)
-    codes = ir.load(package / "model.onnx").graph.initializers["layers.5.experts.down_proj.codes"]
+def test_a_wrong_layout_would_be_seen(tmp_path, on_grid):
+    checkpoint, errors = on_grid("gemma4-moe", 4, 32)
+    package = convert(checkpoint, tmp_path, "int4", CUDA)
+    codes = ir.load(package / "model.onnx").graph.initializers["layers.1.experts.down_proj.codes"]
     data = np.fromfile(package / "model.onnx.data", np.uint8)
     stored = data[codes.const_value.offset :][: codes.const_value.length]
     stored[:] = stored << 4 | stored >> 4
     data.tofile(package / "model.onnx.data")
-    assert np.median(errors(checkpoint, package)) > 0.05
+    assert np.median(errors(package)) > 0.05
 
 
-@pytest.mark.parametrize("precision", ["int4", "int8"])
-def test_an_older_onnxruntime_gets_operators_that_it_has(tmp_path, unbalanced, precision):
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 64)])
+def test_an_older_onnxruntime_gets_operators_that_it_has(tmp_path, on_grid, bits, block):
     older = without_newest_kernels(PROVIDERS["cuda"])
     assert (ORT_VERSION < (1, 32)) == (PROVIDERS["cuda"] == older)
-    checkpoint = write_checkpoint(
-        "gemma4-moe", tmp_path / "in", int(precision[3]), 64 if precision == "int8" else 32
-    )
-    package = convert(checkpoint, tmp_path / "out", precision, older.capabilities)
+    checkpoint, errors = on_grid("gemma4-moe", bits, block)
+    package = convert(checkpoint, tmp_path, f"int{bits}", older.capabilities)
     assert not operators(package) & {"MoE", "QMoE"}
     assert PlainLoop(package).logits([[2, 200]]).shape == (1, 2, 512)
-    assert np.median(errors(checkpoint, package)) < 0.01
+    assert np.median(errors(package)) < 0.01

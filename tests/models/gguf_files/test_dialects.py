@@ -11,6 +11,7 @@ import genloop
 import ggufs
 import lossless
 from assistants import DENSE, TARGETS, check_drafts, propose
+from genloop.api.model import runtime_of
 from sounds import AUDIO, EDGE, audio_cases, clip, expected_features, features
 from support import DATA, assert_close, cases, check_case, fresh_model, random_tokens, shared_model
 
@@ -62,7 +63,7 @@ def test_another_models_mmproj_is_passed_over(tmp_path):
 
 
 def as_ollama_writes(source, path):
-    """One file, with its own names for the audio encoder's tensors, and no template."""
+    """Write a model as ollama does: one file, with its own audio tensor names and no template."""
     metadata, tensors = ggufs.read(source)
     for encoders in source.glob("mmproj*"):
         own_metadata, own = ggufs.read(encoders)
@@ -105,7 +106,7 @@ def test_ollamas_file_still_reads_text_if_its_encoders_are_unknown(tmp_path):
         model = fresh_model(source)
     with model:
         assert_close(*(lossless.stepwise_logits(own) for own in (source, whole)))
-        assert not model._runtime.package.graphs.audio
+        assert not runtime_of(model).package.graphs.audio
 
 
 def test_quantised_encoders_and_tables_keep_their_weights(tmp_path):
@@ -139,7 +140,7 @@ def test_ollamas_gemma4_gets_a_template_that_knows_tools(tmp_path):
     ]
     with fresh_model(as_ollama_writes(ggufs.MOE, tmp_path / "blob")) as model:
         ids = model.encode(messages, tools=[{"type": "function", "function": tool}])
-        assert model._runtime.codec.tokenizer.decode(ids, skip_special=False) == (
+        assert runtime_of(model).codec.tokenizer.decode(ids, skip_special=False) == (
             "<bos><|turn>system\nBe brief<|tool>declaration:find{description:'Finds',parameters:{"
             "properties:{type:{type:'STRING'}},required:['type'],type:'OBJECT'}}<tool|><turn|>\n"
             "<|turn>user\nWhere?<turn|>\n<|turn>model\n"

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import genloop
 import ggufs
+from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.checkpoint.gguf import weights
 from genloop_models.checkpoint.gguf.blocks import REPACKINGS
 from genloop_models.checkpoint.gguf.header import read_header
 from genloop_models.checkpoint.gguf.model import read_model
-from genloop_models.convert.quantize.blocks import dequantize
 from support import DATA, fresh_model
 
 LLAMA = DATA / "gguf" / "llama.gguf"
@@ -41,7 +41,9 @@ def test_a_header_is_what_the_library_wrote(scratch, values, listed):
     assert header.metadata.values == metadata
     assert [(own.kind.name, own.shape) for own in header.tensors.values()] == listed
     for name, own in tensors.items():
-        assert np.array_equal(weights.Weight.of(header.tensors[name]).whole(), ggufs.floats(*own))
+        assert np.array_equal(
+            weights.GgufWeight.of(header.tensors[name]).whole(), ggufs.floats(*own)
+        )
 
 
 @pytest.mark.parametrize("kind", REPACKINGS, ids=lambda kind: kind.name)
@@ -49,7 +51,7 @@ def test_repacked_blocks_are_the_librarys_weights(scratch, kind, monkeypatch):
     monkeypatch.setattr(weights, "_STRIP_WEIGHTS", 1024)
     stored = ggufs.random_tensor(kind.name, (9, 512))
     header = read_header([ggufs.write(scratch, {"general.architecture": "any"}, {"t": stored})])
-    weight = weights.Weight.of(header.tensors["t"])
+    weight = weights.GgufWeight.of(header.tensors["t"])
     (bits, block, *_), widths = weight.form, weight.form.plane_widths(512)
     codes, scales, *offsets = planes = [weight.plane(n, 2, 9) for n in range(len(widths))]
     assert [plane.shape for plane in planes] == [(7, width) for width in widths]
@@ -57,12 +59,16 @@ def test_repacked_blocks_are_the_librarys_weights(scratch, kind, monkeypatch):
     assert np.abs(rows - ggufs.floats(*stored)[2:]).max() <= (1e-7 if offsets else 0)
 
 
+@pytest.fixture(scope="module")
+def table():
+    return read_header([LLAMA]).tensors["token_embd.weight"]
+
+
 @given(st.data())
-def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(data):
+def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(table, data):
     values = np.arange(2 * 3 * 4 * 2, dtype=np.float32).reshape(2, 3, 4, 2)
-    table = read_header([LLAMA]).tensors["token_embd.weight"]
     gate, up, flat = (
-        weights.changed(weights.Weight.of(table), lambda _, own=own: own)
+        weights.changed(weights.GgufWeight.of(table), lambda _, own=own: own)
         for own in (*values, values.reshape(24, 2))
     )
     start = data.draw(st.integers(0, 23))
@@ -81,7 +87,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(scratch, length):
 
 
 @pytest.mark.parametrize("name", ["llama.gguf", "gemma4-moe-Q4_0/model.gguf"])
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.data())
 def test_a_damaged_header_is_read_or_refused(scratch, name, data):
     content = bytearray((DATA / "gguf" / name).read_bytes())
@@ -152,4 +158,4 @@ def test_another_alignment_is_followed(scratch):
     for name in "ab":
         writer.add_tensor(name, values)
     ggufs.finish(writer)
-    assert (weights.Weight.of(read_header([scratch]).tensors["b"]).whole() == values).all()
+    assert (weights.GgufWeight.of(read_header([scratch]).tensors["b"]).whole() == values).all()

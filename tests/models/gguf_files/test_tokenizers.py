@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggufs
+from genloop.api.model import runtime_of
 from genloop.text.tokenizer import Tokenizer
-from genloop_models.checkpoint.gguf.header import read_header
+from genloop_models.checkpoint.gguf.header import Header
 from genloop_models.checkpoint.gguf.tokenizer import Vocabulary
+from genloop_models.package.section import Section
 from support import DATA, cases, fresh_model, shared_model
 
 ORIGINAL = DATA / "checkpoints" / "gemma4-edge"
@@ -32,8 +34,8 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map
 
 def tokenizer_of(folder, **keys):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    path = ggufs.write(folder / "model.gguf", {"general.architecture": "llama"} | metadata, {})
-    content = Vocabulary(read_header([path])).tokenizer()
+    section = Section({"general.architecture": "llama"} | metadata, folder)
+    content = Vocabulary(Header(folder, section, {})).tokenizer()
     (folder / "tokenizer.json").write_text(json.dumps(content), "utf-8")
     return Tokenizer(folder, len(content["model"]["vocab"]))
 
@@ -41,7 +43,7 @@ def tokenizer_of(folder, **keys):
 @given(TEXTS)
 def test_gemma4s_ids_are_those_of_its_tokenizer_json(text):
     own, original = (
-        shared_model(source)._runtime.codec.tokenizer for source in (ggufs.MOE, ORIGINAL)
+        runtime_of(shared_model(source)).codec.tokenizer for source in (ggufs.MOE, ORIGINAL)
     )
     assert own.special == original.special
     assert (ids := own.encode(text)) == original.encode(text)
@@ -51,7 +53,7 @@ def test_gemma4s_ids_are_those_of_its_tokenizer_json(text):
 def test_a_chat_has_the_files_template_and_ends_at_its_turn():
     model, case = shared_model(ggufs.MOE), cases(ORIGINAL)["chat"]
     assert model.encode(case["messages"]) == case["prompt_ids"]
-    assert model._runtime.package.stop_ids == (1, 50, 106)
+    assert runtime_of(model).package.stop_ids == (1, 50, 106)
 
 
 @pytest.fixture(scope="module")
@@ -100,5 +102,5 @@ def test_sentencepiece_joins_the_likeliest_pair_first(tmp_path):
 def test_sampling_defaults_come_from_the_file(tmp_path):
     keys = {"general.sampling.temp": 0.7, "general.sampling.top_k": 64}
     with fresh_model(ggufs.changed(DATA / "gguf" / "qwen3.gguf", tmp_path / "a.gguf", keys)) as own:
-        assert own._runtime.package.sampling == {"temperature": 0.7, "top_k": 64}
-    assert shared_model(ggufs.MOE)._runtime.package.sampling == {"temperature": 0}
+        assert runtime_of(own).package.sampling == {"temperature": 0.7, "top_k": 64}
+    assert runtime_of(shared_model(ggufs.MOE)).package.sampling == {"temperature": 0}

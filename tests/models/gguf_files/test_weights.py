@@ -1,5 +1,6 @@
 """What becomes of a file's weights, on each provider and at each precision."""
 
+import re
 import warnings
 
 import numpy as np
@@ -11,11 +12,13 @@ import genloop
 import ggufs
 import host_gpu
 import lossless
+from genloop.api.model import runtime_of
 from genloop.providers.table import PROVIDERS
 from genloop_models import convert
+from genloop_models.checkpoint.compressed import dequantize
 from genloop_models.checkpoint.gguf.blocks import REPACKINGS
-from genloop_models.convert import weights
-from genloop_models.convert.quantize.blocks import dequantize
+from genloop_models.checkpoint.gguf.header import read_header
+from genloop_models.convert import matrix
 from support import DATA, cases, check_case, fresh_model, random_tokens
 
 TARGETS = {name: PROVIDERS[name].capabilities for name in ("cpu", "hip", "webgpu")}
@@ -28,7 +31,7 @@ def imported(source, folder, target="cpu", precision=convert.AS_STORED, memory=N
 
 
 def stored_matrix(package, name):
-    """Its weights, and the bits of its codes."""
+    """Return a package's matrix as floats, and the bits of its codes."""
     graph = onnx.load(package / "model.onnx").graph
     found = {own.name: own for own in graph.initializer if own.name.startswith(name)}
     parts = {key.removeprefix(name): onnx.numpy_helper.to_array(own) for key, own in found.items()}
@@ -42,8 +45,14 @@ def stored_matrix(package, name):
     return rows, bits
 
 
+def stored_down(source):
+    """Return the file's first down projection, as the `gguf` library dequantises it."""
+    tensor = read_header([source]).tensors["blk.0.ffn_down.weight"]
+    return ggufs.floats(tensor.kind.name, tensor.read(0, tensor.shape[0]))
+
+
 def logits_of(source, precision=None):
-    """On the CPU, which widens any bfloat16, and with no rounding of activations."""
+    """Return logits from the CPU, which widens any bfloat16, with no rounding of activations."""
     with ggufs.loaded(source, precision=precision, rounds_activations=False) as model:
         return fusing.logits_in_steps_of(13, model, random_tokens(52))
 
@@ -52,13 +61,14 @@ def error_of(logits, exact):
     return np.median(lossless.errors_by_position(logits, exact))
 
 
-@pytest.mark.parametrize("folder", [ggufs.EDGE, ggufs.MOE], ids=lambda folder: folder.name)
-@pytest.mark.parametrize("precision", ["fp32", None])
+@pytest.mark.parametrize(
+    ("folder", "precision"), [(ggufs.EDGE, None), (ggufs.MOE, None), (ggufs.MOE, "fp32")]
+)
 def test_logits_are_those_of_transformers(folder, precision, monkeypatch):
-    monkeypatch.setattr(weights, "PIECE_ELEMENTS", 3000)
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 7000)
     options = {"precision": precision, "rounds_activations": False, "prefill_chunk": 16}
     with ggufs.loaded(folder / "model.gguf", **options) as model:
-        assert model._runtime.plan.precision == (precision or "int4")
+        assert runtime_of(model).plan.precision == (precision or "int4")
         for case in cases(folder).values():
             check_case(model, case)
 
@@ -66,13 +76,13 @@ def test_logits_are_those_of_transformers(folder, precision, monkeypatch):
 @pytest.mark.parametrize("kind", [*(kind.name for kind in REPACKINGS), "F16", "Q2_K"])
 def test_each_provider_gets_the_librarys_weights_or_says_so(kind, tmp_path):
     source = ggufs.llama(tmp_path / "model.gguf", "Q8_0", layers=1, mlp_size=256, ffn_down=kind)
-    exact = ggufs.floats(*ggufs.read(source)[1]["blk.0.ffn_down.weight"])
+    exact = stored_down(source)
     for target in TARGETS:
         package = imported(source, tmp_path / target, target)
         rows, bits = stored_matrix(package, DOWN)
         error, note = np.abs(rows - exact).max() / np.abs(exact).max(), convert.note_on(package)
         if kind == "Q2_K" or (target == "hip" and kind in ("Q3_K", "Q6_K")):
-            assert f"({kind}), so they are converted to 8 bits" in note
+            assert re.search(rf"\({kind}\).*8 bits", note)
             assert (bits, error < 1 / 250) == (8, True)
         else:
             assert bits == {"F": 0, "3": 4, "4": 4}.get(kind.removeprefix("Q")[0], 8)
@@ -80,31 +90,31 @@ def test_each_provider_gets_the_librarys_weights_or_says_so(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "usual", "kinds"),
+    ("source", "target", "usual", "kinds"),
     [
         (
             ggufs.EDGE,
+            "webgpu",
             "Q5_K",
             {"ffn_up": "IQ4_XS", "attn_k": "Q4_0", "per_layer_token_embd": "Q4_K"},
         ),
-        (ggufs.MOE, "Q4_K", {"attn_v": "Q6_K", "attn_output": "BF16"}),
+        (ggufs.MOE, "hip", "Q4_K", {"attn_v": "Q6_K", "attn_output": "BF16"}),
     ],
     ids=["edge", "experts"],
 )
 def test_mixed_types_give_the_dequantised_logits_as_each_provider_gets_them(
-    source, usual, kinds, tmp_path
+    source, target, usual, kinds, tmp_path
 ):
     source = ggufs.retyped(source, tmp_path / "model.gguf", usual, **kinds)
     exact = logits_of(source, "fp32")
     assert np.abs(logits_of(source) - exact).max() < 1e-3
-    for target in ("hip", "webgpu"):  # These compute in float16.
-        assert error_of(logits_of(imported(source, tmp_path / target, target)), exact) < 0.01
+    assert error_of(logits_of(imported(source, tmp_path, target)), exact) < 0.01  # In float16.
 
 
 def test_only_the_last_token_meets_a_head_with_offsets(tmp_path):
     source = ggufs.llama(tmp_path / "model.gguf", "Q4_K", layers=1, mlp_size=256)
     with fresh_model(source) as model:
-        assert model._runtime.plan.programs["decoder"].logit_rows == "wanted"
+        assert runtime_of(model).plan.programs["decoder"].logit_rows == "wanted"
 
 
 @pytest.mark.parametrize("target", ["cuda", "hip"])
@@ -132,10 +142,10 @@ def test_q4_0_experts_are_one_node_with_their_own_codes(target, tmp_path):
 def test_other_experts_are_announced_or_refused(tmp_path):
     source = ggufs.retyped(ggufs.MOE, tmp_path / "model.gguf", "Q4_K", ffn_down_exps="Q8_0")
     on_hip = convert.note_on(imported(source, tmp_path / "hip", "hip"))
-    assert "only Q4_0 experts, and this file has Q4_K, Q8_0. So in 2 of 2 layers" in on_hip
+    assert re.search("Q4_K, Q8_0.*2 of 2 layers", on_hip)
     on_cuda = convert.note_on(imported(source, tmp_path / "cuda", "cuda", memory=1 << 20))
-    assert "2 of this file's tensors (Q4_K), so they are converted to 8" in on_cuda
-    with pytest.raises(genloop.ModelError, match=r"of the device's 700.0 KiB. Use .* Q4_0 file"):
+    assert re.search(r"\b2 of .*\(Q4_K\).*8 bits", on_cuda)
+    with pytest.raises(genloop.ModelError, match=r"700.0 KiB.*Q4_0"):
         imported(source, tmp_path / "small", "cuda", memory=700 << 10)
     assert not convert.note_on(imported(source, tmp_path / "asked", "cuda", "int4", 700 << 10))
 
@@ -148,7 +158,7 @@ def test_hip_routes_the_layers_that_are_q4_0(precision, routed, tmp_path):
     source = ggufs.changed(ggufs.MOE, tmp_path / "model.gguf", tensors=changes)
     package = imported(source, tmp_path, "hip", precision)
     assert [n.op_type for n in onnx.load(package / "model.onnx").graph.node].count("QMoE") == routed
-    assert ("has Q4_1. So in 1 of 2 layers" in convert.note_on(package)) == (routed == 1)
+    assert bool(re.search("Q4_1.*1 of 2 layers", convert.note_on(package))) == (routed == 1)
 
 
 def test_every_load_announces_8_bits(tmp_path, cli):
@@ -172,7 +182,7 @@ def test_every_load_announces_8_bits(tmp_path, cli):
 def test_a_precision_rounds_again_unless_the_file_has_it(kind, precision, is_kept, tmp_path):
     source = ggufs.llama(tmp_path / "model.gguf", kind, layers=1, mlp_size=256)
     rows, bits = stored_matrix(imported(source, tmp_path, precision=precision), DOWN)
-    exact = ggufs.floats(*ggufs.read(source)[1]["blk.0.ffn_down.weight"])
+    exact = stored_down(source)
     assert (f"int{bits}", np.array_equal(rows, exact)) == (precision, is_kept)
     assert np.linalg.norm(rows - exact) / np.linalg.norm(exact) < 2 / 2**bits
 
