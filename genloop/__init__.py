@@ -20,12 +20,11 @@ from genloop_models.errors import (
 )
 
 if TYPE_CHECKING:
-    from genloop.api.async_streams import AsyncStream
     from genloop.api.chat import Chat
     from genloop.api.generator import Generator
     from genloop.api.keywords import GenerationOptions
     from genloop.api.model import Model, generate, load, stream
-    from genloop.api.streams import Stream
+    from genloop.api.streams import AsyncStream, Stream
     from genloop_kv import CacheStats
 
 __version__ = "0.2.0"
@@ -60,13 +59,13 @@ __all__ = [
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Importing onnxruntime would start a telemetry thread, for which a forked child then waits for
-# ever as it exits.
+# Importing onnxruntime would otherwise start a telemetry thread, and a forked child would then hang
+# at exit, waiting for that thread.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# Imported on first use, so that the command line starts without NumPy or onnxruntime.
+# These names are imported on first use, so that the CLI starts without NumPy or onnxruntime.
 _MODULES = {
-    "AsyncStream": "genloop.api.async_streams",
+    "AsyncStream": "genloop.api.streams",
     "CacheStats": "genloop_kv",
     "Chat": "genloop.api.chat",
     "GenerationOptions": "genloop.api.keywords",

@@ -1,4 +1,4 @@
-"""Progress bars and notices, on standard error."""
+"""Shows progress bars and notices on standard error."""
 
 import sys
 import time
@@ -16,9 +16,10 @@ def announce(text: str) -> None:
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """Yields `report(done, total)`. Nothing is shown, or imported, unless it is called.
+    """Yield a function `report(done, total)` that draws a progress bar on standard error.
 
-    A log or a notebook cannot redraw a bar, so it gets a line now and then, and one at the end.
+    Nothing is drawn or imported until the first report. A log or a notebook cannot redraw a bar, so
+    it gets a line every ten seconds, and one at the end.
     """
     bar: Any = None
     last_line = 0.0
@@ -47,7 +48,7 @@ def _new_bar(in_bytes: bool) -> Any:
         progress.BarColumn(),
         progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        # rich's bars for Jupyter need ipywidgets, and a kernel's environment claims a terminal.
+        # rich's Jupyter mode needs ipywidgets, and a notebook's variables make it seem a terminal.
         console=Console(file=sys.stderr, force_jupyter=False, force_terminal=_is_terminal()),
         redirect_stdout=False,
     )

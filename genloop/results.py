@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The data classes that generation and scoring return."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,38 +9,38 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call that the model asks for. Running it, and sending the reply, is up to the caller."""
+    """A tool call that the model asks for. The caller runs the tool and sends back its result."""
 
     name: str
     arguments: dict[str, Any]
-    id: str = field(default="", compare=False)  # For the tool_call_id of the reply.
+    id: str = field(default="", compare=False)  # Send it back as the result's tool_call_id.
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A token's log-probability by the model's own logits, before any sampling option."""
+    """A token's log-probability under the model's raw logits, before any sampling option."""
 
     token_id: int
     logprob: float
     top: list[tuple[int, float]]  # The likeliest token ids and their log-probabilities.
-    rank: int = 0  # Among all tokens. The likeliest has rank 1.
+    rank: int = 0  # The token's rank in the whole vocabulary, where the likeliest is 1.
 
 
 @dataclass(frozen=True)
 class Usage:
-    """The numbers of tokens in a request."""
+    """The token counts of one request."""
 
     prompt_tokens: int
-    cached_tokens: int  # Prompt tokens that were reused and not computed.
+    cached_tokens: int  # Prompt tokens whose KV cache was reused.
     generated_tokens: int
-    drafted_tokens: int = 0  # Proposed tokens that were verified.
-    accepted_tokens: int = 0  # Those of them that the model chose too, each of which saved a step.
-    reasoning_tokens: int = 0  # The generated tokens that are reasoning, or its markers.
+    drafted_tokens: int = 0  # Tokens that speculative decoding proposed and the model checked.
+    accepted_tokens: int = 0  # Drafted tokens that the model accepted. Each saved a step.
+    reasoning_tokens: int = 0  # Generated tokens that are reasoning, including its delimiters.
 
 
 @dataclass(frozen=True)
 class Timings:
-    """The seconds from the call to the first token, and the speeds before and after that."""
+    """The time to the first token, in seconds, and the prefill and decode speeds."""
 
     first_token_s: float
     prefill_tokens_per_s: float
@@ -49,7 +49,10 @@ class Timings:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What one token adds. Text that may yet prove part of a marker comes with a later chunk."""
+    """One item of a stream: the text, reasoning and tool calls that one token adds.
+
+    Text that may be the start of a stop string or a marker is held back until a later chunk.
+    """
 
     text: str
     reasoning: str
@@ -57,13 +60,13 @@ class Chunk:
     tool_calls: list[ToolCall]
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
-    prompt_logprobs: list[TokenLogprob] | None = None  # Only in the first chunk.
-    stop_string: str | None = None  # Only in the last.
+    prompt_logprobs: list[TokenLogprob] | None = None  # Set only in the first chunk.
+    stop_string: str | None = None  # Set only in the last chunk.
 
 
 @dataclass(frozen=True)
 class Result:
-    """A whole answer. `token_ids` are the generated ones, with any stop token."""
+    """A finished answer. `token_ids` holds the generated tokens, including any stop token."""
 
     text: str
     reasoning: str
@@ -73,12 +76,12 @@ class Result:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings = field(compare=False)
-    prompt_logprobs: list[TokenLogprob] | None = None  # Of each prompt token after the first.
-    stop_string: str | None = None  # The one of `stop` that ended the answer.
+    prompt_logprobs: list[TokenLogprob] | None = None  # For each prompt token after the first.
+    stop_string: str | None = None  # The string in the option `stop` that ended the answer.
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, with its reasoning and calls, to add to the next messages."""
+        """The answer as an assistant message, with reasoning and tool calls, to send back."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning"] = self.reasoning
@@ -89,14 +92,14 @@ class Result:
 
 @dataclass(frozen=True)
 class Score:
-    """How likely a model finds a text."""
+    """The log-probabilities and the perplexity that a model gives to a text."""
 
     token_ids: list[int]
-    logprobs: list[float]  # Of each token after the first, given those before it.
+    logprobs: list[float]  # For each token after the first, given the tokens before it.
     perplexity: float
 
 
 def _in_message(call: ToolCall) -> dict[str, Any]:
-    """The call in OpenAI's form."""
+    """Convert a tool call to an entry of `tool_calls` in an OpenAI message."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

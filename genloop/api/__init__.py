@@ -1,1 +1,1 @@
-"""The public interface: loading, generating, chats and saved state."""
+"""The public classes and functions: models, streams, chats and generators."""

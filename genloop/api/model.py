@@ -1,4 +1,4 @@
-"""A loaded model, and the one-call functions over it."""
+"""`Model` and `load`, and the one-call functions `generate` and `stream`."""
 
 import math
 import os
@@ -9,12 +9,12 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from genloop import DEFAULT_MODEL
-from genloop.api.async_streams import AsyncStream
-from genloop.api.chat import Chat
+from genloop.api.chat import Chat, restore_chat
 from genloop.api.generator import Generator
 from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
-from genloop.api.streams import RUN_AHEAD, DeferredStream, Stream, finish
+from genloop.api.streams import RUN_AHEAD, AsyncStream, DeferredStream, Stream, afinish, finish
 from genloop.engine.direct import all_logits
+from genloop.engine.driver import AsyncAnswer
 from genloop.providers.options import OptionValues
 from genloop.results import Result, Score
 from genloop.runtime.loading import LoadOptions
@@ -27,10 +27,10 @@ from genloop_models.source.opening import Source
 
 
 class Model:
-    """A model that is loaded on one device. `load` makes it.
+    """A model that is loaded on one device. Create one with `genloop.load`.
 
-    Threads and asyncio tasks may share it, and their requests are then batched. Use it in a `with`
-    block, or call `close`, to return its memory at once.
+    Threads and asyncio tasks may share a model, and their requests are then batched. Use it in a
+    `with` block, or call `close`, to free its memory at once.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -38,7 +38,7 @@ class Model:
 
     @property
     def provider(self) -> str:
-        """The provider in use, which is what "auto" chose."""
+        """The name of the execution provider in use, such as "cpu". It is never "auto"."""
         return self._runtime.device.provider.name
 
     @property
@@ -48,11 +48,11 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        """The number of logits for each token. Token ids are below it."""
+        """The size of the vocabulary: the number of logits that the model gives for a position."""
         return self._runtime.vocab_size
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
-        """Answer one prompt. What it shares with earlier prompts is not computed again.
+        """Answer one prompt, reusing the KV cache of any prefix that earlier prompts share.
 
         Args:
             prompt: A string, a list of messages in the OpenAI form, or token ids. A string becomes
@@ -67,22 +67,28 @@ class Model:
         return finish(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
-        """As `generate`, chunk by chunk. The prompt and the options are checked at once."""
+        """Answer like `generate`, chunk by chunk. The prompt and options are checked at once."""
         runtime = self._runtime
         return Stream(
             runtime.scheduler, runtime.request(prompt, runtime.options(options), RUN_AHEAD)
         )
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
-        """As `generate`, without blocking the event loop. Cancelling the task ends the answer."""
-        return await self.astream(prompt, **options)._finish()
+        """Answer like `generate`, without blocking the event loop.
+
+        Cancelling the task ends the answer.
+        """
+        return await afinish(self.astream(prompt, **options))
 
     def astream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> AsyncStream:
-        """As `stream`, for `async for`. The options are checked at once, and the prompt later."""
+        """Answer like `stream`, for use with `async for`.
+
+        The options are checked at once, and the prompt when the stream starts.
+        """
         runtime = self._runtime
         chosen = runtime.options(options)
         return AsyncStream(
-            runtime.driver, lambda: (runtime.request(prompt, chosen, RUN_AHEAD), None)
+            AsyncAnswer(runtime.driver, lambda: (runtime.request(prompt, chosen, RUN_AHEAD), None))
         )
 
     def generate_batch(
@@ -94,10 +100,10 @@ class Model:
         """Answer many prompts together, and return the results in order.
 
         Args:
-            prompts: Each as for `generate`, and with the answer that it would get alone, apart
-                from rounding.
-            each: For each prompt, options of its own, which are laid over `options`.
-            options: For all of the prompts.
+            prompts: Prompts as `generate` takes them. Each gets the answer that it would get alone,
+                apart from rounding.
+            each: One mapping of options for each prompt. These override `options`.
+            options: The options for all of the prompts.
         """
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"prompts must be a list of prompts, not {prompts!r:.60}.")
@@ -121,10 +127,10 @@ class Model:
                 stream.close()
 
     def score(self, text: Prompt) -> Score:
-        """How likely the model finds a text or token ids: log-probabilities, and the perplexity.
+        """Return the log-probabilities and the perplexity of a text, messages or token ids.
 
-        A text is taken as it is, with no chat template. Messages are rendered with no generation
-        prompt after them. It needs at least two tokens.
+        A string is scored as it is, with no chat template. Messages are rendered with no generation
+        prompt after them. The input needs at least two tokens.
         """
         runtime, logprobs = self._runtime, list[float]()
         options = runtime.options({"raw": True})
@@ -133,7 +139,8 @@ class Model:
         if len(ids) < 2:
             raise ArgumentError("A text needs two tokens to be scored, since the first is given.")
         sequence = runtime.engine.new_sequence()
-        sequence.extend(ids, media)  # The last token too, as keys may depend on the total length.
+        # The last token is included, since with LongRoPE the keys depend on the total length.
+        sequence.extend(ids, media)
         try:
             for logits in all_logits(runtime.engine, sequence):
                 following = ids[len(logprobs) + 1 :][: len(logits)]
@@ -156,31 +163,31 @@ class Model:
         return Chat(self._runtime, system, tools, trim)
 
     def generator(self, **options: Unpack[GenerationOptions]) -> Generator:
-        """Start generating token by token. The generator is empty until a prompt is appended."""
+        """Create a `Generator`, to generate token by token. Append a prompt to it first."""
         runtime = self._runtime
         return Generator(runtime, runtime.options(options), runtime.engine.new_sequence())
 
     def restore(
         self, path: str | os.PathLike[str], **options: Unpack[GenerationOptions]
     ) -> Generator:
-        """The generator that `Generator.save` wrote. Options given here replace the saved ones."""
+        """Restore a generator that `Generator.save` wrote. Given options replace the saved ones."""
         return Generator._restore(self._runtime, path, dict(options))
 
     def restore_chat(self, path: str | os.PathLike[str]) -> Chat:
-        """The chat that `Chat.save` wrote."""
-        return Chat._restore(self._runtime, path)
+        """Restore a chat that `Chat.save` wrote."""
+        return restore_chat(self._runtime, path)
 
     def encode(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> list[int]:
-        """The token ids that `generate` would start from."""
+        """Return the token ids that `generate` would use for this prompt and these options."""
         return self._runtime.prompter.encode(prompt, self._runtime.options(options))[0]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of token ids, without control tokens."""
+        """Convert token ids to text, leaving out special tokens."""
         tokenizer = self._runtime.require_codec("decoding").tokenizer
         return tokenizer.decode(token_ids(ids, self.vocab_size))
 
     def close(self) -> None:
-        """Return the weights and every cache. Generators and chats cannot be used afterwards."""
+        """Free the weights and every KV cache. Generators and chats cannot be used afterwards."""
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -213,20 +220,23 @@ def load(
     fused_decode: bool | None = None,
     max_cache_bytes: int | None = None,
 ) -> Model:
-    """Load an ONNX package or a safetensors checkpoint, from a folder, a .onnx file or a Hub id.
+    """Load an ONNX package, a safetensors checkpoint or a GGUF file.
 
     Args:
-        provider: hip, migraphx, cuda, webgpu or cpu. One that is named never falls back.
-        cache_mode: inplace or swap. "auto" takes the best that each layer allows.
+        model: A folder, a .onnx or .gguf file, a Hugging Face Hub id, or ollama:NAME.
+        provider: auto, hip, migraphx, cuda, webgpu or cpu. Only "auto" falls back to another.
+        cache_mode: inplace or swap. "auto" takes the best mode that each layer allows.
         rewrite: False runs the graph exactly as exported.
-        prefill_chunk: Tokens per prefill step. None picks one.
+        prefill_chunk: Tokens per prefill step. None picks a size.
         threads: CPU threads. None leaves it to the package, then to onnxruntime.
         precision: What to convert a checkpoint to, or which of a package's variants to take.
-        device_id: Which of the provider's devices.
+        device_id: The index of the device, among the provider's.
         ep_library: The path of a provider plugin.
-        prefix_cache_bytes: The limit on idle cache memory. None picks one; 0 turns reuse off.
+        prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. None picks a
+            limit, and 0 turns reuse off.
         provider_options: The provider's own options. They override the package's.
-        session_options: onnxruntime's session options and configuration entries. Likewise.
+        session_options: onnxruntime's session options and configuration entries. They override the
+            package's too.
         drafter: The Gemma 4 assistant that was made for this model, as a folder or a Hub id.
             Answers then draft with it, unless `speculate` says otherwise.
         adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
@@ -234,7 +244,7 @@ def load(
         kv_precision: "int8" stores the KV cache in 8 bits, in each layer where the provider can.
             None keeps the model's own type.
         fused_decode: Whether steps of a few tokens run on genloop's own kernels. None uses them
-            wherever they can run the model. With True, it is an error if they cannot.
+            where they prove right and quicker. True raises an error if they cannot run the model.
         max_cache_bytes: The limit on all KV cache memory. None allows whatever is free.
 
     Raises:
@@ -284,7 +294,7 @@ def stream(
     model: Source | Model = DEFAULT_MODEL,
     **options: Unpack[LoadAndGenerationOptions],
 ) -> Stream:
-    """As `generate`, chunk by chunk.
+    """Answer like `generate`, chunk by chunk.
 
     Nothing is loaded or checked until the first chunk is asked for. The model is closed when the
     stream ends.
@@ -293,12 +303,13 @@ def stream(
 
 
 def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
+    """Start an answer. A model that this function loads is closed when the stream ends."""
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
     Options().updated(options, vocab_size=1 << 62)  # A bad option is refused before any download.
     loading.setdefault("prefix_cache_bytes", 0)
-    runtime = load(model, **loading)._runtime
+    runtime = runtime_of(load(model, **loading))
     try:
         request = runtime.request(prompt, runtime.options(options), RUN_AHEAD)
     except BaseException:
@@ -308,5 +319,8 @@ def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any])
 
 
 def runtime_of(model: Model) -> Runtime:
-    """Return the parts that a model is built from, for genloop's own tools and tests."""
+    """Return a model's `Runtime`. Front ends use `genloop.frontend` instead.
+
+    This is for `verify`, benchmarks and tests, which need a model's inner parts.
+    """
     return model._runtime

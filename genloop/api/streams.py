@@ -1,43 +1,38 @@
-"""An answer, read as it is made."""
+"""The iterators that yield an answer's chunks as they are generated."""
 
 from collections.abc import Callable
-from collections.abc import Generator as Yielding
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
+from genloop.engine.driver import AsyncAnswer, OnEnd
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
 from genloop.results import Chunk, Result
 
-# Other callers' steps advance a stream too. It pauses once this many of its chunks are unread, so
-# that a stream that nobody reads stops costing them time.
+# Any caller's step advances all running streams. A stream pauses once this many of its chunks are
+# unread, so that a stream that nobody reads does not slow the others.
 RUN_AHEAD = 64
 
 
 class Stream:
     """An answer in progress: an iterator of chunks, one for each token.
 
-    Reading it is what computes the answer. Closing it, leaving its `with` block or dropping it
-    cancels the answer.
+    The model computes while the stream is being read. Closing the stream, leaving its `with` block
+    or dropping it cancels the answer.
     """
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        request: Request,
-        on_end: Callable[[Result | None], None] | None = None,
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, request: Request, on_end: OnEnd | None = None) -> None:
         self._scheduler, self._request, self._on_end = scheduler, request, on_end
         scheduler.submit(request)
 
     @property
     def result(self) -> Result | None:
-        """The chunks, joined. It is None until the stream has ended or was closed."""
+        """The whole answer, or None until the stream has ended or been closed."""
         return self._request.result
 
     @property
     def prefill_progress(self) -> tuple[int, int]:
-        """How many of the prompt's tokens are computed, and how many it has.
+        """The number of prompt tokens computed so far, and the prompt's length.
 
         Another thread may read this, to show progress while the first chunk is awaited.
         """
@@ -52,7 +47,7 @@ class Stream:
         self._request.is_cancelled = True
 
     def close(self) -> None:
-        """End the answer and wait for that. Unread chunks are dropped, but count in `result`."""
+        """Cancel the answer and wait until it ends. Unread chunks appear only in `result`."""
         self._scheduler.cancel(self._request)
         self._request.unread.clear()
         self._end()
@@ -83,8 +78,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        # No lock may be taken here. The scheduler's next step clears the request away.
-        if hasattr(self, "_request"):  # Ctrl-C may have come before it was set.
+        # A finaliser must take no lock, so the scheduler's next step removes the request.
+        if hasattr(self, "_request"):  # Ctrl-C may have interrupted `__init__`.
             self._request.is_cancelled = True
 
     def _end(self) -> None:
@@ -93,11 +88,8 @@ class Stream:
             on_end(self.result)
 
 
-class DeferredStream(Stream, Yielding[Chunk, None, None]):
-    """A stream that opens another, such as by loading a model, only when it is first read.
-
-    `genloop.stream` was first released as a generator function, so this is also a generator.
-    """
+class DeferredStream(Stream):
+    """A stream that calls `open_stream` only when first read, to put off loading a model."""
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open: Callable[[], Stream] | None = open_stream
@@ -132,16 +124,66 @@ class DeferredStream(Stream, Yielding[Chunk, None, None]):
             self._opened.cancel()
         return next(self._opened)
 
-    def send(self, value: None) -> Chunk:
-        return next(self)
 
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Chunk:
-        self.close()
-        raise value or error
+class AsyncStream:
+    """An answer in progress: an asynchronous iterator of chunks, one for each token.
+
+    The answer starts when the stream is first read or its `async with` block is entered, and a bad
+    prompt raises then. Closing the stream, leaving that block, dropping the stream or cancelling
+    the task that reads it cancels the answer.
+    """
+
+    def __init__(self, answer: AsyncAnswer) -> None:
+        self._answer = answer
+
+    @property
+    def result(self) -> Result | None:
+        """The whole answer, or None until the stream has ended or been closed."""
+        return self._answer.request.result if self._answer.request else None
+
+    @property
+    def prefill_progress(self) -> tuple[int, int]:
+        """The number of prompt tokens computed so far, and the prompt's length."""
+        return self._answer.request.prefill_progress if self._answer.request else (0, 0)
+
+    def cancel(self) -> None:
+        """Ask for the answer to end after the current step, and return at once.
+
+        Any thread may call this. The chunks made so far can still be read, and the last has the
+        finish reason "cancelled".
+        """
+        self._answer.cancel()
+
+    async def aclose(self) -> None:
+        """Cancel the answer and wait until it ends. Unread chunks appear only in `result`."""
+        await self._answer.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await self._answer.next_chunk()
+
+    async def __aenter__(self) -> Self:
+        await self._answer.wait(lambda request: True)
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_answer"):  # Ctrl-C may have interrupted `__init__`.
+            self._answer.abandon()
 
 
 def finish(stream: Stream) -> Result:
+    """Read a stream to its end, and return the whole answer."""
     for _ in stream:
         pass
     assert stream.result is not None
     return stream.result
+
+
+async def afinish(stream: AsyncStream) -> Result:
+    """Await a stream's whole result, without waking the event loop for each token."""
+    return await stream._answer.finish()

@@ -1,4 +1,4 @@
-"""`genloop verify`: is this provider's result the exported graph's?"""
+"""`genloop verify`, which checks a provider's logits against the unmodified graph's on the CPU."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +9,6 @@ from genloop.cli import flags
 from genloop.cli.terminal import table, write
 
 if TYPE_CHECKING:
-    from genloop.verify.comparison import Comparison
     from genloop.verify.paths import Verification
 
 
@@ -48,14 +47,14 @@ def _as_text(result: "Verification") -> str:
     parts = [table(summary)]
     parts += [table(_rows(path, found)) for path, found in result.comparisons.items()]
     parts += [f"{path.capitalize()}: FAIL. {error}\n" for path, error in result.errors.items()]
-    if any(found.tipped and not found.passes for found in result.comparisons.values()):
+    if any(found.rerouted and not found.passes for found in result.comparisons.values()):
         parts += ["Near ties between experts may have caused this. Verify in fp32 to tell.\n"]
     if result.unchecked:
         parts += ["".join(f"Not checked: {k}, as {why}.\n" for k, why in result.unchecked.items())]
     return "\n".join([*parts, table([("Result", "PASS" if result.passes else "FAIL")])])
 
 
-def _rows(path: str, found: "Comparison") -> list[tuple[str, str]]:
+def _rows(path: str, found: "LogitComparison") -> list[tuple[str, str]]:
     past = f", past the window of {found.window}" if found.window else ""
     rows = [
         (path.capitalize(), "PASS" if found.passes else "FAIL"),
@@ -65,8 +64,9 @@ def _rows(path: str, found: "Comparison") -> list[tuple[str, str]]:
         ("At the median position", f"{found.median_l2:.3g}"),
         ("Top-1 agreement", f"{found.top1_agreement:.1%}"),
     ]
-    if found.tipped:
-        rows.insert(4, ("Tipped experts", f"{found.tipped}; from the first on, the median counts"))
+    if found.rerouted:
+        rerouted = f"{found.rerouted}; after the first, only the median error must pass"
+        rows.insert(4, ("Rerouted positions", rerouted))
     if found.features_l2 is not None:
         encoder = "Audio encoder" if path == "audio" else "Vision encoder"
         rows.append((encoder, f"{found.features_l2:.3g} (limit {found.limit:g})"))

@@ -1,1 +1,1 @@
-"""Other runtimes' interfaces, over genloop."""
+"""Implements other runtimes' interfaces on top of genloop."""

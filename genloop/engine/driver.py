@@ -1,20 +1,26 @@
-"""Taking the scheduler's steps for callers who await, and so must not block."""
+"""Runs answers for asyncio callers, who must not block their event loop on a step."""
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from genloop.engine.request import Request
 from genloop.engine.scheduler import Scheduler
 from genloop.engine.workers import WorkerThreads
+from genloop.results import Chunk, Result
+
+OnEnd = Callable[[Result | None], None]  # Receives an answer's result, or None if it failed.
+Prepare = Callable[[], tuple[Request, OnEnd | None]]  # Encodes a prompt, in a worker thread.
 
 
 class Driver:
-    """Steps the scheduler in a worker thread while any of its requests can go on.
+    """Steps the scheduler in a worker thread, and wakes the asyncio tasks that await results.
 
-    To the scheduler it is one more caller, so its requests are batched with those of other
-    threads. It serves any number of event loops.
+    To the scheduler the driver is one more caller, so its requests are batched with those of other
+    threads. One driver serves any number of event loops.
     """
 
     def __init__(self, scheduler: Scheduler, workers: WorkerThreads) -> None:
@@ -32,14 +38,14 @@ class Driver:
         self.wake()
 
     def wake(self) -> None:
-        """Look at the requests again, after one was read, was cancelled or ran out of time."""
+        """Restart the stepping thread if idle. Call this after a read, cancellation or timeout."""
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
                 self.workers.submit(self._run, "steps")
                 self._is_running = True
 
     async def until(self, is_ready: Callable[[], object]) -> None:
-        """Wait for something that steps bring about. `is_ready` is called in any thread."""
+        """Wait until steps have made `is_ready()` true. Any thread may call `is_ready`."""
         if is_ready():
             return
         future = asyncio.get_running_loop().create_future()
@@ -56,7 +62,7 @@ class Driver:
         while self._report():
             try:
                 self.scheduler.run_until(self._has_news)
-            except BaseException as error:  # Nobody else would see it, and the waiters would hang.
+            except BaseException as error:  # Unless the requests fail, their waiters would hang.
                 self.scheduler.fail(self._requests.copy(), error)
 
     def _has_news(self) -> bool:
@@ -67,11 +73,12 @@ class Driver:
         return any(not r.is_over and (not r.is_paused or r.must_end) for r in self._requests)
 
     def _report(self) -> bool:
-        """Resume the waiters that are ready, and say whether there are more steps to take."""
+        """Resume the waiters that are ready, and return whether there are more steps to take."""
         with self._lock:
-            # In this order, since another thread's step may end a request at any moment.
+            # Another thread's step may end a request at any moment. So finished requests are
+            # removed before the waiters are checked, or a waiter could be left asleep.
             self._requests = [request for request in self._requests if not request.is_over]
-            # A loop may start again at any moment, so each is looked at only once.
+            # A stopped event loop may restart at any moment, so its state is read only once.
             stopped = {request: request.loop for request in self._requests if request.is_unattended}
             has_work = self._is_running = any(
                 r.must_end or not (r.is_far_ahead or r in stopped) for r in self._requests
@@ -84,8 +91,158 @@ class Driver:
                 loop.call_soon_threadsafe(_resume, [f for f in ready if f.get_loop() is loop])
         for stopped_loop in () if has_work else filter(None, set(stopped.values())):
             with suppress(RuntimeError):
-                stopped_loop.call_soon_threadsafe(self.wake)  # For when it runs again.
+                stopped_loop.call_soon_threadsafe(self.wake)  # Resume if that loop runs again.
         return has_work
+
+
+class AsyncAnswer:
+    """The state and logic of one answer that asyncio tasks await, behind an `AsyncStream`.
+
+    Timers and chats refer to this object and not to the stream, so that dropping the stream can
+    still cancel the answer. Without `prepare`, the caller must call `start`.
+    """
+
+    def __init__(self, driver: Driver, prepare: Prepare | None = None) -> None:
+        self.request: Request | None = None  # None until the prompt is prepared.
+        self.is_abandoned = False  # True once nobody will read any more chunks.
+        self._driver, self._prepare = driver, prepare
+        self._starting = asyncio.Lock()
+        self._is_cancelled = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._on_end: OnEnd | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._reader: asyncio.Task[Any] | None = None
+
+    def start(self, request: Request, on_end: OnEnd | None) -> None:
+        """Submit a prepared request to the driver. This must be called in the event loop."""
+        self._loop = request.loop = asyncio.get_running_loop()
+        self.request, self._on_end = request, on_end
+        request.is_cancelled |= self._is_cancelled
+        if request.deadline is not None:  # If nobody is reading, the driver may be idle by then.
+            self._timer = self._loop.call_later(
+                request.deadline - time.perf_counter(), self._expire
+            )
+        self._driver.submit(request)
+
+    async def next_chunk(self) -> Chunk:
+        """Wait for the next chunk and return it. After the last, raise StopAsyncIteration."""
+        request = await self.wait(lambda request: request.unread or request.is_over)
+        if request and request.unread:
+            chunk = request.unread.popleft()
+            if chunk.finish_reason:
+                await self.wait(lambda request: request.is_over)
+                self._detach_and_end()
+            self._driver.wake()  # In case the answer had paused.
+            return chunk
+        self._detach_and_end()
+        raise (request and request.error) or StopAsyncIteration
+
+    async def finish(self) -> Result:
+        """Wait for the whole result, without waking the event loop for each token."""
+        request = await self.wait(lambda request: True)
+        assert request is not None
+        request.run_ahead = None
+        await self.wait(lambda request: request.is_over)
+        self._detach_and_end()
+        if request.error:
+            raise request.error
+        assert request.result is not None
+        return request.result
+
+    async def wait(self, is_ready: Callable[[Request], object]) -> Request | None:
+        """Start the answer if need be, and return its request once `is_ready` holds for it.
+
+        Return None if the answer was closed before it started.
+        """
+        try:
+            self._follow(asyncio.current_task())
+            if request := self.request or await self._prepare_and_start():
+                await self._driver.until(lambda: is_ready(request))
+            return request
+        except GeneratorExit:  # The coroutine is being destroyed, and may await nothing.
+            raise
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Cancel the answer, wait until it has ended, and drop its unread chunks."""
+        self.abandon()
+        if request := self.request:
+            await self._driver.until(lambda: request.is_over)
+            request.unread.clear()
+        self._detach_and_end()
+
+    def cancel(self) -> None:
+        """Mark the answer as cancelled. This takes no lock, so any thread or finaliser may call."""
+        self._is_cancelled = True
+        if self.request and not self.request.is_over:
+            self.request.is_cancelled = True
+            self._call_soon(self._driver.wake)
+
+    def abandon(self) -> None:
+        """Cancel the answer because nobody will read it, and release its timer and its task."""
+        self.is_abandoned, self._prepare = True, None
+        self.cancel()
+        if self._reader or self._timer:
+            self._call_soon(self._detach)
+
+    def end(self) -> None:
+        """Pass the result to `on_end`, once. If the answer is still running, cancel it first.
+
+        Cancelling blocks until the current step is done.
+        """
+        self.is_abandoned = True
+        on_end, self._on_end = self._on_end, None
+        if on_end and self.request:
+            self._driver.scheduler.cancel(self.request)
+            on_end(self.request.result)
+
+    async def _prepare_and_start(self) -> Request | None:
+        async with self._starting:
+            prepare, self._prepare = self._prepare, None
+            if prepare:
+                prepared = await asyncio.wrap_future(self._driver.workers.submit(prepare))
+                if not self.is_abandoned:
+                    self.start(*prepared)
+        return self.request
+
+    def _follow(self, task: asyncio.Task[Any] | None) -> None:
+        """Watch the task that reads the answer, so that cancelling the task ends the answer."""
+        if task is not self._reader:
+            if self._reader:
+                self._reader.remove_done_callback(self._on_reader_done)
+            if task:
+                self._loop = task.get_loop()
+                if self.request:
+                    self.request.loop = self._loop
+                task.add_done_callback(self._on_reader_done)
+            self._reader = task
+
+    def _detach(self) -> None:
+        """Remove this answer's task callback and timer from the event loop."""
+        self._follow(None)
+        timer, self._timer = self._timer, None
+        if timer:
+            timer.cancel()
+
+    def _detach_and_end(self) -> None:
+        self._detach()
+        self.end()
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        if self._loop:
+            with suppress(RuntimeError):  # The loop has closed, so the next step ends the answer.
+                self._loop.call_soon_threadsafe(callback)
+
+    def _expire(self) -> None:
+        assert self.request is not None
+        self.request.deadline = 0.0  # The loop's clock can be coarser, so its timer may be early.
+        self._driver.wake()
+
+    def _on_reader_done(self, task: asyncio.Task[Any]) -> None:
+        if task.cancelled():
+            self.abandon()
 
 
 def _resume(futures: list[asyncio.Future[None]]) -> None:

@@ -1,1 +1,1 @@
-"""Batch jobs: JSONL in and out, here or on a Ray cluster."""
+"""Runs batch jobs, with JSONL in and out, on this machine or on a Ray cluster."""

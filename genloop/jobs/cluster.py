@@ -1,4 +1,4 @@
-"""The same job on Ray Data, with one model per worker."""
+"""Runs a batch job on Ray Data, with one model for each worker."""
 
 import json
 import logging
@@ -17,6 +17,8 @@ _LINES_PER_BLOCK = 32
 
 
 class _Worker:
+    """A Ray actor that loads the model once, and answers blocks of the job's lines."""
+
     def __init__(
         self, source: str, loading: dict[str, Any], options: dict[str, Any], variables: Variables
     ) -> None:
@@ -43,6 +45,7 @@ def answer_on_ray(
     loading: dict[str, Any],
     options: dict[str, Any],
 ) -> Iterator[Record]:
+    """Answer a job's lines on the Ray cluster at `address`, and yield the records in order."""
     if options.get("speculate") not in (None, False, "ngram"):
         raise genloop.ArgumentError("With --ray, --speculate can only be ngram or off.")
     with connected(address) as (ray, worker_variables):
@@ -75,7 +78,7 @@ def answer_on_ray(
 
 
 def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The model and its load arguments, in a form that gives every worker the same weights."""
+    """Return the model's name and load arguments in a form that gives all workers equal weights."""
     is_known_here = Path(source).expanduser().exists() or hub.HUB_ID.fullmatch(source)
     if is_known_here and "adapter" not in loading and (adapter := identity.lone_adapter(source)):
         source, loading = str(adapters.base_of(adapter)), loading | {"adapter": source}
@@ -85,9 +88,9 @@ def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[s
 
 
 def _from_anywhere(source: str) -> str:
-    """A path made absolute, since a worker has another current folder.
+    """Make a path absolute, or pin a Hub id to its commit.
 
-    A Hub id gets its commit, since workers may have downloaded different ones.
+    A worker has another current folder, and may have downloaded another commit.
     """
     if Path(source).exists():
         return str(Path(source).absolute())

@@ -1,4 +1,4 @@
-"""Connecting to a Ray cluster, or starting one here that contacts no other host."""
+"""Connects to a Ray cluster, or starts a local one that contacts no other host."""
 
 import logging
 import os
@@ -17,11 +17,11 @@ Variables = Mapping[str, str | None]  # None stands for a variable that is not s
 
 @contextmanager
 def connected(address: str) -> Iterator[tuple[Any, Variables]]:
-    """Yields Ray's module, and the variables that each worker must set to find the user's files.
+    """Connect to Ray, and yield the `ray` module and the variables that each worker must set.
 
-    As a cluster starts, Ray asks three clouds' metadata servers which one it is on, even with its
-    statistics off. It does not if its home folder has a cluster's configuration, so a cluster that
-    is started here gets a temporary home with an empty one.
+    A starting cluster queries three clouds' metadata servers, even with usage statistics off,
+    unless its home folder has a cluster configuration. So a local cluster gets a temporary home
+    with an empty configuration, and its workers restore the variables to find the user's files.
     """
     home = _home_for_ray() if address == "local" else None
     changed = _variables_for(home) if home else {}
@@ -35,7 +35,7 @@ def connected(address: str) -> Iterator[tuple[Any, Variables]]:
         yield ray, before
     finally:
         ray.shutdown()
-        if home:  # Only now, since a process that is still starting would miss the file.
+        if home:  # Not earlier, since a Ray process that is still starting needs the file.
             shutil.rmtree(home, ignore_errors=True)
 
 
@@ -64,7 +64,7 @@ def _variables_for(home: str) -> Variables:
 
 
 def _connect(address: str) -> Any:
-    """Ray is imported only here, because it reads its variables as it is imported."""
+    """Import Ray and connect. The import is late because it reads the environment variables."""
     try:
         import ray
         import ray.data

@@ -1,4 +1,4 @@
-"""What the keys of a job's line mean: its prompt, its options, and the names that APIs use."""
+"""Turns the keys of a job's line into a prompt and generation options."""
 
 import difflib
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ ALIASES = {
 }
 _OWN_KEYS = ("id", "prompt", "messages", "system", "response_format")
 _FORMATS = ("json_schema", "regex", "grammar")
-# In a request to a server these change the answer, so ignoring one would give a wrong answer.
+# These keys change the answer in a server's API, so they are refused, with this advice.
 _INSTEAD = {
     "add_generation_prompt": "Put it in chat_template_kwargs",
     "documents": "Put them in the prompt",
@@ -38,17 +38,17 @@ _INSTEAD = {
 }
 
 
-def is_stray(key: str) -> bool:
-    """Whether a key is ignored. A near miss is not: it is reported as a misspelt option."""
+def is_ignored(key: str) -> bool:
+    """Return whether a line's key is ignored. A likely misspelling of an option is not ignored."""
     is_known = key in (*_OWN_KEYS, *_INSTEAD, *NAMES)
     return not is_known and not difflib.get_close_matches(key, NAMES, 1, 0.85)
 
 
 def request_of(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any, Fields]:
-    """A line's prompt, and its options laid over those of the flags."""
+    """Return a line's prompt and options, which override the flags' options in `defaults`."""
     if ("prompt" in fields) == ("messages" in fields):
         raise ArgumentError('It needs exactly one of "prompt" and "messages".')
-    own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not is_stray(k)}
+    own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not is_ignored(k)}
     if own.get("n") == 1:
         del own["n"]
     if refused := [key for key in own if key in _INSTEAD]:

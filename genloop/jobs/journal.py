@@ -1,7 +1,7 @@
-"""A job's output file, which is also its record of progress: one line per input, in order.
+"""Writes a job's output file, which doubles as its record of progress: one line per input line.
 
 In format version 2, every line has `version` and `model`, a digest of the model that answered it.
-A file of version 1 has neither, and is continued as it began.
+A file of version 1 has neither, and is resumed in version 1.
 """
 
 import errno
@@ -21,16 +21,18 @@ from genloop.jobs.lines import Item, Record
 
 VERSION = 2
 _OPENING = b'{"line": '
-# JSON allows these raw, but a terminal obeys some and other readers split lines at others.
+# JSON allows these characters unescaped, but some control a terminal or are read as line ends.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Journal:
+    """Locks a job's output file, checks the lines that it already has, and appends new ones."""
+
     def __init__(
         self, path: Path, source: Path, items: Sequence[Item], identify_model: Callable[[], str]
     ) -> None:
-        self._identify_model = identify_model  # It may be slow, so quick refusals come first.
-        self._stamp: Record = {}  # What is added to each line.
+        self._identify_model = identify_model  # It may be slow, so it is called after other checks.
+        self._stamp: Record = {}  # The version and the model's digest, for each line.
         self._path, self._source, self._items = path, source, items
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._lock = FileLock(self._lock_path, timeout=0)
@@ -61,6 +63,7 @@ class Journal:
 
     @property
     def knows_its_model(self) -> bool:
+        """Whether the file records which model answered, as version 1 does not."""
         return bool(self._stamp)
 
     def append(self, record: Record) -> None:
@@ -103,7 +106,11 @@ class Journal:
         self.failed += "error" in record
 
     def _resume(self) -> int:
-        """The size of the finished lines. Only a line of ours that a kill cut short is dropped."""
+        """Check the existing lines against the input, and return their total size in bytes.
+
+        A last line that was cut short is left out, if it begins as genloop's lines do. Any other
+        mismatch raises an error, so that a foreign file is never truncated.
+        """
         whole = 0
         with self._path.open("rb") as file:
             for line in file:

@@ -1,4 +1,4 @@
-"""Reading a job's lines, and answering them in order."""
+"""Reads a job's input lines, and answers them in order."""
 
 import hashlib
 import io
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from genloop import ArgumentError, GenloopError, Model, ModelError, Stream
-from genloop.api.streams import finish
-from genloop.jobs.fields import ALIASES, is_stray, request_of
+from genloop.frontend import ModelHandle, finish
+from genloop.jobs.fields import ALIASES, is_ignored, request_of
 from genloop_models.files import json_number
 
 Record = dict[str, Any]
@@ -20,15 +20,17 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Item:
+    """One line of a job's input, with its line number."""
+
     line: int
     text: str
     digest: str  # Written with the answer, so that a changed job is never resumed.
 
 
 def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
-    """The lines that are not blank, and the keys in them that will be ignored.
+    """Return a job's non-blank lines, and the keys in those lines that will be ignored.
 
-    `settings` is whatever else decides the answers.
+    `settings` holds whatever else affects the answers. It goes into each line's digest.
     """
     job = json.dumps(settings, sort_keys=True)
 
@@ -39,39 +41,39 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
     try:
         content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
         encoding = json.detect_encoding(content)
-        # A byte that is not text spoils its own line only.
+        # An invalid byte fails only the line that holds it.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         with io.TextIOWrapper(io.BytesIO(content), encoding, errors) as lines:
             stripped = (line.strip().lstrip("\ufeff") for line in lines)
             items = [item_at(number, text) for number, text in enumerate(stripped, 1) if text]
     except (OSError, UnicodeError) as cause:
         raise ArgumentError(f"{path} cannot be read: {cause}") from None
-    strays = set[str]()
+    ignored = set[str]()
     for item in items:
         try:
-            strays |= {key for key in _parse(item) if is_stray(key)}
+            ignored |= {key for key in _parse(item) if is_ignored(key)}
         except ArgumentError:
-            continue  # Reported in its turn.
-    return items, sorted(strays)
+            continue  # `answer` reports the error, as this line's output.
+    return items, sorted(ignored)
 
 
 def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
-    """Enough lines are started ahead that one long answer does not leave the batch empty."""
-    runtime = model._runtime
-    runtime.request([0], runtime.options(defaults))  # A bad flag is no line's fault.
+    """Answer a job's lines, and yield their output records in order.
+
+    Several batches of lines are queued ahead, so that one long answer does not empty the batch.
+    """
+    handle = ModelHandle(model)
+    handle.prepare([[0]], defaults)  # A bad flag fails the whole job, rather than every line.
     started: deque[tuple[Record, Stream | None]] = deque()
     for item in items:
         record: Record = {"line": item.line, "input": item.digest}
         try:
             fields = _parse(item)
             record |= {"id": fields["id"]} if "id" in fields else {}
-            prompt, options = request_of(fields, defaults)
-            request = runtime.request(prompt, runtime.options(options))
-            request.spare_waiting()
-            started.append((record, Stream(runtime.scheduler, request)))
+            started.append((record, handle.enqueue(*request_of(fields, defaults))))
         except (ArgumentError, ModelError) as error:  # A template may fail on one line alone.
             started.append((record | {"error": str(error)}, None))
-        if len(started) >= 4 * runtime.scheduler.max_batch:
+        if len(started) >= 4 * handle.max_batch:
             yield _completed(*started.popleft(), model)
     while started:
         yield _completed(*started.popleft(), model)
@@ -91,13 +93,16 @@ def _parse(item: Item) -> Record:
 
 
 def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
-    """Timings, call ids and cache hits are left out, so that equal jobs give equal files."""
+    """Finish a line's answer, and return its output record with the result or the error.
+
+    Timings, call ids and cache hits are left out, so that equal jobs give equal files.
+    """
     if stream is None:
         return record
     try:
         result = finish(stream)
     except GenloopError as error:
-        # If the device is at fault, not the line, this raises too, and a rerun tries it again.
+        # If the device is at fault, this probe raises too and ends the job. A rerun retries.
         model.generate([0], max_new_tokens=1)
         return record | {"error": str(error)}
     calls = [{"name": call.name, "arguments": call.arguments} for call in result.tool_calls]

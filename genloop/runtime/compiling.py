@@ -1,4 +1,4 @@
-"""Exporting a provider's compiled form of a package, as EPContext graphs."""
+"""Exports a provider's compiled form of a package, as onnxruntime EPContext graphs."""
 
 import shutil
 import time
@@ -21,11 +21,15 @@ from genloop_models.source.opening import METADATA_FILES, Source
 
 
 class NothingToCompileError(ProviderError):
-    """The provider runs graphs as they are."""
+    """The provider has no compile step, so it has no compiled graphs to export."""
 
 
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
-    """Returns the provider, and the seconds to make a session from the original and the result."""
+    """Compile a package for a provider, and write the result to the folder `output`.
+
+    Return the provider's name, and the seconds that creating a session takes for the original
+    decoder and for the compiled one.
+    """
     staging.require_vacant(output.resolve())
     device = next(options.devices())
     package, settings = (
@@ -61,7 +65,7 @@ def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str,
 
 
 def _compiled_roles(prepared: Prepared, device: Device) -> list[str]:
-    """Every graph that would run on the device."""
+    """Return the roles, such as "decoder" or "vision", of the graphs that run on the device."""
     roles, problems = list(prepared.plan.programs), prepared.plan.image_problems
     if "embedding" in prepared.graphs and not device.provider.embeds_on_host:
         roles.append("embedding")
@@ -99,7 +103,10 @@ def _export(device: Device, graph: GraphBytes, session_config: SessionConfig, pa
 
 
 def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[str, str]:
-    """Configuration, the tokenizer, and the graphs with these roles."""
+    """Copy the configuration, the tokenizer and the graphs with these roles, with their weights.
+
+    Return each copied graph's file name, by role.
+    """
     graphs: dict[str, str] = {role: getattr(package.graphs, role) for role in sorted(roles)}
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))
     present = (name for name in METADATA_FILES if has_file(package.folder, name))

@@ -1,7 +1,7 @@
-"""Letting the fused kernels prove themselves on this machine, before a load relies on them.
+"""Tests the fused kernels on this machine before a load relies on them, and caches the verdict.
 
-The provider and then the kernels run the model, each in a process of its own and with a time limit.
-`verify/fused_trial.py` has what those processes do.
+The model is run on the provider and then on the fused kernels, each in a worker process with a time
+limit. The workers' code is in `verify/fused_trial.py`.
 """
 
 import logging
@@ -36,7 +36,7 @@ _COMPILING_SECONDS, _MULTIPLE = 300, 3
 
 
 class UnprovenError(KernelError):
-    """The kernels are not used, because of their trial's verdict."""
+    """The fused kernels are not used, because their trial found them wrong, failing or slower."""
 
     def __init__(self, verdict: Verdict, path: Path) -> None:
         super().__init__(
@@ -48,7 +48,11 @@ class UnprovenError(KernelError):
 def proven(
     device: Device, source: Source, options: "LoadOptions", planned: "Planned"
 ) -> tuple[Device, Verdict]:
-    """The device with its quickest launch shape. Raises KernelError if they are not to be used."""
+    """Return the device, set to the fused kernels' quickest launch shape, and the trial's verdict.
+
+    The trial runs unless its verdict is cached. Raise `KernelError` if the kernels are not to be
+    used.
+    """
     assistant = planned.draft[0].lowering.program if planned.draft else None
     path = verdicts.path_for(device, digest(planned.prepared.lowering.program, assistant))
     if not (verdict := verdicts.read(path)):
@@ -72,14 +76,17 @@ def proven(
 
 
 def _run_trial(model: str, source: Source, load: dict[str, Any]) -> Verdict:
-    """Raises KernelError for a failure that says nothing of the kernels, and so is not kept."""
-    from genloop.verify import fused_trial as probes  # It imports this module.
+    """Run the model on the provider and then on the fused kernels, and return the verdict.
 
-    def call(function: Any, seconds: float, *arguments: object) -> Any:
+    A failure that is not the kernels' fault raises `KernelError`, so that no verdict is cached.
+    """
+
+    def call(name: str, seconds: float, *arguments: object) -> Any:
         workers = WorkerProcesses(lambda log: logger.debug("The trial printed:\n%s", log), seconds)
-        # The provider keeps its tuning in the temporary folder, where this load will want it.
+        # Share our temporary folder: the provider caches its autotuning there, for this load too.
         folders = dict.fromkeys(TEMPORARY_VARIABLES, tempfile.gettempdir())
         folders |= {name: os.environ[name] for name in folders if name in os.environ}
+        function = f"genloop.verify.fused_trial:{name}"  # Only the worker imports that layer.
         return workers.call(function, os.fspath(source), load, *arguments, environment=folders)
 
     with (
@@ -89,13 +96,13 @@ def _run_trial(model: str, source: Source, load: dict[str, Any]) -> Verdict:
         record, started = str(Path(folder, "provider.npz")), time.monotonic()
         report(0, 2)
         try:
-            call(probes.run_provider, _PROVIDER_SECONDS, record)
+            call("run_provider", _PROVIDER_SECONDS, record)
         except (WorkerError, OSError) as failure:
             raise KernelError(f"the provider failed in their trial. {_cut(failure)}") from None
         report(1, 2)
         seconds = _COMPILING_SECONDS + _MULTIPLE * (time.monotonic() - started)
         try:
-            found = call(probes.run_kernels, round(seconds), record)
+            found = call("run_kernels", round(seconds), record)
         except WorkerError as failure:
             found = {"outcome": "failed", "reason": _cut(failure)}
         report(2, 2)
@@ -109,13 +116,14 @@ def _cut(failure: Exception) -> str:
 
 
 def _label(planned: "Planned") -> str:
+    """Describe the model for a verdict: its family, precision, size and any drafter."""
     size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
     label = f"{planned.package.family or 'a model'} in {planned.prepared.plan.precision}, {size}"
     return f"{label}, with a drafter" if planned.draft else label
 
 
 def _as_json(options: "LoadOptions", device: Device) -> dict[str, Any]:
-    """The options of the trial's loads. Caches are not limited, so that its text fits."""
+    """Return the workers' load options as JSON, without cache limits, so the test text fits."""
     limits = {name: None for name in asdict(options) if name.endswith("cache_bytes")}
     given = asdict(options) | limits | {"provider": device.provider.name, "needs_tokenizer": False}
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}

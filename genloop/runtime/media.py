@@ -1,9 +1,9 @@
-"""Encoding a prompt's images and audio clips, and remembering the features of recent ones."""
+"""Encodes a prompt's images and audio clips, and caches the features of recent ones."""
 
 import hashlib
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,8 @@ from genloop.decoder.decoder import Decoder
 from genloop.decoder.media import Span
 from genloop.engine.engine import Engine
 from genloop.engine.workers import WorkerThreads
-from genloop.text.messages import Media
+from genloop.text.messages import Media, has_parts, normalise
+from genloop.text.templates.template import Message
 from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import load_clip
@@ -25,28 +26,44 @@ from genloop_models.media.processor import Processor
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.planning.plan import Plan
 
-MAX_ITEMS = 64  # Of each kind, in one prompt.
+MAX_ITEMS = 64  # The most images, and the most audio clips, in one prompt.
 NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
 
 
 def load_media(media: Media) -> Any:
-    """The decoded picture or samples, which no longer depend on a file and can be given again."""
+    """Decode an image or an audio clip, so that it no longer depends on a file.
+
+    The result, a PIL image, patches or samples, is itself a valid source in a prompt.
+    """
     if media.kind == "audio":
         return load_clip(media.source)
     return media.source if isinstance(media.source, Mapping) else load_image(media.source)
 
 
+def map_media(messages: list[Message], convert: Callable[[Media], Any]) -> list[Message]:
+    """Return a copy of the messages, with each image's or clip's source replaced by `convert`'s."""
+    remaining = iter(normalise(messages)[1])
+
+    def part(item: Any) -> Any:
+        if item["type"] == "text":
+            return item
+        media = next(remaining)
+        return {"type": media.kind, media.kind: convert(media)}
+
+    return [{**m, "content": [*map(part, m["content"])]} if has_parts(m) else m for m in messages]
+
+
 def _content_key(source: Any) -> bytes:
-    """A hash of a file's bytes or of a `data:` URL. Empty for a source that may change."""
+    """Hash a source that is bytes or a `data:` URL. For any other, which may change, return b""."""
     if isinstance(source, str) and source[:5].lower() == "data:":
         return b"url" + hashlib.sha256(source.encode(errors="replace")).digest()
     return hashlib.sha256(source).digest() if isinstance(source, bytes) else b""
 
 
 class MediaEncoder:
-    """Encodes one kind of media for one model.
+    """Turns one kind of media, images or audio, into features with a model's encoder.
 
-    A chat sends its media again with every turn, so their features are kept by content.
+    A chat sends its media again with every turn, so recent features are cached by content.
     """
 
     def __init__(
@@ -66,21 +83,21 @@ class MediaEncoder:
         read = audio_settings if kind == "audio" else image_settings
         self._processor: Processor = read(folder, decoder.plan)
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
-        # By `_content_key`, so that a file that is sent again is not even decoded.
+        # Maps a `_content_key` to a key of `_features`, so that a repeated file is not decoded.
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
 
     def least_tokens(self, source: Any) -> int:
-        """By the source's header alone. This decodes nothing, and takes no lock."""
+        """Return a lower bound on a source's tokens, from its header, with no decoding or lock."""
         if isinstance(source, Span):
             return len(source.features)
         return self._processor.least_tokens(source)
 
     def encode(self, source: Any) -> Span:
-        """A source in any form that a prompt takes, as a span that starts at 0."""
+        """Encode an image or a clip, in any form that a prompt takes, as a span at position 0."""
         if isinstance(source, Span):
             return replace(source, start=0)
         key = _content_key(source)
-        with suppress(KeyError):  # It is new, or has been evicted, perhaps just now.
+        with suppress(KeyError):  # The source is new or was evicted, perhaps by another thread.
             digest = self._digests[key]
             self._features.move_to_end(digest)
             return Span(self._kind, 0, self._features[digest], digest)
@@ -116,8 +133,9 @@ class MediaEncoder:
 
 
 def image_settings(folder: Path, plan: Plan) -> ImageSettings:
+    """Read a package's image preprocessing settings, and fill in gaps from its vision graph."""
     settings = ImageSettings.read(folder)
-    # mobius writes no settings for the 12B model, whose encoder takes one large patch per token.
+    # The mobius exporter writes no settings for Gemma-4 12B, which has one large patch per token.
     is_unset = replace(settings, positions=None) == ImageSettings()
     side = math.isqrt(plan.patch_values // 3) if plan.patch_values else settings.patch_size
     if is_unset and side != settings.patch_size:
@@ -126,6 +144,7 @@ def image_settings(folder: Path, plan: Plan) -> ImageSettings:
 
 
 def audio_settings(folder: Path, plan: Plan) -> LogMel | RawFrames:
-    # mobius writes none for the 12B model, which is known by its wider frames.
+    """Read a package's audio preprocessing settings, with defaults that suit its audio graph."""
+    # The mobius exporter writes no settings for Gemma-4 12B, which its wider frames identify.
     size = plan.frame_values or LogMel.feature_size
     return read_audio_settings(folder, LogMel() if size == LogMel.feature_size else RawFrames(size))

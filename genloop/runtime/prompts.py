@@ -1,4 +1,4 @@
-"""From any form of prompt to checked token ids, with images and audio encoded and placed."""
+"""Turns any form of prompt into checked token ids, with its images and audio encoded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from genloop_models.package.media import ENCODERS, MediaKind, MediaTokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 
-# As in `MediaTokens`: the placeholder, and what goes around it.
+# Gemma-4's tokens, in the order of `MediaTokens`: the placeholder, then the begin and end tokens.
 _SPELLINGS: dict[MediaKind, tuple[str, str, str]] = {
     "image": ("<|image|>", "<|image>", "<image|>"),
     "audio": ("<|audio|>", "<|audio>", "<audio|>"),
@@ -28,6 +28,7 @@ _SPELLINGS: dict[MediaKind, tuple[str, str, str]] = {
 
 
 def token_ids(values: Any, vocab_size: int) -> list[int]:
+    """Convert a sequence or an array to a list of token ids, and check that each is valid."""
     ids = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
         raise ArgumentError(f"Token ids must be a sequence of whole numbers, not {values!r:.60}.")
@@ -71,10 +72,11 @@ class Prompter:
         add_generation_prompt: bool = True,
         longest: int | None = None,
     ) -> tuple[list[int], list[Span]]:
-        """The ids may be more than the context holds: `require_fit` checks that.
+        """Return a prompt's token ids and the spans of its media.
 
-        Given `longest`, what is plainly too long is refused before work is spent on it: ids by
-        their number, a huge text by its beginning, and media by their headers.
+        The ids may be more than the context holds, which `require_fit` checks. Given `longest`, a
+        prompt that is plainly too long is refused before work is spent on it: ids by their number,
+        a huge text by its beginning, and media by their headers.
         """
         ids, media = self._tokenise(prompt, options, add_generation_prompt, longest)
         if not ids:
@@ -84,9 +86,11 @@ class Prompter:
         return self.place_media(token_ids(ids, self._vocab_size), media)
 
     def placeholder(self, kind: MediaKind) -> int | None:
+        """Return the id of the token that stands for this kind of media, if the model has one."""
         return self._tokens[kind].placeholder
 
     def takes(self, kind: MediaKind) -> bool:
+        """Return whether the model can read this kind of media."""
         return kind in self._encoders and self.placeholder(kind) is not None
 
     def forget_media(self) -> None:
@@ -106,10 +110,10 @@ class Prompter:
     def place_media(
         self, ids: list[int], media: Sequence[Media], offset: int = 0
     ) -> tuple[list[int], list[Span]]:
-        """The ids with a placeholder for every token of the media, and their spans in order.
+        """Encode the media. Return the ids with a placeholder per media token, and the spans.
 
-        The ids that are given may have one placeholder for each image or clip, or already one for
-        each of its tokens. `offset` is the position of the first id.
+        The given ids may have one placeholder for each image or clip, or already one for each of
+        its tokens. `offset` is the position of the first id in its sequence.
         """
         self.require_encoders(media)
         encoded = {
@@ -124,46 +128,52 @@ class Prompter:
         return ids, [replace(span, start=offset + span.start) for span in placed]
 
     def _least_length(self, ids: list[int], media: Sequence[Media]) -> int:
+        """Return a lower bound on the prompt's length with its media, without decoding them."""
         self.require_encoders(media)
         placeholders = {self.placeholder(item.kind) for item in media}
         text = sum(token not in placeholders for token in ids)
         return text + sum(self._encoders[kind].least_tokens(source) for kind, source in media)
 
-    def _slots(self, ids: list[int], kind: MediaKind) -> list[int]:
+    def _positions(self, ids: list[int], kind: MediaKind) -> list[int]:
         placeholder = self.placeholder(kind)
         return [index for index, token in enumerate(ids) if token == placeholder]
 
     def _expanded(self, ids: list[int], kind: MediaKind, sizes: list[int]) -> list[int]:
-        """If the ids have one placeholder for each item, each becomes its whole run of tokens."""
-        if not sizes or len(slots := self._slots(ids, kind)) != len(sizes):
+        """Expand each image's or clip's single placeholder to its full run of tokens.
+
+        `sizes` has the number of tokens in each. Ids that are already expanded are left as they
+        are.
+        """
+        if not sizes or len(positions := self._positions(ids, kind)) != len(sizes):
             return ids
         placeholder, opener, closer = self._tokens[kind]
         ids = list(ids)
-        for slot, size in reversed(list(zip(slots, sizes, strict=True))):
-            # An item of one token looks the same either way, but for the token after it.
-            if size > 1 or ids[slot + 1 : slot + 2] != [closer]:
+        for position, size in reversed(list(zip(positions, sizes, strict=True))):
+            # With a size of 1, only the end token shows whether the placeholder is expanded.
+            if size > 1 or ids[position + 1 : position + 2] != [closer]:
                 run = (opener, *[placeholder] * size, closer)
-                ids[slot : slot + 1] = [token for token in run if token is not None]
+                ids[position : position + 1] = [token for token in run if token is not None]
         return ids
 
     def _located(self, ids: list[int], kind: MediaKind, spans: list[Span]) -> list[Span]:
-        """Each span, moved to its run of placeholders."""
-        slots, noun = self._slots(ids, kind), NOUNS[kind]
+        """Return the spans, each with `start` set to the position of its run of placeholders."""
+        positions, noun = self._positions(ids, kind), NOUNS[kind]
         if not spans:
-            if any(first + 1 == second for first, second in pairwise(slots)):
+            if any(first + 1 == second for first, second in pairwise(positions)):
                 raise ArgumentError(
                     f"The prompt has an {noun}'s placeholder tokens, but no {noun}s were given."
                 )
             return []
         bounds = [0, *accumulate(len(span.features) for span in spans)]
-        if len(slots) != bounds[-1] or any(
-            slots[stop - 1] - slots[first] != stop - 1 - first for first, stop in pairwise(bounds)
+        if len(positions) != bounds[-1] or any(
+            positions[stop - 1] - positions[first] != stop - 1 - first
+            for first, stop in pairwise(bounds)
         ):
             raise ArgumentError(
-                f"The prompt has {len(slots)} {kind} placeholders for {len(spans)} {noun}s of "
+                f"The prompt has {len(positions)} {kind} placeholders for {len(spans)} {noun}s of "
                 f"{bounds[-1]} tokens. It needs one per {noun}, or one per {kind} token."
             )
-        return [replace(span, start=slots[at]) for span, at in zip(spans, bounds, strict=False)]
+        return [replace(span, start=positions[at]) for span, at in zip(spans, bounds, strict=False)]
 
     def _tokenise(
         self, prompt: object, options: Options, add_generation_prompt: bool, longest: int | None
@@ -219,7 +229,7 @@ class Prompter:
             )
 
     def require_encoders(self, media: Sequence[Media]) -> None:
-        """Refuse media that this model cannot read, or too many."""
+        """Refuse media of a kind that this model cannot read, or over `MAX_ITEMS` of a kind."""
         for kind, noun in NOUNS.items():
             count = sum(item.kind == kind for item in media)
             if count and not self.takes(kind):
@@ -241,7 +251,7 @@ class Prompter:
 
     @cached_property
     def _tokens(self) -> dict[MediaKind, MediaTokens]:
-        """Those that the package declares, and otherwise the tokenizer's."""
+        """The special token ids of each kind of media, from the package or else the tokenizer."""
         codec = self._config.codec
 
         def found(declared: int | None, spelling: str) -> int | None:

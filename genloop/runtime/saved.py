@@ -1,23 +1,23 @@
-"""Saved generators and chats: one safetensors file, tied to its model.
+"""Writes and reads a saved generator or chat: one safetensors file, tied to its model.
 
 Format version 2. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
 `model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`,
 `precision` and `adapter` (the digest of one that was merged as the model loaded).
 The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image or
 clip, and any that the state refers to. In the state, `trusted` is the number of computed tokens,
-and the optional `encodings` says how rows were made. Rows that were made in another way are
+and the optional `encodings` says how cache rows are encoded. Rows with another encoding are
 computed again. Version 1 had no audio: its spans are listed as `images`, where version 2 has
 `media`, and its fingerprint leaves out a package's audio encoder.
 
 Recurrent state is saved as one row of one head. A model that has any also saves up to two earlier
-copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`. One with an
-MTP head saves `hidden`, the hidden state after each computed token.
+copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`. A model with
+an MTP head saves `hidden`, the hidden state after each computed token.
 
 A file holds only the tokens that its generator or chat still has, and only their rows.
 
-The fingerprint is of the ONNX files, so a checkpoint's changes whenever the converter does. A file
-from another converter is therefore known by its rows instead: they are computed again from its
-tokens, and must come out nearly the same.
+The fingerprint is a hash of the ONNX files, so a converted model's fingerprint changes whenever the
+converter does. A file from another converter is therefore checked by its cache rows instead: they
+are computed again from its tokens, and must come out nearly the same.
 """
 
 import json
@@ -40,7 +40,6 @@ from genloop.engine.direct import compute_pending
 from genloop.engine.sequence import Sequence
 from genloop.runtime.prompts import token_ids
 from genloop.runtime.runtime import Runtime
-from genloop.runtime.saved_prefix import shared_prefix
 from genloop.sampling.options import Options
 from genloop_kv import STORAGE_TYPES, SavedRows
 from genloop_models.errors import ArgumentError, GenloopError, warn
@@ -48,15 +47,19 @@ from genloop_models.files import atomic_path
 
 VERSION = 2
 
-# Relative distances between saved and recomputed rows. Two conversions of one checkpoint differ by
-# their rounding, which is a few percent unless one alone is int4. Unrelated rows differ by 1.4.
+# Limits on the relative distance between saved and recomputed rows. Two conversions of a model
+# differ by a few percent, or by more if only one is int4. Unrelated rows differ by 1.4.
 _SAME_MODEL, _RELATED_MODEL = 0.1, 0.6
 
 Tensors = dict[str, NDArray[Any]]
 
 
 def option_state(options: Options) -> dict[str, Any]:
-    """Functions and draft models cannot be stored. A generator has no use for a cache salt."""
+    """Return a generator's options as JSON for its file.
+
+    Logits processors and draft models cannot be stored, media are stored as features, and a
+    generator has no use for a cache salt.
+    """
     left_out = ("logits_processors", "images", "audio", "cache_salt")
     stored = {name: value for name, value in vars(options).items() if name not in left_out}
     stored["speculate"] = options.speculate if isinstance(options.speculate, str | bool) else None
@@ -64,6 +67,7 @@ def option_state(options: Options) -> dict[str, Any]:
 
 
 def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved generator's options, overridden by those that are given and not None."""
     if state["had_processors"] and given.get("logits_processors") is None:
         raise ArgumentError(
             "This generator was saved with logits_processors, which a file cannot hold. Pass them "
@@ -80,12 +84,11 @@ def write(
     state: Mapping[str, Any],
     attachments: Tensors | None = None,
 ) -> None:
+    """Write a "chat" or a "generator" to a file atomically: its sequence, state and attachments."""
     tensors, layout = dict(attachments or {}), None
-    if sequence is not None and kind == "chat":
-        sequence = shared_prefix(runtime, sequence, state, tensors)
     if sequence is not None:
         with runtime.engine.working("to save the cache", uses_weights=False):
-            # The cache may go on with the rows of tokens that were rewound, or only drafted.
+            # The cache may hold further rows, of tokens that were rewound or only drafted.
             length = sequence.resume_point(len(sequence.tokens))
             exported = list(sequence.cache.export(length))
             layout = {
@@ -119,7 +122,11 @@ def write(
 def read(
     path: str | os.PathLike[str], kind: str, runtime: Runtime
 ) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
-    """State that proves misshapen inside the block is reported as damage too."""
+    """Check a saved file against the model, and yield its sequence, its state and its tensors.
+
+    An unexpected error inside the `with` block, as from malformed state, is reported as a damaged
+    file too.
+    """
     if not (file := _as_path(path)).is_file():
         raise ArgumentError(f"{path} is not a file.")
     try:
@@ -159,6 +166,7 @@ def read(
 
 
 def is_saved_file(path: Path) -> bool:
+    """Return whether a file is a saved generator or chat, judging by its header."""
     try:
         with safetensors.safe_open(path, "numpy") as opened:
             return str((opened.metadata() or {}).get("format")).startswith("genloop.")
@@ -219,6 +227,7 @@ def _from_another_model(
 def _sequence(
     runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, file: Path
 ) -> Sequence:
+    """Check a file's tokens and media, and return a sequence of them with an empty cache."""
     tokens = token_ids(tensors["tokens"], runtime.vocab_size)
     runtime.prompter.require_fit(len(tokens))
     listed = layout.get("media") or [("image", *entry) for entry in layout.get("images", ())]
@@ -247,23 +256,25 @@ def _sequence(
 
 
 def _encodings(runtime: Runtime) -> dict[str, str]:
-    """What rows mean, for each tensor whose rows are not plain floats that never change."""
+    """Describe the encoding of each cache tensor that is quantized or has a RoPE threshold."""
     plan = runtime.plan
+    # Saved files hold this wording, so it must not change.
     rope_thresholds = "".join(f" switch at {length}" for length in plan.rope_thresholds)
     tensors = (tensor for group in plan.groups for tensor in group.tensors)
     return {t.past: t.encoding + rope_thresholds for t in tensors if t.encoding or rope_thresholds}
 
 
 def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
+    """Return the names of the cache tensors that the file and the model encode differently."""
     return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
 
 
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add the state from which the last token would be computed, or the prompt answered again.
+    """Add to `tensors` the cache checkpoints for redoing the last token and the whole answer.
 
-    Returns each checkpoint's length, with the first position of each of its tensors.
+    Return a map from each checkpoint's length to the first position of each of its tensors.
     """
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
@@ -277,13 +288,14 @@ def _export_checkpoints(
 def _load_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
 ) -> None:
+    """Fill a sequence's KV cache from a file's rows, as far as this model can use them."""
     length, computed = layout["length"], layout["trusted"]
     rows = _fitting_rows(runtime, tensors, "cache", layout["starts"], length)
     checkpoints = {
         int(at): _fitting_rows(runtime, tensors, f"checkpoint/{at}", starts, int(at))
         for at, starts in layout.get("checkpoints", {}).items()
     }
-    # Rows saved under other load options may not suffice. The tokens always do.
+    # Rows saved under other load options may be unusable. They are then recomputed from the tokens.
     with runtime.engine.working("to restore the cache"):
         if computed and not _encoded_otherwise(runtime, layout):
             sequence.load_rows(rows, length, computed, checkpoints)
@@ -294,7 +306,7 @@ def _load_rows(
 def _fitting_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
-    """The tensors under this prefix that have the shape and type of the model's cache."""
+    """Return the file's tensors under `prefix` that match the cache in shape and type."""
     rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
         start, values = starts.get(tensor.name), tensors.get(f"{prefix}/{tensor.name}")
@@ -309,7 +321,10 @@ def _fitting_rows(
 def _recompute_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
 ) -> None:
-    """Fill the cache from the tokens, and judge by the saved rows whether the model is the same."""
+    """Compute a sequence's cache from its tokens, and compare the result with the saved rows.
+
+    Raise an error if the rows are from another model, and warn if they are from a related one.
+    """
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}
     if saved not in (names, set()):
@@ -326,7 +341,7 @@ def _recompute_rows(
             for name, start, rows in prefix.cache.export()
             if name not in unlike
         ]
-    # With no rows that can be compared, the file is neither refused nor taken without a warning.
+    # If no rows can be compared, the file is accepted with a warning.
     if (distance := float(np.mean(distances or [_RELATED_MODEL]))) > _RELATED_MODEL:
         runtime.engine.release(prefix)
         raise _from_another_model(file, runtime)
@@ -339,7 +354,10 @@ def _recompute_rows(
 
 
 def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
-    """Relative, at the median of the positions that both hold: tipped experts do not move it."""
+    """Return the median relative distance between two cache tensors, over their common positions.
+
+    The median ignores the few positions that rounding has rerouted to other experts.
+    """
     if saved.shape[::2] != rows.shape[::2]:
         return math.inf
     first = max(start, saved_start)

@@ -1,4 +1,4 @@
-"""Dropping a chat's oldest turns so that it fits the context."""
+"""Drops a chat's oldest turns so that the chat fits the context."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from genloop.text.messages import role_of
 from genloop.text.templates.template import Message
 from genloop_models.errors import TooLongError
 
-# The first guess at how many turns fit. It errs on the high side, so that a chat that does fit is
-# usually measured only once.
+# These give a first guess at how many turns fit. The guess errs on the high side, so that a chat
+# that does fit is usually tokenized only once.
 _CHARACTERS_PER_TOKEN = 6
 _CHARACTERS_PER_MESSAGE = 24
 _INTERPOLATIONS = 4
@@ -19,10 +19,10 @@ _INTERPOLATIONS = 4
 def trim(
     messages: list[Message], count_tokens: Callable[[list[Message]], int], limit: int, target: int
 ) -> tuple[list[Message], int]:
-    """The messages to keep, and how many turns were dropped. A turn begins with the user's message.
+    """Return the messages to keep, and the number of turns dropped. A user message starts a turn.
 
-    Messages of up to `limit` tokens stay whole. Longer ones are cut to `target` tokens, but keep
-    their system messages and their last turn. The search starts from the newest turn, so it never
+    A chat of up to `limit` tokens stays whole. A longer one is cut to `target` tokens, but keeps
+    its system messages and its last turn. The search starts from the newest turn, so it never
     renders much more than the context holds, however long the chat is.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
@@ -52,9 +52,10 @@ def trim(
 
 
 def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
-    """The most turns whose length is within the target.
+    """Return the largest number of turns, below `too_many`, whose `length` is within `target`.
 
-    Rendering is slow, so the first few guesses take the turns to be alike. The rest bisect.
+    Rendering is slow, so the first few guesses interpolate, as if all turns were equally long.
+    Later guesses bisect.
     """
     fitting, fitting_length = 0, 0.0
     for guesses in count():
@@ -71,7 +72,7 @@ def _most_within(length: Callable[[int], float], too_many: int, target: int) -> 
 
 
 def _turns_within(messages: list[Message], characters: int) -> int:
-    """How many of the newest turns have about that much text. At least one."""
+    """Return how many of the newest turns it takes to reach this many characters, at least one."""
     turns = 0
     for message in reversed(messages):
         characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE

@@ -1,1 +1,1 @@
-"""A server over one model, with OpenAI's and Anthropic's APIs."""
+"""An HTTP server for one model, with OpenAI's and Anthropic's APIs."""

@@ -1,18 +1,21 @@
-"""The limit on requests in progress, and on the memory that their bodies hold."""
+"""Admission control: limits the requests in progress, and the memory that their bodies hold."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from genloop.server.protocol import ApiError
+from genloop.server.interface import ApiError
 from genloop.server.settings import Settings
 
-SMALL_BODY = 256 << 10  # Bytes. Only the number of seats limits such bodies.
+SMALL_BODY = 256 << 10  # A body of up to this many bytes is exempt from the limit on total bytes.
 _LARGEST_BODIES = 8  # All bodies together may hold as much as this many of the largest.
 
 
-class Seats:
-    """A request has a seat from its first byte until its reply is sent, and one for each further
-    answer. Only the event loop uses this."""
+class Admission:
+    """Counts the request slots and the body bytes in use. Only the event loop may use it.
+
+    A request holds a slot from its first byte until its reply is sent, and one more for each
+    further answer that it asks for.
+    """
 
     def __init__(self, settings: Settings, on_large_freed: Callable[[], object]) -> None:
         self._on_large_freed = on_large_freed
@@ -22,23 +25,24 @@ class Seats:
         self.body_bytes = 0
 
     @contextmanager
-    def booking(self) -> Iterator["Booking"]:
-        booking = Booking(self)
-        booking.resize(1)
+    def reserve(self) -> Iterator["Reservation"]:
+        """Hold a slot for one request during a block, or raise a 429 error if none is free."""
+        reservation = Reservation(self)
+        reservation.resize(1)
         try:
-            yield booking
+            yield reservation
         finally:
-            if booking.is_large:
+            if reservation.is_large:
                 self._on_large_freed()
-            booking.resize(0)
-            booking.hold_bytes(0)
+            reservation.resize(0)
+            reservation.hold_bytes(0)
 
 
-class Booking:
-    """One request's share of the limits."""
+class Reservation:
+    """The slots and the body bytes that one request holds."""
 
-    def __init__(self, seats: Seats) -> None:
-        self._seats = seats
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
         self.count = 0
         self.body_bytes = 0
 
@@ -47,19 +51,20 @@ class Booking:
         return self.body_bytes > SMALL_BODY
 
     def resize(self, count: int) -> None:
-        """A request that is alone may have more answers than there are seats."""
-        seats = self._seats
-        others = seats.taken - self.count
-        if count > self.count and others and others + count > seats.limit:
-            raise _full(f"{seats.limit} requests")
-        seats.taken, self.count = others + count, count
+        """Hold `count` slots, or raise a 429 error. A lone request may exceed the limit."""
+        admission = self._admission
+        others = admission.taken - self.count
+        if count > self.count and others and others + count > admission.limit:
+            raise _full(f"{admission.limit} requests")
+        admission.taken, self.count = others + count, count
 
     def hold_bytes(self, count: int) -> None:
-        seats = self._seats
-        others = seats.body_bytes - self.body_bytes
-        if count > SMALL_BODY and others + count > seats.byte_limit:
-            raise _full(f"{seats.byte_limit:,} bytes of request bodies")
-        seats.body_bytes, self.body_bytes = others + count, count
+        """Record that the body has `count` bytes so far, or raise a 429 error if over the limit."""
+        admission = self._admission
+        others = admission.body_bytes - self.body_bytes
+        if count > SMALL_BODY and others + count > admission.byte_limit:
+            raise _full(f"{admission.byte_limit:,} bytes of request bodies")
+        admission.body_bytes, self.body_bytes = others + count, count
 
 
 def _full(limit: str) -> ApiError:

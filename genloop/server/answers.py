@@ -1,4 +1,4 @@
-"""The answers to one call, read as one stream."""
+"""Merges the streams of one HTTP request's answers into one."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,20 +8,24 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 
 from genloop import AsyncStream
+from genloop.frontend import afinish
 from genloop.results import Chunk, Result
 from genloop.server.wire import as_api_error
 
 Ending = TypeVar("Ending", Chunk, Result)
 
-_MOST_CHUNKS = 64  # In one write, so that a backlog does not hold up the event loop.
+_MOST_CHUNKS = 64  # The most chunks in one write, so that a backlog cannot stall the event loop.
 
 
 class Answers:
-    """They go on however slowly the client reads, so that none keeps a cache while it waits."""
+    """Reads the streams of one HTTP request's answers, and queues their chunks for the reply.
+
+    The answers run on however slowly the client reads, so that none holds a KV cache while idle.
+    """
 
     def __init__(self, streams: Sequence[AsyncStream], in_chunks: bool) -> None:
         self._streams = streams
-        # An answer's index, with each of its chunks, and then its error or None.
+        # Each item is an answer's index with a chunk or, at its end, with an error or None.
         self._news: asyncio.Queue[tuple[int, Chunk | Exception | None]] = asyncio.Queue()
         self._error: Exception | None = None
         self._unfinished = len(streams)
@@ -31,7 +35,7 @@ class Answers:
         ]
 
     async def next_chunks(self) -> list[tuple[int, Chunk]]:
-        """The chunks that are ready, each with its answer's index. Empty once all have ended."""
+        """Wait for chunks, and return them with their answers' indexes, or [] if all have ended."""
         chunks: list[tuple[int, Chunk]] = []
         while self._unfinished and not self._error and len(chunks) < _MOST_CHUNKS:
             if chunks and self._news.empty():
@@ -46,18 +50,19 @@ class Answers:
         return chunks
 
     async def results(self) -> list[Result]:
+        """Wait until every answer has ended, and return the results."""
         while await self.next_chunks():
             pass
         return [self._as_sent(stream.result) for stream in self._streams if stream.result]
 
     def stop(self, why: Exception) -> None:
-        """End the answers. Whoever is reading them gets this error."""
+        """Cancel the answers, and make `next_chunks` and `results` raise the error `why`."""
         self._why_stopped = why
         for stream in self._streams:
             stream.cancel()
 
     async def aclose(self) -> None:
-        """End the answers, and wait until their caches are free."""
+        """Cancel the answers, and wait until their KV caches are freed."""
         for stream in self._streams:
             stream.cancel()
         await asyncio.wait(self._readers)
@@ -69,7 +74,7 @@ class Answers:
                 async for chunk in stream:
                     self._news.put_nowait((index, self._as_sent(chunk)))
             else:
-                self._as_sent(await stream._finish())
+                self._as_sent(await afinish(stream))
             self._news.put_nowait((index, None))
         except ClientDisconnect as error:
             self._news.put_nowait((index, error))
@@ -77,7 +82,7 @@ class Answers:
             self._news.put_nowait((index, as_api_error(error)))
 
     def _as_sent(self, ending: Ending) -> Ending:
-        """No protocol has a finish reason for an answer that was cancelled or ran out of time."""
+        """Report a timeout as "length", and raise if cancelled: no protocol has those reasons."""
         if ending.finish_reason == "cancelled":
             raise self._why_stopped
         if ending.finish_reason == "timeout":

@@ -1,4 +1,4 @@
-"""The server, put together: guards, then the protocols' routes and those that they share."""
+"""Builds the ASGI application: the guards, each protocol's routes, and the shared routes."""
 
 import time
 from dataclasses import dataclass
@@ -11,22 +11,47 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from genloop import Model
+from genloop.frontend import ModelHandle
 from genloop.server.guards import api_of, guards
-from genloop.server.interface import AnswerRoute, QueryRoute
+from genloop.server.interface import AnswerRoute, Api, ApiError, QueryRoute
 from genloop.server.metrics import CountResponses
-from genloop.server.protocol import ApiError
-from genloop.server.protocols.tokens import tokenizer_info
-from genloop.server.routes import APIS
+from genloop.server.protocols import completions, messages, responses, tokens
+from genloop.server.protocols.completions_replies import ChatWriter, CompletionWriter, openai_error
+from genloop.server.protocols.messages_replies import MessageWriter, anthropic_error
+from genloop.server.protocols.responses_replies import ResponseWriter
 from genloop.server.service import Service
 from genloop.server.settings import Settings
 from genloop.server.wire import error_response, json_response
 
-# The routes at which OpenAI and Anthropic keep things between requests.
+OPENAI = Api(
+    routes=[
+        AnswerRoute("/v1/chat/completions", completions.read_chat, ChatWriter),
+        AnswerRoute("/v1/completions", completions.read_completion, CompletionWriter),
+        AnswerRoute("/v1/responses", responses.read, ResponseWriter),
+        QueryRoute("/v1/responses/input_tokens", responses.count_tokens),
+        QueryRoute("/tokenize", tokens.tokenize),
+        QueryRoute("/detokenize", tokens.detokenize),
+    ],
+    error_body=openai_error,
+)
+
+ANTHROPIC = Api(
+    routes=[
+        AnswerRoute("/v1/messages", messages.read, MessageWriter),
+        QueryRoute("/v1/messages/count_tokens", messages.count_tokens),
+    ],
+    error_body=anthropic_error,
+    key_header="x-api-key",
+)
+
+APIS = [OPENAI, ANTHROPIC]  # On a path that no protocol owns, errors take the first one's form.
+
+# OpenAI and Anthropic store state between requests at these routes, and this server does not.
 _STORED = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/batches")
 
 
 def make_app(model: Model, settings: Settings) -> FastAPI:
-    service = Service(model, settings)
+    service = Service(ModelHandle(model), settings, APIS)
     middleware = [Middleware(CountResponses, metrics=service.metrics), *guards(settings, APIS)]
     app = FastAPI(openapi_url=None, middleware=middleware)
     app.state.service = service
@@ -75,7 +100,7 @@ def make_app(model: Model, settings: Settings) -> FastAPI:
 
     @app.get("/tokenizer_info")
     async def tokenizer() -> Response:
-        return json_response(tokenizer_info(model))
+        return json_response(tokens.tokenizer_info(service.served))
 
     for api in APIS:
         for route in api.routes:
@@ -85,7 +110,11 @@ def make_app(model: Model, settings: Settings) -> FastAPI:
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """An ASGI application, not a function, so that a seat is held until its reply is sent."""
+    """The handler of one POST route.
+
+    It is an ASGI application, not a function, so that a request holds its slot until the reply has
+    been sent.
+    """
 
     service: Service
     route: AnswerRoute | QueryRoute

@@ -1,4 +1,4 @@
-"""Receiving and parsing request bodies, within limits on their size, time and contents."""
+"""Receives and parses request bodies, within limits on their size, upload time and contents."""
 
 import asyncio
 import json
@@ -6,22 +6,22 @@ from collections.abc import Iterator
 
 from starlette.requests import Request
 
-from genloop.server.admission import SMALL_BODY, Booking
-from genloop.server.protocol import ApiError, Body
+from genloop.server.admission import SMALL_BODY, Reservation
+from genloop.server.interface import ApiError, Body
 from genloop.server.settings import Settings
 from genloop_models.errors import ArgumentError, TooLongError
 
 _PROGRESS = 64 << 10  # Bytes that must arrive within each time limit.
-# For all large bodies together. Receiving holds the interpreter, and at the speed of loopback it
-# would leave little of it to the steps.
+# The rate limit for all large bodies together. Receiving holds the GIL, and at loopback speed it
+# would starve the thread that steps the model.
 _BYTES_PER_SECOND = 100e6
-_BURST_SECONDS = 0.02  # Time that went unused can be made up, since timers on Windows are coarse.
+_BURST_SECONDS = 0.02  # Uploads may catch up by this much, since Windows has coarse timers.
 
-# Python parses JSON without letting any other thread run, for a time that follows the number of
-# values rather than of bytes. So they are counted first.
-MAX_PARTS = 300_000  # Strings, lists and objects.
+# Python holds the GIL while it parses JSON, for a time that grows with the number of values rather
+# than of bytes. So a body's values are counted before it is parsed.
+MAX_PARTS = 300_000  # The most strings, lists and objects in one body.
 _MAX_PROMPTS = 16  # A body may have numbers enough for this many prompts of token ids.
-_MAX_DIGITS = 400  # More than any float has. The time to read a number grows with their square.
+_MAX_DIGITS = 400  # More than any float has. Parsing an integer takes time quadratic in its digits.
 _SLICE = 64 << 10
 
 
@@ -30,16 +30,16 @@ def shutting_down() -> ApiError:
 
 
 class Uploads:
-    """The bodies that are arriving."""
+    """Receives request bodies, enforcing their size, a shared rate limit and a stall timeout."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._timeouts: set[asyncio.Timeout] = set()
         self._is_stopped = False
-        self._paced_until = 0.0  # By the event loop's clock.
+        self._paced_until = 0.0  # When the rate limit next allows data, by the event loop's clock.
 
-    async def receive(self, http: Request, booking: Booking) -> list[bytes]:
-        """A body, in the pieces in which it came."""
+    async def receive(self, http: Request, reservation: Reservation) -> list[bytes]:
+        """Receive a request's body, and return it in the pieces in which it arrived."""
         if (declared := http.headers.get("content-length", "")).isdecimal():
             self._require_size(int(declared))
         if self._is_stopped:
@@ -49,7 +49,7 @@ class Uploads:
         try:
             async with timeout:
                 self._timeouts.add(timeout)
-                return await self._read(http, booking, timeout)
+                return await self._read(http, reservation, timeout)
         except TimeoutError:
             if self._is_stopped:
                 raise shutting_down() from None
@@ -65,13 +65,15 @@ class Uploads:
             if not timeout.expired():
                 timeout.reschedule(0)
 
-    async def _read(self, http: Request, booking: Booking, timeout: asyncio.Timeout) -> list[bytes]:
+    async def _read(
+        self, http: Request, reservation: Reservation, timeout: asyncio.Timeout
+    ) -> list[bytes]:
         pieces, size, next_goal = list[bytes](), 0, _PROGRESS
         try:
             async for piece in http.stream():
                 size += len(piece)
                 self._require_size(size)
-                booking.hold_bytes(size)
+                reservation.hold_bytes(size)
                 pieces.append(piece)
                 if size >= next_goal and not self._is_stopped:
                     next_goal = size + _PROGRESS
@@ -95,7 +97,7 @@ class Uploads:
 
 
 def parse_body(data: bytes, context_length: int) -> Body:
-    """A JSON object, without its fields that are null."""
+    """Parse a body as a JSON object, and drop its null fields. Refuse one with too many values."""
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         _require_few_values(text, context_length)
@@ -124,9 +126,10 @@ def _require_few_values(text: str, context_length: int) -> None:
 
 
 def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
-    """After each slice of JSON: its strings, lists and objects so far, and its commas.
+    """Scan JSON text in slices, and yield two running totals after each slice.
 
-    Commas and brackets inside strings do not count.
+    The first counts strings, lists and objects, and the second counts commas. Commas and brackets
+    inside strings are not counted.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.
@@ -141,7 +144,7 @@ def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
         yield quotes // 2 + brackets, commas
 
 
-# Since these two are Python functions, other threads get turns while many numbers are parsed.
+# Calling these Python functions lets other threads take the GIL while many numbers are parsed.
 def _integer(digits: str) -> int:
     if len(digits) > _MAX_DIGITS:
         raise ArgumentError(f"The body has a number of over {_MAX_DIGITS} digits.")

@@ -1,4 +1,4 @@
-"""Who may use the server. These checks come before routing, so no route can be without them."""
+"""Checks each request's origin and API key. This comes before routing, so it covers every route."""
 
 import hmac
 from collections.abc import Callable, Sequence
@@ -8,15 +8,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from genloop.server.interface import Api
-from genloop.server.protocol import ApiError
+from genloop.server.interface import Api, ApiError
 from genloop.server.settings import Settings
 from genloop.server.sites import require_known_site
 from genloop.server.wire import error_response
 
 
 def api_of(path: str, apis: Sequence[Api]) -> Api:
-    """The protocol with a route at or above this path, or else the first."""
+    """Return the protocol that has a route at or above this path, or else the first protocol."""
     owners = (api for api in apis for r in api.routes if f"{path}/".startswith(f"{r.path}/"))
     return next(owners, apis[0])
 
@@ -38,7 +37,10 @@ class Guard:
 
 
 def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
-    """In the order in which they see a request. A browser's preflight carries no key."""
+    """Return the middleware that checks the site, CORS and the API key, in that order.
+
+    CORS comes before the key because a browser's preflight request carries no key.
+    """
 
     def check_site(scope: Scope) -> None:
         require_known_site(scope, settings)
@@ -62,7 +64,10 @@ def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
 
 
 def credentials(headers: Headers, apis: Sequence[Api]) -> list[str]:
-    """Every key that a client sends. An `Authorization` that is no bearer token counts whole."""
+    """Return every API key that a client sent, in any protocol's header.
+
+    An `Authorization` header that is not a bearer token is returned whole.
+    """
     authorization = headers.get("authorization", "")
     scheme, _, token = authorization.partition(" ")
     keys = {headers.get(api.key_header, "") for api in apis if api.key_header}

@@ -1,18 +1,20 @@
-"""What /metrics reports."""
+"""Collects the Prometheus metrics that `/metrics` reports."""
 
 import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from genloop.frontend import ModelHandle
 from genloop.results import Result
-from genloop.runtime.runtime import Runtime
-from genloop.server.admission import Seats
+from genloop.server.admission import Admission
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _MONITORING = ("/health", "/metrics")
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime, seats: Seats) -> None:
+    """One server's Prometheus counters and gauges."""
+
+    def __init__(self, handle: ModelHandle, admission: Admission) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
 
@@ -30,23 +32,27 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        scheduler = runtime.scheduler
+        workload = handle.workload
         for name, text, read in (
-            ("requests_running", "Answers in progress.", lambda: len(scheduler.running)),
-            ("requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting)),
-            ("seats_taken", "Uploads, answers and unsent replies.", lambda: seats.taken),
-            ("body_bytes", "Request bodies that are held.", lambda: seats.body_bytes),
+            ("requests_running", "Answers in progress.", lambda: workload().running),
+            ("requests_waiting", "Requests in the queue.", lambda: workload().waiting),
+            ("seats_taken", "Uploads, answers and unsent replies.", lambda: admission.taken),
+            ("body_bytes", "Request bodies that are held.", lambda: admission.body_bytes),
             (
                 "active_cache_bytes",
                 "KV cache of the answers in progress.",
-                lambda: sum(r.sequence.cache.stats().nbytes for r in scheduler.running),
+                lambda: workload().active_cache_bytes,
             ),
-            ("prefix_cache_bytes", "KV cache kept for reuse.", lambda: runtime.prefixes.nbytes),
+            (
+                "prefix_cache_bytes",
+                "KV cache kept for reuse.",
+                lambda: workload().prefix_cache_bytes,
+            ),
         ):
             prometheus.Gauge(f"genloop_{name}", text, registry=registry).set_function(read)
 
     def record(self, result: Result | None) -> None:
-        """An answer has ended. One that failed has no result."""
+        """Count an answer that has ended. `result` is None if the answer failed."""
         self._answers.labels(result.finish_reason if result else "error").inc()
         if result and result.token_ids:
             self._first_token.observe(result.timings.first_token_s)
@@ -54,13 +60,14 @@ class Metrics:
                 self._tokens.labels(kind.removesuffix("_tokens")).inc(count)
 
     def render(self) -> tuple[bytes, str]:
+        """Return the body and the content type of a response to `/metrics`."""
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
 
 
 class CountResponses:
-    """ASGI middleware that counts responses by status, with refusals and unknown routes.
+    """ASGI middleware that counts responses by status, including refusals and unknown routes.
 
-    It leaves out those that succeed on `/health` and `/metrics`, which monitoring polls.
+    Successful responses on `/health` and `/metrics` are left out, since monitoring polls those.
     """
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -82,6 +89,6 @@ class CountResponses:
         try:
             return await self._app(scope, receive, counting)
         except Exception:
-            if not has_begun:  # The framework, which is outside this, will send a 500.
+            if not has_begun:  # Starlette's outer middleware will send a 500.
                 self._responses.labels(500).inc()
             raise

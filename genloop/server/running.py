@@ -1,27 +1,36 @@
-"""Running the server in this process until a signal ends it."""
+"""Runs the server in this process until a signal ends it, and logs to standard error."""
 
 import gc
+import logging
 import math
+import os
+import queue
 import socket
 import sys
+import threading
+import time
+from contextlib import suppress
 
 import uvicorn
 
 from genloop import Model
 from genloop.server.app import make_app
-from genloop.server.log import ErrorLog
 from genloop.server.settings import Settings
 
-_LAST_WRITES = 2  # Seconds after the shutdown's time limit, to tell clients that it has passed.
-# A step gives up the interpreter many times. By default, a thread that is reading a large request
-# could keep it for 5 ms at each of them.
+_LAST_WRITES = 2  # Extra seconds after the shutdown timeout, in which to send clients its error.
+# A step releases the GIL many times. With Python's default switch interval, a thread that reads a
+# large request could keep the GIL for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
 # A request is lost if it is sent just as the server closes an idle connection. So this is longer
 # than clients and proxies keep theirs: 5 s in httpx, 60 s in nginx and 90 s in Go.
 _IDLE_SECONDS = 120
+_STANDARD_ERROR = 2
+_MOST_LINES = 1000  # The most log lines that may wait to be written.
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server for one model, which lets running answers finish when it shuts down."""
+
     def __init__(self, model: Model, settings: Settings) -> None:
         app = make_app(model, settings)
         self._service = app.state.service
@@ -36,8 +45,9 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def run_on(self, listener: socket.socket) -> None:
+        """Serve on a listening socket until a signal arrives, with this process set up for that."""
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.freeze()  # A full collection stops every thread. Now it skips what is loaded so far.
+        gc.freeze()  # A full collection stops every thread, so make it skip what is loaded.
         self._log.start()
         self.run([listener])
 
@@ -45,3 +55,38 @@ class Server(uvicorn.Server):
         self._service.begin_shutdown()
         await super().shutdown(sockets)
         self._log.flush()  # uvicorn raises the signal again, which ends the process at once.
+
+
+class ErrorLog(logging.Handler):
+    """A log handler that writes to standard error from its own thread, and drops any overflow.
+
+    Any client can cause a log line, so a pipe that nobody reads would otherwise block the server.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines = queue.Queue[str](_MOST_LINES)
+
+    def start(self) -> None:
+        """Start logging genloop's warnings, and each request that is refused or fails."""
+        logging.getLogger("genloop.server").setLevel(logging.INFO)
+        logging.getLogger("genloop").addHandler(self)
+        threading.Thread(target=self._write, name="genloop-log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(self.format(record))
+
+    def flush(self) -> None:
+        """Wait up to a second for the queued lines to be written."""
+        deadline = time.monotonic() + 1
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _write(self) -> None:
+        while True:
+            line = self._lines.get() + "\n"
+            # A blocked write to `sys.stderr` would hold a lock that Python needs in order to exit.
+            with suppress(OSError):
+                os.write(_STANDARD_ERROR, line.encode("ascii", "backslashreplace"))
+            self._lines.task_done()

@@ -1,65 +1,72 @@
-"""Answering a POST to any protocol's route."""
+"""Handles a POST to any protocol's route, from its admission to the end of its reply."""
 
 import asyncio
 import hashlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from genloop import AsyncStream, GenloopError, Model, ModelError
-from genloop.engine.request import Request
+from genloop import GenloopError, ModelError
+from genloop.frontend import ModelHandle, PreparedAnswer
 from genloop.providers.device import return_freed_memory
 from genloop.results import Chunk, Result
-from genloop.server.admission import Booking, Seats
+from genloop.server.admission import Admission, Reservation
 from genloop.server.answers import Answers
 from genloop.server.bodies import Uploads, parse_body, shutting_down
-from genloop.server.events import EventStream
 from genloop.server.guards import credentials
-from genloop.server.interface import AnswerRoute, QueryRoute, Served, Writer
-from genloop.server.log import log_error
+from genloop.server.interface import (
+    AnswerRoute,
+    Api,
+    ApiError,
+    Body,
+    Call,
+    QueryRoute,
+    Served,
+    Writer,
+)
 from genloop.server.metrics import Metrics
-from genloop.server.protocol import ApiError, Body, Call
-from genloop.server.routes import APIS
 from genloop.server.settings import Settings
-from genloop.server.wire import Reply, as_api_error, event_text, json_text
+from genloop.server.wire import EventStream, Reply, as_api_error, event_text, json_text, log_error
 
 T = TypeVar("T")
 
-_MANY_LOGPROBS = 2_000  # A reply with more takes several milliseconds to write.
+_MANY_LOGPROBS = 2_000  # A reply with more takes milliseconds to encode, so a worker does that.
 
 
 class Service:
-    """The event loop only moves bytes. Whatever takes time in proportion to a request or a reply
-    runs in a worker thread, and large ones take turns there."""
+    """Leads each POST through admission, parsing, generation and its reply.
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._runtime, self._settings = model._runtime, settings
-        self._served = Served(model, settings, self._runtime.require_codec("serving").tokenizer)
-        self._runtime.scheduler.max_batch = settings.max_batch
-        # The allocator would keep the memory of a burst of large bodies for good.
-        self._seats = Seats(settings, lambda: self._runtime.workers.submit(return_freed_memory))
+    The event loop only moves bytes. Work that grows with the size of a request or a reply runs in a
+    worker thread, and large jobs run there one at a time.
+    """
+
+    def __init__(self, handle: ModelHandle, settings: Settings, apis: Sequence[Api]) -> None:
+        self._handle, self._settings, self._apis = handle, settings, apis
+        self.served = Served(handle, settings, handle.require_codec("serving"))
+        handle.max_batch = settings.max_batch
+        # Otherwise the allocator would keep the memory of a burst of large bodies for good.
+        self._admission = Admission(settings, lambda: handle.submit(return_freed_memory))
         self._uploads = Uploads(settings)
         self._answering: set[Answers] = set()
         self._is_stopped = False
-        self.metrics = Metrics(self._runtime, self._seats)
+        self.metrics = Metrics(handle, self._admission)
 
     async def respond(
         self, route: AnswerRoute | QueryRoute, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        http, reply = HttpRequest(scope, receive), Reply(send, self._settings.reply_timeout)
+        http, reply = Request(scope, receive), Reply(send, self._settings.reply_timeout)
         try:
-            with self._seats.booking() as booking:
+            with self._admission.reserve() as reservation:
                 if isinstance(route, AnswerRoute):
-                    await self._answer(route, http, booking, reply)
+                    await self._answer(route, http, reservation, reply)
                 else:
                     text = await self._work_on_body(
-                        http, booking, lambda body: json_text(route.reply(body, self._served))
+                        http, reservation, lambda body: json_text(route.reply(body, self.served))
                     )
                     await reply.send_json(text)
         except ClientDisconnect:
@@ -78,44 +85,50 @@ class Service:
             answers.stop(shutting_down())
 
     async def _answer(
-        self, route: AnswerRoute, http: HttpRequest, booking: Booking, reply: Reply
+        self, route: AnswerRoute, http: Request, reservation: Reservation, reply: Reply
     ) -> None:
         def read(body: Body) -> tuple[Call, Writer]:
-            call = route.read(body, self._served)
-            return call, route.writer(call, self._served)
+            call = route.read(body, self.served)
+            return call, route.writer(call, self.served)
 
-        call, writer = await self._work_on_body(http, booking, read)
-        keys = credentials(http.headers, APIS)
-        encoding = self._in_worker(partial(self._requests, call, keys), booking.is_large)
+        call, writer = await self._work_on_body(http, reservation, read)
+        keys = credentials(http.headers, self._apis)
+        encoding = self._in_worker(partial(self._prepare, call, keys), reservation.is_large)
         if call.stream:
-            events = EventStream(reply, writer, self._settings.pulse_interval)
-            await self._stream(encoding, events, http, booking)
+            events = EventStream(reply, writer, self._settings.heartbeat_interval)
+            await self._stream(encoding, events, http, reservation)
             return
-        async with self._running(await encoding, False, http, booking) as answers:
+        async with self._running(await encoding, False, http, reservation) as answers:
             results = await answers.results()
             text = await self._write(results, lambda large: json_text(writer.whole(results), large))
             await reply.send_json(text)
 
-    def _requests(self, call: Call, keys: list[str]) -> list[Request]:
-        runtime, longest = self._runtime, self._settings.max_prompt_tokens
+    def _prepare(self, call: Call, keys: list[str]) -> list[PreparedAnswer]:
+        """Encode a call's prompts, with a cache salt that is specific to its keys and sender."""
         salt = hashlib.sha256(json.dumps([keys, call.sender]).encode()).hexdigest()
-        options = runtime.options(self._settings.options | call.options | {"cache_salt": salt})
+        options = self._settings.options | call.options | {"cache_salt": salt}
         try:
-            return runtime.requests(call.prompts, options, call.choices, None, longest)
+            return self._handle.prepare(
+                call.prompts, options, call.choices, self._settings.max_prompt_tokens
+            )
         except ModelError as cause:
-            # The template worked for other messages, so these are at fault.
+            # The chat template is known to work, so these messages are at fault.
             raise ApiError(400, str(cause)) from None
 
     @asynccontextmanager
     async def _running(
-        self, requests: list[Request], in_chunks: bool, http: HttpRequest, booking: Booking
+        self,
+        prepared: list[PreparedAnswer],
+        in_chunks: bool,
+        http: Request,
+        reservation: Reservation,
     ) -> AsyncIterator[Answers]:
-        """The answers run until they end, the client leaves or the block does."""
+        """Start the answers, and cancel them if the client disconnects or the block ends."""
 
         def on_end(result: Result | None) -> None:
             self.metrics.record(result)
-            if booking.count > 1:
-                booking.resize(booking.count - 1)
+            if reservation.count > 1:
+                reservation.resize(reservation.count - 1)
 
         async def watch_client() -> None:
             while (await http.receive())["type"] != "http.disconnect":
@@ -124,9 +137,8 @@ class Service:
 
         if self._is_stopped:
             raise shutting_down()
-        booking.resize(len(requests))
-        driver = self._runtime.driver
-        answers = Answers([AsyncStream._of(driver, r, on_end) for r in requests], in_chunks)
+        reservation.resize(len(prepared))
+        answers = Answers([answer.start(on_end) for answer in prepared], in_chunks)
         self._answering.add(answers)
         watcher = asyncio.create_task(watch_client())
         try:
@@ -138,20 +150,21 @@ class Service:
 
     async def _stream(
         self,
-        encoding: Awaitable[list[Request]],
+        encoding: Awaitable[list[PreparedAnswer]],
         events: EventStream,
-        http: HttpRequest,
-        booking: Booking,
+        http: Request,
+        reservation: Reservation,
     ) -> None:
+        """Send a reply as events, with heartbeats whenever the prompt or the model is slow."""
         writer = events.writer
 
         def written(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
             return event_text((e for pair in chunks for e in writer.events(*pair)), is_large)
 
         try:
-            requests = await events.wait_for(encoding)
-            async with self._running(requests, True, http, booking) as answers:
-                events.begin_soon([request.prompt_tokens for request in requests])
+            prepared = await events.wait_for(encoding)
+            async with self._running(prepared, True, http, reservation) as answers:
+                events.begin_soon([answer.prompt_tokens for answer in prepared])
                 while chunks := await events.wait_for(answers.next_chunks()):
                     await events.begin()
                     parts = [chunk for _, chunk in chunks]
@@ -168,24 +181,27 @@ class Service:
         await events.send(last, is_last=True)
 
     async def _work_on_body(
-        self, http: HttpRequest, booking: Booking, work: Callable[[Body], T]
+        self, http: Request, reservation: Reservation, work: Callable[[Body], T]
     ) -> T:
-        pieces = await self._uploads.receive(http, booking)
+        """Receive a request's body, then parse it and call `work` on it in a worker thread."""
+        pieces = await self._uploads.receive(http, reservation)
 
         def parse_and_work() -> T:
             data = b"".join(pieces)
             pieces.clear()
-            return work(parse_body(data, self._runtime.context_length))
+            return work(parse_body(data, self._handle.model.context_length))
 
-        return await self._in_worker(parse_and_work, booking.is_large)
+        return await self._in_worker(parse_and_work, reservation.is_large)
 
     async def _write(self, parts: list[Chunk] | list[Result], write: Callable[[bool], str]) -> str:
-        """`write` is told whether its text will be large, as only log-probabilities make it."""
+        """Call `write(is_large)` to encode a reply, in a worker thread if the reply is large.
+
+        Only log-probabilities make a reply large.
+        """
         lists = (entries for p in parts for entries in (p.logprobs, p.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:
             return write(False)
         return await self._in_worker(partial(write, True), is_large=True)
 
     async def _in_worker(self, work: Callable[[], T], is_large: bool) -> T:
-        workers = self._runtime.workers
-        return await asyncio.wrap_future(workers.submit(work, "bodies" if is_large else None))
+        return await asyncio.wrap_future(self._handle.submit(work, is_large))

@@ -1,7 +1,8 @@
-"""Keeping web pages away from a server that has no key, and relies on being local.
+"""Keeps web pages away from a loopback server that has no API key.
 
-A page can post to 127.0.0.1 from its visitor's browser, which then names the page in `Origin`. It
-can also point its own domain at 127.0.0.1, to read the replies too. `Host` then names that domain.
+A page can post to 127.0.0.1 from its visitor's browser, which then names the page in `Origin`. With
+DNS rebinding, a page can point its own domain at 127.0.0.1 and read the replies too. The browser
+then names that domain in `Host`.
 """
 
 import ipaddress
@@ -11,18 +12,18 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from genloop.server.protocol import ApiError
+from genloop.server.interface import ApiError
 from genloop.server.settings import Settings
 from genloop_models.errors import ArgumentError
 
 _PROXY_HEADERS = """forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto
     x-real-ip""".split()
-# Nobody can register these. Containers know their host as host.docker.internal, for one.
+# Nobody can register these domains. For example, containers call their host host.docker.internal.
 _PRIVATE_DOMAINS = (".localhost", ".internal")
 
 
 def checked_origin(given: str) -> str:
-    """An origin as a browser spells it, or "*" for any."""
+    """Validate an origin, or "*" for any, and return it as a browser would spell it."""
     origin = given.lower().rstrip("/")
     if origin not in ("*", "null") and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
         raise ArgumentError(
@@ -33,7 +34,11 @@ def checked_origin(given: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: Settings) -> None:
-    """A key already keeps pages out, and a server on a network cannot know its own names."""
+    """Raise a 403 error if a request's `Origin` or `Host` shows an unknown web page.
+
+    Only a loopback server with no key is checked. A key already keeps pages out, and a server on a
+    network cannot know its own host names.
+    """
     if settings.api_key or not settings.is_loopback:
         return
     headers = Headers(scope=scope)
@@ -45,7 +50,7 @@ def require_known_site(scope: Scope, settings: Settings) -> None:
             f"with --allow-origin {origin:.100}.",
             "origin_not_allowed",
         )
-    # A proxy's headers are no excuse, since a page that has pointed its domain here can send them.
+    # Proxy headers do not exempt a request, since a page that uses DNS rebinding can send them too.
     if not _is_known_host(name := _name_in(host), settings):
         raise ApiError(
             403,
@@ -60,16 +65,16 @@ def _is_known_origin(origin: str, scope: Scope, settings: Settings) -> bool:
         return True
     scheme, separator, place = origin.partition("://")
     if scheme not in ("http", "https"):
-        # A desktop program or an extension. Any page can make its origin "null", with no scheme.
+        # Other schemes are desktop apps or extensions. Any page can send "null", which has none.
         return bool(separator)
     name = _name_in(place)
     address = _address(name)
     if f".{name}".endswith(".localhost") or (address and address.is_loopback):
         return True
-    # A front end that shares a proxy with this server. Only a proxy can have spoken TLS to it.
+    # Allow a page behind the same proxy as this server. Only a proxy can have served it over TLS.
     headers = Headers(scope=scope)
     if scheme == "https" and headers.get("sec-fetch-site") == "same-origin":
-        return True  # The browser says so itself, which holds even if the proxy rewrote `Host`.
+        return True  # The browser sets this header, so it holds even if the proxy rewrote `Host`.
     # By default nginx adds no header, but it speaks HTTP/1.0, which no browser does.
     is_proxied = scope["http_version"] == "1.0" or any(key in headers for key in _PROXY_HEADERS)
     fronts = (headers.get(key, "").lower() for key in ("host", "x-forwarded-host"))
@@ -77,14 +82,14 @@ def _is_known_origin(origin: str, scope: Scope, settings: Settings) -> bool:
 
 
 def _is_known_host(name: str, settings: Settings) -> bool:
-    """Only a public domain can be a stranger's."""
+    """Return whether a host name is allowed or cannot be a stranger's, as a public domain can."""
     if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name):
         return True
     return not {"*", name}.isdisjoint(_name_in(host) for host in settings.allowed_hosts)
 
 
 def _name_in(host: str) -> str:
-    """Without any port, and in lower case."""
+    """Return the lower-case name in a `host[:port]` string."""
     try:
         return (urlsplit(f"//{host}").hostname or host).removesuffix(".")
     except ValueError:

@@ -1,30 +1,43 @@
-"""Bodies, events and errors, as they are sent."""
+"""Encodes and sends responses: JSON bodies, server-sent events and errors."""
 
 import asyncio
 import json
-from collections.abc import Iterable
+import logging
+import time
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope, Send
 
-from genloop.server.interface import Api, Event
-from genloop.server.log import log_error
-from genloop.server.protocol import ApiError, Body
+from genloop.server.interface import Api, ApiError, Body, Event, Writer
 from genloop_models.errors import OutOfMemoryError, TooLongError
 
-_CLIENT_LEFT = 499
-_WRITE = 256 << 10  # Characters in one write.
+T = TypeVar("T")
+
+logger = logging.getLogger("genloop.server")
+
+# A stream's HTTP status is held back this long, so that an early failure can still set it.
+_EARLY_SECONDS = 0.25
+_CLIENT_LEFT = 499  # nginx's status for a client that closed the connection.
+_WRITE = 256 << 10  # The most characters in one write.
 
 
 def json_text(body: Body, is_large: bool = False) -> str:
-    """ASCII text. `json.dumps` is quicker, but lets no other thread run until it is done."""
+    """Encode a body as ASCII JSON. A large body takes a slower way that does not hold the GIL."""
     return "".join(json.JSONEncoder().iterencode(body)) if is_large else json.dumps(body)
 
 
 def json_response(body: Body, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
+
+
+def log_error(scope: Scope, error: ApiError) -> None:
+    """Log a failed request in one line, since an agent seldom shows its user the reason."""
+    line = f"{scope['method']} {scope['path']:.100}: {error.status} {error!s:.500}"
+    logger.info("%s", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 
 
 def error_response(scope: Scope, api: Api, error: ApiError) -> Response:
@@ -46,7 +59,10 @@ def event_text(events: Iterable[Event], is_large: bool = False) -> str:
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """It drops the tracebacks, which would hold the request until the next garbage collection."""
+    """Convert any exception to an `ApiError` with a fitting HTTP status.
+
+    Its traceback is dropped, since that would keep the request alive until a garbage collection.
+    """
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
         return error
@@ -59,10 +75,12 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 class Reply:
-    """A successful response, sent no faster than the client reads it."""
+    """Sends a successful response, no faster than the client reads it.
+
+    A client that reads nothing for `patience` seconds counts as disconnected.
+    """
 
     def __init__(self, send: Send, patience: float) -> None:
-        """A client that reads nothing for `patience` seconds counts as having left."""
         self._send, self._patience = send, patience
         self._has_begun = False
 
@@ -91,7 +109,7 @@ class Reply:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """The client has left. The status is only for the metrics."""
+        """End the response to a client that has disconnected. The status is only for metrics."""
         if not self._has_begun:
             with suppress(ClientDisconnect, OSError):
                 await self._begin(_CLIENT_LEFT, {})
@@ -101,3 +119,55 @@ class Reply:
         self._has_begun = True
         raw = [(name.encode(), str(value).encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+
+class EventStream:
+    """Sends a writer's events, and a heartbeat whenever there has been no event for a while.
+
+    Clients and proxies drop a silent stream, and there is nothing to send during a wait in the
+    queue, a long prefill or a long tool call. The HTTP status goes with the first event, so an
+    error that comes before that event is an ordinary error response.
+    """
+
+    def __init__(self, reply: Reply, writer: Writer, interval: float) -> None:
+        self.writer = writer
+        self.has_begun = False
+        self._reply, self._interval = reply, interval
+        self._prompt_tokens = [0]
+        self._heartbeat_at = time.monotonic() + interval
+
+    def begin_soon(self, prompt_tokens: list[int]) -> None:
+        """Record the prompts' lengths, and begin the stream soon even if no token has come.
+
+        Once the prompts are encoded, few errors remain that could change the HTTP status.
+        """
+        self._prompt_tokens = prompt_tokens
+        self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _EARLY_SECONDS)
+
+    async def begin(self) -> None:
+        """Send the HTTP status and the opening events, unless they were already sent."""
+        if not self.has_begun:
+            self.has_begun = True
+            await self._reply.begin_events()
+            await self.send(event_text(self.writer.opening(self._prompt_tokens)))
+
+    async def send(self, text: str, is_last: bool = False) -> None:
+        await self._reply.send(text, is_last)
+        if text:
+            self._heartbeat_at = time.monotonic() + self._interval
+
+    async def wait_for(self, work: Awaitable[T]) -> T:
+        """Await the work, and send each heartbeat that falls due meanwhile."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not task.done():
+                if (seconds := self._heartbeat_at - time.monotonic()) > 0:
+                    await asyncio.wait([task], timeout=seconds)
+                else:
+                    await self.begin()
+                    await self.send(event_text(self.writer.heartbeat()))
+            return task.result()
+        finally:
+            if not (task.cancel() or task.cancelled()):
+                task.exception()  # Mark any error as retrieved, in case the client left first.
+            del task  # Its error would hold this frame, and so the request, in a cycle.

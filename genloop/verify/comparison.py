@@ -1,4 +1,4 @@
-"""How far a provider's logits are from the reference's, and whether that is too far."""
+"""Measures how far a provider's logits are from the reference's, and judges the difference."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,27 +13,30 @@ from genloop.verify.trials import Trial
 from genloop_models.errors import ArgumentError, ProviderError
 from genloop_models.planning.plan import TIES_REPORTED
 
-LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}  # It has three bits fewer.
-INT8_CACHE = "int8 cache"  # In place of a type, since its rounding outweighs that of any of them.
+# The limit on relative L2 error, by activation type. bfloat16 has three bits fewer than float16.
+LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}
+INT8_CACHE = "int8 cache"  # Used in place of the type, since an int8 cache's error dominates.
 LIMITS[INT8_CACHE] = LIMITS["bfloat16"]
-# Rounding tips few ties. A fault that is wrong at more of the positions than this is never excused.
+# Rounding reroutes few tokens to other experts. If a larger share seems rerouted, none is excused.
 MOST_TIPPED = 0.25
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LogitComparison:
+    """The difference between a provider's logits and the reference's, for one trial."""
+
     provider: str
     reference_provider: str
     dtype: str
     window: int | None
     positions: int
     l2: float  # Unnormalised, over every position, as hip-ep's CI reports it.
-    relative_l2: float  # After a tipped position, the median's: see `_judged_error`.
-    median_l2: float  # Relative, at the median position.
+    relative_l2: float  # The error that is held to the limit: see `_judged_error`.
+    median_l2: float  # The median of the positions' relative errors.
     top1_agreement: float
-    # Positions that differ, and at which the reference all but chose another expert.
-    tipped: int = 0
-    features_l2: float | None = None  # Relative, of the vision or audio encoder's output.
+    # The number of positions that differ and have a near tie between experts in the reference.
+    rerouted: int = 0
+    features_l2: float | None = None  # The relative error of the vision or audio encoder's output.
 
     @property
     def limit(self) -> float:
@@ -45,7 +48,7 @@ class Comparison:
 
 
 class Reference:
-    """The unmodified graph on the CPU."""
+    """Computes the logits that `verify` trusts, with the unmodified graph on the CPU."""
 
     def __init__(self, runtime: Runtime, vocab_size: int) -> None:
         self.runtime = runtime
@@ -57,7 +60,11 @@ class Reference:
             )
 
     def run(self, trial: Trial) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
-        """The trial's logits, the routers' least margin at every position, and media features."""
+        """Run a trial's tokens, and return the logits, the router margins and any media features.
+
+        A position's margin is the narrowest lead, in any layer, of the last expert chosen over the
+        next one. It is infinite if the graph reports no margins.
+        """
         engine, prompter = self.runtime.engine, self.runtime.prompter
         sequence, wanted, start = engine.new_sequence(), set(trial.positions), 0
         found: dict[int, Logits] = {}
@@ -76,49 +83,57 @@ class Reference:
         return logits, margins, placed[0].features if placed else None
 
 
-def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Comparison:
+def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> LogitComparison:
+    """Run a trial on the reference, and measure the error of the provider's logits."""
     expected, margins, features = reference.run(trial)
     errors, sizes = distances(trial.logits, expected)
     if not sizes.all():
         raise ProviderError("Its logits are all zero.")
     limit = LIMITS[dtype]
     is_tied = margins[trial.positions] < limit
-    # The positions before the first that is compared are not seen, but it attends to them.
+    # The first compared position attends to earlier ones, so a near tie in those counts for it.
     is_tied[np.argmin(trial.positions)] = (margins[: min(trial.positions) + 1] < limit).any()
-    is_tipped = (errors > limit * sizes) & is_tied
-    is_tipped &= is_tipped.mean() <= MOST_TIPPED
+    is_rerouted = (errors > limit * sizes) & is_tied
+    is_rerouted &= is_rerouted.mean() <= MOST_TIPPED
     features_l2 = None
     if features is not None and trial.features is not None:
         features_l2 = _ratio(*distances(trial.features, features))
-    return Comparison(
+    return LogitComparison(
         provider,
         reference.runtime.device.provider.name,
         dtype,
         trial.window,
         len(errors),
         float(np.linalg.norm(errors)),
-        _judged_error(errors, sizes, np.array(trial.positions), is_tipped),
+        _judged_error(errors, sizes, np.array(trial.positions), is_rerouted),
         float(np.median(errors / sizes)),
         float(np.mean(trial.logits.argmax(axis=1) == expected.argmax(axis=1))),
-        int(is_tipped.sum()),
+        int(is_rerouted.sum()),
         features_l2,
     )
 
 
 def _judged_error(
-    errors: NDArray[Any], sizes: NDArray[Any], positions: NDArray[Any], is_tipped: NDArray[Any]
+    errors: NDArray[Any], sizes: NDArray[Any], positions: NDArray[Any], is_rerouted: NDArray[Any]
 ) -> float:
-    """Later positions attend to a tipped one, so some of them rightly differ too. Most may not."""
-    if not is_tipped.any():
+    """Return the relative error that must be within the limit, allowing for rerouted tokens.
+
+    Once rounding changes a token's experts, later logits differ too, so only their median error
+    must pass.
+    """
+    if not is_rerouted.any():
         return _ratio(errors, sizes)
-    is_before = positions < positions[is_tipped].min()
-    later = (errors / sizes)[~is_before & ~is_tipped]
+    is_before = positions < positions[is_rerouted].min()
+    later = (errors / sizes)[~is_before & ~is_rerouted]
     median = float(np.median(later)) if len(later) else 0
     return max(_ratio(errors[is_before], sizes[is_before]), median)
 
 
 def distances(actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each row's error, and its size. A token that both rule out, by minus infinity, has none."""
+    """Return the L2 norm of each row's error, and the L2 norm of each expected row.
+
+    Entries that are minus infinity in both arrays are left out.
+    """
     errors, sizes = [], []
     for row, wanted in zip(actual, expected, strict=True):
         counts = ~(np.isneginf(row) & np.isneginf(wanted))

@@ -1,4 +1,4 @@
-"""Logits on a provider against the unmodified graph's, on every path that a package has."""
+"""Compares a provider's logits with the unmodified graph's, for text, media, batches and drafts."""
 
 import math
 import os
@@ -11,13 +11,13 @@ from genloop.providers.verdicts import Verdict
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
 from genloop.verify import trials
-from genloop.verify.comparison import INT8_CACHE, LIMITS, Comparison, Reference, compare
+from genloop.verify.comparison import INT8_CACHE, LIMITS, LogitComparison, Reference, compare
 from genloop.verify.trials import Trial
 from genloop_models.errors import ArgumentError, ModelError, ProviderError
 from genloop_models.planning import compiled
 from genloop_models.source.opening import Source
 
-__all__ = ["LIMITS", "Comparison", "Verification", "compare_with_reference", "verify"]
+__all__ = ["LIMITS", "LogitComparison", "Verification", "compare_with_reference", "verify"]
 
 _CHUNK = 32
 _LONGEST_REFERENCE_STEP = 2048
@@ -25,15 +25,16 @@ _LONGEST_REFERENCE_STEP = 2048
 
 @dataclass
 class Verification:
+    """The outcome of `verify` for each code path, such as "text", "images" or "batch"."""
+
     provider: str
     dtype: str
     length: int
-    # Each of these is by path: "text", "images", "batch" and so on.
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    comparisons: dict[str, LogitComparison] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # Why a path gave nothing to compare.
-    unchecked: dict[str, str] = field(default_factory=dict)
+    unchecked: dict[str, str] = field(default_factory=dict)  # Why something was not checked.
     is_fused: bool = False  # Whether the fused kernels took the short steps.
-    verdict: Verdict | None = None  # Of their trial, where they need one.
+    verdict: Verdict | None = None  # From the fused kernels' trial, on devices that need one.
 
     @property
     def passes(self) -> bool:
@@ -48,19 +49,26 @@ class Verification:
         return facts | {"passes": self.passes, "checks": checks, "unchecked": self.unchecked}
 
 
-def _figures(found: Comparison) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+def _figures(found: LogitComparison) -> dict[str, Any]:
+    """Convert a comparison to JSON, with null for a NaN or an infinity."""
     figures = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in asdict(found).items()
         if name not in ("provider", "dtype")
     }
+    # Stored reports use the key "tipped".
+    figures = {"tipped" if name == "rerouted" else name: value for name, value in figures.items()}
     return figures | {"limit": found.limit, "passes": found.passes}
 
 
 def verify(
     source: Source, options: LoadOptions, original: Source | None, length: int | None = None
 ) -> Verification:
+    """Run a model on its provider and, unmodified, on the CPU, and compare the logits.
+
+    `original` is the package to use as the reference, if not the model's own. `length` is the
+    number of tokens of text.
+    """
     # Activations rounded to 8 bits would turn the least difference into one of a few percent.
     options = replace(
         options.checked(), rounds_activations=False, prefill_chunk=options.prefill_chunk or _CHUNK
@@ -82,7 +90,7 @@ def verify(
         reports_ties=True,
     )
     original = original or tested.package.folder / tested.package.graphs.decoder
-    # Only one of the two is loaded at a time.
+    # The tested model is closed by now, so only one model is in memory at a time.
     with closing(Runtime(original, plain)) as runtime:
         reference = Reference(runtime, tested.plan.vocab_size)
         for path, trial in results.items():
@@ -95,8 +103,8 @@ def verify(
 
 def compare_with_reference(
     source: Source, options: LoadOptions, original: Source | None
-) -> Comparison:
-    """The part of `verify` that is about text."""
+) -> LogitComparison:
+    """Run `verify`, and return only its comparison for text."""
     result = verify(source, options, original)
     if "text" in result.errors:
         raise ProviderError(result.errors["text"])
@@ -121,6 +129,7 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
 
 
 def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
+    """Yield each thing that `verify` cannot check for this model and length, with the reason."""
     if not tested.prompter.takes("image"):
         yield "images", "the package has no vision encoder"
     if not tested.prompter.takes("audio"):
@@ -150,7 +159,10 @@ def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def _unrounded(options: LoadOptions) -> Iterator[None]:
-    """The variables must be set before the first step, which a load may take."""
+    """Set the environment variables that stop the provider from rounding activations to 8 bits.
+
+    They must be set before the first step, and a load may already run a step.
+    """
     wanted: Mapping[str, str] = options.target().provider.unrounded_environment
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)

@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import genloop
-from genloop.api.streams import RUN_AHEAD
+from genloop.api.streams import RUN_AHEAD, afinish
 from genloop.engine import request as requests
 from genloop.jobs import lines
 from support import fresh_model, package, shared_model
@@ -57,7 +57,7 @@ def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, m
             in_thread = model.stream("n2", seed=2, **options)
             async with model.astream("n1", seed=1, **options) as second:
                 chunks = [chunk async for chunk in first]
-                await asyncio.gather(asyncio.to_thread(list, in_thread), second._finish())
+                await asyncio.gather(asyncio.to_thread(list, in_thread), afinish(second))
         assert "".join(chunk.text for chunk in chunks) == first.result.text
         return [first.result, second.result, in_thread.result]
 

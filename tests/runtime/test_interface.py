@@ -1,7 +1,6 @@
 """What an editor shows of the public interface, and the public side of a stream."""
 
 import inspect
-from collections.abc import Generator
 
 import onnxruntime as ort
 import pytest
@@ -72,15 +71,10 @@ def test_the_one_call_stream_is_a_stream_that_closes_its_model(closed):
     assert len(closed) == 3
 
 
-def test_the_one_call_stream_is_still_a_lazy_generator(closed):
+def test_the_one_call_stream_loads_nothing_until_it_is_read():
     stream = genloop.stream("hi", model="no/such/folder")
     stream.close()
-    assert isinstance(stream, Generator) and list(stream) == []
-    stream = genloop.stream("hi", **ONE_CALL)
-    assert stream.send(None).token_ids
-    with pytest.raises(KeyError):
-        stream.throw(KeyError("mine"))
-    assert (list(stream), len(closed)) == ([], 1)
+    assert list(stream) == []
 
 
 def test_an_onnxruntime_without_the_private_calls_is_named(monkeypatch):

@@ -22,8 +22,7 @@ from hypothesis import strategies as st
 import genloop
 from genloop.server import bodies
 from genloop.server.admission import SMALL_BODY
-from genloop.server.app import make_app
-from genloop.server.routes import APIS
+from genloop.server.app import APIS, make_app
 from genloop.server.running import Server
 from genloop.server.settings import Settings
 from genloop.server.sites import checked_origin
@@ -350,7 +349,7 @@ def test_the_command_checks_sites_and_exits_past_half_a_body():
         assert notes.count("GET /v1/models: 403 This server does not answer to the name") == 1
 
 
-def test_a_client_that_reads_nothing_loses_its_seat_and_its_answers():
+def test_a_client_that_reads_nothing_loses_its_slot_and_its_answers():
     app = make_app(shared_model(NAME), Settings(NAME, reply_timeout=0.05))
     messages = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
 

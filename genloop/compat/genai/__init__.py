@@ -35,11 +35,11 @@ def register_execution_provider_library(name: str, path: str) -> None:
 
 
 def enable_telemetry_events() -> None:
-    """genloop has none to send."""
+    """Do nothing, since genloop has no telemetry."""
 
 
 def disable_telemetry_events() -> None:
-    """genloop sends none."""
+    """Do nothing, since genloop has no telemetry."""
 
 
 def is_cuda_available() -> bool:

@@ -1,11 +1,13 @@
-"""`Config` and `Model`."""
+"""onnxruntime-genai's (OGA's) `Config` and `Model`, which load a model."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+import genloop
 from genloop.compat.genai.unsupported import ModelNotSupportedError, Partial, refuse
+from genloop.frontend import ModelHandle
 from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
@@ -15,14 +17,16 @@ from genloop_models.files import json_number
 from genloop_models.package.section import Section
 from genloop_models.package.variants import GENAI_CONFIG
 
-libraries: dict[str, str] = {}  # Registered plugins, by their names in lower case.
+libraries: dict[str, str] = {}  # The paths of registered provider plugins, by lower-case name.
 
 
 class Config(Partial):
+    """A model's path, providers and search options, as in onnxruntime-genai's `Config`."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = path
+        self.path = path
         stored = Section.read(Path(path), GENAI_CONFIG) if Path(path).is_dir() else None
-        self._search: dict[str, Any] = dict(stored.section("search").values) if stored else {}
+        self.search: dict[str, Any] = dict(stored.section("search").values) if stored else {}
         self._loading: dict[str, Any] = {}
         self._provider_options: dict[str, dict[str, str]] = {}
         self._providers: list[str] = []
@@ -38,7 +42,7 @@ class Config(Partial):
         for key, value in _leaves(overlay):
             match key:
                 case ("search", name):
-                    self._search[name] = value
+                    self.search[name] = value
                 case ("model", "decoder", "session_options", "intra_op_num_threads"):
                     self._loading["threads"] = value
                 case ("model", "speech", "config_filename") if not value:
@@ -56,38 +60,46 @@ class Config(Partial):
         self._provider_options.setdefault(_key(provider), {})[name] = value
         self._providers += [] if _key(provider) in self._providers else [_key(provider)]
 
-
-class Model(Partial):
-    def __init__(self, config: Config | str | os.PathLike[str]) -> None:
-        config = config if isinstance(config, Config) else Config(config)
-        name = next(iter(config._providers), "cpu")
-        options = config._provider_options.get(name, {})
-        loading = LoadOptions(
+    def load_options(self) -> LoadOptions:
+        """Return genloop's load options for this configuration's first provider."""
+        name = next(iter(self._providers), "cpu")
+        options = self._provider_options.get(name, {})
+        return LoadOptions(
             provider=_provider(name),
             ep_library=libraries.get(name),
             device_id=int(options.get("device_id", 0)),
-            prefill_chunk=int(config._search.get("chunk_size") or 0) or None,
+            prefill_chunk=int(self.search.get("chunk_size") or 0) or None,
             provider_options=options,
-            needs_tokenizer=False,  # OGA reads it only for a `Tokenizer`.
-            **config._loading,
+            needs_tokenizer=False,  # OGA reads the tokenizer only when a `Tokenizer` is made.
+            **self._loading,
         )
+
+
+class Model(Partial):
+    """A loaded model, with the interface of onnxruntime-genai's `Model`."""
+
+    def __init__(self, config: Config | str | os.PathLike[str]) -> None:
+        config = config if isinstance(config, Config) else Config(config)
+        loading = config.load_options()
         try:
-            self._runtime = Runtime(config._path, loading)
+            self._runtime = Runtime(config.path, loading)  # `Generator` steps the engine itself.
         except ModelError as cause:
             if is_unsupported(cause):
                 raise ModelNotSupportedError(str(cause)) from None
             raise
-        self._search = {key: value for key, value in config._search.items() if value is not None}
+        self.handle = ModelHandle(genloop.Model(self._runtime))
+        self._search = {key: value for key, value in config.search.items() if value is not None}
 
     def _require_codec(self, needed_for: str) -> Codec:
-        runtime = self._runtime
-        if runtime.codec is None:
-            Codec.find(runtime.package, runtime.vocab_size)  # Raises what the load passed over.
-        return runtime.require_codec(needed_for)
+        """Return the tokenizer and chat template, or raise the error that the load skipped."""
+        handle = self.handle
+        if handle.codec is None:
+            Codec.find(handle.package, handle.model.vocab_size)
+        return handle.require_codec(needed_for)
 
     @property
     def type(self) -> str:
-        package = self._runtime.package
+        package = self.handle.package
         return (
             Section.read(package.folder, GENAI_CONFIG).section("model").get("type", str)
             or package.family
@@ -95,11 +107,12 @@ class Model(Partial):
 
     @property
     def device_type(self) -> str:
-        name = self._runtime.device.provider.name
+        name = self.handle.model.provider
         return {"webgpu": "WebGPU", "hip": "AMDGPU"}.get(name, name.upper())
 
 
 def is_available(name: str) -> bool:
+    """Return whether the provider with this onnxruntime-genai name has a usable device."""
     try:
         return bool(next(LoadOptions(_provider(name), ep_library=libraries.get(name)).devices()))
     except GenloopError:
@@ -111,6 +124,7 @@ def _key(name: str) -> str:
 
 
 def _provider(name: str) -> str:
+    """Translate onnxruntime-genai's name for a provider to genloop's."""
     ours = next((ours for ours, known in PROVIDERS.items() if name in known.config_names), None)
     if ours is None and name not in libraries:
         refuse(f"The provider {name}", "a built-in provider of that name (register its plugin)")
@@ -120,6 +134,7 @@ def _provider(name: str) -> str:
 def _leaves(
     values: dict[str, Any], path: tuple[str, ...] = ()
 ) -> list[tuple[tuple[str, ...], Any]]:
+    """Flatten nested dicts to a list of (path of keys, value) pairs."""
     return [
         leaf
         for key, value in values.items()

@@ -1,4 +1,4 @@
-"""`set_log_options` and `set_log_callback`, over the `genloop` logger."""
+"""Implements onnxruntime-genai's logging functions with the `genloop` logger."""
 
 import logging
 from collections.abc import Callable
@@ -22,7 +22,10 @@ _destination: list[logging.Handler] = []  # At most one: a file and a callback r
 
 
 def set_log_options(enabled: bool = False, filename: str | None = None, **details: Any) -> None:
-    """The details choose among OGA's own messages, so they have no effect."""
+    """Turn debug logging on or off, and optionally send it to a file.
+
+    Any other argument selects among onnxruntime-genai's own messages, and so has no effect.
+    """
     if filename is not None:
         try:
             _send_to(logging.FileHandler(filename, "w", "utf-8") if filename else None)

@@ -1,4 +1,4 @@
-"""`Tokenizer` and `TokenizerStream`."""
+"""onnxruntime-genai's `Tokenizer` and `TokenizerStream`, on top of genloop's tokenizer."""
 
 import codecs
 import json
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.unsupported import Partial, refuse
-from genloop.runtime.prompts import token_ids
+from genloop.frontend import token_ids
 from genloop.text.templates.template import ChatTemplate
 from genloop_models.errors import ArgumentError
 
 
 class Batch(np.ndarray[Any, np.dtype[np.int32]]):
-    """Padded rows of ids: an array that also answers as OGA's Tensor does."""
+    """An array of padded token ids that also has `as_numpy`, like onnxruntime-genai's `Tensor`."""
 
     def as_numpy(self) -> NDArray[np.int32]:
         return np.asarray(self)
@@ -27,7 +27,7 @@ class Tokenizer(Partial):
         self._codec = model._require_codec("a Tokenizer")
         self._inner, structure = self._codec.tokenizer, self._codec.structure
         self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
-        self.eos_token_ids = np.array(sorted(model._runtime.stop_ids), np.int32)
+        self.eos_token_ids = np.array(sorted(model.handle.stop_ids), np.int32)
         self.bos_token_id, self.pad_token_id = self._codec.bos_id, pad_id(model)
         dialect, reasoning = structure.call_format.dialect, structure.reasoning
         markers = dialect.opener, dialect.closer, reasoning.opener, reasoning.closer
@@ -71,6 +71,12 @@ class Tokenizer(Partial):
             raise ArgumentError(f"{token!r:.60} is not a token of this model.")
         return found
 
+    def token_bytes(self, token: int) -> bytes:
+        """Return a token's bytes for `TokenizerStream`. A skipped special token has none."""
+        (token,) = token_ids(np.ravel(token), self._inner.vocab_size)
+        is_hidden = self._skips_special and token in self._inner.special
+        return b"" if is_hidden else self._inner.token_bytes(token)
+
     def create_stream(self) -> "TokenizerStream":
         return TokenizerStream(self)
 
@@ -95,21 +101,17 @@ class Tokenizer(Partial):
 
 
 class TokenizerStream:
+    """Decodes one token at a time, and holds back the bytes of an incomplete character."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def decode(self, token: int) -> str:
-        inner = self._tokenizer._inner
-        (token,) = token_ids(np.ravel(token), inner.vocab_size)
-        is_hidden = self._tokenizer._skips_special and token in inner.special
-        return self._characters.decode(b"" if is_hidden else inner.token_bytes(token))
+        return self._characters.decode(self._tokenizer.token_bytes(token))
 
 
 def pad_id(model: Model) -> int:
-    runtime = model._runtime
-    return (
-        min(runtime.stop_ids, default=0)
-        if runtime.package.pad_id is None
-        else runtime.package.pad_id
-    )
+    """Return the package's padding token, or else its lowest stop token."""
+    declared = model.handle.package.pad_id
+    return min(model.handle.stop_ids, default=0) if declared is None else declared

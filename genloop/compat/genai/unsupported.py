@@ -1,4 +1,4 @@
-"""What onnxruntime-genai has and genloop does not. Each raises an error that names it."""
+"""Lists the onnxruntime-genai features that genloop lacks, and raises errors that name them."""
 
 from typing import Any, NoReturn
 
@@ -29,11 +29,11 @@ _FEATURE_OF = {name: feature for feature, names in _FEATURES.items() for name in
 
 
 class NotSupportedError(GenloopError, NotImplementedError):
-    pass
+    """A script used a feature of onnxruntime-genai that genloop does not have."""
 
 
 class ModelNotSupportedError(NotSupportedError, ModelError):
-    pass
+    """The model is of a kind that genloop cannot run."""
 
 
 def refuse(what: str, feature: str) -> NoReturn:
@@ -41,7 +41,10 @@ def refuse(what: str, feature: str) -> NoReturn:
 
 
 def placeholder(name: str) -> Any:
-    """Something that raises when it is used, since scripts also name these in annotations."""
+    """Return a stand-in for an unsupported name, which raises `NotSupportedError` when called.
+
+    Looking the name up must not raise, since scripts also use such names in annotations.
+    """
     if name not in _FEATURE_OF:
         raise AttributeError(name)
 
@@ -54,7 +57,7 @@ def placeholder(name: str) -> Any:
 
 
 class Partial:
-    """A class with methods that are not supported."""
+    """A base class whose unsupported onnxruntime-genai methods raise `NotSupportedError`."""
 
     def __getattr__(self, name: str) -> Any:
         return placeholder(name)

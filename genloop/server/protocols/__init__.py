@@ -1,1 +1,1 @@
-"""Each protocol's requests as a `Call`, and its replies from chunks and results."""
+"""Translates each protocol's requests to a `Call`, and chunks and results to its replies."""

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and text completions, with vLLM's extra fields: the requests."""
+"""Reads requests for OpenAI's chat completions and text completions, with vLLM's extra fields."""
 
 from copy import copy
 from functools import cached_property
@@ -7,18 +7,25 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from genloop.sampling.options import whole_number
-from genloop.server.interface import Served
-from genloop.server.protocol import Body, Call
-from genloop.server.protocols.completions_messages import plain_messages
-from genloop.server.protocols.envelope import Count, Envelope, report_ignored
+from genloop.server.interface import Body, Call, Served
+from genloop.server.protocols.envelope import (
+    NEEDS_STATE,
+    Count,
+    Envelope,
+    Sender,
+    refusal,
+    report_ignored,
+)
 from genloop.server.protocols.formats import Formats
 from genloop.server.protocols.logprobs import MAX_LOGPROBS, Alternatives, require_scorable
-from genloop.server.protocols.openai_tools import CustomTool
-from genloop.server.protocols.senders import Sender
+from genloop.server.protocols.openai_tools import CustomTool, custom_arguments
 from genloop.server.protocols.translating import (
+    file_part,
+    file_text,
     prompt_ids,
     require_inline_media,
     text_ids,
+    text_part,
     unenforced,
 )
 from genloop.text.messages import role_of
@@ -27,7 +34,8 @@ from genloop_models.errors import ArgumentError
 
 MAX_CHOICES = 16
 
-# Named, not derived, so that no option that takes a path or a model can come from a client.
+# The fields that pass to genloop's options of the same name. They are listed one by one, so that no
+# option that takes a path or a model can come from a client.
 _SAME_NAME = """temperature top_p top_k min_p seed stop stop_token_ids logit_bias presence_penalty
     frequency_penalty repetition_penalty ignore_eos prompt_logprobs""".split()
 
@@ -40,7 +48,10 @@ class StreamOptions(Envelope):
 
 
 class Sampling(Formats, Sender):
-    """The fields of both routes. Those of any type are checked as options are in Python."""
+    """The fields that chat completions and text completions share.
+
+    Fields that are typed `Any` are validated later, as generation options.
+    """
 
     INERT: ClassVar = """model metadata service_tier prediction request_id
         prompt_cache_key prompt_cache_options prompt_cache_retention""".split()
@@ -92,7 +103,7 @@ class Sampling(Formats, Sender):
 
 
 class Thinking(Envelope):
-    """Anthropic's form, which several servers of chat completions take too."""
+    """Anthropic's form of `thinking`, which several chat completion servers also accept."""
 
     type: Literal["enabled", "adaptive", "disabled"]
 
@@ -101,13 +112,13 @@ def _as_thinking(given: Any) -> Any:
     return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
 
 
-class Conversation(Envelope):
+class ChatFields(Envelope):
     """The fields that decide how messages become a prompt."""
 
     messages: Annotated[list[Any], Field(min_length=1)]
     tools: Any = None
     tool_choice: Any = None
-    functions: Any = None  # The earlier forms of those two.
+    functions: Any = None  # This and the next are deprecated forms of `tools` and `tool_choice`.
     function_call: Any = None
     thinking: Annotated[Thinking | None, BeforeValidator(_as_thinking)] = None
     reasoning_effort: str = ""
@@ -118,7 +129,7 @@ class Conversation(Envelope):
 
     @cached_property
     def custom_tools(self) -> dict[int, CustomTool]:
-        """By their places in `tools`."""
+        """The tools that take free text, by their indexes in `tools`."""
         found = {}
         for index, tool in enumerate(self.tools if isinstance(self.tools, list) else ()):
             match tool:
@@ -128,12 +139,12 @@ class Conversation(Envelope):
 
     @property
     def has_earlier_form(self) -> bool:
-        """Whether the tools are given as `functions`. The reply then has one `function_call`."""
+        """Whether tools come in the deprecated `functions`, so the reply needs `function_call`."""
         return bool(self.functions) and not self.tools
 
     def prompt(self) -> tuple[list[Any], Body, list[str]]:
-        """The messages, the options, and the fields that have no effect."""
-        messages, ignored = plain_messages(self.messages)
+        """Return the messages, the generation options, and the names of the ignored fields."""
+        messages, ignored = _plain_messages(self.messages)
         require_inline_media(messages)
         options, overruled = self._tool_options()
         if self.continue_final_message and role_of(messages[-1]) != "assistant":
@@ -156,7 +167,7 @@ class Conversation(Envelope):
                 given[index] = custom.function()
                 overruled += [f"tools[{index}].custom.{name}" for name in custom.unused()]
             tools = tool_schemas(given)
-            last = {tool["function"]["name"]: tool for tool in tools}  # Of each name.
+            last = {tool["function"]["name"]: tool for tool in tools}  # The last of a name wins.
             options["tools"] = list(last.values())
             is_kept = [last[tool["function"]["name"]] == tool for tool in tools]
             overruled += [f"tools[{index}]" for index, kept in enumerate(is_kept) if not kept]
@@ -176,14 +187,14 @@ class Conversation(Envelope):
         }
 
 
-class ChatRequest(Sampling, Conversation):
+class ChatRequest(Sampling, ChatFields):
     NEUTRAL: ClassVar = Sampling.NEUTRAL | {"add_special_tokens": False}
 
     logprobs: bool = False
     top_logprobs: Any = 0
     parallel_tool_calls: Any = None
     include_reasoning: bool = True
-    web_search_options: Any = None  # Even an empty object asks for a search.
+    web_search_options: Any = None  # Declared so that even `{}` is reported as ignored.
 
 
 class CompletionRequest(Sampling):
@@ -243,5 +254,63 @@ def read_completion(body: Body, served: Served) -> Call:
 
 
 def _is_ids(prompt: object) -> bool:
-    """Each id is checked later, once their number has been."""
+    """Return whether a prompt looks like token ids. Each id is checked later, after the length."""
     return isinstance(prompt, list) and (not prompt or type(prompt[0]) is int)
+
+
+def _plain_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
+    """Convert OpenAI's messages for genloop, and return them with the paths of ignored fields.
+
+    Anything invalid is left as it is, so that genloop's own check explains the fault.
+    """
+    ignored: list[str] = []
+    plain = [
+        _plain_message(message, f"messages[{i}]", ignored) for i, message in enumerate(messages)
+    ]
+    return plain, ignored
+
+
+def _plain_message(given: Any, where: str, ignored: list[str]) -> Any:
+    if not isinstance(given, dict):
+        return given
+    message, content = dict(given), given.get("content")
+    if isinstance(given.get("audio"), dict) and "id" in given["audio"]:
+        raise refusal(f"{where}.audio", NEEDS_STATE)
+    if isinstance(content, list):
+        message["content"] = [
+            _plain_part(part, f"{where}.content[{i}]", ignored) for i, part in enumerate(content)
+        ]
+    if not content and given.get("refusal"):
+        message["content"] = message.pop("refusal")
+    elif given.get("refusal"):
+        ignored.append(f"{where}.refusal")
+    if given.get("role") == "function":
+        message |= {"role": "tool", "content": message.get("content") or ""}
+    if isinstance(calls := given.get("tool_calls"), list) and calls:
+        message["tool_calls"] = [*map(_plain_call, calls)]
+    elif given.get("function_call"):
+        message["tool_calls"] = [message.pop("function_call")]
+    return message
+
+
+def _plain_part(part: Any, where: str, ignored: list[str]) -> Any:
+    match part:
+        case {"type": "refusal", "refusal": str(text)}:
+            return text_part(text)
+        case {"type": "file", "file": dict(file)}:
+            if file.get("file_id"):
+                raise refusal("file_id", NEEDS_STATE)
+            content = file_text(str(file.get("file_data") or ""))
+            if content is None:
+                ignored.append(f"{where}.file")
+            return file_part(str(file.get("filename") or ""), content)
+        case {"type": "image_url", "image_url": {"detail": "low" | "high" | "original"}}:
+            ignored.append(f"{where}.image_url.detail")
+    return part
+
+
+def _plain_call(call: Any) -> Any:
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}}:
+            return {"id": call.get("id"), "name": name, "arguments": custom_arguments(text)}
+    return call

@@ -1,24 +1,31 @@
-"""OpenAI's chat completions and text completions: the replies."""
+"""Writes the replies to OpenAI's chat completions and text completions."""
 
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 
 from genloop.results import Chunk, Result, ToolCall
-from genloop.server.interface import Event, Served
-from genloop.server.protocol import ApiError, Body, Call
+from genloop.server.interface import ApiError, Body, Call, Event, Served
 from genloop.server.protocols.completions import ChatRequest, CompletionRequest, Sampling
-from genloop.server.protocols.errors import openai_error
 from genloop.server.protocols.logprobs import CompletionLogprobs, chat_logprobs, vllm_logprobs
 from genloop.server.protocols.openai_tools import Toolbox
 from genloop.server.protocols.writing import as_chunk, ignored_fields, new_id
 
 _DONE = Event("[DONE]")
 _NOTHING = Chunk("", "", [], [], None, None)
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def openai_error(error: ApiError) -> Body:
+    """Return the body of an error response in OpenAI's format."""
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    details = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
 
 
 class _ChoicesWriter(ABC):
-    """For a reply that is a list of choices, one for each answer."""
+    """The base of the writers whose reply is a list of choices, one for each answer."""
 
     _ID_PREFIX: str
     _EVENT_OBJECT: str
@@ -31,7 +38,7 @@ class _ChoicesWriter(ABC):
             "created": int(time.time()),
             "model": served.settings.name,
         }
-        self._notes = ignored_fields(call)  # For the first event.
+        self._notes = ignored_fields(call)  # Sent only with the first event.
         self._started: set[int] = set()
         self._unfinished = set(range(len(call.prompts) * call.choices))
 
@@ -43,8 +50,8 @@ class _ChoicesWriter(ABC):
             self._unfinished.discard(index)
         return [Event(self._event([self._choice(index, chunk)]))]
 
-    def pulse(self) -> list[Event]:
-        """An event that adds nothing to one of the answers that are under way."""
+    def heartbeat(self) -> list[Event]:
+        """Return an event with an empty delta for one of the unfinished answers."""
         indexes = sorted(self._unfinished)[:1]
         return [Event(self._event([self._empty_choice(index) for index in indexes]))]
 
@@ -112,7 +119,7 @@ class ChatWriter(_ChoicesWriter):
     def __init__(self, call: Call, served: Served) -> None:
         super().__init__(call, served)
         self._request: ChatRequest = call.fields
-        self._calls = Counter[int]()  # Of each answer, so far.
+        self._calls = Counter[int]()  # The number of tool calls so far, by answer.
         self._toolbox = Toolbox([*self._request.custom_tools.values()])
 
     def events(self, index: int, chunk: Chunk) -> list[Event]:
@@ -173,7 +180,7 @@ class CompletionWriter(_ChoicesWriter):
         return self._whole("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
-        """It is not the answer's first event, which has any echo of the prompt."""
+        """Return a choice with no text. Any echo of the prompt waits for the first real chunk."""
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:

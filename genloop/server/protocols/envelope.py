@@ -1,7 +1,8 @@
-"""The base of every request's model. It accounts for each field that a client sends.
+"""The base classes of the request schemas, which account for every field that a client sends.
 
-A field is honoured, or refused by name, or known to have no bearing on the answer. Any other is
-named in the reply as ignored, so that a client with a newer or another server's fields still works.
+A field is honoured, or refused by name, or known to have no effect on the answer. Any other field
+is named in the reply as ignored, so that a client that sends newer fields, or another server's,
+still works.
 """
 
 import logging
@@ -23,36 +24,36 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from genloop.server.protocol import ApiError, Body
+from genloop.server.interface import ApiError, Body
 
 logger = logging.getLogger("genloop")
 
 T = TypeVar("T")
 
-# A list that is checked only as far as its first fault.
+# A list whose validation stops at its first invalid item.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 NEEDS_STATE = "needs stored state, and this server stores nothing. Send everything in the request"
 
-# What vendors and their clients note on the parts of a conversation. It tells the model nothing.
+# Metadata that vendors and their clients attach to messages. It means nothing to the model.
 _BOOKKEEPING = frozenset(
     """id status phase caller created_by annotations logprobs citations cache_control
     prompt_cache_breakpoint parsed parsed_arguments parsed_output""".split()
 )
-_MOST_NAMES = 64  # Of ignored fields: in one reply, and in the whole log.
+_MOST_NAMES = 64  # The most ignored fields that are named in one reply, and in the whole log.
 _logged: set[str] = set()
 
 
-class Part(BaseModel):
-    """An object in a request. A null is the same as a field that is left out."""
+class RequestPart(BaseModel):
+    """The base schema of any JSON object in a request. A null field counts as left out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
-    # The fields that cannot be honoured and that no answer could stand in for, with the reason.
+    # Fields that fail the request, with the reason, since ignoring them would give a wrong answer.
     REFUSED: ClassVar[Mapping[str, str]] = {}
-    # Fields that are not declared, and are not worth naming as ignored: those with no bearing on
-    # the answer, and those with the value that asks for what the server does anyway.
+    # Undeclared fields that are not reported as ignored. INERT ones never affect the answer.
+    # NEUTRAL ones are listed with the value that asks for what the server does anyway.
     INERT: ClassVar[Collection[str]] = _BOOKKEEPING
     NEUTRAL: ClassVar[Mapping[str, object]] = {}
 
@@ -68,29 +69,33 @@ class Part(BaseModel):
 
     @classmethod
     def read(cls, body: Body) -> Self:
+        """Validate a body against this schema, or raise a 400 error that names the bad field."""
         try:
             return cls.model_validate(body)
         except ValidationError as cause:
             raise _explained(cause.errors()[0], body) from None
 
     def unused(self) -> Iterator[str]:
-        """The places of the fields, here and further in, that nothing reads."""
+        """Yield the path of each field that the server ignores, in this object or nested in it."""
         for name, value in (self.model_extra or {}).items():
             is_neutral = value in ([], {}, "") or value == self.NEUTRAL.get(name)
             if not (is_neutral or name in self.INERT or name in self.REFUSED):
                 yield name
         values = [(name, getattr(self, name)) for name in type(self).model_fields]
         for name, value in values:
-            if isinstance(value, Part):
+            if isinstance(value, RequestPart):
                 yield from (f"{name}.{inner}" for inner in value.unused())
-        for name, value in values:  # Lists come last, since a reply has room for only so many.
-            if value and isinstance(value, list) and isinstance(value[0], Part):
+        for (
+            name,
+            value,
+        ) in values:  # Lists come last, since a reply names only the first few fields.
+            if value and isinstance(value, list) and isinstance(value[0], RequestPart):
                 for index, item in enumerate(value):
                     yield from (f"{name}[{index}].{inner}" for inner in item.unused())
 
 
-class Foreign(Part):
-    """A tool or an item that only its vendor's servers can act on, such as a web search."""
+class Foreign(RequestPart):
+    """A tool or an item that only the vendor's own servers can act on, such as a web search."""
 
     type: str
 
@@ -98,18 +103,36 @@ class Foreign(Part):
         yield self.type
 
 
-class Envelope(Part):
-    """A request, or a group of its settings."""
+class Envelope(RequestPart):
+    """The base schema of a whole request, or of a group of its settings."""
 
     INERT: ClassVar[Collection[str]] = ()
 
     def given(self, *names: str) -> Body:
-        """Those of these fields that the client sent."""
+        """Return the values of those named fields that the client actually sent."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
+class Sender(Envelope):
+    """The request fields that keep one client's cached prefixes apart from other clients'.
+
+    `user` and `safety_identifier` are OpenAI's fields, and `cache_salt` is vLLM's.
+    """
+
+    cache_salt: str | None = None
+    user: Any = None
+    safety_identifier: Any = None
+
+    @property
+    def sender(self) -> list[Any]:
+        return [self.cache_salt, self.user, self.safety_identifier]
+
+
 def or_foreign(own: Any, foreign_types: str) -> PlainValidator:
-    """For an object that is one of the union `own`, or is `Foreign` if its type fits a pattern."""
+    """Return a validator for the union `own` that also accepts `Foreign` objects.
+
+    An object is `Foreign` if its "type" matches the regular expression `foreign_types`.
+    """
     adapter = TypeAdapter[Any](Annotated[own, Field(discriminator="type")])
 
     def validate(given: Any) -> Any:
@@ -126,17 +149,20 @@ def refusal(name: str, reason: str) -> ApiError:
 
 
 def text_as(kind: str) -> BeforeValidator:
-    """For content that is either a list of parts or text, which stands for one part."""
+    """Return a validator that turns a plain string into a list of one content part of this type."""
     return BeforeValidator(
         lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content
     )
 
 
 def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[str]:
-    """The names for the reply. Few clients show them, so each is also logged, the first time."""
+    """Return the names of a request's ignored fields, for its reply, starting with `overruled`.
+
+    Few clients show these names, so each is also logged the first time that it is seen.
+    """
     names = [f"{name:.80}" for name in islice((*overruled, *request.unused()), _MOST_NAMES)]
     for name in names:
-        kind = re.sub(r"\[\d+\]", "", name)  # Its place in a history changes from turn to turn.
+        kind = re.sub(r"\[\d+\]", "", name)  # A message's index changes from turn to turn.
         if kind not in _logged and len(_logged) < _MOST_NAMES:
             _logged.add(kind)
             logger.warning("A client sent the field %a, which has no effect here.", name)
@@ -144,7 +170,10 @@ def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[s
 
 
 def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
-    """The way to a fault in the request. pydantic's own also names each member of a union."""
+    """Yield the keys and indexes that lead to a validation error in the request.
+
+    pydantic's own path also has the tags of union members, which are left out here.
+    """
     may_be_tag = True
     for number, step in enumerate(fault["loc"], 1):
         is_last = number == len(fault["loc"])

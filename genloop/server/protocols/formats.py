@@ -1,4 +1,4 @@
-"""The many fields that hold a completion to a format: OpenAI's, genloop's own and vLLM's."""
+"""Reads the fields that constrain a completion's format: OpenAI's, vLLM's and genloop's own."""
 
 import json
 from typing import Annotated, Any, ClassVar
@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from genloop.sampling.grammars import MAX_GRAMMAR_CHARACTERS
-from genloop.server.protocol import Body
+from genloop.server.interface import Body
 from genloop.server.protocols.envelope import Envelope, Items
 from genloop_models.errors import ArgumentError
 
 ANY_OBJECT = {"type": "object"}
 
-# The time to convert GBNF grows with the product of these.
+# Limits on a GBNF grammar. The time to convert one grows with its rules times its characters.
 _GBNF_RULES, _GBNF_CHARACTERS = 256, 1 << 15
 
 Choices = Annotated[Items[str], Field(max_length=1 << 14)]
@@ -43,7 +43,10 @@ class Formats(Envelope):
     guided_grammar: GrammarText | None = None
 
     def format_options(self) -> tuple[Body, list[str]]:
-        """The options, and the fields that another one overrules or that offer no choice."""
+        """Return the options that constrain the format, and the names of the ignored fields.
+
+        A field is ignored if another format overrides it, or if it is an empty list of choices.
+        """
         options, overruled = self.given("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
             if options.get("json_schema", schema) != schema:
@@ -89,7 +92,7 @@ class Formats(Envelope):
 
 
 def _schema(schema: Any) -> Body:
-    """vLLM also takes a schema as text."""
+    """Return the option for a JSON schema. As in vLLM, the schema may be given as JSON text."""
     if isinstance(schema, str) and len(schema) <= MAX_GRAMMAR_CHARACTERS:
         try:
             schema = json.loads(schema)
@@ -103,12 +106,15 @@ def _regex(pattern: Any) -> Body:
 
 
 def _choice(choices: Any) -> Body:
-    """As one terminal, since the parser limits how many alternatives a rule may have."""
+    """Return the option for a grammar that matches exactly one of these strings.
+
+    They form one terminal, since the parser limits how many alternatives a rule may have.
+    """
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 
 
 def _grammar(source: Any) -> Body:
-    """vLLM's grammars are in Lark's syntax or in GBNF."""
+    """Return the option for a grammar in Lark's syntax or in GBNF, both of which vLLM accepts."""
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if is_lark_syntax(source):

@@ -1,4 +1,4 @@
-"""Log-probabilities in the forms that clients read, and the limit on how many a prompt may have."""
+"""Formats log-probabilities for each protocol, and limits how many a prompt may ask for."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,12 @@ from typing import Annotated
 from pydantic import Field
 
 from genloop.results import TokenLogprob
-from genloop.server.protocol import Body
+from genloop.server.interface import Body
 from genloop.text.tokenizer import Tokenizer
 from genloop_models.errors import ArgumentError
 
 MAX_LOGPROBS = 20
-MAX_PROMPT_LOGPROBS = 1 << 18  # In one reply, which is held in memory until it is sent.
+MAX_PROMPT_LOGPROBS = 1 << 18  # The most in one reply, which stays in memory until it is sent.
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -20,6 +20,7 @@ _FLOOR = -9999.0  # JSON has no infinity, and OpenAI uses this.
 
 
 def require_scorable(tokens: int, alternatives: int) -> None:
+    """Refuse prompts whose log-probabilities would make the reply too large."""
     if (count := tokens * max(alternatives, 1)) > MAX_PROMPT_LOGPROBS:
         raise ArgumentError(
             f"The prompts' {tokens:,} tokens would have {count:,} log-probabilities, and the limit "
@@ -28,7 +29,7 @@ def require_scorable(tokens: int, alternatives: int) -> None:
 
 
 def chat_logprobs(entries: Iterable[TokenLogprob], tokenizer: Tokenizer) -> list[Body]:
-    """As chat completions and responses have them."""
+    """Format log-probabilities for OpenAI's chat completions and its Responses API."""
 
     def token(token_id: int, logprob: float) -> Body:
         data = tokenizer.token_bytes(token_id)
@@ -44,7 +45,10 @@ def chat_logprobs(entries: Iterable[TokenLogprob], tokenizer: Tokenizer) -> list
 def vllm_logprobs(
     entries: Sequence[TokenLogprob], alternatives: int, tokenizer: Tokenizer
 ) -> list[Body | None]:
-    """A prompt's. For each token after the first, it comes first, and then the likeliest."""
+    """Format a prompt's log-probabilities as vLLM's `prompt_logprobs`.
+
+    The first token's entry is null. Each other entry has the actual token and then the likeliest.
+    """
 
     def row(entry: TokenLogprob) -> Body:
         ranked = {entry.token_id: (entry.logprob, entry.rank)}
@@ -63,7 +67,7 @@ def vllm_logprobs(
 
 
 class CompletionLogprobs:
-    """One text completion's, as lists side by side. It keeps its place in the text."""
+    """Formats one text completion's log-probabilities as parallel lists, with text offsets."""
 
     def __init__(self, alternatives: int, tokenizer: Tokenizer) -> None:
         self._alternatives, self._tokenizer = alternatives, tokenizer
@@ -71,7 +75,10 @@ class CompletionLogprobs:
         self._offset = 0
 
     def of_prompt(self, first_id: int, entries: Sequence[TokenLogprob], echoed: str) -> Body:
-        """The first token has no log-probability. Tokens that the echo lacks take no room in it."""
+        """Return the lists for an echoed prompt, whose first token has no log-probability.
+
+        A token that the text `echoed` does not show, such as BOS, does not advance the offset.
+        """
         offsets, offset = [], 0
         for token_id in (first_id, *(entry.token_id for entry in entries)):
             offsets.append(offset)
@@ -88,6 +95,7 @@ class CompletionLogprobs:
         return columns
 
     def of_answer(self, entries: Sequence[TokenLogprob]) -> Body:
+        """Return the lists for the answer's next tokens, and advance the text offset past them."""
         offsets = []
         for entry in entries:
             offsets.append(self._offset)
@@ -105,7 +113,10 @@ class CompletionLogprobs:
         }
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
-        """With the token itself. Of tokens that read the same, the likeliest is given."""
+        """Return the log-probabilities of the top tokens and the chosen one, by their text.
+
+        If several tokens have the same text, the likeliest is given.
+        """
         top: dict[str, float] = {}
         for token_id, logprob in (
             *entry.top[: self._alternatives],

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API: the requests."""
+"""Reads requests for Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator
@@ -6,27 +6,26 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.server.interface import Served
-from genloop.server.protocol import Body, Call
+from genloop.server.interface import Body, Call, Served
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
     Count,
     Envelope,
     Foreign,
     Items,
-    Part,
+    RequestPart,
+    Sender,
     or_foreign,
     report_ignored,
     text_as,
 )
 from genloop.server.protocols.messages_blocks import TextBlock, Turn, add_system
-from genloop.server.protocols.senders import Sender
 from genloop.server.protocols.translating import History, prompt_ids, require_distinct, unenforced
 from genloop.text.templates.template import Message
 from genloop_models.errors import ArgumentError
 
 
-class CustomTool(Part):
+class CustomTool(RequestPart):
     INERT: ClassVar = {"cache_control", "eager_input_streaming"}
     NEUTRAL: ClassVar = {"defer_loading": False, "allowed_callers": ["direct"]}
 
@@ -52,7 +51,7 @@ def _with_type(tool: Any) -> Any:
 
 Tool = Annotated[
     CustomTool | Foreign,
-    or_foreign(CustomTool, r"(?!(custom|function)\Z).+"),  # A function is in OpenAI's form.
+    or_foreign(CustomTool, r"(?!(custom|function)\Z).+"),  # "function" is OpenAI's, so refused.
     BeforeValidator(_with_type),
 ]
 
@@ -73,7 +72,7 @@ class Thinking(Envelope):
     display: str = "summarized"
 
     def unused(self) -> Iterator[str]:
-        """The other displays are digests. A client that asks for one gets the whole reasoning."""
+        """Also report any other `display` as ignored. The client then gets the whole reasoning."""
         yield from super().unused()
         if self.display not in ("summarized", "omitted"):
             yield "display"
@@ -90,7 +89,7 @@ class OutputConfig(Envelope):
 
 
 class CountRequest(Envelope):
-    """The fields that make the prompt."""
+    """The fields of a Messages request that determine its prompt, as `count_tokens` takes them."""
 
     REFUSED: ClassVar = dict.fromkeys(("container", "thread", "resumption"), NEEDS_STATE)
     NEUTRAL: ClassVar = {"resumption": {"type": "disabled"}}
@@ -102,11 +101,11 @@ class CountRequest(Envelope):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    output_format: Format | None = None  # The earlier place of output_config.format.
+    output_format: Format | None = None  # The deprecated form of output_config.format.
 
     @property
     def chooses_foreign_tool(self) -> bool:
-        """Whether `tool_choice` requires a call that only one of Anthropic's own tools can be."""
+        """Whether `tool_choice` requires a call to a tool that only Anthropic's servers can run."""
         foreign = [getattr(t, "name", None) for t in self.tools if isinstance(t, Foreign)]
         if self.tool_choice.type == "tool":
             return self.tool_choice.name in foreign

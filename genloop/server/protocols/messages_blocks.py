@@ -1,4 +1,4 @@
-"""Anthropic's Messages API: the turns of a request, and their blocks."""
+"""The schemas of the turns and content blocks in a request to Anthropic's Messages API."""
 
 import base64
 import re
@@ -8,18 +8,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from genloop.server.protocol import Body
+from genloop.server.interface import Body
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
     Foreign,
     Items,
-    Part,
+    RequestPart,
     or_foreign,
     text_as,
 )
 from genloop.server.protocols.translating import History, image_part, left_out, text_part
 
-# Clients drop a thought with no signature. One that is not shown follows this mark, in base 64.
+# Clients drop a thinking block that has no signature. When the reasoning is not displayed, it
+# follows this prefix in base 64, so that the client still sends it back.
 SIGNATURE = "genloop:"
 
 # Claude Code begins its system prompt with this line, which is for Anthropic's servers. It differs
@@ -31,7 +32,7 @@ _FOREIGN_BLOCKS = (
 )
 
 
-class TextBlock(Part):
+class TextBlock(RequestPart):
     type: Literal["text"]
     text: str
 
@@ -39,7 +40,7 @@ class TextBlock(Part):
         return [text_part(self.text)]
 
 
-class ImageSource(Part):
+class ImageSource(RequestPart):
     REFUSED: ClassVar = {"file_id": NEEDS_STATE}
 
     type: Literal["base64", "url"]
@@ -48,7 +49,7 @@ class ImageSource(Part):
     url: str = ""
 
 
-class ImageBlock(Part):
+class ImageBlock(RequestPart):
     type: Literal["image"]
     source: ImageSource
 
@@ -58,8 +59,8 @@ class ImageBlock(Part):
         return [image_part(source.url if source.type == "url" else inline)]
 
 
-class DocumentSource(Part):
-    """Plain text, blocks, or a PDF, which may be at a URL."""
+class DocumentSource(RequestPart):
+    """A document's content: plain text, content blocks, or a PDF that is inline or at a URL."""
 
     REFUSED: ClassVar = {"file_id": NEEDS_STATE}
     INERT: ClassVar = {"media_type"}
@@ -80,7 +81,7 @@ class DocumentSource(Part):
         return _texts(self.data) + [part for block in self.content for part in block.parts()]
 
 
-class _Citable(Part):
+class _Citable(RequestPart):
     INERT: ClassVar = {"cache_control"}
     NEUTRAL: ClassVar = {"citations": {"enabled": False}}
 
@@ -108,8 +109,8 @@ class SearchResultBlock(_Citable):
         return _texts(self.title, self.source, *(block.text for block in self.content))
 
 
-class ToolReferenceBlock(Part):
-    """What a search for tools has found. The model is shown every tool from the start."""
+class ToolReferenceBlock(RequestPart):
+    """A tool that a tool search has found. The model is shown every tool from the start anyway."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -118,8 +119,8 @@ class ToolReferenceBlock(Part):
         return _texts(f"You can call the tool {self.tool_name}.")
 
 
-class CompactionBlock(Part):
-    """A summary of earlier turns."""
+class CompactionBlock(RequestPart):
+    """A summary that replaces earlier turns."""
 
     type: Literal["compaction"]
     content: str = ""
@@ -128,20 +129,20 @@ class CompactionBlock(Part):
         return _texts(self.content)
 
 
-class ThinkingBlock(Part):
+class ThinkingBlock(RequestPart):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
 
     def thought(self) -> str:
-        """Empty for one that only another server can read."""
+        """Return the block's reasoning, or "" if another server has encrypted it."""
         if not self.thinking and self.signature.startswith(SIGNATURE):
             with suppress(ValueError):
                 return base64.b64decode(self.signature.removeprefix(SIGNATURE)).decode()
         return self.thinking
 
 
-class ToolUseBlock(Part):
+class ToolUseBlock(RequestPart):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -152,7 +153,7 @@ _Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 _Returned = _Readable | ToolReferenceBlock
 
 
-class ToolResultBlock(Part):
+class ToolResultBlock(RequestPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
@@ -170,7 +171,7 @@ class ToolResultBlock(Part):
 _Block = _Readable | CompactionBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
-class Turn(Part):
+class Turn(RequestPart):
     NEUTRAL: ClassVar = {"clear_at": "never"}
 
     role: Literal["user", "assistant", "system"]
@@ -179,7 +180,7 @@ class Turn(Part):
     ] = Field(default_factory=list)
 
     def add_to(self, history: History) -> None:
-        # Results come first, since they must follow their calls.
+        # Tool results come first, since they must directly follow the previous turn's calls.
         for block in self.content:
             if isinstance(block, ToolResultBlock):
                 history.add_result(block.tool_use_id, block.parts())

@@ -1,15 +1,24 @@
-"""Anthropic's Messages API: the replies."""
+"""Writes the replies of Anthropic's Messages API."""
 
 import base64
+import re
 from collections.abc import Iterator
 
 from genloop.results import Result
-from genloop.server.interface import Event, Served
-from genloop.server.protocol import ApiError, Body, Call
-from genloop.server.protocols.errors import anthropic_error
+from genloop.server.interface import ApiError, Body, Call, Event, Served
 from genloop.server.protocols.messages import MessageRequest
 from genloop.server.protocols.messages_blocks import SIGNATURE
 from genloop.server.protocols.writing import BlockWriter, Kind, as_chunk, ignored_fields, new_id
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class MessageWriter(BlockWriter):
@@ -17,7 +26,7 @@ class MessageWriter(BlockWriter):
         super().__init__()
         request: MessageRequest = call.fields
         self._shows_thoughts = request.thinking.display != "omitted"
-        self._context_length = served.model.context_length
+        self._context_length = served.handle.model.context_length
         self._head = {
             "id": new_id("msg_"),
             "type": "message",
@@ -25,7 +34,7 @@ class MessageWriter(BlockWriter):
             "model": served.settings.name,
             **ignored_fields(call),
         }
-        self._content: list[Body] = []  # The blocks that are done.
+        self._content: list[Body] = []  # The finished blocks.
 
     def whole(self, results: list[Result]) -> Body:
         (result,) = results
@@ -34,12 +43,12 @@ class MessageWriter(BlockWriter):
         return reply | self._why_stopped(result)
 
     def opening(self, prompt_tokens: list[int]) -> list[Event]:
-        """The last event tells how many of the prompt's tokens were cached."""
+        """Return `message_start`. The count of cached tokens comes later, in `message_delta`."""
         usage = {"input_tokens": prompt_tokens[0], "output_tokens": 0}
         begun: Body = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [_event("message_start", message=self._head | begun)]
 
-    def pulse(self) -> list[Event]:
+    def heartbeat(self) -> list[Event]:
         return [_event("ping")]
 
     def closing(self, results: list[Result]) -> list[Event]:
@@ -96,12 +105,32 @@ class MessageWriter(BlockWriter):
         return {"stop_reason": reason, "stop_sequence": result.stop_string}
 
 
+def anthropic_error(error: ApiError) -> Body:
+    """Return the body of an error response in Anthropic's format."""
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    fault: Body = {"type": kind, "message": str(error)}
+    if error.code == "context_length_exceeded":
+        fault["message"] = _too_long(str(error))
+    if error.param == "thread":
+        # The client's tool runner asks for a thread by default. This code makes it go on without.
+        fault["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fault, "request_id": None}
+
+
+def _too_long(cause: str) -> str:
+    """Reword a context-length error as Anthropic's, which agents parse to shorten their history."""
+    counts = re.search(r"makes (\d+) tokens and \D+(\d+)", cause.replace(",", ""))
+    sizes = f" {counts[1]} tokens > {counts[2]} maximum." if counts else ""
+    return f"prompt is too long:{sizes} {cause}"
+
+
 def _event(kind: str, **fields: object) -> Event:
     return Event({"type": kind, **fields}, kind)
 
 
 def _usage(result: Result) -> Body:
-    """Here `input_tokens` leaves out the cached ones."""
+    """Return token counts in Anthropic's form, where `input_tokens` leaves out cached tokens."""
     usage = result.usage
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -1,7 +1,7 @@
-"""OpenAI's kinds of tool, as the plain functions that a model is shown.
+"""Converts OpenAI's kinds of tool to the plain functions that a model is shown.
 
 A custom tool takes free text, so it becomes a function of one string. A tool in a namespace gets
-the namespace's name before its own. `Toolbox` turns the model's calls back.
+the namespace's name as a prefix. `Toolbox` converts the model's calls back.
 """
 
 import json
@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from genloop.results import ToolCall
-from genloop.server.protocol import Body
-from genloop.server.protocols.envelope import Foreign, Items, Part, or_foreign
+from genloop.server.interface import Body
+from genloop.server.protocols.envelope import Foreign, Items, RequestPart, or_foreign
 from genloop.server.protocols.writing import arguments_text
 from genloop.text.tool_calls.tools import MAX_TOOLS
 from genloop_models.errors import ArgumentError
@@ -20,7 +20,7 @@ from genloop_models.errors import ArgumentError
 _INPUT = "input"  # The one parameter of a custom tool.
 
 
-class _NamedTool(Part):
+class _NamedTool(RequestPart):
     NEUTRAL: ClassVar = {"async": False, "defer_loading": False, "allowed_callers": ["direct"]}
 
     name: str
@@ -49,7 +49,7 @@ class CustomTool(_NamedTool):
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
     def unused(self) -> Iterator[str]:
-        """The model is shown a grammar, but is not held to it."""
+        """Also report a grammar as ignored, since the model sees it but is not held to it."""
         yield from super().unused()
         if self._grammar():
             yield "format"
@@ -61,7 +61,7 @@ class CustomTool(_NamedTool):
         return ""
 
 
-class Namespace(Part):
+class Namespace(RequestPart):
     type: Literal["namespace"]
     name: str
     description: str = ""
@@ -73,7 +73,7 @@ Tool = Annotated[_OwnTool | Foreign, or_foreign(_OwnTool, r"(?!(function|custom|
 
 
 class Called(NamedTuple):
-    """A call as the client knows it. `text` is JSON, or a custom tool's input."""
+    """A tool call in the client's terms. `text` is JSON arguments, or a custom tool's input."""
 
     name: str
     namespace: str
@@ -82,11 +82,11 @@ class Called(NamedTuple):
 
 
 class Toolbox:
-    """A request's tools, by the model's names for them. Of two with one name, the later wins."""
+    """A request's tools, by the names that the model sees. If two share a name, the later wins."""
 
     def __init__(self, tools: Sequence[_OwnTool | Foreign]) -> None:
         self._functions: dict[str, Body] = {}
-        self._tools: dict[str, tuple[str, FunctionTool | CustomTool]] = {}  # With its namespace.
+        self._tools: dict[str, tuple[str, FunctionTool | CustomTool]] = {}  # (namespace, tool)
         for tool in tools:
             if isinstance(tool, Namespace):
                 self._add_namespace(tool)
@@ -101,11 +101,12 @@ class Toolbox:
         return [name for name, (own, _) in self._tools.items() if own == namespace]
 
     def known_as(self, name: str) -> str:
-        """The model's name for a tool. The namespace may be left out if only one has that name."""
+        """Return the name that the model sees for a tool. A unique name needs no namespace."""
         full = [known for known, (_, tool) in self._tools.items() if tool.name == name]
         return full[0] if name not in self._tools and len(full) == 1 else name
 
     def called(self, call: ToolCall) -> Called:
+        """Convert one of the model's tool calls to the client's name, namespace and input."""
         namespace, tool = self._tools.get(self.known_as(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)
         if is_custom and len(call.arguments) == 1:
@@ -114,7 +115,7 @@ class Toolbox:
         return Called(tool.name if tool else call.name, namespace, is_custom, text)
 
     def _add_namespace(self, namespace: Namespace) -> None:
-        """Its description is shown once, with its first tool."""
+        """Add a namespace's tools. The namespace's description is shown once, with the first."""
         functions = [self._add(namespace.name, tool) for tool in namespace.tools]
         if functions and namespace.description:
             about = f"All {full_name(namespace.name, '*')} tools: {namespace.description}"

@@ -1,25 +1,24 @@
-"""OpenAI's Responses API, without stored state: the requests."""
+"""Reads requests for OpenAI's Responses API, which this server offers without stored state."""
 
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.server.interface import Served
-from genloop.server.protocol import Body, Call
+from genloop.server.interface import Body, Call, Served
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
     Count,
     Envelope,
     Foreign,
     Items,
+    Sender,
     report_ignored,
 )
 from genloop.server.protocols.formats import ANY_OBJECT
 from genloop.server.protocols.logprobs import Alternatives
 from genloop.server.protocols.openai_tools import Tool, Toolbox, full_name, full_names
 from genloop.server.protocols.responses_items import Item, ToolsItem
-from genloop.server.protocols.senders import Sender
 from genloop.server.protocols.translating import (
     History,
     prompt_ids,
@@ -90,7 +89,7 @@ class ResponseRequest(Sender):
 
     @cached_property
     def choice(self) -> str | Body | None:
-        """The option `tool_choice`. None if it asks only for OpenAI's own tools."""
+        """genloop's `tool_choice` option, or None if only OpenAI's hosted tools can satisfy it."""
         has_only_foreign = self.tools and not self.toolbox.functions
         match self.tool_choice:
             case "required" if has_only_foreign:
@@ -141,7 +140,7 @@ class ResponseRequest(Sender):
         return options
 
     def _names_in(self, chosen: object) -> list[str]:
-        """The model's names for the tools that an entry of `tool_choice` stands for."""
+        """Return the model-facing names of the tools that an entry of `tool_choice` selects."""
         match chosen:
             case {"type": "namespace", "name": str(name)}:
                 return self.toolbox.names_in(name)

@@ -1,16 +1,16 @@
-"""OpenAI's Responses API: the items of a request's input, and their parts."""
+"""The schemas of the input items and content parts in a request to OpenAI's Responses API."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from genloop.server.protocol import Body
+from genloop.server.interface import Body
 from genloop.server.protocols.envelope import (
     NEEDS_STATE,
     Foreign,
     Items,
-    Part,
+    RequestPart,
     or_foreign,
     refusal,
     text_as,
@@ -32,7 +32,7 @@ _FOREIGN_ITEMS = (
 )
 
 
-class TextPart(Part):
+class TextPart(RequestPart):
     type: Literal["input_text", "output_text"]
     text: str
 
@@ -40,7 +40,7 @@ class TextPart(Part):
         return text_part(self.text)
 
 
-class RefusalPart(Part):
+class RefusalPart(RequestPart):
     type: Literal["refusal"]
     refusal: str
 
@@ -48,7 +48,7 @@ class RefusalPart(Part):
         return text_part(self.refusal)
 
 
-class _StorablePart(Part):
+class _StorablePart(RequestPart):
     REFUSED: ClassVar = {"file_id": NEEDS_STATE}
     NEUTRAL: ClassVar = {"detail": "auto"}
 
@@ -78,7 +78,7 @@ class AudioPart(_StorablePart):
         yield from ["audio_url"] if self._is_raw() else super().unused()
 
     def _is_raw(self) -> bool:
-        """Whether it has bare samples. Any other clip's content shows its format."""
+        """Return whether the clip is raw PCM, whose format cannot be read from its content."""
         return self.format.get("type") == "audio/pcm"
 
 
@@ -110,7 +110,7 @@ Content = Annotated[
 ]
 
 
-class MessageItem(Part):
+class MessageItem(RequestPart):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
@@ -120,12 +120,12 @@ class MessageItem(Part):
         history.add(role, [part.translate() for part in self.content])
 
 
-class Thought(Part):
+class Thought(RequestPart):
     type: str = ""
     text: str
 
 
-class ReasoningItem(Part):
+class ReasoningItem(RequestPart):
     type: Literal["reasoning"]
     content: Items[Thought] = Field(default_factory=list)
     summary: Items[Thought] = Field(default_factory=list)
@@ -135,7 +135,7 @@ class ReasoningItem(Part):
             history.add_reasoning(thought.text)
 
 
-class _Call(Part):
+class _Call(RequestPart):
     NEUTRAL: ClassVar = {"async": False}
 
     call_id: str
@@ -160,8 +160,8 @@ class CustomCallItem(_Call):
         history.add_call(self.call_id, name, custom_arguments(self.input))
 
 
-class ResultItem(Part):
-    INERT: ClassVar = {*Part.INERT, "name", "namespace"}  # Its call has them.
+class ResultItem(RequestPart):
+    INERT: ClassVar = {*RequestPart.INERT, "name", "namespace"}  # The matching call has these.
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
@@ -171,17 +171,17 @@ class ResultItem(Part):
         history.add_result(self.call_id, [part.translate() for part in self.output])
 
 
-class ToolsItem(Part):
-    """Tools that are offered partway through. They join the request's own."""
+class ToolsItem(RequestPart):
+    """An input item that offers more tools partway through. They are added to the request's own."""
 
-    INERT: ClassVar = {*Part.INERT, "role", "call_id", "execution"}
+    INERT: ClassVar = {*RequestPart.INERT, "role", "call_id", "execution"}
 
     type: Literal["additional_tools", "tool_search_output"]
     tools: Items[Tool]
 
 
 def _with_type(item: Any) -> Any:
-    """A message may leave out its type, and so may a reference to a stored item."""
+    """Fill in an input item's missing "type", and refuse an item that needs stored state."""
     if not isinstance(item, dict):
         return item
     is_bare_id = "id" in item and "role" not in item

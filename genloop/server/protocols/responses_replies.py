@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: the replies."""
+"""Writes the replies of OpenAI's Responses API."""
 
 import time
 from collections.abc import Iterator
@@ -6,8 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from genloop.results import Chunk, Result, TokenLogprob
-from genloop.server.interface import Event, Served
-from genloop.server.protocol import ApiError, Body, Call
+from genloop.server.interface import ApiError, Body, Call, Event, Served
 from genloop.server.protocols.envelope import Foreign
 from genloop.server.protocols.logprobs import chat_logprobs
 from genloop.server.protocols.openai_tools import Called
@@ -18,8 +17,10 @@ _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 
 
 class ResponseWriter(BlockWriter):
-    """Each block is an output item. Reasoning is an item's summary if the client asked for one,
-    since such clients show nothing else, and otherwise its content.
+    """Writes a response, with one output item for each block of the answer.
+
+    Reasoning goes in an item's summary if the client asked for a summary, since such clients show
+    nothing else. Otherwise it goes in the item's content.
     """
 
     def __init__(self, call: Call, served: Served) -> None:
@@ -28,10 +29,10 @@ class ResponseWriter(BlockWriter):
         self._tokenizer = served.tokenizer
         self._head = _head(call, served)
         self._numbers = count()
-        self._output: list[Body] = []  # The items that are done.
+        self._output: list[Body] = []  # The finished output items.
         self._item_id = ""
-        self._unshown: list[TokenLogprob] = []  # Of tokens whose text has yet to come.
-        self._logprobs: list[Body] = []  # Of the open item.
+        self._unshown: list[TokenLogprob] = []  # For tokens whose text is still held back.
+        self._logprobs: list[Body] = []  # The open item's, so far.
 
     def whole(self, results: list[Result]) -> Body:
         (result,) = results
@@ -42,7 +43,7 @@ class ResponseWriter(BlockWriter):
         response = self._response("in_progress")
         return [self._event(name, response=response) for name in ("created", "in_progress")]
 
-    def pulse(self) -> list[Event]:
+    def heartbeat(self) -> list[Event]:
         return [self._event("in_progress", response=self._response("in_progress"))]
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Event]:
@@ -112,7 +113,7 @@ class ResponseWriter(BlockWriter):
         return "custom_tool_call_input" if self._called.is_custom else "function_call_arguments"
 
     def _item(self, kind: Kind, text: str | None, status: str) -> Body:
-        """`text` is None for an item that has only begun."""
+        """Return the open output item. `text` is None if the item has only just begun."""
         item: Body = {"id": self._item_id, "status": status}
         if kind == "call":
             name, namespace, is_custom, _ = self._called
@@ -166,7 +167,7 @@ class ResponseWriter(BlockWriter):
         return self._response("incomplete") | {"usage": counts, "incomplete_details": why}
 
     def _of_text(self, result: Result) -> list[TokenLogprob]:
-        """The tokens of a whole answer's text, which comes after its reasoning and before calls."""
+        """Return the log-probabilities of an answer's text, without its reasoning and calls."""
         entries, left = [], len(result.text.encode())
         for entry in (result.logprobs or [])[result.usage.reasoning_tokens :]:
             if left > 0 and not self._is_marker(entry):
@@ -179,7 +180,7 @@ class ResponseWriter(BlockWriter):
 
 
 def _head(call: Call, served: Served) -> Body:
-    """The part of a response that repeats its request."""
+    """Return the fields of a response that never change, most of which echo its request."""
     request: ResponseRequest = call.fields
     wanted = request.text.format
     shown: Body = {"type": wanted.type}
@@ -189,7 +190,7 @@ def _head(call: Call, served: Served) -> Body:
             "schema": call.options["json_schema"],
             "strict": wanted.strict,
         }
-    defaults = served.model._runtime.defaults
+    defaults = served.handle.defaults
     return {
         "id": new_id("resp_"),
         "object": "response",

@@ -1,14 +1,12 @@
-"""vLLM's routes for the tokenizer, which spare a client a copy of its own."""
+"""Implements vLLM's tokenizer routes, so that a client needs no tokenizer of its own."""
 
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from genloop import Model
-from genloop.runtime.prompts import token_ids
-from genloop.server.interface import Served
-from genloop.server.protocol import Body
-from genloop.server.protocols.completions import Conversation
+from genloop.frontend import token_ids
+from genloop.server.interface import Body, Served
+from genloop.server.protocols.completions import ChatFields
 from genloop.server.protocols.envelope import Envelope, report_ignored
 from genloop.server.protocols.translating import prompt_ids, text_ids
 
@@ -23,7 +21,7 @@ class TextRequest(Envelope):
     return_token_strs: bool = False
 
 
-class MessagesRequest(Conversation):
+class MessagesRequest(ChatFields):
     INERT: ClassVar = {"model"}
     NEUTRAL: ClassVar = {"add_special_tokens": False}
 
@@ -35,14 +33,18 @@ class DetokenizeRequest(Envelope):
 
 
 def tokenize(body: Body, served: Served) -> Body:
-    """The tokens that a completion of `prompt`, or a chat completion of `messages`, starts from."""
+    """Return the tokens that a completion of `prompt`, or a chat completion of `messages`, uses."""
     request = MessagesRequest.read(body) if "messages" in body else TextRequest.read(body)
     if isinstance(request, TextRequest):
         ids, overruled = text_ids(served, request.prompt, request.add_special_tokens), list[str]()
     else:
         messages, options, overruled = request.prompt()
         ids = prompt_ids(served, messages, options)
-    reply: Body = {"count": len(ids), "max_model_len": served.model.context_length, "tokens": ids}
+    reply: Body = {
+        "count": len(ids),
+        "max_model_len": served.handle.model.context_length,
+        "tokens": ids,
+    }
     reply["token_strs"] = (
         [*map(served.tokenizer.spelling, ids)] if request.return_token_strs else None
     )
@@ -51,12 +53,15 @@ def tokenize(body: Body, served: Served) -> Body:
 
 
 def detokenize(body: Body, served: Served) -> Body:
-    ids = token_ids(DetokenizeRequest.read(body).tokens, served.model.vocab_size)
+    ids = token_ids(DetokenizeRequest.read(body).tokens, served.handle.model.vocab_size)
     return {"prompt": served.tokenizer.decode(ids, skip_special=False)}
 
 
-def tokenizer_info(model: Model) -> Body:
-    """lm-evaluation-harness uses the other two routes only if this one answers."""
-    codec = model._runtime.require_codec("serving")
+def tokenizer_info(served: Served) -> Body:
+    """Return the special tokens and the chat template, for `/tokenizer_info`.
+
+    lm-evaluation-harness uses `/tokenize` and `/detokenize` only if this route answers.
+    """
+    codec = served.codec
     template = codec.template.default_source if codec.template else None
     return {"eos_token": None, **codec.named_tokens, "chat_template": template}

@@ -1,4 +1,4 @@
-"""What the protocols' requests have in common: messages, tools and counts of tokens."""
+"""Helpers that every protocol uses to read a request's messages, tools and prompt."""
 
 import base64
 import re
@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from genloop.server.interface import Served
-from genloop.server.protocol import Body
+from genloop.server.interface import Body, Served
 from genloop.text.messages import normalise
 from genloop.text.templates.template import Message
 from genloop_models.errors import ArgumentError, ModelError
@@ -16,6 +15,7 @@ from genloop_models.package.media import MediaKind
 
 
 def require_inline_media(messages: list[Any]) -> None:
+    """Refuse an image or a clip that is not a `data:` URL, so that clients can open no file."""
     for _, source in normalise(messages)[1]:
         if not (isinstance(source, str) and re.match("data:", source, re.I)):
             raise ArgumentError(
@@ -32,12 +32,12 @@ def image_part(url: str) -> Body:
 
 
 def left_out(what: str) -> Body:
-    """Stands for something that the model cannot be shown, so that it does not guess at it."""
+    """Return a text part that tells the model that `what` was omitted, so it does not guess."""
     return text_part(f"[{what} was left out here, because you cannot read it.]")
 
 
 def file_text(data: str) -> str | None:
-    """The text of a file in base 64 or in a `data:` URL. None if it is not a file of text."""
+    """Decode a file that is given in base 64 or as a `data:` URL. Return None if it is not text."""
     try:
         text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
     except ValueError:
@@ -52,7 +52,10 @@ def file_part(name: str, text: str | None) -> Body:
 
 
 def content_of(parts: list[Body]) -> str | list[Body]:
-    """Plain text if there are no media. Templates join parts in many ways, some with no space."""
+    """Return a message's content: its parts if they include media, and otherwise one string.
+
+    Text is joined here because templates join parts in many ways, some with no separator.
+    """
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
@@ -62,12 +65,12 @@ class History:
     """Builds messages in the OpenAI form, from a protocol that lists their pieces one by one."""
 
     def __init__(self, served: Served) -> None:
-        self._takes = served.model._runtime.prompter.takes
+        self._takes = served.handle.takes
         self._messages: list[Message] = []
         self.ignored: list[str] = []
 
     def add(self, role: str, parts: list[Body]) -> None:
-        """Parts of one role that follow each other make one message."""
+        """Add content parts. Consecutive parts with the same role join one message."""
         self._current(role)["content"] += parts
 
     def add_reasoning(self, text: str) -> None:
@@ -93,7 +96,10 @@ class History:
         return self._messages
 
     def _readable(self, part: Body) -> Body:
-        """An agent cannot take back a tool's result, so refusing it would end the whole task."""
+        """Return a part of a tool result, or a note in its place if the model cannot read it.
+
+        An agent cannot take back a tool's result, so refusing the request would end its whole task.
+        """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
         if part["type"] == "text" or self._takes(kind):
             return part
@@ -113,25 +119,26 @@ def require_distinct(names: Iterable[str]) -> None:
 
 
 def unenforced(options: Body, served: Served) -> list[str]:
-    """A grammar holds a call's arguments only if the call is required, or there is a format."""
+    """Return ["tools.strict"] if a tool is strict but no grammar will enforce that, or else [].
+
+    A grammar constrains a call's arguments only if a call is required or a format is set.
+    """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
-    if is_strict and not served.model._runtime.options(options).is_constrained:
+    if is_strict and not served.handle.checked_options(options).is_constrained:
         return ["tools.strict"]
     return []
 
 
 def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
-    """The tokens that an answer would start from. Text may give more than the context holds."""
-    runtime = served.model._runtime
-    chosen = runtime.options(served.settings.options | options)
+    """Return a prompt's token ids under the server's options. They may exceed the context."""
     try:
-        return runtime.prompter.encode(prompt, chosen, longest=runtime.context_length)[0]
+        return served.handle.encode(prompt, served.settings.options | options)
     except ModelError as cause:
-        # The template worked for other messages, so these are at fault.
+        # The chat template is known to work, so these messages are at fault.
         raise ArgumentError(str(cause)) from None
 
 
 def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
-    codec = served.model._runtime.require_codec("serving")
-    codec.require_few_tokens(text)
-    return codec.encode_text(text, adds_bos)
+    """Tokenize plain text with no chat template, refusing a huge text before the work is done."""
+    served.codec.require_few_tokens(text)
+    return served.codec.encode_text(text, adds_bos)

@@ -1,4 +1,4 @@
-"""What the protocols' replies have in common."""
+"""Helpers that every protocol uses to write its replies."""
 
 import json
 import uuid
@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from genloop.results import Chunk, Result, ToolCall
-from genloop.server.interface import Event
-from genloop.server.protocol import Body, Call
+from genloop.server.interface import Body, Call, Event
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -26,6 +25,7 @@ def ignored_fields(call: Call) -> Body:
 
 
 def as_chunk(result: Result) -> Chunk:
+    """Return a whole result as one chunk, so that a writer can treat it like a stream."""
     return Chunk(
         result.text,
         result.reasoning,
@@ -39,14 +39,14 @@ def as_chunk(result: Result) -> Chunk:
 
 
 class BlockWriter(ABC):
-    """For a protocol whose answer is a list of blocks, each of reasoning, of text or of one call.
+    """The base of the writers whose answer is a list of blocks: reasoning, text or a tool call.
 
-    One block is open at a time. A whole reply is what is left when the events have been made and
-    dropped, so it cannot differ from a streamed one.
+    One block is open at a time. A whole reply is built by generating the events and discarding
+    them, so it cannot differ from a streamed reply.
     """
 
-    _kind: Kind | None = None  # Of the open block.
-    _call: ToolCall  # Of the open block, if it is a call.
+    _kind: Kind | None = None  # The kind of the open block, if one is open.
+    _call: ToolCall  # The open block's tool call, if it is one.
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -86,4 +86,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _closed(self, kind: Kind, text: str, is_cut: bool) -> Iterator[Event]:
-        """`text` is all of the block's: for a call, its arguments."""
+        """Yield the events that end a block. `text` is its whole text, or a call's arguments.
+
+        `is_cut` says that a length limit ended the block.
+        """

@@ -9,7 +9,7 @@ import genloop
 
 HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"type": "object"}
-# For each route: a request with a tool, and what shows that an event is a pulse.
+# For each route: a request with a tool, and what shows that an event is a heartbeat.
 ROUTES = {
     "/v1/chat/completions": ({"messages": HELLO, "tools": [{"name": "say"}]}, '"content": ""'),
     "/v1/completions": ({"prompt": "hello", "max_tokens": 99}, '"text": ""'),
@@ -26,11 +26,11 @@ ROUTES = {
 
 @pytest.fixture
 def hurried(server):
-    """The server pulses every 20 ms."""
-    usual = server.settings.pulse_interval
-    object.__setattr__(server.settings, "pulse_interval", 0.02)
+    """The server sends a heartbeat every 20 ms."""
+    usual = server.settings.heartbeat_interval
+    object.__setattr__(server.settings, "heartbeat_interval", 0.02)
     yield server
-    object.__setattr__(server.settings, "pulse_interval", usual)
+    object.__setattr__(server.settings, "heartbeat_interval", usual)
 
 
 def hold_up(monkeypatch, owner, name, error=None):
@@ -48,15 +48,15 @@ def hold_up(monkeypatch, owner, name, error=None):
 
 
 def lines_of(http, route, may_go):
-    """A stream's lines of data. The server may go on only once it has sent three pulses."""
-    body, pulse = ROUTES[route]
+    """A stream's lines of data. The server may go on only once it has sent three heartbeats."""
+    body, heartbeat = ROUTES[route]
     lines = []
     try:
         with http.stream("POST", route, json=body | {"stream": True}) as reply:
             assert reply.status_code == 200
             for line in reply.iter_lines():
                 lines += [line] if line.startswith("data:") else []
-                if sum(pulse in line for line in lines) >= 3:
+                if sum(heartbeat in line for line in lines) >= 3:
                     may_go.set()
     finally:
         may_go.set()
@@ -83,7 +83,7 @@ def test_while_a_call_is_written(hurried, http, monkeypatch, route):
     assert sum(ROUTES[route][1] in line for line in lines[first:last]) >= 3
 
 
-def test_headers_come_at_once_and_not_with_the_first_pulse(server, http, monkeypatch):
+def test_headers_come_at_once_and_not_with_the_first_heartbeat(server, http, monkeypatch):
     may_go = hold_up(monkeypatch, server.model._runtime.engine, "run")
     server.says(".")
     started, body = time.monotonic(), ROUTES["/v1/messages"][0] | {"stream": True}
@@ -91,16 +91,16 @@ def test_headers_come_at_once_and_not_with_the_first_pulse(server, http, monkeyp
         waited = time.monotonic() - started
         may_go.set()
         assert "message_stop" in reply.read().decode()
-    assert waited < server.settings.pulse_interval < 10
+    assert waited < server.settings.heartbeat_interval < 10
 
 
-def test_an_error_after_the_first_pulse_is_an_event(hurried, http, monkeypatch):
+def test_an_error_after_the_first_heartbeat_is_an_event(hurried, http, monkeypatch):
     error = genloop.TooLongError("It is long.")
     may_go = hold_up(monkeypatch, hurried.model._runtime.prompter, "encode", error)
     assert "prompt is too long: It is long." in lines_of(http, "/v1/messages", may_go)[-1]
 
 
-def test_the_clients_helpers_make_nothing_of_pulses(
+def test_the_clients_helpers_make_nothing_of_heartbeats(
     hurried, openai_client, anthropic_client, monkeypatch
 ):
     engine = hurried.model._runtime.engine

@@ -1,0 +1,108 @@
+"""Writes a chat's messages, media and KV cache to a file, and reads them back.
+
+`saved.py` defines the file's format. A saved message holds the names of its media's tensors.
+"""
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from genloop.engine.sequence import Sequence, common_length
+from genloop.runtime import saved
+from genloop.runtime.media import load_media, map_media
+from genloop.runtime.runtime import Runtime
+from genloop.text.messages import Media
+from genloop.text.templates.template import Message
+from genloop.text.tool_calls.tools import json_copy
+from genloop_models.errors import GenloopError
+from genloop_models.media.images import load_image
+
+
+class SavedChat(NamedTuple):
+    """The settings and the messages of a chat, as its file stores them."""
+
+    messages: list[Message]
+    tools: Any
+    trim: bool
+
+
+def write(
+    path: str | os.PathLike[str], runtime: Runtime, chat: SavedChat, last_turn: Sequence
+) -> None:
+    """Save a chat, with the KV cache of its last turn if the prefix store still has that."""
+    tensors: saved.Tensors = {}
+
+    def stored(media: Media) -> dict[str, str]:
+        arrays = _as_arrays(load_media(media))
+        names = {key: f"{media.kind}/{len(tensors)}/{key}" for key in arrays}
+        tensors.update({names[key]: np.ascontiguousarray(arrays[key]) for key in arrays})
+        return names
+
+    messages = json_copy(map_media(chat.messages, stored), "messages")
+    state = {"messages": messages, "tools": chat.tools, "trim": chat.trim}
+    with runtime.engine.working(uses_weights=False):
+        held, usable, _ = runtime.prefixes.best_for(last_turn)
+        prefix = None
+        # A sequence that merely shares a beginning would put someone else's text in the file.
+        if held and usable and held.tokens == last_turn.tokens:
+            whole = map_media(messages, lambda media: _stored_source(media, tensors))
+            prefix = _shared_prefix(runtime, held, whole, chat.tools)
+        saved.write(path, "chat", runtime, prefix, state, tensors)
+
+
+@contextmanager
+def read(
+    path: str | os.PathLike[str], runtime: Runtime
+) -> Iterator[tuple[SavedChat, Sequence | None]]:
+    """Yield a saved chat, and the sequence that holds its KV cache, if one was saved."""
+    with saved.read(path, "chat", runtime) as (sequence, state, tensors):
+
+        def loaded(media: Media) -> Any:
+            source = _stored_source(media, tensors)
+            return load_image(source) if isinstance(source, bytes) else source
+
+        messages = map_media(state["messages"], loaded)
+        yield SavedChat(messages, state["tools"], state["trim"]), sequence
+
+
+def _shared_prefix(
+    runtime: Runtime, cached: Sequence, messages: list[Message], tools: Any
+) -> Sequence:
+    """Return a read-only view of a cached sequence, up to where it differs from the messages.
+
+    The sequence is from the chat's last turn. It may hold messages that have since been edited or
+    removed, or that turn's own tools, and none of those may reach the file.
+    """
+    length = 0
+    # Some templates mark thinking in the first turn, and a chat does not record that option.
+    for thinking in (None, True, False):
+        with suppress(GenloopError):  # Messages that cannot be rendered are saved with no cache.
+            options = runtime.options({"tools": tools, "thinking": thinking})
+            rendered = runtime.engine.new_sequence()
+            rendered.extend(*runtime.prompter.encode(messages, options, False))
+            length = max(length, common_length(rendered.keys(), cached.keys()))
+    return cached.prefix_view(length)
+
+
+def _as_arrays(loaded: Any) -> saved.Tensors:
+    """Convert audio samples, image patches or a PIL image to the arrays that a file stores."""
+    if isinstance(loaded, np.ndarray):
+        return {"samples": loaded}
+    if isinstance(loaded, Mapping):
+        return dict(loaded)
+    content = io.BytesIO()
+    try:
+        loaded.save(content, "PNG")
+    except OSError as cause:
+        raise GenloopError(f"An image in the chat could not be stored: {cause}") from None
+    return {"png": np.frombuffer(content.getvalue(), np.uint8)}
+
+
+def _stored_source(media: Media, tensors: saved.Tensors) -> Any:
+    """Return the PNG bytes, audio samples or image patches that a saved message refers to."""
+    arrays = {key: tensors[name] for key, name in media.source.items()}
+    return arrays["png"].tobytes() if "png" in arrays else arrays.get("samples", arrays)
