@@ -5,6 +5,7 @@ import io
 import numpy as np
 import soundfile
 
+from genloop.api.model import runtime_of
 from support import DATA, cases, shared_model
 
 AUDIO = DATA / "audio"
@@ -18,12 +19,12 @@ def exact_model(folder, **options):
 
 
 def clip(folder, name):
-    """A model's results are for its own clips, if it has any."""
+    """Return the path of a model's own copy of a clip if it has one, and else the shared clip's."""
     return folder / name if (folder / name).exists() else AUDIO / name
 
 
 def audio_cases(folder):
-    """Each case that has audio, with the paths of its clips. An export has its checkpoint's."""
+    """Return each case that has audio, with its clips' paths. An export uses its checkpoint's."""
     found = cases(EDGE if folder == MOBIUS else folder).values()
     return [(case, [clip(folder, n) for n in case["audio"]]) for case in found if "audio" in case]
 
@@ -34,7 +35,7 @@ def expected_features(folder, name):
 
 
 def features(model, source):
-    return model._runtime.prompter._encoders["audio"].encode(source).features
+    return runtime_of(model).prompter._encoders["audio"].encode(source).features
 
 
 def written(samples, rate, format, subtype=None):
@@ -44,6 +45,6 @@ def written(samples, rate, format, subtype=None):
 
 
 def resampled(samples, rate):
-    """From 16 kHz to a higher rate, with nothing lost."""
+    """Upsample from 16 kHz to a higher rate, losslessly."""
     spectrum = np.fft.rfft(samples, 2 * 16_000)
     return np.fft.irfft(spectrum, 2 * rate)[: round(len(samples) * rate / 16_000)] * rate / 16_000

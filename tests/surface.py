@@ -15,7 +15,6 @@ import typer.main
 import genloop
 import genloop.compat.genai
 from genloop.cli import app
-from genloop.sampling.options import NAMES
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
 
@@ -31,8 +30,9 @@ _MADE_BY_GENLOOP = {
 
 
 def describe():
-    """Each name, with the list of facts about it that a program may rely on."""
-    surface = {"options": list(NAMES), "routes": _routes(), **_commands()}
+    """Return each public name, with the facts about it that a program may rely on."""
+    options = list(genloop.GenerationOptions.__annotations__)
+    surface = {"options": options, "routes": _routes(), **_commands()}
     for module in (genloop, genloop.compat.genai):
         for name in module.__all__:
             surface |= _member(f"{module.__name__}.{name}", getattr(module, name))
@@ -45,12 +45,14 @@ def _member(name, member):
     found = {name: [f"is a {base.__name__}" for base in member.__mro__[1:-1] if _is_public(base)]}
     if issubclass(member, BaseException | dict):  # The options are a TypedDict.
         return found
+    if dataclasses.is_dataclass(member):  # Users read results, and never construct them.
+        return {name: [f"has {field.name}" for field in dataclasses.fields(member)]}
     if name not in _MADE_BY_GENLOOP:
         found[name] += _parameters(member)
-    if dataclasses.is_dataclass(member):
-        return found
     for attribute in dir(member):
-        if attribute in _PROTOCOLS or not attribute.startswith("_"):
+        if attribute in _PROTOCOLS:
+            found[f"{name}.{attribute}"] = []
+        elif not attribute.startswith("_"):
             found |= _member(f"{name}.{attribute}", getattr(member, attribute))
     return found
 
@@ -62,6 +64,8 @@ def _is_public(kind):
 def _parameters(function):
     facts = []
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name == "self":
+            continue
         if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             facts.append(f"takes any {parameter.kind.description} argument")
             continue

@@ -16,7 +16,7 @@ RELEASED = DATA / "released"
 
 
 def broken_promises(released, current):
-    """A fact may be added, but not lost. A requirement may be dropped, but not added."""
+    """List each released fact that is lost, and each requirement that is new."""
     broken = []
     for name, facts in released.items():
         if name not in current:

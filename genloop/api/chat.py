@@ -19,8 +19,7 @@ from genloop.runtime.media import load_media, map_media
 from genloop.runtime.runtime import Runtime
 from genloop.runtime.saved_chat import SavedChat
 from genloop.sampling.options import Options, flag
-from genloop.text.messages import flatten, normalise, with_media
-from genloop.text.templates.template import Message
+from genloop.text.messages import Message, flatten, normalise, with_media
 from genloop.text.tool_calls.tools import tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, TooLongError
 

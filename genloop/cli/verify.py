@@ -9,6 +9,7 @@ from genloop.cli import flags
 from genloop.cli.terminal import table, write
 
 if TYPE_CHECKING:
+    from genloop.verify.comparison import LogitComparison
     from genloop.verify.paths import Verification
 
 

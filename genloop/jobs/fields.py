@@ -4,8 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from genloop import ArgumentError
-from genloop.sampling.options import NAMES
+from genloop import ArgumentError, GenerationOptions
 from genloop.text.messages import role_of
 
 Fields = dict[str, Any]
@@ -19,6 +18,7 @@ ALIASES = {
     "min_tokens": "min_new_tokens",
     "system_prompt": "system",
 }
+_OPTIONS = tuple(GenerationOptions.__annotations__)
 _OWN_KEYS = ("id", "prompt", "messages", "system", "response_format")
 _FORMATS = ("json_schema", "regex", "grammar")
 # These keys change the answer in a server's API, so they are refused, with this advice.
@@ -40,8 +40,8 @@ _INSTEAD = {
 
 def is_ignored(key: str) -> bool:
     """Return whether a line's key is ignored. A likely misspelling of an option is not ignored."""
-    is_known = key in (*_OWN_KEYS, *_INSTEAD, *NAMES)
-    return not is_known and not difflib.get_close_matches(key, NAMES, 1, 0.85)
+    is_known = key in (*_OWN_KEYS, *_INSTEAD, *_OPTIONS)
+    return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)
 
 
 def request_of(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any, Fields]:

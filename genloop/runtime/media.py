@@ -16,8 +16,7 @@ from genloop.decoder.decoder import Decoder
 from genloop.decoder.media import Span
 from genloop.engine.engine import Engine
 from genloop.engine.workers import WorkerThreads
-from genloop.text.messages import Media, has_parts, normalise
-from genloop.text.templates.template import Message
+from genloop.text.messages import Media, Message, has_parts, normalise
 from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import load_clip

@@ -15,8 +15,7 @@ from genloop.engine.sequence import Sequence, common_length
 from genloop.runtime import saved
 from genloop.runtime.media import load_media, map_media
 from genloop.runtime.runtime import Runtime
-from genloop.text.messages import Media
-from genloop.text.templates.template import Message
+from genloop.text.messages import Media, Message
 from genloop.text.tool_calls.tools import json_copy
 from genloop_models.errors import GenloopError
 from genloop_models.media.images import load_image

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from itertools import count
 
-from genloop.text.messages import role_of
-from genloop.text.templates.template import Message
+from genloop.text.messages import Message, role_of
 from genloop_models.errors import TooLongError
 
 # These give a first guess at how many turns fit. The guess errs on the high side, so that a chat

@@ -10,6 +10,7 @@ import weakref
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.api.streams import RUN_AHEAD, afinish
 from genloop.engine import request as requests
 from genloop.jobs import lines
@@ -21,14 +22,14 @@ ENDLESS = {"ignore_eos": True, "max_new_tokens": 1900}
 
 @pytest.fixture(scope="module")
 def model():
-    """It keeps no prefixes, so every byte of cache belongs to an answer in progress."""
+    """A model that keeps no prefixes, so that all of its cache belongs to answers in progress."""
     return shared_model(NAME, prefix_cache_bytes=0)
 
 
 @pytest.fixture
 def made(model, monkeypatch):
     """The requests that the test makes. None may hold a cache once the test is over."""
-    scheduler, submitted = model._runtime.scheduler, []
+    scheduler, submitted = runtime_of(model).scheduler, []
     submit = scheduler.submit
     monkeypatch.setattr(scheduler, "submit", lambda r: (submitted.append(r), submit(r)))
     yield submitted
@@ -40,6 +41,10 @@ def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 120))
 
 
+def is_stepping(model):
+    return runtime_of(model).driver._is_running
+
+
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.002)
@@ -48,7 +53,7 @@ async def until(condition):
 def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, monkeypatch):
     options = {"max_new_tokens": RUN_AHEAD + 9, "ignore_eos": True, "temperature": 1}
     expected = [model.generate(f"n{seed}", seed=seed, **options) for seed in range(3)]
-    engine, sizes = model._runtime.engine, []
+    engine, sizes = runtime_of(model).engine, []
     real_run = engine.run
     monkeypatch.setattr(engine, "run", lambda works: (sizes.append(len(works)), real_run(works))[1])
 
@@ -67,7 +72,7 @@ def test_answers_are_the_synchronous_ones_and_share_steps_with_a_thread(model, m
 
 
 def test_neither_the_prompt_nor_a_step_runs_in_the_event_loop(model, monkeypatch):
-    prompter, threads = model._runtime.prompter, []
+    prompter, threads = runtime_of(model).prompter, []
     encode = prompter.encode
 
     def noting(function):
@@ -99,7 +104,7 @@ def test_cancelling_the_task_ends_the_answer(model, made, how):
         with pytest.raises(asyncio.CancelledError):
             await task
         if how == "between chunks":
-            await until(lambda: made[0].is_over and not model._runtime.scheduler.running)
+            await until(lambda: made[0].is_over and not runtime_of(model).scheduler.running)
         assert made[0].result.finish_reason == "cancelled"
 
     run(main())
@@ -123,7 +128,7 @@ def test_ctrl_c_in_run_until_complete_stops_the_steps(model, made, then):
     with pytest.raises(KeyboardInterrupt):
         loop.run_until_complete(task)
     is_stopped.set()
-    run(until(lambda: not model._runtime.driver._is_running))
+    run(until(lambda: not is_stepping(model)))
     expected = model.generate("hi", **options)  # These steps leave it alone too.
     assert made[0].generation.generated == 3
     if then == "runs again":
@@ -137,7 +142,7 @@ def test_an_unread_stream_pauses_and_ends_when_it_is_dropped_or_cancelled(model,
     async def main():
         dropped, kept = model.astream("a", **ENDLESS), model.astream("b", **ENDLESS)
         await anext(dropped), await anext(kept)
-        await until(lambda: not model._runtime.driver._is_running)
+        await until(lambda: not is_stepping(model))
         assert [len(request.unread) for request in made] == [RUN_AHEAD] * 2
         del dropped
         await until(lambda: made[0].is_over)
@@ -208,7 +213,7 @@ def test_closing_the_model_fails_its_answers_and_ends_its_threads():
 
     async def main():
         task = asyncio.create_task(model.agenerate("hello", **ENDLESS))
-        await until(lambda: model._runtime.scheduler.running)
+        await until(lambda: runtime_of(model).scheduler.running)
         threads = set(threading.enumerate()) - before
         model.close()
         with pytest.raises(genloop.GenloopError, match="closed"):
@@ -221,7 +226,7 @@ def test_closing_the_model_fails_its_answers_and_ends_its_threads():
 def test_a_model_that_was_awaited_is_freed_when_it_is_dropped():
     model = fresh_model(NAME)
     run(model.agenerate("hello", max_new_tokens=2, timeout=100))
-    engine = weakref.ref(model._runtime.engine)
+    engine = weakref.ref(runtime_of(model).engine)
     del model
     run(until(lambda: (gc.collect(), engine() is None)[1]))
 
@@ -277,7 +282,7 @@ def test_timeouts_at_their_edges(model, made):
 
 
 def test_a_batch_jobs_line_does_not_spend_its_timeout_in_the_queue(model, ticking, monkeypatch):
-    monkeypatch.setattr(model._runtime.scheduler, "max_batch", 1)
+    monkeypatch.setattr(runtime_of(model).scheduler, "max_batch", 1)
     items = [lines.Item(number, json.dumps({"prompt": "hello"}), "") for number in (1, 2, 3)]
     records = lines.answer(items, model, ticking | {"timeout": 1500})
     assert [(r["finish_reason"], len(r["token_ids"])) for r in records] == [("timeout", 2)] * 3

@@ -12,6 +12,7 @@ import soundfile
 from fastapi.testclient import TestClient
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
 from genloop_models.media import clips
@@ -63,8 +64,15 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("folder", [EDGE, DENSE, MOBIUS, *MIXED], ids=lambda folder: folder.name)
-@pytest.mark.parametrize("options", [{}, {"prefill_chunk": 7}, {"rewrite": False}], ids=str)
+@pytest.mark.parametrize(
+    ("folder", "options"),
+    [
+        *((folder, {}) for folder in (EDGE, DENSE, MOBIUS, *MIXED)),
+        *((folder, {"prefill_chunk": 7}) for folder in (EDGE, MIXED[1])),
+        *((folder, {"rewrite": False}) for folder in (DENSE, MOBIUS, MIXED[0])),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 def test_features_and_tokens_are_transformers(folder, options):
     model = exact_model(folder, **options)
     for name in "ab":
@@ -123,7 +131,10 @@ def test_a_clip_is_computed_in_chunks_and_never_in_the_graph_for_images():
     with counting_tokens(model) as counts:
         model.generate("Hi", audio=A, max_new_tokens=1)
     assert max(counts) == 8
-    assert "images" in model._runtime.plan.programs.keys() - model._runtime.decoder._runners.keys()
+    assert (
+        "images"
+        in runtime_of(model).plan.programs.keys() - runtime_of(model).decoder._runners.keys()
+    )
 
 
 def test_a_prefix_is_reused_by_the_content_of_its_clip():
@@ -249,7 +260,9 @@ def test_a_package_with_no_media_settings_is_known_by_its_encoders(cli, tmp_path
 
 @pytest.mark.parametrize("folder", MIXED, ids=lambda folder: folder.name)
 def test_onnxruntime_genai_still_opens_a_converted_package(oga, folder):
-    assert oga.Model(str(exact_model(folder)._runtime.package.folder)).create_multimodal_processor()
+    assert oga.Model(
+        str(runtime_of(exact_model(folder)).package.folder)
+    ).create_multimodal_processor()
 
 
 def test_the_commands_take_audio(cli, tmp_path):

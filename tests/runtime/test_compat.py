@@ -7,6 +7,7 @@ import pytest
 
 import genloop.compat.genai as compat
 from genloop import BusyError, ModelError, load
+from genloop.decoder.decoder import Decoder
 from support import (
     assert_close,
     cases,
@@ -21,7 +22,9 @@ NAME = "gemma2-oga-gqa"
 
 
 def generator_for(og, name=NAME, **search):
-    model = og.Model(og.Config(str(package(name))))
+    config = og.Config(str(package(name)))
+    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
+    model = og.Model(config)
     params = og.GeneratorParams(model)
     params.set_search_options(**{"do_sample": False, "max_length": 90} | search)
     return og.Generator(model, params), og.Tokenizer(model)
@@ -152,7 +155,7 @@ def test_the_log_goes_to_a_callback_or_a_file(tmp_path):
 
 def test_a_generator_in_use_is_refused(monkeypatch):
     generator, _ = generator_for(compat)
-    monkeypatch.setattr(generator._runtime.decoder, "forward", lambda _: generator.rewind_to(0))
+    monkeypatch.setattr(Decoder, "forward", lambda *_: generator.rewind_to(0))
     with pytest.raises(BusyError):
         generator.append_tokens([2])
 

@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from PIL import Image, ImageFile
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.sampling import grammars
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
@@ -20,7 +21,7 @@ WIDE = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in ra
 
 
 def calls_of(monkeypatch, owner, name):
-    """A list that gains the arguments of each call."""
+    """Patch a function, and return a list that collects the arguments of each call."""
     function, calls = getattr(owner, name), []
     monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(a), function(*a, **k))[1])
     return calls
@@ -120,7 +121,7 @@ def test_images_that_cannot_fit_are_refused_from_their_headers(monkeypatch, path
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
 def test_a_huge_text_is_refused_from_its_beginning(monkeypatch, path):
-    codec = shared_model(NAME)._runtime.codec
+    codec = runtime_of(shared_model(NAME)).codec
     monkeypatch.setattr(codec, "_most_tokens", 5000)
     encoded = calls_of(monkeypatch, codec.tokenizer, "encode")
     text = "word " * 40_000

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.providers.device import Device
 from support import (
     QWEN_MOBIUS,
@@ -58,7 +59,7 @@ def test_two_images_after_the_window_has_moved(mode):
         shared_model(NAME, rewrite=False, prefill_chunk=2048), prompt, images=images
     )
     assert_close(first_logits(model, prompt, images=images)[0], expected)
-    assert {group.retention for group in model._runtime.plan.groups} == {"window", "full"}
+    assert {group.retention for group in runtime_of(model).plan.groups} == {"window", "full"}
 
 
 def test_two_images_that_would_be_seen_as_one_are_refused():
@@ -108,7 +109,7 @@ def test_a_rewind_into_an_image_equals_a_cold_run():
 @pytest.mark.parametrize("has_room", [True, False])
 def test_mixed_traffic_loads_the_image_graph_once(has_room, monkeypatch):
     model, loaded = fresh_model(NAME), []
-    decoder, make_session = model._runtime.decoder, Device.session
+    decoder, make_session = runtime_of(model).decoder, Device.session
     monkeypatch.setattr(Device, "session", lambda *a: loaded.append(a[1].name) or make_session(*a))
     if not has_room:
         decoder.device = replace(decoder.device, free_bytes=lambda: 1000)

@@ -1,6 +1,7 @@
 """What an editor shows of the public interface, and the public side of a stream."""
 
 import inspect
+from dataclasses import fields
 
 import onnxruntime as ort
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import genloop
 from genloop.api.keywords import LoadAndGenerationOptions
 from genloop.decoder.decoder import Decoder
-from genloop.sampling.options import NAMES
+from genloop.sampling.options import Options
 from support import fresh_model, package, random_tokens, shared_model
 
 NAME = "gemma2-oga-gqa"
@@ -16,8 +17,9 @@ ONE_CALL = {"model": package(NAME), "provider": "cpu", "max_new_tokens": 6, "ign
 
 
 def test_the_typed_options_are_the_real_ones():
-    assert set(genloop.GenerationOptions.__annotations__) == set(NAMES)
-    assert set(LoadAndGenerationOptions.__annotations__) == {*NAMES, *genloop.load.__kwdefaults__}
+    names = {field.name for field in fields(Options)}
+    assert set(genloop.GenerationOptions.__annotations__) == names
+    assert set(LoadAndGenerationOptions.__annotations__) == {*names, *genloop.load.__kwdefaults__}
 
 
 @pytest.mark.parametrize("name", sorted(set(genloop.__all__) - {"DEFAULT_MODEL"}))
@@ -52,7 +54,7 @@ def test_a_stream_shows_its_prefill_and_can_be_cancelled_without_losing_chunks()
 
 @pytest.fixture
 def closed(monkeypatch):
-    """A list of the decoders that were closed."""
+    """A list that gains an item each time that a decoder is closed."""
     decoders, close = [], Decoder.close
     monkeypatch.setattr(Decoder, "close", lambda self: decoders.append(close(self)))
     return decoders

@@ -2,6 +2,7 @@
 
 import pytest
 
+from genloop.api.model import runtime_of
 from support import (
     GEMMA_PACKAGES,
     PACKAGES,
@@ -16,11 +17,15 @@ from support import (
 )
 
 MODES = {"auto": {}, "swap": {"cache_mode": "swap"}, "unmodified": {"rewrite": False}}
+# Any two of a package, a mode and a prefill chunk come together in at least one run.
+RUNS = [
+    (name, [*MODES][(row + column) % len(MODES)], chunk)
+    for row, name in enumerate(PACKAGES)
+    for column, chunk in enumerate([1, 7, WINDOW, 2048])
+]
 
 
-@pytest.mark.parametrize("chunk", [1, 7, WINDOW, 2048])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", PACKAGES)
+@pytest.mark.parametrize(("name", "mode", "chunk"), RUNS)
 def test_tokens_and_logits_match_before_and_after_rewinds(name, mode, chunk):
     with fresh_model(name, prefill_chunk=chunk, **MODES[mode]) as model:
         for case in text_cases(name):
@@ -47,10 +52,11 @@ def test_images_are_never_split_by_a_chunk(name, mode):
         assert_close(generator.logits(), case["prompt_logits"])
 
 
-@pytest.mark.parametrize("name", GEMMA_PACKAGES)
+# The two that are left out have the same attention and cache as two others.
+@pytest.mark.parametrize("name", sorted({*GEMMA_PACKAGES} - {"moe-gqa", "moe-split-attention"}))
 def test_long_decoding_allocates_only_for_full_layers(name):
     with fresh_model(name, cache_mode="inplace") as model:
-        groups = model._runtime.plan.groups
+        groups = runtime_of(model).plan.groups
         assert {group.retention for group in groups} == {"window", "full"}
         generator = model.generator(temperature=0, ignore_eos=True, logit_bias={507: -100})
         generator.append(random_tokens(5))

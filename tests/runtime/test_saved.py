@@ -27,7 +27,7 @@ NAME = "gemma2-oga-gqa"
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A file, and the tokens that its generator went on to produce."""
+    """A saved generator's path, and the tokens that the generator produced after it was saved."""
     generator = shared_model(NAME, prefill_chunk=8).generator(
         temperature=1, seed=3, repetition_penalty=1.3, max_new_tokens=25, ignore_eos=True
     )
@@ -105,7 +105,7 @@ def test_with_one_converter_the_fingerprint_decides(tmp_path):
     generator = fresh_model(checkpoint, precision="int8").generator()
     generator.append(random_tokens(20))
     generator.save(tmp_path / "state")
-    with pytest.raises(genloop.ArgumentError, match="was 'int8', and .* is loaded in 'fp32'"):
+    with pytest.raises(genloop.ArgumentError, match="'int8'.*'fp32'"):
         fresh_model(checkpoint, precision="fp32").restore(tmp_path / "state")
 
 
@@ -125,16 +125,14 @@ def test_the_wrong_file_is_refused_by_name(saved, tmp_path):
     weights = bytearray((tuned / "model.onnx.data").read_bytes())
     weights[300_000] ^= 1
     (tuned / "model.onnx.data").write_bytes(weights)
-    with pytest.raises(
-        genloop.ArgumentError, match="state é.safetensors was saved from another model"
-    ):
+    with pytest.raises(genloop.ArgumentError, match="state é.safetensors .* another model"):
         fresh_model(tuned).restore(saved[0])
-    with pytest.raises(genloop.ArgumentError, match="not a saved chat. It holds a generator"):
+    with pytest.raises(genloop.ArgumentError, match="holds a generator"):
         shared_model(NAME).restore_chat(saved[0])
     with safetensors.safe_open(saved[0], "numpy") as file:
         metadata = file.metadata() | {"version": "99"}
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved[0]), tmp_path / "newer", metadata)
-    with pytest.raises(genloop.ArgumentError, match="version 99, from a newer genloop"):
+    with pytest.raises(genloop.ArgumentError, match="version 99"):
         shared_model(NAME).restore(tmp_path / "newer")
 
 

@@ -1,6 +1,7 @@
 """Whatever its history, a saved file holds nothing that its chat or generator no longer has."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def histories(*actions):
 
 
 def stored(path):
-    """The file's tensors, and its description of the sequence."""
+    """Return a saved file's tensors, and its description of the sequence."""
     with safetensors.safe_open(path, "numpy") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return tensors, json.loads(file.metadata()["state"])["sequence"]
@@ -44,8 +45,16 @@ def saved_tokens(path):
     return stored(path)[0].get("tokens", np.zeros(0, int)).tolist()
 
 
+@cache
+def fresh_rows(name, tokens):
+    """Compute tokens from scratch, and return each cache tensor's name, first position and rows."""
+    with shared_model(name).generator() as fresh:
+        fresh.append(tokens)
+        return [(tensor, at, rows.copy()) for tensor, at, rows in fresh._sequence.cache.export()]
+
+
 def assert_rows_are_of_its_tokens(name, path):
-    """Every row in the file is what the file's own tokens give, when computed afresh."""
+    """Check that every cache row in a file is what the file's own tokens give afresh."""
     tensors, layout = stored(path)
     if layout is None:
         assert not tensors
@@ -59,15 +68,13 @@ def assert_rows_are_of_its_tokens(name, path):
         assert length <= len(tokens)
         if not length:
             continue
-        with shared_model(name).generator() as fresh:
-            fresh.append(tokens[:length])
-            for tensor, start, expected in fresh._sequence.cache.export():
-                if tensor not in starts:  # A checkpoint leaves out the layers that keep every row.
-                    continue
-                rows = tensors.pop(f"{prefix}/{tensor}")
-                assert starts[tensor] + rows.shape[1] == length
-                both = length - max(start, starts[tensor])
-                assert_close(rows[:, -both:], expected[:, -both:])
+        for tensor, start, expected in fresh_rows(name, tuple(tokens[:length])):
+            if tensor not in starts:  # A checkpoint leaves out the layers that keep every row.
+                continue
+            rows = tensors.pop(f"{prefix}/{tensor}")
+            assert starts[tensor] + rows.shape[1] == length
+            both = length - max(start, starts[tensor])
+            assert_close(rows[:, -both:], expected[:, -both:])
     assert not tensors
 
 

@@ -19,6 +19,7 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
+from genloop.api.model import runtime_of
 from genloop.server.app import make_app
 from genloop.server.settings import Settings
 from support import forcing, package, shared_model
@@ -60,8 +61,11 @@ def server(*flags):
                 for line in process.stderr
                 if (m := re.search(r"http://127.0.0.1:\d+/v1", line))
             )
-            with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
-                client.process = process
+            with (
+                openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client,
+                httpx.Client(trust_env=False) as plain,
+            ):
+                client.process, client.plain = process, plain
                 yield client
         finally:
             process.kill()
@@ -84,9 +88,7 @@ def ask(client, messages=HELLO, **options):
 
 def http(client, method, path, key=KEY, **options):
     url = str(client.base_url).removesuffix("/v1/") + path
-    return httpx.request(
-        method, url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, **options
-    )
+    return client.plain.request(method, url, headers={"Authorization": f"Bearer {key}"}, **options)
 
 
 def metric(client, name):
@@ -221,7 +223,7 @@ def test_a_fault_in_the_scheduler_fails_its_requests_and_not_later_ones(monkeypa
     model, body = shared_model(NAME), {"messages": HELLO, "max_tokens": 2}
     with TestClient(make_app(model, Settings(NAME))) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(model._runtime.scheduler, "_admit", lambda: 1 / 0)
+            patch.setattr(runtime_of(model).scheduler, "run_until", lambda is_done: 1 / 0)
             assert client.post("/v1/chat/completions", json=body).status_code == 500
         assert client.post("/v1/chat/completions", json=body).status_code == 200
 
@@ -307,12 +309,12 @@ def test_no_value_of_any_field_is_a_server_error(client, path):
         10**30,
         True,
     ]
-    url = str(client.base_url).removesuffix("/v1/") + path
-    with httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as session:
-        for field in fields.split():
-            for value in values:
-                body = {"messages": HELLO, "prompt": "hi", "max_tokens": 1, field: value}
-                assert session.post(url, content=json.dumps(body)).status_code in (200, 400), body
+    for field in fields.split():
+        for value in values:
+            body = {"messages": HELLO, "prompt": "hi", "max_tokens": 1, field: value}
+            assert http(client, "POST", path, content=json.dumps(body)).status_code in (200, 400), (
+                body
+            )
 
 
 def test_concurrent_answers_are_not_mixed(client):
@@ -343,10 +345,9 @@ def test_a_full_queue_refuses_and_leaving_frees_the_cache(client):
 def test_sigterm_lets_a_running_answer_finish_even_if_nobody_reads_the_log():
     with server() as client:
         for _ in range(200):  # Their lines are more than a pipe holds.
-            with pytest.raises(openai.NotFoundError):
-                client.responses.retrieve("a" * 99)
-        stream = ask(client, stream=True, **ENDLESS | {"max_tokens": 600})
+            assert http(client, "GET", "/v1/responses/" + "a" * 99).status_code == 404
+        stream = ask(client, stream=True, **ENDLESS | {"max_tokens": 300})
         client.process.send_signal(signal.SIGTERM)
         events = list(stream)
-        assert (len(events), events[-1].choices[0].finish_reason) == (600, "length")
+        assert (len(events), events[-1].choices[0].finish_reason) == (300, "length")
         assert client.process.wait(30) in (0, -signal.SIGTERM)

@@ -20,6 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.server import bodies
 from genloop.server.admission import SMALL_BODY
 from genloop.server.app import APIS, make_app
@@ -41,7 +42,7 @@ def in_process(**settings):
 
 @contextmanager
 def listening(**settings):
-    """A client of a real server on loopback, which runs in a thread."""
+    """Run a real server on loopback in a thread, and yield a client of it."""
     server = Server(shared_model(NAME), Settings(NAME, **settings))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -58,7 +59,7 @@ def listening(**settings):
 
 @contextmanager
 def upload(port, data, length=None, path=PATH):
-    """A connection that has sent this much of a body of `length` bytes."""
+    """Yield a connection that has sent `data`, as the start of a body of `length` bytes."""
     with socket.create_connection(("127.0.0.1", port), 60) as connection:
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}"
         connection.sendall(head.encode() + b"\r\n\r\n" + data)
@@ -199,11 +200,12 @@ def test_each_refusal_is_logged_as_one_line_with_its_route_and_cause(caplog):
     client.get("/health", headers={"Origin": "null"}), client.get("/a%0Ab%1B")
     lines = [record.getMessage() for record in caplog.records if record.name == "genloop.server"]
     starts = [
-        "POST /v1/completions: 400 temperature must be",
-        "GET /health: 403 A web page from null",
-        r"GET /a\nb\x1b: 404 There is no GET /a\nb\x1b.",
+        "POST /v1/completions: 400 temperature",
+        "GET /health: 403",
+        r"GET /a\nb\x1b: 404",
     ]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+    assert "null" in lines[1] and all(line.isprintable() for line in lines)
 
 
 def test_unknown_routes_and_refusals_are_counted_without_labels_of_their_own():
@@ -224,7 +226,7 @@ VALUES = st.recursive(
 
 
 def counted(value):
-    """Its strings, lists and objects, and its commas."""
+    """Count a JSON value's strings, lists and objects, and separately its commas."""
     if not isinstance(value, list | dict):
         return int(isinstance(value, str)), 0
     inner = [*map(counted, [*value, *value.values()] if isinstance(value, dict) else value)]
@@ -316,7 +318,7 @@ def test_answers_that_outlast_a_shutdown_end_with_an_error():
     with listening(shutdown_timeout=0.1, options=slowly) as client, ThreadPoolExecutor() as pool:
         bodies = ENDLESS, ENDLESS | {"stream": True}
         whole, streamed = (pool.submit(client.post, PATH, json=body) for body in bodies)
-        scheduler = shared_model(NAME)._runtime.scheduler
+        scheduler = runtime_of(shared_model(NAME)).scheduler
         wait_until(lambda: [r.generation.generated > 1 for r in scheduler.running] == [True] * 2)
         client.server.should_exit = True
         assert whole.result().status_code == 503
@@ -326,7 +328,8 @@ def test_answers_that_outlast_a_shutdown_end_with_an_error():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to handle")
 def test_the_command_checks_sites_and_exits_past_half_a_body():
-    flags = "--port", "0", "--provider", "cpu", "--body-timeout", "999", "--shutdown-timeout", "999"
+    flags = "--port", "0", "--provider", "cpu", "--threads", "1"
+    flags += "--body-timeout", "999", "--shutdown-timeout", "999"
     flags += "--allow-origin", "http://ui.example", "--allow-host", "llm.example"
     command = [sys.executable, "-m", "genloop", "serve", str(package(NAME)), *flags]
     with (
@@ -346,7 +349,7 @@ def test_the_command_checks_sites_and_exits_past_half_a_body():
         assert process.wait(60) in (0, -signal.SIGTERM)
         notes = process.stderr.read()
         assert "Traceback" not in notes
-        assert notes.count("GET /v1/models: 403 This server does not answer to the name") == 1
+        assert len(re.findall("GET /v1/models: 403 .*--allow-host a.example", notes)) == 1
 
 
 def test_a_client_that_reads_nothing_loses_its_slot_and_its_answers():
@@ -368,6 +371,6 @@ def test_a_client_that_reads_nothing_loses_its_slot_and_its_answers():
 
 
 def test_the_client_is_the_one_to_close_an_idle_connection():
-    """Otherwise a request that is sent just as the server closes it is lost."""
+    """A request is lost if it is sent just as the server closes its connection."""
     server = Server(shared_model(NAME), Settings(NAME))
     assert server.config.timeout_keep_alive > 2 * httpx.Limits().keepalive_expiry

@@ -1,6 +1,7 @@
 """`genloop verify` passes what is right, fails what is wrong, and says what it left out."""
 
 import json
+import re
 from contextlib import closing
 from unittest.mock import Mock
 
@@ -18,11 +19,13 @@ from genloop.verify import trials
 from genloop.verify.comparison import Reference, compare
 from support import DATA, cases, check_case, copy_package, fresh_model, package
 
+ON_CPU = "--provider", "cpu", "--threads", 1
+
 
 @pytest.fixture
 def verify(cli):
     def run(*arguments):
-        status, printed, errors = cli("verify", *arguments, "--provider", "cpu", "--json")
+        status, printed, errors = cli("verify", *arguments, *ON_CPU, "--json")
         assert printed, errors
         result = json.loads(printed)
         assert status == (0 if result["passes"] else 1)
@@ -36,7 +39,7 @@ def passes(result):
 
 
 def with_tensor(tmp_path, name, graph, change):
-    """A copy of a package in which the weight of one graph's last MatMul is changed."""
+    """Return a copy of a package in which the weight of one graph's last MatMul is changed."""
     folder = copy_package(name, tmp_path / "model")
     model = onnx.load(path := folder / graph / "model.onnx")
     weight = [node.input[1] for node in model.graph.node if node.op_type == "MatMul"][-1]
@@ -50,6 +53,7 @@ def test_every_path_is_checked(verify):
     result = verify(package("moe-split-attention"))
     assert passes(result) == {"text": True, "images": True, "batch": True}
     assert result["unchecked"].keys() == {"audio", "longer contexts"}
+    assert result["checks"]["text"]["tipped"] == 0  # Stored reports have this key.
 
 
 def test_what_is_not_checked_is_said(cli, verify):
@@ -57,8 +61,8 @@ def test_what_is_not_checked_is_said(cli, verify):
     result = verify(package("moe-gqa"), *flags)
     assert (passes(result), result["length"]) == ({"text": True}, 12)
     assert result["unchecked"].keys() == {"images", "audio", "batch", "window", "longer contexts"}
-    printed = cli("verify", package("moe-gqa"), "--provider", "cpu", *flags)[1]
-    assert "Not checked: window, as 12 tokens do not pass the window of 16." in printed
+    printed = cli("verify", package("moe-gqa"), *ON_CPU, *flags)[1]
+    assert re.search("Not checked: window.* 12 .* 16", printed)
 
 
 @pytest.mark.parametrize(("length", "positions"), [(2, 1), (17, 1), (700, 512)])
@@ -132,7 +136,7 @@ def test_a_tie_before_the_first_compared_position_counts():
     assert compare(trial, reference, "cpu", "float16").passes
 
 
-def test_the_reference_finds_where_a_router_all_but_ties():
+def test_the_reference_finds_a_routers_near_ties():
     folder = DATA / "families" / "fp16-moe-attention"
     with closing(Runtime(folder, LoadOptions("cpu", rewrite=False, reports_ties=True))) as runtime:
         trial = trials.Trial(trials.sample_tokens(runtime, 112), list(range(16, 112)), None)

@@ -21,7 +21,7 @@ from genloop.server.protocols.envelope import (
 )
 from genloop.server.protocols.messages_blocks import TextBlock, Turn, add_system
 from genloop.server.protocols.translating import History, prompt_ids, require_distinct, unenforced
-from genloop.text.templates.template import Message
+from genloop.text.messages import Message
 from genloop_models.errors import ArgumentError
 
 

@@ -26,7 +26,7 @@ from genloop.server.protocols.translating import (
     text_part,
     unenforced,
 )
-from genloop.text.templates.template import Message
+from genloop.text.messages import Message
 from genloop.text.tool_calls.tools import MAX_TOOLS
 from genloop_models.errors import ArgumentError
 

@@ -8,8 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from genloop.server.interface import Body, Served
-from genloop.text.messages import normalise
-from genloop.text.templates.template import Message
+from genloop.text.messages import Message, normalise
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.media import MediaKind
 

@@ -15,7 +15,7 @@ from genloop.decoder.decoder import Decoder
 from support import DATA, copy_package, package, shared_model
 
 NAME = "gemma2-oga-gqa"
-FLAGS = "-m", package(NAME), "--max-new-tokens", 6, "--provider", "cpu"
+FLAGS = "-m", package(NAME), "--max-new-tokens", 6, "--provider", "cpu", "--threads", 1
 
 
 def write_job(path, count, encoding="utf-8", ending="\n"):
@@ -122,7 +122,7 @@ def test_a_bad_flag_is_not_recorded_against_the_lines(cli, tmp_path):
 def test_a_job_does_not_resume_with_another_model_or_option(cli, tmp_path):
     job = "batch", write_job(tmp_path / "in", 2), "-o", tmp_path / "out", *FLAGS
     cli(*job)
-    assert cli(*job, "--threads", 1)[0] == 0
+    assert cli(*job, "--threads", 2)[0] == 0
     for change in (("-m", package("moe-gqa")), ("--top-k", 3)):
         status, _, notes = cli(*job, *change)
         assert (status, "cannot resume" in notes) == (1, True)
@@ -266,7 +266,7 @@ sys.addaudithook(watch)
 def test_a_local_cluster_gives_the_same_file_and_contacts_nobody(cli, tmp_path):
     pytest.importorskip("ray.data")
     source = write_job(tmp_path / "in", 70)
-    flags = FLAGS[:-2]  # A job that names the CPU asks Ray for no GPU.
+    flags = FLAGS[:-4]  # A job that names the CPU asks Ray for no GPU.
     cli("batch", source, "-o", tmp_path / "expected", *flags)
     command = ["batch", source, "-o", tmp_path / "out", *flags, "--ray", "local"]
     # If genloop failed to give Ray a configuration, this one would keep it from asking the clouds.

@@ -27,11 +27,11 @@ class Server:
     def __init__(self, model, url):
         self.model, self.url = model, url
         self.settings = Settings("tiny", KEY, options={"logits_processors": [self.follow_script]})
-        self.prompt = []  # The last one that the model was given.
+        self.prompt = []  # The token ids of the last prompt.
         self.says(None)
 
     def says(self, text):
-        """Script the next answer. An exception is raised at its third token."""
+        """Set the next answer's text. Given an exception, raise that at its third token."""
         self._script, self._steps = text, 0
         if isinstance(text, str):
             (self._force,) = forcing(self.model.encode(text, raw=True)[1:])["logits_processors"]
@@ -87,6 +87,6 @@ def http(running):
 
 @pytest.fixture(scope="module")
 def png():
-    """In base 64."""
+    """A small PNG image, in base 64."""
     Image.new("RGB", (60, 20), "blue").save(data := io.BytesIO(), "PNG")
     return base64.b64encode(data.getvalue()).decode()

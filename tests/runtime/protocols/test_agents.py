@@ -58,7 +58,7 @@ MODELS = {
 
 
 class Scripted:
-    """A model with room for a long task, and a server's client. It notes each answer's tokens."""
+    """A server whose model writes scripted answers, and a client that records their tokens."""
 
     def __init__(self, model, write_step):
         self.model, self.write_step = model, write_step
@@ -66,7 +66,7 @@ class Scripted:
         self.client = TestClient(make_app(model, settings))
 
     def ask(self, route, body, script):
-        """The events of the streamed reply."""
+        """Send a request that `script` answers, and return the events of the streamed reply."""
         self._script, self.prompt = [*tokens(self.model, script), TURN_END], None
         reply = self.client.post(route, json=body | {"model": "tiny", "stream": True})
         assert reply.status_code == 200, reply.text

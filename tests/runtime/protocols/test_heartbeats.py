@@ -1,4 +1,4 @@
-"""A stream sends its protocol's own events however long the server has nothing to tell."""
+"""A stream sends heartbeats, in its protocol's own events, while there is nothing else to send."""
 
 import threading
 import time
@@ -6,6 +6,7 @@ import time
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 
 HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"type": "object"}
@@ -48,7 +49,7 @@ def hold_up(monkeypatch, owner, name, error=None):
 
 
 def lines_of(http, route, may_go):
-    """A stream's lines of data. The server may go on only once it has sent three heartbeats."""
+    """Return a stream's data lines. Set `may_go` only once three heartbeats have come."""
     body, heartbeat = ROUTES[route]
     lines = []
     try:
@@ -67,7 +68,7 @@ def lines_of(http, route, may_go):
 @pytest.mark.parametrize(("part", "method"), [("prompter", "encode"), ("engine", "run")])
 def test_while_a_prompt_is_encoded_or_computed(hurried, http, monkeypatch, route, part, method):
     hurried.says("Done")
-    may_go = hold_up(monkeypatch, getattr(hurried.model._runtime, part), method)
+    may_go = hold_up(monkeypatch, getattr(runtime_of(hurried.model), part), method)
     last = lines_of(http, route, may_go)[-1]
     assert any(end in last for end in ("[DONE]", "response.completed", "message_stop"))
 
@@ -75,7 +76,7 @@ def test_while_a_prompt_is_encoded_or_computed(hurried, http, monkeypatch, route
 @pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages", "/v1/chat/completions"])
 def test_while_a_call_is_written(hurried, http, monkeypatch, route):
     hurried.says(f'Now.<|tool_call>call:say{{text:<|"|>{"la" * 15}<|"|>}}<tool_call|>')
-    engine = hurried.model._runtime.engine
+    engine = runtime_of(hurried.model).engine
     monkeypatch.setattr(engine, "run", lambda works, run=engine.run: time.sleep(0.01) or run(works))
     lines = lines_of(http, route, threading.Event())
     first = next(i for i, line in enumerate(lines) if '."' in line and "delta" in line)
@@ -84,7 +85,7 @@ def test_while_a_call_is_written(hurried, http, monkeypatch, route):
 
 
 def test_headers_come_at_once_and_not_with_the_first_heartbeat(server, http, monkeypatch):
-    may_go = hold_up(monkeypatch, server.model._runtime.engine, "run")
+    may_go = hold_up(monkeypatch, runtime_of(server.model).engine, "run")
     server.says(".")
     started, body = time.monotonic(), ROUTES["/v1/messages"][0] | {"stream": True}
     with http.stream("POST", "/v1/messages", json=body) as reply:
@@ -96,14 +97,14 @@ def test_headers_come_at_once_and_not_with_the_first_heartbeat(server, http, mon
 
 def test_an_error_after_the_first_heartbeat_is_an_event(hurried, http, monkeypatch):
     error = genloop.TooLongError("It is long.")
-    may_go = hold_up(monkeypatch, hurried.model._runtime.prompter, "encode", error)
+    may_go = hold_up(monkeypatch, runtime_of(hurried.model).prompter, "encode", error)
     assert "prompt is too long: It is long." in lines_of(http, "/v1/messages", may_go)[-1]
 
 
 def test_the_clients_helpers_make_nothing_of_heartbeats(
     hurried, openai_client, anthropic_client, monkeypatch
 ):
-    engine = hurried.model._runtime.engine
+    engine = runtime_of(hurried.model).engine
     monkeypatch.setattr(engine, "run", lambda works, run=engine.run: time.sleep(0.07) or run(works))
     asking = {"model": "any", "messages": HELLO, "max_tokens": 9}
     hurried.says("Done")
