@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,21 @@ def folder(tmp_path):
     return copy_package(NAME, tmp_path / "my model ü 模型")
 
 
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    return copy_package(NAME, tmp_path_factory.mktemp("shared") / "my model ü 模型")
+
+
+@pytest.fixture
+def configurable(shared_folder):
+    """A package whose text files a test may edit. Its graph stays, so it is planned only once."""
+    for name in ("config.json", "generation_config.json"):
+        (shared_folder / name).unlink(missing_ok=True)
+    for name in TEXT_FILES:
+        shutil.copyfile(package(NAME) / name, shared_folder / name)
+    return shared_folder
+
+
 def check_chat(folder):
     model, case = fresh_model(folder), cases(NAME)["chat"]
     result = model.generate(case["messages"], max_new_tokens=48, temperature=0)
@@ -33,64 +49,72 @@ def check_chat(folder):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-def test_text_files_in_any_usual_encoding_with_windows_line_ends(folder, encoding):
-    for path in (folder / name for name in TEXT_FILES):
+def test_text_files_in_any_usual_encoding_with_windows_line_ends(configurable, encoding):
+    for path in (configurable / name for name in TEXT_FILES):
         path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
-    check_chat(folder)
+    check_chat(configurable)
 
 
-def test_unknown_keys_and_nulls_warn_and_take_defaults(folder):
-    edit_json(folder / "genai_config.json", lambda c: c["search"].update(colour="red", top_k=None))
+def test_unknown_keys_and_nulls_warn_and_take_defaults(configurable):
+    edit_json(
+        configurable / "genai_config.json", lambda c: c["search"].update(colour="red", top_k=None)
+    )
     with pytest.warns(genloop.GenloopWarning) as warned:
-        check_chat(folder)
+        check_chat(configurable)
     assert sorted("colour" in str(w.message) for w in warned) == [False, True]
     assert any("'search.top_k' is null" in str(w.message) for w in warned)
 
 
 @pytest.mark.parametrize("text", ['{"model": {},}', '{\n// note\n"model": {}}'])
-def test_bad_json_is_located(folder, text):
-    (folder / "genai_config.json").write_text(text)
+def test_bad_json_is_located(configurable, text):
+    (configurable / "genai_config.json").write_text(text)
     with pytest.raises(genloop.ModelError, match=r"genai_config.json is not valid JSON.*line \d"):
-        fresh_model(folder)
+        fresh_model(configurable)
 
 
-def test_a_wrong_type_names_its_key(folder):
-    edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length="long"))
-    with pytest.raises(genloop.ModelError, match="model.context_length is .* a whole number"):
-        fresh_model(folder)
-
-
-def test_a_sliding_window_with_only_its_size_works(folder):
-    window = {"sliding_window": {"window_size": 16}}
-    edit_json(folder / "genai_config.json", lambda c: c["model"]["decoder"].update(window))
-    check_chat(folder)
-
-
-def test_missing_end_and_padding_ids_are_recovered_from_the_tokenizer(folder):
+def test_a_wrong_type_names_its_key(configurable):
     edit_json(
-        folder / "genai_config.json",
+        configurable / "genai_config.json", lambda c: c["model"].update(context_length="long")
+    )
+    with pytest.raises(genloop.ModelError, match="model.context_length is .* a whole number"):
+        fresh_model(configurable)
+
+
+def test_a_sliding_window_with_only_its_size_works(configurable):
+    window = {"sliding_window": {"window_size": 16}}
+    edit_json(configurable / "genai_config.json", lambda c: c["model"]["decoder"].update(window))
+    check_chat(configurable)
+
+
+def test_missing_end_and_padding_ids_are_recovered_from_the_tokenizer(configurable):
+    edit_json(
+        configurable / "genai_config.json",
         lambda c: [c["model"].pop(f"{k}_token_id") for k in ("eos", "pad")],
     )
-    assert runtime_of(check_chat(folder)).stop_ids == {1, 50, 106}
+    assert runtime_of(check_chat(configurable)).stop_ids == {1, 50, 106}
 
 
-def test_stop_ids_are_the_union_of_every_file(folder):
-    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
-    (folder / "config.json").write_text('{"text_config": {"eos_token_id": [8]}}')
-    assert runtime_of(fresh_model(folder)).stop_ids == {1, 7, 8, 50, 106}
+def test_stop_ids_are_the_union_of_every_file(configurable):
+    (configurable / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (configurable / "config.json").write_text('{"text_config": {"eos_token_id": [8]}}')
+    assert runtime_of(fresh_model(configurable)).stop_ids == {1, 7, 8, 50, 106}
 
 
-def test_sampling_defaults_come_from_generation_config_first(folder):
-    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
-    defaults = runtime_of(fresh_model(folder)).defaults
+def test_sampling_defaults_come_from_generation_config_first(configurable):
+    (configurable / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
+    defaults = runtime_of(fresh_model(configurable)).defaults
     assert (defaults.temperature, defaults.top_k) == (0.6, 50)
 
 
-def test_memory_does_not_follow_max_length(folder):
+def test_memory_does_not_follow_max_length(configurable):
     def held(length):
-        edit_json(folder / "genai_config.json", lambda c: c["search"].update(max_length=length))
-        edit_json(folder / "genai_config.json", lambda c: c["model"].update(context_length=length))
-        model = fresh_model(folder, prefill_chunk=64)
+        edit_json(
+            configurable / "genai_config.json", lambda c: c["search"].update(max_length=length)
+        )
+        edit_json(
+            configurable / "genai_config.json", lambda c: c["model"].update(context_length=length)
+        )
+        model = fresh_model(configurable, prefill_chunk=64)
         assert model.context_length == length  # The graph's rotary tables allow 2,048 at most.
         return check_case(model, cases(NAME)["short"]).cache.stats().nbytes
 
@@ -98,19 +122,17 @@ def test_memory_does_not_follow_max_length(folder):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "tokenizer.json"])
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda data: data[: len(data) // 2], "truncated|not a tokenizer"),
-        (lambda data: b"", "truncated|not a tokenizer"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
-    ],
-)
-def test_a_damaged_file_is_named_with_its_cause(folder, name, damage, cause):
-    fresh_model(folder)  # What was cached for the sound package must not hide the damage.
-    (folder / name).write_bytes(damage((folder / name).read_bytes()))
-    with pytest.raises(genloop.ModelError, match=f"{name} is.*({cause})"):
-        fresh_model(folder)
+def test_a_damaged_file_is_named_with_its_cause(folder, name):
+    fresh_model(folder).close()  # What was cached for the intact package must not hide the damage.
+    data = (folder / name).read_bytes()
+    for damaged, cause in (
+        (data[: len(data) // 2], "truncated|not a tokenizer"),
+        (b"", "truncated|not a tokenizer"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ):
+        (folder / name).write_bytes(damaged)
+        with pytest.raises(genloop.ModelError, match=f"{name} is.*({cause})"):
+            fresh_model(folder)
 
 
 def test_missing_things_are_named(folder, tmp_path):
@@ -125,18 +147,20 @@ def test_missing_things_are_named(folder, tmp_path):
             fresh_model(source)
 
 
-def test_a_tokenizer_from_a_larger_model_is_refused(folder):
+def test_a_tokenizer_from_a_larger_model_is_refused(configurable):
     more = {f"extra{index}": index for index in range(512, 600)}
-    edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(more))
+    edit_json(
+        configurable / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(more)
+    )
     with pytest.raises(
         genloop.ModelError, match=r"tokenizer.json has 600 tokens and the model 512"
     ):
-        fresh_model(folder)
+        fresh_model(configurable)
 
 
-def test_without_a_tokenizer_ids_still_work(folder):
-    (folder / "tokenizer.json").unlink()
-    model, case = fresh_model(folder), cases(NAME)["short"]
+def test_without_a_tokenizer_ids_still_work(configurable):
+    (configurable / "tokenizer.json").unlink()
+    model, case = fresh_model(configurable), cases(NAME)["short"]
     assert model.generate(case["prompt_ids"], max_new_tokens=48).token_ids == case["generated_ids"]
     with pytest.raises(genloop.ArgumentError, match="no tokenizer.json"):
         model.generate("hello")
@@ -208,20 +232,22 @@ def test_a_package_on_another_drive_than_the_cache_runs_with_a_warning(folder, m
 @pytest.mark.parametrize(
     "key", ["custom_ops_library", "enable_profiling", "session.optimized_model_filepath"]
 )
-def test_a_package_cannot_name_libraries_or_files_to_write(folder, tmp_path, key):
+def test_a_package_cannot_name_libraries_or_files_to_write(configurable, tmp_path, key):
     edit_json(
-        folder / "genai_config.json",
+        configurable / "genai_config.json",
         lambda c: c["model"]["decoder"]["session_options"].update({key: str(tmp_path / "x")}),
     )
     with pytest.warns(genloop.GenloopWarning, match=f"{key}' is ignored"):
-        check_chat(folder).close()
-    assert list(tmp_path.iterdir()) == [folder]
+        check_chat(configurable).close()
+    assert list(tmp_path.iterdir()) == []
 
 
-def test_a_draft_model_in_the_configuration_gets_a_warning(folder):
-    edit_json(folder / "genai_config.json", lambda c: c["model"].update(draft={"filename": "d"}))
+def test_a_draft_model_in_the_configuration_gets_a_warning(configurable):
+    edit_json(
+        configurable / "genai_config.json", lambda c: c["model"].update(draft={"filename": "d"})
+    )
     with pytest.warns(genloop.GenloopWarning, match="'model.draft' is ignored"):
-        check_chat(folder).close()
+        check_chat(configurable).close()
 
 
 JSON = st.recursive(
