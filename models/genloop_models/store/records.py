@@ -62,7 +62,7 @@ def write_binary_record(path: Path, value: object, key: str = "") -> None:
 
 
 def _checksum(key: str, content: bytes) -> str:
-    """Hash the key and the content, laid out as the JSON list that releases have hashed."""
+    """Return the SHA-256 of the text `[key, content]`, the form that stored records rely on."""
     return hashlib.sha256(b"[%s, %s]" % (json.dumps(key).encode(), content)).hexdigest()
 
 

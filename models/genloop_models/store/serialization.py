@@ -71,7 +71,7 @@ class Codec:
         return value
 
     def _decoder(self, kind: Any) -> _Decoder:
-        """Inspect each type only once, because a step program has tens of thousands of values."""
+        """Return a type's decoder, built only once, as a step program has thousands of nodes."""
         if kind not in self._decoders:
             self._decoders[kind] = self._make_decoder(kind)
         return self._decoders[kind]
