@@ -223,7 +223,7 @@ _HIP = Provider(
     ),
     "hipgpu",
     install="AMD's driver and, on Windows, the wheels onnxruntime-directml, onnxruntime-ep-amdgpu "
-    "and onnxruntime-ep-hip from ROCm/hip-ep's release, not from PyPI (see docs/windows.md). Or "
+    "and onnxruntime-ep-hip from ROCm/hip-ep's release, not from PyPI (see docs/amd.md). Or "
     "set AMDGPU_EP_PATH or --ep-library to the provider's library",
     config_names=("amdgpu", "morphizenep", "hip"),
     session_entries={

@@ -1,7 +1,7 @@
 """Tables of how model families write tool calls (their dialects) and delimit their reasoning.
 
 Parsing calls, writing them into a prompt and forcing them with a grammar all follow from a row of
-`DIALECTS`. docs/tools.md says how to add one.
+`DIALECTS`. docs/internals/templates.md says how to add one.
 """
 
 from typing import Literal, NamedTuple

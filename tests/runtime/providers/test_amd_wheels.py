@@ -20,7 +20,7 @@ import onnxruntime
 
 from genloop.providers import plugins, wheels
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "windows.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs" / "amd.md").read_text("utf-8")
 PACKAGE = """
 import os
 def get_library_path(): return os.path.join(os.path.dirname(__file__), "amdgpu-ep.dll")
@@ -112,7 +112,7 @@ class Environment:
 def test_the_manuals_steps_work_and_doctors_commands_mend_each_mistake(tmp_path, monkeypatch):
     here = Environment(tmp_path)
     assert here.state() == ("PyPI", [])
-    here.follow(re.search(r"## AMD's provider.*?```bat\n(.*?)```", MANUAL, re.S)[1])
+    here.follow(re.search(r"## Install on Windows.*?```bat\n(.*?)```", MANUAL, re.S)[1])
     assert here.state() == ("AMD", [])
 
     def uninstall(name):

@@ -259,7 +259,7 @@ def test_the_token_that_ends_a_turn_of_calls_stops_the_answer():
 
 
 def test_the_recipe_for_a_dialect_works(monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs" / "tools.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs/internals/templates.md").read_text("utf-8")
     printed, row = re.findall(
         r"```\w*\n(.*?)\n```", manual.partition("## Adding a dialect")[2], re.S
     )
