@@ -253,7 +253,9 @@ def test_a_split_pipeline_is_refused_by_name(tmp_path):
         fresh_model(tmp_path)
 
 
-@pytest.mark.parametrize("source", [package("moe-gqa"), DATA / "checkpoints" / "gemma4-dense"])
+@pytest.mark.parametrize(
+    "source", [package("gemma2-oga-gqa"), DATA / "checkpoints" / "gemma4-dense"]
+)
 def test_whole_numbers_may_have_a_decimal_point(tmp_path, source):
     folder = copy_package(source, tmp_path / "model")
     for path in folder.glob("*config.json"):

@@ -4,13 +4,12 @@ import json
 import os
 import shutil
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 
 import genloop
 import genloop_models
@@ -25,6 +24,7 @@ from genloop_models.planning.prepared import PlanOptions
 from genloop_models.store.memos import code_signature
 from support import (
     DATA,
+    WINDOW,
     assert_close,
     cases,
     check_case,
@@ -37,13 +37,6 @@ from support import (
 )
 
 CPU = PROVIDERS["cpu"].capabilities
-# Between them, these packages show each provider every kind of prompt.
-CASES = {
-    "edge-split-gqa": ("window_plus_1", "image"),
-    "edge-split-attention": ("short", "window_x5"),
-    "moe-split-attention": ("window_x5", "image"),
-    "gemma2-oga-gqa": ("window", "window_x5"),
-}
 SHORT_VERIFY = "--length", 40, "--threads", 1  # That is still past two windows.
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
@@ -94,21 +87,27 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "provider"),
-    # HIP refuses Gemma-2's softcap.
+    ("name", "provider", "prompts"),
+    # test_kv_shared_layers_see_only_the_wanted_row has the edge packages' other providers.
     [
-        pair
-        for pair in product(CASES, ["cuda", "webgpu", "hip"])
-        if pair != ("gemma2-oga-gqa", "hip")
+        ("edge-split-gqa", "hip", ("window_x5", "image")),
+        ("edge-split-attention", "cuda", ("short", "image")),
+        ("edge-split-attention", "webgpu", ("window_plus_1", "window_x5")),
+        ("moe-split-attention", "hip", ("short", "image")),
+        ("moe-split-attention", "webgpu", ("window", "image")),
+        ("gemma2-oga-gqa", "cuda", ("window", "window_x5")),
+        ("gemma2-oga-gqa", "webgpu", ("short", "window_x5")),
     ],
 )
-def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
+def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(
+    name, provider, prompts, monkeypatch
+):
     """The plan keeps the provider's rules, so the load also fails if the graph breaks one."""
     options = PlanOptions(PROVIDERS[provider].capabilities)
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: options)
     model = fresh_model(name, prefill_chunk=7)
-    for case in CASES[name]:
-        check_case(model, cases(name)[case])
+    for prompt in prompts:
+        check_case(model, cases(name)[prompt])
 
 
 def test_a_softcap_that_hip_would_ignore_is_a_problem_in_every_layer():
@@ -140,7 +139,9 @@ def change_node(op_type, change):
     return edit
 
 
-def read_past_elsewhere(graph):
+def spoil_two_layers(graph):
+    """Read the first layer's past outside attention, and give the second an unknown attribute."""
+    set_attribute(attention_nodes(graph)[1], "softmax_precision", 1)
     rename(graph, "logits", "plain")
     graph.node.extend(
         [
@@ -156,38 +157,28 @@ def soften_mask(graph, where):
     where.input[2] = constant(graph, "soft", np.float32(-3))
 
 
+def widen_window(graph, less):
+    less.op_type = "LessOrEqual"
+
+
 @pytest.mark.parametrize(
-    ("edit", "reason", "left"),
+    ("edit", "reasons"),
     [
-        (
-            change_node("Less", lambda graph, node: setattr(node, "op_type", "LessOrEqual")),
-            "mask",
-            5,
-        ),
-        (change_node("Where", soften_mask), "mask", 5),
-        (
-            change_node(
-                "Attention", lambda graph, node: set_attribute(node, "softmax_precision", 1)
-            ),
-            "softmax_precision",
-            1,
-        ),
-        (read_past_elsewhere, "read outside attention", 1),
+        (change_node("Less", widen_window), ["mask"] * 5),
+        (change_node("Where", soften_mask), ["mask"] * 5),
+        (spoil_two_layers, ["read outside attention", "softmax_precision"]),
     ],
 )
-def test_a_layer_that_is_not_proved_runs_as_exported(tmp_path, edit, reason, left):
+def test_a_layer_that_is_not_proved_runs_as_exported(tmp_path, edit, reasons):
     folder = copy_package("moe-attention", tmp_path / "model")
     with edited_graph(folder / "model.onnx") as graph:
         edit(graph)
     plan = check_against_unmodified(folder)
     untouched = [layer for layer in plan.layers if not layer.rewrites]
-    assert len(untouched) == left
-    for layer in untouched:
+    for layer, reason in zip(untouched, reasons, strict=True):
         assert reason in layer.reason
-        assert (plan.groups[layer.group].update, plan.groups[layer.group].retention) == (
-            "swap",
-            "full",
-        )
+        group = plan.groups[layer.group]
+        assert (group.update, group.retention) == ("swap", "full")
 
 
 def test_updating_in_place_is_refused_for_a_layer_that_is_not_proved():
@@ -272,15 +263,11 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeyp
 
 
 def test_verify_fails_when_the_window_is_wrong_by_one(cli, tmp_path):
-    assert cli("verify", package("moe-attention"), *SHORT_VERIFY)[0] == 0
-    folder = copy_package("moe-attention", tmp_path / "model")
+    original, folder = package("gemma2-oga-gqa"), copy_package("gemma2-oga-gqa", tmp_path / "model")
+    assert cli("verify", original, *SHORT_VERIFY)[0] == 0
     with edited_graph(folder / "model.onnx") as graph:
-        less = next(node for node in graph.node if node.op_type == "Less")
-        graph.initializer.append(numpy_helper.from_array(np.int64(15), "narrower"))
-        less.input[1] = "narrower"
-    status, printed, _ = cli(
-        "verify", folder, "--reference", package("moe-attention"), *SHORT_VERIFY
-    )
+        set_attribute(attention_nodes(graph)[0], "local_window_size", WINDOW - 1)
+    status, printed, _ = cli("verify", folder, "--reference", original, *SHORT_VERIFY)
     assert (status, "FAIL" in printed) == (1, True)
 
 

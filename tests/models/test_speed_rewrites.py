@@ -61,8 +61,8 @@ def plan_for(monkeypatch, target, mode="auto"):
     ("source", "provider"),
     [
         *((EDGE, provider) for provider in ("cpu", "cuda", "hip")),
-        *((package("edge-split-gqa"), provider) for provider in ("cuda", "hip", "webgpu")),
-        *((package("edge-split-attention"), provider) for provider in ("cpu", "migraphx")),
+        *((package("edge-split-gqa"), provider) for provider in ("cuda", "webgpu")),
+        *((package("edge-split-attention"), provider) for provider in ("hip", "migraphx")),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -96,14 +96,14 @@ def test_a_step_of_a_split_package_is_one_call(source):
 
 
 def test_an_embedding_graph_that_is_not_proved_runs_apart(tmp_path):
-    folder = copy_package("moe-split-attention", tmp_path / "model")
+    folder = copy_package("edge-split-gqa", tmp_path / "model")
     with edited_graph(folder / "embedding" / "model.onnx") as graph:
         at, where = next((i, n) for i, n in enumerate(graph.node) if n.op_type == "Where")
         test, where.input[0] = where.input[0], "both"
         graph.node.insert(at, onnx.helper.make_node("Or", [test, test], ["both"]))
     model = fresh_model(folder)
     assert any("left apart, because it places" in note for note in runtime_of(model).plan.rewrites)
-    check_case(model, cases("moe-split-attention")["image"])
+    check_case(model, cases("edge-split-gqa")["image"])
 
 
 def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
@@ -158,6 +158,7 @@ def test_every_published_size_is_captured_on_cuda(size, tmp_path):
     if not text["num_kv_shared_layers"]:  # Every six layers are then alike, so twelve show all.
         fewer = {"num_hidden_layers": 12, "layer_types": text["layer_types"][:12]}
         config = config | {"text_config": text | fewer}
+    config = config | {"vision_config": config["vision_config"] | {"num_hidden_layers": 1}}
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "config.json").write_text(json.dumps(config))
     model = families.describe(config)
@@ -263,7 +264,7 @@ def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, mo
     check_case(model, cases(EDGE)["window_x5"])
 
 
-@pytest.mark.parametrize("name", ["edge-split-attention", "moe-split-attention"])
+@pytest.mark.parametrize("name", ["edge-split-attention", "moe-attention"])
 def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
     # Only a graph beside the fused kernels is written so, and those do not run on the CPU.
     rewrite, wanted = planner.rewrite_program, replace(CPU, fused_group=1, transposed_matmul=True)

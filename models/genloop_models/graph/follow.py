@@ -27,9 +27,9 @@ MOE_OPERATORS = ("com.microsoft.MoE", "com.microsoft.QMoE")
 
 # Positions among GroupQueryAttention's inputs. Q, K and V are the first three.
 GQA_PAST_KEYS, GQA_LENGTHS, GQA_POSITIONS, GQA_HEAD_SINK = 3, 5, 9, 11
-GQA_TABLES = 7, 8  # Of cosines and of sines.
-GQA_SCALES = 12, 13  # Of int8 keys and values.
-GQA_NORM_WEIGHTS = 14, 15  # For Q and for K.
+GQA_TABLES = 7, 8  # The rotary tables of cosines and of sines.
+GQA_SCALES = 12, 13  # The scales of int8 keys and values.
+GQA_NORM_WEIGHTS = 14, 15  # The weights of the norms of Q and of K.
 # The inputs at which each rotating operator takes its cosines, its sines and its positions.
 ROTARY_INPUTS = {
     GQA: (*GQA_TABLES, GQA_POSITIONS),

@@ -6,14 +6,7 @@ import onnx_ir as ir
 
 from genloop_models.capabilities import Capabilities, Rule
 from genloop_models.graph.conditions import CONDITIONS
-from genloop_models.graph.follow import (
-    attribute,
-    before,
-    input_of,
-    is_used,
-    is_weight,
-    operator,
-)
+from genloop_models.graph.follow import attribute, before, input_of, is_used, is_weight, operator
 from genloop_models.graph.inference import Shapes
 
 _UNSUPPORTED = "the operator is not supported"  # These are listed first.

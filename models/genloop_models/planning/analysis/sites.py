@@ -47,8 +47,7 @@ _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_
 class AttentionSite:
     """One attention node of the exported graph, with the parameters of what it computes.
 
-    The first site in a cache's list is its *owner*, which writes the cache. Any others are
-    KV-shared layers, which only read it.
+    The node that writes a cache is its *owner*. Other nodes that read it are KV-shared layers.
     """
 
     node: ir.Node

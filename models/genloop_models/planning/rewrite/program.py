@@ -22,10 +22,7 @@ from genloop_models.planning.rewrite.attention.forms import (
     absorb_prologues,
     rewrite_attention,
 )
-from genloop_models.planning.rewrite.attention.masked import (
-    expand_reads,
-    new_rows,
-)
+from genloop_models.planning.rewrite.attention.masked import expand_reads, new_rows
 from genloop_models.planning.rewrite.decoder import DecoderGraph
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.outputs import add_candidates, expose_hidden, find_hidden
