@@ -14,18 +14,20 @@ import onnx_ir as ir
 from genloop_models.capabilities import Capabilities
 from genloop_models.graph.builder import Builder, dtype_of, tensor_type
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import DTYPES, dims, is_used, numbers
+from genloop_models.graph.follow import DTYPES, UnprovedError, dims, is_used, numbers
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.graph.weights import Floats
 from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.assistant.plan import KEPT_DRAFTS, Fit
 from genloop_models.planning.assistant.token_table import copy_lookup
-from genloop_models.planning.lowering.graphs import lower_assistant
+from genloop_models.planning.lowering.attention import CacheUse
+from genloop_models.planning.lowering.graphs import make_tracer, trace_program
+from genloop_models.planning.lowering.tracer import Traced
 from genloop_models.planning.rewrite.attention.masked import attention_scores
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.narrow import pad_narrow_matrices
 from genloop_models.planning.rewrite.speed import fusions
-from genloop_models.planning.step_program import NOT_ASKED, Lowering
+from genloop_models.planning.step_program import NOT_ASKED, Constant, Input, Lowering, Weight
 
 _MOST_RANKED = 4096  # Ranking compares every score with every other.
 
@@ -56,7 +58,7 @@ def write_draft_step(
     row = copy_lookup(editor, file, table, token, inputs["embedding"])
     inputs["embedding"].replace_all_uses_with(row)
     graph.sort()
-    lowering = lower_assistant(file, token, outputs, fit) if lowers else NOT_ASKED
+    lowering = _lower(file, token, outputs, fit) if lowers else NOT_ASKED
     state_dtype, uses = DTYPES[hidden.dtype].numpy(), inputs["hidden"].uses()
     inputs["hidden"].type = tensor_type(state_dtype)
     state = typed.cast(inputs["hidden"], own_dtype)
@@ -90,6 +92,49 @@ def write_draft_step(
         fusions.double_norms(editor)
     editor.tidy()
     return lowering
+
+
+def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fit: Fit) -> Lowering:
+    """Lower an assistant's draft step to a step program, or say why that is impossible.
+
+    The graph must already look `token` up in its target model's embedding table.
+    """
+    graph, uses = file.model.graph, {}
+    inputs = {str(value.name): value for value in graph.inputs}
+    for read in fit.reads:
+        tensor = read.tensor
+        for node in inputs[f"{read.layer_type}.key"].consumers():
+            heads = math.prod(dims(node.inputs[0]) or (0,)) // tensor.head_size
+            uses[node] = CacheUse(
+                node.inputs[0],
+                (),
+                read.group,
+                read.key_index,
+                tensor.dtype,
+                heads,
+                tensor.heads,
+                tensor.head_size,
+                scale=1.0,
+                window=read.window or 0,
+                sees_itself=False,
+            )
+    tracer = make_tracer(file, uses)
+    tracer.values[token] = Traced(tracer.add(Input(1, "id")), (1, 1), 0)
+    width, position = fit.hidden.width, tracer.add(Input(1, "position"))
+    tracer.values[inputs["hidden"]] = Traced(tracer.add(Input(width, "hidden")), (1, 1, width), 0)
+    for read in fit.reads:
+        turns = (np.asarray(read.rope.frequencies) / math.tau).astype(np.float32)
+        rates = Weight("", 0, "float32", turns.shape, content=turns.tobytes().hex())
+        angles = tracer.apply("multiply", position, tracer.add(Constant(len(turns), rates)))
+        for part in ("cos", "sin"):
+            unit = tracer.apply(f"{part}_of_turns", angles)
+            scaled = tracer.apply("multiply", unit, tracer.number(read.rope.amplitude))
+            tracer.values[inputs[f"{read.layer_type}.{part}"]] = Traced(scaled, turns.shape, 0)
+    try:
+        wanted = outputs["scores"], outputs["next_hidden"], outputs.get("candidates")
+        return Lowering(trace_program(tracer, *wanted))
+    except UnprovedError as reason:
+        return Lowering(why_not=str(reason))
 
 
 def _attend(

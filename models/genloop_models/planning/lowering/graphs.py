@@ -1,26 +1,21 @@
-"""Lowers a whole graph to a step program: a decoder, or an assistant's draft step."""
+"""Lowers a whole graph to a step program, with every operator's rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from math import prod, tau
 
-import numpy as np
 import onnx_ir as ir
 
 from genloop_models.graph.file import GraphFile
-from genloop_models.graph.follow import UnprovedError, dims, operator, require
-from genloop_models.planning.assistant.plan import Fit
+from genloop_models.graph.follow import UnprovedError, operator, require
 from genloop_models.planning.lowering import matrices, vectors
 from genloop_models.planning.lowering.attention import CacheUse, attend
 from genloop_models.planning.lowering.tracer import Traced, Tracer
 from genloop_models.planning.plan import Feed
 from genloop_models.planning.step_program import (
     Attention,
-    Constant,
     Input,
     Lowering,
     StepProgram,
-    Weight,
 )
 
 _MOST_TOKENS = 1 << 24  # Token ids are held in float32, which is exact up to this.
@@ -37,7 +32,10 @@ def lower_decoder(
 
     `uses` describes every attention node.
     """
-    tracer, inputs = _tracer(file, uses), {value.name: value for value in file.model.graph.inputs}
+    tracer, inputs = (
+        make_tracer(file, uses),
+        {value.name: value for value in file.model.graph.inputs},
+    )
     zero = tracer.number(0)
     known = {
         "input_ids": Traced(tracer.add(Input(1, "id")), (), 2),
@@ -49,66 +47,26 @@ def lower_decoder(
         if feed.role in known and len(feed.shape) == 2 and not feed.rope_threshold:
             tracer.values[inputs[feed.name]] = known[feed.role]
     try:
-        program = _program(tracer, logits, hidden, None)
+        program = trace_program(tracer, logits, hidden, None)
         _require_every_cache_written(program, uses)
     except UnprovedError as reason:
         return Lowering(why_not=str(reason))
     return Lowering(program)
 
 
-def lower_assistant(
-    file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fit: Fit
-) -> Lowering:
-    """Lower an assistant's draft step to a step program, or say why that is impossible.
-
-    The graph must already look `token` up in its target model's embedding table.
-    """
-    graph, uses = file.model.graph, {}
-    inputs = {str(value.name): value for value in graph.inputs}
-    for read in fit.reads:
-        tensor = read.tensor
-        for node in inputs[f"{read.layer_type}.key"].consumers():
-            heads = prod(dims(node.inputs[0]) or (0,)) // tensor.head_size
-            uses[node] = CacheUse(
-                node.inputs[0],
-                (),
-                read.group,
-                read.key_index,
-                tensor.dtype,
-                heads,
-                tensor.heads,
-                tensor.head_size,
-                scale=1.0,
-                window=read.window or 0,
-                sees_itself=False,
-            )
-    tracer = _tracer(file, uses)
-    tracer.values[token] = Traced(tracer.add(Input(1, "id")), (1, 1), 0)
-    width, position = fit.hidden.width, tracer.add(Input(1, "position"))
-    tracer.values[inputs["hidden"]] = Traced(tracer.add(Input(width, "hidden")), (1, 1, width), 0)
-    for read in fit.reads:
-        turns = (np.asarray(read.rope.frequencies) / tau).astype(np.float32)
-        rates = Weight("", 0, "float32", turns.shape, content=turns.tobytes().hex())
-        angles = tracer.apply("multiply", position, tracer.add(Constant(len(turns), rates)))
-        for part in ("cos", "sin"):
-            unit = tracer.apply(f"{part}_of_turns", angles)
-            scaled = tracer.apply("multiply", unit, tracer.number(read.rope.amplitude))
-            tracer.values[inputs[f"{read.layer_type}.{part}"]] = Traced(scaled, turns.shape, 0)
-    try:
-        wanted = outputs["scores"], outputs["next_hidden"], outputs.get("candidates")
-        return Lowering(_program(tracer, *wanted))
-    except UnprovedError as reason:
-        return Lowering(why_not=str(reason))
-
-
-def _tracer(file: GraphFile, uses: dict[ir.Node, CacheUse]) -> Tracer:
+def make_tracer(file: GraphFile, uses: dict[ir.Node, CacheUse]) -> Tracer:
+    """Return a tracer that has every lowering rule. `uses` describes each attention node."""
     attention = {operator(node): partial(attend, uses) for node in uses}
     return Tracer(file, vectors.RULES | matrices.RULES | attention)
 
 
-def _program(
+def trace_program(
     tracer: Tracer, logits: ir.Value, hidden: ir.Value | None, ids: ir.Value | None
 ) -> StepProgram:
+    """Lower the nodes behind these outputs, and return the program, or raise UnprovedError.
+
+    `ids` gives the token of each logit, for a graph that scores only part of the vocabulary.
+    """
     tracer.trace([value for value in (logits, hidden, ids) if value is not None])
     scores = tracer.of(logits).node
     require(2 <= tracer.width(scores) <= _MOST_TOKENS, "its vocabulary is too small or too large")
