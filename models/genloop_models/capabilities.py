@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
-# The uses of an operator that a `Rule` can forbid. Each string is also its error message's wording.
+# The uses of an operator that a provider may forbid. Error messages quote these strings.
 Condition = Literal[
     "being used",
     "an inner axis",
