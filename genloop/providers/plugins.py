@@ -48,9 +48,7 @@ def is_umbrella(library: Path) -> bool:
 
 
 def plugin_devices(library: Path, name: str) -> list[Any]:
-    """Return a plugin's devices, GPUs first. On first use, register it under `name` if that is
-    free.
-    """
+    """Return a plugin's devices, GPUs first. It is registered once, as `name` if that is free."""
     library = library.absolute()
     if not library.is_file():
         raise ProviderError(f"its library {library} does not exist")

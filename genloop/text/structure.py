@@ -74,9 +74,7 @@ class Structure(ChatFormat):
     def _unfinished_markup(
         self, prompt: Sequence[int], parser: CallParser, markers: Markers, continues: bool
     ) -> str:
-        """Return the prompt's last turn as marked text, from its last opener of reasoning or a
-        call, or "" if it has none.
-        """
+        """Return the prompt's last turn from its last opener of reasoning or a call, or ""."""
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
         turn = prompt[len(prompt) - length :]

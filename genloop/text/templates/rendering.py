@@ -87,7 +87,7 @@ class Renderer:
             warn(
                 f"The chat template in {self._template.origin} shows no way to write a tool call "
                 "that genloop can read, so this model's calls may come back as text. Use "
-                "tool_choice='required', or add its dialect as docs/internals/templates.md describes."
+                "tool_choice='required', or add its dialect (see docs/internals/templates.md)."
             )
         return [self._declarations.adapt(t) for t in tools] if call_format.declares_tools else tools
 

@@ -141,9 +141,7 @@ class _Enforceable(GenerateJsonSchema):
     """Generates a schema that a grammar can enforce, and whose values the type will accept."""
 
     def decimal_schema(self, schema: Any) -> Schema:
-        """Allow a Decimal only as a number. Its string pattern has a lookahead, which grammars
-        lack.
-        """
+        """Allow a Decimal only as a number, since its string pattern needs a lookahead."""
         return dict(super().decimal_schema(schema)["anyOf"][0])
 
     def uuid_schema(self, schema: Any) -> Schema:
