@@ -152,7 +152,7 @@ class WeightFile:
     def write(
         self, path: Path, checkpoint: Checkpoint, progress: Callable[[int, int], None]
     ) -> None:
-        """Fill the file from the checkpoint, reporting bytes done and in all to `progress`."""
+        """Fill the file from the checkpoint, calling `progress(bytes_done, bytes_total)`."""
         threads = min(os.cpu_count() or 1, _MAX_THREADS)
         total = sum(region.nbytes for stored in self.stored.values() for region in stored.regions)
         done = 0

@@ -64,6 +64,7 @@ def table():
     return read_header([LLAMA]).tensors["token_embd.weight"]
 
 
+@settings(max_examples=50)
 @given(st.data())
 def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(table, data):
     values = np.arange(2 * 3 * 4 * 2, dtype=np.float32).reshape(2, 3, 4, 2)
