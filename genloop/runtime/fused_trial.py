@@ -23,7 +23,7 @@ from genloop.providers.device import Device
 from genloop.providers.verdicts import Verdict
 from genloop_models.errors import format_bytes
 from genloop_models.source.opening import Source
-from genloop_models.store.memos import digest
+from genloop_models.store.fingerprints import digest
 
 if TYPE_CHECKING:
     from genloop.runtime.loading import LoadOptions, Planned
