@@ -19,7 +19,7 @@ PROMPT = random_tokens(20)
 # The trial's processes tell the time by the double's own clock.
 CLOCK = """
 import sys, time
-if "genloop.processes.worker" in sys.orig_argv and "probes" in open(sys.orig_argv[-1]).read():
+if "genloop.processes.worker" in sys.orig_argv and "fused_trial" in open(sys.orig_argv[-1]).read():
     from hip_double import Counters
     time.perf_counter = lambda counters=Counters({library!r}): counters.read().microseconds / 1e6
 """
