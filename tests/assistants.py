@@ -7,13 +7,14 @@ import numpy as np
 import safetensors.numpy
 
 import lossless
+from genloop.api.model import runtime_of
 from genloop.decoder.floats import as_float32
 from genloop.speculation.policy import DraftPolicy
 from genloop_models.capabilities import Capabilities
 from genloop_models.convert.assistant import build_assistant
 from genloop_models.convert.recipe import Recipe
 from genloop_models.families.assistant import describe_assistant
-from support import DATA, cases, random_tokens
+from support import DATA, cases, random_tokens, sequence_of
 
 ASSISTANTS = DATA / "assistants"
 EDGE, DENSE = ASSISTANTS / "edge", ASSISTANTS / "dense"
@@ -22,29 +23,34 @@ NEAR_TIE = 1e-3  # Of two tokens or centroids, in float32.
 
 
 def propose(model, sequence, count=4):
-    """The drafter's own proposal, whether or not the policy would ask for one."""
-    return list(model._runtime.drafter.propose(sequence, count))
+    """Return the drafter's own proposal, whether or not the policy would ask for one."""
+    return list(runtime_of(model).drafter.propose(sequence, count))
+
+
+def _state_after_one_step(model):
+    """Return the hidden state that onnxruntime's drafter left after a round of one step."""
+    (buffers,) = runtime_of(model).drafter.drafter._buffers.values()
+    _, _, buffer, offset, staged = buffers.tensors["hidden.1"]
+    words = runtime_of(model).decoder.memory.read(buffer)
+    return as_float32(np.ndarray(staged.shape, staged.dtype, words, offset)).copy()
 
 
 def first_states(model, tokens):
-    """The drafter's own hidden state after one step, at every twentieth token."""
-    runtime, found = model._runtime, []
+    """Return the drafter's hidden state after one draft step, at every twentieth token."""
+    found = []
     with model.generator(speculate=False) as generator:
         for end in range(19, len(tokens), 20):
             generator.append(tokens[len(generator.tokens) : end])
             generator.logits()
-            generator._sequence.append(tokens[end])
-            propose(model, generator._sequence, 1)
-            (buffers,) = runtime.drafter.drafter._buffers.values()
-            state = buffers.tensors["hidden.1"]
-            words = runtime.decoder.memory.read(state.buffer).ravel()
-            found.append(as_float32(words.view(state.staged.dtype)[: state.staged.size]))
+            sequence_of(generator).append(tokens[end])
+            propose(model, sequence_of(generator), 1)
+            found.append(_state_after_one_step(model))
     return np.array(found)
 
 
 @contextmanager
 def always_drafting(length=3):
-    """The policy would decline, since a tiny model's step costs no more than its drafter's."""
+    """Force drafts of this length. The policy would decline them, as tiny models gain nothing."""
     chosen = DraftPolicy.best_length, DraftPolicy.longest_draft
     DraftPolicy.best_length = lambda self, record, longest: min(length, longest)
     DraftPolicy.longest_draft = lambda self, position: self._limits.longest_draft(position)
@@ -55,11 +61,11 @@ def always_drafting(length=3):
 
 
 def check_drafts(model, assistant, name, near_tie=NEAR_TIE, steps=47):
-    """Compare with transformers' drafts at every step. Returns the share that could be compared."""
+    """Check the drafts against transformers', and return the share that came before a near tie."""
     case, compared = cases(assistant)[name], 0
     with model.generator(speculate=False) as generator:
         generator.append(case["prompt_ids"])
-        sequence = generator._sequence
+        sequence = sequence_of(generator)
         for step, token in enumerate(case["generated_ids"][:steps]):
             generator.logits()
             sequence.append(token)
@@ -72,9 +78,9 @@ def check_drafts(model, assistant, name, near_tie=NEAR_TIE, steps=47):
 
 
 def random_assistant(folder, like, text=(), bits=None, **changes):
-    """With the configuration of `like`, and changes to it and to its text model.
+    """Write an assistant with random weights and the configuration of `like`, with changes.
 
-    With `bits`, its matrices lie on that quantisation grid.
+    `text` changes its text model. With `bits`, its matrices lie on that quantisation grid.
     """
     config = json.loads((like / "config.json").read_text("utf-8")) | changes
     config["text_config"].update(text)
@@ -95,7 +101,7 @@ def random_assistant(folder, like, text=(), bits=None, **changes):
 
 
 def lossless_pair(folder, like, bits, **text):
-    """A target and its assistant that quantising leaves as they are."""
+    """Write a target and its assistant, whose weights quantising leaves as they are."""
     target = lossless.write_checkpoint(TARGETS[like].name, folder / "target", bits, **text)
     own = text | {"hidden_size": 64, "intermediate_size": 128}
     width = text.get("hidden_size", 64)
@@ -103,38 +109,35 @@ def lossless_pair(folder, like, bits, **text):
 
 
 def check_with_reference(model, assistant, target, near_tie=NEAR_TIE, steps=12):
-    """From within the window to past it. Returns the share of drafts that could be compared."""
+    """Check drafts against NumPy's, up to past the window, and return the share compared."""
     reference, compared = Reference(assistant, target), 0
     with model.generator(speculate=False) as generator:
         generator.append(random_tokens(10))
         for token in random_tokens(steps, seed=1):
             generator.logits()
-            generator._sequence.append(token)
-            compared += reference.check(model, generator._sequence, near_tie)
+            sequence_of(generator).append(token)
+            compared += reference.check(model, sequence_of(generator), near_tie)
     return compared / (4 * steps)
 
 
 def first_draft_errors(model, assistant, target, steps):
-    """For 16-bit floats, in which near ties are too common to compare tokens one by one.
+    """Measure one-token drafts against NumPy's, in 16-bit floats, where near ties are common.
 
     Returns the pooled relative error of the hidden state after one draft step, and the share of
     those steps whose token is the reference's.
     """
-    reference, drafter, errors, agreed = Reference(assistant, target), model._runtime.drafter, [], 0
+    reference, errors, agreed = Reference(assistant, target), [], 0
     with model.generator(speculate=False) as generator:
-        sequence = generator._sequence
+        sequence = sequence_of(generator)
         generator.append(random_tokens(10))
         for token in random_tokens(steps, seed=1):
             generator.logits()
             sequence.append(token)
-            (draft,) = drafter.propose(sequence, 1)
-            (buffers,) = drafter.drafter._buffers.values()
-            _, _, buffer, offset, staged = buffers.tensors["hidden.1"]
-            words = model._runtime.decoder.memory.read(buffer)
-            state = as_float32(np.ndarray(staged.shape, staged.dtype, words, offset))
+            (draft,) = propose(model, sequence, 1)
+            state = _state_after_one_step(model)
             hidden, position = as_float32(sequence.last_hidden), len(sequence.tokens) - 1
             caches = reference.caches(model, sequence)
-            expected, wanted, _ = reference._step(token, hidden, position, caches)
+            expected, wanted, _ = reference.step(token, hidden, position, caches)
             errors.append(np.linalg.norm(state - wanted) / np.linalg.norm(wanted))
             agreed += draft == expected
     return float(np.sqrt(np.mean(np.square(errors)))), agreed / steps
@@ -165,16 +168,16 @@ class Reference:
         token, hidden = sequence.tokens[-1], as_float32(sequence.last_hidden)
         assert len(drafts) == 4
         for count, draft in enumerate(drafts):
-            token, hidden, margin = self._step(token, hidden, position, caches)
+            token, hidden, margin = self.step(token, hidden, position, caches)
             if margin < near_tie:
                 return count
             assert draft == token, (position, count, margin)
         return len(drafts)
 
     def caches(self, model, sequence):
-        """The keys and values that each type of layer sees."""
+        """Return the keys and values that each type of layer reads from the model's cache."""
         position = len(sequence.tokens) - 1
-        with model._runtime.engine.working():
+        with runtime_of(model).engine.working():
             exported = {name: (start, rows) for name, start, rows in sequence.cache.export()}
         caches = {}
         for kind, index in self.donors.items():
@@ -184,7 +187,8 @@ class Reference:
             caches[kind] = [as_float32(rows[:, first - at : position - at]) for at, rows in pair]
         return caches
 
-    def _step(self, token, hidden, position, caches):
+    def step(self, token, hidden, position, caches):
+        """Return the next draft token, the new hidden state, and the token's margin over a tie."""
         weights, embedding = self.weights, self.table[token] * len(hidden) ** 0.5
         x = weights["pre_projection.weight"] @ np.concatenate([embedding, hidden])
         for index, kind in enumerate(self.config["layer_types"]):

@@ -7,6 +7,7 @@ import numpy as np
 
 import genloop
 import host_gpu
+from genloop.api.model import runtime_of
 from genloop.decoder.fused.runner import FusedRunner
 from genloop.engine.direct import all_logits, next_logits
 
@@ -14,7 +15,7 @@ LOADING = {"provider": "cuda", "prefill_chunk": 8, "fused_decode": True}
 
 
 def on(device):
-    """Models that are loaded within this are on that device."""
+    """Return a context in which models are loaded on this device: "host" or "cuda"."""
     return host_gpu.as_the_device() if device == "host" else nullcontext()
 
 
@@ -24,18 +25,18 @@ def load(device, source, **options):
 
 
 def computed(model, tokens):
-    """A sequence that holds these tokens."""
-    sequence = model._runtime.engine.new_sequence()
+    """Return a new sequence in which these tokens have been computed."""
+    sequence = runtime_of(model).engine.new_sequence()
     sequence.extend(tokens)
-    next_logits(model._runtime.engine, sequence)
+    next_logits(runtime_of(model).engine, sequence)
     return sequence
 
 
 def logits_in_steps_of(size, model, tokens):
-    """After every token."""
-    sequence = model._runtime.engine.new_sequence()
+    """Return the logits after every token, computed `size` tokens to a step."""
+    sequence = runtime_of(model).engine.new_sequence()
     sequence.extend(tokens)
-    return np.concatenate(list(all_logits(model._runtime.engine, sequence, size)))
+    return np.concatenate(list(all_logits(runtime_of(model).engine, sequence, size)))
 
 
 @contextmanager

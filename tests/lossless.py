@@ -20,7 +20,7 @@ REAL_HEADS = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 256, "gl
 
 
 def write_checkpoint(name, folder, bits, block=32, head_bits=None, **changes):
-    """Random weights for a stored checkpoint's configuration, with `changes` to its text model."""
+    """Write random weights on a grid, for a stored checkpoint's configuration with `changes`."""
     like = next(DATA.glob(f"*/{name}/config.json")).parent
     config = json.loads((like / "config.json").read_text("utf-8"))
     if changes and config.get("text_config", config).get("hidden_size_per_layer_input"):
@@ -47,7 +47,10 @@ def write_checkpoint(name, folder, bits, block=32, head_bits=None, **changes):
 
 
 def _on_grid(shape, bits, block, random):
-    """Every block has the grid's last level in it, and a scale of its own that bfloat16 holds."""
+    """Return random weights that quantise exactly.
+
+    Every block includes the grid's lowest level, and has a scale of its own that bfloat16 holds.
+    """
     block = next(size for size in (block, 32, shape[-1]) if shape[-1] % size == 0)
     reach = 8 if bits == 4 else 127
     levels = random.integers(1 - reach, reach, (np.prod(shape) // block, block))
@@ -60,7 +63,7 @@ def _on_grid(shape, bits, block, random):
 
 
 def stepwise_logits(source, provider="cpu", **options):
-    """After a prompt in chunks, then after each of many tokens, well past the window's edge."""
+    """Return the logits after a chunked prompt, and after each decode step to past the window."""
     options = {"threads": 1, "prefill_chunk": 16, "rounds_activations": False} | options
     runtime, tokens = Runtime(source, LoadOptions(provider, **options)), random_tokens(80)
     try:

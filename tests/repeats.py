@@ -4,7 +4,10 @@ from support import random_tokens
 
 
 def check_repeats(model, **options):
-    """The prompts share beginnings, and the answers run past a tiny model's window."""
+    """Check that repeated requests reuse their whole prompt and get the same log-probabilities.
+
+    The prompts share beginnings, and the answers run past a tiny model's window.
+    """
     start = random_tokens(21)
     prompts = [start + random_tokens(count, count) for count in (19, 1, 2)] + [start[:5]]
     options = {"max_new_tokens": 40, "ignore_eos": True, "logprobs": 1, "seed": 5} | options

@@ -8,11 +8,13 @@ import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.providers.table import ORT_VERSION
 
 DATA = Path(__file__).parent / "data"
@@ -47,6 +49,23 @@ def fresh_model(name, **options):
 shared_model = cache(fresh_model)  # For tests that do not depend on what the model has cached.
 
 
+def packages_with_modes(names, modes, in_every_mode):
+    """Parametrise a test by `name` and `mode`. Most packages get one mode, taken in turn."""
+    return pytest.mark.parametrize(
+        ("name", "mode"),
+        [
+            pytest.param(name, mode, id=f"{package(name).name}-{mode}")
+            for index, name in enumerate(names)
+            for mode in (modes if name in in_every_mode else [modes[index % len(modes)]])
+        ],
+    )
+
+
+def sequence_of(generator):
+    """Return the engine's sequence behind a generator."""
+    return generator._sequence
+
+
 def copy_package(name, target):
     return Path(shutil.copytree(package(name), target))
 
@@ -59,7 +78,7 @@ def edit_json(path, change):
 
 @cache
 def cases(name):
-    """Each case by name, with its arrays among its fields."""
+    """Return a package's reference cases by name, each with its arrays among its fields."""
     listed = json.loads((package(name) / "expected.json").read_text("utf-8"))["cases"]
     with np.load(package(name) / "expected.npz") as arrays:
         return {
@@ -87,7 +106,7 @@ def assert_close(logits, expected, tolerance=TOLERANCE):
 
 
 def check_case(model, case, **options):
-    """Every greedy token, and the logits at both ends. Returns the generator."""
+    """Check every greedy token of a case, and the logits at both ends. Return the generator."""
     generator = model.generator(temperature=0, images=case_images(case), **options)
     generator.append(case["prompt_ids"])
     assert_close(generator.logits(), case["prompt_logits"])
@@ -98,19 +117,19 @@ def check_case(model, case, **options):
 
 
 def random_tokens(count, seed=0):
-    """None is a control token."""
+    """Return random token ids, none of which is a control token in the test packages."""
     return np.random.default_rng(seed).integers(110, 500, count).tolist()
 
 
 def cold_logits(name, tokens):
-    """From the unmodified graph, in one call with no past."""
+    """Return the next token's logits from the unmodified graph, in one call with no cache."""
     with shared_model(name, rewrite=False, prefill_chunk=2048).generator() as generator:
         generator.append(tokens)
         return generator.logits()
 
 
 def forcing(tokens):
-    """Options under which a model writes exactly these tokens, then stops."""
+    """Return options under which a model writes exactly these tokens, then stops."""
     script, start = [*tokens, 106], []
 
     def force(so_far, logits):
@@ -122,25 +141,33 @@ def forcing(tokens):
 
 
 @contextmanager
-def counting_tokens(model, by_row=False):
-    """Yields a list that gets the number of tokens, or of sequences, of each call that returns."""
-    decoder, counts = model._runtime.decoder, []
+def intercepting_forward(model, intercept):
+    """Have the model call `intercept(step, forward)` in place of its decoder's `forward(step)`."""
+    decoder = runtime_of(model).decoder
     forward = decoder.forward
+    with patch.object(decoder, "forward", lambda step: intercept(step, forward)):
+        yield
 
-    def counted(step):
-        logits = forward(step)
+
+@contextmanager
+def counting_tokens(model, by_row=False):
+    """Yield a list that gets each forward call's number of tokens, or of sequences if `by_row`."""
+    counts = []
+
+    def counted(step, forward):
+        predictions = forward(step)
         counts.append(len(step.caches) if by_row else step.tokens.size)
-        return logits
+        return predictions
 
-    decoder.forward = counted
-    try:
+    with intercepting_forward(model, counted):
         yield counts
-    finally:
-        del decoder.forward
 
 
 def interrupt_at(line_number, action, modules="genloop"):
-    """Raise KeyboardInterrupt at genloop's nth line. Says whether it got that far."""
+    """Call `action`, and raise KeyboardInterrupt at the nth line that it runs in `modules`.
+
+    Returns whether it got as far as that line.
+    """
     lines, previous = itertools.count(), sys.gettrace()
 
     def trace(frame, event, argument):
@@ -161,7 +188,7 @@ def interrupt_at(line_number, action, modules="genloop"):
 
 
 def is_cleaning_up(frame):
-    """Lines that the tracer reports, but before which the interpreter looks for no signal."""
+    """Return whether this is a line before which Python would never deliver a real Ctrl-C."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
     return (
         line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))

@@ -15,7 +15,7 @@ SIZES = {"hidden_size": 192, "intermediate_size": 64, "moe_intermediate_size": 3
 
 
 def random_grid(shape, random):
-    """Levels and bfloat16 scales. As in Google's, a group's largest level is often not -8."""
+    """Return random levels and bfloat16 scales. As in Google's, many groups never reach -8."""
     groups = (*shape[:-1], shape[-1] // 32)
     reach = random.choice([8, 8, 7, 7, 6, 5], (*groups, 1))
     levels = random.integers(1 - reach, reach, (*groups, 32))
@@ -29,7 +29,7 @@ def weights_of(levels, scales):
 
 
 def write_trained(name, folder, has_trained_tables=True):
-    """A float checkpoint of a language model on a grid. Returns it, and each matrix's grid."""
+    """Write a float checkpoint whose weights lie on a grid. Return it, and each matrix's grid."""
     like = DATA / "checkpoints" / name
     changes = dict(SIZES)
     if name == "gemma4-edge":
@@ -54,7 +54,7 @@ def put_on_grid(folder, left_out="router|centroids"):
 
 
 def write_compressed(source, grids, folder):
-    """The same model as compressed-tensors stores it. Its tables stay floats, as Google's do."""
+    """Write the same model in compressed-tensors' format. Tables stay floats, as Google's do."""
     tensors = safetensors.numpy.load((source / "model.safetensors").read_bytes())
 
     def pack(name, levels, scales):

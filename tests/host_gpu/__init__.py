@@ -39,7 +39,7 @@ class _Event:
 
 
 class HostGpu:
-    """It does its work only when that is waited for, which is as late as a device may."""
+    """A `Gpu` on the host. It runs kernels only when they are awaited, as late as a device may."""
 
     compiler = "the host's"
 
@@ -95,7 +95,7 @@ class HostGpu:
 
 
 class _IdleMemory(HostMemory):
-    """Using it while kernels are pending would be a race."""
+    """Host memory that fails if it is used while kernels are pending, which would be a race."""
 
     def __init__(self, gpu):
         super().__init__()
@@ -112,12 +112,13 @@ class _Sessionless(Device):
 
 
 def provider():
-    """CUDA's, whatever the installed onnxruntime."""
+    """Return CUDA's provider entry, whatever onnxruntime is installed, without graph capture."""
     return replace(table._CUDA, capture=None, growth_rows=32)
 
 
 @contextmanager
 def as_the_device(gpu=None, device_type=_Sessionless):
+    """Make every load within this context use the stand-in as its device."""
     gpu = gpu or HostGpu()
     device = device_type(
         provider(), "a stand-in", make_memory=lambda _: _IdleMemory(gpu), make_gpu=lambda: gpu

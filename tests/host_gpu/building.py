@@ -13,7 +13,7 @@ from pathlib import Path
 
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 _HEADER = Path(__file__).with_name("host.h").read_text("utf-8")
-_FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing"
+_FLAGS = "-std=c++17 -O0 -shared -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing"
 _FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w -x c++ -"
 
 
@@ -22,7 +22,7 @@ class BuildError(Exception):
 
 
 def build(source):
-    """The path of a library that has `launch_NAME` for each kernel."""
+    """Compile the source, and return the path of a library with `launch_NAME` for each kernel."""
     names = re.findall(r"(?m)^KERNEL (\w+)\(", source)
     launchers = [
         f'extern "C" __global__ size_t launch_{name}(int blocks, int threads, const void* words) '

@@ -1,11 +1,16 @@
-// What a GPU's compiler would supply, for g++ or clang++. Blocks run one after another. A block's
-// threads are fibres, each of which runs until it must wait for others.
+// What a GPU's compiler would supply, for g++. Blocks run one after another. A block's threads are
+// fibres, each of which runs until it must wait for others.
 #include <math.h>
-#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+
+// The kernels are built unoptimised, since compiling them would take longer than running them. Much
+// of their time goes on switching between fibres, so this file is optimised.
+#pragma GCC push_options
+#pragma GCC optimize("O2")
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 #define __device__
 #define __forceinline__ inline
@@ -22,57 +27,70 @@ static uint4 dynamic_shared[(99 << 10) / 16];
 namespace host {
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
 struct Barrier { unsigned arrived, passed; };
-struct Fibre { jmp_buf resume; bool is_done; int turn; };
-static Fibre fibres[MOST_THREADS];
-static Barrier whole_block, warps[MOST_THREADS / 32];
+// A fibre that waits at a barrier can go on once that barrier's count of passes has changed.
+struct Fibre { void* resume[5]; const Barrier* barrier; unsigned passed; int turn; };
+static Fibre fibres[MOST_THREADS], launcher;
+static Barrier whole_block, warps[MOST_THREADS / 32], never;
 static unsigned long long exchanged[2][MOST_THREADS];
-static jmp_buf launcher;
-static unsigned threads, running, made, idle_turns;
+static unsigned threads, running, made;
 static int direction;
 static void (*body)();
 
-// Goes on with the next thread that has not ended. Blocks take the threads in opposite orders, so
-// that a missing barrier shows whichever way the data flows.
-static void yield() {
-  if (_setjmp(fibres[threadIdx.x].resume)) return;
-  if (running == 0) _longjmp(launcher, 1);
-  if (++idle_turns > 4 * MOST_THREADS) { fputs("a barrier is never reached by all\n", stderr); abort(); }
-  do threadIdx.x = (threadIdx.x + threads + direction) % threads; while (fibres[threadIdx.x].is_done);
-  _longjmp(fibres[threadIdx.x].resume, 1);
+// g++'s own setjmp saves three words, and is quicker than the C library's. `noipa` keeps a caller
+// from assuming that any register survives a switch.
+[[noreturn]] __attribute__((noipa)) static void resume(Fibre& fibre) { __builtin_longjmp(fibre.resume, 1); }
+__attribute__((noipa)) static void switch_to(Fibre& from, Fibre& to) {
+  if (!__builtin_setjmp(from.resume)) resume(to);
 }
 
-static void meet(Barrier& barrier, unsigned count) {
-  const unsigned passed = barrier.passed;
-  idle_turns = 0;
-  if (++barrier.arrived == count) barrier = {0, passed + 1};
-  while (barrier.passed == passed) yield();
+ALWAYS_INLINE bool can_go_on(const Fibre& fibre) { return !fibre.barrier || fibre.barrier->passed != fibre.passed; }
+
+// Returns the next thread that can go on, from the same warp if there is one. Blocks take the
+// threads in opposite orders, so that a missing barrier shows whichever way the data flows.
+ALWAYS_INLINE unsigned next_thread(unsigned own) {
+  for (unsigned step = 1; step < 32; step++)
+    if (const unsigned next = own / 32 * 32 + (own + direction * step) % 32; can_go_on(fibres[next])) return next;
+  for (unsigned step = 1; step < threads; step++)
+    if (const unsigned next = (own + threads + direction * step) % threads; can_go_on(fibres[next])) return next;
+  fputs("a barrier is never reached by all\n", stderr);
+  abort();
+}
+
+ALWAYS_INLINE void wait_at(const Barrier& barrier) {
+  Fibre& own = fibres[threadIdx.x];
+  own.barrier = &barrier, own.passed = barrier.passed;
+  switch_to(own, running ? fibres[threadIdx.x = next_thread(threadIdx.x)] : launcher);
+}
+
+ALWAYS_INLINE void meet(Barrier& barrier, unsigned count) {
+  if (++barrier.arrived == count) barrier = {0, barrier.passed + 1};
+  else wait_at(barrier);
 }
 
 static void fibre() {
-  if (!_setjmp(fibres[made].resume)) _longjmp(launcher, 1);
+  switch_to(fibres[made], launcher);
   for (;;) {
     body();
-    fibres[threadIdx.x].is_done = true;
-    running--, idle_turns = 0;
-    yield();
+    running--;
+    wait_at(never);
   }
 }
 
-static void run(void (*kernel)(), unsigned blocks, unsigned count) {
+__attribute__((noipa)) static void run(void (*kernel)(), unsigned blocks, unsigned count) {
   for (; made < count; made++) {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
     makecontext(&context, fibre, 0);
-    if (!_setjmp(launcher)) setcontext(&context);
+    if (!__builtin_setjmp(launcher.resume)) setcontext(&context);
   }
   body = kernel, threads = count, gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    for (unsigned i = 0; i < count; i++) fibres[i].is_done = false, fibres[i].turn = 0;
+    for (unsigned i = 0; i < count; i++) fibres[i].barrier = nullptr, fibres[i].turn = 0;
     memset(dynamic_shared, 0xff, sizeof dynamic_shared);
     direction = direction == 1 ? -1 : 1;
     running = count, threadIdx.x = direction == 1 ? 0 : count - 1;
-    if (!_setjmp(launcher)) _longjmp(fibres[threadIdx.x].resume, 1);
+    switch_to(launcher, fibres[threadIdx.x]);
   }
 }
 
@@ -93,7 +111,7 @@ static void __syncthreads() { host::meet(host::whole_block, host::threads); }
 #define __builtin_amdgcn_fence(...)
 static void __builtin_amdgcn_wave_barrier() { host::meet(host::warps[threadIdx.x / 32], 32); }
 
-template <class T> __attribute__((noinline)) T __shfl(T value, int lane) {
+template <class T> T __shfl(T value, int lane) {
   const unsigned own = threadIdx.x;
   unsigned long long* slots = host::exchanged[host::fibres[own].turn ^= 1];
   memcpy(&slots[own], &value, sizeof value);
@@ -119,3 +137,4 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 #define rsqrtf(x) (1 / sqrtf(x))
 #define cospif(x) (float)cos(M_PI * (x))
 #define sinpif(x) (float)sin(M_PI * (x))
+#pragma GCC pop_options

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from support import (
     GEMMA_PACKAGES,
     HYBRID_PACKAGES,
@@ -11,6 +12,7 @@ from support import (
     cold_logits,
     counting_tokens,
     fresh_model,
+    intercepting_forward,
     random_tokens,
     shared_model,
 )
@@ -64,7 +66,7 @@ def test_prompts_with_only_their_last_token_left_start_together(name):
 
 def test_requests_beyond_the_batch_wait_and_the_shared_cache_grows():
     model = fresh_model(NAME)
-    model._runtime.scheduler.max_batch = 3
+    runtime_of(model).scheduler.max_batch = 3
     prompts, options = (
         [random_tokens(n, n) for n in (250, 5, 230, 9, 30)],
         {"max_new_tokens": 40, "ignore_eos": True},
@@ -121,23 +123,22 @@ def test_a_bad_prompt_in_a_batch_is_named_before_anything_runs():
 
 
 @pytest.mark.logs_warnings
-def test_a_batched_step_that_fails_is_logged_once_and_its_requests_go_on(monkeypatch, caplog):
+def test_a_batched_step_that_fails_is_logged_once_and_its_requests_go_on(caplog):
     model = fresh_model(NAME)
-    forward = model._runtime.decoder.forward
 
-    def only_alone(step):
+    def only_alone(step, forward):
         if len(step.caches) > 1:
             raise RuntimeError("no kernel for a batch")
         return forward(step)
 
-    monkeypatch.setattr(model._runtime.decoder, "forward", only_alone)
-    results = model.generate_batch(PROMPTS, EACH)
+    with intercepting_forward(model, only_alone):
+        results = model.generate_batch(PROMPTS, EACH)
     assert [result.token_ids for result in results] == [
         alone(NAME, *r) for r in zip(PROMPTS, EACH, strict=True)
     ]
     (record,) = caplog.records
     assert record.levelname == "WARNING"
-    assert "one at a time" in record.message and "no kernel for a batch" in record.message
+    assert "no kernel for a batch" in record.message
 
 
 @pytest.mark.parametrize("name", GEMMA_PACKAGES)

@@ -35,7 +35,7 @@ def with_candidates():
 
 @pytest.fixture
 def full_reads(monkeypatch):
-    """Gets an entry whenever all the logits are read from a graph that gives candidates."""
+    """A list that grows whenever all the logits are read from a graph that gives candidates."""
     reads, read = [], OutputBuffers._read_logits
 
     def counted(buffers, kept):
@@ -98,7 +98,7 @@ def test_verify_fails_candidates_that_are_not_the_likeliest(with_candidates, mon
 
 
 def predicted(logits, count, random):
-    """With candidates whose ties are in any order, as a device may give them."""
+    """Return a prediction with candidates whose ties are in any order, as a device may give."""
     shuffled = random.permutation(len(logits))
     ids = shuffled[np.argsort(-logits[shuffled], kind="stable")][None, :count]
     others = {

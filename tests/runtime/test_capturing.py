@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from genloop.api.model import runtime_of
 from genloop.decoder.ort.capture import DEVICE_USERS, CapturedSteps
 from genloop.providers.table import PROVIDERS
 from genloop.runtime import runtime
@@ -15,7 +16,7 @@ from support import fresh_model
 
 
 class Model:
-    """It is its own session, and lists the graph id of each run."""
+    """A fake model that is its own session, and records the graph id of each run."""
 
     def __init__(self, on_capture=lambda: None):
         self.lock, self.runs, self._on_capture = threading.RLock(), [], on_capture
@@ -102,6 +103,6 @@ def test_a_real_load_puts_off_captures(monkeypatch):
 
 def test_a_model_on_a_device_puts_off_captures_during_its_steps(on_hip):
     model, other = Model(), on_hip("edge-split-gqa")
-    with in_another_thread(other._runtime.engine.working()):
+    with in_another_thread(runtime_of(other).engine.working()):
         model.step()
     assert model.runs == [-1]

@@ -39,7 +39,7 @@ class Simulation(Proposer):
         )
 
     def speed(self, tokens, in_step=False):
-        """Over that of plain decoding."""
+        """Generate so many tokens, and return the speed relative to plain decoding."""
         times, sequence = timing.StepTimes(), Sequence(cache=None)
         self.drafts_in_step = in_step
         speculator = AdaptiveSpeculator(self, DraftPolicy(self.limits, times))

@@ -25,6 +25,7 @@ from assistants import (
     random_assistant,
 )
 from derived import onnx_community
+from genloop.api.model import runtime_of
 from genloop.engine.direct import compute_pending
 from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
@@ -42,6 +43,7 @@ from support import (
     fresh_model,
     package,
     random_tokens,
+    sequence_of,
     shared_model,
 )
 
@@ -105,7 +107,7 @@ def test_the_hidden_state_is_that_of_transformers(assistant):
     case = cases(assistant)["window_x5"]
     with paired(assistant).generator(temperature=0, speculate=False) as generator:
         generator.append(case["prompt_ids"])
-        states = [(generator.step(), generator._sequence.last_hidden)[1] for _ in range(44)]
+        states = [(generator.step(), sequence_of(generator).last_hidden)[1] for _ in range(44)]
     assert_close(np.array(states)[[0, 21, 43]], case["target_hidden"])
 
 
@@ -113,7 +115,7 @@ def test_the_hidden_state_is_that_of_transformers(assistant):
 def test_verified_and_rejected_rows_leave_later_drafts_right(assistant, monkeypatch):
     """With four drafts in each round, it accepts exactly as many as transformers' layers do."""
     model, case = paired(assistant), cases(assistant)["window"]
-    proposer, rounds = model._runtime.drafter, {}
+    proposer, rounds = runtime_of(model).drafter, {}
     real = proposer.propose
 
     def recorded(sequence, count):
@@ -132,10 +134,10 @@ def test_a_round_of_any_length_continues_the_shorter_ones():
     with paired().generator(speculate=False) as generator:
         generator.append(random_tokens(20))
         generator.step()
-        longest = propose(paired(), generator._sequence, 15)
+        longest = propose(paired(), sequence_of(generator), 15)
         assert len(longest) == 15
         for count in (0, 1, 2, 7):
-            assert propose(paired(), generator._sequence, count) == longest[:count]
+            assert propose(paired(), sequence_of(generator), count) == longest[:count]
 
 
 @pytest.mark.parametrize(
@@ -157,13 +159,13 @@ def test_a_target_with_experts_and_images_that_look_ahead(drafting):
     target = DATA / "checkpoints" / "gemma4-moe"
     case, reference = cases(target)["image"], Reference(DENSE, target)
     with fresh_model(target, drafter=DENSE, precision="fp32") as model:
-        assert "images" in model._runtime.plan.programs
+        assert "images" in runtime_of(model).plan.programs
         generator = model.generator(temperature=0, images=case_images(case))
         generator.append(case["prompt_ids"])
         compared = 0
         for token in case["generated_ids"][:8]:
             assert generator.step() == token
-            compared += reference.check(model, generator._sequence)
+            compared += reference.check(model, sequence_of(generator))
         assert compared > 24
 
 
@@ -198,7 +200,7 @@ def test_the_graphs_of_other_providers(provider, assistant, monkeypatch, tmp_pat
     plan_for(monkeypatch, PROVIDERS[provider].capabilities)
     with fresh_model(tmp_path / "target", drafter=tmp_path / "drafter") as model:
         assert check_drafts(model, assistant, "window", steps=20) > 0.95
-        assert provider == "hip" or not model._runtime.drafter.drafter._step.why_uncaptured
+        assert provider == "hip" or not runtime_of(model).drafter.drafter._step.why_uncaptured
 
 
 def test_a_drafter_of_another_float_type_than_its_target(tmp_path, cli):
@@ -248,7 +250,7 @@ def test_rewinds_saved_generators_and_reused_prefixes(drafting, tmp_path):
         start = len(generator.tokens) - len(prompt)
         for token in answer[start : start + count]:
             assert generator.step() == token
-            reference.check(model, generator._sequence)
+            reference.check(model, sequence_of(generator))
 
     with paired(load=fresh_model) as model:
         generator = model.generator(temperature=0)
@@ -256,7 +258,7 @@ def test_rewinds_saved_generators_and_reused_prefixes(drafting, tmp_path):
         check_next(generator, 40)
         for kept in (38, 3):  # Within the window's buffer, and far behind it.
             generator.rewind(len(prompt) + kept)
-            assert propose(model, generator._sequence) == []
+            assert propose(model, sequence_of(generator)) == []
             check_next(generator, 6)
         generator.save(tmp_path / "state")
         check_next(model.restore(tmp_path / "state"), 8)
@@ -281,7 +283,7 @@ def test_a_saved_generator_remembers_that_drafting_was_off(drafting, tmp_path):
 
 def test_caches_in_a_batch_or_parked_are_moved_first():
     model, chosen = paired(), [cases(EDGE)[name] for name in ("window", "short", "chat")]
-    engine = model._runtime.engine
+    engine = runtime_of(model).engine
     sequences = [engine.new_sequence() for _ in chosen]
     for sequence, case in zip(sequences, chosen, strict=True):
         sequence.extend(case["prompt_ids"])
@@ -308,14 +310,14 @@ def test_drafting_neither_writes_nor_copies_the_cache():
     with paired().generator(speculate=False) as generator:
         generator.append(random_tokens(30))
         generator.step()
-        cache = generator._sequence.cache
+        cache = sequence_of(generator).cache
 
         def state():
             buffers = (own[0] for p in cache.places.values() for own in p.block.buffers.values())
             return cache.stats(), [buffer.handle.tobytes() for buffer in buffers]
 
         before = state()
-        assert len(propose(paired(), generator._sequence)) == 4
+        assert len(propose(paired(), sequence_of(generator))) == 4
         assert state() == before
 
 
@@ -351,8 +353,8 @@ def test_the_server_drafts(drafting):
     [
         ("edge-split-gqa", DENSE, {}, "KV heads in sliding layers is 2, not 1"),
         ("dense-oga-windowed", MOBIUS, {}, "KV heads in sliding layers is 1, not 2"),
-        ("gemma2-oga-gqa", EDGE, {}, "is for Gemma 4, and the model is of type 'gemma2'"),
-        ("edge-split-gqa", EDGE, {"rewrite": False}, "hidden state.*Leave rewrites on"),
+        ("gemma2-oga-gqa", EDGE, {}, "Gemma 4.*'gemma2'"),
+        ("edge-split-gqa", EDGE, {"rewrite": False}, "hidden state.*rewrite"),
     ],
 )
 def test_a_pair_that_does_not_fit_is_refused_by_name(target, drafter, options, reason):
@@ -387,14 +389,14 @@ def test_a_changed_configuration_is_refused(source, changes, reason, tmp_path):
 
 @pytest.mark.parametrize("source", [EDGE, MOBIUS, MOBIUS / "model.onnx"])
 def test_an_assistant_is_not_a_model(source):
-    with pytest.raises(genloop.ModelError, match=r"is a Gemma 4 assistant.*as its drafter"):
+    with pytest.raises(genloop.ModelError, match="assistant.*drafter"):
         fresh_model(source)
 
 
 def test_a_compiled_target_is_refused(tmp_path):
     target = copy_package(DATA / "compiled" / "version-2", tmp_path / "compiled")
     edit_json(target / "config.json", lambda config: config.update(model_type="gemma4_text"))
-    with pytest.raises(genloop.ArgumentError, match="Load the package that it was compiled from"):
+    with pytest.raises(genloop.ArgumentError, match="compiled package"):
         fresh_model(target, drafter=EDGE)
 
 
@@ -419,7 +421,7 @@ def test_damaged_assistants_are_refused(tmp_path):
     tensors = safetensors.numpy.load_file(assistant / "model.safetensors")
     tensors["masked_embedding.token_ordering"][5] = 512
     safetensors.numpy.save_file(tensors, assistant / "model.safetensors")
-    with pytest.raises(genloop.ModelError, match="names tokens outside its vocabulary"):
+    with pytest.raises(genloop.ModelError, match="outside its vocabulary"):
         fresh_model("edge-split-gqa", drafter=assistant)
     (assistant / "model.safetensors").unlink()
     with pytest.raises(genloop.ModelError, match=r"has neither \*\.safetensors nor model\.onnx"):
@@ -429,5 +431,5 @@ def test_damaged_assistants_are_refused(tmp_path):
     model = onnx.load(newer / "assistant.onnx", load_external_data=False)
     onnx.helper.set_model_props(model, {"genloop.assistant_format": "2"})
     onnx.save(model, newer / "assistant.onnx")
-    with pytest.raises(genloop.ModelError, match=r"format version '2'.*Upgrade genloop"):
+    with pytest.raises(genloop.ModelError, match="version '2'"):
         fresh_model("edge-split-gqa", drafter=newer)

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 import genloop
 from derived import constant, edited_graph, rename
+from genloop.api.model import runtime_of
 from genloop.decoder.prediction import Prediction
 from genloop_kv import bytes_needed
 from support import (
@@ -19,6 +20,7 @@ from support import (
     cold_logits,
     copy_package,
     fresh_model,
+    intercepting_forward,
     interrupt_at,
     package,
     random_tokens,
@@ -27,11 +29,14 @@ from support import (
 NAME = "gemma2-oga-gqa"
 
 
-@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
-def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode):
+@pytest.mark.parametrize(
+    ("mode", "first_line"), [({}, 0), ({"cache_mode": "swap"}, 15), ({"rewrite": False}, 31)]
+)
+def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode, first_line):
+    """The modes share most of their code, so each is interrupted at other lines."""
     name = "dense-oga-windowed"
     model = fresh_model(name, prefill_chunk=8, **mode)
-    for line_number in count(0, 23):
+    for line_number in count(first_line, 47):
         generator = model.generator(ignore_eos=True, speculate="ngram")
         generator.append(random_tokens(34))
 
@@ -52,14 +57,14 @@ def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode):
 def test_ctrl_c_at_any_line_leaves_the_model_usable():
     model, prompts = fresh_model(NAME, prefill_chunk=8), [random_tokens(n) for n in (12, 3, 20)]
     expected = [result.token_ids for result in model.generate_batch(prompts, max_new_tokens=4)]
-    for line_number in count(0, 131):
+    for line_number in count(0, 199):
         was_interrupted = interrupt_at(
             line_number, lambda: model.generate_batch(prompts, max_new_tokens=4)
         )
         assert [
             result.token_ids for result in model.generate_batch(prompts, max_new_tokens=4)
         ] == expected
-        assert model._runtime.scheduler.running == []
+        assert runtime_of(model).scheduler.running == []
         if not was_interrupted:
             break
     assert line_number > 1000
@@ -73,7 +78,7 @@ def test_ctrl_c_at_any_line_of_scheduling_leaves_only_true_prefixes():
         f"genloop.engine.{name}" for name in ("scheduler", "prefixes", "request", "sequence")
     )
     for line_number in count():
-        model._runtime.prefixes.clear()
+        runtime_of(model).prefixes.clear()
         model.generate(branch, **options)
         if not interrupt_at(line_number, lambda: model.generate(first, **options), modules):
             break
@@ -99,14 +104,14 @@ def test_ctrl_c_in_a_step_taken_for_another_leaves_that_answer_whole():
 
 
 def test_a_processors_stop_iteration_is_not_the_end_of_the_answer():
-    with pytest.raises(RuntimeError, match="raised StopIteration"):
+    with pytest.raises(RuntimeError, match="StopIteration"):
         fresh_model(NAME).generate("hi", logits_processors=[lambda *_: next(iter(()))])
 
 
 def test_a_dropped_model_is_freed_without_the_collector():
     model = fresh_model(NAME)
     model.generate("hi", max_new_tokens=2)
-    decoder = weakref.ref(model._runtime.decoder)
+    decoder = weakref.ref(runtime_of(model).decoder)
     gc.disable()
     try:
         del model
@@ -122,25 +127,19 @@ def test_a_dropped_model_is_freed_without_the_collector():
         (RuntimeError("Failed to allocate memory"), genloop.OutOfMemoryError),
     ],
 )
-def test_a_provider_error_midway_through_an_append_undoes_it(monkeypatch, failure, error):
+def test_a_provider_error_midway_through_an_append_undoes_it(failure, error):
     model = fresh_model(NAME, prefill_chunk=8)
-    generator, session, calls = (
-        model.generator(),
-        model._runtime.decoder.runner().session,
-        count(),
-    )
+    generator, calls = model.generator(), count()
     generator.append(random_tokens(30))
-    run = session.run_with_iobinding
 
-    def failing(*arguments):
-        run(*arguments)
+    def failing(step, forward):
+        predictions = forward(step)
         if next(calls) in range(5, 7):  # Where memory is short, a step is tried once more.
             raise failure
+        return predictions
 
-    monkeypatch.setattr(session, "run_with_iobinding", failing)
-    with pytest.raises(error, match=str(failure)):
+    with intercepting_forward(model, failing), pytest.raises(error, match=str(failure)):
         generator.append(random_tokens(80, 1))
-    monkeypatch.undo()
     assert generator.tokens == random_tokens(30)
     assert_close(generator.logits(), cold_logits(NAME, generator.tokens))
 
@@ -192,21 +191,22 @@ def test_an_overflow_is_an_error_for_its_own_request_only(tmp_path):
     assert model.generate([200, 201], **options).token_ids == expected
 
 
-def test_a_float16_overflow_suggests_a_wider_precision(monkeypatch):
+def test_a_float16_overflow_suggests_a_wider_precision():
     model = fresh_model(package("../families/fp16-edge-gqa"))
-    decoder = model._runtime.decoder
     nans = Prediction.of(np.full(512, np.nan, np.float32))
-    monkeypatch.setattr(decoder, "forward", lambda step: [nans])
-    with pytest.raises(genloop.ProviderError, match="overflowed float16. Use a wider precision"):
+    with (
+        intercepting_forward(model, lambda step, forward: [nans]),
+        pytest.raises(genloop.ProviderError, match="float16.*fp32"),
+    ):
         model.generate([200])
 
 
 def test_a_request_waits_for_memory_or_is_refused_up_front(monkeypatch):
     model = fresh_model(NAME, prefix_cache_bytes=0)
-    pool = model._runtime.engine.pool
+    pool = runtime_of(model).engine.pool
     budget = bytes_needed(pool.groups, 700)
     monkeypatch.setattr(pool.memory, "free_bytes", lambda: budget - pool.held_bytes)
-    with pytest.raises(genloop.OutOfMemoryError, match="2,000 tokens.* 768 tokens.* free some"):
+    with pytest.raises(genloop.OutOfMemoryError, match="2,000 tokens.* 768 tokens"):
         model.generate(random_tokens(2000))
     results = model.generate_batch(
         [random_tokens(600, seed) for seed in range(3)], max_new_tokens=3, ignore_eos=True

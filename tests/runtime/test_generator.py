@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from support import (
     assert_close,
     cases,
@@ -13,6 +14,7 @@ from support import (
     edit_json,
     forcing,
     fresh_model,
+    intercepting_forward,
     package,
     random_tokens,
     shared_model,
@@ -146,20 +148,18 @@ def test_a_bad_load_argument_is_named(argument):
         fresh_model(NAME, **argument)
 
 
-def test_prefill_is_chunked_and_asks_for_one_row_of_logits(monkeypatch):
+def test_prefill_is_chunked_and_asks_for_one_row_of_logits():
     model, shapes = fresh_model(NAME), []
-    runner = model._runtime.decoder.runner()
-    run = runner.run
 
-    def recording(step, *more):
-        predictions = run(step, *more)
-        shapes.append((step.tokens.shape[1], max(runner._outputs)))  # The most rows of logits.
-        return predictions
+    def recording(step, forward):
+        shapes.append((step.tokens.shape[1], step.num_logits))
+        return forward(step)
 
-    monkeypatch.setattr(runner, "run", recording)
-    started(model, 2000)
+    with intercepting_forward(model, recording):
+        started(model, 2000)
     assert max(new for new, _ in shapes) == 128
     assert {rows for _, rows in shapes} == {1}
+    assert runtime_of(model).decoder.runner().program.logit_rows == "wanted"
 
 
 def test_a_stream_joins_to_its_result_and_closing_cancels_it(model):
@@ -180,7 +180,7 @@ def test_a_stream_joins_to_its_result_and_closing_cancels_it(model):
         "cancelled",
         result.token_ids[:2],
     )
-    assert list(stream) == model._runtime.scheduler.running == []
+    assert list(stream) == runtime_of(model).scheduler.running == []
 
 
 def test_scores_are_the_log_probabilities_of_the_next_tokens(model):

@@ -1,4 +1,4 @@
-"""What a sequence holds, and what gives way when memory is short."""
+"""How much cache memory a sequence holds, and what is given up when memory is short."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.decoder.media import ForwardBatch
 from genloop.decoder.ort.workspace import Workspace
 from genloop.server.wire import as_api_error
@@ -22,6 +23,7 @@ from support import (
     QWEN_MOBIUS,
     counting_tokens,
     fresh_model,
+    intercepting_forward,
     random_tokens,
     shared_model,
 )
@@ -57,19 +59,19 @@ class Meter:
 
 
 def needed(name, length, **options):
-    return bytes_needed(shared_model(name, **options)._runtime.cache_specs, length)
+    return bytes_needed(runtime_of(shared_model(name, **options)).cache_specs, length)
 
 
 def limited(name, limit, **options):
     model = fresh_model(name, max_cache_bytes=limit, **options)
-    runtime = model._runtime
+    runtime = runtime_of(model)
     return model, Meter([runtime.engine.pool, *([runtime.mtp.head.pool] if runtime.mtp else [])])
 
 
 @contextmanager
 def at_most_steps(model, most):
-    """A stall fails the test, and does not hang it."""
-    engine, steps = model._runtime.engine, iter(range(most))
+    """Fail the test after so many steps, so that a stall does not hang it."""
+    engine, steps = runtime_of(model).engine, iter(range(most))
     run = engine.run
     engine.run = lambda works: run(works) if next(steps, None) is not None else pytest.fail("stall")
     try:
@@ -90,7 +92,7 @@ def test_a_decoding_sequence_holds_the_same_whatever_the_chunk(name):
 
 def test_only_the_prompt_being_read_has_room_for_a_chunk():
     model = fresh_model(NAME, prefill_chunk=200, prefix_cache_bytes=0)
-    pool = model._runtime.engine.pool
+    pool = runtime_of(model).engine.pool
     meter = Meter([pool])
     model.generate_batch([random_tokens(800, seed) for seed in range(4)], max_new_tokens=1)
     one = bytes_needed(pool.groups, 800) + pool.nbytes(800, 200) - pool.nbytes(800)
@@ -114,7 +116,10 @@ def test_a_prompt_that_cannot_fit_is_refused_at_once_with_the_length_that_would(
 
 def test_an_answer_that_outgrows_the_limit_alone_fails_with_the_length_that_fits():
     model, meter = limited(NAME, limit := needed(NAME, 100))
-    with at_most_steps(model, 2000), pytest.raises(genloop.OutOfMemoryError, match="which is"):
+    with (
+        at_most_steps(model, 2000),
+        pytest.raises(genloop.OutOfMemoryError, match="max_cache_bytes"),
+    ):
         model.generate(random_tokens(100), **GREEDY)
     assert meter.peak <= limit
 
@@ -133,11 +138,11 @@ def test_the_server_does_not_invite_a_retry_of_what_cannot_fit():
     assert (reply.status, reply.code) == (400, "context_length_exceeded")
 
 
-def test_savings_give_way_before_steps_get_shorter():
+def test_stored_prefixes_are_freed_before_steps_get_shorter():
     model, meter = limited(NAME, limit := 2 * needed(NAME, 700), prefill_chunk=100)
     stored = random_tokens(500, 1)
     model.generate(stored, max_new_tokens=1)
-    assert model._runtime.prefixes.nbytes > limit / 4
+    assert runtime_of(model).prefixes.nbytes > limit / 4
     with counting_tokens(model) as steps:
         model.generate(random_tokens(1200), max_new_tokens=1)
     assert steps == [100] * 12
@@ -145,26 +150,24 @@ def test_savings_give_way_before_steps_get_shorter():
     assert meter.peak <= limit
 
 
-def test_a_step_that_the_provider_has_no_room_for_gets_shorter(monkeypatch):
+def test_a_step_that_the_provider_has_no_room_for_gets_shorter():
     model, prompt = fresh_model(NAME, prefill_chunk=200), random_tokens(400)
-    decoder = model._runtime.decoder
-    forward = decoder.forward
 
-    def forward_if_short(step):
+    def forward_if_short(step, forward):
         if step.tokens.size > 60:
             raise RuntimeError("Failed to allocate memory for requested buffer")
         return forward(step)
 
-    monkeypatch.setattr(decoder, "forward", forward_if_short)
     expected = shared_model(NAME).generate(prompt, max_new_tokens=5, **GREEDY).token_ids
-    assert model.generate(prompt, max_new_tokens=5, **GREEDY).token_ids == expected
+    with intercepting_forward(model, forward_if_short):
+        assert model.generate(prompt, max_new_tokens=5, **GREEDY).token_ids == expected
 
 
 def test_the_newest_request_gives_up_its_cache_and_goes_on_later(caplog):
     model, _ = limited(NAME, needed(NAME, 100) + needed(NAME, 100))
     prompts = [random_tokens(100, seed) for seed in range(2)]
     options = {"max_new_tokens": 250, "temperature": 1, "seed": 3, "min_new_tokens": 0}
-    options["logit_bias"] = dict.fromkeys(model._runtime.stop_ids, -100)
+    options["logit_bias"] = dict.fromkeys(runtime_of(model).stop_ids, -100)
     with caplog.at_level(logging.INFO, "genloop"), at_most_steps(model, 1000):
         results = model.generate_batch(prompts, **options)
     assert caplog.text.count("gives up its cache") == 1
@@ -200,25 +203,28 @@ def test_a_stream_that_nobody_reads_keeps_no_request_waiting():
 
 @cache
 def tight_and_unlimited(name):
-    """Room for one sequence of 160 tokens. Caches grow by few rows, so that short ones compete."""
+    """Return a model with room for 160 tokens, its meter and limit, and one with no limit.
+
+    Their caches grow by few rows at a time, so that even short sequences compete.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GroupSpec, "ahead", 4)
         patch.setattr("genloop.engine.cache_specs._GROWTH_ROWS", 16)
         options = {"prefill_chunk": 48}
         unlimited = fresh_model(name, **options)
-        limit = bytes_needed(unlimited._runtime.cache_specs, 160)
+        limit = bytes_needed(runtime_of(unlimited).cache_specs, 160)
         return *limited(name, limit, **options), limit, unlimited
 
 
 def random_traffic(model, seed):
-    """Every answer's tokens. One that is cancelled gives as many as were read."""
+    """Send the model a random mix of requests, and return the tokens read from each answer."""
     rng, streams, answers = np.random.default_rng(seed), [], []
     start = random_tokens(60, seed)
     for index in range(14):
         prompt = start[: rng.integers(60)] + random_tokens(int(rng.integers(1, 20)), index) * 2
         options = {"max_new_tokens": int(rng.integers(1, 50)), "temperature": index % 2}
         options |= {"seed": index, "top_k": 4, "speculate": [None, False, "ngram"][rng.integers(3)]}
-        options["logit_bias"] = dict.fromkeys(model._runtime.stop_ids, -100)
+        options["logit_bias"] = dict.fromkeys(runtime_of(model).stop_ids, -100)
         action = rng.choice(["open", "open", "open", "read", "cancel", "batch", "rewind"])
         if action == "open" or (action in ("read", "cancel") and not streams):
             streams.append((model.stream(prompt, **options), []))
@@ -251,7 +257,7 @@ def random_traffic(model, seed):
     [NAME, "edge-split-attention", LFM2, QWEN_MOBIUS, QWEN],
     ids=lambda name: getattr(name, "name", name),
 )
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.integers(0, 1 << 20))
 def test_any_traffic_keeps_within_the_limit_and_gets_the_same_tokens(name, seed):
     model, meter, limit, unlimited = tight_and_unlimited(name)

@@ -5,7 +5,9 @@ import onnxruntime as ort
 import pytest
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.engine.direct import next_logits
+from genloop.engine.step import StepResult
 from genloop.providers.table import ORT_VERSION
 from support import (
     QWEN,
@@ -17,6 +19,7 @@ from support import (
     edit_json,
     fresh_model,
     random_tokens,
+    sequence_of,
     shared_model,
 )
 
@@ -28,8 +31,8 @@ def converted():
 
 
 def about_to_draft(model, tokens):
-    """A sequence whose last token has just been chosen."""
-    engine = model._runtime.engine
+    """Return a sequence whose last token has just been chosen, and is not computed yet."""
+    engine = runtime_of(model).engine
     sequence = engine.new_sequence()
     sequence.extend(tokens[:-1])
     next_logits(engine, sequence)
@@ -38,13 +41,13 @@ def about_to_draft(model, tokens):
 
 
 def head_logits(model, sequence):
-    return model._runtime.mtp.predict(sequence)[0].logits()
+    return runtime_of(model).mtp.predict(sequence)[0].logits()
 
 
 def fresh_head_logits(tokens):
-    """With no cache of any kind behind them."""
+    """Return the MTP head's logits after these tokens, computed without any earlier cache."""
     model = shared_model(QWEN, prefill_chunk=2048)
-    model._runtime.mtp._caches.clear()
+    runtime_of(model).mtp._caches.clear()
     return head_logits(model, about_to_draft(model, tokens))
 
 
@@ -53,7 +56,7 @@ def test_the_head_of_an_export_and_of_a_checkpoint_give_the_reference_logits(con
         for case in cases(QWEN).values():
             sequence = about_to_draft(model, [*case["prompt_ids"], case["generated_ids"][0]])
             assert_close(head_logits(model, sequence), case["mtp_logits"])
-            assert model._runtime.mtp.propose(sequence, 3)[0] == case["mtp_logits"].argmax()
+            assert runtime_of(model).mtp.propose(sequence, 3)[0] == case["mtp_logits"].argmax()
         check_case(model, cases(QWEN)["chat"])
 
 
@@ -68,7 +71,7 @@ def test_later_drafts_are_those_of_the_head_run_without_a_cache():
         feeds |= {"attention_mask": [[1] * len(ids)], "position_ids": [[list(range(len(ids)))]] * 3}
         logits, own = head.run(["logits", "hidden_states_out"], feeds)
         ids, hidden = [*ids, int(logits[0, -1].argmax())], np.concatenate([hidden, own[0, -1:]])
-    assert model._runtime.mtp.propose(sequence, 4) == ids[-4:]
+    assert runtime_of(model).mtp.propose(sequence, 4) == ids[-4:]
 
 
 def test_the_head_follows_drafts_rewinds_and_saving(tmp_path):
@@ -84,12 +87,14 @@ def test_the_head_follows_drafts_rewinds_and_saving(tmp_path):
             generator = model.restore(tmp_path / "saved")
         generator.append(random_tokens(3, length))
         generator.step()
-        assert_close(head_logits(model, generator._sequence), fresh_head_logits(generator.tokens))
+        assert_close(
+            head_logits(model, sequence_of(generator)), fresh_head_logits(generator.tokens)
+        )
 
 
 def test_the_head_follows_batches_and_reused_prefixes_and_reads_only_what_is_new(monkeypatch):
     model, prompts = fresh_model(QWEN, prefill_chunk=16), [random_tokens(n, n) for n in (70, 50)]
-    runtime, options = model._runtime, {"max_new_tokens": 12, "ignore_eos": True}
+    runtime, options = runtime_of(model), {"max_new_tokens": 12, "ignore_eos": True}
     result = model.generate_batch(prompts, **options)[1]
     tokens, read, run = prompts[1] + result.token_ids, [], runtime.mtp.head.run
     monkeypatch.setattr(runtime.mtp.head, "run", lambda w: read.append(len(w[0].tokens)) or run(w))
@@ -115,19 +120,21 @@ def test_it_drafts_by_default_and_is_reported():
 @pytest.mark.logs_warnings
 def test_a_head_that_fails_costs_only_its_drafts(monkeypatch, caplog):
     model = fresh_model(QWEN)
-    monkeypatch.setattr(model._runtime.mtp.head._decoder, "forward", lambda step: 1 / 0)
+    head = runtime_of(model).mtp.head
+    error = genloop.ProviderError("no kernel for the head")
+    monkeypatch.setattr(head, "run", lambda works: [StepResult(works[0], error=error)])
     check_case(model, cases(QWEN)["short"])
-    assert sum("The MTP head failed" in record.message for record in caplog.records) == 1
+    assert sum(str(error) in record.message for record in caplog.records) == 1
 
 
 def test_a_head_that_is_turned_off_or_does_not_fit_is_left_out(tmp_path):
     folder = copy_package(QWEN, tmp_path / "model")
     path = folder / "genai_config.json"
     edit_json(path, lambda config: config["model"]["mtp"].update(filename="model.onnx"))
-    with pytest.warns(genloop.GenloopWarning, match="MTP head will not draft"):
+    with pytest.warns(genloop.GenloopWarning, match="MTP head"):
         check_case(fresh_model(folder), cases(QWEN)["short"])
     edit_json(path, lambda config: config["model"]["mtp"].update(enabled=False))
-    assert fresh_model(folder)._runtime.mtp is None
+    assert runtime_of(fresh_model(folder)).mtp is None
 
 
 @pytest.mark.filterwarnings("ignore:.*vision encoder is not converted")
@@ -138,7 +145,7 @@ def test_a_head_that_cannot_be_converted_is_left_out_with_a_warning(tmp_path, ch
     folder = copy_package(QWEN_CHECKPOINT, tmp_path / "model")
     edit_json(folder / "config.json", lambda config: config["text_config"].update(change))
     with pytest.warns(genloop.GenloopWarning, match="MTP head of .* is not converted"):
-        assert fresh_model(folder)._runtime.mtp is None
+        assert runtime_of(fresh_model(folder)).mtp is None
 
 
 def test_inspect_says_whether_a_head_drafts(cli):

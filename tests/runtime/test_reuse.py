@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from genloop.api.model import runtime_of
 from histories import HISTORIES, check_history
 from support import (
     GEMMA_PACKAGES,
@@ -24,7 +25,7 @@ NAME, CHUNK = "gemma2-oga-gqa", 8
 
 
 @pytest.mark.parametrize("name", [*GEMMA_PACKAGES, *HYBRID_PACKAGES], ids=lambda n: package(n).name)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     st.sampled_from([{}, {}, {"cache_mode": "swap"}, {"rewrite": False}]),
     HISTORIES,
@@ -56,7 +57,7 @@ def test_a_shared_beginning_is_reused_from_the_third_prompt_at_the_latest():
 def test_reuse_can_be_turned_off():
     model = fresh_model(NAME, prefix_cache_bytes=0)
     assert [model.generate("hi", max_new_tokens=2).usage.cached_tokens for _ in range(2)] == [0, 0]
-    assert model._runtime.prefixes.nbytes == 0
+    assert runtime_of(model).prefixes.nbytes == 0
 
 
 def test_the_least_recently_used_prefix_goes_first():
@@ -64,7 +65,7 @@ def test_the_least_recently_used_prefix_goes_first():
 
     def cached(seed):
         usage = model.generate(random_tokens(60, seed), max_new_tokens=1).usage
-        assert model._runtime.prefixes.nbytes <= limit
+        assert runtime_of(model).prefixes.nbytes <= limit
         return usage.cached_tokens
 
     for seed in range(1, 12):

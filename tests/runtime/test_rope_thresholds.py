@@ -15,6 +15,7 @@ from onnx import TensorProto, helper
 
 import genloop
 from derived import constant, edited_graph, long_tables, prepend, rename, tables_behind_an_if
+from genloop.api.model import runtime_of
 from support import (
     assert_close,
     cold_logits,
@@ -26,16 +27,24 @@ from support import (
     shared_model,
 )
 
-SWITCH = 24
+THRESHOLD = 24
 TOKENS = random_tokens(60)
 node = helper.make_node
 
 
 def stretched_positions(folder, *nodes):
-    """As transformers' code does it, from the largest position. `nodes` compute `stretch`."""
+    """Copy a package, and multiply its positions by `stretch`, which `nodes` compute.
+
+    As in transformers' code, they start from the largest position.
+    """
     with edited_graph(copy_package("llama-optimum", folder) / "model.onnx") as graph:
         rename(graph, "position_ids", "stretched")
-        for name, value in {"one": 1, "three": 3, "bound": SWITCH, "root": np.float32(0.5)}.items():
+        for name, value in {
+            "one": 1,
+            "three": 3,
+            "bound": THRESHOLD,
+            "root": np.float32(0.5),
+        }.items():
             constant(graph, name, value)
         prepend(
             graph,
@@ -64,15 +73,15 @@ COMPARISONS = {
 
 @pytest.fixture(scope="module")
 def phi(tmp_path_factory):
-    """A package with a switch, and what gives the right logits for it."""
-    root = tmp_path_factory.mktemp("switches")
+    """A package with a RoPE threshold, and a function that gives its reference logits."""
+    root = tmp_path_factory.mktemp("thresholds")
     long = long_tables(root / "long")
 
     @cache
     def expected(*tokens):
-        return cold_logits(long if len(tokens) > SWITCH else "gemma2-oga-gqa", tokens)
+        return cold_logits(long if len(tokens) > THRESHOLD else "gemma2-oga-gqa", tokens)
 
-    return tables_behind_an_if(root / "switching", SWITCH), expected
+    return tables_behind_an_if(root / "switching", THRESHOLD), expected
 
 
 @pytest.mark.parametrize("options", [{}, {"rewrite": False}, {"cache_mode": "swap"}])
@@ -80,10 +89,10 @@ def phi(tmp_path_factory):
     st.lists(st.tuples(st.integers(1, 40), st.integers(0, 3)), min_size=1, max_size=4),
 )
 @settings(max_examples=8)
-def test_appends_rewinds_and_steps_across_the_switch(phi, options, moves):
+def test_appends_rewinds_and_steps_across_the_threshold(phi, options, moves):
     folder, expected = phi
     with shared_model(folder, prefill_chunk=7, **options).generator(ignore_eos=True) as generator:
-        for length, steps in [(SWITCH - 1, 3), *moves]:
+        for length, steps in [(THRESHOLD - 1, 3), *moves]:
             if length <= len(generator.tokens):
                 generator.rewind(length)
             else:
@@ -104,14 +113,14 @@ def greedy(expected, prompt, count):
 def test_a_prefix_is_reused_only_on_its_own_side(phi):
     folder, expected = phi
     model = fresh_model(folder, prefill_chunk=7)
-    assert model._runtime.plan.layers[0].rewrites[-1] == "window owned by the runtime"
+    assert runtime_of(model).plan.layers[0].rewrites[-1] == "window owned by the runtime"
     for length, reused in ((14, 0), (16, 14), (40, 0), (50, 40), (18, 16)):
         result = model.generate(TOKENS[:length], max_new_tokens=1, temperature=0)
         assert result.usage.cached_tokens == reused
         assert result.token_ids == greedy(expected, TOKENS[:length], 1)
 
 
-def test_drafts_and_batches_across_the_switch(phi):
+def test_drafts_and_batches_across_the_threshold(phi):
     folder, expected = phi
     model, prompts = shared_model(folder, prefill_chunk=7), [TOKENS[:18], TOKENS[10:40]]
     options = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True}
@@ -124,10 +133,10 @@ def test_drafts_and_batches_across_the_switch(phi):
     assert drafted.usage.accepted_tokens
 
 
-@pytest.mark.parametrize("length", [SWITCH, SWITCH + 1])
+@pytest.mark.parametrize("length", [THRESHOLD, THRESHOLD + 1])
 def test_a_text_is_scored_on_the_side_of_its_whole_length(phi, length):
     model, tokens = shared_model(phi[0], prefill_chunk=7), TOKENS[:length]
-    one_table = phi[0].with_name("long") if length > SWITCH else "gemma2-oga-gqa"
+    one_table = phi[0].with_name("long") if length > THRESHOLD else "gemma2-oga-gqa"
     expected = np.array(
         shared_model(one_table, rewrite=False, prefill_chunk=2048).score(tokens).logprobs
     )
@@ -138,18 +147,18 @@ def test_a_text_is_scored_on_the_side_of_its_whole_length(phi, length):
 
 def test_stacked_tables_can_be_captured(phi, cli):
     facts = json.loads(cli("inspect", phi[0], "--provider", "cuda", "--json")[1])
-    assert (facts["switches"], facts["why_uncaptured"]) == ([SWITCH], "")
+    assert (facts["switches"], facts["why_uncaptured"]) == ([THRESHOLD], "")
 
 
-@pytest.mark.parametrize("length", [SWITCH, SWITCH + 1, 120])
+@pytest.mark.parametrize("length", [THRESHOLD, THRESHOLD + 1, 120])
 def test_verify_passes_on_either_side_and_says_if_it_stayed_short(phi, cli, length):
     status, printed, _ = cli("verify", phi[0], "--provider", "cpu", "--length", length, "--json")
     found = json.loads(printed)
     assert (status, list(found["checks"])) == (0, ["text", "batch"])
-    assert ("long rotary table" in found["unchecked"]) == (length == SWITCH)
+    assert ("long rotary table" in found["unchecked"]) == (length == THRESHOLD)
 
 
-def test_a_saved_generator_goes_on_past_the_switch(phi, tmp_path):
+def test_a_saved_generator_goes_on_past_the_threshold(phi, tmp_path):
     folder, expected = phi
     model = shared_model(folder, prefill_chunk=7)
     with model.generator() as generator:
@@ -162,14 +171,14 @@ def test_a_saved_generator_goes_on_past_the_switch(phi, tmp_path):
 
 
 @pytest.mark.parametrize("comparison", COMPARISONS)
-def test_a_switch_on_the_largest_position(tmp_path, comparison):
+def test_a_threshold_on_the_largest_position(tmp_path, comparison):
     folder = stretched_positions(tmp_path / "model", *chosen_by(*COMPARISONS[comparison]))
     long = stretched_positions(tmp_path / "long", node("Identity", ["three"], ["stretch"]))
     with fresh_model(folder, prefill_chunk=7).generator() as generator:
-        generator.append(TOKENS[:SWITCH])
-        assert_close(generator.logits(), cold_logits("llama-optimum", TOKENS[:SWITCH]))
-        generator.append(TOKENS[SWITCH : SWITCH + 1])
-        assert_close(generator.logits(), cold_logits(long, TOKENS[: SWITCH + 1]))
+        generator.append(TOKENS[:THRESHOLD])
+        assert_close(generator.logits(), cold_logits("llama-optimum", TOKENS[:THRESHOLD]))
+        generator.append(TOKENS[THRESHOLD : THRESHOLD + 1])
+        assert_close(generator.logits(), cold_logits(long, TOKENS[: THRESHOLD + 1]))
 
 
 @pytest.mark.parametrize(
@@ -189,23 +198,23 @@ def test_a_switch_on_the_largest_position(tmp_path, comparison):
     ],
 )
 def test_any_other_dependence_on_the_length_is_refused(tmp_path, nodes):
-    with pytest.raises(genloop.ModelError, match=r"depend on the sequence's total length, at"):
+    with pytest.raises(genloop.ModelError, match="total length"):
         fresh_model(stretched_positions(tmp_path / "model", *nodes))
 
 
-def test_tables_that_a_provider_switches_serve_up_to_the_switch(tmp_path):
+def test_tables_that_a_provider_switches_serve_up_to_the_threshold(tmp_path):
     def configure(config):
-        options = [{"webgpu": {"multiRotaryCacheConcatOffset": str(SWITCH)}}]
+        options = [{"webgpu": {"multiRotaryCacheConcatOffset": str(THRESHOLD)}}]
         config["model"]["decoder"]["session_options"]["provider_options"] = options
 
     edit_json(copy_package("gemma2-oga-gqa", tmp_path / "model") / "genai_config.json", configure)
     with pytest.warns(genloop.GenloopWarning, match="multiRotaryCacheConcatOffset"):
         model = fresh_model(tmp_path / "model")
     with pytest.raises(genloop.TooLongError):
-        model.generate(TOKENS[: SWITCH + 1])
+        model.generate(TOKENS[: THRESHOLD + 1])
 
 
-def test_tables_that_nothing_switches_serve_up_to_the_switch(tmp_path):
+def test_tables_that_nothing_switches_serve_up_to_the_threshold(tmp_path):
     path = copy_package("gemma2-oga-gqa", tmp_path / "model") / "model.onnx"
     model = onnx.load(path)
     del model.graph.value_info[:]
@@ -215,5 +224,5 @@ def test_tables_that_nothing_switches_serve_up_to_the_switch(tmp_path):
     onnx.save(model, path)
     phi = {"type": "phi3", "context_length": 8192}
     edit_json(path.with_name("genai_config.json"), lambda config: config["model"].update(phi))
-    with pytest.warns(genloop.GenloopWarning, match="limits the context to 4,096 tokens"):
-        assert fresh_model(path.parent)._runtime.context_length == 4096
+    with pytest.warns(genloop.GenloopWarning, match="4,096 tokens"):
+        assert fresh_model(path.parent).context_length == 4096

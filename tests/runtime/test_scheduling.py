@@ -1,4 +1,4 @@
-"""Planning only reads, its steps keep to the limits, and a sequence alone writes its state."""
+"""Scheduling only reads, its steps keep to the limits, and only a sequence writes its state."""
 
 import ast
 import copy
@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.decoder.media import Span
 from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
@@ -34,7 +35,7 @@ def new_sequence(limits):
 
 
 def pretend_to_run(sequence, work):
-    """What the engine does to a cache, with no model."""
+    """Change the cache and the sequence as the engine would, with no model."""
     count = len(work.tokens) + len(work.draft)
     assert work.cache.rewind(work.start) == work.start
     work.cache.reserve(count + work.padding)
@@ -52,7 +53,7 @@ def state_of(sequence):
 
 
 @given(st.data())
-def test_planned_steps_cover_the_tokens_once_and_keep_images_whole(data):
+def test_scheduled_steps_cover_the_tokens_once_and_keep_images_whole(data):
     limits = limits_with(data.draw(st.integers(1, 30)))
     sequence = new_sequence(limits)
     for _ in range(3):
@@ -114,8 +115,8 @@ def test_a_draft_ends_with_the_context_and_needs_a_step_that_can_be_undone():
     assert not schedule_step(decoding(limits, 9), limits_with(can_undo_steps=False), draft).draft
 
 
-def test_work_whose_cache_lost_rows_since_it_was_planned_is_not_run():
-    engine, tokens = fresh_model(NAME)._runtime.engine, random_tokens(30)
+def test_work_whose_cache_lost_rows_since_it_was_scheduled_is_not_run():
+    engine, tokens = runtime_of(fresh_model(NAME)).engine, random_tokens(30)
     (sequence := engine.new_sequence()).extend(tokens[:-1])
     compute_pending(engine, [sequence])
     sequence.append(tokens[-1])
@@ -126,7 +127,7 @@ def test_work_whose_cache_lost_rows_since_it_was_planned_is_not_run():
 
 
 def test_scoring_gives_each_row_once_though_the_cache_is_lost_midway():
-    engine, tokens = fresh_model(NAME, prefill_chunk=8)._runtime.engine, random_tokens(30)
+    engine, tokens = runtime_of(fresh_model(NAME, prefill_chunk=8)).engine, random_tokens(30)
     (sequence := engine.new_sequence()).extend(tokens)
     steps = all_logits(engine, sequence)
     rows = [next(steps), next(steps)]

@@ -12,6 +12,7 @@ from support import (
     cold_logits,
     counting_tokens,
     fresh_model,
+    packages_with_modes,
     random_tokens,
     shared_model,
 )
@@ -19,8 +20,9 @@ from support import (
 NAME = "gemma2-oga-gqa"
 
 
-@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
-@pytest.mark.parametrize("name", PACKAGES)
+@packages_with_modes(
+    PACKAGES, [{}, {"cache_mode": "swap"}, {"rewrite": False}], in_every_mode=["dense-oga-windowed"]
+)
 def test_greedy_output_is_unchanged(name, mode):
     model, case = shared_model(name, prefill_chunk=8, **mode), list(cases(name).values())[1]
     for speculate in ("ngram", shared_model(name), shared_model("dense-oga-windowed")):

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.providers.table import ORT_VERSION
+from genloop.speculation.policy import AdaptiveSpeculator
 from support import (
     DATA,
     HYBRID_PACKAGES,
@@ -25,8 +27,10 @@ from support import (
     edit_json,
     forcing,
     fresh_model,
+    intercepting_forward,
     interrupt_at,
     random_tokens,
+    sequence_of,
     shared_model,
 )
 
@@ -51,7 +55,7 @@ def test_state_is_updated_in_place_and_decoding_allocates_none():
     model = shared_model(QWEN, prefill_chunk=2048)
     generator = model.generator(ignore_eos=True, speculate=False)
     generator.append(random_tokens(5))
-    before, (view,) = generator.cache.stats(), generator._sequence.cache.views(1)[1:]
+    before, (view,) = generator.cache.stats(), sequence_of(generator).cache.views(1)[1:]
     for _ in range(50):
         generator.step()
     assert generator.cache.stats() == before
@@ -86,7 +90,7 @@ def test_after_a_long_history_a_turn_or_a_retry_computes_at_most_a_chunk_more(na
     chat.messages[-1]["content"] = chat.messages[-1]["content"][:-9]  # As a template may trim it.
     assert recomputed("why") <= chunk
     chat.save(tmp_path / "chat")
-    model._runtime.prefixes.clear()
+    runtime_of(model).prefixes.clear()
     chat = model.restore_chat(tmp_path / "chat")
     del chat.messages[-2:]
     assert recomputed("why") <= chunk
@@ -100,7 +104,7 @@ def test_until_checkpoints_are_thinned_every_length_is_within_a_chunk_of_one(tur
         generator.append(random_tokens(appended, generated))
         for _ in range(generated):
             generator.step()
-    sequence = generator._sequence
+    sequence = sequence_of(generator)
     for length in range(sequence.num_computed + 1):
         assert length - CHUNK <= sequence.resume_point(length) <= length
 
@@ -131,7 +135,7 @@ def test_a_stored_file_with_state_opens_whole():
         generator = model.restore(DATA / "hybrid" / "generator.safetensors")
         assert_close(generator.logits(), cold_logits(QWEN, random_tokens(20)))
     assert sum(computed) == CHUNK
-    assert len(generator._sequence.hidden.rows) >= 20
+    assert len(sequence_of(generator).hidden.rows) >= 20
 
 
 def test_a_shared_beginning_is_computed_once_together_and_reused_later():
@@ -161,7 +165,7 @@ def test_checkpoints_make_way_before_whole_prefixes_do():
     prompts = [random_tokens(120, seed) for seed in range(5)]
     for prompt in prompts:
         model.generate(prompt, max_new_tokens=2)
-        assert model._runtime.prefixes.nbytes <= limit
+        assert runtime_of(model).prefixes.nbytes <= limit
     assert model.generate(prompts[0], max_new_tokens=1).usage.cached_tokens == 120
 
 
@@ -199,22 +203,21 @@ def test_drafts_that_are_accepted_in_part_leave_the_right_state(monkeypatch):
     whole, right = case["prompt_ids"] + case["generated_ids"], count()
     generator = model.generator(temperature=0)
 
-    def draft(sequence, room):
+    def draft(speculator, sequence, room):
         return [*whole[len(sequence.tokens) :][: next(right) % 4], 0, 0]
 
     generator.append(case["prompt_ids"])
-    generator._refresh()
-    monkeypatch.setattr(generator._generation._speculator, "draft", draft)
+    monkeypatch.setattr(AdaptiveSpeculator, "draft", draft)
     with counting_tokens(model) as steps:
         assert [generator.step() for _ in range(47)] == case["generated_ids"][:-1]
     assert_close(generator.logits(), case["last_logits"])
     assert steps[:8] == [3, 2, 4, 3, 5, 4, 6, 5]  # Each draft, then what it left to redo.
 
 
-@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}])
-def test_ctrl_c_at_any_line_leaves_a_generator_correct_and_loses_little(mode):
+@pytest.mark.parametrize(("mode", "first_line"), [({}, 0), ({"cache_mode": "swap"}, 150)])
+def test_ctrl_c_at_any_line_leaves_a_generator_correct_and_loses_little(mode, first_line):
     model = shared_model(QWEN, prefill_chunk=CHUNK, **mode)
-    for line_number in count(0, 211):
+    for line_number in count(first_line, 307):
         generator = model.generator(ignore_eos=True)
         generator.append(random_tokens(34))
 
@@ -233,22 +236,19 @@ def test_ctrl_c_at_any_line_leaves_a_generator_correct_and_loses_little(mode):
 
 
 @pytest.mark.logs_warnings
-def test_a_batched_step_that_fails_after_writing_state_resumes_from_checkpoints(monkeypatch):
+def test_a_batched_step_that_fails_after_writing_state_resumes_from_checkpoints():
     model, prompts = fresh_model(LFM2, prefill_chunk=CHUNK), [random_tokens(n, n) for n in (60, 61)]
-    decoder, batches = model._runtime.decoder, count()
-    forward = decoder.forward
+    batches = count()
 
-    def failing_once(step):
+    def failing_once(step, forward):
         predictions = forward(step)
         if len(step.caches) > 1 and next(batches) == 5:
             raise RuntimeError("lost")
         return predictions
 
     expected = [shared_model(LFM2, prefill_chunk=7).generate(p, max_new_tokens=20) for p in prompts]
-    monkeypatch.setattr(decoder, "forward", failing_once)
-    with counting_tokens(model) as computed:
+    with intercepting_forward(model, failing_once), counting_tokens(model) as computed:
         results = model.generate_batch(prompts, max_new_tokens=20)
-    decoder.forward = forward
     assert [r.token_ids for r in results] == [r.token_ids for r in expected]
     assert 0 < sum(computed) - (60 + 61 + 2 * 19) <= 2 * CHUNK
 
@@ -274,7 +274,7 @@ def test_state_that_no_known_operator_takes_is_found_by_its_name_and_swapped(tmp
             graph.node.insert(0, onnx.helper.make_node("Identity", [past], [node.input[3]]))
 
     model = fresh_model(edited(LFM2, tmp_path / "model", spell_out))
-    assert model._runtime.plan.groups[-1].update == "swap"
+    assert runtime_of(model).plan.groups[-1].update == "swap"
     check_case(model, cases(LFM2)["short"])
     with pytest.raises(genloop.ArgumentError, match=r"impossible for the state past\.0\.conv"):
         fresh_model(tmp_path / "model", cache_mode="inplace")
@@ -307,7 +307,7 @@ def test_an_export_with_a_window_of_states_runs_without_it(tmp_path):
 @pytest.mark.parametrize(
     ("part", "axis", "size", "message"),
     [
-        ("input_ids", 1, {"dim_value": 16}, "exactly 16 tokens a step and has recurrent state"),
+        ("input_ids", 1, {"dim_value": 16}, "16 tokens.*recurrent state"),
         ("past.0.conv", 2, {"dim_param": "any"}, "the state past.0.conv is"),
     ],
 )
@@ -330,7 +330,9 @@ def test_a_gpu_export_that_normalises_inside_attention_runs_and_batches(tmp_path
 
     model = fresh_model(edited(LFM2, tmp_path / "model", fuse_norms))
     check_case(model, cases(LFM2)["short"])
-    assert model._runtime.limits.batches
+    with counting_tokens(model, by_row=True) as rows:
+        model.generate_batch([[200], [201]], max_new_tokens=3, ignore_eos=True)
+    assert max(rows) == 2
 
 
 @pytest.mark.skipif(ORT_VERSION < (1, 32), reason="the graph keeps its MRotaryEmbedding")

@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -44,10 +45,21 @@ def small(device, checkpoint):
         yield model
 
 
-@pytest.fixture(scope="session", params=assistants.TARGETS, ids=lambda path: path.name)
-def pair(request, device, tmp_path_factory):
+@pytest.fixture(scope="session")
+def pairs(device, tmp_path_factory):
+    """Gives a function that loads a model with an assistant like the one given, once for each."""
+
+    @cache
+    def load(like):
+        target, assistant = assistants.lossless_pair(tmp_path_factory.mktemp("pair"), like, 4)
+        options = {"precision": "int4", "drafter": assistant, "prefix_cache_bytes": 0}
+        return models.enter_context(fusing.load(device, target, **options)), assistant, target
+
+    with ExitStack() as models:
+        yield load
+
+
+@pytest.fixture(params=assistants.TARGETS, ids=lambda path: path.name)
+def pair(request, pairs):
     """A model that has a drafter, and the checkpoints of the drafter and of the model."""
-    target, assistant = assistants.lossless_pair(tmp_path_factory.mktemp("pair"), request.param, 4)
-    options = {"precision": "int4", "drafter": assistant, "prefix_cache_bytes": 0}
-    with fusing.load(device, target, **options) as model:
-        yield model, assistant, target
+    return pairs(request.param)

@@ -11,6 +11,7 @@ import fusing
 import genloop
 import host_gpu
 import lossless
+from genloop.api.model import runtime_of
 from genloop.kernels.gpu import KernelError
 from genloop.providers import table
 from genloop.providers.device import HOST, Device
@@ -23,8 +24,8 @@ WORKLOAD = DATA.parents[1] / "benchmarks" / "workloads" / "gpu-attention"
 class WithSessions(Device):
     """The CPU runs these small float16 graphs, on the stand-in's own weights."""
 
-    def session(self, graph, tuning, capture, entries, shared):
-        return HOST.session(graph, tuning, shared=shared)
+    def session(self, graph, config, capture, entries, shared):
+        return HOST.session(graph, config, shared=shared)
 
 
 class Failing(host_gpu.HostGpu):
@@ -65,7 +66,7 @@ def test_onnxruntime_reads_the_prompt_from_the_same_weights(load_on, expected):
     with load_on(Failing(), fused_decode=True) as model:
         assert model.generate(random_tokens(20), **OPTIONS).token_ids == expected
         before = fusing.computed(model, random_tokens(20)).prediction.logits()
-        weights = model._runtime.decoder.fused.model.weights
+        weights = runtime_of(model).decoder.fused.model.weights
         weights._allocation.owner[:] = 0
         assert not np.allclose(
             fusing.computed(model, random_tokens(20)).prediction.logits(), before
@@ -74,10 +75,10 @@ def test_onnxruntime_reads_the_prompt_from_the_same_weights(load_on, expected):
 
 def test_kernels_that_do_not_compile_leave_the_model_to_onnxruntime(load_on, expected):
     (gpu := Failing()).fails_in = "compile"
-    with pytest.warns(genloop.GenloopWarning, match="onnxruntime's kernels.*no compiler"):
+    with pytest.warns(genloop.GenloopWarning, match="no compiler"):
         model = load_on(gpu)
     assert model.generate(random_tokens(20), **OPTIONS).token_ids == expected
-    with pytest.raises(genloop.ProviderError, match="fused_decode is on.*no compiler"):
+    with pytest.raises(genloop.ProviderError, match="fused_decode.*no compiler"):
         load_on(gpu, fused_decode=True)
 
 
@@ -91,7 +92,7 @@ def test_a_launch_that_fails_in_the_middle_of_an_answer(load_on, expected, insis
         with pytest.raises(genloop.ProviderError, match="no launch"):
             list(stream)
         return
-    with pytest.warns(genloop.GenloopWarning, match="onnxruntime's kernels.*no launch"):
+    with pytest.warns(genloop.GenloopWarning, match="no launch"):
         list(stream)
     assert stream.result.token_ids == expected
 
@@ -110,7 +111,7 @@ def test_an_overflow_is_an_error_and_not_a_token(device, tmp_path):
 
 
 def test_insisting_on_the_kernels_where_there_are_none():
-    with pytest.raises(genloop.ProviderError, match="on cpu: genloop has no fused kernels"):
+    with pytest.raises(genloop.ProviderError, match="fused_decode.*cpu"):
         fresh_model("moe-gqa", fused_decode=True)
 
 

@@ -11,9 +11,10 @@ import fusing
 import ggufs
 import host_gpu
 import lossless
+from genloop.api.model import runtime_of
 from genloop_models import convert
 from genloop_models.source.opening import open_package
-from support import DATA, fresh_model, random_tokens
+from support import DATA, fresh_model, random_tokens, sequence_of
 
 LIMITS = {"float16": 2e-3, "bfloat16": 0.015}
 FILES = {
@@ -35,7 +36,7 @@ FILES = {
 
 
 def with_encoders(folder):
-    """Its tables are then read by a graph of their own, which is merged into the decoder."""
+    """Write a GGUF model with encoders, whose embedding graph is merged into the decoder."""
     shutil.copy(DATA / "gguf" / "audio-edge" / "mmproj-F32.gguf", folder)
     return ggufs.quantised(DATA / "gguf" / "audio-edge" / "model.gguf", folder, "Q4_1")
 
@@ -46,12 +47,17 @@ def float32_logits(source, precision, tokens):
         return fusing.logits_in_steps_of(len(tokens), reference, tokens)
 
 
+def tokens_for(device):
+    """These tests are about weights, so on the slow host the tokens only just pass the window."""
+    return random_tokens(40 if device == "cuda" else 19)
+
+
 def check(device, source, exact, tokens):
-    """The logits in fused steps of two sizes and, on a GPU, after onnxruntime's prefill."""
+    """Check the logits in fused steps of two sizes and, on a GPU, after onnxruntime's prefill."""
     with fusing.load(device, source, prefill_chunk=11) as model:
         logits = fusing.logits_in_steps_of(1, model, tokens)
-        limit = LIMITS[model._runtime.plan.activation_dtype]
-        # At the median, since rounding may tip a near tie between experts.
+        limit = LIMITS[runtime_of(model).plan.activation_dtype]
+        # At the median, since rounding may reroute a token to other experts.
         error = np.median(lossless.errors_by_position(logits, exact))
         print(f"fused {error:.5f}")
         assert error < limit
@@ -69,7 +75,7 @@ def check(device, source, exact, tokens):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_gguf_file_gives_the_logits_of_its_dequantised_weights(device, name, tmp_path):
-    source, tokens = FILES[name](tmp_path / "model.gguf"), random_tokens(40)
+    source, tokens = FILES[name](tmp_path / "model.gguf"), tokens_for(device)
     folder = open_package(source, None, host_gpu.provider().capabilities).folder
     exact = float32_logits(source, "fp32", tokens)
     if "llama" not in name:
@@ -83,14 +89,14 @@ def test_a_gguf_file_gives_the_logits_of_its_dequantised_weights(device, name, t
 def test_an_assistant_with_offsets_drafts_on_the_fused_kernels(device, tmp_path):
     (target, assistant), tokens, drafts = ggufs.pair(tmp_path), random_tokens(30), []
     fused = fusing.load(device, target, drafter=assistant)
-    assert fused._runtime.drafter.drafts_in_step
+    assert runtime_of(fused).drafter.drafts_in_step
     for model in (fused, fresh_model(target, precision="fp32", drafter=assistant)):
         with model, model.generator(speculate=False) as generator:
             generator.append(tokens[:10])
             for token in tokens[10:]:
                 generator.logits()
-                generator._sequence.append(token)
-                drafts += assistants.propose(model, generator._sequence, 1)
+                sequence_of(generator).append(token)
+                drafts += assistants.propose(model, sequence_of(generator), 1)
     assert len(set(drafts)) > 10
     assert np.mean(np.equal(drafts[:20], drafts[20:])) >= 0.9
 
@@ -98,7 +104,7 @@ def test_an_assistant_with_offsets_drafts_on_the_fused_kernels(device, tmp_path)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_integer_zero_points_are_lowered(device, checkpoint, bits, tmp_path):
     source = checkpoint("gemma3", bits, hidden_size=96, intermediate_size=352, num_hidden_layers=3)
-    target, tokens = host_gpu.provider().capabilities, random_tokens(40)
+    target, tokens = host_gpu.provider().capabilities, tokens_for(device)
     plain = convert.convert(source, tmp_path / "plain", f"int{bits}", target)
     shifted = with_zero_points(shutil.copytree(plain, tmp_path / "shifted"))
     exact = float32_logits(shifted, None, tokens)

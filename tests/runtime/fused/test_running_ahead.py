@@ -8,19 +8,20 @@ import pytest
 
 import assistants
 import fusing
+from genloop.api.model import runtime_of
 from genloop.api.streams import finish
 from genloop.decoder.floats import as_float32
 from genloop.engine.direct import compute_pending, next_logits
 from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence
 from genloop.speculation.policy import DraftPolicy
-from support import counting_tokens, interrupt_at, random_tokens
+from support import counting_tokens, interrupt_at, random_tokens, sequence_of
 
 SAMPLING = {"temperature": 1, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 5}
 
 
 def plain(model, prompt, **options):
-    """The tokens of an answer in which nothing runs ahead and nothing is drafted."""
+    """Return the tokens of an answer in which nothing runs ahead and nothing is drafted."""
     with patch.object(Generation, "guess", lambda *_: None):
         return model.generate(prompt, **options | {"speculate": False}).token_ids
 
@@ -106,7 +107,7 @@ def test_an_answer_that_is_left_early_leaves_a_true_prefix(device, checkpoint, s
 
 def test_ctrl_c_at_any_line_leaves_another_callers_seeded_answer_whole(small):
     options = {"max_new_tokens": 5, "ignore_eos": True, **SAMPLING}
-    expected, scheduler = plain(small, [200], **options), small._runtime.scheduler
+    expected, scheduler = plain(small, [200], **options), runtime_of(small).scheduler
     for line_number in count():
         stream = small.stream([200], **options)
         for _ in range(2):
@@ -120,18 +121,18 @@ def test_ctrl_c_at_any_line_leaves_another_callers_seeded_answer_whole(small):
 
 
 def test_an_assistant_drafts_as_its_checkpoint_does(pair):
-    """From within the window to past it. Rounding decides near ties, and all drafts after one."""
+    """Drafts are compared up to past the window. Rounding may change a near tie, and the rest."""
     model, assistant, target = pair
     reference, agreed = assistants.Reference(assistant, target), []
     with model.generator(speculate=False) as generator:
         generator.append(random_tokens(10))
-        sequence = generator._sequence
+        sequence = sequence_of(generator)
         for token in random_tokens(12, seed=1):
             generator.logits()
             sequence.append(token)
             hidden, caches = as_float32(sequence.last_hidden), reference.caches(model, sequence)
             for draft in assistants.propose(model, sequence, 3):
-                token, hidden, _ = reference._step(token, hidden, len(sequence.tokens) - 1, caches)
+                token, hidden, _ = reference.step(token, hidden, len(sequence.tokens) - 1, caches)
                 agreed.append(draft == token)
                 if draft != token:
                     break
@@ -139,9 +140,13 @@ def test_an_assistant_drafts_as_its_checkpoint_does(pair):
     assert np.mean(agreed) > 0.9
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLING], ids=["greedy", "sampled"])
-def test_drafts_that_are_made_within_steps_or_ahead_of_them_are_the_same(pair, options):
-    model, options = pair[0], {"max_new_tokens": 14, "ignore_eos": True} | options
+@pytest.mark.parametrize(
+    ("like", "options"),
+    [(assistants.EDGE, {"temperature": 0}), (assistants.DENSE, SAMPLING)],
+    ids=["greedy", "sampled"],
+)
+def test_drafts_that_are_made_within_steps_or_ahead_of_them_are_the_same(pairs, like, options):
+    model, options = pairs(like)[0], {"max_new_tokens": 14, "ignore_eos": True} | options
     drafts, commit = [], Sequence.commit
 
     def recorded(sequence, result):
@@ -160,14 +165,14 @@ def test_drafts_that_are_made_within_steps_or_ahead_of_them_are_the_same(pair, o
     assert tokens == plain(model, random_tokens(8), **options)
     assert sum(claims) > 3
     assert all(claims)
-    with patch.object(type(model._runtime.drafter), "drafts_in_step", False):
+    with patch.object(type(runtime_of(model).drafter), "drafts_in_step", False):
         assert answer() == (tokens, ahead)
 
 
 def test_the_next_draft_starts_after_the_tokens_that_were_accepted(pair):
     model, prompt = pair[0], random_tokens(8)
     options = {"max_new_tokens": 10, "ignore_eos": True, "temperature": 0}
-    expected, runner = plain(model, prompt, **options), model._runtime.decoder.fused
+    expected, runner = plain(model, prompt, **options), runtime_of(model).decoder.fused
     submit = runner._submit
 
     def with_a_right_draft(tokens):
@@ -191,7 +196,7 @@ def test_a_batch_of_many_passes_gives_each_answer_its_own_tokens(small):
     sequences = [fusing.computed(small, prompt) for prompt in prompts]
     for sequence in sequences:
         sequence.append(7)
-    compute_pending(small._runtime.engine, sequences)
+    compute_pending(runtime_of(small).engine, sequences)
     for prompt, sequence in list(zip(prompts, sequences, strict=True))[::20]:
         alone = fusing.computed(small, [*prompt, 7]).prediction
         assert np.array_equal(sequence.prediction.logits(), alone.logits())
@@ -199,7 +204,7 @@ def test_a_batch_of_many_passes_gives_each_answer_its_own_tokens(small):
 
 
 def test_an_answer_that_lost_its_cache_is_recomputed_to_the_last_bit(small):
-    sequence, engine = fusing.computed(small, random_tokens(5)), small._runtime.engine
+    sequence, engine = fusing.computed(small, random_tokens(5)), runtime_of(small).engine
     for token in random_tokens(20, 1):
         sequence.append(token)
         logits = next_logits(engine, sequence)
