@@ -187,7 +187,9 @@ class Runtime:
         The options must come from `Runtime.options`. `grammar` is theirs, if already compiled.
         """
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
-        speculator = AdaptiveSpeculator(proposer, self._draft_policy) if proposer else None
+        speculator = None
+        if isinstance(proposer, Proposer):
+            speculator = AdaptiveSpeculator(proposer, self._draft_policy)
         return Generation(self.config, options, sequence, speculator, grammar)
 
     def request(

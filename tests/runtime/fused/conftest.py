@@ -17,7 +17,7 @@ def device(request):
     if request.param == "host":
         return "host" if host_gpu.COMPILER else pytest.skip("the host build needs g++, on Linux")
     try:
-        found = next(discovery.candidates("cuda", 0, None))
+        found = next(discovery.devices_to_try("cuda", 0, None))
     except genloop.ProviderError as reason:
         pytest.skip(str(reason))
     why = found.provider.why_no_fused_kernels
