@@ -29,7 +29,7 @@ def propose(model, sequence, count=4):
 
 def _state_after_one_step(model):
     """Return the hidden state that onnxruntime's drafter left after a round of one step."""
-    (buffers,) = runtime_of(model).drafter.drafter._buffers.values()
+    (buffers,) = runtime_of(model).decoder.drafter._buffers.values()
     _, _, buffer, offset, staged = buffers.tensors["hidden.1"]
     words = runtime_of(model).decoder.memory.read(buffer)
     return as_float32(np.ndarray(staged.shape, staged.dtype, words, offset)).copy()

@@ -36,11 +36,11 @@ def captured(model):
 
 def captured_drafts(model):
     """Return the drafter's captured graphs."""
-    return runtime_of(model).drafter.drafter.captured
+    return runtime_of(model).decoder.drafter.captured
 
 
 def drafter_has_tuned_matmuls(model):
-    return runtime_of(model).drafter.drafter._step.tuned_matmuls
+    return runtime_of(model).decoder.drafter._step.tuned_matmuls
 
 
 def drafts_in_fused_step(model):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.api.exclusive import sole_use
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.engine import sequence as sequences
 from genloop.engine.direct import compute_pending, next_logits, take_step
 from genloop.results import FinishReason

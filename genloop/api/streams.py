@@ -58,7 +58,7 @@ class Stream:
     def __next__(self) -> Chunk:
         request = self._request
         try:
-            self._scheduler.run_until(lambda: request.unread or request.is_over)
+            self._scheduler.run_until(request.is_readable)
             if request.unread:
                 chunk = request.unread.popleft()
                 if chunk.finish_reason:

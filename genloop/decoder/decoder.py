@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
 from genloop.decoder.fused.runner import FusedRunner, SettlingMemory
-from genloop.decoder.media import LONGEST_FUSED_STEP, ForwardBatch
+from genloop.decoder.inputs import LONGEST_FUSED_STEP, ForwardBatch
+from genloop.decoder.ort.drafter import Drafter
 from genloop.decoder.ort.encoders import Embedder, Encoder
 from genloop.decoder.ort.runner import Runner
 from genloop.decoder.ort.workspace import Workspace, prompt_session_config
@@ -38,7 +39,7 @@ from genloop_models.errors import (
 )
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.weights import HeldGraph
-from genloop_models.planning.assistant.plan import DraftStep
+from genloop_models.planning.assistant.plan import DraftStep, Fit
 from genloop_models.planning.plan import CACHE_ONLY, EMBEDDED
 from genloop_models.planning.prepared import Prepared
 from genloop_models.planning.step_program import StepProgram
@@ -104,7 +105,7 @@ class Decoder:
         device: Device,
         session_config: SessionConfig,
         placeholders: Mapping[MediaKind, int],
-        assistant: DraftStep | None = None,
+        assistant: tuple[DraftStep, Fit] | None = None,
         must_fuse: bool = False,
     ) -> None:
         """Load the weights and open the sessions. Raise KernelError if the fused kernels fail here.
@@ -121,8 +122,8 @@ class Decoder:
         if any(group.exact_rows for group in self.plan.groups):
             for name, value in device.provider.attention_environment.items():
                 os.environ.setdefault(name, value)
-        program = prepared.lowering.program
-        self.fused = self._load_fused(program, assistant) if program else None
+        program, draft_step = prepared.lowering.program, assistant[0] if assistant else None
+        self.fused = self._load_fused(program, draft_step) if program else None
         self._weights = self.fused.model.weights if self.fused else None
         self._has_donors = any(layer.donor is not None for layer in self.plan.layers)
         self._runners: dict[str, Runner] = {}
@@ -135,6 +136,11 @@ class Decoder:
         self.memory = device.make_memory(device)
         if self.fused:
             self.memory = SettlingMemory(self.memory, self.fused)
+        self.has_assistant = assistant is not None
+        self.drafter: Drafter | None = None  # It runs an assistant that the fused kernels cannot.
+        if assistant and not (self.fused and self.fused.model.has_assistant):
+            refuse_problems(assistant[0].problems, device)
+            self.drafter = Drafter(*assistant, device, self.memory, session_config)
 
     @property
     def media_kinds(self) -> list[MediaKind]:
@@ -240,7 +246,9 @@ class Decoder:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """Return the drafts of an assistant on the fused kernels. See `Drafter.draft`."""
+        """Return the assistant's drafts, from whichever runner has it. See `Drafter.draft`."""
+        if self.drafter:
+            return self.drafter.draft(cache, position, token, hidden, count)
         try:
             return self.fused.draft(cache, position, token, hidden, count) if self.fused else []
         except KernelError as failure:
@@ -254,6 +262,9 @@ class Decoder:
         return self._encoders[kind].encode(inputs)
 
     def close(self) -> None:
+        drafter, self.drafter = self.drafter, None
+        if drafter:
+            drafter.close()
         if self.fused:
             with suppress(KernelError):
                 self.fused.settle()

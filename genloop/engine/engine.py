@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from genloop.decoder.decoder import Decoder, explain
-from genloop.decoder.media import ForwardBatch, is_pending
+from genloop.decoder.inputs import ForwardBatch, is_pending
 from genloop.decoder.prediction import Prediction
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits

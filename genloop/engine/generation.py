@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from genloop.decoder.media import Guess, is_pending
+from genloop.decoder.inputs import Guess, is_pending
 from genloop.decoder.prediction import Prediction
 from genloop.engine.scheduling import first_pending
 from genloop.engine.sequence import Sequence

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from genloop.decoder.media import LONGEST_FUSED_STEP
+from genloop.decoder.inputs import LONGEST_FUSED_STEP
 from genloop.providers.table import Provider
 from genloop_kv import STORAGE_TYPES
 from genloop_models.planning.plan import Plan

@@ -110,6 +110,10 @@ class Request:
         """Return whether its caller's event loop has stopped, as it can after Ctrl-C."""
         return self.loop is not None and not self.loop.is_running()
 
+    def is_readable(self) -> bool:
+        """Return whether a reader need not wait: a chunk is unread, or the request is over."""
+        return bool(self.unread) or self.is_over
+
     def spare_waiting(self) -> None:
         """Count the timeout from when the request starts to run, not from when it was queued."""
         self.deadline = None

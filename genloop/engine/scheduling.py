@@ -10,7 +10,7 @@ and shortly before a prompt's end, to which a retry or a chat's next turn is lik
 from collections.abc import Sequence as Items
 from statistics import fmean
 
-from genloop.decoder.media import LONGEST_FUSED_STEP, is_pending
+from genloop.decoder.inputs import LONGEST_FUSED_STEP, is_pending
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
 from genloop.engine.step import Work

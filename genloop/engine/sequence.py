@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.engine.step import StepResult
 from genloop_kv import Cache, SavedRows

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from genloop.decoder.media import Guess, Span
+from genloop.decoder.inputs import Guess, Span
 from genloop.decoder.prediction import Prediction
 from genloop_kv import Cache
 from genloop_models.errors import GenloopError

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated, NamedTuple, cast, get_args
 
 from genloop.decoder.decoder import UNFUSED_WARNING, Decoder, refuse_problems
-from genloop.decoder.drafter import Drafter
 from genloop.kernels.gpu import KernelError
 from genloop.progress import announce, progress_bar
 from genloop.providers.device import HOST, Device, SessionConfig
@@ -172,7 +171,6 @@ class Opened(NamedTuple):
     prepared: Prepared
     decoder: Decoder
     codec: Codec | None
-    drafter: Drafter | Decoder | None  # It is the decoder itself if the fused kernels draft.
     files: HeldFiles
     signature: str  # The package's `settings_signature`, taken before planning.
     verdict: Verdict | None  # The result of the fused kernels' trial, if the provider needs one.
@@ -293,14 +291,6 @@ def _open_on(device: Device, source: Source, options: LoadOptions) -> Opened:
     # Loading the tokenizer and creating sessions both release the GIL, so they can overlap.
     with ThreadPoolExecutor(1) as beside:
         codec = beside.submit(_find_codec, package, prepared.plan.vocab_size, options)
-        assistant, must_fuse = draft[0] if draft else None, bool(options.fused_decode)
-        decoder = Decoder(
-            prepared, device, session_config, package.placeholders, assistant, must_fuse
-        )
-        drafter: Drafter | Decoder | None = None
-        if draft:
-            is_fused = decoder.fused and decoder.fused.model.has_assistant
-            drafter = decoder if is_fused else Drafter(*draft, decoder, session_config)
-        return Opened(
-            package, prepared, decoder, codec.result(), drafter, files, signature, verdict
-        )
+        must_fuse = bool(options.fused_decode)
+        decoder = Decoder(prepared, device, session_config, package.placeholders, draft, must_fuse)
+        return Opened(package, prepared, decoder, codec.result(), files, signature, verdict)

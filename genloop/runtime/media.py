@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.decoder import Decoder
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.engine.engine import Engine
 from genloop.engine.workers import WorkerThreads
 from genloop.text.messages import Media, Message, has_parts, normalise

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.engine.generation import GenerationConfig
 from genloop.runtime.media import MAX_ITEMS, NOUNS, MediaEncoder
 from genloop.sampling.options import Options

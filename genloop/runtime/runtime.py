@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any, Literal
 
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.decoder.ort.capture import DEVICE_USERS
 from genloop.engine.cache_specs import cache_specs
 from genloop.engine.driver import Driver
@@ -116,7 +116,7 @@ class Runtime:
         self.engine = Engine(decoder, self.cache_specs, self.limits, files, *budgets)
         warm_kernels(self.engine, self.device, self.plan)
 
-        self.drafter = AssistantProposer(self.engine, opened.drafter) if opened.drafter else None
+        self.drafter = AssistantProposer(self.engine, decoder) if decoder.has_assistant else None
         self.mtp = open_mtp(package, options, decoder, self.engine, files)
         if (proposer := self.drafter or self.mtp) and self.device is not HOST:
             warm_drafter(self.engine, proposer)
@@ -254,8 +254,6 @@ class Runtime:
         with self.engine.lock:
             self.prefixes.clear()
             self.prompter.forget_media()
-            if self.drafter and not self.engine.closed:
-                self.drafter.drafter.close()
             if self.mtp:
                 self.mtp.head.close()
             self.engine.close()

@@ -35,7 +35,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from genloop.decoder.floats import as_float32
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.engine.direct import compute_pending
 from genloop.engine.sequence import Sequence
 from genloop.runtime.prompts import token_ids

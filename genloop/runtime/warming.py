@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from genloop.decoder.media import LONGEST_FUSED_STEP
-from genloop.decoder.ort.experts import SampleExperts
+import numpy as np
+
+from genloop.decoder.inputs import LONGEST_FUSED_STEP
 from genloop.engine.direct import all_logits, next_logits
 from genloop.engine.engine import Engine
 from genloop.engine.sequence import Sequence
 from genloop.progress import progress_bar
-from genloop.providers.device import Device
+from genloop.providers.device import Device, SessionConfig
 from genloop.speculation.proposers import Proposer
 from genloop_models.errors import OutOfMemoryError, warn
+from genloop_models.package.weights import GraphBytes
 from genloop_models.planning.plan import ExpertShape, Plan
+from genloop_models.store.memos import remembered
 
 _LONGEST_TUNED_STEP = 8192  # Longer ones use the same kernels.
 # Tokens. For a shorter prompt, choosing kernels for a new size would double its time.
@@ -23,6 +26,34 @@ _COMMON_PROMPT = 512
 # then.
 _QUIET_SECONDS = 2
 _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load gets further.
+
+
+class SampleExperts:
+    """A stand-alone QMoE node of two experts, run to make a provider tune its experts' kernels.
+
+    How many rows an expert gets depends on the tokens, so no run of the model meets every count.
+    """
+
+    def __init__(self, device: Device, shape: ExpertShape) -> None:
+        def build() -> bytes:
+            from genloop_models.planning.helper_graphs import two_experts
+
+            return two_experts(shape)
+
+        content = remembered(f"two experts {shape}", build)
+        self._session = device.session(
+            GraphBytes("a helper graph", content, ".", 0, False), SessionConfig(1)
+        )
+        self._width = shape.width
+
+    def run(self, rows: int) -> None:
+        """Run one expert on so many rows.
+
+        The other expert gets one more, because a step of a single token would use another kernel.
+        """
+        scores = np.array([[1, 0]] * rows + [[0, 1]], np.float16)
+        x = np.zeros((1, rows + 1, self._width), np.float16)
+        self._session.run(None, {"x": x, "scores": scores})
 
 
 def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:

@@ -185,8 +185,8 @@ class Options:
     grammar: Annotated[str | None, text] = None
     images: Annotated[Sequence[Any], _sources] = ()
     audio: Annotated[Sequence[Any], _sources] = ()
-    # Only the model can check whether a draft model fits it.
-    speculate: Annotated[Any, lambda _, value: value] = None
+    # `Runtime.options` checks this, and replaces a draft model or None with a `Proposer`.
+    speculate: Annotated[object, lambda _, value: value] = None
     cache_salt: Annotated[str | None, text] = field(default=None, repr=False)
     raw: Annotated[bool, flag] = False
     allow_special_tokens: Annotated[bool, flag] = False

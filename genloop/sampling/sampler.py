@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from genloop.decoder.media import Guess
+from genloop.decoder.inputs import Guess
 from genloop.decoder.prediction import Logits, Prediction
 from genloop.kernels.records import CANDIDATES, GUESSED_DRAWS
 from genloop.sampling.constraints import Constraint

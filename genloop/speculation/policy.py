@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
 
-from genloop.decoder.media import is_pending, pending_draft
+from genloop.decoder.inputs import is_pending, pending_draft
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence

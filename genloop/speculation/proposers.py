@@ -13,7 +13,6 @@ from contextlib import suppress
 import numpy as np
 
 from genloop.decoder.decoder import Decoder
-from genloop.decoder.drafter import Drafter
 from genloop.engine.direct import compute_pending
 from genloop.engine.engine import Engine
 from genloop.engine.limits import LONGEST_DRAFT
@@ -143,15 +142,13 @@ class ModelProposer(Proposer):
 class AssistantProposer(Proposer):
     """Proposes a Gemma 4 assistant's tokens, made from the model's own cache and hidden state."""
 
-    def __init__(self, engine: Engine, drafter: Drafter | Decoder) -> None:
-        """The drafter is the model's own decoder where the assistant runs on its fused kernels."""
+    def __init__(self, engine: Engine, decoder: Decoder) -> None:
         self._engine = engine
-        self.drafter = drafter
+        self._decoder = decoder
 
     @property
     def drafts_in_step(self) -> bool:
-        """Whether a step can be given a pending draft, which its own device then makes."""
-        return isinstance(self.drafter, Decoder) and self._engine.is_fused
+        return self._engine.is_fused and not self._decoder.drafter
 
     def propose(self, sequence: Sequence, count: int) -> Items[int]:
         cache, hidden, position = sequence.cache, sequence.last_hidden, len(sequence.tokens) - 1
@@ -164,5 +161,5 @@ class AssistantProposer(Proposer):
                 if cache.rewind(position) != position:
                     return []
                 cache.reserve(1)
-            return self.drafter.draft(cache, position, sequence.tokens[-1], hidden, count)
+            return self._decoder.draft(cache, position, sequence.tokens[-1], hidden, count)
         return []

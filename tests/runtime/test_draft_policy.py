@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from genloop.decoder.media import is_pending
+from genloop.decoder.inputs import is_pending
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence

@@ -200,7 +200,7 @@ def test_the_graphs_of_other_providers(provider, assistant, monkeypatch, tmp_pat
     plan_for(monkeypatch, PROVIDERS[provider].capabilities)
     with fresh_model(tmp_path / "target", drafter=tmp_path / "drafter") as model:
         assert check_drafts(model, assistant, "window", steps=20) > 0.95
-        assert provider == "hip" or not runtime_of(model).drafter.drafter._step.why_uncaptured
+        assert provider == "hip" or not runtime_of(model).decoder.drafter._step.why_uncaptured
 
 
 def test_a_drafter_of_another_float_type_than_its_target(tmp_path, cli):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.api.model import runtime_of
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.ort.workspace import Workspace
 from genloop.server.wire import as_api_error
 from genloop_kv import Cache, GroupSpec, HostMemory, Pool, View, bytes_needed

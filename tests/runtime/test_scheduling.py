@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import genloop
 from genloop.api.model import runtime_of
-from genloop.decoder.media import Span
+from genloop.decoder.inputs import Span
 from genloop.decoder.prediction import Prediction
 from genloop.engine.direct import all_logits, compute_pending, next_logits
 from genloop.engine.limits import StepLimits

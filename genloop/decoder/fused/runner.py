@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
 from genloop.decoder.fused.submission import Submission, Token
-from genloop.decoder.media import LONGEST_FUSED_STEP, ForwardBatch, Guess
+from genloop.decoder.inputs import LONGEST_FUSED_STEP, ForwardBatch, Guess
 from genloop.decoder.prediction import Logits, Prediction, StepOutputs
 from genloop.kernels.records import MOST_TOKENS
 from genloop_kv import Buffer, Cache, Memory, Place, Rows

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.fused.model import FusedModel
-from genloop.decoder.media import Guess
+from genloop.decoder.inputs import Guess
 from genloop.decoder.prediction import Logits, StepOutputs
 from genloop.kernels.records import MOST_PENALTIES, MOST_TOKENS, PENALTY, RESULT
 from genloop_kv import Block, Cache

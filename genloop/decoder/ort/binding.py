@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.ort.feeds import CONSTANT_ROLES, fill
 from genloop.decoder.ort.outputs import OutputBuffers
 from genloop.providers.device import HOST, Device

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.decoder.floats import as_float32, stored_as
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.memory import ONNX_TYPES
 from genloop_kv import STORAGE_TYPES
 from genloop_models.errors import ModelError, ProviderError

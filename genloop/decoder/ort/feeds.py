@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from genloop.decoder.floats import stored_as
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop_kv import Cache, View
 from genloop_models.planning.plan import Feed
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop.decoder.ort.binding import Binding
 from genloop.decoder.ort.capture import CapturedStep, CapturingSession
 from genloop.decoder.ort.outputs import OutputBuffers

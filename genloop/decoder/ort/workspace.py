@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnxruntime as ort
 
-from genloop.decoder.media import ForwardBatch
+from genloop.decoder.inputs import ForwardBatch
 from genloop.providers.device import Device, SessionConfig
 from genloop_kv import View
 

@@ -11,12 +11,12 @@ import genloop
 import lossless
 import trained
 from genloop.api.model import runtime_of
-from genloop.decoder.ort.experts import SampleExperts
 from genloop.providers import hip_runtime
 from genloop.providers.table import PROVIDERS
 from genloop.runtime import warming
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import limits_for
+from genloop.runtime.warming import SampleExperts
 from genloop.verify.paths import LIMITS
 from genloop_models.planning.cache import prepare
 from genloop_models.source.opening import open_package

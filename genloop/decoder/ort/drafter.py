@@ -11,7 +11,6 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.decoder.decoder import Decoder, refuse_problems
 from genloop.decoder.floats import stored_as
 from genloop.decoder.ort.capture import CapturedStep, CapturingSession
 from genloop.providers.device import HOST, Device, SessionConfig
@@ -157,11 +156,14 @@ class Drafter(CapturingSession[DraftBinding]):
     _activity = "Drafting"
 
     def __init__(
-        self, step: DraftStep, fit: Fit, target: Decoder, session_config: SessionConfig
+        self,
+        step: DraftStep,
+        fit: Fit,
+        device: Device,
+        memory: Memory,
+        session_config: SessionConfig,
     ) -> None:
-        device = target.device
-        self._step, self._fit, self._device, self._memory = step, fit, device, target.memory
-        refuse_problems(step.problems, device)
+        self._step, self._fit, self._device, self._memory = step, fit, device, memory
         self._refuse_oversize()
         super().__init__(
             device,
