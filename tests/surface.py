@@ -16,7 +16,7 @@ import genloop
 import genloop.compat.genai
 from genloop.cli import app
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 
 _PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__"}
 # Users get these from a model and never construct them.
@@ -101,7 +101,7 @@ def _flags(command):
 def _routes():
     package = Path(__file__).parent / "data" / "packages" / "gemma2-oga-gqa"
     with genloop.load(package, provider="cpu") as model:
-        routes = make_app(model, Settings("model")).routes
+        routes = make_app(model, ServerSettings("model")).routes
     return [f"{method} {route.path}" for route in routes for method in sorted(route.methods)]
 
 

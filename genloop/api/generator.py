@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.exclusive import sole_use
 from genloop.decoder.inputs import Span
 from genloop.engine import sequence as sequences
 from genloop.engine.direct import compute_pending, next_logits, take_step
@@ -21,7 +20,7 @@ from genloop.runtime.runtime import Runtime
 from genloop.sampling.options import Options, whole_number
 from genloop.text.messages import Media
 from genloop_kv import Cache, CacheStats
-from genloop_models.errors import ArgumentError, GenloopError
+from genloop_models.errors import ArgumentError, BusyError, GenloopError
 
 
 class CacheView:
@@ -185,6 +184,17 @@ class Generator:
     def _require_tokens(self) -> None:
         if not self._sequence.tokens:
             raise ArgumentError("The generator has no tokens yet. Append a prompt first.")
+
+
+@contextmanager
+def sole_use(lock: threading.Lock) -> Iterator[None]:
+    """Hold a generator's lock for a block, or raise `BusyError` if the lock is already held."""
+    if not lock.acquire(blocking=False):
+        raise BusyError("This generator is in use. Give each thread a generator of its own.")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _checked_ids(values: object, vocab_size: int) -> list[int]:

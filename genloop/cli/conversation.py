@@ -10,12 +10,10 @@ from typing import Any
 from rich.console import Console
 
 from genloop import ArgumentError, Model
-from genloop.api.chat import is_kept
 from genloop.cli.display import show_plain, statistics
 from genloop.cli.markdown import show_markdown
 from genloop.cli.terminal import note, table
-from genloop.runtime.media import NOUNS, load_media
-from genloop.runtime.saved import is_saved_file
+from genloop.frontend import NOUNS, ModelHandle, is_kept, is_saved_file
 from genloop.text.messages import Media
 from genloop_models.package.media import MediaKind
 
@@ -48,7 +46,7 @@ class TerminalChat:
     """A chat that prints its answers. Each command `/name` is handled by the method `_name`."""
 
     def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
-        self._model, self._chat = model, model.chat(system, trim=True)
+        self._handle, self._chat = ModelHandle(model), model.chat(system, trim=True)
         self._options = dict(options)
         self._attached: list[Media] = []  # Media to send with the next message.
         self._console = Console(highlight=False) if sys.stdout.isatty() else None
@@ -79,7 +77,7 @@ class TerminalChat:
         result = show_markdown(stream, self._console) if self._console else show_plain(stream)
         if count := self._chat.dropped_turns - dropped:
             note(f"The context was full, so the oldest {count} turn(s) were dropped.")
-        line = statistics(result, self._model._runtime.longest_sequence)
+        line = statistics(result, self._handle.longest_sequence)
         if self._console:
             self._console.print(f"{line}\n", style="dim", markup=False)
         else:
@@ -137,7 +135,7 @@ class TerminalChat:
         if name in ("images", "audio", "raw", "system"):
             raise ArgumentError(f"{name} cannot be set in a chat. /help lists the commands.")
         changed = self._options | {name: value}
-        self._model._runtime.options(changed)
+        self._handle.checked_options(changed)
         self._options = {key: setting for key, setting in changed.items() if setting is not None}
         note(f"{name} is {'back to its default' if value is None else value}.")
 
@@ -155,9 +153,7 @@ class TerminalChat:
         self._attach("audio", path)
 
     def _attach(self, kind: MediaKind, path: str) -> None:
-        media = Media(kind, path)
-        self._model._runtime.prompter.require_encoders([*self._attached, media])
-        self._attached.append(Media(kind, load_media(media)))
+        self._attached.append(self._handle.load_attachment(Media(kind, path), self._attached))
         note(f"The {NOUNS[kind]} will go with your next message.")
 
     def _save(self, path: str) -> None:
@@ -167,8 +163,7 @@ class TerminalChat:
         note(f"Saved to {path}.")
 
     def _load(self, path: str) -> None:
-        self._chat = self._model.restore_chat(path)
-        self._chat._trim = True
+        self._chat = self._handle.restore_trimming_chat(path)
         note(f"Loaded {len(self._chat.messages)} messages.")
 
     def _exit(self, argument: str) -> None:

@@ -184,15 +184,16 @@ def read_options(given: Given) -> Given:
 def open_model(source: str, loading: Given) -> "Model":
     """Load a model, and tell the user its provider, device and precision."""
     from genloop import load
+    from genloop.frontend import ModelHandle
 
     model = load(source, **loading)
-    device, plan = model._runtime.device, model._runtime.plan
-    precision = plan.precision + (" with an int8 cache" if plan.has_int8_cache else "")
-    if (adapter := model._runtime.package.adapter) and "adapter" in loading:
+    handle = ModelHandle(model)
+    precision = handle.precision + (" with an int8 cache" if handle.has_int8_cache else "")
+    if (adapter := handle.package.adapter) and "adapter" in loading:
         source += f" with the adapter {adapter.name}"
     elif adapter:
         source += " with its adapter merged"
-    note(f"Running on {model.provider} ({device.description}): {source}, in {precision}")
+    note(f"Running on {model.provider} ({handle.device_description}): {source}, in {precision}")
     return model
 
 

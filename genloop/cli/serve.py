@@ -7,7 +7,7 @@ from typer import Option
 from genloop import DEFAULT_MODEL, GenloopError
 from genloop.cli import flags
 from genloop.cli.terminal import note
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 
 
 @flags.takes_model(DEFAULT_MODEL)
@@ -23,13 +23,13 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
     max_batch: Annotated[
         int, Option(min=1, help="The most answers to generate at once.")
-    ] = Settings.max_batch,
+    ] = ServerSettings.max_batch,
     max_queue: Annotated[
         int, Option(min=0, help="The most requests that may wait for a free slot.")
-    ] = Settings.max_queue,
+    ] = ServerSettings.max_queue,
     max_body_bytes: Annotated[
         int, Option(min=1, help="The largest request body to accept.")
-    ] = Settings.max_body_bytes,
+    ] = ServerSettings.max_body_bytes,
     max_prompt_tokens: Annotated[
         int | None,
         Option(min=1, help="The longest prompt to accept. Default: the model's context."),
@@ -39,10 +39,10 @@ def serve(
     ] = None,
     body_timeout: Annotated[
         float, Option(min=0.001, max=1e9, help="Seconds to wait for each 64 KiB of a request.")
-    ] = Settings.body_timeout,
+    ] = ServerSettings.body_timeout,
     shutdown_timeout: Annotated[
         float, Option(min=0, max=1e9, help="Seconds that answers get to finish after SIGTERM.")
-    ] = Settings.shutdown_timeout,
+    ] = ServerSettings.shutdown_timeout,
     allow_origin: Annotated[
         list[str] | None,
         Option(help="Let web pages from this origin, or *, use the server. May be repeated."),
@@ -59,6 +59,8 @@ def serve(
     import ipaddress
     import socket
     from pathlib import Path
+
+    from genloop.frontend import ModelHandle
 
     try:
         from genloop.server.running import Server
@@ -83,9 +85,9 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, flags.open_model(model, loading) as loaded:
         options = flags.with_draft_model(options, loading)
-        loaded._runtime.options(options)
+        ModelHandle(loaded).checked_options(options)
         bound_address, bound_port, *_ = listener.getsockname()
-        settings = Settings(
+        settings = ServerSettings(
             name=name or (Path(model).absolute().name if Path(model).exists() else model),
             api_key=api_key,
             max_batch=max_batch,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from genloop.server.interface import ApiError
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 
 SMALL_BODY = 256 << 10  # A body of up to this many bytes is exempt from the limit on total bytes.
 _LARGEST_BODIES = 8  # All bodies together may hold as much as this many of the largest.
@@ -17,7 +17,7 @@ class Admission:
     further answer that it asks for.
     """
 
-    def __init__(self, settings: Settings, on_large_freed: Callable[[], object]) -> None:
+    def __init__(self, settings: ServerSettings, on_large_freed: Callable[[], object]) -> None:
         self._on_large_freed = on_large_freed
         self.limit = settings.max_batch + settings.max_queue
         self.byte_limit = _LARGEST_BODIES * settings.max_body_bytes

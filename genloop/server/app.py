@@ -20,7 +20,7 @@ from genloop.server.protocols.completions_replies import ChatWriter, CompletionW
 from genloop.server.protocols.messages_replies import MessageWriter, anthropic_error
 from genloop.server.protocols.responses_replies import ResponseWriter
 from genloop.server.service import Service
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.server.wire import error_response, json_response
 
 OPENAI = Api(
@@ -50,7 +50,7 @@ APIS = [OPENAI, ANTHROPIC]  # On a path that no protocol owns, errors take the f
 _STORED = ("/v1/responses/", "/v1/conversations", "/v1/files", "/v1/messages/batches")
 
 
-def make_app(model: Model, settings: Settings) -> FastAPI:
+def make_app(model: Model, settings: ServerSettings) -> FastAPI:
     service = Service(ModelHandle(model), settings, APIS)
     middleware = [Middleware(CountResponses, metrics=service.metrics), *guards(settings, APIS)]
     app = FastAPI(openapi_url=None, middleware=middleware)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from genloop.server.admission import SMALL_BODY, Reservation
 from genloop.server.interface import ApiError, Body
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop_models.errors import ArgumentError, TooLongError
 
 _PROGRESS = 64 << 10  # Bytes that must arrive within each time limit.
@@ -32,7 +32,7 @@ def shutting_down() -> ApiError:
 class Uploads:
     """Receives request bodies, enforcing their size, a shared rate limit and a stall timeout."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._timeouts: set[asyncio.Timeout] = set()
         self._is_stopped = False

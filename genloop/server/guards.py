@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from genloop.server.interface import Api, ApiError
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.server.sites import require_known_site
 from genloop.server.wire import error_response
 
@@ -36,7 +36,7 @@ class Guard:
         await app(scope, receive, send)
 
 
-def guards(settings: Settings, apis: Sequence[Api]) -> list[Middleware]:
+def guards(settings: ServerSettings, apis: Sequence[Api]) -> list[Middleware]:
     """Return the middleware that checks the site, CORS and the API key, in that order.
 
     CORS comes before the key because a browser's preflight request carries no key.

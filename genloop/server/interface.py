@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from genloop.frontend import ModelHandle
 from genloop.results import Chunk, Result
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.text.codec import Codec
 from genloop.text.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ class Served:
     """The model and the settings that a protocol reads requests and writes replies for."""
 
     handle: ModelHandle
-    settings: Settings
+    settings: ServerSettings
     codec: Codec
 
     @property

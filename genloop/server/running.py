@@ -15,7 +15,7 @@ import uvicorn
 
 from genloop import Model
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 
 _LAST_WRITES = 2  # Extra seconds after the shutdown timeout, in which to send clients its error.
 # A step releases the GIL many times. With Python's default switch interval, a thread that reads a
@@ -31,7 +31,7 @@ _MOST_LINES = 1000  # The most log lines that may wait to be written.
 class Server(uvicorn.Server):
     """A uvicorn server for one model, which lets running answers finish when it shuts down."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: ServerSettings) -> None:
         app = make_app(model, settings)
         self._service = app.state.service
         self._log = ErrorLog()

@@ -30,7 +30,7 @@ from genloop.server.interface import (
     Writer,
 )
 from genloop.server.metrics import Metrics
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.server.wire import EventStream, Reply, as_api_error, event_text, json_text, log_error
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Service:
     worker thread, and large jobs run there one at a time.
     """
 
-    def __init__(self, handle: ModelHandle, settings: Settings, apis: Sequence[Api]) -> None:
+    def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:
         self._handle, self._settings, self._apis = handle, settings, apis
         self.served = Served(handle, settings, handle.require_codec("serving"))
         handle.max_batch = settings.max_batch

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """A server's model name, API key, limits and timeouts."""
 
     name: str

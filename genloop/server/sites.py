@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from genloop.server.interface import ApiError
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop_models.errors import ArgumentError
 
 _PROXY_HEADERS = """forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto
@@ -33,7 +33,7 @@ def checked_origin(given: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
-def require_known_site(scope: Scope, settings: Settings) -> None:
+def require_known_site(scope: Scope, settings: ServerSettings) -> None:
     """Raise a 403 error if a request's `Origin` or `Host` shows an unknown web page.
 
     Only a loopback server with no key is checked. A key already keeps pages out, and a server on a
@@ -60,7 +60,7 @@ def require_known_site(scope: Scope, settings: Settings) -> None:
         )
 
 
-def _is_known_origin(origin: str, scope: Scope, settings: Settings) -> bool:
+def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> bool:
     if not {"*", origin}.isdisjoint(settings.allowed_origins):
         return True
     scheme, separator, place = origin.partition("://")
@@ -81,7 +81,7 @@ def _is_known_origin(origin: str, scope: Scope, settings: Settings) -> bool:
     return is_proxied and scheme == "https" and bool(name) and name in map(_name_in, fronts)
 
 
-def _is_known_host(name: str, settings: Settings) -> bool:
+def _is_known_host(name: str, settings: ServerSettings) -> bool:
     """Return whether a host name is allowed or cannot be a stranger's, as a public domain can."""
     if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name):
         return True

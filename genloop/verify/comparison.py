@@ -18,7 +18,7 @@ LIMITS = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.08}
 INT8_CACHE = "int8 cache"  # Used in place of the type, since an int8 cache's error dominates.
 LIMITS[INT8_CACHE] = LIMITS["bfloat16"]
 # Rounding reroutes few tokens to other experts. If a larger share seems rerouted, none is excused.
-MOST_TIPPED = 0.25
+MOST_REROUTED = 0.25
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Lo
     # The first compared position attends to earlier ones, so a near tie in those counts for it.
     is_tied[np.argmin(trial.positions)] = (margins[: min(trial.positions) + 1] < limit).any()
     is_rerouted = (errors > limit * sizes) & is_tied
-    is_rerouted &= is_rerouted.mean() <= MOST_TIPPED
+    is_rerouted &= is_rerouted.mean() <= MOST_REROUTED
     features_l2 = None
     if features is not None and trial.features is not None:
         features_l2 = _ratio(*distances(trial.features, features))

@@ -21,7 +21,7 @@ from genloop.engine.sequence import Sequence
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
 from genloop.verify import trials
-from genloop.verify.comparison import LIMITS, MOST_TIPPED, distances
+from genloop.verify.comparison import LIMITS, MOST_REROUTED, distances
 from genloop_models.errors import OutOfMemoryError
 
 _PROMPT, _COMPARED, _TIMED = 24, 24, 16  # Tokens. `_PROMPT` is added to the window's length.
@@ -67,7 +67,7 @@ def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any
     """Check and time every launch shape, and return a `Verdict`'s fields. All must be right."""
     fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
     assert fused is not None
-    excused = MOST_TIPPED if runtime.plan.expert_shapes else 0
+    excused = MOST_REROUTED if runtime.plan.expert_shapes else 0
     expected, exact = provider["expected"], LIMITS[runtime.plan.activation_dtype]
     # The kernels may be as far from the provider's most exact logits as its own decoding is.
     own_error = float(np.nan_to_num(_error(provider["decoded"], expected, excused)))

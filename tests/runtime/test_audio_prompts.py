@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 import genloop
 from genloop.api.model import runtime_of
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop_models.media import clips
 from sounds import (
     DENSE,
@@ -310,7 +310,7 @@ def test_a_clip_in_a_chat_is_named_as_in_a_shell_and_waits_through_a_retry(
 def test_the_server_takes_inline_audio_and_opens_no_path():
     model = exact_model(EDGE)
     cut = base64.b64encode(A.read_bytes()[:9000]).decode()
-    with TestClient(make_app(model, Settings("edge"))) as client:
+    with TestClient(make_app(model, ServerSettings("edge"))) as client:
 
         def ask(part):
             body = {"messages": asking(part), "max_tokens": 8, "temperature": 0}

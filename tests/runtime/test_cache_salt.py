@@ -5,7 +5,7 @@ from fastapi.testclient import TestClient
 
 import genloop
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from support import fresh_model, random_tokens
 
 NAME, SECRET = "edge-split-gqa", "My PIN is 4711, and nobody else may know it."
@@ -66,7 +66,7 @@ def test_clients_share_only_within_one_credential_salt_and_user(route):
         ({}, {"Authorization": "Basic YTph"}),
         ({}, {"x-api-key": "b"}),
     ]
-    with fresh_model(NAME) as model, TestClient(make_app(model, Settings("tiny"))) as http:
+    with fresh_model(NAME) as model, TestClient(make_app(model, ServerSettings("tiny"))) as http:
         assert [cached(*client) for client in clients] == [0] * len(clients)
         assert all(cached(*client) > 10 for client in clients)
         assert cached({}, {"x-api-key": "a"}) > 10

@@ -12,7 +12,7 @@ import genloop
 from genloop.api.model import runtime_of
 from genloop.sampling import grammars
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from support import shared_model
 
 NAME = "edge-split-gqa"
@@ -28,7 +28,7 @@ def calls_of(monkeypatch, owner, name):
 
 
 def post(path, body):
-    return TestClient(make_app(shared_model(NAME), Settings(NAME))).post(path, json=body)
+    return TestClient(make_app(shared_model(NAME), ServerSettings(NAME))).post(path, json=body)
 
 
 def chat(content, path="/v1/chat/completions", **fields):

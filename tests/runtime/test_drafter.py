@@ -31,7 +31,7 @@ from genloop.providers.table import PROVIDERS
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from support import (
     DATA,
     assert_close,
@@ -336,7 +336,7 @@ def test_the_server_drafts(drafting):
     body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 12, "temperature": 0}
     answers = []
     for options in ({}, {"speculate": False}):
-        settings = Settings("model", None, options=options)
+        settings = ServerSettings("model", None, options=options)
         with TestClient(make_app(paired(), settings), base_url="http://127.0.0.1") as client:
             with counting_tokens(paired()) as counts:
                 reply = client.post("/v1/chat/completions", json=body | {"ignore_eos": True})

@@ -12,7 +12,7 @@ import genloop
 import host_gpu
 import lossless
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.speculation.policy import DraftPolicy
 from repeats import check_repeats
 from support import (
@@ -108,7 +108,7 @@ def test_fifty_prompts_have_one_answer_each_in_python_and_the_server(default_mod
     answers = {prompt: set() for prompt in PROMPTS}
     with (
         genloop.load(default_model, provider="cpu", threads=1) as model,
-        TestClient(make_app(model, Settings("default"))) as http,
+        TestClient(make_app(model, ServerSettings("default"))) as http,
     ):
         for ask, order in ((in_python, 1), (served, -1)):
             for prompt in PROMPTS[::order]:

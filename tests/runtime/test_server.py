@@ -21,7 +21,7 @@ from PIL import Image
 
 from genloop.api.model import runtime_of
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from support import forcing, package, shared_model
 
 NAME, KEY = "edge-split-gqa", "sesame"
@@ -191,7 +191,7 @@ def test_no_call_is_read_when_the_client_forbids_calls():
     model, text = shared_model(NAME), "<|tool_call>call:move{x:1}<tool_call|>"
     for choice, count in (("auto", 1), ("none", 0)):
         script = forcing(model.encode(text, raw=True)[1:])
-        with TestClient(make_app(model, Settings(NAME, options=script))) as client:
+        with TestClient(make_app(model, ServerSettings(NAME, options=script))) as client:
             reply = client.post("/v1/chat/completions", json=body | {"tool_choice": choice})
         assert len(reply.json()["choices"][0]["message"].get("tool_calls") or ()) == count
 
@@ -201,14 +201,14 @@ def test_one_call_with_a_format_and_a_continued_answer():
     script = forcing(model.encode(call * 2, raw=True)[1:])
     body = {"messages": HELLO, "tools": TOOLS, "parallel_tool_calls": False}
     body |= {"response_format": {"type": "json_object"}}
-    with TestClient(make_app(model, Settings(NAME, options=script))) as client:
+    with TestClient(make_app(model, ServerSettings(NAME, options=script))) as client:
         (choice,) = client.post("/v1/chat/completions", json=body).json()["choices"]
     assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")
     begun, going_on = (
         [*HELLO, {"role": "assistant", "content": "It"}],
         {"continue_final_message": True},
     )
-    with TestClient(make_app(model, Settings(NAME))) as client:
+    with TestClient(make_app(model, ServerSettings(NAME))) as client:
         reply = client.post(
             "/v1/chat/completions", json={"messages": begun, "max_tokens": 1} | going_on
         )
@@ -221,7 +221,7 @@ def test_one_call_with_a_format_and_a_continued_answer():
 
 def test_a_fault_in_the_scheduler_fails_its_requests_and_not_later_ones(monkeypatch):
     model, body = shared_model(NAME), {"messages": HELLO, "max_tokens": 2}
-    with TestClient(make_app(model, Settings(NAME))) as client:
+    with TestClient(make_app(model, ServerSettings(NAME))) as client:
         with monkeypatch.context() as patch:
             patch.setattr(runtime_of(model).scheduler, "run_until", lambda is_done: 1 / 0)
             assert client.post("/v1/chat/completions", json=body).status_code == 500

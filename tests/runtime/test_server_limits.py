@@ -25,7 +25,7 @@ from genloop.server import bodies
 from genloop.server.admission import SMALL_BODY
 from genloop.server.app import APIS, make_app
 from genloop.server.running import Server
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from genloop.server.sites import checked_origin
 from support import package, shared_model
 
@@ -36,14 +36,14 @@ POST_PATHS = [route.path for api in APIS for route in api.routes]
 
 
 def in_process(**settings):
-    app = make_app(shared_model(NAME), Settings(NAME, **settings))
+    app = make_app(shared_model(NAME), ServerSettings(NAME, **settings))
     return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
 @contextmanager
 def listening(**settings):
     """Run a real server on loopback in a thread, and yield a client of it."""
-    server = Server(shared_model(NAME), Settings(NAME, **settings))
+    server = Server(shared_model(NAME), ServerSettings(NAME, **settings))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -353,7 +353,7 @@ def test_the_command_checks_sites_and_exits_past_half_a_body():
 
 
 def test_a_client_that_reads_nothing_loses_its_slot_and_its_answers():
-    app = make_app(shared_model(NAME), Settings(NAME, reply_timeout=0.05))
+    app = make_app(shared_model(NAME), ServerSettings(NAME, reply_timeout=0.05))
     messages = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
 
     async def receive():
@@ -372,5 +372,5 @@ def test_a_client_that_reads_nothing_loses_its_slot_and_its_answers():
 
 def test_the_client_is_the_one_to_close_an_idle_connection():
     """A request is lost if it is sent just as the server closes its connection."""
-    server = Server(shared_model(NAME), Settings(NAME))
+    server = Server(shared_model(NAME), ServerSettings(NAME))
     assert server.config.timeout_keep_alive > 2 * httpx.Limits().keepalive_expiry

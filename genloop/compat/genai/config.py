@@ -82,15 +82,15 @@ class Model(Partial):
         config = config if isinstance(config, Config) else Config(config)
         loading = config.load_options()
         try:
-            self._runtime = Runtime(config.path, loading)  # `Generator` steps the engine itself.
+            runtime = Runtime(config.path, loading)
         except ModelError as cause:
             if is_unsupported(cause):
                 raise ModelNotSupportedError(str(cause)) from None
             raise
-        self.handle = ModelHandle(genloop.Model(self._runtime))
-        self._search = {key: value for key, value in config.search.items() if value is not None}
+        self.handle = ModelHandle(genloop.Model(runtime))
+        self.search = {key: value for key, value in config.search.items() if value is not None}
 
-    def _require_codec(self, needed_for: str) -> Codec:
+    def require_codec(self, needed_for: str) -> Codec:
         """Return the tokenizer and chat template, or raise the error that the load skipped."""
         handle = self.handle
         if handle.codec is None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.api.exclusive import sole_use
+from genloop.api.generator import sole_use
+from genloop.api.model import runtime_of
 from genloop.compat.genai.config import Model
 from genloop.compat.genai.tokenizer import pad_id
 from genloop.compat.genai.unsupported import Partial, refuse
@@ -49,21 +50,21 @@ class GeneratorParams(Partial):
     """The search options and guidance for a `Generator`, with onnxruntime-genai's names."""
 
     def __init__(self, model: Model) -> None:
-        self._search = _DEFAULTS | {
-            key: value for key, value in model._search.items() if key in _DEFAULTS
+        self.search = _DEFAULTS | {
+            key: value for key, value in model.search.items() if key in _DEFAULTS
         }
-        self._search["max_length"] = self._search["max_length"] or model._runtime.context_length
-        self._guidance: dict[str, Any] = {}
+        self.search["max_length"] = self.search["max_length"] or model.handle.model.context_length
+        self.guidance: dict[str, Any] = {}
 
     def set_search_options(self, **options: Any) -> None:
         for name in options.keys() - _DEFAULTS.keys():
             raise ArgumentError(f"{name} is not a search option. They are: {', '.join(_DEFAULTS)}.")
-        changed = self._search | {key: value for key, value in options.items() if value is not None}
+        changed = self.search | {key: value for key, value in options.items() if value is not None}
         _refuse_unsupported(changed)
-        self._search = changed
+        self.search = changed
 
     def get_search_options(self) -> dict[str, Any]:
-        return dict(self._search)
+        return dict(self.search)
 
     def set_guidance(self, type: str, data: str, enable_ff_tokens: bool = False) -> None:
         if type not in _GUIDANCE:
@@ -71,7 +72,7 @@ class GeneratorParams(Partial):
                 f"The type of guidance must be one of {', '.join(_GUIDANCE)}, not {type!r}."
             )
         try:
-            self._guidance = {_GUIDANCE[type]: json.loads(data) if type == "json_schema" else data}
+            self.guidance = {_GUIDANCE[type]: json.loads(data) if type == "json_schema" else data}
         except ValueError as cause:
             raise ArgumentError(f"The schema is not valid JSON: {cause}") from None
 
@@ -83,10 +84,14 @@ class Generator(Partial):
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
-        search, self._runtime, self._pad = params._search, model._runtime, pad_id(model)
+        search, self._runtime, self._pad = (
+            params.search,
+            runtime_of(model.handle.model),
+            pad_id(model),
+        )
         _refuse_unsupported(search)
-        if params._guidance:
-            model._require_codec("guidance")
+        if params.guidance:
+            model.require_codec("guidance")
         self._engine = self._runtime.engine
         self._max_length = min(int(search["max_length"]), self._runtime.context_length)
         self._min_length = int(search["min_length"])
@@ -98,7 +103,7 @@ class Generator(Partial):
             "repetition_penalty": search["repetition_penalty"],
             "raw": True,
         }
-        options, seed = self._runtime.options(given | params._guidance), int(search["random_seed"])
+        options, seed = self._runtime.options(given | params.guidance), int(search["random_seed"])
         self._rows = [
             self._runtime.generation(
                 replace(options, seed=None if seed < 0 else seed + row),

@@ -24,7 +24,7 @@ class Batch(np.ndarray[Any, np.dtype[np.int32]]):
 
 class Tokenizer(Partial):
     def __init__(self, model: Model) -> None:
-        self._codec = model._require_codec("a Tokenizer")
+        self._codec = model.require_codec("a Tokenizer")
         self._inner, structure = self._codec.tokenizer, self._codec.structure
         self._skips_special, self._adds_bos, self._variables = True, False, dict[str, Any]()
         self.eos_token_ids = np.array(sorted(model.handle.stop_ids), np.int32)

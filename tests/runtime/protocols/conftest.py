@@ -17,7 +17,7 @@ import uvicorn
 from PIL import Image
 
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from support import forcing, fresh_model
 
 KEY = "sesame"
@@ -26,7 +26,9 @@ KEY = "sesame"
 class Server:
     def __init__(self, model, url):
         self.model, self.url = model, url
-        self.settings = Settings("tiny", KEY, options={"logits_processors": [self.follow_script]})
+        self.settings = ServerSettings(
+            "tiny", KEY, options={"logits_processors": [self.follow_script]}
+        )
         self.prompt = []  # The token ids of the last prompt.
         self.says(None)
 

@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from genloop.server.app import make_app
-from genloop.server.settings import Settings
+from genloop.server.settings import ServerSettings
 from random_checkpoints import random_checkpoint
 from support import DATA, QWEN_CHECKPOINT, fresh_model
 from templates import FAMILIES, QWEN_35, TURN_END, Q, package_speaking, tokens
@@ -62,7 +62,7 @@ class Scripted:
 
     def __init__(self, model, write_step):
         self.model, self.write_step = model, write_step
-        settings = Settings("tiny", options={"logits_processors": [self._follow_script]})
+        settings = ServerSettings("tiny", options={"logits_processors": [self._follow_script]})
         self.client = TestClient(make_app(model, settings))
 
     def ask(self, route, body, script):
