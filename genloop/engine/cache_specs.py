@@ -2,7 +2,7 @@
 
 from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
-from genloop_kv import Full, GraphWindow, GroupSpec, Retention, State, TensorSpec, Window
+from genloop_kv import Full, GraphWindow, GroupSpec, RecurrentState, Retention, TensorSpec, Window
 from genloop_models.planning.plan import CacheGroup, Plan
 
 _GROWTH_ROWS = 256  # Each new size costs a copy, and perhaps the capture of a graph.
@@ -37,7 +37,7 @@ def _retention(group: CacheGroup, context_length: int, growth: int, multiple: in
     A window's buffer has a number of rows that `multiple` divides.
     """
     if group.retention == "state":
-        return State()
+        return RecurrentState()
     if group.window and group.retention == "graph":
         return GraphWindow(group.window, group.fixed_rows or group.window)
     if group.window:

@@ -15,8 +15,7 @@ from genloop.engine.scheduling import first_pending
 from genloop.engine.sequence import Sequence
 from genloop.engine.workers import WorkerThreads
 from genloop.results import Chunk, FinishReason, TokenLogprob
-from genloop.sampling.bans import TokenBans
-from genloop.sampling.constraints import Constraint, Rule
+from genloop.sampling.constraints import Constraint, TokenBans, TokenRule
 from genloop.sampling.draw import token_logprob
 from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
 from genloop.sampling.options import Options
@@ -239,7 +238,7 @@ class Generation:
         )
 
     def _new_constraint(self, prompt: list[int]) -> Constraint | None:
-        rules: list[Rule] = []
+        rules: list[TokenRule] = []
         if self._grammar and self._reader:
             self._grammar_rule = self._grammar.start(self._reader.is_reasoning)
             rules.append(self._grammar_rule)

@@ -1,12 +1,16 @@
 """Masks the logits of tokens that a grammar or a ban rules out, given an answer's tokens so far."""
 
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
+
+import numpy as np
 
 from genloop.decoder.prediction import Logits
 
 
-class Rule(Protocol):
+class TokenRule(Protocol):
     """A state machine that follows an answer's tokens, and limits which token may come next."""
 
     @property
@@ -23,7 +27,7 @@ class Rule(Protocol):
 class Constraint:
     """Applies all of one answer's rules. It runs after other options, so none can undo a mask."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[TokenRule]) -> None:
         self._rules = rules
 
     @property
@@ -37,3 +41,42 @@ class Constraint:
     def record(self, token: int) -> None:
         for rule in self._rules:
             rule.record(token)
+
+
+@dataclass(frozen=True)
+class TokenBans:
+    """The token ids that a model may not generate: ever, first, or at the end of a phrase."""
+
+    always: tuple[int, ...] = ()
+    at_first: tuple[int, ...] = ()  # As an answer's first token.
+    phrases: tuple[tuple[int, ...], ...] = ()  # A phrase's last token may not follow the rest.
+
+    @property
+    def depend_on_text(self) -> bool:
+        return bool(self.at_first or self.phrases)
+
+    def start(self, prompt: Sequence[int]) -> "BanRule":
+        return BanRule(self, prompt)
+
+
+class BanRule:
+    """Applies to one answer the bans that depend on its tokens. The sampler applies `always`."""
+
+    is_complete = False
+
+    def __init__(self, bans: TokenBans, prompt: Sequence[int]) -> None:
+        self._bans = bans
+        self._is_first = True
+        longest = max(map(len, bans.phrases), default=1)
+        self._recent = deque(prompt[-longest:], longest)
+
+    def apply(self, logits: Logits) -> None:
+        if self._is_first:
+            logits[list(self._bans.at_first)] = -np.inf
+        for *beginning, last in self._bans.phrases:
+            if list(self._recent)[-len(beginning) :] == beginning:
+                logits[last] = -np.inf
+
+    def record(self, token: int) -> None:
+        self._is_first = False
+        self._recent.append(token)

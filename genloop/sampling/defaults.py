@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from genloop.sampling.bans import TokenBans
+from genloop.sampling.constraints import TokenBans
 from genloop.sampling.options import Options
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.package import Package

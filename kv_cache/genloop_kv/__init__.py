@@ -10,7 +10,7 @@ from genloop_kv.block import Block, GroupSpec, Place, TensorSpec
 from genloop_kv.cache import Cache, CacheStats, View
 from genloop_kv.memory import STORAGE_TYPES, Buffer, HostMemory, Memory, Rows
 from genloop_kv.pool import CacheTooLargeError, Pool, bytes_needed, longest_within
-from genloop_kv.retention import Full, GraphWindow, Retention, State, Window
+from genloop_kv.retention import Full, GraphWindow, RecurrentState, Retention, Window
 from genloop_kv.storing import SavedRows
 
 __all__ = [
@@ -27,10 +27,10 @@ __all__ = [
     "Memory",
     "Place",
     "Pool",
+    "RecurrentState",
     "Retention",
     "Rows",
     "SavedRows",
-    "State",
     "TensorSpec",
     "View",
     "Window",

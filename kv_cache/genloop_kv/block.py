@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from genloop_kv.memory import STORAGE_TYPES, Buffer, Memory, Rows
-from genloop_kv.retention import Retention, State
+from genloop_kv.retention import RecurrentState, Retention
 
 _ALIGNMENT = 256  # What kernels may assume of any tensor's address.
 # Fewer buffers are quicker to allocate and to copy. But a block grows a buffer at a time, and
@@ -51,7 +51,7 @@ class GroupSpec:
 
     @cached_property
     def is_state(self) -> bool:
-        return isinstance(self.retention, State)
+        return isinstance(self.retention, RecurrentState)
 
     @cached_property
     def parts(self) -> list[range]:

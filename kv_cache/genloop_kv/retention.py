@@ -113,7 +113,7 @@ class GraphWindow:
 
 
 @dataclass(frozen=True)
-class State:
+class RecurrentState:
     """The retention of recurrent or convolution state: one row that sums up all positions so far.
 
     It counts as the row of the last position. An empty sequence's row is at -1, and is all zeros.
@@ -135,4 +135,4 @@ class State:
         return start == length - 1
 
 
-Retention = Full | Window | GraphWindow | State
+Retention = Full | Window | GraphWindow | RecurrentState

@@ -15,7 +15,7 @@ from genloop_kv import (
     GroupSpec,
     HostMemory,
     Pool,
-    State,
+    RecurrentState,
     TensorSpec,
     Window,
     gather_batch,
@@ -51,7 +51,7 @@ def make_pool(swap=False, exact_rows=False, memory=None, state=False):
         ),
     ]
     for name, swaps in (("c", swap), ("d", True)) if state else ():
-        groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), State(), swaps))
+        groups.append(GroupSpec((TensorSpec(name, 1, 2, "int32"),), RecurrentState(), swaps))
     return Pool(groups, memory or StrictMemory(), spare_limit=20_000)
 
 
