@@ -64,7 +64,8 @@ def cli(monkeypatch, capsys):
     """Runs the command line in this process. Returns its status, output and error output."""
 
     def run(*arguments, stdin=b""):
-        if arguments[:1] == ("rm",):  # An earlier command's process would have closed its files.
+        # Windows cannot delete a file that an earlier command left open.
+        if arguments[:1] == ("rm",) and os.name == "nt":
             gc.collect()
         monkeypatch.setattr(sys, "argv", ["genloop", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))

@@ -92,7 +92,7 @@ def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
     """Return a short hash that identifies the model, so that a job cannot resume with another."""
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity
-    from genloop_models.store.memos import digest
+    from genloop_models.store.fingerprints import digest
 
     if on_ray and not (Path(model).expanduser().exists() or hub.HUB_ID.fullmatch(model)):
         return digest(model)[:12]  # The model is only on the Ray workers' disks.

@@ -12,7 +12,7 @@ from genloop.cli.terminal import note, table, write
 from genloop_models.errors import ArgumentError, GenloopError, format_bytes
 
 if TYPE_CHECKING:
-    from genloop_models.source.inventory import Entry, Inventory
+    from genloop_models.source.inventory import Inventory, StoredModel
 
 FORMAT_VERSION = 1
 _PULL_FLAGS = ("provider", "adapter", "drafter", "device_id", "ep_library")
@@ -119,7 +119,7 @@ def remove(
     raise typer.Exit(int(failed or len(kept) == len(found)))
 
 
-def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> list["Entry"]:
+def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> list["StoredModel"]:
     """Return the stored entries that match a name, or raise an error that suggests close names."""
     entries = inventory.matching(name)
     if precision:
@@ -134,7 +134,7 @@ def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> lis
     raise ArgumentError(f"Nothing is stored for {what}, so nothing was removed. {advice}")
 
 
-def _agrees_to_remove(download: "Entry") -> bool:
+def _agrees_to_remove(download: "StoredModel") -> bool:
     """Ask the user whether to remove a download. No answer, as in a script, means no."""
     note(
         f"Other programs, such as transformers, share {_describe(download)}, in "
@@ -148,18 +148,18 @@ def _agrees_to_remove(download: "Entry") -> bool:
         return False
 
 
-def _describe(entry: "Entry") -> str:
+def _describe(entry: "StoredModel") -> str:
     kind = f"{entry.precision} conversion" if entry.kind == "conversion" else entry.kind
     return f"the {kind} of {_full_name(entry)} ({format_bytes(entry.size)})"
 
 
-def _full_name(entry: "Entry") -> str:
+def _full_name(entry: "StoredModel") -> str:
     if entry.adapter == entry.name:
         return f"{entry.name} + its adapter"
     return f"{entry.name} + {entry.adapter}" if entry.adapter else entry.name
 
 
-def _as_row(entry: "Entry") -> tuple[str, ...]:
+def _as_row(entry: "StoredModel") -> tuple[str, ...]:
     return (
         _full_name(entry),
         entry.id,
@@ -171,7 +171,7 @@ def _as_row(entry: "Entry") -> tuple[str, ...]:
     )
 
 
-def _as_json(entry: "Entry") -> dict[str, Any]:
+def _as_json(entry: "StoredModel") -> dict[str, Any]:
     last_used = datetime.fromtimestamp(entry.last_used).astimezone()
     return {
         "name": entry.name,

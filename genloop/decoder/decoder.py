@@ -39,7 +39,7 @@ from genloop_models.errors import (
 )
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.package.weights import HeldGraph
-from genloop_models.planning.assistant.plan import DraftStep, Fit
+from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.plan import CACHE_ONLY, EMBEDDED
 from genloop_models.planning.prepared import Prepared
 from genloop_models.planning.step_program import StepProgram

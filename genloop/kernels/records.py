@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from genloop_models.planning.assistant.plan import KEPT_DRAFTS
+from genloop_models.planning.draft_plan import KEPT_DRAFTS
 
 MOST_TOKENS = 8  # In one pass through the kernels.
 CANDIDATES = 128

@@ -3,11 +3,10 @@
 Each verdict holds for one model, GPU, driver and build of genloop.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import onnxruntime as ort
 
@@ -15,13 +14,14 @@ import genloop
 from genloop.kernels.hip import HipGpu
 from genloop.providers.device import Device
 from genloop.providers.plugins import library_of
-from genloop_models.files import atomic_path, cache_dir
+from genloop_models.files import cache_dir
 from genloop_models.store.fingerprints import (
     code_fingerprint,
     digest,
     file_fingerprint,
     source_fingerprint,
 )
+from genloop_models.store.records import read_record, write_record
 
 FORMAT_VERSION = 1
 
@@ -78,20 +78,13 @@ def all_for(device: Device) -> list[Verdict]:
 
 def read(path: Path) -> Verdict | None:
     """Return a stored verdict, or None if the file is missing, damaged or of another version."""
-    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-        stored = json.loads(path.read_text("utf-8"))
-        if stored.pop("format_version") == FORMAT_VERSION:
-            verdict = Verdict(**stored)
-            str(verdict)  # This fails unless it has the figures that its outcome needs.
-            return verdict if verdict.outcome in get_args(Outcome) else None
-    return None
+    return read_record(path, Verdict, FORMAT_VERSION)
 
 
 def write(path: Path, verdict: Verdict) -> None:
     """Store a verdict, unless the cache cannot be written."""
-    with suppress(OSError), atomic_path(path) as scratch:
-        stored = {"format_version": FORMAT_VERSION, **asdict(verdict)}
-        scratch.write_text(json.dumps(stored, indent=2) + "\n", "utf-8")
+    with suppress(OSError):
+        write_record(path, verdict, FORMAT_VERSION)
 
 
 def _setup_digest(device: Device) -> str:

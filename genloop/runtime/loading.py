@@ -26,8 +26,8 @@ from genloop_models.errors import ArgumentError, ModelError, OutOfMemoryError, P
 from genloop_models.package.package import Package
 from genloop_models.package.weights import GraphBytes
 from genloop_models.planning import compiled
-from genloop_models.planning.assistant.plan import DraftStep, Fit
 from genloop_models.planning.cache import prepare
+from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.plan import CacheMode
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.source.finding import Finder

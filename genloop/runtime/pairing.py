@@ -4,8 +4,8 @@ from genloop.progress import announce, progress_bar
 from genloop_models.errors import ArgumentError
 from genloop_models.package.package import Package
 from genloop_models.planning import compiled
-from genloop_models.planning.assistant.cache import prepare_draft_step
-from genloop_models.planning.assistant.plan import DraftStep, Fit, fit
+from genloop_models.planning.cache import prepare_draft_step
+from genloop_models.planning.draft_plan import DraftStep, Fit, fit
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.source.drafters import StoredDrafter
 from genloop_models.source.opening import Source
@@ -41,4 +41,4 @@ class Pairing:
         found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:
             folder = self._drafter.converted(prepared.plan, options.target, report)
-        return prepare_draft_step(folder, package, prepared, found, options, self._refusal), found
+        return prepare_draft_step(folder, package, found, options, self._refusal), found

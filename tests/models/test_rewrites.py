@@ -12,7 +12,6 @@ import pytest
 from onnx import helper
 
 import genloop
-import genloop_models
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
 from genloop.api.model import runtime_of
 from genloop.providers.table import PROVIDERS
@@ -21,7 +20,6 @@ from genloop_models.package.package import read_package
 from genloop_models.planning import planner
 from genloop_models.planning.cache import prepare
 from genloop_models.planning.prepared import PlanOptions
-from genloop_models.store.memos import code_signature
 from support import (
     DATA,
     WINDOW,
@@ -235,25 +233,13 @@ def test_cached_graphs_and_merged_weights_are_never_stale(tmp_path, monkeypatch)
     check_against_unmodified(folder, changed)
     assert len(list(cache.rglob("*.weights"))) == 1
 
-    for pattern in ("*.weights", "plan.zip"):
+    for pattern in ("*.weights", "graphs.bin"):
         for path in cache.rglob(pattern):
             path.write_bytes(bytes(path.stat().st_size))
         check_against_unmodified(folder, changed)
     shutil.rmtree(folder)
     fresh_model("llama-optimum")
     assert not list(cache.rglob("*.weights"))
-
-
-@pytest.mark.parametrize(
-    "changed", ["planning/rewrite/speed/rows.py", "graph/builder.py", "files.py"]
-)
-def test_a_change_to_any_of_the_code_changes_its_signature(tmp_path, monkeypatch, changed):
-    """Cached plans and memos are stored under that signature."""
-    code = shutil.copytree(Path(genloop_models.__file__).parent, tmp_path / "code")
-    monkeypatch.setattr(genloop_models, "__file__", str(code / "__init__.py"))
-    before = code_signature()
-    (code / changed).write_text("")
-    assert code_signature() != before
 
 
 def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from genloop.decoder.inputs import Guess
 from genloop.decoder.prediction import Logits, StepOutputs
 from genloop.kernels.records import MOST_PENALTIES, MOST_TOKENS, PENALTY, RESULT
 from genloop_kv import Block, Cache
-from genloop_models.planning.assistant.plan import KEPT_DRAFTS
+from genloop_models.planning.draft_plan import KEPT_DRAFTS
 
 
 class Token(NamedTuple):

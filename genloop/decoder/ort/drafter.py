@@ -18,7 +18,7 @@ from genloop.providers.memory import ONNX_TYPES, aligned
 from genloop.providers.ort_binding import raw_binding
 from genloop_kv import STORAGE_TYPES, Buffer, Cache, Memory, View
 from genloop_models.errors import OutOfMemoryError, format_bytes
-from genloop_models.planning.assistant.plan import KEPT_DRAFTS, DraftStep, Fit
+from genloop_models.planning.draft_plan import KEPT_DRAFTS, DraftStep, Fit
 
 _KEPT_BINDINGS = 8
 _CARRIED = "token", "hidden", "drafts"  # The tensors that each step passes to the next.

@@ -14,7 +14,7 @@ from genloop.decoder.prediction import Logits, StepOutputs
 from genloop.providers.memory import aligned
 from genloop.providers.table import Provider
 from genloop_kv import STORAGE_TYPES, Buffer, Memory
-from genloop_models.planning.plan import Output, OutputRole, Program
+from genloop_models.planning.plan import GraphOutput, OutputRole, Program
 
 _SAMPLED_LOGITS = 1024
 # `every_hidden` has a row for every token, so `Binding` holds its buffer.
@@ -45,7 +45,7 @@ class OutputBuffers:
         self._small = [self._allocate(outputs) for outputs in shares]
         self._unread: weakref.ref[StepOutputs] | None = None
 
-    def places(self) -> Iterator[tuple[Output, int, int]]:
+    def places(self) -> Iterator[tuple[GraphOutput, int, int]]:
         """Yield each output, with its width and its address."""
         yield self._logits_output, self._logits.width, self._logits.address
         for buffer, placed in self._small:
@@ -87,7 +87,7 @@ class OutputBuffers:
             logits[~logits[:, :_SAMPLED_LOGITS].any(axis=-1)] = np.nan
         return logits
 
-    def _allocate(self, outputs: list[Output]) -> tuple[Buffer, list[tuple[Output, int]]]:
+    def _allocate(self, outputs: list[GraphOutput]) -> tuple[Buffer, list[tuple[GraphOutput, int]]]:
         """Allocate one buffer for these outputs, and return it with each output's offset."""
         sizes = [aligned(self.rows * o.width * STORAGE_TYPES[o.dtype].itemsize) for o in outputs]
         offsets = list(accumulate(sizes, initial=0))

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from genloop_models.package.package import Package
+from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.prepared import PlanOptions, Prepared
 from genloop_models.store import graphs
+from genloop_models.store.fingerprints import file_fingerprint
 
 T = TypeVar("T")
 
@@ -24,6 +26,23 @@ def prepare(package: Package, options: PlanOptions) -> Prepared:
         return make_plan(package, options, scratch=scratch)
 
     return cached(package, options, Prepared, build)
+
+
+def prepare_draft_step(
+    folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
+) -> DraftStep:
+    """Plan the draft step of the converted assistant in `folder`, or read it from the cache.
+
+    `package` is the target model. `refusal` starts the message of any ArgumentError.
+    """
+
+    def build(scratch: Path | None) -> DraftStep:
+        from genloop_models.planning.assistant.planner import make_draft_step
+
+        return make_draft_step(folder, package, fit, options, refusal)
+
+    files = sorted(path.resolve() for path in folder.iterdir() if path.is_file())
+    return cached(package, options, DraftStep, build, key=(file_fingerprint(files), fit))
 
 
 def cached(

@@ -87,7 +87,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Output:
+class GraphOutput:
     """A graph output that is not a cache tensor. The runtime finds it by its role."""
 
     name: str
@@ -167,7 +167,7 @@ class Program:
     """How to call one decoder graph. All the programs of a plan work on the same cache."""
 
     feeds: tuple[Feed, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[GraphOutput, ...]
     # Which of a step's tokens get logits: those that an input asks for, all, or only the last.
     logit_rows: Literal["wanted", "all", "last"]
     tokens: int | None = None  # The step length of a fixed-shape graph.
@@ -179,7 +179,7 @@ class Program:
     why_uncaptured: str = ""
     tuned_matmuls: bool = False  # Every MatMulNBits has a size that the tuned kernels get right.
 
-    def output(self, role: OutputRole) -> Output:
+    def output(self, role: OutputRole) -> GraphOutput:
         """Return the output with this role. Raises KeyError if the graph has none."""
         return {output.role: output for output in self.outputs}[role]
 

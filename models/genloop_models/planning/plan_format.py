@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from genloop_models.package.section import Section
-from genloop_models.planning.plan import Output, Plan
+from genloop_models.planning.plan import GraphOutput, Plan
 from genloop_models.store.serialization import Codec
 
 VERSION = 2  # Version 2 added keys that have defaults, and further roles of inputs.
@@ -55,7 +55,7 @@ def read_plan(stored: Section) -> Plan:
     filled = {kind: {"other_outputs": [], **part.values} for kind, part in parts.items()}
     plan = stored.replacing("programs", filled).decode(Plan, _CODEC)
     for kind, part in parts.items():
-        logits = Output(part.value("logits", str), "logits", part.value("logits_dtype", str))
+        logits = GraphOutput(part.value("logits", str), "logits", part.value("logits_dtype", str))
         program = plan.programs[kind]
         plan.programs[kind] = replace(program, outputs=(logits, *program.outputs))
     return plan

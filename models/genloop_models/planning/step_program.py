@@ -5,9 +5,9 @@ a vector of `width` floats, and refers to earlier nodes by their indices in the 
 and positions are floats too, which hold them exactly. A vector of width 1 broadcasts.
 """
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Literal
 
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 
@@ -268,20 +268,3 @@ class Lowering:
 
 
 NOT_ASKED = Lowering(why_not="it was not asked for")
-
-_RECORDS = Weight, Matrix, Routing, Heads, StepProgram, SharedWeight, Lowering
-_BY_NAME = {kind.__name__: kind for kind in (*_RECORDS, *Node.__subclasses__())}
-
-
-def to_json(value: Any) -> Any:
-    """For the plan cache, which is tied to this version of the code."""
-    if is_dataclass(value):
-        return {type(value).__name__: [to_json(getattr(value, f.name)) for f in fields(value)]}
-    return [to_json(item) for item in value] if isinstance(value, tuple) else value
-
-
-def from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        ((name, items),) = value.items()
-        return _BY_NAME[name](*map(from_json, items))
-    return tuple(map(from_json, value)) if isinstance(value, list) else value

@@ -31,7 +31,7 @@ _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredModel:
     """One line of `genloop list`."""
 
     name: str  # What loads it: a Hub id or a folder.
@@ -62,7 +62,7 @@ class Inventory:
         self._graphs = graph_cache.entries_by_package()
         self._chosen = {Path(choice.stored) for choice in choices.all_choices()}
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredModel]:
         """List what is stored, most recently used first, without downloads genloop never used."""
         conversions = self._conversions([])
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
@@ -71,7 +71,7 @@ class Inventory:
         found = [*conversions, *downloads, *self._damaged_downloads(), *self._rewrites()]
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
-    def matching(self, name: str) -> list[Entry]:
+    def matching(self, name: str) -> list[StoredModel]:
         """Return what is stored for a model's or adapter's path or Hub id, or for an entry's ID."""
         path = Path(name).expanduser()
         downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
@@ -101,7 +101,7 @@ class Inventory:
             )
         ]
 
-    def require_removable(self, entry: Entry) -> None:
+    def require_removable(self, entry: StoredModel) -> None:
         """Raise GenloopError if `remove` could delete only a part of an entry."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).require_removable()
@@ -109,7 +109,7 @@ class Inventory:
             require_deletable(hub_cache.removed_with(entry.path))
         require_deletable(self._graphs_of(entry))
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: StoredModel) -> None:
         """Delete an entry. Nothing is deleted outside the cache folder and the Hub's cache."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).remove()
@@ -120,12 +120,12 @@ class Inventory:
             entry.source if entry.kind == "rewrite" and entry.source else entry.path
         )
 
-    def _graphs_of(self, entry: Entry) -> list[Path]:
+    def _graphs_of(self, entry: StoredModel) -> list[Path]:
         if entry.kind == "rewrite" and entry.source:
             return self._graphs[entry.source]
         return self._graphs_within(entry.path)
 
-    def _conversions(self, folders: Iterable[Path]) -> list[Entry]:
+    def _conversions(self, folders: Iterable[Path]) -> list[StoredModel]:
         """List the conversions. `folders` are further checkpoints that may name those of 0.1.
 
         genloop 0.1 recorded no source, so its conversions are matched against known checkpoints.
@@ -149,10 +149,10 @@ class Inventory:
                     )
         return entries
 
-    def _conversion(self, conversion: CachedConversion, old_checkpoint: Path | None) -> Entry:
+    def _conversion(self, conversion: CachedConversion, old_checkpoint: Path | None) -> StoredModel:
         record = conversion.record()
         source = Path(record.origin.checkpoint) if record else old_checkpoint
-        return Entry(
+        return StoredModel(
             name=self._name_of(source) if source else _unnamed(conversion),
             id=sha256(conversion.folder.name.encode()).hexdigest()[:_ID_LENGTH],
             kind="conversion",
@@ -166,10 +166,10 @@ class Inventory:
             source=source,
         )
 
-    def _download(self, snapshot: Path) -> Entry:
+    def _download(self, snapshot: Path) -> StoredModel:
         revision, graphs = self._revisions.get(snapshot), self._graphs_within(snapshot)
         uses = (_modified(path) for path in self._records_of(snapshot))
-        return Entry(
+        return StoredModel(
             name=self._name_of(snapshot),
             id=snapshot.name[:_ID_LENGTH],
             kind="download",
@@ -180,7 +180,7 @@ class Inventory:
             source=snapshot,
         )
 
-    def _damaged_downloads(self) -> Iterator[Entry]:
+    def _damaged_downloads(self) -> Iterator[StoredModel]:
         """Yield the downloads that huggingface_hub's scan leaves out for having a broken link."""
         root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
@@ -193,7 +193,7 @@ class Inventory:
                 size = _content_size(snapshot)
                 yield replace(self._download(snapshot), size=size, status="damaged")
 
-    def _rewrites(self) -> Iterator[Entry]:
+    def _rewrites(self) -> Iterator[StoredModel]:
         """Yield users' own packages that have merged weights cached. Graphs alone are small."""
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graphs.items():
@@ -201,7 +201,7 @@ class Inventory:
                 folder.parent not in conversions and _snapshot_of(folder) not in self._revisions
             )
             if is_users and any(path for entry in graphs for path in entry.glob("*/*.weights")):
-                yield Entry(
+                yield StoredModel(
                     name=str(folder),
                     id=graphs[0].name[:_ID_LENGTH],
                     kind="rewrite",
@@ -221,7 +221,7 @@ class Inventory:
         refs = hub_cache.refs_of(snapshot) if snapshot.exists() else {"main"}
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
-    def _is_of_hub_id(self, entry: Entry, hub_id: str) -> bool:
+    def _is_of_hub_id(self, entry: StoredModel, hub_id: str) -> bool:
         """Return whether a Hub id covers an entry. With no revision or folder, it covers all."""
         wanted = hub.HubId.parse(hub_id)
         if entry.adapter and hub_id.lower() in (
@@ -244,7 +244,7 @@ class Inventory:
         )
         return is_folder and (is_revision or "@" not in hub_id)
 
-    def _narrowed(self, entry: Entry, hub_id: str) -> list[Entry]:
+    def _narrowed(self, entry: StoredModel, hub_id: str) -> list[StoredModel]:
         """Narrow an entry to the folder, or the GGUF files, that the Hub id names."""
         folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
         if entry.kind != "download":
@@ -283,7 +283,7 @@ class Inventory:
         records = filter(None, (conversion.record() for conversion in all_conversions()))
         return (p for r in records if (p := Path(r.origin.checkpoint)).is_relative_to(folder))
 
-    def _remove_download(self, entry: Entry) -> None:
+    def _remove_download(self, entry: StoredModel) -> None:
         hub_cache.remove(entry.path)
         if entry.path.exists():
             raise GenloopError(

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-import genloop_models
 from genloop_models.files import cache_dir
-from genloop_models.store.fingerprints import code_fingerprint, digest, source_fingerprint
+from genloop_models.store.fingerprints import code_fingerprint, digest
 from genloop_models.store.records import read_binary_record, write_binary_record
 
 T = TypeVar("T")
@@ -26,7 +24,3 @@ def remembered(name: str, compute: Callable[[], T], kind: Any = bytes) -> T:
         with suppress(OSError):
             write_binary_record(path, value)
     return value
-
-
-def code_signature() -> str:
-    return source_fingerprint(Path(genloop_models.__file__).parent, "**/*.py")

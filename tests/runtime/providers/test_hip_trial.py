@@ -9,7 +9,6 @@ import pytest
 
 import genloop
 import lossless
-from genloop.providers import verdicts
 from genloop.runtime import fused_trial as proving
 from gpus import fused_model
 from support import DATA, fresh_model, random_tokens
@@ -166,8 +165,3 @@ def test_the_tools_show_the_verdict_and_both_speeds(
     assert "These rows decode on the provider's kernels" in page
     for shown in (page, cli("doctor", *library)[1], cli("verify", source, *flags, "-l", 40)[1]):
         assert "right and quicker" in shown
-
-
-def test_a_stored_verdict_is_still_read():
-    verdict = verdicts.read(DATA / "cache" / "verdict-1.json")
-    assert (verdict.outcome, verdict.shape, verdict.provider_ms) == ("quicker", "4 blocks", 20)

@@ -18,8 +18,8 @@ from genloop_models.graph.follow import DTYPES, UnprovedError, dims, is_used, nu
 from genloop_models.graph.shapes import declare_shapes
 from genloop_models.graph.weights import Floats
 from genloop_models.planning.analysis.encoding import Encoding
-from genloop_models.planning.assistant.plan import KEPT_DRAFTS, Fit
 from genloop_models.planning.assistant.token_table import copy_lookup
+from genloop_models.planning.draft_plan import KEPT_DRAFTS, Fit
 from genloop_models.planning.lowering.attention import CacheUse
 from genloop_models.planning.lowering.graphs import make_tracer, trace_program
 from genloop_models.planning.lowering.tracer import Traced

@@ -11,7 +11,7 @@ from genloop_models.package.package import Package
 from genloop_models.planning.analysis.encoding import Encoding
 from genloop_models.planning.analysis.facts import quantised_input_sizes
 from genloop_models.planning.assistant.draft_step import write_draft_step
-from genloop_models.planning.assistant.plan import DraftStep, Fit
+from genloop_models.planning.draft_plan import DraftStep, Fit
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.decoder import DecoderGraph
 from genloop_models.planning.rewrite.providers.portable import load_runnable

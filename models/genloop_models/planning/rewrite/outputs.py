@@ -23,14 +23,16 @@ from genloop_models.graph.follow import (
 from genloop_models.graph.inference import Shapes
 from genloop_models.graph.offsets import find_offsets
 from genloop_models.package.assistant import HIDDEN_FACTOR
-from genloop_models.planning.plan import Output, OutputRole
+from genloop_models.planning.plan import GraphOutput, OutputRole
 from genloop_models.planning.rewrite.editor import Editor
 
 _FLOAT = int(ir.DataType.FLOAT)
 _AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and changes of type.
 
 
-def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden") -> list[Output]:
+def expose_hidden(
+    editor: Editor, logits: ir.Value, role: OutputRole = "hidden"
+) -> list[GraphOutput]:
     """Make the LM head's input a graph output for a drafter, with the same tokens as the logits.
 
     Return a list of that one output, or an empty list if the head is not recognised.
@@ -39,7 +41,9 @@ def expose_hidden(editor: Editor, logits: ir.Value, role: OutputRole = "hidden")
         return []
     editor.graph.outputs.append(hidden)
     assert hidden.dtype is not None
-    return [Output(str(hidden.name), role, DTYPE_NAMES[hidden.dtype], (dims(hidden) or ())[-1])]
+    return [
+        GraphOutput(str(hidden.name), role, DTYPE_NAMES[hidden.dtype], (dims(hidden) or ())[-1])
+    ]
 
 
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
@@ -88,7 +92,7 @@ def folded_factor(model: ir.Model, key: str) -> float:
     raise ModelError(f"A graph's {key} is {text!r:.40}, not a positive number. Convert it again.")
 
 
-def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[Output]:
+def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOutput]:
     """Add outputs for the `count` largest float32 logits, so that the host need not read them all.
 
     `count` is limited to half of the vocabulary. TopK may skip a NaN, so the sum of all the logits
@@ -98,11 +102,11 @@ def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[Output]
     best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs
     total = editor.op("ReduceSum", logits, editor.constant([-1]))
 
-    def output(value: ir.Value, role: OutputRole, dtype: str, width: int) -> Output:
+    def output(value: ir.Value, role: OutputRole, dtype: str, width: int) -> GraphOutput:
         value.type = ir.TensorType(DTYPES[dtype])
         value.shape = ir.Shape([None, None, width])
         editor.graph.outputs.append(value)
-        return Output(str(value.name), role, dtype, width)
+        return GraphOutput(str(value.name), role, dtype, width)
 
     return [
         output(ids, "candidate_ids", "int64", count),

@@ -15,7 +15,7 @@ from genloop_models.graph.shapes import declare_shapes
 from genloop_models.planning.analysis.interface import Interface
 from genloop_models.planning.lowering.attention import CacheUse
 from genloop_models.planning.lowering.graphs import lower_decoder
-from genloop_models.planning.plan import Output, OutputRole, Program
+from genloop_models.planning.plan import GraphOutput, OutputRole, Program
 from genloop_models.planning.rewrite.attention.choice import AttentionChoice
 from genloop_models.planning.rewrite.attention.forms import (
     RewrittenAttention,
@@ -46,7 +46,7 @@ def exported_program(interface: Interface) -> Program:
     dtype = DTYPE_NAMES[interface.logits.dtype or ir.DataType.FLOAT]
     return Program(
         feeds=tuple(interface.feeds),
-        outputs=(Output(str(interface.logits.name), "logits", dtype),),
+        outputs=(GraphOutput(str(interface.logits.name), "logits", dtype),),
         logit_rows=interface.logit_rows,
         tokens=interface.tokens,
         why_uncaptured="the graph runs as it was exported",

@@ -16,7 +16,7 @@ from genloop_models.errors import ArgumentError
 from genloop_models.families.architecture import Layer, Rope
 from genloop_models.families.assistant import Assistant
 from genloop_models.package.weights import GraphBytes
-from genloop_models.planning.plan import CacheTensor, Output, Plan
+from genloop_models.planning.plan import CacheTensor, GraphOutput, Plan
 from genloop_models.planning.step_program import Lowering
 
 KEPT_DRAFTS = 16
@@ -38,7 +38,7 @@ class CacheRead:
 class Fit:
     """The target model's hidden state and cache tensors that an assistant reads."""
 
-    hidden: Output
+    hidden: GraphOutput
     reads: tuple[CacheRead, ...]
     vocab_size: int
     in_place: bool  # The caches that it reads stay at one address from step to step.
