@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from genloop.bench.job import Job
+from genloop.bench.job import BenchJob
 from genloop.bench.measuring import peak_resident_bytes
 from genloop.bench.runtimes import TimedGenloop, TimedOga, clock
 from genloop.text.passage import random_prompt
@@ -24,7 +24,7 @@ def onnx_runtime(job: dict) -> tuple[Answer, Callable[[], None]]:
     load = {"provider": job["provider"], "threads": job["threads"]}
     if job["runtime"] == "genloop" and job["provider"] == "cuda":
         load["fused_decode"] = job.get("fused_decode", True)  # So that no fallback is timed.
-    settings = Job(
+    settings = BenchJob(
         job["runtime"],
         job["source"],
         load,

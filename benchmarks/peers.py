@@ -14,7 +14,7 @@ import psutil
 import floor
 import workloads
 from genloop.bench.columns import Row, row
-from genloop.bench.job import Job
+from genloop.bench.job import BenchJob
 from genloop.bench.rounds import interleave
 from genloop.processes.calls import WorkerProcesses
 
@@ -28,7 +28,7 @@ def measure(
 ) -> list[Row]:
     """Step times are means, so that cache growth and window moves are in them."""
     load = {"provider": provider, "threads": THREADS}
-    common = Job(
+    common = BenchJob(
         "genloop", "", load, options={"temperature": 0, "top_k": 1}, random_tokens=True, **shape
     )
     common = replace(common, max_length=common.prompt_length + common.generation_length)

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 import genloop
-from genloop.bench.job import Job
+from genloop.bench.job import BenchJob
 from genloop.bench.variables import provider_variables
 from genloop.providers.wheels import onnxruntime_wheels, version_of
 
@@ -40,7 +40,7 @@ def first_load(settings: dict[str, Any]) -> dict[str, Any]:
     from genloop.providers.plugins import library_of
     from genloop_models.planning import compiled
 
-    job, started = Job(**settings), time.perf_counter()
+    job, started = BenchJob(**settings), time.perf_counter()
     timed = TimedGenloop(job)
     seconds = time.perf_counter() - started
     with closing(timed.runtime) as runtime:

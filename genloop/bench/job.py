@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     """What to benchmark: a runtime, a model with its options, a shape and the number of runs."""
 
     runtime: Literal["genloop", "oga"]
@@ -75,7 +75,7 @@ class Outcome:
 class Measurement:
     """A job's outcomes, one for each round. It stops at the first process that fails."""
 
-    job: Job
+    job: BenchJob
     outcomes: list[Outcome] = field(default_factory=list)
     error: str | None = None
     answer: str = ""  # The first answer of the last run's batch, as text or as token ids.

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from genloop.bench import roctx
-from genloop.bench.job import Job, Outcome
+from genloop.bench.job import BenchJob, Outcome
 from genloop.bench.runtimes import TimedGenloop, TimedOga, TimedRuntime, clock
 from genloop.processes.calls import wait_for_turn
 from genloop.text.passage import random_prompt, text_prompt
@@ -21,11 +21,11 @@ _PROFILED_TOKENS = 33
 
 
 def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
-    """Load and time the `Job` in `settings`. Return its outcome, its prompts and an answer.
+    """Load and time the `BenchJob` in `settings`. Return its outcome, its prompts and an answer.
 
     If `prompts` are given, they replace the job's own, so that two runtimes get the same token ids.
     """
-    job, started = Job(**settings), clock()
+    job, started = BenchJob(**settings), clock()
     timed: TimedRuntime = TimedGenloop(job) if job.runtime == "genloop" else TimedOga(job)
     outcome = Outcome(load_seconds=clock() - started)
     prompts = prompts or _prompts(timed, job)
@@ -46,8 +46,8 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
 
 
 def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Profile the `Job` in `settings` with onnxruntime, and return its time by operator."""
-    job = Job(**settings)
+    """Profile the `BenchJob` in `settings` with onnxruntime, and return its time by operator."""
+    job = BenchJob(**settings)
     job = replace(job, generation_length=min(job.generation_length, _PROFILED_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         timed = TimedGenloop(job, f"{folder}/run")
@@ -98,7 +98,7 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _prompts(timed: TimedRuntime, job: Job) -> list[list[int]]:
+def _prompts(timed: TimedRuntime, job: BenchJob) -> list[list[int]]:
     length = job.prompt_length
     if timed.encode and not job.random_tokens:
         return [text_prompt(timed.encode, length, job.chat_template)] * job.batch_size

@@ -6,15 +6,17 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from genloop.bench import gpu_memory, measuring
-from genloop.bench.job import Job, Measurement, Outcome
+from genloop.bench.job import BenchJob, Measurement, Outcome
 from genloop.processes.calls import WorkerError, WorkerProcesses
 
 Prompts = list[list[int]]
-Round = list[tuple[Measurement, Job]]  # In running order. Each job has this round's repetitions.
+Round = list[
+    tuple[Measurement, BenchJob]
+]  # In running order. Each job has this round's repetitions.
 
 
 def interleave(
-    jobs: Sequence[Job],
+    jobs: Sequence[BenchJob],
     rounds: int,
     workers: WorkerProcesses,
     on_round: Callable[[int, list[Measurement]], None] = lambda done, measurements: None,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from genloop.bench import roctx
-from genloop.bench.job import Job, Sample
+from genloop.bench.job import BenchJob, Sample
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class TimedGenloop:
     It imports the engine only when needed, which keeps that out of the baseline's peak memory.
     """
 
-    def __init__(self, job: Job, profile_prefix: str = "") -> None:
+    def __init__(self, job: BenchJob, profile_prefix: str = "") -> None:
         from genloop.runtime.loading import LoadOptions
         from genloop.runtime.runtime import Runtime
 
@@ -132,7 +132,7 @@ class TimedGenloop:
 class TimedOga:
     """Times a job on onnxruntime-genai, the baseline."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BenchJob) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime_genai as og
 

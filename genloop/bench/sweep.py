@@ -12,7 +12,7 @@ import psutil
 
 from genloop.bench import columns, measuring
 from genloop.bench.first_load import Setup, first_load
-from genloop.bench.job import Job, Measurement
+from genloop.bench.job import BenchJob, Measurement
 from genloop.bench.records import FORMAT_VERSION, Record, metric_key
 from genloop.bench.rounds import interleave
 from genloop.bench.variables import provider_variables
@@ -20,7 +20,7 @@ from genloop.processes.calls import WorkerError, WorkerProcesses
 from genloop_models.errors import ArgumentError, warn
 
 
-class Shape(NamedTuple):
+class RowShape(NamedTuple):
     """The batch size and the lengths that one row of a benchmark measures."""
 
     batch_size: int
@@ -37,7 +37,7 @@ class Arm:
     """One setup that a benchmark measures. The shape in its job is filled in for each row."""
 
     name: str
-    job: Job
+    job: BenchJob
     model_label: str
     precision_label: str | None = None
 
@@ -49,7 +49,7 @@ class ReadyArm:
     arm: Arm
     setup: Setup
 
-    def job(self, shape: Shape) -> Job:
+    def job(self, shape: RowShape) -> BenchJob:
         """Return the job that measures this arm at a shape."""
         job, setup = self.arm.job, self.setup
         # Both runtimes get the very same files, provider and threads.
@@ -59,7 +59,7 @@ class ReadyArm:
         source = setup.folder if job.runtime == "oga" else setup.source
         return replace(job, source=source, load=load, **shape._asdict())
 
-    def why_too_long(self, shape: Shape) -> str | None:
+    def why_too_long(self, shape: RowShape) -> str | None:
         """Return a message if the shape exceeds the model's context, or None if it fits."""
         prompt = shape.prompt_length + self.setup.image_tokens
         if prompt + shape.generation_length <= self.setup.context_length:
@@ -104,7 +104,7 @@ class Sweep:
     """A benchmark that measures every arm (a setup) at every shape (a batch size and lengths)."""
 
     arms: Sequence[ReadyArm]
-    shapes: Sequence[Shape]
+    shapes: Sequence[RowShape]
     rounds: int
     aggregation: str
     workers: WorkerProcesses

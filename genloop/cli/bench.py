@@ -14,9 +14,9 @@ from genloop.cli.terminal import note, table, write
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from genloop.bench.job import Job
+    from genloop.bench.job import BenchJob
     from genloop.bench.records import Record
-    from genloop.bench.sweep import Arm, ReadyArm, Shape
+    from genloop.bench.sweep import Arm, ReadyArm, RowShape
 
 _OGA = "onnxruntime-genai"
 # Upper limits on the default of --rounds.
@@ -152,7 +152,7 @@ def bench(
     """
     from genloop.bench import columns, records
     from genloop.bench import plot as plotting
-    from genloop.bench.job import Job
+    from genloop.bench.job import BenchJob
     from genloop.bench.sweep import Sweep, oga_beside, sampling_options
     from genloop.processes.calls import WorkerProcesses
     from genloop.providers.wheels import version_of
@@ -178,7 +178,7 @@ def bench(
     if plot:
         plotting.check(plot)
 
-    common = Job(
+    common = BenchJob(
         "genloop",
         model,
         loading | {"provider": "auto" if provider == "follow_config" else provider},
@@ -213,9 +213,9 @@ def bench(
         raise Exit(1)
 
 
-def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) -> list["Shape"]:
+def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) -> list["RowShape"]:
     """Parse the comma lists of -b, -l, -g and -m into one shape for each row of the sweep."""
-    from genloop.bench.sweep import Shape
+    from genloop.bench.sweep import RowShape
 
     def numbers(flag: str, text: str, also: int = 1) -> list[int]:
         try:
@@ -239,13 +239,15 @@ def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) ->
             "of at least their sum."
         )
     return [
-        Shape(batch, prompt, length, None if limit < 0 else limit)
+        RowShape(batch, prompt, length, None if limit < 0 else limit)
         for batch in numbers("-b", batches)
         for (prompt, length), limit in zip(pairs, most, strict=True)
     ]
 
 
-def _arm(changes: ArmChanges, common: "Job", label: str | None, precision: str | None) -> "Arm":
+def _arm(
+    changes: ArmChanges, common: "BenchJob", label: str | None, precision: str | None
+) -> "Arm":
     """Build an arm by applying its changes to the job that the shared flags describe."""
     from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG

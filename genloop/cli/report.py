@@ -56,11 +56,11 @@ def report(
     loading: flags.Given,
 ) -> None:
     """Run doctor, verify, compile and bench, and write one report with private details removed."""
-    from genloop.bench.job import Job
+    from genloop.bench.job import BenchJob
     from genloop.bench.sweep import sampling_options
     from genloop.report.files import ReportFolder
     from genloop.report.parts import PartRunner, ReportRequest
-    from genloop.report.sources import redactor_for
+    from genloop.report.privacy import redactor_for
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source.hub import HUB_ID
 
@@ -87,7 +87,7 @@ def report(
     paths += [str(Path(loading["ep_library"]).parent)] if libraries else []
     redactor = partial(redactor_for, sources, paths, model_name)
 
-    job = Job(
+    job = BenchJob(
         "genloop",
         model,
         loading,

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from genloop.bench.job import Job
+from genloop.bench.job import BenchJob
 from genloop.bench.records import Record
-from genloop.bench.sweep import Arm, ReadyArm, Shape, Sweep, make_ready
+from genloop.bench.sweep import Arm, ReadyArm, RowShape, Sweep, make_ready
 from genloop.processes.calls import WorkerProcesses
 from genloop.report.diagnosis import diagnose
 from genloop_models.errors import GenloopError, GenloopWarning
@@ -43,9 +43,9 @@ class _SkippedError(Exception):
 class ReportRequest:
     """What a report is asked to check and measure."""
 
-    job: Job  # The model, its load arguments, the runs, and any image of the user's.
+    job: BenchJob  # The model, its load arguments, the runs, and any image of the user's.
     model_label: str
-    shapes: Sequence[Shape]
+    shapes: Sequence[RowShape]
     rounds: int
     timeout: float
 

@@ -6,7 +6,7 @@ import re
 import socket
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,11 @@ import genloop_kv
 import genloop_models
 from genloop.bench.variables import names_a_secret
 from genloop.report import secrets
+from genloop_models.errors import ModelError
 from genloop_models.files import cache_dir
+from genloop_models.package.adapter import BASE, CONFIG
+from genloop_models.package.section import Section
+from genloop_models.source import hub
 from genloop_models.source.opening import METADATA_FILES
 
 _SEPARATOR = r"[\\/]+"  # A Windows path's backslashes are doubled where it is quoted by repr.
@@ -127,6 +131,25 @@ class Redactor:
             return f"<{label}>{rest}{ending}"
         name = re.split(_SEPARATOR, rest)[-1]
         return f"<{label}>{f'/{name}' if _TECHNICAL_FILE.fullmatch(name) else ''}{ending}"
+
+
+def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None) -> Redactor:
+    """Return a redactor that hides `paths`, and each of `sources` that is not a public Hub id.
+
+    The first source is the model. A mistyped path can look like a Hub id, so an id counts as public
+    only once it is downloaded. If the user gave the model a `label`, only that label is public.
+    """
+    names = [*sources, *filter(None, map(_base_named_in, sources))]
+    public = [label] if label else [name for name in names if hub.is_downloaded(name)]
+    private = [name for name in names if name not in public]
+    return Redactor(sources[0] if sources[0] in private else None, [*paths, *private], public)
+
+
+def _base_named_in(source: str) -> str | None:
+    """Return the base model that an adapter names, which is often a private path, or None."""
+    with suppress(ModelError):
+        return Section.read(Path(source), CONFIG).get(BASE, str)
+    return None
 
 
 def _is_secret(key: str, value: object) -> bool:

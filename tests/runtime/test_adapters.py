@@ -14,8 +14,8 @@ import safetensors.numpy
 import genloop
 from genloop.api.model import runtime_of
 from genloop.bench.first_load import Setup
-from genloop.bench.job import Job
-from genloop.bench.sweep import Arm, ReadyArm, Shape
+from genloop.bench.job import BenchJob
+from genloop.bench.sweep import Arm, ReadyArm, RowShape
 from genloop_models.checkpoint.safetensors import Checkpoint
 from genloop_models.convert import matrix
 from genloop_models.source import hub
@@ -292,9 +292,9 @@ def test_convert_writes_a_package_that_needs_no_adapter(cli, tmp_path):
 
 
 def test_bench_measures_the_converted_package():
-    job = Job("genloop", str(BASE), {"adapter": str(SMALL), "precision": "fp32", "threads": 1})
+    job = BenchJob("genloop", str(BASE), {"adapter": str(SMALL), "precision": "fp32", "threads": 1})
     setup = Setup("cpu", "converted/model.onnx", "converted", 128, False, 0, {})
-    measured = ReadyArm(Arm("tuned", job, ""), setup).job(Shape(1, 4, 4, None))
+    measured = ReadyArm(Arm("tuned", job, ""), setup).job(RowShape(1, 4, 4, None))
     assert (measured.source, measured.load) == (setup.source, {"provider": "cpu", "threads": 1})
 
 

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 import genloop
-from genloop.report.sources import redactor_for
+from genloop.report.privacy import redactor_for
 from genloop_models.capabilities import Capabilities
 from genloop_models.source import hub as fetching
 from genloop_models.source import hub_client, hub_records, opening
