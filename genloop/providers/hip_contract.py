@@ -4,7 +4,7 @@ Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element typ
 NumPy spells them.
 """
 
-from genloop_models.capabilities import Condition, Int8Cache, Rule
+from genloop_models.capabilities import Condition, Int8Cache, OperatorRule
 from genloop_models.planning.plan import Plan
 
 # Several kernels choose their type by element size, and would read bfloat16 as float16.
@@ -40,17 +40,19 @@ _NEEDS_FLOAT16 = f"{_FAILS}: activations must be float16"
 _Value = int | float | str
 
 
-def _only(operator: str, attribute: str, default: _Value, consequence: str) -> Rule:
+def _only(operator: str, attribute: str, default: _Value, consequence: str) -> OperatorRule:
     """Return a rule that an operator's attribute must keep its default value."""
-    return Rule(operator, consequence, attribute=attribute, allowed=(default,), default=default)
+    return OperatorRule(
+        operator, consequence, attribute=attribute, allowed=(default,), default=default
+    )
 
 
-def _without_inputs(operator: str, consequence: str, *positions: int) -> list[Rule]:
-    return [Rule(operator, consequence, input=position) for position in positions]
+def _without_inputs(operator: str, consequence: str, *positions: int) -> list[OperatorRule]:
+    return [OperatorRule(operator, consequence, input=position) for position in positions]
 
 
-def _not_typed(operator: str, position: int, consequence: str, *types: str) -> Rule:
-    return Rule(operator, consequence, input=position, input_types=types)
+def _not_typed(operator: str, position: int, consequence: str, *types: str) -> OperatorRule:
+    return OperatorRule(operator, consequence, input=position, input_types=types)
 
 
 _GQA = "com.microsoft.GroupQueryAttention"
@@ -60,14 +62,18 @@ _GQA_RULES = [
     _only(_GQA, "sliding_window_cache", 0, _IGNORED),
     _only(_GQA, "causal", 1, _IGNORED),
     _only(_GQA, "qk_output", 0, _FAILS),
-    Rule(_GQA, _FAILS, attribute="k_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"),
-    Rule(_GQA, _FAILS, attribute="v_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"),
-    Rule(_GQA, _FAILS, attribute="kv_cache_bit_width", allowed=(0, 8), default=8),
-    Rule(_GQA, _FAILS, input=9),  # position_ids
+    OperatorRule(
+        _GQA, _FAILS, attribute="k_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"
+    ),
+    OperatorRule(
+        _GQA, _FAILS, attribute="v_quant_type", allowed=("NONE", "PER_CHANNEL"), default="NONE"
+    ),
+    OperatorRule(_GQA, _FAILS, attribute="kv_cache_bit_width", allowed=(0, 8), default=8),
+    OperatorRule(_GQA, _FAILS, input=9),  # position_ids
     *_without_inputs(_GQA, _REJECTED, 14, 15, 16),  # Q and K norm weights, query_seqlens
-    Rule(_GQA, _FAILS, output=3),
-    Rule(_GQA, _MISREAD, condition="an empty K and V"),
-    Rule(_GQA, _MISREAD, condition="a partial rotation"),
+    OperatorRule(_GQA, _FAILS, output=3),
+    OperatorRule(_GQA, _MISREAD, condition="an empty K and V"),
+    OperatorRule(_GQA, _MISREAD, condition="a partial rotation"),
 ]
 
 _ATTENTION_RULES = [
@@ -75,11 +81,11 @@ _ATTENTION_RULES = [
     _only("Attention", "left_window_size", -1, _IGNORED),
     _only("Attention", "right_window_size", -1, _IGNORED),
     _not_typed("Attention", 3, "is not supported: the mask must be additive", "bool"),
-    Rule("Attention", _REJECTED, input=6),  # nonpad_kv_seqlen
-    Rule("Attention", _REJECTED, output=3),
+    OperatorRule("Attention", _REJECTED, input=6),  # nonpad_kv_seqlen
+    OperatorRule("Attention", _REJECTED, output=3),
     # With no past, it takes the number of keys from the queries.
-    Rule("Attention", _MISREAD, condition="another layer's cache as K and V"),
-    Rule("Attention", _MISREAD, condition="a K of another length than Q, with no past,"),
+    OperatorRule("Attention", _MISREAD, condition="another layer's cache as K and V"),
+    OperatorRule("Attention", _MISREAD, condition="a K of another length than Q, with no past,"),
 ]
 
 _ENCODER_ATTENTION = "com.microsoft.Attention"
@@ -93,37 +99,41 @@ _OTHER_ATTENTION_RULES = [
     # A past works only in the fixed-size form that AMD prepares for Whisper.
     *_without_inputs(_MULTI_HEAD, _FAILS, 6, 7),
     _not_typed(_MULTI_HEAD, 0, _NEEDS_FLOAT16, "float32"),
-    Rule(_MULTI_HEAD, _FAILS, output=3),
+    OperatorRule(_MULTI_HEAD, _FAILS, output=3),
 ]
 
 _NARROW: Condition = "a 4-bit matrix of at most 64 outputs, whose inputs are an odd multiple of 32,"
 _NBITS = "com.microsoft.MatMulNBits"
 _GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
 _QUANTISED_RULES = [
-    Rule(_NBITS, _FAILS, attribute="bits", allowed=(2, 3, 4, 8), default=4),
+    OperatorRule(_NBITS, _FAILS, attribute="bits", allowed=(2, 3, 4, 8), default=4),
     _only(_NBITS, "weight_prepacked", 0, _IGNORED),
     _not_typed(_NBITS, 0, _NEEDS_FLOAT16, "float32"),
     _not_typed(_NBITS, 3, _REJECTED, "float32"),  # zero_points
     _not_typed(_NBITS, 3, _MISREAD, "float16"),
-    Rule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
-    Rule(_NBITS, _MISREAD, condition=_NARROW),
-    Rule(_NBITS, _MISREAD, condition="a row of weights that ends within a block"),
-    Rule(_NBITS, _FAILS, input=4),  # g_idx
-    Rule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
+    OperatorRule(_NBITS, _MISREAD, condition="a block of under 32 weights of 4 bits"),
+    OperatorRule(_NBITS, _MISREAD, condition=_NARROW),
+    OperatorRule(_NBITS, _MISREAD, condition="a row of weights that ends within a block"),
+    OperatorRule(_NBITS, _FAILS, input=4),  # g_idx
+    OperatorRule(_GATHER_BLOCKS, _REJECTED, attribute="bits", allowed=(4, 8), default=4),
     _not_typed(_GATHER_BLOCKS, 0, _MISREAD, "uint4"),
-    Rule(_GATHER_BLOCKS, _MISREAD, condition="packed zero points for an odd number of blocks"),
+    OperatorRule(
+        _GATHER_BLOCKS, _MISREAD, condition="packed zero points for an odd number of blocks"
+    ),
 ]
 
 _QMOE = "com.microsoft.QMoE"
 _QMOE_RULES = [
-    Rule(_QMOE, _FAILS, attribute="swiglu_fusion", allowed=(1,), default=0),
-    Rule(_QMOE, _IGNORED, attribute="activation_type", allowed=("swiglu",), default="relu"),
+    OperatorRule(_QMOE, _FAILS, attribute="swiglu_fusion", allowed=(1,), default=0),
+    OperatorRule(_QMOE, _IGNORED, attribute="activation_type", allowed=("swiglu",), default="relu"),
     _only(_QMOE, "expert_weight_bits", 4, _MISREAD),
-    Rule(_QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"),  # As MatMulNBits.
-    Rule(_QMOE, _MISREAD, condition=_NARROW),
-    Rule(_QMOE, _MISREAD, condition="a row of weights that ends within a block"),
-    Rule(_QMOE, _FAILS, condition="having over 1,024 experts"),
-    Rule(_QMOE, _MISREAD, attribute="k", allowed=tuple(range(1, 17)), default=1),
+    OperatorRule(
+        _QMOE, _MISREAD, condition="a block of under 32 weights of 4 bits"
+    ),  # As MatMulNBits.
+    OperatorRule(_QMOE, _MISREAD, condition=_NARROW),
+    OperatorRule(_QMOE, _MISREAD, condition="a row of weights that ends within a block"),
+    OperatorRule(_QMOE, _FAILS, condition="having over 1,024 experts"),
+    OperatorRule(_QMOE, _MISREAD, attribute="k", allowed=tuple(range(1, 17)), default=1),
     *(_not_typed(_QMOE, scales, _MISREAD, "float32", "bfloat16") for scales in (3, 6)),
     _only(_QMOE, "fc1_expert_weight_bits", 4, _IGNORED),
     _only(_QMOE, "fc2_expert_weight_bits", 4, _IGNORED),
@@ -140,7 +150,7 @@ _STATE_RULES = [
     _only(_CONV, "ndim", 1, _FAILS),
     _only(_CONV, "dilation", 1, _IGNORED),
     *(_only(_CONV, name, 0, _IGNORED) for name in ("channels_last", "state_channels_last")),
-    Rule(_CONV, _REJECTED, output=2),
+    OperatorRule(_CONV, _REJECTED, output=2),
 ]
 
 _BYTES = ("bool", "int8", "uint8")
@@ -158,16 +168,21 @@ _BROADCASTING = """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max
     Sub""".split()
 _SHAPE_RULES = [
     *(
-        Rule(name, "crashes the compiler", condition="a result that nothing reads")
+        OperatorRule(name, "crashes the compiler", condition="a result that nothing reads")
         for name in (_GQA, "TopK", "Split")
     ),
-    Rule("Reshape", _MISREAD, condition="a shape that does not follow from its types"),
-    Rule("Expand", _MISREAD, condition="a 1 in its shape, for an axis that varies,"),
-    Rule("Slice", _MISREAD, condition="a length that does not follow from constants and sizes"),
-    Rule("Slice", _FAILS, condition="a cut of booleans or bytes that is not fixed"),
-    *(Rule(name, _REJECTED, condition="an operand of over four axes") for name in _BROADCASTING),
+    OperatorRule("Reshape", _MISREAD, condition="a shape that does not follow from its types"),
+    OperatorRule("Expand", _MISREAD, condition="a 1 in its shape, for an axis that varies,"),
+    OperatorRule(
+        "Slice", _MISREAD, condition="a length that does not follow from constants and sizes"
+    ),
+    OperatorRule("Slice", _FAILS, condition="a cut of booleans or bytes that is not fixed"),
     *(
-        Rule(name, _MISREAD, condition="a broadcast between two axes that both vary")
+        OperatorRule(name, _REJECTED, condition="an operand of over four axes")
+        for name in _BROADCASTING
+    ),
+    *(
+        OperatorRule(name, _MISREAD, condition="a broadcast between two axes that both vary")
         for name in (*_BROADCASTING, "Where")
     ),
 ]
@@ -175,32 +190,36 @@ _SHAPE_RULES = [
 _REDUCING = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _REDUCTION_RULES = [
     *(
-        Rule(name, _MISREAD, condition="a choice of axes that does not follow from its types")
+        OperatorRule(
+            name, _MISREAD, condition="a choice of axes that does not follow from its types"
+        )
         # The compiler writes LpNormalization with a ReduceSum.
         for name in (*_REDUCING, "ReduceL2", "ReduceProd", "LpNormalization")
     ),
     *(
-        Rule(name, _MISREAD, condition="dropping an axis before one that varies")
+        OperatorRule(name, _MISREAD, condition="dropping an axis before one that varies")
         for name in _REDUCING
     ),
 ]
 
-RULES: tuple[Rule, ...] = (
+RULES: tuple[OperatorRule, ...] = (
     *_GQA_RULES,
     *_ATTENTION_RULES,
     *_OTHER_ATTENTION_RULES,
     *_QUANTISED_RULES,
     *_QMOE_RULES,
     *_STATE_RULES,
-    Rule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
+    OperatorRule("com.microsoft.SkipLayerNormalization", _REJECTED, input=4),  # bias
     *_TYPE_RULES,
     *_SHAPE_RULES,
     *_REDUCTION_RULES,
     # MIOpen is given only the padding at the start of each axis.
-    Rule("Conv", _FAILS, condition="more padding at one end than the other"),
-    Rule("Conv", _IGNORED, attribute="auto_pad", allowed=("NOTSET", "VALID"), default="NOTSET"),
-    Rule("Conv", "ends the process", condition="leaving out kernel_shape"),
-    Rule("Softmax", _MISREAD, condition="an inner axis"),
+    OperatorRule("Conv", _FAILS, condition="more padding at one end than the other"),
+    OperatorRule(
+        "Conv", _IGNORED, attribute="auto_pad", allowed=("NOTSET", "VALID"), default="NOTSET"
+    ),
+    OperatorRule("Conv", "ends the process", condition="leaving out kernel_shape"),
+    OperatorRule("Softmax", _MISREAD, condition="an inner axis"),
     _only("com.microsoft.RotaryEmbedding", "is_packed_batching", 0, _IGNORED),
 )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import onnxruntime as ort
 
 from genloop.providers import hip_contract
-from genloop_models.capabilities import Capabilities, Int8Cache, Rule
+from genloop_models.capabilities import Capabilities, Int8Cache, OperatorRule
 from genloop_models.errors import ArgumentError
 from genloop_models.planning.plan import Plan
 
@@ -97,8 +97,8 @@ class Provider:
         return plan.batchable and self.ragged_batches and suits
 
 
-def _no_graph_windows(why: str) -> Rule:
-    return Rule(_GQA, why, attribute="sliding_window_cache", allowed=(0,), default=0)
+def _no_graph_windows(why: str) -> OperatorRule:
+    return OperatorRule(_GQA, why, attribute="sliding_window_cache", allowed=(0,), default=0)
 
 
 _CPU = Provider(
@@ -107,7 +107,7 @@ _CPU = Provider(
         default_precision="int8",
         widens_bfloat16=True,
         masked_dtypes=frozenset({"float32"}),
-        fused_group=3,
+        gqa_group=3,
         merged_projection_bytes=4 << 20,
         graph_window_slack=16,
         state_in_place=frozenset({_CONV, _LINEAR, _DELTA_NET}),
@@ -130,8 +130,8 @@ _CUDA = Provider(
         activations="float16",
         default_precision="fp16",
         masked_dtypes=_HALF_AND_SINGLE | {"bfloat16"},
-        fused_dtypes=frozenset({"float16", "bfloat16"}),
-        fused_head_size=256,
+        gqa_dtypes=frozenset({"float16", "bfloat16"}),
+        gqa_head_size=256,
         int8_cache=Int8Cache(("float16", "bfloat16"), range(16, 257, 16)),
         transposed_matmul=True,
         cache_writer="TensorScatter",
@@ -181,10 +181,12 @@ _WEBGPU = Provider(
         default_precision="fp16",
         experts="swiglu_int4",
         rules=(
-            Rule(_GQA, "is silently ignored", attribute="softcap", allowed=(0.0,), default=0.0),
+            OperatorRule(
+                _GQA, "is silently ignored", attribute="softcap", allowed=(0.0,), default=0.0
+            ),
             _no_graph_windows("is rejected"),
-            Rule("Attention", "is not supported", condition="being used"),
-            Rule("TensorScatter", "is not supported", condition="being used"),
+            OperatorRule("Attention", "is not supported", condition="being used"),
+            OperatorRule("TensorScatter", "is not supported", condition="being used"),
         ),
         masked_dtypes=_HALF_AND_SINGLE,
         fused_gates=True,

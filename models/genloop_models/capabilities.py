@@ -34,7 +34,7 @@ ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]
 
 
 @dataclass(frozen=True)
-class Rule:
+class OperatorRule:
     """A use of an operator that a provider rejects or silently miscomputes.
 
     A rule sets one of these, and a node breaks the rule:
@@ -82,7 +82,7 @@ class Capabilities:
     widens_bfloat16: bool = False  # It lacks bfloat16 kernels, so such a graph runs in float32.
     # Every operator that it runs. This is set only for a provider that takes a whole graph or none.
     operators: frozenset[str] | None = None
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[OperatorRule, ...] = ()
     # Its compiler derives each Reshape from the input's and the result's types, and gets some
     # wrong. So masked attention is written to reshape only the last axes, which it gets right.
     reshapes_last_axes: bool = False
@@ -110,9 +110,9 @@ class Capabilities:
     # How attention is rewritten. The GQA form is one GroupQueryAttention node. Beyond that form's
     # limits, attention takes the masked form, two MatMuls and a mask, in any of `masked_dtypes`.
     masked_dtypes: frozenset[str] = frozenset()
-    fused_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
-    fused_head_size: int | None = None  # The largest head that the GQA form should be given.
-    fused_group: int | None = None  # The most query heads for one KV head in the GQA form.
+    gqa_dtypes: frozenset[str] = frozenset({"float32", "float16", "bfloat16"})
+    gqa_head_size: int | None = None  # The largest head that the GQA form should be given.
+    gqa_group: int | None = None  # The most query heads for one KV head in the GQA form.
     cache_writer: CacheWriter = "ScatterND"  # Writes the cache in place, in the masked form.
     # Its GroupQueryAttention can normalise Q and K, and rotate them at positions that it is given.
     attention_prologue: bool = False

@@ -267,7 +267,7 @@ def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, mo
 @pytest.mark.parametrize("name", ["edge-split-attention", "moe-attention"])
 def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
     # Only a graph beside the fused kernels is written so, and those do not run on the CPU.
-    rewrite, wanted = planner.rewrite_program, replace(CPU, fused_group=1, transposed_matmul=True)
+    rewrite, wanted = planner.rewrite_program, replace(CPU, gqa_group=1, transposed_matmul=True)
     monkeypatch.setattr(
         planner, "rewrite_program", lambda graph, *_, **__: rewrite(graph, only_prompts=True)
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from genloop_models.capabilities import Capabilities, Rule
+from genloop_models.capabilities import Capabilities, OperatorRule
 from genloop_models.graph.conditions import CONDITIONS
 from genloop_models.graph.follow import attribute, before, input_of, is_used, is_weight, operator
 from genloop_models.graph.inference import Shapes
@@ -79,7 +79,7 @@ def _computed_nodes(
             yield node
 
 
-def _use(node: ir.Node, rule: Rule, shapes: Shapes) -> str | None:
+def _use(node: ir.Node, rule: OperatorRule, shapes: Shapes) -> str | None:
     """Name the part of the node that breaks the rule, or return None if it keeps the rule."""
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None

@@ -66,7 +66,7 @@ EMBEDDED: tuple[InputRole, ...] = ("inputs_embeds", "per_layer_inputs")
 # The kind of graph that only fills the cache. It is called as the decoder's `Program` says.
 CACHE_ONLY = "cache"
 # When this is among a plan's rewrites, the logits have an extra last column, which says how near
-# expert routing came to a tie. See rewrite/outputs/ties.py.
+# expert routing came to a tie. See rewrite/outputs.py.
 TIES_REPORTED = "the routers' least margin follows the logits"
 
 

@@ -13,7 +13,7 @@ from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, Conformer, SampleProjection
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import activate
+from genloop_models.graph.layers import activate
 
 PROJECTION = "embed_audio.embedding_projection"
 

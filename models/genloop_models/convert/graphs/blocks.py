@@ -15,8 +15,8 @@ from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
 from genloop_models.families.architecture import Activation
 from genloop_models.graph.builder import Value, dtype_of
-from genloop_models.graph.feedforward import activate, gated
 from genloop_models.graph.follow import DTYPES
+from genloop_models.graph.layers import activate, gated
 from genloop_models.graph.offsets import add_to_lookup, add_to_matmul
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.

@@ -16,7 +16,7 @@ from genloop_models.convert.graphs.residual import Residual
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, Layer
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import activate
+from genloop_models.graph.layers import activate
 from genloop_models.package.assistant import HIDDEN_FACTOR
 
 

@@ -13,8 +13,8 @@ from genloop_models.convert.recipe import FUSED_BLOCK, GEGLU_TILE, Recipe
 from genloop_models.errors import warn
 from genloop_models.families.architecture import Architecture
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import (
-    Product,
+from genloop_models.graph.layers import (
+    ExpertMatmul,
     WithOffsets,
     gated,
     grouped_experts,
@@ -108,7 +108,7 @@ class RoutedExperts:
         """Run only the chosen experts, in standard operators, by sorting the tokens by expert."""
         graph = self._graph
 
-        def expert_matmul(matrices: LazyMatrix) -> Product | WithOffsets:
+        def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | WithOffsets:
             each, form = matrices.rows // self._count, matrices.form
             if not (form and form.has_offsets):
                 return lambda rows, expert: graph.matmul(rows, matrices.part(expert * each, each))

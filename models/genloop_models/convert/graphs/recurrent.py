@@ -12,10 +12,10 @@ from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.graph import BATCH
 from genloop_models.convert.matrix import stacked
 from genloop_models.families.architecture import Architecture, DeltaNet, ShortConv
-from genloop_models.graph import gates
+from genloop_models.graph import layers
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import activate
 from genloop_models.graph.follow import CAUSAL_CONV, LINEAR_ATTENTION
+from genloop_models.graph.layers import activate
 
 _UNIT_EPSILON = 1e-6  # The epsilon of the L2 normalisation of queries and keys.
 
@@ -70,9 +70,9 @@ def _delta_net(
     # Unlike the model's other norms, this one adds no `norm_offset` to its weight.
     weight = _vector(graph, f"{name}.norm.weight", net.value_size)
     if graph.recipe.fused_gates:
-        y = graph.op(gates.GATED_NORM, read, weight, gate, epsilon=model.norm_epsilon)
+        y = graph.op(layers.GATED_NORM, read, weight, gate, epsilon=model.norm_epsilon)
     else:
-        y = gates.norm_heads(
+        y = layers.norm_heads(
             graph, read, weight, net.value_heads, net.value_size, model.norm_epsilon
         )
         y = graph.op("Mul", y, activate(graph, gate, "silu"))
@@ -109,7 +109,7 @@ def _unit_length(graph: ModelGraph, x: Value, net: DeltaNet) -> Value:
     """L2-normalise each head. That is an RMS norm divided by the square root of the head size."""
     size = net.key_size
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
-    return gates.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)
+    return layers.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)
 
 
 def _decay_and_rate(graph: ModelGraph, x: Value, name: str, width: int, heads: int) -> list[Value]:
@@ -121,8 +121,8 @@ def _decay_and_rate(graph: ModelGraph, x: Value, name: str, width: int, heads: i
     negated = replace(logarithm, read=lambda *rows: -np.exp(logarithm.read(*rows)))
     bias, scale = _vector(graph, f"{name}.dt_bias", heads), graph.floats(negated, np.float32, heads)
     if graph.recipe.fused_gates:
-        return graph.ops(2, gates.DECAY_GATE, forgets, bias, scale, learns)
-    return [gates.decay(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
+        return graph.ops(2, layers.DECAY_GATE, forgets, bias, scale, learns)
+    return [layers.decay(graph, forgets, bias, scale), graph.op("Sigmoid", learns)]
 
 
 def _vector(graph: ModelGraph, name: str, size: int) -> Value:

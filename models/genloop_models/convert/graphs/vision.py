@@ -11,7 +11,7 @@ from genloop_models.convert.graphs.residual import Residual
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, PatchProjection, VisionTower
 from genloop_models.graph.builder import Value
-from genloop_models.graph.feedforward import activate
+from genloop_models.graph.layers import activate
 
 _PATCHES = "patches"
 _LAYER_NORM_EPSILON = 1e-5

@@ -159,11 +159,11 @@ def _prefers_masked(
     lacks_softcap = any(
         (rule.operator, rule.attribute) == (GQA, "softcap") for rule in target.rules
     )
-    if not suits_gqa or dtype not in target.fused_dtypes or (site.softcap and lacks_softcap):
+    if not suits_gqa or dtype not in target.gqa_dtypes or (site.softcap and lacks_softcap):
         return True
     return mode != "swap" and (
-        site.head_size > (target.fused_head_size or site.head_size)
-        or site.heads // site.kv_heads > (target.fused_group or site.heads)
+        site.head_size > (target.gqa_head_size or site.head_size)
+        or site.heads // site.kv_heads > (target.gqa_group or site.heads)
         or (site.visibility.window is not None and not target.captured_windows)
     )
 

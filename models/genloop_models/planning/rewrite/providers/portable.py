@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from genloop_models.families.architecture import Experts
 from genloop_models.graph.builder import Builder, Value
-from genloop_models.graph.feedforward import Product, grouped_experts
 from genloop_models.graph.file import GraphFile, load_graph
 from genloop_models.graph.follow import (
     GQA,
@@ -25,6 +24,7 @@ from genloop_models.graph.follow import (
     operator,
 )
 from genloop_models.graph.gates import norm_heads
+from genloop_models.graph.layers import ExpertMatmul, grouped_experts
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.recurrent import simplify_state
@@ -101,7 +101,7 @@ def _is_plain_geglu(node: ir.Node) -> bool:
     )
 
 
-def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> Product:
+def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> ExpertMatmul:
     _, outputs, columns = dims(weights[0]) or ()
     bits, block = attribute(node, "expert_weight_bits", 4), attribute(node, "block_size")
 

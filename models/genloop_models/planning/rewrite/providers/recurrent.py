@@ -5,7 +5,7 @@ As in portable.py, none of this changes what a graph means.
 
 import onnx_ir as ir
 
-from genloop_models.graph import gates
+from genloop_models.graph import layers
 from genloop_models.graph.follow import (
     CAUSAL_CONV,
     LINEAR_ATTENTION,
@@ -34,9 +34,9 @@ def simplify_state(model: ir.Model, fused_gates: bool) -> None:
             # An exporter's own definition would replace the kernel wherever a type lacks one.
             model.functions.pop(node.op_identifier(), None)
             _drop_state_window(node)
-        elif operator(node) == gates.DECAY_GATE and not fused_gates:
+        elif operator(node) == layers.DECAY_GATE and not fused_gates:
             _spell_out_decay(editor, node)
-        elif operator(node) == gates.GATED_NORM and not fused_gates:
+        elif operator(node) == layers.GATED_NORM and not fused_gates:
             _spell_out_gated_norm(editor, node)
     editor.tidy()
 
@@ -57,7 +57,7 @@ def _spell_out_decay(editor: Editor, node: ir.Node) -> None:
     x, bias, scale = node.inputs[:3]
     if not (x and bias and scale and x.dtype):
         return
-    decay = gates.decay(editor, _cast(editor, x, x.dtype, _FLOAT), bias, scale)
+    decay = layers.decay(editor, _cast(editor, x, x.dtype, _FLOAT), bias, scale)
     editor.replace(node.outputs[0], _cast(editor, decay, _FLOAT, x.dtype))
     if (rate := input_of(node, 3)) and node.outputs[1:]:
         editor.replace(node.outputs[1], editor.op("Sigmoid", rate))
@@ -70,7 +70,7 @@ def _spell_out_gated_norm(editor: Editor, node: ir.Node) -> None:
         return
     dtype, epsilon = weight.dtype, attribute(node, "epsilon", 1e-5)
     x, weight, gate = (_cast(editor, value, dtype, _FLOAT) for value in (x, weight, gate))
-    y = gates.norm_heads(editor, x, weight, shape[2] // size, size, epsilon)
+    y = layers.norm_heads(editor, x, weight, shape[2] // size, size, epsilon)
     if attribute(node, "activation", "silu") != "sigmoid":
         y = editor.op("Mul", y, gate)
     y = editor.op("Mul", y, editor.op("Sigmoid", gate))

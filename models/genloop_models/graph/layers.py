@@ -1,6 +1,7 @@
-"""Builds gated activations and routed experts from standard ONNX operators.
+"""Builds gated activations, routed experts and Gated DeltaNet's gates from standard operators.
 
-The converter uses these functions, and so does the rewrite that takes a MoE node apart.
+onnxruntime has one operator for the experts, and one for each gate. For a provider that lacks
+those, the converter uses these functions, and so do the rewrites that take such an operator apart.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,11 @@ import numpy as np
 from genloop_models.families.architecture import Activation, Experts
 from genloop_models.graph.builder import Builder, Value, dtype_of
 
+DECAY_GATE = "com.microsoft.LinearAttentionGate"
+GATED_NORM = "com.microsoft.GatedRMSNorm"
+
 # Adds nodes that multiply some rows by one expert's matrix, given the rows and the expert's index.
-Product = Callable[[Value, int], Value]
+ExpertMatmul = Callable[[Value, int], Value]
 
 
 class WithOffsets(NamedTuple):
@@ -21,9 +25,9 @@ class WithOffsets(NamedTuple):
     They are kept apart so that the input's block means are computed once, for all the experts.
     """
 
-    symmetric: Product  # Multiplies by the weights without their offsets.
+    symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.
     means: Callable[[Value], Value]  # Takes the mean of each block of the input.
-    offsets: Product  # Multiplies those means by the offsets.
+    offsets: ExpertMatmul  # Multiplies those means by the offsets.
 
 
 def activate(graph: Builder, x: Value, activation: Activation) -> Value:
@@ -53,8 +57,8 @@ def grouped_experts(
     scores: Value,
     experts: Experts,
     activation: Activation,
-    gate_up: Product | WithOffsets,
-    down: Product | WithOffsets,
+    gate_up: ExpertMatmul | WithOffsets,
+    down: ExpertMatmul | WithOffsets,
 ) -> Value:
     """Run routed experts by sorting the rows of `x` by expert, with one matmul for each group.
 
@@ -65,7 +69,7 @@ def grouped_experts(
         floats = graph.cast(numbers, np.float32)  # Not every provider sorts integers.
         return graph.top_k(floats, graph.shape(numbers), largest=False)[1]
 
-    def multiply_groups(rows: Value, matmul: Product | WithOffsets) -> Value:
+    def multiply_groups(rows: Value, matmul: ExpertMatmul | WithOffsets) -> Value:
         if isinstance(matmul, WithOffsets):
             offsets = multiply_groups(matmul.means(rows), matmul.offsets)
             return graph.op("Add", multiply_groups(rows, matmul.symmetric), offsets)
@@ -83,3 +87,19 @@ def grouped_experts(
     places = graph.op("Reshape", argsort(order), [-1, experts.routed])
     by_token = graph.op("Gather", multiply_groups(inner, down), places, axis=0)
     return graph.op("MatMul", graph.op("Unsqueeze", graph.cast(shares, dtype_of(x)), [1]), by_token)
+
+
+def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
+    """Compute the log of each head's decay factor in float32, as `softplus(x + bias) * scale`."""
+    return graph.op("Mul", graph.op("Softplus", graph.op("Add", x, bias)), scale)
+
+
+def norm_heads(
+    graph: Builder, x: Value, weight: Value, heads: int, size: int, epsilon: float
+) -> Value:
+    """Apply an RMS norm to each head of `x`, which is shaped [batch, tokens, heads * size]."""
+    apart = graph.reshape(x, 0, 0, heads, size)
+    normed = graph.op(
+        "SimplifiedLayerNormalization", apart, weight, axis=-1, epsilon=epsilon, stash_type=1
+    )
+    return graph.reshape(normed, 0, 0, heads * size)
