@@ -16,9 +16,9 @@ import onnx_ir as ir
 from genloop.providers.table import PROVIDERS
 from genloop_models import families
 from genloop_models.checkpoint.safetensors import TOKEN_ORDERING
-from genloop_models.convert.assistant import build_assistant
+from genloop_models.convert.graphs.assistant import build_assistant
 from genloop_models.convert.graphs.graph import WEIGHT_FILE
-from genloop_models.convert.graphs.residual import with_stream_scales, without_scalars
+from genloop_models.convert.graphs.residual import with_residual_scales, without_scalars
 from genloop_models.convert.package import build_graphs, write_graphs
 from genloop_models.convert.recipe import Recipe
 from genloop_models.convert.weights import WeightFile
@@ -56,7 +56,7 @@ def write_package(config: dict, folder: Path, provider: str, precision: str = "i
     source.mkdir(parents=True, exist_ok=True)
     (source / "config.json").write_text(json.dumps(config))
     recipe = Recipe.choose(precision, PROVIDERS[provider].capabilities)
-    graphs, weights = build_graphs(model, with_stream_scales(recipe, model, _Vectors()))
+    graphs, weights = build_graphs(model, with_residual_scales(recipe, model, _Vectors()))
     write_graphs(source, folder, model, graphs)
     _write_weights(weights, folder)
     return folder

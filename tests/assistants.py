@@ -11,7 +11,7 @@ from genloop.api.model import runtime_of
 from genloop.decoder.floats import as_float32
 from genloop.speculation.policy import DraftPolicy
 from genloop_models.capabilities import Capabilities
-from genloop_models.convert.assistant import build_assistant
+from genloop_models.convert.graphs.assistant import build_assistant
 from genloop_models.convert.recipe import Recipe
 from genloop_models.families.assistant import describe_assistant
 from support import DATA, cases, random_tokens, sequence_of

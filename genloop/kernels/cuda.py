@@ -12,7 +12,7 @@ from cuda.bindings import driver, nvrtc
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
 from genloop.kernels.placement import spreading_bytes
-from genloop.kernels.shapes import Settings
+from genloop.kernels.shapes import KernelSettings
 
 _HOPPER = 90  # From this architecture on, a kernel can start before the previous one has ended.
 _ATTRIBUTE = driver.CUfunction_attribute
@@ -77,7 +77,7 @@ class CudaGpu:
         self._shared_capacity = fact("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self._reserved_shared_bytes = fact("RESERVED_SHARED_MEMORY_PER_BLOCK")
         most_shared_bytes = fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.shapes = {"default": Settings(self._multiprocessors, most_shared_bytes)}
+        self.shapes = {"default": KernelSettings(self._multiprocessors, most_shared_bytes)}
         major, minor = fact("COMPUTE_CAPABILITY_MAJOR"), fact("COMPUTE_CAPABILITY_MINOR")
         self._architecture = 10 * major + minor
         self._stream = self._new_stream()

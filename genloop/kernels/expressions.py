@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import prod
 
 from genloop.kernels.records import C_TYPES
-from genloop.kernels.schedule import Buffer, Expression, Part, Place
+from genloop.kernels.schedule import Expression, OutputRange, VectorRef, WorkBuffer
 from genloop_models.planning.step_program import (
     Apply,
     Constant,
@@ -20,7 +20,7 @@ from genloop_models.planning.step_program import (
 )
 
 # What a kernel is given: an address that is found when the model is loaded, or a word as it is.
-Argument = Weight | Place | Buffer | int
+Argument = Weight | VectorRef | WorkBuffer | int
 # Every kernel starts with two arguments: the addresses of the `Step` and of the `Carried` state.
 FIXED_ARGUMENTS = 2
 
@@ -28,7 +28,7 @@ FIXED_ARGUMENTS = 2
 class Arguments:
     """Collects a kernel's arguments. Weights and scalars are arguments, so layers share kernels."""
 
-    def __init__(self, logits: Buffer) -> None:
+    def __init__(self, logits: WorkBuffer) -> None:
         self.values: list[Argument] = []
         self._logits = logits
 
@@ -37,7 +37,7 @@ class Arguments:
         return FIXED_ARGUMENTS + len(self.values) - 1
 
     def pointer(self, value: Argument, kind: str = "float") -> str:
-        if isinstance(value, Place) and value.buffer is self._logits:
+        if isinstance(value, VectorRef) and value.buffer is self._logits:
             return f"(step->logits + {value.start})"
         return f"arguments.pointer<{kind}>({self.word(value)})"
 
@@ -109,7 +109,7 @@ def write_expression(
     ]
 
 
-def _keep(place: Place, name: str, arguments: Arguments) -> str:
+def _keep(place: VectorRef, name: str, arguments: Arguments) -> str:
     row = f"{arguments.pointer(place)} + span.token * {place.pitch}"
     return f"if (span.keeps) span.write({row}, {name});"
 
@@ -126,7 +126,7 @@ def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
 
 
 def write_epilogue(
-    root: int, parts: Sequence[Part], nodes: Sequence[Node], arguments: Arguments
+    root: int, parts: Sequence[OutputRange], nodes: Sequence[Node], arguments: Arguments
 ) -> list[str]:
     """Return C++ statements that compute a matmul's output `n` from its row sums `a` and `b`."""
     lines: list[str] = []
@@ -136,8 +136,8 @@ def write_epilogue(
         node = nodes[index]
         if isinstance(node, Slice):
             return name_of(node.source, start + node.start)
-        if isinstance(node, Matmul) or Part(index, start) in names:
-            return names[Part(index, start)]
+        if isinstance(node, Matmul) or OutputRange(index, start) in names:
+            return names[OutputRange(index, start)]
         if isinstance(node, Number):
             value = arguments.number(node.value)
         elif isinstance(node, Constant):
@@ -146,7 +146,7 @@ def write_epilogue(
         else:
             assert isinstance(node, Apply)
             value = f"{node.function}({', '.join(name_of(i, start) for i in node.arguments)})"
-        name = names[Part(index, start)] = f"e{len(lines)}"
+        name = names[OutputRange(index, start)] = f"e{len(lines)}"
         lines.append(f"const float {name} = {value};")
         return name
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.kernels.shapes import Settings
+from genloop.kernels.shapes import KernelSettings
 from genloop_models.errors import ProviderError
 
 Bytes = NDArray[np.uint8]
@@ -36,7 +36,7 @@ class Gpu(Protocol):
     """
 
     # Launch settings that suit the device, by name. The first is the default.
-    shapes: dict[str, Settings]
+    shapes: dict[str, KernelSettings]
 
     @property
     def compiler(self) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 
 from genloop.kernels.gpu import Allocation, Bytes, KernelError, Launch
 from genloop.kernels.hip_library import INFERRED_DIRECTION, HipLibrary, open_compiler
-from genloop.kernels.shapes import Settings
+from genloop.kernels.shapes import KernelSettings
 
 # The compiler forms no FMAs by itself, so an expression rounds alike wherever it is inlined.
 _OPTIONS = "-std=c++17", "-O3", "-ffp-contract=off"
@@ -30,14 +30,14 @@ def has_kernels(architecture: str) -> bool:
     return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
 
 
-def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, Settings]:
+def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSettings]:
     """Return the launch settings that are worth timing, by name, with the best guess first.
 
     RDNA has no asynchronous copy, so a wave waits for each of its loads, and only other waves hide
     that wait. A warp therefore has one stage, and a multiprocessor has several blocks, whose shared
     memory must fit into its 128 KiB. More blocks hide more, but each computes a matmul's input.
     """
-    one = Settings(
+    one = KernelSettings(
         multiprocessors,
         shared_bytes,
         ring_bytes=0,

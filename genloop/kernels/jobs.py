@@ -20,15 +20,15 @@ from genloop.kernels.schedule import (
     Expression,
     MatmulTask,
     MergeTask,
-    Place,
     RankingTask,
     Schedule,
     ShortlistTask,
     Task,
+    VectorRef,
     VectorTask,
     input_bytes,
 )
-from genloop.kernels.shapes import Settings, ceiling
+from genloop.kernels.shapes import KernelSettings, ceiling
 from genloop_models.planning.step_program import Heads, Matmul, Matrix
 
 _MOST_CHUNKS = 6  # A prologue holds this many chunks in registers, unless a norm needs more.
@@ -70,7 +70,7 @@ def _input_type(matrix: Matrix, tokens: int) -> str:
 
 
 class KernelWriter:
-    def __init__(self, schedule: Schedule, settings: Settings, records: Records) -> None:
+    def __init__(self, schedule: Schedule, settings: KernelSettings, records: Records) -> None:
         self._schedule, self._settings, self._records = schedule, settings, records
         self._nodes, self._tokens = schedule.nodes, schedule.tokens
         self._arguments = Arguments(schedule.logits.buffer)
@@ -268,7 +268,7 @@ class KernelWriter:
         node = task.node
         count = node.width // node.head_size * shapes.attention_shape(self._settings, node).splits
         task.partials.row_bytes = 4 * count * (node.head_size + 2)
-        masses = Place(task.partials, self._tokens * count * node.head_size)
+        masses = VectorRef(task.partials, self._tokens * count * node.head_size)
         return (
             f"{self._arguments.pointer(task.partials)}, {self._arguments.pointer(masses, 'float2')}"
         )
@@ -341,7 +341,7 @@ class KernelWriter:
 
     def _ranking(self, task: RankingTask) -> _Job:
         arguments = self._arguments
-        if isinstance(place := task.report, Place):
+        if isinstance(place := task.report, VectorRef):
             row = f"{arguments.pointer(place)} + token * {place.pitch}"
             lines = [f"report_indices({row}, {task.shortlist.count}, sorted, found);"]
         elif task.report == "candidates":

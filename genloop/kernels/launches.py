@@ -8,8 +8,8 @@ from genloop.kernels.expressions import Argument
 from genloop.kernels.gpu import Launch
 from genloop.kernels.jobs import KernelWriter
 from genloop.kernels.records import CANDIDATES, Records
-from genloop.kernels.schedule import Buffer, Place, Schedule
-from genloop.kernels.shapes import Settings, ceiling
+from genloop.kernels.schedule import Schedule, VectorRef, WorkBuffer
+from genloop.kernels.shapes import KernelSettings, ceiling
 from genloop_models.planning.step_program import StepProgram, Weight
 
 ALIGNMENT = 256
@@ -26,7 +26,7 @@ class Launches:
         self,
         program: StepProgram,
         tokens: int,
-        settings: Settings,
+        settings: KernelSettings,
         records: Records,
         is_assistant: bool = False,
     ) -> None:
@@ -51,9 +51,9 @@ class Launches:
             match argument:
                 case Weight():
                     return weights[argument]
-                case Place():
+                case VectorRef():
                     return word(argument.buffer) + 4 * argument.start
-                case Buffer():
+                case WorkBuffer():
                     return workspace + self._offsets[argument]
             return argument
 
@@ -68,10 +68,10 @@ class Launches:
             for kernel in self.kernels
         ]
 
-    def _lay_out(self) -> tuple[dict[Buffer, int], int]:
+    def _lay_out(self) -> tuple[dict[WorkBuffer, int], int]:
         """Return each buffer's offset, and the workspace's size. Dead buffers are reused."""
-        offsets, end = dict[Buffer, int](), 0
-        holders = defaultdict[int, list[Buffer]](list)
+        offsets, end = dict[WorkBuffer, int](), 0
+        holders = defaultdict[int, list[WorkBuffer]](list)
         for buffer in sorted(self._schedule.buffers, key=lambda buffer: buffer.first):
             if buffer is self.logits.buffer:
                 continue

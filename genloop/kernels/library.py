@@ -12,7 +12,9 @@ from genloop_models.store.fingerprints import digest
 from genloop_models.store.memos import remembered
 
 _BEFORE_RECORDS = "platform", "common"
-_TEMPLATES = "functions step vectors inputs routing products matmul attention merge largest".split()
+_TEMPLATES = (
+    "functions step vectors inputs routing inner_loop matmul attention merge largest".split()
+)
 # The files that define kernels of their own rather than templates, and those kernels' names.
 _FIXED_KERNELS = {
     "begin": ["begin"],

@@ -30,7 +30,7 @@ _PIECE, _PIECE_BYTES = 32, 72
 
 
 @dataclass(eq=False)
-class Buffer:
+class WorkBuffer:
     """Workspace memory with a row for each token, live from launch `first` to launch `last`."""
 
     row_bytes: int
@@ -38,10 +38,10 @@ class Buffer:
     last: int = 0  # The last that reads it.
 
 
-class Place(NamedTuple):
+class VectorRef(NamedTuple):
     """The location of a vector of floats: a buffer, and an offset within each token's row."""
 
-    buffer: Buffer
+    buffer: WorkBuffer
     start: int = 0
 
     @property
@@ -60,9 +60,9 @@ class Expression:
 
     root: int
     launch: int
-    reads: dict[int, Place] = field(default_factory=dict)
+    reads: dict[int, VectorRef] = field(default_factory=dict)
     computes: list[int] = field(default_factory=list)  # In order.
-    keeps: dict[int, Place] = field(default_factory=dict)  # Values stored for later launches.
+    keeps: dict[int, VectorRef] = field(default_factory=dict)  # Values stored for later launches.
 
 
 @dataclass(eq=False)
@@ -72,10 +72,10 @@ class VectorTask:
     expression: Expression
     # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
     # the input's buffer, the matrix, and whether one block multiplies all the tokens.
-    target: tuple[Buffer, Matrix, bool] | Literal["hidden", "drafters_hidden"] | None = None
+    target: tuple[WorkBuffer, Matrix, bool] | Literal["hidden", "drafters_hidden"] | None = None
 
 
-class Part(NamedTuple):
+class OutputRange(NamedTuple):
     """A matmul node's consecutive outputs, from the index `start` on."""
 
     node: int
@@ -85,38 +85,38 @@ class Part(NamedTuple):
 @dataclass(eq=False)
 class MatmulTask:
     root: int  # Its epilogue's result.
-    parts: tuple[Part, ...]  # One, or two for a gated MLP.
-    source: Expression | Buffer
-    choices: Place | None
-    output: Place
+    parts: tuple[OutputRange, ...]  # One, or two for a gated MLP.
+    source: Expression | WorkBuffer
+    choices: VectorRef | None
+    output: VectorRef
 
 
 @dataclass(eq=False)
 class AttentionTask:
     node: Attention
-    inputs: dict[int, Place]
-    partials: Buffer  # Its size is set once the task's blocks are counted.
+    inputs: dict[int, VectorRef]
+    partials: WorkBuffer  # Its size is set once the task's blocks are counted.
 
 
 @dataclass(eq=False)
 class MergeTask:
     attention: AttentionTask
-    output: Place
+    output: VectorRef
 
 
 @dataclass(eq=False)
 class ShortlistTask:
-    source: Place
+    source: VectorRef
     width: int
     count: int
-    kept: Buffer  # Its size, too, is set once the blocks are counted.
+    kept: WorkBuffer  # Its size, too, is set once the blocks are counted.
 
 
 @dataclass(eq=False)
 class RankingTask:
     shortlist: ShortlistTask
-    report: Place | Literal["candidates", "draft"]
-    ids: Place | None = None  # For a draft: the token of each element.
+    report: VectorRef | Literal["candidates", "draft"]
+    ids: VectorRef | None = None  # For a draft: the token of each element.
 
 
 Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | RankingTask
@@ -135,11 +135,11 @@ class Schedule:
 
     def __init__(self, program: StepProgram, tokens: int, candidates: int) -> None:
         self.nodes, self.tokens = program.nodes, tokens
-        self.buffers: list[Buffer] = []
+        self.buffers: list[WorkBuffer] = []
         self._tasks: dict[int, list[Task]] = defaultdict(list)
-        self._places: dict[int, Place] = {}
+        self._places: dict[int, VectorRef] = {}
         self._computed_by: dict[int, Expression] = {}  # The earliest, for each node.
-        self._prepared: dict[tuple[int, int, str, bool], Buffer] = {}
+        self._prepared: dict[tuple[int, int, str, bool], WorkBuffer] = {}
         self._written: dict[tuple[int, int], int] = {}  # The launch that writes each layer's cache.
         self._parts_of = cache(self._find_parts)
         self._ready = cache(self._find_ready)
@@ -180,22 +180,22 @@ class Schedule:
                 )
         return sorted(found)
 
-    def _epilogue_parts(self, index: int) -> tuple[Part, ...]:
+    def _epilogue_parts(self, index: int) -> tuple[OutputRange, ...]:
         return () if isinstance(self.nodes[index], Slice) else self._parts_of(index, 0) or ()
 
-    def _find_parts(self, index: int, start: int) -> tuple[Part, ...] | None:
+    def _find_parts(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
         """Return the matmul outputs of which a node is an epilogue, or None if it is not one."""
         match node := self.nodes[index]:
             case Number() | Constant():
                 return ()
             case Matmul():
-                return (Part(index, start),)
+                return (OutputRange(index, start),)
             case Slice():
                 parts = self._parts_of(node.source, start + node.start)
                 is_plain = all(len(self.nodes[part.node].operands) == 1 for part in parts or ())
                 return parts if is_plain else None
             case Apply():
-                found: dict[Part, None] = {}
+                found: dict[OutputRange, None] = {}
                 for argument in node.arguments:
                     own = self._parts_of(argument, start)
                     if own is None or (own and self.nodes[argument].width != node.width):
@@ -227,11 +227,11 @@ class Schedule:
             return self._place(node.index).ready
         return max(map(self._ready, node.operands), default=0)
 
-    def _place(self, index: int) -> Place:
+    def _place(self, index: int) -> VectorRef:
         if index not in self._places:
             node = self.nodes[index]
             if isinstance(node, Slice):
-                self._places[index] = Place(self._place(node.source).buffer, node.start)
+                self._places[index] = VectorRef(self._place(node.source).buffer, node.start)
             elif isinstance(node, Attention):
                 self._places[index] = self._attend(node)
             elif isinstance(node, Largest):
@@ -247,7 +247,7 @@ class Schedule:
                 self._keep(index, expression)
         return self._places[index]
 
-    def _multiply(self, root: int, parts: tuple[Part, ...]) -> Place:
+    def _multiply(self, root: int, parts: tuple[OutputRange, ...]) -> VectorRef:
         node = self.nodes[parts[0].node]
         assert isinstance(node, Matmul)
         choices = self._place(node.operands[1]) if len(node.operands) > 1 else None
@@ -267,7 +267,7 @@ class Schedule:
         self._tasks[launch].append(MatmulTask(root, parts, source, choices, output))
         return output
 
-    def _prepare(self, node: Matmul, together: bool) -> Buffer:
+    def _prepare(self, node: Matmul, together: bool) -> WorkBuffer:
         """Schedule a task that computes a matmul's input once, and return the input's buffer."""
         layout = node.matrix.values.layout.replace("transposed", "plain")
         if (key := (node.source, node.matrix.bits, layout, together)) not in self._prepared:
@@ -280,7 +280,7 @@ class Schedule:
             )
         return self._prepared[key]
 
-    def _attend(self, node: Attention) -> Place:
+    def _attend(self, node: Attention) -> VectorRef:
         inputs = {operand: self._place(operand) for operand in node.operands}
         launch, layer = max(place.ready for place in inputs.values()), (node.group, node.key_index)
         if node.new_rows:
@@ -288,7 +288,7 @@ class Schedule:
         elif layer in self._written:  # Old rows are read before the previous launch has ended.
             launch = max(launch, self._written[layer] + 2)
         task = AttentionTask(node, inputs, self._new_buffer(0, launch))
-        output = Place(self._new_buffer(4 * node.width, launch + 1))
+        output = VectorRef(self._new_buffer(4 * node.width, launch + 1))
         self._read(launch, *(place.buffer for place in inputs.values()))
         self._read(launch + 1, task.partials)
         self._tasks[launch].append(task)
@@ -328,13 +328,13 @@ class Schedule:
     def _keep(self, index: int, expression: Expression) -> None:
         self._places[index] = expression.keeps[index] = self._new_place(index, expression.launch)
 
-    def _new_place(self, index: int, launch: int) -> Place:
-        return Place(self._new_buffer(-(-self.nodes[index].width // 8) * 32, launch))
+    def _new_place(self, index: int, launch: int) -> VectorRef:
+        return VectorRef(self._new_buffer(-(-self.nodes[index].width // 8) * 32, launch))
 
-    def _new_buffer(self, row_bytes: int, launch: int) -> Buffer:
-        self.buffers.append(Buffer(row_bytes, launch, launch))
+    def _new_buffer(self, row_bytes: int, launch: int) -> WorkBuffer:
+        self.buffers.append(WorkBuffer(row_bytes, launch, launch))
         return self.buffers[-1]
 
-    def _read(self, launch: int, *buffers: Buffer) -> None:
+    def _read(self, launch: int, *buffers: WorkBuffer) -> None:
         for buffer in buffers:
             buffer.last = max(buffer.last, launch)

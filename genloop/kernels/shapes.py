@@ -20,7 +20,7 @@ def ceiling(count: int, each: int) -> int:
 
 
 @dataclass(frozen=True)
-class Settings:
+class KernelSettings:
     """The parameters of all launch shapes. The defaults were chosen on an H200, for Gemma-4."""
 
     multiprocessors: int
@@ -59,7 +59,7 @@ def row_bytes(matrix: Matrix) -> int:
 
 
 def matmul_shape(
-    settings: Settings,
+    settings: KernelSettings,
     matrix: Matrix,
     tiles: int,
     slots: int,
@@ -123,7 +123,7 @@ class AttentionShape(NamedTuple):
     shared_bytes: int
 
 
-def attention_shape(settings: Settings, node: Attention) -> AttentionShape:
+def attention_shape(settings: KernelSettings, node: Attention) -> AttentionShape:
     tile = max(min(_power_of_two(settings.tile_elements // node.head_size), 128), 16)
     sets = ceiling(node.width // node.head_size // node.kv_heads, 8)
     splits = min(max(settings.multiprocessors // (node.kv_heads * sets), 1), 128)

@@ -21,7 +21,7 @@ from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import load_clip
 from genloop_models.media.images import ImageSettings, load_image
-from genloop_models.media.processor import Processor
+from genloop_models.media.sources import Processor
 from genloop_models.package.media import ENCODERS, MediaKind
 from genloop_models.planning.plan import Plan
 

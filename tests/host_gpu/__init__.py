@@ -15,7 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 from genloop.kernels.gpu import Allocation, KernelError
-from genloop.kernels.shapes import Settings
+from genloop.kernels.shapes import KernelSettings
 from genloop.providers import table
 from genloop.providers.device import Device
 from genloop.runtime import loading
@@ -44,7 +44,7 @@ class HostGpu:
     compiler = "the host's"
 
     def __init__(self):
-        self.shapes = {"default": Settings(3, 99 << 10)}
+        self.shapes = {"default": KernelSettings(3, 99 << 10)}
         self.pending, self._done = [], 0
 
     def compile(self, source):

@@ -8,7 +8,7 @@ from genloop.kernels.gpu import Gpu, Launch
 from genloop.kernels.launches import Launches, aligned
 from genloop.kernels.library import load_kernels
 from genloop.kernels.records import MOST_TOKENS, Records
-from genloop.kernels.shapes import Settings
+from genloop.kernels.shapes import KernelSettings
 from genloop_models.planning.plan import Plan
 from genloop_models.planning.step_program import StepProgram
 from genloop_models.store.held import HeldFile
@@ -27,7 +27,7 @@ def records_for(plan: Plan) -> Records:
 
 
 def launches_for(
-    program: StepProgram, assistant: StepProgram | None, settings: Settings, records: Records
+    program: StepProgram, assistant: StepProgram | None, settings: KernelSettings, records: Records
 ) -> dict[Kind, Launches]:
     """Return the kernel launches of a step of each of `STEP_SIZES`, and of any assistant's step."""
     launches: dict[Kind, Launches] = {
@@ -59,7 +59,7 @@ class FusedModel:
         self.weights.upload(files, self._kernels, self._threads)
         self._graph(1)
 
-    def reshape(self, settings: Settings) -> None:
+    def reshape(self, settings: KernelSettings) -> None:
         """Compile the kernels for this launch shape, and use them. No kernel may be running."""
         self._threads = settings.threads
         self._launches = launches_for(*self._programs, settings, self.records)

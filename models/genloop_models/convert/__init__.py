@@ -21,14 +21,14 @@ from genloop_models.convert.default import default_precision
 from genloop_models.convert.job import (
     AS_STORED,
     NOTE,
-    Choice,
-    Job,
+    ConversionJob,
+    PrecisionOrStored,
     Progress,
     check_supported,
     is_export,
 )
 from genloop_models.convert.quantize.grid import is_made_for_int4
-from genloop_models.convert.recipe import Recipe
+from genloop_models.convert.recipe import Recipe, known_precision
 from genloop_models.errors import ArgumentError, ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
@@ -64,7 +64,7 @@ _graphs_folder: ContextVar[Path | None] = ContextVar("graphs_folder", default=No
 class PrecisionDecision(NamedTuple):
     """The precision to convert to, and why it was chosen."""
 
-    precision: Choice
+    precision: PrecisionOrStored
     reason: str = ""  # A note for the user, if this is not the provider's usual precision.
 
 
@@ -87,25 +87,17 @@ def choose_precision(
     return PrecisionDecision(known_precision(asked))
 
 
-def known_precision(asked: str) -> Precision:
-    """Return `asked` as a `Precision`, or raise ArgumentError if it is not one."""
-    for known in PRECISIONS:
-        if known == asked:
-            return known
-    raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {asked!r}.")
-
-
 def convert(
     checkpoint: Path,
     output: Path,
-    precision: Choice,
+    precision: PrecisionOrStored,
     target: Capabilities,
     progress: Progress | None = None,
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
     """Write a package to `output`, a new or empty folder. A failure leaves `output` as it was."""
-    job = Job(checkpoint, precision, target, adapter, memory)
+    job = ConversionJob(checkpoint, precision, target, adapter, memory)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
         _write(job, progress, output.resolve())
@@ -114,14 +106,14 @@ def convert(
 
 def converted(
     checkpoint: Path,
-    precision: Choice,
+    precision: PrecisionOrStored,
     target: Capabilities,
     progress: Progress | None = None,
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
     """Return the folder of the checkpoint's package in the cache, converting it on first use."""
-    job = Job(checkpoint, precision, target, adapter, memory)
+    job = ConversionJob(checkpoint, precision, target, adapter, memory)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
     conversion = CachedConversion.named(precision, digest(*sources, job.recipe)[:_DIGEST_LENGTH])
@@ -191,7 +183,7 @@ def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
     return digest(converter, Recipe.choose("int4", target))[:_DIGEST_LENGTH]
 
 
-def _write(job: Job, progress: Progress | None, output: Path) -> None:
+def _write(job: ConversionJob, progress: Progress | None, output: Path) -> None:
     """Run the conversion in a scratch folder, which becomes `output` once it is complete."""
     fingerprint = _fingerprint(job.checkpoint, job.adapter)
     with staging.staged_folder(output) as scratch:

@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     least_memory: int  # The part that the device must hold to generate text.
 
 
-class Estimate:
+class ConversionEstimate:
     """Predicts the conversion of a checkpoint, given a folder with only its config.json.
 
     The model must be of a family in `families.FAMILIES`.

@@ -25,15 +25,15 @@ Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
 
 AS_STORED: Final = "gguf"  # In place of a precision: keep a GGUF file's own quantisation.
 NOTE = "genloop_note"  # The config.json key that says which GGUF weights were not kept.
-Choice = Precision | Literal["gguf"]
+PrecisionOrStored = Precision | Literal["gguf"]
 
 
 @dataclass(frozen=True)
-class Job:
+class ConversionJob:
     """A request to convert one checkpoint, to one precision, for one provider."""
 
     checkpoint: Path
-    precision: Choice
+    precision: PrecisionOrStored
     target: Capabilities
     adapter: Adapter | None
     memory: int | None  # The device's total memory, in bytes.

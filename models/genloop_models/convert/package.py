@@ -13,13 +13,13 @@ from genloop_models.checkpoint.exported_weights import ExportedWeights
 from genloop_models.checkpoint.merged import MergedCheckpoint
 from genloop_models.checkpoint.safetensors import OWN_HEAD, TOKEN_TABLE, Checkpoint, Form
 from genloop_models.convert import genai_config
-from genloop_models.convert.assistant import build_assistant
+from genloop_models.convert.graphs.assistant import build_assistant
 from genloop_models.convert.graphs.audio import build_audio
 from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.graphs.decoder import build_decoder, build_mtp
 from genloop_models.convert.graphs.embedding import build_embedding
 from genloop_models.convert.graphs.experts import warn_of_costs
-from genloop_models.convert.graphs.residual import with_stream_scales, without_scalars
+from genloop_models.convert.graphs.residual import with_residual_scales, without_scalars
 from genloop_models.convert.graphs.vision import build_vision
 from genloop_models.convert.quantize.grid import with_grid
 from genloop_models.convert.recipe import Recipe
@@ -98,7 +98,7 @@ def start_package(
             f"The MTP head of {source} is not converted, so it will not draft. genloop takes only "
             "Qwen3.5's head of one layer that shares the model's embeddings."
         )
-    recipe = with_stream_scales(recipe, model, checkpoint)
+    recipe = with_residual_scales(recipe, model, checkpoint)
     graphs, weights = build_graphs(model, recipe, checkpoint.forms)
     checkpoint.check(weights.needed)
     if model.omitted:
@@ -119,7 +119,7 @@ def start_assistant(
     assistant = describe_assistant(files.read_json(source, "config.json"))
     if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
         assistant = replace(assistant, model=replace(assistant.model, tied_head=False))
-    recipe = with_stream_scales(with_grid(recipe, checkpoint), assistant.model, checkpoint)
+    recipe = with_residual_scales(with_grid(recipe, checkpoint), assistant.model, checkpoint)
     if not recipe.scaled_layers:  # A draft step is so short that every kernel counts.
         recipe = without_scalars(recipe, assistant.model, checkpoint)
     graph, weights = build_assistant(assistant, recipe, checkpoint.forms)

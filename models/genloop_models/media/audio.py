@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from genloop_models import files
 from genloop_models.errors import ArgumentError
 from genloop_models.media.clips import MAX_SECONDS, RATE, Samples, least_length, load_clip
-from genloop_models.media.processor import EncoderInputs
+from genloop_models.media.sources import EncoderInputs
 from genloop_models.package.section import Section
 
 SETTINGS_FILE = "audio_feature_extraction.json"  # onnxruntime-genai's name for it.

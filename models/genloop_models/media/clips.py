@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from genloop_models.errors import ArgumentError, GenloopError, TooLongError
 from genloop_models.media import containers
-from genloop_models.media.processor import read_source
+from genloop_models.media.sources import read_source
 
 if TYPE_CHECKING:
     from av import AudioFrame

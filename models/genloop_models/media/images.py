@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from genloop_models import files
 from genloop_models.errors import ArgumentError, GenloopError, ModelError
-from genloop_models.media.processor import EncoderInputs, read_source
+from genloop_models.media.sources import EncoderInputs, read_source
 from genloop_models.package.section import Section
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from genloop_models.source import hub_cache
 from genloop_models.source.hub import Gate, Pending
 
 if TYPE_CHECKING:
-    from genloop_models.convert.estimate import Estimate
+    from genloop_models.convert.estimate import ConversionEstimate
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def download_gate(
 
 def estimate_of(
     pending: Pending, precision: str | None, target: Capabilities, memory: int | None
-) -> "Estimate | None":
+) -> "ConversionEstimate | None":
     """Size a pending download's conversion from its config.json.
 
     Returns None unless the download is a safetensors checkpoint of a family that genloop converts.
@@ -100,13 +100,16 @@ def estimate_of(
     kind = str(read_json(pending.folder, "config.json").get("model_type")) if is_checkpoint else ""
     if kind not in families.FAMILIES:
         return None
-    from genloop_models.convert.estimate import Estimate
+    from genloop_models.convert.estimate import ConversionEstimate
 
-    return Estimate(pending.folder, precision, target, memory)
+    return ConversionEstimate(pending.folder, precision, target, memory)
 
 
 def needs_of(
-    pending: Pending, estimate: "Estimate | None", precision: str | None, target: Capabilities
+    pending: Pending,
+    estimate: "ConversionEstimate | None",
+    precision: str | None,
+    target: Capabilities,
 ) -> Needs:
     """Return what a pending download needs, from its estimate or else from its files' sizes."""
     if estimate:

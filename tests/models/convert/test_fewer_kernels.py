@@ -92,7 +92,7 @@ def test_a_wide_residual_gives_the_same_logits_without_layer_scalars(
     """In float32, where no rounding can hide a wrong scale."""
     folder = checkpoint_without_ties(tmp_path, like, with_scalars(*scalars))
     exact = sample_logits(convert(folder, tmp_path / "exact", "fp32", CPU))
-    monkeypatch.setattr(packaging, "with_stream_scales", residual.without_scalars)
+    monkeypatch.setattr(packaging, "with_residual_scales", residual.without_scalars)
     package = convert(folder, tmp_path / "folded", "fp32", CPU)
     assert relative_error(sample_logits(package), exact) < 1e-3
     assert not layers_with(package, "layer_scalar")

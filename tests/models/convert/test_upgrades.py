@@ -7,7 +7,7 @@ import pytest
 import genloop_models.convert
 from genloop_models.convert import comparing, converted, recipe
 from genloop_models.convert.graphs import graph
-from genloop_models.convert.job import Job
+from genloop_models.convert.job import ConversionJob
 from genloop_models.convert.quantize import balance
 from genloop_models.convert.quantize import blocks as quantize
 from genloop_models.source.opening import open_adapter
@@ -45,7 +45,7 @@ def test_the_same_output_is_kept_and_compared_only_once(
     old = converted(*arguments)
     upgrade()
     assert converted(*arguments) == old
-    monkeypatch.delattr(Job, "start")
+    monkeypatch.delattr(ConversionJob, "start")
     assert converted(*arguments) == old
 
 

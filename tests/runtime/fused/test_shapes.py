@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 from genloop.kernels.hip import launch_shapes
 from genloop.kernels.schedule import LARGEST_INLINE_INPUT, input_bytes
-from genloop.kernels.shapes import Settings, ceiling, matmul_shape
+from genloop.kernels.shapes import KernelSettings, ceiling, matmul_shape
 from genloop_models.planning.step_program import Matrix, Weight
 
 
 @example(settings=launch_shapes(20, 64 << 10)["2 blocks"], rows=1536, columns=12288, bits=4)
 @given(
-    settings=st.builds(Settings, st.integers(8, 160), st.sampled_from([99 << 10, 227 << 10]))
+    settings=st.builds(KernelSettings, st.integers(8, 160), st.sampled_from([99 << 10, 227 << 10]))
     | st.sampled_from(
         [own for count in (6, 48) for own in launch_shapes(count, 64 << 10).values()]
     ),

@@ -94,7 +94,7 @@ class _Range(NamedTuple):
     scalar: float  # The layer's output scalar, which then multiplies the residual.
 
 
-def with_stream_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
+def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Return the recipe with residual scales that are safe for this checkpoint's weights.
 
     If no scale lets float16 hold the residual, warn and keep it in float32.

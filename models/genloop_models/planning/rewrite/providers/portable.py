@@ -23,8 +23,7 @@ from genloop_models.graph.follow import (
     last_size,
     operator,
 )
-from genloop_models.graph.gates import norm_heads
-from genloop_models.graph.layers import ExpertMatmul, grouped_experts
+from genloop_models.graph.layers import ExpertMatmul, grouped_experts, norm_heads
 from genloop_models.planning.prepared import PlanOptions
 from genloop_models.planning.rewrite.editor import Editor
 from genloop_models.planning.rewrite.providers.recurrent import simplify_state
