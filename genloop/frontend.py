@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 from genloop.api.chat import Chat, is_kept, restore_chat
 from genloop.api.model import Model, runtime_of
 from genloop.api.streams import AsyncStream, Stream, afinish, finish
-from genloop.engine.driver import AsyncAnswer, OnEnd
-from genloop.engine.request import Request
 from genloop.runtime.media import NOUNS, load_media
 from genloop.runtime.prompts import token_ids
 from genloop.runtime.saved import is_saved_file
 from genloop.sampling.options import Options
+from genloop.scheduler.driver import AsyncAnswer, OnEnd
+from genloop.scheduler.request import Request
 from genloop.text.codec import Codec
 from genloop.text.messages import Media
 from genloop_models.package.media import MediaKind

@@ -10,8 +10,6 @@ from typing import Any, Unpack
 
 from genloop.api.keywords import GenerationOptions
 from genloop.api.streams import RUN_AHEAD, AsyncStream, Stream, afinish, finish
-from genloop.engine.driver import AsyncAnswer, OnEnd
-from genloop.engine.request import Request
 from genloop.engine.sequence import Sequence as CachedSequence
 from genloop.results import Result
 from genloop.runtime import saved_chat, trimming
@@ -19,6 +17,8 @@ from genloop.runtime.media import load_media, map_media
 from genloop.runtime.runtime import Runtime
 from genloop.runtime.saved_chat import SavedChat
 from genloop.sampling.options import Options, flag
+from genloop.scheduler.driver import AsyncAnswer, OnEnd
+from genloop.scheduler.request import Request
 from genloop.text.messages import Message, flatten, normalise, with_media
 from genloop.text.tool_calls.tools import tool_schemas
 from genloop_models.errors import ArgumentError, BusyError, TooLongError

@@ -14,7 +14,6 @@ from genloop.api.generator import Generator
 from genloop.api.keywords import GenerationOptions, LoadAndGenerationOptions
 from genloop.api.streams import RUN_AHEAD, AsyncStream, DeferredStream, Stream, afinish, finish
 from genloop.engine.direct import all_logits
-from genloop.engine.driver import AsyncAnswer
 from genloop.providers.options import OptionValues
 from genloop.results import Result, Score
 from genloop.runtime.loading import LoadOptions
@@ -22,6 +21,7 @@ from genloop.runtime.prompts import Prompt, token_ids
 from genloop.runtime.runtime import Runtime
 from genloop.sampling.draw import log_normaliser
 from genloop.sampling.options import Options
+from genloop.scheduler.driver import AsyncAnswer
 from genloop_models.errors import ArgumentError
 from genloop_models.source.opening import Source
 

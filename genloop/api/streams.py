@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from genloop.engine.driver import AsyncAnswer, OnEnd
-from genloop.engine.request import Request
-from genloop.engine.scheduler import Scheduler
 from genloop.results import Chunk, Result
+from genloop.scheduler.driver import AsyncAnswer, OnEnd
+from genloop.scheduler.request import Request
+from genloop.scheduler.scheduler import Scheduler
 
 # Any caller's step advances all running streams. A stream pauses once this many of its chunks are
 # unread, so that a stream that nobody reads does not slow the others.

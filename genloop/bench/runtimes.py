@@ -16,7 +16,7 @@ from genloop.bench.job import BenchJob, Sample
 from genloop_models.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from genloop.engine.request import Request
+    from genloop.scheduler.request import Request
 
 clock = time.perf_counter
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from genloop.decoder.decoder import Decoder
 from genloop.decoder.inputs import Span
 from genloop.engine.engine import Engine
-from genloop.engine.workers import WorkerThreads
+from genloop.scheduler.workers import WorkerThreads
 from genloop.text.messages import Media, Message, has_parts, normalise
 from genloop_models.errors import ModelError
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings

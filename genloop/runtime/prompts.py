@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.decoder.inputs import Span
-from genloop.engine.generation import GenerationConfig
 from genloop.runtime.media import MAX_ITEMS, NOUNS, MediaEncoder
 from genloop.sampling.options import Options
+from genloop.scheduler.generation import GenerationConfig
 from genloop.text.messages import Media, normalise, with_media, with_system
 from genloop.text.templates.rendering import Rendering
 from genloop_models.errors import ArgumentError, TooLongError

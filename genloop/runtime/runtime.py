@@ -12,15 +12,9 @@ from typing import Any, Literal
 from genloop.decoder.inputs import Span
 from genloop.decoder.ort.capture import DEVICE_USERS
 from genloop.engine.cache_specs import cache_specs
-from genloop.engine.driver import Driver
 from genloop.engine.engine import Engine
-from genloop.engine.generation import Generation, GenerationConfig
 from genloop.engine.limits import StepLimits, step_limits
-from genloop.engine.prefixes import PrefixStore
-from genloop.engine.request import Request
-from genloop.engine.scheduler import Scheduler
 from genloop.engine.sequence import Sequence
-from genloop.engine.workers import WorkerThreads
 from genloop.providers.device import HOST, return_freed_memory
 from genloop.providers.table import Provider
 from genloop.runtime.loading import LoadOptions, open_model
@@ -31,7 +25,13 @@ from genloop.runtime.warming import warm_drafter, warm_kernels
 from genloop.sampling.defaults import read_defaults
 from genloop.sampling.grammars import Grammar
 from genloop.sampling.options import Options
-from genloop.speculation.policy import AdaptiveSpeculator, DraftPolicy
+from genloop.scheduler.driver import Driver
+from genloop.scheduler.generation import Generation, GenerationConfig
+from genloop.scheduler.prefixes import PrefixStore
+from genloop.scheduler.request import Request
+from genloop.scheduler.scheduler import Scheduler
+from genloop.scheduler.workers import WorkerThreads
+from genloop.speculation.policy import DraftPolicy, Speculator
 from genloop.speculation.proposers import AssistantProposer, ModelProposer, NgramProposer, Proposer
 from genloop.text.codec import Codec
 from genloop_kv import longest_within
@@ -189,7 +189,7 @@ class Runtime:
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
         speculator = None
         if isinstance(proposer, Proposer):
-            speculator = AdaptiveSpeculator(proposer, self._draft_policy)
+            speculator = Speculator(proposer, self._draft_policy)
         return Generation(self.config, options, sequence, speculator, grammar)
 
     def request(

@@ -108,19 +108,20 @@ class DraftPolicy:
         return min(int(seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
 
 
-class AdaptiveSpeculator:
-    """The engine's `Speculator`: it drafts for one answer while the policy expects a gain.
+class Speculator:
+    """Supplies one answer's drafts, for as long as the policy expects a gain from them.
 
     Otherwise it probes now and then: it has one token proposed, and compares that with the token
     that the model goes on to choose. So it learns when drafts would pay again, with no longer step.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
-        self.key = proposer.key
+        self.key = proposer.key  # It is equal for answers whose drafts have the same source.
         self._source = proposer.for_answer()
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
+        """Forget the earlier drafts. This precedes the first draft, and follows any rewind."""
         self._proposer = self._source.restarted(sequence)
         self._in_step = self._proposer.drafts_in_step
         self._record = self._policy.record_of(self._proposer)

@@ -12,8 +12,8 @@ import pytest
 import genloop
 from genloop.api.model import runtime_of
 from genloop.api.streams import RUN_AHEAD, afinish
-from genloop.engine import request as requests
 from genloop.jobs import lines
+from genloop.scheduler import request as requests
 from support import fresh_model, package, shared_model
 
 NAME = "edge-split-gqa"

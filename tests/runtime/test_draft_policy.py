@@ -7,7 +7,7 @@ from genloop.decoder.inputs import is_pending
 from genloop.engine import timing
 from genloop.engine.limits import StepLimits
 from genloop.engine.sequence import Sequence
-from genloop.speculation.policy import AdaptiveSpeculator, DraftPolicy
+from genloop.speculation.policy import DraftPolicy, Speculator
 from genloop.speculation.proposers import Proposer
 
 # The time of a step of n tokens and of proposing one, in plain steps.
@@ -42,7 +42,7 @@ class Simulation(Proposer):
         """Generate so many tokens, and return the speed relative to plain decoding."""
         times, sequence = timing.StepTimes(), Sequence(cache=None)
         self.drafts_in_step = in_step
-        speculator = AdaptiveSpeculator(self, DraftPolicy(self.limits, times))
+        speculator = Speculator(self, DraftPolicy(self.limits, times))
         speculator.restart(sequence)
         while len(sequence.tokens) < tokens:
             sequence.last_hidden = np.zeros(1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import genloop
 from genloop.api.model import runtime_of
 from genloop.providers.table import ORT_VERSION
-from genloop.speculation.policy import AdaptiveSpeculator
+from genloop.speculation.policy import Speculator
 from support import (
     DATA,
     HYBRID_PACKAGES,
@@ -207,7 +207,7 @@ def test_drafts_that_are_accepted_in_part_leave_the_right_state(monkeypatch):
         return [*whole[len(sequence.tokens) :][: next(right) % 4], 0, 0]
 
     generator.append(case["prompt_ids"])
-    monkeypatch.setattr(AdaptiveSpeculator, "draft", draft)
+    monkeypatch.setattr(Speculator, "draft", draft)
     with counting_tokens(model) as steps:
         assert [generator.step() for _ in range(47)] == case["generated_ids"][:-1]
     assert_close(generator.logits(), case["last_logits"])

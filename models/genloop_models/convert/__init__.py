@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from genloop_models import files
-from genloop_models.capabilities import Capabilities, Precision
+from genloop_models.capabilities import Capabilities
 from genloop_models.checkpoint.gguf.parts import find_parts
 from genloop_models.checkpoint.safetensors import INDEX, shard_names
 from genloop_models.convert import staging
@@ -29,10 +29,9 @@ from genloop_models.convert.job import (
 )
 from genloop_models.convert.quantize.grid import is_made_for_int4
 from genloop_models.convert.recipe import Recipe, known_precision
-from genloop_models.errors import ArgumentError, ModelError
+from genloop_models.errors import ModelError
 from genloop_models.package.adapter import FILES as ADAPTER_FILES
 from genloop_models.package.adapter import Adapter
-from genloop_models.package.variants import PRECISIONS
 from genloop_models.store.conversions import CachedConversion, Origin
 from genloop_models.store.fingerprints import code_fingerprint, digest, file_fingerprint
 

@@ -12,8 +12,8 @@ from genloop.api.model import runtime_of
 from genloop.api.streams import finish
 from genloop.decoder.floats import as_float32
 from genloop.engine.direct import compute_pending, next_logits
-from genloop.engine.generation import Generation
 from genloop.engine.sequence import Sequence
+from genloop.scheduler.generation import Generation
 from genloop.speculation.policy import DraftPolicy
 from support import counting_tokens, interrupt_at, random_tokens, sequence_of
 

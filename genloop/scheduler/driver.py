@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from genloop.engine.request import Request
-from genloop.engine.scheduler import Scheduler
-from genloop.engine.workers import WorkerThreads
 from genloop.results import Chunk, Result
+from genloop.scheduler.request import Request
+from genloop.scheduler.scheduler import Scheduler
+from genloop.scheduler.workers import WorkerThreads
 
 OnEnd = Callable[[Result | None], None]  # Receives an answer's result, or None if it failed.
 Prepare = Callable[[], tuple[Request, OnEnd | None]]  # Encodes a prompt, in a worker thread.

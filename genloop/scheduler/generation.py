@@ -1,11 +1,9 @@
 """One answer in progress: picking its tokens, reading their text, and knowing when it ends."""
 
-from collections.abc import Hashable
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
@@ -13,36 +11,20 @@ from genloop.decoder.inputs import Guess, is_pending
 from genloop.decoder.prediction import Prediction
 from genloop.engine.scheduling import first_pending
 from genloop.engine.sequence import Sequence
-from genloop.engine.workers import WorkerThreads
 from genloop.results import Chunk, FinishReason, TokenLogprob
 from genloop.sampling.constraints import Constraint, TokenBans, TokenRule
 from genloop.sampling.draw import token_logprob
 from genloop.sampling.grammars import Allowed, Grammar, GrammarRule, Grammars
 from genloop.sampling.options import Options
 from genloop.sampling.sampler import Sampler
+from genloop.scheduler.workers import WorkerThreads
+from genloop.speculation.policy import Speculator
 from genloop.text.codec import Codec
 from genloop.text.markup import Ending, Piece
 from genloop.text.reader import Reader
 from genloop_models.errors import ArgumentError
 
 _REMEMBERED_DRAFTS = 1 << 16  # For all the answers to one prompt.
-
-
-class Speculator(Protocol):
-    """Supplies one answer's drafts. It is all that the engine knows of `genloop.speculation`."""
-
-    @property
-    def key(self) -> Hashable:
-        """Return a value that is equal for all answers whose drafts come from the same source."""
-
-    def restart(self, sequence: Sequence) -> None:
-        """Forget the earlier drafts. This precedes the first draft, and follows any rewind."""
-
-    def draft(self, sequence: Sequence, room: int) -> Items[int]:
-        """Return up to `room` tokens for the sequence's next step to verify."""
-
-    def is_paused_at(self, length: int) -> bool:
-        """Return whether `draft` is sure to propose nothing for a sequence of this length."""
 
 
 @dataclass

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from genloop.engine.engine import Engine
-from genloop.engine.prefixes import PrefixStore
-from genloop.engine.request import Request
 from genloop.engine.scheduling import (
     schedule_batch,
     schedule_prompts,
@@ -19,8 +17,10 @@ from genloop.engine.scheduling import (
     schedule_step,
 )
 from genloop.engine.step import StepResult, Work
-from genloop.engine.workers import WorkerThreads
 from genloop.results import FinishReason
+from genloop.scheduler.prefixes import PrefixStore
+from genloop.scheduler.request import Request
+from genloop.scheduler.workers import WorkerThreads
 from genloop_models.errors import BusyError, OutOfMemoryError
 
 logger = logging.getLogger("genloop")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING
 
-from genloop.engine.generation import Generation
 from genloop.engine.step import StepResult
 from genloop.results import Chunk, Result, Timings, TokenLogprob, Usage
 from genloop.sampling.draw import token_logprob
+from genloop.scheduler.generation import Generation
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

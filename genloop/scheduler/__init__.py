@@ -1,0 +1,1 @@
+"""Turns requests into engine steps, and the steps' predictions into answers."""
