@@ -1,1 +1,1 @@
-"""The generation loop: scheduling and running steps, and keeping each sequence's state."""
+"""Decides each step's work, runs it, and keeps each sequence's tokens and cache."""

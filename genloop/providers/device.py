@@ -102,6 +102,14 @@ class Device:
     make_gpu: Callable[[], Gpu] | None = None  # Set if the fused kernels can run on the device.
 
     @property
+    def copies_when_bound(self) -> bool:
+        """Return whether onnxruntime copies an input as it is bound, so each step must bind again.
+
+        It does so where a device's cache is in host memory, as with a plugin that has no opener.
+        """
+        return self is not HOST and self.location.kind == "cpu"
+
+    @property
     def ort_name(self) -> str:
         return str(self.ep_device.ep_name) if self.ep_device else self.provider.ort_name
 

@@ -14,6 +14,8 @@ import genloop
 from derived import constant, edited_graph, rename
 from genloop.api.model import runtime_of
 from genloop.decoder.prediction import Prediction
+from genloop.engine import sequence
+from genloop.scheduler import prefixes, request, scheduler
 from genloop_kv import bytes_needed
 from support import (
     assert_close,
@@ -74,9 +76,7 @@ def test_ctrl_c_at_any_line_of_scheduling_leaves_only_true_prefixes():
     model, first = fresh_model(NAME), random_tokens(24)
     branch, options = first[:18] + random_tokens(6, 1), {"max_new_tokens": 2, "logprobs": 0}
     expected = model.generate(first, **options).logprobs[0].logprob
-    modules = tuple(
-        f"genloop.engine.{name}" for name in ("scheduler", "prefixes", "request", "sequence")
-    )
+    modules = tuple(module.__name__ for module in (scheduler, prefixes, request, sequence))
     for line_number in count():
         runtime_of(model).prefixes.clear()
         model.generate(branch, **options)

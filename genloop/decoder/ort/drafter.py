@@ -199,6 +199,8 @@ class Drafter(CapturingSession[DraftBinding]):
             self._memory.write(buffer, words)
         for index in range(count):
             step = steps[index % 2]
+            if self._device.copies_when_bound:
+                step = DraftBinding(self.session, buffers, views, index % 2)
             if isinstance(step, DraftBinding):
                 self.session.run_with_iobinding(step.io, self._uncaptured)
             elif self.captured is not None:

@@ -149,6 +149,8 @@ class Runner(CapturingSession[Binding]):
             # A binding with many rows of output holds much memory, so the next new one evicts it.
             kept = [(old, kept) for old, kept in self._bindings.items() if kept.output_rows <= 32]
             self._bindings = dict([*kept[-_KEPT_BINDINGS:], (key, binding)])
+        elif self._device.copies_when_bound:
+            binding.bind_cache(self._plan.groups, views, shape[0])
         binding.uses += 1
         return binding
 

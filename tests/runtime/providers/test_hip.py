@@ -176,11 +176,12 @@ def test_a_packages_options_reach_the_provider(on_hip, tmp_path):
         on_hip(folder, device_id=3)
 
 
-def test_any_other_plugin_runs_by_its_path_on_host_buffers(hip_library, counters, tmp_path):
+@pytest.mark.parametrize("name", ["moe-attention", "moe-gqa"])
+def test_any_other_plugin_runs_by_its_path_on_host_buffers(hip_library, counters, tmp_path, name):
     library = shutil.copy(hip_library, tmp_path / "libonnxruntime_providers_other.so")
-    with fresh_model("moe-attention", provider="auto", ep_library=library) as model:
+    with fresh_model(name, provider="auto", ep_library=library) as model:
         assert model.provider == "other"
-        check_case(model, cases("moe-attention")["window_x5"])
+        check_case(model, cases(name)["window_x5"])
     assert Counters(library).read().runs > 0
     with pytest.raises(genloop.ProviderError, match="would fall back to the CPU"):
         fresh_model("llama-optimum", provider="auto", ep_library=library)

@@ -1,9 +1,11 @@
 """A Gemma 4 assistant on the HIP provider."""
 
+import shutil
+
 import pytest
 
 import assistants
-from support import cases
+from support import cases, fresh_model
 
 BOTH = pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
 
@@ -17,6 +19,13 @@ def test_drafts_and_padded_verification(on_hip, counters_if_double, assistant):
             result = model.generate(case["prompt_ids"], max_new_tokens=48, temperature=0)
         assert result.token_ids == case["generated_ids"]
         assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
+
+
+def test_drafts_on_a_plugin_whose_cache_is_in_host_memory(hip_library, counters, tmp_path):
+    library = shutil.copy(hip_library, tmp_path / "libonnxruntime_providers_other.so")
+    options = {"provider": "auto", "ep_library": library, "drafter": assistants.EDGE}
+    with fresh_model("edge-split-gqa", **options) as model:
+        assert assistants.check_drafts(model, assistants.EDGE, "window", steps=12) > 0.95
 
 
 def test_many_centroids(on_hip, counters_if_double, tmp_path):
