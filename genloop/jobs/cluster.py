@@ -9,8 +9,9 @@ from typing import Any
 
 import genloop
 from genloop.jobs import lines
-from genloop.jobs.connecting import Variables, connected, set_variables
+from genloop.jobs.connecting import connected
 from genloop.jobs.lines import Item, Record
+from genloop.processes.environment import Variables, set_variables
 from genloop_models.source import adapters, hub, identity
 
 _LINES_PER_BLOCK = 32

@@ -1,18 +1,16 @@
 """Connects to a Ray cluster, or starts a local one that contacts no other host."""
 
 import logging
-import os
 import shutil
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from genloop import GenloopError
-
-Variables = Mapping[str, str | None]  # None stands for a variable that is not set.
+from genloop.processes.environment import Variables, temporary_variables
 
 
 @contextmanager
@@ -24,27 +22,14 @@ def connected(address: str) -> Iterator[tuple[Any, Variables]]:
     with an empty configuration, and its workers restore the variables to find the user's files.
     """
     home = _home_for_ray() if address == "local" else None
-    changed = _variables_for(home) if home else {}
-    before = {name: os.environ.get(name) for name in changed}
-    set_variables(changed)
-    try:
+    with temporary_variables(_variables_for(home) if home else {}) as before:
         ray = _connect(address)
-    finally:
-        set_variables(before)
     try:
         yield ray, before
     finally:
         ray.shutdown()
         if home:  # Not earlier, since a Ray process that is still starting needs the file.
             shutil.rmtree(home, ignore_errors=True)
-
-
-def set_variables(variables: Variables) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def _home_for_ray() -> str:

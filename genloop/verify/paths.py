@@ -1,12 +1,12 @@
 """Compares a provider's logits with the unmodified graph's, for text, media, batches and drafts."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from genloop.processes.environment import temporary_variables
 from genloop.providers.verdicts import Verdict
 from genloop.runtime.loading import LoadOptions
 from genloop.runtime.runtime import Runtime
@@ -157,20 +157,9 @@ def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
         yield "8-bit activations", "rounding them is turned off, since its noise would hide a fault"
 
 
-@contextmanager
-def _unrounded(options: LoadOptions) -> Iterator[None]:
+def _unrounded(options: LoadOptions) -> AbstractContextManager[object]:
     """Set the environment variables that stop the provider from rounding activations to 8 bits.
 
     They must be set before the first step, and a load may already run a step.
     """
-    wanted: Mapping[str, str] = options.target().provider.unrounded_environment
-    before = {name: os.environ.get(name) for name in wanted}
-    os.environ.update(wanted)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return temporary_variables(options.target().provider.unrounded_environment)
