@@ -1,6 +1,5 @@
 """Loads a benchmark arm's model before any timing, to convert it and to record what it runs on."""
 
-import hashlib
 import os
 import platform
 import re
@@ -16,6 +15,7 @@ import genloop
 from genloop.bench.job import BenchJob
 from genloop.bench.variables import provider_variables
 from genloop.providers.wheels import onnxruntime_wheels, version_of
+from genloop_models.store.fingerprints import file_sha256
 
 _VERSIONS = ("numpy", "tokenizers", "hip-python", "onnxruntime-genai")
 _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
@@ -58,7 +58,7 @@ def first_load(settings: dict[str, Any]) -> dict[str, Any]:
             "precision": runtime.plan.precision,
             "int8_cache": runtime.plan.has_int8_cache,
             "library": plugin,
-            "library_sha256": _sha256(Path(plugin)) if plugin else None,
+            "library_sha256": file_sha256(Path(plugin)) if plugin else None,
             "libraries_beside": _loaded_beside(Path(plugin)) if plugin else {},
             "environment": provider_variables(os.environ),
             "first_load_s": seconds,
@@ -86,11 +86,6 @@ def _cpu_name() -> str:
     return named[1] if named else platform.processor() or platform.machine()
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _loaded_beside(plugin: Path) -> dict[str, str]:
     """Return the SHA-256 of each loaded library that lies in the plugin's folder.
 
@@ -101,4 +96,4 @@ def _loaded_beside(plugin: Path) -> dict[str, str]:
     plugin = plugin.resolve()
     mapped = {Path(region.path) for region in psutil.Process().memory_maps()} - {plugin}
     beside = (path for path in sorted(mapped) if path.parent == plugin.parent)
-    return {path.name: _sha256(path) for path in beside if _LIBRARY.search(path.name)}
+    return {path.name: file_sha256(path) for path in beside if _LIBRARY.search(path.name)}

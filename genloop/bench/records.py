@@ -12,7 +12,7 @@ from typing import Any
 
 from genloop.bench.columns import COLUMNS, Row
 from genloop_models.errors import ArgumentError, GenloopError, warn
-from genloop_models.files import atomic_path, decode_text
+from genloop_models.files import decode_text, write_atomically
 from genloop_models.in_use import is_in_use
 
 # Release 0.1.0 wrote no version, and only `config`, `metadata` and `metrics`.
@@ -67,13 +67,13 @@ class OutputFile:
         last = self.path
         for path in dict.fromkeys([self._wanted, last]):
             try:
-                _replace(path, content)
+                write_atomically(path, content)
                 break
             except OSError as cause:
                 if not is_in_use(cause):
                     raise
         else:
-            _replace(path := self._unused_path(), content)
+            write_atomically(path := self._unused_path(), content)
             warn(f"{last} is open in another program, or is read-only, so results go to {path}.")
         self.path = path
         if last not in (self._wanted, path):
@@ -83,11 +83,6 @@ class OutputFile:
     def _unused_path(self) -> Path:
         paths = (self._wanted.with_stem(f"{self._wanted.stem}-{n}") for n in itertools.count(2))
         return next(path for path in paths if not path.exists())
-
-
-def _replace(path: Path, content: bytes) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(content)
 
 
 class ResultFiles:

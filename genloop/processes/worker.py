@@ -22,7 +22,7 @@ import psutil
 
 from genloop.processes.calls import begin_turns
 from genloop_models.errors import GenloopError, GenloopWarning
-from genloop_models.files import atomic_path
+from genloop_models.files import write_atomically
 
 _PARENT_CHECK_SECONDS = 1
 
@@ -45,8 +45,7 @@ def main(exchange: Path) -> None:
             traceback.print_exc()
             reply["error"] = f"{type(error).__name__}: {error}"
     reply["warnings"] = [str(warning.message) for warning in caught]
-    with atomic_path(exchange) as scratch:
-        scratch.write_text(json.dumps(reply), "utf-8")
+    write_atomically(exchange, json.dumps(reply).encode())
 
 
 def _end_with(parent_id: int, folder: Path) -> None:

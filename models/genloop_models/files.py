@@ -133,6 +133,18 @@ def read_text(folder: Path, name: str) -> str:
     return decode_text(path.read_bytes(), folder / name)
 
 
+def read_into(target: memoryview, path: Path, offset: int) -> None:
+    """Fill `target` with a file's bytes from `offset` on, or raise ModelError."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(target)
+    except OSError as cause:
+        raise ModelError(f"{path} cannot be read: {cause}") from None
+    if count != target.nbytes:
+        raise ModelError(f"{path} became shorter while it was read. Try again.")
+
+
 def json_number(text: str) -> float:
     """Parse a float for json.loads, but return an int for a whole number such as 2.0."""
     number = float(text)
@@ -169,6 +181,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         if any(map(_SCRATCH.fullmatch, Path(str(cause.filename)).parts[-3:])):
             cause.filename = str(path)
         raise
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)
 
 
 def publish_folder(content: Path, target: Path) -> None:

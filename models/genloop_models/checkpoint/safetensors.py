@@ -179,14 +179,8 @@ class Checkpoint:
         entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)
-        try:
-            with entry.shard.open("rb") as file:
-                file.seek(entry.offset + start * stored.shape[1] * storage.itemsize)
-                count = file.readinto(stored.view(np.uint8).data)
-        except OSError as cause:
-            raise ModelError(f"{entry.shard} cannot be read: {cause}") from None
-        if count != stored.nbytes:
-            raise ModelError(f"{entry.shard} became shorter while it was read. Try again.")
+        offset = entry.offset + start * stored.shape[1] * storage.itemsize
+        files.read_into(stored.view(np.uint8).data, entry.shard, offset)
         return stored
 
     def differs(self, name: str, other: str) -> bool:

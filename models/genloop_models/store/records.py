@@ -14,7 +14,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import TypeVar
 
-from genloop_models.files import atomic_path
+from genloop_models.files import write_atomically
 from genloop_models.store.serialization import CODEC, Codec
 
 T = TypeVar("T")
@@ -72,5 +72,4 @@ def _json_checksum(key: str, content: object) -> str:
 
 def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(data)
+    write_atomically(path, data)

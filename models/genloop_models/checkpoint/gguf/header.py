@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from genloop_models.checkpoint.gguf.parts import MAGIC
 from genloop_models.errors import ModelError
+from genloop_models.files import read_into
 from genloop_models.package.section import Section
 
 Bytes = NDArray[np.uint8]
@@ -61,14 +62,7 @@ class Tensor:
 
     def read(self, start: int, stop: int) -> Bytes:
         rows = np.empty((stop - start, self.row_bytes), np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start * self.row_bytes)
-                count = file.readinto(rows.data)
-        except OSError as cause:
-            raise ModelError(f"{self.path} cannot be read: {cause}") from None
-        if count != rows.nbytes:
-            raise ModelError(f"{self.path} became shorter while it was read. Try again.")
+        read_into(rows.data, self.path, self.offset + start * self.row_bytes)
         return rows
 
 
