@@ -1,4 +1,4 @@
-"""Builds gated activations, routed experts and Gated DeltaNet's gates from standard operators.
+"""Builds norms, gated activations, routed experts and Gated DeltaNet's gates from simple operators.
 
 onnxruntime has one operator for the experts, and one for each gate. For a provider that lacks
 those, the converter uses these functions, and so do the rewrites that take such an operator apart.
@@ -94,12 +94,16 @@ def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
     return graph.op("Mul", graph.op("Softplus", graph.op("Add", x, bias)), scale)
 
 
+def rms_norm(graph: Builder, x: Value, weight: Value, epsilon: float) -> Value:
+    """Apply RMSNormalization along the last axis, under the name that more providers know."""
+    return graph.op(
+        "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
+    )
+
+
 def norm_heads(
     graph: Builder, x: Value, weight: Value, heads: int, size: int, epsilon: float
 ) -> Value:
     """Apply an RMS norm to each head of `x`, which is shaped [batch, tokens, heads * size]."""
-    apart = graph.reshape(x, 0, 0, heads, size)
-    normed = graph.op(
-        "SimplifiedLayerNormalization", apart, weight, axis=-1, epsilon=epsilon, stash_type=1
-    )
+    normed = rms_norm(graph, graph.reshape(x, 0, 0, heads, size), weight, epsilon)
     return graph.reshape(normed, 0, 0, heads * size)

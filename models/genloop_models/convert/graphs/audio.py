@@ -13,7 +13,7 @@ from genloop_models.convert.graphs.blocks import ModelGraph
 from genloop_models.convert.matrix import LazyMatrix
 from genloop_models.families.architecture import Architecture, Conformer, SampleProjection
 from genloop_models.graph.builder import Value
-from genloop_models.graph.layers import activate
+from genloop_models.graph.layers import activate, rms_norm
 
 PROJECTION = "embed_audio.embedding_projection"
 
@@ -191,10 +191,7 @@ class _ConformerBuilder:
         graph, limit = self._graph, self._conformer.activation_limit
         if is_clamped and limit < _NEVER_REACHED:
             x = graph.op("Clip", x, *(graph.constant(b, np.float32) for b in (-limit, limit)))
-        gain = self._tensor(f"{name}.weight", self._width)
-        return graph.op(
-            "SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon, stash_type=1
-        )
+        return rms_norm(graph, x, self._tensor(f"{name}.weight", self._width), epsilon)
 
     def _tensor(self, name: str, *shape: int) -> Value:
         return self._graph.floats(self._graph.weights.source(name, *shape), np.float32, *shape)

@@ -16,7 +16,7 @@ from genloop_models.convert.weights import WeightFile
 from genloop_models.families.architecture import Activation
 from genloop_models.graph.builder import Value, dtype_of
 from genloop_models.graph.follow import DTYPES
-from genloop_models.graph.layers import activate, gated
+from genloop_models.graph.layers import activate, gated, rms_norm
 from genloop_models.graph.offsets import add_to_lookup, add_to_matmul
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activations to 8 bits.
@@ -212,11 +212,7 @@ class ModelGraph(Graph):
         return normed
 
     def weighted_norm(self, x: Value, weight: Value, of_residual: bool = False) -> Value:
-        epsilon = self._residual_epsilon if of_residual else self._epsilon
-        # The same as RMSNormalization, under the name that more providers know.
-        return self.op(
-            "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
-        )
+        return rms_norm(self, x, weight, self._residual_epsilon if of_residual else self._epsilon)
 
     def add_and_norm(
         self, x: Value, y: Value, name: str, size: int, factor: float
