@@ -307,7 +307,7 @@ def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any])
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
-    Options().updated(options, vocab_size=1 << 62)  # A bad option is refused before any download.
+    Options().updated(options)  # A bad option is refused before any download.
     loading.setdefault("prefix_cache_bytes", 0)
     runtime = runtime_of(load(model, **loading))
     try:

@@ -177,7 +177,7 @@ def read_options(given: Given) -> Given:
             options["logit_bias"] = {int(token): float(amount) for token, amount in pairs}
         except ValueError:
             raise ArgumentError("--logit-bias takes ID=AMOUNT, such as 198=-5.") from None
-    Options().updated(options, vocab_size=1 << 62)
+    Options().updated(options)
     return options
 
 

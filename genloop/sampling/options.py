@@ -218,8 +218,11 @@ class Options:
         """Return whether the answer must follow a JSON schema, a regex or a grammar."""
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
-    def updated(self, given: Mapping[str, Any], vocab_size: int) -> "Options":
-        """Check the `given` options, and return a copy with them set. None means "not given"."""
+    def updated(self, given: Mapping[str, Any], vocab_size: int = 1 << 62) -> "Options":
+        """Check the `given` options, and return a copy with them set. None means "not given".
+
+        Leave out `vocab_size` to check options before a model is loaded.
+        """
         for name in given.keys() - _CHECKS.keys():
             close = difflib.get_close_matches(str(name), NAMES, 1)
             advice = (
