@@ -1,8 +1,8 @@
 """Rewrites a converted assistant's graph into a whole draft step, for one target and provider.
 
 The step takes a token and a hidden state, and gives the next of each. So the runtime chains steps
-through device buffers, and reads nothing until the last. assistant/plan.py lists the inputs and
-outputs.
+through device buffers, and reads nothing until the last. planning/draft_plan.py lists the inputs
+and outputs.
 """
 
 import math
