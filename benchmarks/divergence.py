@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import genloop
+from genloop.api.model import runtime_of
 from genloop.bench.columns import Row
 from genloop.engine.direct import all_logits
 from genloop_models import families
@@ -62,7 +63,7 @@ def beside_llama_cpp(work: Path, size: str) -> Iterator[Row]:
 
     for precision in ("int4", "int8"):
         with genloop.load(name, precision=precision, provider="cpu", threads=THREADS) as model:
-            files = model._runtime.package.folder.glob("*.onnx*")
+            files = runtime_of(model).package.folder.glob("*.onnx*")
             nbytes = sum(path.stat().st_size for path in files)
             yield measured(f"genloop `{precision}`", nbytes, _of_genloop(model))
     with tempfile.TemporaryDirectory(dir=work) as scratch:
@@ -106,7 +107,7 @@ def _licence() -> str:
 
 
 def _of_genloop(model: genloop.Model) -> Logits:
-    engine = model._runtime.engine
+    engine = runtime_of(model).engine
 
     def logits(ids: list[int]) -> np.ndarray:
         sequence = engine.new_sequence()

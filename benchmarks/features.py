@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 import genloop
 import peers
 import workloads
+from genloop.api.model import runtime_of
 from genloop.bench.columns import Row
 from genloop.text.passage import PASSAGE, random_prompt
 
@@ -66,7 +67,7 @@ def precisions(work: Path) -> Iterator[Row]:
     text = "\n".join(topics[name] for name in sorted(topics))[:40_000]
     for name, (source, precision) in sources.items():
         with genloop.load(source, precision=precision, provider="cpu") as model:
-            ids, folder = model.encode(text, raw=True), model._runtime.package.folder
+            ids, folder = model.encode(text, raw=True), runtime_of(model).package.folder
             logprobs = [
                 p
                 for first in range(0, 4096, 512)

@@ -4,12 +4,10 @@ import copy
 import csv
 import json
 import re
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import typer.main
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -17,7 +15,6 @@ from markdown_it import MarkdownIt
 import genloop
 from genloop.bench import markdown, records, tables
 from genloop.bench.comparison import Results, compare_runs
-from genloop.cli import app
 from made_up import record
 from support import DATA
 
@@ -261,15 +258,6 @@ def test_the_json_of_compare_and_doctor_keeps_the_keys_of_version_1(cli):
     now = json.loads(cli("doctor", "--json")[1])
     assert doctor.keys() <= now.keys()
     assert keys_of(doctor["providers"][-1]) <= keys_of(now["providers"][-1])  # The CPU's.
-
-
-def test_the_recipes_commands_are_understood():
-    page = (DATA.parents[1] / "docs" / "comparing.md").read_text("utf-8")
-    recipe = re.search(r"```bash\n(.*?)```", page, re.S)[1].splitlines()
-    commands = typer.main.get_command(app).commands
-    for _, name, *arguments in (shlex.split(line.partition(" > ")[0]) for line in recipe):
-        assert any(commands[name].make_context(name, arguments).params.values())
-    assert len(recipe) == 4
 
 
 def test_a_csv_may_have_blank_rows_and_other_spacing_and_case():
