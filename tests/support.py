@@ -49,18 +49,6 @@ def fresh_model(name, **options):
 shared_model = cache(fresh_model)  # For tests that do not depend on what the model has cached.
 
 
-def packages_with_modes(names, modes, in_every_mode):
-    """Parametrise a test by `name` and `mode`. Most packages get one mode, taken in turn."""
-    return pytest.mark.parametrize(
-        ("name", "mode"),
-        [
-            pytest.param(name, mode, id=f"{package(name).name}-{mode}")
-            for index, name in enumerate(names)
-            for mode in (modes if name in in_every_mode else [modes[index % len(modes)]])
-        ],
-    )
-
-
 def sequence_of(generator):
     """Return the engine's sequence behind a generator."""
     return generator._sequence

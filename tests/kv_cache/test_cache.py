@@ -106,7 +106,7 @@ def feed(cache, history, tokens, undoable=False):
 
 
 @pytest.mark.parametrize(("swap", "exact_rows"), [(False, False), (True, False), (True, True)])
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.integers(0, 1 << 30), st.booleans())
 def test_any_sequence_of_operations_keeps_the_right_rows(swap, exact_rows, seed, state):
     rng, pool = np.random.default_rng(seed), make_pool(swap, exact_rows, state=state)

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genloop_models.errors import ArgumentError, GenloopError, ModelError, TooLongError
+from genloop_models.media import clips
 from genloop_models.media.audio import LogMel, RawFrames, read_audio_settings
 from genloop_models.media.clips import least_length, load_clip
 from sounds import DENSE, EDGE, MOBIUS, A, written
@@ -145,7 +146,7 @@ def test_an_m4a_file_that_counts_millions_of_frames_is_not_opened(table, offset)
 
 
 def test_memory_follows_the_clip_at_16_khz_and_not_the_file():
-    content = written(np.zeros((655_350 * 4, 2), np.int16), 655_350, "FLAC")
+    content = written(np.zeros((655_350 * 4, 8), np.int16), 655_350, "FLAC")
     tracemalloc.start()
     try:
         samples = load_clip(content)
@@ -248,12 +249,13 @@ def test_a_damaged_header_gives_samples_or_a_clear_error(name, at, junk):
 
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
-def test_thirty_seconds_is_the_limit_and_the_header_shows_it(format):
+def test_thirty_seconds_is_the_limit_and_the_header_shows_it(format, monkeypatch):
     assert len(load_clip(written(np.zeros(240_000), 8000, format))) == 480_000
     with pytest.raises(TooLongError, match="the limit is 30"):
         load_clip(written(np.zeros(240_001), 8000, format))
-    with pytest.raises(TooLongError, match=r"lasts 31\.00 seconds"):  # This decodes nothing.
-        least_length(written(np.zeros(248_000), 8000, format))
+    monkeypatch.delattr(clips._AudioFile, "decode")
+    with pytest.raises(TooLongError, match=r"lasts 31\.00 seconds"):
+        load_clip(written(np.zeros(248_000), 8000, format))
 
 
 def test_a_long_file_with_no_declared_length_is_refused_too():

@@ -13,7 +13,7 @@ def test_a_replacement_waits_for_a_scanner(tmp_path):
     (path := tmp_path / "record").write_text("old")
     with opened(path) as close, files.atomic_path(path) as scratch:
         scratch.write_text("new")
-        threading.Timer(0.1, close).start()
+        threading.Timer(0.3, close).start()
     assert (path.read_text(), list(tmp_path.iterdir())) == ("new", [path])
 
 
@@ -36,7 +36,7 @@ def test_a_finished_folder_waits_for_a_scanner(tmp_path):
     with files.scratch_folder(tmp_path / "model") as content:
         (content / "weights").write_text("finished")
         with opened(content / "weights") as close:
-            threading.Timer(0.1, close).start()
+            threading.Timer(0.3, close).start()
             files.publish_folder(content, tmp_path / "model")
     assert (tmp_path / "model" / "weights").read_text() == "finished"
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]

@@ -23,7 +23,6 @@ from derived import (
     rename,
 )
 from genloop.api.model import runtime_of
-from genloop_models.package.package import read_package
 from support import (
     DATA,
     assert_close,
@@ -63,15 +62,11 @@ def test_the_onnx_community_layout_and_its_variants(tmp_path):
         fresh_model(folder, precision="int8")
 
 
-def test_a_pipelines_stages_may_be_a_list(tmp_path):
-    graphs = read_package(fixed_shape_pipeline(tmp_path / "model", as_list=True)).graphs
-    assert (graphs.prefill, graphs.decoder) == ("prefill.onnx", "decode.onnx")
-
-
-def test_a_fixed_shape_pipeline(tmp_path):
-    model = fresh_model(fixed_shape_pipeline(tmp_path / "model"))
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_fixed_shape_pipeline(tmp_path, as_list):
+    model = fresh_model(fixed_shape_pipeline(tmp_path / "model", as_list=as_list))
     assert (model.context_length, runtime_of(model).limits.chunk) == (140, 12)
-    for case in (cases("moe-gqa")[name] for name in ("short", "window_x5")):
+    for case in text_cases("moe-gqa"):
         generator = check_case(model, case)
         generator.rewind(len(case["prompt_ids"]))
         assert_close(generator.logits(), case["prompt_logits"])
@@ -92,8 +87,8 @@ def test_a_checkpoint_is_converted_and_runs_in_place(name):
     folder = DATA / "checkpoints" / name
     model = fresh_model(folder, precision="fp32", prefill_chunk=7, cache_mode="inplace")
     assert {group.retention for group in runtime_of(model).plan.groups} == {"window", "full"}
-    for case in sorted(cases(folder).keys() & {"short", "window_x5", "image"}):
-        check_case(model, cases(folder)[case])
+    for case in cases(folder).values():
+        check_case(model, case)
 
 
 @needs_links
@@ -207,9 +202,9 @@ def test_a_failed_download_names_its_cause(hub, failure, message):
 
 @needs_links
 def test_what_another_tool_downloaded_loads_with_no_network(hub, tmp_path):
-    hub_snapshot(tmp_path / "cache", "some/model", package("gemma2-oga-gqa"))
+    hub_snapshot(tmp_path / "cache", "some/model", package("moe-gqa"))
     hub.failure = ConnectionError()
-    check_case(load_from_hub(), cases("gemma2-oga-gqa")["short"])
+    check_case(load_from_hub(), cases("moe-gqa")["short"])
 
 
 def test_a_combined_cache(tmp_path):
@@ -253,9 +248,7 @@ def test_a_split_pipeline_is_refused_by_name(tmp_path):
         fresh_model(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "source", [package("gemma2-oga-gqa"), DATA / "checkpoints" / "gemma4-dense"]
-)
+@pytest.mark.parametrize("source", [package("moe-gqa"), DATA / "checkpoints" / "gemma4-dense"])
 def test_whole_numbers_may_have_a_decimal_point(tmp_path, source):
     folder = copy_package(source, tmp_path / "model")
     for path in folder.glob("*config.json"):

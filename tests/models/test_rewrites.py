@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import genloop
 from derived import attention_nodes, constant, edited_graph, rename, set_attribute
@@ -22,7 +23,6 @@ from genloop_models.planning.cache import prepare
 from genloop_models.planning.prepared import PlanOptions
 from support import (
     DATA,
-    WINDOW,
     assert_close,
     cases,
     check_case,
@@ -35,7 +35,7 @@ from support import (
 )
 
 CPU = PROVIDERS["cpu"].capabilities
-SHORT_VERIFY = "--length", 40, "--threads", 1  # That is still past two windows.
+SPLIT_PACKAGES = ["edge-split-gqa", "edge-split-attention", "moe-split-attention"]
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
@@ -85,27 +85,19 @@ def test_weights_inside_a_graph_file_stay_there(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "provider", "prompts"),
-    # test_kv_shared_layers_see_only_the_wanted_row has the edge packages' other providers.
+    ("name", "provider"),
     [
-        ("edge-split-gqa", "hip", ("window_x5", "image")),
-        ("edge-split-attention", "cuda", ("short", "image")),
-        ("edge-split-attention", "webgpu", ("window_plus_1", "window_x5")),
-        ("moe-split-attention", "hip", ("short", "image")),
-        ("moe-split-attention", "webgpu", ("window", "image")),
-        ("gemma2-oga-gqa", "cuda", ("window", "window_x5")),
-        ("gemma2-oga-gqa", "webgpu", ("short", "window_x5")),
+        *product(SPLIT_PACKAGES, ["cuda", "webgpu", "hip"]),
+        *product(["gemma2-oga-gqa"], ["cuda", "webgpu"]),
     ],
 )
-def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(
-    name, provider, prompts, monkeypatch
-):
+def test_the_forms_chosen_for_other_providers_are_right_on_the_cpu(name, provider, monkeypatch):
     """The plan keeps the provider's rules, so the load also fails if the graph breaks one."""
     options = PlanOptions(PROVIDERS[provider].capabilities)
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: options)
     model = fresh_model(name, prefill_chunk=7)
-    for prompt in prompts:
-        check_case(model, cases(name)[prompt])
+    for case in cases(name).values():
+        check_case(model, case)
 
 
 def test_a_softcap_that_hip_would_ignore_is_a_problem_in_every_layer():
@@ -177,11 +169,8 @@ def test_a_layer_that_is_not_proved_runs_as_exported(tmp_path, edit, reasons):
         assert reason in layer.reason
         group = plan.groups[layer.group]
         assert (group.update, group.retention) == ("swap", "full")
-
-
-def test_updating_in_place_is_refused_for_a_layer_that_is_not_proved():
-    with pytest.raises(genloop.ArgumentError, match=r"'inplace'.*layer 0.*not an Attention"):
-        fresh_model("llama-optimum", cache_mode="inplace")
+    with pytest.raises(genloop.ArgumentError, match=f"'inplace'.*layer 0.*{reasons[0]}"):
+        fresh_model(folder, cache_mode="inplace")
 
 
 def test_an_unrecognised_graph_is_not_touched(cli):
@@ -249,16 +238,18 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, monkeyp
 
 
 def test_verify_fails_when_the_window_is_wrong_by_one(cli, tmp_path):
-    original, folder = package("gemma2-oga-gqa"), copy_package("gemma2-oga-gqa", tmp_path / "model")
-    assert cli("verify", original, *SHORT_VERIFY)[0] == 0
+    assert cli("verify", package("moe-attention"))[0] == 0
+    folder = copy_package("moe-attention", tmp_path / "model")
     with edited_graph(folder / "model.onnx") as graph:
-        set_attribute(attention_nodes(graph)[0], "local_window_size", WINDOW - 1)
-    status, printed, _ = cli("verify", folder, "--reference", original, *SHORT_VERIFY)
+        less = next(node for node in graph.node if node.op_type == "Less")
+        graph.initializer.append(numpy_helper.from_array(np.int64(15), "narrower"))
+        less.input[1] = "narrower"
+    status, printed, _ = cli("verify", folder, "--reference", package("moe-attention"))
     assert (status, "FAIL" in printed) == (1, True)
 
 
-@pytest.mark.parametrize(("name", "precision"), [("gemma4-edge", "int8"), ("gemma4-moe", "int4")])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 def test_verify_holds_quantised_packages_to_the_same_limit(cli, name, precision):
-    folder = DATA / "checkpoints" / name
-    status, printed, _ = cli("verify", folder, "--precision", precision, *SHORT_VERIFY)
+    status, printed, _ = cli("verify", DATA / "checkpoints" / name, "--precision", precision)
     assert (status, "limit 0.001" in printed) == (0, True)

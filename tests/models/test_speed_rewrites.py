@@ -57,14 +57,11 @@ def plan_for(monkeypatch, target, mode="auto"):
     monkeypatch.setattr(LoadOptions, "settings", lambda *_: PlanOptions(target, mode))
 
 
+@pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize(
-    ("source", "provider"),
-    [
-        *((EDGE, provider) for provider in ("cpu", "cuda", "hip")),
-        *((package("edge-split-gqa"), provider) for provider in ("cuda", "webgpu")),
-        *((package("edge-split-attention"), provider) for provider in ("hip", "migraphx")),
-    ],
-    ids=lambda value: getattr(value, "name", value),
+    "source",
+    [EDGE, package("edge-split-gqa"), package("edge-split-attention")],
+    ids=lambda path: path.name,
 )
 def test_kv_shared_layers_see_only_the_wanted_row(source, provider, tmp_path, monkeypatch):
     entry = PROVIDERS[provider]
@@ -92,18 +89,20 @@ def test_a_step_of_a_split_package_is_one_call(source):
     model = fresh_model(source, precision="fp32", prefill_chunk=7)
     programs = runtime_of(model).plan.programs.values()
     assert not any(feed.role in EMBEDDED for program in programs for feed in program.feeds)
-    check_case(model, cases(source)["image"])
+    for case in cases(source).values():
+        check_case(model, case)
 
 
 def test_an_embedding_graph_that_is_not_proved_runs_apart(tmp_path):
-    folder = copy_package("edge-split-gqa", tmp_path / "model")
+    folder = copy_package("moe-split-attention", tmp_path / "model")
     with edited_graph(folder / "embedding" / "model.onnx") as graph:
         at, where = next((i, n) for i, n in enumerate(graph.node) if n.op_type == "Where")
         test, where.input[0] = where.input[0], "both"
         graph.node.insert(at, onnx.helper.make_node("Or", [test, test], ["both"]))
     model = fresh_model(folder)
     assert any("left apart, because it places" in note for note in runtime_of(model).plan.rewrites)
-    check_case(model, cases("edge-split-gqa")["image"])
+    for case in cases("moe-split-attention").values():
+        check_case(model, case)
 
 
 def test_a_sampled_image_token_is_embedded_as_the_separate_graph_would():
@@ -154,11 +153,7 @@ def test_norms_with_different_epsilons_stay_outside_attention(tmp_path):
 @needs_newest
 @pytest.mark.parametrize("size", SIZES)
 def test_every_published_size_is_captured_on_cuda(size, tmp_path):
-    config, text = SIZES[size], SIZES[size]["text_config"]
-    if not text["num_kv_shared_layers"]:  # Every six layers are then alike, so twelve show all.
-        fewer = {"num_hidden_layers": 12, "layer_types": text["layer_types"][:12]}
-        config = config | {"text_config": text | fewer}
-    config = config | {"vision_config": config["vision_config"] | {"num_hidden_layers": 1}}
+    config = SIZES[size]
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "config.json").write_text(json.dumps(config))
     model = families.describe(config)
@@ -218,14 +213,9 @@ def test_inspect_says_why_a_step_is_not_captured(cli, arguments, reason):
     assert re.search(f"Graph capture +no: {reason}", printed)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
 @pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        ("checkpoints/gemma4-moe", "fp32"),
-        ("families/gemma4-text", "int4"),
-        ("families/llama", "fp32"),
-        ("families/llama", "int4"),
-    ],
+    "name", ["checkpoints/gemma4-moe", "families/gemma4-text", "families/llama"]
 )
 def test_declared_shapes_are_the_real_ones(tmp_path, name, precision):
     model = ir.load(convert(DATA / name, tmp_path, precision, CPU) / "model.onnx")
@@ -264,7 +254,7 @@ def test_the_layers_own_inputs_are_cut_by_splits_of_a_limited_width(tmp_path, mo
     check_case(model, cases(EDGE)["window_x5"])
 
 
-@pytest.mark.parametrize("name", ["edge-split-attention", "moe-attention"])
+@pytest.mark.parametrize("name", ["edge-split-attention", "moe-split-attention"])
 def test_a_graph_for_prompts_takes_query_heads_in_turn(monkeypatch, tmp_path, name):
     # Only a graph beside the fused kernels is written so, and those do not run on the CPU.
     rewrite, wanted = planner.rewrite_program, replace(CPU, gqa_group=1, transposed_matmul=True)

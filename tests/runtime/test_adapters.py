@@ -155,25 +155,25 @@ def test_a_tokenizer_with_no_template_keeps_the_bases(adapter, tmp_path):
     assert tuned(base, adapter=adapter).encode("hi") == expected
 
 
+def rename_tensors(folder, pattern, replacement):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
+
+    edit_tensors(folder, rename)
+
+
 @pytest.mark.parametrize(
-    ("name", "suffixes"),
+    ("name", "pattern", "replacement"),
     [
-        ("edge-dora", {r"lora_[AB]|vector": ".default", r"k_proj.*vector.default": ".weight"}),
-        (
-            "edge-tables",
-            {r"lora_(embedding_)?[AB]": ".mine", r"projection_norm": ".modules_to_save.default"},
-        ),
+        ("edge-dora", r"lora_[AB]|vector", r"\g<0>.default"),
+        ("edge-dora", r"lora_magnitude_vector", r"\g<0>.default.weight"),
+        ("edge-tables", r"lora_(embedding_)?[AB]", r"\g<0>.mine"),
+        ("edge-tables", r"projection_norm", r"\g<0>.modules_to_save.default"),
     ],
 )
-def test_keys_may_hold_the_adapters_name(tmp_path, name, suffixes):
-    def rename(tensors):
-        for pattern, suffix in suffixes.items():
-            keys = [key for key in tensors if re.search(pattern, key)]
-            assert keys
-            for key in keys:
-                tensors[re.sub(pattern, rf"\g<0>{suffix}", key)] = tensors.pop(key)
-
-    edit_tensors(adapter := copy_package(ADAPTERS / name, tmp_path / name), rename)
+def test_keys_may_hold_the_adapters_name(tmp_path, name, pattern, replacement):
+    rename_tensors(adapter := copy_package(ADAPTERS / name, tmp_path / name), pattern, replacement)
     case = cases(ADAPTERS / name)["long"]
     assert_close(logits(tuned(EDGE, adapter=adapter), case), case["prompt_logits"])
 

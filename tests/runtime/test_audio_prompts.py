@@ -64,15 +64,8 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(
-    ("folder", "options"),
-    [
-        *((folder, {}) for folder in (EDGE, DENSE, MOBIUS, *MIXED)),
-        *((folder, {"prefill_chunk": 7}) for folder in (EDGE, MIXED[1])),
-        *((folder, {"rewrite": False}) for folder in (DENSE, MOBIUS, MIXED[0])),
-    ],
-    ids=lambda value: getattr(value, "name", str(value)),
-)
+@pytest.mark.parametrize("folder", [EDGE, DENSE, MOBIUS, *MIXED], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk": 7}, {"rewrite": False}], ids=str)
 def test_features_and_tokens_are_transformers(folder, options):
     model = exact_model(folder, **options)
     for name in "ab":

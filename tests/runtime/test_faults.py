@@ -31,14 +31,11 @@ from support import (
 NAME = "gemma2-oga-gqa"
 
 
-@pytest.mark.parametrize(
-    ("mode", "first_line"), [({}, 0), ({"cache_mode": "swap"}, 15), ({"rewrite": False}, 31)]
-)
-def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode, first_line):
-    """The modes share most of their code, so each is interrupted at other lines."""
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode):
     name = "dense-oga-windowed"
     model = fresh_model(name, prefill_chunk=8, **mode)
-    for line_number in count(first_line, 47):
+    for line_number in count(0, 23):
         generator = model.generator(ignore_eos=True, speculate="ngram")
         generator.append(random_tokens(34))
 
@@ -59,7 +56,7 @@ def test_ctrl_c_at_any_line_leaves_a_generator_correct(mode, first_line):
 def test_ctrl_c_at_any_line_leaves_the_model_usable():
     model, prompts = fresh_model(NAME, prefill_chunk=8), [random_tokens(n) for n in (12, 3, 20)]
     expected = [result.token_ids for result in model.generate_batch(prompts, max_new_tokens=4)]
-    for line_number in count(0, 199):
+    for line_number in count(0, 131):
         was_interrupted = interrupt_at(
             line_number, lambda: model.generate_batch(prompts, max_new_tokens=4)
         )

@@ -257,7 +257,7 @@ def random_traffic(model, seed):
     [NAME, "edge-split-attention", LFM2, QWEN_MOBIUS, QWEN],
     ids=lambda name: getattr(name, "name", name),
 )
-@settings(max_examples=3)
+@settings(max_examples=5)
 @given(st.integers(0, 1 << 20))
 def test_any_traffic_keeps_within_the_limit_and_gets_the_same_tokens(name, seed):
     model, meter, limit, unlimited = tight_and_unlimited(name)

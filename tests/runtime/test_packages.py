@@ -52,8 +52,7 @@ def test_images_are_never_split_by_a_chunk(name, mode):
         assert_close(generator.logits(), case["prompt_logits"])
 
 
-# The two that are left out have the same attention and cache as two others.
-@pytest.mark.parametrize("name", sorted({*GEMMA_PACKAGES} - {"moe-gqa", "moe-split-attention"}))
+@pytest.mark.parametrize("name", GEMMA_PACKAGES)
 def test_long_decoding_allocates_only_for_full_layers(name):
     with fresh_model(name, cache_mode="inplace") as model:
         groups = runtime_of(model).plan.groups

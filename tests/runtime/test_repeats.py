@@ -18,10 +18,9 @@ from repeats import check_repeats
 from support import (
     HYBRID_PACKAGES,
     PACKAGES,
-    QWEN,
     counting_tokens,
     fresh_model,
-    packages_with_modes,
+    package,
     random_tokens,
     shared_model,
 )
@@ -30,16 +29,13 @@ NAME = "gemma2-oga-gqa"
 FORMS = "What is {}?", "Write a poem about {}.", "Explain {} to a child.", "{}", "List facts on {}:"
 TOPICS = "rain,the Roman empire,a black hole,tea,chess,jazz,an octopus,inflation,DNA,the Moon"
 PROMPTS = [form.format(topic) for form, topic in product(FORMS, TOPICS.split(","))]
-SAMPLING = dict(zip(PROMPTS, cycle([{"temperature": 0}, {"temperature": 0.9, "seed": 7}])))
+SAMPLING = [{"temperature": 0}, {"temperature": 0.9, "seed": 7}]
 
 
-@packages_with_modes(
-    [*PACKAGES, *HYBRID_PACKAGES],
-    [{}, {"prefill_chunk": 8}, {"cache_mode": "swap"}],
-    in_every_mode=[NAME, "edge-split-attention", QWEN],
-)
-def test_every_kind_of_cache_repeats_its_logits(name, mode):
-    check_repeats(fresh_model(name, **mode))
+@pytest.mark.parametrize("name", [*PACKAGES, *HYBRID_PACKAGES], ids=lambda n: package(n).name)
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk": 8}, {"cache_mode": "swap"}], ids=str)
+def test_every_kind_of_cache_repeats_its_logits(name, options):
+    check_repeats(fresh_model(name, **options))
 
 
 def test_hip_repeats_its_logits(on_hip):
@@ -89,10 +85,11 @@ def test_on_the_cpu_a_prompts_logits_do_not_depend_on_where_it_was_cut(default_m
     assert all(result.logprobs == found[0].logprobs for result in found)
 
 
-def test_fifty_prompts_have_one_answer_each_in_python_and_the_server(default_model):
+@pytest.mark.parametrize("sampling", SAMPLING, ids=["greedy", "seeded"])
+def test_fifty_prompts_have_one_answer_each_in_python_and_the_server(default_model, sampling):
     """Fifty are more than the prefix cache holds, so each round begins by computing them again."""
 
-    def served(prompt, stream, sampling):
+    def served(prompt, stream):
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 8, **sampling}
         reply = http.post("/v1/chat/completions", json=body | {"stream": stream})
         if not stream:
@@ -100,7 +97,7 @@ def test_fifty_prompts_have_one_answer_each_in_python_and_the_server(default_mod
         events = [json.loads(x[5:]) for x in reply.text.splitlines() if x.startswith("data: {")]
         return "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
 
-    def in_python(prompt, stream, sampling):
+    def in_python(prompt, stream):
         if stream:
             return "".join(c.text for c in model.stream(prompt, max_new_tokens=8, **sampling))
         return model.generate(prompt, max_new_tokens=8, **sampling).text
@@ -112,8 +109,6 @@ def test_fifty_prompts_have_one_answer_each_in_python_and_the_server(default_mod
     ):
         for ask, order in ((in_python, 1), (served, -1)):
             for prompt in PROMPTS[::order]:
-                answers[prompt] |= {
-                    ask(prompt, s, SAMPLING[prompt]) for s in (False, True)[::order]
-                }
+                answers[prompt] |= {ask(prompt, stream) for stream in (False, True, False)}
     assert len(answers) == 50
     assert {prompt: texts for prompt, texts in answers.items() if len(texts) != 1} == {}

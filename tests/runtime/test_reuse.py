@@ -25,7 +25,7 @@ NAME, CHUNK = "gemma2-oga-gqa", 8
 
 
 @pytest.mark.parametrize("name", [*GEMMA_PACKAGES, *HYBRID_PACKAGES], ids=lambda n: package(n).name)
-@settings(max_examples=4)
+@settings(max_examples=6)
 @given(
     st.sampled_from([{}, {}, {"cache_mode": "swap"}, {"rewrite": False}]),
     HISTORIES,

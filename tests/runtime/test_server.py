@@ -346,8 +346,8 @@ def test_sigterm_lets_a_running_answer_finish_even_if_nobody_reads_the_log():
     with server() as client:
         for _ in range(200):  # Their lines are more than a pipe holds.
             assert http(client, "GET", "/v1/responses/" + "a" * 99).status_code == 404
-        stream = ask(client, stream=True, **ENDLESS | {"max_tokens": 300})
+        stream = ask(client, stream=True, **ENDLESS | {"max_tokens": 600})
         client.process.send_signal(signal.SIGTERM)
         events = list(stream)
-        assert (len(events), events[-1].choices[0].finish_reason) == (300, "length")
+        assert (len(events), events[-1].choices[0].finish_reason) == (600, "length")
         assert client.process.wait(30) in (0, -signal.SIGTERM)

@@ -19,10 +19,10 @@ def test_float32_gives_the_greedy_tokens_of_transformers(model):
     assert [model.encode(case["messages"]) for case in cases] == [
         case["prompt_ids"] for case in cases
     ]
-    results = model.generate_batch([case["messages"] for case in cases], max_new_tokens=24)
+    results = model.generate_batch([case["messages"] for case in cases], max_new_tokens=48)
     for result, case in zip(results, cases, strict=True):
         assert result.token_ids == case["generated_ids"][: len(result.token_ids)]
-        assert len(result.token_ids) == 24 or result.finish_reason == "stop"
+        assert len(result.token_ids) == 48 or result.finish_reason == "stop"
 
 
 def test_byte_level_text_survives_and_gains_no_bos(model):
@@ -43,8 +43,8 @@ def test_seeded_samples_under_a_schema_are_valid(model):
         "required": [*properties],
         "additionalProperties": False,
     }
-    seeds = [{"seed": seed} for seed in range(3)]
+    seeds = [{"seed": seed} for seed in range(8)]
     for result in model.generate_batch(
-        ["Describe an animal as JSON."] * 3, seeds, json_schema=schema, temperature=1
+        ["Describe an animal as JSON."] * 8, seeds, json_schema=schema, temperature=1
     ):
         assert set(json.loads(result.text)) == set(properties)

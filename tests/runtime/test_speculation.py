@@ -12,7 +12,6 @@ from support import (
     cold_logits,
     counting_tokens,
     fresh_model,
-    packages_with_modes,
     random_tokens,
     shared_model,
 )
@@ -20,9 +19,8 @@ from support import (
 NAME = "gemma2-oga-gqa"
 
 
-@packages_with_modes(
-    PACKAGES, [{}, {"cache_mode": "swap"}, {"rewrite": False}], in_every_mode=["dense-oga-windowed"]
-)
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}, {"rewrite": False}])
+@pytest.mark.parametrize("name", PACKAGES)
 def test_greedy_output_is_unchanged(name, mode):
     model, case = shared_model(name, prefill_chunk=8, **mode), list(cases(name).values())[1]
     for speculate in ("ngram", shared_model(name), shared_model("dense-oga-windowed")):

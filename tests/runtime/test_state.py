@@ -214,10 +214,10 @@ def test_drafts_that_are_accepted_in_part_leave_the_right_state(monkeypatch):
     assert steps[:8] == [3, 2, 4, 3, 5, 4, 6, 5]  # Each draft, then what it left to redo.
 
 
-@pytest.mark.parametrize(("mode", "first_line"), [({}, 0), ({"cache_mode": "swap"}, 150)])
-def test_ctrl_c_at_any_line_leaves_a_generator_correct_and_loses_little(mode, first_line):
+@pytest.mark.parametrize("mode", [{}, {"cache_mode": "swap"}])
+def test_ctrl_c_at_any_line_leaves_a_generator_correct_and_loses_little(mode):
     model = shared_model(QWEN, prefill_chunk=CHUNK, **mode)
-    for line_number in count(first_line, 307):
+    for line_number in count(0, 211):
         generator = model.generator(ignore_eos=True)
         generator.append(random_tokens(34))
 

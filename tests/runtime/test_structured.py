@@ -21,9 +21,8 @@ class Pet(pydantic.BaseModel, extra="forbid"):
     legs: int = pydantic.Field(ge=0, le=8)
 
 
-@pytest.mark.parametrize(
-    ("schema", "speculate"), [(Pet, None), (Pet.model_json_schema(), "ngram"), (Pet, "model")]
-)
+@pytest.mark.parametrize("schema", [Pet, Pet.model_json_schema()])
+@pytest.mark.parametrize("speculate", [None, "ngram", "model"])
 def test_a_random_model_writes_valid_json(schema, speculate):
     model = shared_model(NAME)
     for seed in range(5):

@@ -67,9 +67,10 @@ def with_scalars(*scalars):
     return edit
 
 
+@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
 @pytest.mark.parametrize(
-    ("like", "scalars", "multiplies"),
-    [(MOE, (0.9, 1.1), False), (EDGE, (0.02, 0.3, 0.06), True), (MOE, (3, 0.1, -0.5), True)],
+    ("scalars", "multiplies"),
+    [((0.9, 1.1), False), ((0.02, 0.3, 0.06), True), ((3, 0.1, -0.5), True)],
 )
 def test_layer_scalars_take_a_kernel_only_to_keep_the_residual_in_range(
     tmp_path, like, scalars, multiplies
@@ -82,9 +83,10 @@ def test_layer_scalars_take_a_kernel_only_to_keep_the_residual_in_range(
     assert all(math.log2(abs(factor)).is_integer() for factor in factors)
 
 
+@pytest.mark.parametrize("like", [MOE, EDGE], ids=lambda path: path.name)
 @pytest.mark.parametrize(
-    ("like", "scalars", "multiplies"),
-    [(EDGE, (0.9, 1.1), False), (MOE, (0.02, 0.03, 0.01), True), (EDGE, (3, 0.1, 1, -0.5), True)],
+    ("scalars", "multiplies"),
+    [((0.9, 1.1), False), ((0.02, 0.03, 0.01), True), ((3, 0.1, 1, -0.5), True)],
 )
 def test_a_wide_residual_gives_the_same_logits_without_layer_scalars(
     tmp_path, monkeypatch, like, scalars, multiplies
@@ -118,7 +120,7 @@ def test_a_scalar_of_zero_leaves_the_residual_in_float32(tmp_path):
 
 def test_every_scale_keeps_its_layer_in_range():
     random = np.random.default_rng(0)
-    for _ in range(100):
+    for _ in range(200):
         sizes = 10 ** random.uniform(0, 1.5, 60)
         bounds = sizes * 10 ** random.uniform(3, 4, 60)
         scalars = 10 ** random.uniform(-1, 0.3, 60)

@@ -152,10 +152,10 @@ def test_every_weight_is_kept_exactly(release, tmp_path, name, provider, form):
 
 @pytest.mark.parametrize(("name", "form"), [("gemma4-edge", "floats"), ("gemma4-moe", "packed")])
 def test_int4_is_the_default_and_gives_the_logits_of_the_floats(release, monkeypatch, name, form):
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 9_000)  # Pieces then end inside an expert.
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 4_500)  # Pieces then end inside an expert.
     folders, _ = release(name)
-    for provider in ("cpu", "cuda", "hip"):
-        assert choose_precision(folders[form], None, TARGETS[provider], None) == ("int4", "")
+    for target in TARGETS.values():
+        assert choose_precision(folders[form], None, target, None) == ("int4", "")
     exact = stepwise_logits(folders["floats"], precision="fp32")
     assert errors_by_position(stepwise_logits(folders[form]), exact).max() < 1e-4
 

@@ -62,30 +62,17 @@ def test_zero_and_tiny_blocks_survive(bits):
     np.testing.assert_allclose(restore(rows, bits, gains=np.zeros((1, 32))), rows, 1e-6, 1e-30)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3", "gemma4-text", "gemma4-dense"])
 @pytest.mark.parametrize(
-    ("name", "precision", "target"),
-    [
-        *((name, "fp16", CPU) for name in ("llama", "gemma3", "gemma4-dense")),
-        *((name, "int8", CPU) for name in ("llama", "qwen2", "gemma4-text")),
-        *((name, "int4", CPU) for name in ("llama", "gemma3", "gemma4-dense")),
-        *((name, "int4", GPU) for name in ("qwen2", "gemma4-text")),
-    ],
+    ("precision", "target"), [("fp16", CPU), ("int8", CPU), ("int4", CPU), ("int4", GPU)]
 )
 def test_logits_stay_close(package, name, precision, target):
     error = relative_error(*map(sample_logits, (package(name, precision, target), package(name))))
     assert 0 < error < LIMITS[precision]
 
 
-@pytest.mark.parametrize(
-    ("name", "precision", "target"),
-    [
-        ("gemma4-edge", "fp16", CPU),
-        ("gemma4-edge", "int4", CPU),
-        ("gemma4-clipped", "int4", GPU),
-        ("gemma4-unified", "fp16", CPU),
-        ("gemma4-unified", "int4", GPU),
-    ],
-)
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-clipped", "gemma4-unified"])
+@pytest.mark.parametrize(("precision", "target"), [("fp16", CPU), ("int4", CPU), ("int4", GPU)])
 def test_images_stay_close(package, name, precision, target):
     loop = PlainLoop(package(name, precision, target))
     cases, arrays = expected(CHECKPOINTS[name])

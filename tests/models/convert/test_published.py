@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -12,8 +11,7 @@ from genloop_models.convert.recipe import Recipe
 from models.convert.harness import DATA, GPU, int8_matrices
 
 CONFIGS = json.loads((DATA / "families" / "gemma4_sizes.json").read_text())
-# With one node for all of a layer's experts, the graph is quick to build.
-RECIPE = Recipe.choose("int4", replace(GPU, experts="geglu"))
+RECIPE = Recipe.choose("int4", GPU)
 
 
 def window_of(node):

@@ -18,7 +18,7 @@ CUDA = replace(
     PROVIDERS["cuda"].capabilities, converts_to_bfloat16=True, experts="geglu", int8_blocks=(32,)
 )
 pytestmark = pytest.mark.usefixtures("plain_rounding")
-TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+NAMES = ["qwen3", "qwen3_5", "lfm2", "gemma4-edge", "gemma4-dense", "gemma4-moe", "gemma4-clipped"]
 BALANCING = balance._STRENGTH
 
 
@@ -34,8 +34,7 @@ def on_grid(tmp_path_factory):
 
     @functools.cache
     def make(name, bits, block):
-        changes = TWO_LAYERS if name in ("gemma4-dense", "gemma4-moe") else {}
-        checkpoint = write_checkpoint(name, tmp_path_factory.mktemp(name), bits, block, **changes)
+        checkpoint = write_checkpoint(name, tmp_path_factory.mktemp(name), bits, block)
         exact = stepwise_logits(checkpoint, precision="fp32", rewrite=False, prefill_chunk=64)
         return checkpoint, lambda package: errors_by_position(stepwise_logits(package), exact)
 
@@ -46,19 +45,8 @@ def operators(package):
     return {node.op_type for node in ir.load(package / "model.onnx").graph}
 
 
-@pytest.mark.parametrize(
-    ("name", "bits", "block"),
-    [
-        ("qwen3", 8, 32),
-        ("qwen3_5", 4, 32),
-        ("lfm2", 8, 32),
-        ("gemma4-edge", 4, 32),
-        ("gemma4-dense", 8, 64),
-        ("gemma4-moe", 4, 32),
-        ("gemma4-moe", 8, 64),
-        ("gemma4-clipped", 8, 32),
-    ],
-)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 32), (8, 64)])
 def test_the_cpus_forms(tmp_path, on_grid, name, bits, block):
     checkpoint, errors = on_grid(name, bits, block)
     package = convert(checkpoint, tmp_path, f"int{bits}", replace(CPU, int8_blocks=(block, 32)))
@@ -66,7 +54,7 @@ def test_the_cpus_forms(tmp_path, on_grid, name, bits, block):
     assert errors(package).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["gemma4-edge", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-dense", "qwen3_5"])
 def test_balancing_leaves_every_matmul_as_it_was(tmp_path, monkeypatch, on_grid, name):
     checkpoint, errors = on_grid(name, 4, 32)
     monkeypatch.setattr(ModelGraph, "matmul", ModelGraph.float_matmul)
@@ -77,10 +65,8 @@ def test_balancing_leaves_every_matmul_as_it_was(tmp_path, monkeypatch, on_grid,
     assert errors(balanced).max() < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [("gemma4-edge", "int4"), *(("gemma4-moe", own) for own in ("int4", "int8", "bf16"))],
-)
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe"])
 def test_cudas_forms_run_on_the_cpu(tmp_path, on_grid, name, precision):
     """Only their constants, such as the embeddings' scale, are rounded to bfloat16 there."""
     checkpoint, errors = on_grid(name, 8 if precision == "int8" else 4, 32)
@@ -98,7 +84,7 @@ def test_cudas_forms_run_on_the_cpu(tmp_path, on_grid, name, precision):
 def test_a_wrong_layout_would_be_seen(tmp_path, on_grid):
     checkpoint, errors = on_grid("gemma4-moe", 4, 32)
     package = convert(checkpoint, tmp_path, "int4", CUDA)
-    codes = ir.load(package / "model.onnx").graph.initializers["layers.1.experts.down_proj.codes"]
+    codes = ir.load(package / "model.onnx").graph.initializers["layers.5.experts.down_proj.codes"]
     data = np.fromfile(package / "model.onnx.data", np.uint8)
     stored = data[codes.const_value.offset :][: codes.const_value.length]
     stored[:] = stored << 4 | stored >> 4

@@ -69,13 +69,8 @@ def test_fused_experts_differ_only_by_their_stated_approximation(tmp_path, packa
 
 
 @pytest.mark.filterwarnings("ignore:This provider:genloop.GenloopWarning")
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        *((name, "int4") for name in CHECKPOINTS),
-        *((name, "fp16") for name in ("llama", "qwen3_5", "gemma4-clipped", "gemma4-edge")),
-    ],
-)
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
 def test_hip_can_run_every_node(package, name, precision):
     folder, found = package(name, precision, HIP), []
     for path in folder.glob("*.onnx"):

@@ -64,7 +64,6 @@ def table():
     return read_header([LLAMA]).tensors["token_embd.weight"]
 
 
-@settings(max_examples=50)
 @given(st.data())
 def test_any_rows_of_a_rearranged_matrix_are_those_of_the_whole(table, data):
     values = np.arange(2 * 3 * 4 * 2, dtype=np.float32).reshape(2, 3, 4, 2)
@@ -88,7 +87,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(scratch, length):
 
 
 @pytest.mark.parametrize("name", ["llama.gguf", "gemma4-moe-Q4_0/model.gguf"])
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(st.data())
 def test_a_damaged_header_is_read_or_refused(scratch, name, data):
     content = bytearray((DATA / "gguf" / name).read_bytes())

@@ -61,11 +61,10 @@ def error_of(logits, exact):
     return np.median(lossless.errors_by_position(logits, exact))
 
 
-@pytest.mark.parametrize(
-    ("folder", "precision"), [(ggufs.EDGE, None), (ggufs.MOE, None), (ggufs.MOE, "fp32")]
-)
+@pytest.mark.parametrize("folder", [ggufs.EDGE, ggufs.MOE], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("precision", ["fp32", None])
 def test_logits_are_those_of_transformers(folder, precision, monkeypatch):
-    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 7000)
+    monkeypatch.setattr(matrix, "PIECE_ELEMENTS", 3000)
     options = {"precision": precision, "rounds_activations": False, "prefill_chunk": 16}
     with ggufs.loaded(folder / "model.gguf", **options) as model:
         assert runtime_of(model).plan.precision == (precision or "int4")
@@ -90,25 +89,25 @@ def test_each_provider_gets_the_librarys_weights_or_says_so(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "usual", "kinds"),
+    ("source", "usual", "kinds"),
     [
         (
             ggufs.EDGE,
-            "webgpu",
             "Q5_K",
             {"ffn_up": "IQ4_XS", "attn_k": "Q4_0", "per_layer_token_embd": "Q4_K"},
         ),
-        (ggufs.MOE, "hip", "Q4_K", {"attn_v": "Q6_K", "attn_output": "BF16"}),
+        (ggufs.MOE, "Q4_K", {"attn_v": "Q6_K", "attn_output": "BF16"}),
     ],
     ids=["edge", "experts"],
 )
 def test_mixed_types_give_the_dequantised_logits_as_each_provider_gets_them(
-    source, target, usual, kinds, tmp_path
+    source, usual, kinds, tmp_path
 ):
     source = ggufs.retyped(source, tmp_path / "model.gguf", usual, **kinds)
     exact = logits_of(source, "fp32")
     assert np.abs(logits_of(source) - exact).max() < 1e-3
-    assert error_of(logits_of(imported(source, tmp_path, target)), exact) < 0.01  # In float16.
+    for target in ("hip", "webgpu"):  # These compute in float16.
+        assert error_of(logits_of(imported(source, tmp_path / target, target)), exact) < 0.01
 
 
 def test_only_the_last_token_meets_a_head_with_offsets(tmp_path):

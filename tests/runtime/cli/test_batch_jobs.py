@@ -69,7 +69,7 @@ def test_files_as_windows_saves_them(cli, tmp_path, encoding, ending):
 
 
 def test_a_killed_job_resumes_with_nothing_lost_or_repeated(cli, tmp_path):
-    source, output = write_job(tmp_path / "in", 160), tmp_path / "out"
+    source, output = write_job(tmp_path / "in", 400), tmp_path / "out"
     cli("batch", source, "-o", tmp_path / "expected", *FLAGS)
     command = [sys.executable, "-m", "genloop", "batch", source, "-o", output, *map(str, FLAGS)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
@@ -77,7 +77,7 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(cli, tmp_path):
             time.sleep(0.005)
         job.kill()
     done = output.read_bytes()
-    assert 0 < done.count(b"\n") < 160
+    assert 0 < done.count(b"\n") < 400
     output.write_bytes(done[:-5])  # As if the kill had come within a line.
     status, _, notes = cli("batch", source, "-o", output, *FLAGS)
     assert (status, "Resuming" in notes or done.count(b"\n") == 1) == (0, True)

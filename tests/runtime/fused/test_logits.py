@@ -45,8 +45,6 @@ MODELS = {
     "long-rows-fp16": ("llama", "fp16", {"num_hidden_layers": 1, "intermediate_size": 19200}),
     "qwen3-fp16": ("qwen3", "fp16", {}),
 }
-# Forty tokens make a window of 16 move its rows. Two of these models are not about attention.
-TOKENS_ON_THE_HOST = {"wide-groups-fp16": 72, "wide-head-int4": 11, "long-rows-fp16": 11}
 ONLY_ON_A_GPU = {  # The host would take minutes.
     "experts-real-widths": ("gemma4-moe", "int4", REAL_WIDTHS),
     "dense-31b-widths": (
@@ -70,7 +68,8 @@ def test_logits_match_float32_and_do_not_depend_on_the_step(device, checkpoint, 
         pytest.skip("too large for the host")
     like, precision, changes = (MODELS | ONLY_ON_A_GPU)[name]
     source = checkpoint(like, 8 if precision == "int8" else 4, **changes)
-    tokens = random_tokens(72 if device == "cuda" else TOKENS_ON_THE_HOST.get(name, 40))
+    count = 72 if "wide" in name or device == "cuda" else 11 if "long-rows" in name else 40
+    tokens = random_tokens(count)
     with fusing.load(device, source, precision=precision, prefill_chunk=11) as model:
         # Gemma-3 adds 1 to its norms' weights, and converting rounds that. So its reference is the
         # converted graph itself, which the CPU widens to float32.
@@ -94,7 +93,7 @@ def test_logits_match_float32_and_do_not_depend_on_the_step(device, checkpoint, 
 @pytest.mark.parametrize("like", ["mistral", "gemma4-moe"])
 def test_a_batch_gives_each_sequence_its_own_logits_and_moves_none(device, checkpoint, like):
     changes = TWO_LAYERS | lossless.REAL_HEADS if like == "gemma4-moe" else {}
-    prompts = [random_tokens(n, seed) for seed, n in enumerate((1, 1, 2, 3, 4, 4, 7, 8, 16, 19))]
+    prompts = [random_tokens(length, length) for length in (1, 3, 4, 5, 6, 7, 9, 15, 16, 21)]
     with fusing.load(device, checkpoint(like, 4, **changes), precision="int4") as model:
         engine = runtime_of(model).engine
         sequences = [fusing.computed(model, prompt) for prompt in prompts]

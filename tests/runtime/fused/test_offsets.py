@@ -47,11 +47,6 @@ def float32_logits(source, precision, tokens):
         return fusing.logits_in_steps_of(len(tokens), reference, tokens)
 
 
-def tokens_for(device):
-    """These tests are about weights, so on the slow host the tokens only just pass the window."""
-    return random_tokens(40 if device == "cuda" else 19)
-
-
 def check(device, source, exact, tokens):
     """Check the logits in fused steps of two sizes and, on a GPU, after onnxruntime's prefill."""
     with fusing.load(device, source, prefill_chunk=11) as model:
@@ -75,7 +70,7 @@ def check(device, source, exact, tokens):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_gguf_file_gives_the_logits_of_its_dequantised_weights(device, name, tmp_path):
-    source, tokens = FILES[name](tmp_path / "model.gguf"), tokens_for(device)
+    source, tokens = FILES[name](tmp_path / "model.gguf"), random_tokens(40)
     folder = open_package(source, None, host_gpu.provider().capabilities).folder
     exact = float32_logits(source, "fp32", tokens)
     if "llama" not in name:
@@ -104,7 +99,7 @@ def test_an_assistant_with_offsets_drafts_on_the_fused_kernels(device, tmp_path)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_integer_zero_points_are_lowered(device, checkpoint, bits, tmp_path):
     source = checkpoint("gemma3", bits, hidden_size=96, intermediate_size=352, num_hidden_layers=3)
-    target, tokens = host_gpu.provider().capabilities, tokens_for(device)
+    target, tokens = host_gpu.provider().capabilities, random_tokens(40)
     plain = convert.convert(source, tmp_path / "plain", f"int{bits}", target)
     shifted = with_zero_points(shutil.copytree(plain, tmp_path / "shifted"))
     exact = float32_logits(shifted, None, tokens)

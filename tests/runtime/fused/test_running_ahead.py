@@ -140,13 +140,9 @@ def test_an_assistant_drafts_as_its_checkpoint_does(pair):
     assert np.mean(agreed) > 0.9
 
 
-@pytest.mark.parametrize(
-    ("like", "options"),
-    [(assistants.EDGE, {"temperature": 0}), (assistants.DENSE, SAMPLING)],
-    ids=["greedy", "sampled"],
-)
-def test_drafts_that_are_made_within_steps_or_ahead_of_them_are_the_same(pairs, like, options):
-    model, options = pairs(like)[0], {"max_new_tokens": 14, "ignore_eos": True} | options
+@pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLING], ids=["greedy", "sampled"])
+def test_drafts_that_are_made_within_steps_or_ahead_of_them_are_the_same(pair, options):
+    model, options = pair[0], {"max_new_tokens": 14, "ignore_eos": True} | options
     drafts, commit = [], Sequence.commit
 
     def recorded(sequence, result):

@@ -16,7 +16,7 @@ from templates import FAMILIES, QWEN_35, TURN_END, Q, package_speaking, tokens
 
 pytestmark = pytest.mark.logs_warnings
 
-CHUNK = 32
+CHUNK, STEPS = 32, 20
 EDIT = {
     "type": "object",
     "properties": {"path": {"type": "string"}, "content": {"type": "string"}},
@@ -162,10 +162,8 @@ def anthropic_turns(scripted):
 
 @pytest.mark.parametrize("turns", [codex_turns, anthropic_turns])
 def test_each_turn_of_a_task_computes_only_what_is_new(scripted, turns):
-    # A few turns show whether a template's history is stable. One long task also fills the caches.
-    is_long = scripted.write_step is gemma_step and turns is codex_turns
-    held, steps = None, 20 if is_long else 5
-    for number, (cached, *call) in zip(range(steps), turns(scripted), strict=False):
+    held = None
+    for number, (cached, *call) in zip(range(STEPS), turns(scripted), strict=False):
         assert call == ["edit", {"path": f"{number}.py", "content": CONTENT}]
         if held:
             assert (scripted.prompt[: len(held)], cached) == (held, len(held))

@@ -71,31 +71,15 @@ def test_no_value_of_the_clients_types_is_refused_for_its_form(http, route):
     kind, plain = ROUTES[route]
     limit = "max_output_tokens" if "input" in plain else "max_tokens"
     answered, refusals, seen = 0, {}, {}
-
-    def send(name, value):
-        nonlocal answered
-        reply = http.post(route, json=plain | {limit: 0, name: value})
-        answered += reply.status_code == 200
-        return reply
-
-    def check(name, value):
-        reply = send(name, value)
-        is_excused = reply.status_code == 400 and any(e in reply.text for e in EXCUSES)
-        if reply.status_code != 200 and not is_excused:
-            refusals[reply.text] = value
-
     for name, hint in typing_extensions.get_type_hints(kind).items():
-        items = []
         for value in samples(hint, name, seen):
             if name in ("messages", "input") and isinstance(value, list):
-                items += value
-            else:
-                check(name, value)
-        # There are hundreds of items. They go in groups, and one by one only if a group is refused.
-        for group in (items[start : start + 8] for start in range(0, len(items), 8)):
-            if send(name, [HELLO, *group, HELLO]).status_code != 200:
-                for item in group:
-                    check(name, [HELLO, item, HELLO])
+                value = [HELLO, *value, HELLO]
+            reply = http.post(route, json=plain | {limit: 0, name: value})
+            answered += reply.status_code == 200
+            is_excused = reply.status_code == 400 and any(e in reply.text for e in EXCUSES)
+            if reply.status_code != 200 and not is_excused:
+                refusals[reply.text] = value
     assert refusals == {}
     assert answered > 20
 

@@ -116,26 +116,18 @@ def test_a_graph_with_its_weights_inside_gives_only_its_size(hub, cli):
     assert (status, "1.00 GiB" in printed, "model.onnx" in hub.downloads) == (0, True, False), notes
 
 
-def test_a_bare_configuration_tells_the_size_of_the_weights(inspect, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(SIZES["E2B"]))
-    facts = inspect(tmp_path / "config.json", "--precision", "int4")
-    assert 3.0 < facts["weight_bytes"] / GIB < 3.3
-
-
 def test_a_bare_configuration_tells_how_long_a_context_fits(inspect, memory, cli, tmp_path):
-    config = SIZES["E2B"]["text_config"] | {"model_type": "gemma4_text", "num_kv_shared_layers": 0}
-    config |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps(SIZES["E2B"]))
+    memory(8 * GIB, free=5 * GIB)
     flags = "--precision", "int4"
-    free = inspect(tmp_path, *flags, "-l", 50_000)["memory_bytes"]
-    memory(8 * GIB, free)
-    facts = inspect(tmp_path, *flags)
+    facts = inspect(tmp_path / "config.json", *flags)
+    assert 3.0 < facts["weight_bytes"] / GIB < 3.3
     tokens = facts["fitting_context"]
-    assert 50_000 <= tokens < facts["context_length"]
+    assert 0 < tokens < facts["context_length"]
     at, past = (inspect(tmp_path, *flags, "-l", n)["memory_bytes"] for n in (tokens, tokens + 1))
-    assert at <= free < past
-    memory(8 * GIB, free=GIB // 4)
-    assert "no (256.0 MiB of 8.00 GiB is free)" in cli("inspect", tmp_path, "--provider", "cpu")[1]
+    assert at <= 5 * GIB < past
+    memory(8 * GIB, free=2 * GIB)
+    assert "no (2.00 GiB of 8.00 GiB is free)" in cli("inspect", tmp_path, "--provider", "cpu")[1]
 
 
 def test_a_limit_on_the_cache_limits_the_context(inspect):

@@ -306,8 +306,7 @@ VALUES = st.recursive(
     max_leaves=5,
 )
 POINTS = st.lists(st.integers(0, 999), max_size=8)
-# Drawing an example costs more than parsing it, so each example is tried in several dialects.
-DIALECTS = st.sampled_from([dialects.DIALECTS[first::7] for first in range(7)])
+DIALECTS = st.sampled_from(dialects.DIALECTS)
 
 
 def reasoning_of(dialect):
@@ -315,33 +314,27 @@ def reasoning_of(dialect):
     return by_name.get(dialect.name, dialects.THINK)
 
 
-@settings(max_examples=80)
+@settings(max_examples=250)
 @given(DIALECTS, st.dictionaries(KEYS, VALUES, max_size=3), POINTS)
-def test_any_arguments_come_back_with_their_types(several, arguments, points):
+def test_any_arguments_come_back_with_their_types(dialect, arguments, points):
     texts = {key: {"type": "string"} for key, value in arguments.items() if isinstance(value, str)}
     tool = {"name": "f", "parameters": {"properties": texts}}
     tools = ToolUse.of(tool_schemas([tool]), "auto", True)
-    for dialect in several:
-        markup, markers = markup_for(dialect, reasoning_of(dialect), tools)
-        count = 1 if dialect.separator is None and dialect.between_blocks is None else 2
-        output = markers.mark(write_calls([("f", arguments)] * count, dialect))
-        _, text, calls = fed(markup, cut(output, points))
-        assert (text, repr([call.arguments for call in calls])) == ("", repr([arguments] * count))
+    markup, markers = markup_for(dialect, reasoning_of(dialect), tools)
+    count = 1 if dialect.separator is None and dialect.between_blocks is None else 2
+    output = markers.mark(write_calls([("f", arguments)] * count, dialect))
+    _, text, calls = fed(markup, cut(output, points))
+    assert (text, repr([call.arguments for call in calls])) == ("", repr([arguments] * count))
 
 
-@settings(max_examples=150)
-@given(DIALECTS, st.booleans(), st.sampled_from(["stop", "cut"]), POINTS, POINTS)
-def test_the_stream_equals_the_whole_however_it_is_cut(several, are_tokens, ending, picks, points):
-    for dialect in several:
-        check_any_cut(dialect, are_tokens, ending, picks, points)
-
-
-def check_any_cut(dialect, are_tokens, ending, picks, points):
+@settings(max_examples=500)
+@given(DIALECTS, st.booleans(), st.sampled_from(["stop", "cut"]), st.data(), POINTS)
+def test_the_stream_equals_the_whole_however_it_is_cut(dialect, are_tokens, ending, data, points):
     reasoning = reasoning_of(dialect)
     call = write_calls([("find", {"place": "Oslo"})], dialect)
     bits = [call, call[: len(call) // 2], call[len(call) // 2 :], *strings_of([reasoning]).split()]
     bits += [dialect.opener, dialect.closer, "<", '"', " ", "\n", "Z"]
-    output = "".join(bits[pick % len(bits)] for pick in picks)
+    output = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=8)))
     markers = markup_for(dialect, reasoning)[1] if are_tokens else Markers({})
 
     def result(pieces):

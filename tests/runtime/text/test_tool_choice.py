@@ -47,8 +47,7 @@ def test_a_random_model_makes_a_valid_call_in_its_own_dialect(family):
     tools = [PING, {"name": "plan", "parameters": Trip.model_json_schema()}]
     opener = tokens(model, FAMILIES[family].call)[0]
     prompt = model.encode("hi")
-    # Variants of a family, such as "Gemma-4, earlier", have its grammar, and add one seed each.
-    for seed in [len(family)] if "," in family else range(2):
+    for seed in range(3):
         result = model.generate(prompt, tools=tools, tool_choice="plan", seed=seed, **SAMPLING)
         assert (result.text, result.finish_reason) == ("", "tool_calls")
         assert result.token_ids[0] == opener
