@@ -38,6 +38,14 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def shared_builds(tmp_path_factory):
+    """Let all of a run's tests and xdist workers share the host's builds of the GPU kernels."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("GENLOOP_TEST_BUILDS", str(run / "host_builds"))
+
+
+@pytest.fixture(autouse=True, scope="session")
 def draft_clock():
     """The lengths of drafts follow measured times. By this clock, every forward call takes a second
     and nothing else takes any time, so that tests are repeatable and tiny models draft too."""

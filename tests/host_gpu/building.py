@@ -9,16 +9,60 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 _HEADER = Path(__file__).with_name("host.h").read_text("utf-8")
-_FLAGS = "-std=c++17 -O0 -shared -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing"
-_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w -x c++ -"
+_FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing -fno-exceptions"
+_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w -pipe"
+_AFTER_HELPERS = "constexpr int GROUPS"  # The first line that depends on the model.
+_HOT_INSTANCES = """
+template void tile_mma(Half, const u32 (&)[4], const u32 (&)[2], float (&)[4]);
+template void tile_mma(BFloat, const u32 (&)[4], const u32 (&)[2], float (&)[4]);
+template float shuffle_xor(float, int);
+template int shuffle_xor(int, int);
+template u64 shuffle_xor(u64, int);
+template float lanes_sum<4>(float);
+template float lanes_sum<32>(float);
+template float lanes_max<32>(float);
+template u64 lanes_max<32>(u64);
+template void copy_ahead<16, false>(void*, const void*);
+template void copy_ahead<16, true>(void*, const void*);
+"""
 
 
 class BuildError(Exception):
     pass
+
+
+def _compile(text, suffix, *flags):
+    """Return the path of what g++ makes of this text, compiling it only if no process has yet."""
+    text = _HEADER + text.replace("  each_word_pair(a, b, ", "  each_word_pair_at_once(a, b, ")
+    command = [COMPILER, *_FLAGS.split(), *map(str, flags), "-x", "c++", "-"]
+    folder = Path(os.environ.get("GENLOOP_TEST_BUILDS") or os.environ["GENLOOP_CACHE"])
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{hashlib.sha256(repr((command, text)).encode()).hexdigest()[:20]}{suffix}"
+    if not path.exists():
+        # Another process or thread may be building it too.
+        partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        command += "-o", partial
+        done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
+        if done.returncode:
+            raise BuildError(done.stderr[:4000])
+        partial.replace(path)
+    return path
+
+
+def _optimised_helpers(source):
+    """Return optimised object files, if any, of the inline functions that all models' kernels share.
+
+    Kernels are built unoptimised, since optimising them would take longer than running them. They
+    spend most of their time in these functions, of which the linker keeps the first copy it sees.
+    """
+    helpers, found, _ = source.partition(_AFTER_HELPERS)
+    flags = "-c", "-O3", "-fkeep-inline-functions"
+    return [_compile(helpers + _HOT_INSTANCES, ".o", *flags)] if found else []
 
 
 def build(source):
@@ -30,18 +74,8 @@ def build(source):
         for name in names
     ]
     namespaces = [f"namespace {name}_jobs {{}}" for name in names]
-    text = "\n".join([_HEADER, source, *namespaces, *launchers])
-    folder = Path(os.environ.get("GENLOOP_TEST_BUILDS") or os.environ["GENLOOP_CACHE"])
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{hashlib.sha256((_FLAGS + text).encode()).hexdigest()[:20]}.so"
-    if not path.exists():
-        partial = path.with_suffix(f".{os.getpid()}")  # Another process may be building it too.
-        command = [COMPILER, *_FLAGS.split(), "-o", partial]
-        done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
-        if done.returncode:
-            raise BuildError(done.stderr[:4000])
-        partial.replace(path)
-    return path
+    text = "\n".join([source, *namespaces, *launchers])
+    return _compile(text, ".so", "-shared", "-O0", *_optimised_helpers(source))
 
 
 if __name__ == "__main__":

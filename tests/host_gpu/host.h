@@ -1,16 +1,15 @@
 // What a GPU's compiler would supply, for g++. Blocks run one after another. A block's threads are
 // fibres, each of which runs until it must wait for others.
+//
+// Nothing here is static, since two objects share it: see `_optimised_helpers` in building.py.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C's own headers are far quicker to parse than C++'s.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
-// The kernels are built unoptimised, since compiling them would take longer than running them. Much
-// of their time goes on switching between fibres, so this file is optimised.
-#pragma GCC push_options
-#pragma GCC optimize("O2")
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 #define __device__
 #define __forceinline__ inline
@@ -21,25 +20,29 @@
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct Index { unsigned x; };
-static Index threadIdx, blockIdx, gridDim;
-static uint4 dynamic_shared[(99 << 10) / 16];
+inline Index threadIdx, blockIdx, gridDim;
+inline uint4 dynamic_shared[(99 << 10) / 16];
 
 namespace host {
-constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
+constexpr int MOST_THREADS = 1024, MOST_SHUFFLES = 32;
+constexpr int STACK_BYTES = (64 << 10) + 832;  // The odd size spreads the stacks over the CPU's cache.
 struct Barrier { unsigned arrived, passed; };
 // A fibre that waits at a barrier can go on once that barrier's count of passes has changed.
 struct Fibre { void* resume[5]; const Barrier* barrier; unsigned passed; int turn; };
-static Fibre fibres[MOST_THREADS], launcher;
-static Barrier whole_block, warps[MOST_THREADS / 32], never;
-static unsigned long long exchanged[2][MOST_THREADS];
-static unsigned threads, running, made;
-static int direction;
-static void (*body)();
+inline Fibre fibres[MOST_THREADS], launcher;
+inline Barrier whole_block, warps[MOST_THREADS / 32], never;
+inline unsigned long long exchanged[2][MOST_THREADS];
+// The state of `in_one_exchange`.
+inline enum Phase { NO_GROUP, GIVING, TAKING } phase;
+inline unsigned grouped[2][MOST_THREADS / 32][MOST_SHUFFLES][32], (*group)[32], shuffles;
+inline unsigned threads, running, made;
+inline int direction;
+inline void (*body)();
 
 // g++'s own setjmp saves three words, and is quicker than the C library's. `noipa` keeps a caller
 // from assuming that any register survives a switch.
-[[noreturn]] __attribute__((noipa)) static void resume(Fibre& fibre) { __builtin_longjmp(fibre.resume, 1); }
-__attribute__((noipa)) static void switch_to(Fibre& from, Fibre& to) {
+[[noreturn]] __attribute__((noipa)) inline void resume(Fibre& fibre) { __builtin_longjmp(fibre.resume, 1); }
+__attribute__((noipa)) inline void switch_to(Fibre& from, Fibre& to) {
   if (!__builtin_setjmp(from.resume)) resume(to);
 }
 
@@ -67,7 +70,21 @@ ALWAYS_INLINE void meet(Barrier& barrier, unsigned count) {
   else wait_at(barrier);
 }
 
-static void fibre() {
+// Runs `code(is_real)`, whose shuffles of words must not depend on each other's results, with one
+// switch of fibres for them all. A first run only collects what each lane gives.
+template <class Code> __attribute__((flatten)) void in_one_exchange(Code code) {
+  const unsigned own = threadIdx.x;
+  const auto slots = grouped[fibres[own].turn ^= 1][own / 32];
+  phase = GIVING, group = slots, shuffles = 0;
+  code(false);
+  phase = NO_GROUP;
+  meet(warps[own / 32], 32);
+  phase = TAKING, group = slots, shuffles = 0;
+  code(true);
+  phase = NO_GROUP;
+}
+
+inline void fibre() {
   switch_to(fibres[made], launcher);
   for (;;) {
     body();
@@ -76,7 +93,7 @@ static void fibre() {
   }
 }
 
-__attribute__((noipa)) static void run(void (*kernel)(), unsigned blocks, unsigned count) {
+__attribute__((noipa)) inline void run(void (*kernel)(), unsigned blocks, unsigned count) {
   for (; made < count; made++) {
     ucontext_t context;
     getcontext(&context);
@@ -106,13 +123,17 @@ template <class Arguments> size_t launch(void (*kernel)(Arguments), unsigned blo
 }
 }  // namespace host
 
-static void __syncthreads() { host::meet(host::whole_block, host::threads); }
+inline void __syncthreads() { host::meet(host::whole_block, host::threads); }
 
 #define __builtin_amdgcn_fence(...)
-static void __builtin_amdgcn_wave_barrier() { host::meet(host::warps[threadIdx.x / 32], 32); }
+inline void __builtin_amdgcn_wave_barrier() { host::meet(host::warps[threadIdx.x / 32], 32); }
 
 template <class T> T __shfl(T value, int lane) {
   const unsigned own = threadIdx.x;
+  if constexpr (__is_same(T, unsigned)) {
+    if (host::phase == host::GIVING) return host::group[host::shuffles++][own % 32] = value;
+    if (host::phase == host::TAKING) return host::group[host::shuffles++][lane];
+  }
   unsigned long long* slots = host::exchanged[host::fibres[own].turn ^= 1];
   memcpy(&slots[own], &value, sizeof value);
   host::meet(host::warps[own / 32], 32);
@@ -120,6 +141,10 @@ template <class T> T __shfl(T value, int lane) {
   return value;
 }
 template <class T> T __shfl_xor(T value, int mask) { return __shfl(value, threadIdx.x % 32 ^ mask); }
+
+// A matrix instruction is 32 independent shuffles, which would otherwise take most of the time.
+#define each_word_pair_at_once(a, b, ...) \
+  host::in_one_exchange([&](bool is_real) { each_word_pair(a, b, [&](auto... words) { if (is_real) (__VA_ARGS__)(words...); }); })
 
 template <class T> T atomicAdd(T* to, T value) { return (*to += value) - value; }
 template <class T> T min(T a, T b) { return b < a ? b : a; }
@@ -137,4 +162,3 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 #define rsqrtf(x) (1 / sqrtf(x))
 #define cospif(x) (float)cos(M_PI * (x))
 #define sinpif(x) (float)sin(M_PI * (x))
-#pragma GCC pop_options
