@@ -5,8 +5,10 @@ import logging
 import os
 import sys
 import warnings
+from functools import cache
 
 import pytest
+import typer.main
 from hypothesis import HealthCheck, settings
 
 import genloop
@@ -16,6 +18,11 @@ from genloop_models import files, in_use
 from genloop_models.source.opening import open_checkpoint
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# For xdist's workers and other subprocesses, in which BLAS's idle threads would spin on busy cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Typer would build all of the commands from their signatures again for each run of one.
+typer.main.get_command = cache(typer.main.get_command)
 
 # A graph is a great many small objects. At Python's default, collecting them takes up to a third
 # of a test's time, since each full collection also walks every model that the tests share.
@@ -29,6 +36,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Modules and tests live until the end, so no garbage collection need walk them.
 
 
 @pytest.fixture(autouse=True, scope="session")
