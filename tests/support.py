@@ -159,11 +159,12 @@ def interrupt_at(line_number, action, modules="genloop"):
     lines, previous = itertools.count(), sys.gettrace()
 
     def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith(modules):
-            return None
+        return trace_lines if frame.f_globals.get("__name__", "").startswith(modules) else None
+
+    def trace_lines(frame, event, argument):
         if event == "line" and not is_cleaning_up(frame) and next(lines) == line_number:
             raise KeyboardInterrupt
-        return trace
+        return trace_lines
 
     sys.settrace(trace)
     try:
@@ -177,9 +178,14 @@ def interrupt_at(line_number, action, modules="genloop"):
 
 def is_cleaning_up(frame):
     """Return whether this is a line before which Python would never deliver a real Ctrl-C."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    code = frame.f_code
+    return _is_clean_up_line(code.co_filename, frame.f_lineno) or code.co_name == "__del__"
+
+
+@cache
+def _is_clean_up_line(file, number):
+    line = linecache.getline(file, number).strip()
     return (
         line.startswith(("with ", "try:", "if self._driver == me", "self._driver = None"))
         or "release()" in line
-        or frame.f_code.co_name == "__del__"
     )

@@ -15,7 +15,8 @@ from pathlib import Path
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 _HEADER = Path(__file__).with_name("host.h").read_text("utf-8")
 _FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-strict-aliasing -fno-exceptions"
-_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w -pipe"
+_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -march=native -w"
+_FLAGS += " --param ggc-min-heapsize=500000"  # In KiB. It saves g++ from collecting its garbage.
 _AFTER_HELPERS = "constexpr int GROUPS"  # The first line that depends on the model.
 _HOT_INSTANCES = """
 template void tile_mma(Half, const u32 (&)[4], const u32 (&)[2], float (&)[4]);
@@ -55,7 +56,7 @@ def _compile(text, suffix, *flags):
 
 
 def _optimised_helpers(source):
-    """Return optimised object files, if any, of the inline functions that all models' kernels share.
+    """Return optimised object files, if any, of the inline functions that all kernels share.
 
     Kernels are built unoptimised, since optimising them would take longer than running them. They
     spend most of their time in these functions, of which the linker keeps the first copy it sees.
