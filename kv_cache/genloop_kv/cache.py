@@ -259,7 +259,10 @@ class Cache(Placement):
         """Return the live rows or checkpoint from which to resume closest to `length`."""
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
-        held = CacheCheckpoint(self.length, self.places), self._before_step, *self.checkpoints
+        live = CacheCheckpoint(self.length, self.places)
+        if length <= self.length and (exact := live.cut(length)):
+            return exact  # The usual case, as after a rejected draft.
+        held = live, self._before_step, *self.checkpoints
         sources = (c.cut(length) for c in held if c)
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from genloop_kv.block import Place
 
@@ -26,7 +26,7 @@ class CacheCheckpoint:
         if length >= self.length:
             return self
         if all(p.block.spec.retention.can_resume(p.start, length) for p in self.places.values()):
-            return replace(self, length=length)
+            return CacheCheckpoint(length, self.places)
         return None
 
 

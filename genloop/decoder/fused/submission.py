@@ -11,7 +11,7 @@ from genloop.decoder.fused.model import FusedModel
 from genloop.decoder.inputs import Guess
 from genloop.decoder.prediction import Logits, StepOutputs
 from genloop.kernels.records import MOST_PENALTIES, MOST_TOKENS, PENALTY, RESULT
-from genloop_kv import Block, Cache
+from genloop_kv import Block, Cache, Place
 from genloop_models.planning.draft_plan import KEPT_DRAFTS
 
 
@@ -29,7 +29,11 @@ class Submission:
     def __init__(self, model: FusedModel) -> None:
         self._model, self._gpu, records = model, model.gpu, model.records
         self._request = self._pinned(records.request, 1)
-        self._tokens = self._request["step"]["tokens"][0]
+        # These views are made once, since the device may be idle while a request is written.
+        tokens, self._count = self._request["step"]["tokens"][0], self._request["step"]["count"]
+        self._words = tokens.view(np.int32).reshape(MOST_TOKENS, -1)  # Id, position, fresh, ...
+        self._rows, self._caches = tokens["rows"], tokens["caches"]
+        self._address = self._request.ctypes.data
         self.results = self._pinned(RESULT, KEPT_DRAFTS)
         hidden = self._pinned(records.hidden_row.base, MOST_TOKENS * records.hidden_width)
         self.hidden = hidden.reshape(MOST_TOKENS, -1)
@@ -59,20 +63,24 @@ class Submission:
         """
         if self.unread and (outputs := self.unread()):
             outputs.logits()  # They are about to be overwritten.
-        self.unread, self.blocks, self.count, fresh = None, [], 0, 0
+        self.unread, self.count, fresh = None, 0, 0
+        heads, places = [], []
         for index, (cache, position, id_) in enumerate(tokens):
             fresh = fresh + 1 if index and cache is tokens[index - 1].cache else 1
-            places = [cache.places[group] for group in range(len(cache.places))]
-            rows = [(place.start, place.pitch) for place in places]
-            addresses = [address for place in places for address in place.block.addresses[0]]
-            self._tokens[index] = id_, position, fresh, 0, rows, addresses
-            self.blocks += [place.block for place in places]
-        self._request["step"]["count"] = len(tokens)
+            heads.append((id_, position, fresh))
+            if fresh == 1:
+                places.append([cache.places[group] for group in range(len(cache.places))])
+                self._write_places(index, places[-1])
+            else:
+                self._words[index] = self._words[index - 1]
+        self._words[: len(tokens), :3] = heads
+        self.blocks = [place.block for own in places for place in own]
+        self._count[0] = len(tokens)
         for index, guess in enumerate(guesses):
             self._write_guess(index, guess)
         if hidden is not None:
             self._request["hidden"] = hidden
-        self._model.begin(self._request.ctypes.data, len(tokens), guessed_from, for_assistant)
+        self._model.begin(self._address, len(tokens), guessed_from, for_assistant)
         self._gpu.mark(self._begun)
 
     def compute(self, count: int) -> None:
@@ -105,6 +113,10 @@ class Submission:
         self._gpu.read(self._logits.address + first * place.buffer.row_bytes, read)
         padded = read.view(np.float32).reshape(rows, -1)
         return padded[:, place.start : place.start + vocab_size].copy()
+
+    def _write_places(self, index: int, places: Sequence[Place]) -> None:
+        self._rows[index] = [(place.start, place.pitch) for place in places]
+        self._caches[index] = [address for place in places for address in place.block.addresses[0]]
 
     def _write_guess(self, index: int, guess: Guess) -> None:
         penalties = np.frombuffer(guess.penalties, PENALTY)[-MOST_PENALTIES:]
