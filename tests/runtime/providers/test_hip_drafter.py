@@ -1,10 +1,13 @@
 """A Gemma 4 assistant on the HIP provider."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import assistants
+from genloop.providers import discovery
+from genloop.providers.table import PLUGIN, PROVIDERS
 from support import cases, fresh_model
 
 BOTH = pytest.mark.parametrize("assistant", assistants.TARGETS, ids=lambda path: path.name)
@@ -21,7 +24,13 @@ def test_drafts_and_padded_verification(on_hip, counters_if_double, assistant):
         assert result.usage.accepted_tokens == case["acceptance"]["accepted"]
 
 
-def test_drafts_on_a_plugin_whose_cache_is_in_host_memory(hip_library, counters, tmp_path):
+def test_drafts_on_a_plugin_whose_cache_is_in_host_memory(
+    hip_library, counters, tmp_path, monkeypatch
+):
+    # The double refuses a TopK whose values are unread, so the plugin gets HIP's rule for that.
+    rules = tuple(rule for rule in PROVIDERS["hip"].capabilities.rules if "TopK" in repr(rule))
+    capabilities = replace(PLUGIN.capabilities, rules=rules)
+    monkeypatch.setattr(discovery, "PLUGIN", replace(PLUGIN, capabilities=capabilities))
     library = shutil.copy(hip_library, tmp_path / "libonnxruntime_providers_other.so")
     options = {"provider": "auto", "ep_library": library, "drafter": assistants.EDGE}
     with fresh_model("edge-split-gqa", **options) as model:
