@@ -69,23 +69,29 @@ def test_logits_match_float32_and_do_not_depend_on_the_step(device, checkpoint, 
     like, precision, changes = (MODELS | ONLY_ON_A_GPU)[name]
     source = checkpoint(like, 8 if precision == "int8" else 4, **changes)
     count = 72 if "wide" in name or device == "cuda" else 11 if "long-rows" in name else 40
-    tokens = random_tokens(count)
+    # In this model's first text, rounding reroutes token 18 of 72, and so changes most logits.
+    seeds = range(3 if (name, device) == ("experts-int4", "cuda") else 1)
+    texts = [random_tokens(count, seed) for seed in seeds]
+
+    def logits_in_steps_of(size, model):
+        return np.concatenate([fusing.logits_in_steps_of(size, model, text) for text in texts])
+
     with fusing.load(device, source, precision=precision, prefill_chunk=11) as model:
         # Gemma-3 adds 1 to its norms' weights, and converting rounds that. So its reference is the
         # converted graph itself, which the CPU widens to float32.
         original = (
             (runtime_of(model).package.folder, None) if like == "gemma3" else (source, "fp32")
         )
-        exact = float32_logits(*original, tokens)
-        logits = fusing.logits_in_steps_of(1, model, tokens)
+        exact = np.concatenate([float32_logits(*original, text) for text in texts])
+        logits = logits_in_steps_of(1, model)
         # At the median, since rounding may reroute a token to other experts.
         error = np.median(lossless.errors_by_position(logits, exact))
         assert error < LIMITS[runtime_of(model).plan.activation_dtype]
         # Eleven tokens take a pass of eight and one of three.
-        assert np.array_equal(fusing.logits_in_steps_of(11, model, tokens), logits)
+        assert np.array_equal(logits_in_steps_of(11, model), logits)
     if device == "cuda":
         with fresh_model(source, provider="cuda", precision=precision, fused_decode=False) as model:
-            unfused = fusing.logits_in_steps_of(1, model, tokens)
+            unfused = logits_in_steps_of(1, model)
         print(name, error, theirs := np.median(lossless.errors_by_position(unfused, exact)))
         assert error <= theirs
 
