@@ -118,7 +118,7 @@ class CompressedCheckpoint(Checkpoint):
 
 
 def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:
-    """Return the float rows that 4- or 8-bit codes and scales in MatMulNBits' layout stand for."""
+    """Dequantise 4- or 8-bit codes and their scales, in MatMulNBits' layout, to float32 rows."""
     if bits == 4:
         codes = np.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
     levels = codes.reshape(*scales.shape, -1).astype(np.float32) - (1 << (bits - 1))

@@ -26,7 +26,10 @@ _MOST_REPEATS, _MOST_CHOICES = 3, 8
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """A LoRA adapter's settings. Modules have the names PEFT saw, such as `model.layers.0.mlp`."""
+    """A LoRA adapter's settings.
+
+    Modules are named as they were in training with PEFT, such as `model.layers.0.mlp`.
+    """
 
     rank: int
     alpha: float
@@ -52,7 +55,7 @@ class LoraSettings:
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
     def setting_against(self, module: str) -> str | None:
-        """Return the name of the setting by which PEFT would not adapt this module, if any."""
+        """Return the name of the PEFT setting that excludes this module from LoRA, or None."""
         if ends_with_any(module, self.excluded):
             return "exclude_modules"
         if module in self.targets:

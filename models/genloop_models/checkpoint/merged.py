@@ -88,7 +88,7 @@ class MergedCheckpoint(Checkpoint):
         self.packed = base.packed - self.adapted
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Check the needed tensors, and warn if the adapter changes one that the package omits."""
+        """Require the needed tensors, and warn if the adapter changes a tensor that is unused."""
         super().check(needed)
         used = {*needed, OWN_HEAD} if self._shares_table else set(needed)
         if unused := sorted(self.adapted.difference(used)):
@@ -114,7 +114,10 @@ class MergedCheckpoint(Checkpoint):
         return self._base.scales(name, start, stop)
 
     def _factor_matmul(self, update: _Update, start: int, stop: int) -> Floats:
-        """Return some rows of B @ A. With experts, each one's rows follow the previous one's."""
+        """Return rows `start` to `stop` of the LoRA update, B @ A.
+
+        For a mixture of experts, the experts' updates are stacked vertically, in order.
+        """
         a, b = self._factor(update.a), self._factor(update.b)
         if update.is_table:
             return a[:, start:stop].T @ b.T
@@ -221,7 +224,10 @@ class MergedCheckpoint(Checkpoint):
         )
 
     def _is_tied_to_target(self, name: str) -> bool:
-        """Return whether `name` is a tied table or head. `ensure_weight_tying` adapts them both."""
+        """Return whether `name` is the embedding table or the LM head, and the two are tied.
+
+        PEFT's `ensure_weight_tying` adapts both, even if the adapter targets only one.
+        """
         return self._shares_table and name in (OWN_HEAD, TOKEN_TABLE)
 
     def _weight_of(self, module: str, a: str, b: str) -> str:

@@ -64,7 +64,8 @@ class Form(NamedTuple):
     def plane_widths(self, columns: int) -> list[int]:
         """Return the column counts of the codes, scales and any offsets copied from a GGUF file.
 
-        The list is empty if the matrix is floats, or is quantised again.
+        `columns` is the matrix's own width. The list is empty if nothing is copied, because the
+        matrix is stored as floats or is requantised.
         """
         if not self.bits or self.is_rounded:
             return []
@@ -167,7 +168,10 @@ class Checkpoint:
         return self.stored_rows(name, start, stop).astype(np.float32, copy=False)
 
     def scales(self, name: str, start: int, stop: int) -> Floats:
-        """Return the scale of each group of weights, in these rows of a matrix in `packed`."""
+        """Return the quantisation scales for some rows of a 4-bit matrix, one for each group.
+
+        `name` must be in `self.packed`.
+        """
         raise KeyError(name)
 
     def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:

@@ -147,7 +147,7 @@ def only_graphs(folder: Path) -> Iterator[None]:
 
 
 def note_on(package: Path) -> str:
-    """Return the converter's note about GGUF weights that it could not keep as stored, if any."""
+    """Return the converter's note on GGUF weights whose quantisation it could not keep, if any."""
     return str(files.read_json(package, "config.json").get(NOTE, ""))
 
 
@@ -160,7 +160,10 @@ def has_sources(checkpoint: Path) -> bool:
 
 
 def is_current(origin: Origin) -> bool:
-    """Return False if a load would surely convert again. An adapter on the Hub is not checked."""
+    """Return whether a cached conversion's source files and converter version are unchanged.
+
+    False means that the next load would convert again. An adapter on the Hub is not checked.
+    """
     expected = _fingerprint(Path(origin.checkpoint), None)
     if (adapter := Path(origin.adapter or "")).is_absolute():
         expected += _adapter_fingerprint(adapter)
@@ -207,15 +210,19 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
 
 
 def _real_path(checkpoint: Path) -> Path:
-    """Resolve links, but keep a GGUF file's name, by which its shards and its mmproj are found."""
+    """Return a checkpoint's path with symlinks resolved, except for a GGUF file's own name.
+
+    That name is kept because the model's other shards and its mmproj file are found by it.
+    """
     is_file = checkpoint.is_file()
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
 
 
 def _location(checkpoint: Path) -> object:
-    """Return the paths that identify a checkpoint in the name of its conversion's folder.
+    """Return the path or paths that identify a checkpoint, for naming its conversion's folder.
 
-    For a Hub snapshot these are its blobs, so commits that share those files share a conversion.
+    A Hub snapshot is identified by the blobs that its files link to, so commits with the same files
+    share a conversion.
     """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()
@@ -225,7 +232,10 @@ def _location(checkpoint: Path) -> object:
 
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
-    """Fingerprint the checkpoint's and the adapter's files. Hashing weights would take minutes."""
+    """Return a hash of the names, sizes and times of the checkpoint's and the adapter's files.
+
+    Hashing the weights themselves would take minutes.
+    """
     own = _files_fingerprint(source_files(checkpoint))
     return own + _adapter_fingerprint(adapter.folder) if adapter else own
 
@@ -236,7 +246,10 @@ def _adapter_fingerprint(folder: Path) -> str:
 
 
 def _files_fingerprint(paths: dict[str, Path]) -> str:
-    """Fingerprint files as conversions' records do: by their names, and without their inodes."""
+    """Return a short hash of the files' names, sizes and times, as a conversion records it.
+
+    The files' folders and inodes are left out of the hash.
+    """
     return file_fingerprint(paths, inodes=False)[:_DIGEST_LENGTH]
 
 

@@ -21,9 +21,10 @@ class Chosen(NamedTuple):
 
 
 def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
-    """Return the most exact precision that fits in `memory` bytes and runs only routed experts.
+    """Return the most accurate precision whose weights fit a device of `memory` bytes.
 
-    `memory` is the device's total, not what is free, so that every load makes the same choice.
+    A precision in which every expert would run for every token is avoided where possible. `memory`
+    is the device's total, not what is free, so that every load makes the same choice.
     """
     usual = target.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:

@@ -86,7 +86,10 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Return the recipe for a compressed-tensors checkpoint, in which only layers are 4-bit."""
+    """Return the recipe with the decoder layers' weights marked as already quantised to 4 bits.
+
+    This describes a compressed-tensors checkpoint, whose other weights are floats.
+    """
     names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
     packed = frozenset(name for name in names if name.startswith("layers."))
     return replace(recipe, on_grid=packed, is_mostly_on_grid=True)

@@ -47,10 +47,12 @@ def start_import(
     memory: int | None,
     note_key: str,
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write a GGUF model's package but for the weights. Return their layout and their source.
+    """Write every file of a GGUF model's package except the weight file.
 
-    With no `precision`, the file's own quantisation is kept, and config.json says under `note_key`
-    which weights could not be. `memory` is the device's total, in bytes.
+    Return the weight file's layout, and the checkpoint to fill it from.
+
+    With no `precision`, the GGUF file's own quantisation is kept where possible, and config.json
+    notes the exceptions under `note_key`. `memory` is the device's total, in bytes.
     """
 
     def start(model: GgufModel) -> tuple[WeightFile, Checkpoint]:
@@ -84,9 +86,9 @@ def start_import(
 def _choose(
     model: GgufModel, precision: Precision | None, target: Capabilities, memory: int | None
 ) -> tuple[Recipe, dict[str, Form], list[str]]:
-    """Return the recipe, how each matrix is stored, and notes for the user.
+    """Return a GGUF conversion's recipe, each matrix's storage format, and notes for the user.
 
-    No matrix is listed if the recipe is to decide for them all, as for a float checkpoint.
+    The formats are empty if the recipe alone decides them, as it does for a float checkpoint.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOATS for weight in matrices.values()):
@@ -132,7 +134,7 @@ def _choose(
 
 
 def _own_precision(matrices: Weights) -> str | None:
-    """Return "int4" if the layers' commonest type is Q4_0, "int8" if it is Q8_0, else None."""
+    """Return "int4" if the decoder layers are mainly Q4_0, "int8" if mainly Q8_0, else None."""
     sizes = Counter[Form | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
@@ -141,7 +143,11 @@ def _own_precision(matrices: Weights) -> str | None:
 
 
 def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
-    """Return how a matrix is stored: as in the file, or rounded to 8 bits if it cannot run so."""
+    """Return the storage format for a GGUF matrix.
+
+    The matrix keeps the file's format if the provider can run it well, and is otherwise requantised
+    to 8 bits.
+    """
     form = matrices[name].form
     if form is None or (form.has_offsets and ENCODER_TENSOR.match(name)):
         return ROUNDED
@@ -153,9 +159,10 @@ def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
 
 
 def _for_fused_experts(forms: dict[str, Form]) -> dict[str, Form]:
-    """Return the experts' matrices that must be rounded to 8 bits for an MoE or QMoE node.
+    """Return new 8-bit formats for the expert matrices that an MoE or QMoE node cannot take.
 
-    A node's two matrices must both be floats, or have the same bits and no offsets.
+    A node's gate-and-up and down matrices must both be floats, or both have the same bit width and
+    no offsets.
     """
     changed = {}
     for name, form in forms.items():

@@ -53,9 +53,9 @@ class ConversionJob:
             oga_builder.write_package(self.checkpoint, output, self.recipe)
 
     def would_write(self, package: Path) -> bool:
-        """Return whether `write` would reproduce `package`.
+        """Return whether running this conversion would reproduce the existing `package`.
 
-        This is taken to be true of a package that onnxruntime-genai's builder made.
+        For a model that needs onnxruntime-genai's builder, return True without checking.
         """
         from genloop_models.convert.comparing import is_same_package
 
@@ -64,9 +64,10 @@ class ConversionJob:
             return not started or is_same_package(package, Path(scratch), *started)
 
     def start(self, output: Path) -> "tuple[WeightFile, Checkpoint] | None":
-        """Write every file but the weights. Return their layout and the checkpoint to fill it from.
+        """Write every file of the package except the weight file.
 
-        For a model that needs onnxruntime-genai's builder, write nothing and return None.
+        Return the weight file's layout, and the checkpoint to fill it from. For a model that needs
+        onnxruntime-genai's builder, write nothing and return None.
         """
         path, recipe = self.checkpoint, self.recipe
         if path.is_file():

@@ -75,10 +75,10 @@ def build_graphs(
 def start_package(
     source: Path, base: Checkpoint, output: Path, recipe: Recipe, adapter: Adapter | None = None
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write every file but the weights. Return their layout, and the checkpoint to fill it from.
+    """Write every file of a package except the weight file.
 
-    `source` is the folder with config.json and the tokenizer, and `base` has the weights, into
-    which any adapter is merged.
+    Return the weight file's layout, and the checkpoint to fill it from. `source` is the folder with
+    config.json and the tokenizer. `base` has the weights, into which any adapter is merged.
     """
     model, merged = families.describe(files.read_json(source, "config.json")), None
     if adapter:
@@ -112,9 +112,10 @@ def start_package(
 def start_assistant(
     source: Path, checkpoint: Checkpoint, output: Path, recipe: Recipe
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write a Gemma 4 assistant's config.json and graph, and return what `start_package` does.
+    """Write the config.json and graph of a Gemma 4 assistant (a draft model), but not its weights.
 
-    `source` is the folder with its config.json.
+    Return the weight file's layout, and the checkpoint to fill it from. `source` is the folder with
+    the assistant's config.json.
     """
     assistant = describe_assistant(files.read_json(source, "config.json"))
     if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
@@ -181,7 +182,10 @@ def _image_settings(source: Path, images: Images) -> ImageSettings:
 
 
 def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
-    """Return the feature extractor's settings, checked against the encoder and sized for it."""
+    """Return the audio feature extractor's settings, with the encoder's feature size.
+
+    Raise ModelError if the extractor is of the wrong kind for the encoder.
+    """
     expected = LogMel() if isinstance(audio.encoder, Conformer) else RawFrames()
     settings = read_audio_settings(source, expected)
     if type(settings) is not type(expected):

@@ -23,7 +23,11 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 
 
 class ScaledLayer(NamedTuple):
-    """How a scaled residual changes after a layer, in place of that layer's output scalar."""
+    """How the residual stream is rescaled after one layer.
+
+    The residual is stored divided by a scale. Changing that scale to `next_scale` replaces Gemma
+    4's multiplication by the layer's output scalar.
+    """
 
     factor: float  # The stored residual is multiplied by this, which is usually 1.
     next_scale: float
@@ -62,8 +66,8 @@ class Recipe:
     def __repr__(self) -> str:
         """Return the text that is hashed into a conversion's folder name and its converter id.
 
-        Both are stored, so this spelling must stay fixed when the fields change. It covers only
-        what `choose` decides.
+        Those hashes are stored on disk, so this text must stay the same even if fields are added or
+        renamed. It covers only the fields that `choose` sets.
         """
         return (
             f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, experts={self.experts!r}, "
@@ -99,10 +103,11 @@ class Recipe:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
     def form_for(self, columns: int, on_grid: bool, name: str = "") -> Form:
-        """Return how a matrix is stored: in 4 bits, in 8, or as floats if no block size divides it.
+        """Return a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        In a model that was trained for 4 bits, a matrix that is not `on_grid` was left out of that
-        training, so it gets 8.
+        It stays as floats if no block size divides `columns`. `on_grid` means that its weights
+        already fit 4 bits exactly. In a model that was trained for 4 bits, any other matrix was
+        left out of that training, so it gets 8 bits.
         """
         if not self.bits:
             return FLOATS
@@ -113,7 +118,10 @@ class Recipe:
         return next((form for form in options if columns % form.block == 0), FLOATS)
 
     def balances(self, columns: int, on_grid: bool) -> bool:
-        """Return whether to even out a matrix's columns, as genloop's own 4-bit rounding needs."""
+        """Return whether to rescale a matrix's columns to similar magnitudes before quantising it.
+
+        This is done only for 4 bits, and not if the weights already fit 4 bits (`on_grid`).
+        """
         return self.form_for(columns, on_grid).bits == 4 and not on_grid
 
     def for_model(self, model: Architecture) -> "Recipe":
@@ -129,9 +137,10 @@ class Recipe:
         )
 
     def with_head_of(self, model: Architecture) -> "Recipe":
-        """Return this recipe with an 8-bit LM head, if a 4-bit one would cause much of the error.
+        """Return this recipe with an 8-bit LM head, if the head is a large share of the weights.
 
-        Rounding the head changes the logits directly, and rounding a tied one the embeddings too.
+        A 4-bit head would then cause much of the error. Quantising the head changes the logits
+        directly, and also changes the embeddings if the two are tied.
         """
         if model.head_share < _WIDE_HEAD_SHARE:
             return self

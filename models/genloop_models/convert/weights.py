@@ -82,7 +82,10 @@ class WeightFile:
         )
 
     def floats(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool = False) -> Region:
-        """Reserve a region for an unquantised matrix. A repeat, such as a tied head, shares it."""
+        """Reserve a region of the file for an unquantised matrix.
+
+        A repeated request, as for a tied LM head, returns the same region.
+        """
         key = (matrix.name, np.dtype(dtype), transposed)
         if key in self.stored:
             return self.stored[key].regions[0]
@@ -177,9 +180,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a checkpoint in which each packed 4-bit weight reads as its group's scale.
+    """A view of a checkpoint that returns each 4-bit weight's scale in place of the weight.
 
-    Other matrices read as zeros, and vectors as themselves.
+    Reading a lazy matrix through this view rearranges the scales just as it does the weights.
+    Unquantised matrices read as zeros, and vectors are unchanged.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -195,7 +199,10 @@ class _ScalesAsWeights(Checkpoint):
 
 
 def _own_scales(matrix: LazyMatrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
-    """Return a packed checkpoint's scales for some rows, rearranged just as the weights are."""
+    """Return a 4-bit checkpoint's own quantisation scales for some rows of a lazy matrix.
+
+    They are rearranged just as the weights are. Return None for a checkpoint that stores floats.
+    """
     if not checkpoint.packed:
         return None
     scales = matrix.read(_ScalesAsWeights(checkpoint), start, start + rows)

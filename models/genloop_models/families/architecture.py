@@ -94,7 +94,7 @@ class VisionTower:
 
 @dataclass(frozen=True)
 class PatchProjection:
-    """A stand-in for a vision encoder, which projects each large patch to one token."""
+    """A minimal vision encoder with no transformer: it projects each large patch to one token."""
 
     patch_size: int
     positions: int
@@ -136,7 +136,7 @@ class Conformer:
 
 @dataclass(frozen=True)
 class SampleProjection:
-    """A stand-in for an audio encoder, which projects each frame of raw samples to one token."""
+    """A minimal audio encoder with no layers: it projects each frame of raw samples to a token."""
 
     feature_size: int
     norm_epsilon: float
@@ -196,7 +196,7 @@ class Architecture:
 
     @property
     def head_share(self) -> float:
-        """Return the LM head's fraction of the weights that one token is multiplied by."""
+        """Return the LM head's size as a fraction of the weights that are active for one token."""
         head = self.vocab_size * self.hidden_size
         return head / (head + self._layer_weights(self.experts.routed if self.experts else 0))
 

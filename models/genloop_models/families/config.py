@@ -32,9 +32,10 @@ def read_head_size(config: Section, default: int, key: str = "head_dim") -> int:
 
 
 def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDING) -> list[str]:
-    """Return each layer's type, `FULL` or `other`, from `layer_types` or else from `default`.
+    """Return each layer's type, from config.json's `layer_types` or else from `default`.
 
-    The list must be as long as `default`.
+    Raise ModelError unless there are as many as in `default`, and each is `FULL` (full attention)
+    or `other`.
     """
     types = list(config.items("layer_types", str, []) or default)
     if len(types) != len(default) or not set(types) <= {other, FULL}:

@@ -70,9 +70,9 @@ def _base(
     kv_heads: int | None = None,
     head_size: int | None = None,
 ) -> Architecture:
-    """Read a Llama-like model.
+    """Return the architecture that a Llama-like config.json describes.
 
-    The last three arguments are the family's defaults for those keys.
+    `context_length`, `kv_heads` and `head_size` are the family's defaults, if the file omits them.
     """
     config.require("partial_rotary_factor", 1)
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")

@@ -15,7 +15,10 @@ _ADVICE = (
 
 
 def check_quantization(config: Section) -> None:
-    """Raise ModelError, naming the method, for any quantisation but that of `qat-w4a16-ct`."""
+    """Raise ModelError if config.json declares a quantisation method that cannot be converted.
+
+    Only compressed-tensors' w4a16 can be, which the `qat-w4a16-ct` releases use.
+    """
     if is_trained_for_q4_0(config):
         return
     if config.has("quantization"):

@@ -67,12 +67,15 @@ def _divided(settings: Section, frequencies: list[float], theta: float, length: 
 
 
 def _slowed(frequency: float, factor: float, share: float) -> float:
-    """Blend from `frequency`, at a share of 0, to `frequency / factor`, at a share of 1."""
+    """Interpolate between a RoPE frequency (`share` 0) and `frequency / factor` (`share` 1)."""
     return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
 
 
 def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Apply Llama 3's scaling: the longer a channel pair's wavelength, the more it is slowed."""
+    """Apply Llama 3's RoPE scaling: divide the low frequencies by `factor`, and keep the high.
+
+    The frequencies in between are interpolated.
+    """
     factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if many <= few:
@@ -85,7 +88,10 @@ def _llama3(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _yarn(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Apply YaRN: slow the low frequencies, blending by index, and raise the amplitude."""
+    """Apply YaRN's RoPE scaling: divide the low frequencies by `factor`, and keep the high.
+
+    Those in between are interpolated by their index. The cosines and sines are also scaled up.
+    """
     original = settings.number(_ORIGINAL, length)
     factor = settings.number("factor", length / original)
     pairs = len(frequencies)

@@ -114,7 +114,8 @@ class LogMel(_AudioProcessor):
 def _count_frames(samples: int) -> int:
     """Return how many spectrogram frames a clip of this many samples gives.
 
-    The first frame is centred on the first sample, and each needs one sample beyond its end.
+    The first frame is centred on the first sample. A frame counts only if the clip continues for at
+    least one sample after it.
     """
     return max((samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 

@@ -64,7 +64,10 @@ def load_clip(source: object) -> Samples:
 
 
 def _joined(origin: str, pieces: Iterable[Samples], rate: int) -> Samples:
-    """Check the pieces and join them into one clip at 16 kHz. Resampling adds trailing silence."""
+    """Concatenate pieces of audio at `rate` into one 16 kHz clip, checking their sample values.
+
+    If they need resampling, the clip ends with extra silence. `origin` names the clip in errors.
+    """
     checked = (_checked(origin, piece) for piece in pieces if len(piece))
     if rate == RATE:
         return np.concatenate([np.zeros(0, np.float32), *checked])
@@ -226,9 +229,9 @@ def _open(source: object) -> Iterator[_AudioFile]:
 
 
 class _AudioFile:
-    """An open audio file.
+    """An audio file that is open for decoding.
 
-    The constructor refuses one whose header shows it truncated or too long.
+    The constructor raises ArgumentError if the header shows that the file is truncated or too long.
     """
 
     def __init__(self, origin: str, content: bytes, container: InputContainer) -> None:
@@ -298,9 +301,9 @@ class _AudioFile:
         return count
 
     def _declared_seconds(self, content: bytes, container: InputContainer, start: int) -> float:
-        """Return the duration that the file declares, or 0.
+        """Return the duration in seconds that the file declares, or 0 if it has no reliable one.
 
-        `start` is its first packet's offset.
+        `start` is the byte offset of the file's first audio packet.
         """
         stream = container.streams.audio[0]
         # FFmpeg guesses these from the file's size.

@@ -31,7 +31,7 @@ _TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
 def is_whole_wav(content: bytes) -> bool:
     """Return whether a WAV file's data chunk is as long as it declares, with no samples after it.
 
-    A recorder that is killed leaves a size that is too small, and FFmpeg would stop there.
+    A recorder that is killed declares too small a size, and FFmpeg would ignore the later samples.
     """
     at = 12
     while at + 8 <= len(content):
@@ -56,7 +56,8 @@ def _is_wav_trailer(rest: bytes) -> bool:
 def is_whole_ogg(content: bytes) -> bool:
     """Return whether every Ogg page is whole and intact, and none is missing between two others.
 
-    FFmpeg skips a bad page silently. The last page need not be marked: recorders often omit that.
+    FFmpeg skips a bad page silently. The end-of-stream flag is not required, because recorders
+    often omit it.
     """
     next_pages: dict[int, int] = {}
     start = 0
@@ -91,9 +92,10 @@ def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:
 
 
 def mp3_declares_length(content: bytes, first_frame: int) -> bool:
-    """Return whether an MP3 file has a tag that gives its length.
+    """Return whether an MP3 file has a tag that gives its duration.
 
-    Most encoders put one in a silent frame just before the first real one, at `first_frame`.
+    `first_frame` is the byte offset of the first audio frame. Most encoders put the tag in a silent
+    frame just before it.
     """
     before = content[max(first_frame - _LONGEST_MP3_FRAME, 0) : first_frame]
     return any(tag in before for tag in _MP3_LENGTH_TAGS)

@@ -194,9 +194,10 @@ def _upright_rgb(image: Image) -> Image:
 def preprocess(
     image: Image, settings: ImageSettings
 ) -> tuple[NDArray[np.float32], NDArray[np.int64], int]:
-    """Return a vision encoder's `pixel_values` and `pixel_position_ids`, and the image's tokens.
+    """Return an image's `pixel_values`, its `pixel_position_ids`, and its number of tokens.
 
-    Both arrays are a batch of one, padded to the patches of `max_soft_tokens` tokens.
+    The arrays are the vision encoder's inputs, as a batch of one. They are padded to the number of
+    patches that `max_soft_tokens` tokens would have.
     """
     image = load_image(image)
     from PIL.Image import Resampling
@@ -219,7 +220,10 @@ def preprocess(
 
 
 def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, int]:
-    """Return the most tokens across and down that keep the aspect ratio and fit the token limit."""
+    """Return the columns and rows of tokens that an image is resized to.
+
+    This is the largest grid that keeps the image's aspect ratio and fits the token limit.
+    """
     budget, side = settings.max_soft_tokens, settings.token_side
     # This is computed in floats and in this order, so that it rounds as transformers does.
     zoom = math.sqrt(budget * side**2 / (width * height))

@@ -32,10 +32,10 @@ def _half(blocks: Bytes, at: int) -> Floats:
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Unpack fields of `bits` bits into one byte each.
+    """Unpack packed integers of `bits` bits into one byte each.
 
-    Each `run` bytes hold `run` consecutive fields in their lowest bits, the next `run` fields in
-    the bits above, and so on.
+    The data is in groups of `run` bytes. The lowest bits of a group's bytes hold its first `run`
+    integers, the bits above those hold the next `run`, and so on.
     """
     words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, run // 8)
     fields = np.empty((len(words), 8 // bits, run // 8), np.uint64)
@@ -124,7 +124,11 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(middle: int) -> Callable[[Bytes], Floats]:
-    """Return the function that computes the offsets of a type that is `code * scale + minimum`."""
+    """Return a function that computes the offsets of Q4_1 or Q5_1 blocks.
+
+    GGUF stores such a weight as `code * scale + minimum`. A package stores it as `(code - middle) *
+    scale + offset / 32`, with one offset for each block of 32 weights.
+    """
     return lambda blocks: 32 * (middle * _half(blocks, 0) + _half(blocks, 2))
 
 

@@ -75,7 +75,7 @@ class Header:
     tensors: dict[str, Tensor]
 
     def keys(self, prefix: str) -> Section:
-        """Return the metadata whose keys start with `prefix` and a dot, with that start removed."""
+        """Return the metadata whose keys start with `prefix` and a dot, with both removed."""
         start = f"{prefix}."
         own = {
             k.removeprefix(start): v for k, v in self.metadata.values.items() if k.startswith(start)

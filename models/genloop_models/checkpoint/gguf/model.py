@@ -100,9 +100,9 @@ class GgufCheckpoint(Checkpoint):
                 raise self._weights[name].misshapen(str(list(shape)))
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError if a needed tensor is missing, or if the decoder has one that is unused.
+        """Raise ModelError if a needed tensor is missing, or if a decoder tensor is not needed.
 
-        An unused tensor means that llama.cpp would compute something else.
+        llama.cpp would use the extra tensor, so a package without it would give other results.
         """
         self.require(needed)
         if unused := [name for name in self.unused(needed) if not ENCODER_TENSOR.match(name)]:
@@ -151,7 +151,10 @@ def _find_encoders(header: Header, others: list[Path], width: int) -> Header | N
 
 
 def _with_encoders(text: Config, root: Config, vocabulary: Vocabulary) -> Config:
-    """Return a multimodal config.json, from the decoder's settings and the encoders' (`root`)."""
+    """Return a multimodal model's config.json.
+
+    `text` has the decoder's settings, and `root` has the vision and audio encoders' settings.
+    """
     for tokens in (tokens for encoder, tokens in _MEDIA_TOKENS.items() if encoder in root):
         if missing := [token for token in tokens.values() if token not in vocabulary.ids]:
             raise ModelError(

@@ -92,7 +92,8 @@ _GEMMA4 = r"""
 def template_for(model_type: str, is_small: bool) -> str | None:
     """Return the chat template for an ollama Gemma model, or None for another `model_type`.
 
-    `is_small` means Gemma 4 E2B or E4B. In other sizes an empty thought turns thinking off.
+    `is_small` means Gemma 4 E2B or E4B. For the larger sizes, the template turns thinking off by
+    starting the reply with an empty thinking block.
     """
     no_thought = "''" if is_small else r"'<|channel>thought\n<channel|>'"
     gemma4 = _GEMMA4.replace("NO_THOUGHT", no_thought)

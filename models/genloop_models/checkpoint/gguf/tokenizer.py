@@ -52,7 +52,10 @@ class Vocabulary:
     """
 
     def __init__(self, header: Header, size: int | None = None) -> None:
-        """Read at most `size` tokens, the model's vocabulary. ollama lists one more for Gemma 3."""
+        """Read the file's tokens, up to `size`, which is the model's vocabulary size.
+
+        ollama's Gemma 3 files list one token more than the model has.
+        """
         self._header, self._keys = header, header.keys("tokenizer.ggml")
         keys = self._keys
         self._kind = keys.choice("model", ("gemma4", "llama", "gpt2", "none", "no_vocab"), "none")
@@ -125,9 +128,9 @@ class Vocabulary:
         return id_ is not None and self._types[id_] in kinds
 
     def _id_of(self, name: str) -> int | None:
-        """Return a special token's id, or None.
+        """Return the id of the named special token, or None if the model has no such token.
 
-        Files give an id out of range for an absent token.
+        GGUF files mark an absent token with an id that is out of range.
         """
         ids = self._keys.ids(f"{_NAMED[name]}_token_id")
         return next((id_ for id_ in ids if id_ < len(self._tokens)), None)

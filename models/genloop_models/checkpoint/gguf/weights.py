@@ -21,7 +21,10 @@ _STRIP_WEIGHTS = 1 << 20  # Weights are decoded in strips that fit the CPU's cac
 
 @dataclass(frozen=True)
 class GgufWeight:
-    """A GGUF tensor, read lazily in transformers' layout. All but its last axis count as rows."""
+    """A GGUF tensor that is read on demand, in transformers' layout.
+
+    It is read as a matrix: all the axes but the last are flattened into rows.
+    """
 
     tensor: Tensor  # The stored tensor that it comes from, or the first of several.
     shape: tuple[int, ...]
@@ -42,7 +45,7 @@ class GgufWeight:
 
     @property
     def form(self) -> Form | None:
-        """Return the way in which a package can store this tensor exactly, or None if it cannot."""
+        """Return the storage format that keeps this tensor's values exactly, if there is one."""
         if self.tensor.kind in _FLOAT_KINDS:
             return FLOATS
         return REPACKINGS[self.kind].form if self.kind in REPACKINGS else None
@@ -76,7 +79,10 @@ class GgufWeight:
 
 
 def changed(weight: GgufWeight, change: Callable[[Floats], NDArray[Any]]) -> GgufWeight:
-    """Return a small tensor after `change`, which is given all of it as floats."""
+    """Return the result of applying `change` to a tensor's float values.
+
+    The whole tensor is read into memory, so use this only for small ones.
+    """
     try:
         with np.errstate(all="ignore"):
             values = np.ascontiguousarray(change(weight.whole()), np.float32)
@@ -97,7 +103,8 @@ def part(weight: GgufWeight, first: int, count: int) -> GgufWeight:
 def in_halves(weight: GgufWeight, head_size: int) -> GgufWeight:
     """Reorder the outputs of Llama's Q or K projection to suit transformers' RoPE.
 
-    llama.cpp rotates adjacent channels as a pair, and transformers pairs a head's two halves.
+    llama.cpp rotates adjacent channels as a pair. transformers pairs each channel in a head's first
+    half with the matching channel in its second half.
     """
     if weight.shape[0] % head_size or head_size % 2 or len(weight.shape) > 2:
         raise weight.misshapen(f"heads of {head_size}")

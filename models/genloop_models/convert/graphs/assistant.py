@@ -122,7 +122,11 @@ def _head(graph: ModelGraph, assistant: Assistant, normed: Value) -> None:
 def _score_by_centroids(
     graph: ModelGraph, centroids: Centroids, normed: Value, table: LazyMatrix
 ) -> None:
-    """Score only the tokens of the best centroids."""
+    """Build an LM head that computes logits for only a few clusters of the vocabulary.
+
+    It picks the clusters whose centroids best match the hidden state, `normed`. The graph outputs
+    their token ids as `candidates`, and the logits as `scores`.
+    """
     each, width = table.rows // centroids.count, table.columns
     count = centroids.chosen * each
     means = graph.weights.source("masked_embedding.centroids.weight", centroids.count, width)
@@ -138,7 +142,10 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: ModelGraph, vocab_size: int) -> LazyMatrix:
-    """Return the token ids in centroid order, which are checked for range as they are read."""
+    """Return the vocabulary's token ids, grouped by cluster, as a lazy matrix.
+
+    Reading it raises ModelError if an id is outside the vocabulary.
+    """
     ordering = graph.weights.source(TOKEN_ORDERING, vocab_size)
 
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:

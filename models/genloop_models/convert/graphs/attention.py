@@ -21,7 +21,8 @@ _Pair = tuple[Value, Value]
 class Attention:
     """Builds one layer's attention per call, sharing masks and RoPE angles between the layers.
 
-    It uses GroupQueryAttention, or `Attention` with a mask if image tokens must look ahead.
+    It uses GroupQueryAttention. If an image's tokens attend to each other in both directions, it
+    uses ONNX's `Attention` with a mask instead.
     """
 
     def __init__(self, graph: ModelGraph, model: Architecture, prefix: str = "") -> None:
@@ -70,7 +71,10 @@ class Attention:
     def _prepare(
         self, parts: list[Value], sizes: list[int], name: str, layer: Layer
     ) -> list[Value]:
-        """Return Q, and K and V if the layer has its own, after their norms and RoPE."""
+        """Apply the per-head norms and RoPE to the projections in `parts`, and return Q, K and V.
+
+        A layer that shares another layer's KV cache returns only Q.
+        """
         graph, model, head = self._graph, self._model, layer.head_size
         turned = 2 * len(layer.rope.frequencies)
         partly = {"rotary_embedding_dim": turned} if turned < head else {}
@@ -183,7 +187,10 @@ class Attention:
 
     @cached_property
     def _numbering(self) -> tuple[Value, Value, Value]:
-        """Return the queries' positions [B, S, 1], the keys' [B, 1, T], and the past's length."""
+        """Return the query positions, the key positions, and the number of cached tokens.
+
+        The positions are shaped [batch, queries, 1] and [batch, 1, keys], to broadcast as a mask.
+        """
         graph = self._graph
         positions = graph.op("CumSum", self._mask, 1)
         total = graph.shape(self._mask, 1)

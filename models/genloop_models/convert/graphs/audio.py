@@ -82,9 +82,10 @@ class _ConformerBuilder:
         return graph.float_matmul(graph.reshape(x, 1, -1, size), weight)
 
     def _neighbourhoods(self) -> tuple[Value, Value]:
-        """Return the indices that each row attends to, [rows, neighbours], and an attention bias.
+        """Return the indices of the frames that each frame attends to, and an attention bias.
 
-        The bias hides neighbours that lie outside the clip. It is [rows, 1, 1, neighbours].
+        The indices are [frames, neighbours]. The bias is [frames, 1, 1, neighbours], and masks the
+        neighbours that lie outside the clip.
         """
         graph = self._graph
         count = graph.op("Gather", graph.shape(self._rows), 1, axis=0)
@@ -96,9 +97,9 @@ class _ConformerBuilder:
         return nearest, graph.op("Unsqueeze", bias, [1, 2])
 
     def _attend(self, x: Value, name: str) -> Value:
-        """Apply local attention.
+        """Apply local self-attention over the audio frames.
 
-        A row sees only about a dozen others, so these are gathered for it.
+        Each frame attends to only about a dozen neighbours, so their keys and values are gathered.
         """
         graph, conformer, width = self._graph, self._conformer, self._width
         heads, head, seen = conformer.heads, width // conformer.heads, len(self._distances)
@@ -148,7 +149,11 @@ class _ConformerBuilder:
         return graph.floats(matrix, np.float32, len(codes), width)
 
     def _distance_codes(self) -> NDArray[np.float32]:
-        """Return the sines, then the cosines, of each distance. A negative position gets zeros."""
+        """Return the sinusoidal position encoding of each query-to-key distance.
+
+        Each row has the sines, then the cosines. It is zeros if the distance is negative after
+        `distance_offset` is added.
+        """
         positions = (self._distances + self._conformer.distance_offset)[:, None]
         angles = positions * np.geomspace(1, 1 / _LONGEST_PERIOD, self._width // 2)
         codes = np.hstack([np.sin(angles), np.cos(angles)])

@@ -98,9 +98,10 @@ class ModelGraph(Graph):
         return result
 
     def same_form_runs(self, outputs: Mapping[str, int]) -> list[dict[str, int]]:
-        """Split projections into runs that are quantised alike, which `linear` can then fuse.
+        """Group consecutive projections that have the same storage format, for `linear` to fuse.
 
-        `outputs` gives each projection's name and size. Only a GGUF file gives more than one run.
+        `outputs` gives each projection's name and size. Only a GGUF file can mix formats, so any
+        other checkpoint gives one group.
         """
         forms = groupby(outputs.items(), lambda own: self.weights.forms.get(f"{own[0]}.weight"))
         return [dict(run) for _, run in forms]
@@ -117,8 +118,9 @@ class ModelGraph(Graph):
 
         `outputs` gives each projection's name and size.
 
-        If `x` is a norm's result, nothing else may read it, because balancing the matrix changes
-        the norm's weight (see `NormWeight`). Pass `balance=False` for a norm with several readers.
+        Before 4-bit quantisation, `balance` rescales the matrix's columns and compensates in the
+        weight of the norm that produced `x` (see `NormWeight`). That changes `x`, so pass
+        `balance=False` if anything else reads it.
         """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
@@ -136,9 +138,9 @@ class ModelGraph(Graph):
         return self.op("Add", y, self.floats(joined, self.dtype, total))
 
     def clipped_linear(self, x: Value, name: str, inputs: int, outputs: int, clips: bool) -> Value:
-        """Apply an encoder's projection.
+        """Apply a linear layer of a vision or audio encoder.
 
-        If `clips`, clamp its input and output to stored bounds.
+        If `clips`, clamp its input and output to the bounds that the checkpoint stores for it.
         """
 
         def bound(name: str) -> Value:
@@ -198,10 +200,11 @@ class ModelGraph(Graph):
         to_residual: bool = False,
         factor: float = 1,
     ) -> Value:
-        """Apply an RMS norm whose weight is `name`'s times `factor`, or ones if `name` is None.
+        """Apply an RMS norm, with the weight of the module `name` multiplied by `factor`.
 
-        `of_residual` says that the input is divided by `residual_scale`, and `to_residual` that the
-        result must be.
+        If `name` is None, the weight is all ones. The residual stream is stored divided by
+        `residual_scale`: `of_residual` says that `x` is scaled in that way, and `to_residual` asks
+        for a result that is.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
@@ -217,9 +220,9 @@ class ModelGraph(Graph):
     def add_and_norm(
         self, x: Value, y: Value, name: str, size: int, factor: float
     ) -> tuple[Value, Value]:
-        """Add branch `y` to residual `x` and normalise, in one node.
+        """Add branch `y` to residual `x` and apply an RMS norm, in one node.
 
-        Return the sum and its norm.
+        Return the sum, and the normalised sum.
         """
         gain = NormWeight(self.gain(name, size).times(factor))
         weight = self.floats(gain.matrix, dtype_of(x), size)

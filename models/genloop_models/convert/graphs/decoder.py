@@ -49,9 +49,10 @@ def build_decoder(graph: ModelGraph, model: Architecture) -> None:
 
 
 def _inputs(graph: ModelGraph, model: Architecture) -> tuple[Value, list[Value]]:
-    """Add the graph's token inputs.
+    """Add the decoder's inputs: token ids, or embeddings if the model is multimodal.
 
-    Return the embeddings, and any per-layer input of each layer.
+    Return the token embeddings, and a list of Gemma 4's per-layer embeddings, one for each layer.
+    The list is empty for a model that has none.
     """
     if model.placeholders:
         embeddings = graph.input("inputs_embeds", graph.dtype, [BATCH, TOKENS, model.hidden_size])

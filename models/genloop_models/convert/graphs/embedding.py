@@ -13,9 +13,11 @@ from genloop_models.package.media import FEATURE_INPUTS
 
 
 def table_scale(graph: ModelGraph, model: Architecture) -> float:
-    """Return the factor that is folded into the stored embedding table, to spare a kernel.
+    """Return the factor by which the embedding table is multiplied before it is stored.
 
-    It is 1 for a table that is already on a 4-bit grid, whose scales would be rounded again.
+    Folding the model's embedding scale into the table saves a kernel launch. The factor is 1 if the
+    recipe does not ask for that, or if the table is already quantised to 4 bits, since its
+    quantisation scales would be rounded again.
     """
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
     return model.embedding_scale if is_folded else 1

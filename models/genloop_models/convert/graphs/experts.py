@@ -93,7 +93,7 @@ class RoutedExperts:
     def _scores(self, residual: Value) -> Value:
         """Return the router's logits.
 
-        Its matrix is never quantised, since that would reroute tokens.
+        The router's matrix is never quantised, since that would change which experts are chosen.
         """
         graph, layer, width = self._graph, self._layer, self._width
         router = graph.weights.source(f"{layer}.router.proj.weight", self._count, width)
@@ -159,7 +159,11 @@ class RoutedExperts:
         return graph.op("Reshape", mixed, graph.shape(x))
 
     def _padded(self, multiple: int, interleaved: bool) -> tuple[LazyMatrix, LazyMatrix]:
-        """Return the gate-and-up and down matrices, with the expert size padded to a `multiple`."""
+        """Return the experts' gate-and-up matrix and down matrix, padded with zeros.
+
+        Each expert's intermediate size is rounded up to a multiple of `multiple`. If `interleaved`,
+        the gate rows and the up rows alternate.
+        """
         size, padding = self._size, -self._size % multiple
 
         def pad_halves(both: Floats) -> Floats:
@@ -199,7 +203,10 @@ class RoutedExperts:
     def _each_expert(
         self, gate_up: LazyMatrix, change: Callable[[Floats], Floats], rows: int
     ) -> LazyMatrix:
-        """Return `gate_up` with `change` applied to each expert's part, which gives `rows` rows."""
+        """Apply `change` to each expert's rows of `gate_up`, and stack the results.
+
+        `rows` is the number of rows that one expert has after the change.
+        """
         each = 2 * self._size
 
         def expert(number: int) -> LazyMatrix:

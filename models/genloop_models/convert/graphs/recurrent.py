@@ -113,7 +113,10 @@ def _unit_length(graph: ModelGraph, x: Value, net: DeltaNet) -> Value:
 
 
 def _decay_and_rate(graph: ModelGraph, x: Value, name: str, width: int, heads: int) -> list[Value]:
-    """Return each head's decay and update rate. Their small matrices stay in float32."""
+    """Return the gated delta rule's two gates for each head: the decay and the update rate.
+
+    The projections that compute them are small, so they stay in float32.
+    """
     parts = [graph.weights.source(f"{name}.in_proj_{part}.weight", heads, width) for part in "ab"]
     both = graph.float_matmul(graph.cast(x, np.float32), stacked(f"{name}.in_proj_a+b", parts))
     forgets, learns = graph.split(both, [heads, heads])

@@ -1,4 +1,6 @@
-"""Builds the residual stream, and picks scales to store Gemma's by, which spares kernels twice.
+"""Builds the residual stream. Gemma's is stored divided by a scale, which is chosen here.
+
+The scale saves kernel launches in two ways.
 
 First, a residual that is divided by a scale can be float16 without overflowing, so its branches
 need no casts. Only norms write to it, and no element of a norm's result exceeds the square root of
@@ -73,7 +75,11 @@ class Residual:
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
-        """Apply a layer's output scalar, or the change of scale that replaces it."""
+        """Multiply the residual by Gemma 4's learned scalar for this layer, if it has one.
+
+        If the recipe has `scaled_layers`, update the scale by which the stored residual is divided
+        instead, which usually needs no node.
+        """
         graph = self._graph
         # The scalar is requested even if a scale replaces it, or it would be reported as unused.
         scalar = graph.weights.source(f"layers.{index}.layer_scalar", 1) if has_scalar else None
@@ -125,10 +131,10 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return the recipe with the layers' output scalars folded into the residual's scale.
+    """Return the recipe with Gemma 4's per-layer output scalars folded into the residual's scale.
 
-    This is for a residual with the range of float32, which any moderate scale suits. The recipe is
-    unchanged if a scalar is extreme.
+    That saves a multiplication in each layer. It is for a residual whose type has the range of
+    float32, so that any moderate scale is safe. The recipe is unchanged if a scalar is extreme.
     """
     if not model.layer_scalars:
         return recipe
@@ -150,10 +156,11 @@ def _power_of_two(factor: float) -> float:
 
 
 def _scales(ranges: list[_Range]) -> list[float] | None:
-    """Return the residual's scale in each layer and then at the head, or None if float16 fails.
+    """Return the divisors that keep the residual stream within float16's range, or None.
 
-    A scale is the product of the scalars before it, times a power of two. Consecutive layers share
-    one power for as long as it suits them all.
+    There is one for each layer, and a last one for the LM head. None means that no safe ones exist.
+    Each is the product of the earlier layers' output scalars, times a power of two. Consecutive
+    layers share one power for as long as it suits them all.
     """
     if not all(layer.size and layer.scalar for layer in ranges):
         return None

@@ -57,7 +57,10 @@ class Rotary:
         return self._made[rope]
 
     def _computed_rows(self, rope: Rope) -> CosSin:
-        """Return what `rows` does by Cos and Sin nodes, which takes fewer kernels than lookups."""
+        """Return the RoPE cosines and sines of `position_ids`, computed by Cos and Sin nodes.
+
+        This launches fewer kernels than the table lookups in `rows`.
+        """
         graph = self._graph
         angles = graph.op(
             "Mul", self._position_column, graph.constant(rope.frequencies, np.float32)
@@ -78,9 +81,9 @@ class Rotary:
 
     @cached_property
     def _digits(self) -> list[Value]:
-        """Return each position's quotient and remainder by the stride.
+        """Return `position // stride` and `position % stride`, which index two short RoPE tables.
 
-        They come from lookup tables, since any provider can run Gather.
+        They are looked up rather than computed, since any provider can run Gather.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (

@@ -43,7 +43,10 @@ def _keep(graph: ModelGraph, rows: Value, wanted: Value, width: int) -> Value:
 
 
 def _add_rows(graph: ModelGraph, x: Value, table: LazyMatrix, indices: Value) -> Value:
-    """Add the table's rows at `indices` to `x`, in float32 like the residual that they start."""
+    """Look up position embeddings in `table` at `indices`, and add them to `x`.
+
+    The sum is float32, because it starts the encoder's residual stream, which has that type.
+    """
     stored = graph.floats(table, graph.dtype, table.rows, table.columns)
     rows = graph.op("Gather", stored, indices, axis=0)
     return graph.op("Add", graph.cast(x, np.float32), graph.cast(rows, np.float32))
@@ -179,7 +182,10 @@ class _Tower:
         return graph.op("Reshape", mixed, [0, 0, tower.heads * tower.head_size])
 
     def _pool(self, hidden: Value) -> Value:
-        """Return the scaled mean of each square of patches, in row-major order."""
+        """Average-pool each square of patches into one token, with the tokens in row-major order.
+
+        The result is multiplied by the square root of the hidden size.
+        """
         graph, side, width = self._graph, self._tower.pooling, self._tower.hidden_size
         column, row = graph.op("Div", self._x, side), graph.op("Div", self._y, side)
         columns = graph.op("Add", graph.op("ReduceMax", column, [1], keepdims=1), 1)

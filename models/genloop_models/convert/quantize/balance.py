@@ -19,7 +19,10 @@ _LIMIT = 8
 
 
 class NormWeight:
-    """A norm's weight, which compensates for balancing the one matrix that reads the norm."""
+    """A norm's weight, which can absorb a rescaling of the columns of the matrix that follows it.
+
+    Columns of similar magnitude quantise better. Only one matrix may read such a norm's output.
+    """
 
     def __init__(self, stored: LazyMatrix) -> None:
         self.matrix = replace(stored, read=self._read)
@@ -29,7 +32,10 @@ class NormWeight:
         self._lock = threading.Lock()
 
     def balance(self, fed: LazyMatrix) -> LazyMatrix:
-        """Return `fed` with its columns evened out, and scale `self.matrix` to compensate."""
+        """Return `fed`, the matrix after this norm, with its columns scaled to similar magnitudes.
+
+        The norm's weight, `self.matrix`, is scaled inversely, so the matmul's result is unchanged.
+        """
         assert self._fed is None, "a balanced norm can feed only one matrix"
         self._fed = fed
 
@@ -50,7 +56,7 @@ class NormWeight:
 
 
 def _measure(checkpoint: Checkpoint, matrix: LazyMatrix) -> Floats:
-    """Return the divisor that evens out each of the matrix's columns."""
+    """Return a divisor for each of the matrix's columns, to bring them to similar magnitudes."""
     squares = np.zeros(matrix.columns, np.float32)
     for start, stop in matrix.pieces():
         rows = matrix.read(checkpoint, start, stop)

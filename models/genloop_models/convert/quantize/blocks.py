@@ -76,7 +76,10 @@ def keep_grid(
 
 
 def share_on_grid(rows: Floats) -> float:
-    """Return the fraction of 32-weight groups that 4 bits hold exactly, not counting all zeros."""
+    """Return the fraction of 32-weight groups that 4-bit quantisation would keep exactly.
+
+    A group of all zeros does not count as kept.
+    """
     groups = rows.reshape(-1, GROUP)
     with np.errstate(all="ignore"):  # Damaged weights are reported when they are written.
         scales, is_off = _grid_scales(groups, None)
@@ -84,10 +87,11 @@ def share_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Return each group's 4-bit scale, and whether no scale fits it, in which case it gets Q4_0's.
+    """Find the scale with which 4-bit quantisation keeps each group of weights exactly.
 
-    Q4_0 puts a group's largest weight at the level -8. Gemma 4 learnt its scales, so that weight is
-    often at a level nearer zero, and each level is tried in turn.
+    Return the scales, and a mask of the groups that have no such scale. Those get Q4_0's scale,
+    which maps a group's largest weight to the integer -8. Gemma 4 learnt its scales, so that weight
+    is often at an integer nearer zero, and each is tried in turn. `known` scales are tried first.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     options = [peaks / np.float32(level) for level in range(-8, 0)]
@@ -109,7 +113,7 @@ def _paired(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _peaks(weights: Floats) -> Floats:
-    """Return each column's weight of largest magnitude, with its sign."""
+    """Return the element of largest magnitude in each column, keeping its sign."""
     highest, lowest = weights.max(axis=0), weights.min(axis=0)
     peaks: Floats = np.where(highest > -lowest, highest, lowest)
     return peaks
@@ -128,9 +132,10 @@ def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -
 
 
 def _importance(gains: Floats | None, columns: int) -> Floats:
-    """Return the cost of rounding error in each column: the square of its input's likely size.
+    """Return how much quantisation error matters in each column of a matrix.
 
-    `gains` is the preceding norm's weight. That only hints at the size, so its influence is capped.
+    This is the square of the likely magnitude of the column's input, estimated from `gains`, the
+    preceding norm's weight. That is only a hint, so its influence is capped.
     """
     if gains is None or not (typical := np.median(np.abs(gains))):
         return np.ones(columns, np.float32)
@@ -139,10 +144,10 @@ def _importance(gains: Floats | None, columns: int) -> Floats:
 
 
 def _int4_scales(weights: Floats, importance: Floats) -> Floats:
-    """Return each block's scale: of a few that are tried, the one of least weighted squared error.
+    """Return each block's 4-bit scale: the candidate with the least weighted squared error.
 
-    Each column of `weights` is one block. Levels run from -8 to 7, so the scale's sign puts the
-    largest weight on the negative side.
+    Each column of `weights` is one block. The quantised integers run from -8 to 7, so the scale's
+    sign is chosen to put the largest weight on the negative side.
     """
     peaks = _peaks(weights)
     units = weights * _inverse(peaks)

@@ -30,9 +30,10 @@ _LEAST_SHARE = 0.9
 
 
 def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
-    """Return the recipe with `on_grid` set to the matrices whose 4-bit grid int4 must keep.
+    """Return the recipe with `on_grid` naming the matrices that already fit 4 bits exactly.
 
-    `adapted` names the matrices that a LoRA adapter changes, which moves them off their grid.
+    An int4 conversion keeps their values. `adapted` names the matrices that a LoRA adapter changes,
+    which no longer fit and so are left out.
     """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
