@@ -150,7 +150,10 @@ class CudaGpu:
         return float(self._call(driver.cuEventElapsedTime, first.value, last.value)) / 1000
 
     def _spread(self, launches: Sequence[Launch]) -> list[Launch]:
-        """Return the launches with the extra shared memory that `placement.py` explains."""
+        """Pad the launches' shared memory, so that their blocks spread over the multiprocessors.
+
+        `placement.py` explains why that is needed.
+        """
         totals = [self._fixed_shared_bytes(own) + own.shared_bytes for own in launches]
         blocks = [own.blocks for own in launches]
         extras = spreading_bytes(blocks, totals, self._multiprocessors, self._shared_capacity)
@@ -160,7 +163,7 @@ class CudaGpu:
         ]
 
     def _fixed_shared_bytes(self, launch: Launch) -> int:
-        """Return a block's shared memory besides the dynamic: the kernel's, and the driver's."""
+        """Return the kernel's static shared memory plus what the driver reserves, per block."""
         static = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         declared = self._call(driver.cuFuncGetAttribute, static, launch.kernel[0])
         return int(declared) + self._reserved_shared_bytes

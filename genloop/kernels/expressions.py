@@ -26,7 +26,10 @@ FIXED_ARGUMENTS = 2
 
 
 class Arguments:
-    """Collects a kernel's arguments. Weights and scalars are arguments, so layers share kernels."""
+    """Collects a kernel's arguments while its source is generated.
+
+    Weights and scalars are passed as arguments, not compiled in, so that layers can share a kernel.
+    """
 
     def __init__(self, logits: WorkBuffer) -> None:
         self.values: list[Argument] = []
@@ -128,7 +131,11 @@ def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
 def write_epilogue(
     root: int, parts: Sequence[OutputRange], nodes: Sequence[Node], arguments: Arguments
 ) -> list[str]:
-    """Return C++ statements that compute a matmul's output `n` from its row sums `a` and `b`."""
+    """Return the C++ statements of a matmul's epilogue: the elementwise work on its result.
+
+    They compute output number `n` from the dot product `a`. If the epilogue combines two matmul
+    outputs, as a gated MLP does, the second is `b`.
+    """
     lines: list[str] = []
     names = dict(zip(parts, "ab", strict=False))
 

@@ -33,9 +33,10 @@ def has_kernels(architecture: str) -> bool:
 def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSettings]:
     """Return the launch settings that are worth timing, by name, with the best guess first.
 
-    RDNA has no asynchronous copy, so a wave waits for each of its loads, and only other waves hide
-    that wait. A warp therefore has one stage, and a multiprocessor has several blocks, whose shared
-    memory must fit into its 128 KiB. More blocks hide more, but each computes a matmul's input.
+    They differ mainly in the number of blocks per multiprocessor. RDNA has no asynchronous copy, so
+    a wave cannot prefetch and gets only one staging buffer. Memory latency is hidden only by
+    running other waves. More blocks hide more latency, but each block recomputes the matmul's
+    input, and their shared memory must fit into the multiprocessor's 128 KiB.
     """
     one = KernelSettings(
         multiprocessors,
@@ -131,7 +132,10 @@ class HipGpu:
 
     @property
     def driver(self) -> str:
-        """A text that changes when the system's GPU driver is updated, even if HIP does not."""
+        """A fingerprint of the system's GPU driver, which changes when the driver is updated.
+
+        HIP's own version is not enough, since it can stay the same across a driver update.
+        """
         stamps: list[object] = [self._hip.call("hipDriverGetVersion"), platform.release()]
         with suppress(OSError):
             if sys.platform == "win32":  # The driver installs its own copy of HIP here.

@@ -88,7 +88,10 @@ class HipLibrary:
         self.path = path
 
     def call(self, function: str, *arguments: object) -> Any:
-        """Call a function, and return its one output parameter, or else a list of them."""
+        """Call a HIP function, raise if it fails, and return its output parameters.
+
+        A single output is returned as it is. Any other number is returned as a list.
+        """
         status, *results = self._attempt(function, *arguments)
         self.check(function, status)
         return results[0] if len(results) == 1 else results

@@ -1,4 +1,7 @@
-"""Generates one launch's kernel. Each task becomes a job: an instance of a `source/` template."""
+"""Generates the C++ kernel for one launch of the schedule.
+
+Each of the launch's tasks becomes a job: an instantiation of a template in `source/`.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -76,7 +79,10 @@ class KernelWriter:
         self._arguments = Arguments(schedule.logits.buffer)
 
     def write(self, tasks: Sequence[Task]) -> Kernel:
-        """Return the kernel for these tasks. Matmuls share the GPU's blocks according to size."""
+        """Generate one kernel that runs all of these tasks.
+
+        The GPU's blocks are divided among the matmuls according to how many bytes each reads.
+        """
         self._arguments = Arguments(self._schedule.logits.buffer)
         jobs = [self._small_job(task) for task in tasks if not isinstance(task, MatmulTask)]
         sizes = {task: self._bytes_read(task) for task in tasks if isinstance(task, MatmulTask)}
@@ -140,7 +146,11 @@ class KernelWriter:
         return self._ranking(task)
 
     def _chunks(self, expression: Expression, otherwise: int) -> int:
-        """Return how many chunks of the vector a block computes at once: all, if it has a norm."""
+        """Return how many chunks of an expression's vector a block computes at once.
+
+        A chunk is 8 elements per thread. A norm over the whole vector needs every chunk at once.
+        Any other expression gets at most `otherwise`.
+        """
         whole = ceiling(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if norms_in(expression, self._nodes) else min(whole, otherwise)
 

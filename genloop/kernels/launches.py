@@ -45,7 +45,7 @@ class Launches:
         step: int,
         carried: int,
     ) -> list[Launch]:
-        """Return the launches, given the loaded kernels and the device addresses that they use."""
+        """Return the launches ready to run, with device addresses filled into their arguments."""
 
         def word(argument: Argument) -> int:
             match argument:
@@ -69,7 +69,10 @@ class Launches:
         ]
 
     def _lay_out(self) -> tuple[dict[WorkBuffer, int], int]:
-        """Return each buffer's offset, and the workspace's size. Dead buffers are reused."""
+        """Return each buffer's offset in the workspace, and the workspace's size.
+
+        Buffers whose lifetimes do not overlap may share memory.
+        """
         offsets, end = dict[WorkBuffer, int](), 0
         holders = defaultdict[int, list[WorkBuffer]](list)
         for buffer in sorted(self._schedule.buffers, key=lambda buffer: buffer.first):

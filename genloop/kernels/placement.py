@@ -1,9 +1,9 @@
-"""Keeps the GPU from giving one multiprocessor two blocks of a launch while another has none.
+"""Pads launches with unused shared memory, so that their blocks spread evenly over the GPU.
 
-A kernel starts while the previous one still runs. If the previous one left some multiprocessors
+A kernel starts while the previous one still runs. If the previous kernel left some multiprocessors
 idle, each of those may get two of the new blocks, which then take up to twice as long as the rest.
-A block that asks for over half of a multiprocessor's shared memory cannot be doubled up.
-Two neighbouring launches cannot both ask for that much, since they could then not overlap.
+Asking for over half of a multiprocessor's shared memory prevents that, since two such blocks do not
+fit. Consecutive launches cannot both ask for that much, since they could then not overlap.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ _GRANULE = 256  # Bytes. The GPU rounds a block's shared memory up to at most a 
 def spreading_bytes(
     blocks: Sequence[int], shared_bytes: Sequence[int], multiprocessors: int, capacity: int
 ) -> list[int]:
-    """Return the unused shared memory that each launch of a sequence should add to its blocks.
+    """Return the bytes of shared memory to add to each launch, to get one block per multiprocessor.
 
-    `shared_bytes` is all that a block takes, and `capacity` is all that a multiprocessor has.
-    A launch is served first if it has many more blocks than the previous one, as it doubles most.
+    `shared_bytes` is each launch's total per block, and `capacity` is a multiprocessor's total.
+    Consecutive launches cannot both be padded. Priority goes to the launch whose block count most
+    exceeds its predecessor's, since it would have the most blocks sharing a multiprocessor.
     """
     padded, over_half = list(shared_bytes), capacity // 2 + _GRANULE
     for index in sorted(range(1, len(blocks)), key=lambda at: blocks[at - 1] - blocks[at]):

@@ -67,7 +67,7 @@ class Expression:
 
 @dataclass(eq=False)
 class VectorTask:
-    """Computes an expression in blocks of its own, and not as a matmul's prologue."""
+    """A task that computes an expression in its own thread blocks, not as a matmul's prologue."""
 
     expression: Expression
     # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
@@ -76,7 +76,7 @@ class VectorTask:
 
 
 class OutputRange(NamedTuple):
-    """A matmul node's consecutive outputs, from the index `start` on."""
+    """A slice of a matmul node's output vector, beginning at element `start`."""
 
     node: int
     start: int
@@ -184,7 +184,10 @@ class Schedule:
         return () if isinstance(self.nodes[index], Slice) else self._parts_of(index, 0) or ()
 
     def _find_parts(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs of which a node is an epilogue, or None if it is not one."""
+        """Return the matmul outputs that a node would read if it were fused as their epilogue.
+
+        Returns None if the node cannot be fused that way, and an empty tuple for a constant.
+        """
         match node := self.nodes[index]:
             case Number() | Constant():
                 return ()

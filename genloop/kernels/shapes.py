@@ -69,10 +69,11 @@ def matmul_shape(
     is_inline: bool,
     is_paired: bool,
 ) -> MatmulShape:
-    """Choose how a matmul is cut up among blocks and warps, and how it uses shared memory.
+    """Choose how a matmul is divided among blocks and warps, and how it uses shared memory.
 
-    Each output sums `slots` experts, and each block multiplies `tokens` inputs. `blocks` is the
-    matmul's share of the GPU. If it `is_paired`, a block leaves room for one of the next launch.
+    Each output is a sum over `slots` experts, and each block multiplies the inputs of `tokens`
+    tokens. `blocks` is the matmul's share of the GPU's blocks. If `is_paired`, each block leaves
+    enough shared memory for a block of the next launch to start on the same multiprocessor.
     """
     row_lines = ceiling(row_bytes(matrix), _LINE_BYTES)
 
@@ -139,9 +140,10 @@ def attention_shape(settings: KernelSettings, node: Attention) -> AttentionShape
 
 
 def shortlist_shape(width: int, count: int) -> tuple[int, int]:
-    """Return how many warps search a vector for its largest elements, and how many each keeps.
+    """Return the number of warps for a top-k search, and how many candidates each warp keeps.
 
-    The number of warps is odd, so that ids a power of two apart, which may be alike, are separated.
+    Elements are dealt to the warps in turn. The number of warps is odd, so that ids a power of two
+    apart, which may score alike, go to different warps.
     """
     kept = 1 if count == 1 else 4
     return min(max(8 * count, ceiling(width, 256)), ceiling(width, kept), 1024) | 1, kept

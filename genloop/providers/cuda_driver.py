@@ -13,7 +13,7 @@ _COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
 class _Side(ctypes.Structure):
-    """The source or the target in CUDA_MEMCPY2D."""
+    """The fields of the driver's CUDA_MEMCPY2D struct that describe a copy's source or target."""
 
     _fields_ = (
         ("x", c_size_t),

@@ -52,7 +52,10 @@ def free_host_bytes() -> int:
 
 
 def return_freed_memory() -> None:
-    """Ask glibc to return freed memory to the system, as it keeps hundreds of MB of a session's."""
+    """Ask glibc to return freed heap memory to the system.
+
+    Otherwise glibc keeps hundreds of MB that an onnxruntime session has freed.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -103,9 +106,10 @@ class Device:
 
     @property
     def copies_when_bound(self) -> bool:
-        """Return whether onnxruntime copies an input as it is bound, so each step must bind again.
+        """Return whether binding an input copies its data, so that each step must bind it again.
 
-        It does so where a device's cache is in host memory, as with a plugin that has no opener.
+        onnxruntime makes that copy when the device is not the CPU but its buffers are in host
+        memory, as with a plugin that genloop has no specific support for.
         """
         return self is not HOST and self.location.kind == "cpu"
 
@@ -117,7 +121,10 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def given(self, options: Mapping[str, str]) -> "Device":
-        """Return the device adjusted to the caller's provider options, and warn of ignored ones."""
+        """Return this device with the caller's provider options applied, warning of ignored ones.
+
+        The only option that changes the device is the one that turns graph capture off.
+        """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
         for key, value in self.options.items():
@@ -200,7 +207,10 @@ class Device:
         return binding
 
     def tuned_matmul_entries(self, session_config: SessionConfig) -> dict[str, str]:
-        """Return the session entries that autotune quantised matmuls, except those already set."""
+        """Return the session config entries that turn on autotuning of quantised matmuls.
+
+        Entries that `session_config` already sets are left out.
+        """
         provider = self.provider
         entries = {
             **provider.tuned_matmuls,

@@ -79,7 +79,10 @@ def check_device(device: Device) -> None:
 
 
 def _open_by_library(library: Path, device_id: int, name: str | None) -> Device:
-    """Open a plugin that is given only by its library, whose file name may show the provider."""
+    """Open a plugin's device from its library's path.
+
+    If `name` is None, the provider is inferred from the library's file name.
+    """
     if name is None and plugins.is_hip_library(library):
         return open_device(PROVIDERS["hip"], device_id, library)
     if name is None and "webgpu" in library.name.lower():

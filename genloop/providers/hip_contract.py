@@ -234,7 +234,8 @@ INT8_CACHE = Int8Cache(("float16",), (64, 128), (64,), _FUSED_GROUPS, casts=Fals
 def fuses_every_layer(plan: Plan) -> bool:
     """Return whether every attention layer gets the HIP provider's fused attention kernel.
 
-    Only that kernel can batch sequences of different lengths. The other fails silently.
+    Only that kernel can batch sequences of different lengths. The unfused path fails on such a
+    batch without raising an error.
     """
     return all(
         plan.groups[layer.group].tensors[0].activation_dtype == "float16"

@@ -42,10 +42,11 @@ def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory |
 
 
 class HipMemory(StridedMemory):
-    """Keeps the cache in an AMD GPU's own memory, for the fused kernels.
+    """Allocates the KV cache in an AMD GPU's own memory, for the fused kernels.
 
-    The provider's allocator gives host memory, which the GPU cannot cache. Integer buffers still
-    come from there: they hold a step's ids and lengths, which the provider may read on the host.
+    The provider's allocator gives host memory, which the GPU's hardware caches do not cover.
+    Integer buffers still come from that allocator: they hold a step's token ids and lengths, which
+    the provider may read on the host.
     """
 
     def __init__(self, location: Location, runtime: HipRuntime) -> None:

@@ -31,7 +31,10 @@ class HipRuntime:
         width_bytes: int,
         height: int,
     ) -> None:
-        """Copy `height` runs of bytes, and wait. No source run may overlap a target run."""
+        """Copy `height` rows of `width_bytes` bytes each, and wait for the copy to finish.
+
+        A pitch is the distance in bytes between rows. No source row may overlap a target row.
+        """
         if width_bytes == 0 or height == 0:
             return
         sides = dst_ptr, dst_pitch, src_ptr, src_pitch

@@ -74,7 +74,10 @@ class DeviceTensor(NamedTuple):
 
 
 def _viewing_session() -> ort.InferenceSession:
-    """Create a session that never runs. Binding its output is the only way to wrap an address."""
+    """Create a dummy session, which never runs, for wrapping raw addresses as OrtValues.
+
+    onnxruntime can wrap an address only by binding it as a session's output.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     return ort.InferenceSession(copier_graph(), options, ["CPUExecutionProvider"])

@@ -43,7 +43,10 @@ class Capture:
 
 @dataclass(frozen=True)
 class Provider:
-    """One execution provider's settings and quirks. `capabilities` has those that shape graphs."""
+    """One execution provider's settings and quirks.
+
+    Those that affect how graphs are converted or rewritten are in `capabilities`.
+    """
 
     capabilities: Capabilities
     ort_name: str

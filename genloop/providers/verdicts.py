@@ -63,9 +63,10 @@ class Verdict:
 
 
 def path_for(device: Device, model: str) -> Path:
-    """Return the file of a model's verdict on this device. `model` is a digest of its programs.
+    """Return the path at which a model's trial result on this device is stored.
 
-    Raises KernelError if the device has no compiler.
+    `model` is a digest of the model's step programs. Raises KernelError if the device has no kernel
+    compiler.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{model}.json"
 

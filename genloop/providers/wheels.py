@@ -37,7 +37,7 @@ def onnxruntime_wheels() -> dict[str, str]:
 def problems(import_error: Exception | None) -> list[str]:
     """Describe each problem with the installed wheels, with the commands that fix it.
 
-    `import_error` is what using onnxruntime raised, if it did.
+    `import_error` is the exception from importing or using onnxruntime, or None if it works.
     """
     runtimes = list(onnxruntime_wheels())
     amd_remedy = _amd_remedy([name for name in runtimes if name != _AMD_RUNTIME])

@@ -61,7 +61,10 @@ def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelEr
 
 
 def hub_snapshot_of(folder: Path) -> Path | None:
-    """Return the snapshot folder of the Hub's cache that is or contains this resolved path."""
+    """Return the Hub cache snapshot that contains `folder`, or None if there is none.
+
+    `folder` must be a resolved path, and may be the snapshot itself.
+    """
     return next(
         (path for path in (folder, *folder.parents) if path.parent.name == "snapshots"), None
     )
@@ -122,7 +125,10 @@ def package_file(folder: Path, name: str | Path) -> Path:
 
 
 def has_file(folder: Path, name: str | Path) -> bool:
-    """Return whether the package has this file. A broken link counts, so reading reports it."""
+    """Return whether the package has this file.
+
+    A broken symlink counts as present, so that the attempt to read it reports the damage.
+    """
     return os.path.lexists(path_in(folder, name))
 
 
@@ -225,7 +231,8 @@ def _flush(path: Path) -> None:
 def scratch_folder(target: Path) -> Iterator[Path]:
     """Yield an empty hidden folder beside `target`, and delete it afterwards.
 
-    If the process is killed, the next writer there finds the folder unlocked, and deletes it.
+    The folder is locked while in use. If the process is killed, the next call for the same parent
+    folder finds it unlocked, and deletes it.
     """
     from filelock import FileLock
 
@@ -244,7 +251,8 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 def _remove_abandoned(target: Path) -> None:
     """Delete the scratch folders beside `target` that killed processes left behind.
 
-    A running writer takes its lock before it makes `package`, so its folder is never taken for one.
+    A scratch folder is abandoned if it has a `package` subfolder and is unlocked. A running writer
+    takes the lock before it creates `package`, so its folder never looks abandoned.
     """
     from filelock import FileLock
 

@@ -18,7 +18,10 @@ _WINDOWS_CODES = (5, 32, 33)
 
 
 def is_in_use(error: OSError) -> bool:
-    """Return whether this is an error that Windows gives for an open file, among other causes."""
+    """Return whether this Windows error may mean that a program has the file open.
+
+    The same error codes can have other causes too.
+    """
     return getattr(error, "winerror", None) in _WINDOWS_CODES
 
 

@@ -172,9 +172,10 @@ def configured_graphs(model: Section) -> Graphs:
 
 
 def _provider_rope_threshold(providers: Section) -> int | None:
-    """Return the length past which the provider's options select a second RoPE table, if any.
+    """Return the length past which the provider switches to a second RoPE table, or None.
 
-    The graph does not show this, and a chunk of a longer prompt would get the wrong table.
+    The switch is set in the provider's options, so it cannot be seen in the graph. It limits the
+    context, since a longer prompt that is prefilled in chunks would get the wrong table.
     """
     for options in map(providers.section, providers.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
@@ -205,7 +206,10 @@ def mtp_package(package: Package) -> Package:
 
 
 def _names(decoder: Section) -> dict[str, str]:
-    """Return the graph's name for each standard input and output, with defaults for the cache."""
+    """Map genai_config.json's input and output keys to the names that the graph uses.
+
+    The KV cache's names have defaults.
+    """
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):
         names |= {key: name for key in section.values if (name := section.get(key, str))}
@@ -235,7 +239,10 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
 
 
 def _options(section: Section, skip: str) -> dict[str, str]:
-    """Return session or provider options as onnxruntime takes them, without the unsafe ones."""
+    """Return a section's session or provider options as strings, without the key `skip`.
+
+    Options that name a file, a library or a pointer are dropped, since a package is untrusted.
+    """
     options = {}
     for key, value in section.values.items():
         if key == skip or value is None:

@@ -41,7 +41,10 @@ class Section:
         return self.values.get(key) is not None
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """Return a value of this type, or None. A number may or may not have a decimal point."""
+        """Return a key's value, which must be of type `kind`, or None if the key is missing.
+
+        2 is accepted as a float, and 2.0 as an int.
+        """
         value: Any = self.values.get(key)
         if value is None:
             return None
@@ -97,14 +100,20 @@ class Section:
         return self.number(key) if self.has(key) else None
 
     def count(self, key: str) -> int | None:
-        """Return a positive whole number, or None for a missing key or an exporter's 0."""
+        """Return a key's positive integer, or None if the key is missing.
+
+        Some exporters write 0 for a value that is not set, so 0 gives None too.
+        """
         value = self.get(key, int)
         if value is not None and value < 0:
             raise self.error(key, "a positive number")
         return value or None
 
     def ids(self, key: str) -> tuple[int, ...]:
-        """Return a token id or a list of them as a tuple, without negative ids, which mean none."""
+        """Return a key's token id, or its list of ids, as a tuple.
+
+        Negative ids mean "no token", and are dropped.
+        """
         ids = self._as_list(key)
         if any(type(item) is not int for item in ids):
             raise self.error(key, "a token id or a list of them")

@@ -43,7 +43,11 @@ def has_checkpoint(files: Collection[str]) -> bool:
 
 
 def has_adapter(files: Collection[str]) -> bool:
-    """Return whether these files have an adapter that can be merged, as none can into ONNX."""
+    """Return whether these files include a LoRA adapter that can be merged.
+
+    An adapter cannot be merged into ONNX graphs, so one beside graphs counts only if there is a
+    checkpoint too.
+    """
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)
 

@@ -52,10 +52,11 @@ class HeldGraph(GraphBytes):
     files: Mapping[str, HeldFile]  # By location.
 
     def mappings_if_moved(self) -> dict[str, mmap.mmap]:
-        """Map the weight files into memory, by location, if any was deleted or replaced.
+        """Memory-map the open weight files if any has been deleted or replaced on disk.
 
-        Returns an empty dict if onnxruntime can still open their paths. Raises ModelError if the
-        weights that were loaded can no longer be read.
+        The result is keyed by each file's external data location in the graph. It is empty if
+        onnxruntime can still open the files by path. Raises ModelError if the weights that were
+        loaded can no longer be read.
         """
         for file in self.files.values():
             file.require_unchanged()
@@ -69,7 +70,11 @@ class HeldGraph(GraphBytes):
         return {location: file.mapping() for location, file in self.files.items()}
 
     def mappings_unless_ascii(self) -> dict[str, mmap.mmap]:
-        """Map the weight files into memory, by location, if any has a path that is not ASCII."""
+        """Memory-map the weight files if any has a non-ASCII path, which some providers mishandle.
+
+        The result is keyed by each file's external data location in the graph. It is empty if every
+        path is ASCII, or if the graph has compiled code, which is read only by path.
+        """
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}
         return {location: file.mapping() for location, file in self.files.items()}

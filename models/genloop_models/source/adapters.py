@@ -69,7 +69,10 @@ def base_of(adapter: Adapter) -> str | Path:
 
 
 def _is_on_other_share(path: Path, own: Path) -> bool:
-    """Return whether looking at `path` could make Windows contact a host that `own` is not on."""
+    """Return whether `path` may be on a different Windows network share from `own`.
+
+    Merely checking that such a path exists would make Windows contact its host.
+    """
     theirs, ours = PureWindowsPath(str(path)), PureWindowsPath(str(own))
     is_other_share = theirs.drive.startswith("\\") and theirs.drive.lower() != ours.drive.lower()
     return is_other_share or theirs.parts[1:2] == ("??",)  # \??\UNC\host is the kernel's spelling.

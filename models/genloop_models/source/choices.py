@@ -1,6 +1,7 @@
-"""Records of which package each model's name last led to.
+"""Records the package that each model name resolved to when it was last loaded.
 
-With these, a name opens at the precision that was pulled, and even after its download is deleted.
+The records let a name load at the precision that `genloop pull` was given, and find its conversion
+after the downloaded checkpoint has been deleted.
 """
 
 import hashlib
@@ -41,7 +42,7 @@ class LoadRequest:
 
 @dataclass(frozen=True)
 class PackageChoice:
-    """The package that a request last led to."""
+    """A record of the package that a `LoadRequest` last resolved to."""
 
     request: LoadRequest
     stored: str  # The conversion's folder, or else the decoder's graph file.
@@ -97,7 +98,11 @@ class StandaloneConversion:
 
     @property
     def is_superseded(self) -> bool:
-        """Return whether the Hub id has a newer commit here, or the converter a newer version."""
+        """Return whether this conversion is out of date.
+
+        It is if the Hub's local cache has a newer commit of the model, or if another version of the
+        converter made it.
+        """
         from genloop_models import convert
 
         revision = self.choice.request.model.partition("@")[2] or "main"
@@ -135,7 +140,10 @@ def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
 
 
 def all_standalone(name: str, is_drafter: bool = False) -> list[StandaloneConversion]:
-    """Return a Hub id's standalone conversions, for every precision, provider and adapter."""
+    """Return all conversions of a Hub id whose downloaded checkpoint has been deleted.
+
+    That includes every precision, provider and adapter.
+    """
     wanted = normal_name(name), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)
     return list(filter(None, map(standalone_for, own)))

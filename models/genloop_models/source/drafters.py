@@ -118,7 +118,10 @@ def _gguf_config(path: Path) -> bytes:
 
 
 class StoredDrafter:
-    """A drafter that is found by its name, from its conversion if its download has been deleted."""
+    """Resolves a drafter's path or Hub id to a converted drafter.
+
+    If the download has been deleted, a stored conversion is used instead of downloading it again.
+    """
 
     def __init__(self, source: Source, announce: Callable[[str], None]) -> None:
         self._source, self._announce = source, announce

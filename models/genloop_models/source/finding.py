@@ -1,7 +1,8 @@
 """Finding a model's package, and deciding first whether anything has to be downloaded.
 
-A name opens at the precision that was pulled, a conversion is used without its download, and a
-model that cannot fit is not downloaded. opening.py does the downloading and converting.
+A name loads at the precision that `genloop pull` was given. A stored conversion is used even if its
+download has been deleted, and a model that cannot fit is not downloaded. opening.py does the
+downloading and converting.
 """
 
 import os
@@ -48,7 +49,10 @@ class Finder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """If only a Hub id's conversion is stored, note its newest commit for `find` to fetch."""
+        """Check the Hub for a newer commit of a model whose download was deleted after conversion.
+
+        The newest commit is only recorded here. The next `find` downloads it, if it has changed.
+        """
         if self._standalone() and local_path(self.source) is None:
             try:
                 hub.pinned(str(self.source))  # This records the newest commit.
@@ -57,16 +61,16 @@ class Finder:
                 warn(f"{self.source} stays as it is, as looking for a newer one failed: {cause}")
 
     def keep_precision(self, package: Package) -> None:
-        """Make the precision that was asked for the default of this name, on this provider."""
+        """Make the requested precision this model's default for later loads on this provider."""
         if self.precision:
             self._remember(package, None, self.precision)
 
     def preview(self, scratch: Path, converts: bool = False) -> tuple[Package | None, Needs]:
-        """Return the package, and the disk and memory that loading it would still need.
+        """Return the package, and the disk space and memory that loading it would still need.
 
-        No weights are downloaded, and none are converted unless `converts`. A checkpoint that has
-        no conversion gets only its graphs, in `scratch`. The package is None if its graphs cannot
-        be had without the weights.
+        No weights are downloaded, and none are converted unless `converts` is true. For a
+        checkpoint that is not converted yet, graphs without weights are written to `scratch`. The
+        package is None if its graphs cannot be obtained without the weights.
         """
         from genloop_models import convert
 
@@ -85,7 +89,11 @@ class Finder:
         return package, needs_of(pending, estimate, precision, self.target)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.Pending | None]:
-        """Return the package if it opens with no download of weights, and the skipped download."""
+        """Try to open the package without downloading any weights.
+
+        Returns the package, or None if it cannot be opened that way, and the download that was
+        skipped, if any.
+        """
         held_back: list[hub.Pending] = []
 
         def hold_back(pending: hub.Pending) -> bool:
@@ -106,7 +114,11 @@ class Finder:
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
     ) -> Package:
-        """Open the package and record the choice. On failure, try any standalone conversion."""
+        """Open the package, and record which package the model's name resolved to.
+
+        On a ModelError, fall back on a stored conversion whose download has been deleted, if one
+        matches the request.
+        """
         gate = download_gate(
             self._wanted_precision(), self.target, self.memory, cache_dir(), announce
         )
@@ -140,7 +152,7 @@ class Finder:
         )
 
     def _wanted_precision(self) -> str | None:
-        """Return the precision that was asked for, or else the one that was pulled, if any."""
+        """Return the requested precision, or else the one that `genloop pull` was given, if any."""
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 
@@ -169,7 +181,10 @@ class Finder:
 
 
 def _bare_configuration(source: Source) -> Path | None:
-    """Return the folder of a `config.json` that is named itself, or has no model beside it."""
+    """Return the folder if `source` is only a `config.json`, without weights, or else None.
+
+    `source` is either the path of that file, or a folder that has it and no model.
+    """
     from genloop_models import families
 
     if (path := local_path(source)) is None:

@@ -127,7 +127,10 @@ def _is_imatrix(name: str) -> bool:
 
 
 def _with_tag(names: list[str], tag: str) -> list[str]:
-    """Return the names that contain the tag, preferring plain ones to such as UD-Q4_K_M."""
+    """Return the file names that contain a quantisation tag, such as Q4_K_M.
+
+    "UD" variants, such as UD-Q4_K_M, are returned only if no other name matches.
+    """
     pattern = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|_[a-z]{2})", re.I)
     found = [name for name in names if pattern.search(name)]
     plain = [name for name in found if "UD" not in parts.words(name)]

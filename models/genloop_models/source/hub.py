@@ -72,8 +72,8 @@ def gated_by(gate: Gate) -> Iterator[None]:
 def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
     """Download the files that `choose` picks, and return their folder and their names.
 
-    `purpose` stands for whatever `choose` decides by, such as the precision. The choice is
-    remembered under it, so the next call with the same purpose makes no network request.
+    `purpose` is a cache key for the choice, and must cover all that `choose` depends on, such as
+    the precision. The next call with the same `purpose` makes no network request.
     """
     wanted, record = HubId.parse(hub_id), hub_records.path_for(hub_id, purpose)
     last = hub_records.read(record)
@@ -174,9 +174,10 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
 
 
 def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
-    """Try the newest commit, for a folder or a precision that the downloaded one lacks.
+    """Retry a fetch at the newest commit, when the downloaded commit lacks the wanted files.
 
-    The branch is moved only if that works, so that a mistyped name updates nothing.
+    Returns None if the newest commit adds no files. The cached branch advances only if the fetch
+    succeeds, so that a mistyped name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
@@ -189,10 +190,11 @@ def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
 
 
 def _download_chosen(hub_id: str, listing: Listing, choose: Chooser) -> Fetched:
-    """Download the files that `choose` picks from a listing, asking the gate before any weights.
+    """Download the files that `choose` picks from a listing.
 
-    `choose` first runs with the weights held back, to learn their total size. If it has to read one
-    of them to choose the rest, it runs again once that is downloaded.
+    `choose` first runs with large files skipped, to learn their total size. The callback set by
+    `gated_by` can then refuse them. If `choose` has to read a large file to pick the rest, it runs
+    again once that file is downloaded.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).folder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]

@@ -68,7 +68,7 @@ def refs_of(snapshot: Path) -> set[str]:
 
 
 def remove(folder: Path) -> None:
-    """Delete a snapshot, or a folder or a file of one, with the blobs that only it uses."""
+    """Delete a snapshot, or a folder or file inside one, and the blobs that nothing else uses."""
     if plan := _plan_removal(folder):
         plan.execute()
 
@@ -102,6 +102,9 @@ def _files_in(folder: Path) -> set[Path]:
 
 
 def _blobs_of(files: set[Path], repository: Path) -> frozenset[Path]:
-    """Return the blobs that these files link to. Where Windows has no links, there are none."""
+    """Return the blobs that these files are symlinks to.
+
+    On Windows the cache may hold plain files instead of symlinks, and those have no blobs.
+    """
     blobs = (repository / "blobs" / path.readlink().name for path in files if path.is_symlink())
     return frozenset(blob for blob in blobs if blob.is_file())

@@ -49,7 +49,10 @@ class CommitFiles:
 
     @property
     def _revision(self) -> str:
-        """Return the first download's commit, in case the branch moves during the others."""
+        """Return the revision to download from, which the first download pins to a commit.
+
+        All files then come from one commit, even if the branch moves meanwhile.
+        """
         return self.snapshot.name if self._is_pinned else self._listing.revision
 
     def download_small(self, wanted: list[str]) -> Path:
@@ -120,7 +123,10 @@ class CommitFiles:
 
 
 def list_files(repository: str, revision: str) -> Listing:
-    """List the files of the commit that is downloaded, if there is one, or else of the revision."""
+    """List a repository's files at a revision, keeping to any commit already downloaded.
+
+    If a commit is downloaded and the Hub cannot be reached, list the files on disk.
+    """
     from huggingface_hub import errors
 
     if (snapshot := downloaded_snapshot(repository, revision)) is None:

@@ -32,15 +32,20 @@ class Fetched(NamedTuple):
         return [name for name in self.names if not (self.folder / name).exists()]
 
     def is_current(self, revision: str) -> bool:
-        """Return whether the files all exist, and listing the revision again would pick them."""
+        """Return whether this record can be used without asking the Hub again.
+
+        Its files must all exist, `revision` must still point at their commit in the Hub's cache,
+        and the record must be of the current version.
+        """
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
         return self.version == VERSION and not self.missing() and is_at_revision
 
 
 def commit_of(snapshot: Path, revision: str) -> str | None:
-    """Return the commit of a branch or tag, as the Hub's cache has it for this snapshot's repo.
+    """Return the commit that a branch or tag points at in the Hub's local cache, or None.
 
-    huggingface_hub could tell, but importing it takes longer than loading a small model.
+    `snapshot` is any snapshot of the repository. The ref file is read directly, since importing
+    huggingface_hub takes longer than loading a small model.
     """
     try:
         return (snapshot.parent.parent / "refs" / revision).read_text("utf-8").strip()
@@ -49,7 +54,7 @@ def commit_of(snapshot: Path, revision: str) -> str | None:
 
 
 def path_for(hub_id: str, purpose: str) -> Path:
-    """Return the file of a Hub id's record. Its modification time is its last use."""
+    """Return the path of a Hub id's record. The file's modification time marks its last use."""
     places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
     return cache_dir() / "hub" / f"{key}.json"

@@ -51,7 +51,7 @@ def identify(source: Source, precision: str | None, target: Capabilities) -> str
 
 
 def lone_adapter(source: Source) -> Adapter | None:
-    """Return the adapter that a model's name stands for, if its base is stored elsewhere."""
+    """Return the adapter if `source` holds an adapter and no base checkpoint, or else None."""
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)

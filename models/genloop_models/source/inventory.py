@@ -102,7 +102,7 @@ class Inventory:
         ]
 
     def require_removable(self, entry: StoredModel) -> None:
-        """Raise GenloopError if `remove` could delete only a part of an entry."""
+        """Raise GenloopError unless the entry can be deleted completely. Nothing is deleted."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).require_removable()
         elif entry.kind == "download":
@@ -126,9 +126,10 @@ class Inventory:
         return self._graphs_within(entry.path)
 
     def _conversions(self, folders: Iterable[Path]) -> list[StoredModel]:
-        """List the conversions. `folders` are further checkpoints that may name those of 0.1.
+        """List the cached conversions.
 
-        genloop 0.1 recorded no source, so its conversions are matched against known checkpoints.
+        genloop 0.1 did not record a conversion's source, so its conversions are identified by
+        matching them against known checkpoint folders. `folders` adds more folders to try.
         """
         known = {*folders, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
@@ -194,7 +195,11 @@ class Inventory:
                 yield replace(self._download(snapshot), size=size, status="damaged")
 
     def _rewrites(self) -> Iterator[StoredModel]:
-        """Yield users' own packages that have merged weights cached. Graphs alone are small."""
+        """Yield an entry for each of the user's own ONNX packages that has cached merged weights.
+
+        Packages with only rewritten graphs in the cache are left out, since those take little
+        space.
+        """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graphs.items():
             is_users = (
@@ -222,7 +227,10 @@ class Inventory:
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
     def _is_of_hub_id(self, entry: StoredModel, hub_id: str) -> bool:
-        """Return whether a Hub id covers an entry. With no revision or folder, it covers all."""
+        """Return whether an entry's model or adapter comes from this Hub id.
+
+        An id without a revision matches every revision, and one without a folder every folder.
+        """
         wanted = hub.HubId.parse(hub_id)
         if entry.adapter and hub_id.lower() in (
             adapter := entry.adapter.lower(),
@@ -266,7 +274,10 @@ class Inventory:
         ]
 
     def _is_tagged(self, path: Path, hub_id: str) -> bool:
-        """Return whether the path is a shard of the stored GGUF model that the id's tag picks."""
+        """Return whether `path` is a file of the GGUF model that the id's tag selects.
+
+        The tag is the part after the colon, as in `owner/name:Q8_0`.
+        """
         snapshot = _snapshot_of(path)
         if not snapshot or not parts.is_gguf_name(path.name):
             return False
@@ -279,7 +290,10 @@ class Inventory:
         return False
 
     def _converted_within(self, folder: Path) -> Iterator[Path]:
-        """Yield the checkpoints in this folder that have a conversion, even if they are deleted."""
+        """Yield the path of each checkpoint in this folder that has a cached conversion.
+
+        The checkpoint itself may have been deleted since.
+        """
         records = filter(None, (conversion.record() for conversion in all_conversions()))
         return (p for r in records if (p := Path(r.origin.checkpoint)).is_relative_to(folder))
 
@@ -294,7 +308,7 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
-        """Return the files in hub/ that record a download in this folder."""
+        """Return the record files, in the cache's hub/, of downloads with a file in this folder."""
         records = self._records.items()
         return [
             path
@@ -303,7 +317,7 @@ class Inventory:
         ]
 
     def _graphs_within(self, folder: Path) -> list[Path]:
-        """Return the entries in graphs/ of every package in this folder."""
+        """Return the graph cache's entries for all packages that are inside this folder."""
         owners = [p for p in self._graphs if p.is_relative_to(folder)]
         return [entry for owner in owners for entry in self._graphs[owner]]
 
@@ -316,7 +330,8 @@ def _status(
 ) -> Status:
     """Return a conversion's status for `genloop list`.
 
-    A Hub id's conversion that is recorded in choices/ (`is_chosen`) does not need its download.
+    `is_chosen` says that a record in choices/ points at the conversion. If it came from the Hub, it
+    then stays usable after its checkpoint is deleted.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     if is_gone and not (is_chosen and _snapshot_of(checkpoint)):

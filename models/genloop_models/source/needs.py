@@ -126,9 +126,11 @@ def needs_of(
 
 
 def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
-    """Return the least that a GGUF download needs. Quantised tensors keep their size, or grow.
+    """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The tensors' types are inside the file, so only its name tells whether they are quantised.
+    The bound relies on quantised tensors not shrinking in conversion. Before the download, only a
+    file's name shows whether it is quantised. If it is not, or if a precision is requested, only
+    the download's size is reported.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):

@@ -137,9 +137,9 @@ def open_adapter(source: Source) -> Adapter:
 
 
 def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
-    """Return a checkpoint's folder, and the adapter to merge: the one given, or else its own.
+    """Return a checkpoint's folder (or GGUF file), and the adapter to merge into it, if any.
 
-    For a model in GGUF, its file takes the folder's place.
+    The adapter is `adapter` if that is given, or else the one among the files of `source`.
     """
     given = None if adapter is None else open_adapter(adapter)
     folder, files = _fetch_checkpoint(source, given)
@@ -278,9 +278,9 @@ def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
 
 
 def converts(folder: Path, files: list[str], precision: str | None) -> bool:
-    """Return whether these files are loaded by converting their checkpoint.
+    """Return whether loading this folder means converting its checkpoint to ONNX.
 
-    A checkpoint that can be converted is preferred to the exports in its onnx/ folder.
+    A checkpoint that can be converted is preferred to the exports in the onnx/ subfolder.
     """
     ready = GENAI_CONFIG in files or any(n.endswith(".onnx") and "/" not in n for n in files)
     if ready or not has_checkpoint(files):

@@ -1,4 +1,4 @@
-"""The mechanism of every disk cache, and the open files of a loaded model.
+"""genloop's disk caches, and the files that a loaded model holds open.
 
 conversions.py    converted/: checkpoints as packages, each checked against its manifest
 graphs.py         graphs/: what planning made of a package, with any merged weights

@@ -72,7 +72,10 @@ class CachedConversion:
         return self.folder.name.partition("-")[0]
 
     def find_or_write(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
-        """Return the package of this origin. If there is none, `write` makes it in a new folder."""
+        """Return the folder of the package converted from `origin`, creating it if need be.
+
+        `write` is called with a new folder's path to do the conversion. `is_same` is as for `find`.
+        """
         if found := self.find(origin, is_same):
             return found
         from filelock import FileLock
@@ -90,9 +93,10 @@ class CachedConversion:
         return package
 
     def find(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
-        """Return the package of this origin if it is complete and undamaged, and mark it as used.
+        """Return the folder of the package converted from `origin`, and mark it as used.
 
-        A package that other code wrote is returned only if `is_same` accepts it.
+        Returns None if the package is missing, unfinished or damaged. If another version of the
+        converter wrote it, `is_same` must confirm that this version would write the same package.
         """
         record = self.record()
         if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
@@ -184,7 +188,10 @@ def conversion_of(package: Path) -> CachedConversion | None:
 
 
 def recorded_sha256(path: Path, stamp: Stamp) -> str | None:
-    """Return a file's SHA-256 from its conversion's manifest, if that lists it with this stamp."""
+    """Return a converted file's SHA-256 from the manifest, without reading the file.
+
+    Returns None if no manifest lists the file, or if its recorded stamp differs from `stamp`.
+    """
     if not (conversion := conversion_of(path.parent)) or not (record := conversion.record()):
         return None
     _, recorded_stamp, sha256 = record.manifest.get(path.name, (0, "", ""))

@@ -32,14 +32,17 @@ class Stamp(NamedTuple):
 
 
 def digest(*parts: object) -> str:
-    """Return a short hash of the parts' reprs, which must be the same in every process."""
+    """Return a short hash of the arguments, for use as a cache key.
+
+    The arguments' reprs are hashed, so pass only values whose repr is the same in every process.
+    """
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
 def file_fingerprint(files: Iterable[Path] | Mapping[str, Path], inodes: bool = True) -> str:
-    """Return a hash of the files' paths and stamps, without reading their content.
+    """Return a hash of the files' paths, sizes, timestamps and, if `inodes`, inode numbers.
 
-    Given a mapping, hash its names in place of the paths.
+    No content is read. If `files` is a mapping, its keys are hashed instead of the paths.
     """
     named = files.items() if isinstance(files, Mapping) else ((path, path) for path in files)
     stamps = ((name, Stamp.of(path.stat())) for name, path in named)

@@ -127,7 +127,7 @@ def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) ->
 
 
 def _stored(entry: Path, kind: type[T]) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield each undamaged result, after its folder, its inputs and its weights' fingerprint."""
+    """Yield (folder, input names, weights' fingerprint, result) for each undamaged result."""
     layout: Any = GenericAlias(tuple, (list[str], str, kind))
     for path in entry.glob(f"*/{_RECORD}"):
         if record := read_binary_record(path, layout, _key(path.parent)):

@@ -80,7 +80,7 @@ class HeldFile:
         return self.known_sha256
 
     def _has_same_content(self, now: os.stat_result) -> bool:
-        """Return whether a file whose timestamps have changed still has the content of the load."""
+        """Return whether the content is still as it was loaded, although the timestamps changed."""
         then = self._status
         if now.st_size != then.st_size:
             return False

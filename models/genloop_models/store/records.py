@@ -62,7 +62,10 @@ def write_binary_record(path: Path, value: object, key: str = "") -> None:
 
 
 def _checksum(key: str, content: bytes) -> str:
-    """Return the SHA-256 of the text `[key, content]`, the form that stored records rely on."""
+    """Return the SHA-256 of a record's key and content.
+
+    The hashed text is `[key, content]`. Changing that form would invalidate every stored record.
+    """
     return hashlib.sha256(b"[%s, %s]" % (json.dumps(key).encode(), content)).hexdigest()
 
 
