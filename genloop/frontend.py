@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class PreparedAnswer(NamedTuple):
-    """An answer whose prompt is encoded and checked, and which has not started yet."""
+    """A generation request whose prompt is encoded and checked, and which has not started yet."""
 
     prompt_tokens: int
     # Call this once, in an event loop. The stream does not pause however slowly it is read.
@@ -46,7 +46,7 @@ class PreparedAnswer(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """The answers that a model is running or has queued, and the KV cache that it holds."""
+    """The numbers of a model's running and queued requests, and the sizes of its KV caches."""
 
     running: int
     waiting: int
@@ -79,7 +79,7 @@ class ModelHandle:
 
     @property
     def max_batch(self) -> int:
-        """The most answers that the model runs at once. Further ones wait in its queue."""
+        """The most requests that the model runs at once. Further requests wait in its queue."""
         return self._runtime.scheduler.max_batch
 
     @max_batch.setter
@@ -107,7 +107,11 @@ class ModelHandle:
         return self._runtime.prompter.takes(kind)
 
     def load_attachment(self, media: Media, earlier: Sequence[Media]) -> Media:
-        """Decode an image or audio clip, unless the model cannot take it on top of `earlier`."""
+        """Decode an image or an audio clip that is to be attached to a prompt.
+
+        Raise an error if the model cannot read this kind of media, or if the prompt would then have
+        too many. `earlier` is the media that the prompt already has.
+        """
         self._runtime.prompter.require_encoders([*earlier, media])
         return Media(media.kind, load_media(media))
 
@@ -126,7 +130,7 @@ class ModelHandle:
         choices: int = 1,
         max_prompt_tokens: int | None = None,
     ) -> list[PreparedAnswer]:
-        """Encode and check prompts, and return `choices` answers to each, ready to start.
+        """Encode and check prompts, and return `choices` unstarted requests for each prompt.
 
         This blocks, so an event loop should call it through `submit`.
         """
@@ -141,7 +145,11 @@ class ModelHandle:
         return [PreparedAnswer(r.prompt_tokens, partial(start, r)) for r in requests]
 
     def enqueue(self, prompt: object, options: Mapping[str, Any]) -> Stream:
-        """Queue an answer that runs on while unread, and whose timeout excludes the wait."""
+        """Queue a request, and return its stream.
+
+        The request does not pause when its chunks go unread, and its timeout does not count the
+        time that it waits in the queue.
+        """
         request = self._runtime.request(prompt, self.checked_options(options))
         request.spare_waiting()
         return Stream(self._runtime.scheduler, request)

@@ -161,7 +161,10 @@ class Chat:
     def _with_answer(
         self, messages: list[Message], result: Result, continues: bool
     ) -> list[Message]:
-        """Return the messages with the answer appended, or merged into the one it continues."""
+        """Return the messages with the answer added as an assistant message.
+
+        With `continues`, the last message is the answer's beginning, and the two are merged.
+        """
         if not continues:
             return [*messages, result.message]
         begun = flatten(normalise(messages[-1:])[0][0], {})
@@ -193,7 +196,7 @@ class Chat:
 
 
 def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: bool = False) -> Chat:
-    """Read a chat from its file. With `force_trim`, it trims even if it was saved without."""
+    """Read a saved chat from a file. `force_trim` turns on its `trim` setting."""
     with saved_chat.read(path, runtime) as (saved, sequence):
         chat = Chat(runtime, None, saved.tools, saved.trim or force_trim, sequence)
         chat.messages = saved.messages
@@ -201,7 +204,10 @@ def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: boo
 
 
 def is_kept(result: Result) -> bool:
-    """Return whether a chat keeps this answer's turn: not if it was stopped before any token."""
+    """Return whether a turn that ended with this result is added to the chat's history.
+
+    A turn is dropped only if it was cancelled or timed out before its first token.
+    """
     return bool(result.token_ids) or result.finish_reason not in ("cancelled", "timeout")
 
 

@@ -71,7 +71,7 @@ class Generator:
         return self._generation.finish_reason
 
     def append(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> None:
-        """Add tokens and compute them. If that fails, the generator is as it was."""
+        """Append tokens and run the model on them. On failure, the generator is left unchanged."""
         with self._using():
             sequence, prompter = self._sequence, self._prompter
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
@@ -118,7 +118,10 @@ class Generator:
             return token
 
     def rewind(self, length: int) -> None:
-        """Keep the first `length` tokens. What a sliding window dropped is recomputed later."""
+        """Keep the first `length` tokens, and discard the rest.
+
+        Any cache rows that a sliding window has evicted are recomputed when they are next needed.
+        """
         with self._using():
             length = whole_number("length", length, 0, len(self._sequence.tokens))
             self._refresh()
@@ -168,7 +171,7 @@ class Generator:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
-        """Raise unless the generator is open and no other thread is using it, and reserve it."""
+        """Lock the generator for a `with` block, or raise if it is closed or already in use."""
         with sole_use(self._in_use):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
@@ -176,7 +179,7 @@ class Generator:
             yield
 
     def _refresh(self) -> None:
-        """Restart the generation if the tokens have changed since it last saw them."""
+        """Rebuild the sampler and the text state if an append or a rewind has made them stale."""
         if self._is_stale:
             self._generation.restart()
             self._is_stale = False

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Flag(NamedTuple):
-    """Describes an option's command-line flag, where its type or name is not the option's own."""
+    """Overrides the type, the names or the help text of an option's command-line flag."""
 
     kind: Any  # The type that the flag takes. A list's flag is repeated, and None means no flag.
     names: str = ""  # Separated by spaces. A boolean flag that is named here has no --no- form.

@@ -89,7 +89,7 @@ class Stream:
 
 
 class DeferredStream(Stream):
-    """A stream that calls `open_stream` only when first read, to put off loading a model."""
+    """A stream that calls `open_stream` on its first read, so that the model loads only then."""
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open: Callable[[], Stream] | None = open_stream

@@ -79,7 +79,10 @@ def answer_on_ray(
 
 
 def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return the model's name and load arguments in a form that gives all workers equal weights."""
+    """Return `source` and the load arguments, rewritten so that all workers load the same weights.
+
+    The model's and any adapter's paths become absolute, and Hub ids are pinned to commits.
+    """
     is_known_here = Path(source).expanduser().exists() or hub.HUB_ID.fullmatch(source)
     if is_known_here and "adapter" not in loading and (adapter := identity.lone_adapter(source)):
         source, loading = str(adapters.base_of(adapter)), loading | {"adapter": source}
@@ -89,9 +92,9 @@ def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[s
 
 
 def _from_anywhere(source: str) -> str:
-    """Make a path absolute, or pin a Hub id to its commit.
+    """Make a model's path absolute, or pin its Hub id to a commit.
 
-    A worker has another current folder, and may have downloaded another commit.
+    A Ray worker has a different working directory, and may have downloaded a different commit.
     """
     if Path(source).exists():
         return str(Path(source).absolute())

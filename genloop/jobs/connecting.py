@@ -15,11 +15,12 @@ from genloop.processes.environment import Variables, temporary_variables
 
 @contextmanager
 def connected(address: str) -> Iterator[tuple[Any, Variables]]:
-    """Connect to Ray, and yield the `ray` module and the variables that each worker must set.
+    """Connect to Ray, and yield the `ray` module and the environment variables for its workers.
 
     A starting cluster queries three clouds' metadata servers, even with usage statistics off,
     unless its home folder has a cluster configuration. So a local cluster gets a temporary home
-    with an empty configuration, and its workers restore the variables to find the user's files.
+    with an empty configuration. The yielded variables hold the original values, which each worker
+    must restore to find the user's files.
     """
     home = _home_for_ray() if address == "local" else None
     with temporary_variables(_variables_for(home) if home else {}) as before:
@@ -49,7 +50,10 @@ def _variables_for(home: str) -> Variables:
 
 
 def _connect(address: str) -> Any:
-    """Import Ray and connect. The import is late because it reads the environment variables."""
+    """Import Ray, connect to the cluster at `address`, and return the `ray` module.
+
+    Ray reads environment variables on import, so it must not be imported before they are set.
+    """
     try:
         import ray
         import ray.data

@@ -39,13 +39,16 @@ _INSTEAD = {
 
 
 def is_ignored(key: str) -> bool:
-    """Return whether a line's key is ignored. A likely misspelling of an option is not ignored."""
+    """Return whether a key in a job's input line is unknown, and so is ignored.
+
+    A key that looks like a misspelled option is not ignored, so that it causes an error.
+    """
     is_known = key in (*_OWN_KEYS, *_INSTEAD, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)
 
 
 def request_of(fields: Fields, defaults: Mapping[str, Any]) -> tuple[Any, Fields]:
-    """Return a line's prompt and options, which override the flags' options in `defaults`."""
+    """Return an input line's prompt and options. The line's options override `defaults`."""
     if ("prompt" in fields) == ("messages" in fields):
         raise ArgumentError('It needs exactly one of "prompt" and "messages".')
     own = {k: v for k, v in fields.items() if k not in _OWN_KEYS and not is_ignored(k)}

@@ -63,7 +63,7 @@ class Journal:
 
     @property
     def knows_its_model(self) -> bool:
-        """Whether the file records which model answered, as version 1 does not."""
+        """Whether the output file records which model wrote it. Format version 1 does not."""
         return bool(self._stamp)
 
     def append(self, record: Record) -> None:
@@ -106,10 +106,10 @@ class Journal:
         self.failed += "error" in record
 
     def _resume(self) -> int:
-        """Check the existing lines against the input, and return their total size in bytes.
+        """Check the existing output lines against the input, and return their total size in bytes.
 
-        A last line that was cut short is left out, if it begins as genloop's lines do. Any other
-        mismatch raises an error, so that a foreign file is never truncated.
+        An incomplete last line is not counted, provided that it starts like one of genloop's. Any
+        other mismatch raises an error, so that an unrelated file is never truncated.
         """
         whole = 0
         with self._path.open("rb") as file:

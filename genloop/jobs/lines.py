@@ -60,7 +60,8 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
 def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
     """Answer a job's lines, and yield their output records in order.
 
-    Several batches of lines are queued ahead, so that one long answer does not empty the batch.
+    Several batches' worth of lines are queued ahead, so that the batch stays full while one long
+    answer is awaited.
     """
     handle = ModelHandle(model)
     handle.prepare([[0]], defaults)  # A bad flag fails the whole job, rather than every line.
@@ -93,9 +94,9 @@ def _parse(item: Item) -> Record:
 
 
 def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
-    """Finish a line's answer, and return its output record with the result or the error.
+    """Wait for a line's answer, and return its output record with the result or the error.
 
-    Timings, call ids and cache hits are left out, so that equal jobs give equal files.
+    Timings, tool call ids and cache hits are left out, so that a rerun writes an identical file.
     """
     if stream is None:
         return record

@@ -48,10 +48,10 @@ class UnprovenError(KernelError):
 def proven(
     device: Device, source: Source, options: "LoadOptions", planned: "Planned"
 ) -> tuple[Device, Verdict]:
-    """Return the device, set to the fused kernels' quickest launch shape, and the trial's verdict.
+    """Check that the fused kernels pass their trial, and return the device and the verdict.
 
-    The trial runs unless its verdict is cached. Raise `KernelError` if the kernels are not to be
-    used.
+    The returned device uses the kernels' fastest launch shape. The trial runs unless its verdict is
+    cached. Raise `KernelError` if the kernels are not to be used.
     """
     assistant = planned.draft[0].lowering.program if planned.draft else None
     path = verdicts.path_for(device, digest(planned.prepared.lowering.program, assistant))
@@ -123,7 +123,10 @@ def _label(planned: "Planned") -> str:
 
 
 def _as_json(options: "LoadOptions", device: Device) -> dict[str, Any]:
-    """Return the workers' load options as JSON, without cache limits, so the test text fits."""
+    """Return the load options as JSON for the trial's worker processes.
+
+    The KV cache limits are removed, so that the trial's text always fits.
+    """
     limits = {name: None for name in asdict(options) if name.endswith("cache_bytes")}
     given = asdict(options) | limits | {"provider": device.provider.name, "needs_tokenizer": False}
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}

@@ -103,7 +103,10 @@ class LoadOptions:
             yield device.given(as_text("provider_options", self.provider_options))
 
     def target(self) -> Device:
-        """Return the device to plan for. A provider that is named need not be on this machine."""
+        """Return the device to plan graphs for: the best one that these options allow.
+
+        If the options name a provider that this machine lacks, return a stand-in device for it.
+        """
         try:
             return next(self.devices())
         except ProviderError:
@@ -258,7 +261,10 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 
 
 def _report_unfused(what: str, why: str, device: Device, options: LoadOptions) -> None:
-    """Log why `what` (the model or its drafter) is not fused, or raise if fusing is required."""
+    """Log why the model or drafter (`what`) cannot use the fused kernels, if there is a reason.
+
+    With `fused_decode=True`, raise `ProviderError` instead.
+    """
     why = options.why_unfused(device.provider) or why
     if why and options.fused_decode:
         raise ProviderError(

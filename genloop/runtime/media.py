@@ -40,7 +40,7 @@ def load_media(media: Media) -> Any:
 
 
 def map_media(messages: list[Message], convert: Callable[[Media], Any]) -> list[Message]:
-    """Return a copy of the messages, with each image's or clip's source replaced by `convert`'s."""
+    """Return a copy of the messages, with each media source replaced by `convert(media)`."""
     remaining = iter(normalise(messages)[1])
 
     def part(item: Any) -> Any:
@@ -53,7 +53,10 @@ def map_media(messages: list[Message], convert: Callable[[Media], Any]) -> list[
 
 
 def _content_key(source: Any) -> bytes:
-    """Hash a source that is bytes or a `data:` URL. For any other, which may change, return b""."""
+    """Return a cache key for a media source: a hash, if it is bytes or a `data:` URL.
+
+    Any other source, such as a path, may change its content, so its key is b"".
+    """
     if isinstance(source, str) and source[:5].lower() == "data:":
         return b"url" + hashlib.sha256(source.encode(errors="replace")).digest()
     return hashlib.sha256(source).digest() if isinstance(source, bytes) else b""
@@ -86,13 +89,19 @@ class MediaEncoder:
         self._digests: OrderedDict[bytes, bytes] = OrderedDict()
 
     def least_tokens(self, source: Any) -> int:
-        """Return a lower bound on a source's tokens, from its header, with no decoding or lock."""
+        """Return a lower bound on the number of tokens that an image or a clip will take.
+
+        This reads only the header: it decodes nothing and takes no lock.
+        """
         if isinstance(source, Span):
             return len(source.features)
         return self._processor.least_tokens(source)
 
     def encode(self, source: Any) -> Span:
-        """Encode an image or a clip, in any form that a prompt takes, as a span at position 0."""
+        """Encode an image or a clip, and return its features as a `Span` that starts at 0.
+
+        `source` may have any form that a prompt accepts.
+        """
         if isinstance(source, Span):
             return replace(source, start=0)
         key = _content_key(source)

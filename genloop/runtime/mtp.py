@@ -18,9 +18,10 @@ from genloop_models.store.held import HeldFiles
 def open_mtp(
     package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFiles
 ) -> MtpProposer | None:
-    """Load the package's MTP head, and return its proposer, or None if it has no head to run.
+    """Load the package's multi-token prediction (MTP) head, and return it as a draft proposer.
 
-    A head that cannot be used gives a warning and None, since the model can do without it.
+    Return None if there is no head or rewrites are off. A head that cannot be used gives a warning
+    and None, since the model can do without it.
     """
     if not (package.graphs.mtp and options.rewrite):
         return None

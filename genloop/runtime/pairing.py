@@ -1,4 +1,4 @@
-"""Pairs a model with its drafter, a Gemma 4 assistant, and refuses a bad pair early."""
+"""Pairs a model with its drafter, a Gemma 4 assistant, and rejects a mismatch early."""
 
 from genloop.progress import announce, progress_bar
 from genloop_models.errors import ArgumentError
@@ -19,7 +19,10 @@ class Pairing:
         self._refusal = f"The drafter {drafter} cannot draft for {model}"
 
     def check_package(self, package: Package, rewrite: bool) -> None:
-        """Raise ArgumentError for any mismatch that shows before the model is planned."""
+        """Raise ArgumentError if the model's package or `rewrite=False` rules out a drafter.
+
+        These checks need no plan, so they can run before the model's graphs are planned.
+        """
         if not package.family.startswith("gemma4"):
             kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
             raise ArgumentError(f"{self._refusal}: it is for Gemma 4, and the model is {kind}.")
@@ -37,7 +40,10 @@ class Pairing:
     def plan(
         self, package: Package, prepared: Prepared, options: PlanOptions
     ) -> tuple[DraftStep, Fit]:
-        """Convert the drafter if it fits, and return its draft step and how it reads the model."""
+        """Check that the drafter matches the model, convert it, and plan its draft step.
+
+        Return the step, and a `Fit`: the model's hidden state and cache tensors that it reads.
+        """
         found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:
             folder = self._drafter.converted(prepared.plan, options.target, report)

@@ -156,7 +156,7 @@ class Prompter:
         return ids
 
     def _located(self, ids: list[int], kind: MediaKind, spans: list[Span]) -> list[Span]:
-        """Return the spans, each with `start` set to the position of its run of placeholders."""
+        """Return the media spans, each with `start` set to its first placeholder's index."""
         positions, noun = self._positions(ids, kind), NOUNS[kind]
         if not spans:
             if any(first + 1 == second for first, second in pairwise(positions)):
@@ -219,7 +219,10 @@ class Prompter:
         return codec.encode_messages(messages, rendering), media
 
     def require_apart(self, spans: Sequence[Span]) -> None:
-        """Refuse two images with no token between them, if the model would see them as one."""
+        """Refuse two images with no token between them, if image attention is bidirectional.
+
+        Such a model would treat the two runs of placeholder tokens as one image.
+        """
         images = (span for span in spans if span.kind == "image")
         if self._bidirectional_images and any(a.end == b.start for a, b in pairwise(images)):
             raise ArgumentError(
@@ -229,7 +232,7 @@ class Prompter:
             )
 
     def require_encoders(self, media: Sequence[Media]) -> None:
-        """Refuse media of a kind that this model cannot read, or over `MAX_ITEMS` of a kind."""
+        """Refuse media that the model has no encoder for, or more than `MAX_ITEMS` of one kind."""
         for kind, noun in NOUNS.items():
             count = sum(item.kind == kind for item in media)
             if count and not self.takes(kind):

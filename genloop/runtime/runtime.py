@@ -51,7 +51,7 @@ _PHI_THRESHOLDS = 4096, 8192
 def limits_for(
     package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
 ) -> StepLimits:
-    """Return a model's step limits. The context is the shortest that its files allow."""
+    """Return a model's `StepLimits`, using the smallest context length that its files imply."""
     limits = filter(
         None, (package.context_length, plan.position_limit, _unmarked_rope_threshold(package, plan))
     )
@@ -63,10 +63,10 @@ def limits_for(
 
 
 def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
-    """Return the length past which a graph would need a RoPE table that it never selects.
+    """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
 
-    Phi's exports for DirectML stack two tables, and nothing in the graph chooses between them. For
-    any other package this is None.
+    Phi's exports for DirectML stack a short and a long table, and nothing in the graph chooses
+    between them, so only the short table's positions work. For any other package, return None.
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
@@ -165,7 +165,7 @@ class Runtime:
 
     @cached_property
     def longest_sequence(self) -> int:
-        """Return the context's length, or less if `max_cache_bytes` has no room for that."""
+        """Return the most tokens that fit both the model's context and `max_cache_bytes`."""
         if (limit := self.engine.pool.limit) is None:
             return self.context_length
         return longest_within(self.cache_specs, limit, self.context_length)
@@ -182,9 +182,10 @@ class Runtime:
     def generation(
         self, options: Options, sequence: Sequence, grammar: Grammar | None = None
     ) -> Generation:
-        """Start an answer to a sequence, with the source of drafts that `options` chose.
+        """Create the `Generation` that continues a sequence, with any speculation in `options`.
 
-        The options must come from `Runtime.options`. `grammar` is theirs, if already compiled.
+        The options must come from `Runtime.options`. Pass `grammar` if the options' grammar is
+        already compiled.
         """
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
         speculator = None
@@ -201,7 +202,8 @@ class Runtime:
     ) -> Request:
         """Encode and check a prompt, and return a request that is ready for the scheduler.
 
-        It pauses at `run_ahead` unread chunks. A prompt of over `longest` tokens is refused.
+        The request pauses while `run_ahead` of its chunks are unread. A prompt of more than
+        `longest` tokens is refused.
         """
         return self.requests([prompt], options, 1, run_ahead, longest)[0]
 
@@ -235,9 +237,9 @@ class Runtime:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the graphs and weights, which a fine-tune changes and a move does not.
+        """Return a hash of the model's graphs and weights, which does not depend on their paths.
 
-        It is empty if the user's files have changed or gone since they were loaded.
+        It is empty if the user's files have been changed or deleted since they were loaded.
         """
         return _fingerprint(list(self._own_files.values()))
 

@@ -256,7 +256,11 @@ def _sequence(
 
 
 def _encodings(runtime: Runtime) -> dict[str, str]:
-    """Describe the encoding of each cache tensor that is quantized or has a RoPE threshold."""
+    """Return a map from a cache tensor's name to a description of how its values are encoded.
+
+    The description covers quantization, and any lengths at which the model switches RoPE tables. A
+    tensor with neither is left out.
+    """
     plan = runtime.plan
     # Saved files hold this wording, so it must not change.
     rope_thresholds = "".join(f" switch at {length}" for length in plan.rope_thresholds)
@@ -272,9 +276,10 @@ def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add to `tensors` the cache checkpoints for redoing the last token and the whole answer.
+    """Add checkpoints of recurrent state to `tensors`, so a restored sequence can rewind cheaply.
 
-    Return a map from each checkpoint's length to the first position of each of its tensors.
+    At most two are saved: one from which to recompute the last token, and one from which to
+    recompute the whole answer. Return `{checkpoint length: {tensor name: first position}}`.
     """
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
@@ -288,7 +293,10 @@ def _export_checkpoints(
 def _load_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors
 ) -> None:
-    """Fill a sequence's KV cache from a file's rows, as far as this model can use them."""
+    """Fill a sequence's KV cache from a saved file's tensors.
+
+    Rows that this model cannot use are skipped, and are later recomputed from the tokens.
+    """
     length, computed = layout["length"], layout["trusted"]
     rows = _fitting_rows(runtime, tensors, "cache", layout["starts"], length)
     checkpoints = {
@@ -354,9 +362,10 @@ def _recompute_rows(
 
 
 def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
-    """Return the median relative distance between two cache tensors, over their common positions.
+    """Return the median relative L2 distance between two cache tensors, at shared positions.
 
-    The median ignores the few positions that rounding has rerouted to other experts.
+    In a mixture-of-experts model, rounding can route a few tokens to different experts. Taking the
+    median ignores those outliers.
     """
     if saved.shape[::2] != rows.shape[::2]:
         return math.inf

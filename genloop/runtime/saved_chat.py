@@ -32,7 +32,7 @@ class SavedChat(NamedTuple):
 def write(
     path: str | os.PathLike[str], runtime: Runtime, chat: SavedChat, last_turn: Sequence
 ) -> None:
-    """Save a chat, with the KV cache of its last turn if the prefix store still has that."""
+    """Save a chat to a file, with its last turn's KV cache if that is still in the prefix cache."""
     tensors: saved.Tensors = {}
 
     def stored(media: Media) -> dict[str, str]:
@@ -71,10 +71,10 @@ def read(
 def _shared_prefix(
     runtime: Runtime, cached: Sequence, messages: list[Message], tools: Any
 ) -> Sequence:
-    """Return a read-only view of a cached sequence, up to where it differs from the messages.
+    """Return a read-only view of the prefix that a cached sequence shares with the messages.
 
     The sequence is from the chat's last turn. It may hold messages that have since been edited or
-    removed, or that turn's own tools, and none of those may reach the file.
+    removed, or tools that were given only for that turn, and none of those may be saved.
     """
     length = 0
     # Some templates mark thinking in the first turn, and a chat does not record that option.

@@ -51,10 +51,10 @@ def trim(
 
 
 def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
-    """Return the largest number of turns, below `too_many`, whose `length` is within `target`.
+    """Return the largest number of turns `n < too_many` for which `length(n) <= target`.
 
-    Rendering is slow, so the first few guesses interpolate, as if all turns were equally long.
-    Later guesses bisect.
+    `length` renders the chat, which is slow. So the first few guesses interpolate, as if all turns
+    were equally long, and only later guesses bisect.
     """
     fitting, fitting_length = 0, 0.0
     for guesses in count():
@@ -71,7 +71,7 @@ def _most_within(length: Callable[[int], float], too_many: int, target: int) -> 
 
 
 def _turns_within(messages: list[Message], characters: int) -> int:
-    """Return how many of the newest turns it takes to reach this many characters, at least one."""
+    """Count turns back from the newest until their text exceeds `characters`."""
     turns = 0
     for message in reversed(messages):
         characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE

@@ -1,4 +1,4 @@
-"""Running each size of step once at load, so that no request waits for a kernel to be tuned."""
+"""Runs each step size once at load, so that no request waits for a kernel to be tuned."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,9 +29,10 @@ _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load 
 
 
 class SampleExperts:
-    """A stand-alone QMoE node of two experts, run to make a provider tune its experts' kernels.
+    """A tiny mixture-of-experts graph, one QMoE node with two experts, for kernel tuning.
 
-    How many rows an expert gets depends on the tokens, so no run of the model meets every count.
+    The provider tunes its expert kernels for each number of rows. In the real model that number
+    depends on how tokens are routed, so warm-up runs of the model could not cover every number.
     """
 
     def __init__(self, device: Device, shape: ExpertShape) -> None:
@@ -47,9 +48,10 @@ class SampleExperts:
         self._width = shape.width
 
     def run(self, rows: int) -> None:
-        """Run one expert on so many rows.
+        """Run the graph with `rows` tokens routed to the first expert.
 
-        The other expert gets one more, because a step of a single token would use another kernel.
+        One extra token goes to the second expert, because a step of a single token would use a
+        different kernel.
         """
         scores = np.array([[1, 0]] * rows + [[0, 1]], np.float16)
         x = np.zeros((1, rows + 1, self._width), np.float16)
@@ -57,7 +59,7 @@ class SampleExperts:
 
 
 def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
-    """Run the steps that make this provider load or tune its kernels, if it needs any."""
+    """Run any warm-up steps that this provider needs to load or tune its kernels."""
     if device.provider.capabilities.pads_steps:
         if engine.limits.step_sizes and plan.precision.startswith("int"):
             _tune_step_sizes(engine, device, plan.expert_shapes)
@@ -66,9 +68,9 @@ def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
 
 
 def tune_kernels(engine: Engine) -> None:
-    """Run steps of a few sizes up to a chunk, so that the provider loads or tunes its kernels.
+    """Run steps of several sizes, up to a prefill chunk, so the provider loads or tunes kernels.
 
-    It tunes for powers of two, and keeps its results on disk.
+    The provider tunes for sizes that are powers of two, and keeps its results on disk.
     """
     longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
@@ -88,9 +90,10 @@ def tune_kernels(engine: Engine) -> None:
 
 
 def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
-    """Run every padded step size, for a provider that tunes its kernels for each number of rows.
+    """Run a step of each size that steps are padded to, so the provider tunes a kernel for each.
 
-    Experts are tuned for every number of rows up to a chunk. This gives up after a time limit.
+    Mixture-of-experts kernels are tuned for every number of rows up to a prefill chunk. Tuning
+    stops with a warning after a time limit.
     """
     limits, fused_up_to = engine.limits, LONGEST_FUSED_STEP if engine.is_fused else 0
     sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk)
@@ -114,7 +117,7 @@ def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Exp
 
 
 def warm_drafter(engine: Engine, proposer: Proposer) -> None:
-    """Draft one token, since a device compiles or tunes a drafter's kernels when they first run."""
+    """Draft one token, so that the drafter's kernels are compiled or tuned before any request."""
     with _dummy_prompt(engine, 1) as sequence:
         next_logits(engine, sequence)
         sequence.append(0)
@@ -122,9 +125,10 @@ def warm_drafter(engine: Engine, proposer: Proposer) -> None:
 
 
 def _run(engine: Engine, size: int) -> None:
-    """Run a step of `size` tokens twice: with as many logits as a step may give, then with one.
+    """Run two warm-up steps of `size` tokens: one for all their logits, and one for only the last.
 
-    Both are needed, since the head and KV-shared layers run only on rows whose logits are wanted.
+    The LM head and KV-shared layers run only on the positions whose logits are wanted, so the two
+    steps give those layers different shapes.
     """
     with _dummy_prompt(engine, size) as sequence:
         next(all_logits(engine, sequence))

@@ -51,7 +51,10 @@ class Reservation:
         return self.body_bytes > SMALL_BODY
 
     def resize(self, count: int) -> None:
-        """Hold `count` slots, or raise a 429 error. A lone request may exceed the limit."""
+        """Change the number of slots held to `count`, or raise a 429 error if over the limit.
+
+        A request may exceed the limit if no other request holds a slot.
+        """
         admission = self._admission
         others = admission.taken - self.count
         if count > self.count and others and others + count > admission.limit:

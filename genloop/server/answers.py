@@ -1,4 +1,4 @@
-"""Merges the streams of one HTTP request's answers into one."""
+"""Merges the streams of all the answers that one HTTP request asks for."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MOST_CHUNKS = 64  # The most chunks in one write, so that a backlog cannot stal
 class Answers:
     """Reads the streams of one HTTP request's answers, and queues their chunks for the reply.
 
-    The answers run on however slowly the client reads, so that none holds a KV cache while idle.
+    Generation does not wait for a slow client, so that no paused answer ties up a KV cache.
     """
 
     def __init__(self, streams: Sequence[AsyncStream], in_chunks: bool) -> None:
@@ -82,7 +82,10 @@ class Answers:
             self._news.put_nowait((index, as_api_error(error)))
 
     def _as_sent(self, ending: Ending) -> Ending:
-        """Report a timeout as "length", and raise if cancelled: no protocol has those reasons."""
+        """Translate the two finish reasons that no protocol has, "timeout" and "cancelled".
+
+        A timeout becomes "length". A cancellation raises the error that stopped the answers.
+        """
         if ending.finish_reason == "cancelled":
             raise self._why_stopped
         if ending.finish_reason == "timeout":

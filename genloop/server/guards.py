@@ -15,7 +15,10 @@ from genloop.server.wire import error_response
 
 
 def api_of(path: str, apis: Sequence[Api]) -> Api:
-    """Return the protocol that has a route at or above this path, or else the first protocol."""
+    """Return the protocol that has this URL path, or a parent of it, as a route.
+
+    If none does, return the first protocol.
+    """
     owners = (api for api in apis for r in api.routes if f"{path}/".startswith(f"{r.path}/"))
     return next(owners, apis[0])
 

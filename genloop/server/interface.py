@@ -46,7 +46,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Served:
-    """The model and the settings that a protocol reads requests and writes replies for."""
+    """The served model, its tokenizer and the server's settings, as passed to a protocol."""
 
     handle: ModelHandle
     settings: ServerSettings

@@ -45,7 +45,10 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def run_on(self, listener: socket.socket) -> None:
-        """Serve on a listening socket until a signal arrives, with this process set up for that."""
+        """Serve on a listening socket until a signal arrives.
+
+        This first tunes the process's thread switching and garbage collector, and starts the log.
+        """
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # A full collection stops every thread, so make it skip what is loaded.
         self._log.start()

@@ -75,7 +75,7 @@ class Service:
             raise as_api_error(error) from None
 
     def begin_shutdown(self) -> None:
-        """Refuse unfinished uploads now, and end the answers that outlast the time limit."""
+        """Refuse unfinished uploads now, and cancel answers that outlast `shutdown_timeout`."""
         self._uploads.stop()
         asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._stop_answers)
 
@@ -104,7 +104,11 @@ class Service:
             await reply.send_json(text)
 
     def _prepare(self, call: Call, keys: list[str]) -> list[PreparedAnswer]:
-        """Encode a call's prompts, with a cache salt that is specific to its keys and sender."""
+        """Encode and check a call's prompts, and return its answers, ready to start.
+
+        The cache salt is derived from the client's API keys and sender fields, so that different
+        clients never share cached prefixes.
+        """
         salt = hashlib.sha256(json.dumps([keys, call.sender]).encode()).hexdigest()
         options = self._settings.options | call.options | {"cache_salt": salt}
         try:

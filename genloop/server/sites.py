@@ -82,7 +82,11 @@ def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> boo
 
 
 def _is_known_host(name: str, settings: ServerSettings) -> bool:
-    """Return whether a host name is allowed or cannot be a stranger's, as a public domain can."""
+    """Return whether a `Host` header's name is safe from DNS rebinding, or is explicitly allowed.
+
+    IP addresses, names without a dot and private domains are safe, since an attacker cannot
+    register them in public DNS.
+    """
     if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name):
         return True
     return not {"*", name}.isdisjoint(_name_in(host) for host in settings.allowed_hosts)

@@ -26,7 +26,11 @@ _WRITE = 256 << 10  # The most characters in one write.
 
 
 def json_text(body: Body, is_large: bool = False) -> str:
-    """Encode a body as ASCII JSON. A large body takes a slower way that does not hold the GIL."""
+    """Encode a body as ASCII JSON.
+
+    With `is_large`, use the slower pure-Python encoder, since the C encoder would hold the GIL
+    throughout and stall other threads.
+    """
     return "".join(json.JSONEncoder().iterencode(body)) if is_large else json.dumps(body)
 
 
@@ -109,7 +113,10 @@ class Reply:
                 raise ClientDisconnect from None
 
     async def abandon(self) -> None:
-        """End the response to a client that has disconnected. The status is only for metrics."""
+        """Finish the response after the client has disconnected.
+
+        If no status has been sent yet, send one, only so that the metrics count the request.
+        """
         if not self._has_begun:
             with suppress(ClientDisconnect, OSError):
                 await self._begin(_CLIENT_LEFT, {})
@@ -137,9 +144,10 @@ class EventStream:
         self._heartbeat_at = time.monotonic() + interval
 
     def begin_soon(self, prompt_tokens: list[int]) -> None:
-        """Record the prompts' lengths, and begin the stream soon even if no token has come.
+        """Record the prompts' lengths, and bring the next heartbeat forward to start the stream.
 
-        Once the prompts are encoded, few errors remain that could change the HTTP status.
+        The HTTP status is then sent soon, even if no token is ready. Call this once the prompts are
+        encoded, when few errors remain that could change the status.
         """
         self._prompt_tokens = prompt_tokens
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _EARLY_SECONDS)

@@ -62,8 +62,9 @@ class Reference:
     def run(self, trial: Trial) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
         """Run a trial's tokens, and return the logits, the router margins and any media features.
 
-        A position's margin is the narrowest lead, in any layer, of the last expert chosen over the
-        next one. It is infinite if the graph reports no margins.
+        In a mixture-of-experts layer, the margin is how far the last chosen expert leads the best
+        unchosen one. Each position gets its smallest margin over all layers, or infinity if the
+        graph reports no margins.
         """
         engine, prompter = self.runtime.engine, self.runtime.prompter
         sequence, wanted, start = engine.new_sequence(), set(trial.positions), 0
@@ -116,10 +117,11 @@ def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Lo
 def _judged_error(
     errors: NDArray[Any], sizes: NDArray[Any], positions: NDArray[Any], is_rerouted: NDArray[Any]
 ) -> float:
-    """Return the relative error that must be within the limit, allowing for rerouted tokens.
+    """Return the relative error of the logits that `verify` compares with its tolerance.
 
-    Once rounding changes a token's experts, later logits differ too, so only their median error
-    must pass.
+    Rounding can route a token to different experts (`is_rerouted`), which also changes the logits
+    after it. Rerouted positions are left out, and the positions after the first of them count only
+    through their median error.
     """
     if not is_rerouted.any():
         return _ratio(errors, sizes)

@@ -1,7 +1,7 @@
-"""What the two worker processes of the fused kernels' trial do. Arguments and results are JSON.
+"""The code of the two worker processes that test the fused kernels against the provider's.
 
-One uses the provider's kernels, and the other genloop's. Both force the same tokens through the
-model, past its sliding window, and then time an answer.
+One worker uses the provider's kernels, and the other genloop's. Both feed the same fixed tokens to
+the model, past its sliding window, and then time an answer. Arguments and results are JSON.
 """
 
 import os
@@ -33,9 +33,10 @@ _LEAST_AGREEMENT = 0.5
 
 
 def run_provider(source: str, load: dict[str, Any], record: str) -> None:
-    """Write the provider's own logits, drafts and time for a token to the file `record`.
+    """Run the model on the provider's kernels, and save the baseline to the file `record`.
 
-    `load` has the fields of `LoadOptions`.
+    The baseline is the logits, any draft tokens, and the milliseconds per decoded token. `load` has
+    the fields of `LoadOptions`.
     """
     with _loaded(source, load, fused=False) as runtime:
         prompt, forced = _text(runtime)
@@ -50,9 +51,9 @@ def run_provider(source: str, load: dict[str, Any], record: str) -> None:
 
 
 def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any] | None:
-    """Judge the fused kernels against the provider's `record`, and return a `Verdict`'s fields.
+    """Run the model on the fused kernels, and compare it with the baseline in the file `record`.
 
-    The result is None if memory ran out.
+    Return the fields of a `Verdict`, or None if memory ran out.
     """
     with np.load(record) as stored:
         provider = dict(stored)
@@ -64,7 +65,11 @@ def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any
 
 
 def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    """Check and time every launch shape, and return a `Verdict`'s fields. All must be right."""
+    """Check and time the fused kernels in each launch shape, and return a `Verdict`'s fields.
+
+    `provider` is the baseline from `run_provider`. If any launch shape disagrees with it, the
+    outcome is "wrong".
+    """
     fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
     assert fused is not None
     excused = MOST_REROUTED if runtime.plan.expert_shapes else 0
@@ -100,9 +105,10 @@ def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any
 
 
 def _error(actual: Logits, expected: Logits, excused: float) -> float:
-    """Return the RMS of each position's relative error, without the worst `excused` share.
+    """Return the root mean square, over positions, of the logits' relative L2 error.
 
-    Those are positions at which rounding may have rerouted a token to other experts.
+    `excused` is the fraction of positions to leave out, worst first, since rounding can route a few
+    tokens to different experts.
     """
     errors = np.sort(np.divide(*distances(actual, expected)))
     kept = errors[: len(errors) - int(excused * len(errors))]
@@ -112,9 +118,10 @@ def _error(actual: Logits, expected: Logits, excused: float) -> float:
 def _in_steps_of_each_size(
     runtime: Runtime, prompt: list[int], forced: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Return the `forced` tokens' logits in steps of each of `STEP_SIZES`, and the drafts.
+    """Compute the logits of the `forced` tokens after `prompt`, once for each of `STEP_SIZES`.
 
-    All the sizes read the same cache, so their logits should agree closely.
+    Return one array of logits for each step size, and any draft tokens. All the sizes read the same
+    KV cache, so their logits should agree closely.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -132,9 +139,10 @@ def _in_steps_of_each_size(
 
 
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[Logits, list[int]]:
-    """Decode the tokens one by one, and return their logits and any drafter's one-token drafts.
+    """Feed the tokens to the model one at a time, and return their logits and any draft tokens.
 
-    No draft is made at the first token of each run of `max(STEP_SIZES)`.
+    If the model has a drafter, it drafts one token after each of them, except at indexes that are
+    multiples of `max(STEP_SIZES)`.
     """
     rows, drafts = [], list[int]()
     for index, token in enumerate(tokens):
@@ -146,7 +154,7 @@ def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[L
 
 
 def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
-    """Return the milliseconds for each token of a greedy answer, through the scheduler."""
+    """Time greedy decoding through the scheduler, and return the milliseconds per token."""
     options = runtime.options(
         {"max_new_tokens": _TIMED, "temperature": 0, "ignore_eos": True, "speculate": False}
     )
@@ -163,7 +171,7 @@ def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
 
 
 def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
-    """Return a prompt that passes the sliding window, and the tokens whose logits are compared."""
+    """Return a prompt longer than the sliding window, and a continuation to compare logits on."""
     length = min(trials.widest_window(runtime) + _PROMPT + _COMPARED, runtime.context_length)
     tokens, compared = trials.sample_tokens(runtime, length), min(_COMPARED, length // 2)
     return tokens[:-compared], tokens[-compared:]
@@ -171,7 +179,7 @@ def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
 
 @contextmanager
 def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
-    """Yield a sequence in which the prompt has been computed."""
+    """Yield a new sequence whose KV cache is prefilled with the prompt."""
     with trials.new_sequences(runtime, 1) as (sequence,):
         sequence.extend(prompt)
         next_logits(runtime.engine, sequence)

@@ -31,7 +31,7 @@ _DRAFTS, _DRAFT_LENGTH = 8, 3
 
 @dataclass(frozen=True)
 class Trial:
-    """The logits that a provider gave after some positions of a prompt."""
+    """A provider's logits at chosen positions of a token sequence, to compare with a reference."""
 
     tokens: list[int]
     positions: list[int]
@@ -46,15 +46,19 @@ def widest_window(runtime: Runtime) -> int:
 
 
 def window_rows(runtime: Runtime) -> int:
-    """Return the most rows that any sliding window's buffer holds before they must be moved."""
+    """Return the capacity, in rows, of the largest sliding-window KV buffer, or 0 if none.
+
+    Once such a buffer is full, its rows must be moved to make room.
+    """
     groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
     return max((group.most_rows() for group in groups), default=0)
 
 
 def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
-    """Return `length` tokens to verify with: English text, or random ids without a tokenizer.
+    """Return `length` tokens to verify with: English text, or random ids if there is no tokenizer.
 
-    By default there are enough that a sliding window's rows are moved during decoding.
+    The default length makes a sliding-window KV buffer fill up during decoding, so that moving its
+    rows is tested too.
     """
     if length is None:
         past_window = widest_window(runtime) + _PREFILLED + _DECODED
@@ -71,7 +75,10 @@ def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
 
 
 def text(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Return the logits past the sliding window: at a prompt's end, in prefill, and in decoding."""
+    """Run text through prefill and then decoding, and return the logits as a `Trial`.
+
+    If the text is longer than the sliding window, only positions past the window are included.
+    """
     window = widest_window(runtime) if widest_window(runtime) < len(tokens) else 0
     # The reference runs the whole text at once, so only positions past the RoPE thresholds that it
     # crosses can be compared.
@@ -133,7 +140,10 @@ def batch(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Return the logits of steps that verify the drafter's tokens, past the sliding window."""
+    """Run a few rounds of speculative decoding, and return the verification steps' logits.
+
+    The rounds start past the sliding window, if the text is long enough.
+    """
     assert runtime.drafter is not None
     # One run of the reference serves only if the sequence passes no RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
@@ -157,7 +167,8 @@ def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
     """Decode one token of each sequence in a single forward call, or raise ProviderError.
 
-    The engine answers a failed batch by running each sequence alone, which here would hide a fault.
+    The engine normally retries a failed batch one sequence at a time, which would hide the very
+    fault that this is checking for.
     """
     scheduled = schedule_batch(sequences, runtime.limits)
     results = runtime.engine.run(list(scheduled.values()))
@@ -183,9 +194,9 @@ def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
 
 
 def _check_candidates(candidates: Candidates, logits: Logits) -> None:
-    """Raise ProviderError unless the candidates are the largest logits, in order.
+    """Raise ProviderError unless the graph's top-k candidates match the largest logits, in order.
 
-    Tokens are chosen from the candidates, so right logits alone would not be enough.
+    Tokens are sampled from the candidates, so checking the logits alone would not be enough.
     """
     largest = np.sort(logits)[::-1][: len(candidates.ids)]
     named = logits.take(candidates.ids, mode="clip")

@@ -91,7 +91,10 @@ class Model(Partial):
         self.search = {key: value for key, value in config.search.items() if value is not None}
 
     def require_codec(self, needed_for: str) -> Codec:
-        """Return the tokenizer and chat template, or raise the error that the load skipped."""
+        """Return the tokenizer and chat template, or raise an error that says why there are none.
+
+        The model loads even if its tokenizer does not, so that error is deferred until here.
+        """
         handle = self.handle
         if handle.codec is None:
             Codec.find(handle.package, handle.model.vocab_size)

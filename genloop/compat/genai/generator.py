@@ -180,9 +180,10 @@ class Generator(Partial):
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def get_output(self, name: str) -> NDArray[np.float32]:
-        """Return the logits after each token of the last run, with zeros for padding.
+        """Return the logits at every position of the last forward pass, with zeros for padding.
 
-        A step keeps only its last token's logits, so these are computed again, in a second cache.
+        `name` must be "logits". The engine keeps only the last position's logits, so this computes
+        them again, with a separate KV cache.
         """
         if name != "logits":
             refuse(f"The output {name}", "access to a graph's tensors")
@@ -214,7 +215,10 @@ class Generator(Partial):
         self._is_terminated = value == "1"
 
     def _last_logits(self, row: int, tokens: list[int], count: int) -> NDArray[np.float32]:
-        """Return the logits after each of the last `count` tokens, from the row's second cache."""
+        """Compute the logits at the last `count` positions of a batch row's `tokens`.
+
+        This uses a separate KV cache for the row, so that generation is not disturbed.
+        """
         if row not in self._scored:
             self._scored[row] = self._engine.new_sequence()
         sequence, before = self._scored[row], tokens[:-count]
@@ -226,13 +230,16 @@ class Generator(Partial):
         return last
 
     def _padded_ends(self, row: list[int]) -> list[int]:
-        """Return the positions of the pad tokens at either end of a row. A lone row has none."""
+        """Return the positions of a batch row's leading and trailing pad tokens.
+
+        A batch of one row is never treated as padded.
+        """
         real = [index for index, token in enumerate(row) if token != self._pad] or [-1]
         outside = [index for index in range(len(row)) if not real[0] <= index <= real[-1]]
         return outside if len(self._rows) > 1 else []
 
     def _follow_sequences(self, as_prompts: bool) -> None:
-        """Bring each row's generation up to date with its sequence, leaving out the padding.
+        """Copy each batch row's tokens, without padding, to its engine sequence, and restart it.
 
         With `as_prompts`, all the tokens so far count as the prompt of a new answer.
         """

@@ -57,7 +57,10 @@ def placeholder(name: str) -> Any:
 
 
 class Partial:
-    """A base class whose unsupported onnxruntime-genai methods raise `NotSupportedError`."""
+    """The base of the onnxruntime-genai classes that genloop implements only in part.
+
+    Calling a method that the class lacks raises `NotSupportedError`.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return placeholder(name)

@@ -139,7 +139,10 @@ class ChatFields(Envelope):
 
     @property
     def has_earlier_form(self) -> bool:
-        """Whether tools come in the deprecated `functions`, so the reply needs `function_call`."""
+        """Whether the request uses OpenAI's deprecated `functions` field instead of `tools`.
+
+        The reply must then use `function_call` instead of `tool_calls`.
+        """
         return bool(self.functions) and not self.tools
 
     def prompt(self) -> tuple[list[Any], Body, list[str]]:
@@ -254,7 +257,10 @@ def read_completion(body: Body, served: Served) -> Call:
 
 
 def _is_ids(prompt: object) -> bool:
-    """Return whether a prompt looks like token ids. Each id is checked later, after the length."""
+    """Return whether a prompt looks like a list of token ids, judging by its first item.
+
+    The other items are validated later, once the prompt's length has been checked.
+    """
     return isinstance(prompt, list) and (not prompt or type(prompt[0]) is int)
 
 

@@ -180,7 +180,7 @@ class CompletionWriter(_ChoicesWriter):
         return self._whole("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
-        """Return a choice with no text. Any echo of the prompt waits for the first real chunk."""
+        """Return a choice with no text, for a heartbeat event. It never echoes the prompt."""
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:

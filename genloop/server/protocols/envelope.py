@@ -109,7 +109,7 @@ class Envelope(RequestPart):
     INERT: ClassVar[Collection[str]] = ()
 
     def given(self, *names: str) -> Body:
-        """Return the values of those named fields that the client actually sent."""
+        """Return a dict of the fields among `names` that the client explicitly set."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
@@ -156,9 +156,10 @@ def text_as(kind: str) -> BeforeValidator:
 
 
 def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[str]:
-    """Return the names of a request's ignored fields, for its reply, starting with `overruled`.
+    """Return the names of a request's ignored fields, to be listed in its reply.
 
-    Few clients show these names, so each is also logged the first time that it is seen.
+    `overruled` has further names that the caller ignored, which come first. Few clients show the
+    list, so each name is also logged the first time that it is seen.
     """
     names = [f"{name:.80}" for name in islice((*overruled, *request.unused()), _MOST_NAMES)]
     for name in names:
@@ -172,7 +173,8 @@ def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[s
 def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
     """Yield the keys and indexes that lead to a validation error in the request.
 
-    pydantic's own path also has the tags of union members, which are left out here.
+    pydantic's error location also includes the tags of union members. Those are skipped, since they
+    are not keys in the request.
     """
     may_be_tag = True
     for number, step in enumerate(fault["loc"], 1):

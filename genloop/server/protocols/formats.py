@@ -106,9 +106,10 @@ def _regex(pattern: Any) -> Body:
 
 
 def _choice(choices: Any) -> Body:
-    """Return the option for a grammar that matches exactly one of these strings.
+    """Return a `grammar` option that matches exactly one of these strings.
 
-    They form one terminal, since the parser limits how many alternatives a rule may have.
+    The strings are alternatives of one Lark terminal, since the parser limits how many alternatives
+    a rule may have.
     """
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 

@@ -47,7 +47,8 @@ def vllm_logprobs(
 ) -> list[Body | None]:
     """Format a prompt's log-probabilities as vLLM's `prompt_logprobs`.
 
-    The first token's entry is null. Each other entry has the actual token and then the likeliest.
+    The first token's entry is null. Every other entry has the prompt's token at that position,
+    followed by the `alternatives` most likely tokens.
     """
 
     def row(entry: TokenLogprob) -> Body:

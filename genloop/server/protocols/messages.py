@@ -72,7 +72,10 @@ class Thinking(Envelope):
     display: str = "summarized"
 
     def unused(self) -> Iterator[str]:
-        """Also report any other `display` as ignored. The client then gets the whole reasoning."""
+        """Yield the ignored fields, including a `display` other than "summarized" or "omitted".
+
+        With such a `display`, the client gets the full reasoning.
+        """
         yield from super().unused()
         if self.display not in ("summarized", "omitted"):
             yield "display"

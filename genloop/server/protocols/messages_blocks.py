@@ -110,7 +110,10 @@ class SearchResultBlock(_Citable):
 
 
 class ToolReferenceBlock(RequestPart):
-    """A tool that a tool search has found. The model is shown every tool from the start anyway."""
+    """A content block that names a tool found by Anthropic's tool search.
+
+    It becomes a short note, since the model is already shown every tool's definition.
+    """
 
     type: Literal["tool_reference"]
     tool_name: str

@@ -119,7 +119,10 @@ def anthropic_error(error: ApiError) -> Body:
 
 
 def _too_long(cause: str) -> str:
-    """Reword a context-length error as Anthropic's, which agents parse to shorten their history."""
+    """Reword a context-length error to match Anthropic's "prompt is too long" message.
+
+    Agents parse that message to learn that they must shorten their history.
+    """
     counts = re.search(r"makes (\d+) tokens and \D+(\d+)", cause.replace(",", ""))
     sizes = f" {counts[1]} tokens > {counts[2]} maximum." if counts else ""
     return f"prompt is too long:{sizes} {cause}"

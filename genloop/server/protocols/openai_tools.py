@@ -49,7 +49,10 @@ class CustomTool(_NamedTool):
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
     def unused(self) -> Iterator[str]:
-        """Also report a grammar as ignored, since the model sees it but is not held to it."""
+        """Yield the ignored fields, including `format` if it has a grammar.
+
+        The grammar is shown to the model, but is not enforced.
+        """
         yield from super().unused()
         if self._grammar():
             yield "format"
@@ -73,7 +76,10 @@ Tool = Annotated[_OwnTool | Foreign, or_foreign(_OwnTool, r"(?!(function|custom|
 
 
 class Called(NamedTuple):
-    """A tool call in the client's terms. `text` is JSON arguments, or a custom tool's input."""
+    """A tool call, with the tool's name and namespace as the client declared them.
+
+    `text` is a function's JSON arguments, or a custom tool's free-text input.
+    """
 
     name: str
     namespace: str
@@ -101,7 +107,10 @@ class Toolbox:
         return [name for name, (own, _) in self._tools.items() if own == namespace]
 
     def known_as(self, name: str) -> str:
-        """Return the name that the model sees for a tool. A unique name needs no namespace."""
+        """Return a tool's full name as the model sees it, with any namespace prefix.
+
+        `name` may leave out the namespace if only one tool has that name.
+        """
         full = [known for known, (_, tool) in self._tools.items() if tool.name == name]
         return full[0] if name not in self._tools and len(full) == 1 else name
 
@@ -115,7 +124,7 @@ class Toolbox:
         return Called(tool.name if tool else call.name, namespace, is_custom, text)
 
     def _add_namespace(self, namespace: Namespace) -> None:
-        """Add a namespace's tools. The namespace's description is shown once, with the first."""
+        """Add a namespace's tools, and append its description to the first tool's description."""
         functions = [self._add(namespace.name, tool) for tool in namespace.tools]
         if functions and namespace.description:
             about = f"All {full_name(namespace.name, '*')} tools: {namespace.description}"

@@ -89,7 +89,10 @@ class ResponseRequest(Sender):
 
     @cached_property
     def choice(self) -> str | Body | None:
-        """genloop's `tool_choice` option, or None if only OpenAI's hosted tools can satisfy it."""
+        """The request's `tool_choice`, converted to genloop's option of the same name.
+
+        It is None if the request requires a tool that only OpenAI's servers can run.
+        """
         has_only_foreign = self.tools and not self.toolbox.functions
         match self.tool_choice:
             case "required" if has_only_foreign:

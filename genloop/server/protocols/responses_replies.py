@@ -113,7 +113,7 @@ class ResponseWriter(BlockWriter):
         return "custom_tool_call_input" if self._called.is_custom else "function_call_arguments"
 
     def _item(self, kind: Kind, text: str | None, status: str) -> Body:
-        """Return the open output item. `text` is None if the item has only just begun."""
+        """Return the JSON of the output item being written. `text` is None at the item's start."""
         item: Body = {"id": self._item_id, "status": status}
         if kind == "call":
             name, namespace, is_custom, _ = self._called

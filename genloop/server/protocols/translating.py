@@ -14,7 +14,10 @@ from genloop_models.package.media import MediaKind
 
 
 def require_inline_media(messages: list[Any]) -> None:
-    """Refuse an image or a clip that is not a `data:` URL, so that clients can open no file."""
+    """Refuse any image or audio clip that is not a `data:` URL.
+
+    Otherwise a client could make the server open a local file.
+    """
     for _, source in normalise(messages)[1]:
         if not (isinstance(source, str) and re.match("data:", source, re.I)):
             raise ArgumentError(
@@ -118,9 +121,10 @@ def require_distinct(names: Iterable[str]) -> None:
 
 
 def unenforced(options: Body, served: Served) -> list[str]:
-    """Return ["tools.strict"] if a tool is strict but no grammar will enforce that, or else [].
+    """Return ["tools.strict"], as an ignored field, if a tool's `strict` will not be enforced.
 
-    A grammar constrains a call's arguments only if a call is required or a format is set.
+    Otherwise return []. A grammar holds a call's arguments to their schema only if the request
+    requires a tool call or sets an output format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
     if is_strict and not served.handle.checked_options(options).is_constrained:
@@ -138,6 +142,6 @@ def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
 
 
 def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
-    """Tokenize plain text with no chat template, refusing a huge text before the work is done."""
+    """Tokenize plain text with no chat template. A huge text is refused before it is tokenized."""
     served.codec.require_few_tokens(text)
     return served.codec.encode_text(text, adds_bos)
