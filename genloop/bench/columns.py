@@ -70,7 +70,10 @@ def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -
 
 
 def _figures(measurement: Measurement, aggregate: Aggregate, prompt: int) -> Row:
-    """Aggregate the runs of all processes into the columns of time, throughput and memory."""
+    """Aggregate a measurement's runs into its time, throughput and memory columns.
+
+    `prompt` is the number of tokens in each prompt, including those of an image.
+    """
     outcomes, batch = measurement.outcomes, measurement.job.batch_size
     samples = [sample for outcome in outcomes for sample in outcome.samples]
     first_uses = [outcome.first_use for outcome in outcomes]

@@ -63,7 +63,8 @@ class Contrast:
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
         """Return the settings and versions in which the two arms differ, as (old, new) pairs.
 
-        If a file has no run id, as a CSV has none, only facts that both files record are compared.
+        Results without a run id, such as a CSV's, record fewer settings. In that case, only the
+        settings that both sides record are compared.
         """
         old, new = self.pairs[0]
         names = {**old.facts, **new.facts}
@@ -75,7 +76,7 @@ class Contrast:
 
 @dataclass
 class BenchComparison:
-    """The outcome of `genloop compare`: every pair of arms, and whether the gate passes."""
+    """The outcome of `genloop compare`: each pair of setups compared, and whether it passes."""
 
     limit: float  # The slowdown that is allowed, in percent.
     contrasts: list[Contrast] = field(default_factory=list)
@@ -92,7 +93,11 @@ class BenchComparison:
 
     @property
     def undecided(self) -> list[Change]:
-        """Return the gated changes that are not significant, yet may exceed the limit."""
+        """Return the changes that are too noisy to rule out a regression.
+
+        Each is within noise, but its confidence interval reaches past the allowed slowdown. Only
+        metrics that can fail the comparison count.
+        """
         return [
             change
             for change in self.changes
@@ -162,10 +167,10 @@ def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
 
 
 def _read(files: Sequence[Results]) -> list[Arms]:
-    """Parse each file's records and group them by arm, using one aggregation for all files.
+    """Parse each file's records and group them by arm.
 
-    A file without raw samples cannot be aggregated anew, so its choice of mean or median wins.
-    Otherwise the first file's does.
+    All files must combine their runs in the same way, by mean or by median. The first file decides
+    which, unless a file lacks raw samples: its figures cannot be recomputed, so that file decides.
     """
     aggregation, read = "mean", []
     try:
@@ -189,7 +194,10 @@ def _read(files: Sequence[Results]) -> list[Arms]:
 
 
 def _check_finished(results: Results, arms: Arms, comparison: BenchComparison) -> None:
-    """Add a failure for each sweep that has fewer rows than planned. A report holds two sweeps."""
+    """Add a failure to `comparison` for each benchmark sweep in the file that did not finish.
+
+    A sweep is unfinished if it has fewer rows than it planned. A report's JSON holds two sweeps.
+    """
     comparison.failures += results.gaps
     sweeps = Counter((entry.run_id, entry.planned_rows) for entry in next(iter(arms.values())))
     for (_, planned), count in sweeps.items():
@@ -230,11 +238,11 @@ def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
 
 
 def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
-    """Fill in a comparison's changes, with their intervals and verdicts, and return it.
+    """Fill in each metric's change, confidence interval and verdict, and return the comparison.
 
-    Bonferroni's correction makes the gated metrics' intervals all hold at once with CONFIDENCE, so
-    more rows and arms bring no more false alarms. The other metrics are corrected as a second
-    family.
+    The intervals are widened by Bonferroni's correction, so that more rows and arms bring no more
+    false alarms. The metrics that can fail the comparison are one family, whose intervals all hold
+    at once with CONFIDENCE. The other metrics are a second family.
     """
     tests = list(_tests(comparison))
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
@@ -263,7 +271,7 @@ def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
 
 
 def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, ArmResult, Metric]]:
-    """Yield every metric that both sides of a pair of results have."""
+    """Yield (contrast, old result, new result, metric) for each metric that both results have."""
     for contrast in comparison.contrasts:
         for old, new in contrast.pairs:
             for metric in METRICS:
@@ -274,7 +282,7 @@ def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, A
 def _estimate(
     old: Figure, new: Figure, is_one_run: bool, confidence: float
 ) -> tuple[Basis, RatioEstimate]:
-    """Bound the ratio new/old by the best method that the data allows, and name that method."""
+    """Return the best statistical method for the data, and its interval for the ratio new/old."""
     counts = len(old.by_process), len(new.by_process)
     if is_one_run and counts[0] == counts[1] > 1:
         return "paired", intervals.paired(old.by_process, new.by_process, confidence)

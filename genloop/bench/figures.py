@@ -84,7 +84,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class ArmResult:
-    """The checked figures of one benchmark arm at one shape."""
+    """The validated results of one benchmark arm (a setup) at one batch size and set of lengths."""
 
     arm: str
     row: RowKey
@@ -133,7 +133,7 @@ def _figures(record: Record, aggregate: Aggregate) -> dict[Metric, Figure]:
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
-    """Return bounds on a metric over all timed runs, or None if the record implies none."""
+    """Return (low, high) bounds on a metric in every timed run, or None if they are unknown."""
     metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
     if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
         return None

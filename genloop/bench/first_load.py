@@ -23,7 +23,10 @@ _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
 
 @dataclass(frozen=True)
 class Setup:
-    """The provider and files that an arm's first load chose, which its timed processes all use."""
+    """The provider and model files chosen by a benchmark's untimed first load.
+
+    Every timed process of that benchmark arm then uses the same ones.
+    """
 
     provider: str
     source: str  # The package's graph, or a compiled package's folder. It needs no conversion.
@@ -87,9 +90,9 @@ def _cpu_name() -> str:
 
 
 def _loaded_beside(plugin: Path) -> dict[str, str]:
-    """Return the SHA-256 of each loaded library that lies in the plugin's folder.
+    """Return the SHA-256 of each other library that this process loaded from the plugin's folder.
 
-    Two builds of AMD's plugin may be identical but for such a library.
+    Two builds of AMD's plugin may have identical plugin files, and differ only in these libraries.
     """
     if psutil.MACOS:  # psutil has no memory_maps there.
         return {}

@@ -67,7 +67,7 @@ def metering(
 
 
 def _fall_of(free_bytes: Callable[[], int], source: str) -> PeakMeter:
-    """Return a meter of how far a device's free memory falls below what is free now."""
+    """Return a meter that measures memory use as the drop in free memory since this call."""
     before = free_bytes()
     return PeakMeter(source, lambda pid: before - free_bytes())
 
@@ -116,7 +116,10 @@ def _hip_meter(device_id: int) -> PeakMeter | None:
 
 
 class _CounterItem(ctypes.Structure):
-    """Windows' PDH_FMT_COUNTERVALUE_ITEM_W. A name is like pid_42_luid_0x0_0x1D6F4_phys_0."""
+    """One value of a Windows performance counter: the struct PDH_FMT_COUNTERVALUE_ITEM_W.
+
+    Its `name` holds the process id, as in pid_42_luid_0x0_0x1D6F4_phys_0.
+    """
 
     _fields_ = (("name", c_wchar_p), ("status", c_uint32), ("value", c_int64))
 

@@ -25,7 +25,10 @@ class BenchJob:
     environment: dict[str, str] = field(default_factory=dict)  # Extra variables for the worker.
 
     def load_once_converted(self) -> dict[str, Any]:
-        """Return the load arguments without those that a converted package has built in."""
+        """Return the arguments for loading the model after it has been converted.
+
+        They leave out `precision` and `adapter`, which conversion builds into the package.
+        """
         return {k: v for k, v in self.load.items() if k not in ("precision", "adapter")}
 
 
@@ -73,7 +76,10 @@ class Outcome:
 
 @dataclass
 class Measurement:
-    """A job's outcomes, one for each round. It stops at the first process that fails."""
+    """The results of a benchmark job: one `Outcome` for each worker process that ran it.
+
+    Once a process fails, `error` is set and no more are run.
+    """
 
     job: BenchJob
     outcomes: list[Outcome] = field(default_factory=list)

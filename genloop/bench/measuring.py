@@ -58,7 +58,10 @@ def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def _time_by_operator(
     timed: TimedGenloop, prompts: list[list[int]]
 ) -> list[tuple[str, float, float]]:
-    """Return (operator, calls, seconds) per decode step, slowest first, and then the overheads."""
+    """Profile one run, and return (operator, calls, seconds) per decode step, slowest first.
+
+    Two last rows give the time spent between nodes, and the time spent outside the graph.
+    """
     sample, _ = timed.run(prompts, None)
     runner = timed.runtime.decoder.runner()
     events = json.loads(Path(runner.session.end_profiling()).read_text("utf-8"))

@@ -136,10 +136,10 @@ def read(path: Path) -> list[Record]:
 
 
 def missing_sweeps(path: Path) -> list[str]:
-    """Return a message for each sweep that did not pass, if `path` is a report's JSON.
+    """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    The records cannot show a sweep that failed before its first row. Call `read` first, to check
-    the file.
+    A benchmark that failed before its first row leaves no records, so only its status shows it.
+    Other kinds of file give no messages. Call `read` first, to validate the file.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}
@@ -152,7 +152,10 @@ def missing_sweeps(path: Path) -> list[str]:
 
 
 def _is_own_json(text: str) -> bool:
-    """Return whether genloop wrote this JSON. onnxruntime-genai's is alike, but has no runtime."""
+    """Return whether genloop wrote these JSON results.
+
+    onnxruntime-genai's results look alike, but lack the `runtime` key.
+    """
     records = json.loads(text)
     return bool(records) and all(
         record.keys() <= _RECORD_KEYS and {"runtime", "batch_size"} <= record["metrics"].keys()

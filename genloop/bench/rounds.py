@@ -49,9 +49,10 @@ def interleave(
 def _process_by_process(
     shares: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
-    """Run one round, with each job's process ending before the next one starts.
+    """Run one benchmark round, with each job's process ending before the next one starts.
 
-    Return `prompts`, or if there are none yet, those of the first process that succeeded.
+    Return the prompts' token ids, so that onnxruntime-genai can be given the same ones as genloop.
+    They are `prompts` if given, or else those of the first process that succeeded.
     """
     for measurement, job in shares:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.

@@ -90,9 +90,11 @@ class TimedGenloop:
         return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """Generate the answers. Return the start time, then when each token was ready in all.
+        """Generate the answers, and return the start time followed by a timestamp for each token.
 
-        The tokens of one verified draft share its time equally, or their median would be zero.
+        Token n is stamped once every request has it. Speculative decoding delivers several tokens
+        at once. Their timestamps are spread evenly over the step, or the median time per token
+        would be zero.
         """
         from genloop.speculation.policy import LONGEST_DRAFT
 

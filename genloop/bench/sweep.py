@@ -72,7 +72,7 @@ class ReadyArm:
 
 
 def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
-    """Return generation options that sample as benchmark_e2e.py does, whatever the defaults."""
+    """Return options that sample as benchmark_e2e.py does, overriding the model's defaults."""
     samples = top_k != 1 or 0 < top_p < 1
     return {
         "temperature": float(samples),

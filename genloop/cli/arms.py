@@ -1,4 +1,7 @@
-"""Parses the setups that `bench` compares, its arms: `--arm NAME:KEY=VALUE,...`, or each -epl."""
+"""Parses the arms of `genloop bench`, which are the setups that it compares.
+
+An arm comes from `--arm NAME:KEY=VALUE,...`, or from each of several provider plugins (-epl).
+"""
 
 import difflib
 import os
@@ -70,7 +73,10 @@ def parse(spec: str) -> ArmChanges:
 
 
 def _apply(arm: ArmChanges, key: str, value: str) -> None:
-    """Store one KEY=VALUE on an arm, as its model, a variable, a load argument or an option."""
+    """Store one KEY=VALUE setting on a benchmark arm.
+
+    The key names the model, an environment variable, a load argument or a generation option.
+    """
     head, dot, entry = key.partition(".")
     name = head.replace("-", "_")
     keyed = next((known for known in flags.KEYED if name in (known, known[:-1])), None)
@@ -113,7 +119,11 @@ def _typed(name: str, kind: type, text: str) -> Any:
 
 
 def _names_for(libraries: Sequence[str]) -> list[str]:
-    """Name each library by the part of its path that differs, such as "old", or else by number."""
+    """Return a short name for each library: the part of its path that differs from the others.
+
+    old/ep.so and new/ep.so give "old" and "new". If that gives no distinct names, they are
+    numbered.
+    """
     paths = [Path(library).absolute().parts for library in libraries]
     start = len(os.path.commonprefix(paths))  # noqa: RUF071  These are lists of whole parts.
     rests = [parts[start:] for parts in paths]

@@ -272,7 +272,7 @@ def _arm(
 
 
 def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
-    """Load each arm's model once in a worker process, and tell the user where it runs."""
+    """Load each arm's model once in a worker process, and print its device and precision."""
     from genloop.bench.sweep import make_ready
     from genloop.processes.calls import WorkerError, WorkerProcesses
 

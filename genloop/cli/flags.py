@@ -31,7 +31,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _flags_of(options: type) -> dict[str, Flag]:
-    """Return the flag of each key of a TypedDict. A plain `int | None` gives an int flag."""
+    """Return the command-line `Flag` for each key of a TypedDict.
+
+    A key whose annotation holds no `Flag` gets one from its type: `int | None` gives an int flag.
+    """
     flags = {}
     for name, hint in options.__annotations__.items():
         parts = get_args(hint) or (hint,)
@@ -40,7 +43,10 @@ def _flags_of(options: type) -> dict[str, Flag]:
 
 
 def _docstrings() -> Iterator[tuple[str, str]]:
-    """Yield each option's name and docstring from the source, since Python discards these."""
+    """Yield each option's name and docstring, by parsing the source of `api/keywords.py`.
+
+    Python does not keep the docstrings of attributes at run time.
+    """
     for node in ast.parse(inspect.getsource(keywords)).body:
         for pair in pairwise(node.body) if isinstance(node, ast.ClassDef) else ():
             match pair:
@@ -67,7 +73,10 @@ def _as_flag(quoted: re.Match[str]) -> str:
 
 
 def _shared(target: str, names: Collection[str]) -> Callable[[Command], Command]:
-    """Replace a command's `target` parameter with flags, and pass it a dict of those given."""
+    """Return a decorator that adds a flag to a command for each option in `names`.
+
+    The command receives the flags that the user gave as one dict, in its parameter named `target`.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

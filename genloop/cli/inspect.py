@@ -67,7 +67,7 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
 def _planned(
     package: "Package", length: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
-    """Plan a package for the device, and return the facts that follow from the plan."""
+    """Plan how a package would run on the device, and return its sizes, layers and rewrites."""
     from genloop.decoder.ort.workspace import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
@@ -186,9 +186,10 @@ def _free_bytes(device: "Device") -> int | None:
 
 
 def _copied_scales(program: "StepProgram") -> int:
-    """Return the bytes that CUDA's QMoE takes for its own copy of the experts' scales.
+    """Return the size in bytes of the quantization scales that CUDA's QMoE operator copies.
 
-    There is one two-byte scale for every 32 quantized weights.
+    That mixture-of-experts operator keeps its own copy of the experts' scales. There is one
+    two-byte scale for every 32 quantized weights.
     """
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}
     return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16

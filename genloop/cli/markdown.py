@@ -60,7 +60,7 @@ class _View:
             self.flush(end)
 
     def flush(self, end: int | None = None) -> None:
-        """Print the pending text for good, up to index `end` or else all of it."""
+        """Print the pending text up to index `end`, or all of it, so that it is never redrawn."""
         done, self._text = self._text[:end], self._text[end:] if end else ""
         if done.strip():
             self._console.print(SegmentLines(self._lines(done), new_lines=True))

@@ -45,7 +45,10 @@ def pull(
     *,
     loading: flags.Given,
 ) -> None:
-    """Download or update a model, and convert it. Later loads default to any --precision given."""
+    """Download or update a model, and convert it.
+
+    If you give --precision, it becomes the default for later loads of this model.
+    """
     from genloop.runtime.loading import LoadOptions, plan_on
     from genloop_models.source import hub
     from genloop_models.source.opening import local_path

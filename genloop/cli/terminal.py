@@ -57,10 +57,10 @@ class _WindowsPipe(io.FileIO):
 
 
 def set_up_outputs() -> list[TextIO]:
-    """Set the encodings of stdout and stderr, and return those of the two that exist.
+    """Set the encodings of stdout and stderr, and return the streams, omitting any that is None.
 
-    Flush the returned streams, since Typer may replace the ones in `sys` by wrappers that hide
-    errors.
+    The caller should flush these, and not the ones in `sys`, which Typer may replace with wrappers
+    that hide errors.
     """
     sys.stdout = _prepared(sys.stdout, sys.__stdout__)
     sys.stderr = _prepared(sys.stderr, sys.__stderr__)

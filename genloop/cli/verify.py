@@ -28,7 +28,10 @@ def verify(
     *,
     loading: flags.Given,
 ) -> None:
-    """Compare text, media, a batch and drafts with those of the unmodified graph on the CPU."""
+    """Check a provider's logits against those of the unmodified graph on the CPU.
+
+    The checks cover text, media, batching and speculative decoding.
+    """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import paths
 

@@ -129,7 +129,10 @@ class WorkerProcesses:
 
 
 def begin_turns() -> None:
-    """In a worker, reserve stdout for turn signals, and send anything printed to stderr."""
+    """Set up a worker that its parent will pause and resume, through `call_in_turns`.
+
+    The worker signals each pause on stdout, so ordinary output is redirected to stderr.
+    """
     _turn_channels.append(os.dup(1))
     os.dup2(2, 1)
 
@@ -148,7 +151,10 @@ def _prepared(
     environment: Mapping[str, str],
     takes_turns: bool,
 ) -> Iterator[_Call]:
-    """Write the request into a temporary folder, and yield how to start a worker on it."""
+    """Write a function call to a temporary file, and yield the worker command that will run it.
+
+    The result also holds the worker's environment variables and the file's path.
+    """
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"
     with tempfile.TemporaryDirectory(prefix="genloop-", ignore_cleanup_errors=True) as folder:

@@ -95,7 +95,10 @@ def _provider(name: str, library: str | None) -> Facts:
 
 
 def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
-    """Yield the provider's name and facts for each device, until one fails to open and raises."""
+    """Open a provider's devices in order, and yield (provider name, device facts) for each.
+
+    The first device index that fails to open raises an error.
+    """
     from genloop.providers.discovery import check_device, devices_to_try
 
     for index in range(_MOST_DEVICES):
@@ -114,7 +117,10 @@ def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
 
 
 def _fused_kernels(device: "Device") -> Facts:
-    """Return the stored results of the fused kernels' trials on a device, or why it has none."""
+    """Return a device's stored verdicts on the fused kernels, or why it cannot use those kernels.
+
+    A verdict is the result of testing them against the provider's own kernels, for one model.
+    """
     from genloop.providers import verdicts
 
     why, found = device.provider.why_no_fused_kernels, []
@@ -126,7 +132,10 @@ def _fused_kernels(device: "Device") -> Facts:
 
 
 def fused_kernel_lines(device: Facts) -> list[str]:
-    """Describe the fused kernels' trials on a device. Return no lines if it needs no trial."""
+    """Return lines that say how genloop's fused kernels did when tested on a device.
+
+    The list is empty if the device's provider runs no such test.
+    """
     if "verdicts" not in device:
         return []
     if why := device["why_no_fused_kernels"]:

@@ -27,8 +27,9 @@ class ReportFolder:
     ) -> None:
         """Create the folder, or raise an error if a file that is not a report would be replaced.
 
-        `facts` say what was asked for. `redactor` is called anew for each write, because a finished
-        download shows that a model's name is public.
+        `facts` describe the user's request, and go into the report. `redactor` builds a new
+        `Redactor` for each write, because a model's name stays hidden until a finished download
+        proves that it is a public Hub id.
         """
         self.json, self.markdown = (
             OutputFile(folder / "report.json"),

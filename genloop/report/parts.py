@@ -79,7 +79,10 @@ class PartRunner:
         return self._parts
 
     def _run(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
-        """Run one part, and record its status, time and warnings. Any exception fails only it."""
+        """Run one part of the report, and record its status, time and warnings.
+
+        An exception marks this part as failed, and does not stop the other parts.
+        """
         part, started = self._parts[name], time.perf_counter()
         self._say(f"Part {NAMES.index(name) + 1} of {len(NAMES)}: {name}")
         part.status = "unfinished"
@@ -149,7 +152,11 @@ class PartRunner:
         self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
 
     def _other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        """Repeat the text benchmark on the kernels that the trial rejected: fused or provider's."""
+        """Repeat the text benchmark with the set of kernels that was not chosen.
+
+        A trial chooses between genloop's fused kernels and the provider's own. This measures the
+        loser.
+        """
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):
             raise _SkippedError("No trial chose between the provider's kernels and the fused ones.")

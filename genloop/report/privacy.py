@@ -119,7 +119,11 @@ class Redactor:
         return text.replace(_HIDDEN, _SECRET)
 
     def _label_for(self, match: re.Match[str]) -> str:
-        """Return the replacement for a matched path: a label, with any harmless end of the path."""
+        """Return the text that replaces a matched path: a label such as <path> or <model>.
+
+        A harmless tail, such as a library's file name, stays after the label. System paths stay
+        whole.
+        """
         path = match[0].rstrip(_PUNCTUATION)
         ending = match[0][len(path) :]
         if match["kept"] or _SYSTEM_PATH.fullmatch(path) or _TECHNICAL_FILE.fullmatch(path):
@@ -153,12 +157,15 @@ def _base_named_in(source: str) -> str | None:
 
 
 def _is_secret(key: str, value: object) -> bool:
-    """Return whether a JSON entry is a string under a key such as `api_key`, as in user options."""
+    """Return whether a JSON value is a string whose key suggests a secret, as `api_key` does."""
     return isinstance(value, str) and names_a_secret(key)
 
 
 def _public_folders() -> dict[str, str]:
-    """Return a label for each folder of public code, within which a traceback's paths may stay."""
+    """Map the folders of Python, its packages and genloop to the labels that replace them.
+
+    Their code is public, so a traceback may keep the part of a path that follows such a folder.
+    """
     folders = {sysconfig.get_path("stdlib"): "python", sysconfig.get_path("purelib"): "packages"}
     for package in (genloop, genloop_kv, genloop_models):
         folders[str(Path(package.__path__[0]))] = package.__name__

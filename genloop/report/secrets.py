@@ -34,9 +34,10 @@ class Secrets:
 
 
 def _private_values(name: str, value: str) -> Iterator[str]:
-    """Yield what to hide of a variable: any password in it, and its value unless that is common.
+    """Yield the strings to redact for one environment variable.
 
-    A path is not yielded, unless the variable's name suggests a secret.
+    Those are any passwords inside its value, and the whole value unless it is short, commonplace or
+    a path. If the variable's name suggests a secret, only a very short value is spared.
     """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secrets(value)]
     secrets += _URL_PASSWORD.findall(value)
@@ -49,7 +50,10 @@ def _private_values(name: str, value: str) -> Iterator[str]:
 
 
 def _pattern_for(value: str) -> str:
-    """Return a regex for a value. A short one must be a whole word, or it would match too much."""
+    """Return a regex that finds a secret value in text.
+
+    A short value matches only as a whole word, so that unrelated text is not redacted.
+    """
     return (
         re.escape(value) if len(value) >= _SHORTEST_VALUE else rf"(?<!\w){re.escape(value)}(?!\w)"
     )

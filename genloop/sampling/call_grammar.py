@@ -61,7 +61,11 @@ class CallGrammar:
     def __init__(
         self, dialect: Dialect, markers: Markers, compile_error: Callable[[str], str]
     ) -> None:
-        """Take `compile_error`, which returns llguidance's error for a grammar, or else ""."""
+        """Start an empty grammar for tool calls in the syntax that `dialect` describes.
+
+        `compile_error` compiles a grammar, and returns llguidance's error message, or "" on
+        success.
+        """
         self._dialect = dialect
         self._markers = markers
         self._compile_error = compile_error
@@ -105,7 +109,11 @@ class CallGrammar:
         return self._rule(" | ".join(choices))
 
     def _enforceable(self, function: Schema) -> Schema:
-        """Return a tool's parameters, with as many keywords as llguidance can enforce."""
+        """Return a tool's parameter schema in a form that llguidance can compile.
+
+        Keywords are dropped in stages until the schema compiles, unless the tool is `strict`. If no
+        stage compiles, this raises an error.
+        """
         given = with_whole_counts(function.get("parameters") or {}) | {"type": "object"}
         if not _extends_objects(given):
             given = _closed(
@@ -226,8 +234,9 @@ class CallGrammar:
         return self._marked(self._markers.mark(text))
 
     def _marked(self, marked: str) -> str:
-        """Return the Lark expression for literal text, in which delimiter codes are tokens.
+        """Return the Lark expression that matches exactly this text.
 
+        A character that stands for a delimiter token (see text/markers.py) matches that token's id.
         Each character is its own lexeme, since llguidance cannot backtrack into a longer one.
         """
         ids = self._markers.ids
@@ -256,7 +265,10 @@ def _unusable(function: Schema, compile_error: str) -> ArgumentError:
 
 
 def _closed(schema: Schema) -> Schema:
-    """Forbid extra properties in objects that list theirs, or a small model would invent some."""
+    """Set `additionalProperties` to false by default in each object that lists its properties.
+
+    Otherwise a small model would invent arguments.
+    """
     schema = map_children(schema, _closed)
     required = schema.get("required") or []
     lists_all = isinstance(required, list) and all(
@@ -268,15 +280,20 @@ def _closed(schema: Schema) -> Schema:
 
 
 def _extends_objects(schema: Schema) -> bool:
-    """Return whether an object lists properties in two places, so neither may forbid extras."""
+    """Return whether any object in the schema takes properties from several places, as in `allOf`.
+
+    Such an object must not get `additionalProperties: false`, since each of its parts would then
+    reject the properties of the others.
+    """
     has_more = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
     return bool("allOf" in schema or has_more) or any(map(_extends_objects, children_of(schema)))
 
 
 def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
-    """Turn a schema that was simplified for templates back into standard JSON Schema.
+    """Turn a schema that was simplified for chat templates back into standard JSON Schema.
 
-    Also apply `relax` to each part, and point references into `#/$defs/parameters`.
+    `relax` is applied to each subschema, to drop keywords. Each local `$ref` is rewritten to start
+    at `#/$defs/parameters`, where the caller nests the schema.
     """
     schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):

@@ -25,7 +25,10 @@ class TokenRule(Protocol):
 
 
 class Constraint:
-    """Applies all of one answer's rules. It runs after other options, so none can undo a mask."""
+    """Masks the logits by all of one answer's token rules, such as a grammar and bans.
+
+    It runs after penalties, biases and logits processors, so that they cannot unmask a token.
+    """
 
     def __init__(self, rules: Sequence[TokenRule]) -> None:
         self._rules = rules
@@ -45,7 +48,10 @@ class Constraint:
 
 @dataclass(frozen=True)
 class TokenBans:
-    """The token ids that a model may not generate: ever, first, or at the end of a phrase."""
+    """The token ids that a model may not generate.
+
+    A token can be banned always, as an answer's first token, or where it would complete a phrase.
+    """
 
     always: tuple[int, ...] = ()
     at_first: tuple[int, ...] = ()  # As an answer's first token.
@@ -60,7 +66,10 @@ class TokenBans:
 
 
 class BanRule:
-    """Applies to one answer the bans that depend on its tokens. The sampler applies `always`."""
+    """Masks the tokens that are banned at an answer's start, or would complete a banned phrase.
+
+    The sampler itself masks the tokens that are always banned.
+    """
 
     is_complete = False
 

@@ -45,7 +45,7 @@ _UNSUPPORTED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Defaults:
-    """What a model's own files say about generation, wherever the caller says nothing."""
+    """A model's default generation options and banned tokens, read from its config files."""
 
     options: Options
     max_length: int | None  # Of a prompt and its answer, where the caller sets no limit.
@@ -77,7 +77,10 @@ def read_defaults(package: Package, vocab_size: int) -> Defaults:
 
 
 def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
-    """Read the banned tokens, without ids beyond the vocabulary, such as a text export's media."""
+    """Read the banned tokens from generation_config.json.
+
+    Ids beyond the vocabulary are ignored. A text-only export may still list its media tokens.
+    """
     phrases = [
         Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(
             "bad_words_ids"

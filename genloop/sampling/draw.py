@@ -18,7 +18,10 @@ _LOWEST = np.finfo(np.float32).min
 
 
 def _leaders(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Return a few sorted ids, which include those of the `count` largest finite logits."""
+    """Cheaply narrow the vocabulary to a superset of the `count` largest finite logits.
+
+    Return the token ids in ascending order.
+    """
     columns = len(logits) // _FOLD
     if count * 4 > columns:
         return np.arange(len(logits))
@@ -42,7 +45,10 @@ def best(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def _largest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Return the same as `best`, by partitioning all the logits."""
+    """Return the ids of the `count` largest logits, sorted by id. Lower ids win a tie.
+
+    Unlike `best`, this partitions the whole array without narrowing it first.
+    """
     if len(logits) <= count:
         return np.arange(len(logits))
     least = np.partition(logits, -count)[-count]
@@ -143,7 +149,7 @@ def log_normaliser(logits: Logits) -> NDArray[np.float64]:
 
 
 def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
-    """Return a token's log-probability and rank, with so many of the likeliest `alternatives`."""
+    """Return a token's log-probability and rank, and the `alternatives` likeliest tokens."""
     normaliser = float(log_normaliser(logits))
     ids = best(logits, alternatives).tolist() if alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])

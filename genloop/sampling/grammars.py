@@ -59,7 +59,10 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=self._stop_ids)
 
     def compile(self, options: Options) -> "Grammar":
-        """Compile a request's grammar. With both tools and a format, it allows either."""
+        """Compile the grammar that constrains a request's answers.
+
+        If the request has both optional tools and a response format, an answer may follow either.
+        """
         tools = ToolUse() if options.raw else options.tool_use
         answer = None if tools.is_required else self._format_matcher(options)
         calls = self._call_matcher(tools) if tools.allowed else None
@@ -180,8 +183,9 @@ class Allowed(NamedTuple):
 class GrammarRule:
     """Masks one answer's logits by a grammar, except while the model is reasoning.
 
-    It tracks each branch, such as text or tool calls, that the answer still matches. After
-    `look_ahead`, only worker threads use the matchers, since any use can wait for another answer's.
+    It tracks each branch, such as text or tool calls, that the answer still matches. The answers of
+    one request share a lock on llguidance's matchers. So once `look_ahead` is in use, only worker
+    threads touch the matchers, and the calling thread never waits for that lock.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
@@ -199,7 +203,10 @@ class GrammarRule:
 
     @property
     def pending(self) -> Future[Allowed] | None:
-        """The unfinished computation of the next mask, for which other methods would block."""
+        """The future of the next token mask while a worker is still computing it, or else None.
+
+        `apply` and `is_complete` block until it is done.
+        """
         return self._coming if self._coming and not self._coming.done() else None
 
     @property
@@ -297,7 +304,8 @@ def _require_length(name: str, source: str) -> None:
 class _Vocabulary:
     """Adapts a tokenizer for llguidance, which needs every token's bytes and a way to encode.
 
-    Delimiter tokens such as `<think>` count as special, so that a grammar's text never becomes one.
+    Delimiter tokens such as `<think>` are declared special, so that the same characters in a
+    grammar's text never match such a token.
     """
 
     def __init__(self, structure: Structure, stop_id: int) -> None:

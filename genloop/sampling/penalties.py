@@ -43,7 +43,11 @@ class Penalties:
         self._log += _ENTRY.pack(token, amount)
 
     def entries(self) -> bytes:
-        """Return the deductions for the GPU's sampler, as packed (int32 id, float32) pairs."""
+        """Return the amounts to subtract from logits, for sampling on the GPU.
+
+        They are packed as (int32 token id, float32 amount) pairs. A repeated token's amounts add
+        up.
+        """
         return bytes(self._log)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:

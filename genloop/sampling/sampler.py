@@ -66,10 +66,10 @@ class Sampler:
         return token
 
     def guess(self, random: np.random.Generator) -> Guess | None:
-        """Return the settings and random numbers with which a device can repeat the next `choose`.
+        """Return what the GPU needs to sample the same token as the next call of `choose` will.
 
-        The result is None for options that the device cannot apply, such as a grammar. `random` is
-        left as it was.
+        That is the sampling settings and the next random numbers, which are read without advancing
+        `random`. Return None for options that the GPU cannot apply, such as a grammar.
         """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
@@ -99,7 +99,10 @@ class Sampler:
                 follower.record(token)
 
     def _draw_unadjusted(self, prediction: Prediction, random: np.random.Generator) -> int | None:
-        """Draw a token without copying all the logits, or return None if the copy is needed."""
+        """Try the fast path, which draws a token without making an adjusted copy of all the logits.
+
+        Return None if penalties or bans make that copy necessary.
+        """
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
             favourite = likeliest(prediction)
@@ -146,9 +149,11 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, needed: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield ever longer lists of the likeliest tokens, starting with the device's candidates.
+    """Yield lists of the top tokens, for a caller that retries when a list proves too short.
 
-    Each is ids and logits, best first, and a floor that no other token's logit exceeds.
+    Each item is (ids, logits, floor), best first. No token outside the list has a logit above the
+    floor. The device's candidates come first, if it found any, and then two lists of growing
+    length.
     """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()

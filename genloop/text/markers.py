@@ -37,7 +37,10 @@ def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def strings_of(rows: Iterable[Any]) -> str:
-    """Join every string in some `Dialect` and `Reasoning` rows, one on each line."""
+    """Return every string in the given `Dialect` and `Reasoning` objects, one on each line.
+
+    The result is searched for the delimiter tokens that those output formats use.
+    """
     return "\n".join(_strings(tuple(rows)))
 
 
@@ -56,7 +59,7 @@ class Markers:
 
     @classmethod
     def of(cls, rows: Iterable[Any], tokenizer: Tokenizer) -> "Markers":
-        """Build Markers from the delimiter tokens of some `Dialect` and `Reasoning` rows."""
+        """Build Markers for the delimiter tokens that the given `Dialect`s and `Reasoning`s use."""
         return cls(tokens_in(strings_of(rows), tokenizer), tokenizer.special)
 
     def mark(self, text: str) -> str:

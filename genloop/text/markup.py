@@ -21,7 +21,7 @@ _Section = Literal["answer", "reasoning", "header", "call", "labelled"]
 
 @dataclass
 class Piece:
-    """The answer text, reasoning and tool calls that one more piece of output completed."""
+    """The new answer text, reasoning and tool calls parsed from one chunk of streamed output."""
 
     text: str = ""
     reasoning: str = ""
@@ -29,10 +29,10 @@ class Piece:
 
 
 def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int, str | None]:
-    """Return the position of the earliest of `markers` in the text, and that marker.
+    """Find the earliest of `markers` in the text, and return (position, marker).
 
-    If none is found, return the length of the text and None. Unless `final`, a tail that could
-    still grow into a marker counts too, and its position is returned with None.
+    If there is none, return (len(text), None). Unless `final`, more text may follow, so a partial
+    marker at the end of the text counts too, and gives (its position, None).
     """
     whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
     at, _, marker = min(whole, default=(len(text), 0, None))
@@ -65,9 +65,11 @@ class MarkupParser:
     def __init__(
         self, reasoning: Reasoning, calls: CallParser, markers: Markers, is_constrained: bool
     ) -> None:
-        """Set `is_constrained` if a grammar constrains the answer.
+        """Create a parser for one answer, given the model's syntax for reasoning and tool calls.
 
-        Only a boundary can then open a call, since the grammar's strings may contain an opener.
+        `is_constrained` says that a grammar constrains the answer. A tool call can then begin only
+        at the answer's start, or right after reasoning or another call, since a string in the
+        constrained text may contain a call's opening delimiter.
         """
         self._calls = calls
         self._markers = markers
@@ -108,7 +110,10 @@ class MarkupParser:
         self.awaits_thought = False  # The prompt asks for reasoning, and none has begun.
 
     def resume(self, text: str, is_mid_answer: bool) -> None:
-        """Parse the prompt's end, so as to continue any reasoning or call that it left open."""
+        """Parse the end of the prompt, to continue any reasoning or tool call left open there.
+
+        `is_mid_answer` says that the prompt ends partway through the assistant's message.
+        """
         self.feed(text)
         self._space, self.is_done = "", False
         if self.section == "answer":
@@ -118,7 +123,7 @@ class MarkupParser:
 
     @property
     def is_reasoning(self) -> bool:
-        """Whether the output is inside reasoning, or has just produced reasoning's opener."""
+        """Whether the output so far ends inside reasoning, or at an opening tag like `<think>`."""
         return self.section == "reasoning" or self._held in self._openers
 
     def feed(self, text: str, ending: Ending = None) -> Piece:
@@ -139,7 +144,7 @@ class MarkupParser:
         return piece
 
     def _read(self, piece: Piece, ending: Ending) -> bool:
-        """Consume some of the buffered text, and return whether more might be consumed."""
+        """Parse some of the buffered text into `piece`, and return whether to call this again."""
         if self.section == "answer":
             return self._read_answer(piece, ending)
         if self.section == "reasoning":
@@ -184,9 +189,11 @@ class MarkupParser:
         return marker is not None
 
     def _read_labelled(self, piece: Piece, ending: Ending) -> bool:
-        """Decide whether a label such as "thought", written with no opener, began reasoning.
+        """Decide whether a bare line such as "thought" began reasoning, or is answer text.
 
-        It did if the prompt asked for reasoning, or if reasoning's closer follows.
+        A model may omit reasoning's opening delimiter, and write only the label that follows it.
+        That counts as reasoning if the prompt asked for reasoning, or if the closing delimiter
+        comes later. Return False while it is undecided.
         """
         if self.awaits_thought or self._closer in self._held:
             self._enter("reasoning")
@@ -230,7 +237,11 @@ class MarkupParser:
             return True
 
     def _read_tentative_call(self, piece: Piece, ending: Ending) -> bool:
-        """Read a call inside reasoning. It counts only if the model stops with reasoning open."""
+        """Decide whether a tool call that began inside reasoning is a real call.
+
+        It is real only if the model stops without closing its reasoning. Otherwise it is reasoning
+        text. Return False while it is undecided.
+        """
         block = self._block
         if self._closer not in self._held:
             if not ending:
@@ -279,7 +290,7 @@ class MarkupParser:
         self._enter("answer")
 
     def _refuse_block(self, piece: Piece) -> None:
-        """Emit an invalid call as answer text, up to the first marker that could have ended it."""
+        """Emit an invalid tool call as answer text, up to the next delimiter that ends a call."""
         start = self._block.start
         if start in self._calls.opened_by:
             at, end = first_marker(self._held, self._in_call, True)
@@ -300,7 +311,7 @@ class MarkupParser:
         piece.text += self._markers.visible(text)
 
     def _reason(self, text: str, piece: Piece) -> None:
-        """Add text to the piece's reasoning, dropping white space at the reasoning's two ends."""
+        """Append text to `piece.reasoning`, trimming white space around the whole reasoning."""
         text = self._markers.visible(text)
         text = self._space + (text.lstrip() if self._trims else text)
         self._trims &= not text

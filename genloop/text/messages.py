@@ -107,10 +107,11 @@ def as_parts(content: Any) -> list[Message]:
 
 
 def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
-    """Return the messages with the images and audio clips that were passed separately inserted.
+    """Return the messages with `media`, the separately passed images and audio clips, inserted.
 
-    Media fill bare parts such as `{"type": "image"}`, as in transformers, if their numbers match.
-    Otherwise they go before the text of the user's last message, with images first.
+    As in transformers, the media fill placeholder parts such as `{"type": "image"}`, if there is
+    exactly one for each. Otherwise they go before the text of the user's last message, images
+    first.
     """
     for kind in reversed(ENCODERS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:

@@ -9,7 +9,10 @@ from genloop.text.tokenizer import Tokenizer
 
 
 class StopStrings:
-    """Cuts streamed text at the first stop string to be completed, however the text is split."""
+    """Cuts streamed text at the first stop string, even one that spans several chunks.
+
+    If stop strings overlap, the one that ends first wins.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
@@ -37,7 +40,7 @@ class MarkedDecoder:
     """
 
     def __init__(self, tokenizer: Tokenizer, markers: Markers, stops: Sequence[str] = ()) -> None:
-        """Hide control tokens, except those that are among `markers` or `stops`."""
+        """Create a decoder that omits control tokens, unless they are in `markers` or `stops`."""
         self._tokenizer = tokenizer
         hidden = {id_: "" for id_, spelling in tokenizer.special.items() if spelling not in stops}
         self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]

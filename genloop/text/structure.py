@@ -32,9 +32,10 @@ class Structure(ChatFormat):
         is_constrained: bool,
         continues: bool,
     ) -> Reader:
-        """Return a reader for an answer, inside any reasoning or call that the prompt left open.
+        """Return a `Reader` that splits one answer into text, reasoning and tool calls.
 
-        `continues` says that the prompt ends partway through the assistant's message.
+        It starts inside any reasoning or tool call that the prompt left open. `continues` says that
+        the prompt ends partway through the assistant's message.
         """
         known, markers = self._with_tools if tools.allowed else self._without_tools
         parser = CallParser(known, markers, tools)
@@ -52,10 +53,10 @@ class Structure(ChatFormat):
 
     @cached_property
     def _with_tools(self) -> tuple[list[Dialect], Markers]:
-        """The dialects to parse when tools are offered, and their delimiter tokens.
+        """The tool-call syntaxes to parse when tools are offered, and their delimiter tokens.
 
-        The model's own comes first. Others with the same opener follow, since models slip into
-        them.
+        The model's own syntax comes first. Others with the same opening delimiter follow, since
+        models sometimes write those by mistake.
         """
         own = self.call_format.dialect
         known = [own, *(d for d in dialects.DIALECTS if own.opener == d.opener != "" and d != own)]
@@ -63,9 +64,9 @@ class Structure(ChatFormat):
 
     @cached_property
     def _without_tools(self) -> tuple[list[Dialect], Markers]:
-        """The dialects to parse when no tools are offered, and their delimiter tokens.
+        """The tool-call syntaxes to parse when no tools are offered, and their delimiter tokens.
 
-        Only dialects whose opener is a control token count, since any other opener may be prose.
+        Only those that open with a control token count, since any other opening text may be prose.
         """
         controls = set(self.tokenizer.special.values())
         known = [dialect for dialect in dialects.DIALECTS if dialect.opener in controls]
@@ -74,7 +75,11 @@ class Structure(ChatFormat):
     def _unfinished_markup(
         self, prompt: Sequence[int], parser: CallParser, markers: Markers, continues: bool
     ) -> str:
-        """Return the prompt's last turn from its last opener of reasoning or a call, or ""."""
+        """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
+
+        It starts at the last such opening delimiter in the prompt's final turn, and is "" without
+        one.
+        """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
         turn = prompt[len(prompt) - length :]
@@ -91,10 +96,10 @@ class Structure(ChatFormat):
         return ""
 
     def _open_thought_in_text(self, turn: Sequence[int], continues: bool) -> str:
-        """Return the turn's unclosed reasoning, for a model whose opener is not a single token.
+        """Return the turn's unclosed reasoning, for a model whose `<think>` is not a single token.
 
-        A user can type such an opener, so it counts only at the start of the assistant's message or
-        at the very end of the prompt.
+        A user can type such a tag, so it counts only at the start of the assistant's message or at
+        the very end of the prompt. The result includes the tag, and is "" if no reasoning is open.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues or (self.template and opener in self.template.source)

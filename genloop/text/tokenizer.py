@@ -70,7 +70,8 @@ class Tokenizer:
     ) -> list[int]:
         """Encode text without producing any control token, or any token in `avoided`.
 
-        Some tokenizers put a space before a text. They do not if `is_start` is false.
+        Pass `is_start=False` for text that continues other text. That suppresses the leading space
+        which some tokenizers add.
         """
         ids = self._encode(text, True) if is_start else self._encode_inner(text)
         if avoided.keys().isdisjoint(ids):
@@ -106,9 +107,9 @@ class Tokenizer:
         return text.removeprefix(" ") if self.strips_first_space else text
 
     def decode_quickly(self, ids: Sequence[int]) -> str:
-        """Decode many tokens in one call of the library, for searching the text.
+        """Decode tokens with one fast call to the tokenizers library, for text that is searched.
 
-        Unlike in `decode`, invalid UTF-8 may garble the characters near it.
+        It is less exact than `decode`: invalid UTF-8 may garble the characters near it.
         """
         return self._decode([id_ for id_ in ids if id_ < self._size])
 

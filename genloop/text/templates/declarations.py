@@ -133,7 +133,7 @@ def _probed_as(keyword: str) -> str:
 
 
 def _inside(path: Path, schema: Schema) -> Schema:
-    """Wrap a schema in objects and arrays, so that it lies at the end of `path`."""
+    """Nest a schema inside others: an array for each "items" in `path`, and otherwise an object."""
     for step in reversed(path):
         if step == "items":
             schema = {"type": "array", "items": schema}

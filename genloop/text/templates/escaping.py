@@ -39,7 +39,10 @@ class Escaper:
         )
 
     def escape(self, value: Any, sentinel: str) -> Any:
-        """Copy a JSON value, with the sentinel inserted into each delimiter token's string."""
+        """Copy a JSON value, breaking up each string such as `<|im_end|>` with the sentinel.
+
+        A broken string no longer encodes as its delimiter token.
+        """
         if isinstance(value, dict):
             return {
                 self.escape(key, sentinel): self.escape(item, sentinel)
@@ -64,7 +67,10 @@ class Escaper:
         )
 
     def encode(self, text: str, sentinel: str) -> list[int]:
-        """Encode a rendered prompt, in which only unbroken delimiters become their tokens."""
+        """Encode a rendered prompt, removing the sentinels that `escape` inserted.
+
+        A delimiter that held a sentinel is encoded as plain text. The others become their tokens.
+        """
         ids, pending = [], ""
         for index, piece in enumerate(self._whole.split(text)):
             bare = piece.replace(sentinel, "")

@@ -50,7 +50,11 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Return the messages' shapes without repeated turns and calls, so that probes stay short."""
+    """Summarise a chat history as one `_MessageShape` per message, leaving out repetitions.
+
+    Turns and tool calls that repeat an earlier shape are dropped, so that the made-up history with
+    which the template is tested stays short.
+    """
     turns: list[list[_Exchange]] = [[]]
     for message, results in with_results(messages):
         if message["role"] == "user":
@@ -62,7 +66,11 @@ def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Drop a turn's repeated tool calls, but keep its last exchange, which ends the prompt."""
+    """Drop each tool-calling exchange that has the same shape as an earlier one in the turn.
+
+    An exchange is a message with its tool results. The last one always stays, since it may end the
+    prompt.
+    """
     kept: list[_Exchange] = []
     for exchange in turn[:-1]:
         if not (exchange[0].calls and exchange in kept):
@@ -119,7 +127,10 @@ class _RepairSet(NamedTuple):
 
 
 class _Defects(NamedTuple):
-    """What is wrong with a rendered probe history, worst first. The lesser tuple is better."""
+    """The ways in which a template misprinted a test conversation.
+
+    The fields run from most to least serious, so the smaller of two tuples is the better rendering.
+    """
 
     is_refused: bool
     drops: bool  # Some text or tool is not printed.
@@ -192,7 +203,10 @@ class HistoryRepairer:
         uses_tools: bool,
         wants_answer: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Return the best repairs for these shapes, and whether the template still drops text."""
+        """Find the repairs with which the template best prints a history of these message shapes.
+
+        Return the repairs, and whether the template drops some text even with them.
+        """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if has_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
         for choice, messages in self._repair_sets(probe.messages):
@@ -212,9 +226,10 @@ class HistoryRepairer:
         return choice, defects.drops and not defects.is_refused
 
     def _repair_sets(self, probe: list[Message]) -> Iterator[tuple[_RepairSet, list[Message]]]:
-        """Yield each set of repairs that gives a different history, with that history.
+        """Yield (repairs, repaired messages) for each combination of repairs with a new result.
 
-        A repair is included only after every set of those that rank below it has been yielded.
+        Low-ranked repairs are preferred: all their combinations come before any that includes a
+        repair of higher rank.
         """
         # Other repairs can give `alternating` something to do.
         useful = [
@@ -232,7 +247,7 @@ class HistoryRepairer:
                     yield _RepairSet(chosen, self._inserter), messages
 
     def _takes_dialogue(self, messages: list[Message]) -> bool:
-        """Return whether the template accepts these messages without the system messages."""
+        """Return whether the template accepts these messages once system messages are removed."""
         dialogue = [message for message in messages if message["role"] != "system"]
         return bool(self._template.try_render(dialogue))
 
@@ -256,7 +271,7 @@ class HistoryRepairer:
 
     @cached_property
     def _opens_one_of_two_answers(self) -> bool:
-        """Whether the template prints the second of two adjacent answers outside any turn.
+        """Whether the template omits the turn header of a second assistant message in a row.
 
         Gemma-4's templates from before July 2026 do so.
         """

@@ -101,7 +101,10 @@ class ChatFormat:
 
     @cached_property
     def marker_tokens(self) -> dict[int, str]:
-        """The ids and strings of the delimiter tokens, which a message's text must never become."""
+        """The chat format's delimiter tokens, as a map from id to string.
+
+        Text inside a message must never be encoded as one of these.
+        """
         return _find_markers(self.template, self.tokenizer)
 
     @cached_property
@@ -117,9 +120,10 @@ class ChatFormat:
 
 
 def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> CallFormat:
-    """Render a made-up tool call, and return the format whose dialect parses it back.
+    """Detect a model's tool-call syntax (dialect), by rendering a made-up call and parsing it.
 
-    If the template prints no call, take the dialect whose opener the template or the tokenizer has.
+    If the template prints no call, choose a dialect whose opening delimiter appears in the template
+    or the tokenizer.
     """
     if template is None:
         return CallFormat(_dialect_named("", tokenizer) or dialects.HERMES)
@@ -161,9 +165,10 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 
 
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """Return the first token that the template puts after an answer, except reasoning's closer.
+    """Return the id of the token with which the template ends an assistant's turn, or None.
 
-    For a template that ends turns with no token, that is the token that opens the next turn.
+    That is the first delimiter token after an answer, not counting one like `</think>`. If turns
+    have no end token, it is the token that opens the next turn.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -180,7 +185,7 @@ def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
 
 
 def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the tokens that delimit a conversation, and so must never come from its text.
+    """Return the tokens that delimit a conversation, which no message's text may be encoded as.
 
     Those are the control tokens, and the other added tokens that the template or a dialect uses.
     """
@@ -216,7 +221,10 @@ def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind
 
 
 def _ordered(value: Any) -> Any:
-    """Copy a JSON value with OrderedDicts, whose keys the sandbox's `dictsort` does not sort."""
+    """Copy a JSON value with its dicts as OrderedDicts, so that templates keep their key order.
+
+    The sandbox's `dictsort` filter leaves an OrderedDict unsorted.
+    """
     if isinstance(value, dict):
         return OrderedDict((key, _ordered(item)) for key, item in value.items())
     return [*map(_ordered, value)] if isinstance(value, list) else value
@@ -235,7 +243,7 @@ def _calling(call_format: CallFormat, result: object) -> list[Message]:
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """Return the assistant's turn in which the template prints a made-up call, or else ""."""
+    """Render a made-up tool call, and return the text of that turn, or "" if it is not printed."""
     messages = _calling(call_format, _RESULT)
     for length in (3, 2):
         text = template.try_render(messages[:length], [PROBE_TOOL], add_generation_prompt=False)
@@ -246,9 +254,10 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
 
 
 def _read_back(printed: str) -> tuple[Dialect, str] | None:
-    """Return the dialect that parses a printed call, and the text that follows the call.
+    """Identify the dialect of a tool call that a template printed.
 
-    Parsing is lenient, so several dialects may succeed. One that would write the same text wins.
+    Return the dialect and the text after the call, or None if no dialect parses it. Parsing is
+    lenient, so several may succeed. One that would itself write the same text is preferred.
     """
     tools = ToolUse.of([PROBE_TOOL], "auto", is_parallel=True)
     readings: list[tuple[bool, int, int, Dialect, str]] = []
@@ -282,7 +291,10 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
 
 
 def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
-    """Return the dialect whose opener is in a template's text, or else is an added token."""
+    """Guess a model's tool-call dialect from its opening delimiter, or return None.
+
+    The delimiter is sought first in the template's `text`, and then among the added tokens.
+    """
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:
         return max(named, key=lambda dialect: _count_tags_in(text, dialect))

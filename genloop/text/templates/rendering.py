@@ -68,7 +68,10 @@ class Renderer:
         return self._escaper.encode(text, sentinel)
 
     def _keeps_content(self, message: Message, plain_roles: tuple[str, ...]) -> bool:
-        """Return whether the template can take a message's content without joining its parts."""
+        """Return whether a message's content can go to the template as it is.
+
+        If not, its list of parts must first be joined into one string.
+        """
         role, content = message["role"], message["content"]
         if isinstance(content, str):
             return True
@@ -92,9 +95,10 @@ class Renderer:
         return [self._declarations.adapt(t) for t in tools] if call_format.declares_tools else tools
 
     def _escaped(self, message: Message, sentinel: str) -> Message:
-        """Escape the delimiters in a message, except a `<think>...</think>` that begins an answer.
+        """Escape the delimiters in a message, so that they are encoded as plain text.
 
-        Clients store an answer's reasoning in that form, so those two stay tokens.
+        The tags of a `<think>...</think>` at the start of an assistant's message stay tokens,
+        because clients store reasoning in that form.
         """
         escaped: Message = self._escaper.escape(message, sentinel)
         style, content = self._format.reasoning, message["content"]
@@ -131,7 +135,10 @@ class Renderer:
     def _render_unfinished(
         self, messages: list[Message], tools: list[Message], rendering: Rendering, sentinel: str
     ) -> str:
-        """Render a prompt that stops right after the last message's text, or else its reasoning."""
+        """Render a prompt from which the model continues the assistant's last message.
+
+        The prompt stops right after that message's text, or after its reasoning if it has no text.
+        """
         earlier, last = messages[:-1], messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:
             raise ArgumentError(
@@ -165,7 +172,10 @@ class Renderer:
         return text[: text.rindex(end)]
 
     def _with_open_thought(self, prompt: str, thought: str) -> str:
-        """Append unclosed reasoning to a prompt, in place of any empty reasoning at its end."""
+        """Append `thought` to a prompt as unclosed reasoning, for the model to continue.
+
+        Any empty reasoning block at the prompt's end, such as `<think></think>`, is removed first.
+        """
         style = self._format.reasoning
         opener, closer = re.escape(style.opener + style.label), re.escape(style.closer)
         prompt = re.sub(rf"(?:{opener}\s*(?:{closer}\s*)?|{closer}\s*)\Z", "", prompt)

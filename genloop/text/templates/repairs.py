@@ -162,9 +162,9 @@ class PreambleInserter:
         return cls(call_format.dialect.opener)
 
     def render(self, messages: list[Message], render: Render) -> str:
-        """Render the messages, with each one's text inserted before its first tool call.
+        """Render the messages, with each message's text inserted before its first tool call.
 
-        A random tag on that call's name shows where the template prints the call.
+        To find that call in the output, its name is given a random tag, which is then removed.
         """
         tag = f"tag{uuid.uuid4().hex}"
         texts = {str(i): m["content"] for i, m in enumerate(messages) if has_text_and_calls(m)}

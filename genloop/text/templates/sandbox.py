@@ -80,7 +80,7 @@ def _require_size(size: float) -> None:
 
 
 def _size(value: object, depth: int = 0) -> int:
-    """Estimate a value's printed length. A list that is nested many times counts each time."""
+    """Estimate a value's printed length. A list that appears in it many times counts each time."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:
@@ -150,7 +150,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _Guards(NodeTransformer):
-    """Inserts time and size checks into a template's loops and literals, which have no hook."""
+    """Rewrites a template's syntax tree, to check time in loops and size in literals.
+
+    Jinja's sandbox has no hook for either.
+    """
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node, *arguments, **options)
@@ -166,10 +169,10 @@ class _Guards(NodeTransformer):
 
 
 def _leave_when_done(loop: nodes.For) -> None:
-    """Add a `break` to a loop whose body does nothing once a flag is set.
+    """Add an early `break` to a template's loop whose whole body is skipped once a flag is set.
 
-    Gemma-4's template runs such a loop for every message, which takes quadratic time. If the flag
-    turns the whole body off, nothing can change the flag again, so the output is the same.
+    Gemma-4's template runs such a loop for every message, which takes quadratic time. A skipped
+    body cannot change the flag again, so breaking early gives the same output.
     """
     if loop.else_ or loop.test:
         return
@@ -211,7 +214,10 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 
 def _dictsort(value: Any, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
-    """Act as Jinja's `dictsort`, but keep an OrderedDict's order, in which the model wrote it."""
+    """Sort a dict's items as Jinja's `dictsort` does, but leave an OrderedDict unsorted.
+
+    This keeps a tool call's arguments in the order in which the model wrote them.
+    """
     is_fixed = isinstance(value, OrderedDict)
     return list(value.items()) if is_fixed else do_dictsort(value, *arguments, **options)
 

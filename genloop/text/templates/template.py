@@ -86,7 +86,10 @@ class ChatTemplate:
 
     @cached_property
     def takes_parts(self) -> bool:
-        """Whether a message's content may be a list of parts. Some templates drop or repr one."""
+        """Whether the template accepts a message's content as a list of parts.
+
+        Some templates drop such a list, or print its Python repr.
+        """
         text = self.try_render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         return _PROBE in text and f"'{_PROBE}'" not in text
 
@@ -102,9 +105,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
-        """Render made-up messages, or return "" if the template fails.
+        """Render made-up messages to test the template, and return "" if it fails.
 
-        A template that has exceeded a limit of the sandbox here always gives "" afterwards.
+        Once such a test exceeds the sandbox's time or size limit, all later calls return "" at
+        once.
         """
         from genloop.text.templates.sandbox import TemplateLimitError
 

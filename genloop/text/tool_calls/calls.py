@@ -91,10 +91,11 @@ class CallParser:
         self.closers = {markers.mark(dialect.closer) for dialect in dialects} - {""}
 
     def parse(self, start: str, body: str, end: str, is_cut: bool) -> tuple[list[ToolCall], str]:
-        """Return the calls in a block's body, and the text that is left after them.
+        """Parse a block of tool calls, and return the calls and the text left over after them.
 
-        `start` is the block's opener or else a key of `begun_by`, and `end` the delimiter at which
-        it ends, if any. `is_cut` says that a limit ended it. Raises ValueError if it has no calls.
+        `start` is the block's opening delimiter or, if it has none, the text by which its first
+        call was recognised. `end` is the delimiter that ended the block, if any. `is_cut` says that
+        a limit cut generation short. Raises ValueError if the block holds no valid call.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.opened_by.get(start) or self.begun_by[start]:
@@ -178,7 +179,7 @@ class CallParser:
 
     @cached_property
     def _names(self) -> str:
-        """A regular expression that matches any usual tool name, and each offered unusual one."""
+        """A regex that matches any conventional tool name, and the offered tools' other names."""
         unusual = [name for name in self.tools.allowed if not re.fullmatch(NAME, name)]
         return "|".join([*map(re.escape, sorted(unusual, key=len, reverse=True)), NAME])
 

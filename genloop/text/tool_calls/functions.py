@@ -138,10 +138,16 @@ class _Brief(GenerateJsonSchema):
 
 
 class _Enforceable(GenerateJsonSchema):
-    """Generates a schema that a grammar can enforce, and whose values the type will accept."""
+    """A Pydantic schema generator for constrained decoding.
+
+    Its schemas avoid what a grammar cannot enforce, and allow only values that the type accepts.
+    """
 
     def decimal_schema(self, schema: Any) -> Schema:
-        """Allow a Decimal only as a number, since its string pattern needs a lookahead."""
+        """Allow a Decimal only as a JSON number.
+
+        The regex for its string form needs a lookahead, which llguidance does not support.
+        """
         return dict(super().decimal_schema(schema)["anyOf"][0])
 
     def uuid_schema(self, schema: Any) -> Schema:
@@ -152,7 +158,7 @@ class _Enforceable(GenerateJsonSchema):
         return {"type": "string", "pattern": f"^{groups}$"}
 
     def dict_schema(self, schema: Any) -> Schema:
-        """Describe a dict's keys as properties if they are an enum, or a pattern if integers."""
+        """Return a dict's schema, with enum keys as `properties` and int keys as a regex."""
         generated = super().dict_schema(schema)
         keys = (
             self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))

@@ -160,7 +160,10 @@ class LiteralParser:
         return text
 
     def _string_to_next_key(self, keys: tuple[str, ...]) -> str:
-        """Consume a string up to the next argument, or else up to the call's last bracket."""
+        """Parse a string that lacks its closing quote, or both its quotes.
+
+        It ends at the next argument named in `keys`, or else at the call's closing bracket.
+        """
         scanner = self._scanner
         rest = scanner.rest
         end = _next_key(keys).search(rest) or re.search(r"[})]\s*$", rest)

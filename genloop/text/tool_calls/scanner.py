@@ -1,4 +1,4 @@
-"""The tools that the parsers of tool calls share: a cursor over text, patterns and JSON."""
+"""Helpers that the tool-call parsers share: a cursor over text, patterns and JSON parsing."""
 
 import json
 import math
@@ -20,7 +20,10 @@ _SPACE = re.compile(r"\s*")
 
 
 class OpenStringError(ValueError):
-    """The text ends inside a string, so what seemed to end the call may be part of the string."""
+    """Raised when a tool call's text ends inside an unterminated string.
+
+    The delimiter that seemed to end the call may then be part of that string.
+    """
 
 
 def _finite(text: str) -> float:

@@ -65,7 +65,8 @@ def children_of(schema: Schema) -> list[Schema]:
 def inline_references(root: Schema) -> Schema:
     """Replace each `$ref` with the schema that it refers to.
 
-    A recursive reference has to stay. It gets its target's `type`, and the definitions stay too.
+    A recursive `$ref` cannot be inlined, so it is only given its target's `type`. The result then
+    keeps the root's definitions, such as `$defs`.
     """
     count = 0
     is_recursive = False

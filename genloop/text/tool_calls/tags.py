@@ -65,7 +65,8 @@ def _opening(pattern: str) -> re.Pattern[str]:
 def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
     """Consume an argument's value and closing tag, and return the value's text.
 
-    A value may contain its own closing tag, so it ends only at one that the next tag follows.
+    A value may itself contain the closing tag. So that tag ends the value only if the next
+    argument, or the end of the call, follows it.
     """
     before, after = pattern.split("$value")
     next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
