@@ -88,7 +88,7 @@ class Builder:
         return value
 
     def reshape(self, value: Value | None, *shape: int) -> Value:
-        """Add a Reshape. A size of 0 copies the input's, and a size of -1 takes what is left."""
+        """Add a Reshape. A size of 0 copies the input's size on that axis, and -1 is inferred."""
         return self.op("Reshape", value, shape)
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
@@ -98,7 +98,7 @@ class Builder:
         return _typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
 
     def shape(self, value: Value, axis: int | None = None) -> Value:
-        """Add a Shape node, for the whole shape or, as a vector of one size, for one axis."""
+        """Add a Shape node. With `axis`, its result is a vector holding only that axis's size."""
         bounds = {} if axis is None else {"start": axis, "end": axis + 1}
         return _typed(self.op("Shape", value, **bounds), np.int64)
 

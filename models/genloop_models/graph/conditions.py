@@ -1,7 +1,8 @@
-"""Checks each `Condition`: a use of an operator that a provider rejects or miscomputes.
+"""Tests nodes for each `Condition`: a use of an operator that a provider rejects or miscomputes.
 
-Most of these model the faults of HIP's compiler and kernels, so that preflight.py can name a node
-that would meet one. An axis is *fixed* if its size is known at load, and otherwise *varies*.
+Most of the tests model bugs in the HIP provider's compiler and kernels, so that preflight.py can
+name a node that would trigger one. An axis is static (*fixed*, in the code) if its size is known at
+load, and otherwise dynamic (*varying*).
 """
 
 import math
@@ -59,17 +60,18 @@ def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
 def is_narrow(node: ir.Node) -> bool:
     """Return whether a node has a 4-bit matrix that HIP's autotuned kernels may read out of bounds.
 
-    Such a *narrow* matrix has at most 64 outputs, and its inputs are an odd multiple of 32.
+    Such a *narrow* matrix has at most 64 outputs, and its input size is an odd multiple of 32.
     """
     bits, matrices = _quantised_matrices(node)
     return bits == 4 and any(rows <= NARROW_ROWS and size % 64 == 32 for rows, size in matrices)
 
 
 def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether a quantised matrix's rows end partway through a block.
+    """Return whether HIP would miscompute a matrix whose rows end in a partial quantisation block.
 
-    HIP's kernels ignore the padding that completes such a block. Only its slowest kernel is right,
-    and that one takes any 4-bit MatMulNBits whose input size is not a multiple of 32.
+    HIP's kernels ignore the padding that completes such a block. The exception is a 4-bit
+    MatMulNBits whose input size is not a multiple of 32: HIP runs it with its slowest kernel, which
+    is correct.
     """
     (bits, matrices), block = _quantised_matrices(node), max(attribute(node, "block_size", 0), 1)
     has_exception = bits == 4 and node.op_type == "MatMulNBits"
@@ -120,7 +122,8 @@ def _has_many_axes(node: ir.Node, shapes: Shapes) -> bool:
 def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
     """Return whether two operands have different symbolic sizes along one axis.
 
-    HIP's compiler gives the result the first operand's size, which is wrong when that size is 1.
+    HIP's compiler gives the result the first operand's size, which is wrong when that size is 1 at
+    run time.
     """
     operands = [shapes.of(value) or () for value in node.inputs]
     for axis in range(1, max(map(len, operands)) + 1):
@@ -151,9 +154,9 @@ def _expands_by_one(node: ir.Node, shapes: Shapes) -> bool:
 def _is_misderived_reshape(node: ir.Node, shapes: Shapes) -> bool:
     """Return whether HIP's compiler would compute the wrong shape for this Reshape.
 
-    The compiler derives the shape from which axes of the input and the result are fixed. It reads
-    the shape operand only if those allow no single answer. It then mistakes a 0 there, which means
-    "as in the input", for a size of zero.
+    The compiler infers the shape from the static sizes of the input and the result, and reads the
+    shape operand only if that inference is ambiguous. When it does read the operand, it treats a 0,
+    which means "copy the input's size", as a size of zero.
     """
     source, result = shapes.of(node.inputs[0]), shapes.of(node.outputs[0])
     if not source or not result or all(isinstance(size, int) for size in (*source, *result)):
@@ -180,9 +183,10 @@ def _fixed_sizes(shape: InferredShape) -> _Fixed:
 
 
 def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Return, for each axis of `few`, the consecutive axes of `many` that a Reshape merges into it.
+    """Work out which axes a Reshape merges to turn the shape `many` into the shorter shape `few`.
 
-    Return None unless matching from the left and from the right give the same answer.
+    Return, for each axis of `few`, the sizes of the consecutive axes of `many` that form it. Return
+    None if the grouping is ambiguous: matching from the left and from the right must agree.
     """
     forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
     if forward is None or backward is None:
@@ -191,10 +195,10 @@ def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
 
 
 def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Split the sizes in `many` into runs whose products are the sizes in `few`, or return None.
+    """Split the shape `many` into runs of consecutive sizes that multiply to each size in `few`.
 
-    As in MLIR, matching starts at the left, and each size in `few` takes the first run that fits.
-    Axes of size 1 are left out of the runs.
+    Return None if there is no such split. As in MLIR, matching starts at the left, and each size in
+    `few` takes the first run that fits. Axes of size 1 are left out of the runs.
     """
     runs: list[_Fixed] = []
     for index, size in enumerate(few):
@@ -214,9 +218,11 @@ def _product(sizes: _Fixed) -> int | None:
 
 
 def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
-    """Return the varying axis that HIP's compiler resizes when a Reshape resizes its neighbour.
+    """Return the dynamic axis next to the one static axis that a Reshape resizes, or None.
 
-    Return None unless exactly one fixed axis changes, and by a whole factor.
+    `old` and `new` are the shapes before and after, with None for a dynamic size. HIP's compiler
+    assumes that this neighbour changes size to keep the element count. Return None unless exactly
+    one static axis changes, and by an integer factor.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -228,7 +234,7 @@ def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
 
 
 def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
-    """Return the axes that a node reduces, counted from 0, or none if they are not constant."""
+    """Return the axes that a node reduces, counted from 0, or an empty set if not constant."""
     axes: list[int] | None
     if node.op_type == "LpNormalization":
         axes = [attribute(node, "axis", -1)]
@@ -244,10 +250,10 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 
 
 def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether HIP's kernel would reduce other elements than this node asks for.
+    """Return whether HIP's kernel would run this reduction over the wrong axes.
 
-    The kernel never reads the axes. It reduces one run of neighbouring axes, and is told only the
-    stride: how many elements lie after that run.
+    The kernel ignores the node's `axes`. It always reduces one run of adjacent axes, which it
+    locates by a stride: the product of the sizes after that run.
     """
     source = _fixed_sizes(shapes.of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))
@@ -266,9 +272,10 @@ def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
-    """Return the stride that HIP infers for a reduction from its input's and result's shapes.
+    """Return the stride between reduced elements that HIP assumes for a Reduce node.
 
-    That is the product of the trailing sizes that the two share, or 1 if any axis varies.
+    HIP infers it from the shapes of the input, `source`, and of the `result`. It is the product of
+    the trailing sizes that both shapes share, or 1 if the input has a dynamic axis.
     """
     if None in source:
         return 1
@@ -277,9 +284,9 @@ def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
 
 
 def _shifts_varying_axis(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether a reduction drops an axis, and so moves a varying axis to another position.
+    """Return whether a reduction without `keepdims` moves a dynamic axis to a lower index.
 
-    HIP's compiler then gives the moved axis the size of the input's axis at the new position.
+    HIP's compiler gets that axis's size wrong, because it reads the input's size at the new index.
     """
     source = shapes.of(node.inputs[0]) or ()
     reduced = _reduced_axes(node, len(source))
@@ -308,9 +315,10 @@ def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
 
 
 def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) -> bool:
-    """Return whether HIP's compiler can derive a Slice's bound from constants and tensors' sizes.
+    """Return whether HIP's compiler can evaluate a Slice's start or end when it infers shapes.
 
-    It follows only sums, differences and products. Even an Unsqueeze or a Neg stops it.
+    The bound must be computed from constants and tensor dimensions with only Add, Sub and Mul. Even
+    an Unsqueeze or a Neg defeats the compiler.
     """
     if depth > _DEEPEST_BOUND:
         return False
@@ -329,7 +337,10 @@ def _follows_from_sizes(bound: ir.Value | None, shapes: Shapes, depth: int = 0) 
 
 
 def _is_unfollowed_slice(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether HIP's compiler would wrongly give a Slice's result its input's length."""
+    """Return whether HIP's compiler would fail to infer the length of this Slice's result.
+
+    The compiler then wrongly assumes that the result is as long as the input.
+    """
     starts, ends, axes, steps = (input_of(node, position) for position in (1, 2, 3, 4))
     if _cuts_at_fixed_places(node, shapes) or not shapes.varies(
         node.outputs[0], _sliced_axes(node)
@@ -352,9 +363,9 @@ def _cuts_at_fixed_places(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether a Slice of booleans or bytes needs HIP's kernel, which lacks those types.
+    """Return whether a Slice of bool or 8-bit data needs HIP's kernel, which lacks those types.
 
-    A forward Slice with constant bounds on fixed axes is only a view, and needs no kernel.
+    A forward Slice with constant bounds on static axes is only a view, and needs no kernel.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

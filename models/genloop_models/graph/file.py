@@ -147,9 +147,9 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Yield every tensor that is stored in a file, including those in attributes and subgraphs.
+    """Yield every tensor with external data, including those in attributes and subgraphs.
 
-    None may be missed, because any of them could name a file outside the package.
+    The list must be complete, because any tensor could name a file outside the package.
     """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]

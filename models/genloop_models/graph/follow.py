@@ -76,7 +76,7 @@ def input_of(node: ir.Node | None, position: int) -> ir.Value | None:
 
 
 def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
-    """Return the cosines, sines and positions of a rotating operator, or [] for another node."""
+    """Return the cosine, sine and position inputs of a node that applies RoPE, or else []."""
     return [input_of(node, position) for position in ROTARY_INPUTS.get(operator(node), ())]
 
 
@@ -87,7 +87,10 @@ def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
 
 
 def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
-    """Skip back over any nodes of these operators, by their first inputs, and return the source."""
+    """Follow a value back through any nodes of these operators, and return the value reached.
+
+    Each node is followed through its first input.
+    """
     while node := made_by(value, *operators):
         value = node.inputs[0]
     return value
@@ -134,7 +137,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """Return the value's declared shape, with -1 for an axis that varies, or else None."""
+    """Return the value's declared shape, with -1 for a dynamic axis, or None if it has none."""
     if value is None:
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -143,7 +146,7 @@ def dims(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def last_size(value: ir.Value | None) -> int:
-    """Return the declared size of the value's last axis, or -1 if it varies or is unknown."""
+    """Return the declared size of the value's last axis, or -1 if it is dynamic or unknown."""
     return (dims(value) or (-1,))[-1]
 
 
@@ -155,7 +158,8 @@ def dtype_name(value: ir.Value) -> str:
 def token_shape(value: ir.Value | None) -> tuple[int, ...]:
     """Return the declared shape of an activation, or () if it has none.
 
-    Exporters declare no shape for the sum that a skip norm outputs, so the norm's result's is used.
+    Exporters declare no shape for the residual sum that a fused Add + norm (a skip norm) outputs.
+    The shape of that node's normalised output is returned for it.
     """
     norm = made_by(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]

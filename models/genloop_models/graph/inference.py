@@ -62,16 +62,16 @@ class Shapes:
         return None if declared is None else tuple(None if s < 0 else s for s in declared)
 
     def varies(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
-        """Return whether any of these axes of a value, by default all of them, may vary in size.
+        """Return whether any of these axes of a value is dynamic. By default, check every axis.
 
-        In a graph whose inputs all have fixed shapes, no axis varies.
+        In a graph whose inputs all have static shapes, no axis is dynamic.
         """
         shape = self.of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape
         return not self._is_fixed and (sizes is None or not all(isinstance(s, int) for s in sizes))
 
     def is_folded(self, value: ir.Value) -> bool:
-        """Return whether onnxruntime folds the value at load, from constants and fixed shapes."""
+        """Return whether onnxruntime constant-folds the value, from constants and static shapes."""
         pending, seen = [value], {value}
         for each in pending:
             if each.is_graph_input():
@@ -88,7 +88,10 @@ class Shapes:
         return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
     def differ(self, first: Size, second: Size) -> bool:
-        """Return whether two sizes are both known, and are not declared to be the same."""
+        """Return whether two sizes, each a number or a symbolic name, are known and different.
+
+        Different names for the batch size count as equal.
+        """
         is_known = first is not None and second is not None
         return is_known and first != second and not {first, second} <= self._batch_names
 

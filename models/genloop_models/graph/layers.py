@@ -1,7 +1,7 @@
 """Builds norms, gated activations, routed experts and Gated DeltaNet's gates from simple operators.
 
-onnxruntime has one operator for the experts, and one for each gate. For a provider that lacks
-those, the converter uses these functions, and so do the rewrites that take such an operator apart.
+onnxruntime has fused operators for the experts and for each gate, but some providers lack them. The
+converter and the rewrites then use these functions instead.
 """
 
 from collections.abc import Callable
@@ -20,9 +20,10 @@ ExpertMatmul = Callable[[Value, int], Value]
 
 
 class WithOffsets(NamedTuple):
-    """The parts of an expert matmul whose quantised weights have offsets (see offsets.py).
+    """The functions that make up an expert matmul over asymmetrically quantised weights.
 
-    They are kept apart so that the input's block means are computed once, for all the experts.
+    The matmul is `symmetric(x) + offsets(means(x))`, as offsets.py explains. The functions are
+    separate so that the input's block means are computed once, for all the experts.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.
@@ -95,7 +96,10 @@ def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
 
 
 def rms_norm(graph: Builder, x: Value, weight: Value, epsilon: float) -> Value:
-    """Apply RMSNormalization along the last axis, under the name that more providers know."""
+    """Add an RMS norm along the last axis.
+
+    The node is a SimplifiedLayerNormalization, which more providers support than RMSNormalization.
+    """
     return graph.op(
         "SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1
     )

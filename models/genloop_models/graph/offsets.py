@@ -31,7 +31,7 @@ from genloop_models.graph.follow import (
 
 
 class Offset(NamedTuple):
-    """A quantised node whose result has offsets added to it."""
+    """A matched quantised matmul or lookup, and the per-block offsets added to its result."""
 
     node: ir.Node
     totals: Value | None
@@ -39,9 +39,10 @@ class Offset(NamedTuple):
 
 
 def add_to_matmul(graph: Builder, matmul: Value, totals: Value, rank: int) -> Value:
-    """Add the offsets' term to `matmul`, the result of a MatMulNBits node, which has `rank` axes.
+    """Add the weights' quantisation offsets to `matmul`, the result of a MatMulNBits node.
 
-    `totals` holds each block's total offset, and is shaped [blocks, outputs].
+    `matmul` has `rank` axes. `totals` holds each block's total offset, and is shaped [blocks,
+    outputs].
     """
     node = matmul.producer()
     assert node is not None
@@ -58,9 +59,10 @@ def block_means(graph: Builder, x: Value, columns: int, block: int, rank: int) -
 
 
 def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, block: int) -> Value:
-    """Add the offsets' term to `rows`, the result of a GatherBlockQuantized node.
+    """Add the table's quantisation offsets to `rows`, the result of a GatherBlockQuantized node.
 
-    `totals` holds the total offset of each block of those rows. Both values have three axes.
+    `totals` holds the total offset of each block of those rows. `rows` and `totals` have three
+    axes.
     """
     blocks = graph.constant(np.arange(columns) // block, np.int32)
     return graph.op(

@@ -13,7 +13,7 @@ _UNSUPPORTED = "the operator is not supported"  # These are listed first.
 
 
 def problems(model: ir.Model, target: Capabilities) -> list[str]:
-    """Return a sentence for each thing in the model that the provider cannot be trusted to run."""
+    """Return a message for each part of the model that the provider would reject or miscompute."""
     found = []
     # Only a provider that compiles whole graphs has rules about shapes.
     shapes = Shapes(model if target.operators else None)
@@ -50,10 +50,10 @@ def _label(node: ir.Node) -> str:
 
 
 def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Iterator[str]:
-    """Yield a problem for each unused input or result, on which HIP would crash the process.
+    """Yield a message for each unused graph input or node result, since those crash HIP.
 
-    HIP's importer keeps an unused input, and makes outputs of the results of a node that no other
-    node reads. onnxruntime then passes the compiled graph fewer tensors than it expects.
+    HIP's importer keeps unused inputs, and turns the results of a node with no consumers into graph
+    outputs. onnxruntime then passes the compiled graph fewer tensors than it expects.
     """
     for value in graph.inputs:
         if not (is_used(value) or value.is_initializer()):
@@ -80,7 +80,7 @@ def _computed_nodes(
 
 
 def _use(node: ir.Node, rule: OperatorRule, shapes: Shapes) -> str | None:
-    """Name the part of the node that breaks the rule, or return None if it keeps the rule."""
+    """Name the attribute, input, output or condition by which the node breaks the rule, or None."""
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None
     if rule.attribute is not None:

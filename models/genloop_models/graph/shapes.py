@@ -44,7 +44,7 @@ def declare_shapes(graph: ir.Graph) -> None:
 
 
 def as_shape(sizes: Dims) -> ir.Shape:
-    """Convert sizes, with -1 for an axis that varies, to a shape whose axes have no names."""
+    """Convert sizes, with -1 for a dynamic axis, to a shape with no symbolic names."""
     return ir.Shape([None if size < 0 else size for size in sizes])
 
 

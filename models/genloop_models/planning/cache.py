@@ -1,7 +1,7 @@
-"""Planning a package or a draft step, or reading the result of an earlier load from the cache.
+"""Plans a package or a draft step, and caches the result on disk for later loads.
 
-The planners import the graph libraries, which takes longer than loading a small model. So they are
-imported only when nothing is cached.
+The planners import the graph libraries, which takes longer than loading a small model. So the
+planners are imported only on a cache miss.
 """
 
 from collections.abc import Callable
@@ -54,7 +54,8 @@ def cached(
 ) -> T:
     """Return the result of `build`, from the cache if the package and the options are unchanged.
 
-    `build` is given a folder for any new weights, or None. `key` is all else that it depends on.
+    `build` is given a folder for any new weights, or None. `key` must cover anything else that the
+    result depends on.
     """
 
     def list_inputs() -> list[str]:

@@ -1,4 +1,4 @@
-"""Compiled packages: graphs as a provider exported them, with their cache plan stored beside.
+"""Reads and writes the plan of a compiled package, whose graphs a provider has precompiled.
 
 A compiled graph cannot be analysed, so the plan is part of the package. genloop_plan.json holds
 `version`, `provider`, `graphs` (the file of each kind of graph) and `plan` (see plan_format.py).
@@ -64,7 +64,7 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def read(package: Package, options: PlanOptions) -> Prepared:
-    """Return a compiled package's stored plan with its graphs, as `prepare` does for others.
+    """Load a compiled package's stored plan and its graphs, in place of planning the package.
 
     Raises ProviderError or ArgumentError if the package was compiled for other options.
     """

@@ -57,9 +57,10 @@ class DraftStep:
 
 
 def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
-    """Match an assistant to its target's plan, and return what it reads of the target.
+    """Check an assistant against its target's plan, and return the target's tensors that it reads.
 
-    Raises ArgumentError, whose message starts with `refusal`, if the assistant cannot draft for it.
+    Raises ArgumentError, whose message starts with `refusal`, if the assistant cannot draft for
+    that target model.
     """
 
     def require_equal(what: str, wanted: object, found: object) -> None:
@@ -92,9 +93,10 @@ def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
 
 
 def _cache_read(kind: str, layer: Layer, plan: Plan, refusal: str) -> CacheRead:
-    """Find the cache that an assistant's layer reads: that of the target's last such layer.
+    """Find the target model's KV cache that one layer of the assistant attends to.
 
-    A KV-shared layer has no cache of its own, and is passed over.
+    It is the cache of the target's last layer of the same type, sliding-window or full. KV-shared
+    layers are skipped, because they have no cache of their own.
     """
     owners = [owner for owner in plan.layers if owner.donor is None]
     if unknown := next((owner for owner in owners if not owner.heads), None):

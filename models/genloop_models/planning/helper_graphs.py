@@ -1,4 +1,4 @@
-"""Tiny ONNX graphs that do on a device what onnxruntime's Python API has no call for."""
+"""Builds tiny ONNX graphs for device operations that onnxruntime's Python API does not offer."""
 
 import numpy as np
 import onnx_ir as ir

@@ -98,7 +98,7 @@ class GraphOutput:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """The keys or the values of one layer, or both if it is `combined`, or its recurrent state."""
+    """One cache tensor of a layer: its keys, its values, both together, or its recurrent state."""
 
     past: str  # The name of the graph input.
     present: str  # The name of the graph output.
@@ -225,7 +225,7 @@ class Plan:
 
     @property
     def has_state(self) -> bool:
-        """Return whether any layer keeps recurrent or convolution state, not keys and values."""
+        """Return whether any layer keeps recurrent or convolution state instead of a KV cache."""
         return any(group.retention == "state" for group in self.groups)
 
     @property

@@ -120,7 +120,7 @@ def _describe_export(decoder: DecoderGraph) -> Plan:
 
 
 def _describe_rewritten(plan: Plan, decoder: DecoderGraph, files: _Files) -> Plan:
-    """Finish a plan with the facts of the rewritten graphs, and the problems that they have."""
+    """Complete a plan with facts about the rewritten graphs, and what the provider cannot run."""
     graph, target = decoder.file.model.graph, decoder.options.target
 
     def width_of(kind: str, name: str) -> int | None:
@@ -155,9 +155,10 @@ def _describe_rewritten(plan: Plan, decoder: DecoderGraph, files: _Files) -> Pla
 def _serialise(
     files: _Files, plan: Plan, lowering: Lowering, target: Capabilities
 ) -> tuple[dict[str, GraphBytes], Lowering]:
-    """Serialise the graphs, and add one that only writes the cache if that speeds up prompts.
+    """Serialise the graphs, adding a cache-only copy of the decoder if that speeds up prefill.
 
-    The lowering is returned with that graph's shared weights added.
+    The copy writes the KV cache and computes no logits. Return the graphs, and `lowering` extended
+    with the weights that the copy shares with the fused kernels.
     """
     graphs = {kind: file.serialise() for kind, file in files.items()}
     if target.weights_as_inputs:  # Such weights are not initializers, but they still take memory.

@@ -99,7 +99,7 @@ class Constant(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """Gathers the rows of a table that the node `index` names, and lays them end to end."""
+    """Gathers rows of `table` and concatenates them. The node at `index` gives the row numbers."""
 
     index: int
     table: Matrix
@@ -115,7 +115,7 @@ class Lookup(Node):
 
 @dataclass(frozen=True)
 class Apply(Node):
-    """Applies an elementwise function, which the kernels' `functions.cuh` defines by this name."""
+    """Applies an elementwise function. `function` is its name in the kernels' `functions.cuh`."""
 
     function: str
     arguments: tuple[int, ...]
@@ -150,7 +150,7 @@ class Norm(Node):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a matmul is routed: to the `chosen` top-scoring experts, weighted by their softmax."""
+    """MoE routing for a matmul: use the `chosen` top-scoring experts, with softmax weights."""
 
     scores: int
     experts: int
@@ -260,7 +260,7 @@ class SharedWeight:
 
 @dataclass(frozen=True)
 class Lowering:
-    """The outcome of lowering a graph: a program, or the reason why there is none."""
+    """The outcome of translating an ONNX graph to a step program: the program, or why it failed."""
 
     program: StepProgram | None = None
     why_not: str = ""

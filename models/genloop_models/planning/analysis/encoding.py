@@ -147,8 +147,9 @@ def require_int8_kernel(
 def hadamard(size: int) -> Floats:
     """Return an orthogonal matrix that spreads each channel evenly over all the channels.
 
-    Hadamard matrices come in powers of two, so any odd factor of the size gets a Hartley matrix.
-    Rows are negated at random, or a vector of equal channels would land in a single one.
+    Hadamard matrices come in powers of two, so a Hartley matrix covers any odd factor of the size.
+    Rows are negated pseudo-randomly. Otherwise a vector whose channels are all equal would be
+    concentrated in one channel.
     """
     odd = size // (size & -size)
     angles = np.outer(range(odd), range(odd)) * math.tau / odd

@@ -17,7 +17,7 @@ from genloop_models.planning.plan import ExpertShape
 
 
 def position_limit(graph: ir.Graph, interface: Interface) -> int | None:
-    """Return the most positions that the rotary tables and fixed-size caches hold, or None."""
+    """Return the longest context that the RoPE tables and fixed-size caches allow, or None."""
     limits = [layer.fixed_rows or -1 for layer in interface.layers if not evicts(layer)]
     positions = interface.inputs.get("position_ids")
     for node in graph:

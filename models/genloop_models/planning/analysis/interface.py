@@ -187,7 +187,11 @@ def _cache_layers(
 
 
 def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
-    """Return the float type of the node that writes an int8 cache, or else of the outputs."""
+    """Return the float type in which attention over the int8 cache `present` is computed.
+
+    It is read from the GroupQueryAttention node that writes the cache or, failing that, from the
+    graph's outputs.
+    """
     node = made_by(present, GQA)
     values = [
         *(node.inputs[:3] if node else ()),
@@ -259,9 +263,10 @@ def _find_states(
 
 
 def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
-    """Return the output that holds this state input's next value, or None if it is not state.
+    """Return the graph output with the next value of `past`, or None if `past` is not state.
 
-    State is recognised by the stateful operator that reads it or, where there is none, by its name.
+    An input counts as recurrent state if a stateful operator reads it or, failing that, if it is
+    named like state.
     """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)

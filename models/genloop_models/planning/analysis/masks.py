@@ -22,7 +22,7 @@ _UNKNOWN = "its mask is not a causal or sliding-window mask that genloop can fol
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys a query attends to, leaving padding aside: causal, windowed, or a whole image."""
+    """An attention mask's pattern, ignoring padding: its causality, window and view of images."""
 
     causal: bool = False
     window: int | None = None

@@ -1,8 +1,9 @@
 """Finds rotary embeddings that depend on the sequence's total length, and not only on position.
 
-LongRoPE models, such as Phi-3.5 and Phi-4-mini, rotate every key by another table once a sequence
-is longer than some number of tokens, its *RoPE threshold*. Keys that were cached on one side of the
-threshold are wrong on the other. So a prefill chunk must know how long its whole prompt will be.
+LongRoPE models, such as Phi-3.5 and Phi-4-mini, switch to a second RoPE table for every key once a
+sequence is longer than some number of tokens, its *RoPE threshold*. Keys that were cached on one
+side of the threshold are wrong on the other. So a prefill chunk must know how long its whole prompt
+will be.
 """
 
 import math
@@ -96,7 +97,7 @@ def declare_tables(graph: ir.Graph) -> None:
 
 
 def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
-    """Return the values that decide by which angles the graph rotates its keys."""
+    """Return the values on which the graph's RoPE angles may depend."""
     values = [
         value
         for node in graph.all_nodes()
@@ -110,9 +111,9 @@ def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
 
 
 def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
-    """Express the node's result in terms of the sequence's length, or return None if it cannot be.
+    """Return the node's result as a linear function of the cached and new token counts, or None.
 
-    `counts` holds the values that have been expressed so far.
+    `counts` holds that function for each value that has been analysed so far.
     """
     first = input_of(node, 0)
     if node.op_type in ("Add", "Sub") and any(value in counts for value in node.inputs):
@@ -175,7 +176,11 @@ def _rope_threshold(node: ir.Node, counts: _Counts) -> RopeThreshold | None:
 
 
 def _follows_length(node: ir.Node, counts: _Counts) -> bool:
-    """Return whether a node branches on the total length, or scales anything but a size by it."""
+    """Return whether a node could make the RoPE angles depend on the sequence's total length.
+
+    Such a node compares the length with a scalar, or uses it to scale positions or frequencies.
+    Arithmetic on tensor sizes does not count.
+    """
     totals = [value for value in node.inputs if value in counts and counts[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:
         # A comparison with each token's position makes a mask, which is the same for any length.

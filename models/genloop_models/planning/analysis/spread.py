@@ -1,8 +1,9 @@
 """Estimates the magnitude of a layer's keys and values from the weights alone, for int8 scales.
 
-An RMS norm gives a vector whose channels have a mean square of 1, times its weight squared. That is
-carried forward through the projection, taking the channels as uncorrelated. Where a norm of each
-head comes last, as in Gemma 4 and Qwen3, the projection is not read and nothing is assumed of it.
+After an RMS norm, each channel's mean square is taken to be the square of its norm weight. That
+estimate is propagated through the K or V projection, assuming uncorrelated channels. If a per-head
+norm follows the projection, as in Gemma 4 and Qwen3, only that norm's weight is used, with no
+assumption about the projection.
 """
 
 from functools import cache
@@ -131,9 +132,10 @@ def _scaled(spread: Spread, factor: LazyFloats) -> Spread:
 
 
 def _static_part(scale: ir.Value | None) -> ir.Value | None:
-    """Return the weight's part of a MatMulInteger result's scale, or any other scale unchanged.
+    """Return the weight scale from a MatMulInteger's `input_scale * weight_scale` product.
 
-    The other part is the input's own scale, which only undoes the input's dynamic quantisation.
+    The input scale is dropped because it only undoes the input's dynamic quantisation. A scale of
+    any other form is returned unchanged.
     """
     both = made_by(scale, "Mul")
     return both.inputs[1] if both and made_by(both.inputs[0], "DynamicQuantizeLinear") else scale
@@ -154,7 +156,10 @@ def _is_spelt_out_norm(node: ir.Node) -> bool:
 
 
 def _kept_channels(node: ir.Node, result: ir.Value | None) -> range | None:
-    """Return which channels of [batch, tokens, width] a Split's or Slice's result holds."""
+    """Return the range of the last axis that a Split or Slice keeps in `result`, or None.
+
+    The node's input is shaped [batch, tokens, width].
+    """
     source = input_of(node, 0)
     if node.op_type == "Slice":
         kept = last_axis_slice(node, 3)

@@ -1,8 +1,8 @@
 """Rewrites a converted assistant's graph into a whole draft step, for one target and provider.
 
-The step takes a token and a hidden state, and gives the next of each. So the runtime chains steps
-through device buffers, and reads nothing until the last. planning/draft_plan.py lists the inputs
-and outputs.
+The step takes a token and a hidden state, and outputs the next token and hidden state. So the
+runtime chains steps through device buffers, and copies nothing to the host until the last step.
+planning/draft_plan.py lists the inputs and outputs.
 """
 
 import math
@@ -40,10 +40,11 @@ def write_draft_step(
     target: Capabilities,
     lowers: bool,
 ) -> Lowering:
-    """Rewrite the assistant in `file` into a draft step, and with `lowers` return it lowered too.
+    """Rewrite the assistant's graph in `file`, in place, so that one run drafts one token.
 
-    `table` is the target model's graph that embeds tokens. `encodings` describes each int8 cache,
-    by the name of the assistant's input for its keys.
+    If `lowers` is true, also lower it to a step program for the fused kernels, and return the
+    outcome. `table` is the target model's graph that embeds tokens. `encodings` describes each int8
+    cache, by the name of the assistant's input for its keys.
     """
     hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
     editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
@@ -140,9 +141,10 @@ def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fi
 def _attend(
     graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
 ) -> ir.Value:
-    """Build the masked form of attention for one token, in the float type of the target's cache.
+    """Rebuild an `Attention` node as MatMuls and a Softmax over the target model's KV cache.
 
-    The runtime gives the bias ready made, since all the steps of a draft share it.
+    It attends for one token, in the cache's float type. The mask is a graph input that the runtime
+    computes, since all the steps of a draft share it.
     """
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
@@ -187,11 +189,12 @@ def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Va
 
 
 def _select_by_rank(graph: Builder, node: ir.Node) -> None:
-    """Replace the TopK that picks the assistant's best centroids with parallel comparisons.
+    """Replace the TopK that picks the assistant's best vocabulary clusters with comparisons.
 
-    A TopK on one thread takes a million steps to pick 32 of 2,048. Here, a score's rank is the
-    number of scores above it. Two equal scores leave a rank empty, and centroid 0 then takes that
-    place. That is rare in float32, and costs at most a draft.
+    A single-threaded TopK takes a million steps to pick 32 of 2,048 centroids. Here all pairs of
+    scores are compared in parallel, and a score's rank is the number of scores above it. A tie
+    leaves one rank unused, and centroid 0 fills it. That is rare in float32, and costs at most a
+    draft.
     """
     scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
@@ -209,9 +212,9 @@ def _select_by_rank(graph: Builder, node: ir.Node) -> None:
 
 
 def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
-    """Put a token in front of the drafts so far, and drop the oldest.
+    """Add nodes that prepend `token` to the list of draft tokens, and drop the oldest.
 
-    This uses Gather and Where, because a Concat cannot be captured.
+    They are a Gather and a Where, because a Concat would prevent graph capture.
     """
     places = np.arange(count)
     older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)

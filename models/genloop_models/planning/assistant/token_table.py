@@ -63,7 +63,7 @@ def _token_lookup(graph: ir.Graph) -> ir.Node:
 
 
 def _rows(lookup: ir.Node) -> ir.Value:
-    """Return a lookup's result, after its quantised table's offsets are added if it has any."""
+    """Return the rows that an embedding lookup gives, with any quantisation offsets added."""
     results = (node.outputs[0] for node in lookup.outputs[0].consumers())
     return next((value for value in results if find_offsets(value)), lookup.outputs[0])
 
@@ -77,7 +77,10 @@ def _are_token_ids(value: ir.Value | None) -> bool:
 
 
 def _is_scaled_next(lookup: ir.Node) -> bool:
-    """Return whether a lookup's result is then multiplied, which means the table is unscaled."""
+    """Return whether the graph multiplies an embedding lookup's result, to scale the embeddings.
+
+    If so, the scale is not folded into the table.
+    """
     nodes = list(_rows(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())

@@ -82,7 +82,11 @@ def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list
 
 
 def _heads(tracer: Tracer, source: int, size: int) -> Heads:
-    """Describe the node `source` as `Heads`, taking in any rotation and norm that produced it."""
+    """Describe attention's Q, K or V, computed by the program node `source`, as `Heads`.
+
+    If RoPE or a per-head RMS norm produced it, they are folded into the `Heads`, so that the
+    attention kernel applies them.
+    """
     angles: tuple[int, ...] = ()
     if isinstance(rotation := tracer.nodes[source], Rotation) and rotation.size == size:
         source, angles = rotation.source, rotation.angles

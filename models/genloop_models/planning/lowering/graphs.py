@@ -1,4 +1,4 @@
-"""Lowers a whole graph to a step program, with every operator's rule."""
+"""Lowers a whole ONNX graph to a step program, using the lowering rules of all the operators."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -86,7 +86,7 @@ def _with_zero_points(tracer: Tracer, node: ir.Node, matrix: Matrix) -> Matrix:
 
 
 def _add(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower an Add. An Add of a quantised matrix's offsets is folded into its matmul or lookup."""
+    """Lower an Add. Quantisation offsets are folded into the matmul or lookup they belong to."""
     if (found := find_offsets(node.outputs[0])) is None:
         return [combined(tracer, "add", *map(tracer.of, node.inputs))]
     result = tracer.of(node.inputs[0])
@@ -169,10 +169,11 @@ def _gather(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
-    """Lower a Gather from a value that is not a weight.
+    """Lower a Gather whose data, `x`, is an activation and not a weight.
 
-    That is either a row of media features, which is zeros for text, or a fixed row of a token's own
-    matrix, such as one layer's input.
+    Two cases are supported. A Gather of media features gives zeros, since the program runs only
+    text tokens. A Gather at a constant index, such as one layer's row of the per-layer inputs,
+    becomes a slice.
     """
     if tracer.nodes[x.node] == Number(1, 0):
         return Traced(x.node, (*index.shape, 1), index.token_axes)
@@ -184,7 +185,7 @@ def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
 
 
 def _transpose(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower a Transpose that completes a lookup in a table that has a column for each token.
+    """Lower `Transpose(Gather(table, ids, axis=1))`, a lookup in a transposed embedding table.
 
     No other Transpose of an activation is supported.
     """

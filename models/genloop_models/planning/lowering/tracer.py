@@ -36,7 +36,7 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotation(Node):
-    """A rotary embedding. Attention must take it in, because the kernels cannot run one alone."""
+    """A RoPE node. It must be fused into an attention node, as no kernel runs it on its own."""
 
     source: int
     size: int
@@ -70,7 +70,8 @@ class Tracer:
     def trace(self, outputs: list[ir.Value]) -> None:
         """Lower, in order, the ONNX nodes that these outputs depend on.
 
-        A node that cannot be lowered is only recorded. `of` raises its error if its result is read.
+        If a node cannot be lowered, its error is saved. `Tracer.of` raises that error when the
+        node's result is asked for.
         """
         needed = nodes_behind(outputs)
         for node in (node for node in self.file.model.graph if node in needed):

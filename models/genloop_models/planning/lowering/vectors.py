@@ -81,7 +81,7 @@ def sigmoid_gated(tracer: Tracer, x: int, slope: float) -> int:
 
 
 def _cast(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower a Cast to nothing, since the kernels compute in float32. Refuse one that truncates."""
+    """Lower a Cast as a no-op, since the kernels compute in float32. Refuse one that truncates."""
     source, to = node.inputs[0], ir.DataType(attribute(node, "to"))
     was_integer = source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     is_integer = to in (ir.DataType.INT32, ir.DataType.INT64)
@@ -161,7 +161,10 @@ def _split(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def angles_at(tracer: Tracer, table: ir.Value | None, position: int) -> int:
-    """Add a lookup of one position's row in a table of cosines or sines, and return its index."""
+    """Add a node that looks up a position's row in a RoPE cosine or sine table.
+
+    `position` and the return value are indices of step program nodes.
+    """
     matrix = plain_matrix(table, tracer.file, by_rows=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))
 

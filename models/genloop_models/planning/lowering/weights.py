@@ -54,9 +54,10 @@ def float_weight(value: ir.Value | None, file: GraphFile) -> Weight:
 def plain_matrix(
     value: ir.Value | None, file: GraphFile, by_rows: bool, multiple: int = _FLOATS_IN_A_PIECE
 ) -> Matrix:
-    """Describe an unquantised weight as a `Matrix`, whose input size must be 1 or a `multiple`.
+    """Describe an unquantised weight as a `Matrix`.
 
-    `by_rows` says that the value is shaped [outputs, inputs], and not [inputs, outputs].
+    Its input size must be 1 or divisible by `multiple`. `by_rows` says that the value is shaped
+    [outputs, inputs], and not [inputs, outputs].
     """
     if (swap := made_by(value, "Transpose")) and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
         value, by_rows = swap.inputs[0], not by_rows
@@ -84,7 +85,10 @@ def quantised_matrix(
 
 
 def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
-    """Return a quantised matrix with uint8 zero points, or with a float offset for each block."""
+    """Return a copy of a quantised matrix with `offsets` attached.
+
+    `offsets` holds either uint8 zero points or a float offset for each block.
+    """
     assert matrix.scales is not None
     require(matrix.offsets is None, "it has both zero points and offsets")
     block, blocks = matrix.block, matrix.columns // matrix.block
@@ -102,7 +106,11 @@ def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def interleaved(matrix: Matrix, rows_each: int) -> Matrix:
-    """Return the experts' matrix in CUDA's QMoE layout, which onnxruntime reads without a copy."""
+    """Return a copy of the experts' matrix that is marked to be held in CUDA's QMoE layout.
+
+    onnxruntime can then share those weights without copying them. `rows_each` is the number of rows
+    of one expert.
+    """
     require(matrix.block >= _CODES_IN_A_PIECE, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_each):
         require(size % _INTERLEAVED_TILE == 0, _odd(size, _INTERLEAVED_TILE))

@@ -84,7 +84,7 @@ class DecoderGraph:
 
     @property
     def hidden_role(self) -> OutputRole | None:
-        """The role of the hidden state that the graph must give a drafter, if there is one."""
+        """Which hidden-state output the graph must add for a drafter, or None if it needs none."""
         if self.package.graphs.mtp:
             return "every_hidden"
         return "hidden" if self.options.exposes_hidden else None
@@ -102,7 +102,11 @@ class DecoderGraph:
         return None
 
     def stack_rotary_tables(self) -> None:
-        """Join LongRoPE's two tables, if there is one threshold and every layer is rewritten."""
+        """Concatenate LongRoPE's short-context and long-context tables into one, where possible.
+
+        The graph must have exactly one length threshold, and every layer's attention must be
+        rewritten.
+        """
         if len(self._comparisons) == 1 and all(choice.is_rewritten for choice in self.choices):
             feeds = stack_tables(self.file.model, self.interface, self._comparisons[0])
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
@@ -140,7 +144,10 @@ class DecoderGraph:
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
     def _expose_rope_thresholds(self, name: str) -> list[RopeThreshold]:
-        """Find the graph's RoPE thresholds, and make them count the tokens of later chunks too."""
+        """Find the graph's LongRoPE length checks, and make them use the whole prompt's length.
+
+        Otherwise, in a chunked prefill, they would not count the chunks still to come.
+        """
         try:
             found = read_rope_thresholds(self.file.model.graph, self.interface)
         except UnprovedError as reason:

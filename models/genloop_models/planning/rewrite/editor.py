@@ -51,7 +51,10 @@ class Editor(Builder):
         """Leave new results untyped for onnxruntime to infer, since their inputs may be untyped."""
 
     def feed(self, wanted: Feed) -> ir.Value:
-        """Return the graph input that matches `wanted` in all but name, adding it if need be."""
+        """Return the graph input that `wanted` describes, adding it if the graph has none.
+
+        The feed's name is ignored when looking for an existing input.
+        """
         for feed in self.feeds:
             if replace(feed, name=wanted.name) == wanted:
                 return next(value for value in self.graph.inputs if value.name == feed.name)

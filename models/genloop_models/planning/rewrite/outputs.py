@@ -79,9 +79,9 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 
 
 def folded_factor(model: ir.Model, key: str) -> float:
-    """Return the factor that the converter folded into a value, from the metadata entry `key`.
+    """Return a scale factor that the converter folded into the weights, from the graph's metadata.
 
-    The factor is 1 in a graph with no such entry.
+    `key` names the metadata entry. The factor is 1 in a graph with no such entry.
     """
     text = model.metadata_props.get(key, "1")
     try:

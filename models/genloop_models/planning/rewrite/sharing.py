@@ -22,7 +22,7 @@ _MATRIX_READERS = {"Gather", "GatherBlockQuantized", "Gemm", "MatMul", "MatMulNB
 def share_weights(
     kind: str, file: GraphFile, held: Iterable[Weight], target: Capabilities
 ) -> list[SharedWeight]:
-    """Return the initializers that genloop will supply from its own `held` weights on the device.
+    """Make a graph reuse the fused kernels' device weights, `held`, and return those it shares.
 
     Nodes are rewritten to read each weight in its layout on the device. If some node cannot, that
     weight is left to onnxruntime, which loads its own copy. `kind` names the graph, such as
@@ -89,7 +89,10 @@ def _as_stored(weight: Weight) -> Weight:
 
 
 def _read_as(editor: Editor, value: ir.Value, weight: Weight, target: Capabilities) -> bool:
-    """Make the nodes that read `value` suit the weight's layout, or return False if one cannot."""
+    """Adapt the nodes that read the initializer `value` to the device layout of `weight`.
+
+    Return False if some node cannot read that layout.
+    """
     uses, tensor = list(value.uses()), value.const_value
     if weight.layout == "plain":
         return True

@@ -1,4 +1,4 @@
-"""Chooses, for each KV cache, the form of its attention, how it is updated, and what it retains."""
+"""Chooses each layer's form of attention, and how its KV cache is updated and retains tokens."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -68,7 +68,10 @@ class AttentionChoice:
 
 
 def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
-    """Return the distinct styles of these choices. A style's index is its cache group's number."""
+    """Return the distinct cache groups that these layers need, without their tensors.
+
+    A group's index in the list is its group number.
+    """
     return list(dict.fromkeys(choice.style for choice in choices))
 
 
@@ -169,7 +172,7 @@ def _prefers_masked(
 
 
 def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) -> CacheGroup:
-    """Return the best update style and retention that the layer supports with no rewrite."""
+    """Return the best cache group settings (update and retention) for a layer left as exported."""
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
     if writer is None or layer.tensors[0].combined:

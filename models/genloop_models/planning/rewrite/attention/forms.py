@@ -94,9 +94,10 @@ def _slice_masks(
     group: int,
     sliced: dict[tuple[ir.Value | None, int], ir.Value],
 ) -> None:
-    """Cut each `Attention` node's bias to its last columns, so the cache need hold only the window.
+    """Slice each `Attention` node's mask to the most recent keys, for a sliding-window cache.
 
-    `sliced` holds the biases that have been cut already, so that layers share them.
+    The cache then need hold only the window. `sliced` memoises the sliced masks, so that layers
+    share them.
     """
     for site in sites:
         bias = site.node.inputs[3]

@@ -17,10 +17,11 @@ HOISTED = "rotary embedding hoisted"
 
 
 def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
-    """Move RoPE out of an attention node and in front of it, first splitting any packed QKV.
+    """Move RoPE out of an attention node into RotaryEmbedding nodes, splitting any packed QKV.
 
-    The node would take its positions from its lengths. Those count rows, and a row's number is not
-    its position once a window has dropped earlier rows. `owns` says that the node writes the cache.
+    The attention node would derive positions from its sequence lengths. Those count cache rows, and
+    a row's index is no longer its token's position once a sliding window has dropped earlier rows.
+    `owns` says that the node writes the cache.
     """
     if owns and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -61,9 +62,10 @@ def write_gqa(
     keeps_rotary: bool,
     int8: Int8Rows | None,
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
-    """Replace each attention node of one cache with a GroupQueryAttention on the runtime's lengths.
+    """Replace each attention node that uses one layer's cache with a GroupQueryAttention node.
 
-    Return the new nodes, and their entries for `Program.aliased_outputs`.
+    The new nodes take their sequence lengths from graph inputs that the runtime fills. Return the
+    new nodes, and their entries for `Program.aliased_outputs`.
     """
     owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = int8.scale_inputs() if int8 else []

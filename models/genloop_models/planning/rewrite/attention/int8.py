@@ -93,6 +93,6 @@ class Int8Rows:
         return self._declared(editor.reshape(turned, 0, 0, heads * size), heads * size)
 
     def _declared(self, x: ir.Value, *sizes: int) -> ir.Value:
-        """Declare `x` as [batch, tokens, *sizes], since speed/rows.py needs shapes."""
+        """Set the type of `x` and its shape, [batch, tokens, *sizes], which speed/rows.py needs."""
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

@@ -1,8 +1,8 @@
 """Writes the masked form of attention: a scatter, then two MatMuls over the whole cache buffer.
 
-A mask hides the rows that a query must not see. The query heads of one KV head are stacked, so its
-rows are read once and not once per query head. The form has no limit on head size, and can let
-image tokens look ahead.
+A mask hides the cache rows that a query must not see. The query heads that share a KV head are
+stacked, so each KV head is read once and not once per query head. The form has no limit on head
+size, and can let an image's tokens attend to each other bidirectionally.
 """
 
 from dataclasses import dataclass
@@ -65,7 +65,10 @@ def write_masked(
 
 
 def new_rows(present: ir.Value | None) -> ir.Value | None:
-    """Return the step's keys or values, [batch, tokens, width], that were scattered to a cache."""
+    """Return the new keys or values that a scatter node writes into the cache output `present`.
+
+    They are shaped [batch, tokens, width].
+    """
     if write := made_by(present, "TensorScatter"):
         by_token = before(write.inputs[1], "Transpose")
     elif write := made_by(present, "ScatterND"):
@@ -161,7 +164,10 @@ def expand_reads(
 def _attend_in_turn(
     editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
 ) -> ir.Value:
-    """Attend with one query head of each KV head at a time."""
+    """Build attention in several passes, to hold fewer scores in memory at once.
+
+    Each pass handles one of the query heads that share each KV head.
+    """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
     stacked, turns = editor.reshape(by_head, 0, kv_heads, -1, size), heads // kv_heads
@@ -178,7 +184,10 @@ def _attend_in_turn(
 def _attend_by_head(
     editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
 ) -> ir.Value:
-    """Attend with the queries ordered by head, then by token. One bias serves all the heads."""
+    """Build attention with each KV head's queries stacked head-major: by head, then by token.
+
+    The mask, `bias`, is broadcast over the heads.
+    """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
     scores = _scores(editor, read, editor.reshape(by_head, 0, kv_heads, -1, size), transposed)
@@ -192,7 +201,10 @@ def _attend_by_head(
 def _attend_by_token(
     editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
 ) -> ir.Value:
-    """Attend with the queries ordered by token, then by head. The bias needs a row for each."""
+    """Build attention with each KV head's queries stacked token-major: by token, then by head.
+
+    The mask, `bias`, must repeat each token's row for every query head that shares a KV head.
+    """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     width = heads // kv_heads * size
     grouped = editor.reshape(_scaled_query(editor, read), 0, 0, kv_heads, width)
@@ -232,9 +244,9 @@ def _scores(
 def _bias(
     editor: Editor, group: int, visibility: Visibility, dtype: str, trimmed: bool, repeats: int
 ) -> ir.Value:
-    """Build the mask to add to the scores, shaped [batch, 1, queries * repeats, rows].
+    """Build the mask to add to the scores, shaped [batch, 1, queries * repeats, cache rows].
 
-    Row numbers are given as floats, because every provider can compare those.
+    The runtime feeds the row indices as floats, because every provider can compare floats.
     """
     numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")

@@ -29,9 +29,10 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
-    """Make each RoPE threshold also count the tokens that follow the step, which a new input gives.
+    """Make each LongRoPE length check also count the prompt tokens that later chunks will bring.
 
-    Without this a chunked prompt gets wrong keys, so it is done even when rewrites are off.
+    A new graph input gives that count. Without it a chunked prefill would cache wrong keys, so this
+    is done even when rewrites are off.
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
@@ -75,7 +76,10 @@ def stack_tables(
 
 
 def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
-    """Return whether the `If` node's tables and the positions are used only together, for RoPE."""
+    """Return whether an `If` node's RoPE tables and `position_ids` feed only RoPE operators.
+
+    Each of those operators must use these tables with these positions, and no others.
+    """
     positions = interface.inputs.get("position_ids")
     values = [*choice.outputs, *([positions] if positions else [])]
     for node, at in (use for value in values for use in value.uses()):

@@ -63,7 +63,7 @@ def flatten_positions(model: ir.Model, name: str) -> bool:
 
 
 def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
-    """Return whether the value is one row of the stacked positions, `stacked[row]`."""
+    """Return whether the value is `stacked[i]`: one of M-RoPE's three sets of position ids."""
     squeeze = made_by(value, "Squeeze")
     gather = made_by(input_of(squeeze, 0) or value, "Gather")
     if not gather or attribute(gather, "axis", 0) != 0 or value.is_graph_output():
@@ -78,7 +78,11 @@ def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
 
 
 def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
-    """Return the lookup if a Where chooses, by channel, between two identical table lookups."""
+    """If a Where picks each channel from one of two identical RoPE table lookups, return one.
+
+    Such a Where is redundant. M-RoPE leaves them once its three sets of positions are all
+    `positions`. Return None for any other Where.
+    """
     first, second = (made_by(value, "Gather") for value in where.inputs[1:])
     if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
         return None

@@ -61,7 +61,7 @@ def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
 
 
 def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
-    """Add 32 to the intermediate size of a QMoE node's experts, so that no matrix is narrow."""
+    """Pad the intermediate size of a QMoE node's experts by 32, so that `is_narrow` is false."""
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
     require(attribute(node, "block_size") == _BLOCK, "its blocks are of another size")

@@ -22,9 +22,11 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def simplify_state(model: ir.Model, fused_gates: bool) -> None:
-    """Reduce each stateful operator to its plain form, which holds one state and has a kernel.
+    """Make recurrent and convolution nodes use the provider's kernels, and keep only one state.
 
-    Unless the provider has `fused_gates`, also replace the gate operators with standard ones.
+    This removes the exporter's function definitions for those operators, and any history of earlier
+    states. Unless the provider has `fused_gates`, also replace the gate operators with standard
+    ones.
     """
     if not any(operator(node) in STATEFUL for node in model.graph):
         return

@@ -1,4 +1,4 @@
-"""Decides whether a provider can capture a step and replay it, and removes Splits that stop it."""
+"""Checks whether a decoder supports graph capture and replay, and replaces Splits that block it."""
 
 import onnx_ir as ir
 
@@ -20,7 +20,7 @@ def slice_uneven_splits(editor: Editor) -> int:
 
 
 def why_not_replayed(graph: ir.Graph, target: Capabilities) -> str:
-    """Return which node first stops the graph from being captured and why, or "" if none does."""
+    """Return a message naming the first node that prevents graph capture, or "" if none does."""
     for node in graph:
         if obstacle := _obstacle(node, target):
             return f"{operator(node)} node {node.name!r} {obstacle}"

@@ -79,7 +79,10 @@ def merge_embedding(
 
 
 def _take_features_by_row(source: Editor, ids: ir.Value, package: Package) -> None:
-    """Make the embedding graph look up the features of media by `feature_rows`."""
+    """Make the embedding graph gather media features at the indices in the `feature_rows` input.
+
+    This replaces the graph's own counting of placeholder tokens.
+    """
     features = {str(value.name): value for value in source.graph.inputs if value is not ids}
     # The placeholder token, if one is declared, of each kind of media that has an encoder.
     tokens = {

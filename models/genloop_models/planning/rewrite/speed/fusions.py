@@ -154,7 +154,7 @@ def double_norms(editor: Editor) -> int:
 
 
 def feed_float_positions(editor: Editor) -> None:
-    """Give the graph its positions as float32 wherever it would cast them, to save a kernel."""
+    """Replace each Cast of the position ids to float32 with a float32 input, to save a kernel."""
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
         for node in editor.feed(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
@@ -162,9 +162,10 @@ def feed_float_positions(editor: Editor) -> None:
 
 
 def join_slices(editor: Editor, most_parts: int) -> int:
-    """Replace runs of adjacent, equal Slices with one Split each, and return how many Slices went.
+    """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
 
-    Gemma 4 cuts each layer's own input from one tensor in this way, with a kernel for each Slice.
+    Return how many Slices were replaced. Gemma 4 slices its per-layer inputs from one tensor in
+    this way, which costs a kernel launch for each layer.
     """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:
@@ -186,7 +187,10 @@ def join_slices(editor: Editor, most_parts: int) -> int:
 
 
 def _runs(starts: list[int], size: int, longest: int) -> list[list[int]]:
-    """Group the sorted starts of equal slices into runs of at most `longest`, with no gaps."""
+    """Group slices of length `size`, given by their sorted starts, into contiguous runs.
+
+    A run has at most `longest` slices.
+    """
     runs: list[list[int]] = []
     for start in starts:
         if runs and runs[-1][-1] + size == start and len(runs[-1]) < longest:

@@ -1,8 +1,8 @@
 """Normalises and rotates all the heads of Q, K and V together, to save kernel launches.
 
-Cutting the three out of their joint projection, three norms and two rotations take eight kernels.
-Here they are one norm, one Mul by each head's weights, and one rotation, which turns the heads of V
-by an angle of zero. GroupQueryAttention then takes the three as packed QKV.
+As exported, slicing Q, K and V from their joint projection, three norms and two RoPE nodes take
+eight kernels. They become one norm, one Mul by each head's norm weights, and one RoPE node, which
+rotates the heads of V by an angle of zero. GroupQueryAttention then takes the result as packed QKV.
 """
 
 import onnx_ir as ir
@@ -29,7 +29,10 @@ _Tables = dict[tuple[Angles, int, int], list[ir.Value]]
 
 
 def join_heads(editor: Editor) -> int:
-    """Give each layer one norm and one rotation for all of Q, K and V. Return how many changed."""
+    """Give each layer one norm and one RoPE node for all of Q, K and V.
+
+    Return the number of layers that changed.
+    """
     tables: _Tables = {}
     return sum(_join(editor, node, tables) for node in list(editor.graph) if operator(node) == GQA)
 
@@ -125,7 +128,7 @@ def _computed_by_head(
 
 
 def _last_axis_part(value: ir.Value) -> tuple[ir.Value, range] | None:
-    """Return the tensor from whose last axis a value was cut, and the columns cut, or else None."""
+    """If the value is `x[..., start:stop]`, from a Slice or Split, return `x` and that range."""
     node = made_by(value, "Split", "Slice")
     if node is None or (whole := node.inputs[0]) is None:
         return None

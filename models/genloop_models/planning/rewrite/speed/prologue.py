@@ -1,8 +1,9 @@
-"""Moves the norms and rotations of Q and K into the GroupQueryAttention node that reads them.
+"""Moves the norms and RoPE of Q and K into the GroupQueryAttention node that reads them.
 
-That saves up to four kernels in each layer. The node looks its angles up in a table, by position.
-It is given a table that holds only this step's rows, and each token's place in that table, so the
-graph needs no table as long as the context and rows of the cache can still be moved.
+That saves up to four kernels in each layer. The node looks up its cosines and sines in a table, by
+position. It is given a table of only this step's tokens, and each token's index in that table as
+its position. So the graph needs no table as long as the context, and the runtime can still move
+rows within the cache.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ _ROTATED_MULTIPLE = 16
 
 
 class Angles(NamedTuple):
-    """Where a rotary embedding node gets its angles."""
+    """A rotary embedding node's cosine, sine and position inputs, and whether it interleaves."""
 
     cosine: ir.Value
     sine: ir.Value
@@ -44,7 +45,7 @@ class _Norm(NamedTuple):
 
 
 class Prologues:
-    """Moves norms and rotations into attention nodes. The layers share their tables of angles."""
+    """Fuses the norms and RoPE of Q and K into attention nodes, sharing tables between layers."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -88,7 +89,8 @@ class Prologues:
     ) -> ir.Value:
         """Return a table of this step's cosines or sines, with a row for each token.
 
-        Its rows are repeated, because the node requires at least as many as the cache buffer has.
+        The rows are repeated, because GroupQueryAttention requires a table at least as long as the
+        cache buffer.
         """
         editor, key = self._editor, (angles, positions, group)
         if key not in self._tables:
@@ -100,7 +102,7 @@ class Prologues:
 
 
 def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
-    """Return where a rotary embedding node gets its angles.
+    """Return a rotary embedding node's cosine, sine and position inputs.
 
     Return None unless the node rotates whole heads, each token by its own position.
     """
@@ -115,7 +117,10 @@ def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
 
 
 def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
-    """Return the norm's parts if the value is an RMS norm of each head, between two Reshapes."""
+    """If the value is `Reshape(RMSNorm(Reshape(x)))`, a per-head norm, describe that norm.
+
+    Return `x` with the norm's weight and epsilon, or None for any other value.
+    """
     join = made_by(value, "Reshape")
     norm = made_by(input_of(join, 0), *RMS_NORMS)
     split = made_by(input_of(norm, 0), "Reshape")

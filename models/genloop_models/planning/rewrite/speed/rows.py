@@ -96,9 +96,10 @@ def drop_unwanted_rows(
 
 
 def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
-    """Make these GroupQueryAttention nodes treat the last wanted token as the sequence's end.
+    """Make these GroupQueryAttention nodes end the sequence at the last token that needs logits.
 
-    A node assumes that its queries are the sequence's last tokens. In a padded step they are not.
+    GroupQueryAttention assumes that its queries are the sequence's last tokens. That is false when
+    a step is padded and only the tokens that need logits are kept as queries.
     """
     for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
@@ -123,9 +124,10 @@ def _reader_operands(node: ir.Node) -> dict[int, int]:
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
-    """Return the position and rank of each input that must lose rows if the node's result does.
+    """Return which inputs must be cut to the same tokens for a node to run on only some tokens.
 
-    The result is empty unless each row of the node's output depends only on that row of its inputs.
+    The result maps each such input's index to its rank. It is empty unless the node treats each
+    token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
@@ -166,7 +168,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Return whether `scores` is [batch, tokens, experts] reshaped to a matrix, for one reader."""
+    """Return whether `scores` is [batch, tokens, experts] reshaped to 2-D, and is used once."""
     reshape = made_by(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False

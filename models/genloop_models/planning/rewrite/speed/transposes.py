@@ -25,7 +25,7 @@ def read_by_fused_matmul(editor: Editor) -> int:
 
 
 def read_by_gemm(editor: Editor) -> int:
-    """Read transposed weights by Gemm and Gather, for a provider that lacks FusedMatMul.
+    """Remove Transposes of weights by using Gemm and Gather, for a provider without FusedMatMul.
 
     Return the number of nodes that were replaced.
     """
@@ -33,7 +33,10 @@ def read_by_gemm(editor: Editor) -> int:
 
 
 def _gather_columns(editor: Editor) -> int:
-    """Gather columns of a weight in place of rows of its transpose, as in a tied embedding."""
+    """Replace each `Gather(Transpose(weight), ids)` with a Gather of the weight's columns.
+
+    Tied embeddings have this pattern. Return the number of nodes that were replaced.
+    """
     done = 0
     for node in [node for node in editor.graph if node.op_type == "Gather"]:
         weight, ids = transposed_weight(node.inputs[0]), node.inputs[1]
