@@ -1,1 +1,1 @@
-"""One forward call. `Decoder` sends it to onnxruntime (`ort`) or to genloop's kernels (`fused`)."""
+"""Runs the model's forward calls, on onnxruntime (`ort`) or on genloop's own kernels (`fused`)."""

@@ -1,4 +1,4 @@
-"""A package's graphs on one device, behind one forward call."""
+"""Loads a model package's graphs on one device, and picks the graph for each forward call."""
 
 import os
 import threading
@@ -54,7 +54,10 @@ UNFUSED_WARNING = (
 
 
 def explain(cause: Exception, doing: str) -> GenloopError:
-    """Convert an error of onnxruntime or an allocator into genloop's. `doing` says what failed."""
+    """Convert an error from onnxruntime or an allocator into a GenloopError.
+
+    `doing` is a phrase for the message that says when it happened, such as "in a step".
+    """
     if isinstance(cause, CacheTooLargeError):
         return OutOfMemoryError(
             f"The KV cache needs {format_bytes(cause.needed)} more {doing}, and "
@@ -111,7 +114,7 @@ class Decoder:
         """Load the weights and open the sessions. Raise KernelError if the fused kernels fail here.
 
         `placeholders` has the token id that stands for each kind of media. With `must_fuse`, a
-        later failure of the kernels is an error too, instead of a fall back to onnxruntime.
+        later failure of the kernels is also raised, instead of falling back to onnxruntime.
         """
         self.plan, self.device = prepared.plan, device
         self._shared, self._must_fuse = prepared.lowering.shared, must_fuse
@@ -148,7 +151,7 @@ class Decoder:
         return [kind for kind, role in ENCODERS.items() if role in self._graphs]
 
     def runner(self, role: str | None = None) -> Runner:
-        """Return the runner of a graph, by default the one for text. It is opened on first use."""
+        """Return the runner of the graph with this role (default: text), opened on first use."""
         role = role or self._text_role
         if role not in self._runners:
             program = self.plan.programs["decoder" if role == CACHE_ONLY else role]
@@ -182,7 +185,7 @@ class Decoder:
         return causes
 
     def forward(self, step: ForwardBatch) -> list[Prediction]:
-        """Run a step: write its rows to the caches, and return `num_logits` predictions each."""
+        """Run a step, filling the caches, and return `step.num_logits` predictions per sequence."""
         if not step.num_logits:
             self._write_cache(step)
             return []
@@ -246,7 +249,10 @@ class Decoder:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """Return the assistant's drafts, from whichever runner has it. See `Drafter.draft`."""
+        """Return the assistant model's draft tokens. See `Drafter.draft` for the arguments.
+
+        The assistant runs on either onnxruntime or the fused kernels.
+        """
         if self.drafter:
             return self.drafter.draft(cache, position, token, hidden, count)
         try:
@@ -288,7 +294,7 @@ class Decoder:
             raise explain(cause, "for the weights") from cause
 
     def _stop_fusing(self, failure: KernelError) -> None:
-        """Leave every later step to onnxruntime, or raise `failure` if `fused_decode` is True."""
+        """Fall back to onnxruntime for good, or raise `failure` if fused kernels are required."""
         if self._must_fuse or not self.fused:
             raise failure
         fused, self.fused = self.fused, None
@@ -307,7 +313,8 @@ class Decoder:
     def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
         """Run a step with its padding, and return the predictions of its real tokens.
 
-        The LM head gets one row or all of them, so that it too meets only a few sizes.
+        Padding keeps the number of distinct shapes small. For the same reason, logits are computed
+        for either one token or all of them.
         """
         new, padded = step.tokens.shape[1], _padded(step, step.padding)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
@@ -320,8 +327,8 @@ class Decoder:
     def _image_runner(self) -> Runner:
         """Return the runner for steps with images.
 
-        If the device has no room for the weights of both graphs, this one replaces the one for
-        text.
+        If the device has no room for both the image graph's weights and the text graph's, the text
+        graph is closed, and the image graph runs text too.
         """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)
@@ -374,7 +381,10 @@ class Decoder:
         return embedder
 
     def _refuse_oversize(self) -> None:
-        """Raise OutOfMemoryError if the weights cannot fit. The CPU maps them, so needs no room."""
+        """Raise OutOfMemoryError if the weights cannot fit in memory.
+
+        On the CPU, weights are memory-mapped, so only those that loading must copy are counted.
+        """
         needed = sum(
             self._graphs[role].weight_bytes for role in self.plan.programs if role != "images"
         )

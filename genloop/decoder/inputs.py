@@ -1,4 +1,4 @@
-"""The input of one forward call: tokens, caches, media, and what a device needs to run ahead."""
+"""The input of one forward call: its tokens, caches, media and sampling settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,10 @@ class Span:
 
     @property
     def is_indivisible(self) -> bool:
-        """Return whether it is an image, whose tokens attend to each other and so share a step."""
+        """Return whether the span must be computed in one step.
+
+        That is true of an image, because its tokens all attend to each other.
+        """
         return self.kind == "image"
 
     def within(self, start: int, end: int) -> "Span":
@@ -43,7 +46,7 @@ class Span:
 
 
 class Guess(NamedTuple):
-    """The host's sampling settings, with which a device guesses the next token and runs ahead."""
+    """The sampling settings that let the GPU guess the next token and start its step early."""
 
     temperature: float  # 0 is greedy.
     top_k: int
@@ -71,8 +74,9 @@ def is_pending(draft: Sequence[int]) -> bool:
 class ForwardBatch:
     """The tokens and caches of one forward call. Every cache gets the same number of tokens.
 
-    The caches have room reserved. A batch of several takes one token each, unless they are all
-    empty. For onnxruntime, they lie in the first slots of one block, in this order.
+    The caller has already reserved room in the caches. If there are several caches, each gets one
+    token, unless all of them are empty. For onnxruntime, the caches must occupy the first slots of
+    one block, in the order listed.
     """
 
     caches: Sequence[Cache]

@@ -13,7 +13,10 @@ Logits = NDArray[np.float32]
 
 
 class Candidates(NamedTuple):
-    """The top-k tokens that the device found, best first. No other has a logit above the last."""
+    """The top-k tokens and their logits, computed on the device, highest first.
+
+    No token outside the list has a higher logit than the last one in it.
+    """
 
     ids: NDArray[np.int64]
     logits: Logits

@@ -1,4 +1,4 @@
-"""Turns a plan's cache tensors into the specs by which `genloop_kv` allocates them."""
+"""Converts the cache tensors in a model's plan into the specs that `genloop_kv` allocates from."""
 
 from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
@@ -32,9 +32,10 @@ def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpe
 
 
 def _retention(group: CacheGroup, context_length: int, growth: int, multiple: int) -> Retention:
-    """Return which positions a group keeps. Its buffers grow by `growth` rows at a time.
+    """Return a cache group's retention policy: all positions, a sliding window, or state.
 
-    A window's buffer has a number of rows that `multiple` divides.
+    Buffers grow by `growth` rows at a time. A sliding window's row count is rounded up to a
+    multiple of `multiple`.
     """
     if group.retention == "state":
         return RecurrentState()

@@ -30,7 +30,10 @@ def next_logits(engine: Engine, sequence: Sequence) -> Logits:
 def all_logits(
     engine: Engine, sequence: Sequence, most_rows: int | None = None
 ) -> Iterator[Logits]:
-    """Yield the logits after each token that is not computed yet, up to `most_rows` at a time."""
+    """Compute the sequence's remaining tokens, and yield the logits that follow each of them.
+
+    Each yielded array has at most `most_rows` rows.
+    """
     most_rows = most_rows or engine.limits.scored_rows
     done = sequence.num_computed
     while done < len(sequence.tokens):

@@ -47,7 +47,10 @@ class Engine:
         idle_bytes: int | None,
         max_bytes: int | None = None,
     ) -> None:
-        """Make the cache pool. The limits are `prefix_cache_bytes` and `max_cache_bytes`."""
+        """Create the engine and its cache pool.
+
+        `idle_bytes` is the load option `prefix_cache_bytes`, and `max_bytes` is `max_cache_bytes`.
+        """
         self.limits = limits
         self.pool = Pool(groups, decoder.memory, limit=max_bytes)
         # The limit on memory that no running sequence uses. Spare blocks may take half of it, and
@@ -67,7 +70,7 @@ class Engine:
     def is_inherited(self) -> bool:
         """Return whether this process is a fork of the one that loaded the model.
 
-        A lock that another thread held at the fork is then held for good.
+        In a forked child, a lock that another thread held during the fork is never released.
         """
         return os.getpid() != self._process
 
@@ -77,7 +80,7 @@ class Engine:
         return self._decoder.fused is not None
 
     def run(self, works: Items[Work]) -> list[StepResult]:
-        """Run the work, and return a result for each, in order. One's failure stops no other."""
+        """Run each `Work`, and return their results in order. A failure in one stops no other."""
         self.require_own_process()
         with self.lock:
             batched = [work for work in works if work.batched]
@@ -98,7 +101,8 @@ class Engine:
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
         """Raise OutOfMemoryError unless the sequence's cache could grow to `length` tokens.
 
-        The caches of `others` count as free memory. Returns the bytes that would be left for them.
+        The caches of `others` count as free memory. Return the bytes that would remain for those
+        caches once the sequence had grown.
         """
         with self.working(f"for {length:,} tokens"):
             room = self.pool.room_for([own.cache for own in (sequence, *others)])
@@ -117,10 +121,10 @@ class Engine:
             raise error
 
     def making_room(self, work: Callable[[], T], doing: str) -> T:
-        """Call `work`, which allocates outside the pool, and return its result.
+        """Call `work`, which allocates memory outside the cache pool, and return its result.
 
         If memory runs out, spare blocks, cache checkpoints and stored prefixes are freed, and
-        `work` is called once more. `doing` is as for `working`.
+        `work` is called once more. `doing` is a phrase for error messages, such as "in a step".
         """
         with self.lock:
             with suppress(OutOfMemoryError), self.working(doing):
@@ -131,10 +135,10 @@ class Engine:
 
     @contextmanager
     def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the lock for using the pool or the decoder, and turn their errors into genloop's.
+        """Hold the engine's lock, and convert any error in the body into a GenloopError.
 
-        `doing` completes the error's message. With `uses_weights`, this also raises if a file that
-        weights are mapped from has changed.
+        Use this around any use of the pool or the decoder. `doing` is a phrase for the error's
+        message. With `uses_weights`, this also raises if a memory-mapped weight file has changed.
         """
         self.require_own_process()
         with self.lock:
@@ -172,7 +176,10 @@ class Engine:
                 self.pool.close()
 
     def _usual_idle_bytes(self) -> int:
-        """Return the default limit on idle memory: an eighth of what is free, or a long chat's."""
+        """Return the default memory limit for the prefix cache and spare blocks.
+
+        It is an eighth of the free memory, or more if that is too little to keep a long chat.
+        """
         if (free := self.pool.free_bytes()) is None:
             return _IDLE_IF_UNKNOWN
         chat = self.pool.nbytes(min(self.limits.context_length, _KEPT_CHAT), self.limits.chunk)
@@ -203,7 +210,11 @@ class Engine:
             return StepResult(work, error=error)
 
     def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
-        """Free all that the pool can, and ask for a shorter step. Fail if it is short already."""
+        """Handle running out of memory: evict what the pool can, and ask for fewer tokens.
+
+        The result has a lower step limit to retry with, or the error if the limit cannot be lowered
+        further.
+        """
         _release_frames(error)
         self.pool.give_way_wholly()  # The provider's own allocations do not ask the pool.
         limit, least = work.step_limit, self.limits.lean_step
@@ -236,15 +247,19 @@ class Engine:
         return predictions
 
     def _before_long_step(self, tokens: int, own: Cache | None = None) -> None:
-        """Before a long step, narrow the window buffers that other prompts have widened."""
+        """Free memory for a long step, by shrinking other sequences' sliding-window buffers.
+
+        A long prefill step leaves such buffers enlarged. `own` is the cache to leave as it is.
+        """
         for cache in list(self.pool.caches) if tokens > self.limits.lean_step else ():
             if cache is not own and cache.idle_since is None:
                 cache.narrow()
 
     def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
-        """Run the work as one batch, and return each cache's result, or none if the call fails.
+        """Run the work as one batch, and return the results by cache. On failure, return `{}`.
 
-        Work without a result is then run alone, so only the sequences at fault get an error.
+        The caller then runs any work without a result alone, so only the sequences at fault get an
+        error.
         """
         if not works:
             return {}
@@ -290,7 +305,7 @@ class Engine:
         return {w.cache: self._checked(w, predictions[i : i + 1]) for i, w in enumerate(works)}
 
     def _forward(self, batch: ForwardBatch, counts: Items[int]) -> list[Prediction]:
-        """Call the decoder, and advance each cache by its count of tokens, without padding."""
+        """Call the decoder, and advance each cache by its number of real tokens, in `counts`."""
         try:
             predictions = self._decoder.forward(batch)
             for cache, count in zip(batch.caches, counts, strict=True):
@@ -303,7 +318,10 @@ class Engine:
             raise
 
     def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
-        """Return the work's result with any pending draft filled in, or an error for NaNs."""
+        """Build the work's result from its predictions, or an error if the logits are not finite.
+
+        A draft of placeholder ids is replaced with the tokens that the device drafted.
+        """
         if all(prediction.is_finite for prediction in predictions):
             if is_pending(work.draft):
                 computed = predictions[0].outputs.tokens
@@ -322,12 +340,12 @@ class Engine:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Clear an error's traceback of its variables, which would keep cache blocks allocated."""
+    """Clear the local variables in an error's traceback, so they do not keep cache blocks alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
 
 
 def _rewind_for(work: Work) -> bool:
-    """Rewind the cache to the work's start, and return False if it no longer reaches that far."""
+    """Rewind the cache to `work.start`. Return False if the cache can only resume earlier."""
     return work.cache.rewind(work.start) == work.start

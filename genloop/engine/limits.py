@@ -21,9 +21,10 @@ _PROMPT_TAIL = 8
 
 
 def window_slack(window: int) -> int:
-    """Return how many new tokens a window's buffer takes before its rows must be moved back.
+    """Return how many spare rows a sliding-window buffer has for new tokens.
 
-    It is large enough for any draft.
+    Once they are used up, the window is copied back to the buffer's front. There are always enough
+    for the longest draft.
     """
     return min(max(window // 4, LONGEST_DRAFT + 1), _MOST_SLACK)
 
@@ -90,9 +91,9 @@ class StepLimits:
         return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, count: int) -> int:
-        """Return the padding that brings a step of `count` tokens up to the next step size.
+        """Return how many padding tokens bring a step of `count` tokens up to the next step size.
 
-        It is 0 if the padded step, which begins at `start`, would pass the context's end.
+        Return 0 if the padded step, which begins at `start`, would exceed the context length.
         """
         size = next((size for size in self.step_sizes if size >= count), count)
         return size - count if self.pads and start + size <= self.context_length else 0
@@ -100,8 +101,9 @@ class StepLimits:
     def prompt_padding(self, start: int, count: int) -> int:
         """Return the padding for a prefill step of `count` tokens that begins at `start`.
 
-        onnxruntime's CPU kernels take rows in pairs, and round a row that is left over differently.
-        Padding to an even length makes a token's result independent of where the prompt was cut.
+        onnxruntime's CPU kernels process rows in pairs, and an unpaired row gets different
+        rounding. Padding to an even length makes a token's result independent of how the prompt was
+        chunked.
 
         With fused decoding, steps are rounded up to whole matmul tiles, which costs little and
         keeps their sizes few. cuBLAS takes milliseconds to choose its kernels for each new size.
@@ -113,14 +115,17 @@ class StepLimits:
         return count % 2 if self.evens_prompt_steps and has_room else self.padding(start, count)
 
     def chunk_at(self, length: int) -> int:
-        """Return the longest chunk whose attention scores fit their budget at this total length."""
+        """Return the longest prefill chunk whose attention scores fit their memory budget.
+
+        `length` is the number of positions that the chunk attends to.
+        """
         if self.score_cells is None or self.score_cells >= self.chunk * length:
             return self.chunk
         fitting = 1 << max((self.score_cells // length).bit_length() - 1, 0)
         return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk)
 
     def _graph_limit(self, start: int, all_logits: bool) -> int | None:
-        """Return the most tokens that the graph takes in a step from `start`, or None if any."""
+        """Return the most tokens the graph accepts in a step from `start`, or None if unlimited."""
         if (start and not self.chunks_after_past) or (all_logits and self.last_logits_only):
             return 1
         # A chunk that is padded to the fixed length must still end inside the cache.
@@ -130,7 +135,10 @@ class StepLimits:
         return self.fixed_tokens
 
     def _hides_logits(self, count: int) -> bool:
-        """Return whether a step of `count` tokens would give only the logits of its padding."""
+        """Return whether padding would hide the logits of a step of `count` tokens.
+
+        That happens in a fixed-shape graph that outputs logits only for its last position.
+        """
         return self.last_logits_only and 1 < count < (self.fixed_tokens or 0)
 
 
@@ -142,7 +150,11 @@ def step_limits(
     image_tokens: int,
     is_fused: bool = False,
 ) -> StepLimits:
-    """Work out a model's limits. `chunk` is `prefill_chunk`; if it is None, memory decides."""
+    """Work out a model's limits on step lengths.
+
+    `chunk` is the load option `prefill_chunk`. If it is None, the chunk size is chosen to fit
+    memory budgets.
+    """
     program = plan.programs.get("prefill", plan.programs["decoder"])
     score_cells = None
     if chunk is None:
@@ -187,7 +199,10 @@ def step_limits(
 
 
 def _score_cells(plan: Plan, provider: Provider, score_heads: int, is_fused: bool) -> int | None:
-    """Return how many attention scores each head may have in one step, or None for any number."""
+    """Return the most attention scores (queries times keys) per head in a step, or None.
+
+    None means that there is no limit.
+    """
     itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
     if provider.holds_all_scores:
         heads = max(layer.heads for layer in plan.layers) or _HEADS_IF_UNKNOWN
@@ -208,7 +223,7 @@ def _takes_padding(plan: Plan) -> bool:
 
 
 def _step_sizes(chunk: int, longest: int, pads: bool) -> tuple[int, ...]:
-    """Return the few step lengths to use on a provider that tunes its kernels for each length."""
+    """Return the allowed step lengths, for a provider that tunes its kernels for each length."""
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
     if not pads:  # What is left of a prompt then takes one step, and a draft may have any length.

@@ -1,10 +1,12 @@
-"""Decides each step's work: chunk sizes, draft lengths, cache checkpoints and who is batched.
+"""Decides each step's work: chunk sizes, draft lengths, cache checkpoints and batching.
 
 These functions only read. They change no sequence and no cache, and run no model.
 
-A checkpoint of sliding windows also serves the lengths just before it, so few are needed. Recurrent
-state serves only its own length. It is therefore checkpointed a chunk apart, even while decoding,
-and shortly before a prompt's end, to which a retry or a chat's next turn is likely to return.
+A cache checkpoint is a saved copy of the sliding windows and recurrent state, to rewind to. Sliding
+windows can also resume a little before a checkpoint, so they need few. Recurrent state can resume
+only at a checkpoint's exact length. It is therefore checkpointed once per chunk, even while
+decoding, and shortly before a prompt's end, where a retry or a chat's next turn is likely to
+resume.
 """
 
 from collections.abc import Sequence as Items
@@ -30,10 +32,11 @@ _CHEAP_TOKENS = 32
 def schedule_step(
     sequence: Sequence, limits: StepLimits, draft: Items[int] = (), is_kept: bool = False
 ) -> Work:
-    """Return the work for a sequence's next chunk. The draft is added if only one token is left.
+    """Return the work for a sequence's next prefill chunk or decode step.
 
-    `is_kept` says that the sequence will be stored for later prompts. Even a lone token of its
-    prompt is then padded, so that its rows are rounded as in any other prefill step.
+    `draft` is included only if a single token is left to compute. `is_kept` says that the sequence
+    will go into the prefix cache. Even a one-token step of its prompt is then padded, so that its
+    cache rows get the same rounding as in any other prefill step.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
     longest_draft = 0 if sequence.step_limit else limits.longest_draft(start)
@@ -97,9 +100,9 @@ def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Seque
 
 
 def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Return work that prefills the first prompt in one call with other short ones, if it can.
+    """Return work that batches the first sequence's prefill with other short prompts, if possible.
 
-    The call computes all but each prompt's last token, which then joins a decode batch.
+    The batch computes each prompt except for its last token, which later joins a decode batch.
     """
 
     def is_short(sequence: Sequence) -> bool:
@@ -164,7 +167,11 @@ def _work(
 
 
 def _whole_media(sequence: Sequence, start: int, end: int) -> int:
-    """Return a chunk's end, moved back so as not to split an image, or past an image at `start`."""
+    """Adjust a chunk's `end` so that the chunk does not split an image, and return it.
+
+    The end moves back to the image's start. If the chunk begins with that image, the end moves
+    forward to include all of it.
+    """
     for span in sequence.media:
         if span.is_indivisible and span.start < end < span.end:
             return span.start if span.start > start else span.end
@@ -190,7 +197,8 @@ def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Wor
 def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
     """Return whether a sequence can join a decode batch.
 
-    It must have a past, exactly one text token left, and no window checkpoint due at that token.
+    Its cache must not be empty, exactly one text token must be left to compute, and no
+    sliding-window checkpoint may be due at that token.
     """
     last = len(sequence.tokens) - 1
     if not 0 < last == first_pending(sequence) or any(span.end > last for span in sequence.media):
@@ -202,7 +210,10 @@ def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
 
 
 def _have_similar_lengths(lengths: list[int]) -> bool:
-    """Return whether a batch of these lengths wastes few rows. Each slot has the longest's size."""
+    """Return whether sequences of these lengths can be batched without wasting much memory.
+
+    In a batch, every sequence gets as many cache rows as the longest one.
+    """
     longest = max(lengths, default=0)
     return longest <= _ALWAYS_BATCHED or longest * len(lengths) <= _MOST_BATCH_WASTE * sum(lengths)
 
@@ -232,10 +243,11 @@ def _state_checkpoint_is_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return whether to checkpoint the sliding windows before a step, and whether after it.
+    """Return whether to checkpoint the sliding windows before a step, and whether to after it.
 
-    A checkpoint is due at a branch point, if it saves a chunk of recomputing, and otherwise at
-    intervals. With `end` None, none is taken after the step.
+    A checkpoint is due where a later prompt is likely to diverge (a branch point), if it would save
+    recomputing a chunk. Otherwise one is due at regular intervals. If `end` is None, no checkpoint
+    is taken after the step.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]

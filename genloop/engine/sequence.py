@@ -19,9 +19,10 @@ _KEPT_PROMPT_ENDS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptEnd(NamedTuple):
-    """What a repeated request needs, besides its cache rows, to get exactly the same answer.
+    """The first prediction and the drafts that followed a prompt, kept for repeats of that prompt.
 
-    Computing these again would take steps of other lengths, which round differently.
+    With these and the cached rows, a repeated request gets exactly the same answer. Recomputing
+    them would use steps of other lengths, whose floating-point rounding differs.
     """
 
     prediction: Prediction  # Of the answer's first token.
@@ -30,17 +31,20 @@ class PromptEnd(NamedTuple):
 
 
 class HiddenStates:
-    """A sequence's final hidden states, from which an MTP head fills its own cache.
+    """A sequence's last-layer hidden states, kept for a multi-token prediction (MTP) head.
 
     There is a row on the host for each computed position, or none if the model does not output
-    them. As in the cache, rows past the sequence's `num_computed` mean nothing.
+    them. Rows past the sequence's `num_computed` are stale.
     """
 
     def __init__(self, rows: NDArray[Any] | None = None) -> None:
         self.rows = np.zeros((0, 0), np.float32) if rows is None else rows
 
     def record(self, start: int, rows: NDArray[Any]) -> None:
-        """Store rows from position `start` on. Gaps read as zeros, which only harms drafts."""
+        """Store hidden states from position `start` on.
+
+        Skipped positions read as zeros. That can make drafts worse, but never the output.
+        """
         end, held = start + len(rows), self.rows
         is_alike = (held.shape[1:], held.dtype) == (rows.shape[1:], rows.dtype)
         if end > len(held) or not is_alike:
@@ -98,25 +102,28 @@ class Sequence:
 
     @property
     def likely_resumes(self) -> list[int]:
-        """Return the lengths from which a later prompt is most likely to continue.
+        """Return the prefix lengths that a later prompt is most likely to reuse.
 
-        Those are the branch points, and the prompt's end, to which a retry returns.
+        Those are the points where prompts are expected to diverge (`branch_points`), and the end of
+        this prompt, where a retry resumes.
         """
         points = (point for point in self.branch_points if point != self.prompt_length)
         own_end = self.prompt_ends.keys() & {self.prompt_length}
         return [*points, self.prompt_length - 1, *own_end]
 
     def resume_point(self, length: int) -> int:
-        """Return the longest prefix, up to `length`, that the cache can give as it is."""
+        """Return the length of the longest prefix, up to `length`, that needs no recomputing."""
         length = min(length, self.num_computed)
         while (point := self.cache.resume_point(self._outside_media(length))) != length:
             length = point
         return length
 
     def keys(self) -> NDArray[np.int64]:
-        """Return a key for each position. Sequences can share cache rows while their keys match.
+        """Return a prefix-matching key for each position.
 
-        A key covers the token id, the content of any image or clip, and the RoPE thresholds passed.
+        Two sequences can share cache rows for as long as their keys match. A key depends on the
+        token id, the content of any image or audio clip there, and how many RoPE thresholds the
+        sequence's length has crossed.
         """
         keys = np.array(self.tokens, np.int64) + (self._thresholds_passed(len(self.tokens)) << 32)
         for span in self.media:
@@ -124,7 +131,7 @@ class Sequence:
         return keys
 
     def prefix_view(self, length: int) -> "Sequence":
-        """Return a sequence of the first `length` tokens. It shares this cache, so only read it."""
+        """Return a view of the first `length` tokens. It shares this cache, so do not modify it."""
         prefix = copy.copy(self)
         prefix.tokens = self.tokens.copy()
         prefix.truncate(length)
@@ -179,7 +186,7 @@ class Sequence:
         self.step_limit = tokens
 
     def share_within(self, scope: Hashable) -> None:
-        """Let this sequence share prefixes only with those that have an equal scope."""
+        """Restrict prefix sharing to sequences that have the same `scope`."""
         self.scope = scope
 
     # Recording what is computed
@@ -208,7 +215,7 @@ class Sequence:
         self.prompt_ends = dict([*earlier, (self.prompt_length, PromptEnd(prediction, {}))])
 
     def recall_prompt_end(self) -> None:
-        """If the whole prompt was reused, take the prediction that was stored with it."""
+        """If the whole prompt came from the prefix cache, restore its next-token prediction."""
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
             self.prediction = self.prompt_ends[length].prediction
@@ -224,7 +231,7 @@ class Sequence:
         self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
-        """Copy the rows of the first `length` tokens, which the two sequences share."""
+        """Copy the cache rows of the first `length` tokens from `other`, which has those tokens."""
         self.num_computed = 0
         self.cache.copy_from(other.cache, length)
         self.hidden = other.hidden.prefix(self.cache.length)
@@ -259,14 +266,14 @@ class Sequence:
         return bisect_left(self.rope_thresholds, length)
 
     def _before_resizing(self, length: int) -> None:
-        """Count nothing as computed if going to `length` tokens crosses a RoPE threshold."""
+        """Invalidate the cache if changing to `length` tokens crosses a RoPE scaling threshold."""
         if self._thresholds_passed(length) != self._thresholds_passed(len(self.tokens)):
             self.num_computed = 0
 
     def _outside_media(self, length: int) -> int:
-        """Return `length`, or the start of the image that it would cut.
+        """Return `length`, or if that position is inside an image, the image's start.
 
-        An image's tokens attend to each other, so its rows are kept or recomputed as one.
+        An image's tokens attend to each other, so its cache rows are kept or recomputed together.
         """
         images = (span for span in self.media if span.is_indivisible)
         return next((span.start for span in images if span.start < length < span.end), length)

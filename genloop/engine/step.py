@@ -12,7 +12,7 @@ from genloop_models.errors import GenloopError
 
 
 class Work(NamedTuple):
-    """What to compute for one sequence in one step. The functions in `scheduling` make it."""
+    """What to compute for one sequence in one step, as decided by the `scheduling` module."""
 
     cache: Cache
     start: int  # The position of the first token. The cache is rewound to here.

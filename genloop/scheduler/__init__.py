@@ -1,1 +1,1 @@
-"""Turns requests into engine steps, and the steps' predictions into answers."""
+"""Schedules requests into engine steps, and turns the predictions into generated text."""

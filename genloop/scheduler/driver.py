@@ -1,4 +1,4 @@
-"""Runs answers for asyncio callers, who must not block their event loop on a step."""
+"""Runs requests for asyncio callers, without blocking their event loops on model steps."""
 
 import asyncio
 import threading
@@ -38,14 +38,17 @@ class Driver:
         self.wake()
 
     def wake(self) -> None:
-        """Restart the stepping thread if idle. Call this after a read, cancellation or timeout."""
+        """Restart the thread that steps the scheduler, if it is idle.
+
+        Call this after a chunk is read, or after a request is cancelled or times out.
+        """
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
                 self.workers.submit(self._run, "steps")
                 self._is_running = True
 
     async def until(self, is_ready: Callable[[], object]) -> None:
-        """Wait until steps have made `is_ready()` true. Any thread may call `is_ready`."""
+        """Wait until `is_ready()` is true. The callback must be safe to call from any thread."""
         if is_ready():
             return
         future = asyncio.get_running_loop().create_future()
@@ -96,10 +99,10 @@ class Driver:
 
 
 class AsyncAnswer:
-    """The state and logic of one answer that asyncio tasks await, behind an `AsyncStream`.
+    """One asyncio request in progress: the implementation behind an `AsyncStream`.
 
-    Timers and chats refer to this object and not to the stream, so that dropping the stream can
-    still cancel the answer. Without `prepare`, the caller must call `start`.
+    Timers and chats refer to this object and not to the stream, so that garbage-collecting the
+    stream can still cancel the request. Without `prepare`, the caller must call `start`.
     """
 
     def __init__(self, driver: Driver, prepare: Prepare | None = None) -> None:
@@ -150,9 +153,9 @@ class AsyncAnswer:
         return request.result
 
     async def wait(self, is_ready: Callable[[Request], object]) -> Request | None:
-        """Start the answer if need be, and return its request once `is_ready` holds for it.
+        """Start the request if necessary, wait until `is_ready(request)` is true, and return it.
 
-        Return None if the answer was closed before it started.
+        Return None if `close` was called before the request started.
         """
         try:
             self._follow(asyncio.current_task())
@@ -166,7 +169,7 @@ class AsyncAnswer:
             raise
 
     async def close(self) -> None:
-        """Cancel the answer, wait until it has ended, and drop its unread chunks."""
+        """Cancel the request, wait until it has ended, and discard its unread chunks."""
         self.abandon()
         if request := self.request:
             await self._driver.until(lambda: request.is_over)
@@ -174,21 +177,21 @@ class AsyncAnswer:
         self._detach_and_end()
 
     def cancel(self) -> None:
-        """Mark the answer as cancelled. This takes no lock, so any thread or finaliser may call."""
+        """Mark the request as cancelled. This is lock-free, so safe in any thread or finaliser."""
         self._is_cancelled = True
         if self.request and not self.request.is_over:
             self.request.is_cancelled = True
             self._call_soon(self._driver.wake)
 
     def abandon(self) -> None:
-        """Cancel the answer because nobody will read it, and release its timer and its task."""
+        """Cancel a request that nobody will read, and remove its timer and task callback."""
         self.is_abandoned, self._prepare = True, None
         self.cancel()
         if self._reader or self._timer:
             self._call_soon(self._detach)
 
     def end(self) -> None:
-        """Pass the result to `on_end`, once. If the answer is still running, cancel it first.
+        """Cancel the request if it is still running, then call `on_end` with its result, once.
 
         Cancelling blocks until the current step is done.
         """
@@ -208,7 +211,7 @@ class AsyncAnswer:
         return self.request
 
     def _follow(self, task: asyncio.Task[Any] | None) -> None:
-        """Watch the task that reads the answer, so that cancelling the task ends the answer."""
+        """Watch the task that reads the output, so that cancelling it also cancels the request."""
         if task is not self._reader:
             if self._reader:
                 self._reader.remove_done_callback(self._on_reader_done)

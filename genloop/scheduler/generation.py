@@ -1,4 +1,4 @@
-"""One answer in progress: picking its tokens, reading their text, and knowing when it ends."""
+"""Generates one response: samples its tokens, decodes their text, and detects when to stop."""
 
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
@@ -29,7 +29,7 @@ _REMEMBERED_DRAFTS = 1 << 16  # For all the answers to one prompt.
 
 @dataclass
 class GenerationConfig:
-    """The model-wide settings that every answer follows, such as stop tokens and length limits."""
+    """The model-wide settings for all requests, such as stop tokens and length limits."""
 
     vocab_size: int
     context_length: int
@@ -40,9 +40,9 @@ class GenerationConfig:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Return the declared stop tokens, and the token with which the chat template ends a turn.
+        """Return the declared stop tokens, plus the chat template's end-of-turn token.
 
-        Finding that token renders the template, so it is put off until it is needed.
+        This is computed lazily, because finding the end-of-turn token renders the template.
         """
         turn_end = self.codec.structure.turn_end if self.codec else None
         return self.declared_stop_ids | ({turn_end} if turn_end is not None else set())
@@ -61,10 +61,10 @@ class GenerationConfig:
 
 
 class Generation:
-    """One answer in progress. It turns a sequence's predictions into tokens and text.
+    """One response in progress. It turns a sequence's predictions into tokens and text.
 
     Its state follows from the options and the sequence's tokens, so `restart` can rebuild it after
-    a rewind or an interruption. Only the random number generator goes on from where it was.
+    a rewind or an interruption. Only the random number generator is not reset.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Generation:
         speculator: Speculator | None = None,
         grammar: Grammar | None = None,
     ) -> None:
-        """Start an answer. The options' grammar is compiled here, unless it is given."""
+        """Start a response. If `grammar` is None, any grammar in the options is compiled here."""
         self.options = options
         self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
@@ -135,10 +135,10 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
 
     def propose_repeatably(self) -> Items[int]:
-        """Return a draft as `propose` does, but give a repeated request the drafts it had before.
+        """Return a draft as `propose` does, but replay the earlier drafts for a repeated request.
 
-        New drafts' lengths depend on timings, and a step's length can change its rounding. So fresh
-        drafts could change the answer.
+        A new draft's length depends on measured timings, and a step's length affects floating-point
+        rounding. So new drafts could change the output.
         """
         end = self.sequence.prompt_ends.get(self.sequence.prompt_length)
         if not (end and self._speculator and self.sequence.is_decoding):
@@ -156,14 +156,17 @@ class Generation:
 
     @property
     def pending_mask(self) -> Future[Allowed] | None:
-        """Return the grammar's mask if it is still being computed. `pick` would wait for it."""
+        """Return the future of the grammar's token mask if it is unfinished, or else None.
+
+        `pick` would block until that mask is ready.
+        """
         return self._grammar_rule.pending if self._grammar_rule else None
 
     def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
-        """Return the sampling settings with which the device can run ahead of the next step.
+        """Return the sampling settings that let the GPU guess a token and start its step early.
 
-        `draft` is what that step verifies. The result is None if the device cannot foresee the work
-        that follows, as when the host will propose a draft.
+        `draft` is the draft that the upcoming step verifies. Return None if the GPU cannot know
+        what work follows that step, as when the host will propose a draft.
         """
         if self.room < 2:
             return None
@@ -202,7 +205,10 @@ class Generation:
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
     def _choose(self, prediction: Prediction) -> int:
-        """Draw the next token, only once, even if an interruption has its step computed twice."""
+        """Sample the next token. A repeated call at the same position returns the same token.
+
+        That happens when an interruption causes a step to be computed twice.
+        """
         tokens = self.sequence.tokens
         if not self._chosen or self._chosen[0] != len(tokens):
             self._chosen = len(tokens), self._sampler.choose(prediction, tokens, self.random)
@@ -237,9 +243,10 @@ class Generation:
         return config.codec.structure.ends_turn(token, bool(options.tools))
 
     def _follow(self, token: int, is_last: bool) -> Piece:
-        """Tell the sampler and the text reader of a token, and return the text that it releases.
+        """Pass a token to the sampler and the text reader, and return any text ready for output.
 
-        This sets `finish_reason` if the token ends the answer. `is_last` says that no more fit.
+        This sets `finish_reason` if the token ends the response. `is_last` says that the length
+        limit is reached.
         """
         self._sampler.record(token)
         self._answer_hash = hash((self._answer_hash, token))

@@ -16,14 +16,14 @@ _QUOTED_TOKENS = 4  # A chat's next turn is recognised by so many of the answer'
 
 
 class PrefixStore:
-    """Holds finished sequences within the engine's limit on idle memory.
+    """The prefix cache: holds finished sequences, within the engine's `idle_bytes` limit.
 
     The newest entry stays in its working buffers, so that a chat's next turn can take it over with
-    no copy. Older ones are parked in compact buffers, and the pool empties them when it needs their
-    memory.
+    no copy. Older entries are moved to compact buffers ("parked"), and the pool evicts them when it
+    needs their memory.
 
-    A prompt that is held whole is not computed at all: it gets the same rows and the same first
-    prediction as before, and so the same answer.
+    A fully cached prompt is not computed at all. It gets the same cache rows and the same first
+    prediction as before, and so the same output.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -44,11 +44,11 @@ class PrefixStore:
     def best_for(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
-        """Find the stored sequence, or the one of `others`, that can give the longest prefix.
+        """Find the sequence, stored or in `others`, with the longest prefix `sequence` can reuse.
 
-        Returns that source or None, the tokens that it can give, and the longest prefix that any
-        source shares. A source may share more than it can give, if its sliding windows or recurrent
-        state have moved on.
+        Return that source (or None), the number of reusable tokens, and the length of the longest
+        matching prefix in any source. A match can be longer than its reusable part, because sliding
+        windows and recurrent state do not keep earlier positions.
         """
         keys, best, usable, shared = sequence.keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -67,17 +67,21 @@ class PrefixStore:
     def coming_for(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prefilling sequence that will soon hold a longer prefix than any that is held now.
+        """Find a prefilling sequence that will soon offer a longer prefix than any cached now.
 
-        Returns it and the prefix's length, or None if waiting would not pay. The caller must make
-        one of its steps end at that length, since sliding windows and recurrent state soon move on.
+        Return that sequence and the prefix's length, or None if it is not worth waiting for. The
+        caller must end one of that sequence's steps at exactly that length, because sliding windows
+        and recurrent state do not keep earlier positions.
         """
         if not self._engine.idle_bytes:
             return None
         keys = sequence.keys()
 
         def common(other: Sequence) -> int:
-            """Return the shared length. The last token counts only for a prompt of equal length."""
+            """Return the length of the prefix that `sequence` shares with `other`.
+
+            The last token of `sequence` counts only if the two have the same length.
+            """
             wanted = keys if len(other.tokens) == len(keys) else keys[:-1]
             return common_length(wanted, other.keys())
 
@@ -89,7 +93,7 @@ class PrefixStore:
         return best if best[1] - self.best_for(sequence, running)[1] >= _WORTH_AWAITING else None
 
     def seed(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
-        """Give a new sequence the longest prefix that is held, and return its length."""
+        """Fill a new sequence's cache with its longest cached prefix, and return that length."""
         if not self._engine.idle_bytes:
             return 0
         with self._engine.working("to reuse a prefix"):
@@ -149,12 +153,12 @@ class PrefixStore:
             self._evict()
 
     def _add(self, entry: Sequence) -> None:
-        """Store an entry as the most recently used, and let the pool evict its cache."""
+        """Store an entry as the most recently used, and mark its cache as evictable."""
         self._entries.append(entry)
         entry.cache.idle_since = next(self._uses)
 
     def _park(self) -> None:
-        """Store entries compactly, which frees their working buffers for the next sequence."""
+        """Move the entries into compact buffers, freeing their working buffers for reuse."""
         for entry in list(self._entries):
             try:
                 with self._sparing(entry):
@@ -166,7 +170,7 @@ class PrefixStore:
 
     @contextmanager
     def _sparing(self, entry: Sequence) -> Iterator[None]:
-        """Protect an entry from eviction, so that its own copy cannot push it out."""
+        """Protect an entry from eviction, so that allocating a copy of it cannot evict it."""
         since, entry.cache.idle_since = entry.cache.idle_since, None
         try:
             yield
@@ -182,9 +186,9 @@ class PrefixStore:
                 self._evict()
 
     def _thin(self) -> bool:
-        """Drop some checkpoints of recurrent state, and return whether there were any to drop.
+        """Drop one entry's less useful recurrent-state checkpoints. Return whether any were found.
 
-        They are many and large, so the least useful go before a whole entry does.
+        Such checkpoints are numerous and large, so this is tried before evicting a whole entry.
         """
         return self._has_state and any(
             entry.cache.thin_checkpoints([*entry.likely_resumes, entry.num_computed])
@@ -209,9 +213,9 @@ def _held_bytes(entry: Sequence) -> int:
 def _supersedes(sequence: Sequence, entry: Sequence, usable: int) -> bool:
     """Return whether a new sequence may take over an entry's cache, instead of copying from it.
 
-    The entry then loses everything after `usable` tokens. Its prompt must survive, so that it can
-    be repeated. The exception is a chat's next turn, where the template has rewritten the last few
-    tokens before the answer.
+    Taking over discards the entry's rows after the first `usable` tokens. That is allowed if the
+    entry's whole prompt survives, so that a repeat of the prompt is still cached. It is also
+    allowed for a chat's next turn, where the template has rewritten the prompt's last few tokens.
     """
     lost = entry.prompt_length - usable
     if lost <= 0:

@@ -1,4 +1,4 @@
-"""An answer that the scheduler works on, and the chunks waiting for whoever asked for it."""
+"""A generation request in the scheduler, and the output chunks that its caller has yet to read."""
 
 import time
 from collections import deque
@@ -43,7 +43,7 @@ class PromptScorer:
 
 
 class Request:
-    """One answer as the scheduler sees it: its progress, its chunks, and its result or error.
+    """One generation request in the scheduler: its progress, output chunks, and result or error.
 
     The scheduler adds chunks, and a stream or the server takes them from `unread`.
     """
@@ -78,7 +78,7 @@ class Request:
 
     @property
     def must_end(self) -> bool:
-        """Return whether it was cancelled or timed out, or its caller's event loop has closed."""
+        """Return whether the request is cancelled or timed out, or its event loop has closed."""
         if self.loop and self.run_ahead is None and self.loop.is_closed():
             return True
         deadline = self.deadline
@@ -90,7 +90,7 @@ class Request:
 
     @property
     def is_scoring(self) -> bool:
-        """Return whether it still needs its prompt tokens' logits, and so cannot reuse a prefix."""
+        """Return whether prompt logprobs are still to be computed, which rules out prefix reuse."""
         return self.scorer is not None and not self.scorer.is_done
 
     @property
@@ -107,11 +107,11 @@ class Request:
 
     @property
     def is_unattended(self) -> bool:
-        """Return whether its caller's event loop has stopped, as it can after Ctrl-C."""
+        """Return whether the caller's event loop has stopped running, for example after Ctrl-C."""
         return self.loop is not None and not self.loop.is_running()
 
     def is_readable(self) -> bool:
-        """Return whether a reader need not wait: a chunk is unread, or the request is over."""
+        """Return whether a read would not block: a chunk is waiting, or the request has ended."""
         return bool(self.unread) or self.is_over
 
     def spare_waiting(self) -> None:

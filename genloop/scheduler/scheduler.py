@@ -70,7 +70,10 @@ class Scheduler:
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
     def fail(self, requests: Iterable[Request], error: BaseException) -> None:
-        """End these requests with an error, for a caller whose step raised it and who cannot."""
+        """End these requests with `error`, skipping any that have already ended.
+
+        This is for a background thread whose step raised, and which has no caller to raise to.
+        """
 
         def fail_all() -> None:
             for request in requests:
@@ -98,10 +101,11 @@ class Scheduler:
             self._make_room(oldest, starved[oldest])
 
     def _make_room(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Preempt a request, because `starved` ran out of memory after the pool freed all it could.
+        """Preempt a request, because `starved` ran out of memory even after the pool's evictions.
 
-        The victim is one that is paused or waiting, or else the newest. If no other has a cache,
-        `starved` starts again in short steps, and fails if that does not help.
+        A paused or waiting request is preempted first, and otherwise the newest. If no other
+        request has a cache, `starved` is recomputed in short steps. If that was already tried, it
+        fails with `error`.
         """
         sequence = starved.sequence
         if others := [r for r in self._holders() if r is not starved and r.sequence.cache.places]:
@@ -131,17 +135,17 @@ class Scheduler:
             self._is_full = True
 
     def _holders(self) -> list[Request]:
-        """Return the running requests, and any waiting ones that were submitted with a cache."""
+        """Return the requests that hold cache memory: all running ones, and some waiting ones."""
         return [*self.running, *(r for r in self.waiting.copy() if r.sequence.cache.places)]
 
     def _is_active(self, request: Request) -> bool:
         return request in self.running and not request.is_paused
 
     def _pick_tokens(self, active: list[Request], computed: Collection[Request]) -> None:
-        """Choose tokens for each active request that has a prediction.
+        """Sample tokens for each active request that has a prediction.
 
-        An answer whose grammar is slow to give its mask sits out steps, and the others go on.
-        `computed` has the requests that were in this step.
+        A request whose grammar mask is not ready in time is skipped, so that it does not delay the
+        others. `computed` has the requests that were in this step.
         """
         deadline = time.perf_counter() + _MASK_SECONDS
         for request in active:
@@ -155,7 +159,11 @@ class Scheduler:
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
-        """Return the step's work: a token for each answer, and a prefill chunk or short prompts."""
+        """Return the next step's work, by request.
+
+        Every decoding request gets a decode step. The step also prefills either one chunk of one
+        prompt, or a batch of short prompts.
+        """
         pending = [request for request in active if request.sequence.prediction is None]
         batch = schedule_batch([r.sequence for r in pending if not r.is_scoring], self._limits)
         decoding = [r for r in pending if r.sequence in batch or r.sequence.is_decoding]
@@ -206,7 +214,7 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _end_if_no_room(self, request: Request) -> None:
-        """End an answer that may have no tokens at all, once any scoring of its prompt is done."""
+        """Finish a request whose length limit allows no new tokens, after any prompt scoring."""
         if request.generation.finish_reason and not (request.is_over or request.is_scoring):
             request.add(request.generation.end("length"))
             self._finish(request)
@@ -251,7 +259,7 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _awaits_prefix(self, request: Request) -> bool:
-        """Return whether a request should wait to copy a prefix that a running one is computing."""
+        """Return whether a request should wait to reuse a prefix that another is computing."""
         if request.follows:
             leader, length = request.follows
             if leader in self.running and leader.sequence.num_computed < length:
@@ -312,7 +320,7 @@ class Scheduler:
 
     @contextmanager
     def _failing(self, request: Request) -> Iterator[None]:
-        """Fail this request on any error, instead of raising in the thread that takes the step."""
+        """Catch any exception in the body and fail this request with it, instead of raising."""
         try:
             yield
         except Exception as error:

@@ -14,10 +14,11 @@ _MAX_THREADS = 256
 
 
 class WorkerThreads:
-    """Runs work that must hold up neither a step nor an event loop.
+    """Thread pools for work that must not block a model step or an event loop.
 
-    Each lane is a queue with one thread, so a flood of its work takes only one core. A lock would
-    do that too, but the allocator keeps memory for each thread that has once needed it.
+    Each kind of heavy work has a "lane": a queue with one thread, so that a flood of such work uses
+    only one core. A lock would also limit it to one core, but would use more memory, because the
+    allocator retains freed memory for each thread.
     """
 
     def __init__(self) -> None:

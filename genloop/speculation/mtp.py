@@ -1,8 +1,8 @@
 """Drafting with a model's own multi-token prediction (MTP) head, such as Qwen3.5's.
 
-The head is a decoder of one layer, with a KV cache of its own. Its row i is made from token i + 1
-and the model's hidden state at i, and predicts token i + 2. Each further draft token takes the one
-before it, with the head's own hidden state.
+The head is a one-layer decoder with its own KV cache. Its row i is computed from token i + 1 and
+the model's hidden state at position i, and predicts token i + 2. Each further draft token is
+predicted from the previous draft token and the head's own hidden state.
 """
 
 import logging
@@ -38,20 +38,24 @@ class _HeadCache:
     scope: Hashable
 
     def usable_rows(self, tokens: NDArray[np.int64]) -> int:
-        """Return how many rows these tokens can reuse. The last is redone, for logits."""
+        """Return how many cached rows a sequence with these tokens can reuse.
+
+        The sequence's last row never counts, since it must be computed again to get logits.
+        """
         return self.cache.resume_point(max(common_length(self.made_from, tokens[:-1]) - 1, 0))
 
     @property
     def is_abandoned(self) -> bool:
-        """Return whether its sequence is gone or has lost its own cache."""
+        """Return whether the owning sequence was garbage-collected, or its KV cache was emptied."""
         owner = self.owner()
         return owner is None or not owner.cache.length
 
 
 class MtpProposer(Proposer):
-    """Proposes the tokens that the model's MTP head predicts.
+    """Proposes the tokens that the model's multi-token prediction (MTP) head predicts.
 
-    The head reads a prompt only when a draft is first wanted, so it never delays a first token.
+    The head prefills a prompt only when the first draft is requested, so it never adds to the time
+    to first token.
     """
 
     def __init__(self, model: Engine, head: Engine) -> None:
@@ -84,7 +88,7 @@ class MtpProposer(Proposer):
         return draft
 
     def predict(self, sequence: Sequence) -> tuple[Prediction, Cache]:
-        """Update the head's cache, and return its prediction of the next token, and the cache."""
+        """Update the MTP head's KV cache. Return the head's next-token prediction and its cache."""
         tokens = np.array(sequence.tokens, np.int64)
         own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
         with self.head.working("to draft"):
@@ -117,9 +121,9 @@ class MtpProposer(Proposer):
         return result.predictions[0]
 
     def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:
-        """Return the head's cache for a sequence, and free caches that are abandoned or too many.
+        """Return the MTP head's cache for a sequence, and free any abandoned or surplus caches.
 
-        A new sequence starts from the longest prefix that is held, such as its chat's last turn.
+        A new sequence starts from the longest cached prefix, such as its chat's previous turn.
         """
         own = next((held for held in self._caches if held.owner() is sequence), None)
         if own is None:

@@ -1,10 +1,11 @@
-"""Choosing how many tokens to draft in each round, from measured acceptance and measured time.
+"""Choosing how many tokens to draft in each round, from measured acceptance rates and times.
 
-A round proposes k tokens and verifies them in a step of k + 1. If each is accepted with chance p,
-it yields 1 + p + ... + p^k tokens. The k with the most tokens per second is taken, which may be 0.
+A round proposes k tokens and verifies them in a step of k + 1. If each is accepted with probability
+p, the round yields 1 + p + ... + p^k tokens. The policy picks the k with the most tokens per
+second, which may be 0.
 
-Recurrent state cannot be cut back to the last accepted token. So after a miss, a second step redoes
-the accepted tokens together with the chosen one, and yields one more token.
+Recurrent state cannot be rewound to the last accepted token. So after a rejection, a second step
+recomputes the accepted tokens together with the sampled one, and yields one more token.
 """
 
 import math
@@ -31,7 +32,7 @@ _LONGEST_PAUSE = 256
 
 
 class TrackRecord:
-    """One proposer's recent acceptance rate, and its time for each token."""
+    """One proposer's recent acceptance rate, and the time it takes to draft a token."""
 
     def __init__(self) -> None:
         self._accepted, self._judged = 0.6, 1.0  # A hopeful start, which two misses overturn.
@@ -44,9 +45,9 @@ class TrackRecord:
         return self._accepted / self._judged
 
     def judge(self, draft: Items[int], actual: list[int]) -> None:
-        """Update the acceptance rate from a draft and the tokens that were then chosen.
+        """Update the acceptance rate by comparing a draft with the tokens actually generated.
 
-        Tokens after the first miss continued a wrong token, so they do not count.
+        Draft tokens after the first mismatch are ignored, since they follow a wrong token.
         """
         for proposed, token in zip(draft, actual, strict=False):
             self._accepted = self._accepted * _MEMORY + (proposed == token)
@@ -56,16 +57,17 @@ class TrackRecord:
             self.has_been_right = True
 
     def record_cost(self, seconds_per_token: float) -> None:
-        """Record how long a proposal took for each token. The quickest recent time counts.
+        """Record a proposal's time per token. The cost estimate is the fastest recent time.
 
-        The first time alone is not used, since it may include a draft model's prefill or binding.
+        The estimate stays 0 until there are two samples, since the first may include a draft
+        model's prefill or buffer binding.
         """
         self._costs.append(seconds_per_token)
         self.seconds_per_token = min(self._costs) if len(self._costs) > 1 else 0.0
 
 
 class DraftPolicy:
-    """Chooses draft lengths for all of a model's answers, from step times and track records."""
+    """Chooses draft lengths for a model's requests, from step times and acceptance rates."""
 
     def __init__(self, limits: StepLimits, times: StepTimes) -> None:
         self._limits = limits
@@ -73,14 +75,15 @@ class DraftPolicy:
         self._records: dict[Hashable, TrackRecord] = {}
 
     def record_of(self, proposer: Proposer) -> TrackRecord:
-        """Return the record that a proposer's answers share, or a new one if its key is None."""
+        """Return a proposer's statistics, shared across requests unless `proposer.key` is None."""
         key = proposer.key
         return TrackRecord() if key is None else self._records.setdefault(key, TrackRecord())
 
     def longest_draft(self, position: int) -> int:
         """Return the most tokens that may be drafted after the token at `position`.
 
-        It is 0 until plain steps have been timed, since every estimate is relative to them.
+        Return 0 until steps without a draft have been timed, since they are the baseline for every
+        estimate.
         """
         return self._limits.longest_draft(position) if self._times.seconds(1) else 0
 
@@ -103,16 +106,21 @@ class DraftPolicy:
         return best
 
     def pause_after(self, seconds: float) -> int:
-        """Return how many tokens to decode without drafts, after a probe that took so long."""
+        """Return how many tokens to decode without drafts before testing the proposer again.
+
+        `seconds` is how long the last test (a probe) took. The pause keeps probing to a small share
+        of the total time.
+        """
         plain = self._times.seconds(1) or math.inf
         return min(int(seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
 
 
 class Speculator:
-    """Supplies one answer's drafts, for as long as the policy expects a gain from them.
+    """Supplies one request's drafts, as long as the policy expects them to speed up decoding.
 
-    Otherwise it probes now and then: it has one token proposed, and compares that with the token
-    that the model goes on to choose. So it learns when drafts would pay again, with no longer step.
+    Otherwise it occasionally probes: it asks the proposer for one token, and compares that with the
+    token that the model then generates. This shows when drafts would help again, without adding
+    tokens to any step.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
@@ -121,7 +129,7 @@ class Speculator:
         self._policy = policy
 
     def restart(self, sequence: Sequence) -> None:
-        """Forget the earlier drafts. This precedes the first draft, and follows any rewind."""
+        """Forget earlier drafts. Call this before the first draft, and after any rewind."""
         self._proposer = self._source.restarted(sequence)
         self._in_step = self._proposer.drafts_in_step
         self._record = self._policy.record_of(self._proposer)
@@ -130,7 +138,10 @@ class Speculator:
         self._last_proposal: Items[int] = []  # Kept until it is compared with the chosen tokens.
 
     def draft(self, sequence: Sequence, room: int) -> Items[int]:
-        """Judge the last proposal, and return up to `room` tokens for the next step to verify."""
+        """Return a draft of up to `room` tokens for the next step to verify.
+
+        This first updates the acceptance rate with the outcome of the previous proposal.
+        """
         length = len(sequence.tokens)
         is_judged = bool(self._last_proposal)
         if is_judged:
@@ -157,13 +168,17 @@ class Speculator:
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Propose one token that no step will verify, and return the seconds that this took."""
+        """Draft one token, only to measure the acceptance rate. Return the seconds that took."""
         started = timing.clock()
         self._propose(sequence, 1, is_left_to_step=False)
         return timing.clock() - started
 
     def _propose(self, sequence: Sequence, count: int, is_left_to_step: bool) -> None:
-        """Set `_last_proposal` to the proposer's tokens, or to placeholders for them."""
+        """Draft `count` tokens into `_last_proposal`.
+
+        With `is_left_to_step`, store placeholder ids instead, and the next step drafts the real
+        tokens on the device.
+        """
         started = timing.clock()
         self._last_start = len(sequence.tokens)
         if is_left_to_step:

@@ -27,7 +27,7 @@ _NGRAM = 3
 
 
 class Proposer(ABC):
-    """A source of draft tokens. By default, one instance serves all of a model's answers."""
+    """A source of draft tokens. By default, one instance serves all of a model's requests."""
 
     @abstractmethod
     def propose(self, sequence: Sequence, count: int) -> Items[int]:
@@ -35,31 +35,32 @@ class Proposer(ABC):
 
     @property
     def key(self) -> Hashable:
-        """Return the key under which answers share this source's acceptance rate and cost.
+        """Return the key under which requests share this proposer's acceptance rate and cost.
 
-        With None, each answer measures them afresh.
+        If it is None, each request measures its own.
         """
         return id(self)
 
     @property
     def drafts_in_step(self) -> bool:
-        """Return whether the step that verifies a draft can also make it, on the device.
+        """Return whether the device can generate a draft within the step that verifies it.
 
-        Such a step is given a `pending_draft`, and its time includes the drafting.
+        Such a step is given placeholder ids from `pending_draft`, and its measured time includes
+        the drafting.
         """
         return False
 
     def for_answer(self) -> "Proposer":
-        """Return the proposer for a new answer: a new instance, if it keeps state for each one."""
+        """Return the proposer for a new request: this one, or a new one if it keeps state."""
         return self
 
     def restarted(self, sequence: Sequence) -> "Proposer":
-        """Return the proposer to use when an answer starts, or after its tokens were rewound."""
+        """Return the proposer to use when a request starts, or after its tokens were rewound."""
         return self
 
 
 class NgramProposer(Proposer):
-    """Proposes the tokens that followed the last earlier occurrence of the final three tokens."""
+    """Finds the latest earlier occurrence of the last three tokens, and proposes what followed."""
 
     def __init__(self) -> None:
         # For each n-gram so far, the position after its latest occurrence.
@@ -68,7 +69,7 @@ class NgramProposer(Proposer):
 
     @property
     def key(self) -> None:
-        """Return None, since how well n-grams do depends on each answer's text."""
+        """Return None: n-gram acceptance depends on the text, so each request measures its own."""
         return None
 
     def restarted(self, sequence: Sequence) -> Proposer:
@@ -120,7 +121,7 @@ class ModelProposer(Proposer):
             return []
 
     def _continue(self, tokens: list[int], count: int) -> list[int]:
-        """Bring the draft model's sequence up to `tokens`, and return its greedy draft."""
+        """Update the draft model's sequence to match `tokens`, and return its greedy draft."""
         own = self._own
         count = min(count, self._context_length - len(tokens))
         if count <= 0:
@@ -140,7 +141,7 @@ class ModelProposer(Proposer):
 
 
 class AssistantProposer(Proposer):
-    """Proposes a Gemma 4 assistant's tokens, made from the model's own cache and hidden state."""
+    """Drafts with a Gemma 4 assistant, which reads the target model's cache and hidden state."""
 
     def __init__(self, engine: Engine, decoder: Decoder) -> None:
         self._engine = engine

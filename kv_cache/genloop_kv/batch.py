@@ -43,7 +43,7 @@ def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
 
 
 def _block_for(caches: Sequence[Cache], group: int, new: int) -> Block:
-    """Return the block in which to batch a group: the batch's present one if it is suitable."""
+    """Return the block for a batch's rows in one cache group: the current one, if it still fits."""
     length = max(cache.length for cache in caches) + new
     # The sequences may come from two earlier batches. Every group takes its block from the same
     # sequence, so that a sequence has the same slot in all of them.

@@ -55,7 +55,7 @@ class GroupSpec:
 
     @cached_property
     def parts(self) -> list[range]:
-        """For each buffer that a block of this group has, the indices of the tensors in it."""
+        """Which tensors share a buffer: one range of tensor indices for each buffer in a block."""
         parts: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
             alike, first, most = list(run), parts[-1].stop if parts else 0, 1
@@ -71,9 +71,10 @@ class GroupSpec:
         return max(len(part) * self.tensors[part.start].row_bytes for part in self.parts)
 
     def arenas(self, slots: int) -> int:
-        """Return how many copies of the buffers a block with this many slots has.
+        """Return how many copies (arenas) of its buffers a block with this many slots needs.
 
-        An unbatched sequence's recurrent state always has two, so that a step can be undone.
+        It needs two if the graph writes its output cache apart from its input cache. An unbatched
+        sequence's recurrent state also has two, so that a step can be undone.
         """
         return 2 if self.swap or (self.is_state and slots == 1) else 1
 
@@ -93,8 +94,8 @@ class GroupSpec:
 class Block:
     """The buffers of a group of cache tensors, each `[slots, heads, capacity, head_size]`.
 
-    `Pool.take` makes one, and each sequence in it has a slot. A compact block only stores rows: it
-    is never written again, nor bound to a graph.
+    `Pool.take` creates blocks. Each sequence in a block has one slot. A compact block is only for
+    storage: it is never written again, nor bound to a graph.
     """
 
     def __init__(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> None:
@@ -122,7 +123,7 @@ class Block:
 
     @cached_property
     def addresses(self) -> list[list[int]]:
-        """The address of each tensor, indexed by arena and then by tensor."""
+        """The address of each tensor, indexed by copy of the buffers (arena) and then by tensor."""
         return [
             [
                 buffer.address + index * buffer.rows // len(part) * buffer.row_bytes
@@ -135,12 +136,15 @@ class Block:
 
     @cached_property
     def identity(self) -> str:
-        """A key that is equal for blocks at the same addresses. A string caches its hash."""
+        """A dictionary key that is equal for blocks at the same addresses.
+
+        It is a string because Python caches a string's hash, which makes lookups fast.
+        """
         return str(self.addresses)
 
 
 class Place(NamedTuple):
-    """The location of one sequence's rows of one group. Row 0 holds position `start`."""
+    """Where one sequence's rows of one cache group lie in a block. Row 0 is position `start`."""
 
     block: Block
     slot: int
@@ -149,14 +153,20 @@ class Place(NamedTuple):
     pitch: int  # Rows from one head to the next.
 
     def rows(self, part: range, index: int, position: int) -> Rows:
-        """Locate the rows from `position` on, of tensor number `index` in the buffer `part`."""
+        """Return the location of one tensor's rows, from `position` on.
+
+        `part` identifies one of the block's buffers, and `index` is the tensor's index within it.
+        """
         block, heads = self.block, self.block.spec.tensors[part.start].heads
         first = (index * block.slots * block.capacity + self.slot * self.pitch) * heads
         return Rows(block.buffers[part][self.arena], first + position - self.start, self.pitch)
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether heads are evenly spaced across tensors too, so one strided copy covers all."""
+        """Whether the stride between heads stays the same from one tensor in a buffer to the next.
+
+        If so, a single strided copy can move all of the buffer's tensors.
+        """
         return self.pitch == self.block.slots * self.block.capacity
 
 

@@ -24,7 +24,7 @@ MAX_CHECKPOINTS = 16
 
 @dataclass(frozen=True)
 class CacheStats:
-    """The memory of one sequence's KV cache, and the work that was done to manage it."""
+    """The memory use of one sequence's KV cache, and its allocations and copied bytes so far."""
 
     nbytes: int  # Held now in the buffers that the graph reads and writes.
     allocations: int  # Of such buffers, so far.
@@ -33,7 +33,7 @@ class CacheStats:
 
 
 class View(NamedTuple):
-    """The buffers and row counts of one cache group that a forward call binds."""
+    """The buffers and row counts that a forward call binds for one group of cache tensors."""
 
     block: Block
     past_arena: int
@@ -73,8 +73,9 @@ class Cache(Placement):
     def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
         """Make room for `new` tokens, in blocks that no other sequence shares.
 
-        `to_come` more tokens of a prompt will follow. An `undoable` step writes recurrent state to
-        its second copy, so that a rewind to the present length needs no checkpoint and no copying.
+        `to_come` is the number of prompt tokens that later steps will add. An `undoable` step
+        writes recurrent state to a second buffer and leaves the old state intact, so the step can
+        be undone with no checkpoint and no copying.
         """
         self._before_step, self._is_undoable = None, undoable
         needed = self.length + new
@@ -93,8 +94,8 @@ class Cache(Placement):
     def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
         """Shrink the sliding-window buffers that a long prefill step enlarged.
 
-        If that drops rows, the old blocks become a cache checkpoint with no copy, where memory and
-        `byte_limit` allow. The arguments are those of `checkpoint`.
+        If shrinking drops rows, the old blocks are kept as a cache checkpoint, provided that memory
+        and `byte_limit` allow. See `checkpoint` for the arguments.
         """
         wide = {
             group: place
@@ -116,7 +117,7 @@ class Cache(Placement):
         return tuple(views)
 
     def advance(self, new: int) -> None:
-        """Count the `new` positions that a successful forward call has written."""
+        """Extend the cache's length by the `new` positions that a successful forward call wrote."""
         length, places = self.length + new, {}
         for group, (block, slot, arena, start, pitch) in self.places.items():
             spec = block.spec
@@ -142,19 +143,20 @@ class Cache(Placement):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps(self, block: Block) -> bool:
-        """Return whether the step writes to the block's other copy of the buffers."""
+        """Return whether the step reads one copy of the block's buffers and writes the other."""
         return block.spec.swap or (self._is_undoable and block.arenas == 2)
 
     # Rewinding
 
     def resume_point(self, length: int) -> int:
-        """Return the greatest length, up to this one, to which a rewind needs no recomputing."""
+        """Return the greatest length, at most `length`, that the cache can be rewound to."""
         return self._best_source(length).length
 
     def would_lose(self, lengths: Collection[int], start: int, new: int) -> bool:
         """Return whether a step would evict rows that a rewind to one of `lengths` needs.
 
-        The step has `new` tokens from `start`. A cache checkpoint before it prevents the loss.
+        The step computes `new` tokens from position `start`. Taking a checkpoint before the step
+        prevents the loss.
         """
         if not lengths:
             return False
@@ -172,7 +174,10 @@ class Cache(Placement):
         return False
 
     def rewind(self, length: int) -> int:
-        """Rewind to `resume_point(length)`, and return that. The caller recomputes the rest."""
+        """Rewind to `length`, or to the nearest earlier length possible, and return that length.
+
+        The caller recomputes any positions between the two.
+        """
         if length < self.length:
             self.copy_from(self, length)
         return self.length
@@ -200,10 +205,11 @@ class Cache(Placement):
                     self.places[group] = place  # Undone state is in its block's other arena.
 
     def checkpoint(self, byte_limit: int, likely: Collection[int] = ()) -> None:
-        """Copy the window layers and recurrent state, so that a later rewind can resume here.
+        """Copy the sliding windows and recurrent state, so that a later rewind can resume here.
 
-        Older checkpoints are dropped to keep all within `byte_limit`. One that a rewind to a
-        `likely` length would use is never dropped for one that no such rewind would use.
+        Older checkpoints are dropped to keep the total within `byte_limit`. `likely` lists the
+        lengths that rewinds are expected to ask for. A checkpoint that serves one of them is never
+        dropped to make room for a checkpoint that serves none.
         """
         if self.last_checkpoint(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely, {})
@@ -211,9 +217,10 @@ class Cache(Placement):
     def _take_checkpoint(
         self, byte_limit: int, likely: Collection[int], given: dict[int, Place]
     ) -> None:
-        """Add a cache checkpoint at the present length, if memory and `byte_limit` allow.
+        """Add a cache checkpoint at the current length, if memory and `byte_limit` allow.
 
-        It takes over the `given` places without a copy, so the caller must then move out of them.
+        The checkpoint takes ownership of the blocks in `given` instead of copying them, so the
+        caller must then move those groups to new blocks.
         """
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
         rows = {group: self.rows(group) for group in specs}
@@ -252,11 +259,11 @@ class Cache(Placement):
         return len(self.checkpoints) < count
 
     def last_checkpoint(self, length: int) -> int:
-        """Return the length of the latest checkpoint that a rewind to `length` leaves, or 0."""
+        """Return the greatest length, at most `length`, that a checkpoint can restore, or 0."""
         return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
 
     def _best_source(self, length: int) -> CacheCheckpoint:
-        """Return the live rows or checkpoint from which to resume closest to `length`."""
+        """Return the rows, current or checkpointed, that can resume closest to `length`."""
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
         live = CacheCheckpoint(self.length, self.places)
@@ -267,13 +274,20 @@ class Cache(Placement):
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
     def _partial_groups(self) -> list[int]:
-        """Return the window and state groups, which drop positions and so need checkpoints."""
+        """Return the indices of the sliding-window and recurrent-state groups.
+
+        These discard old positions, so rewinding them needs checkpoints.
+        """
         return [g for g, spec in enumerate(self.pool.groups) if not spec.retention.keeps_all_rows]
 
     # Storing
 
     def park(self) -> None:
-        """Move an idle cache into compact blocks, if its own are shared, reusable or sparse."""
+        """Move an idle cache into blocks of exactly its size, to free memory.
+
+        A block is vacated only if it is shared with a batch, is worth reusing for another sequence,
+        or has many unused rows.
+        """
         if not self.length:
             self.clear()
         for group, (block, _, _, start, _) in list(self.places.items()):
@@ -293,7 +307,10 @@ class Cache(Placement):
             yield from read_rows(self.pool, places[group], source.length)
 
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """Yield the window layers and state at the resume point `length`, as `export` does."""
+        """Yield the sliding windows and recurrent state as of `length`, in `export`'s format.
+
+        `length` must be one that the cache can be rewound to.
+        """
         source = self._best_source(length)
         for group in self._partial_groups():
             yield from read_rows(self.pool, source.places[group], length)

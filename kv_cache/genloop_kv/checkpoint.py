@@ -22,7 +22,10 @@ class CacheCheckpoint:
         return sum(place.block.nbytes for place in self.places.values())
 
     def cut(self, length: int) -> "CacheCheckpoint | None":
-        """Return the checkpoint cut to at most `length`, or None if it cannot resume there."""
+        """Return this checkpoint truncated to `length`, or None if it lacks the rows for that.
+
+        A checkpoint that is no longer than `length` is returned unchanged.
+        """
         if length >= self.length:
             return self
         if all(p.block.spec.retention.can_resume(p.start, length) for p in self.places.values()):
@@ -39,9 +42,11 @@ def resume_lengths(checkpoints: list[CacheCheckpoint], lengths: Collection[int])
 def least_useful(
     checkpoints: list[CacheCheckpoint], spared: Collection[int] = ()
 ) -> CacheCheckpoint:
-    """Return the checkpoint to drop first: the one that leaves the smallest gap for its age.
+    """Return the checkpoint to drop first.
 
-    Age counts because most rewinds are short. One whose length is in `spared` is the last choice.
+    That is the one whose removal leaves the smallest gap between its neighbours, relative to its
+    distance from the newest. Most rewinds are short, so recent checkpoints are kept closer
+    together. Checkpoints whose lengths are in `spared` are chosen last.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 

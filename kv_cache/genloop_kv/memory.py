@@ -21,7 +21,7 @@ STORAGE_TYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A matrix in some device's memory, which is freed when the last reference goes."""
+    """A matrix in a device's memory. It is freed when the last reference to it is dropped."""
 
     handle: Any
     address: int
@@ -35,7 +35,10 @@ class Buffer:
 
 
 class Rows(NamedTuple):
-    """A strided range of a buffer: one run of rows per head, from row `first`, `pitch` apart."""
+    """A strided region of a buffer, with one contiguous run of rows for each attention head.
+
+    The first run starts at row `first`, and each later run starts `pitch` rows further on.
+    """
 
     buffer: Buffer
     first: int
@@ -48,7 +51,10 @@ class Memory(Protocol):
     def allocate(self, rows: int, width: int, dtype: str, zeroed: bool = False) -> Buffer: ...
 
     def copy(self, source: Rows, target: Rows, count: int, runs: int) -> None:
-        """Copy `runs` runs of `count` rows. Source and target do not overlap."""
+        """Do a strided copy of `runs` ranges, each of `count` contiguous rows.
+
+        The source and the target must not overlap.
+        """
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         """Return a copy of the whole buffer in host memory."""

@@ -31,8 +31,8 @@ class Placement:
     def clear(self, poisoned: bool = False) -> None:
         """Empty the cache, and give its blocks back to the pool.
 
-        `poisoned` says that they may hold NaN or infinity. They are then never reused, and the
-        other sequences in them are emptied too.
+        `poisoned` says that the blocks may hold NaN or infinity. Such blocks are never reused, and
+        the caches of other sequences that share them are emptied too.
         """
         self.length = 0
         places, self.places = self.places, {}
@@ -52,13 +52,13 @@ class Placement:
             raise
 
     def start_before_step(self, group: int, new: int) -> int:
-        """Return the first position that a group keeps, once it has room for `new` tokens."""
+        """Return the oldest position that a group keeps after making room for `new` tokens."""
         start = self.places[group].start if group in self.places else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, new)
 
     @staticmethod
     def fits(block: Block, sequences: int, length: int, new: int = 1) -> bool:
-        """Return whether a block is large enough, and not so large that it should be freed."""
+        """Return whether a block is large enough for this step, without being wastefully large."""
         spec = block.spec
         most = min(2 * spec.allocation(length, new), spec.most_rows(new))
         return (
@@ -84,7 +84,10 @@ class Placement:
         source: Place | None = None,
         arena: int | None = None,
     ) -> None:
-        """Copy a group's positions from `start` on to the front of a slot, and use that slot."""
+        """Move a group's rows, from position `start` on, to the front of a slot in `block`.
+
+        The rows are read from `source`, or by default from the group's current place.
+        """
         current = self.places.get(group)
         if arena is None:
             arena = current.arena ^ block.spec.swap if current and current.block is block else 0
@@ -111,7 +114,7 @@ class Placement:
         self._relocate(group, self._capacity(group, length, new, is_answer_next), start)
 
     def _capacity(self, group: int, length: int, new: int = 1, is_answer_next: bool = True) -> int:
-        """Return the rows to allocate, with extra ones for the answer unless memory is short."""
+        """Return the rows to allocate, with extra for future output tokens if memory allows."""
         spec = self.pool.groups[group]
         least, ample = spec.retention.capacity(length, 0, new), spec.allocation(length, new)
         if least == ample or not is_answer_next:
@@ -121,7 +124,10 @@ class Placement:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move a group to another block. An old block that nothing needs is freed on the way."""
+        """Move a group's rows to another block, of `capacity` rows.
+
+        If nothing else needs the old block, each of its buffers is freed as soon as it is copied.
+        """
         spec, source = self.pool.groups[group], self.places.get(group)
         if not is_compact and (spare := self.pool.spare(spec, 1, capacity)):
             self.move(group, spare, 0, start)
@@ -158,7 +164,7 @@ class Placement:
                 self.pool.memory.copy(zeros, state.rows(part, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: Place, start: int) -> None:
-        """Copy rows from another cache or a checkpoint, but only as many as decoding keeps."""
+        """Copy a group's rows from another cache or a checkpoint, skipping any too old to keep."""
         spec, current = source.block.spec, self.places.get(group)
         start = max(start, self.length - spec.most_rows())
         if current and self.fits(current.block, 1, self.length):

@@ -27,7 +27,7 @@ class CacheTooLargeError(MemoryError):
 
 
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
-    """Return the memory that a sequence needs to decode to this length, with room to resize."""
+    """Return the cache bytes for a sequence of this length, plus headroom to resize a buffer."""
     sizes = [(group, group.retention.capacity(length) * group.arenas(1)) for group in groups]
     resizing = max(group.part_row_bytes * rows for group, rows in sizes)
     return resizing + sum(group.row_bytes * rows for group, rows in sizes)
@@ -52,7 +52,7 @@ class Pool:
         spare_limit: int = 0,
         limit: int | None = None,
     ) -> None:
-        """Create a pool whose blocks total at most `limit` bytes, and its spares `spare_limit`."""
+        """Create a pool. `limit` caps the bytes of all blocks, and `spare_limit` of unused ones."""
         self.groups, self.memory = tuple(groups), memory
         self.spare_limit, self.limit = spare_limit, limit
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -62,9 +62,9 @@ class Pool:
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
     def host(self, guest: "Pool") -> None:
-        """Count another pool, such as a drafter's, against this one's limit.
+        """Count the blocks of `guest`, such as a drafter's pool, against this pool's limit.
 
-        This pool may then empty the other's caches to make room.
+        This pool may then empty the guest's caches to make room.
         """
         guest.limit, guest._blocks = self.limit, self._blocks
         self._guests.append(guest)
@@ -93,7 +93,10 @@ class Pool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def room_for(self, caches: Sequence[object]) -> int | None:
-        """Return the bytes that these caches could hold in all after every eviction, if known."""
+        """Return the total bytes available to these caches if everything evictable were evicted.
+
+        That includes the bytes that they hold now. Return None if the free memory is unknown.
+        """
         if (free := self.free_bytes()) is None:
             return None
         others = (c for c in self.caches if c.idle_since is None and c not in caches)
@@ -109,10 +112,10 @@ class Pool:
                 raise CacheTooLargeError(nbytes, free)
 
     def give_way(self) -> bool:
-        """Evict one thing that only saves time, and return False if none is left.
+        """Evict one item to free memory. Return False if nothing is left to evict.
 
-        The cheapest to lose goes first: spare blocks, checkpoints, idle caches, then hosted pools'
-        caches.
+        The cheapest to lose goes first: spare blocks, then checkpoints, then idle caches, then the
+        caches of guest pools (see `host`).
         """
         if self._spares:
             del self._spares[0]
@@ -154,13 +157,19 @@ class Pool:
         return block
 
     def zeros(self, tensor: TensorSpec) -> Buffer:
-        """Return a buffer with one row of zeros in this tensor's width and type, to copy from."""
+        """Return a shared row of zeros of this tensor's width and type.
+
+        An empty sequence's recurrent state is initialised by copying this row.
+        """
         if (key := (tensor.head_size, tensor.dtype)) not in self._zeros:
             self._zeros[key] = self.memory.allocate(1, *key, zeroed=True)
         return self._zeros[key]
 
     def leave(self, block: Block, user: object) -> None:
-        """Take a cache off a block's users. A block worth keeping becomes a spare when empty."""
+        """Record that the cache `user` no longer uses a block.
+
+        If the block is then unused and is marked `worth_keeping`, it is kept as a spare.
+        """
         if user not in block.users:
             return
         block.users.discard(user)

@@ -19,7 +19,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Full:
-    """The retention of a full-attention layer, which keeps every position."""
+    """The retention policy of a full-attention layer, which keeps every position."""
 
     keeps_all_rows: ClassVar[bool] = True
     steps_overwrite_rows: ClassVar[bool] = False
@@ -29,7 +29,11 @@ class Full:
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
     def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        """Return the rows to allocate. With eight sizes per doubling, an eighth at most is idle."""
+        """Return the rows to allocate for `length` positions, plus `ahead` for future tokens.
+
+        The count is rounded up to one of eight sizes per doubling, so rounding wastes at most an
+        eighth of a large buffer.
+        """
         if self.fixed and self.limit is not None:
             return self.limit
         step = max(self.granule, 1 << max((length + ahead).bit_length() - 4, 0))
@@ -48,12 +52,12 @@ class Full:
 
 @dataclass(frozen=True)
 class Window:
-    """The retention of a sliding-window layer whose old rows genloop evicts.
+    """The retention policy of a sliding-window layer whose old rows genloop evicts.
 
-    A query sees `size` keys, itself included. When the buffer is full, the window moves to its
-    front, which leaves room for `slack` new rows. A longer step gets a larger buffer while it is
-    computed. `margin` rows behind the window survive a move, so that a short rewind is free even
-    just after one.
+    A query sees `size` keys, including its own. When the buffer is full, the window is copied to
+    the buffer's front, which leaves room for `slack` new rows. A step longer than `slack` gets a
+    larger buffer temporarily. The copy also keeps `margin` rows from before the window, so that a
+    short rewind never needs recomputing.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -86,9 +90,10 @@ class Window:
 
 @dataclass(frozen=True)
 class GraphWindow:
-    """The retention of a sliding-window layer whose attention operator evicts old rows itself.
+    """The retention policy of a sliding-window layer whose attention operator evicts old rows.
 
-    That is `sliding_window_cache=1`, and the arithmetic here is onnxruntime's.
+    The operator does so when it has `sliding_window_cache=1`. This class mirrors onnxruntime's
+    arithmetic for which rows remain.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -114,9 +119,10 @@ class GraphWindow:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """The retention of recurrent or convolution state: one row that sums up all positions so far.
+    """The retention policy of recurrent or convolution state: one row for all positions so far.
 
-    It counts as the row of the last position. An empty sequence's row is at -1, and is all zeros.
+    That row is treated as belonging to the last position. For an empty sequence it is at position
+    -1, and is all zeros.
     """
 
     keeps_all_rows: ClassVar[bool] = False

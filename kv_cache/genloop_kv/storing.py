@@ -22,13 +22,16 @@ def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
 
 
 def room_to_transfer(source: Block, target: Block) -> int:
-    """Return the peak bytes that `transfer` needs beyond those that the source holds."""
+    """Return the peak extra bytes needed to `transfer` rows from one block to another."""
     old, new = (block.slots * block.capacity * block.arenas for block in (source, target))
     return max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.part_row_bytes
 
 
 def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
-    """Fill an unallocated block, and free each of the source's buffers as soon as it is copied."""
+    """Move rows into a target block that has no buffers yet, one buffer at a time.
+
+    Each source buffer is freed as soon as it is copied, which keeps peak memory low.
+    """
     source.block.worth_keeping = False
     for part in source.block.spec.parts:
         target.block.allocate(pool.memory, part)
@@ -52,7 +55,10 @@ def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int
 
 
 def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
-    """Return the first saved position that a group would load, or None if it lacks rows."""
+    """Return the first position to load from `saved`, to restore a group at `length` tokens.
+
+    Return None if `saved` lacks tensors or rows that the group needs.
+    """
     if any(tensor.name not in saved for tensor in spec.tensors):
         return None
     held = max(saved[tensor.name][0] for tensor in spec.tensors)

@@ -1,4 +1,4 @@
-"""A lowered model on its device: its weights, its compiled kernels and their graphs."""
+"""A model loaded for the fused kernels: its GPU weights, compiled kernels and GPU graphs."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -20,7 +20,7 @@ Kind = int | Literal["assistant"]
 
 
 def records_for(plan: Plan) -> Records:
-    """Return the layouts of the structs through which the host and this model's kernels talk."""
+    """Return the layouts of the structs that the host and this model's kernels exchange."""
     tensors = tuple(len(group.tensors) for group in plan.groups)
     hidden = [output for output in plan.programs["decoder"].outputs if output.role == "hidden"]
     return Records(tensors, hidden[0].dtype, hidden[0].width) if hidden else Records(tensors)
@@ -29,7 +29,7 @@ def records_for(plan: Plan) -> Records:
 def launches_for(
     program: StepProgram, assistant: StepProgram | None, settings: KernelSettings, records: Records
 ) -> dict[Kind, Launches]:
-    """Return the kernel launches of a step of each of `STEP_SIZES`, and of any assistant's step."""
+    """Return the kernel launches for each size in `STEP_SIZES`, and for the assistant, if any."""
     launches: dict[Kind, Launches] = {
         size: Launches(program, size, settings, records) for size in STEP_SIZES
     }
@@ -60,7 +60,10 @@ class FusedModel:
         self._graph(1)
 
     def reshape(self, settings: KernelSettings) -> None:
-        """Compile the kernels for this launch shape, and use them. No kernel may be running."""
+        """Compile the kernels with these launch settings, and switch to them.
+
+        Call this only while no kernel is running.
+        """
         self._threads = settings.threads
         self._launches = launches_for(*self._programs, settings, self.records)
         every = self._launches.values()
@@ -79,10 +82,11 @@ class FusedModel:
         self._graphs: dict[Kind, Any] = {}
 
     def begin(self, request: int, count: int, guessed_from: int, for_assistant: bool) -> None:
-        """Launch the kernel that starts a pass of `count` tokens from the record at `request`.
+        """Launch the kernel that sets up a forward pass of `count` tokens.
 
-        If `guessed_from` is not 0, the device draws each token itself, from so many rows of the
-        previous pass. See `kernels/source/begin.cuh`.
+        `request` is the address of the struct that describes the pass. If `guessed_from` is not 0,
+        the device samples each input token itself, from the previous pass's output. That output has
+        `guessed_from` rows for each sequence. See `kernels/source/begin.cuh`.
         """
         arguments = [request, self._step, self._carried, guessed_from, for_assistant]
         self.gpu.launch(Launch(self._kernels["begin"], count, self._threads, arguments))
@@ -92,12 +96,12 @@ class FusedModel:
         self.gpu.replay(self._graph(next(size for size in STEP_SIZES if size >= count)))
 
     def draft(self, count: int) -> None:
-        """Queue `count` steps of the assistant."""
+        """Queue `count` steps of the assistant model, each of which drafts one token."""
         for _ in range(count):
             self.gpu.replay(self._graph("assistant"))
 
     def _graph(self, kind: Kind) -> Any:
-        """Return the GPU graph of a step size or of the assistant. It is recorded on first use."""
+        """Return the GPU graph for a step size or for the assistant, recording it on first use."""
         if kind not in self._graphs:
             addresses = self.weights.addresses, self._workspace, self._step, self._carried
             launches = self._launches[kind].bound(self._kernels, *addresses)

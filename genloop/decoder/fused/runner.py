@@ -32,7 +32,7 @@ _EXTRA_SUBMISSIONS = 3
 
 
 class _Ahead(NamedTuple):
-    """Work that is running ahead, and where each cache's rows lay when it was submitted."""
+    """Work submitted before the engine asked for it, and each cache's location at that time."""
 
     submission: Submission
     places: list[tuple[Cache, dict[int, Place]]]
@@ -87,7 +87,7 @@ class FusedRunner:
         return drafted
 
     def settle(self) -> None:
-        """Wait for the device, and forget whatever ran ahead. Others may then use the cache."""
+        """Wait for the GPU and discard any speculative work, so other code can use the caches."""
         self._ahead = None
         if self._is_busy:
             self.model.gpu.mark(self._idle)
@@ -119,7 +119,7 @@ class FusedRunner:
         return passes
 
     def _draft(self, token: Token, hidden: NDArray[Any] | None, count: int) -> Submission:
-        """Have the assistant draft `count` tokens after `token`, reusing any that ran ahead."""
+        """Queue a draft of `count` tokens after `token`, reusing a matching one queued earlier."""
         if not (submission := self._claim([token], is_draft=True)):
             submission = self._next_submission()
             submission.begin([token], hidden=hidden, for_assistant=True)
@@ -127,7 +127,7 @@ class FusedRunner:
         return submission
 
     def _claim(self, tokens: Sequence[Token], is_draft: bool) -> Submission | None:
-        """Return the submission that ran ahead, if it is for these tokens. Otherwise forget it."""
+        """Return the speculative submission if it matches these tokens, or else discard it."""
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.places) for token in tokens]
         if not ahead or ahead[1:] != (places, is_draft):
@@ -135,10 +135,11 @@ class FusedRunner:
         return ahead.submission if ahead.submission.began_with(tokens) else None
 
     def _run_ahead(self, tokens: Sequence[Token], guesses: Sequence[Guess], drafts: int) -> None:
-        """Submit the work that will probably follow the step of these tokens.
+        """Speculatively submit the work that will probably follow the step over `tokens`.
 
-        A step with `drafts` of the assistant's is followed by a draft of the same length. A plain
-        decode step is followed by another, if the caches have room for it.
+        `drafts` is the number of the assistant's draft tokens that the step verifies. If there are
+        any, another draft of that length is submitted. After a plain decode step, the next decode
+        step is submitted, if the caches have room for it.
         """
         each = len(tokens) // len(guesses)
         last = tokens[each - 1 :: each]

@@ -24,7 +24,7 @@ class Token(NamedTuple):
 
 
 class Submission:
-    """The buffers and GPU events of one pass. A runner has a few, and uses them in turn."""
+    """The buffers and GPU events for one forward pass. `FusedRunner` cycles through a few."""
 
     def __init__(self, model: FusedModel) -> None:
         self._model, self._gpu, records = model, model.gpu, model.records
@@ -55,11 +55,11 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """Write the pass's request, and launch the kernel that reads it.
+        """Write the struct that describes the pass, and launch the kernel that reads it.
 
-        With `guesses`, the device draws the token that follows each of `tokens`, from
-        `guessed_from` rows of the previous pass. `hidden` is the hidden state that an assistant
-        starts from.
+        With `guesses`, the pass runs on the token after each of `tokens`. The device samples it
+        from the previous pass's output, which has `guessed_from` rows for each sequence. `hidden`
+        is the hidden state that an assistant starts from.
         """
         if self.unread and (outputs := self.unread()):
             outputs.logits()  # They are about to be overwritten.
@@ -89,14 +89,17 @@ class Submission:
         self._gpu.mark(self._done)
 
     def draft_up_to(self, count: int) -> None:
-        """Queue as many more steps of the assistant as bring the draft to `count` tokens."""
+        """Queue more steps of the assistant model, until the draft has `count` tokens."""
         if count > self.count:
             self._model.draft(count - self.count)
             self.count = count
             self._gpu.mark(self._done)
 
     def began_with(self, tokens: Sequence[Token]) -> bool:
-        """Wait for the device's guess, and return whether it has these ids and positions."""
+        """Return whether the input tokens that the device guessed for this pass match `tokens`.
+
+        This waits until the device has made its guess. Both ids and positions must match.
+        """
         self._gpu.wait(self._begun)
         guessed: list[list[int]] = self._request["guessed"][0, : len(tokens)].tolist()
         return guessed == [[token.id, token.position] for token in tokens]

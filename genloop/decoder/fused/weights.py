@@ -23,13 +23,14 @@ _BLOCK_BYTES = 64 << 10
 def _contents(weight: Weight) -> Weight:
     """Return a key that is equal for weights with the same bytes on the device.
 
-    It ignores a plain weight's shape, because a tied embedding table has one for each of its uses.
+    The key ignores the shape of a weight in the plain layout, because a tied embedding table has a
+    different shape in each of its uses.
     """
     return replace(weight, shape=(prod(weight.shape),)) if weight.layout == "plain" else weight
 
 
 class DeviceWeights:
-    """All the weights of some step programs, in one allocation."""
+    """The GPU copy of every weight that the given step programs use, in one allocation."""
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu
@@ -41,9 +42,9 @@ class DeviceWeights:
         self.addresses = {w: self._allocation.address + placed[_contents(w)] for w in weights}
 
     def upload(self, files: Iterable[HeldFile], kernels: Mapping[str, Any], threads: int) -> None:
-        """Copy the weights from their files to the device, where a kernel rearranges each part.
+        """Copy the weights from their files to the GPU, in the layouts that the kernels read.
 
-        Several threads read, each through its own pinned buffer.
+        Several threads read the files, each through its own pinned buffer.
         """
         gpu, held = self._gpu, list(files)
         for file in held:
@@ -75,7 +76,7 @@ class DeviceWeights:
             file.require_unchanged()
 
     def _parts(self, contents: Mapping[str, Bytes]) -> Iterator[tuple[Weight, int, Bytes]]:
-        """Yield every weight in parts that fit a pinned buffer: the weight, an offset and bytes."""
+        """Split the weights into pieces that fit a pinned buffer. Yield (weight, offset, bytes)."""
         for weight in self._distinct:
             if weight.path:
                 stored = contents[weight.path][weight.offset : weight.offset + weight.nbytes]

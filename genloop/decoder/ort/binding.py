@@ -116,7 +116,10 @@ class Binding:
             self._memory.write(*self._joined)
 
     def _join(self, feeds: Sequence[Feed]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Move these inputs into one buffer and host array, as each upload waits for the device."""
+        """Pack these inputs into one device buffer and one host array, and return the two.
+
+        Every upload waits for the device, so one upload is faster than several.
+        """
         sizes = [aligned(self._staged[feed.name].nbytes) for feed in feeds]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer = self._memory.allocate(1, len(words), "int32")

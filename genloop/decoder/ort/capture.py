@@ -33,7 +33,10 @@ B = TypeVar("B", bound=_Bound)  # A kind of binding.
 
 
 def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
-    """Return options that capture or replay the graph with this id, or by default neither."""
+    """Return run options that capture or replay the GPU graph with this id.
+
+    With the default id, the options give an ordinary run, without capture.
+    """
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
@@ -53,13 +56,16 @@ class DeviceUsers:
         self._loading: list[int] = []  # The ids of threads that are loading a model.
 
     def add(self, lock: threading.RLock) -> None:
-        """Add a model, by the lock that it holds whenever it uses its device."""
+        """Register a model. `lock` is the lock that the model holds while it uses its device."""
         with self._changing:
             self._locks.add(lock)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Put off other threads' captures during a load, as the model has no lock yet."""
+        """Keep other threads from capturing graphs while this thread loads a model.
+
+        A model that is still loading has not yet registered its lock.
+        """
         thread = threading.get_ident()
         with self._changing:
             self._loading.append(thread)
@@ -70,7 +76,7 @@ class DeviceUsers:
 
     @contextmanager
     def excluded(self) -> Iterator[bool]:
-        """Try to keep other threads' models off their devices, and yield whether that succeeded."""
+        """Try to lock every model for a graph capture, and yield whether that succeeded."""
         with ExitStack() as held:
 
             def take(lock: "threading.Lock | threading.RLock", seconds: float) -> bool:
@@ -92,7 +98,7 @@ DEVICE_USERS = DeviceUsers()
 
 
 class CapturedStep(Generic[B]):
-    """A binding, with the id of the graph that is captured for it."""
+    """An I/O binding, and the id of the GPU graph that is captured for it."""
 
     def __init__(self, graph_id: int, binding: B, blocks: Sequence[Block]) -> None:
         self.graph_id, self.binding = graph_id, binding
@@ -102,9 +108,10 @@ class CapturedStep(Generic[B]):
 
 
 class CapturedSteps(Generic[B]):
-    """A session's captured graphs, with the least recently used first.
+    """An LRU cache of one session's captured GPU graphs.
 
-    They are keyed by buffer addresses and shapes, so any sequence that gets those buffers replays.
+    Graphs are keyed by buffer addresses and shapes, so any sequence that is given the same buffers
+    can replay the same graph.
     """
 
     def __init__(self, session: ort.InferenceSession, capture: Capture) -> None:
@@ -129,7 +136,7 @@ class CapturedSteps(Generic[B]):
         return found
 
     def make_room(self) -> bool:
-        """Release the oldest graph if that is needed and possible. Return whether one more fits."""
+        """Return whether another graph fits, after releasing the oldest if needed and possible."""
         if len(self._steps) >= self._capture.limit and self._capture.releases:
             self._release(next(iter(self._steps)))
         return len(self._steps) < self._capture.limit
@@ -139,7 +146,10 @@ class CapturedSteps(Generic[B]):
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
-        """Replay the step, or capture it if it is new. While other models are busy, just run it."""
+        """Replay the step's graph, capturing it first if it is new.
+
+        If another model is busy, a new step runs without capture, which is tried again next time.
+        """
         if not step.is_new:
             self._run(step, step.options)
             return
@@ -175,8 +185,8 @@ class CapturedSteps(Generic[B]):
     def _delegates(self) -> bool:
         """Return whether this thread must capture and replay through the worker thread.
 
-        On some providers a graph belongs to the thread that captured it. Callers' threads come and
-        go, so all but the main thread share one that stays.
+        On some providers a graph belongs to the thread that captured it. Callers' threads may be
+        short-lived, so every thread except the main one uses a single long-lived worker.
         """
         return (
             self._capture.per_thread and threading.current_thread() is not threading.main_thread()
@@ -208,8 +218,8 @@ class CapturingSession(Generic[B]):
     ) -> None:
         """Open the session. If the graph cannot be captured, warn and open it without capture.
 
-        `why_uncaptured` is an obstacle that is known beforehand. `shared` has the initializers that
-        are already on the device.
+        `why_uncaptured` is the reason that capture is impossible, if one is already known. `shared`
+        has the initializers that are already on the device.
         """
         capture = device.provider.capture if wants_capture else None
         entries = device.tuned_matmul_entries(config) if tuned_matmuls else {}

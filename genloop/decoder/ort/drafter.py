@@ -1,4 +1,4 @@
-"""Running a Gemma 4 assistant over its target's cache, to draft several tokens in a round."""
+"""Drafts tokens with a Gemma 4 assistant, a small model that reads the target model's KV cache."""
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -93,11 +93,15 @@ class DraftBuffers:
             bias[max(end - (read.window or end), 0) : end] = 0
 
     def drafts_after(self, steps: int) -> Buffer:
-        """Return the buffer in which a round of so many steps leaves its tokens, newest first."""
+        """Return the buffer that holds the drafted tokens, newest first, after `steps` steps."""
         return self.tensors[f"drafts.{steps % 2}"].buffer
 
     def _make_tables(self, positions: range) -> None:
-        """Compute RoPE's cosines and sines for many rounds, as the device idles in staging."""
+        """Precompute RoPE's cosines and sines for these positions.
+
+        One call serves many draft rounds, because the device is idle while the host prepares a
+        round's inputs.
+        """
         self._tabled, self._tables = range(0), []
         for read in self.fit.reads:
             angles = np.outer(positions, read.rope.frequencies)
@@ -107,7 +111,7 @@ class DraftBuffers:
         self._tabled = positions
 
     def _allocate(self, forms: Mapping[str, _Form]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Allocate one buffer for these tensors, and return it with a host array of its layout."""
+        """Allocate one device buffer for these tensors, and return it with its host-side copy."""
         sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in forms.values()]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer, offset = self._memory.allocate(1, len(words), "int32"), 0
@@ -119,7 +123,11 @@ class DraftBuffers:
 
 
 class DraftBinding:
-    """An onnxruntime I/O binding for a round's even or odd steps, on one set of cache buffers."""
+    """An onnxruntime I/O binding for the assistant model, on one set of cache buffers.
+
+    Draft steps alternate between two sets of inputs and outputs, so a binding serves either the
+    even steps (`turn` 0) or the odd ones.
+    """
 
     def __init__(
         self, session: ort.InferenceSession, buffers: DraftBuffers, views: Sequence[View], turn: int
@@ -217,7 +225,10 @@ class Drafter(CapturingSession[DraftBinding]):
     def _bound_step(
         self, views: Sequence[View], buffers: DraftBuffers, turn: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        """Return the captured graph, or else the binding, for even (`turn` 0) or odd steps."""
+        """Return the captured graph for a draft step, or a plain binding if capture is not used.
+
+        `turn` is 0 for a round's even steps and 1 for its odd ones, which use different buffers.
+        """
         # A binding holds the cache's addresses, and is found only by the same addresses.
         key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]
         if self.captured is not None and (found := self.captured.find(key)):

@@ -74,7 +74,7 @@ class Encoder:
 
 
 class Embedder:
-    """A package's embedding graph, where it is not merged into the decoder."""
+    """Runs the token embedding graph, for packages that keep it separate from the decoder."""
 
     def __init__(
         self, session: ort.InferenceSession, name: str, placeholders: Mapping[MediaKind, int]

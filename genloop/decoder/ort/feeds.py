@@ -25,8 +25,8 @@ CONSTANT_ROLES = (
 def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) -> ArrayLike:
     """Return the value of one graph input for this step.
 
-    `frozen` is for a captured graph, whose values that are read on the host must suit later steps
-    too.
+    `frozen` says that the step is captured for replay. A replay does not see changes to inputs that
+    are read on the host, so their values must also be valid for later steps.
 
     Small values are plain lists, because NumPy calls are slow just after a model has run, when the
     CPU's caches are cold.
@@ -96,7 +96,11 @@ def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) ->
 
 
 def _positions(feed: Feed, step: ForwardBatch, cache: Cache) -> range:
-    """Return the step's position ids. Past a RoPE threshold, they index the second RoPE table."""
+    """Return the step's position ids.
+
+    Once the sequence is longer than `feed.rope_threshold`, the ids are offset so that they index
+    the model's second (long-context) RoPE table.
+    """
     first, new = cache.length, step.tokens.shape[1]
     if feed.rope_threshold and max(step.sequence_length, first + new) > feed.rope_threshold:
         first += feed.rope_threshold
@@ -110,7 +114,10 @@ def _new_rows(feed: Feed, step: ForwardBatch, offset: int = 0) -> list[list[list
 
 
 def _visible_edge(feed: Feed, step: ForwardBatch) -> list[list[list[int]]]:
-    """Return the first or last cache row that each new token may attend to, by the feed's role."""
+    """Return the first or last cache row that each new token may attend to.
+
+    `feed.role` says which: "first_visible" or "last_visible".
+    """
     edge, cache = _new_rows(feed, step, 1 - (feed.window or 1)), step.caches[0]
     for image in step.images:
         first = image.start - cache.length + cache.rows(feed.group)

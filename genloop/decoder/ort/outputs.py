@@ -22,7 +22,7 @@ _READ_APART = "logits", "every_hidden"
 
 
 class OutputBuffers:
-    """Device buffers for a graph's outputs at `rows` positions. Steps of that size share them."""
+    """Device buffers for a graph's outputs, shared by all steps that output `rows` positions."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class OutputBuffers:
                 yield output, output.width, buffer.address + offset
 
     def prepare(self) -> None:
-        """Ready the buffers for a step, and download any earlier logits that are still wanted."""
+        """Prepare the buffers for a new step, first downloading any old logits still in use."""
         if self._unread and (earlier := self._unread()):
             earlier.logits()  # They are about to be overwritten.
         self._unread = None
@@ -64,7 +64,10 @@ class OutputBuffers:
             self._memory.write(logits, np.full((logits.rows, logits.width), nan))
 
     def read(self, kept: slice) -> StepOutputs:
-        """Return the `kept` rows of the outputs. With candidates, logits are read on demand."""
+        """Download the `kept` rows of the outputs.
+
+        If the graph outputs top-k candidates, the full logits are downloaded only on demand.
+        """
         others: dict[OutputRole, NDArray[Any]] = {}
         for buffer, placed in self._small:
             words = self._memory.read(buffer)

@@ -78,9 +78,10 @@ class Runner(CapturingSession[Binding]):
     def run(
         self, step: ForwardBatch, embedded: Mapping[str, NDArray[Any]], memory: Memory, kept: slice
     ) -> list[Prediction]:
-        """Run a step, and return predictions for the `kept` rows of the whole batch's logits.
+        """Run a step, and return its predictions.
 
-        `embedded` has the embedding graph's outputs, by role.
+        `kept` selects the rows to return, out of the logits of the whole batch. `embedded` has the
+        embedding graph's outputs, by role.
         """
         batch, new = step.tokens.shape
         rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
@@ -123,7 +124,10 @@ class Runner(CapturingSession[Binding]):
     def _captured_step(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
-        """Return the captured graph for this key, or a new one if the key has recurred, or None."""
+        """Return the captured graph for this key, or None if the step should run uncaptured.
+
+        A new graph is set up only for a short step whose key has been used repeatedly.
+        """
         if self.captured is None:
             return None
         if found := self.captured.find(key):
@@ -140,9 +144,10 @@ class Runner(CapturingSession[Binding]):
     def _binding(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> Binding:
-        """Return the binding for this key, and make it if it is new.
+        """Return the I/O binding for this key, creating it on first use.
 
-        A binding holds addresses, not buffers, and is found only by the same addresses.
+        A cached binding does not keep the cache's buffers alive. That is safe, because the key
+        includes their addresses.
         """
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)

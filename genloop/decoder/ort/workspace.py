@@ -12,15 +12,16 @@ from genloop_kv import View
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether there is enough free memory for a session to prepack the experts' scales.
+    """Return whether there is memory for onnxruntime to prepack MoE experts' quantization scales.
 
-    The copy is a ninth of the experts' size. It spares transposing them in each step of a prompt.
+    The prepacked copy is a ninth of the experts' size. Without it, the scales are transposed in
+    every prefill step.
     """
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
 
 def prompt_session_config(given: SessionConfig, device: Device, weight_bytes: int) -> SessionConfig:
-    """Return the options for a session that has a `Workspace`. Those in `given` take priority."""
+    """Return the options for a prefill-only session. Options set in `given` take priority."""
     is_roomy = has_room_for_scales(device.free_bytes(), weight_bytes)
     return replace(
         given,
@@ -30,11 +31,11 @@ def prompt_session_config(given: SessionConfig, device: Device, weight_bytes: in
 
 
 class Workspace:
-    """Decides after which steps onnxruntime's arena is emptied.
+    """Decides after which steps onnxruntime's memory arena is emptied.
 
-    The arena keeps every region that it has allocated, and cannot join them. Smaller steps reuse
-    the regions of a larger one. A larger step adds new regions beside the old, so the arena is
-    emptied after it, and before the next chunk of a prompt that will be larger still.
+    The arena keeps every region that it has allocated, and cannot merge them. Smaller steps reuse
+    the regions of a larger one, but a larger step adds new regions beside the old. So the arena is
+    emptied after such a step, and between a prompt's chunks, which need more and more memory.
     """
 
     def __init__(self, arena: str) -> None:
@@ -47,7 +48,7 @@ class Workspace:
     def sized_for(
         self, step: ForwardBatch, views: Sequence[View]
     ) -> Iterator[ort.RunOptions | None]:
-        """Yield the step's run options: ones that empty the arena after it, or else None."""
+        """Yield run options that empty the arena after this step, or None to keep the arena."""
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
         sizes, held = (tokens, tokens * rows, step.num_logits), self._holds
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):
