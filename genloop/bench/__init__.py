@@ -1,6 +1,9 @@
-"""Benchmarks with benchmark_e2e.py's columns, and comparisons of builds, options or runtimes.
+"""Benchmarks models, and compares builds, options or runtimes.
 
-An arm is one setup to measure, and a shape is a batch size with a prompt and an answer length. A
-sweep measures each arm at each shape. The timed runs are split into rounds, and in each round an
-arm gets a new process. Read `sweep.py` first, and `comparison.py` for how results are judged.
+The results have the columns of onnxruntime-genai's benchmark_e2e.py.
+
+An arm is one configuration to measure. A shape is a batch size, a prompt length and a generation
+length. A sweep measures each arm at each shape. The timed runs are split into rounds, and each
+round gives each arm a new process. Read `sweep.py` first, and `comparison.py` for how results are
+judged.
 """

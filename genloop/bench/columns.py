@@ -1,6 +1,7 @@
-"""Computes a measurement's row of results: benchmark_e2e.py's columns, and genloop's own.
+"""Computes the columns of a benchmark's results from the measured times.
 
-Rates count the tokens that were actually processed.
+The columns are those of onnxruntime-genai's benchmark_e2e.py, plus some that genloop adds.
+Throughputs count the tokens that were actually processed.
 """
 
 import statistics
@@ -50,7 +51,12 @@ COLUMNS = (
 
 
 def row(measurement: Measurement, aggregate: Aggregate, image_tokens: int = 0) -> Row:
-    """Return a measurement's results by column. A figure is None if it does not apply or failed."""
+    """Return a benchmark measurement's results, keyed by CSV column name.
+
+    `aggregate` combines the runs, by mean or median. `image_tokens` is the number of tokens that an
+    image adds to each prompt. A value is None if its column does not apply, or if the measurement
+    failed.
+    """
     job = measurement.job
     prompt = job.prompt_length + image_tokens
     total = prompt + job.generation_length

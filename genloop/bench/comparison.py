@@ -1,7 +1,8 @@
-"""Decides which of two setups is faster, how sure that is, and whether it is a regression.
+"""Compares benchmark results statistically, to detect regressions.
 
-Each process counts as one observation. Its runs share one load, one memory layout and one choice of
-kernels, so more runs make its figure more exact, but say nothing of the next process.
+Each worker process counts as one observation. The runs within a process share one model load, one
+memory layout and one choice of kernels. More runs therefore measure that process more exactly, but
+say nothing about the next process.
 """
 
 import math
@@ -34,7 +35,11 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """How one metric differs between the old and the new setup at one shape, with a verdict."""
+    """The difference in one metric between an old and a new benchmark result.
+
+    Both results have the same batch size and lengths. `verdict` classifies the difference, for
+    example as "regression" or "within noise".
+    """
 
     row: RowKey
     metric: Metric
@@ -52,7 +57,11 @@ class Change:
 
 @dataclass
 class Contrast:
-    """The comparison of one benchmark arm with another, at every shape that both have."""
+    """A comparison of two benchmark configurations, called the old arm and the new arm.
+
+    `pairs` holds an (old, new) pair of results for each batch size, prompt length and generation
+    length that both arms measured.
+    """
 
     old_name: str
     new_name: str
@@ -61,10 +70,10 @@ class Contrast:
 
     @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
-        """Return the settings and versions in which the two arms differ, as (old, new) pairs.
+        """Return the settings and versions that differ between the two compared configurations.
 
-        Results without a run id, such as a CSV's, record fewer settings. In that case, only the
-        settings that both sides record are compared.
+        Each value is an (old, new) pair. Results without a run id, such as those from a CSV file,
+        record fewer settings. In that case, a setting is compared only if both sides record it.
         """
         old, new = self.pairs[0]
         names = {**old.facts, **new.facts}
@@ -76,7 +85,11 @@ class Contrast:
 
 @dataclass
 class BenchComparison:
-    """The outcome of `genloop compare`: each pair of setups compared, and whether it passes."""
+    """The outcome of `genloop compare`.
+
+    It holds one `Contrast` for each pair of configurations that was compared. The comparison passes
+    if there are no regressions and no entries in `failures`.
+    """
 
     limit: float  # The slowdown that is allowed, in percent.
     contrasts: list[Contrast] = field(default_factory=list)
@@ -93,10 +106,11 @@ class BenchComparison:
 
     @property
     def undecided(self) -> list[Change]:
-        """Return the changes that are too noisy to rule out a regression.
+        """Return the metric changes that are too noisy to rule out a regression.
 
-        Each is within noise, but its confidence interval reaches past the allowed slowdown. Only
-        metrics that can fail the comparison count.
+        Such a change is not statistically significant, but its confidence interval reaches past the
+        allowed slowdown. Only the metrics that can fail a comparison are included: decode time and
+        time to first token.
         """
         return [
             change
@@ -116,9 +130,11 @@ Arms = dict[str, list[ArmResult]]
 
 
 def compare_arms(results: Results, limit: float) -> BenchComparison:
-    """Compare each later arm of one run with its first. `limit` is the allowed slowdown in %.
+    """Compare the arms (benchmark configurations) within one results file.
 
-    An onnxruntime-genai baseline is always taken as the old side.
+    The first arm is the old side, and each later arm is compared with it. An onnxruntime-genai
+    baseline is the exception, and is always the old side. `limit` is the allowed slowdown, in
+    percent.
     """
     (arms,) = _read([results])
     first, *others = arms
@@ -134,10 +150,11 @@ def compare_arms(results: Results, limit: float) -> BenchComparison:
 
 
 def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
-    """Compare two files' results, arm by arm. `limit` is the allowed slowdown in percent.
+    """Compare the benchmark results of an old file and a new file.
 
-    Arms are matched by name. If no name matches and one file has a single arm, that arm is compared
-    with each arm of the other file.
+    `limit` is the allowed slowdown, in percent. The files' arms (benchmark configurations) are
+    matched by name. If no name matches and one file has a single arm, that arm is compared with
+    each arm of the other file.
     """
     old_arms, new_arms = _read([old, new])
     names = [(name, name) for name in old_arms if name in new_arms]
@@ -167,10 +184,11 @@ def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
 
 
 def _read(files: Sequence[Results]) -> list[Arms]:
-    """Parse each file's records and group them by arm.
+    """Parse each file's records into results, grouped by arm (benchmark configuration).
 
-    All files must combine their runs in the same way, by mean or by median. The first file decides
-    which, unless a file lacks raw samples: its figures cannot be recomputed, so that file decides.
+    The runs in every file are aggregated in the same way, by mean or by median. Normally the first
+    file's method is used. A file without per-run times cannot be aggregated again, so the method of
+    such a file takes precedence.
     """
     aggregation, read = "mean", []
     try:
@@ -194,9 +212,11 @@ def _read(files: Sequence[Results]) -> list[Arms]:
 
 
 def _check_finished(results: Results, arms: Arms, comparison: BenchComparison) -> None:
-    """Add a failure to `comparison` for each benchmark sweep in the file that did not finish.
+    """Add a failure to `comparison` for each benchmark in the file that did not finish.
 
-    A sweep is unfinished if it has fewer rows than it planned. A report's JSON holds two sweeps.
+    A benchmark is unfinished if it has fewer result rows than it planned. A file from `genloop
+    report` can hold two benchmarks, one for text and one for images. `arms` holds the file's parsed
+    results, by configuration name.
     """
     comparison.failures += results.gaps
     sweeps = Counter((entry.run_id, entry.planned_rows) for entry in next(iter(arms.values())))
@@ -214,7 +234,11 @@ def _add_contrast(
     new_name: str,
     new: list[ArmResult],
 ) -> None:
-    """Pair two arms' results by shape, and record rows that failed or are only on one side."""
+    """Add to `comparison` a `Contrast` that pairs up the results of two configurations.
+
+    Results are paired by batch size and lengths. A failed result, or a result that `new` lacks, is
+    recorded as a failure. A result that only `new` has is recorded as a note.
+    """
     before, after = _by_row(old), _by_row(new)
     comparison.failures += [f"{new_name} lacks {key[0]}." for key in before if key not in after]
     comparison.notes += [f"Only in {new_name}: {key[0]}." for key in after if key not in before]
@@ -229,7 +253,10 @@ def _add_contrast(
 
 
 def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
-    """Index results by shape and occurrence, since a sweep may measure the same shape twice."""
+    """Index benchmark results by their `RowKey` (batch size and lengths) and occurrence number.
+
+    Occurrences count from 1. They are needed because a benchmark may measure the same sizes twice.
+    """
     seen, rows = Counter[RowKey](), {}
     for entry in entries:
         seen[entry.row] += 1
@@ -238,11 +265,15 @@ def _by_row(entries: list[ArmResult]) -> dict[tuple[RowKey, int], ArmResult]:
 
 
 def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
-    """Fill in each metric's change, confidence interval and verdict, and return the comparison.
+    """Return `comparison` with each metric's change, confidence interval and verdict filled in.
 
-    The intervals are widened by Bonferroni's correction, so that more rows and arms bring no more
-    false alarms. The metrics that can fail the comparison are one family, whose intervals all hold
-    at once with CONFIDENCE. The other metrics are a second family.
+    `is_one_run` means that both sides come from one benchmark command, so their processes were
+    interleaved and can be paired.
+
+    Bonferroni's correction widens the intervals, so that comparing more results does not raise more
+    false alarms. The correction treats the metrics that can fail the comparison as one family, and
+    the other metrics as a second. All the intervals of a family hold together with probability
+    CONFIDENCE.
     """
     tests = list(_tests(comparison))
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)
@@ -271,7 +302,11 @@ def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
 
 
 def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, ArmResult, Metric]]:
-    """Yield (contrast, old result, new result, metric) for each metric that both results have."""
+    """Yield the inputs of each statistical test that a comparison needs.
+
+    There is one test for each metric that both results of a pair have. Each item is (the `Contrast`
+    that holds the pair, old result, new result, metric).
+    """
     for contrast in comparison.contrasts:
         for old, new in contrast.pairs:
             for metric in METRICS:
@@ -282,7 +317,11 @@ def _tests(comparison: BenchComparison) -> Iterator[tuple[Contrast, ArmResult, A
 def _estimate(
     old: Figure, new: Figure, is_one_run: bool, confidence: float
 ) -> tuple[Basis, RatioEstimate]:
-    """Return the best statistical method for the data, and its interval for the ratio new/old."""
+    """Estimate the ratio new/old with the best statistical method that the data allows.
+
+    Return the method's name and the estimate. `is_one_run` means that both sides come from one
+    benchmark command, so their processes were interleaved and can be paired.
+    """
     counts = len(old.by_process), len(new.by_process)
     if is_one_run and counts[0] == counts[1] > 1:
         return "paired", intervals.paired(old.by_process, new.by_process, confidence)

@@ -1,4 +1,7 @@
-"""Extracts and checks the figures that a comparison uses, from a record of any format version."""
+"""Extracts validated metric values from benchmark records, for use in comparisons.
+
+Records of every format version are accepted.
+"""
 
 import math
 import statistics
@@ -58,7 +61,10 @@ METRICS = (DECODE, FIRST_TOKEN, FIRST_USE, LOAD, HOST_MEMORY, GPU_MEMORY)
 
 
 class RowKey(NamedTuple):
-    """The shape of a benchmark row. Only records with the same key are compared."""
+    """The batch size and lengths that identify a row of benchmark results.
+
+    Two results are compared only if their keys are equal.
+    """
 
     batch_size: int
     text_length: int  # Release 0.1.0 did not count an image's tokens.
@@ -84,7 +90,10 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class ArmResult:
-    """The validated results of one benchmark arm (a setup) at one batch size and set of lengths."""
+    """The validated results of one benchmark configuration, which is called an arm.
+
+    The results are for a single batch size, prompt length and generation length.
+    """
 
     arm: str
     row: RowKey
@@ -96,7 +105,11 @@ class ArmResult:
 
 
 def result_of(record: Record, aggregation: str) -> ArmResult:
-    """Parse a benchmark record. A damaged one raises ValueError, KeyError or the like."""
+    """Parse a benchmark record into an `ArmResult`.
+
+    `aggregation` is "mean" or "median", and says how to combine the runs of each process. A damaged
+    record raises ValueError, KeyError or a similar error.
+    """
     config, metrics = record.get("config", {}), record["metrics"]
     run = record.get("metadata", {}).get("run", {})
     row = RowKey(
@@ -133,7 +146,10 @@ def _figures(record: Record, aggregate: Aggregate) -> dict[Metric, Figure]:
 
 
 def _run_range(record: Record, metric: Metric) -> tuple[float, float] | None:
-    """Return (low, high) bounds on a metric in every timed run, or None if they are unknown."""
+    """Return (low, high) bounds that contain the metric's value in every timed run.
+
+    Return None if the record gives no such bounds, or has too few runs.
+    """
     metrics, runs = record["metrics"], record.get("config", {}).get("measured_runs")
     if runs is not None and runs < _FEWEST_RUNS_FOR_A_RANGE:
         return None
@@ -155,7 +171,7 @@ def _positive(value: Any) -> float:
 
 
 def _facts(record: Record) -> dict[str, str]:
-    """Return the settings, versions and hardware that a record names, by display label."""
+    """Return a benchmark record's settings, versions and hardware, keyed by display label."""
     config, metadata = dict(record.get("config", {})), record.get("metadata", {})
     facts = {
         "Runtime": record["metrics"].get("runtime"),

@@ -1,4 +1,7 @@
-"""Loads a benchmark arm's model before any timing, to convert it and to record what it runs on."""
+"""Loads a benchmark's model once before any timing starts.
+
+This load does any download and conversion. It also records the device and the software versions.
+"""
 
 import os
 import platform
@@ -23,9 +26,9 @@ _LIBRARY = re.compile(r"\.(dll|so(\.\d+)*)$", re.I)
 
 @dataclass(frozen=True)
 class Setup:
-    """The provider and model files chosen by a benchmark's untimed first load.
+    """The provider and model files that a benchmark's untimed first load selected.
 
-    Every timed process of that benchmark arm then uses the same ones.
+    Every timed process of the same configuration then uses this provider and these files.
     """
 
     provider: str
@@ -38,7 +41,11 @@ class Setup:
 
 
 def first_load(settings: dict[str, Any]) -> dict[str, Any]:
-    """Load a job's model, and return the fields of a `Setup`. This runs in a worker process."""
+    """Load a benchmark's model once, to find out which provider and files it uses.
+
+    `settings` is a `BenchJob` as a dict, and the result is a `Setup` as a dict. This function runs
+    in a worker process.
+    """
     from genloop.bench.runtimes import TimedGenloop
     from genloop.providers.plugins import library_of
     from genloop_models.planning import compiled
@@ -83,16 +90,20 @@ def _versions() -> dict[str, str]:
 
 
 def _cpu_name() -> str:
-    """Return the CPU's model name, from /proc on Linux, where `platform.processor` is empty."""
+    """Return the CPU's model name.
+
+    On Linux the name comes from /proc/cpuinfo, because `platform.processor` is empty there.
+    """
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return named[1] if named else platform.processor() or platform.machine()
 
 
 def _loaded_beside(plugin: Path) -> dict[str, str]:
-    """Return the SHA-256 of each other library that this process loaded from the plugin's folder.
+    """Hash the other libraries that this process loaded from a provider plugin's folder.
 
-    Two builds of AMD's plugin may have identical plugin files, and differ only in these libraries.
+    The result maps file names to SHA-256 digests. Two builds of AMD's plugin may have identical
+    plugin files, and differ only in these libraries.
     """
     if psutil.MACOS:  # psutil has no memory_maps there.
         return {}

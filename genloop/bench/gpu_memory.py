@@ -44,10 +44,10 @@ class PeakMeter:
 def metering(
     provider: str, device_id: int, environment: Mapping[str, str]
 ) -> Iterator[PeakMeter | None]:
-    """Yield a meter for a process's GPU memory, or None if it cannot be read for this provider.
+    """Yield a meter that tracks a process's peak GPU memory.
 
-    Enter this just before the process starts. `environment` holds the extra variables that the
-    process gets.
+    Yield None if the memory cannot be measured for this provider. Enter the context just before the
+    process starts. `environment` holds the extra environment variables that the process gets.
     """
     # Drivers number devices as this process sees them, and *_VISIBLE_DEVICES renumbers them.
     sees_the_same = not any(name.endswith("_VISIBLE_DEVICES") for name in environment)
@@ -67,7 +67,10 @@ def metering(
 
 
 def _fall_of(free_bytes: Callable[[], int], source: str) -> PeakMeter:
-    """Return a meter that measures memory use as the drop in free memory since this call."""
+    """Return a meter that measures memory use as the drop in free memory since this call.
+
+    `free_bytes` reads the free memory. `source` describes the method, for the benchmark's results.
+    """
     before = free_bytes()
     return PeakMeter(source, lambda pid: before - free_bytes())
 
@@ -86,9 +89,10 @@ def _windows_meter(stack: ExitStack) -> PeakMeter:
 
 
 def _amdgpu_meter() -> PeakMeter | None:
-    """Return a meter that reads Linux's amdgpu driver, or None if the driver lists no GPU.
+    """Return a meter that reads GPU memory use from Linux's amdgpu driver.
 
-    It counts the GTT (host memory that the GPU maps) too, since an integrated GPU mostly uses that.
+    The meter counts both VRAM and GTT (host memory that the GPU maps), since an integrated GPU
+    mostly uses GTT. Return None if the driver lists no GPU.
     """
     files = DRM_DEVICES.glob("renderD*/device/mem_info_vram_used")
 
@@ -125,7 +129,10 @@ class _CounterItem(ctypes.Structure):
 
 
 class _WindowsCounters:
-    """Reads each process's GPU memory from the counters of Task Manager, or raises OSError."""
+    """Reads each process's GPU memory from the Windows performance counters.
+
+    Task Manager shows the same counters. A failed Windows call raises OSError.
+    """
 
     def __init__(self) -> None:
         self._pdh = ctypes.CDLL(PDH_LIBRARY)
@@ -141,7 +148,10 @@ class _WindowsCounters:
             raise
 
     def by_process(self) -> Counter[int]:
-        """Return each process id's dedicated plus shared bytes, summed over all GPUs."""
+        """Return the bytes of GPU memory in use, by process id.
+
+        Each total covers dedicated and shared memory on all GPUs.
+        """
         self._call("PdhCollectQueryData", self._query)
         totals = Counter[int]()
         for counter in self._counters:

@@ -1,6 +1,7 @@
-"""Confidence intervals for the ratio of two sets of positive figures, one figure per process.
+"""Computes confidence intervals for the ratio between two sets of positive measurements.
 
-They are Student's t intervals on logarithms, so a ratio and its inverse get intervals that agree.
+Each measurement comes from a separate process. The intervals are Student's t intervals on
+logarithms, so swapping the two sets simply inverts the interval.
 """
 
 import math
@@ -14,7 +15,10 @@ _FEWEST_TO_TRIM = 6
 
 
 class RatioEstimate(NamedTuple):
-    """The geometric means of the old and the new figures, and an interval for new/old."""
+    """An estimate of the ratio between new and old measurements.
+
+    `old` and `new` are the geometric means of each side. `low` and `high` bound the ratio new/old.
+    """
 
     old: float
     new: float
@@ -23,10 +27,11 @@ class RatioEstimate(NamedTuple):
 
 
 def paired(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
-    """Estimate new/old from two or more paired rounds, so that noise common to a pair cancels.
+    """Estimate the ratio new/old from two or more pairs of measurements.
 
-    Other work on the machine now and then hits one process of a round and not the other. So the
-    rounds with the highest and lowest ratios are trimmed, by Tukey and McLaughlin's method.
+    `old[i]` and `new[i]` were measured back to back, so any noise that they share cancels. Other
+    activity on the machine sometimes slows only one measurement of a pair. The pairs with the
+    highest and lowest ratios are therefore trimmed, by Tukey and McLaughlin's method.
     """
     rounds = sorted(zip(old, new, strict=True), key=lambda pair: pair[1] / pair[0])
     count = len(rounds)
@@ -41,7 +46,10 @@ def paired(old: Sequence[float], new: Sequence[float], confidence: float) -> Rat
 
 
 def independent(old: Sequence[float], new: Sequence[float], confidence: float) -> RatioEstimate:
-    """Estimate new/old from unpaired figures. At least one side must have two or more."""
+    """Estimate the ratio new/old from unpaired measurements.
+
+    At least one side must have two or more measurements.
+    """
     fewer, more = ([math.log(figure) for figure in side] for side in sorted((old, new), key=len))
     if len(fewer) == 1:
         # A single process is taken to vary as much as those of the other side do.
@@ -66,7 +74,11 @@ def t_quantile(confidence: float, degrees: int) -> float:
 
 
 def _probability_within(angle: float, degrees: int) -> float:
-    """Return P(|T| < sqrt(degrees) * tan(angle)) for Student's T, by its finite series."""
+    """Return P(|T| < sqrt(degrees) * tan(angle)), where T follows Student's t distribution.
+
+    `degrees` is the number of degrees of freedom, and `angle` is in radians. The probability is
+    computed as a finite series.
+    """
     cosine, is_odd = math.cos(angle), degrees % 2 == 1
     total, term = 0.0, cosine if is_odd else 1.0
     for power in range(degrees % 2, degrees - 1, 2):
@@ -77,7 +89,10 @@ def _probability_within(angle: float, degrees: int) -> float:
 
 
 def _estimate(old: Sequence[float], new: Sequence[float], margin: float) -> RatioEstimate:
-    """Return the ratio of geometric means, with an interval of `margin` on the log scale."""
+    """Estimate the ratio new/old from the geometric mean of each side.
+
+    `margin` is the half-width of the confidence interval, on the log scale.
+    """
     before, after = statistics.geometric_mean(old), statistics.geometric_mean(new)
     factor = math.exp(min(margin, 200))  # Two rounds at a high confidence could overflow it.
     return RatioEstimate(before, after, after / before / factor, after / before * factor)

@@ -1,4 +1,4 @@
-"""The description of a measurement that goes to a worker process, and the times that come back."""
+"""Defines the benchmark settings that a worker process receives, and the times that it returns."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -6,7 +6,11 @@ from typing import Any, Literal, Self
 
 @dataclass(frozen=True)
 class BenchJob:
-    """What to benchmark: a runtime, a model with its options, a shape and the number of runs."""
+    """The settings of one benchmark measurement.
+
+    They give the runtime, the model and its options, the batch size, the prompt and generation
+    lengths, and the number of runs.
+    """
 
     runtime: Literal["genloop", "oga"]
     source: str
@@ -63,7 +67,10 @@ class Outcome:
 
     @property
     def first_use(self) -> Sample:
-        """Return the first run after the load: a warm-up, or else the first timed run."""
+        """Return the times of the first run after the model was loaded.
+
+        That run is a warm-up, unless the benchmark has no warm-ups.
+        """
         return (self.warmups or self.samples)[0]
 
     @classmethod
@@ -76,9 +83,9 @@ class Outcome:
 
 @dataclass
 class Measurement:
-    """The results of a benchmark job: one `Outcome` for each worker process that ran it.
+    """The results of a `BenchJob`, with one `Outcome` for each worker process that ran it.
 
-    Once a process fails, `error` is set and no more are run.
+    Once a process fails, `error` is set and no more processes are started.
     """
 
     job: BenchJob

@@ -1,4 +1,7 @@
-"""Writes GitHub's Markdown, escaping any text that came from users, models or providers."""
+"""Formats text and tables as GitHub-flavored Markdown.
+
+Any text that came from users, models or providers is escaped.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +14,10 @@ _MENTION = re.compile(r"@(?=\w)")
 
 
 def text(value: object) -> str:
-    """Escape a value as literal Markdown text on one line, fit for a cell, a heading or a list."""
+    """Escape a value so that Markdown shows it literally, on one line.
+
+    The result is safe in a table cell, a heading or a list item.
+    """
     line = " ".join(_CONTROL.sub("\ufffd", str(value)).split())
     line = _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))
     # GitHub finds mentions after it has removed escapes. A zero-width space breaks them.
@@ -19,7 +25,10 @@ def text(value: object) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
-    """Format rows as a Markdown table headed by the first. The columns in `right` align right."""
+    """Format rows as a Markdown table.
+
+    The first row is the header. `right` holds the indices of the columns to right-align.
+    """
     head, *body = ([text(cell) for cell in row] for row in rows)
     rule = ["--:" if column in right else "---" for column in range(len(head))]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))

@@ -1,4 +1,7 @@
-"""The functions that benchmark workers run. Their arguments and results are JSON values."""
+"""The functions that a benchmark calls in its worker processes.
+
+Their arguments and results are JSON values.
+"""
 
 import json
 import re
@@ -21,9 +24,13 @@ _PROFILED_TOKENS = 33
 
 
 def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[str, Any]:
-    """Load and time the `BenchJob` in `settings`. Return its outcome, its prompts and an answer.
+    """Time a model's warm-ups and timed runs in this process.
 
-    If `prompts` are given, they replace the job's own, so that two runtimes get the same token ids.
+    `settings` is a `BenchJob` as a dict, and names the model to load. `prompts` optionally replaces
+    the default prompts, so that two runtimes can get the same token ids.
+
+    The result holds the times and memory use ("outcome"), the prompts' token ids ("prompts") and
+    one completion ("answer").
     """
     job, started = BenchJob(**settings), clock()
     timed: TimedRuntime = TimedGenloop(job) if job.runtime == "genloop" else TimedOga(job)
@@ -46,7 +53,10 @@ def measure(settings: dict[str, Any], prompts: list[list[int]] | None) -> dict[s
 
 
 def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Profile the `BenchJob` in `settings` with onnxruntime, and return its time by operator."""
+    """Return each operator's time per decode step, as measured by onnxruntime's profiler.
+
+    `settings` is a `BenchJob` as a dict, and names the model to profile.
+    """
     job = BenchJob(**settings)
     job = replace(job, generation_length=min(job.generation_length, _PROFILED_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
@@ -58,9 +68,10 @@ def profile_decoding(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def _time_by_operator(
     timed: TimedGenloop, prompts: list[list[int]]
 ) -> list[tuple[str, float, float]]:
-    """Profile one run, and return (operator, calls, seconds) per decode step, slowest first.
+    """Return (operator, calls, seconds) for an average decode step, slowest operator first.
 
-    Two last rows give the time spent between nodes, and the time spent outside the graph.
+    The numbers come from profiling one generation. Two extra rows at the end give the time between
+    nodes and the time outside the ONNX graph.
     """
     sample, _ = timed.run(prompts, None)
     runner = timed.runtime.decoder.runner()
@@ -89,7 +100,7 @@ def _time_by_operator(
 
 
 def peak_resident_bytes() -> int:
-    """Return the most host memory that this process has had resident."""
+    """Return this process's peak resident set size, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":

@@ -1,4 +1,7 @@
-"""Plots a sweep's times and memory against the prompt's length. It needs the `plot` extra."""
+"""Plots a benchmark's times and memory use against prompt length.
+
+Plotting needs matplotlib, which the `plot` extra installs.
+"""
 
 import io
 from collections.abc import Sequence
@@ -14,7 +17,10 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Raise an error if a plot could not be written to `path`. Call it before the long sweep."""
+    """Check that a plot can be written to `path`.
+
+    Call this before the benchmark starts, so that a bad path or a missing matplotlib fails early.
+    """
     if path.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"--plot takes a file ending in {', '.join(_SUFFIXES)}, not {path}.")
     if not path.absolute().parent.is_dir():
@@ -24,9 +30,12 @@ def check(path: Path) -> None:
 
 
 def draw(path: Path, records: Sequence[Record]) -> Path:
-    """Draw a line for each arm, batch size and answer length, and return the file's path.
+    """Plot benchmark records into the file at `path`.
 
-    Error bars span the lowest and the highest figure of any process.
+    Each combination of configuration, batch size and generation length gets one line. Error bars
+    span the lowest and highest values among the worker processes.
+
+    Return the path that was written. It differs from `path` if another program has locked the file.
     """
     from matplotlib.figure import Figure
 
@@ -51,7 +60,10 @@ def draw(path: Path, records: Sequence[Record]) -> Path:
 
 
 def _series(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Group records into the plot's lines, by legend label and in order of prompt length."""
+    """Group benchmark records by the plot line that they belong to.
+
+    The keys are legend labels. Each list is sorted by prompt length.
+    """
     varied = {
         flag: key
         for flag, key in (("-b", "batch_size"), ("-g", "tokens_generated"))

@@ -1,4 +1,8 @@
-"""Reads and writes benchmark results. A record is one arm at one shape, in JSON or in CSV."""
+"""Reads and writes benchmark results, as JSON or CSV.
+
+A record holds the results of one configuration at one batch size, prompt length and generation
+length.
+"""
 
 import csv
 import io
@@ -31,7 +35,10 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def metric_key(column: str) -> str:
-    """Return a column's key in JSON: its name in snake case, as benchmark_e2e.py writes it."""
+    """Return the JSON key for a CSV column name.
+
+    The key is the name in snake case, as in onnxruntime-genai's benchmark_e2e.py.
+    """
     return re.sub(r"\W+", "_", column.lower()).strip("_").replace("_gib", "_gb")
 
 
@@ -42,7 +49,10 @@ def columns_of(record: Record) -> Row:
 
 
 def may_replace(stem: Path) -> bool:
-    """Return whether `stem`.csv and `stem`.json are each absent or hold only genloop's results."""
+    """Return whether a benchmark may overwrite `stem`.csv and `stem`.json.
+
+    Each file must either be absent or hold only results that genloop wrote.
+    """
     checks = {Path(f"{stem}.csv"): _is_own_csv, Path(f"{stem}.json"): _is_own_json}
     try:
         return all(
@@ -54,9 +64,10 @@ def may_replace(stem: Path) -> bool:
 
 
 class OutputFile:
-    """A file that is rewritten atomically, even while the user has it open in a spreadsheet.
+    """An output file that is replaced atomically on each write.
 
-    While Windows refuses to replace the file, the content goes to a numbered file beside it.
+    Windows refuses to replace a file that is open in another program, such as a spreadsheet. In
+    that case the content goes to a numbered file in the same folder, such as results-2.csv.
     """
 
     def __init__(self, path: Path) -> None:
@@ -114,7 +125,11 @@ def _as_csv(records: Sequence[Record]) -> str:
 
 
 def read(path: Path) -> list[Record]:
-    """Return the records in a JSON or CSV file of any format version, or in a report's JSON."""
+    """Read the benchmark records from a file.
+
+    The file may be the JSON or CSV output of `genloop bench`, or the JSON output of `genloop
+    report`. Older format versions are accepted.
+    """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     is_json = text.lstrip().startswith(("[", "{"))
     newest = FORMAT_VERSION if is_json else CSV_VERSION
@@ -138,8 +153,8 @@ def read(path: Path) -> list[Record]:
 def missing_sweeps(path: Path) -> list[str]:
     """Return a message for each failed or unfinished benchmark in a `genloop report` JSON file.
 
-    A benchmark that failed before its first row leaves no records, so only its status shows it.
-    Other kinds of file give no messages. Call `read` first, to validate the file.
+    A benchmark that fails early leaves no records, so only its status in the report reveals the
+    failure. Other kinds of file give no messages. Call `read` first, to validate the file.
     """
     text = decode_text(path.read_bytes(), path, ArgumentError)
     parts = json.loads(text)["parts"] if text.lstrip().startswith("{") else {}

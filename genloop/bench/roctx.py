@@ -31,7 +31,11 @@ def library_name() -> str | None:
 
 @contextmanager
 def marked(name: str) -> Iterator[None]:
-    """Mark a block as a named range for the profiler. Ranges nest, and belong to their thread."""
+    """Mark the body of a `with` statement as a named range in AMD's profiler.
+
+    Ranges may be nested, and each range belongs to the thread that opened it. Nothing is marked if
+    the ROCTx library is not installed.
+    """
     library = _library()
     if library:
         library.roctxRangePushA(name.encode())

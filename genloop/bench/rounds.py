@@ -1,4 +1,8 @@
-"""Runs benchmark jobs fairly: in rounds of one process each, with the order reversed each round."""
+"""Interleaves the configurations of a benchmark, so that they are compared fairly.
+
+The timed runs are split into rounds. Each round gives every configuration a new process, and
+reverses the order of the previous round.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -22,11 +26,16 @@ def interleave(
     on_round: Callable[[int, list[Measurement]], None] = lambda done, measurements: None,
     resident: bool = False,
 ) -> list[Measurement]:
-    """Measure the jobs in turn, splitting each one's repetitions among `rounds` fresh processes.
+    """Measure several benchmark configurations (`jobs`) in alternating order.
 
-    The order A B, B A cancels a steady drift of the machine, and any advantage of going first. With
-    `resident`, a round's processes stay loaded and alternate run by run. Each job's `load` must
-    name its provider.
+    Each job's timed runs are split among `rounds` rounds, and each round starts a new process for
+    each job. The order reverses every round (A B, then B A). This cancels a steady drift in the
+    machine's speed, and any advantage of going first. Each job must name a provider in its `load`
+    arguments.
+
+    Normally one process ends before the next starts. With `resident`, the processes of a round all
+    stay loaded and take turns, one run at a time. After each round, `on_round` receives the number
+    of finished rounds and the measurements so far.
     """
     measurements = [Measurement(job) for job in jobs]
     prompts = None
@@ -49,10 +58,13 @@ def interleave(
 def _process_by_process(
     shares: Round, workers: WorkerProcesses, prompts: Prompts | None
 ) -> Prompts | None:
-    """Run one benchmark round, with each job's process ending before the next one starts.
+    """Run one benchmark round, with only one worker process alive at a time.
 
-    Return the prompts' token ids, so that onnxruntime-genai can be given the same ones as genloop.
-    They are `prompts` if given, or else those of the first process that succeeded.
+    `shares` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
+
+    `prompts` holds the prompt token ids from an earlier round, so that onnxruntime-genai gets the
+    same ids as genloop. Return the ids for the next round. If `prompts` is None, the ids come from
+    the first process that succeeds.
     """
     for measurement, job in shares:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.
@@ -75,10 +87,13 @@ def _process_by_process(
 
 
 def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
-    """Run one round with all its processes loaded at once, taking turns at one run each.
+    """Run one benchmark round, with all worker processes loaded at once.
 
-    Runs that are compared are then moments apart, which cancels even quick changes in the machine's
-    load. GPU memory is not measured, since all the processes share the GPU.
+    `shares` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
+
+    The processes take turns, one run at a time. The compared runs are then moments apart, so even
+    quick changes in the machine's load cancel out. GPU memory is not measured, since all the
+    processes share the GPU.
     """
     with ExitStack() as stack:
         running = []
@@ -101,7 +116,10 @@ def _run_by_run(shares: Round, workers: WorkerProcesses) -> None:
 
 
 def _add(measurement: Measurement, reply: dict[str, Any]) -> Outcome:
-    """Add a worker's reply to a measurement, and return the reply's outcome."""
+    """Store a worker process's reply in `measurement`.
+
+    Return the `Outcome` (times and memory use) that the reply contains.
+    """
     measurement.outcomes.append(Outcome.from_json(reply["outcome"]))
     measurement.answer = reply["answer"]
     return measurement.outcomes[-1]

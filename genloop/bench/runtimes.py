@@ -1,4 +1,7 @@
-"""Times one run in genloop or in onnxruntime-genai, with the same ids and at the same points."""
+"""Times text generation in genloop and in onnxruntime-genai.
+
+Both runtimes get the same token ids, and take their timestamps at the same points.
+"""
 
 import json
 import os
@@ -25,7 +28,12 @@ _OGA_PROVIDERS = {"hip": "AMDGPU", "migraphx": "MIGraphX", "webgpu": "WebGPU"}
 
 
 class TimedRuntime(Protocol):
-    """A loaded model whose `run` generates once, and returns the times and the first answer."""
+    """The interface of a loaded model that a benchmark can time.
+
+    `run` generates one completion for each prompt. It returns the measured times and the token ids
+    of the first completion. Its `tokenize` argument is the time already spent on tokenizing, in
+    seconds.
+    """
 
     vocab_size: int
     encode: Callable[[str], list[int]] | None
@@ -35,9 +43,10 @@ class TimedRuntime(Protocol):
 
 
 class TimedGenloop:
-    """Times a job on genloop.
+    """Times text generation in genloop, for a benchmark.
 
-    It imports the engine only when needed, which keeps that out of the baseline's peak memory.
+    genloop's engine is imported lazily, so that it does not add to the peak memory of a process
+    that measures onnxruntime-genai.
     """
 
     def __init__(self, job: BenchJob, profile_prefix: str = "") -> None:
@@ -58,7 +67,7 @@ class TimedGenloop:
         self._options = self.runtime.options(given)
 
     def image_tokens(self) -> int:
-        """Return the number of tokens that the job's image adds to a prompt."""
+        """Return the number of tokens that the benchmark's image adds to a prompt."""
         if not self._job.image:
             return 0
         prompter = self.runtime.prompter
@@ -90,11 +99,13 @@ class TimedGenloop:
         return sample, tokens
 
     def _decode(self, requests: "list[Request]") -> list[float]:
-        """Generate the answers, and return the start time followed by a timestamp for each token.
+        """Run the requests to the end, and return a timestamp for each generated token.
 
-        Token n is stamped once every request has it. Speculative decoding delivers several tokens
-        at once. Their timestamps are spread evenly over the step, or the median time per token
-        would be zero.
+        The list begins with one extra timestamp, for the start of decoding. The timestamp for token
+        n is taken once every request has generated n tokens.
+
+        Speculative decoding delivers several tokens in one step. Their timestamps are spread evenly
+        over that step, since the median time per token would otherwise be zero.
         """
         from genloop.speculation.policy import LONGEST_DRAFT
 
@@ -132,7 +143,7 @@ class TimedGenloop:
 
 
 class TimedOga:
-    """Times a job on onnxruntime-genai, the baseline."""
+    """Times text generation in onnxruntime-genai, as a baseline for genloop."""
 
     def __init__(self, job: BenchJob) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -203,7 +214,12 @@ class TimedOga:
 def _sample(
     tokenize: float | None, started: float, created: float, times: list[float], encoder: float
 ) -> Sample:
-    """Build a `Sample` from timestamps: the run's start, the prefill's start, and each token's."""
+    """Convert the timestamps of one benchmark run into a `Sample` of durations.
+
+    `started` is when the run began, and `created` is when the prefill began. `times` holds the end
+    of the prefill, followed by a timestamp for each generated token. `tokenize` and `encoder` are
+    the seconds spent in the tokenizer and in the vision encoder.
+    """
     first, *steps = np.diff(times).tolist()
     wall = times[-1] - started + (tokenize or 0)
     return Sample(tokenize, times[0] - created, first, steps, wall, encoder)

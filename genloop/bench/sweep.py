@@ -1,4 +1,8 @@
-"""Measures every arm at every shape. A row is one shape, and gives one record for each arm."""
+"""Runs a benchmark over every combination of arm and shape.
+
+An arm is a configuration to measure. A shape is a batch size, a prompt length and a generation
+length. Each combination produces one record of results.
+"""
 
 import os
 import statistics
@@ -21,7 +25,7 @@ from genloop_models.errors import ArgumentError, warn
 
 
 class RowShape(NamedTuple):
-    """The batch size and the lengths that one row of a benchmark measures."""
+    """The batch size and sequence lengths for one row of benchmark results."""
 
     batch_size: int
     prompt_length: int
@@ -34,7 +38,10 @@ class RowShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Arm:
-    """One setup that a benchmark measures. The shape in its job is filled in for each row."""
+    """One named configuration that a benchmark measures.
+
+    The batch size and lengths in `job` are placeholders, which each measurement replaces.
+    """
 
     name: str
     job: BenchJob
@@ -44,13 +51,16 @@ class Arm:
 
 @dataclass(frozen=True)
 class ReadyArm:
-    """A benchmark arm whose model has loaded once, so that its provider and files are settled."""
+    """A benchmark configuration (`Arm`) whose model has already been loaded once.
+
+    That first load selected the provider and the model files, which `setup` records.
+    """
 
     arm: Arm
     setup: Setup
 
     def job(self, shape: RowShape) -> BenchJob:
-        """Return the job that measures this arm at a shape."""
+        """Return this configuration's settings, with the batch size and lengths of `shape`."""
         job, setup = self.arm.job, self.setup
         # Both runtimes get the very same files, provider and threads.
         load = job.load_once_converted()
@@ -60,7 +70,10 @@ class ReadyArm:
         return replace(job, source=source, load=load, **shape._asdict())
 
     def why_too_long(self, shape: RowShape) -> str | None:
-        """Return a message if the shape exceeds the model's context, or None if it fits."""
+        """Return an error message if the prompt and completion would exceed the model's context.
+
+        Return None if they fit.
+        """
         prompt = shape.prompt_length + self.setup.image_tokens
         if prompt + shape.generation_length <= self.setup.context_length:
             return None
@@ -72,7 +85,10 @@ class ReadyArm:
 
 
 def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
-    """Return options that sample as benchmark_e2e.py does, overriding the model's defaults."""
+    """Return generation options that match the sampling of onnxruntime-genai's benchmark_e2e.py.
+
+    These options override the model's defaults.
+    """
     samples = top_k != 1 or 0 < top_p < 1
     return {
         "temperature": float(samples),
@@ -84,13 +100,19 @@ def sampling_options(top_k: int, top_p: float) -> dict[str, Any]:
 
 
 def make_ready(arm: Arm, workers: WorkerProcesses) -> ReadyArm:
-    """Load an arm's model once in a worker process, downloading and converting it if necessary."""
+    """Prepare a benchmark configuration by loading its model once in a worker process.
+
+    The load downloads and converts the model if necessary.
+    """
     found = workers.call(first_load, asdict(arm.job), environment=arm.job.environment)
     return ReadyArm(arm, Setup(**found))
 
 
 def oga_beside(ours: ReadyArm) -> ReadyArm:
-    """Return a baseline arm that runs onnxruntime-genai on this arm's files, device and threads."""
+    """Return a baseline configuration that runs onnxruntime-genai in place of genloop.
+
+    The baseline uses the same model files, device and thread count as `ours`.
+    """
     job = ours.arm.job
     load = {name: value for name, value in job.load.items() if name in ("threads", "ep_library")}
     options = {name: job.options[name] for name in ("temperature", "top_k", "top_p")}
@@ -101,7 +123,11 @@ def oga_beside(ours: ReadyArm) -> ReadyArm:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A benchmark that measures every arm (a setup) at every shape (a batch size and lengths)."""
+    """A benchmark that measures every arm at every shape.
+
+    An arm is a configuration to measure. A shape is a batch size, a prompt length and a generation
+    length.
+    """
 
     arms: Sequence[ReadyArm]
     shapes: Sequence[RowShape]
@@ -114,7 +140,11 @@ class Sweep:
     resident: bool = False  # Whether a round's processes are loaded together.
 
     def rows(self) -> Iterator[list[Record]]:
-        """Measure each shape in turn, and yield a record for each arm, even one that failed."""
+        """Run the benchmark, yielding a list of records for each entry of `shapes`.
+
+        Each list has one record for each arm (configuration). An arm that failed gets a record with
+        its error.
+        """
         self._check_lengths()
         run = {
             "id": uuid.uuid4().hex,
@@ -144,7 +174,10 @@ class Sweep:
                     raise ArgumentError(f"{where}{reason} Shorten -l or -g.")
 
     def _say_round(self, done: int, measurements: list[Measurement]) -> None:
-        """Show each arm's time per token in the round that has just ended."""
+        """Show each configuration's time per token in the benchmark round that has just ended.
+
+        `done` is the number of rounds that have finished.
+        """
         figures = []
         for ready, measurement in zip(self.arms, measurements, strict=True):
             if not measurement.error:
@@ -189,9 +222,10 @@ class Sweep:
         }
 
     def _profile(self, measurement: Measurement) -> list[dict[str, Any]] | None:
-        """Return a job's time by operator, or None if it is not wanted or cannot be had.
+        """Return each operator's time per decode step, for the configuration just measured.
 
-        The profiler costs both time and memory, so it runs in a process of its own.
+        Profiling costs time and memory, so it runs in a separate process. Return None if profiling
+        is off, if the runtime is not genloop, or if the measurement or the profiling failed.
         """
         job = measurement.job
         if not self.profiles or measurement.error or job.runtime != "genloop":

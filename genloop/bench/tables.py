@@ -14,14 +14,20 @@ Rows = list[list[str]]
 
 
 def number(value: object) -> str:
-    """Format a figure for a table, to about four digits. None becomes a dash."""
+    """Format a value for a table cell.
+
+    A float is rounded to about four significant digits. None becomes a dash.
+    """
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def result_rows(records: Sequence[Record]) -> Rows:
-    """Return a table with a row for each metric that has a figure, and a column for each record."""
+    """Return a table of benchmark results, with one row per metric and one column per record.
+
+    A metric is left out if no record has a value for it.
+    """
     results = [columns_of(record) for record in records]
     lines = [["Arm", *(record["config"]["arm"] for record in records)]]
     for column in results[0]:
@@ -40,7 +46,11 @@ def profile_rows(parts: Sequence[dict[str, Any]]) -> Rows:
 
 
 def against_oga(records: Sequence[Record]) -> list[str]:
-    """Return a sentence for each shape that compares the first arm with onnxruntime-genai."""
+    """Return sentences that compare genloop's speed and memory with onnxruntime-genai's.
+
+    Only the benchmark's first genloop configuration is compared. Each combination of batch size and
+    lengths gets one sentence.
+    """
     first = [r["metrics"] for r in records if r["config"]["arm"] == records[0]["config"]["arm"]]
     baselines = [r["metrics"] for r in records if r["metrics"]["runtime"] == "oga"]
     lines = []
@@ -72,7 +82,10 @@ def change_rows(contrast: Contrast) -> Rows:
 
 
 def difference_rows(contrast: Contrast) -> Rows:
-    """Return a table of the settings in which two arms differ, or no rows if there are none."""
+    """Return a table of the settings that differ between two benchmark configurations.
+
+    The list is empty if no setting differs.
+    """
     lines = [[name, old or "-", new or "-"] for name, (old, new) in contrast.differences.items()]
     return [["They differ in", "Old", "New"], *lines] if lines else []
 

@@ -1,6 +1,7 @@
-"""Chooses the environment variables that results record: only known settings of providers.
+"""Selects the environment variables to record in benchmark results.
 
-A prefix alone is no proof of that: `HIPAA_DB` and `CUDA_LICENSE` are a user's own.
+Only variables that are known to configure a provider are recorded. A name's prefix is not enough
+evidence: `HIPAA_DB` and `CUDA_LICENSE` look like provider settings, but are private.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""The command line. Each command defers its heavy imports, so that --help starts quickly."""
+"""The `genloop` command line.
+
+Each command defers its heavy imports, so that --help starts quickly.
+"""
 
 import functools
 import sys
@@ -36,7 +39,10 @@ app = typer.Typer(
 
 
 def _with_home_in_paths(command: Callable[..., None]) -> Callable[..., None]:
-    """Make a command expand a leading `~` in its path arguments, since Windows' shells do not."""
+    """Wrap a command so that a leading `~` in its path arguments is expanded.
+
+    Shells on Windows do not expand `~` themselves.
+    """
 
     def expanded(value: object) -> object:
         return (
@@ -92,7 +98,10 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def main() -> None:
-    """Run the command line. An expected error prints one line and exits with status 1."""
+    """Run the command line.
+
+    A GenloopError or an OSError is printed without a traceback, and the exit status is then 1.
+    """
     outputs = set_up_outputs()
     warnings.showwarning = _show_warning
     try:

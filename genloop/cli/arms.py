@@ -1,6 +1,7 @@
-"""Parses the arms of `genloop bench`, which are the setups that it compares.
+"""Parses the configurations that `genloop bench` compares, which are called arms.
 
-An arm comes from `--arm NAME:KEY=VALUE,...`, or from each of several provider plugins (-epl).
+Each `--arm NAME:KEY=VALUE,...` flag defines one arm. Alternatively, repeating -epl defines one arm
+for each provider plugin.
 """
 
 import difflib
@@ -24,7 +25,10 @@ _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class ArmChanges:
-    """The settings in which one arm of a benchmark differs from the flags that all arms share."""
+    """The overrides that define one benchmark configuration, which is called an arm.
+
+    They are applied on top of the command-line flags that all arms share.
+    """
 
     name: str
     model: str | None = None
@@ -34,10 +38,11 @@ class ArmChanges:
 
 
 def read_arms(specs: Sequence[str], libraries: Sequence[str]) -> list[ArmChanges]:
-    """Return a benchmark's arms, given its --arm values and its -epl libraries.
+    """Return the configurations (arms) that a benchmark's command line asks for.
 
-    Several libraries make one arm each, whereas a single library is the default of every arm. With
-    no --arm and at most one library, there is one arm.
+    `specs` holds the values of --arm, and `libraries` holds the provider plugins from -epl. If
+    there are several plugins, each plugin becomes an arm. A single plugin is the default for every
+    arm. With no --arm and at most one plugin, there is one arm.
     """
     if len(libraries) > 1 and specs:
         raise ArgumentError(
@@ -73,9 +78,10 @@ def parse(spec: str) -> ArmChanges:
 
 
 def _apply(arm: ArmChanges, key: str, value: str) -> None:
-    """Store one KEY=VALUE setting on a benchmark arm.
+    """Store one KEY=VALUE setting from an --arm flag in `arm`.
 
-    The key names the model, an environment variable, a load argument or a generation option.
+    The key is `model`, an environment variable, an argument of `genloop.load`, or a generation
+    option.
     """
     head, dot, entry = key.partition(".")
     name = head.replace("-", "_")
@@ -108,7 +114,10 @@ def _apply(arm: ArmChanges, key: str, value: str) -> None:
 
 
 def _typed(name: str, kind: type, text: str) -> Any:
-    """Convert a setting's text to `kind`, or raise an error that names the setting."""
+    """Convert a setting's text to the type `kind`.
+
+    Invalid text raises an error that mentions the setting's `name`.
+    """
     if name == "ep_library":
         return os.path.expanduser(text)  # noqa: PTH111  A shell leaves ~ alone after NAME:KEY=.
     try:
@@ -119,10 +128,10 @@ def _typed(name: str, kind: type, text: str) -> Any:
 
 
 def _names_for(libraries: Sequence[str]) -> list[str]:
-    """Return a short name for each library: the part of its path that differs from the others.
+    """Name each library by the part of its path that differs from the other paths.
 
-    old/ep.so and new/ep.so give "old" and "new". If that gives no distinct names, they are
-    numbered.
+    For example, old/ep.so and new/ep.so become "old" and "new". If the names would not be distinct,
+    the libraries are numbered instead.
     """
     paths = [Path(library).absolute().parts for library in libraries]
     start = len(os.path.commonprefix(paths))  # noqa: RUF071  These are lists of whole parts.

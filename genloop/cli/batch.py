@@ -1,4 +1,4 @@
-"""`genloop batch`: answers a file of prompts, and writes a file of answers."""
+"""`genloop batch`: generates a completion for each prompt in a JSONL file."""
 
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ def batch(
     options: flags.Given,
     loading: flags.Given,
 ) -> None:
-    """Answer every line of a JSONL file."""
+    """Generate a completion for each line of a JSONL file."""
     from genloop.jobs import journal, lines
     from genloop.progress import progress_bar
 
@@ -76,9 +76,10 @@ def batch(
 
 
 def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
-    """Return a list that holds the digest of the job's LoRA adapter, or is empty without one.
+    """Return the digest of the LoRA adapter in use, as a one-item list.
 
-    A path would not identify the adapter, since further training often writes to the same folder.
+    The list is empty if there is no adapter. A path would not identify the adapter, since further
+    training often writes to the same folder.
     """
     from genloop_models.package.variants import has_adapter
     from genloop_models.source.opening import list_files, open_adapter
@@ -89,7 +90,11 @@ def _adapter_digest(model: str, loading: flags.Given) -> list[str]:
 
 
 def _identity(model: str, loading: flags.Given, on_ray: bool) -> str:
-    """Return a short hash that identifies the model, so that a job cannot resume with another."""
+    """Return a short hash that identifies the model.
+
+    The hash prevents `genloop batch` from resuming an output file with a different model. `on_ray`
+    means that the model runs on a Ray cluster, so its files may be absent from this machine.
+    """
     from genloop.runtime.loading import LoadOptions
     from genloop_models.source import hub, identity
     from genloop_models.store.fingerprints import digest

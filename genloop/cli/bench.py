@@ -1,4 +1,7 @@
-"""`genloop bench`: measures one setup or compares several, with benchmark_e2e.py's flags."""
+"""`genloop bench`: measures the speed and memory use of one or more configurations.
+
+The command accepts the flags of onnxruntime-genai's benchmark_e2e.py.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -24,7 +27,11 @@ _ROUNDS_FOR_ONE_ARM, _ROUNDS_FOR_SEVERAL, _ROUNDS_IF_RESIDENT = 5, 30, 8
 
 
 def _flag(short: str, name: str, text: str, **more: Any) -> Any:
-    """Declare a flag both as benchmark_e2e.py spells it, with underscores, and with dashes."""
+    """Declare a Typer option under two spellings, such as --batch_sizes and --batch-sizes.
+
+    `name` has underscores, as in onnxruntime-genai's benchmark_e2e.py. `short` holds any other
+    spellings, separated by spaces. `text` is the help text.
+    """
     spellings = dict.fromkeys([*short.split(), f"--{name}", f"--{name.replace('_', '-')}"])
     return Option(*spellings, help=text, **more)
 
@@ -146,9 +153,9 @@ def bench(
     *,
     loading: flags.Given,
 ) -> None:
-    """Measure speed and memory, of one setup or of several side by side.
+    """Measure the speed and memory use of one or more configurations.
 
-    It takes the flags of onnxruntime-genai's benchmark_e2e.py, and prints its columns.
+    The flags and the result columns match those of onnxruntime-genai's benchmark_e2e.py.
     """
     from genloop.bench import columns, records
     from genloop.bench import plot as plotting
@@ -214,7 +221,11 @@ def bench(
 
 
 def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) -> list["RowShape"]:
-    """Parse the comma lists of -b, -l, -g and -m into one shape for each row of the sweep."""
+    """Return every combination of batch size, prompt length and generation length to benchmark.
+
+    Each argument is a comma-separated list from the command line: batch sizes (-b), prompt lengths
+    (-l), generation lengths (-g) and onnxruntime-genai's `max_length` values (-m).
+    """
     from genloop.bench.sweep import RowShape
 
     def numbers(flag: str, text: str, also: int = 1) -> list[int]:
@@ -248,7 +259,11 @@ def read_shapes(batches: str, prompts: str, lengths: str, limits: str | None) ->
 def _arm(
     changes: ArmChanges, common: "BenchJob", label: str | None, precision: str | None
 ) -> "Arm":
-    """Build an arm by applying its changes to the job that the shared flags describe."""
+    """Build one benchmark configuration by applying `changes` to the shared settings in `common`.
+
+    `label` is the model's name in the results. `precision` is the precision to convert to. If the
+    model is already an ONNX package, `precision` is only recorded in the results.
+    """
     from genloop.bench.sweep import Arm
     from genloop_models.package.variants import GENAI_CONFIG
 
@@ -272,7 +287,11 @@ def _arm(
 
 
 def _make_ready(arms: Sequence["Arm"], warned: set[str]) -> list["ReadyArm"]:
-    """Load each arm's model once in a worker process, and print its device and precision."""
+    """Load the model of each benchmark configuration once, in a worker process.
+
+    The device and precision are printed after each load. `warned` holds the warnings that were
+    already shown, so that none is repeated.
+    """
     from genloop.bench.sweep import make_ready
     from genloop.processes.calls import WorkerError, WorkerProcesses
 

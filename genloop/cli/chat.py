@@ -16,7 +16,10 @@ _QUOTES = '"""'
 @flags.load_flags()
 @flags.generation_flags("raw", "logprobs", "prompt_logprobs", "continue_final_message")
 def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
-    """Talk with a model. /help lists the commands."""
+    """Chat with a model.
+
+    Type /help in the chat to list its commands.
+    """
     from genloop.cli.conversation import COMMANDS, TerminalChat
 
     options, is_typed = flags.read_options(options), sys.stdin.isatty() and sys.stdout.isatty()
@@ -40,7 +43,11 @@ def chat(model: str, options: flags.Given, loading: flags.Given) -> None:
 
 
 def _entries(lines: Iterator[str]) -> Iterator[str]:
-    """Yield each non-blank message or command, joining the lines between triple quotes into one."""
+    """Group input lines into chat messages and slash commands.
+
+    Each line is normally one entry. Lines between triple quotes are joined into a single entry.
+    Blank entries are skipped.
+    """
     for line in lines:
         if line.startswith(_QUOTES):
             line = line.removeprefix(_QUOTES)
@@ -52,7 +59,10 @@ def _entries(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """Yield the lines of stdin, which may be UTF-16, as PowerShell writes it."""
+    """Yield the lines of piped stdin.
+
+    The encoding is detected, because PowerShell may write UTF-16.
+    """
     import io
     import json
 
@@ -70,7 +80,10 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _typed_lines(commands: list[str]) -> Iterator[str]:
-    """Yield what the user enters at a prompt that has history and completes `commands`."""
+    """Yield each input that the user types at the interactive prompt.
+
+    The prompt keeps a history, and offers tab completion for the slash commands in `commands`.
+    """
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import WordCompleter
     from prompt_toolkit.history import FileHistory, History, InMemoryHistory

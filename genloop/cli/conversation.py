@@ -36,14 +36,20 @@ _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.S)
 
 
 def _typed_path(text: str) -> str:
-    """Remove the quotes or backslashes that a terminal adds to the path of a dropped file."""
+    """Remove the quoting from a file path that the user entered.
+
+    A terminal adds quotes or backslashes when a file is dragged into its window.
+    """
     if os.sep == "\\" or text.startswith(('"', "'")):
         return text.strip("\"'")
     return re.sub(r"\\(\W)", r"\1", text)
 
 
 class TerminalChat:
-    """A chat that prints its answers. Each command `/name` is handled by the method `_name`."""
+    """A chat session that prints the model's replies to the terminal.
+
+    Each slash command `/name` is handled by the method `_name`.
+    """
 
     def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
         self._handle, self._chat = ModelHandle(model), model.chat(system, trim=True)
@@ -56,7 +62,10 @@ class TerminalChat:
             self._audio(path)
 
     def handle(self, entry: str) -> None:
-        """Answer a message or run a slash command. Raise EOFError if the command is /exit."""
+        """Handle one input from the user, which is either a message or a slash command.
+
+        The /exit command raises EOFError.
+        """
         if not (match := _COMMAND.fullmatch(entry.strip())):
             if self._answer(entry, self._attached):
                 self._attached = []
@@ -69,7 +78,11 @@ class TerminalChat:
         getattr(self, f"_{name[1:]}")(argument)
 
     def _answer(self, turn: Any, attached: list[Media]) -> bool:
-        """Stream the answer to a message, and return whether the chat kept the turn."""
+        """Stream the model's reply to the user's message, `turn`.
+
+        `attached` holds the images and audio to send with the message. Return whether the message
+        and the reply were kept in the chat history.
+        """
         dropped = self._chat.dropped_turns
         images = [item.source for item in attached if item.kind == "image"]
         audio = [item.source for item in attached if item.kind == "audio"]

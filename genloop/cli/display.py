@@ -1,4 +1,7 @@
-"""Prints an answer as plain text while it streams, and then its statistics. Ctrl-C stops it."""
+"""Prints a streaming completion as plain text, and formats its statistics.
+
+Ctrl-C stops the generation.
+"""
 
 import json
 import signal
@@ -15,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def show_plain(stream: "Stream") -> Result:
-    """Stream the answer to stdout and the reasoning to stderr, and return the result."""
+    """Print a completion as plain text while it is generated.
+
+    The text goes to stdout, and any reasoning goes to stderr. Return the stream's final result.
+    """
     last, is_reasoning = "\n", False
     with stopped_by_interrupt(stream):
         for chunk in stream:
@@ -35,7 +41,7 @@ def show_plain(stream: "Stream") -> Result:
 
 
 def statistics(result: Result, context_length: int) -> str:
-    """Return the line that follows an answer: its speed, the context used and how it ended."""
+    """Return a one-line summary of a completion's speed, context use and finish reason."""
     usage, timings = result.usage, result.timings
     used = usage.prompt_tokens + usage.generated_tokens
     parts = [

@@ -31,9 +31,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _flags_of(options: type) -> dict[str, Flag]:
-    """Return the command-line `Flag` for each key of a TypedDict.
+    """Return the command-line `Flag` for each key of the TypedDict `options`.
 
-    A key whose annotation holds no `Flag` gets one from its type: `int | None` gives an int flag.
+    A key's annotation may hold an explicit `Flag`. Otherwise the flag is derived from the key's
+    type, so `int | None` gives an int flag.
     """
     flags = {}
     for name, hint in options.__annotations__.items():
@@ -61,7 +62,11 @@ _FLAGS, _DOCSTRINGS = LOADING | GENERATING, dict(_docstrings())
 
 
 def help_for(name: str) -> str:
-    """Return an option's help: its docstring's first paragraph, with `top_k` written as --top-k."""
+    """Return the --help text for an option in `api/keywords.py`.
+
+    The text is the first paragraph of the option's docstring. Option names in that paragraph are
+    rewritten as flags, so `top_k` becomes --top-k.
+    """
     flag, summary = _FLAGS[name], _DOCSTRINGS[name].partition("\n\n")[0]
     summary = re.sub(r"`(\w+)`", _as_flag, summary)
     repeats = "May be repeated." if get_origin(flag.kind) is list else ""
@@ -101,7 +106,11 @@ def takes_model(
     spellings: Sequence[str] = ("--model", "-m"),
     text: str = _MODEL_HELP,
 ) -> Callable[[Command], Command]:
-    """Let a command take its `model` either as the positional argument or through a flag."""
+    """Return a decorator that lets a command take `model` as a positional argument or as a flag.
+
+    `spellings` are the flag's names, and `text` is the help text. Without a `default`, the user
+    must give a model.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -135,14 +144,20 @@ def _optional(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
 
 
 def _with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
-    """Give a command this signature, from which Typer reads its flags."""
+    """Replace a command's signature with `parameters`.
+
+    Typer builds the command's flags from that signature.
+    """
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
 def _entries(name: str, texts: list[str]) -> dict[str, str]:
-    """Parse the KEY=VALUE texts of a repeated flag into a dict."""
+    """Parse the KEY=VALUE arguments of a repeated flag into a dict.
+
+    `name` is the option's name, for the error message.
+    """
     entries = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -153,17 +168,29 @@ def _entries(name: str, texts: list[str]) -> dict[str, str]:
 
 
 def load_flags(*omit: str) -> Callable[[Command], Command]:
-    """Add a flag for each load argument not in `omit`. The command gets them as `loading`."""
+    """Return a decorator that adds the arguments of `genloop.load` to a command as flags.
+
+    The arguments named in `omit` get no flag. The command receives the user's values as one dict,
+    in its `loading` parameter.
+    """
     return _shared("loading", [name for name in LOADING if name not in omit])
 
 
 def generation_flags(*omit: str) -> Callable[[Command], Command]:
-    """Add a flag for each generation option not in `omit`. The command gets them as `options`."""
+    """Return a decorator that adds the generation options to a command as flags.
+
+    The options named in `omit` get no flag. The command receives the user's values as one dict, in
+    its `options` parameter.
+    """
     return _shared("options", [name for name in GENERATING if name not in omit])
 
 
 def read_options(given: Given) -> Given:
-    """Convert flags' text (JSON, file names, ID=AMOUNT) to generation options, and check them."""
+    """Convert the values of command-line flags to validated generation options.
+
+    Some values need parsing: inline JSON, the name of a file to read, or the ID=AMOUNT pairs of
+    --logit-bias.
+    """
     from genloop.sampling.options import Options
 
     options = dict(given)
@@ -191,7 +218,11 @@ def read_options(given: Given) -> Given:
 
 
 def open_model(source: str, loading: Given) -> "Model":
-    """Load a model, and tell the user its provider, device and precision."""
+    """Load a model for a command.
+
+    `loading` holds the arguments for `genloop.load`. The provider, device and precision are printed
+    to stderr.
+    """
     from genloop import load
     from genloop.frontend import ModelHandle
 
@@ -207,7 +238,11 @@ def open_model(source: str, loading: Given) -> "Model":
 
 
 def with_draft_model(options: Given, loading: Given) -> Given:
-    """Return the options with any draft model that --speculate names loaded, on the same device."""
+    """Load the draft model that --speculate names, if there is one.
+
+    Return `options` with the loaded model in place of its name. `loading` holds the main model's
+    load arguments, so that the draft model runs on the same device.
+    """
     from genloop import load
 
     if options.get("speculate") in (None, False, "ngram"):
@@ -224,7 +259,11 @@ def with_draft_model(options: Given, loading: Given) -> Given:
 
 
 def _text_or_file(value: str, name: str) -> str:
-    """Return the text of the file that `value` names, or `value` itself if it names none."""
+    """Return the text of an option that takes either a file name or literal text.
+
+    If `value` is the path of a file, the file is read. `name` is the option's name, for error
+    messages.
+    """
     from genloop_models.files import decode_text
 
     # A grammar may begin with a "//" comment, which Windows would look up as a network path.

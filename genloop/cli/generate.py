@@ -1,4 +1,4 @@
-"""`genloop generate`: answers one prompt."""
+"""`genloop generate`: generates a completion for one prompt."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def generate(
     options: flags.Given,
     loading: flags.Given,
 ) -> None:
-    """Answer one prompt."""
+    """Generate a completion for one prompt."""
     options = flags.read_options(options)
     text = _read_prompt(prompt, has_media=bool(options.get("audio") or options.get("images")))
     if _is_model_folder(text):
@@ -47,7 +47,10 @@ def generate(
 
 
 def _is_model_folder(prompt: str) -> bool:
-    """Return whether the prompt is the path of a model, which suggests a forgotten -m."""
+    """Return whether the prompt is the path of a model folder.
+
+    Such a prompt suggests that the user forgot the -m flag.
+    """
     # Windows would take a prompt that begins with slashes for a network share, and contact it.
     if not prompt or prompt.replace("\\", "/").startswith(("//", "/??")):
         return False
@@ -55,7 +58,10 @@ def _is_model_folder(prompt: str) -> bool:
 
 
 def _read_prompt(prompt: str | None, has_media: bool) -> str:
-    """Return the prompt, from the argument or stdin. It may be empty only if there is media."""
+    """Return the prompt from the command-line argument or from stdin.
+
+    An empty prompt is an error, unless the request has images or audio (`has_media`).
+    """
     from genloop_models.files import decode_text
 
     if prompt is None and sys.stdin.isatty():

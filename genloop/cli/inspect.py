@@ -1,4 +1,7 @@
-"""`genloop inspect`: shows a model's memory needs and planned rewrites, without running it."""
+"""`genloop inspect`: describes a model without running it.
+
+The output shows the model's memory needs, and how genloop would rewrite its ONNX graph.
+"""
 
 import json
 import tempfile
@@ -32,13 +35,21 @@ def inspect(
     *,
     loading: flags.Given,
 ) -> None:
-    """Show a model's sizes, and each layer's window and rewrites. No weights are downloaded."""
+    """Show a model's memory needs and the details of its layers.
+
+    The details include each layer's attention window, and the rewrites that genloop would apply to
+    the ONNX graph. No weights are downloaded.
+    """
     facts = describe(model, length, loading)
     write(json.dumps(facts, indent=2) + "\n" if as_json else _as_text(facts))
 
 
 def describe(source: str, length: int | None, loading: flags.Given) -> dict[str, Any]:
-    """Return the facts that `inspect --json` prints, with the cache sized for `length` tokens."""
+    """Return the description of a model that `genloop inspect --json` prints.
+
+    `length` is the number of tokens for which the KV cache's size is computed. `loading` holds the
+    arguments for `genloop.load`.
+    """
     from genloop.runtime.loading import LoadOptions
 
     options = LoadOptions(**loading).checked()
@@ -67,7 +78,11 @@ def describe(source: str, length: int | None, loading: flags.Given) -> dict[str,
 def _planned(
     package: "Package", length: int | None, options: "LoadOptions", device: "Device"
 ) -> dict[str, Any]:
-    """Plan how a package would run on the device, and return its sizes, layers and rewrites."""
+    """Describe how an ONNX model package would run on `device`.
+
+    The result holds the memory sizes, the layers and the graph rewrites. `length` is the number of
+    tokens for which the KV cache's size is computed. It defaults to the context length, up to 4096.
+    """
     from genloop.decoder.ort.workspace import has_room_for_scales
     from genloop.engine.cache_specs import cache_specs
     from genloop.kernels.records import CANDIDATES
@@ -181,7 +196,10 @@ def _planned(
 
 
 def _free_bytes(device: "Device") -> int | None:
-    """Return the device's free memory, or None if it is absent or does not report its memory."""
+    """Return the device's free memory, in bytes.
+
+    Return None if the device is not on this machine, or does not report its memory.
+    """
     return device.room_for_weights() if device.total_bytes else None
 
 
@@ -189,14 +207,18 @@ def _copied_scales(program: "StepProgram") -> int:
     """Return the size in bytes of the quantization scales that CUDA's QMoE operator copies.
 
     That mixture-of-experts operator keeps its own copy of the experts' scales. There is one
-    two-byte scale for every 32 quantized weights.
+    two-byte scale for every 32 quantized weights. `program` describes the decoder for genloop's
+    fused kernels, and is used here only to list the weights.
     """
     codes_per_byte = {"interleaved4": 2, "interleaved8": 1}
     return sum(w.nbytes * codes_per_byte.get(w.layout, 0) for w in program.weights()) // 16
 
 
 def _sizes(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return a table row for each of the download, disk and weight sizes that is known."""
+    """Return table rows for a model's download size, disk space and weight size.
+
+    A size is left out if it is zero or unknown.
+    """
     keys = {"Download": "download_bytes", "More disk": "disk_bytes", "Weights": "weight_bytes"}
     least = dict.fromkeys(("More disk", "Weights"), "at least ") if facts["sizes_are_least"] else {}
     known = ((label, facts[key]) for label, key in keys.items() if facts[key])

@@ -1,4 +1,4 @@
-"""Renders an answer as Markdown in a terminal while it streams."""
+"""Renders a streaming completion as Markdown in the terminal."""
 
 import re
 
@@ -22,7 +22,10 @@ _BLOCK_END = re.compile(r"\n\n+(?=\S)")
 
 
 def show_markdown(stream: Stream, console: Console) -> Result:
-    """Render a streaming answer as Markdown, and return the result."""
+    """Render a completion as Markdown while it is generated.
+
+    Return the stream's final result.
+    """
     view = _View(stream, console)
     with (
         stopped_by_interrupt(stream),
@@ -39,14 +42,21 @@ def show_markdown(stream: Stream, console: Console) -> Result:
 
 
 class _View:
-    """The display of one answer. Finished blocks are printed once, and only the last is redrawn."""
+    """The live terminal display of one streaming completion.
+
+    Each finished Markdown block, such as a paragraph, is printed once. Only the unfinished last
+    block is redrawn.
+    """
 
     def __init__(self, stream: Stream, console: Console) -> None:
         self._stream, self._console = stream, console
         self._text, self._is_reasoning, self._has_printed = "", False, False
 
     def add(self, text: str, is_reasoning: bool) -> None:
-        """Append streamed text, and print any blocks that it completes."""
+        """Append streamed text to the display.
+
+        Any Markdown block that is now complete, such as a paragraph, is printed permanently.
+        """
         if text and is_reasoning != self._is_reasoning:
             self.flush()
             self._is_reasoning = is_reasoning
@@ -60,14 +70,21 @@ class _View:
             self.flush(end)
 
     def flush(self, end: int | None = None) -> None:
-        """Print the pending text up to index `end`, or all of it, so that it is never redrawn."""
+        """Print the buffered text permanently, so that it is no longer redrawn.
+
+        If `end` is given, only the text before that index is printed.
+        """
         done, self._text = self._text[:end], self._text[end:] if end else ""
         if done.strip():
             self._console.print(SegmentLines(self._lines(done), new_lines=True))
             self._has_printed = True
 
     def render(self) -> RenderableType:
-        """Return what to redraw: the prefill's progress bar, or the end of the unfinished block."""
+        """Return the content for the live area of the terminal.
+
+        During the prefill, the content is a progress bar. Afterwards it is the last lines of the
+        unfinished Markdown block.
+        """
         done, total = self._stream.prefill_progress
         if done < total and not self._stream.result:
             bar = Table.grid(padding=(0, 1))
@@ -83,7 +100,10 @@ class _View:
         )
 
     def _lines(self, text: str) -> list[list[Segment]]:
-        """Render text as lines, led by one blank line if anything was printed before it."""
+        """Render text as styled terminal lines.
+
+        If earlier text has been printed, the result starts with a blank line as a separator.
+        """
         if self._is_reasoning:
             body: RenderableType = Text(text, style="dim italic")
         else:

@@ -55,7 +55,11 @@ def report(
     *,
     loading: flags.Given,
 ) -> None:
-    """Run doctor, verify, compile and bench, and write one report with private details removed."""
+    """Write a shareable report on how a model runs on this machine.
+
+    The report holds the results of the doctor, verify, compile and bench commands. Private details
+    are removed.
+    """
     from genloop.bench.job import BenchJob
     from genloop.bench.sweep import sampling_options
     from genloop.report.files import ReportFolder

@@ -87,7 +87,10 @@ def remove(
         bool, typer.Option("--keep-download", help="Keep downloads without asking.")
     ] = False,
 ) -> None:
-    """Remove what is stored for a model. A folder of your own is never touched."""
+    """Remove a model's downloads, conversions and rewritten graphs.
+
+    A model folder that you created yourself is never touched.
+    """
     from genloop_models.source.inventory import Inventory
 
     if not (names := [*(models or ()), *(more or ())]):
@@ -123,7 +126,11 @@ def remove(
 
 
 def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> list["StoredModel"]:
-    """Return the stored entries that match a name, or raise an error that suggests close names."""
+    """Return the stored downloads, conversions and rewritten graphs that match a model's name.
+
+    If `precision` is given, only conversions to that precision match. If nothing matches, raise an
+    error that suggests similar names.
+    """
     entries = inventory.matching(name)
     if precision:
         entries = [e for e in entries if (e.kind, e.precision) == ("conversion", precision)]
@@ -138,7 +145,10 @@ def _stored_for(inventory: "Inventory", name: str, precision: str | None) -> lis
 
 
 def _agrees_to_remove(download: "StoredModel") -> bool:
-    """Ask the user whether to remove a download. No answer, as in a script, means no."""
+    """Ask the user whether to remove a downloaded model.
+
+    Return False if there is no input to read, as in a script.
+    """
     note(
         f"Other programs, such as transformers, share {_describe(download)}, in "
         f"{download.path}.\nRemove it? [y/N] ",

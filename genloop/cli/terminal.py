@@ -1,6 +1,7 @@
-"""Prints to stdout and stderr alike on every system, with control characters made harmless.
+"""Writes to stdout and stderr in the same way on every operating system.
 
-Text from a model or a file could otherwise send escape sequences to the terminal.
+Control characters are replaced with visible symbols. Text from a model or a file could otherwise
+send escape sequences to the terminal.
 """
 
 import errno
@@ -33,7 +34,11 @@ def note(text: str, end: str = "\n") -> None:
 
 
 def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> str:
-    """Format rows as plain columns that never wrap. Those from index `right_from` align right."""
+    """Format rows as a plain-text table whose lines never wrap.
+
+    Columns are left-aligned by default. The columns from index `right_from` onward are
+    right-aligned.
+    """
     cells = [[str(cell).translate(_ON_ONE_LINE) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
@@ -45,7 +50,10 @@ def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> st
 
 
 class _WindowsPipe(io.FileIO):
-    """An output file that raises BrokenPipeError for a closed pipe, where Windows gives EINVAL."""
+    """An output file that raises BrokenPipeError when its pipe is closed.
+
+    Windows would otherwise report a closed pipe as EINVAL.
+    """
 
     def write(self, data: Any, /) -> int:
         try:
@@ -57,10 +65,10 @@ class _WindowsPipe(io.FileIO):
 
 
 def set_up_outputs() -> list[TextIO]:
-    """Set the encodings of stdout and stderr, and return the streams, omitting any that is None.
+    """Set the text encoding of stdout and stderr.
 
-    The caller should flush these, and not the ones in `sys`, which Typer may replace with wrappers
-    that hide errors.
+    Return the streams, leaving out any stream that is None. The caller should flush the returned
+    streams, because Typer may replace `sys.stdout` and `sys.stderr` with wrappers that hide errors.
     """
     sys.stdout = _prepared(sys.stdout, sys.__stdout__)
     sys.stderr = _prepared(sys.stderr, sys.__stderr__)

@@ -1,4 +1,7 @@
-"""`genloop verify`, which checks a provider's logits against the unmodified graph's on the CPU."""
+"""`genloop verify`: checks a provider's logits against reference logits.
+
+The reference is the unmodified ONNX graph, run on the CPU.
+"""
 
 import json
 from typing import TYPE_CHECKING, Annotated

@@ -1,1 +1,4 @@
-"""Runs functions in worker processes, which may crash, hang, or load any library."""
+"""Runs functions in separate worker processes.
+
+A worker can crash, hang or load any native library without affecting its parent.
+"""

@@ -1,4 +1,7 @@
-"""Calls a function in a worker process, where it may crash or load any library without harm."""
+"""Calls a function in a separate worker process.
+
+A crash in the worker, or a native library that the worker loads, cannot affect the caller.
+"""
 
 import json
 import os
@@ -32,7 +35,10 @@ class WorkerError(GenloopError):
 
 
 class Meter(Protocol):
-    """Samples a running process, such as for its memory use, every `interval` seconds."""
+    """An object that takes periodic readings of a running process, such as its memory use.
+
+    Its `read` method is called every `interval` seconds.
+    """
 
     interval: float
 
@@ -47,7 +53,10 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerProcesses:
-    """Calls functions, each in a new process with a temporary folder of its own."""
+    """Runs each function call in a new worker process.
+
+    Each process gets its own temporary folder.
+    """
 
     # Receives the last lines of each process's output. With None, the output goes to stderr.
     on_log: Callable[[str], None] | None = None
@@ -62,10 +71,11 @@ class WorkerProcesses:
         environment: Mapping[str, str] | None = None,
         meter: Meter | None = None,
     ) -> Any:
-        """Call a module-level function in a new process, and return its result.
+        """Call a module-level function in a new process, and return the function's result.
 
-        Give the function itself, or "module:name" to avoid importing it in this process. Its
-        arguments and its result must be JSON values.
+        `function` may also be a "module:name" string, which avoids importing the module in this
+        process. The arguments and the result must be JSON values. `environment` holds extra
+        environment variables for the worker. `meter` is polled while the worker runs.
         """
         with _prepared(function, arguments, environment or {}, takes_turns=False) as call:
             with self._output(call) as output:
@@ -75,9 +85,11 @@ class WorkerProcesses:
     def call_in_turns(
         self, function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]
     ) -> Generator[None, None, Any]:
-        """Run a function like `call`, but pause it each time that it calls `wait_for_turn`.
+        """Call a function in a new process that the caller can pause and resume.
 
-        Each `next` resumes the function, and the generator returns its result. There is no timeout.
+        The function pauses whenever it calls `wait_for_turn`. Each `next` on the returned generator
+        runs the function until its next pause. The generator's return value is the function's
+        result. There is no timeout.
         """
         with _prepared(function, arguments, environment, takes_turns=True) as call:
             with (
@@ -129,7 +141,7 @@ class WorkerProcesses:
 
 
 def begin_turns() -> None:
-    """Set up a worker that its parent will pause and resume, through `call_in_turns`.
+    """Prepare this worker process to be paused and resumed by its parent's `call_in_turns`.
 
     The worker signals each pause on stdout, so ordinary output is redirected to stderr.
     """
@@ -138,7 +150,10 @@ def begin_turns() -> None:
 
 
 def wait_for_turn() -> None:
-    """Block until the parent resumes this worker. Outside `call_in_turns`, do nothing."""
+    """Block until the parent process resumes this worker.
+
+    If `call_in_turns` did not start this process, return at once.
+    """
     for channel in _turn_channels:
         os.write(channel, _TURN_SIGNAL)
         os.read(0, 1)
@@ -151,9 +166,10 @@ def _prepared(
     environment: Mapping[str, str],
     takes_turns: bool,
 ) -> Iterator[_Call]:
-    """Write a function call to a temporary file, and yield the worker command that will run it.
+    """Yield the command line and environment for a worker process that will call `function`.
 
-    The result also holds the worker's environment variables and the file's path.
+    The function's name and arguments are written to a temporary file, whose path is also yielded.
+    `takes_turns` makes the worker pause at each `wait_for_turn` until the parent resumes it.
     """
     if not isinstance(function, str):
         function = f"{function.__module__}:{function.__name__}"
@@ -180,7 +196,11 @@ def run_watched(
     output: IO[Any] | None = None,
     timeout: float | None = None,
 ) -> int | None:
-    """Run a command while polling `meter`. Return its exit status, or None if it timed out."""
+    """Run a command, polling `meter` until the command exits.
+
+    Return the exit status, or None after a timeout. `variables` is the command's whole environment.
+    `output` receives both stdout and stderr.
+    """
     started = time.monotonic()
     with subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
         try:
@@ -195,7 +215,11 @@ def run_watched(
 
 
 def _kill_tree(started: subprocess.Popen[bytes]) -> None:
-    """Kill a process and its children, since a Windows venv's python.exe is only a launcher."""
+    """Kill a process and all its descendants.
+
+    On Windows, a virtual environment's python.exe is only a launcher, and the real interpreter is
+    its child.
+    """
     if started.poll() is not None:
         return
     with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""Changes this process's environment variables, permanently or for the length of a block."""
+"""Sets this process's environment variables, either permanently or within a `with` statement."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,10 @@ def set_variables(variables: Variables) -> None:
 
 @contextmanager
 def temporary_variables(variables: Variables) -> Iterator[Variables]:
-    """Set environment variables, and yield their earlier values, which are restored afterwards."""
+    """Set environment variables for the duration of a `with` statement.
+
+    Yield the variables' previous values. A value of None means that a variable is unset.
+    """
     before = {name: os.environ.get(name) for name in variables}
     set_variables(variables)
     try:

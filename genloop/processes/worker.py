@@ -49,7 +49,11 @@ def main(exchange: Path) -> None:
 
 
 def _end_with(parent_id: int, folder: Path) -> None:
-    """Exit once the parent has ended, so that an orphaned worker does not keep holding the GPU."""
+    """Exit this worker process once its parent process has ended.
+
+    An orphaned worker would otherwise keep holding the GPU. `folder` is the worker's temporary
+    folder, which is deleted first.
+    """
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:

@@ -34,9 +34,10 @@ Facts = dict[str, Any]
 
 
 def diagnose(libraries: Sequence[str] = ()) -> Facts:
-    """Return the facts that `doctor --json` prints.
+    """Return the diagnostic facts that `genloop doctor --json` prints.
 
-    `libraries` are provider plugins to try. One that opens no device is listed as a problem.
+    `libraries` are the paths of provider plugins to try. A plugin that cannot open any device is
+    listed as a problem.
     """
     installed = wheels.onnxruntime_wheels()
     installed |= {n: version for n in wheels.AMD_PROVIDERS if (version := wheels.version_of(n))}
@@ -80,7 +81,11 @@ def _providers(libraries: Sequence[str]) -> list[Facts]:
 
 
 def _provider(name: str, library: str | None) -> Facts:
-    """Return a provider's facts: the devices that open, or the error if none does."""
+    """Describe an execution provider and the devices that it can open.
+
+    `library` is the path of the provider's plugin, if there is one. If no device opens, the result
+    holds the error message.
+    """
     entry: Facts = {"name": "plugin" if library else name, "library": library}
     entry |= {"devices": [], "error": None}
     try:
@@ -95,9 +100,10 @@ def _provider(name: str, library: str | None) -> Facts:
 
 
 def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
-    """Open a provider's devices in order, and yield (provider name, device facts) for each.
+    """Yield (provider name, device description) for each device of an execution provider.
 
-    The first device index that fails to open raises an error.
+    `library` is the path of the provider's plugin, if there is one. Devices are opened in index
+    order, and the first index that fails raises an error.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 
@@ -117,9 +123,10 @@ def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
 
 
 def _fused_kernels(device: "Device") -> Facts:
-    """Return a device's stored verdicts on the fused kernels, or why it cannot use those kernels.
+    """Return the stored test results (verdicts) for genloop's fused kernels on a device.
 
-    A verdict is the result of testing them against the provider's own kernels, for one model.
+    Each verdict compares the fused kernels with the provider's own kernels, for one model. If the
+    device cannot use the fused kernels, the result gives the reason instead.
     """
     from genloop.providers import verdicts
 

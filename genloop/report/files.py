@@ -1,4 +1,7 @@
-"""Writes a report's report.json and report.md, again each time that a part makes progress."""
+"""Writes the two output files of `genloop report`, report.json and report.md.
+
+Both files are rewritten whenever new results arrive.
+"""
 
 import json
 import re
@@ -25,11 +28,13 @@ class ReportFolder:
     def __init__(
         self, folder: Path, redactor: Callable[[], Redactor], facts: dict[str, Any]
     ) -> None:
-        """Create the folder, or raise an error if a file that is not a report would be replaced.
+        """Create the report's folder.
 
-        `facts` describe the user's request, and go into the report. `redactor` builds a new
-        `Redactor` for each write, because a model's name stays hidden until a finished download
-        proves that it is a public Hub id.
+        Raise an error if the folder holds a report.json or report.md that is not a genloop report.
+
+        `facts` holds the model's name and load arguments, which go into the report. `redactor`
+        builds a new `Redactor` for each write. That is needed because a model's name stays hidden
+        until a finished download proves that the name is a public Hub id.
         """
         self.json, self.markdown = (
             OutputFile(folder / "report.json"),

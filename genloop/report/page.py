@@ -1,4 +1,8 @@
-"""Renders a report as Markdown. It reads only the redacted JSON, so it can leak nothing more."""
+"""Renders a report as Markdown.
+
+The only input is the redacted JSON report, so the Markdown cannot reveal anything that was
+redacted.
+"""
 
 import re
 from collections.abc import Iterator
@@ -61,7 +65,11 @@ def render(report: Values) -> str:
 
 
 def _body(name: str, part: Values) -> Iterator[str]:
-    """Yield the Markdown blocks of a part's section: results, speeds, warnings and logs."""
+    """Yield the Markdown for one section of the report.
+
+    `part` holds the results, speeds, warnings and logs of one stage. `name` is that stage's name,
+    such as "verify".
+    """
     if part["result"]:
         yield from _RESULTS[name](part["result"])
     if part["records"]:

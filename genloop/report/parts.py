@@ -1,4 +1,7 @@
-"""Runs a report's parts in turn. One that fails or crashes is recorded, and the rest go on."""
+"""Runs the stages of `genloop report`, which are called parts.
+
+If a part fails or crashes, the failure is recorded and the remaining parts still run.
+"""
 
 import tempfile
 import time
@@ -36,7 +39,7 @@ class ReportPart:
 
 
 class _SkippedError(Exception):
-    """Raised by a part of a report that does not apply to this model or provider."""
+    """Signals that a stage of the report does not apply to this model or provider."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ class ReportRequest:
 
 
 class PartRunner:
-    """Runs each part of a report in worker processes, and calls `on_change` as results come in."""
+    """Runs the stages (parts) of a report, such as verifying and benchmarking.
+
+    Each part runs in worker processes. `on_change` is called whenever a part's status or results
+    change.
+    """
 
     def __init__(
         self,
@@ -79,9 +86,11 @@ class PartRunner:
         return self._parts
 
     def _run(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
-        """Run one part of the report, and record its status, time and warnings.
+        """Run the report stage called `name`, and record its status, time and warnings.
 
-        An exception marks this part as failed, and does not stop the other parts.
+        `work` implements the stage. It is called with the stage's `ReportPart`, a `WorkerProcesses`
+        and `arguments`. An exception marks this stage as failed, and does not stop the later
+        stages.
         """
         part, started = self._parts[name], time.perf_counter()
         self._say(f"Part {NAMES.index(name) + 1} of {len(NAMES)}: {name}")
@@ -135,7 +144,11 @@ class PartRunner:
         part.result = found
 
     def _reload(self, part: ReportPart, workers: WorkerProcesses, compiled: str) -> None:
-        """Load the compiled package in new processes, and check its logits against the original."""
+        """Check that the compiled (EPContext) model works when a new process loads it.
+
+        `compiled` is the compiled model's folder. The load time, and a comparison of the logits
+        with the original model's, are stored in `part`.
+        """
         made = self._parts["compile"].result
         if not made:
             raise _SkippedError("Nothing was compiled.")
@@ -152,10 +165,10 @@ class PartRunner:
         self._sweep(part, workers, self._ready or make_ready(self._arm(image=None), workers))
 
     def _other_kernels(self, part: ReportPart, workers: WorkerProcesses) -> None:
-        """Repeat the text benchmark with the set of kernels that was not chosen.
+        """Repeat the text benchmark with the kernels that genloop did not choose.
 
-        A trial chooses between genloop's fused kernels and the provider's own. This measures the
-        loser.
+        On a model's first load, genloop times its fused kernels against the provider's own kernels
+        and chooses one set. This stage of the report measures the other set.
         """
         verified = self._parts["verify"].result or {}
         if not (verdict := verified.get("verdict")):
@@ -176,7 +189,11 @@ class PartRunner:
         self._sweep(part, workers, make_ready(self._arm(image), workers))
 
     def _sweep(self, part: ReportPart, workers: WorkerProcesses, ready: ReadyArm) -> None:
-        """Benchmark an arm at each requested shape that fits the model's context."""
+        """Benchmark the configuration `ready` at each requested prompt and generation length.
+
+        The results are stored in `part`. Lengths that exceed the model's context are skipped with a
+        warning.
+        """
         shapes = []
         for shape in self._request.shapes:
             if reason := ready.why_too_long(shape):
@@ -200,7 +217,11 @@ class PartRunner:
 
 
 def _drawn(path: Path) -> str:
-    """Save a gradient image and return its path. Only an image's size affects an encoder's time."""
+    """Save a gradient image at `path`, as the input for an image benchmark.
+
+    Return the path as a string. Any picture will do, since a vision encoder's time depends only on
+    the image's size.
+    """
     from PIL import Image
 
     Image.radial_gradient("L").resize(_IMAGE_SIZE).convert("RGB").save(path)
@@ -208,7 +229,11 @@ def _drawn(path: Path) -> str:
 
 
 def verify(source: str, load: dict[str, Any], original: str | None) -> dict[str, Any]:
-    """Run `genloop verify` and return its JSON. This runs in a worker process."""
+    """Return the result of `genloop verify` as JSON.
+
+    `load` holds the arguments for `genloop.load`. If `source` is a compiled model, `original` is
+    the model that it was compiled from. This function runs in a worker process.
+    """
     from genloop.runtime.loading import LoadOptions
     from genloop.verify import paths
 
@@ -216,7 +241,12 @@ def verify(source: str, load: dict[str, Any], original: str | None) -> dict[str,
 
 
 def compile_package(source: str, load: dict[str, Any], output: str) -> dict[str, Any]:
-    """Compile a package, and return its size and load times. This runs in a worker process."""
+    """Compile a model to its provider's EPContext form, in the folder `output`.
+
+    `load` holds the arguments for `genloop.load`. The result gives the compiled size, and the
+    session creation times before and after compiling. If there is nothing to compile, the result
+    holds only the reason, under "skipped". This function runs in a worker process.
+    """
     from genloop.runtime.compiling import NothingToCompileError, compile_to
     from genloop.runtime.loading import LoadOptions, fetch_package
 

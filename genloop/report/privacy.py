@@ -62,7 +62,8 @@ _TECHNICAL_FILE = re.compile(
 class Redactor:
     """Replaces private details in text with labels such as <user>, <secret> and <model>.
 
-    A path keeps its file's name if that is source code, a library or a standard file of a model.
+    A redacted path keeps its file name if the file is source code, a library or a standard model
+    file such as config.json.
     """
 
     def __init__(
@@ -71,10 +72,11 @@ class Redactor:
         other_paths: Iterable[str] = (),
         public_names: Iterable[str] = (),
     ) -> None:
-        """Learn what is private from the environment, and from the paths that the user gave.
+        """Collect the names, secrets and paths to redact.
 
-        Other paths are recognized by their form. `public_names`, such as Hub ids, stay although
-        they look like paths.
+        `model` is the model's path, which becomes <model>. Each of `other_paths` becomes <path>.
+        User names, host names, secrets and further paths come from the environment. Any other text
+        that looks like a path is redacted too, except for `public_names`, such as Hub ids.
         """
         names, people = frozenset(public_names), _name_labels()
         self._secrets = secrets.Secrets(os.environ, names.union(people))
@@ -119,10 +121,10 @@ class Redactor:
         return text.replace(_HIDDEN, _SECRET)
 
     def _label_for(self, match: re.Match[str]) -> str:
-        """Return the text that replaces a matched path: a label such as <path> or <model>.
+        """Return the replacement for a matched path, such as <path> or <model>.
 
-        A harmless tail, such as a library's file name, stays after the label. System paths stay
-        whole.
+        A harmless end of the path, such as a library's file name, is kept after the label. System
+        paths are returned unchanged.
         """
         path = match[0].rstrip(_PUNCTUATION)
         ending = match[0][len(path) :]
@@ -138,10 +140,13 @@ class Redactor:
 
 
 def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None) -> Redactor:
-    """Return a redactor that hides `paths`, and each of `sources` that is not a public Hub id.
+    """Return a `Redactor` that hides the user's private paths and model names.
 
-    The first source is the model. A mistyped path can look like a Hub id, so an id counts as public
-    only once it is downloaded. If the user gave the model a `label`, only that label is public.
+    `paths` are always hidden. `sources` holds the path or Hub id of the model, followed by those of
+    any adapter or draft model. A source is hidden unless it is a Hub id that has been downloaded,
+    because a mistyped path can look like a Hub id.
+
+    `label` is the user's own name for the model. If a label is given, Hub ids are hidden too.
     """
     names = [*sources, *filter(None, map(_base_named_in, sources))]
     public = [label] if label else [name for name in names if hub.is_downloaded(name)]
@@ -150,7 +155,10 @@ def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None
 
 
 def _base_named_in(source: str) -> str | None:
-    """Return the base model that an adapter names, which is often a private path, or None."""
+    """Return the base model named in the config of the LoRA adapter at `source`.
+
+    That name is often a private path. Return None if `source` is not an adapter's folder.
+    """
     with suppress(ModelError):
         return Section.read(Path(source), CONFIG).get(BASE, str)
     return None
@@ -182,9 +190,10 @@ def _environment_paths() -> list[str]:
 
 
 def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Return a pattern and label for each path, longest first.
+    """Return a (regex, label) pair for each path to redact, longest path first.
 
-    The patterns match a path as given, absolute or resolved, and with either kind of slash.
+    `labels` maps each path to the label that replaces it. The regexes match the path as given, its
+    absolute form and its resolved form, with either kind of slash.
     """
     spellings = {}
     for path, label in labels.items():
@@ -199,7 +208,7 @@ def _patterns_for(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]
 
 
 def _name_labels() -> dict[str, str]:
-    """Map the user's names to "<user>", and the machine's to "<host>"."""
+    """Map the current user's names to "<user>", and this machine's host names to "<host>"."""
     users = [os.environ.get(name, "") for name in ("USER", "USERNAME", "LOGNAME", "SUDO_USER")]
     with suppress(OSError, KeyError, ImportError, RuntimeError):  # A container's user has no name.
         users += [Path.home().name, getpass.getuser()]
@@ -208,7 +217,10 @@ def _name_labels() -> dict[str, str]:
 
 
 def _name_patterns(labels: Mapping[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    """Return a pattern and label for each user or host name, longest first."""
+    """Return a (regex, label) pair for each user name or host name to redact, longest name first.
+
+    `labels` maps each name to the label that replaces it.
+    """
     patterns = []
     for name in sorted(labels, key=len, reverse=True):
         # A short name is also a piece of many words, so it is taken only where it stands alone.

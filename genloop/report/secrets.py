@@ -1,4 +1,8 @@
-"""Finds secrets in a report's text, by their values in the environment and by their form."""
+"""Finds secrets in a report's text.
+
+A secret is recognized either as the value of an environment variable, or by a pattern such as
+`password=...`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +22,10 @@ class Secrets:
     """Hides environment variables' values, API tokens and `password=...` values in text."""
 
     def __init__(self, environment: Mapping[str, str], public: frozenset[str]) -> None:
-        """Collect the values to hide from `environment`, except for the texts in `public`."""
+        """Collect the values in `environment` that must be hidden.
+
+        The strings in `public` are left out.
+        """
         recorded = provider_variables(environment)
         own = {name: value for name, value in environment.items() if name not in recorded}
         values = {value for pair in own.items() for value in _private_values(*pair)} - public
@@ -36,8 +43,9 @@ class Secrets:
 def _private_values(name: str, value: str) -> Iterator[str]:
     """Yield the strings to redact for one environment variable.
 
-    Those are any passwords inside its value, and the whole value unless it is short, commonplace or
-    a path. If the variable's name suggests a secret, only a very short value is spared.
+    Any password inside the value is yielded. The whole value is yielded too, unless it is short, a
+    plain word, a number or a path. If the variable's name suggests a secret, those exceptions do
+    not apply. Strings of fewer than four characters are never yielded.
     """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secrets(value)]
     secrets += _URL_PASSWORD.findall(value)
