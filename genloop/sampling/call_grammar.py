@@ -1,7 +1,8 @@
-"""Writes a Lark grammar that allows only calls to given tools, in a model's own syntax.
+"""Writes a Lark grammar that allows only tool calls, in a model's own syntax.
 
-llguidance enforces a JSON schema only as JSON. So for other syntaxes this writes the rules for
-objects, lists and plain strings, and leaves every other value to llguidance.
+llguidance can enforce a JSON schema only on JSON text. For other syntaxes, this module writes the
+rules for objects, lists and plain strings itself. Every other value is left to llguidance, and is
+written as JSON.
 """
 
 import json
@@ -144,7 +145,10 @@ class CallGrammar:
         return " ".join(arguments)
 
     def _raw_string(self, schema: Schema, after: str) -> str:
-        """Return the Lark expression for an unquoted, unescaped string that `after` ends."""
+        """Return the Lark expression for an unquoted, unescaped string and its terminator.
+
+        `after` is the terminator, such as a closing tag.
+        """
         if (values := _listed_values(schema)) is not None:
             return self._rule(" | ".join(f"{self._marked(v)} {self._text(after)}" for v in values))
         marked = self._markers.mark(after)
@@ -176,7 +180,11 @@ class CallGrammar:
         return f"{opener} {members} {closer}"
 
     def _members(self, schema: Schema, syntax: Literals, label: Callable[[str], str]) -> str:
-        """Return the Lark expression for an object's properties, in order, between commas."""
+        """Return the Lark expression for an object's comma-separated properties.
+
+        The properties must come in a fixed order. `label` maps a key to the text that precedes the
+        key's value, such as `city=`.
+        """
         properties = _properties(schema)
         comma = self._text(syntax.comma)
         # The rules for this property and all later ones: with no comma before them, and with one.
@@ -234,10 +242,12 @@ class CallGrammar:
         return self._marked(self._markers.mark(text))
 
     def _marked(self, marked: str) -> str:
-        """Return the Lark expression that matches exactly this text.
+        """Return the Lark expression that matches exactly the text `marked`.
 
-        A character that stands for a delimiter token (see text/markers.py) matches that token's id.
-        Each character is its own lexeme, since llguidance cannot backtrack into a longer one.
+        In that text, each delimiter token is represented by a one-character code (see
+        text/markers.py). The expression matches such a token by id.
+
+        Each character is a separate lexeme, since llguidance cannot backtrack within a lexeme.
         """
         ids = self._markers.ids
         return (
@@ -248,7 +258,11 @@ class CallGrammar:
         )
 
     def _rule(self, body: str, attribute: str = "", terminal: bool = False) -> str:
-        """Add a rule or a terminal to the grammar, and return its name."""
+        """Add a rule or a terminal to the grammar.
+
+        Return the name generated for the new definition. `attribute` is an llguidance annotation to
+        put after that name, such as `[lazy]`.
+        """
         name = f"{'TEXT' if terminal else 'rule'}_{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {body}")
         return name
@@ -265,9 +279,9 @@ def _unusable(function: Schema, compile_error: str) -> ArgumentError:
 
 
 def _closed(schema: Schema) -> Schema:
-    """Set `additionalProperties` to false by default in each object that lists its properties.
+    """Forbid unlisted properties in each object schema that lists its properties.
 
-    Otherwise a small model would invent arguments.
+    Without this, a small model would invent arguments. An explicit `additionalProperties` is kept.
     """
     schema = map_children(schema, _closed)
     required = schema.get("required") or []
@@ -290,10 +304,11 @@ def _extends_objects(schema: Schema) -> bool:
 
 
 def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
-    """Turn a schema that was simplified for chat templates back into standard JSON Schema.
+    """Convert a tool's parameter schema to standard JSON Schema.
 
-    `relax` is applied to each subschema, to drop keywords. Each local `$ref` is rewritten to start
-    at `#/$defs/parameters`, where the caller nests the schema.
+    This undoes simplifications made for chat templates, such as `nullable`. `relax` is applied to
+    each subschema, and may drop keywords. Each local `$ref` is rewritten to start at
+    `#/$defs/parameters`, where the caller nests the schema.
     """
     schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
@@ -325,7 +340,10 @@ def _required(schema: Schema) -> list[str]:
 
 
 def _union_members(schema: Schema) -> list[Schema]:
-    """Return the alternatives of a union, or a list of just the schema if it is no union."""
+    """Return the alternatives of a union schema.
+
+    Any other schema gives a list of one item.
+    """
     schema = merge_all_of(schema)
     rest = without(schema, "anyOf", "oneOf", *_NOTES)
     members = schema.get("anyOf") or schema.get("oneOf")

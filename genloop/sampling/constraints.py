@@ -1,4 +1,4 @@
-"""Masks the logits of tokens that a grammar or a ban rules out, given an answer's tokens so far."""
+"""Masks the logits of tokens that a grammar or a ban rules out."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from genloop.decoder.prediction import Logits
 
 
 class TokenRule(Protocol):
-    """A state machine that follows an answer's tokens, and limits which token may come next."""
+    """A state machine that limits which token a completion may generate next."""
 
     @property
     def is_complete(self) -> bool:
@@ -25,9 +25,10 @@ class TokenRule(Protocol):
 
 
 class Constraint:
-    """Masks the logits by all of one answer's token rules, such as a grammar and bans.
+    """Applies all of a completion's `TokenRule`s, such as a grammar and bans, to the logits.
 
-    It runs after penalties, biases and logits processors, so that they cannot unmask a token.
+    The rules run after penalties, biases and logits processors, so none of those three can unmask a
+    token.
     """
 
     def __init__(self, rules: Sequence[TokenRule]) -> None:
@@ -50,7 +51,8 @@ class Constraint:
 class TokenBans:
     """The token ids that a model may not generate.
 
-    A token can be banned always, as an answer's first token, or where it would complete a phrase.
+    A token can be banned everywhere, only at the start of a completion, or only where the token
+    would complete a banned phrase.
     """
 
     always: tuple[int, ...] = ()
@@ -66,9 +68,10 @@ class TokenBans:
 
 
 class BanRule:
-    """Masks the tokens that are banned at an answer's start, or would complete a banned phrase.
+    """Enforces the token bans that depend on the position in a completion.
 
-    The sampler itself masks the tokens that are always banned.
+    Some tokens are banned only as the first token. Others are banned where they would complete a
+    banned phrase. Tokens that are banned everywhere are masked by the sampler instead.
     """
 
     is_complete = False

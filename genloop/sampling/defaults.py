@@ -1,6 +1,7 @@
-"""Reads a model's default options from generation_config.json, and warns of unsupported keys.
+"""Reads a model's default options from generation_config.json.
 
-`Package` has already read the keys that genai_config.json shares: sampling and special ids.
+An unsupported key causes a warning. The sampling settings and special token ids may also be in
+genai_config.json, so `Package` has already read those keys.
 """
 
 from dataclasses import dataclass
@@ -79,7 +80,8 @@ def read_defaults(package: Package, vocab_size: int) -> Defaults:
 def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
     """Read the banned tokens from generation_config.json.
 
-    Ids beyond the vocabulary are ignored. A text-only export may still list its media tokens.
+    Ids beyond the vocabulary are ignored, because the config of a text-only export may still list
+    image and audio tokens.
     """
     phrases = [
         Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(

@@ -1,4 +1,4 @@
-"""Drawing a token from logits. The vocabulary is never sorted."""
+"""Samples a token from logits, without ever sorting the whole vocabulary."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -71,7 +71,10 @@ def likeliest(prediction: Prediction) -> int:
 
 
 def draw(logits: Logits, options: Options, random: np.random.Generator) -> int | None:
-    """Draw a token with temperature, top-k, top-p and min-p. Return None if no logit is finite."""
+    """Sample a token with temperature, top-k, top-p and min-p.
+
+    Return None if no logit is finite.
+    """
     if options.is_greedy:
         token = int(logits.argmax())
         return token if np.isfinite(logits[token]) else None
@@ -101,13 +104,15 @@ def draw(logits: Logits, options: Options, random: np.random.Generator) -> int |
 def draw_from_shortlist(
     ids: list[int], logits: list[float], floor: float, options: Options, random: np.random.Generator
 ) -> int | None:
-    """Draw the token that `draw` would, from a list of the likeliest tokens with the best first.
+    """Sample a token from a shortlist of the likeliest tokens.
 
-    No token outside the list has a logit above `floor`. If such a token might be drawn, this
-    returns None and leaves `random` as it was.
+    `ids` and `logits` are the shortlist, sorted by descending logit. No token outside the shortlist
+    has a logit above `floor`. The result is the token that `draw` would sample from the whole
+    vocabulary. If that might be a token outside the shortlist, return None without advancing
+    `random`.
 
-    It is plain Python because, just after a step, the CPU's caches are cold, and forty NumPy calls
-    on short arrays would take a twentieth of a GPU's step.
+    This is plain Python for speed. The CPU's caches are cold just after a decode step, so forty
+    NumPy calls on short arrays would take a twentieth as long as the step does on a GPU.
     """
     count = 1 if options.is_greedy else options.top_k
     if len(ids) < count:
@@ -149,7 +154,10 @@ def log_normaliser(logits: Logits) -> NDArray[np.float64]:
 
 
 def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
-    """Return a token's log-probability and rank, and the `alternatives` likeliest tokens."""
+    """Return a token's log-probability and rank.
+
+    The result also lists the likeliest tokens. `alternatives` is how many to list.
+    """
     normaliser = float(log_normaliser(logits))
     ids = best(logits, alternatives).tolist() if alternatives else []
     top = sorted(((id_, float(logits[id_]) - normaliser) for id_ in ids), key=lambda pair: -pair[1])

@@ -1,4 +1,4 @@
-"""Constrains answers to a JSON schema, regex, Lark grammar or tool call, through llguidance."""
+"""Constrains completions to a JSON schema, regex, Lark grammar or tool call, with llguidance."""
 
 import json
 import re
@@ -59,9 +59,10 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=self._stop_ids)
 
     def compile(self, options: Options) -> "Grammar":
-        """Compile the grammar that constrains a request's answers.
+        """Compile the grammar that constrains a request's completions.
 
-        If the request has both optional tools and a response format, an answer may follow either.
+        If the request has both optional tools and a response format, a completion may either call a
+        tool or follow the format.
         """
         tools = ToolUse() if options.raw else options.tool_use
         answer = None if tools.is_required else self._format_matcher(options)
@@ -92,7 +93,11 @@ class Grammars:
         return self._matcher(name, kind.grammar_from_lark, lark, symbols=_MAX_SYMBOLS_OF_TOOLS)
 
     def _compile_error(self, lark: str, deadline: float) -> str:
-        """Return why llguidance cannot compile a grammar, or "" if it can."""
+        """Return llguidance's error message for a Lark grammar.
+
+        Return "" if the grammar compiles. Raise ArgumentError if `time.thread_time()` has already
+        passed `deadline`.
+        """
         if time.thread_time() > deadline:
             raise ArgumentError(
                 f"The tools' schemas take over {MAX_SECONDS_FOR_TOOLS:g} seconds to compile, which "
@@ -104,7 +109,11 @@ class Grammars:
         return str(messages[0]) if is_error else ""
 
     def _matcher(self, name: str, convert: Any, *arguments: Any, symbols: int = MAX_SYMBOLS) -> Any:
-        """Build a matcher and compute its first mask, so that a bad grammar fails at once."""
+        """Build an llguidance matcher for the grammar that `convert(*arguments)` returns.
+
+        The first token mask is computed here, so that a bad grammar fails at once. `name`
+        identifies the grammar in error messages. `symbols` limits the compiled grammar's size.
+        """
         try:
             source = convert(*arguments)
         except ValueError as cause:
@@ -125,14 +134,20 @@ class Grammars:
 
 @dataclass
 class _Branch:
-    """One way for an answer to continue: some fixed tokens, and then what a matcher allows."""
+    """One form that a constrained completion may take, such as JSON text or a tool call.
+
+    The completion must first produce the fixed `tokens`, and then follow the llguidance `matcher`.
+    """
 
     tokens: list[int]
     matcher: Any  # None if the tokens open reasoning, which is unconstrained.
 
 
 class Grammar:
-    """One request's compiled grammar. Each of the request's answers gets copies of its matchers."""
+    """One request's compiled grammar.
+
+    Each completion of the request gets its own copies of the llguidance matchers.
+    """
 
     def __init__(
         self, structure: Structure, stop_ids: list[int], answer: Any, calls: Any, options: Options
@@ -157,7 +172,10 @@ class Grammar:
         self.banned_in_thought = [*stop_ids, *openers]
 
     def start(self, is_reasoning: bool) -> "GrammarRule":
-        """Return the rule for a new answer. `is_reasoning` says that it begins inside reasoning."""
+        """Create the `GrammarRule` that masks the logits of a new completion.
+
+        `is_reasoning` says that the prompt ends inside unclosed reasoning.
+        """
         if is_reasoning:
             return GrammarRule(self, [])
         branches = self._branches([], [] if self._is_begun else self._answer_header)
@@ -181,11 +199,13 @@ class Allowed(NamedTuple):
 
 
 class GrammarRule:
-    """Masks one answer's logits by a grammar, except while the model is reasoning.
+    """Masks one completion's logits according to a grammar.
 
-    It tracks each branch, such as text or tool calls, that the answer still matches. The answers of
-    one request share a lock on llguidance's matchers. So once `look_ahead` is in use, only worker
-    threads touch the matchers, and the calling thread never waits for that lock.
+    The grammar does not apply while the model is reasoning. A grammar may allow several forms of
+    output, such as text or tool calls. The rule tracks each form that the completion still matches.
+
+    The completions of one request share a lock on llguidance's matchers. Once `look_ahead` is in
+    use, only worker threads touch the matchers, so the calling thread never waits for that lock.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:
@@ -197,15 +217,20 @@ class GrammarRule:
         self._known: Allowed | None = None
 
     def look_ahead(self, submit: Callable[[Callable[[], Allowed]], Future[Allowed]]) -> None:
-        """Have a worker thread compute the next mask, which may take far longer than a step."""
+        """Start computing the next token mask on a worker thread.
+
+        Computing a mask may take far longer than a decode step. `submit` hands a function to the
+        worker thread.
+        """
         if self._branches and not self._coming:
             self._coming = submit(self._compute)
 
     @property
     def pending(self) -> Future[Allowed] | None:
-        """The future of the next token mask while a worker is still computing it, or else None.
+        """The future of the token mask that a worker thread is still computing.
 
-        `apply` and `is_complete` block until it is done.
+        This is None if no mask is being computed. `apply` and `is_complete` block until the future
+        is done.
         """
         return self._coming if self._coming and not self._coming.done() else None
 

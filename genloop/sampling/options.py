@@ -1,4 +1,4 @@
-"""The checked options of a generation, with each one's default and check."""
+"""Defines the generation options, with a default and a validator for each."""
 
 import difflib
 import math
@@ -30,12 +30,18 @@ _SCHEMA_KEYWORDS = frozenset(
 
 
 def wrong_value(name: str, expected: str, value: object) -> ArgumentError:
-    """Return the error for an option whose value is not what was `expected`."""
+    """Build the ArgumentError for an invalid value of the option `name`.
+
+    `expected` describes the valid values, as in "True or False".
+    """
     return ArgumentError(f"{name} must be {expected}, not {value!r:.60}.")
 
 
 def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
-    """Return `value` as an int, or raise an error naming `name` if it is no integer in range."""
+    """Validate an option that must be an integer from `least` to `most`.
+
+    Return the value as an int. `name` is the option's name, for the error message.
+    """
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -47,7 +53,7 @@ def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63)
 
 
 def _real(least: float, most: float) -> Check:
-    """Return a check that accepts any number from `least` to `most`."""
+    """Return an option validator that accepts any number from `least` to `most`."""
 
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -59,7 +65,10 @@ def _real(least: float, most: float) -> Check:
 
 
 def flag(name: str, value: object) -> bool:
-    """Return `value` as a bool, or raise an error naming `name` if it is not True or False."""
+    """Validate an option that must be True or False.
+
+    Return the value as a bool. `name` is the option's name, for the error message.
+    """
     if not isinstance(value, bool | np.bool_):
         raise wrong_value(name, "True or False", value)
     return bool(value)
@@ -111,7 +120,10 @@ def _template_variables(name: str, value: object) -> Any:
 
 
 def _sources(name: str, value: Any) -> tuple[Any, ...]:
-    """Return images or audio clips as a tuple. An `(array, rate)` pair is a single clip."""
+    """Normalise the value of the `images` or `audio` option to a tuple.
+
+    An `(array, sample rate)` pair counts as a single audio clip.
+    """
     is_several = isinstance(value, list | tuple) and not is_samples_and_rate(value)
     return tuple(value) if is_several else (value,)
 
@@ -141,7 +153,10 @@ _alternatives = partial(whole_number, most=1 << 20)
 
 
 def checks_of(options: type) -> dict[str, Check]:
-    """Return the check of each field that a dataclass declares as `Annotated[type, check]`."""
+    """Return the validator of each field of the dataclass `options`, by field name.
+
+    A field declares its validator as `Annotated[type, validator]`. Other fields are left out.
+    """
     hints = get_type_hints(options, include_extras=True)
     return {
         name: get_args(hint)[1] for name, hint in hints.items() if get_origin(hint) is Annotated
@@ -150,9 +165,10 @@ def checks_of(options: type) -> dict[str, Check]:
 
 @dataclass(frozen=True)
 class Options:
-    """The options of one generation, which `GenerationOptions` documents.
+    """The validated options of one generation request.
 
-    Each field is annotated with the check that `updated` applies to a caller's value.
+    `GenerationOptions` documents the fields. Each field is annotated with a validator, which
+    `updated` applies to a caller's value.
     """
 
     max_new_tokens: Annotated[int | None, whole_number] = None
@@ -210,18 +226,22 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
-        """Return whether a grammar limits the answer, for a format or a required tool call."""
+        """Whether decoding must follow a grammar.
+
+        That is the case with `json_schema`, `regex`, `grammar` or a required tool call.
+        """
         return self.has_format or self.tool_use.is_required
 
     @property
     def has_format(self) -> bool:
-        """Return whether the answer must follow a JSON schema, a regex or a grammar."""
+        """Whether the completion must follow a JSON schema, a regex or a grammar."""
         return any(rule is not None for rule in (self.json_schema, self.regex, self.grammar))
 
     def updated(self, given: Mapping[str, Any], vocab_size: int = 1 << 62) -> "Options":
-        """Check the `given` options, and return a copy with them set. None means "not given".
+        """Return a copy of these options, overridden by the values in `given`.
 
-        Leave out `vocab_size` to check options before a model is loaded.
+        Each given value is validated first. A value of None is ignored. Token ids must be below
+        `vocab_size`, which can be left out if no model is loaded yet.
         """
         for name in given.keys() - _CHECKS.keys():
             close = difflib.get_close_matches(str(name), NAMES, 1)

@@ -12,10 +12,10 @@ _ENTRY = struct.Struct("=if")
 
 
 class Penalties:
-    """Tracks one answer's tokens, and penalises their logits.
+    """Applies the repetition, presence and frequency penalties for one completion.
 
-    The repetition penalty counts the prompt too, as in transformers. The presence and frequency
-    penalties count only the answer, as in OpenAI's API.
+    The repetition penalty counts the prompt's tokens too, as in transformers. The presence and
+    frequency penalties count only generated tokens, as in OpenAI's API.
     """
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
@@ -51,7 +51,10 @@ class Penalties:
         return bytes(self._log)
 
     def apply_to_shortlist(self, ids: list[int], logits: list[float]) -> None:
-        """Penalise the logits of a few tokens in place, and sort both lists best first again."""
+        """Penalise the logits of a shortlist of tokens, in place.
+
+        `ids` and `logits` are parallel lists, and stay sorted by descending logit.
+        """
         deductions, factor = self._deductions, self._factor
         if deductions.keys().isdisjoint(ids):
             return

@@ -1,4 +1,4 @@
-"""Choosing each token of one answer."""
+"""Samples each token of one completion."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -25,11 +25,11 @@ _SPARE_TOKENS = 16  # Extra tokens in a shortlist, to replace those that penalti
 
 
 class Sampler:
-    """Applies one answer's options to each prediction, and draws a token.
+    """Samples the tokens of one completion, according to the request's options.
 
-    Where only the likeliest few tokens can be drawn, it looks only at a shortlist of them: the
-    candidates that the device found, or else a list that it makes itself. The token is the same in
-    every case.
+    When only the few likeliest tokens can be sampled, as with top-k, the sampler works on a
+    shortlist of those tokens. The shortlist comes from the device if possible, and is otherwise
+    built on the CPU. Using a shortlist never changes which token is sampled.
     """
 
     def __init__(
@@ -49,7 +49,10 @@ class Sampler:
         self._scratch: Logits | None = None
 
     def choose(self, prediction: Prediction, tokens: list[int], random: np.random.Generator) -> int:
-        """Draw the token that follows `tokens`. Call `record` once it has been appended."""
+        """Sample the token that follows `tokens`.
+
+        The caller must call `record` after appending the new token to the sequence.
+        """
         options = self._options
         is_complete = self._constraint is not None and self._constraint.is_complete
         too_soon = self._generated < options.min_new_tokens and not is_complete
@@ -66,10 +69,11 @@ class Sampler:
         return token
 
     def guess(self, random: np.random.Generator) -> Guess | None:
-        """Return what the GPU needs to sample the same token as the next call of `choose` will.
+        """Return the inputs with which the GPU can sample the next token itself.
 
-        That is the sampling settings and the next random numbers, which are read without advancing
-        `random`. Return None for options that the GPU cannot apply, such as a grammar.
+        The inputs are the sampling settings and the upcoming random numbers, so the GPU should pick
+        the same token as the next call of `choose`. The state of `random` is left unchanged. Return
+        None if the GPU cannot apply some option, such as a grammar.
         """
         options, penalties = self._options, self._penalties
         is_adjusted = self._constraint or options.logit_bias or options.logits_processors
@@ -99,9 +103,9 @@ class Sampler:
                 follower.record(token)
 
     def _draw_unadjusted(self, prediction: Prediction, random: np.random.Generator) -> int | None:
-        """Try the fast path, which draws a token without making an adjusted copy of all the logits.
+        """Sample a token without copying all the logits.
 
-        Return None if penalties or bans make that copy necessary.
+        This is the fast path. Return None if penalties or bans must be applied to a full copy.
         """
         options, penalties = self._options, self._penalties
         if options.is_greedy and not penalties:
@@ -122,7 +126,8 @@ class Sampler:
     def _adjust(self, original: Logits, tokens: list[int], too_soon: bool) -> Logits:
         """Return a copy of the logits after penalties, biases, processors, bans and constraints.
 
-        `too_soon` rules the stop tokens out, for `min_new_tokens`.
+        `tokens` is the sequence so far, for the logits processors. `too_soon` says that
+        `min_new_tokens` has not been reached, so the stop tokens are masked.
         """
         if self._scratch is None or self._options.logits_processors:
             self._scratch = np.empty_like(original)
@@ -149,11 +154,13 @@ class Sampler:
 def _shortlists(
     prediction: Prediction, needed: int
 ) -> Iterator[tuple[list[int], list[float], float]]:
-    """Yield lists of the top tokens, for a caller that retries when a list proves too short.
+    """Yield lists of the likeliest tokens, for a caller that retries if a list is too short.
 
-    Each item is (ids, logits, floor), best first. No token outside the list has a logit above the
-    floor. The device's candidates come first, if it found any, and then two lists of growing
-    length.
+    Each item is (ids, logits, floor), sorted by descending logit. No token outside the list has a
+    logit above the floor.
+
+    If the device has already found the top tokens, that list comes first. Two lists built on the
+    CPU follow, the second longer than the first. Both are sized to hold more than `needed` tokens.
     """
     if candidates := prediction.candidates:
         values = candidates.logits.tolist()
@@ -167,7 +174,10 @@ def _shortlists(
 
 
 def _checked(returned: Any, size: int) -> Logits:
-    """Return a logits processor's result as float32 logits, or raise if it is not valid."""
+    """Validate the logits that a logits processor returned.
+
+    Return the logits as float32. `size` is the number of logits expected.
+    """
     if np.shape(returned) != (size,):
         raise ArgumentError(f"A logits processor must return {size} logits, not {returned!r:.60}.")
     logits = np.array(returned, np.float32)

@@ -1,6 +1,8 @@
 """Turns prompts into token ids, and generated tokens into text, reasoning and tool calls.
 
-`codec` is the way in. Below it, `templates/` renders prompts, `reader` and `markup` parse answers,
-and both use `tool_calls/` and `tokenizer`. A token's "spelling" is its string, such as `<think>`.
-`markers` defines "marker" and "marked text".
+`codec` is the entry point. `templates/` renders prompts, while `reader` and `markup` parse
+completions. Both directions use `tool_calls/` and `tokenizer`.
+
+In this package, a token's "spelling" is its string, such as `<think>`. The module `markers` defines
+the terms "marker" and "marked text".
 """

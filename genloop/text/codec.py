@@ -1,4 +1,4 @@
-"""Loads a package's tokenizer and chat template, and encodes prompts with them."""
+"""Encodes prompts with a model's tokenizer and chat template."""
 
 from functools import cached_property
 from itertools import accumulate
@@ -56,14 +56,18 @@ class Codec:
 
     @classmethod
     def find(cls, package: Package, vocab_size: int) -> "Codec | None":
-        """Return the package's codec, or None if the package has no tokenizer."""
+        """Load the tokenizer and chat template of a model package.
+
+        Return None if the package has no tokenizer.
+        """
         is_there = has_file(package.folder, tokenizing.FILE)
         return cls(package, vocab_size) if is_there else None
 
     def encode_text(self, text: str, adds_bos: bool = True) -> list[int]:
-        """Encode raw text, in which a control token's string becomes that token.
+        """Encode raw text, without the chat template.
 
-        With `adds_bos`, the ids begin with exactly one BOS if the model expects one.
+        A control token's string in the text is encoded as that token. If `adds_bos` is true and the
+        model expects a BOS token, the ids begin with exactly one BOS.
         """
         self._require_length(len(text))
         if not adds_bos:
@@ -115,7 +119,10 @@ class Codec:
         return bool(self.template and spelling and self.template.opens_with(spelling))
 
     def _require_length(self, characters: int) -> None:
-        """Raise TooLongError, before any encoding, if this many characters cannot possibly fit."""
+        """Raise TooLongError if a prompt has far too many characters for the model's context.
+
+        This check is cheap, and runs before any encoding.
+        """
         if characters > self._longest:
             raise TooLongError(
                 f"The prompt has {characters:,} characters, far more than the model's context "
@@ -130,7 +137,10 @@ class Codec:
 
 
 def _named_tokens(*sections: Section) -> dict[str, str]:
-    """Collect `bos_token`, `eos_token` and the like. Older files give each as an object."""
+    """Collect the strings of `bos_token`, `eos_token` and the like from tokenizer config files.
+
+    Older files store each token as an object, with the string under `content`.
+    """
     tokens = {}
     for key, value in (item for section in sections for item in section.values.items()):
         spelling = value.get("content") if isinstance(value, dict) else value

@@ -1,9 +1,12 @@
-"""Tells a marker token from ordinary tokens that decode to the same characters.
+"""Distinguishes delimiter tokens from ordinary tokens that decode to the same characters.
 
-A marker is a delimiter in a model's output, such as `<think>` or `<tool_call>`. Output is parsed as
-"marked text": a string in which each marker token is replaced by a code, one surrogate code point.
-Decoded UTF-8 never holds a surrogate, so ordinary tokens cannot forge a marker. A marker for which
-the tokenizer has no token stays as it is, and is matched as text.
+A "marker" is a delimiter in a model's output, such as `<think>` or `<tool_call>`. Before the output
+is parsed, each marker token is replaced by a one-character code. The result is called "marked
+text".
+
+The codes are surrogate code points. Decoded UTF-8 never holds a surrogate, so ordinary tokens
+cannot forge a marker. If the tokenizer has no token for a marker, that marker is matched as plain
+text.
 """
 
 import re
@@ -28,7 +31,10 @@ def looks_like_marker(spelling: str) -> bool:
 
 
 def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the control tokens and delimiter-like added tokens whose strings are in the text."""
+    """Return the delimiter tokens whose strings occur in the text, as {id: string}.
+
+    A delimiter token is a control token, or an added token that mixes letters and punctuation.
+    """
     return {
         id_: spelling
         for id_, spelling in tokenizer.added.items()
@@ -37,15 +43,19 @@ def tokens_in(text: str, tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def strings_of(rows: Iterable[Any]) -> str:
-    """Return every string in the given `Dialect` and `Reasoning` objects, one on each line.
+    """Join all the strings in some output formats, with newlines between the strings.
 
-    The result is searched for the delimiter tokens that those output formats use.
+    Each of `rows` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
+    Callers search the result for the delimiter tokens that those formats use.
     """
     return "\n".join(_strings(tuple(rows)))
 
 
 class Markers:
-    """Converts between plain text and marked text, where each delimiter token is one character."""
+    """Maps delimiter tokens, such as `<think>`, to one-character codes and back.
+
+    Text that holds these codes in place of the tokens is called "marked text".
+    """
 
     def __init__(self, spellings: Mapping[int, str], special_ids: Iterable[int] = ()) -> None:
         self.codes = {id_: chr(_FIRST_CODE + rank) for rank, id_ in enumerate(spellings)}
@@ -59,7 +69,10 @@ class Markers:
 
     @classmethod
     def of(cls, rows: Iterable[Any], tokenizer: Tokenizer) -> "Markers":
-        """Build Markers for the delimiter tokens that the given `Dialect`s and `Reasoning`s use."""
+        """Assign a one-character code to each delimiter token that some output formats use.
+
+        Each of `rows` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
+        """
         return cls(tokens_in(strings_of(rows), tokenizer), tokenizer.special)
 
     def mark(self, text: str) -> str:
@@ -69,23 +82,28 @@ class Markers:
     def spell(self, marked: str) -> str:
         """Replace each delimiter token's one-character code with the token's string.
 
-        Any other surrogate, which only a JSON escape can produce, becomes U+FFFD.
+        The codes are surrogate code points. Any other surrogate can only have come from a JSON
+        escape, and becomes U+FFFD.
         """
         return _SURROGATE.sub("\ufffd", marked.translate(self._spellings))
 
     def visible(self, marked: str) -> str:
-        """Return the text to show a user: control tokens are dropped, other tokens spelt out."""
+        """Convert parser text to the text that a user sees.
+
+        In `marked`, each delimiter token is a one-character code. A control token's code is
+        dropped. Any other code is replaced by the token's string.
+        """
         return marked if marked.isascii() else marked.translate(self._visible)
 
     def has_token(self, marked: str) -> bool:
-        """Return whether the text holds the code of any delimiter token."""
+        """Return whether the text holds the one-character code of any delimiter token."""
         return not self.ids.keys().isdisjoint(marked)
 
     def has_control_token(self, marked: str) -> bool:
-        """Return whether the text holds the code of a control (special) token.
+        """Return whether the text holds the one-character code of a control (special) token.
 
-        A model writes a control token only as a delimiter. It may write other added tokens as
-        prose, as when it explains `<think>` tags.
+        A model writes a control token only as a delimiter. By contrast, other added tokens can
+        appear in prose, as when a model explains `<think>` tags.
         """
         return not self._special.isdisjoint(marked)
 

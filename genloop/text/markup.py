@@ -1,6 +1,6 @@
-"""Splits a model's streamed output into its answer, reasoning and tool calls.
+"""Splits a model's streamed output into response text, reasoning and tool calls.
 
-The input is marked text, in which each delimiter token is one character: see markers.py.
+In the input, each delimiter token has been replaced by a one-character code: see markers.py.
 """
 
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _Section = Literal["answer", "reasoning", "header", "call", "labelled"]
 
 @dataclass
 class Piece:
-    """The new answer text, reasoning and tool calls parsed from one chunk of streamed output."""
+    """The response text, reasoning and tool calls that one chunk of streamed output adds."""
 
     text: str = ""
     reasoning: str = ""
@@ -29,10 +29,12 @@ class Piece:
 
 
 def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int, str | None]:
-    """Find the earliest of `markers` in the text, and return (position, marker).
+    """Find the earliest occurrence in `text` of any of the strings in `markers`.
 
-    If there is none, return (len(text), None). Unless `final`, more text may follow, so a partial
-    marker at the end of the text counts too, and gives (its position, None).
+    Return (position, string), or (len(text), None) if there is no match.
+
+    `final` says that no more text will follow. Until then, the text may end partway through one of
+    the strings. Such a partial match is returned as (position, None).
     """
     whole = [(at, -len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
     at, _, marker = min(whole, default=(len(text), 0, None))
@@ -46,7 +48,7 @@ def first_marker(text: str, markers: Collection[str], final: bool) -> tuple[int,
 
 @dataclass
 class _CallBlock:
-    """A block of tool calls that has begun and not yet ended. The parser buffers its text."""
+    """The parser's state for tool calls whose closing delimiter has not arrived yet."""
 
     start: str  # Its opener, or else the text that began it.
     is_tentative: bool  # It is inside reasoning, where the model may only be considering a call.
@@ -54,22 +56,23 @@ class _CallBlock:
 
 
 class MarkupParser:
-    """A streaming parser that splits output into answer text, reasoning and tool calls.
+    """A streaming parser that splits output into response text, reasoning and tool calls.
 
-    The result never depends on how the text is cut into pieces. An invalid call stays text.
+    The result never depends on how the output is divided into chunks. An invalid tool call is
+    emitted as response text.
 
-    A boundary is the start of the answer, or the end of its reasoning or of a call. Some markers
-    count only at a boundary, since elsewhere they may be plain text.
+    Some delimiters could also be ordinary prose, so they are recognised only at a "boundary": the
+    start of the output, or just after reasoning or a tool call.
     """
 
     def __init__(
         self, reasoning: Reasoning, calls: CallParser, markers: Markers, is_constrained: bool
     ) -> None:
-        """Create a parser for one answer, given the model's syntax for reasoning and tool calls.
+        """Create a parser for one completion.
 
-        `is_constrained` says that a grammar constrains the answer. A tool call can then begin only
-        at the answer's start, or right after reasoning or another call, since a string in the
-        constrained text may contain a call's opening delimiter.
+        `is_constrained` says that a grammar constrains the completion. A string in constrained
+        output may contain a tool call's opening delimiter. A call is then recognised only at the
+        start of the completion, or right after reasoning or another call.
         """
         self._calls = calls
         self._markers = markers
@@ -127,7 +130,12 @@ class MarkupParser:
         return self.section == "reasoning" or self._held in self._openers
 
     def feed(self, text: str, ending: Ending = None) -> Piece:
-        """Parse more marked text, and return what it completes. The last call gives `ending`."""
+        """Parse the next chunk of output.
+
+        Return the newly parsed text, reasoning and tool calls. In `text`, each delimiter token is a
+        one-character code. `ending` is None until the last chunk. It is then "stop" if the model
+        chose to stop, or "cut" if generation was cut short.
+        """
         is_plain = not (self._held or ending) and self._initials.isdisjoint(text)
         if is_plain and self.section == "answer" and not self._is_boundary:
             return Piece(text)
@@ -144,7 +152,11 @@ class MarkupParser:
         return piece
 
     def _read(self, piece: Piece, ending: Ending) -> bool:
-        """Parse some of the buffered text into `piece`, and return whether to call this again."""
+        """Parse some of the buffered text into `piece`.
+
+        Return True if the caller should call this method again. `ending` says why the output ended,
+        and is None while more output may come.
+        """
         if self.section == "answer":
             return self._read_answer(piece, ending)
         if self.section == "reasoning":
@@ -189,11 +201,12 @@ class MarkupParser:
         return marker is not None
 
     def _read_labelled(self, piece: Piece, ending: Ending) -> bool:
-        """Decide whether a bare line such as "thought" began reasoning, or is answer text.
+        """Decide whether a line that holds only a label, such as "thought", began reasoning.
 
-        A model may omit reasoning's opening delimiter, and write only the label that follows it.
-        That counts as reasoning if the prompt asked for reasoning, or if the closing delimiter
-        comes later. Return False while it is undecided.
+        Gemma-4 opens reasoning with a delimiter and then that label, but sometimes omits the
+        delimiter. The label alone begins reasoning if the prompt asked for reasoning, or if the
+        closing delimiter comes later. Otherwise the label is response text. Return False if more
+        output is needed to decide.
         """
         if self.awaits_thought or self._closer in self._held:
             self._enter("reasoning")
@@ -239,8 +252,8 @@ class MarkupParser:
     def _read_tentative_call(self, piece: Piece, ending: Ending) -> bool:
         """Decide whether a tool call that began inside reasoning is a real call.
 
-        It is real only if the model stops without closing its reasoning. Otherwise it is reasoning
-        text. Return False while it is undecided.
+        The call is real only if the model stops without closing the reasoning. Otherwise the call's
+        text is part of the reasoning. Return False if more output is needed to decide.
         """
         block = self._block
         if self._closer not in self._held:
@@ -261,7 +274,10 @@ class MarkupParser:
             return False
 
     def _follow(self, marker: str, piece: Piece) -> None:
-        """Consume the marker at the start of the buffered text, and enter the section it opens."""
+        """Handle the delimiter `marker` at the start of the buffered text.
+
+        Most delimiters switch the parser to another section, such as reasoning or a tool call.
+        """
         if marker in self._calls.begun_by:
             self.section, self._block = "call", _CallBlock(marker, False)
             return
@@ -290,7 +306,7 @@ class MarkupParser:
         self._enter("answer")
 
     def _refuse_block(self, piece: Piece) -> None:
-        """Emit an invalid tool call as answer text, up to the next delimiter that ends a call."""
+        """Emit an invalid tool call as response text, up to the next delimiter that ends a call."""
         start = self._block.start
         if start in self._calls.opened_by:
             at, end = first_marker(self._held, self._in_call, True)
@@ -311,7 +327,11 @@ class MarkupParser:
         piece.text += self._markers.visible(text)
 
     def _reason(self, text: str, piece: Piece) -> None:
-        """Append text to `piece.reasoning`, trimming white space around the whole reasoning."""
+        """Append text to `piece.reasoning`.
+
+        White space at the very start and end of the reasoning is dropped. So trailing white space
+        is held back until more reasoning follows.
+        """
         text = self._markers.visible(text)
         text = self._space + (text.lstrip() if self._trims else text)
         self._trims &= not text

@@ -35,9 +35,10 @@ class Media(NamedTuple):
 
 
 def normalise(messages: Sequence[object]) -> tuple[list[Message], list[Media]]:
-    """Validate messages, and return copies in one standard form, with their media in order.
+    """Validate chat messages and convert them to one standard form.
 
-    In the copies, each image or audio clip is a bare part, such as `{"type": "image"}`.
+    Return copies of the messages, and their images and audio clips in order of appearance. In the
+    copies, each image or clip is replaced by a placeholder part, such as `{"type": "image"}`.
     """
     if len(messages) > MAX_MESSAGES:
         raise TooLongError(f"There are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}.")
@@ -54,11 +55,14 @@ def with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Messag
 
 
 def link_results(messages: list[Message]) -> list[Message]:
-    """Give every tool call an id, and every result its call's id and name, in place.
+    """Match each tool result to its tool call.
 
-    Return the messages with results in the order of their calls, because many templates link the
-    two only by order. A result with no id answers the first unanswered call of its name, or else of
-    any name.
+    The messages are changed in place: every call gets an id, and every result gets the id and name
+    of its call. A result with no id is matched to the first unmatched call of the same name, or
+    else to the first unmatched call.
+
+    In the returned list, results are in the order of their calls, because many templates rely on
+    order alone.
     """
     linked: list[Message] = []
     calls: dict[str, Message] = {}
@@ -84,7 +88,10 @@ def link_results(messages: list[Message]) -> list[Message]:
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """Put a system prompt first, merged with the system message if the messages begin with one."""
+    """Put the system prompt `system` at the start of the messages.
+
+    If the messages already begin with a system message, `system` is prepended to that message.
+    """
     if not system:
         return messages
     first, *rest = messages
@@ -107,11 +114,11 @@ def as_parts(content: Any) -> list[Message]:
 
 
 def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
-    """Return the messages with `media`, the separately passed images and audio clips, inserted.
+    """Insert separately passed images and audio clips into the messages.
 
-    As in transformers, the media fill placeholder parts such as `{"type": "image"}`, if there is
-    exactly one for each. Otherwise they go before the text of the user's last message, images
-    first.
+    As in transformers, the media fill placeholder parts such as `{"type": "image"}`. That needs
+    exactly one placeholder per image or clip. Otherwise the media go before the text of the last
+    user message, with images first.
     """
     for kind in reversed(ENCODERS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
@@ -151,9 +158,10 @@ def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
 
 
 def has_parts(message: Mapping[str, Any]) -> bool:
-    """Return whether a message's content is a list of parts.
+    """Return whether a message's content is a list of content parts, such as text and images.
 
-    A tool's result may be any JSON, so its list counts only if every item has a known part type.
+    A tool result can be any JSON value, including a list of plain data. So a tool result counts
+    only if every item has a known part type.
     """
     if not isinstance(content := message.get("content"), list | tuple):
         return False
@@ -241,9 +249,10 @@ def _call(call: object, where: str) -> Message:
 
 
 def _arguments(given: object, where: str) -> Message:
-    """Return a call's arguments as a dict, which templates need.
+    """Convert a tool call's arguments to the dict that chat templates need.
 
-    Text that is not a JSON object, as when it was cut off, goes under `unparsed_arguments`.
+    `given` is a dict or JSON text. Text that is not a JSON object, such as truncated JSON, is kept
+    under the key `unparsed_arguments`. `where` locates the call, for error messages.
     """
     if isinstance(given, dict):
         return given

@@ -16,7 +16,10 @@ PASSAGE = (
 def text_prompt(
     encode: Callable[[str], list[int]], length: int, template: str = "{input}"
 ) -> list[int]:
-    """Return `length` tokens of prose: `PASSAGE`, repeated, in place of the template's {input}."""
+    """Return a prose prompt of exactly `length` tokens.
+
+    The prose is `PASSAGE`, repeated as often as needed. It replaces `{input}` in `template`.
+    """
     before, after = (encode(part) if part else [] for part in template.split("{input}"))
     passage = encode(PASSAGE)
     body = passage * (length // len(passage) + 1)
@@ -24,6 +27,9 @@ def text_prompt(
 
 
 def random_prompt(vocab_size: int, length: int, seed: int) -> list[int]:
-    """Return random ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    """Return a prompt of `length` random token ids.
+
+    The ids come from the middle of the vocabulary, since special tokens lie at both ends.
+    """
     ids = np.random.default_rng(seed).integers(vocab_size // 4, vocab_size * 3 // 4, length)
     return [int(id_) for id_ in ids]

@@ -1,4 +1,7 @@
-"""Decodes generated tokens one at a time into whole characters, and applies stop strings."""
+"""Turns a stream of generated tokens into text, reasoning and tool calls.
+
+Only whole characters are emitted, and the text ends at the first stop string.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -19,7 +22,11 @@ class StopStrings:
         self.found: str | None = None
 
     def feed(self, text: str, final: bool = False) -> str:
-        """Return the text that is safe to emit, and hold back what may begin a stop string."""
+        """Return the part of the streamed text that is now safe to emit.
+
+        Text that may be the start of a stop string is held back. `final` says that no more text
+        will come, so nothing is held back.
+        """
         if self.found or not self._stops:
             return "" if self.found else text
         text = self._held + text
@@ -34,13 +41,18 @@ class StopStrings:
 
 
 class MarkedDecoder:
-    """A streaming detokenizer that emits each delimiter token as its one-character code.
+    """A streaming detokenizer that replaces each delimiter token with a one-character code.
 
-    It holds back the bytes of an incomplete UTF-8 character.
+    The codes let a parser tell a token such as `<think>` from the same characters in prose. The
+    bytes of an incomplete UTF-8 character are held back.
     """
 
     def __init__(self, tokenizer: Tokenizer, markers: Markers, stops: Sequence[str] = ()) -> None:
-        """Create a decoder that omits control tokens, unless they are in `markers` or `stops`."""
+        """Create a streaming detokenizer for one completion.
+
+        Each token in `markers` is emitted as a one-character code. Any other control token is
+        dropped, unless the token's string is one of the stop strings in `stops`.
+        """
         self._tokenizer = tokenizer
         hidden = {id_: "" for id_, spelling in tokenizer.special.items() if spelling not in stops}
         self._replacements: dict[int | None, str] = {None: "", **hidden, **markers.codes}  # type: ignore[dict-item]
@@ -58,9 +70,10 @@ class MarkedDecoder:
 
 
 class Reader:
-    """Turns one answer's tokens into text, reasoning and tool calls, as they are generated.
+    """Turns one completion's streamed tokens into text, reasoning and tool calls.
 
-    If `markup` is None, all of the output is answer text.
+    `markup` is the parser that finds reasoning and tool calls. If `markup` is None, all of the
+    output is plain text.
     """
 
     def __init__(
@@ -80,7 +93,11 @@ class Reader:
         return self._stops.found
 
     def read(self, token_id: int | None, ending: Ending = None) -> Piece:
-        """Return what one more token adds to the answer. Pass None to end it without a token."""
+        """Return the text, reasoning and tool calls that one more token adds.
+
+        The last call must set `ending`: "stop" if the model chose to stop, or "cut" if generation
+        was cut short. In that call, `token_id` may be None.
+        """
         final = ending is not None
         text = self._decoder.decode(token_id, final)
         if self._markup is None:

@@ -1,4 +1,4 @@
-"""Builds the `Reader` of an answer, from the model's chat format and the end of its prompt."""
+"""Builds the `Reader` that parses a completion into text, reasoning and tool calls."""
 
 import re
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ _TAIL_TOKENS = 256  # How much of a prompt is searched for an opener that is unl
 
 
 class Structure(ChatFormat):
-    """A model's `ChatFormat`, with methods that build readers for answers in that format."""
+    """A model's chat format, with methods that build parsers for the model's completions."""
 
     def raw_reader(self, stops: Sequence[str]) -> Reader:
-        """Return a reader that treats all output as answer text."""
+        """Return a `Reader` that detokenizes output without parsing reasoning or tool calls."""
         return Reader(MarkedDecoder(self.tokenizer, Markers({}), stops), None, stops)
 
     def reader(
@@ -32,10 +32,11 @@ class Structure(ChatFormat):
         is_constrained: bool,
         continues: bool,
     ) -> Reader:
-        """Return a `Reader` that splits one answer into text, reasoning and tool calls.
+        """Return a `Reader` that splits one completion into text, reasoning and tool calls.
 
-        It starts inside any reasoning or tool call that the prompt left open. `continues` says that
-        the prompt ends partway through the assistant's message.
+        The reader starts inside any reasoning or tool call that the prompt left open. `stops` are
+        the stop strings. `is_constrained` says that a grammar constrains the completion.
+        `continues` says that the prompt ends partway through the assistant's message.
         """
         known, markers = self._with_tools if tools.allowed else self._without_tools
         parser = CallParser(known, markers, tools)
@@ -77,8 +78,9 @@ class Structure(ChatFormat):
     ) -> str:
         """Return the end of the prompt that may hold unclosed reasoning or an unclosed tool call.
 
-        It starts at the last such opening delimiter in the prompt's final turn, and is "" without
-        one.
+        The result starts at the last delimiter that opens reasoning or a call in the prompt's final
+        turn. If there is no such delimiter, return "". `continues` says that the prompt ends
+        partway through the assistant's message.
         """
         is_turn_marker = (self.marker_tokens.keys() - markers.codes.keys()).__contains__
         length = next(compress(count(), map(is_turn_marker, reversed(prompt))), len(prompt))
@@ -96,10 +98,13 @@ class Structure(ChatFormat):
         return ""
 
     def _open_thought_in_text(self, turn: Sequence[int], continues: bool) -> str:
-        """Return the turn's unclosed reasoning, for a model whose `<think>` is not a single token.
+        """Return the unclosed reasoning in the prompt's final turn, with its opening tag.
 
-        A user can type such a tag, so it counts only at the start of the assistant's message or at
-        the very end of the prompt. The result includes the tag, and is "" if no reasoning is open.
+        Return "" if no reasoning is open. This method is for models whose `<think>` tag is not a
+        single token. A user can type such a tag, so the tag counts only at the start of the
+        assistant's message or at the very end of the prompt.
+
+        `continues` says that the prompt ends partway through the assistant's message.
         """
         opener, closer = self.reasoning.opener, self.reasoning.closer
         is_likely = continues or (self.template and opener in self.template.source)

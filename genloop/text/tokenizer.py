@@ -25,12 +25,17 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """A model's tokenizer.json. `added` and `special` map added and control tokens to strings."""
+    """A model's tokenizer, loaded from tokenizer.json.
+
+    `added` maps the id of each added token to the token's string. `special` is the subset of
+    `added` that holds the control tokens.
+    """
 
     def __init__(self, folder: Path, vocab_size: int, listed: object = None) -> None:
-        """Load tokenizer.json, and add any tokens that only `listed` has.
+        """Load tokenizer.json from `folder`.
 
-        `listed` is `added_tokens_decoder` from tokenizer_config.json.
+        `listed` is the value of `added_tokens_decoder` in tokenizer_config.json. Any of those
+        tokens that tokenizer.json lacks are added.
         """
         self._path, self.vocab_size = folder / FILE, vocab_size
         source = read_text(folder, FILE)
@@ -62,7 +67,10 @@ class Tokenizer:
                 break
 
     def encode(self, text: str) -> list[int]:
-        """Encode text, in which an added token's string becomes that token. No BOS is added."""
+        """Encode text without adding a BOS token.
+
+        An added token's string in the text, such as `<think>`, is encoded as that token.
+        """
         return self._encode(text, False)
 
     def encode_plain(
@@ -96,7 +104,10 @@ class Tokenizer:
         return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Return the bytes that a token adds to a text, which may be part of a character."""
+        """Return the UTF-8 bytes that a token decodes to.
+
+        The bytes may be only part of a character.
+        """
         if token_id not in self._bytes:
             self._bytes[token_id] = self.find_bytes(token_id)
         return self._bytes[token_id]
@@ -107,9 +118,10 @@ class Tokenizer:
         return text.removeprefix(" ") if self.strips_first_space else text
 
     def decode_quickly(self, ids: Sequence[int]) -> str:
-        """Decode tokens with one fast call to the tokenizers library, for text that is searched.
+        """Decode tokens with one fast call to the tokenizers library.
 
-        It is less exact than `decode`: invalid UTF-8 may garble the characters near it.
+        The result is good enough to search, but less exact than that of `decode`: invalid UTF-8 may
+        garble nearby characters.
         """
         return self._decode([id_ for id_ in ids if id_ < self._size])
 
@@ -119,7 +131,10 @@ class Tokenizer:
         return word is not None and self._decode([word]) == "a"
 
     def find_bytes(self, token_id: int) -> bytes:
-        """Compute what `token_bytes` returns, without caching it."""
+        """Compute the UTF-8 bytes that a token decodes to.
+
+        `token_bytes` is the cached version of this method.
+        """
         spelling = self.added.get(token_id) or self.spelling(token_id)
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
@@ -144,7 +159,11 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self._anchor[0])).startswith(b" ")
 
     def _ready(self, loaded: Any) -> Any:
-        """Return the library's tokenizer ready to encode, with padding and truncation off."""
+        """Prepare a tokenizer from the tokenizers library for encoding.
+
+        Padding and truncation are turned off. If the library has a `compile` step, the compiled
+        tokenizer is returned.
+        """
         if self._is_compiled:
             loaded.padding = loaded.truncation = None
             return loaded.compile()
@@ -194,7 +213,10 @@ class Tokenizer:
 
 
 def _listed(entries: object) -> dict[int, Any]:
-    """Return the well-formed tokens of an `added_tokens_decoder`, sorted by id."""
+    """Parse the `added_tokens_decoder` of tokenizer_config.json into {id: AddedToken}.
+
+    The result is sorted by id. Malformed entries are skipped.
+    """
     tokens = {}
     for key, entry in entries.items() if isinstance(entries, dict) else ():
         match entry:

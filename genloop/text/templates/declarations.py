@@ -1,8 +1,8 @@
-"""Makes sure that all of each tool's schema reaches the prompt.
+"""Makes sure that a chat template prints the whole schema of each tool.
 
-Most templates print a schema as JSON, and get it unchanged. Others, such as Gemma-4's, print only
-some keywords. Those get a simplified schema, and what they would still leave out is appended to the
-tool's description.
+Most templates print a schema as JSON, so the schema needs no change. Other templates, such as
+Gemma-4's, print only some keywords. Such a template gets a simplified schema. Any keywords that the
+template would still omit are appended to the tool's description.
 """
 
 import json
@@ -47,7 +47,10 @@ _DEEPEST_PROBE = 3
 
 
 class Declarations:
-    """Rewrites tool schemas for one template, after probing which keywords it prints."""
+    """Rewrites tool schemas so that one chat template prints them in full.
+
+    Test renderings of made-up tools show which schema keywords the template prints.
+    """
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -55,7 +58,7 @@ class Declarations:
         self._prints_property = cache(self._probe_property)
 
     def adapt(self, tool: Message) -> Message:
-        """Return the tool in a form from which the template prints all of its schema."""
+        """Rewrite a tool so that the chat template prints the tool's whole schema."""
         if self._prints_json:
             return tool
         function = tool["function"]
@@ -81,7 +84,11 @@ class Declarations:
         return bool(self._render(None))
 
     def _unprinted(self, schema: Schema, path: Path) -> Schema:
-        """Return the part of a schema that the template does not print."""
+        """Return the part of a schema that the chat template does not print.
+
+        `path` locates the schema within a tool's parameters, with "properties" or "items" for each
+        level of nesting.
+        """
         kind = schema.get("type") if schema.get("type") in _TYPES else "string"
         probed_path = path[:_DEEPEST_PROBE]
         unprinted = {
@@ -106,7 +113,11 @@ class Declarations:
         return unprinted
 
     def _probe_keyword(self, path: Path, kind: str, keyword: str) -> bool:
-        """Return whether adding this keyword to a schema changes the rendered prompt."""
+        """Return whether adding `keyword` to a test schema changes the rendered prompt.
+
+        The test schema has the JSON type `kind`. `path` locates that schema within a tool's
+        parameters, with "properties" or "items" for each level of nesting.
+        """
         plain: Schema = {"type": kind}
         if kind in ("object", "array"):
             plain = _inside(("properties" if kind == "object" else "items",), {"type": "string"})
@@ -133,7 +144,11 @@ def _probed_as(keyword: str) -> str:
 
 
 def _inside(path: Path, schema: Schema) -> Schema:
-    """Nest a schema inside others: an array for each "items" in `path`, and otherwise an object."""
+    """Wrap a schema in one outer schema for each element of `path`, outermost first.
+
+    The element "items" makes an array schema. The element "properties" makes an object schema with
+    a single property.
+    """
     for step in reversed(path):
         if step == "items":
             schema = {"type": "array", "items": schema}
@@ -143,9 +158,9 @@ def _inside(path: Path, schema: Schema) -> Schema:
 
 
 def _with_properties(schema: Schema) -> Schema:
-    """Give every object schema a `properties` key, even an empty one.
+    """Add an empty `properties` to every object schema that lacks the key.
 
-    Without it, Gemma-4's template mistakes the object's keywords for its properties.
+    Without that key, Gemma-4's template mistakes the schema's keywords for property names.
     """
     schema = map_children(schema, _with_properties)
     return {"properties": {}} | schema if schema.get("type") == "object" else schema

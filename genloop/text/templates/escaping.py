@@ -1,4 +1,7 @@
-"""Stops text in messages from becoming control tokens, while the template's own stay tokens."""
+"""Keeps text in messages from being encoded as control tokens.
+
+The control tokens that the chat template itself prints are still encoded as tokens.
+"""
 
 import re
 from collections.abc import Mapping
@@ -39,9 +42,10 @@ class Escaper:
         )
 
     def escape(self, value: Any, sentinel: str) -> Any:
-        """Copy a JSON value, breaking up each string such as `<|im_end|>` with the sentinel.
+        """Copy a JSON value, inserting `sentinel` into each delimiter such as `<|im_end|>`.
 
-        A broken string no longer encodes as its delimiter token.
+        The sentinel character splits the delimiter's string, so the string is no longer encoded as
+        the delimiter token.
         """
         if isinstance(value, dict):
             return {
@@ -67,9 +71,10 @@ class Escaper:
         )
 
     def encode(self, text: str, sentinel: str) -> list[int]:
-        """Encode a rendered prompt, removing the sentinels that `escape` inserted.
+        """Encode a rendered prompt, removing the sentinel characters that `escape` inserted.
 
-        A delimiter that held a sentinel is encoded as plain text. The others become their tokens.
+        A delimiter such as `<|im_end|>` is encoded as plain text if a sentinel was inside it. Every
+        other delimiter is encoded as a token.
         """
         ids, pending = [], ""
         for index, piece in enumerate(self._whole.split(text)):

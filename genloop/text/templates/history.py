@@ -1,11 +1,12 @@
-"""Finds the smallest change to a chat history with which a template prints it properly.
+"""Finds the smallest change to a chat history that makes a template print it properly.
 
-Properly means three things, in order of importance: all of the history is printed, the prompt ends
-where the model is to speak, and each answer is in the order in which a model writes one.
+"Properly" means three things, in order of importance. The whole history is printed. The prompt ends
+where the model should start generating. Each assistant message has its reasoning, text and tool
+calls in that order.
 
-The repairs in repairs.py are tried on a probe history: a short one with the same shape as the real
-one, in which each text is a unique word. Where those words appear in the output shows what the
-template does with each part.
+The possible changes are the "repairs" in repairs.py. They are tried on a probe history: a short,
+made-up history with the same structure as the real history. Each text in the probe history is a
+unique word, so the output shows what the template does with each text.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -50,10 +51,11 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Summarise a chat history as one `_MessageShape` per message, leaving out repetitions.
+    """Summarise the structure of a chat history, as one `_MessageShape` per message.
 
-    Turns and tool calls that repeat an earlier shape are dropped, so that the made-up history with
-    which the template is tested stays short.
+    A shape records a message's role and which fields the message has. Turns and tool calls that
+    repeat an earlier structure are left out. The template is tested on a made-up history with these
+    shapes, and that history should be short.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in with_results(messages):
@@ -66,10 +68,10 @@ def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
 
 
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
-    """Drop each tool-calling exchange that has the same shape as an earlier one in the turn.
+    """Remove the tool-calling exchanges that repeat an earlier exchange of the turn.
 
-    An exchange is a message with its tool results. The last one always stays, since it may end the
-    prompt.
+    An exchange describes the structure of one message and its tool results, without their text. The
+    last exchange is always kept, since it may end the prompt.
     """
     kept: list[_Exchange] = []
     for exchange in turn[:-1]:
@@ -79,7 +81,11 @@ def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
 
 
 class _ProbeHistory:
-    """A made-up history with the given message shapes, in which each text is a unique word."""
+    """A made-up chat history for testing what a template prints.
+
+    Each `_MessageShape` gives one message's role and fields. Each text in the history is a unique
+    word, so that it can be found in the rendered prompt.
+    """
 
     def __init__(self, shapes: Iterable[_MessageShape]) -> None:
         self._numbers = count()
@@ -91,7 +97,10 @@ class _ProbeHistory:
         return all(word in text for word in self._required)
 
     def is_in_order_in(self, text: str) -> bool:
-        """Return whether the text has each answer's reasoning, content and calls in that order."""
+        """Return whether the rendered `text` keeps the parts of each message in order.
+
+        The right order is reasoning, then content, then tool calls.
+        """
         places = ([text.index(w) for w in words if w in text] for words in self._answers)
         return all(found == sorted(found) for found in places)
 
@@ -120,7 +129,7 @@ class _ProbeHistory:
 
 
 class _RepairSet(NamedTuple):
-    """The repairs to apply to a history before it is rendered."""
+    """The rewrites to apply to a chat history so that a template prints it properly."""
 
     repairs: tuple[Repair, ...] = ()
     inserter: PreambleInserter | None = None
@@ -139,9 +148,11 @@ class _Defects(NamedTuple):
 
 
 class HistoryRepairer:
-    """Renders chat histories, with the fewest repairs that make a template print them whole.
+    """Renders chat histories through a template that may reject or drop some messages.
 
-    Reasoning may be lost: most templates drop that of earlier turns on purpose.
+    Each history gets the mildest rewrites (repairs) that make the template print every message.
+    Reasoning may still be lost, since most templates drop the reasoning of earlier turns on
+    purpose.
     """
 
     def __init__(self, template: ChatTemplate, call_format: CallFormat, style: Reasoning) -> None:
@@ -175,9 +186,10 @@ class HistoryRepairer:
         render: Callable[[list[Message], list[Message]], str],
         wants_answer: bool,
     ) -> str:
-        """Repair the messages and tools, and return what `render` makes of them.
+        """Render a conversation, after any rewrites that the template needs.
 
-        `wants_answer` says that the prompt must end where the model is to speak.
+        `render` turns the rewritten messages and tools into the prompt. `wants_answer` says that
+        the prompt must end where the model should start generating.
         """
         uses_tools = bool(tools) or has_tool_use(messages)
         if tools and not self._format.declares_tools:
@@ -203,9 +215,14 @@ class HistoryRepairer:
         uses_tools: bool,
         wants_answer: bool,
     ) -> tuple[_RepairSet, bool]:
-        """Find the repairs with which the template best prints a history of these message shapes.
+        """Find the history rewrites (repairs) that give the best rendering by this template.
 
-        Return the repairs, and whether the template drops some text even with them.
+        The repairs are tested on a made-up history, whose messages have the roles and fields in
+        `shapes`. Return the repairs, and whether the template still drops some text.
+
+        `has_tools` says that tool schemas are passed to the template. `uses_tools` says that the
+        request has any tools, tool calls or tool results. `wants_answer` says that the prompt must
+        end where the model should start generating.
         """
         probe, tools = _ProbeHistory(shapes), [PROBE_TOOL] if has_tools else []
         found: list[tuple[_Defects, _RepairSet]] = []
@@ -226,10 +243,13 @@ class HistoryRepairer:
         return choice, defects.drops and not defects.is_refused
 
     def _repair_sets(self, probe: list[Message]) -> Iterator[tuple[_RepairSet, list[Message]]]:
-        """Yield (repairs, repaired messages) for each combination of repairs with a new result.
+        """Yield the combinations of history rewrites (repairs) to try, mildest first.
 
-        Low-ranked repairs are preferred: all their combinations come before any that includes a
-        repair of higher rank.
+        Each item is (repairs, repaired messages), for the made-up history `probe`. A combination is
+        skipped if an earlier combination gave the same messages.
+
+        Each repair has a rank, and a higher rank is more drastic. All combinations of lower ranks
+        come before any combination that includes a higher rank.
         """
         # Other repairs can give `alternating` something to do.
         useful = [
@@ -252,10 +272,11 @@ class HistoryRepairer:
         return bool(self._template.try_render(dialogue))
 
     def _find_open_ends(self, has_tools: bool) -> tuple[str, ...]:
-        """Return the suffixes with which this template ends a prompt when the model is to speak.
+        """Return the suffixes that mark a rendered prompt as ready for the model to continue.
 
-        One is the generation prompt. The other follows a tool's result, where templates such as
-        Gemma-4's continue the model's turn and add nothing.
+        The first suffix is the template's generation prompt. The second suffix, if any, is the text
+        printed after a tool result. Templates such as Gemma-4's add no generation prompt there,
+        because the model's turn continues.
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (
@@ -271,9 +292,9 @@ class HistoryRepairer:
 
     @cached_property
     def _opens_one_of_two_answers(self) -> bool:
-        """Whether the template omits the turn header of a second assistant message in a row.
+        """Whether the template omits the header of the second of two adjacent assistant messages.
 
-        Gemma-4's templates from before July 2026 do so.
+        Gemma-4's templates from before July 2026 have this fault.
         """
         messages = _ProbeHistory([_QUESTION, _ANSWER, _ANSWER]).messages
         asked, first, second = (message["content"] for message in messages)

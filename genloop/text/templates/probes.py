@@ -45,7 +45,7 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a model writes tool calls, and how its template wants them in a history."""
+    """A model's tool-call syntax, and the form in which its chat template takes past calls."""
 
     dialect: Dialect = dialects.HERMES
     is_known: bool = True  # False if the template shows that the model has some other dialect.
@@ -57,7 +57,7 @@ class CallFormat:
     wants_null_content: bool = False  # None, in place of "", in a message that has only calls.
 
     def adapt(self, message: Message) -> Message:
-        """Return a copy of the message, with its tool calls and ids in the template's form."""
+        """Copy a message, converting its tool calls and call ids to the template's form."""
         adapted = dict(message)
         if "tool_call_id" in message:
             adapted["tool_call_id"] = self._id(message["tool_call_id"])
@@ -109,11 +109,14 @@ class ChatFormat:
 
     @cached_property
     def turn_end(self) -> int | None:
-        """The token with which the template ends an answer."""
+        """The id of the token that the template prints at the end of an assistant's turn."""
         return _find_turn_end(self.template, self.tokenizer) if self.template else None
 
     def ends_turn(self, token: int, has_tools: bool) -> bool:
-        """Return whether the template ends an answer, or a turn of tool calls, with this token."""
+        """Return whether the template ends an assistant's turn with this token.
+
+        If `has_tools` is true, the token that ends a turn of tool calls counts too.
+        """
         if token not in self.tokenizer.added:
             return False
         return token == self.turn_end or (has_tools and token == self.call_format.turn_end)
@@ -152,7 +155,11 @@ def _find_call_format(template: ChatTemplate | None, tokenizer: Tokenizer) -> Ca
 
 
 def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reasoning:
-    """Return the reasoning delimiters found in the template's source, or else the tokenizer."""
+    """Detect which reasoning delimiters a model uses.
+
+    The template's source is searched first, and then the tokenizer's added tokens. The default is
+    `<think>` and `</think>`.
+    """
     source = template.source if template else ""
     named = [
         style
@@ -165,10 +172,11 @@ def _find_reasoning(template: ChatTemplate | None, tokenizer: Tokenizer) -> Reas
 
 
 def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
-    """Return the id of the token with which the template ends an assistant's turn, or None.
+    """Return the id of the token that the template prints at the end of an assistant's turn.
 
-    That is the first delimiter token after an answer, not counting one like `</think>`. If turns
-    have no end token, it is the token that opens the next turn.
+    That is the first delimiter token after the assistant's text, ignoring reasoning delimiters such
+    as `</think>`. If turns have no end token, the result is the token that opens the next turn.
+    Return None if neither token is found.
     """
     answer = {"role": "assistant", "content": _ANSWER} | dict.fromkeys(REASONING_KEYS, _THOUGHT)
     closer = _find_reasoning(template, tokenizer).closer
@@ -185,9 +193,11 @@ def _find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
 
 
 def _find_markers(template: ChatTemplate | None, tokenizer: Tokenizer) -> dict[int, str]:
-    """Return the tokens that delimit a conversation, which no message's text may be encoded as.
+    """Return the delimiter tokens of a model's chat format, as {id: string}.
 
-    Those are the control tokens, and the other added tokens that the template or a dialect uses.
+    These are the control tokens, plus any added tokens that are used by the template or by a known
+    syntax for tool calls or reasoning. Text inside a message must never be encoded as a delimiter
+    token.
     """
     ordinary = [text for id_, text in tokenizer.added.items() if id_ not in tokenizer.special]
     if not ordinary:
@@ -210,7 +220,10 @@ def prints_documents(template: ChatTemplate, has_tools: bool) -> bool:
 
 
 def places_media_in_result(template: ChatTemplate, call_format: CallFormat, kind: str) -> bool:
-    """Return whether the template emits a placeholder for an image or clip in a tool's result."""
+    """Return whether the template prints a placeholder for media inside a tool result.
+
+    `kind` is "image" or "audio".
+    """
     text = {"type": "text", "text": _RESULT}
     without, with_media = (
         template.try_render(_calling(call_format, parts), [PROBE_TOOL])
@@ -231,7 +244,10 @@ def _ordered(value: Any) -> Any:
 
 
 def _calling(call_format: CallFormat, result: object) -> list[Message]:
-    """Return a made-up conversation: a question, a tool call and this result."""
+    """Return a made-up conversation of a question, a tool call and a tool result.
+
+    `result` is the content of the tool result.
+    """
     function = {"name": _CALL.name, "arguments": _CALL.arguments}
     calls = [{"id": _CALL.id, "type": "function", "function": function}]
     messages: list[Message] = [
@@ -243,7 +259,11 @@ def _calling(call_format: CallFormat, result: object) -> list[Message]:
 
 
 def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) -> str:
-    """Render a made-up tool call, and return the text of that turn, or "" if it is not printed."""
+    """Return the text that the template prints for a made-up tool call.
+
+    Return "" if the template does not print the call. `prompt` is the same conversation rendered up
+    to the call, and is used to strip the header of the assistant's turn.
+    """
     messages = _calling(call_format, _RESULT)
     for length in (3, 2):
         text = template.try_render(messages[:length], [PROBE_TOOL], add_generation_prompt=False)
@@ -254,10 +274,11 @@ def _printed_call(template: ChatTemplate, call_format: CallFormat, prompt: str) 
 
 
 def _read_back(printed: str) -> tuple[Dialect, str] | None:
-    """Identify the dialect of a tool call that a template printed.
+    """Identify the syntax (`Dialect`) of a tool call that a template printed.
 
-    Return the dialect and the text after the call, or None if no dialect parses it. Parsing is
-    lenient, so several may succeed. One that would itself write the same text is preferred.
+    Return the dialect and the text after the call, or None if no dialect can parse the call.
+    Parsing is lenient, so several dialects may succeed. A dialect that would write the call with
+    the same text is preferred.
     """
     tools = ToolUse.of([PROBE_TOOL], "auto", is_parallel=True)
     readings: list[tuple[bool, int, int, Dialect, str]] = []
@@ -291,9 +312,10 @@ def _text_after_call(printed: str, dialect: Dialect, parser: CallParser) -> str 
 
 
 def _dialect_named(text: str, tokenizer: Tokenizer) -> Dialect | None:
-    """Guess a model's tool-call dialect from its opening delimiter, or return None.
+    """Guess a model's tool-call syntax (`Dialect`) from the delimiter that opens a call.
 
-    The delimiter is sought first in the template's `text`, and then among the added tokens.
+    `text` is the template's source and output. The delimiter is sought first in `text`, and then
+    among the tokenizer's added tokens. Return None if no known delimiter is found.
     """
     opened = [dialect for dialect in dialects.DIALECTS if dialect.opener]
     if named := [dialect for dialect in opened if dialect.opener in text]:

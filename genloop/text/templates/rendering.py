@@ -30,7 +30,11 @@ class Rendering:
 
 
 class Renderer:
-    """Escapes, repairs, renders and encodes conversations for one chat template."""
+    """Turns conversations into token ids, through one chat template.
+
+    Before rendering, delimiters inside messages are escaped, and any history that the template
+    would misprint is rewritten.
+    """
 
     def __init__(self, template: ChatTemplate, chat_format: probes.ChatFormat) -> None:
         self._template = template
@@ -68,9 +72,10 @@ class Renderer:
         return self._escaper.encode(text, sentinel)
 
     def _keeps_content(self, message: Message, plain_roles: tuple[str, ...]) -> bool:
-        """Return whether a message's content can go to the template as it is.
+        """Return whether a message's content can be passed to the template unchanged.
 
-        If not, its list of parts must first be joined into one string.
+        If not, the content is a list of parts that must first be joined into one string.
+        `plain_roles` are the roles whose content must always be a string.
         """
         role, content = message["role"], message["content"]
         if isinstance(content, str):
@@ -97,8 +102,9 @@ class Renderer:
     def _escaped(self, message: Message, sentinel: str) -> Message:
         """Escape the delimiters in a message, so that they are encoded as plain text.
 
-        The tags of a `<think>...</think>` at the start of an assistant's message stay tokens,
-        because clients store reasoning in that form.
+        Escaping inserts the character `sentinel` into each delimiter. The tags of a
+        `<think>...</think>` at the start of an assistant's message are not escaped, because clients
+        store reasoning in that form.
         """
         escaped: Message = self._escaper.escape(message, sentinel)
         style, content = self._format.reasoning, message["content"]
@@ -137,7 +143,9 @@ class Renderer:
     ) -> str:
         """Render a prompt from which the model continues the assistant's last message.
 
-        The prompt stops right after that message's text, or after its reasoning if it has no text.
+        The prompt stops right after that message's text. If the message has only reasoning, the
+        prompt stops after the reasoning. `sentinel` is the character that was inserted into the
+        messages to escape delimiters.
         """
         earlier, last = messages[:-1], messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:

@@ -1,6 +1,7 @@
-"""Rewrites of a chat history, for templates that would refuse it or drop a part of it.
+"""Functions that rewrite a chat history for templates that would reject or misprint it.
 
-Each repair takes normalised messages, and returns others with the same meaning.
+Each function is called a "repair". A repair takes normalised messages, and returns messages with
+the same meaning.
 """
 
 import json
@@ -25,7 +26,10 @@ def has_text_and_calls(message: Message) -> bool:
 
 
 def result_for_each_call(messages: list[Message]) -> list[Message]:
-    """Add a "No result." result for tool calls that have none, as after an interruption."""
+    """Add a placeholder result for the tool calls of each message that got no results.
+
+    Results can be missing after an interruption. The placeholder's text is "No result."
+    """
     repaired = []
     for message, results in with_results(messages):
         for call in () if results else message.get("tool_calls", ()):
@@ -36,7 +40,10 @@ def result_for_each_call(messages: list[Message]) -> list[Message]:
 
 
 def one_call_at_a_time(messages: list[Message]) -> list[Message]:
-    """Split a message with several tool calls into one per call, each followed by its result."""
+    """Split each message that has several tool calls into one message per call.
+
+    Each new message is followed by the result of its call.
+    """
     repaired = []
     for message, results in with_results(messages):
         calls = message.get("tool_calls", ())
@@ -53,7 +60,10 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
 
 
 def text_before_calls(messages: list[Message]) -> list[Message]:
-    """Move the text and reasoning of a message with tool calls into a message before it."""
+    """Split each message that has both text and tool calls into two messages.
+
+    The first message gets the text and any reasoning. The second message gets the calls.
+    """
     repaired = []
     for message in messages:
         if has_text_and_calls(message):
@@ -64,7 +74,10 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
 
 
 def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """Append each message's tool calls to its content, written in the model's dialect."""
+    """Move each message's tool calls into the message's text.
+
+    The calls are written in `dialect`, the model's tool-call syntax.
+    """
     repaired = []
     for message in messages:
         if "tool_calls" in message:
@@ -82,7 +95,10 @@ def results_from_user(messages: list[Message]) -> list[Message]:
 
 
 def stray_results_from_user(messages: list[Message]) -> list[Message]:
-    """Turn tool results that follow no call, as in a truncated history, into user messages."""
+    """Convert each orphaned tool result to a user message.
+
+    A result is orphaned if no tool call precedes it, as in a truncated history.
+    """
     repaired = []
     for message, results in with_results(messages):
         exchange = [message, *results]
@@ -109,7 +125,11 @@ def system_in_first_turn(messages: list[Message]) -> list[Message]:
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """Merge adjacent messages of one role, and add an empty first user message if needed."""
+    """Make the user's and the assistant's messages alternate.
+
+    Adjacent messages of the same role are merged. If the assistant would speak first, an empty user
+    message is inserted.
+    """
     repaired: list[Message] = []
     for message in _merged(messages, ("system", "user", "assistant")):
         if message["role"] == "assistant" and (not repaired or repaired[-1]["role"] == "system"):
@@ -142,10 +162,11 @@ def documents_in_system_prompt(messages: list[Message], documents: object) -> li
 
 @dataclass(frozen=True)
 class PreambleInserter:
-    """Puts the text that the assistant wrote before its tool calls back in front of them.
+    """Inserts an assistant message's text before the message's tool calls in a rendered prompt.
 
-    Gemma-4's template prints that text after the calls' results, and other templates drop it. So
-    the template renders the calls alone, and the text is inserted into its output.
+    A model writes such text (a preamble) before its calls. Gemma-4's template prints the text after
+    the tool results instead, and some other templates drop the text. So the message is rendered
+    without the text, which is then inserted into the template's output.
     """
 
     anchor: str  # What the template prints where a message's calls begin.
@@ -154,7 +175,11 @@ class PreambleInserter:
 
     @classmethod
     def of(cls, call_format: CallFormat, style: Reasoning) -> "PreambleInserter | None":
-        """Return the inserter for a model, or None if its calls begin with no known delimiter."""
+        """Create the object that inserts a message's text before the message's tool calls.
+
+        Return None if the template prints no known delimiter at the start of the calls. `style`
+        holds the model's reasoning delimiters.
+        """
         if not (call_format.prints_calls and call_format.is_known and call_format.dialect.opener):
             return None
         if style.header:
@@ -164,7 +189,7 @@ class PreambleInserter:
     def render(self, messages: list[Message], render: Render) -> str:
         """Render the messages, with each message's text inserted before its first tool call.
 
-        To find that call in the output, its name is given a random tag, which is then removed.
+        To locate that call in the output, a random tag is temporarily added to the tool's name.
         """
         tag = f"tag{uuid.uuid4().hex}"
         texts = {str(i): m["content"] for i, m in enumerate(messages) if has_text_and_calls(m)}

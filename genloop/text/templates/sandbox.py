@@ -1,4 +1,8 @@
-"""Sets Jinja up as transformers does, with limits on time and size, as a template is untrusted."""
+"""Runs chat templates in a Jinja sandbox.
+
+Jinja is configured as in transformers. Templates are untrusted, so the sandbox also limits running
+time and the size of values.
+"""
 
 import json
 import re
@@ -80,7 +84,10 @@ def _require_size(size: float) -> None:
 
 
 def _size(value: object, depth: int = 0) -> int:
-    """Estimate a value's printed length. A list that appears in it many times counts each time."""
+    """Estimate the length of a value when printed.
+
+    A nested list that is referenced many times is counted once per reference.
+    """
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple | dict) and depth < 64:
@@ -103,7 +110,10 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _require_modest(name: str, arguments: Iterable[object]) -> None:
-    """Raise TemplateLimitError before an operation pads or repeats a value to a huge size."""
+    """Raise TemplateLimitError if an operation would pad or repeat a value to a huge size.
+
+    `name` is the operator, filter or method that is about to run, such as `*` or `center`.
+    """
     values = [value for value in arguments if isinstance(value, str | int | list | tuple | range)]
     sizes = sorted(len(v) if isinstance(v, Sized) else abs(v) for v in values)[-2:]
     if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "tojson"):
@@ -150,9 +160,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _Guards(NodeTransformer):
-    """Rewrites a template's syntax tree, to check time in loops and size in literals.
+    """Adds the sandbox's limit checks to a template's syntax tree.
 
-    Jinja's sandbox has no hook for either.
+    Each loop gets a check of the deadline, and each literal gets a check of its size. Jinja's
+    sandbox has no hook for either check.
     """
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
@@ -169,10 +180,11 @@ class _Guards(NodeTransformer):
 
 
 def _leave_when_done(loop: nodes.For) -> None:
-    """Add an early `break` to a template's loop whose whole body is skipped once a flag is set.
+    """Add an early `break` to a template loop that does nothing more once a flag is set.
 
-    Gemma-4's template runs such a loop for every message, which takes quadratic time. A skipped
-    body cannot change the flag again, so breaking early gives the same output.
+    The loop's whole body must be one `if` on that flag. A skipped body cannot change the flag
+    again, so breaking early gives the same output. Gemma-4's template runs such a loop for every
+    message, which would otherwise take quadratic time.
     """
     if loop.else_ or loop.test:
         return

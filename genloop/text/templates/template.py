@@ -1,4 +1,4 @@
-"""Finds a package's chat template, and renders it in the sandbox."""
+"""Loads a model's chat template and renders it in a Jinja sandbox."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,7 +16,10 @@ _ASKING = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    """A model's Jinja chat template, with its variant for tool use if it has one."""
+    """A model's Jinja chat template.
+
+    Some models have a second template for requests with tools. This class holds both.
+    """
 
     def __init__(self, sources: dict[str, str], origin: object, tokens: dict[str, str]) -> None:
         self.origin = origin
@@ -29,7 +32,12 @@ class ChatTemplate:
 
     @classmethod
     def find(cls, folder: Path, config: Section, tokens: dict[str, str]) -> "ChatTemplate | None":
-        """Load a package's template, if any. As in transformers, .jinja files override JSON."""
+        """Load the chat template from a model's folder.
+
+        Return None if there is no template. As in transformers, a .jinja file overrides a template
+        in a JSON config file. `config` is tokenizer_config.json. `tokens` holds template variables
+        such as `bos_token`.
+        """
         files = {"default": "chat_template.jinja", "tool_use": _TOOL_USE_FILE}
         own = {
             use: read_text(folder, name) for use, name in files.items() if has_file(folder, name)
@@ -105,10 +113,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
-        """Render made-up messages to test the template, and return "" if it fails.
+        """Render made-up messages to test the template.
 
-        Once such a test exceeds the sandbox's time or size limit, all later calls return "" at
-        once.
+        Return "" if rendering fails. After any test exceeds the sandbox's time or size limit, every
+        later call returns "" without rendering.
         """
         from genloop.text.templates.sandbox import TemplateLimitError
 

@@ -1,1 +1,1 @@
-"""Declares tools, and reads and writes calls to them in each model family's dialect."""
+"""Handles tool schemas, and the syntax in which each model family writes tool calls."""

@@ -1,4 +1,4 @@
-"""Parses and writes blocks of tool calls, in any model family's syntax (its dialect)."""
+"""Parses and writes tool calls, in the syntax (`Dialect`) of any model family."""
 
 import json
 import re
@@ -37,7 +37,10 @@ _OTHER_KEYS = ("id", "tool_call_id", "type")
 
 
 def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
-    """Return the text with which a model of this dialect makes these calls."""
+    """Format tool calls as a model would write them.
+
+    `dialect` is the model's tool-call syntax.
+    """
     written = []
     for name, arguments in calls:
         before, after = around_arguments(name, dialect)
@@ -49,7 +52,10 @@ def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
 
 
 def around_calls(dialect: Dialect) -> tuple[str, str]:
-    """Return the text that opens a block of tool calls, and the text that closes it."""
+    """Return the opening and closing text that a model writes around its tool calls.
+
+    `dialect` is the model's tool-call syntax.
+    """
     return dialect.opener + dialect.brackets[:1], dialect.brackets[1:] + dialect.closer
 
 
@@ -70,10 +76,10 @@ def _write_arguments(arguments: dict[str, Any], dialect: Dialect) -> str:
 
 
 class CallParser:
-    """Parses blocks of tool calls in the given dialects, and decides which calls to accept.
+    """Parses tool calls from a model's output, in any of the given syntaxes (`Dialect`s).
 
-    A call to a tool that was not offered is accepted only if it is well formed and its opener is a
-    token. Any other call must name an offered tool.
+    A call must normally name a tool that the request offered. A call to any other tool is accepted
+    only if the call is well formed, its opening delimiter is a token, and `tool_choice` is "auto".
     """
 
     def __init__(self, dialects: Sequence[Dialect], markers: Markers, tools: ToolUse) -> None:
@@ -91,11 +97,14 @@ class CallParser:
         self.closers = {markers.mark(dialect.closer) for dialect in dialects} - {""}
 
     def parse(self, start: str, body: str, end: str, is_cut: bool) -> tuple[list[ToolCall], str]:
-        """Parse a block of tool calls, and return the calls and the text left over after them.
+        """Parse `body`, the text of one or more consecutive tool calls.
 
-        `start` is the block's opening delimiter or, if it has none, the text by which its first
-        call was recognised. `end` is the delimiter that ended the block, if any. `is_cut` says that
-        a limit cut generation short. Raises ValueError if the block holds no valid call.
+        Return the calls and any text left over after them. Raise ValueError if `body` holds no
+        valid call.
+
+        `start` is the opening delimiter before `body`. If there was no delimiter, `start` is the
+        prefix by which the first call was recognised. `end` is the delimiter after `body`, or "" if
+        there was none. `is_cut` says that generation was cut short, as by a token limit.
         """
         failure: ValueError = ValueError("no dialect reads it")
         for dialect in self.opened_by.get(start) or self.begun_by[start]:
@@ -179,7 +188,11 @@ class CallParser:
 
     @cached_property
     def _names(self) -> str:
-        """A regex that matches any conventional tool name, and the offered tools' other names."""
+        """A regex that matches a tool's name.
+
+        The regex accepts any name without spaces, quotes, brackets or similar punctuation. It also
+        accepts the exact name of each tool that the request offered.
+        """
         unusual = [name for name in self.tools.allowed if not re.fullmatch(NAME, name)]
         return "|".join([*map(re.escape, sorted(unusual, key=len, reverse=True)), NAME])
 

@@ -1,14 +1,15 @@
-"""Tables of how model families write tool calls (their dialects) and delimit their reasoning.
+"""Tables of the syntax that each model family uses for tool calls and for reasoning.
 
-Parsing calls, writing them into a prompt and forcing them with a grammar all follow from a row of
-`DIALECTS`. docs/internals/templates.md says how to add one.
+A tool-call syntax is called a "dialect", and is one row of `DIALECTS`. That row is all that is
+needed to parse calls, to write calls into a prompt, and to enforce calls with a grammar.
+docs/internals/templates.md says how to add a dialect.
 """
 
 from typing import Literal, NamedTuple
 
 
 class Literals(NamedTuple):
-    """Arguments written as a language's literals, as in `(city="Oslo", days=3)`."""
+    """A syntax that writes a tool call's arguments as literals, as in `(city="Oslo", days=3)`."""
 
     brackets: str  # The two characters around the arguments.
     assign: str  # Between an argument's name and its value.
@@ -21,7 +22,11 @@ class Literals(NamedTuple):
 
 
 class Tags(NamedTuple):
-    """Arguments written each in its own tags. A string is unquoted, and other values are JSON."""
+    """A syntax that wraps each argument of a tool call in XML-like tags.
+
+    An example is `<parameter=city>Oslo</parameter>`. A string value is written without quotes. Any
+    other value is written as JSON.
+    """
 
     pattern: str  # One argument, with `$key` and `$value`.
     json_pattern: str = ""  # For a value that is not a string, if that has other tags.
@@ -33,10 +38,14 @@ Syntax = Literal["json", "json call"] | Literals | Tags
 
 
 class Dialect(NamedTuple):
-    """A model family's syntax for tool calls. A block of calls runs from `opener` to `closer`.
+    """A model family's syntax for tool calls.
 
-    Patterns have `$name` and `$arguments`, and may have `$id`, or `$any` for text to skip. Their
-    white space is written as given, and is optional in parsing.
+    The text from `opener` to `closer` is a "block", and holds one or more calls. `call` is the
+    pattern of one call, such as `call:$name$arguments`.
+
+    A pattern must have the placeholders `$name` and `$arguments`. A pattern may also have `$id` for
+    the call's id, and `$any` for text to skip. White space in a pattern is written as given, but is
+    optional when parsing.
     """
 
     name: str
@@ -73,7 +82,10 @@ class Reasoning(NamedTuple):
     preamble_header: str = ""  # The header of text that comes before a call.
 
     def open_thought(self, text: str) -> str | None:
-        """Return the reasoning that a message's text begins with and never closes, or else None."""
+        """Return the unclosed reasoning at the start of a message's text.
+
+        Return None if the text does not begin with reasoning, or if the reasoning is closed.
+        """
         if not text.startswith(self.opener) or self.closer in text:
             return None
         return text.removeprefix(self.opener).removeprefix(self.label).lstrip()

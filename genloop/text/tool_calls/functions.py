@@ -1,4 +1,7 @@
-"""Derives JSON schemas from Python functions and types. Importing this imports Pydantic."""
+"""Derives JSON schemas from Python functions and types.
+
+Importing this module imports Pydantic, which is slow to load.
+"""
 
 import inspect
 import re
@@ -49,9 +52,9 @@ def describe(function: Callable[..., Any]) -> Schema:
 
 
 def describe_type(kind: Any, option: str) -> Schema:
-    """Return a JSON schema that a grammar can enforce, for a type such as `list[Model]`.
+    """Return the JSON schema of a Python type such as `list[Model]`, for constrained decoding.
 
-    `option` is the argument's name, for error messages.
+    `option` names the generation option that supplied the type, for error messages.
     """
     fault = f"{option} must be a dict, or a type that Pydantic can describe, not {kind!r:.60}."
     if isinstance(kind, pydantic.BaseModel):
@@ -75,7 +78,7 @@ def _has_own_schema(kind: Any) -> bool:
 
 
 def _relaxed(schema: Schema) -> Schema:
-    """Return the schema without the keywords from Pydantic that llguidance cannot enforce."""
+    """Remove the keywords that llguidance cannot enforce from a Pydantic-generated schema."""
     schema = map_children(without(schema, "uniqueItems"), _relaxed)  # A set drops repeats anyway.
     if "discriminator" in schema and "oneOf" in schema:
         schema = without(schema, "discriminator", "oneOf") | {"anyOf": schema["oneOf"]}
@@ -96,7 +99,10 @@ def _adapter(parameter: inspect.Parameter, function_name: str) -> pydantic.TypeA
 
 
 def _with_descriptions(kind: Any) -> Any:
-    """Turn the text in `Annotated[int, "A note."]`, which Pydantic ignores, into a description."""
+    """Convert each string in an `Annotated` type to a Pydantic field description.
+
+    Pydantic would otherwise ignore the string in `Annotated[int, "A note."]`.
+    """
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (None, typing.Literal) or "Annotated" not in repr(kind):
         return kind
@@ -158,7 +164,11 @@ class _Enforceable(GenerateJsonSchema):
         return {"type": "string", "pattern": f"^{groups}$"}
 
     def dict_schema(self, schema: Any) -> Schema:
-        """Return a dict's schema, with enum keys as `properties` and int keys as a regex."""
+        """Return the JSON schema of a dict type, in a form that a grammar can enforce.
+
+        If the keys are an enum, each allowed key is listed in `properties`. If the keys are
+        integers, a regex in `patternProperties` matches the keys.
+        """
         generated = super().dict_schema(schema)
         keys = (
             self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))

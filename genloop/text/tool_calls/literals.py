@@ -1,4 +1,7 @@
-"""Parses and writes arguments as literals: Gemma-4's `{city:<|"|>Oslo<|"|>}`, or Python's."""
+"""Parses and writes tool-call arguments in Python's literal syntax or Gemma-4's.
+
+Python's syntax is `(city="Oslo")`. Gemma-4's is `{city:<|"|>Oslo<|"|>}`.
+"""
 
 import json
 import re
@@ -59,11 +62,12 @@ def parse_python_value(scanner: Scanner) -> Any:
 
 
 class LiteralParser:
-    """Parses a call's arguments, written as Gemma-4's or Python's literals.
+    """Parses a tool call's arguments, written in Python's literal syntax or Gemma-4's.
 
-    It accepts the mistakes that Gemma-4 is known for, and then sets `scanner.is_repaired`. Those
-    are the other syntax's brackets, signs and quotes, a trailing comma, and a string that lacks one
-    or both of its quote tokens. The schema's keys show where such a string ends.
+    The parser tolerates the mistakes that Gemma-4 often makes, and records them by setting
+    `scanner.is_repaired`. One mistake is to mix the brackets, separators or quotes of the two
+    syntaxes. Another is a trailing comma. A third is a string that lacks one or both quote tokens.
+    The property names in the tool's schema show where such a string ends.
     """
 
     def __init__(self, scanner: Scanner, syntax: Literals) -> None:
@@ -83,7 +87,11 @@ class LiteralParser:
         return arguments if scanner.take(_CLOSERS[opener]) else scanner.fail()
 
     def value(self, schema: Schema, depth: int, keys: tuple[str, ...] = ()) -> Any:
-        """Parse one value. `keys` are the properties that the enclosing object may have."""
+        """Parse one value of a tool call's arguments.
+
+        `depth` is the value's nesting level. `keys` are the property names of the enclosing object,
+        and show where a string with missing quotes ends.
+        """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
             scanner.fail()
@@ -116,7 +124,10 @@ class LiteralParser:
         return members
 
     def _members(self, closer: str) -> Iterator[None]:
-        """Yield at the start of each member of a list or an object, consuming the commas."""
+        """Yield once per member of a list or an object, for the caller to parse that member.
+
+        This generator consumes the commas and the closing bracket, `closer`.
+        """
         scanner = self._scanner
         while not scanner.take(closer):
             yield
@@ -126,9 +137,11 @@ class LiteralParser:
                 scanner.fail()
 
     def _string(self, keys: tuple[str, ...] | None) -> str | None:
-        """Parse a quoted string, or return None if none is next.
+        """Parse a quoted string at the cursor.
 
-        `keys` are the enclosing object's properties, or None if the string is itself a key.
+        Return None if no quoted string starts there. `keys` are the property names of the enclosing
+        object, and help to handle a missing closing quote. `keys` is None when the string to parse
+        is itself a property name.
         """
         scanner = self._scanner
         if self._quote and scanner.take(self._quote):

@@ -39,9 +39,11 @@ parse_json = _JSON.decode
 
 @lru_cache(maxsize=512)
 def pattern_regex(marked: str, name: str = NAME) -> re.Pattern[str]:
-    """Compile a dialect's pattern, such as `<function=$name>`, into a regular expression.
+    """Compile a tool-call pattern, such as `<function=$name>`, into a regular expression.
 
-    White space is optional at the start, before `$name`, and wherever the pattern has some.
+    `marked` is the pattern, with each delimiter token replaced by its one-character code. `name` is
+    the regex to use for `$name`. The result allows optional white space at the start, before
+    `$name`, and wherever the pattern has white space.
     """
     parts = []
     for piece in _PIECE.findall(marked.strip()):

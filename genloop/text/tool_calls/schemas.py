@@ -63,10 +63,10 @@ def children_of(schema: Schema) -> list[Schema]:
 
 
 def inline_references(root: Schema) -> Schema:
-    """Replace each `$ref` with the schema that it refers to.
+    """Replace each `$ref` in a schema with the schema that the `$ref` points to.
 
-    A recursive `$ref` cannot be inlined, so it is only given its target's `type`. The result then
-    keeps the root's definitions, such as `$defs`.
+    A recursive `$ref` cannot be inlined. Such a `$ref` stays, and gains the `type` of its target.
+    The result then keeps the root's definitions, such as `$defs`.
     """
     count = 0
     is_recursive = False
@@ -94,10 +94,11 @@ def inline_references(root: Schema) -> Schema:
 
 
 def with_one_type(schema: Schema) -> Schema:
-    """Give the schema, and each one inside it, a single `type`, which Gemma-4's template needs.
+    """Give a schema and each of its subschemas a single `type`.
 
-    An optional value becomes `nullable`. Other unions keep their `anyOf`, beside the type of the
-    first member. A schema that allows anything is called a string.
+    Gemma-4's template needs this. A union with null becomes `nullable: true`. Any other union keeps
+    its `anyOf` or `oneOf`, and gets the `type` of its first member. A schema that allows any value
+    gets `type: string`.
     """
     schema = map_children(merge_all_of(schema), with_one_type)
     kinds = schema.get("type")
@@ -115,7 +116,10 @@ def with_one_type(schema: Schema) -> Schema:
 
 
 def with_whole_counts(value: Any) -> Any:
-    """Copy a schema with counts such as `maxLength: 3.0` as integers, which llguidance needs."""
+    """Copy a schema, converting counts such as `maxLength: 3.0` to integers.
+
+    llguidance needs these counts to be integers.
+    """
     if isinstance(value, list):
         return [*map(with_whole_counts, value)]
     if not isinstance(value, dict):
@@ -133,7 +137,10 @@ def without(schema: Schema, *keywords: str) -> Schema:
 
 
 def properties_of(schema: object) -> dict[str, Schema]:
-    """Return each property's schema. One that is not a dict, such as `true`, becomes `{}`."""
+    """Return the schema of each property of an object schema, by name.
+
+    A property's schema that is not a dict, such as `true`, is returned as `{}`.
+    """
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if not isinstance(properties, dict):
         return {}

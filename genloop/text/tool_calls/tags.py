@@ -27,7 +27,10 @@ def tags_around(key: str, is_text: bool, syntax: Tags) -> tuple[str, str]:
 
 
 def parse_tags(scanner: Scanner, syntax: Tags, schema: Schema, call_end: str) -> dict[str, Any]:
-    """Parse a call's tagged arguments. `call_end` is the text that follows the last of them."""
+    """Parse tool-call arguments written in tags, such as `<parameter=city>Oslo</parameter>`.
+
+    `call_end` is the text that follows the last argument, such as `</function>`.
+    """
     properties, arguments = properties_of(schema), {}
     patterns = [scanner.markers.mark(p) for p in (syntax.pattern, syntax.json_pattern) if p]
     while pattern := next((p for p in patterns if _opening(p).match(scanner.rest)), None):
@@ -63,10 +66,13 @@ def _opening(pattern: str) -> re.Pattern[str]:
 
 
 def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
-    """Consume an argument's value and closing tag, and return the value's text.
+    """Consume the value and the closing tag of one tool-call argument.
 
-    A value may itself contain the closing tag. So that tag ends the value only if the next
-    argument, or the end of the call, follows it.
+    Return the value's text. A value may itself contain the closing tag. So the tag ends the value
+    only if the next argument or `call_end` follows.
+
+    `pattern` is the syntax of one argument, such as `<parameter=$key>$value</parameter>`.
+    `call_end` is the text that ends the call.
     """
     before, after = pattern.split("$value")
     next_tags = [re.escape(before.partition("$key")[0].strip()), re.escape(call_end.strip()) or "$"]
@@ -81,7 +87,12 @@ def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
 
 
 def _typed(text: str, schema: Schema, outer: Scanner) -> Any:
-    """Parse a value as JSON or as a Python literal, unless the schema wants a string."""
+    """Convert the text of a tool-call argument to a typed value.
+
+    The text is parsed as JSON or as a Python literal. The text is returned unchanged if parsing
+    fails, or if the schema allows a string but not the parsed type. `outer` is the scanner of the
+    whole call, and supplies only the delimiter tokens.
+    """
     kinds = allowed_types(schema)
     for parse in (Scanner.json, parse_python_value):
         scanner = Scanner(f"{text},", outer.markers)

@@ -27,7 +27,10 @@ class ToolUse:
 
     @classmethod
     def of(cls, tools: Sequence[Schema], choice: str | Schema, is_parallel: bool) -> "ToolUse":
-        """Combine the three options. `choice` must come from `checked_tool_choice`."""
+        """Build a `ToolUse` from the options `tools`, `tool_choice` and `parallel_tool_calls`.
+
+        `choice` must already have been normalised by `checked_tool_choice`.
+        """
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         is_single = not is_parallel
         if isinstance(choice, str):
@@ -100,7 +103,11 @@ def tool_schemas(tools: object) -> list[Schema]:
 
 
 def json_copy(value: object, what: str) -> Any:
-    """Deep-copy a value through JSON, or raise an ArgumentError that calls the value `what`."""
+    """Deep-copy a value by converting it to JSON and back.
+
+    Raise ArgumentError if the value cannot be written as JSON, or is nested too deeply. `what`
+    names the value in the error message.
+    """
     try:
         copy = json.loads(json.dumps(value, allow_nan=False, default=_as_json))
     except (TypeError, ValueError, RecursionError) as cause:
