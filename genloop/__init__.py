@@ -1,6 +1,7 @@
-"""Text generation over ONNX decoders, on an in-place, window-bounded KV cache.
+"""Text generation with ONNX decoder models.
 
-The names in `__all__`, and `genloop.compat.genai`, are the public interface.
+The KV cache is updated in place, and a sliding-window layer's cache is bounded by its window. The
+public interface is the names in `__all__`, and the module `genloop.compat.genai`.
 """
 
 import os

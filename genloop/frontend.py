@@ -1,7 +1,7 @@
-"""What the server, batch jobs and the command line need from a model, beyond its public interface.
+"""The private interface through which genloop's front ends use a model.
 
-Front ends use `genloop`'s public names and this module, and never the runtime's parts. Nothing here
-is public.
+The front ends are the server, batch jobs and the command line. They use only `genloop`'s public
+names and this module, and never the runtime's internals.
 """
 
 import os
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class PreparedAnswer(NamedTuple):
-    """A generation request whose prompt is encoded and checked, and which has not started yet."""
+    """A generation request that is ready to start, with its prompt tokenized and validated."""
 
     prompt_tokens: int
     # Call this once, in an event loop. The stream does not pause however slowly it is read.
@@ -46,7 +46,7 @@ class PreparedAnswer(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """The numbers of a model's running and queued requests, and the sizes of its KV caches."""
+    """A snapshot of a model's load: the running and queued requests, and the KV cache sizes."""
 
     running: int
     waiting: int
@@ -55,7 +55,10 @@ class Workload(NamedTuple):
 
 
 class ModelHandle:
-    """A front end's access to a loaded model. It has no state, so any number may be made."""
+    """Gives the server, batch jobs and the CLI access to a model's non-public features.
+
+    A handle has no state of its own, so a model may have any number of handles.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -69,12 +72,16 @@ class ModelHandle:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        """The ids of the tokens that end an answer by default."""
+        """The ids of the tokens that end a completion by default."""
         return self._runtime.stop_ids
 
     @property
     def longest_sequence(self) -> int:
-        """The most tokens that fit both the model's context and `max_cache_bytes`."""
+        """The most tokens that one sequence may have.
+
+        The sequence must fit in the model's context, and its KV cache must fit in
+        `max_cache_bytes`.
+        """
         return self._runtime.longest_sequence
 
     @property
@@ -95,11 +102,18 @@ class ModelHandle:
         )
 
     def require_codec(self, needed_for: str) -> Codec:
-        """Return the tokenizer and chat template, or raise an error that names `needed_for`."""
+        """Return the model's `Codec`, which holds its tokenizer and chat template.
+
+        Raise an error if the model has no tokenizer. `needed_for` names the feature that needs the
+        tokenizer, such as "a chat", for the error message.
+        """
         return self._runtime.require_codec(needed_for)
 
     def checked_options(self, given: Mapping[str, Any]) -> Options:
-        """Validate generation options, and fill in the model's defaults for the rest."""
+        """Validate the given generation options.
+
+        In the returned `Options`, every option that was not given has the model's default.
+        """
         return self._runtime.options(given)
 
     def takes(self, kind: MediaKind) -> bool:
@@ -109,16 +123,17 @@ class ModelHandle:
     def load_attachment(self, media: Media, earlier: Sequence[Media]) -> Media:
         """Decode an image or an audio clip that is to be attached to a prompt.
 
-        Raise an error if the model cannot read this kind of media, or if the prompt would then have
-        too many. `earlier` is the media that the prompt already has.
+        `earlier` is the media that the prompt already has. Raise an error if the model cannot read
+        this kind of media, or if the prompt would exceed the limit on attachments.
         """
         self._runtime.prompter.require_encoders([*earlier, media])
         return Media(media.kind, load_media(media))
 
     def encode(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
-        """Encode a prompt as `Model.encode` does, but refuse a huge one before tokenizing it.
+        """Return a prompt's token ids.
 
-        The ids may still be more than the context holds.
+        Unlike `Model.encode`, this refuses a huge prompt without tokenizing it. That check is
+        rough, so the returned ids may still exceed the context length.
         """
         runtime, chosen = self._runtime, self.checked_options(options)
         return runtime.prompter.encode(prompt, chosen, longest=runtime.context_length)[0]
@@ -130,9 +145,10 @@ class ModelHandle:
         choices: int = 1,
         max_prompt_tokens: int | None = None,
     ) -> list[PreparedAnswer]:
-        """Encode and check prompts, and return `choices` unstarted requests for each prompt.
+        """Build generation requests for the prompts, without starting the requests.
 
-        This blocks, so an event loop should call it through `submit`.
+        Each prompt is tokenized and validated, and gets `choices` requests. This method blocks, so
+        an event loop should call it through `submit`.
         """
         runtime, chosen = self._runtime, self.checked_options(options)
 
@@ -145,19 +161,26 @@ class ModelHandle:
         return [PreparedAnswer(r.prompt_tokens, partial(start, r)) for r in requests]
 
     def enqueue(self, prompt: object, options: Mapping[str, Any]) -> Stream:
-        """Queue a request, and return its stream.
+        """Queue a generation request, and return its stream.
 
-        The request does not pause when its chunks go unread, and its timeout does not count the
-        time that it waits in the queue.
+        Unlike with `Model.stream`, generation does not pause when chunks go unread. Time in the
+        queue does not count toward the request's timeout.
         """
         request = self._runtime.request(prompt, self.checked_options(options))
         request.spare_waiting()
         return Stream(self._runtime.scheduler, request)
 
     def submit(self, work: Callable[[], T], is_large: bool = False) -> Future[T]:
-        """Run a function in one of the model's worker threads. Large jobs run one at a time."""
+        """Run the function `work` in one of the model's worker threads.
+
+        `is_large` marks a function that handles a large request or reply. Such functions run one at
+        a time.
+        """
         return self._runtime.workers.submit(work, "bodies" if is_large else None)
 
     def restore_trimming_chat(self, path: str | os.PathLike[str]) -> Chat:
-        """Restore a saved chat with `trim` turned on, however the chat was saved."""
+        """Restore a saved chat, with `trim=True` whatever the saved setting was.
+
+        The chat therefore drops its oldest turns when the context fills.
+        """
         return restore_chat(self._runtime, path, force_trim=True)

@@ -18,8 +18,9 @@ def announce(text: str) -> None:
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yield a function `report(done, total)` that draws a progress bar on standard error.
 
-    Nothing is drawn or imported until the first report. A log or a notebook cannot redraw a bar, so
-    it gets a line every ten seconds, and one at the end.
+    `in_bytes` shows the two numbers as sizes in bytes. The `rich` library is not imported, and
+    nothing is drawn, until the first report. A log file or a notebook cannot redraw a bar, so a
+    line is printed there every ten seconds and at the end.
     """
     bar: Any = None
     last_line = 0.0

@@ -9,7 +9,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A tool call that the model asks for. The caller runs the tool and sends back its result."""
+    """A tool call that the model asks for.
+
+    The application runs the tool, and sends the tool's output back to the model.
+    """
 
     name: str
     arguments: dict[str, Any]
@@ -51,7 +54,8 @@ class Timings:
 class Chunk:
     """One item of a stream: the text, reasoning and tool calls that one token adds.
 
-    Text that may be the start of a stop string or a marker is held back until a later chunk.
+    Some text is held back until a later chunk, because it may be the start of a stop string, or of
+    a delimiter around reasoning or a tool call.
     """
 
     text: str
@@ -66,7 +70,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Result:
-    """A finished answer. `token_ids` holds the generated tokens, including any stop token."""
+    """A finished completion.
+
+    `token_ids` holds the generated tokens, including any stop token.
+    """
 
     text: str
     reasoning: str
@@ -81,7 +88,11 @@ class Result:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The answer as an assistant message, with reasoning and tool calls, to send back."""
+        """The completion as an assistant message in the OpenAI form.
+
+        The message includes any reasoning and tool calls, so it can be appended to the conversation
+        for the next turn.
+        """
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning"] = self.reasoning

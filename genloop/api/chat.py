@@ -1,4 +1,7 @@
-"""`Chat`, which sends its whole history each turn and relies on prefix reuse for speed."""
+"""`Chat`, a conversation with a model.
+
+Each turn sends the whole history as the prompt, and relies on the prefix cache for speed.
+"""
 
 import os
 import threading
@@ -27,10 +30,11 @@ Turn = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class Chat:
-    """A conversation with a model. Create one with `Model.chat`.
+    """A conversation with a model, created by `Model.chat`.
 
-    Each turn renders all of `messages`, and computes only what the model has not cached.
-    `dropped_turns` counts the turns that `trim` has removed to fit the context.
+    Each turn renders all of `messages` as the prompt. The model computes only the tokens that are
+    not in its prefix cache. If the chat was created with `trim=True`, its oldest turns are dropped
+    when the context fills, and `dropped_turns` counts the dropped turns.
     """
 
     def __init__(
@@ -75,19 +79,24 @@ class Chat:
         self.messages[:] = messages
 
     def send(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
-        """Add a turn to the chat and return the answer, which is also added to `messages`.
+        """Send a message, and return the model's completion.
 
-        A turn is text, content parts, a message, or several messages such as tool results. A turn
-        that fails is not kept. With `continue_final_message`, the turn is the beginning of the
-        answer, and an empty turn continues the last answer.
+        `message` is text, content parts, one message, or several messages such as tool results.
+        Both `message` and the completion are added to `messages`. If generation fails, neither is
+        added.
+
+        With the option `continue_final_message`, `message` is the start of the completion, and the
+        model continues from there. If `message` is then empty, the model continues its previous
+        completion.
         """
         return finish(self.stream(message, **options))
 
     def stream(self, message: Turn, **options: Unpack[GenerationOptions]) -> Stream:
-        """Answer like `send`, chunk by chunk.
+        """Send a message, and stream the model's completion.
 
-        The turn and its answer are added to `messages` when the stream ends or is closed, unless
-        the answer was cancelled or timed out before its first token.
+        The arguments are the same as for `send`. When the stream ends or is closed, `message` and
+        the completion are added to `messages`. Neither is added if the request was cancelled or
+        timed out before its first token.
         """
         with self._starting:
             self._require_idle()
@@ -102,14 +111,17 @@ class Chat:
             return stream
 
     async def asend(self, message: Turn, **options: Unpack[GenerationOptions]) -> Result:
-        """Answer like `send`, without blocking the event loop.
+        """The asynchronous version of `send`.
 
-        Cancelling the task ends the answer, which is kept as far as it got.
+        Cancelling the asyncio task stops generation. The partial completion stays in `messages`.
         """
         return await afinish(self.astream(message, **options))
 
     def astream(self, message: Turn, **options: Unpack[GenerationOptions]) -> AsyncStream:
-        """Answer like `stream`, for `async for`. The turn is checked when the stream starts."""
+        """The asynchronous version of `stream`, for use with `async for`.
+
+        `message` is not validated until the stream starts.
+        """
         with self._starting:
             self._require_idle()
             prepare = partial(self._prepare, [*self.messages], message, options)
@@ -120,7 +132,11 @@ class Chat:
     def _prepare(
         self, history: list[Message], message: Turn, options: Mapping[str, Any]
     ) -> tuple[Request, OnEnd]:
-        """Return a turn's request, and a callback that adds the turn to the chat when it ends."""
+        """Build the generation request for a new turn.
+
+        Return the request and a callback. The caller runs the callback when the request ends, to
+        add the turn to the chat's history.
+        """
         given = {name: value for name, value in options.items() if value is not None}
         chosen = self._runtime.options({"tools": self._tools} | given)
         continues = chosen.continue_final_message
@@ -161,9 +177,10 @@ class Chat:
     def _with_answer(
         self, messages: list[Message], result: Result, continues: bool
     ) -> list[Message]:
-        """Return the messages with the answer added as an assistant message.
+        """Return `messages` followed by `result` as an assistant message.
 
-        With `continues`, the last message is the answer's beginning, and the two are merged.
+        `continues` means that the model continued an unfinished last message. That message is then
+        merged with `result`.
         """
         if not continues:
             return [*messages, result.message]
@@ -180,9 +197,10 @@ class Chat:
             raise BusyError("This chat is still answering. Finish or close its stream first.")
 
     def _fit(self, messages: list[Message], options: Options) -> tuple[list[Message], int]:
-        """Drop the oldest turns to leave room for an answer, if this chat trims.
+        """Drop the oldest turns to leave room in the context for a completion.
 
-        Return the messages that remain and the number of turns dropped. System messages stay.
+        Return the remaining messages and the number of dropped turns. System messages are never
+        dropped. Nothing is dropped unless the chat was created with `trim=True`.
         """
         if not self._trim:
             return messages, 0
@@ -196,7 +214,11 @@ class Chat:
 
 
 def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: bool = False) -> Chat:
-    """Read a saved chat from a file. `force_trim` turns on its `trim` setting."""
+    """Read a saved chat from a file.
+
+    With `force_trim`, the chat drops its oldest turns when the context fills, even if it was saved
+    with `trim=False`.
+    """
     with saved_chat.read(path, runtime) as (saved, sequence):
         chat = Chat(runtime, None, saved.tools, saved.trim or force_trim, sequence)
         chat.messages = saved.messages
@@ -204,9 +226,9 @@ def restore_chat(runtime: Runtime, path: str | os.PathLike[str], force_trim: boo
 
 
 def is_kept(result: Result) -> bool:
-    """Return whether a turn that ended with this result is added to the chat's history.
+    """Return whether a turn that ended with this result belongs in the chat's history.
 
-    A turn is dropped only if it was cancelled or timed out before its first token.
+    A turn is left out only if its request was cancelled or timed out before the first token.
     """
     return bool(result.token_ids) or result.finish_reason not in ("cancelled", "timeout")
 

@@ -1,4 +1,4 @@
-"""Generation token by token, with rewinds."""
+"""`Generator`, which generates one token per call and can be rewound."""
 
 import os
 import threading
@@ -30,15 +30,18 @@ class CacheView:
         self._cache = cache
 
     def stats(self) -> CacheStats:
-        """Return the bytes that the cache holds now, and its allocations and copies so far."""
+        """Return the KV cache's current size, and its allocation and copy totals."""
         return self._cache.stats()
 
 
 class Generator:
-    """Generates one token at a time, and can be rewound or saved. `Model.generator` makes it.
+    """Generates one token per call, under the caller's control.
 
-    `append` a prompt, then call `step` until `finish_reason` is set. Limits and penalties count
-    from the last `append`. One thread may use it at a time.
+    Create a generator with `Model.generator`. `append` a prompt, then call `step` until
+    `finish_reason` is set. A generator can also be rewound, or saved to a file.
+
+    Length limits and penalties treat the tokens up to the last `append` as the prompt. Only one
+    thread may use a generator at a time.
     """
 
     def __init__(self, runtime: Runtime, options: Options, sequence: sequences.Sequence) -> None:
@@ -65,13 +68,19 @@ class Generator:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Return why the answer ended, or None while `step` can go on."""
+        """The reason why generation ended.
+
+        This is None while `step` can still generate tokens.
+        """
         if self._is_stale and not self._in_use.locked():
             self._refresh()
         return self._generation.finish_reason
 
     def append(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> None:
-        """Append tokens and run the model on them. On failure, the generator is left unchanged."""
+        """Append tokens, and run the model on them.
+
+        If this call fails, the generator is left unchanged.
+        """
         with self._using():
             sequence, prompter = self._sequence, self._prompter
             length, prompt_length = len(sequence.tokens), sequence.prompt_length
@@ -102,7 +111,10 @@ class Generator:
             return next_logits(self._engine, self._sequence).copy()
 
     def step(self) -> int:
-        """Pick a token, append it and return it."""
+        """Generate the next token, and return its id.
+
+        The token is also appended to `tokens`.
+        """
         with self._using():
             self._require_tokens()
             self._refresh()
@@ -118,9 +130,10 @@ class Generator:
             return token
 
     def rewind(self, length: int) -> None:
-        """Keep the first `length` tokens, and discard the rest.
+        """Discard every token after the first `length`.
 
-        Any cache rows that a sliding window has evicted are recomputed when they are next needed.
+        Sliding-window attention may have evicted KV cache entries that the remaining tokens need.
+        Such entries are recomputed when they are next needed.
         """
         with self._using():
             length = whole_number("length", length, 0, len(self._sequence.tokens))
@@ -135,7 +148,10 @@ class Generator:
                 self._sequence.start_answer_at(length)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the tokens, cache, options and random state to a file, for `Model.restore`."""
+        """Save the generator to a file that `Model.restore` can read.
+
+        The file holds the tokens, the KV cache, the options and the sampler's random state.
+        """
         with self._using():
             if self._unplaced:
                 raise ArgumentError(
@@ -147,7 +163,7 @@ class Generator:
             saved.write(path, "generator", self._runtime, self._sequence, state)
 
     def close(self) -> None:
-        """Free the cache. The generator cannot be used afterwards."""
+        """Free the KV cache. The generator cannot be used afterwards."""
         if not self._is_closed:
             self._is_closed = True
             self._engine.release(self._sequence)
@@ -171,7 +187,10 @@ class Generator:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
-        """Lock the generator for a `with` block, or raise if it is closed or already in use."""
+        """Lock the generator for the duration of a `with` block.
+
+        Raise an error if the generator is closed or already in use.
+        """
         with sole_use(self._in_use):
             if self._is_closed:
                 raise GenloopError("The generator is closed.")
@@ -179,7 +198,10 @@ class Generator:
             yield
 
     def _refresh(self) -> None:
-        """Rebuild the sampler and the text state if an append or a rewind has made them stale."""
+        """Rebuild the state of sampling and detokenization, if that state is stale.
+
+        An append or a rewind makes the state stale.
+        """
         if self._is_stale:
             self._generation.restart()
             self._is_stale = False
@@ -191,7 +213,10 @@ class Generator:
 
 @contextmanager
 def sole_use(lock: threading.Lock) -> Iterator[None]:
-    """Hold a generator's lock for a block, or raise `BusyError` if the lock is already held."""
+    """Hold a generator's lock for the duration of a `with` block.
+
+    If the lock is already held, raise `BusyError` instead of waiting.
+    """
     if not lock.acquire(blocking=False):
         raise BusyError("This generator is in use. Give each thread a generator of its own.")
     try:

@@ -1,8 +1,8 @@
-"""The keyword arguments of the public functions: the types that each accepts, and what it does.
+"""TypedDicts that give the type and the meaning of each public keyword argument.
 
-Editors and type checkers read these TypedDicts, and the command line makes a flag of each key, with
-its docstring's first paragraph as help. So this module must import nothing heavy. Defaults and
-checks are on the dataclasses that hold the checked values, `Options` and `LoadOptions`.
+Editors and type checkers read these TypedDicts. The command line also builds a flag from each key,
+and uses the first paragraph of the key's docstring as help. So this module must import nothing
+heavy. The defaults and the validation are in the dataclasses `Options` and `LoadOptions`.
 """
 
 import os
@@ -27,7 +27,10 @@ _JSON = Flag(str, hint="Give JSON, or a file that holds it.")
 
 
 class GenerationOptions(TypedDict, total=False):
-    """The options of a generation. One that is left out, or is None, takes the model's default."""
+    """The keyword arguments that control generation.
+
+    An option that is omitted or None takes the model's default.
+    """
 
     max_new_tokens: int | None
     """The most tokens to generate. By default, the room left in `max_length` or the context."""
@@ -174,4 +177,7 @@ class LoadArguments(TypedDict, total=False):
 
 
 class LoadAndGenerationOptions(GenerationOptions, LoadArguments, total=False):
-    """The keyword arguments of the functions that load a model and generate in one call."""
+    """The keyword arguments of `genloop.generate` and `genloop.stream`.
+
+    These two functions load a model and generate in one call, so they take both sets of options.
+    """

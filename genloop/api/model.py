@@ -1,4 +1,4 @@
-"""`Model` and `load`, and the one-call functions `generate` and `stream`."""
+"""The `Model` class, and the top-level functions `load`, `generate` and `stream`."""
 
 import math
 import os
@@ -27,10 +27,10 @@ from genloop_models.source.opening import Source
 
 
 class Model:
-    """A model that is loaded on one device. Create one with `genloop.load`.
+    """A model that is loaded on one device, as returned by `genloop.load`.
 
-    Threads and asyncio tasks may share a model, and their requests are then batched. Use it in a
-    `with` block, or call `close`, to free its memory at once.
+    Threads and asyncio tasks may share a model, and their requests are then batched. To free the
+    model's memory promptly, call `close` or use the model in a `with` block.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -43,7 +43,7 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        """The most tokens that a prompt and its answer may have together."""
+        """The most tokens that a prompt and its completion may have together."""
         return self._runtime.context_length
 
     @property
@@ -52,7 +52,9 @@ class Model:
         return self._runtime.vocab_size
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
-        """Answer one prompt, reusing the KV cache of any prefix that earlier prompts share.
+        """Generate a completion for one prompt.
+
+        If the prompt shares a prefix with an earlier prompt, that prefix's KV cache is reused.
 
         Args:
             prompt: A string, a list of messages in the OpenAI form, or token ids. A string becomes
@@ -62,28 +64,31 @@ class Model:
         Raises:
             TooLongError: The prompt has more tokens than the context holds.
             ArgumentError: The prompt or an option is not valid.
-            OutOfMemoryError: The prompt's cache cannot fit.
+            OutOfMemoryError: The prompt's KV cache does not fit in memory.
         """
         return finish(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
-        """Answer like `generate`, chunk by chunk. The prompt and options are checked at once."""
+        """Generate a completion for one prompt, as a stream of chunks.
+
+        The arguments are the same as for `generate`. They are validated before this method returns.
+        """
         runtime = self._runtime
         return Stream(
             runtime.scheduler, runtime.request(prompt, runtime.options(options), RUN_AHEAD)
         )
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
-        """Answer like `generate`, without blocking the event loop.
+        """The asynchronous version of `generate`.
 
-        Cancelling the task ends the answer.
+        Cancelling the asyncio task stops generation.
         """
         return await afinish(self.astream(prompt, **options))
 
     def astream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> AsyncStream:
-        """Answer like `stream`, for use with `async for`.
+        """The asynchronous version of `stream`, for use with `async for`.
 
-        The options are checked at once, and the prompt when the stream starts.
+        The options are validated immediately. The prompt is not validated until the stream starts.
         """
         runtime = self._runtime
         chosen = runtime.options(options)
@@ -97,12 +102,14 @@ class Model:
         each: Sequence[GenerationOptions | Mapping[str, Any]] | None = None,
         **options: Unpack[GenerationOptions],
     ) -> list[Result]:
-        """Answer many prompts together, and return the results in order.
+        """Generate completions for many prompts as a batch.
+
+        The results are in the order of the prompts. Batching does not change a completion, except
+        through floating-point rounding.
 
         Args:
-            prompts: Prompts as `generate` takes them. Each gets the answer that it would get alone,
-                apart from rounding.
-            each: One mapping of options for each prompt. These override `options`.
+            prompts: The prompts, each in any form that `generate` accepts.
+            each: Per-prompt options, as one mapping for each prompt. These override `options`.
             options: The options for all of the prompts.
         """
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
@@ -163,14 +170,20 @@ class Model:
         return Chat(self._runtime, system, tools, trim)
 
     def generator(self, **options: Unpack[GenerationOptions]) -> Generator:
-        """Create a `Generator`, to generate token by token. Append a prompt to it first."""
+        """Create an empty `Generator`, for generating one token at a time.
+
+        Append a prompt to the generator before taking the first step.
+        """
         runtime = self._runtime
         return Generator(runtime, runtime.options(options), runtime.engine.new_sequence())
 
     def restore(
         self, path: str | os.PathLike[str], **options: Unpack[GenerationOptions]
     ) -> Generator:
-        """Restore a generator that `Generator.save` wrote. Given options replace the saved ones."""
+        """Restore a generator from a file that `Generator.save` wrote.
+
+        Any `options` override the options that were saved.
+        """
         return Generator._restore(self._runtime, path, dict(options))
 
     def restore_chat(self, path: str | os.PathLike[str]) -> Chat:
@@ -220,31 +233,37 @@ def load(
     fused_decode: bool | None = None,
     max_cache_bytes: int | None = None,
 ) -> Model:
-    """Load an ONNX package, a safetensors checkpoint or a GGUF file.
+    """Load a model from an ONNX package, a safetensors checkpoint or a GGUF file.
+
+    An ONNX package is a folder with an exported ONNX decoder and its configuration files.
 
     Args:
         model: A folder, a .onnx or .gguf file, a Hugging Face Hub id, or ollama:NAME.
-        provider: auto, hip, migraphx, cuda, webgpu or cpu. Only "auto" falls back to another.
-        cache_mode: inplace or swap. "auto" takes the best mode that each layer allows.
-        rewrite: False runs the graph exactly as exported.
+        provider: The execution provider: auto, hip, migraphx, cuda, webgpu or cpu. Only "auto"
+            falls back to another provider.
+        cache_mode: How the KV cache is updated: inplace, or swap between two buffers. "auto" takes
+            the best mode that each layer allows.
+        rewrite: Whether genloop may rewrite the ONNX graph. False runs the graph as exported.
         prefill_chunk: Tokens per prefill step. None picks a size.
-        threads: CPU threads. None leaves it to the package, then to onnxruntime.
-        precision: What to convert a checkpoint to, or which of a package's variants to take.
-        device_id: The index of the device, among the provider's.
-        ep_library: The path of a provider plugin.
+        threads: The number of CPU threads. None takes the package's setting, or else onnxruntime's.
+        precision: The precision to convert a checkpoint to. For a package that comes in several
+            precisions, this selects the variant.
+        device_id: The index of the device, among the provider's devices.
+        ep_library: The path of an execution provider plugin.
         prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. None picks a
             limit, and 0 turns reuse off.
-        provider_options: The provider's own options. They override the package's.
+        provider_options: Options for the execution provider. They override the package's settings.
         session_options: onnxruntime's session options and configuration entries. They override the
-            package's too.
-        drafter: The Gemma 4 assistant that was made for this model, as a folder or a Hub id.
-            Answers then draft with it, unless `speculate` says otherwise.
+            package's settings too.
+        drafter: The Gemma 4 assistant draft model that was made for this model, as a folder or a
+            Hub id. Requests use it for speculative decoding, unless `speculate` says otherwise.
         adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
-            converted. An adapter may also be given as the model, and then finds its base.
+            converted. If an adapter is given as `model` instead, its base model is looked up.
         kv_precision: "int8" stores the KV cache in 8 bits, in each layer where the provider can.
             None keeps the model's own type.
-        fused_decode: Whether steps of a few tokens run on genloop's own kernels. None uses them
-            where they prove right and quicker. True raises an error if they cannot run the model.
+        fused_decode: Whether decode steps of a few tokens run on genloop's own kernels. None uses
+            the kernels if they test as correct and faster. True raises an error if the kernels
+            cannot run the model.
         max_cache_bytes: The limit on all KV cache memory. None allows whatever is free.
 
     Raises:
@@ -278,12 +297,15 @@ def generate(
     model: Source | Model = DEFAULT_MODEL,
     **options: Unpack[LoadAndGenerationOptions],
 ) -> Result:
-    """Load a model, answer one prompt, and close the model. To ask more than once, use `load`.
+    """Generate one completion, loading a model just for this call.
+
+    The model is closed afterwards. To generate more than once, use `load` instead.
 
     Args:
         prompt: A string, a list of messages in the OpenAI form, or token ids.
-        model: What `load` takes, or a model that is already loaded, which is left open.
-        options: Those of `load` and those of `Model.generate`.
+        model: A path or a model id, as for `load`. This may also be a loaded `Model`, which is
+            left open.
+        options: Any keyword arguments of `load` or of `Model.generate`.
     """
     with stream(prompt, model, **options) as answer:
         return finish(answer)
@@ -294,16 +316,21 @@ def stream(
     model: Source | Model = DEFAULT_MODEL,
     **options: Unpack[LoadAndGenerationOptions],
 ) -> Stream:
-    """Answer like `generate`, chunk by chunk.
+    """Stream one completion, loading a model just for this call.
 
-    Nothing is loaded or checked until the first chunk is asked for. The model is closed when the
-    stream ends.
+    The arguments are the same as for `generate`. Nothing is loaded or validated until the first
+    chunk is read. The model is closed when the stream ends, unless the caller passed a loaded
+    `Model`.
     """
     return DeferredStream(lambda: _open_stream(prompt, model, dict(options)))
 
 
 def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any]) -> Stream:
-    """Start an answer. A model that this function loads is closed when the stream ends."""
+    """Start streaming a completion from `model`.
+
+    If `model` is a path or a model id, the model is loaded here, and is closed when the stream
+    ends.
+    """
     if isinstance(model, Model):
         return model.stream(prompt, **options)
     loading = {name: options.pop(name) for name in load.__kwdefaults__ or () if name in options}
@@ -319,8 +346,9 @@ def _open_stream(prompt: Prompt, model: Source | Model, options: dict[str, Any])
 
 
 def runtime_of(model: Model) -> Runtime:
-    """Return a model's `Runtime`. Front ends use `genloop.frontend` instead.
+    """Return the private `Runtime` object that implements a model.
 
-    This is for `verify`, benchmarks and tests, which need a model's inner parts.
+    This is for `genloop verify`, benchmarks and tests, which need a model's internals. The server,
+    batch jobs and other commands use `genloop.frontend` instead.
     """
     return model._runtime

@@ -1,4 +1,4 @@
-"""The iterators that yield an answer's chunks as they are generated."""
+"""Iterators that yield a completion in chunks, as the model generates it."""
 
 from collections.abc import Callable
 from types import TracebackType
@@ -15,10 +15,10 @@ RUN_AHEAD = 64
 
 
 class Stream:
-    """An answer in progress: an iterator of chunks, one for each token.
+    """An iterator over the chunks of a completion, with one chunk for each token.
 
-    The model computes while the stream is being read. Closing the stream, leaving its `with` block
-    or dropping it cancels the answer.
+    The model computes while the stream is being read. The request is cancelled if the stream is
+    closed or garbage-collected, or if its `with` block ends.
     """
 
     def __init__(self, scheduler: Scheduler, request: Request, on_end: OnEnd | None = None) -> None:
@@ -27,7 +27,10 @@ class Stream:
 
     @property
     def result(self) -> Result | None:
-        """The whole answer, or None until the stream has ended or been closed."""
+        """The whole completion.
+
+        This is None until the stream has ended or been closed.
+        """
         return self._request.result
 
     @property
@@ -39,15 +42,18 @@ class Stream:
         return self._request.prefill_progress
 
     def cancel(self) -> None:
-        """Ask for the answer to end after the current step, and return at once.
+        """Ask for generation to stop after the model's current step.
 
-        Any thread or a signal handler may call this. The chunks made so far can still be read, and
-        the last has the finish reason "cancelled".
+        This method does not wait, and any thread or a signal handler may call it. The chunks that
+        were already generated can still be read. The last chunk has the finish reason "cancelled".
         """
         self._request.is_cancelled = True
 
     def close(self) -> None:
-        """Cancel the answer and wait until it ends. Unread chunks appear only in `result`."""
+        """Cancel the request, and wait until generation has stopped.
+
+        Unread chunks are discarded, but their content is still in `result`.
+        """
         self._scheduler.cancel(self._request)
         self._request.unread.clear()
         self._end()
@@ -89,7 +95,10 @@ class Stream:
 
 
 class DeferredStream(Stream):
-    """A stream that calls `open_stream` on its first read, so that the model loads only then."""
+    """A stream that puts off loading the model until the first chunk is read.
+
+    The first read calls `open_stream`, which returns the real stream.
+    """
 
     def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open: Callable[[], Stream] | None = open_stream
@@ -126,11 +135,13 @@ class DeferredStream(Stream):
 
 
 class AsyncStream:
-    """An answer in progress: an asynchronous iterator of chunks, one for each token.
+    """An asynchronous iterator over the chunks of a completion, with one chunk for each token.
 
-    The answer starts when the stream is first read or its `async with` block is entered, and a bad
-    prompt raises then. Closing the stream, leaving that block, dropping the stream or cancelling
-    the task that reads it cancels the answer.
+    Generation starts when the stream is first read or its `async with` block is entered. An invalid
+    prompt raises an error at that point.
+
+    The request is cancelled if the stream is closed or garbage-collected, if its `async with` block
+    ends, or if the reading task is cancelled.
     """
 
     def __init__(self, answer: AsyncAnswer) -> None:
@@ -138,7 +149,10 @@ class AsyncStream:
 
     @property
     def result(self) -> Result | None:
-        """The whole answer, or None until the stream has ended or been closed."""
+        """The whole completion.
+
+        This is None until the stream has ended or been closed.
+        """
         return self._answer.request.result if self._answer.request else None
 
     @property
@@ -147,15 +161,18 @@ class AsyncStream:
         return self._answer.request.prefill_progress if self._answer.request else (0, 0)
 
     def cancel(self) -> None:
-        """Ask for the answer to end after the current step, and return at once.
+        """Ask for generation to stop after the model's current step.
 
-        Any thread may call this. The chunks made so far can still be read, and the last has the
-        finish reason "cancelled".
+        This method does not wait, and any thread may call it. The chunks that were already
+        generated can still be read. The last chunk has the finish reason "cancelled".
         """
         self._answer.cancel()
 
     async def aclose(self) -> None:
-        """Cancel the answer and wait until it ends. Unread chunks appear only in `result`."""
+        """Cancel the request, and wait until generation has stopped.
+
+        Unread chunks are discarded, but their content is still in `result`.
+        """
         await self._answer.close()
 
     def __aiter__(self) -> Self:
@@ -177,7 +194,7 @@ class AsyncStream:
 
 
 def finish(stream: Stream) -> Result:
-    """Read a stream to its end, and return the whole answer."""
+    """Read a stream to its end, and return the whole completion."""
     for _ in stream:
         pass
     assert stream.result is not None

@@ -18,7 +18,10 @@ _LINES_PER_BLOCK = 32
 
 
 class _Worker:
-    """A Ray actor that loads the model once, and answers blocks of the job's lines."""
+    """A Ray actor that generates completions for blocks of a batch job's input lines.
+
+    Each actor loads the model once.
+    """
 
     def __init__(
         self, source: str, loading: dict[str, Any], options: dict[str, Any], variables: Variables
@@ -46,7 +49,12 @@ def answer_on_ray(
     loading: dict[str, Any],
     options: dict[str, Any],
 ) -> Iterator[Record]:
-    """Answer a job's lines on the Ray cluster at `address`, and yield the records in order."""
+    """Run a batch job's input lines on the Ray cluster at `address`.
+
+    Yield the output records in input order. Each worker loads its model by passing `source` and the
+    keyword arguments in `loading` to `genloop.load`. `options` has the default generation options.
+    If `workers` is None, there is one worker per GPU, or one per node if no GPU is used.
+    """
     if options.get("speculate") not in (None, False, "ngram"):
         raise genloop.ArgumentError("With --ray, --speculate can only be ngram or off.")
     with connected(address) as (ray, worker_variables):
@@ -79,9 +87,10 @@ def answer_on_ray(
 
 
 def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return `source` and the load arguments, rewritten so that all workers load the same weights.
+    """Rewrite the arguments of `genloop.load` so that all Ray workers load the same weights.
 
-    The model's and any adapter's paths become absolute, and Hub ids are pinned to commits.
+    `source` is the model's path or Hub id, and `loading` has the keyword arguments. For both the
+    model and any adapter, a path is made absolute and a Hub id is pinned to a commit.
     """
     is_known_here = Path(source).expanduser().exists() or hub.HUB_ID.fullmatch(source)
     if is_known_here and "adapter" not in loading and (adapter := identity.lone_adapter(source)):
@@ -92,9 +101,10 @@ def _for_every_worker(source: str, loading: dict[str, Any]) -> tuple[str, dict[s
 
 
 def _from_anywhere(source: str) -> str:
-    """Make a model's path absolute, or pin its Hub id to a commit.
+    """Return a form of a model's path or Hub id that means the same on every Ray worker.
 
-    A Ray worker has a different working directory, and may have downloaded a different commit.
+    A path is made absolute, since a worker has a different working directory. A Hub id is pinned to
+    a commit, since a worker may have downloaded a different commit.
     """
     if Path(source).exists():
         return str(Path(source).absolute())

@@ -1,4 +1,4 @@
-"""Connects to a Ray cluster, or starts a local one that contacts no other host."""
+"""Connects to a Ray cluster, or starts a local cluster that contacts no other host."""
 
 import logging
 import shutil
@@ -15,12 +15,14 @@ from genloop.processes.environment import Variables, temporary_variables
 
 @contextmanager
 def connected(address: str) -> Iterator[tuple[Any, Variables]]:
-    """Connect to Ray, and yield the `ray` module and the environment variables for its workers.
+    """Connect to a Ray cluster for the duration of a `with` block.
 
-    A starting cluster queries three clouds' metadata servers, even with usage statistics off,
-    unless its home folder has a cluster configuration. So a local cluster gets a temporary home
-    with an empty configuration. The yielded variables hold the original values, which each worker
-    must restore to find the user's files.
+    Yield the `ray` module, and the environment variables that each worker must set.
+
+    The address "local" starts a new cluster. On startup, Ray queries three clouds' metadata
+    servers, even with usage statistics off, unless the home folder has a cluster configuration. So
+    a local cluster gets a temporary home folder with an empty configuration. The yielded variables
+    undo that change, so that the workers can find the user's files.
     """
     home = _home_for_ray() if address == "local" else None
     with temporary_variables(_variables_for(home) if home else {}) as before:
@@ -50,9 +52,10 @@ def _variables_for(home: str) -> Variables:
 
 
 def _connect(address: str) -> Any:
-    """Import Ray, connect to the cluster at `address`, and return the `ray` module.
+    """Connect to the Ray cluster at `address`, and return the `ray` module.
 
-    Ray reads environment variables on import, so it must not be imported before they are set.
+    Ray reads environment variables when it is imported. So the import happens here, after the
+    caller has set those variables.
     """
     try:
         import ray

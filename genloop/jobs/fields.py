@@ -1,4 +1,4 @@
-"""Turns the keys of a job's line into a prompt and generation options."""
+"""Turns an input line of a batch job into a prompt and generation options."""
 
 import difflib
 from collections.abc import Mapping
@@ -39,9 +39,10 @@ _INSTEAD = {
 
 
 def is_ignored(key: str) -> bool:
-    """Return whether a key in a job's input line is unknown, and so is ignored.
+    """Return whether to ignore a key in a batch job's input line.
 
-    A key that looks like a misspelled option is not ignored, so that it causes an error.
+    Unknown keys are ignored. The exception is a key that looks like a misspelled option, which is
+    kept so that it causes an error.
     """
     is_known = key in (*_OWN_KEYS, *_INSTEAD, *_OPTIONS)
     return not is_known and not difflib.get_close_matches(key, _OPTIONS, 1, 0.85)

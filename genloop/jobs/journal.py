@@ -1,7 +1,9 @@
-"""Writes a job's output file, which doubles as its record of progress: one line per input line.
+"""Writes a batch job's output file, with one output line for each input line.
 
-In format version 2, every line has `version` and `model`, a digest of the model that answered it.
-A file of version 1 has neither, and is resumed in version 1.
+The file is also the record of progress from which an interrupted job resumes.
+
+In format version 2, every line has the keys `version` and `model`. `model` is a digest of the model
+that generated the line. A version 1 file has neither key, and stays in version 1 when resumed.
 """
 
 import errno
@@ -26,7 +28,11 @@ _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Journal:
-    """Locks a job's output file, checks the lines that it already has, and appends new ones."""
+    """A batch job's output file, locked and open for appending.
+
+    Any existing lines are first checked against the job's input, so that an interrupted job can
+    resume.
+    """
 
     def __init__(
         self, path: Path, source: Path, items: Sequence[Item], identify_model: Callable[[], str]
@@ -63,7 +69,10 @@ class Journal:
 
     @property
     def knows_its_model(self) -> bool:
-        """Whether the output file records which model wrote it. Format version 1 does not."""
+        """Whether the output file identifies the model that generated its lines.
+
+        This is False for a file in format version 1.
+        """
         return bool(self._stamp)
 
     def append(self, record: Record) -> None:
@@ -106,10 +115,11 @@ class Journal:
         self.failed += "error" in record
 
     def _resume(self) -> int:
-        """Check the existing output lines against the input, and return their total size in bytes.
+        """Check the existing output lines against the job's input.
 
-        An incomplete last line is not counted, provided that it starts like one of genloop's. Any
-        other mismatch raises an error, so that an unrelated file is never truncated.
+        Return the total size in bytes of the complete lines. An incomplete last line is tolerated
+        if it starts the way that genloop's output lines do. Any other mismatch raises an error, so
+        that the caller never truncates an unrelated file.
         """
         whole = 0
         with self._path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Reads a job's input lines, and answers them in order."""
+"""Reads a batch job's input lines, and generates a completion for each line."""
 
 import hashlib
 import io
@@ -28,9 +28,12 @@ class Item:
 
 
 def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
-    """Return a job's non-blank lines, and the keys in those lines that will be ignored.
+    """Read a batch job's input file.
 
-    `settings` holds whatever else affects the answers. It goes into each line's digest.
+    Return the non-blank lines, and the JSON keys in those lines that will be ignored.
+
+    `settings` holds everything besides the input that affects the completions. Each line's digest
+    covers `settings`, so a job cannot be resumed with different settings.
     """
     job = json.dumps(settings, sort_keys=True)
 
@@ -58,10 +61,11 @@ def read(path: Path, settings: object) -> tuple[list[Item], list[str]]:
 
 
 def answer(items: Iterable[Item], model: Model, defaults: Mapping[str, Any]) -> Iterator[Record]:
-    """Answer a job's lines, and yield their output records in order.
+    """Generate a completion for each input line of a batch job.
 
-    Several batches' worth of lines are queued ahead, so that the batch stays full while one long
-    answer is awaited.
+    Yield the output records in input order. `defaults` has the generation options that apply unless
+    a line overrides them. Enough lines are queued to fill the model's batch several times, so the
+    batch stays full during the wait for one long completion.
     """
     handle = ModelHandle(model)
     handle.prepare([[0]], defaults)  # A bad flag fails the whole job, rather than every line.
@@ -94,9 +98,11 @@ def _parse(item: Item) -> Record:
 
 
 def _completed(record: Record, stream: Stream | None, model: Model) -> Record:
-    """Wait for a line's answer, and return its output record with the result or the error.
+    """Wait for an input line's completion, and return the line's output record.
 
-    Timings, tool call ids and cache hits are left out, so that a rerun writes an identical file.
+    The returned record is `record` plus the result or the error. `stream` is None if the line has
+    already failed. Timings, tool call ids and cache hits are left out, so that a rerun writes an
+    identical file.
     """
     if stream is None:
         return record

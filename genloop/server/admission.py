@@ -1,4 +1,4 @@
-"""Admission control: limits the requests in progress, and the memory that their bodies hold."""
+"""Admission control: limits the number of requests in progress, and the memory for their bodies."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,10 +11,10 @@ _LARGEST_BODIES = 8  # All bodies together may hold as much as this many of the 
 
 
 class Admission:
-    """Counts the request slots and the body bytes in use. Only the event loop may use it.
+    """Tracks the server capacity in use: request slots, and bytes of request bodies.
 
-    A request holds a slot from its first byte until its reply is sent, and one more for each
-    further answer that it asks for.
+    A request holds one slot from its first byte until its reply is sent. A request for several
+    completions holds one slot per completion. Only the event loop may use this object.
     """
 
     def __init__(self, settings: ServerSettings, on_large_freed: Callable[[], object]) -> None:
@@ -26,7 +26,10 @@ class Admission:
 
     @contextmanager
     def reserve(self) -> Iterator["Reservation"]:
-        """Hold a slot for one request during a block, or raise a 429 error if none is free."""
+        """Hold one of the server's request slots for the duration of a `with` block.
+
+        Raise a 429 error if no slot is free.
+        """
         reservation = Reservation(self)
         reservation.resize(1)
         try:
@@ -39,7 +42,7 @@ class Admission:
 
 
 class Reservation:
-    """The slots and the body bytes that one request holds."""
+    """One request's share of the server's capacity: request slots, and bytes for its body."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
@@ -51,9 +54,10 @@ class Reservation:
         return self.body_bytes > SMALL_BODY
 
     def resize(self, count: int) -> None:
-        """Change the number of slots held to `count`, or raise a 429 error if over the limit.
+        """Set the number of the server's request slots that this request holds.
 
-        A request may exceed the limit if no other request holds a slot.
+        Raise a 429 error if the server would then exceed its limit on slots. The limit does not
+        apply if no other request holds a slot.
         """
         admission = self._admission
         others = admission.taken - self.count
@@ -62,7 +66,11 @@ class Reservation:
         admission.taken, self.count = others + count, count
 
     def hold_bytes(self, count: int) -> None:
-        """Record that the body has `count` bytes so far, or raise a 429 error if over the limit."""
+        """Record that `count` bytes of this request's body have arrived so far.
+
+        Raise a 429 error if all request bodies together would exceed the server's limit. A small
+        body is exempt from that limit.
+        """
         admission = self._admission
         others = admission.body_bytes - self.body_bytes
         if count > SMALL_BODY and others + count > admission.byte_limit:

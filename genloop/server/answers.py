@@ -1,4 +1,4 @@
-"""Merges the streams of all the answers that one HTTP request asks for."""
+"""Merges the streams of all the completions that one HTTP request asks for."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ _MOST_CHUNKS = 64  # The most chunks in one write, so that a backlog cannot stal
 
 
 class Answers:
-    """Reads the streams of one HTTP request's answers, and queues their chunks for the reply.
+    """Merges the streams of one HTTP request's completions into one queue of chunks.
 
-    Generation does not wait for a slow client, so that no paused answer ties up a KV cache.
+    Generation does not wait for a slow client, since a paused completion would tie up a KV cache.
     """
 
     def __init__(self, streams: Sequence[AsyncStream], in_chunks: bool) -> None:
@@ -35,7 +35,10 @@ class Answers:
         ]
 
     async def next_chunks(self) -> list[tuple[int, Chunk]]:
-        """Wait for chunks, and return them with their answers' indexes, or [] if all have ended."""
+        """Wait for new chunks, and return them as (completion index, chunk) pairs.
+
+        An empty list means that every completion has ended.
+        """
         chunks: list[tuple[int, Chunk]] = []
         while self._unfinished and not self._error and len(chunks) < _MOST_CHUNKS:
             if chunks and self._news.empty():
@@ -50,19 +53,22 @@ class Answers:
         return chunks
 
     async def results(self) -> list[Result]:
-        """Wait until every answer has ended, and return the results."""
+        """Wait until every completion has ended, and return the results."""
         while await self.next_chunks():
             pass
         return [self._as_sent(stream.result) for stream in self._streams if stream.result]
 
     def stop(self, why: Exception) -> None:
-        """Cancel the answers, and make `next_chunks` and `results` raise the error `why`."""
+        """Cancel every completion of this HTTP request.
+
+        `next_chunks` and `results` then raise the exception `why`.
+        """
         self._why_stopped = why
         for stream in self._streams:
             stream.cancel()
 
     async def aclose(self) -> None:
-        """Cancel the answers, and wait until their KV caches are freed."""
+        """Cancel every completion, and wait until the KV caches are freed."""
         for stream in self._streams:
             stream.cancel()
         await asyncio.wait(self._readers)
@@ -82,9 +88,10 @@ class Answers:
             self._news.put_nowait((index, as_api_error(error)))
 
     def _as_sent(self, ending: Ending) -> Ending:
-        """Translate the two finish reasons that no protocol has, "timeout" and "cancelled".
+        """Return a chunk or a result with a finish reason that the HTTP APIs can express.
 
-        A timeout becomes "length". A cancellation raises the error that stopped the answers.
+        No API has the finish reasons "timeout" and "cancelled". So "timeout" becomes "length", and
+        "cancelled" raises the exception that was passed to `stop`.
         """
         if ending.finish_reason == "cancelled":
             raise self._why_stopped

@@ -1,4 +1,4 @@
-"""Builds the ASGI application: the guards, each protocol's routes, and the shared routes."""
+"""Builds the server's ASGI application from its middleware and routes."""
 
 import time
 from dataclasses import dataclass
@@ -112,8 +112,8 @@ def make_app(model: Model, settings: ServerSettings) -> FastAPI:
 class _Endpoint:
     """The handler of one POST route.
 
-    It is an ASGI application, not a function, so that a request holds its slot until the reply has
-    been sent.
+    The handler is an ASGI application rather than a function, so that a request counts toward the
+    server's limit on concurrent requests until its reply has been sent.
     """
 
     service: Service

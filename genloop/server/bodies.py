@@ -30,7 +30,10 @@ def shutting_down() -> ApiError:
 
 
 class Uploads:
-    """Receives request bodies, enforcing their size, a shared rate limit and a stall timeout."""
+    """Receives request bodies.
+
+    Each body has a size limit, and times out if it stalls. Large bodies also share one rate limit.
+    """
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
@@ -39,7 +42,10 @@ class Uploads:
         self._paced_until = 0.0  # When the rate limit next allows data, by the event loop's clock.
 
     async def receive(self, http: Request, reservation: Reservation) -> list[bytes]:
-        """Receive a request's body, and return it in the pieces in which it arrived."""
+        """Receive a request's body, as the list of byte strings that arrived.
+
+        `reservation` counts the bytes toward the server's memory limit for request bodies.
+        """
         if (declared := http.headers.get("content-length", "")).isdecimal():
             self._require_size(int(declared))
         if self._is_stopped:
@@ -59,7 +65,7 @@ class Uploads:
             self._timeouts.discard(timeout)
 
     def stop(self) -> None:
-        """Refuse the bodies that are still arriving, and any later ones."""
+        """Refuse every request body from now on, including bodies that are still arriving."""
         self._is_stopped = True
         for timeout in self._timeouts:
             if not timeout.expired():
@@ -97,7 +103,12 @@ class Uploads:
 
 
 def parse_body(data: bytes, context_length: int) -> Body:
-    """Parse a body as a JSON object, and drop its null fields. Refuse one with too many values."""
+    """Parse a request body as a JSON object.
+
+    Top-level null fields are dropped. A body with too many JSON values is refused before it is
+    parsed. That limit grows with `context_length`, to allow for prompts that are lists of token
+    ids.
+    """
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         _require_few_values(text, context_length)
@@ -126,10 +137,11 @@ def _require_few_values(text: str, context_length: int) -> None:
 
 
 def running_counts(text: str, step: int = _SLICE) -> Iterator[tuple[int, int]]:
-    """Scan JSON text in slices, and yield two running totals after each slice.
+    """Count the values in JSON text without parsing it.
 
-    The first counts strings, lists and objects, and the second counts commas. Commas and brackets
-    inside strings are not counted.
+    After every `step` characters, yield two running totals. The first total is the number of
+    strings, lists and objects, and the second is the number of commas. Commas and brackets inside
+    strings are not counted.
     """
     quotes = brackets = commas = 0
     escape = ""  # A backslash that ended the last slice, and belongs with this one.

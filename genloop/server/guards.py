@@ -1,4 +1,7 @@
-"""Checks each request's origin and API key. This comes before routing, so it covers every route."""
+"""Middleware that checks each request's origin and API key.
+
+The checks run before routing, so they cover every route.
+"""
 
 import hmac
 from collections.abc import Callable, Sequence
@@ -15,9 +18,10 @@ from genloop.server.wire import error_response
 
 
 def api_of(path: str, apis: Sequence[Api]) -> Api:
-    """Return the protocol that has this URL path, or a parent of it, as a route.
+    """Return the API, such as OpenAI's or Anthropic's, that a URL path belongs to.
 
-    If none does, return the first protocol.
+    A path belongs to an API if the path is one of the API's routes, or is below such a route. Any
+    other path belongs to the first API in `apis`.
     """
     owners = (api for api in apis for r in api.routes if f"{path}/".startswith(f"{r.path}/"))
     return next(owners, apis[0])
@@ -40,9 +44,10 @@ class Guard:
 
 
 def guards(settings: ServerSettings, apis: Sequence[Api]) -> list[Middleware]:
-    """Return the middleware that checks the site, CORS and the API key, in that order.
+    """Return the list of middleware that checks every request.
 
-    CORS comes before the key because a browser's preflight request carries no key.
+    The order is the `Origin` and `Host` check, then CORS, then the API key. CORS comes before the
+    key because a browser's preflight request carries no key.
     """
 
     def check_site(scope: Scope) -> None:

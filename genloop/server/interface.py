@@ -1,7 +1,8 @@
-"""The types that pass between the server and a protocol. `app.py` lists the protocols.
+"""The types that pass between the server and a protocol, such as OpenAI's or Anthropic's API.
 
-A protocol only translates. The server checks the client, reads the body within its limits, runs
-the answers and counts the response, in the same way for every route.
+A protocol only translates requests and replies. The server does the rest in the same way for every
+route: it authenticates the client, reads the body within limits, runs generation and records
+metrics. `app.py` lists the protocols.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,10 @@ Body = dict[str, Any]
 
 
 class ApiError(Exception):
-    """An HTTP error response. Each protocol formats it in its own way."""
+    """An exception that is sent to the client as an HTTP error response.
+
+    Each protocol, such as OpenAI's or Anthropic's, has its own format for the error's body.
+    """
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
@@ -30,9 +34,9 @@ class ApiError(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """An HTTP request for generation, translated from any protocol to prompts and options.
+    """An HTTP request for generation, translated to genloop's prompts and options.
 
-    Each prompt is answered `choices` times.
+    Each prompt gets `choices` completions.
     """
 
     prompts: list[Any]
@@ -46,7 +50,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Served:
-    """The served model, its tokenizer and the server's settings, as passed to a protocol."""
+    """The model that is being served, with its tokenizer and the server's settings."""
 
     handle: ModelHandle
     settings: ServerSettings
@@ -58,32 +62,42 @@ class Served:
 
 
 class Event(NamedTuple):
-    """A server-sent event. `data` is sent as it is if it is text, and otherwise as JSON."""
+    """A server-sent event.
+
+    If `data` is a string, it is sent unchanged. Otherwise `data` is encoded as JSON.
+    """
 
     data: Body | str
     name: str | None = None
 
 
 class Writer(Protocol):
-    """Writes the reply to one `Call`, either as one JSON body or as a stream of events."""
+    """Formats the reply to one generation request, as a JSON body or as server-sent events."""
 
     def whole(self, results: list[Result]) -> Body:
         """Return the body of a reply that is not streamed."""
 
     def opening(self, prompt_tokens: list[int]) -> Iterable[Event]:
-        """Return a stream's first events, given each answer's prompt length, or [0] if unknown."""
+        """Return the first events of a streamed reply.
+
+        `prompt_tokens` has the prompt's length for each completion. If the stream has to open
+        before the prompts are tokenized, `prompt_tokens` is `[0]`.
+        """
 
     def heartbeat(self) -> Iterable[Event]:
-        """Return events that add nothing, to show the client that a quiet stream is alive.
+        """Return events with no content, which show the client that the stream is still alive.
 
-        An SSE comment would not do, since some clients reset their timeout only on events.
+        An SSE comment would not be enough, since some clients reset their timeout only on events.
         """
 
     def events(self, index: int, chunk: Chunk) -> Iterable[Event]:
-        """Return the events for one chunk of the answer with this index."""
+        """Return the events for one chunk of a completion.
+
+        `index` says which of the request's completions the chunk belongs to.
+        """
 
     def closing(self, results: list[Result]) -> Iterable[Event]:
-        """Return a stream's last events, once every answer has ended."""
+        """Return a stream's last events, once every completion has ended."""
 
     def failure(self, error: ApiError) -> Iterable[Event]:
         """Return the last events of a stream that fails after its HTTP status was sent."""
@@ -91,7 +105,11 @@ class Writer(Protocol):
 
 @dataclass(frozen=True)
 class AnswerRoute:
-    """A POST route that generates. `read` translates its body, in a worker thread."""
+    """A POST route that generates completions.
+
+    `read` translates the request's body to prompts and options, and runs in a worker thread.
+    `writer` creates the object that formats the reply.
+    """
 
     path: str
     read: Callable[[Body, Served], Call]
@@ -100,9 +118,9 @@ class AnswerRoute:
 
 @dataclass(frozen=True)
 class QueryRoute:
-    """A POST route that generates nothing, such as one that counts tokens.
+    """A POST route that needs no generation, such as a route for counting tokens.
 
-    `reply` runs in a worker thread.
+    `reply` computes the response's body from the request's body, and runs in a worker thread.
     """
 
     path: str
@@ -111,7 +129,10 @@ class QueryRoute:
 
 @dataclass(frozen=True)
 class Api:
-    """A protocol: its routes, its error format, and the header that carries its API key."""
+    """An HTTP API that the server offers, such as OpenAI's or Anthropic's.
+
+    An API consists of its routes, its error format, and the header that carries the API key.
+    """
 
     routes: Sequence[AnswerRoute | QueryRoute]
     error_body: Callable[[ApiError], Body]

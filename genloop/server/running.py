@@ -1,4 +1,4 @@
-"""Runs the server in this process until a signal ends it, and logs to standard error."""
+"""Runs the server in this process, with a log on standard error."""
 
 import gc
 import logging
@@ -29,7 +29,10 @@ _MOST_LINES = 1000  # The most log lines that may wait to be written.
 
 
 class Server(uvicorn.Server):
-    """A uvicorn server for one model, which lets running answers finish when it shuts down."""
+    """A uvicorn server for one model.
+
+    On shutdown, running requests get up to `shutdown_timeout` seconds to finish.
+    """
 
     def __init__(self, model: Model, settings: ServerSettings) -> None:
         app = make_app(model, settings)
@@ -47,7 +50,8 @@ class Server(uvicorn.Server):
     def run_on(self, listener: socket.socket) -> None:
         """Serve on a listening socket until a signal arrives.
 
-        This first tunes the process's thread switching and garbage collector, and starts the log.
+        Before serving, this method shortens Python's thread switch interval, exempts existing
+        objects from garbage collection, and starts the error log.
         """
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # A full collection stops every thread, so make it skip what is loaded.
@@ -61,9 +65,10 @@ class Server(uvicorn.Server):
 
 
 class ErrorLog(logging.Handler):
-    """A log handler that writes to standard error from its own thread, and drops any overflow.
+    """A log handler that writes to standard error from a background thread.
 
-    Any client can cause a log line, so a pipe that nobody reads would otherwise block the server.
+    Lines are dropped when the queue is full. Any client can cause a log line, so without this
+    handler a pipe that nobody reads could block the server.
     """
 
     def __init__(self) -> None:
@@ -71,7 +76,7 @@ class ErrorLog(logging.Handler):
         self._lines = queue.Queue[str](_MOST_LINES)
 
     def start(self) -> None:
-        """Start logging genloop's warnings, and each request that is refused or fails."""
+        """Start logging genloop's warnings, and every refused or failed request."""
         logging.getLogger("genloop.server").setLevel(logging.INFO)
         logging.getLogger("genloop").addHandler(self)
         threading.Thread(target=self._write, name="genloop-log", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Handles a POST to any protocol's route, from its admission to the end of its reply."""
+"""Handles a POST request to any route, from admission control to the end of the reply."""
 
 import asyncio
 import hashlib
@@ -39,10 +39,10 @@ _MANY_LOGPROBS = 2_000  # A reply with more takes milliseconds to encode, so a w
 
 
 class Service:
-    """Leads each POST through admission, parsing, generation and its reply.
+    """Takes each POST request through admission control, parsing, generation and the reply.
 
-    The event loop only moves bytes. Work that grows with the size of a request or a reply runs in a
-    worker thread, and large jobs run there one at a time.
+    The event loop only moves bytes. Any computation that grows with the size of a request or a
+    reply runs in a worker thread. Large requests and replies are processed there one at a time.
     """
 
     def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:
@@ -75,7 +75,11 @@ class Service:
             raise as_api_error(error) from None
 
     def begin_shutdown(self) -> None:
-        """Refuse unfinished uploads now, and cancel answers that outlast `shutdown_timeout`."""
+        """Begin a graceful shutdown.
+
+        Unfinished uploads are refused immediately. Any completion that is still running after
+        `shutdown_timeout` seconds is cancelled.
+        """
         self._uploads.stop()
         asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._stop_answers)
 
@@ -104,10 +108,10 @@ class Service:
             await reply.send_json(text)
 
     def _prepare(self, call: Call, keys: list[str]) -> list[PreparedAnswer]:
-        """Encode and check a call's prompts, and return its answers, ready to start.
+        """Turn an HTTP request into generation requests that are ready to start.
 
-        The cache salt is derived from the client's API keys and sender fields, so that different
-        clients never share cached prefixes.
+        `keys` has the API keys that the client sent. The prefix cache's salt is derived from those
+        keys and from fields such as `user`, so that different clients never share cached prefixes.
         """
         salt = hashlib.sha256(json.dumps([keys, call.sender]).encode()).hexdigest()
         options = self._settings.options | call.options | {"cache_salt": salt}
@@ -127,7 +131,12 @@ class Service:
         http: Request,
         reservation: Reservation,
     ) -> AsyncIterator[Answers]:
-        """Start the answers, and cancel them if the client disconnects or the block ends."""
+        """Run an HTTP request's completions for the duration of an `async with` block.
+
+        The completions are cancelled if the client disconnects or the block ends. With `in_chunks`,
+        the yielded object gives each chunk as it is generated, and otherwise only the final
+        results. `reservation` is resized to hold one of the server's request slots per completion.
+        """
 
         def on_end(result: Result | None) -> None:
             self.metrics.record(result)
@@ -159,7 +168,11 @@ class Service:
         http: Request,
         reservation: Reservation,
     ) -> None:
-        """Send a reply as events, with heartbeats whenever the prompt or the model is slow."""
+        """Send a reply as server-sent events.
+
+        `encoding` tokenizes the prompts, and gives the generation requests to run. Heartbeat events
+        are sent whenever tokenization or generation keeps the client waiting.
+        """
         writer = events.writer
 
         def written(chunks: list[tuple[int, Chunk]], is_large: bool) -> str:
@@ -187,7 +200,10 @@ class Service:
     async def _work_on_body(
         self, http: Request, reservation: Reservation, work: Callable[[Body], T]
     ) -> T:
-        """Receive a request's body, then parse it and call `work` on it in a worker thread."""
+        """Receive a request's JSON body, and return `work(body)`.
+
+        Both the parsing and `work` run in a worker thread.
+        """
         pieces = await self._uploads.receive(http, reservation)
 
         def parse_and_work() -> T:
@@ -198,9 +214,10 @@ class Service:
         return await self._in_worker(parse_and_work, reservation.is_large)
 
     async def _write(self, parts: list[Chunk] | list[Result], write: Callable[[bool], str]) -> str:
-        """Call `write(is_large)` to encode a reply, in a worker thread if the reply is large.
+        """Serialize the chunks or results in `parts` by calling `write(is_large)`.
 
-        Only log-probabilities make a reply large.
+        `is_large` is True if `parts` holds many log-probabilities, and `write` then runs in a
+        worker thread.
         """
         lists = (entries for p in parts for entries in (p.logprobs, p.prompt_logprobs) if entries)
         if sum(len(entries) * (1 + len(entries[0].top)) for entries in lists) <= _MANY_LOGPROBS:

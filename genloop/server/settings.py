@@ -1,4 +1,7 @@
-"""The server's settings. The CLI reads its defaults from here, so this module imports little."""
+"""The server's settings.
+
+The CLI imports this module for the default values, so the module avoids heavy imports.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

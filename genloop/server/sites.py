@@ -1,8 +1,8 @@
 """Keeps web pages away from a loopback server that has no API key.
 
-A page can post to 127.0.0.1 from its visitor's browser, which then names the page in `Origin`. With
-DNS rebinding, a page can point its own domain at 127.0.0.1 and read the replies too. The browser
-then names that domain in `Host`.
+A web page can make its visitor's browser post to 127.0.0.1. The browser then names the page's site
+in the `Origin` header. With DNS rebinding, a page can point its own domain at 127.0.0.1 and read
+the replies too. The browser then names that domain in the `Host` header.
 """
 
 import ipaddress
@@ -23,7 +23,10 @@ _PRIVATE_DOMAINS = (".localhost", ".internal")
 
 
 def checked_origin(given: str) -> str:
-    """Validate an origin, or "*" for any, and return it as a browser would spell it."""
+    """Validate a web origin, and return it in the form that a browser sends.
+
+    The wildcard "*", which allows any origin, is also accepted.
+    """
     origin = given.lower().rstrip("/")
     if origin not in ("*", "null") and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
         raise ArgumentError(
@@ -34,10 +37,12 @@ def checked_origin(given: str) -> str:
 
 
 def require_known_site(scope: Scope, settings: ServerSettings) -> None:
-    """Raise a 403 error if a request's `Origin` or `Host` shows an unknown web page.
+    """Refuse a request that comes from an unknown web site.
 
-    Only a loopback server with no key is checked. A key already keeps pages out, and a server on a
-    network cannot know its own host names.
+    The site is judged by the `Origin` and `Host` headers, and the refusal is a 403 error.
+
+    The check applies only to a loopback server with no API key. A key already keeps web pages out,
+    and a server on a network cannot know its own host names.
     """
     if settings.api_key or not settings.is_loopback:
         return
@@ -82,10 +87,11 @@ def _is_known_origin(origin: str, scope: Scope, settings: ServerSettings) -> boo
 
 
 def _is_known_host(name: str, settings: ServerSettings) -> bool:
-    """Return whether a `Host` header's name is safe from DNS rebinding, or is explicitly allowed.
+    """Return whether the server accepts this host name in a `Host` header.
 
-    IP addresses, names without a dot and private domains are safe, since an attacker cannot
-    register them in public DNS.
+    A name is accepted if the settings allow it, or if it is safe from DNS rebinding. IP addresses,
+    names without a dot and private domains are safe, since an attacker cannot register them in
+    public DNS.
     """
     if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _address(name):
         return True

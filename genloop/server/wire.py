@@ -39,7 +39,10 @@ def json_response(body: Body, status: int = 200) -> Response:
 
 
 def log_error(scope: Scope, error: ApiError) -> None:
-    """Log a failed request in one line, since an agent seldom shows its user the reason."""
+    """Log a failed request in one line.
+
+    Agent clients seldom show the server's error message, so the user may see it only in this log.
+    """
     line = f"{scope['method']} {scope['path']:.100}: {error.status} {error!s:.500}"
     logger.info("%s", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 
@@ -63,9 +66,10 @@ def event_text(events: Iterable[Event], is_large: bool = False) -> str:
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """Convert any exception to an `ApiError` with a fitting HTTP status.
+    """Convert any exception to an `ApiError` with a suitable HTTP status.
 
-    Its traceback is dropped, since that would keep the request alive until a garbage collection.
+    The exception's traceback is dropped, since the traceback would keep the request in memory until
+    the next garbage collection.
     """
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
@@ -129,11 +133,14 @@ class Reply:
 
 
 class EventStream:
-    """Sends a writer's events, and a heartbeat whenever there has been no event for a while.
+    """Sends a reply as server-sent events.
 
-    Clients and proxies drop a silent stream, and there is nothing to send during a wait in the
-    queue, a long prefill or a long tool call. The HTTP status goes with the first event, so an
-    error that comes before that event is an ordinary error response.
+    A heartbeat event is sent after every `interval` seconds of silence, since clients and proxies
+    drop a silent stream. Silence comes from a wait in the queue, a long prefill or a long tool
+    call.
+
+    The HTTP status is not sent until the first event, so an earlier error can still be an ordinary
+    error response.
     """
 
     def __init__(self, reply: Reply, writer: Writer, interval: float) -> None:
@@ -144,10 +151,11 @@ class EventStream:
         self._heartbeat_at = time.monotonic() + interval
 
     def begin_soon(self, prompt_tokens: list[int]) -> None:
-        """Record the prompts' lengths, and bring the next heartbeat forward to start the stream.
+        """Make the stream open shortly, even if no token is ready by then.
 
-        The HTTP status is then sent soon, even if no token is ready. Call this once the prompts are
-        encoded, when few errors remain that could change the status.
+        Opening the stream sends the HTTP status. So call this method once the prompts are
+        tokenized, when few errors remain that could change the status. `prompt_tokens` has the
+        prompts' lengths, for the opening events.
         """
         self._prompt_tokens = prompt_tokens
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _EARLY_SECONDS)
@@ -165,7 +173,7 @@ class EventStream:
             self._heartbeat_at = time.monotonic() + self._interval
 
     async def wait_for(self, work: Awaitable[T]) -> T:
-        """Await the work, and send each heartbeat that falls due meanwhile."""
+        """Await `work`, sending heartbeat events to the client during the wait."""
         task = asyncio.ensure_future(work)
         try:
             while not task.done():

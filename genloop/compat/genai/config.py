@@ -1,4 +1,4 @@
-"""onnxruntime-genai's (OGA's) `Config` and `Model`, which load a model."""
+"""Implements `Config` and `Model` from onnxruntime-genai (OGA), for loading a model."""
 
 import json
 import os
@@ -61,7 +61,10 @@ class Config(Partial):
         self._providers += [] if _key(provider) in self._providers else [_key(provider)]
 
     def load_options(self) -> LoadOptions:
-        """Return genloop's load options for this configuration's first provider."""
+        """Convert this configuration to genloop's `LoadOptions`.
+
+        Only the first execution provider in the configuration is used.
+        """
         name = next(iter(self._providers), "cpu")
         options = self._provider_options.get(name, {})
         return LoadOptions(
@@ -91,9 +94,11 @@ class Model(Partial):
         self.search = {key: value for key, value in config.search.items() if value is not None}
 
     def require_codec(self, needed_for: str) -> Codec:
-        """Return the tokenizer and chat template, or raise an error that says why there are none.
+        """Return the model's `Codec`, which holds its tokenizer and chat template.
 
-        The model loads even if its tokenizer does not, so that error is deferred until here.
+        A model with a missing or broken tokenizer still loads, so the tokenizer's error is raised
+        here instead. `needed_for` names the feature that needs the tokenizer, for the error
+        message.
         """
         handle = self.handle
         if handle.codec is None:
@@ -115,7 +120,10 @@ class Model(Partial):
 
 
 def is_available(name: str) -> bool:
-    """Return whether the provider with this onnxruntime-genai name has a usable device."""
+    """Return whether an execution provider has a usable device.
+
+    `name` is onnxruntime-genai's name for the provider.
+    """
     try:
         return bool(next(LoadOptions(_provider(name), ep_library=libraries.get(name)).devices()))
     except GenloopError:
@@ -127,7 +135,7 @@ def _key(name: str) -> str:
 
 
 def _provider(name: str) -> str:
-    """Translate onnxruntime-genai's name for a provider to genloop's."""
+    """Translate an execution provider's name in onnxruntime-genai to its name in genloop."""
     ours = next((ours for ours, known in PROVIDERS.items() if name in known.config_names), None)
     if ours is None and name not in libraries:
         refuse(f"The provider {name}", "a built-in provider of that name (register its plugin)")

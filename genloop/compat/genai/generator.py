@@ -1,4 +1,4 @@
-"""onnxruntime-genai's `GeneratorParams` and `Generator`, on genloop's engine."""
+"""Implements onnxruntime-genai's `GeneratorParams` and `Generator` with genloop's engine."""
 
 import json
 import threading
@@ -47,7 +47,11 @@ _GUIDANCE = {"json_schema": "json_schema", "regex": "regex", "lark_grammar": "gr
 
 
 class GeneratorParams(Partial):
-    """The search options and guidance for a `Generator`, with onnxruntime-genai's names."""
+    """The settings for a `Generator`, under the names that onnxruntime-genai uses.
+
+    "Search options" control sampling and length. "Guidance" constrains the output to a JSON schema,
+    a regular expression or a grammar.
+    """
 
     def __init__(self, model: Model) -> None:
         self.search = _DEFAULTS | {
@@ -80,7 +84,8 @@ class GeneratorParams(Partial):
 class Generator(Partial):
     """Generates a batch of sequences token by token, as onnxruntime-genai's `Generator` does.
 
-    As there, lengths count the prompt, and the stop token that ends generation is not appended.
+    As in onnxruntime-genai, lengths include the prompt, and the stop token that ends generation is
+    not appended.
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
@@ -180,10 +185,10 @@ class Generator(Partial):
             return np.array([[next_logits(self._engine, row.sequence)] for row in self._rows])
 
     def get_output(self, name: str) -> NDArray[np.float32]:
-        """Return the logits at every position of the last forward pass, with zeros for padding.
+        """Return the logits at every position of the last forward pass.
 
-        `name` must be "logits". The engine keeps only the last position's logits, so this computes
-        them again, with a separate KV cache.
+        `name` must be "logits". Padding positions get zeros. The engine keeps only the last
+        position's logits, so this method runs the model again, with a separate KV cache.
         """
         if name != "logits":
             refuse(f"The output {name}", "access to a graph's tensors")
@@ -239,9 +244,10 @@ class Generator(Partial):
         return outside if len(self._rows) > 1 else []
 
     def _follow_sequences(self, as_prompts: bool) -> None:
-        """Copy each batch row's tokens, without padding, to its engine sequence, and restart it.
+        """Bring the engine up to date with each batch row's tokens, after an append or a rewind.
 
-        With `as_prompts`, all the tokens so far count as the prompt of a new answer.
+        Padding is not passed to the engine. Each row's length limits and sampling state are
+        rebuilt. With `as_prompts`, all the tokens so far count as the prompt of a new completion.
         """
         for row, padded, padding in zip(self._rows, self._sequences, self._padding, strict=True):
             tokens = [token for at, token in enumerate(padded) if at not in padding] or padded

@@ -22,9 +22,10 @@ _destination: list[logging.Handler] = []  # At most one: a file and a callback r
 
 
 def set_log_options(enabled: bool = False, filename: str | None = None, **details: Any) -> None:
-    """Turn debug logging on or off, and optionally send it to a file.
+    """Turn debug logging on or off.
 
-    Any other argument selects among onnxruntime-genai's own messages, and so has no effect.
+    `filename` sends the log to a file. `details` is ignored, since those arguments select among
+    onnxruntime-genai's own log messages.
     """
     if filename is not None:
         try:

@@ -16,7 +16,10 @@ from genloop_models.errors import ArgumentError
 
 
 class Batch(np.ndarray[Any, np.dtype[np.int32]]):
-    """An array of padded token ids that also has `as_numpy`, like onnxruntime-genai's `Tensor`."""
+    """A NumPy array of padded token ids.
+
+    The array has an `as_numpy` method, so it can stand in for onnxruntime-genai's `Tensor`.
+    """
 
     def as_numpy(self) -> NDArray[np.int32]:
         return np.asarray(self)
@@ -72,7 +75,10 @@ class Tokenizer(Partial):
         return found
 
     def token_bytes(self, token: int) -> bytes:
-        """Return a token's bytes for `TokenizerStream`. A skipped special token has none."""
+        """Return the bytes of a token's text.
+
+        A special token gives no bytes while the option `skip_special_tokens` is on.
+        """
         (token,) = token_ids(np.ravel(token), self._inner.vocab_size)
         is_hidden = self._skips_special and token in self._inner.special
         return b"" if is_hidden else self._inner.token_bytes(token)
@@ -112,6 +118,9 @@ class TokenizerStream:
 
 
 def pad_id(model: Model) -> int:
-    """Return the package's padding token, or else its lowest stop token."""
+    """Return the id of the token that pads a batch.
+
+    If the model's configuration declares no padding token, the lowest stop token id is used.
+    """
     declared = model.handle.package.pad_id
     return min(model.handle.stop_ids, default=0) if declared is None else declared

@@ -1,4 +1,4 @@
-"""Lists the onnxruntime-genai features that genloop lacks, and raises errors that name them."""
+"""Raises descriptive errors for the onnxruntime-genai features that genloop lacks."""
 
 from typing import Any, NoReturn
 
@@ -41,9 +41,10 @@ def refuse(what: str, feature: str) -> NoReturn:
 
 
 def placeholder(name: str) -> Any:
-    """Return a stand-in for an unsupported name, which raises `NotSupportedError` when called.
+    """Return a stand-in for an onnxruntime-genai class or function that genloop lacks.
 
-    Looking the name up must not raise, since scripts also use such names in annotations.
+    Calling the stand-in raises `NotSupportedError`. Merely looking up the name must not raise that
+    error, since scripts also use such names in type annotations.
     """
     if name not in _FEATURE_OF:
         raise AttributeError(name)

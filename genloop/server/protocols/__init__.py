@@ -1,1 +1,1 @@
-"""Translates each protocol's requests to a `Call`, and chunks and results to its replies."""
+"""Translates between genloop and the HTTP APIs of OpenAI, Anthropic and vLLM."""

@@ -1,4 +1,7 @@
-"""Reads requests for OpenAI's chat completions and text completions, with vLLM's extra fields."""
+"""Parses requests to OpenAI's chat completions and text completions APIs.
+
+vLLM's extra fields are accepted too.
+"""
 
 from copy import copy
 from functools import cached_property
@@ -103,7 +106,10 @@ class Sampling(Formats, Sender):
 
 
 class Thinking(Envelope):
-    """Anthropic's form of `thinking`, which several chat completion servers also accept."""
+    """The request field `thinking`, which turns the model's reasoning on or off.
+
+    The field has Anthropic's format, which several chat completion servers also accept.
+    """
 
     type: Literal["enabled", "adaptive", "disabled"]
 
@@ -113,7 +119,7 @@ def _as_thinking(given: Any) -> Any:
 
 
 class ChatFields(Envelope):
-    """The fields that decide how messages become a prompt."""
+    """The fields of a chat completion request that determine its prompt."""
 
     messages: Annotated[list[Any], Field(min_length=1)]
     tools: Any = None
@@ -129,7 +135,10 @@ class ChatFields(Envelope):
 
     @cached_property
     def custom_tools(self) -> dict[int, CustomTool]:
-        """The tools that take free text, by their indexes in `tools`."""
+        """The request's custom tools, keyed by their indexes in `tools`.
+
+        In OpenAI's API, a custom tool takes free text instead of JSON arguments.
+        """
         found = {}
         for index, tool in enumerate(self.tools if isinstance(self.tools, list) else ()):
             match tool:
@@ -146,7 +155,10 @@ class ChatFields(Envelope):
         return bool(self.functions) and not self.tools
 
     def prompt(self) -> tuple[list[Any], Body, list[str]]:
-        """Return the messages, the generation options, and the names of the ignored fields."""
+        """Convert the request's prompt fields to genloop's form.
+
+        Return the messages, the generation options, and the names of the fields that were ignored.
+        """
         messages, ignored = _plain_messages(self.messages)
         require_inline_media(messages)
         options, overruled = self._tool_options()
@@ -265,9 +277,10 @@ def _is_ids(prompt: object) -> bool:
 
 
 def _plain_messages(messages: list[Any]) -> tuple[list[Any], list[str]]:
-    """Convert OpenAI's messages for genloop, and return them with the paths of ignored fields.
+    """Convert OpenAI's messages to the simpler form that genloop accepts.
 
-    Anything invalid is left as it is, so that genloop's own check explains the fault.
+    Return the converted messages, and the paths of the fields that were ignored. Invalid values are
+    left unchanged, so that genloop's own validation reports them later.
     """
     ignored: list[str] = []
     plain = [

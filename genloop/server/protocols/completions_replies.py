@@ -25,7 +25,7 @@ def openai_error(error: ApiError) -> Body:
 
 
 class _ChoicesWriter(ABC):
-    """The base of the writers whose reply is a list of choices, one for each answer."""
+    """The base class for writing OpenAI replies that have one `choices` entry per completion."""
 
     _ID_PREFIX: str
     _EVENT_OBJECT: str
@@ -51,7 +51,7 @@ class _ChoicesWriter(ABC):
         return [Event(self._event([self._choice(index, chunk)]))]
 
     def heartbeat(self) -> list[Event]:
-        """Return an event with an empty delta for one of the unfinished answers."""
+        """Return a keep-alive event, which has an empty delta for one unfinished completion."""
         indexes = sorted(self._unfinished)[:1]
         return [Event(self._event([self._empty_choice(index) for index in indexes]))]
 
@@ -180,7 +180,10 @@ class CompletionWriter(_ChoicesWriter):
         return self._whole("text_completion", results)
 
     def _empty_choice(self, index: int) -> Body:
-        """Return a choice with no text, for a heartbeat event. It never echoes the prompt."""
+        """Return a `choices` entry with no text, for a heartbeat event.
+
+        The text is empty even if the request set `echo`.
+        """
         return {"index": index, "finish_reason": None, "logprobs": None, "text": ""}
 
     def _content(self, index: int, chunk: Chunk, text: str, is_first: bool) -> Body:

@@ -1,8 +1,8 @@
-"""The base classes of the request schemas, which account for every field that a client sends.
+"""The base classes of the request schemas.
 
-A field is honoured, or refused by name, or known to have no effect on the answer. Any other field
-is named in the reply as ignored, so that a client that sends newer fields, or another server's,
-still works.
+Every field that a client sends is accounted for. A field is honoured, is refused with an error, or
+is known to have no effect on the completion. The reply lists any other field as ignored. A client
+therefore still works if it sends newer fields, or fields that are meant for another server.
 """
 
 import logging
@@ -76,7 +76,7 @@ class RequestPart(BaseModel):
             raise _explained(cause.errors()[0], body) from None
 
     def unused(self) -> Iterator[str]:
-        """Yield the path of each field that the server ignores, in this object or nested in it."""
+        """Yield the path of each field that the server ignores, including nested fields."""
         for name, value in (self.model_extra or {}).items():
             is_neutral = value in ([], {}, "") or value == self.NEUTRAL.get(name)
             if not (is_neutral or name in self.INERT or name in self.REFUSED):
@@ -95,7 +95,10 @@ class RequestPart(BaseModel):
 
 
 class Foreign(RequestPart):
-    """A tool or an item that only the vendor's own servers can act on, such as a web search."""
+    """A tool or an input item that only OpenAI's or Anthropic's own servers can handle.
+
+    Web search is an example. This server reports such an object as ignored.
+    """
 
     type: str
 
@@ -104,7 +107,7 @@ class Foreign(RequestPart):
 
 
 class Envelope(RequestPart):
-    """The base schema of a whole request, or of a group of its settings."""
+    """The base schema of a request's top-level object, or of a nested object of settings."""
 
     INERT: ClassVar[Collection[str]] = ()
 
@@ -114,9 +117,10 @@ class Envelope(RequestPart):
 
 
 class Sender(Envelope):
-    """The request fields that keep one client's cached prefixes apart from other clients'.
+    """The request fields that identify a client to the prefix cache.
 
-    `user` and `safety_identifier` are OpenAI's fields, and `cache_salt` is vLLM's.
+    Requests share cached prefixes only if these fields are equal. `user` and `safety_identifier`
+    are OpenAI's fields, and `cache_salt` is vLLM's.
     """
 
     cache_salt: str | None = None
@@ -129,9 +133,11 @@ class Sender(Envelope):
 
 
 def or_foreign(own: Any, foreign_types: str) -> PlainValidator:
-    """Return a validator for the union `own` that also accepts `Foreign` objects.
+    """Return a pydantic validator that accepts both supported and vendor-only objects.
 
-    An object is `Foreign` if its "type" matches the regular expression `foreign_types`.
+    `own` is the union of the schemas that this server supports. `foreign_types` is a regular
+    expression for the "type" of an object that only the vendor's servers can handle, such as a web
+    search tool. Such an object is parsed as `Foreign`.
     """
     adapter = TypeAdapter[Any](Annotated[own, Field(discriminator="type")])
 
@@ -149,17 +155,20 @@ def refusal(name: str, reason: str) -> ApiError:
 
 
 def text_as(kind: str) -> BeforeValidator:
-    """Return a validator that turns a plain string into a list of one content part of this type."""
+    """Return a pydantic validator that accepts a string in place of a list of content parts.
+
+    The string becomes `[{"type": kind, "text": string}]`.
+    """
     return BeforeValidator(
         lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content
     )
 
 
 def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[str]:
-    """Return the names of a request's ignored fields, to be listed in its reply.
+    """Return the names of a request's ignored fields, to be listed in the reply.
 
-    `overruled` has further names that the caller ignored, which come first. Few clients show the
-    list, so each name is also logged the first time that it is seen.
+    The list starts with `overruled`, the fields that the schema accepts but that the caller did not
+    apply. Few clients show the list, so each name is also logged the first time that it is seen.
     """
     names = [f"{name:.80}" for name in islice((*overruled, *request.unused()), _MOST_NAMES)]
     for name in names:
@@ -171,10 +180,10 @@ def report_ignored(request: Envelope, overruled: Collection[str] = ()) -> list[s
 
 
 def _steps(fault: ErrorDetails, value: Any) -> Iterator[int | str]:
-    """Yield the keys and indexes that lead to a validation error in the request.
+    """Yield the keys and indexes on the path from the request body `value` to a validation error.
 
-    pydantic's error location also includes the tags of union members. Those are skipped, since they
-    are not keys in the request.
+    pydantic's error location also includes the tags of union members. The tags are skipped, since
+    they are not keys in the request.
     """
     may_be_tag = True
     for number, step in enumerate(fault["loc"], 1):

@@ -1,4 +1,7 @@
-"""Reads the fields that constrain a completion's format: OpenAI's, vLLM's and genloop's own."""
+"""Parses the request fields for structured output, such as a JSON schema or a grammar.
+
+OpenAI's, vLLM's and genloop's own fields are all accepted.
+"""
 
 import json
 from typing import Annotated, Any, ClassVar
@@ -43,9 +46,10 @@ class Formats(Envelope):
     guided_grammar: GrammarText | None = None
 
     def format_options(self) -> tuple[Body, list[str]]:
-        """Return the options that constrain the format, and the names of the ignored fields.
+        """Convert the request's structured output fields to generation options.
 
-        A field is ignored if another format overrides it, or if it is an empty list of choices.
+        Return the options, and the names of the fields that were ignored. A field is ignored if a
+        competing field takes precedence, or if its value is an empty list of choices.
         """
         options, overruled = self.given("json_schema", "regex", "grammar"), []
         if (schema := self._response_schema()) is not None:
@@ -92,7 +96,10 @@ class Formats(Envelope):
 
 
 def _schema(schema: Any) -> Body:
-    """Return the option for a JSON schema. As in vLLM, the schema may be given as JSON text."""
+    """Return the generation option that constrains the output to a JSON schema.
+
+    As in vLLM, the schema may be given as JSON text.
+    """
     if isinstance(schema, str) and len(schema) <= MAX_GRAMMAR_CHARACTERS:
         try:
             schema = json.loads(schema)
@@ -106,16 +113,19 @@ def _regex(pattern: Any) -> Body:
 
 
 def _choice(choices: Any) -> Body:
-    """Return a `grammar` option that matches exactly one of these strings.
+    """Return the generation option that constrains the output to one of the strings in `choices`.
 
-    The strings are alternatives of one Lark terminal, since the parser limits how many alternatives
-    a rule may have.
+    The option is a Lark grammar. The strings are alternatives of one terminal rather than of a
+    rule, since the parser limits how many alternatives a rule may have.
     """
     return {"grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))}
 
 
 def _grammar(source: Any) -> Body:
-    """Return the option for a grammar in Lark's syntax or in GBNF, both of which vLLM accepts."""
+    """Return the generation option that constrains the output to a grammar.
+
+    As in vLLM, `source` may be written in Lark's syntax or in GBNF.
+    """
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if is_lark_syntax(source):

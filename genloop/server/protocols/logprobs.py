@@ -20,7 +20,11 @@ _FLOOR = -9999.0  # JSON has no infinity, and OpenAI uses this.
 
 
 def require_scorable(tokens: int, alternatives: int) -> None:
-    """Refuse prompts whose log-probabilities would make the reply too large."""
+    """Refuse a request for more prompt log-probabilities than one reply may hold.
+
+    `tokens` is the total number of prompt tokens. `alternatives` is the number of likeliest tokens
+    to report at each position.
+    """
     if (count := tokens * max(alternatives, 1)) > MAX_PROMPT_LOGPROBS:
         raise ArgumentError(
             f"The prompts' {tokens:,} tokens would have {count:,} log-probabilities, and the limit "
@@ -68,7 +72,10 @@ def vllm_logprobs(
 
 
 class CompletionLogprobs:
-    """Formats one text completion's log-probabilities as parallel lists, with text offsets."""
+    """Builds the `logprobs` object for one choice in OpenAI's text completions API.
+
+    The object has parallel lists of tokens, log-probabilities, alternatives and text offsets.
+    """
 
     def __init__(self, alternatives: int, tokenizer: Tokenizer) -> None:
         self._alternatives, self._tokenizer = alternatives, tokenizer
@@ -76,9 +83,11 @@ class CompletionLogprobs:
         self._offset = 0
 
     def of_prompt(self, first_id: int, entries: Sequence[TokenLogprob], echoed: str) -> Body:
-        """Return the lists for an echoed prompt, whose first token has no log-probability.
+        """Return OpenAI's `logprobs` object for a prompt that the reply echoes.
 
-        A token that the text `echoed` does not show, such as BOS, does not advance the offset.
+        `first_id` is the prompt's first token, which has no log-probability, and `entries` covers
+        the other tokens. `echoed` is the prompt's text. A token that does not appear in that text,
+        such as BOS, does not advance the text offset.
         """
         offsets, offset = [], 0
         for token_id in (first_id, *(entry.token_id for entry in entries)):
@@ -96,7 +105,10 @@ class CompletionLogprobs:
         return columns
 
     def of_answer(self, entries: Sequence[TokenLogprob]) -> Body:
-        """Return the lists for the answer's next tokens, and advance the text offset past them."""
+        """Return OpenAI's `logprobs` object for the next generated tokens.
+
+        The text offsets continue from the previous call.
+        """
         offsets = []
         for entry in entries:
             offsets.append(self._offset)
@@ -114,9 +126,10 @@ class CompletionLogprobs:
         }
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
-        """Return the log-probabilities of the top tokens and the chosen one, by their text.
+        """Return a map from token text to log-probability, for one position.
 
-        If several tokens have the same text, the likeliest is given.
+        The map has the likeliest tokens and the token that actually occurred. If several tokens
+        have the same text, the highest log-probability is kept.
         """
         top: dict[str, float] = {}
         for token_id, logprob in (

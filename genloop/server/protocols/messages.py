@@ -72,9 +72,10 @@ class Thinking(Envelope):
     display: str = "summarized"
 
     def unused(self) -> Iterator[str]:
-        """Yield the ignored fields, including a `display` other than "summarized" or "omitted".
+        """Yield the names of the fields that the server ignores.
 
-        With such a `display`, the client gets the full reasoning.
+        `display` is ignored unless it is "summarized" or "omitted". When `display` is ignored, the
+        client gets the full reasoning.
         """
         yield from super().unused()
         if self.display not in ("summarized", "omitted"):
@@ -92,7 +93,10 @@ class OutputConfig(Envelope):
 
 
 class CountRequest(Envelope):
-    """The fields of a Messages request that determine its prompt, as `count_tokens` takes them."""
+    """The schema of a request to Anthropic's `count_tokens` route.
+
+    These are the fields of a Messages request that determine the prompt.
+    """
 
     REFUSED: ClassVar = dict.fromkeys(("container", "thread", "resumption"), NEEDS_STATE)
     NEUTRAL: ClassVar = {"resumption": {"type": "disabled"}}

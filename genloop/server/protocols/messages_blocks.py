@@ -110,9 +110,9 @@ class SearchResultBlock(_Citable):
 
 
 class ToolReferenceBlock(RequestPart):
-    """A content block that names a tool found by Anthropic's tool search.
+    """A content block that names a tool which Anthropic's tool search found.
 
-    It becomes a short note, since the model is already shown every tool's definition.
+    The block is converted to a short note, since the prompt already has every tool's definition.
     """
 
     type: Literal["tool_reference"]
@@ -123,7 +123,7 @@ class ToolReferenceBlock(RequestPart):
 
 
 class CompactionBlock(RequestPart):
-    """A summary that replaces earlier turns."""
+    """A content block with a summary that replaces the conversation's earlier turns."""
 
     type: Literal["compaction"]
     content: str = ""
@@ -138,7 +138,10 @@ class ThinkingBlock(RequestPart):
     signature: str = ""
 
     def thought(self) -> str:
-        """Return the block's reasoning, or "" if another server has encrypted it."""
+        """Return the reasoning text in this content block.
+
+        The text is empty if another server encrypted the reasoning.
+        """
         if not self.thinking and self.signature.startswith(SIGNATURE):
             with suppress(ValueError):
                 return base64.b64decode(self.signature.removeprefix(SIGNATURE)).decode()

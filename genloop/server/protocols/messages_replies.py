@@ -43,7 +43,10 @@ class MessageWriter(BlockWriter):
         return reply | self._why_stopped(result)
 
     def opening(self, prompt_tokens: list[int]) -> list[Event]:
-        """Return `message_start`. The count of cached tokens comes later, in `message_delta`."""
+        """Return the `message_start` event, which opens a streamed reply.
+
+        The number of cached tokens is sent later, in the `message_delta` event.
+        """
         usage = {"input_tokens": prompt_tokens[0], "output_tokens": 0}
         begun: Body = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [_event("message_start", message=self._head | begun)]

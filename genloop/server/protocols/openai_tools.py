@@ -1,7 +1,8 @@
-"""Converts OpenAI's kinds of tool to the plain functions that a model is shown.
+"""Converts the tools in an OpenAI request to plain function definitions for the model.
 
-A custom tool takes free text, so it becomes a function of one string. A tool in a namespace gets
-the namespace's name as a prefix. `Toolbox` converts the model's calls back.
+An OpenAI custom tool takes free text, so it becomes a function with one string parameter. A tool in
+a namespace gets the namespace's name as a prefix. `Toolbox` converts the model's tool calls back to
+the form that the client declared.
 """
 
 import json
@@ -49,9 +50,10 @@ class CustomTool(_NamedTool):
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
     def unused(self) -> Iterator[str]:
-        """Yield the ignored fields, including `format` if it has a grammar.
+        """Yield the names of the fields that the server ignores.
 
-        The grammar is shown to the model, but is not enforced.
+        `format` counts as ignored if it has a grammar, because the grammar is shown to the model
+        but is not enforced.
         """
         yield from super().unused()
         if self._grammar():
@@ -88,7 +90,10 @@ class Called(NamedTuple):
 
 
 class Toolbox:
-    """A request's tools, by the names that the model sees. If two share a name, the later wins."""
+    """A request's tools, keyed by the names that the model sees.
+
+    If two tools have the same name, the later tool replaces the earlier.
+    """
 
     def __init__(self, tools: Sequence[_OwnTool | Foreign]) -> None:
         self._functions: dict[str, Body] = {}
@@ -115,7 +120,7 @@ class Toolbox:
         return full[0] if name not in self._tools and len(full) == 1 else name
 
     def called(self, call: ToolCall) -> Called:
-        """Convert one of the model's tool calls to the client's name, namespace and input."""
+        """Convert a tool call from the model to the form in which the client declared the tool."""
         namespace, tool = self._tools.get(self.known_as(call.name), ("", None))
         is_custom, text = isinstance(tool, CustomTool), arguments_text(call)
         if is_custom and len(call.arguments) == 1:
@@ -124,7 +129,10 @@ class Toolbox:
         return Called(tool.name if tool else call.name, namespace, is_custom, text)
 
     def _add_namespace(self, namespace: Namespace) -> None:
-        """Add a namespace's tools, and append its description to the first tool's description."""
+        """Add the tools of an OpenAI tool namespace.
+
+        The namespace's description is appended to the description of its first tool.
+        """
         functions = [self._add(namespace.name, tool) for tool in namespace.tools]
         if functions and namespace.description:
             about = f"All {full_name(namespace.name, '*')} tools: {namespace.description}"

@@ -1,4 +1,7 @@
-"""Reads requests for OpenAI's Responses API, which this server offers without stored state."""
+"""Parses requests to OpenAI's Responses API.
+
+This server stores no responses, so each request must carry the whole conversation.
+"""
 
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -91,7 +94,7 @@ class ResponseRequest(Sender):
     def choice(self) -> str | Body | None:
         """The request's `tool_choice`, converted to genloop's option of the same name.
 
-        It is None if the request requires a tool that only OpenAI's servers can run.
+        The value is None if the request requires a tool that only OpenAI's servers can run.
         """
         has_only_foreign = self.tools and not self.toolbox.functions
         match self.tool_choice:
@@ -143,7 +146,11 @@ class ResponseRequest(Sender):
         return options
 
     def _names_in(self, chosen: object) -> list[str]:
-        """Return the model-facing names of the tools that an entry of `tool_choice` selects."""
+        """Return the names of the tools that one entry of `tool_choice` selects.
+
+        An entry may select a whole namespace. Each name is as the model sees it, with any namespace
+        prefix.
+        """
         match chosen:
             case {"type": "namespace", "name": str(name)}:
                 return self.toolbox.names_in(name)

@@ -78,7 +78,7 @@ class AudioPart(_StorablePart):
         yield from ["audio_url"] if self._is_raw() else super().unused()
 
     def _is_raw(self) -> bool:
-        """Return whether the clip is raw PCM, whose format cannot be read from its content."""
+        """Return whether the audio clip is raw PCM, with no header to give its format."""
         return self.format.get("type") == "audio/pcm"
 
 
@@ -172,7 +172,10 @@ class ResultItem(RequestPart):
 
 
 class ToolsItem(RequestPart):
-    """An input item that offers more tools partway through. They are added to the request's own."""
+    """An input item that declares more tools partway through a conversation.
+
+    These tools are added to the request's top-level `tools`.
+    """
 
     INERT: ClassVar = {*RequestPart.INERT, "role", "call_id", "execution"}
 
@@ -181,7 +184,10 @@ class ToolsItem(RequestPart):
 
 
 def _with_type(item: Any) -> Any:
-    """Fill in an input item's missing "type", and refuse an item that needs stored state."""
+    """Return a Responses API input item with its "type" filled in.
+
+    Raise an error if the item refers to stored state, since this server stores nothing.
+    """
     if not isinstance(item, dict):
         return item
     is_bare_id = "id" in item and "role" not in item

@@ -17,10 +17,11 @@ _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 
 
 class ResponseWriter(BlockWriter):
-    """Writes a response, with one output item for each block of the answer.
+    """Formats a completion as a reply of OpenAI's Responses API.
 
-    Reasoning goes in an item's summary if the client asked for a summary, since such clients show
-    nothing else. Otherwise it goes in the item's content.
+    Each run of reasoning, each run of text and each tool call becomes one output item. If the
+    client asked for a reasoning summary, the reasoning goes in the item's `summary`, since such
+    clients show nothing else. Otherwise the reasoning goes in the item's `content`.
     """
 
     def __init__(self, call: Call, served: Served) -> None:
@@ -113,7 +114,11 @@ class ResponseWriter(BlockWriter):
         return "custom_tool_call_input" if self._called.is_custom else "function_call_arguments"
 
     def _item(self, kind: Kind, text: str | None, status: str) -> Body:
-        """Return the JSON of the output item being written. `text` is None at the item's start."""
+        """Return the JSON object for the current output item.
+
+        `text` is the item's whole text, or a tool call's arguments. Pass None for an item that has
+        only just started.
+        """
         item: Body = {"id": self._item_id, "status": status}
         if kind == "call":
             name, namespace, is_custom, _ = self._called
@@ -167,7 +172,10 @@ class ResponseWriter(BlockWriter):
         return self._response("incomplete") | {"usage": counts, "incomplete_details": why}
 
     def _of_text(self, result: Result) -> list[TokenLogprob]:
-        """Return the log-probabilities of an answer's text, without its reasoning and calls."""
+        """Return the log-probabilities of the tokens in `result.text`.
+
+        The tokens of reasoning and of tool calls are left out.
+        """
         entries, left = [], len(result.text.encode())
         for entry in (result.logprobs or [])[result.usage.reasoning_tokens :]:
             if left > 0 and not self._is_marker(entry):
@@ -180,7 +188,10 @@ class ResponseWriter(BlockWriter):
 
 
 def _head(call: Call, served: Served) -> Body:
-    """Return the fields of a response that never change, most of which echo its request."""
+    """Return the fields of a Responses API reply that stay constant during generation.
+
+    Most of these fields echo the request.
+    """
     request: ResponseRequest = call.fields
     wanted = request.text.format
     shown: Body = {"type": wanted.type}

@@ -33,7 +33,10 @@ class DetokenizeRequest(Envelope):
 
 
 def tokenize(body: Body, served: Served) -> Body:
-    """Return the tokens that a completion of `prompt`, or a chat completion of `messages`, uses."""
+    """Handle `/tokenize`, which returns the token ids of a prompt.
+
+    The body has either `prompt`, as for a text completion, or `messages`, as for a chat completion.
+    """
     request = MessagesRequest.read(body) if "messages" in body else TextRequest.read(body)
     if isinstance(request, TextRequest):
         ids, overruled = text_ids(served, request.prompt, request.add_special_tokens), list[str]()
@@ -60,7 +63,7 @@ def detokenize(body: Body, served: Served) -> Body:
 def tokenizer_info(served: Served) -> Body:
     """Return the special tokens and the chat template, for `/tokenizer_info`.
 
-    lm-evaluation-harness uses `/tokenize` and `/detokenize` only if this route answers.
+    lm-evaluation-harness uses `/tokenize` and `/detokenize` only if the server has this route.
     """
     codec = served.codec
     template = codec.template.default_source if codec.template else None

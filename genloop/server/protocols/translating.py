@@ -34,12 +34,19 @@ def image_part(url: str) -> Body:
 
 
 def left_out(what: str) -> Body:
-    """Return a text part that tells the model that `what` was omitted, so it does not guess."""
+    """Return a text part that tells the model that some content was omitted.
+
+    `what` names the content, such as "An image". Without this note, the model would guess at the
+    content.
+    """
     return text_part(f"[{what} was left out here, because you cannot read it.]")
 
 
 def file_text(data: str) -> str | None:
-    """Decode a file that is given in base 64 or as a `data:` URL. Return None if it is not text."""
+    """Decode a text file that is given in base64 or as a `data:` URL.
+
+    Return None if the file is not text.
+    """
     try:
         text = base64.b64decode(data.rpartition(",")[2]).decode("utf-8-sig")
     except ValueError:
@@ -54,9 +61,11 @@ def file_part(name: str, text: str | None) -> Body:
 
 
 def content_of(parts: list[Body]) -> str | list[Body]:
-    """Return a message's content: its parts if they include media, and otherwise one string.
+    """Convert a list of content parts to a message's `content`.
 
-    Text is joined here because templates join parts in many ways, some with no separator.
+    If every part is text, the parts are joined into one string. Otherwise the list is returned
+    unchanged. The joining is done here because chat templates join parts in many ways, some with no
+    separator.
     """
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
@@ -64,7 +73,10 @@ def content_of(parts: list[Body]) -> str | list[Body]:
 
 
 class History:
-    """Builds messages in the OpenAI form, from a protocol that lists their pieces one by one."""
+    """Builds a list of messages in the OpenAI form, one piece at a time.
+
+    A piece is some content, some reasoning, a tool call or a tool result.
+    """
 
     def __init__(self, served: Served) -> None:
         self._takes = served.handle.takes
@@ -72,7 +84,10 @@ class History:
         self.ignored: list[str] = []
 
     def add(self, role: str, parts: list[Body]) -> None:
-        """Add content parts. Consecutive parts with the same role join one message."""
+        """Add content parts to the conversation.
+
+        If the last message has the same role, the parts are appended to that message.
+        """
         self._current(role)["content"] += parts
 
     def add_reasoning(self, text: str) -> None:
@@ -98,9 +113,10 @@ class History:
         return self._messages
 
     def _readable(self, part: Body) -> Body:
-        """Return a part of a tool result, or a note in its place if the model cannot read it.
+        """Return a version of a tool result's content part that the model can read.
 
-        An agent cannot take back a tool's result, so refusing the request would end its whole task.
+        An image or an audio clip that the model cannot read is replaced with a text note. An agent
+        cannot take back a tool's result, so refusing the request would end the agent's whole task.
         """
         kind: MediaKind = "image" if part["type"] == "image_url" else "audio"
         if part["type"] == "text" or self._takes(kind):
@@ -121,10 +137,11 @@ def require_distinct(names: Iterable[str]) -> None:
 
 
 def unenforced(options: Body, served: Served) -> list[str]:
-    """Return ["tools.strict"], as an ignored field, if a tool's `strict` will not be enforced.
+    """Report a tool's `strict` flag as an ignored field, if the flag will not be enforced.
 
-    Otherwise return []. A grammar holds a call's arguments to their schema only if the request
-    requires a tool call or sets an output format.
+    The result is ["tools.strict"] in that case, and otherwise []. A tool call's arguments are
+    constrained to the tool's schema only if the request requires a tool call or sets an output
+    format.
     """
     is_strict = any(tool.get("function", tool).get("strict") for tool in options.get("tools", ()))
     if is_strict and not served.handle.checked_options(options).is_constrained:
@@ -133,7 +150,11 @@ def unenforced(options: Body, served: Served) -> list[str]:
 
 
 def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
-    """Return a prompt's token ids under the server's options. They may exceed the context."""
+    """Return a prompt's token ids.
+
+    `options` overrides the server's default generation options. The ids may exceed the context
+    length.
+    """
     try:
         return served.handle.encode(prompt, served.settings.options | options)
     except ModelError as cause:
@@ -142,6 +163,9 @@ def prompt_ids(served: Served, prompt: Any, options: Body) -> list[int]:
 
 
 def text_ids(served: Served, text: str, adds_bos: bool) -> list[int]:
-    """Tokenize plain text with no chat template. A huge text is refused before it is tokenized."""
+    """Tokenize plain text, without applying a chat template.
+
+    A huge text is refused before it is tokenized.
+    """
     served.codec.require_few_tokens(text)
     return served.codec.encode_text(text, adds_bos)

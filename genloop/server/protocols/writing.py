@@ -25,7 +25,7 @@ def ignored_fields(call: Call) -> Body:
 
 
 def as_chunk(result: Result) -> Chunk:
-    """Return a whole result as one chunk, so that a writer can treat it like a stream."""
+    """Convert a whole result to one chunk, so that the streaming code can format it."""
     return Chunk(
         result.text,
         result.reasoning,
@@ -39,10 +39,11 @@ def as_chunk(result: Result) -> Chunk:
 
 
 class BlockWriter(ABC):
-    """The base of the writers whose answer is a list of blocks: reasoning, text or a tool call.
+    """The base class for writing a reply as a sequence of content blocks.
 
-    One block is open at a time. A whole reply is built by generating the events and discarding
-    them, so it cannot differ from a streamed reply.
+    A block is a run of reasoning, a run of text, or a tool call. One block is open at a time. A
+    non-streaming reply is built by running the streaming code and discarding the events, so the two
+    kinds of reply cannot differ.
     """
 
     _kind: Kind | None = None  # The kind of the open block, if one is open.
@@ -86,7 +87,8 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _closed(self, kind: Kind, text: str, is_cut: bool) -> Iterator[Event]:
-        """Yield the events that end a block. `text` is its whole text, or a call's arguments.
+        """Yield the streaming events that end a content block.
 
-        `is_cut` says that a length limit ended the block.
+        `text` is the block's whole text, or a tool call's arguments. `is_cut` is True if a length
+        limit ended the block.
         """
