@@ -1,4 +1,4 @@
-"""Loads a model package's graphs on one device, and picks the graph for each forward call."""
+"""The `Decoder` class, which loads a model's ONNX graphs and runs forward calls on one device."""
 
 import os
 import threading
@@ -67,7 +67,11 @@ def explain(cause: Exception, doing: str) -> GenloopError:
 
 
 def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
-    """Raise ProviderError if the preflight check found nodes that this provider gets wrong."""
+    """Raise ProviderError if `problems` is not empty.
+
+    Each problem describes an ONNX node that the device's execution provider would reject or
+    miscompute.
+    """
     if problems:
         more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ProviderError(
@@ -78,7 +82,11 @@ def refuse_problems(problems: tuple[str, ...], device: Device) -> None:
 
 
 def audio_on_cpu(problems: tuple[str, ...], device: Device) -> str:
-    """Return the warning that the audio encoder runs on the CPU because of these problems."""
+    """Return the text of the warning that the audio encoder falls back to the CPU.
+
+    `problems` describes the ONNX nodes that the device's execution provider would reject or
+    miscompute.
+    """
     return (
         f"The audio encoder runs on the CPU, because the {device.provider.name} provider would "
         f"reject or miscompute it: {problems[0]}. A package that genloop converts avoids this."
@@ -94,12 +102,12 @@ def _padded(step: ForwardBatch, padding: int) -> ForwardBatch:
 
 
 class Decoder:
-    """Runs a model's forward calls on one device, through onnxruntime or the fused kernels.
+    """Runs a model's forward calls on one device, through onnxruntime or genloop's fused kernels.
 
-    A package may have several graphs: for decoding, for prefill, for steps with images, and the
-    encoders. `forward` picks the graph for a step, embeds and pads its tokens where that graph
-    needs it, and hands it to that graph's `Runner`. If the decoder was lowered, steps of a few
-    tokens go to the fused kernels instead.
+    A model package may have separate ONNX graphs for decoding, for prefill, for steps with images,
+    and for the encoders. `forward` picks the graph for a step, embeds and pads the tokens if
+    necessary, and passes the step to that graph's `Runner`. If the model has fused kernels, steps
+    of a few tokens run on those kernels instead.
     """
 
     def __init__(
@@ -111,10 +119,13 @@ class Decoder:
         assistant: tuple[DraftStep, Fit] | None = None,
         must_fuse: bool = False,
     ) -> None:
-        """Load the weights and open the sessions. Raise KernelError if the fused kernels fail here.
+        """Load the weights and open the onnxruntime sessions.
 
-        `placeholders` has the token id that stands for each kind of media. With `must_fuse`, a
-        later failure of the kernels is also raised, instead of falling back to onnxruntime.
+        `placeholders` has the token id that stands for each kind of media. `assistant` describes
+        Gemma's assistant draft model, if one is used.
+
+        Raise KernelError if the fused kernels fail during loading. If the kernels fail later,
+        decoding falls back to onnxruntime. With `must_fuse`, that later failure is raised too.
         """
         self.plan, self.device = prepared.plan, device
         self._shared, self._must_fuse = prepared.lowering.shared, must_fuse
@@ -151,7 +162,11 @@ class Decoder:
         return [kind for kind, role in ENCODERS.items() if role in self._graphs]
 
     def runner(self, role: str | None = None) -> Runner:
-        """Return the runner of the graph with this role (default: text), opened on first use."""
+        """Return the `Runner` (an onnxruntime session) for one of the model's ONNX graphs.
+
+        `role` names the graph, such as "prefill" or "images". The default is the graph for ordinary
+        text steps. The session is opened on first use.
+        """
         role = role or self._text_role
         if role not in self._runners:
             program = self.plan.programs["decoder" if role == CACHE_ONLY else role]
@@ -221,10 +236,10 @@ class Decoder:
         return runner.run(step, self._embed(step, runner), self.memory, kept)
 
     def _forward_fused(self, step: ForwardBatch, fused: FusedRunner) -> list[Prediction] | None:
-        """Run a step with the fused kernels, or return None if onnxruntime must run all of it.
+        """Try to run a step on genloop's fused kernels.
 
-        For a long step, onnxruntime fills the cache and the kernels compute the last token's
-        logits.
+        Return None if onnxruntime must run the whole step. For a long step, onnxruntime fills the
+        KV cache, and the fused kernels compute only the last token's logits.
         """
         if step.media:
             return None
@@ -236,7 +251,10 @@ class Decoder:
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
-        """Fill the step's cache rows on onnxruntime, computing as little else as possible."""
+        """Run a step on onnxruntime only to fill the KV cache.
+
+        As little else as possible is computed, and no logits are returned.
+        """
         if self.fused:
             self.fused.settle()
         step = replace(_padded(step, step.padding), num_logits=1)
@@ -249,9 +267,11 @@ class Decoder:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """Return the assistant model's draft tokens. See `Drafter.draft` for the arguments.
+        """Return up to `count` tokens from Gemma's assistant draft model.
 
-        The assistant runs on either onnxruntime or the fused kernels.
+        The draft continues after `token`, which is at `position`. `hidden` is the target model's
+        hidden state from which `token` was sampled. The draft model runs on either onnxruntime or
+        the fused kernels. See `Drafter.draft` for the requirements on `cache`.
         """
         if self.drafter:
             return self.drafter.draft(cache, position, token, hidden, count)
@@ -294,7 +314,10 @@ class Decoder:
             raise explain(cause, "for the weights") from cause
 
     def _stop_fusing(self, failure: KernelError) -> None:
-        """Fall back to onnxruntime for good, or raise `failure` if fused kernels are required."""
+        """Switch permanently from the fused kernels to onnxruntime after a kernel failure.
+
+        If the user required the fused kernels, raise `failure` instead.
+        """
         if self._must_fuse or not self.fused:
             raise failure
         fused, self.fused = self.fused, None
@@ -302,7 +325,10 @@ class Decoder:
         warn(f"{UNFUSED_WARNING} {failure}.")
 
     def _shared_with(self, role: str) -> dict[str, DeviceTensor]:
-        """Return the initializers of a graph that the fused kernels already hold on the device."""
+        """Return the GPU weights that an ONNX graph can share with the fused kernels.
+
+        `role` names the graph, such as "decoder". The result is keyed by initializer name.
+        """
         addresses = self._weights.addresses if self._weights else {}
         return {
             own.name: DeviceTensor(addresses[own.weight], own.weight.dtype, own.weight.shape)
@@ -311,10 +337,10 @@ class Decoder:
         }
 
     def _forward_padded(self, step: ForwardBatch, runner: Runner) -> list[Prediction]:
-        """Run a step with its padding, and return the predictions of its real tokens.
+        """Run a step with padding tokens added, and return only the real tokens' predictions.
 
-        Padding keeps the number of distinct shapes small. For the same reason, logits are computed
-        for either one token or all of them.
+        Padding keeps the number of distinct tensor shapes small. For the same reason, logits are
+        computed either for one token or for every token.
         """
         new, padded = step.tokens.shape[1], _padded(step, step.padding)
         if step.num_logits == 1 and runner.program.logit_rows == "wanted":
@@ -325,10 +351,10 @@ class Decoder:
         return runner.run(padded, self._embed(padded, runner), self.memory, kept)
 
     def _image_runner(self) -> Runner:
-        """Return the runner for steps with images.
+        """Return the `Runner` (an onnxruntime session) for steps that contain images.
 
-        If the device has no room for both the image graph's weights and the text graph's, the text
-        graph is closed, and the image graph runs text too.
+        Images and text use separate ONNX graphs. If the device has no room for the weights of both
+        graphs, the text graph is closed, and the image graph runs text steps too.
         """
         if "images" not in self._runners and self._text_role != "images":
             refuse_problems(self.plan.image_problems, self.device)

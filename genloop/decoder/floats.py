@@ -17,7 +17,10 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def stored_as(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Return the values as a C-ordered array of this type. bfloat16 becomes 16-bit words."""
+    """Convert the values to a C-contiguous array of type `dtype`.
+
+    For "bfloat16", the result is a uint16 array of the raw bits.
+    """
     if dtype != "bfloat16":
         return values.astype(dtype, order="C", copy=False)
     import ml_dtypes

@@ -16,9 +16,10 @@ LONGEST_FUSED_STEP = 2 * MOST_TOKENS  # For longer steps, onnxruntime's matmuls 
 
 @dataclass(frozen=True)
 class Span:
-    """An image or audio clip in a sequence: its placeholder tokens' position, and its features.
+    """One image or audio clip within a token sequence.
 
-    The features come from an encoder, and replace the placeholders' embeddings.
+    The span covers a run of placeholder tokens. Its `features` come from an encoder, and replace
+    the embeddings of those tokens.
     """
 
     kind: MediaKind
@@ -46,7 +47,10 @@ class Span:
 
 
 class Guess(NamedTuple):
-    """The sampling settings that let the GPU guess the next token and start its step early."""
+    """The sampling settings with which the GPU guesses the token that the host will sample.
+
+    The guess lets the GPU start the next step without waiting for the host.
+    """
 
     temperature: float  # 0 is greedy.
     top_k: int
@@ -58,25 +62,30 @@ class Guess(NamedTuple):
 
 
 def pending_draft(count: int) -> range:
-    """Return placeholder ids for `count` tokens that the assistant will draft within the step.
+    """Return placeholder ids for `count` draft tokens that are not yet known.
 
-    They are -1, -2 and so on. The step's result has the real tokens.
+    The ids are -1, -2 and so on. Gemma's assistant draft model produces the real tokens on the GPU
+    during the step, and the step's result reports them.
     """
     return range(-1, -1 - count, -1)
 
 
 def is_pending(draft: Sequence[int]) -> bool:
-    """Return whether a draft consists of the placeholders that `pending_draft` gives."""
+    """Return whether a draft has placeholder ids, for tokens that the GPU has yet to draft.
+
+    See `pending_draft`.
+    """
     return bool(draft) and draft[0] < 0
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The tokens and caches of one forward call. Every cache gets the same number of tokens.
+    """The input of one forward call, with a KV cache and new tokens for each sequence.
 
-    The caller has already reserved room in the caches. If there are several caches, each gets one
-    token, unless all of them are empty. For onnxruntime, the caches must occupy the first slots of
-    one block, in the order listed.
+    Every sequence has the same number of new tokens, and the caller has already reserved room in
+    the caches. A batch of several sequences has one new token per sequence, unless every cache is
+    empty. For onnxruntime, the caches must occupy the first batch slots of one shared allocation (a
+    `Block`), in the order listed.
     """
 
     caches: Sequence[Cache]

@@ -13,9 +13,10 @@ Logits = NDArray[np.float32]
 
 
 class Candidates(NamedTuple):
-    """The top-k tokens and their logits, computed on the device, highest first.
+    """The top-k tokens and their logits, in descending order of logit.
 
-    No token outside the list has a higher logit than the last one in it.
+    They are selected on the device. Every token outside the list has a logit no higher than the
+    last listed logit.
     """
 
     ids: NDArray[np.int64]
@@ -23,10 +24,11 @@ class Candidates(NamedTuple):
 
 
 class StepOutputs:
-    """The outputs of one forward call on the host, each with a row for every position.
+    """The outputs of one forward call, as host arrays with one row per position.
 
-    Where the device gives candidates, `logits` is given as a function that downloads them. It is
-    called only if they are needed, and most tokens are chosen without them.
+    If the device also selects the top-k tokens, the constructor's `logits` is a function that
+    downloads the full logits. The function is called only on demand, because the top-k tokens are
+    usually enough for sampling.
     """
 
     def __init__(
@@ -49,7 +51,10 @@ class StepOutputs:
         return logits
 
     def best_ids(self) -> list[int]:
-        """Return each row's argmax: the first id with the largest logit, or the first with NaN."""
+        """Return the id of the token with the largest logit, for each position.
+
+        A tie goes to the lowest id. NaN counts as larger than any number.
+        """
         if self._best_ids is None:
             self._best_ids = self.logits().argmax(axis=1).tolist()
         return self._best_ids
@@ -82,13 +87,19 @@ class Prediction(NamedTuple):
 
     @property
     def hidden(self) -> NDArray[Any] | None:
-        """Return the hidden state after the final norm, if the graph gives it."""
+        """Return the hidden state after the model's final normalization layer.
+
+        Return None if the model does not output hidden states.
+        """
         hidden = self.outputs.others.get("hidden")
         return None if hidden is None else hidden[self.row]
 
     @property
     def is_finite(self) -> bool:
-        """Return whether some logit is finite, and none is NaN or plus infinity."""
+        """Return whether the logits are valid to sample from.
+
+        No logit may be NaN or plus infinity, and at least one logit must be finite.
+        """
         others, row = self.outputs.others, self.row
         if "logit_sum" not in others:
             return math.isfinite(self.outputs.logits().item(row, self.outputs.best_ids()[row]))

@@ -1,1 +1,1 @@
-"""Decides each step's work, runs it, and keeps each sequence's tokens and cache."""
+"""The engine, which plans and runs model steps and tracks each sequence's tokens and KV cache."""

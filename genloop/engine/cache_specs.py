@@ -1,4 +1,4 @@
-"""Converts the cache tensors in a model's plan into the specs that `genloop_kv` allocates from."""
+"""Describes a model's KV cache tensors in the form that the `genloop_kv` allocator takes."""
 
 from genloop.engine.limits import StepLimits, window_slack
 from genloop.providers.table import Provider
@@ -32,10 +32,10 @@ def _spec(group: CacheGroup, limits: StepLimits, provider: Provider) -> GroupSpe
 
 
 def _retention(group: CacheGroup, context_length: int, growth: int, multiple: int) -> Retention:
-    """Return a cache group's retention policy: all positions, a sliding window, or state.
+    """Return the policy for what a group of cache tensors keeps.
 
-    Buffers grow by `growth` rows at a time. A sliding window's row count is rounded up to a
-    multiple of `multiple`.
+    A group keeps every position, a sliding window, or only recurrent state. Buffers grow by
+    `growth` rows at a time. A sliding window's row count is rounded up to a multiple of `multiple`.
     """
     if group.retention == "state":
         return RecurrentState()

@@ -30,9 +30,10 @@ def next_logits(engine: Engine, sequence: Sequence) -> Logits:
 def all_logits(
     engine: Engine, sequence: Sequence, most_rows: int | None = None
 ) -> Iterator[Logits]:
-    """Compute the sequence's remaining tokens, and yield the logits that follow each of them.
+    """Compute the sequence's remaining tokens, yielding the next-token logits at every position.
 
-    Each yielded array has at most `most_rows` rows.
+    The logits come in arrays of shape [positions, vocabulary], with at most `most_rows` positions
+    in each array.
     """
     most_rows = most_rows or engine.limits.scored_rows
     done = sequence.num_computed
@@ -46,7 +47,11 @@ def all_logits(
 
 
 def take_step(engine: Engine, sequences: Items[Sequence], draft: Items[int] = ()) -> None:
-    """Schedule, run and record one step. A `draft` may be given only for a lone sequence."""
+    """Run one model step for these sequences.
+
+    The results are recorded in the sequences. `draft` has speculative tokens for the step to
+    verify, and may be given only for a single sequence.
+    """
     batch = schedule_batch(sequences, engine.limits)
     if prompts := schedule_prompts([one for one in sequences if one not in batch], engine.limits):
         batch, sequences = prompts, list(prompts)

@@ -1,4 +1,4 @@
-"""Runs scheduled work through the decoder. Every forward call passes through here."""
+"""The `Engine` class, through which every forward call of a model passes."""
 
 import logging
 import math
@@ -31,11 +31,11 @@ _KEPT_CHAT = 16_384  # The tokens of a chat that the prefix cache should have ro
 
 
 class Engine:
-    """Runs a model's decoder over KV caches, whose memory it owns.
+    """Runs a model's decoder and owns the memory pool for the KV caches.
 
-    Prefill, decode, draft verification, scoring and batches are all calls of `run`. `scheduling`
-    decides what to compute, and `Sequence.commit` records what was computed. Threads may share an
-    engine: one lock guards the decoder and the pool.
+    Prefill, decode, draft verification, scoring and batching all go through `run`. The `scheduling`
+    module decides what to compute, and `Sequence.commit` records what was computed. Threads may
+    share an engine, because one lock guards the decoder and the pool.
     """
 
     def __init__(
@@ -47,9 +47,13 @@ class Engine:
         idle_bytes: int | None,
         max_bytes: int | None = None,
     ) -> None:
-        """Create the engine and its cache pool.
+        """Create the engine and its KV cache pool.
 
-        `idle_bytes` is the load option `prefix_cache_bytes`, and `max_bytes` is `max_cache_bytes`.
+        `groups` describes the cache tensors, and `files` has the memory-mapped weight files.
+
+        `idle_bytes` limits the memory that is kept for reuse, such as the prefix cache. It comes
+        from the load option `prefix_cache_bytes`, and None selects a default. `max_bytes` limits
+        the whole pool, and comes from the load option `max_cache_bytes`.
         """
         self.limits = limits
         self.pool = Pool(groups, decoder.memory, limit=max_bytes)
@@ -80,7 +84,11 @@ class Engine:
         return self._decoder.fused is not None
 
     def run(self, works: Items[Work]) -> list[StepResult]:
-        """Run each `Work`, and return their results in order. A failure in one stops no other."""
+        """Run one model step, and return a result for each item of `works`, in order.
+
+        Each `Work` says what to compute for one sequence. A failure in one item does not stop the
+        other items.
+        """
         self.require_own_process()
         with self.lock:
             batched = [work for work in works if work.batched]
@@ -99,10 +107,10 @@ class Engine:
                 sequence.cache.clear()
 
     def require_room(self, sequence: Sequence, length: int, others: Items[Sequence] = ()) -> float:
-        """Raise OutOfMemoryError unless the sequence's cache could grow to `length` tokens.
+        """Raise OutOfMemoryError unless the sequence's KV cache could grow to `length` tokens.
 
-        The caches of `others` count as free memory. Return the bytes that would remain for those
-        caches once the sequence had grown.
+        Memory held by the sequences in `others` counts as free. Return the bytes that would be left
+        for `others` after that growth, or infinity if the free memory is unknown.
         """
         with self.working(f"for {length:,} tokens"):
             room = self.pool.room_for([own.cache for own in (sequence, *others)])
@@ -121,10 +129,13 @@ class Engine:
             raise error
 
     def making_room(self, work: Callable[[], T], doing: str) -> T:
-        """Call `work`, which allocates memory outside the cache pool, and return its result.
+        """Call the function `work`, retrying once if memory runs out.
 
-        If memory runs out, spare blocks, cache checkpoints and stored prefixes are freed, and
-        `work` is called once more. `doing` is a phrase for error messages, such as "in a step".
+        This is for functions that allocate outside the KV cache pool. Before the retry, the pool
+        frees its unused buffers, cache checkpoints and cached prefixes. Return the function's
+        result.
+
+        `doing` is a phrase for error messages, such as "in a step".
         """
         with self.lock:
             with suppress(OutOfMemoryError), self.working(doing):
@@ -135,10 +146,11 @@ class Engine:
 
     @contextmanager
     def working(self, doing: str = "in a step", uses_weights: bool = True) -> Iterator[None]:
-        """Hold the engine's lock, and convert any error in the body into a GenloopError.
+        """Hold the engine's lock for the duration of a `with` block.
 
-        Use this around any use of the pool or the decoder. `doing` is a phrase for the error's
-        message. With `uses_weights`, this also raises if a memory-mapped weight file has changed.
+        Wrap every use of the KV cache pool or the decoder in this. Any error in the block is
+        converted into a GenloopError. `doing` is a phrase for that error's message. If
+        `uses_weights` is true, a change to a memory-mapped weight file also raises an error.
         """
         self.require_own_process()
         with self.lock:
@@ -176,9 +188,9 @@ class Engine:
                 self.pool.close()
 
     def _usual_idle_bytes(self) -> int:
-        """Return the default memory limit for the prefix cache and spare blocks.
+        """Return the default memory limit for the prefix cache and unused KV cache buffers.
 
-        It is an eighth of the free memory, or more if that is too little to keep a long chat.
+        The limit is an eighth of the free memory. It is raised if a long chat would not fit.
         """
         if (free := self.pool.free_bytes()) is None:
             return _IDLE_IF_UNKNOWN
@@ -210,10 +222,11 @@ class Engine:
             return StepResult(work, error=error)
 
     def _with_less_memory(self, work: Work, error: OutOfMemoryError) -> StepResult:
-        """Handle running out of memory: evict what the pool can, and ask for fewer tokens.
+        """Handle a step that ran out of memory.
 
-        The result has a lower step limit to retry with, or the error if the limit cannot be lowered
-        further.
+        The KV cache pool evicts everything evictable. The returned result asks for a retry with a
+        lower limit on the step's tokens. If the limit cannot be lowered further, the result carries
+        `error` instead.
         """
         _release_frames(error)
         self.pool.give_way_wholly()  # The provider's own allocations do not ask the pool.
@@ -247,19 +260,21 @@ class Engine:
         return predictions
 
     def _before_long_step(self, tokens: int, own: Cache | None = None) -> None:
-        """Free memory for a long step, by shrinking other sequences' sliding-window buffers.
+        """Free memory for a long step by shrinking other sequences' sliding-window buffers.
 
-        A long prefill step leaves such buffers enlarged. `own` is the cache to leave as it is.
+        An earlier prefill may have left those buffers enlarged. `tokens` is the coming step's
+        length, and nothing is done for a short step. `own` is that step's own KV cache, which is
+        not shrunk.
         """
         for cache in list(self.pool.caches) if tokens > self.limits.lean_step else ():
             if cache is not own and cache.idle_since is None:
                 cache.narrow()
 
     def _run_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
-        """Run the work as one batch, and return the results by cache. On failure, return `{}`.
+        """Run several sequences' steps as one batch.
 
-        The caller then runs any work without a result alone, so only the sequences at fault get an
-        error.
+        Return the results, keyed by each sequence's KV cache. If the batch fails, return `{}`. The
+        caller then runs each sequence separately, so that only the sequences at fault get an error.
         """
         if not works:
             return {}
@@ -281,7 +296,11 @@ class Engine:
         return results
 
     def _forward_together(self, works: Items[Work]) -> dict[Cache, StepResult]:
-        """Make the batched forward call. Return no results if the work cannot be batched."""
+        """Make one batched forward call for several sequences.
+
+        Return the results, keyed by each sequence's KV cache. Return `{}` if batching is not
+        possible.
+        """
         decoder = self._decoder
         # Once the fused kernels have failed, the provider may be unable to take their batches.
         if len(works) < 2 or not (self.is_fused or decoder.device.provider.batches(decoder.plan)):
@@ -305,7 +324,10 @@ class Engine:
         return {w.cache: self._checked(w, predictions[i : i + 1]) for i, w in enumerate(works)}
 
     def _forward(self, batch: ForwardBatch, counts: Items[int]) -> list[Prediction]:
-        """Call the decoder, and advance each cache by its number of real tokens, in `counts`."""
+        """Run the decoder on a batch, and advance the length of each KV cache.
+
+        `counts` has the number of new tokens for each cache, excluding padding.
+        """
         try:
             predictions = self._decoder.forward(batch)
             for cache, count in zip(batch.caches, counts, strict=True):
@@ -318,9 +340,11 @@ class Engine:
             raise
 
     def _checked(self, work: Work, predictions: list[Prediction]) -> StepResult:
-        """Build the work's result from its predictions, or an error if the logits are not finite.
+        """Build one sequence's step result from the model's predictions.
 
-        A draft of placeholder ids is replaced with the tokens that the device drafted.
+        If the logits are not finite, the KV cache is cleared and the result carries an error. If
+        the draft in `work` has placeholder ids, the result gets the tokens that the GPU drafted in
+        their place.
         """
         if all(prediction.is_finite for prediction in predictions):
             if is_pending(work.draft):
@@ -340,12 +364,18 @@ class Engine:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Clear the local variables in an error's traceback, so they do not keep cache blocks alive."""
+    """Clear the local variables of the frames in an error's traceback.
+
+    Those variables would otherwise keep KV cache buffers alive.
+    """
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
 
 
 def _rewind_for(work: Work) -> bool:
-    """Rewind the cache to `work.start`. Return False if the cache can only resume earlier."""
+    """Rewind a sequence's KV cache to `work.start`, where the coming step begins.
+
+    Return False if the cache could only resume from an earlier position.
+    """
     return work.cache.rewind(work.start) == work.start

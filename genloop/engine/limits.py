@@ -23,8 +23,8 @@ _PROMPT_TAIL = 8
 def window_slack(window: int) -> int:
     """Return how many spare rows a sliding-window buffer has for new tokens.
 
-    Once they are used up, the window is copied back to the buffer's front. There are always enough
-    for the longest draft.
+    When the spare rows run out, the window is copied back to the front of the buffer. There are
+    always enough spare rows for the longest speculative draft.
     """
     return min(max(window // 4, LONGEST_DRAFT + 1), _MOST_SLACK)
 
@@ -61,10 +61,11 @@ class StepLimits:
     def next_chunk(
         self, start: int, stop: int, length: int, all_logits: bool = False, most: int | None = None
     ) -> int:
-        """Return the number of tokens in the prefill step that begins at `start`.
+        """Return the number of tokens in the prefill step that begins at position `start`.
 
-        The prefill pauses at `stop`, in a sequence of `length` tokens. `all_logits` says that every
-        token's logits are wanted, and `most` is a further limit on the step.
+        `length` is the whole sequence's length. `stop` is a position at which a step should end,
+        for example to checkpoint the KV cache. `all_logits` says that every token's logits are
+        wanted. `most` is an optional extra limit on the number of tokens.
         """
         chunk = min(self.chunk_at(min(length, start + self.chunk)), most or self.chunk)
         if longest := self._graph_limit(start, all_logits):
@@ -91,9 +92,10 @@ class StepLimits:
         return min(end - position - 1, longest - 1, LONGEST_DRAFT)
 
     def padding(self, start: int, count: int) -> int:
-        """Return how many padding tokens bring a step of `count` tokens up to the next step size.
+        """Return how many padding tokens bring a step up to the next length in `step_sizes`.
 
-        Return 0 if the padded step, which begins at `start`, would exceed the context length.
+        The step has `count` tokens and begins at position `start`. Return 0 if padding would exceed
+        the context length.
         """
         size = next((size for size in self.step_sizes if size >= count), count)
         return size - count if self.pads and start + size <= self.context_length else 0
@@ -125,7 +127,10 @@ class StepLimits:
         return min(max(fitting, _SHORTEST_AUTOMATIC_CHUNK), self.chunk)
 
     def _graph_limit(self, start: int, all_logits: bool) -> int | None:
-        """Return the most tokens the graph accepts in a step from `start`, or None if unlimited."""
+        """Return the ONNX graph's limit on the tokens in a step that begins at position `start`.
+
+        None means that there is no limit. `all_logits` says that every token's logits are wanted.
+        """
         if (start and not self.chunks_after_past) or (all_logits and self.last_logits_only):
             return 1
         # A chunk that is padded to the fixed length must still end inside the cache.
@@ -150,10 +155,11 @@ def step_limits(
     image_tokens: int,
     is_fused: bool = False,
 ) -> StepLimits:
-    """Work out a model's limits on step lengths.
+    """Work out a model's limits on the number of tokens in a step.
 
-    `chunk` is the load option `prefill_chunk`. If it is None, the chunk size is chosen to fit
-    memory budgets.
+    `chunk` is the prefill chunk size, from the load option `prefill_chunk`. If `chunk` is None, a
+    size is chosen to fit memory budgets. `image_tokens` is the most tokens in one image, which must
+    fit in one step. `is_fused` says that short steps run on genloop's fused kernels.
     """
     program = plan.programs.get("prefill", plan.programs["decoder"])
     score_cells = None
@@ -199,9 +205,10 @@ def step_limits(
 
 
 def _score_cells(plan: Plan, provider: Provider, score_heads: int, is_fused: bool) -> int | None:
-    """Return the most attention scores (queries times keys) per head in a step, or None.
+    """Return the limit on the size of one attention head's score matrix in a step.
 
-    None means that there is no limit.
+    The size is the number of queries times the number of keys. None means that there is no limit.
+    `score_heads` is the number of heads whose score matrices are in memory at once.
     """
     itemsize = STORAGE_TYPES[plan.activation_dtype].itemsize
     if provider.holds_all_scores:
@@ -223,7 +230,11 @@ def _takes_padding(plan: Plan) -> bool:
 
 
 def _step_sizes(chunk: int, longest: int, pads: bool) -> tuple[int, ...]:
-    """Return the allowed step lengths, for a provider that tunes its kernels for each length."""
+    """Return the allowed step lengths for a provider that tunes its kernels for each length.
+
+    `chunk` is the prefill chunk size, and `longest` is the most tokens in any step. `pads` says
+    that steps can be padded. Without padding, every short length is allowed too.
+    """
     doubling = (1 << power for power in range(2, _SIZE_INTERVAL.bit_length()))
     sizes = {1, *doubling, *range(_SIZE_INTERVAL, longest, _SIZE_INTERVAL), chunk, longest}
     if not pads:  # What is left of a prompt then takes one step, and a draft may have any length.

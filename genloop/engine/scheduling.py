@@ -32,11 +32,13 @@ _CHEAP_TOKENS = 32
 def schedule_step(
     sequence: Sequence, limits: StepLimits, draft: Items[int] = (), is_kept: bool = False
 ) -> Work:
-    """Return the work for a sequence's next prefill chunk or decode step.
+    """Plan a sequence's next step, which is either a prefill chunk or a decode step.
 
-    `draft` is included only if a single token is left to compute. `is_kept` says that the sequence
-    will go into the prefix cache. Even a one-token step of its prompt is then padded, so that its
-    cache rows get the same rounding as in any other prefill step.
+    `draft` has speculative tokens to verify, and is used only if a single token is left to compute.
+
+    `is_kept` says that the sequence will go into the prefix cache. In that case even a one-token
+    prefill step is padded, so that its KV cache rows get the same floating-point rounding as in any
+    other prefill step.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
     longest_draft = 0 if sequence.step_limit else limits.longest_draft(start)
@@ -66,9 +68,10 @@ def schedule_step(
 def schedule_scoring(
     sequence: Sequence, limits: StepLimits, most_logits: int, is_kept: bool = False
 ) -> Work:
-    """Return the work for a sequence's next chunk, with logits after every one of its tokens.
+    """Plan a sequence's next prefill chunk, with logits for every position.
 
-    A sequence that `is_kept` for later prompts takes cache checkpoints, as any other prefill does.
+    `most_logits` limits the number of positions in the chunk. `is_kept` says that the sequence will
+    go into the prefix cache. The step then takes cache checkpoints, as any other prefill does.
     """
     start, length = first_pending(sequence), len(sequence.tokens)
     stop = _next_stop(sequence, limits, start) if is_kept else length
@@ -79,9 +82,13 @@ def schedule_scoring(
 
 
 def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Return one-token work for the sequences that can share a forward call, if two or more can.
+    """Plan a batched forward call with one token for each sequence.
 
-    That includes a prompt with only its last token left, as when a request has several answers.
+    Sequences that cannot join the batch are left out. The result is empty unless at least two can
+    join.
+
+    A prompt can join when only its last token is left to compute. That happens when a request asks
+    for several completions of one prompt.
     """
     if not limits.batches or len(sequences) < 2:
         return {}
@@ -100,9 +107,10 @@ def schedule_batch(sequences: Items[Sequence], limits: StepLimits) -> dict[Seque
 
 
 def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Sequence, Work]:
-    """Return work that batches the first sequence's prefill with other short prompts, if possible.
+    """Plan one batched prefill step for several short prompts.
 
-    The batch computes each prompt except for its last token, which later joins a decode batch.
+    The batch must include the first of `sequences`. The result is empty if no such batch is
+    possible. Each prompt's last token is left out, and later joins a decode batch.
     """
 
     def is_short(sequence: Sequence) -> bool:
@@ -135,9 +143,9 @@ def schedule_prompts(sequences: Items[Sequence], limits: StepLimits) -> dict[Seq
 
 
 def first_pending(sequence: Sequence) -> int:
-    """Return the position from which the sequence's next step must compute.
+    """Return the position at which the sequence's next step must start.
 
-    If every token is computed, the last one is run again for its logits.
+    If every token is already computed, the last token is run again to get logits.
     """
     start = min(sequence.num_computed, sequence.cache.length, len(sequence.tokens) - 1)
     return start if start == sequence.cache.length else sequence.resume_point(start)
@@ -167,10 +175,10 @@ def _work(
 
 
 def _whole_media(sequence: Sequence, start: int, end: int) -> int:
-    """Adjust a chunk's `end` so that the chunk does not split an image, and return it.
+    """Return a prefill chunk's `end`, adjusted so that the chunk does not split an image.
 
     The end moves back to the image's start. If the chunk begins with that image, the end moves
-    forward to include all of it.
+    forward to include the whole image.
     """
     for span in sequence.media:
         if span.is_indivisible and span.start < end < span.end:
@@ -179,7 +187,11 @@ def _whole_media(sequence: Sequence, start: int, end: int) -> int:
 
 
 def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Work:
-    """Return the work, marked with any cache checkpoint that is due before or after it."""
+    """Return a planned step with its flags for cache checkpoints set.
+
+    A checkpoint is a saved copy of the sliding windows and recurrent state, to rewind to. A
+    checkpoint may be due before the step or after the step.
+    """
     new = len(work.tokens) + len(work.draft)
     # The ends of prompts must stay within reach, for requests that repeat them.
     loses_end = sequence.cache.would_lose(sequence.prompt_ends, work.start, new + work.padding)
@@ -197,8 +209,8 @@ def _with_checkpoints(work: Work, sequence: Sequence, limits: StepLimits) -> Wor
 def _can_be_batched(sequence: Sequence, limits: StepLimits) -> bool:
     """Return whether a sequence can join a decode batch.
 
-    Its cache must not be empty, exactly one text token must be left to compute, and no
-    sliding-window checkpoint may be due at that token.
+    The sequence must have a non-empty KV cache and exactly one text token left to compute. A
+    sequence cannot join if its sliding windows are due to be checkpointed at that token.
     """
     last = len(sequence.tokens) - 1
     if not 0 < last == first_pending(sequence) or any(span.end > last for span in sequence.media):
@@ -219,7 +231,10 @@ def _have_similar_lengths(lengths: list[int]) -> bool:
 
 
 def _next_stop(sequence: Sequence, limits: StepLimits, start: int) -> int:
-    """Return where a prefill from `start` must pause for a checkpoint, or the sequence's length."""
+    """Return the next position after `start` at which prefill must pause for a cache checkpoint.
+
+    If no pause is needed, return the sequence's length.
+    """
     length, stops = len(sequence.tokens), list(sequence.branch_points)
     if limits.prompt_tail:
         is_due = _state_checkpoint_is_due(sequence, limits, start, start + 1)
@@ -243,11 +258,14 @@ def _state_checkpoint_is_due(sequence: Sequence, limits: StepLimits, start: int,
 def _window_checkpoints_due(
     sequence: Sequence, limits: StepLimits, start: int, end: int | None
 ) -> tuple[bool, bool]:
-    """Return whether to checkpoint the sliding windows before a step, and whether to after it.
+    """Decide whether to checkpoint the sliding-window KV cache around a step.
 
-    A checkpoint is due where a later prompt is likely to diverge (a branch point), if it would save
-    recomputing a chunk. Otherwise one is due at regular intervals. If `end` is None, no checkpoint
-    is taken after the step.
+    Return two flags: whether to checkpoint before the step, and whether to checkpoint after the
+    step. The step runs from position `start` to `end`. Pass None for `end` to rule out a checkpoint
+    after the step.
+
+    Checkpoints are due at regular intervals. A checkpoint is also due where a later prompt is
+    likely to diverge from this sequence, provided that it would save recomputing a prefill chunk.
     """
     points = sequence.branch_points
     starts_prompt = bool(points) and 0 < start == points[0]

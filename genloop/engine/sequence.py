@@ -1,4 +1,4 @@
-"""A sequence: its tokens, and the record of how much of them its KV cache holds."""
+"""A sequence's tokens, and the record of how many of those tokens are in the KV cache."""
 
 import copy
 from bisect import bisect_left
@@ -19,10 +19,11 @@ _KEPT_PROMPT_ENDS = 4  # Each holds a whole vocabulary's logits.
 
 
 class PromptEnd(NamedTuple):
-    """The first prediction and the drafts that followed a prompt, kept for repeats of that prompt.
+    """The model's results at the end of a prompt, kept in case the prompt is repeated.
 
-    With these and the cached rows, a repeated request gets exactly the same answer. Recomputing
-    them would use steps of other lengths, whose floating-point rounding differs.
+    The results are the first token's prediction and the speculative drafts that followed. With
+    these and the prefix cache, a repeated request gets exactly the same completion. Recomputing the
+    results would use steps of other lengths, whose floating-point rounding differs.
     """
 
     prediction: Prediction  # Of the answer's first token.
@@ -41,9 +42,10 @@ class HiddenStates:
         self.rows = np.zeros((0, 0), np.float32) if rows is None else rows
 
     def record(self, start: int, rows: NDArray[Any]) -> None:
-        """Store hidden states from position `start` on.
+        """Store hidden states for consecutive positions, beginning at `start`.
 
-        Skipped positions read as zeros. That can make drafts worse, but never the output.
+        Positions that were never stored read as zeros. That can lower the acceptance rate of
+        speculative drafts, but never changes the generated text.
         """
         end, held = start + len(rows), self.rows
         is_alike = (held.shape[1:], held.dtype) == (rows.shape[1:], rows.dtype)
@@ -59,16 +61,18 @@ class HiddenStates:
 
 
 class Sequence:
-    """A prompt and the tokens generated after it. Only its own methods write its attributes.
+    """A prompt and the tokens generated after it, together with their KV cache.
 
-    The tokens are the truth, and the cache only saves recomputing them. The cache's first
-    `num_computed` positions belong to these tokens, as far as it still holds them. Whatever it
-    holds beyond that, such as a rejected draft or the rows of an interrupted step, is dropped by
-    the next step. Each method lowers `num_computed` before it changes tokens, and raises it last,
-    so Ctrl-C at any line costs some recomputing but never a wrong result.
+    Only this class's methods write its attributes.
 
-    In some models all keys change when the sequence grows past one of its `rope_thresholds`.
-    Nothing that was computed survives the crossing of one, in either direction.
+    The token list is the source of truth, and the cache only saves recomputation. The cache is
+    valid for the first `num_computed` tokens, although it may no longer hold them all. The next
+    step drops any later rows, such as those of a rejected draft or an interrupted step. Each method
+    lowers `num_computed` before changing the tokens, and raises `num_computed` last. So Ctrl-C at
+    any line costs some recomputation but never gives a wrong result.
+
+    In some models, all attention keys change when the sequence grows past one of the lengths in
+    `rope_thresholds`. Crossing such a length, in either direction, invalidates the whole cache.
     """
 
     def __init__(self, cache: Cache, rope_thresholds: Items[int] = ()) -> None:
@@ -96,7 +100,11 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        """Return whether the only token left to compute is one that was generated."""
+        """Return whether the sequence is in the decode phase.
+
+        In that phase exactly one token is left to compute, and that token is not part of the
+        prompt.
+        """
         computed = min(self.num_computed, self.cache.length)
         return computed + 1 == len(self.tokens) > self.prompt_length
 
@@ -104,8 +112,8 @@ class Sequence:
     def likely_resumes(self) -> list[int]:
         """Return the prefix lengths that a later prompt is most likely to reuse.
 
-        Those are the points where prompts are expected to diverge (`branch_points`), and the end of
-        this prompt, where a retry resumes.
+        They include the positions where later prompts are expected to diverge (`branch_points`).
+        They also include the end of this prompt, where a repeated request would resume.
         """
         points = (point for point in self.branch_points if point != self.prompt_length)
         own_end = self.prompt_ends.keys() & {self.prompt_length}
@@ -131,7 +139,10 @@ class Sequence:
         return keys
 
     def prefix_view(self, length: int) -> "Sequence":
-        """Return a view of the first `length` tokens. It shares this cache, so do not modify it."""
+        """Return a shallow copy of this sequence, truncated to `length` tokens.
+
+        The copy shares this sequence's KV cache, so treat the copy as read-only.
+        """
         prefix = copy.copy(self)
         prefix.tokens = self.tokens.copy()
         prefix.truncate(length)
@@ -149,10 +160,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     def append(self, token: int) -> None:
-        """Add a generated token. This is the one place where a draft token is accepted or rejected.
+        """Add a generated token to the sequence.
 
-        If the token is the next one of a verified draft, it is already computed and brings its
-        prediction. Otherwise the rest of the draft is dropped.
+        This is the only place where speculative draft tokens are accepted or rejected. If `token`
+        matches the next draft token, the last step has already computed it, and the following
+        prediction is available at once. Otherwise the rest of the draft is dropped.
         """
         drafted = self.draft_predictions
         hidden = self.prediction.hidden if self.prediction else None
@@ -176,7 +188,10 @@ class Sequence:
         self.media = [span.within(0, length) for span in self.media if span.start < length]
 
     def start_answer_at(self, length: int) -> None:
-        """Count the tokens from position `length` on as generated, for limits and penalties."""
+        """Mark position `length` as the end of the prompt and the start of the completion.
+
+        Later tokens then count as generated, for length limits and sampling penalties.
+        """
         self.prompt_length = length
 
     def expect_branches_at(self, lengths: Items[int]) -> None:
@@ -210,18 +225,27 @@ class Sequence:
             self.prediction, self.step_limit = predictions[first - 1], None
 
     def remember_prompt_end(self, prediction: Prediction) -> None:
-        """Keep the prediction that follows the prompt, for a request that repeats the prompt."""
+        """Save the prediction of the first token after the prompt.
+
+        A later request with the same prompt can reuse the prediction.
+        """
         earlier = list(self.prompt_ends.items())[1 - _KEPT_PROMPT_ENDS :]
         self.prompt_ends = dict([*earlier, (self.prompt_length, PromptEnd(prediction, {}))])
 
     def recall_prompt_end(self) -> None:
-        """If the whole prompt came from the prefix cache, restore its next-token prediction."""
+        """Restore the saved prediction of the first token after the prompt.
+
+        This does nothing unless the whole prompt came from the prefix cache.
+        """
         if (length := self.num_computed) == len(self.tokens):
             self.cache.rewind(length)
             self.prediction = self.prompt_ends[length].prediction
 
     def adopt(self, other: "Sequence", length: int) -> None:
-        """Take over the cache of a sequence with the same first `length` tokens, with no copy."""
+        """Take over the KV cache of `other`, without copying it.
+
+        The two sequences must have the same first `length` tokens.
+        """
         self.prompt_ends = other._prompt_ends_within(length)
         self.num_computed = other.num_computed = 0
         self.cache, other.cache = other.cache, self.cache
@@ -231,7 +255,10 @@ class Sequence:
         self.num_computed = length if len(passed) == 1 else 0
 
     def copy_prefix(self, other: "Sequence", length: int) -> None:
-        """Copy the cache rows of the first `length` tokens from `other`, which has those tokens."""
+        """Copy the KV cache rows of the first `length` tokens from `other`.
+
+        The two sequences must have the same first `length` tokens.
+        """
         self.num_computed = 0
         self.cache.copy_from(other.cache, length)
         self.hidden = other.hidden.prefix(self.cache.length)
@@ -241,7 +268,12 @@ class Sequence:
     def load_rows(
         self, rows: SavedRows, length: int, num_computed: int, checkpoints: Mapping[int, SavedRows]
     ) -> None:
-        """Load exported rows and cache checkpoints, unless needed positions are missing."""
+        """Restore the KV cache from exported rows.
+
+        `length` is the exported cache's length, and its first `num_computed` positions are valid
+        for this sequence. `checkpoints` has saved sliding windows and recurrent state, keyed by
+        position. Nothing is loaded if `rows` lacks positions that the cache needs.
+        """
         self.num_computed = 0
         if self.cache.load(length, rows):
             for at, saved in checkpoints.items():
@@ -252,7 +284,7 @@ class Sequence:
         self.hidden = HiddenStates(rows.copy())
 
     def replace_logits(self, logits: Logits) -> None:
-        """Have the next token chosen from these logits, in place of the model's."""
+        """Replace the model's next-token logits with these, for the sampler to use."""
         self.prediction = Prediction.of(logits)
 
     def forget_predictions(self) -> None:
@@ -271,9 +303,10 @@ class Sequence:
             self.num_computed = 0
 
     def _outside_media(self, length: int) -> int:
-        """Return `length`, or if that position is inside an image, the image's start.
+        """Move the position `length` back to the start of any image that it would split.
 
-        An image's tokens attend to each other, so its cache rows are kept or recomputed together.
+        Any other position is returned unchanged. An image's tokens attend to each other, so their
+        KV cache rows must be kept or recomputed together.
         """
         images = (span for span in self.media if span.is_indivisible)
         return next((span.start for span in images if span.start < length < span.end), length)

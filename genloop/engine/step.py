@@ -1,4 +1,4 @@
-"""The data of one step: the work that the engine is given, and the results that it returns."""
+"""The input (`Work`) and the output (`StepResult`) of one engine step, for one sequence."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,15 +36,16 @@ class Work(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Return the sequence's computed length once this work is done, without any draft."""
+        """Return the position just after this step's `tokens`, not counting draft tokens."""
         return self.start + len(self.tokens)
 
 
 class StepResult(NamedTuple):
-    """The outcome of one `Work`: predictions, an error, or neither.
+    """The outcome of one step for one sequence.
 
-    With neither, the work must be scheduled again. Either memory was short, or the cache lost rows
-    after the work was scheduled, as it does when another sequence in its batch fails.
+    A result has either predictions, an error, or neither. A result with neither means that the step
+    must be scheduled again. That happens if memory was short, or if the KV cache lost rows after
+    the step was scheduled. A cache can lose rows when another sequence in the same batch fails.
     """
 
     work: Work  # With any pending draft filled in.

@@ -1,4 +1,4 @@
-"""How long decode steps take on this machine, by their number of tokens."""
+"""Measurements of how long a decode step takes, by the number of tokens in the step."""
 
 import time
 from collections import deque
@@ -35,7 +35,10 @@ class StepTimes:
             self._best[tokens] = min(samples)  # Noise only ever adds time.
 
     def seconds(self, tokens: int) -> float | None:
-        """Return the time of a step of so many tokens, or None without enough recent samples."""
+        """Return the fastest recent time of a decode step that has this number of tokens.
+
+        Return None if there are too few recent measurements.
+        """
         return self._best.get(tokens) if self._is_fresh(tokens) else None
 
     def _is_fresh(self, tokens: int) -> bool:

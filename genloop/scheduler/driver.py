@@ -38,9 +38,9 @@ class Driver:
         self.wake()
 
     def wake(self) -> None:
-        """Restart the thread that steps the scheduler, if it is idle.
+        """Wake the thread that steps the scheduler, if that thread is idle.
 
-        Call this after a chunk is read, or after a request is cancelled or times out.
+        Call this after an output chunk is read, or after a request is cancelled or times out.
         """
         with self._lock:
             if not self._is_running and (self._requests or self._waiters):
@@ -76,7 +76,10 @@ class Driver:
         return any(not r.is_over and (not r.is_paused or r.must_end) for r in self._requests)
 
     def _report(self) -> bool:
-        """Resume the waiters that are ready, and return whether there are more steps to take."""
+        """Wake each waiting asyncio task whose condition is now true.
+
+        Return whether any request needs more steps.
+        """
         with self._lock:
             # Another thread's step may end a request at any moment. So finished requests are
             # removed before the waiters are checked, or a waiter could be left asleep.
@@ -99,10 +102,13 @@ class Driver:
 
 
 class AsyncAnswer:
-    """One asyncio request in progress: the implementation behind an `AsyncStream`.
+    """One asyncio request in progress, which is the implementation behind an `AsyncStream`.
 
-    Timers and chats refer to this object and not to the stream, so that garbage-collecting the
-    stream can still cancel the request. Without `prepare`, the caller must call `start`.
+    Timers and chats refer to this object rather than to the stream. An unused stream can therefore
+    be garbage-collected, which cancels the request.
+
+    The constructor's `prepare` is a function that builds the request in a worker thread. If
+    `prepare` is omitted, the caller must build the request and pass it to `start`.
     """
 
     def __init__(self, driver: Driver, prepare: Prepare | None = None) -> None:
@@ -117,7 +123,11 @@ class AsyncAnswer:
         self._reader: asyncio.Task[Any] | None = None
 
     def start(self, request: Request, on_end: OnEnd | None) -> None:
-        """Submit a prepared request to the driver. This must be called in the event loop."""
+        """Submit a request to the thread that steps the scheduler.
+
+        Call this from the event loop. `on_end` will be called with the request's result, or with
+        None if the request failed.
+        """
         self._loop = request.loop = asyncio.get_running_loop()
         self.request, self._on_end = request, on_end
         request.is_cancelled |= self._is_cancelled
@@ -153,9 +163,10 @@ class AsyncAnswer:
         return request.result
 
     async def wait(self, is_ready: Callable[[Request], object]) -> Request | None:
-        """Start the request if necessary, wait until `is_ready(request)` is true, and return it.
+        """Wait until `is_ready(request)` is true, and return the request.
 
-        Return None if `close` was called before the request started.
+        The request is started first if necessary. Return None if `close` was called before the
+        request started.
         """
         try:
             self._follow(asyncio.current_task())
@@ -177,23 +188,30 @@ class AsyncAnswer:
         self._detach_and_end()
 
     def cancel(self) -> None:
-        """Mark the request as cancelled. This is lock-free, so safe in any thread or finaliser."""
+        """Mark the request as cancelled.
+
+        This takes no lock, so it is safe to call from any thread or from a finaliser.
+        """
         self._is_cancelled = True
         if self.request and not self.request.is_over:
             self.request.is_cancelled = True
             self._call_soon(self._driver.wake)
 
     def abandon(self) -> None:
-        """Cancel a request that nobody will read, and remove its timer and task callback."""
+        """Cancel a request whose output nobody will read.
+
+        This also removes the timeout timer, and stops watching the reading task for cancellation.
+        """
         self.is_abandoned, self._prepare = True, None
         self.cancel()
         if self._reader or self._timer:
             self._call_soon(self._detach)
 
     def end(self) -> None:
-        """Cancel the request if it is still running, then call `on_end` with its result, once.
+        """Pass the request's result to the `on_end` callback, if there is one.
 
-        Cancelling blocks until the current step is done.
+        The callback is called at most once. A request that is still running is cancelled first,
+        which blocks until the current step is done.
         """
         self.is_abandoned = True
         on_end, self._on_end = self._on_end, None
@@ -211,7 +229,11 @@ class AsyncAnswer:
         return self.request
 
     def _follow(self, task: asyncio.Task[Any] | None) -> None:
-        """Watch the task that reads the output, so that cancelling it also cancels the request."""
+        """Arrange for the request to be cancelled if `task` is cancelled.
+
+        `task` is the asyncio task that reads the output, and replaces any task given earlier. Pass
+        None to watch no task.
+        """
         if task is not self._reader:
             if self._reader:
                 self._reader.remove_done_callback(self._on_reader_done)
@@ -223,7 +245,7 @@ class AsyncAnswer:
             self._reader = task
 
     def _detach(self) -> None:
-        """Remove this answer's task callback and timer from the event loop."""
+        """Cancel the timeout timer, and stop watching the task that reads this request's output."""
         self._follow(None)
         timer, self._timer = self._timer, None
         if timer:

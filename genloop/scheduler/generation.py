@@ -61,10 +61,11 @@ class GenerationConfig:
 
 
 class Generation:
-    """One response in progress. It turns a sequence's predictions into tokens and text.
+    """Turns a sequence's predictions into the tokens and text of one completion.
 
-    Its state follows from the options and the sequence's tokens, so `restart` can rebuild it after
-    a rewind or an interruption. Only the random number generator is not reset.
+    This object's state is determined by the options and the sequence's tokens, so `restart` can
+    rebuild the state after a rewind or an interruption. Only the random number generator is not
+    reset.
     """
 
     def __init__(
@@ -75,7 +76,12 @@ class Generation:
         speculator: Speculator | None = None,
         grammar: Grammar | None = None,
     ) -> None:
-        """Start a response. If `grammar` is None, any grammar in the options is compiled here."""
+        """Start generating a completion.
+
+        `speculator` supplies draft tokens for speculative decoding. `grammar` is the compiled
+        grammar for structured output. If the options ask for structured output and `grammar` is
+        None, the grammar is compiled here.
+        """
         self.options = options
         self.sequence = sequence
         self.random = np.random.default_rng(options.seed)
@@ -105,7 +111,7 @@ class Generation:
         return limit - len(self.sequence.tokens)
 
     def restart(self) -> None:
-        """Rebuild the sampler and the text reader from the prompt and the generated tokens."""
+        """Rebuild the sampler and the detokenizer from the sequence's tokens."""
         options, config, sequence = self.options, self._config, self.sequence
         prompt = sequence.tokens[: sequence.prompt_length]
         self._reader = self._new_reader(prompt)
@@ -127,7 +133,10 @@ class Generation:
             self.finish_reason = self.finish_reason or "length"
 
     def propose(self) -> Items[int]:
-        """Return a draft for the next step to verify. It is always empty during prefill."""
+        """Return speculative draft tokens for the next step to verify.
+
+        The draft is always empty during prefill.
+        """
         sequence = self.sequence
         if not (self._speculator and sequence.is_decoding):
             return []
@@ -135,10 +144,11 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
 
     def propose_repeatably(self) -> Items[int]:
-        """Return a draft as `propose` does, but replay the earlier drafts for a repeated request.
+        """Return speculative draft tokens, reusing the earlier drafts if the request is a repeat.
 
-        A new draft's length depends on measured timings, and a step's length affects floating-point
-        rounding. So new drafts could change the output.
+        Reuse keeps the output reproducible. A new draft's length depends on measured timings, and a
+        step's length affects floating-point rounding. When there is no earlier draft, this calls
+        `propose`.
         """
         end = self.sequence.prompt_ends.get(self.sequence.prompt_length)
         if not (end and self._speculator and self.sequence.is_decoding):
@@ -150,23 +160,30 @@ class Generation:
         return draft[: self.room - 1]
 
     def look_ahead(self, workers: WorkerThreads) -> None:
-        """Have a worker compute the grammar's next token mask, if any, while the next step runs."""
+        """Start computing the grammar's next token mask in a worker thread.
+
+        The computation overlaps with the next model step. This does nothing if there is no grammar.
+        """
         if self._grammar_rule and not self.finish_reason:
             self._grammar_rule.look_ahead(workers.submit)
 
     @property
     def pending_mask(self) -> Future[Allowed] | None:
-        """Return the future of the grammar's token mask if it is unfinished, or else None.
+        """Return the future for a grammar token mask that is still being computed.
 
-        `pick` would block until that mask is ready.
+        Return None if no mask is being computed. `pick` would block until the mask is ready.
         """
         return self._grammar_rule.pending if self._grammar_rule else None
 
     def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
-        """Return the sampling settings that let the GPU guess a token and start its step early.
+        """Return the sampling settings with which the GPU can start a step ahead of the host.
 
-        `draft` is the draft that the upcoming step verifies. Return None if the GPU cannot know
-        what work follows that step, as when the host will propose a draft.
+        The GPU uses the settings to guess which token the host will sample after the upcoming step.
+        `draft` has the speculative tokens that the upcoming step verifies, and `is_batched` says
+        that the step is shared with other sequences.
+
+        Return None if the GPU cannot know what follows that step, as when the host will propose a
+        draft.
         """
         if self.room < 2:
             return None
@@ -177,7 +194,10 @@ class Generation:
         return self._sampler.guess(self.random) if is_plain or is_pending(draft) else None
 
     def pick(self) -> Chunk:
-        """Choose a token from the sequence's prediction, which must be ready, and append it."""
+        """Sample the next token, and append it to the sequence.
+
+        Return the output chunk for that token. The sequence must already have a prediction.
+        """
         sequence, alternatives = self.sequence, self.options.logprobs
         prediction = sequence.prediction
         assert prediction is not None
@@ -198,16 +218,20 @@ class Generation:
         )
 
     def end(self, reason: FinishReason) -> Chunk:
-        """Finish without another token, and release any text that was held back."""
+        """End the completion without sampling another token.
+
+        The returned chunk has any text that was still buffered.
+        """
         piece = self._reader.read(None, "cut") if self._reader else Piece()
         self.finish_reason = reason
         logprobs: list[TokenLogprob] | None = None if self.options.logprobs is None else []
         return Chunk(piece.text, piece.reasoning, [], piece.tool_calls, logprobs, reason)
 
     def _choose(self, prediction: Prediction) -> int:
-        """Sample the next token. A repeated call at the same position returns the same token.
+        """Sample the next token.
 
-        That happens when an interruption causes a step to be computed twice.
+        A repeated call at the same position returns the same token. Such a call happens when an
+        interruption causes a step to be computed twice.
         """
         tokens = self.sequence.tokens
         if not self._chosen or self._chosen[0] != len(tokens):
@@ -243,10 +267,10 @@ class Generation:
         return config.codec.structure.ends_turn(token, bool(options.tools))
 
     def _follow(self, token: int, is_last: bool) -> Piece:
-        """Pass a token to the sampler and the text reader, and return any text ready for output.
+        """Record a generated token in the sampler and the detokenizer.
 
-        This sets `finish_reason` if the token ends the response. `is_last` says that the length
-        limit is reached.
+        Return any text that is ready for output. This sets `finish_reason` if the token ends the
+        completion. `is_last` says that the length limit has been reached.
         """
         self._sampler.record(token)
         self._answer_hash = hash((self._answer_hash, token))

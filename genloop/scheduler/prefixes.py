@@ -16,13 +16,13 @@ _QUOTED_TOKENS = 4  # A chat's next turn is recognised by so many of the answer'
 
 
 class PrefixStore:
-    """The prefix cache: holds finished sequences, within the engine's `idle_bytes` limit.
+    """The prefix cache, which holds finished sequences within the engine's `idle_bytes` limit.
 
-    The newest entry stays in its working buffers, so that a chat's next turn can take it over with
-    no copy. Older entries are moved to compact buffers ("parked"), and the pool evicts them when it
-    needs their memory.
+    The newest entry stays in its working buffers, so that a chat's next turn can take over those
+    buffers without a copy. Older entries are "parked", which means moved to compact buffers. The KV
+    cache pool evicts parked entries when memory is needed.
 
-    A fully cached prompt is not computed at all. It gets the same cache rows and the same first
+    A fully cached prompt is not computed at all. It gets the same KV cache rows and the same first
     prediction as before, and so the same output.
     """
 
@@ -44,11 +44,14 @@ class PrefixStore:
     def best_for(
         self, sequence: Sequence, others: Iterable[Sequence] = ()
     ) -> tuple[Sequence | None, int, int]:
-        """Find the sequence, stored or in `others`, with the longest prefix `sequence` can reuse.
+        """Find the source of the longest prefix that `sequence` can reuse.
 
-        Return that source (or None), the number of reusable tokens, and the length of the longest
-        matching prefix in any source. A match can be longer than its reusable part, because sliding
-        windows and recurrent state do not keep earlier positions.
+        The source may be an entry in the prefix cache or a sequence in `others`. Return (source,
+        reusable tokens, matching tokens). The source is None if nothing is reusable.
+
+        "Matching tokens" is the length of the longest prefix shared with any source. A match can be
+        longer than its reusable part, because sliding windows and recurrent state do not keep
+        earlier positions.
         """
         keys, best, usable, shared = sequence.keys(), None, 0, 0
         for source in (*reversed(self._entries), *others):
@@ -67,11 +70,14 @@ class PrefixStore:
     def coming_for(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prefilling sequence that will soon offer a longer prefix than any cached now.
+        """Find a prompt, still in prefill, whose prefix `sequence` should wait for and reuse.
 
-        Return that sequence and the prefix's length, or None if it is not worth waiting for. The
-        caller must end one of that sequence's steps at exactly that length, because sliding windows
-        and recurrent state do not keep earlier positions.
+        The candidates are in `prefilling`. Waiting is worthwhile only if the shared prefix is well
+        beyond what the prefix cache and the `running` sequences offer now. Return the best
+        candidate and the shared prefix's length, or None.
+
+        The caller must make one of the candidate's steps end at exactly that length, because
+        sliding windows and recurrent state do not keep earlier positions.
         """
         if not self._engine.idle_bytes:
             return None
@@ -93,7 +99,11 @@ class PrefixStore:
         return best if best[1] - self.best_for(sequence, running)[1] >= _WORTH_AWAITING else None
 
     def seed(self, sequence: Sequence, running: Iterable[Sequence]) -> int:
-        """Fill a new sequence's cache with its longest cached prefix, and return that length."""
+        """Fill a new sequence's KV cache from the longest reusable prefix.
+
+        The prefix may come from the prefix cache or from a sequence in `running`. Return the
+        prefix's length in tokens.
+        """
         if not self._engine.idle_bytes:
             return 0
         with self._engine.working("to reuse a prefix"):
@@ -119,7 +129,12 @@ class PrefixStore:
             return sequence.num_computed
 
     def remember_prompt_end(self, sequence: Sequence, is_scored: bool) -> None:
-        """After a step that completes a prompt, keep its prediction for requests that repeat it."""
+        """Save the prediction that follows a prompt, for later requests with the same prompt.
+
+        This does nothing unless the last step completed the prompt. `is_scored` says that the
+        request asked for prompt logprobs. Such a prompt is computed afresh, and its prediction is
+        saved only if the prefix cache does not already have the whole prompt.
+        """
         prediction, length = sequence.prediction, len(sequence.tokens)
         if not (prediction and length == sequence.prompt_length and self._engine.idle_bytes):
             return
@@ -131,7 +146,10 @@ class PrefixStore:
         sequence.remember_prompt_end(prediction)
 
     def keep(self, sequence: Sequence) -> None:
-        """Store a finished sequence, or free its cache if nothing may be stored."""
+        """Store a finished sequence in the prefix cache.
+
+        If prefix caching is off or the engine is closed, the sequence's KV cache is freed instead.
+        """
         with self._engine.lock:
             if self._engine.closed or not self._engine.idle_bytes or not sequence.cache.length:
                 sequence.cache.clear()
@@ -170,7 +188,10 @@ class PrefixStore:
 
     @contextmanager
     def _sparing(self, entry: Sequence) -> Iterator[None]:
-        """Protect an entry from eviction, so that allocating a copy of it cannot evict it."""
+        """Protect a prefix cache entry from eviction for the duration of a `with` block.
+
+        Otherwise, allocating memory for a copy of the entry could evict the entry itself.
+        """
         since, entry.cache.idle_since = entry.cache.idle_since, None
         try:
             yield
@@ -186,9 +207,11 @@ class PrefixStore:
                 self._evict()
 
     def _thin(self) -> bool:
-        """Drop one entry's less useful recurrent-state checkpoints. Return whether any were found.
+        """Free memory by dropping some recurrent-state checkpoints from one prefix cache entry.
 
-        Such checkpoints are numerous and large, so this is tried before evicting a whole entry.
+        Return whether anything was dropped. The checkpoints that a later prompt is most likely to
+        use are kept. Checkpoints are numerous and large, so this is tried before evicting a whole
+        entry.
         """
         return self._has_state and any(
             entry.cache.thin_checkpoints([*entry.likely_resumes, entry.num_computed])
@@ -211,11 +234,14 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _supersedes(sequence: Sequence, entry: Sequence, usable: int) -> bool:
-    """Return whether a new sequence may take over an entry's cache, instead of copying from it.
+    """Return whether a new sequence may take over the KV cache of a prefix cache entry.
 
-    Taking over discards the entry's rows after the first `usable` tokens. That is allowed if the
-    entry's whole prompt survives, so that a repeat of the prompt is still cached. It is also
-    allowed for a chat's next turn, where the template has rewritten the prompt's last few tokens.
+    The alternative is to copy from the entry. `usable` is the number of tokens that the new
+    sequence can reuse, and taking over discards the entry's later rows.
+
+    Taking over is allowed if the entry's whole prompt survives, so that a repeat of that prompt is
+    still cached. It is also allowed for a chat's next turn, where the chat template has rewritten
+    the prompt's last few tokens.
     """
     lost = entry.prompt_length - usable
     if lost <= 0:

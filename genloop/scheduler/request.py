@@ -33,7 +33,10 @@ class PromptScorer:
         return len(self.logprobs) == len(self._prompt) - 1
 
     def record(self, result: StepResult) -> None:
-        """Score the tokens that this step predicted, except any that it only recomputed."""
+        """Record the logprobs of the prompt tokens that this step predicted.
+
+        Tokens that already have a logprob are skipped.
+        """
         predictions = result.predictions or ()
         first_predicted = result.work.end - len(predictions) + 1
         for position, prediction in enumerate(predictions, first_predicted):
@@ -90,7 +93,10 @@ class Request:
 
     @property
     def is_scoring(self) -> bool:
-        """Return whether prompt logprobs are still to be computed, which rules out prefix reuse."""
+        """Return whether the request's prompt logprobs are still to be computed.
+
+        Such a request cannot use the prefix cache.
+        """
         return self.scorer is not None and not self.scorer.is_done
 
     @property
@@ -115,7 +121,7 @@ class Request:
         return bool(self.unread) or self.is_over
 
     def spare_waiting(self) -> None:
-        """Count the timeout from when the request starts to run, not from when it was queued."""
+        """Exclude the time spent waiting in the queue from the request's timeout."""
         self.deadline = None
 
     def mark_started(self) -> None:
@@ -134,7 +140,7 @@ class Request:
         self.unread.append(chunk)
 
     def conclude(self) -> None:
-        """Set `result` by joining the chunks."""
+        """Build the request's final `result` from all of its output chunks."""
         chunks, last = self._chunks, self._chunks[-1]
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         computed = self.prompt_tokens - self.cached_tokens

@@ -70,9 +70,10 @@ class Scheduler:
             self._take_turn(self._drop_cancelled, lambda: request.is_over)
 
     def fail(self, requests: Iterable[Request], error: BaseException) -> None:
-        """End these requests with `error`, skipping any that have already ended.
+        """End these requests with `error`.
 
-        This is for a background thread whose step raised, and which has no caller to raise to.
+        Requests that have already ended are skipped. A background thread calls this when a step
+        raises an exception, because that thread has no caller to pass the exception to.
         """
 
         def fail_all() -> None:
@@ -101,11 +102,14 @@ class Scheduler:
             self._make_room(oldest, starved[oldest])
 
     def _make_room(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Preempt a request, because `starved` ran out of memory even after the pool's evictions.
+        """Free memory by preempting a request.
 
-        A paused or waiting request is preempted first, and otherwise the newest. If no other
-        request has a cache, `starved` is recomputed in short steps. If that was already tried, it
-        fails with `error`.
+        `starved` is a request that ran out of memory even after the KV cache pool evicted
+        everything evictable. Paused and waiting requests are preempted first, and then the newest
+        request.
+
+        If no other request has a KV cache, `starved` is recomputed in short steps. If that was
+        already tried, `starved` fails with `error`.
         """
         sequence = starved.sequence
         if others := [r for r in self._holders() if r is not starved and r.sequence.cache.places]:
@@ -122,7 +126,10 @@ class Scheduler:
             self._fail(starved, error)
 
     def _preempt(self, request: Request) -> None:
-        """Free a request's cache and return it to the queue. Its tokens are recomputed later."""
+        """Move a request back to the waiting queue, and free its KV cache.
+
+        The cache is recomputed from the tokens when the request resumes.
+        """
         logger.info("Memory is short, so a request gives up its cache and will go on later.")
         self._engine.release(request.sequence)
         request.sequence.limit_steps(None)
@@ -144,8 +151,8 @@ class Scheduler:
     def _pick_tokens(self, active: list[Request], computed: Collection[Request]) -> None:
         """Sample tokens for each active request that has a prediction.
 
-        A request whose grammar mask is not ready in time is skipped, so that it does not delay the
-        others. `computed` has the requests that were in this step.
+        `computed` has the requests that took part in this step. If a request's grammar mask is not
+        ready in time, the request is skipped, so as not to delay the other requests.
         """
         deadline = time.perf_counter() + _MASK_SECONDS
         for request in active:
@@ -159,7 +166,7 @@ class Scheduler:
                 self._pick(request)
 
     def _schedule(self, active: list[Request]) -> dict[Request, Work]:
-        """Return the next step's work, by request.
+        """Decide what the next step computes for each active request.
 
         Every decoding request gets a decode step. The step also prefills either one chunk of one
         prompt, or a batch of short prompts.
@@ -191,7 +198,10 @@ class Scheduler:
         return scheduled
 
     def _schedule_alone(self, request: Request) -> Work:
-        """Return the work for a request that is in no batch, with its draft if it has one."""
+        """Decide what the next step computes for a request that is not batched.
+
+        The step includes a speculative draft, if the request has one.
+        """
         if request.is_scoring:
             rows = self._limits.scored_rows
             return schedule_scoring(request.sequence, self._limits, rows, is_kept=True)
@@ -214,13 +224,19 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _end_if_no_room(self, request: Request) -> None:
-        """Finish a request whose length limit allows no new tokens, after any prompt scoring."""
+        """Finish a request if its length limit allows no new tokens.
+
+        A request that wants prompt logprobs is not finished until the logprobs are computed.
+        """
         if request.generation.finish_reason and not (request.is_over or request.is_scoring):
             request.add(request.generation.end("length"))
             self._finish(request)
 
     def _take_turn(self, work: Callable[[], None], is_done: Callable[[], object]) -> None:
-        """Call `work` once no other thread is taking a step, unless `is_done()` is true by then."""
+        """Call the function `work` as soon as no other thread is taking a step.
+
+        If `is_done()` becomes true first, return without calling `work`.
+        """
         self._engine.require_own_process()
         me = threading.get_ident()
         if self._driver == me:
@@ -259,7 +275,7 @@ class Scheduler:
             self._end_if_no_room(request)
 
     def _awaits_prefix(self, request: Request) -> bool:
-        """Return whether a request should wait to reuse a prefix that another is computing."""
+        """Return whether a request should wait for another request to prefill a shared prefix."""
         if request.follows:
             leader, length = request.follows
             if leader in self.running and leader.sequence.num_computed < length:
@@ -320,7 +336,10 @@ class Scheduler:
 
     @contextmanager
     def _failing(self, request: Request) -> Iterator[None]:
-        """Catch any exception in the body and fail this request with it, instead of raising."""
+        """Fail this request if the `with` block raises an exception.
+
+        The exception is stored on the request and is not re-raised.
+        """
         try:
             yield
         except Exception as error:
@@ -340,7 +359,10 @@ class Scheduler:
         self._remove(request)
 
     def _drop_cancelled(self) -> None:
-        """End the requests that were cancelled or timed out, and remove those that are over."""
+        """End any requests that were cancelled or have timed out.
+
+        Requests that had already ended are also removed from the running and waiting lists.
+        """
         for request in (*self.running, *self.waiting.copy()):
             if request.is_over:
                 self._remove(request)

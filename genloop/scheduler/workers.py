@@ -14,11 +14,11 @@ _MAX_THREADS = 256
 
 
 class WorkerThreads:
-    """Thread pools for work that must not block a model step or an event loop.
+    """Thread pools for tasks that must not block a model step or an event loop.
 
-    Each kind of heavy work has a "lane": a queue with one thread, so that a flood of such work uses
-    only one core. A lock would also limit it to one core, but would use more memory, because the
-    allocator retains freed memory for each thread.
+    Each kind of heavy task has its own "lane", which is a queue with one thread. A flood of such
+    tasks therefore uses only one core. A lock would have the same effect but use more memory,
+    because the allocator retains freed memory for each thread.
     """
 
     def __init__(self) -> None:

@@ -30,7 +30,10 @@ _KEPT_CACHES = 8
 
 @dataclass(eq=False)
 class _HeadCache:
-    """The MTP head's KV cache for one sequence. It can be rebuilt from the hidden states."""
+    """The KV cache of the multi-token prediction (MTP) head, for one sequence.
+
+    The cache can be rebuilt from the main model's hidden states.
+    """
 
     owner: weakref.ref[Sequence]
     cache: Cache
@@ -88,7 +91,10 @@ class MtpProposer(Proposer):
         return draft
 
     def predict(self, sequence: Sequence) -> tuple[Prediction, Cache]:
-        """Update the MTP head's KV cache. Return the head's next-token prediction and its cache."""
+        """Run the multi-token prediction (MTP) head up to the end of the sequence.
+
+        Return the head's prediction of the next token, and the head's updated KV cache.
+        """
         tokens = np.array(sequence.tokens, np.int64)
         own, rows = self._cache_for(sequence, tokens), len(tokens) - 1
         with self.head.working("to draft"):
@@ -110,7 +116,12 @@ class MtpProposer(Proposer):
         hidden: NDArray[Any],
         expected_length: int = 0,
     ) -> Prediction:
-        """Run one step of the head over these tokens and their preceding hidden states."""
+        """Run one step of the multi-token prediction head over `tokens`.
+
+        `hidden` has the hidden state that precedes each token. `start` is the step's first position
+        in the head's KV cache. During prefill, `expected_length` is the length that the cache will
+        reach, so that the cache is grown only once.
+        """
         work = Work(cache, start, tokens, expected_length=expected_length, target_hidden=hidden)
         to_come = max(expected_length - work.end, 0)
         # With this step limit, lack of memory is an error at once, and the answer gets no draft.
@@ -121,9 +132,11 @@ class MtpProposer(Proposer):
         return result.predictions[0]
 
     def _cache_for(self, sequence: Sequence, tokens: NDArray[np.int64]) -> _HeadCache:
-        """Return the MTP head's cache for a sequence, and free any abandoned or surplus caches.
+        """Return the multi-token prediction head's KV cache for a sequence.
 
-        A new sequence starts from the longest cached prefix, such as its chat's previous turn.
+        A new sequence starts from the longest cached prefix, such as the previous turn of a chat.
+        This also frees the head's caches for finished sequences, and the least recently used caches
+        if there are too many.
         """
         own = next((held for held in self._caches if held.owner() is sequence), None)
         if own is None:

@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 256
 
 
 class TrackRecord:
-    """One proposer's recent acceptance rate, and the time it takes to draft a token."""
+    """The recent acceptance rate and per-token drafting time of one source of draft tokens."""
 
     def __init__(self) -> None:
         self._accepted, self._judged = 0.6, 1.0  # A hopeful start, which two misses overturn.
@@ -57,10 +57,10 @@ class TrackRecord:
             self.has_been_right = True
 
     def record_cost(self, seconds_per_token: float) -> None:
-        """Record a proposal's time per token. The cost estimate is the fastest recent time.
+        """Record how many seconds per token a draft took to produce.
 
-        The estimate stays 0 until there are two samples, since the first may include a draft
-        model's prefill or buffer binding.
+        The cost estimate is the fastest recent measurement. The estimate stays 0 until there are
+        two measurements, because the first may include a draft model's prefill or buffer binding.
         """
         self._costs.append(seconds_per_token)
         self.seconds_per_token = min(self._costs) if len(self._costs) > 1 else 0.0
@@ -75,7 +75,11 @@ class DraftPolicy:
         self._records: dict[Hashable, TrackRecord] = {}
 
     def record_of(self, proposer: Proposer) -> TrackRecord:
-        """Return a proposer's statistics, shared across requests unless `proposer.key` is None."""
+        """Return the acceptance rate and drafting time measured for a source of draft tokens.
+
+        Requests normally share these statistics. If `proposer.key` is None, each call returns a
+        new, unshared record.
+        """
         key = proposer.key
         return TrackRecord() if key is None else self._records.setdefault(key, TrackRecord())
 
@@ -106,21 +110,22 @@ class DraftPolicy:
         return best
 
     def pause_after(self, seconds: float) -> int:
-        """Return how many tokens to decode without drafts before testing the proposer again.
+        """Return how many tokens to decode without speculation before the next probe.
 
-        `seconds` is how long the last test (a probe) took. The pause keeps probing to a small share
-        of the total time.
+        A probe drafts one token, only to see whether speculation would help again. `seconds` is how
+        long the last probe took. The pause keeps probes to a small share of the total time.
         """
         plain = self._times.seconds(1) or math.inf
         return min(int(seconds / plain / _PROBE_SHARE), _LONGEST_PAUSE)
 
 
 class Speculator:
-    """Supplies one request's drafts, as long as the policy expects them to speed up decoding.
+    """Supplies the speculative drafts for one request.
 
-    Otherwise it occasionally probes: it asks the proposer for one token, and compares that with the
-    token that the model then generates. This shows when drafts would help again, without adding
-    tokens to any step.
+    Drafting continues while the policy expects it to speed up decoding. While drafting is off, the
+    speculator occasionally runs a probe. A probe drafts one token and compares it with the token
+    that the model then generates. This shows when drafts would help again, without adding tokens to
+    any step.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
@@ -164,20 +169,23 @@ class Speculator:
         return []
 
     def is_paused_at(self, length: int) -> bool:
-        """Return whether `draft` is sure to propose nothing for a sequence of this length."""
+        """Return whether speculation will certainly be paused when the sequence has this length."""
         return length < self._paused_until and not self._last_proposal
 
     def _probe(self, sequence: Sequence) -> float:
-        """Draft one token, only to measure the acceptance rate. Return the seconds that took."""
+        """Draft one token only to measure the acceptance rate.
+
+        Return the seconds that the drafting took.
+        """
         started = timing.clock()
         self._propose(sequence, 1, is_left_to_step=False)
         return timing.clock() - started
 
     def _propose(self, sequence: Sequence, count: int, is_left_to_step: bool) -> None:
-        """Draft `count` tokens into `_last_proposal`.
+        """Draft `count` tokens, and store them in `_last_proposal`.
 
-        With `is_left_to_step`, store placeholder ids instead, and the next step drafts the real
-        tokens on the device.
+        `is_left_to_step` says that the GPU will draft the tokens during the next step. In that case
+        only placeholder ids are stored.
         """
         started = timing.clock()
         self._last_start = len(sequence.tokens)

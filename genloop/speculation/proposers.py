@@ -1,7 +1,8 @@
-"""Proposing the next few tokens (a draft), which the model then verifies in one step.
+"""Proposers, which are the sources of draft tokens for speculative decoding.
 
-A draft only saves steps. Every token is still drawn from the model's own logits, so the output is
-the same with and without it.
+A proposer guesses the next few tokens (a draft), and the target model verifies the draft in one
+step. Every token is still sampled from the target model's own logits, so drafts save steps without
+changing the output.
 """
 
 import logging
@@ -35,32 +36,44 @@ class Proposer(ABC):
 
     @property
     def key(self) -> Hashable:
-        """Return the key under which requests share this proposer's acceptance rate and cost.
+        """Return the key under which this proposer's acceptance rate and drafting time are stored.
 
-        If it is None, each request measures its own.
+        Requests whose proposers have equal keys share those statistics. A key of None means that
+        each request keeps its own statistics.
         """
         return id(self)
 
     @property
     def drafts_in_step(self) -> bool:
-        """Return whether the device can generate a draft within the step that verifies it.
+        """Return whether the GPU can draft tokens and verify them within a single step.
 
-        Such a step is given placeholder ids from `pending_draft`, and its measured time includes
-        the drafting.
+        Such a step is given placeholder ids from `pending_draft`, and the step's measured time
+        includes the drafting.
         """
         return False
 
     def for_answer(self) -> "Proposer":
-        """Return the proposer for a new request: this one, or a new one if it keeps state."""
+        """Return the proposer to use for a new request.
+
+        By default this returns `self`. A proposer that keeps per-request state can return a new
+        instance instead.
+        """
         return self
 
     def restarted(self, sequence: Sequence) -> "Proposer":
-        """Return the proposer to use when a request starts, or after its tokens were rewound."""
+        """Return the proposer that should draft tokens for `sequence` from now on.
+
+        This is called when a request starts, and again whenever the sequence is rewound.
+        """
         return self
 
 
 class NgramProposer(Proposer):
-    """Finds the latest earlier occurrence of the last three tokens, and proposes what followed."""
+    """Drafts tokens by n-gram lookup in the sequence so far.
+
+    The lookup finds the most recent earlier occurrence of the last three tokens. The tokens that
+    followed that occurrence become the draft.
+    """
 
     def __init__(self) -> None:
         # For each n-gram so far, the position after its latest occurrence.
@@ -90,7 +103,7 @@ class NgramProposer(Proposer):
 
 
 class ModelProposer(Proposer):
-    """Proposes a smaller model's greedy continuation. That model keeps a cache of its own."""
+    """Drafts tokens by greedy decoding with a smaller draft model, which has its own KV cache."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -107,11 +120,18 @@ class ModelProposer(Proposer):
         return ModelProposer(self._engine)
 
     def restarted(self, sequence: Sequence) -> Proposer:
-        """Fall back to n-grams for a prompt with media, whose features this model cannot read."""
+        """Return the proposer that should draft tokens for `sequence`.
+
+        That is normally `self`. A prompt with images or audio gets an n-gram proposer instead,
+        because the draft model cannot read their features.
+        """
         return NgramProposer() if sequence.media else self
 
     def propose(self, sequence: Sequence, count: int) -> list[int]:
-        """Return the draft model's next tokens, or none if it has failed or has been closed."""
+        """Return the draft model's next `count` tokens.
+
+        The list is empty if the draft model has failed or has been closed.
+        """
         try:
             return [] if self._has_failed else self._continue(sequence.tokens, count)
         except GenloopError as error:
@@ -121,7 +141,10 @@ class ModelProposer(Proposer):
             return []
 
     def _continue(self, tokens: list[int], count: int) -> list[int]:
-        """Update the draft model's sequence to match `tokens`, and return its greedy draft."""
+        """Return up to `count` tokens that the draft model generates greedily after `tokens`.
+
+        The draft model's own sequence is first updated to match `tokens`.
+        """
         own = self._own
         count = min(count, self._context_length - len(tokens))
         if count <= 0:
@@ -141,7 +164,10 @@ class ModelProposer(Proposer):
 
 
 class AssistantProposer(Proposer):
-    """Drafts with a Gemma 4 assistant, which reads the target model's cache and hidden state."""
+    """Drafts tokens with Gemma 4's assistant draft model.
+
+    That draft model reads the target model's KV cache and hidden state.
+    """
 
     def __init__(self, engine: Engine, decoder: Decoder) -> None:
         self._engine = engine

@@ -20,7 +20,7 @@ Kind = int | Literal["assistant"]
 
 
 def records_for(plan: Plan) -> Records:
-    """Return the layouts of the structs that the host and this model's kernels exchange."""
+    """Return the memory layouts of the structs that the host shares with the fused kernels."""
     tensors = tuple(len(group.tensors) for group in plan.groups)
     hidden = [output for output in plan.programs["decoder"].outputs if output.role == "hidden"]
     return Records(tensors, hidden[0].dtype, hidden[0].width) if hidden else Records(tensors)
@@ -29,7 +29,12 @@ def records_for(plan: Plan) -> Records:
 def launches_for(
     program: StepProgram, assistant: StepProgram | None, settings: KernelSettings, records: Records
 ) -> dict[Kind, Launches]:
-    """Return the kernel launches for each size in `STEP_SIZES`, and for the assistant, if any."""
+    """Return the kernel launches that make up a step, for each token count in `STEP_SIZES`.
+
+    `program` lists the model's operations. `assistant` lists the operations of Gemma's assistant
+    draft model, if there is one. The draft model's launches are under the key "assistant".
+    `records` has the layouts of the structs that the host shares with the kernels.
+    """
     launches: dict[Kind, Launches] = {
         size: Launches(program, size, settings, records) for size in STEP_SIZES
     }
@@ -39,9 +44,9 @@ def launches_for(
 
 
 class FusedModel:
-    """Holds a model's weights and fused kernels on the GPU, and launches its steps.
+    """Holds a model's weights and fused kernels on the GPU, and launches the kernels.
 
-    Making one raises KernelError if the kernels cannot be compiled or launched.
+    The constructor raises KernelError if the kernels cannot be compiled or launched.
     """
 
     def __init__(
@@ -82,26 +87,38 @@ class FusedModel:
         self._graphs: dict[Kind, Any] = {}
 
     def begin(self, request: int, count: int, guessed_from: int, for_assistant: bool) -> None:
-        """Launch the kernel that sets up a forward pass of `count` tokens.
+        """Launch the kernel that sets up the inputs of a forward pass of `count` tokens.
 
-        `request` is the address of the struct that describes the pass. If `guessed_from` is not 0,
-        the device samples each input token itself, from the previous pass's output. That output has
-        `guessed_from` rows for each sequence. See `kernels/source/begin.cuh`.
+        `request` is the address of the struct that describes the forward pass.
+
+        `guessed_from` is a row count: the number of output rows per sequence in the previous
+        forward pass. The GPU samples each input token from those rows, without waiting for the
+        host. Pass 0 to use the token ids in the struct instead.
+
+        `for_assistant` says that Gemma's assistant draft model runs next. The kernel then also sets
+        the draft model's initial hidden state. See `kernels/source/begin.cuh`.
         """
         arguments = [request, self._step, self._carried, guessed_from, for_assistant]
         self.gpu.launch(Launch(self._kernels["begin"], count, self._threads, arguments))
 
     def compute(self, count: int) -> None:
-        """Queue the model's kernels for the pass of `count` tokens that was just begun."""
+        """Queue the model's kernels for a forward pass of `count` tokens.
+
+        `begin` must already have set up the inputs.
+        """
         self.gpu.replay(self._graph(next(size for size in STEP_SIZES if size >= count)))
 
     def draft(self, count: int) -> None:
-        """Queue `count` steps of the assistant model, each of which drafts one token."""
+        """Queue `count` steps of Gemma's assistant draft model, which drafts one token per step."""
         for _ in range(count):
             self.gpu.replay(self._graph("assistant"))
 
     def _graph(self, kind: Kind) -> Any:
-        """Return the GPU graph for a step size or for the assistant, recording it on first use."""
+        """Return the recorded GPU graph that launches all the kernels of one step.
+
+        `kind` is the step's number of tokens, or "assistant" for a step of Gemma's assistant draft
+        model. The graph is recorded on first use.
+        """
         if kind not in self._graphs:
             addresses = self.weights.addresses, self._workspace, self._step, self._carried
             launches = self._launches[kind].bound(self._kernels, *addresses)

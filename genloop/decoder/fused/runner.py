@@ -1,12 +1,12 @@
-"""Submitting steps to the fused kernels, and collecting their results.
+"""Submits steps to the fused GPU kernels, and collects the results.
 
-Between two steps the host chooses a token, reads its text and schedules. To keep the device busy
-meanwhile, the runner "runs ahead": before it collects a step, it submits what will probably come
-next, which is the next step or the assistant's next draft. The device guesses each sequence's token
-for that. When the engine asks for the next step, the work that ran ahead is used if it began with
-the right tokens. Otherwise it is forgotten.
+Between two steps, the host samples a token, detokenizes it and schedules the next step. To keep the
+GPU busy meanwhile, the runner "runs ahead". Before collecting a step's results, the runner submits
+what will probably come next: either the next decode step, or the next draft of Gemma's assistant
+draft model. The GPU guesses which token the host will sample for each sequence. If the guesses turn
+out to be right, the early results are used. Otherwise they are discarded.
 
-A step that runs ahead writes one row past the cache's length, which nothing else reads.
+A step that runs ahead writes one row past the KV cache's length. Nothing else reads that row.
 """
 
 import threading
@@ -32,7 +32,10 @@ _EXTRA_SUBMISSIONS = 3
 
 
 class _Ahead(NamedTuple):
-    """Work submitted before the engine asked for it, and each cache's location at that time."""
+    """A decode step or draft that was queued on the GPU before the engine asked for it.
+
+    `places` records where each KV cache was in memory at that time.
+    """
 
     submission: Submission
     places: list[tuple[Cache, dict[int, Place]]]
@@ -40,7 +43,10 @@ class _Ahead(NamedTuple):
 
 
 class FusedRunner:
-    """Runs steps and drafts on the fused kernels, in passes of up to `MOST_TOKENS` tokens."""
+    """Runs model steps and speculative drafts on genloop's fused GPU kernels.
+
+    A long step is split into forward passes of up to `MOST_TOKENS` tokens each.
+    """
 
     def __init__(self, model: FusedModel, vocab_size: int, lock: threading.RLock) -> None:
         self.model, self._vocab_size, self._lock = model, vocab_size, lock
@@ -78,7 +84,11 @@ class FusedRunner:
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """Run the assistant, wait, and return its tokens. See `Drafter.draft`."""
+        """Return `count` tokens from Gemma's assistant draft model, waiting for the GPU.
+
+        The draft continues after `token`, which is at `position`. `hidden` is the target model's
+        hidden state from which `token` was sampled.
+        """
         self._start_submitting()
         submission = self._draft(Token(cache, position, token), hidden, count)
         submission.wait()
@@ -87,7 +97,10 @@ class FusedRunner:
         return drafted
 
     def settle(self) -> None:
-        """Wait for the GPU and discard any speculative work, so other code can use the caches."""
+        """Wait until the GPU is idle, so that other code can safely use the KV caches.
+
+        Any step or draft that was queued ahead of time is discarded.
+        """
         self._ahead = None
         if self._is_busy:
             self.model.gpu.mark(self._idle)
@@ -110,7 +123,10 @@ class FusedRunner:
         self._is_busy = self._is_submitting = True
 
     def _submit(self, tokens: Sequence[Token]) -> list[Submission]:
-        """Submit these tokens in as many passes as they need, and return the passes."""
+        """Queue forward passes for these tokens, with up to `MOST_TOKENS` tokens in each.
+
+        Return a `Submission` for each forward pass, to wait on and read results from.
+        """
         passes = []
         for first in range(0, len(tokens), MOST_TOKENS):
             passes.append(submission := self._next_submission())
@@ -119,7 +135,11 @@ class FusedRunner:
         return passes
 
     def _draft(self, token: Token, hidden: NDArray[Any] | None, count: int) -> Submission:
-        """Queue a draft of `count` tokens after `token`, reusing a matching one queued earlier."""
+        """Queue the draft model's steps for `count` tokens that follow `token`.
+
+        `hidden` is the target model's hidden state from which `token` was sampled. If a matching
+        draft was already queued ahead of time, that draft is reused.
+        """
         if not (submission := self._claim([token], is_draft=True)):
             submission = self._next_submission()
             submission.begin([token], hidden=hidden, for_assistant=True)
@@ -127,7 +147,11 @@ class FusedRunner:
         return submission
 
     def _claim(self, tokens: Sequence[Token], is_draft: bool) -> Submission | None:
-        """Return the speculative submission if it matches these tokens, or else discard it."""
+        """Return the forward pass that was queued ahead of time, if its input matches `tokens`.
+
+        Otherwise discard that forward pass and return None. `is_draft` says that the caller wants a
+        run of the draft model rather than of the target model.
+        """
         ahead, self._ahead = self._ahead, None
         places = [(token.cache, token.cache.places) for token in tokens]
         if not ahead or ahead[1:] != (places, is_draft):
@@ -135,11 +159,14 @@ class FusedRunner:
         return ahead.submission if ahead.submission.began_with(tokens) else None
 
     def _run_ahead(self, tokens: Sequence[Token], guesses: Sequence[Guess], drafts: int) -> None:
-        """Speculatively submit the work that will probably follow the step over `tokens`.
+        """Queue the likely next step or draft on the GPU, before the engine asks for it.
 
-        `drafts` is the number of the assistant's draft tokens that the step verifies. If there are
-        any, another draft of that length is submitted. After a plain decode step, the next decode
-        step is submitted, if the caches have room for it.
+        `tokens` is the input of the current step. `guesses` has each sequence's sampling settings,
+        with which the GPU guesses the next token. `drafts` is the number of draft tokens that the
+        current step verifies.
+
+        After a step with draft tokens, another draft of the same length is queued. After a plain
+        decode step, the next decode step is queued, provided that the KV caches have room.
         """
         each = len(tokens) // len(guesses)
         last = tokens[each - 1 :: each]
@@ -159,7 +186,10 @@ class FusedRunner:
             self._ahead = _Ahead(submission, places, bool(drafts))
 
     def _collect(self, passes: Sequence[Submission], first: int) -> StepOutputs:
-        """Gather the finished passes' outputs for the tokens from index `first` on."""
+        """Combine the outputs of a step's finished forward passes.
+
+        `first` is the index, within the step, of the first token whose outputs are wanted.
+        """
         results = np.concatenate([own.results[: own.count] for own in passes])
         wanted = results[first:]
         others: dict[OutputRole, NDArray[Any]] = {
@@ -188,9 +218,10 @@ class FusedRunner:
 
 
 class SettlingMemory:
-    """Wraps a device's memory, so that every operation first waits for the fused kernels.
+    """A wrapper for device memory that waits for the fused kernels before every operation.
 
-    Otherwise the cache could be moved or freed under a step that is running ahead.
+    Otherwise a KV cache could be moved or freed while the GPU is still using it for a step that was
+    queued ahead of time.
     """
 
     def __init__(self, memory: Memory, runner: FusedRunner) -> None:

@@ -1,4 +1,4 @@
-"""One pass of a few tokens through the fused kernels: its request, and its results."""
+"""The inputs, buffers and results of one forward pass on the fused GPU kernels."""
 
 import weakref
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from genloop_models.planning.draft_plan import KEPT_DRAFTS
 
 
 class Token(NamedTuple):
-    """One token of a pass, with the cache and the position that it is computed at."""
+    """One input token of a forward pass, with its position and its sequence's KV cache."""
 
     cache: Cache
     position: int
@@ -24,7 +24,10 @@ class Token(NamedTuple):
 
 
 class Submission:
-    """The buffers and GPU events for one forward pass. `FusedRunner` cycles through a few."""
+    """The buffers and GPU events for one forward pass on the fused kernels.
+
+    `FusedRunner` keeps a few instances and reuses them in rotation.
+    """
 
     def __init__(self, model: FusedModel) -> None:
         self._model, self._gpu, records = model, model.gpu, model.records
@@ -55,11 +58,15 @@ class Submission:
         hidden: NDArray[Any] | None = None,
         for_assistant: bool = False,
     ) -> None:
-        """Write the struct that describes the pass, and launch the kernel that reads it.
+        """Set up the inputs of a forward pass on the GPU.
 
-        With `guesses`, the pass runs on the token after each of `tokens`. The device samples it
-        from the previous pass's output, which has `guessed_from` rows for each sequence. `hidden`
-        is the hidden state that an assistant starts from.
+        Normally the inputs are `tokens`. If `guesses` is given, the inputs are instead the tokens
+        that follow `tokens`, and the GPU samples those inputs itself. `guesses` has each sequence's
+        sampling settings. `guessed_from` is the number of output rows per sequence in the previous
+        forward pass, which the GPU samples from.
+
+        `for_assistant` says that Gemma's assistant draft model runs next, rather than the target
+        model. `hidden` is the hidden state that the draft model starts from.
         """
         if self.unread and (outputs := self.unread()):
             outputs.logits()  # They are about to be overwritten.
@@ -89,28 +96,32 @@ class Submission:
         self._gpu.mark(self._done)
 
     def draft_up_to(self, count: int) -> None:
-        """Queue more steps of the assistant model, until the draft has `count` tokens."""
+        """Queue more steps of the draft model, until the draft has `count` tokens."""
         if count > self.count:
             self._model.draft(count - self.count)
             self.count = count
             self._gpu.mark(self._done)
 
     def began_with(self, tokens: Sequence[Token]) -> bool:
-        """Return whether the input tokens that the device guessed for this pass match `tokens`.
+        """Return whether the GPU's guess of this forward pass's input matches `tokens`.
 
-        This waits until the device has made its guess. Both ids and positions must match.
+        A forward pass that is queued ahead of time samples its own input tokens on the GPU. This
+        method waits for that guess, and then compares both ids and positions.
         """
         self._gpu.wait(self._begun)
         guessed: list[list[int]] = self._request["guessed"][0, : len(tokens)].tolist()
         return guessed == [[token.id, token.position] for token in tokens]
 
     def wait(self) -> float:
-        """Wait until the pass is done, and return the seconds that the device took."""
+        """Wait for the forward pass to finish, and return its GPU time in seconds."""
         self._gpu.wait(self._done)
         return self._gpu.seconds_between(self._begun, self._done)
 
     def logits(self, first: int, vocab_size: int, staging: NDArray[np.uint8]) -> Logits:
-        """Download the logits of the tokens from index `first` on, through pinned `staging`."""
+        """Download this forward pass's logits, starting from the token at index `first`.
+
+        `staging` is a pinned host buffer to copy through.
+        """
         place, rows = self._model.logits, self.count - first
         read = staging[: rows * place.buffer.row_bytes]
         self._gpu.read(self._logits.address + first * place.buffer.row_bytes, read)

@@ -1,4 +1,4 @@
-"""The one copy of a model's weights on the device."""
+"""The GPU copy of a model's weights, which the fused kernels and onnxruntime share."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,16 +21,19 @@ _BLOCK_BYTES = 64 << 10
 
 
 def _contents(weight: Weight) -> Weight:
-    """Return a key that is equal for weights with the same bytes on the device.
+    """Return a key for deduplicating weights that have the same bytes on the GPU.
 
-    The key ignores the shape of a weight in the plain layout, because a tied embedding table has a
-    different shape in each of its uses.
+    For a weight that is stored without rearranging (the "plain" layout), the key ignores the shape.
+    That is because a tied embedding table has a different shape in each of its uses.
     """
     return replace(weight, shape=(prod(weight.shape),)) if weight.layout == "plain" else weight
 
 
 class DeviceWeights:
-    """The GPU copy of every weight that the given step programs use, in one allocation."""
+    """One GPU allocation that holds every weight that the fused kernels use.
+
+    The weights are taken from `programs`, where each `StepProgram` lists one model's operations.
+    """
 
     def __init__(self, gpu: Gpu, programs: Sequence[StepProgram]) -> None:
         self._gpu = gpu
@@ -44,7 +47,8 @@ class DeviceWeights:
     def upload(self, files: Iterable[HeldFile], kernels: Mapping[str, Any], threads: int) -> None:
         """Copy the weights from their files to the GPU, in the layouts that the kernels read.
 
-        Several threads read the files, each through its own pinned buffer.
+        Several host threads read the files, each through its own pinned buffer. `kernels` has the
+        compiled upload kernels, and `threads` is their number of GPU threads per block.
         """
         gpu, held = self._gpu, list(files)
         for file in held:
@@ -76,7 +80,11 @@ class DeviceWeights:
             file.require_unchanged()
 
     def _parts(self, contents: Mapping[str, Bytes]) -> Iterator[tuple[Weight, int, Bytes]]:
-        """Split the weights into pieces that fit a pinned buffer. Yield (weight, offset, bytes)."""
+        """Split the weights into pieces that each fit in a pinned upload buffer.
+
+        `contents` maps each weight file's path to the file's bytes. Yield (weight, byte offset
+        within the weight, the piece's bytes).
+        """
         for weight in self._distinct:
             if weight.path:
                 stored = contents[weight.path][weight.offset : weight.offset + weight.nbytes]

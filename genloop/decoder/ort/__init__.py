@@ -1,1 +1,1 @@
-"""Runs a step on onnxruntime: binding its buffers, and capturing it for replay."""
+"""Runs model steps on onnxruntime, using I/O binding and GPU graph capture."""

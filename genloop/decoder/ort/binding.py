@@ -1,4 +1,4 @@
-"""Binding a step's buffers to a session, by address, so that the cache is never copied."""
+"""onnxruntime I/O bindings, which pass buffers by address so that the KV cache is never copied."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
@@ -78,15 +78,21 @@ class Binding:
         return self.every_hidden.rows if self.every_hidden else self.outputs.rows
 
     def fix_inputs_on_device(self, names: Collection[str], is_replayed: bool = True) -> None:
-        """Give these inputs device buffers at fixed addresses, as a captured graph needs."""
+        """Keep the named inputs in device buffers whose addresses never change.
+
+        A captured GPU graph requires fixed addresses. `is_replayed` says that this binding is for
+        such a graph. Pass False if the binding is for ordinary runs.
+        """
         self._fixed, self._is_replayed = dict.fromkeys(names), is_replayed
 
     def set_inputs(
         self, step: ForwardBatch, views: Sequence[View], embedded: Mapping[str, ArrayLike]
     ) -> None:
-        """Fill the small inputs for this step, and upload those that have changed.
+        """Set this step's small inputs, such as token ids and positions.
 
-        `embedded` has the embedding graph's outputs, by role.
+        Inputs that can change between steps are uploaded again. `views` describes the KV cache
+        buffers. `embedded` has the outputs of any separate embedding graph, such as
+        "inputs_embeds".
         """
         frozen, changed = self._is_replayed, []
         for feed in self._program.feeds:
@@ -132,7 +138,11 @@ class Binding:
         return buffer, words
 
     def _send(self, feed: Feed, values: NDArray[Any]) -> None:
-        """Bind an input from the host, or write it to its fixed buffer on the device."""
+        """Pass one input's values to onnxruntime.
+
+        If the input has a fixed device buffer, the values are written to that buffer. Otherwise the
+        host array itself is bound.
+        """
         kind = ONNX_TYPES[feed.dtype], values.shape
         if feed.name not in self._fixed:
             self._raw.bind_input(feed.name, _HOST, *kind, values.ctypes.data)

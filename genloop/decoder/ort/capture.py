@@ -1,4 +1,4 @@
-"""Graph capture: recording a step's kernel launches once, and replaying them as one."""
+"""GPU graph capture, which records a step's kernel launches for replay in a single call."""
 
 import logging
 import threading
@@ -43,11 +43,11 @@ def run_options(graph_id: int = _UNCAPTURED) -> ort.RunOptions:
 
 
 class DeviceUsers:
-    """Tracks the process's models, so that none uses a device while another captures a graph.
+    """Keeps the other models in this process off the GPU while one model captures a GPU graph.
 
-    onnxruntime captures in CUDA's global mode, where an allocation or a wait by any other thread
-    fails, and spoils the capture too. Capturing only saves time, so it is put off while the others
-    are busy. That way no two models can wait for each other.
+    onnxruntime captures in CUDA's global mode. In that mode, an allocation or a synchronization by
+    any other thread fails, and also spoils the capture. Capture is only an optimization, so it is
+    postponed while another model is busy. Two models therefore never deadlock.
     """
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ DEVICE_USERS = DeviceUsers()
 
 
 class CapturedStep(Generic[B]):
-    """An I/O binding, and the id of the GPU graph that is captured for it."""
+    """An onnxruntime I/O binding, paired with the id of its captured GPU graph."""
 
     def __init__(self, graph_id: int, binding: B, blocks: Sequence[Block]) -> None:
         self.graph_id, self.binding = graph_id, binding
@@ -136,7 +136,11 @@ class CapturedSteps(Generic[B]):
         return found
 
     def make_room(self) -> bool:
-        """Return whether another graph fits, after releasing the oldest if needed and possible."""
+        """Try to make room for one more captured GPU graph, and return whether there is room.
+
+        If the cache is full, the least recently used graph is released. Some providers cannot
+        release graphs.
+        """
         if len(self._steps) >= self._capture.limit and self._capture.releases:
             self._release(next(iter(self._steps)))
         return len(self._steps) < self._capture.limit
@@ -146,9 +150,10 @@ class CapturedSteps(Generic[B]):
         return step
 
     def run(self, step: CapturedStep[B]) -> None:
-        """Replay the step's graph, capturing it first if it is new.
+        """Run a step by replaying its captured GPU graph.
 
-        If another model is busy, a new step runs without capture, which is tried again next time.
+        The graph is captured on the step's first run. If another model is busy at that time, the
+        step runs without capture, and capture is tried again on the next run.
         """
         if not step.is_new:
             self._run(step, step.options)
@@ -183,10 +188,11 @@ class CapturedSteps(Generic[B]):
             run(step.binding.io, options)
 
     def _delegates(self) -> bool:
-        """Return whether this thread must capture and replay through the worker thread.
+        """Return whether the calling thread must hand graph capture and replay to a worker thread.
 
-        On some providers a graph belongs to the thread that captured it. Callers' threads may be
-        short-lived, so every thread except the main one uses a single long-lived worker.
+        On some providers, a GPU graph can be replayed only by the thread that captured it. Callers'
+        threads may be short-lived, so all threads except the main thread share one long-lived
+        worker.
         """
         return (
             self._capture.per_thread and threading.current_thread() is not threading.main_thread()
@@ -198,9 +204,9 @@ class CapturedSteps(Generic[B]):
 
 
 class CapturingSession(Generic[B]):
-    """An onnxruntime session with its I/O bindings and, where possible, its captured graphs.
+    """An onnxruntime session with its I/O bindings and any captured GPU graphs.
 
-    `Runner` and `Drafter` build on it. `captured` is None if no step will be captured.
+    This is the base class of `Runner` and `Drafter`. `captured` is None if graph capture is off.
     """
 
     _activity: str  # How warnings name the session's work, such as "Decoding".
@@ -216,10 +222,14 @@ class CapturingSession(Generic[B]):
         why_uncaptured: str = "",
         shared: Mapping[str, DeviceTensor] | None = None,
     ) -> None:
-        """Open the session. If the graph cannot be captured, warn and open it without capture.
+        """Open an onnxruntime session for the ONNX graph `graph`.
 
-        `why_uncaptured` is the reason that capture is impossible, if one is already known. `shared`
-        has the initializers that are already on the device.
+        `wants_capture` asks for GPU graph capture. If capture is impossible, this warns and opens
+        the session without capture. `why_uncaptured` is the reason that capture is impossible, if
+        the caller already knows one.
+
+        `tuned_matmuls` turns on autotuning of quantized matmuls. `shared` has the initializers that
+        are already on the device.
         """
         capture = device.provider.capture if wants_capture else None
         entries = device.tuned_matmul_entries(config) if tuned_matmuls else {}
@@ -248,7 +258,10 @@ class CapturingSession(Generic[B]):
         del self.session, self.captured
 
     def _make_room_to_capture(self, captured: CapturedSteps[B]) -> bool:
-        """Return whether one more graph can be captured, and warn the first time that none can."""
+        """Try to make room for one more captured GPU graph, and return whether there is room.
+
+        The first failure issues a warning.
+        """
         if self._has_room_to_capture and not captured.make_room():
             self._has_room_to_capture = False
             self._warn_uncaptured(

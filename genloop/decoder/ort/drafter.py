@@ -1,4 +1,4 @@
-"""Drafts tokens with a Gemma 4 assistant, a small model that reads the target model's KV cache."""
+"""Runs Gemma 4's assistant, a draft model that reads the target model's KV cache."""
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -38,10 +38,11 @@ class _Tensor(NamedTuple):
 
 
 class DraftBuffers:
-    """The small device buffers of a draft round, for cache buffers of one size.
+    """The small device buffers that the draft model uses to produce one draft.
 
-    They hold the round's inputs, and two sets of the tensors that each step passes to the next.
-    Even steps read set 0 and write set 1, and odd steps do the reverse.
+    An instance serves KV cache buffers of one size. It holds the initial inputs, and two sets of
+    the tensors that each draft step passes to the next step. Even steps read set 0 and write set 1,
+    and odd steps do the reverse.
     """
 
     def __init__(
@@ -76,9 +77,11 @@ class DraftBuffers:
             self._allocate({f"drafts.{turn}": ("int32", (1, KEPT_DRAFTS))})
 
     def stage(self, token: int, hidden: NDArray[Any], position: int, starts: Sequence[int]) -> None:
-        """Write a round's inputs into the host arrays of `uploads`.
+        """Write the draft model's initial inputs into host arrays, ready for upload.
 
-        `starts` has the position of the first row in each cache buffer.
+        The draft continues after `token`, which is at `position`. `hidden` is the target model's
+        hidden state from which `token` was sampled. `starts` has the sequence position of the first
+        row in each KV cache buffer.
         """
         tensors = self.tensors
         tensors["token.0"].staged[0] = token
@@ -93,14 +96,17 @@ class DraftBuffers:
             bias[max(end - (read.window or end), 0) : end] = 0
 
     def drafts_after(self, steps: int) -> Buffer:
-        """Return the buffer that holds the drafted tokens, newest first, after `steps` steps."""
+        """Return the device buffer that holds the draft tokens after `steps` draft steps.
+
+        The newest token comes first in the buffer.
+        """
         return self.tensors[f"drafts.{steps % 2}"].buffer
 
     def _make_tables(self, positions: range) -> None:
         """Precompute RoPE's cosines and sines for these positions.
 
-        One call serves many draft rounds, because the device is idle while the host prepares a
-        round's inputs.
+        One table covers many drafts. Computing the values for each draft would leave the device
+        idle for longer.
         """
         self._tabled, self._tables = range(0), []
         for read in self.fit.reads:
@@ -111,7 +117,11 @@ class DraftBuffers:
         self._tabled = positions
 
     def _allocate(self, forms: Mapping[str, _Form]) -> tuple[Buffer, NDArray[np.int32]]:
-        """Allocate one device buffer for these tensors, and return it with its host-side copy."""
+        """Allocate one device buffer to hold several tensors.
+
+        `forms` maps each tensor's name to its dtype and shape. Return the buffer and a host array
+        of the same size to upload from.
+        """
         sizes = [aligned(prod(shape) * STORAGE_TYPES[t].itemsize) for t, shape in forms.values()]
         words = np.zeros(sum(sizes) // 4, np.int32)
         buffer, offset = self._memory.allocate(1, len(words), "int32"), 0
@@ -123,10 +133,10 @@ class DraftBuffers:
 
 
 class DraftBinding:
-    """An onnxruntime I/O binding for the assistant model, on one set of cache buffers.
+    """An onnxruntime I/O binding for Gemma's assistant draft model, on one set of KV cache buffers.
 
-    Draft steps alternate between two sets of inputs and outputs, so a binding serves either the
-    even steps (`turn` 0) or the odd ones.
+    Draft steps alternate between two sets of inputs and outputs. So a binding serves either the
+    even steps (`turn` is 0) or the odd steps (`turn` is 1).
     """
 
     def __init__(
@@ -154,11 +164,12 @@ class DraftBinding:
 
 
 class Drafter(CapturingSession[DraftBinding]):
-    """Runs a Gemma 4 assistant on onnxruntime, over the cache of the model that it drafts for.
+    """Runs Gemma 4's assistant draft model on onnxruntime, over the target model's KV cache.
 
-    A round uploads its inputs once, runs a step for each token, and reads the tokens back once.
-    Steps take turns with two sets of buffers, each reading what the one before it wrote. So a round
-    of any length needs two bindings, or two captured graphs, for each set of cache buffers.
+    To produce a draft, this uploads the inputs once, runs one step per token, and downloads the
+    tokens once. The steps alternate between two sets of buffers, so that each step reads what the
+    previous step wrote. A draft of any length therefore needs only two I/O bindings, or two
+    captured GPU graphs, for each set of KV cache buffers.
     """
 
     _activity = "Drafting"
@@ -189,10 +200,14 @@ class Drafter(CapturingSession[DraftBinding]):
     def draft(
         self, cache: Cache, position: int, token: int, hidden: NDArray[Any], count: int
     ) -> list[int]:
-        """Return the `count` tokens that the assistant expects after `token`, at `position`.
+        """Return up to `count` tokens from Gemma's assistant draft model.
 
-        `hidden` is the model's hidden state from which `token` was chosen. The cache must hold
-        every earlier position, and be neither batched nor parked. Later rows are ignored.
+        The draft continues after `token`, which is at `position`. `hidden` is the target model's
+        hidden state from which `token` was sampled.
+
+        `cache` is the target model's KV cache. It must hold every position before `position`, and
+        any later rows are ignored. The cache must not share buffers with a batch, or be in the
+        prefix cache's compact storage.
         """
         count = min(count, KEPT_DRAFTS)
         views, starts = self._read_from(cache)
@@ -218,16 +233,21 @@ class Drafter(CapturingSession[DraftBinding]):
         return list(takewhile(lambda id_: 0 <= id_ < self._fit.vocab_size, newest_first[::-1]))
 
     def _read_from(self, cache: Cache) -> tuple[list[View], list[int]]:
-        """Return the cache buffers that the assistant reads, and the first position in each."""
+        """Return the target model's KV cache buffers that the draft model attends to.
+
+        The second list has the sequence position of each buffer's first row.
+        """
         views, groups = cache.views(0), [read.group for read in self._fit.reads]
         return [views[group] for group in groups], [cache.places[group].start for group in groups]
 
     def _bound_step(
         self, views: Sequence[View], buffers: DraftBuffers, turn: int
     ) -> DraftBinding | CapturedStep[DraftBinding]:
-        """Return the captured graph for a draft step, or a plain binding if capture is not used.
+        """Return the captured GPU graph for one step of the draft model.
 
-        `turn` is 0 for a round's even steps and 1 for its odd ones, which use different buffers.
+        If capture is unavailable, return a plain I/O binding instead. `views` describes the KV
+        cache buffers. `turn` is 0 for a draft's even steps and 1 for its odd steps, because the two
+        use different buffers.
         """
         # A binding holds the cache's addresses, and is found only by the same addresses.
         key = turn, *[(view.block.identity, view.past_arena, view.past_rows) for view in views]

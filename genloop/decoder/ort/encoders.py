@@ -84,7 +84,11 @@ class Embedder:
         self.outputs = self._graph.outputs
 
     def embed(self, step: ForwardBatch, feeds: Iterable[Feed]) -> dict[str, NDArray[Any]]:
-        """Return the decoder's embedding inputs by role, in the types and shapes of its `feeds`."""
+        """Return the token embeddings that the decoder's ONNX graph takes as inputs.
+
+        `feeds` describes the decoder's inputs, and each array is converted to the matching input's
+        dtype and shape. The keys are "inputs_embeds" and, for some models, "per_layer_inputs".
+        """
         outputs, embedded = self._run(step), {}
         for feed in feeds:
             if feed.role in EMBEDDED:
@@ -96,7 +100,11 @@ class Embedder:
         return embedded
 
     def _run(self, step: ForwardBatch) -> dict[str, NDArray[Any]]:
-        """Return `inputs_embeds` and any `per_layer_inputs`, with the media's features in place."""
+        """Run the embedding graph on a step's tokens, and return the outputs by name.
+
+        The outputs are `inputs_embeds` and, for some models, `per_layer_inputs`. Image and audio
+        features replace the embeddings of their placeholder tokens.
+        """
         taken = {kind: name for kind, name in FEATURE_INPUTS.items() if name in self._graph.inputs}
         features = {name: self._feature_rows(step, kind) for kind, name in taken.items()}
         outputs = self._graph.run({"input_ids": step.tokens, **features})
@@ -108,9 +116,10 @@ class Embedder:
         return outputs
 
     def _feature_rows(self, step: ForwardBatch, kind: MediaKind) -> NDArray[np.float32]:
-        """Return a row of features for each placeholder token of this kind in the step.
+        """Return a row of encoder features for each image or audio placeholder token in the step.
 
-        A placeholder that the model itself generated has no media, and gets zeros.
+        Only placeholders of this `kind` are included. If the model itself generated a placeholder
+        token, there is no matching media, so the row is all zeros.
         """
         is_placeholder = (step.tokens == self._placeholders.get(kind)).ravel()
         spans = [span for span in step.media if span.kind == kind]

@@ -1,4 +1,4 @@
-"""Computes a step's small graph inputs, such as positions and masks, from their roles."""
+"""Computes the small inputs of a decoder's ONNX graph, such as position ids and attention masks."""
 
 from collections.abc import Sequence
 
@@ -23,13 +23,15 @@ CONSTANT_ROLES = (
 
 
 def fill(feed: Feed, step: ForwardBatch, views: Sequence[View], frozen: bool) -> ArrayLike:
-    """Return the value of one graph input for this step.
+    """Return the value of one ONNX graph input for this step.
 
-    `frozen` says that the step is captured for replay. A replay does not see changes to inputs that
-    are read on the host, so their values must also be valid for later steps.
+    `feed` describes the input, and `views` describes the KV cache buffers.
 
-    Small values are plain lists, because NumPy calls are slow just after a model has run, when the
-    CPU's caches are cold.
+    `frozen` says that the step is captured as a GPU graph. A replay does not see changes to inputs
+    that are read on the host, so such an input needs a value that stays valid for later steps.
+
+    Small values are returned as plain lists, because NumPy calls are slow just after a model has
+    run, when the CPU's caches are cold.
     """
     (batch, new), length = step.tokens.shape, step.caches[0].length
     match feed.role:

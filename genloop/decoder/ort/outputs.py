@@ -1,4 +1,4 @@
-"""The buffers that a graph writes its logits and other outputs to, and reading them back."""
+"""Allocates and downloads the buffers for an ONNX graph's logits and other outputs."""
 
 import threading
 import weakref
@@ -22,7 +22,10 @@ _READ_APART = "logits", "every_hidden"
 
 
 class OutputBuffers:
-    """Device buffers for a graph's outputs, shared by all steps that output `rows` positions."""
+    """Device buffers for an ONNX graph's outputs, sized for `rows` token positions.
+
+    All steps with that number of output positions share one instance.
+    """
 
     def __init__(
         self,
@@ -46,14 +49,17 @@ class OutputBuffers:
         self._unread: weakref.ref[StepOutputs] | None = None
 
     def places(self) -> Iterator[tuple[GraphOutput, int, int]]:
-        """Yield each output, with its width and its address."""
+        """Yield (output, values per row, device address) for each of the ONNX graph's outputs."""
         yield self._logits_output, self._logits.width, self._logits.address
         for buffer, placed in self._small:
             for output, offset in placed:
                 yield output, output.width, buffer.address + offset
 
     def prepare(self) -> None:
-        """Prepare the buffers for a new step, first downloading any old logits still in use."""
+        """Get the buffers ready for a new step to overwrite.
+
+        If a caller may still need the previous step's logits, the logits are downloaded first.
+        """
         if self._unread and (earlier := self._unread()):
             earlier.logits()  # They are about to be overwritten.
         self._unread = None
@@ -64,9 +70,10 @@ class OutputBuffers:
             self._memory.write(logits, np.full((logits.rows, logits.width), nan))
 
     def read(self, kept: slice) -> StepOutputs:
-        """Download the `kept` rows of the outputs.
+        """Download the outputs, keeping only the rows that the slice `kept` selects.
 
-        If the graph outputs top-k candidates, the full logits are downloaded only on demand.
+        If the ONNX graph also outputs the top-k tokens, the full logits are downloaded only on
+        demand.
         """
         others: dict[OutputRole, NDArray[Any]] = {}
         for buffer, placed in self._small:

@@ -29,10 +29,11 @@ _Shape = tuple[int, int, int]  # A step's sequences, its new tokens, and its row
 
 
 class Runner(CapturingSession[Binding]):
-    """The session of one decoder graph, with the bindings and captured graphs of its steps.
+    """Runs one of a decoder's ONNX graphs in an onnxruntime session.
 
-    A step's shape and buffer addresses are its key. The first use of a key makes a `Binding`, and
-    a key that keeps coming back is captured as a graph and replayed, where the provider can.
+    Each step has a key, made of its tensor shapes and buffer addresses. The first step with a given
+    key creates an I/O binding. If the key recurs, the step is captured as a GPU graph and replayed
+    from then on, provided that the provider supports capture.
     """
 
     _activity = "Decoding"
@@ -48,9 +49,11 @@ class Runner(CapturingSession[Binding]):
         shared: Mapping[str, DeviceTensor],
         workspace: Workspace | None = None,
     ) -> None:
-        """Open the graph's session. `shared` has the initializers that are on the device already.
+        """Open an onnxruntime session for the ONNX graph `graph`.
 
-        A session that runs only prompts has a `workspace`.
+        `plan` describes the model's KV cache, and `program` describes this graph's inputs and
+        outputs. `shared` has the initializers that are already on the device. `workspace` manages
+        the session's memory arena, and is given only for a prefill-only session.
         """
         self._lock, self._workspace = lock, workspace
         self.program, self._plan, self._device = program, plan, device
@@ -80,8 +83,8 @@ class Runner(CapturingSession[Binding]):
     ) -> list[Prediction]:
         """Run a step, and return its predictions.
 
-        `kept` selects the rows to return, out of the logits of the whole batch. `embedded` has the
-        embedding graph's outputs, by role.
+        `embedded` has the outputs of any separate embedding graph, such as "inputs_embeds". The
+        batch's logits have one row per output position, and `kept` selects the rows to return.
         """
         batch, new = step.tokens.shape
         rows = {"wanted": step.num_logits, "all": new, "last": 1}[self.program.logit_rows]
@@ -109,7 +112,10 @@ class Runner(CapturingSession[Binding]):
         return [Prediction(outputs, row) for row in range(len(range(batch * rows)[kept]))]
 
     def write_cache(self, step: ForwardBatch, memory: Memory) -> None:
-        """Run a step of a graph whose only outputs are the cache's new rows."""
+        """Run a step that only fills the KV cache.
+
+        The ONNX graph must have no other outputs.
+        """
         views = step.caches[0].views(step.tokens.shape[1])
         binding = Binding(self.session, self.program, memory, self._device)
         binding.bind_cache(self._plan.groups, views, len(step.caches))
@@ -124,9 +130,10 @@ class Runner(CapturingSession[Binding]):
     def _captured_step(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> CapturedStep[Binding] | None:
-        """Return the captured graph for this key, or None if the step should run uncaptured.
+        """Return the captured GPU graph for a step, or None to run the step without capture.
 
-        A new graph is set up only for a short step whose key has been used repeatedly.
+        `key` identifies the step's tensor shapes and buffer addresses. A new graph is set up only
+        for a short step whose key has been seen repeatedly.
         """
         if self.captured is None:
             return None
@@ -144,10 +151,11 @@ class Runner(CapturingSession[Binding]):
     def _binding(
         self, key: Hashable, views: Sequence[View], shape: _Shape, memory: Memory
     ) -> Binding:
-        """Return the I/O binding for this key, creating it on first use.
+        """Return the I/O binding for a step, creating the binding on first use.
 
-        A cached binding does not keep the cache's buffers alive. That is safe, because the key
-        includes their addresses.
+        `key` identifies the step's tensor shapes and buffer addresses. A stored binding does not
+        keep the KV cache's buffers alive. That is safe, because only a step with the same buffer
+        addresses can find the binding.
         """
         if (binding := self._bindings.get(key)) is None:
             binding = self._new_binding(views, shape, memory)

@@ -12,10 +12,10 @@ from genloop_kv import View
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether there is memory for onnxruntime to prepack MoE experts' quantization scales.
+    """Return whether there is memory for onnxruntime to prepack quantization scales.
 
-    The prepacked copy is a ninth of the experts' size. Without it, the scales are transposed in
-    every prefill step.
+    This concerns the experts of a mixture-of-experts model. The prepacked scales take a ninth as
+    much memory as the experts. Without prepacking, the scales are transposed in every prefill step.
     """
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
@@ -31,15 +31,19 @@ def prompt_session_config(given: SessionConfig, device: Device, weight_bytes: in
 
 
 class Workspace:
-    """Decides after which steps onnxruntime's memory arena is emptied.
+    """Decides when to empty onnxruntime's memory arena.
 
-    The arena keeps every region that it has allocated, and cannot merge them. Smaller steps reuse
-    the regions of a larger one, but a larger step adds new regions beside the old. So the arena is
-    emptied after such a step, and between a prompt's chunks, which need more and more memory.
+    The arena keeps every region that it has allocated, and cannot merge regions. A small step
+    reuses the regions of an earlier, larger step. A step that is larger than the earlier steps adds
+    new regions beside the old, so the arena is emptied afterwards. The arena is also emptied
+    between prefill chunks, because each chunk needs more memory than the last.
     """
 
     def __init__(self, arena: str) -> None:
-        """Manage the arena of the device that onnxruntime calls `arena`, such as "gpu:0"."""
+        """Set up the management of one device's memory arena.
+
+        `arena` is onnxruntime's name for the device, such as "gpu:0".
+        """
         self._emptying = ort.RunOptions()
         self._emptying.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
         self._holds: tuple[int, ...] | None = None  # The sizes of the step that filled it.
@@ -48,7 +52,12 @@ class Workspace:
     def sized_for(
         self, step: ForwardBatch, views: Sequence[View]
     ) -> Iterator[ort.RunOptions | None]:
-        """Yield run options that empty the arena after this step, or None to keep the arena."""
+        """Yield the onnxruntime run options to use for this step.
+
+        If the memory arena should be emptied after the step, the options request that. Otherwise
+        None is yielded. `views` describes the KV cache buffers, whose size affects the step's
+        memory use.
+        """
         tokens, rows = step.tokens.size, max(view.present_rows for view in views)
         sizes, held = (tokens, tokens * rows, step.num_logits), self._holds
         if held and all(size <= room for size, room in zip(sizes, held, strict=True)):
