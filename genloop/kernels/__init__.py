@@ -1,5 +1,7 @@
-"""genloop's own decode kernels: their source, and the code that turns a step program into launches.
+"""genloop's fused decode kernels, and the code that generates and launches them.
 
-`schedule` decides which launch computes what, `jobs` writes each launch's kernel from the templates
-in `source/`, and `library` compiles them. `gpu` is their interface to a GPU's driver.
+The input is a `StepProgram`, which lists the vector operations that a model runs for one token.
+`schedule` assigns those operations to kernel launches. `jobs` generates each launch's kernel from
+the C++ templates in `source/`. `library` compiles the kernels, and `gpu` is the interface to the
+GPU driver.
 """

@@ -30,7 +30,11 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
 
 
 def compile_for(architecture: int, source: str, *options: str) -> tuple[bytes, str]:
-    """Compile with NVRTC, which needs no GPU. Return the machine code and the compiler's log."""
+    """Compile CUDA C++ source with NVRTC.
+
+    `architecture` is the compute capability, such as 90 for sm_90. No GPU is needed. Returns the
+    machine code and the compiler's log.
+    """
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"genloop.cu", 0, [], []))
     try:
         flags = [flag.encode() for flag in (f"-arch=sm_{architecture}", *_OPTIONS, *options)]
@@ -62,7 +66,10 @@ def _release(value: Any, context: Any, release: Callable[[Any], object]) -> None
 
 
 class CudaGpu:
-    """Implements `Gpu` for CUDA, in the device's primary context, which onnxruntime uses too."""
+    """Implements `Gpu` for CUDA.
+
+    All calls use the device's primary context, as onnxruntime does.
+    """
 
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))
@@ -163,7 +170,10 @@ class CudaGpu:
         ]
 
     def _fixed_shared_bytes(self, launch: Launch) -> int:
-        """Return the kernel's static shared memory plus what the driver reserves, per block."""
+        """Return the shared memory that each thread block uses besides its dynamic allocation.
+
+        That is the kernel's static shared memory, plus the amount that the driver reserves.
+        """
         static = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         declared = self._call(driver.cuFuncGetAttribute, static, launch.kernel[0])
         return int(declared) + self._reserved_shared_bytes

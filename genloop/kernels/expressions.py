@@ -1,4 +1,4 @@
-"""Generates the C++ for a kernel's arguments, its vector expressions and its epilogues."""
+"""Generates C++ for a kernel's arguments, and for its elementwise and norm operations."""
 
 import struct
 from collections.abc import Sequence
@@ -59,7 +59,10 @@ def literal(value: float) -> str:
 
 
 def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
-    """Count the expression's norms that reduce over the whole vector, and so need a barrier."""
+    """Count the norm operations in `expression` that reduce over the whole vector.
+
+    Each such norm needs a barrier across the thread block.
+    """
     computed = (nodes[index] for index in expression.computes)
     return sum(isinstance(node, Norm) and node.size == node.width for node in computed)
 
@@ -67,7 +70,10 @@ def norms_in(expression: Expression, nodes: Sequence[Node]) -> int:
 def write_expression(
     expression: Expression, nodes: Sequence[Node], arguments: Arguments
 ) -> tuple[list[str], str]:
-    """Return C++ statements that compute the expression, and the variable that holds its value."""
+    """Generate the C++ that computes a vector expression.
+
+    Returns the statements, and the name of the variable that holds the result.
+    """
     names = {index: f"v{n}" for n, index in enumerate([*expression.reads, *expression.computes])}
     # Constants are loaded while the previous kernel runs. The other loads then wait together.
     constants, loads, others, norms = list[str](), list[str](), list[str](), 0
@@ -131,10 +137,11 @@ def _look_up(node: Lookup, row: str, arguments: Arguments) -> str:
 def write_epilogue(
     root: int, parts: Sequence[OutputRange], nodes: Sequence[Node], arguments: Arguments
 ) -> list[str]:
-    """Return the C++ statements of a matmul's epilogue: the elementwise work on its result.
+    """Generate the C++ statements for the elementwise operations fused after a matmul.
 
-    They compute output number `n` from the dot product `a`. If the epilogue combines two matmul
-    outputs, as a gated MLP does, the second is `b`.
+    `root` is the index in `nodes` of the final operation. `parts` lists the matmul outputs that the
+    operations read: normally one, but two for a gated MLP. In the C++, `a` and `b` are the dot
+    products from those outputs, and `n` is the element's index.
     """
     lines: list[str] = []
     names = dict(zip(parts, "ab", strict=False))

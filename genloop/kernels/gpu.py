@@ -40,7 +40,7 @@ class Gpu(Protocol):
 
     @property
     def compiler(self) -> str:
-        """The compiler's version and target, which are part of the kernel cache's key."""
+        """The compiler's version and target architecture, for use in the kernel cache's key."""
 
     def compile(self, source: str) -> bytes:
         """Compile C++ source to machine code. Several threads may call this at once."""
@@ -50,7 +50,10 @@ class Gpu(Protocol):
     def allocate(self, nbytes: int) -> Allocation: ...
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        """Allocate zeroed host memory that kernels can use at the array's own address."""
+        """Allocate a zeroed array in pinned host memory.
+
+        Kernels can access the array directly, at its host address.
+        """
 
     def read(self, address: int, into: Bytes) -> None:
         """Copy device memory to pinned memory now, without waiting for the stream."""
@@ -58,9 +61,9 @@ class Gpu(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def record(self, launches: Sequence[Launch]) -> Any:
-        """Return a graph of these launches, for `replay`.
+        """Capture the kernel launches as a graph, such as a CUDA graph, for `replay`.
 
-        Each kernel may start before the previous one has ended: see `source/platform.cuh`.
+        Each kernel may start before the previous kernel has ended: see `source/platform.cuh`.
         """
 
     def replay(self, graph: Any) -> None: ...

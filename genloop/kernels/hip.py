@@ -26,17 +26,24 @@ _MAPPED_AND_COHERENT = 0x2 | 0x40000000
 
 
 def has_kernels(architecture: str) -> bool:
-    """Return whether this GPU has the 32-lane waves and dot instructions that the kernels need."""
+    """Return whether the fused kernels can run on this AMD GPU architecture.
+
+    The kernels need 32-lane wavefronts and dot-product instructions.
+    """
     return re.fullmatch(r"gfx(11[05]|120)\d", architecture) is not None
 
 
 def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSettings]:
-    """Return the launch settings that are worth timing, by name, with the best guess first.
+    """Return the candidate kernel settings to benchmark on an AMD GPU, by name.
 
-    They differ mainly in the number of blocks per multiprocessor. RDNA has no asynchronous copy, so
-    a wave cannot prefetch and gets only one staging buffer. Memory latency is hidden only by
-    running other waves. More blocks hide more latency, but each block recomputes the matmul's
-    input, and their shared memory must fit into the multiprocessor's 128 KiB.
+    The best guess comes first. `shared_bytes` is the most shared memory that a thread block may
+    have.
+
+    The candidates differ mainly in the number of blocks per multiprocessor. RDNA has no
+    asynchronous copy, so a wavefront cannot prefetch and gets only one staging buffer. Memory
+    latency is hidden only by running other wavefronts. More blocks hide more latency, but each
+    block recomputes the matmul's input, and all the blocks must fit in the multiprocessor's 128 KiB
+    of shared memory.
     """
     one = KernelSettings(
         multiprocessors,
@@ -58,9 +65,10 @@ def launch_shapes(multiprocessors: int, shared_bytes: int) -> dict[str, KernelSe
 def compile_for(
     compiler: HipLibrary, architecture: str, source: str, *options: str
 ) -> tuple[bytes, str]:
-    """Compile with hipRTC, which needs no GPU. Return the code object and the compiler's log.
+    """Compile HIP C++ source with hipRTC.
 
-    A target that the compiler does not know can end the process.
+    No GPU is needed. Returns the code object and the compiler's log. An `architecture` that the
+    compiler does not know can terminate the process.
     """
 
     def fetch(what: str) -> bytes:
@@ -107,10 +115,12 @@ def allocate(hip: HipLibrary, nbytes: int) -> Allocation:
 
 
 class HipGpu:
-    """Implements `Gpu` for HIP's device 0, which is the device that the provider uses too.
+    """Implements `Gpu` for AMD's HIP.
 
-    Launches are not recorded as a graph. That would save the device under a tenth of each launch,
-    and AMD's own trial of graph capture crashed on Windows.
+    This uses device 0, as the onnxruntime execution provider does.
+
+    Kernels are launched one by one, without graph capture. Capture would save under a tenth of each
+    launch's device time, and AMD's own trial of it crashed on Windows.
     """
 
     def __init__(self, hip: HipLibrary, provider_folder: Path | None) -> None:

@@ -1,7 +1,8 @@
-"""Finds HIP's runtime library and its compiler, hipRTC, and calls them.
+"""Python bindings for HIP's runtime library and for its compiler, hipRTC.
 
-hip-python is the binding where it is installed. It has no wheel for Windows, so the same calls can
-also go through ctypes. Device ids are HIP's own, and handles and addresses are integers.
+The hip-python package is used where it is installed. That package has no wheel for Windows, so the
+same calls can also go through ctypes. Device ids follow HIP's numbering. Handles and addresses are
+integers.
 """
 
 import ctypes
@@ -88,9 +89,11 @@ class HipLibrary:
         self.path = path
 
     def call(self, function: str, *arguments: object) -> Any:
-        """Call a HIP function, raise if it fails, and return its output parameters.
+        """Call a HIP function by name.
 
-        A single output is returned as it is. Any other number is returned as a list.
+        Returns the value of the function's output parameter. If the function has several output
+        parameters or none, returns a list of their values. Raises KernelError or MemoryError if the
+        call fails.
         """
         status, *results = self._attempt(function, *arguments)
         self.check(function, status)
@@ -122,9 +125,10 @@ class HipLibrary:
 
     @cached_property
     def launch_kernel(self) -> Callable[..., int]:
-        """The function hipModuleLaunchKernel, bound so that a call does not release the GIL.
+        """A binding of hipModuleLaunchKernel that does not release the GIL.
 
-        A step has hundreds of launches, and each could then wait 5 ms to get the GIL back.
+        A decode step has hundreds of launches. If each launch released the GIL, each could wait 5
+        ms to get it back.
         """
         function = ctypes.PyDLL(self.path).hipModuleLaunchKernel
         function.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
@@ -185,7 +189,11 @@ class _HipPython(HipLibrary):
 
 
 def open_runtime(provider_folder: Path | None) -> HipLibrary:
-    """Open the same HIP runtime as the provider, since a second copy could not share its memory."""
+    """Load the copy of the HIP runtime that the execution provider uses.
+
+    A second copy of the runtime could not access the provider's GPU memory. `provider_folder` is
+    searched for the library first.
+    """
     if not any(_files("amdhip64", provider_folder)):
         # Without a ROCm that suits it, hip-python imports but cannot be called.
         with suppress(ImportError, KernelError):
@@ -215,7 +223,10 @@ def _open(name: Name, provider_folder: Path | None) -> HipLibrary:
 
 
 def _files(name: Name, folder: Path | None) -> Iterator[str]:
-    """Yield the library's files in a folder, newest first, such as amdhip64_7.dll on Windows."""
+    """Yield the paths in `folder` of the shared library `name`, newest version first.
+
+    An example on Windows is amdhip64_7.dll.
+    """
     pattern = f"{name}[_0-9]*.dll" if sys.platform == "win32" else f"lib{name}.so*"
     with suppress(OSError):
         yield from sorted(map(str, folder.absolute().glob(pattern) if folder else ()), reverse=True)

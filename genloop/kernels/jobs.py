@@ -1,6 +1,7 @@
-"""Generates the C++ kernel for one launch of the schedule.
+"""Generates the C++ source of the kernel for one launch.
 
-Each of the launch's tasks becomes a job: an instantiation of a template in `source/`.
+A launch may run several independent tasks, such as a matmul and an attention. Each task becomes a
+*job*: an instantiation of a C++ template in `source/`, with its own range of thread blocks.
 """
 
 import hashlib
@@ -79,9 +80,10 @@ class KernelWriter:
         self._arguments = Arguments(schedule.logits.buffer)
 
     def write(self, tasks: Sequence[Task]) -> Kernel:
-        """Generate one kernel that runs all of these tasks.
+        """Generate one kernel that runs several independent operations side by side.
 
-        The GPU's blocks are divided among the matmuls according to how many bytes each reads.
+        Each of `tasks` is one operation, such as a matmul or an attention, and gets its own thread
+        blocks. Matmuls get blocks in proportion to the bytes of weights that they read.
         """
         self._arguments = Arguments(self._schedule.logits.buffer)
         jobs = [self._small_job(task) for task in tasks if not isinstance(task, MatmulTask)]
@@ -146,10 +148,10 @@ class KernelWriter:
         return self._ranking(task)
 
     def _chunks(self, expression: Expression, otherwise: int) -> int:
-        """Return how many chunks of an expression's vector a block computes at once.
+        """Return how many chunks of a vector one thread block computes at once.
 
-        A chunk is 8 elements per thread. A norm over the whole vector needs every chunk at once.
-        Any other expression gets at most `otherwise`.
+        A chunk is 8 elements per thread. The result is normally capped at `otherwise`. The cap does
+        not apply if `expression` normalises the whole vector, which needs every chunk at once.
         """
         whole = ceiling(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if norms_in(expression, self._nodes) else min(whole, otherwise)
@@ -274,7 +276,10 @@ class KernelWriter:
         )
 
     def _partials(self, task: AttentionTask) -> str:
-        """Size the buffer for attention's partial results, and return C++ pointers into it."""
+        """Return C++ pointers into the buffer for attention's partial results.
+
+        This also sets the size of that buffer.
+        """
         node = task.node
         count = node.width // node.head_size * shapes.attention_shape(self._settings, node).splits
         task.partials.row_bytes = 4 * count * (node.head_size + 2)

@@ -1,4 +1,4 @@
-"""Builds the launches that run one step program for one number of tokens."""
+"""Builds the sequence of kernel launches for a decode step with a given number of tokens."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,7 +20,12 @@ def aligned(nbytes: int) -> int:
 
 
 class Launches:
-    """The kernels of one step, in order, and the layout of the workspace that they share."""
+    """The kernel launches of one decode step, in order.
+
+    This also lays out the workspace, the GPU scratch memory that the launches share. `program`
+    lists the model's operations for one token, and `tokens` is the number of tokens in the step.
+    Set `is_assistant` for Gemma's assistant draft model.
+    """
 
     def __init__(
         self,
@@ -45,7 +50,12 @@ class Launches:
         step: int,
         carried: int,
     ) -> list[Launch]:
-        """Return the launches ready to run, with device addresses filled into their arguments."""
+        """Return the kernel launches with device addresses filled into their arguments.
+
+        `kernels` maps names to loaded kernels, and `weights` gives each weight's address. The other
+        parameters are addresses too: `workspace` of the scratch memory, `step` of the struct with
+        the current step's inputs, and `carried` of the state that is kept between steps.
+        """
 
         def word(argument: Argument) -> int:
             match argument:

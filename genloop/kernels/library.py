@@ -27,7 +27,10 @@ _MOST_COMPILERS = 16
 
 
 def _source(name: str) -> str:
-    """Return the text of a .cuh file, marked so that the compiler's errors name that file."""
+    """Return the text of a .cuh file.
+
+    A `#line` directive is prepended, so that compiler errors name the file.
+    """
     text = (files(__package__) / "source" / f"{name}.cuh").read_text("utf-8")
     return f'#line 1 "{name}.cuh"\n{text}'
 
@@ -35,7 +38,11 @@ def _source(name: str) -> str:
 def translation_units(
     threads: int, records: Records, kernels: Mapping[str, str], count: int
 ) -> list[tuple[str, list[str]]]:
-    """Split the kernels among up to `count` sources, and return each with its kernels' names."""
+    """Split the kernels among at most `count` C++ sources, for parallel compilation.
+
+    `kernels` maps each kernel's name to its code, and `threads` is the thread block size. Returns a
+    (source, kernel names) pair for each source.
+    """
     header = [f"#define THREADS {threads}", *map(_source, _BEFORE_RECORDS), records.definitions]
     header += map(_source, _TEMPLATES)
     parts = [(_source(name), names) for name, names in _FIXED_KERNELS.items()]
@@ -50,10 +57,12 @@ def translation_units(
 def load_kernels(
     gpu: Gpu, threads: int, records: Records, kernels: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Compile the kernels, or read them from the cache, and return them loaded on the GPU.
+    """Load a model's kernels onto the GPU.
 
-    `kernels` gives each generated kernel's source by its name. The result is by name too, and also
-    has the fixed kernels of begin.cuh and upload.cuh.
+    The kernels are compiled first, unless their machine code is in the disk cache. `kernels` maps
+    each generated kernel's name to its source, and `threads` is the thread block size.
+
+    Returns the loaded kernels by name, including the fixed kernels of begin.cuh and upload.cuh.
     """
     units = translation_units(threads, records, kernels, min(os.cpu_count() or 1, _MOST_COMPILERS))
 

@@ -14,11 +14,15 @@ _GRANULE = 256  # Bytes. The GPU rounds a block's shared memory up to at most a 
 def spreading_bytes(
     blocks: Sequence[int], shared_bytes: Sequence[int], multiprocessors: int, capacity: int
 ) -> list[int]:
-    """Return the bytes of shared memory to add to each launch, to get one block per multiprocessor.
+    """Return the bytes of unused shared memory to add to each kernel launch.
 
-    `shared_bytes` is each launch's total per block, and `capacity` is a multiprocessor's total.
-    Consecutive launches cannot both be padded. Priority goes to the launch whose block count most
-    exceeds its predecessor's, since it would have the most blocks sharing a multiprocessor.
+    The padding stops two thread blocks of a launch from sharing a multiprocessor. `blocks` has each
+    launch's block count, and `shared_bytes` has each launch's shared memory per block. `capacity`
+    is the shared memory of one multiprocessor.
+
+    Two consecutive launches cannot both be padded. Priority goes to the launch with the largest
+    rise in block count over the previous launch, since most blocks would share a multiprocessor
+    there.
     """
     padded, over_half = list(shared_bytes), capacity // 2 + _GRANULE
     for index in sorted(range(1, len(blocks)), key=lambda at: blocks[at - 1] - blocks[at]):

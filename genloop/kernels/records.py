@@ -34,7 +34,11 @@ RESULT = np.dtype(
 
 @dataclass(frozen=True)
 class Records:
-    """The struct layouts for one model, which depend on its cache and its hidden state."""
+    """The layouts of the C++ structs that the host exchanges with the kernels.
+
+    The layouts depend on the model's number of KV cache tensors, and on the width and type of its
+    hidden state.
+    """
 
     group_tensors: tuple[int, ...]  # How many cache tensors each group has.
     hidden_dtype: str = "float16"

@@ -1,9 +1,12 @@
-"""Decides which launch computes each node of a step program, and which values go through memory.
+"""Assigns the operations of a decode step to kernel launches.
 
-Matmuls, attention and searches are tasks. Each goes in the earliest launch at which its inputs
-exist, so independent ones share a launch. Elementwise functions of a matmul's result become its
-epilogue. All other work on vectors is an `Expression`, which a matmul computes as its prologue.
-If later launches need a value of that expression, such as the residual, the prologue stores it too.
+The operations are the nodes of a `StepProgram`. A *task* is one piece of work within a launch, such
+as a matmul, an attention or a top-k search. Each task goes in the earliest launch at which its
+inputs exist, so independent tasks share a launch.
+
+Elementwise functions of a matmul's result are fused into that matmul as its epilogue. Other vector
+operations form an `Expression`, which the consuming matmul computes as its prologue. The prologue
+also writes to memory any value that later launches need, such as the residual.
 """
 
 from collections import defaultdict
@@ -31,7 +34,10 @@ _PIECE, _PIECE_BYTES = 32, 72
 
 @dataclass(eq=False)
 class WorkBuffer:
-    """Workspace memory with a row for each token, live from launch `first` to launch `last`."""
+    """A GPU scratch buffer that passes values between kernel launches.
+
+    The buffer has one row for each token.
+    """
 
     row_bytes: int
     first: int  # The launch that writes it.
@@ -56,7 +62,7 @@ class VectorRef(NamedTuple):
 
 @dataclass(eq=False)
 class Expression:
-    """A group of elementwise and norm nodes that a block computes in its registers."""
+    """A set of elementwise and norm operations that a thread block computes in registers."""
 
     root: int
     launch: int
@@ -67,7 +73,10 @@ class Expression:
 
 @dataclass(eq=False)
 class VectorTask:
-    """A task that computes an expression in its own thread blocks, not as a matmul's prologue."""
+    """The part of a kernel launch that computes a standalone vector expression.
+
+    The expression gets its own thread blocks, instead of being fused into a matmul.
+    """
 
     expression: Expression
     # The result may also become a hidden state, or a matmul's input. For a matmul, the tuple has
@@ -123,14 +132,21 @@ Task = VectorTask | MatmulTask | AttentionTask | MergeTask | ShortlistTask | Ran
 
 
 def input_bytes(width: int, matrix: Matrix) -> int:
-    """Return the size of one token's matmul input, as `source/inputs.cuh` stores it."""
+    """Return the bytes that one token's input vector occupies, for a matmul with `matrix`.
+
+    `width` is the vector's number of elements. `source/inputs.cuh` defines the storage format.
+    """
     return (-(-width // (2 * _PIECE)) * 2 + 32) * _PIECE_BYTES if matrix.bits else 4 * width
 
 
 class Schedule:
-    """Assigns a program's nodes to tasks, and the tasks to launches, for a number of tokens.
+    """Assigns the operations of a decode step to kernel launches.
 
-    `candidates` is how many top tokens to report, or 0 for an assistant, which reports one draft.
+    `program` lists the operations for one token, and `tokens` is the number of tokens in the step.
+    Each item of `launches` lists the tasks (matmuls, attentions and so on) that one launch runs.
+
+    `candidates` is how many of the likeliest next tokens the step reports. Pass 0 for Gemma's
+    assistant draft model, which reports a single draft token instead.
     """
 
     def __init__(self, program: StepProgram, tokens: int, candidates: int) -> None:
@@ -165,7 +181,11 @@ class Schedule:
         )
 
     def _needed(self, program: StepProgram) -> list[int]:
-        """Return the nodes that the outputs depend on, except those inside a matmul's epilogue."""
+        """Return the indices of the operations that the decode step's outputs depend on.
+
+        A matmul and the elementwise operations fused into it count once, under the index of the
+        final operation.
+        """
         for index in program.used():
             self._parts_of(index, 0)
         found = {
@@ -184,9 +204,12 @@ class Schedule:
         return () if isinstance(self.nodes[index], Slice) else self._parts_of(index, 0) or ()
 
     def _find_parts(self, index: int, start: int) -> tuple[OutputRange, ...] | None:
-        """Return the matmul outputs that a node would read if it were fused as their epilogue.
+        """Return the matmul outputs from which node `index` is computed elementwise.
 
-        Returns None if the node cannot be fused that way, and an empty tuple for a constant.
+        Such a node can be fused into the matmul as an epilogue. `start` is the offset of the first
+        element wanted from the node's vector.
+
+        Returns None if the node cannot be fused. Returns an empty tuple for a constant.
         """
         match node := self.nodes[index]:
             case Number() | Constant():
@@ -209,7 +232,10 @@ class Schedule:
         return None
 
     def _form(self, index: int) -> object:
-        """Return a key that is equal for matmuls which differ only in their weights' addresses."""
+        """Return a key that describes the inputs and the weight format of matmul node `index`.
+
+        Two matmuls have equal keys if they differ only in the addresses of their weights.
+        """
         node = self.nodes[index]
         assert isinstance(node, Matmul)
         matrix = node.matrix
@@ -217,12 +243,15 @@ class Schedule:
         return node.operands, node.routing, matrix.rows, matrix.bits, matrix.block, *types
 
     def _is_stored(self, index: int) -> bool:
-        """Return whether a node is read from memory, and not recomputed where it is needed."""
+        """Return whether the value of node `index` must be passed through GPU memory.
+
+        Other values can be recomputed by the kernel that needs them.
+        """
         is_task = isinstance(self.nodes[index], Slice | Attention | Largest)
         return is_task or bool(self._epilogue_parts(index))
 
     def _find_ready(self, index: int) -> int:
-        """Return the first launch in which an expression can use the node's value."""
+        """Return the index of the first kernel launch that can use the value of node `index`."""
         if self._is_stored(index):
             return self._place(index).ready
         node = self.nodes[index]
@@ -271,7 +300,12 @@ class Schedule:
         return output
 
     def _prepare(self, node: Matmul, together: bool) -> WorkBuffer:
-        """Schedule a task that computes a matmul's input once, and return the input's buffer."""
+        """Schedule the computation of a matmul's input ahead of the matmul itself.
+
+        Returns the buffer that will hold the input. Matmuls with the same input and format share
+        the buffer. `together` means that one thread block multiplies all the tokens, so their
+        inputs are packed together.
+        """
         layout = node.matrix.values.layout.replace("transposed", "plain")
         if (key := (node.source, node.matrix.bits, layout, together)) not in self._prepared:
             expression = self._expression(node.source, self._ready(node.source))

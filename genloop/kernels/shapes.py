@@ -1,7 +1,9 @@
-"""Chooses each job's launch shape from its sizes and the device's.
+"""Chooses how each GPU operation is divided among thread blocks and warps.
 
-`source/matmul.cuh` defines tile, line, unit and stage. A choice that affects the order of a sum
-must not depend on the number of tokens, so that a token's logits are the same in any batch.
+The choice depends on the operation's sizes and on the device. A choice that affects the order of a
+sum must not depend on the number of tokens, so that a token's logits are the same in any batch.
+
+`source/matmul.cuh` defines the terms tile, line, unit and stage.
 """
 
 from dataclasses import dataclass
@@ -21,7 +23,10 @@ def ceiling(count: int, each: int) -> int:
 
 @dataclass(frozen=True)
 class KernelSettings:
-    """The parameters of all launch shapes. The defaults were chosen on an H200, for Gemma-4."""
+    """The device limits and tuning parameters that determine kernel launch configurations.
+
+    The defaults were tuned for Gemma 4 on an H200.
+    """
 
     multiprocessors: int
     shared_bytes: int  # The most shared memory that a block may have.
@@ -69,11 +74,16 @@ def matmul_shape(
     is_inline: bool,
     is_paired: bool,
 ) -> MatmulShape:
-    """Choose how a matmul is divided among blocks and warps, and how it uses shared memory.
+    """Choose a matmul's launch configuration and shared memory layout.
 
-    Each output is a sum over `slots` experts, and each block multiplies the inputs of `tokens`
-    tokens. `blocks` is the matmul's share of the GPU's blocks. If `is_paired`, each block leaves
-    enough shared memory for a block of the next launch to start on the same multiprocessor.
+    `tiles` is the number of 16-row tiles of the matrix to multiply. `slots` is the number of
+    experts summed into each output, or 1 for a dense matmul. `tokens` is the number of tokens that
+    each thread block multiplies, and `input_bytes` is the size of one token's input. `blocks` is
+    the matmul's share of the GPU's thread blocks.
+
+    `is_inline` means that each block computes the input vector itself. `is_paired` means that each
+    block must leave enough shared memory for a block of the next launch to start on the same
+    multiprocessor.
     """
     row_lines = ceiling(row_bytes(matrix), _LINE_BYTES)
 
@@ -140,10 +150,11 @@ def attention_shape(settings: KernelSettings, node: Attention) -> AttentionShape
 
 
 def shortlist_shape(width: int, count: int) -> tuple[int, int]:
-    """Return the number of warps for a top-k search, and how many candidates each warp keeps.
+    """Choose how to divide a search for the `count` largest of `width` values.
 
-    Elements are dealt to the warps in turn. The number of warps is odd, so that ids a power of two
-    apart, which may score alike, go to different warps.
+    Returns the number of warps, and how many candidates each warp keeps. Values go to the warps
+    round-robin. Token ids that are a power of two apart may score alike, so the number of warps is
+    odd, which sends such ids to different warps.
     """
     kept = 1 if count == 1 else 4
     return min(max(8 * count, ceiling(width, 256)), ceiling(width, kept), 1024) | 1, kept

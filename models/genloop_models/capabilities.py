@@ -1,4 +1,7 @@
-"""Describes, as data, what an execution provider can run. Conversion and rewrites follow it."""
+"""Describes, as data, what an execution provider can run.
+
+Checkpoint conversion and ONNX graph rewrites base their choices on this description.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -35,14 +38,15 @@ ExpertKernel = Literal["grouped", "geglu", "swiglu_int4", "dense"]
 
 @dataclass(frozen=True)
 class OperatorRule:
-    """A use of an operator that a provider rejects or silently miscomputes.
+    """A use of an ONNX operator that an execution provider rejects or silently miscomputes.
 
-    A rule sets one of these, and a node breaks the rule:
+    Each rule sets one of four fields, which determines when a node breaks the rule:
 
-    - `attribute`, if that attribute's value is not in `allowed`;
-    - `input`, if it has an input at that position (of one of `input_types`, if any are given);
-    - `output`, if it has an output at that position;
-    - `condition`, if it meets that condition. graph/conditions.py checks each one.
+    - `attribute`: the node's value for that attribute is not in `allowed`.
+    - `input`: the node has an input at that position. If `input_types` is given, the input must
+      also have one of those types.
+    - `output`: the node has an output at that position.
+    - `condition`: the node meets that condition, as checked by graph/conditions.py.
     """
 
     operator: str  # A contrib operator is written `com.microsoft.Name`.
@@ -70,9 +74,9 @@ class Int8Cache:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What one provider can run, and which forms of a graph are quickest on it.
+    """What one execution provider can run, and which forms of an ONNX graph it runs fastest.
 
-    The converter and the rewrites choose by these fields, never by the provider's name.
+    The checkpoint converter and the graph rewrites consult these fields, never the provider's name.
     """
 
     name: str

@@ -37,7 +37,7 @@ class BusyError(GenloopError):
 
 
 class GenloopWarning(UserWarning):
-    """Something in a package is suspect or was ignored."""
+    """Warns that something in a model's files is suspect or was ignored."""
 
 
 # Tracebacks and pickles name a class by its module. Users know these as `genloop.ModelError` and
@@ -56,7 +56,7 @@ for _public in (
 
 
 def unsupported_model(message: str) -> ModelError:
-    """Make the ModelError for undamaged files that hold a kind of model genloop does not run."""
+    """Make a ModelError for a model whose files are intact but whose kind is unsupported."""
     error = ModelError(message)
     error._is_unsupported = True
     return error
@@ -68,7 +68,10 @@ def is_unsupported(error: ModelError) -> bool:
 
 
 def warn(message: str) -> None:
-    """Issue a GenloopWarning, attributed to the caller of the function that calls this."""
+    """Issue a GenloopWarning.
+
+    The warning is attributed to the code one level above the function that calls `warn`.
+    """
     warnings.warn(message, GenloopWarning, stacklevel=3)
 
 

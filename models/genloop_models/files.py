@@ -25,10 +25,11 @@ _PATIENCE_FOR_FOLDERS = 60.0  # In seconds. A virus scanner may be reading gigab
 
 
 def cache_dir() -> Path:
-    """Return genloop's cache folder, creating it so that only its owner may read it.
+    """Return genloop's cache folder.
 
-    A folder that exists and is open to others may have other uses, as /tmp has. It is left as it
-    is, and genloop's own folders inside it are made private instead.
+    A missing folder is created, with access for its owner only. An existing folder that other users
+    can access keeps its permissions, since it may have other uses, as /tmp has. In that case
+    genloop's subfolders are made private instead.
     """
     folder = Path(os.environ.get("GENLOOP_CACHE") or platformdirs.user_cache_dir("genloop", False))
     with suppress(OSError):  # A read-only cache is still usable.
@@ -47,9 +48,10 @@ def _make_private(folder: Path) -> None:
 
 
 def decode_text(data: bytes, origin: object, error: type[GenloopError] = ModelError) -> str:
-    """Decode UTF-8, -16 or -32, with every kind of line end read as a newline.
+    """Decode UTF-8, UTF-16 or UTF-32 bytes to text.
 
-    For other bytes, raise `error` with a message that names `origin`.
+    CRLF and CR line endings become LF. Invalid bytes raise `error`. `origin` is the name for the
+    data in that error's message, such as a file's path.
     """
     try:
         text = data.decode(json.detect_encoding(data))
@@ -71,7 +73,11 @@ def hub_snapshot_of(folder: Path) -> Path | None:
 
 
 def allowed_roots(folder: Path) -> tuple[Path, ...]:
-    """Return the folders that a package may read: its own and, in the Hub's cache, its blobs."""
+    """Return the folders in which the files of the model in `folder` may really lie.
+
+    Normally that is only `folder`. In the Hugging Face Hub's cache, files are symlinks into blobs/
+    folders, so the blobs/ folders are allowed too.
+    """
     real = folder.resolve()
     if (snapshot := hub_snapshot_of(real)) is None:
         return (real,)
@@ -84,10 +90,11 @@ def allowed_roots(folder: Path) -> tuple[Path, ...]:
 
 
 def path_in(folder: Path, name: str | Path) -> Path:
-    """Return `folder / name`, for a name that a package supplies. Use it before any system call.
+    """Return `folder / name`, for an untrusted file name from a model's configuration.
 
-    Raises ModelError if the name is an absolute path to somewhere else. On Windows, merely asking
-    whether //host/share/file exists would contact that host, and log in to it as the user.
+    Raises ModelError if `name` is an absolute path outside `folder`. Call this before passing the
+    name to any system call. On Windows, merely asking whether //host/share/file exists would
+    contact that host, and log in to it as the user.
     """
     path = folder / name
     if not (path.is_relative_to(folder) or path.is_relative_to(folder.resolve())):
@@ -152,13 +159,19 @@ def read_into(target: memoryview, path: Path, offset: int) -> None:
 
 
 def json_number(text: str) -> float:
-    """Parse a float for json.loads, but return an int for a whole number such as 2.0."""
+    """Parse a JSON float literal, as the `parse_float` hook of json.loads.
+
+    A whole number such as 2.0 becomes an int.
+    """
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """Return the object in a package's JSON file, or an empty one if the file does not exist."""
+    """Return the top-level object of the JSON file `name` in a model's folder.
+
+    Returns an empty dict if the file does not exist.
+    """
     if not has_file(folder, name):
         return {}
     try:
@@ -175,7 +188,10 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which replaces `path` once the block has written it without error."""
+    """Yield a temporary path for writing a file that atomically replaces `path`.
+
+    The replacement happens when the `with` block ends without an error.
+    """
     try:
         with scratch_folder(path) as folder:
             yield (scratch := folder / "new")
@@ -195,10 +211,12 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def publish_folder(content: Path, target: Path) -> None:
-    """Rename a filled `scratch_folder` to `target`, which must be absent or an empty folder.
+    """Move the finished folder `content` to `target` by renaming it.
 
-    If another program keeps one of its files open, the scratch folder is not deleted, and a
-    GenloopError says where it is.
+    `content` must come from `scratch_folder`. `target` must be absent or an empty folder.
+
+    On Windows the rename fails if another program keeps a file in `content` open. `content` is then
+    preserved, and a GenloopError tells the user where to find it.
     """
 
     def rename() -> None:
@@ -222,17 +240,21 @@ def publish_folder(content: Path, target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Sync a file to disk. Windows needs write access for that, which a virus scanner may block."""
+    """Sync a file to disk.
+
+    A PermissionError is ignored. Windows needs write access to sync a file, and a virus scanner may
+    block that access.
+    """
     with suppress(PermissionError), path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 @contextmanager
 def scratch_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty hidden folder beside `target`, and delete it afterwards.
+    """Yield an empty temporary folder, hidden beside `target`.
 
-    The folder is locked while in use. If the process is killed, the next call for the same parent
-    folder finds it unlocked, and deletes it.
+    The folder is locked during the `with` block, and deleted afterwards. If the process is killed,
+    the folder is deleted by the next call whose `target` has the same parent.
     """
     from filelock import FileLock
 

@@ -26,7 +26,10 @@ def is_in_use(error: OSError) -> bool:
 
 
 def patiently(action: Callable[[], T], seconds: float | None = None) -> T:
-    """Retry an action while it fails on an open file, for at most `seconds` (default PATIENCE)."""
+    """Call `action`, retrying while Windows reports that another program has a file open.
+
+    The retries stop after `seconds`, which defaults to `PATIENCE`.
+    """
     deadline = time.monotonic() + (PATIENCE if seconds is None else seconds)
     while True:
         try:

@@ -1,1 +1,1 @@
-"""Reading a package: which files make it up, and what its configuration says."""
+"""Reading a model package: a folder of ONNX graphs, weights and configuration files."""

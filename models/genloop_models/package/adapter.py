@@ -20,7 +20,7 @@ FILES = (CONFIG, WEIGHTS, *TOKENIZER_FILES)
 
 @dataclass(frozen=True)
 class Adapter:
-    """An adapter on disk."""
+    """A LoRA adapter on disk, in PEFT's format."""
 
     folder: Path
     name: str  # Its Hub id, or else its folder's absolute path.

@@ -1,18 +1,22 @@
-"""The format of a converted assistant (Gemma 4's drafter), and its target model's metadata for it.
+"""Defines the ONNX format of Gemma 4's assistant draft model.
 
-A converted assistant is a folder with config.json, `GRAPH` and that graph's weight file. The graph
-computes one draft step for one token, and holds nothing of a target.
+A converted assistant is a folder with config.json, assistant.onnx and that graph's weight file. The
+graph drafts one token. It contains no weights of the target model (the model that it drafts for),
+so the target's data comes in through these inputs:
 
-| Inputs | Shape | Content |
+| Input | Shape | Content |
 |---|---|---|
-| `embedding` | [1, 1, target width] | The token's row of the target's table, not scaled |
-| `hidden` | [1, 1, target width] | The hidden state from which that token was chosen |
-| `TYPE.cos`, `TYPE.sin` | [1, 1, head size / 2] | The rotation at the token's position |
-| `TYPE.key`, `TYPE.value` | [1, KV heads, rows, head size] | A cache buffer of the target |
-| `TYPE.bias` | [1, 1, 1, rows] | Zero for the rows to attend to, and very low for the others |
+| `embedding` | [1, 1, target width] | The target's embedding of the input token, not scaled |
+| `hidden` | [1, 1, target width] | The hidden state from which the input token was chosen |
+| `TYPE.cos`, `TYPE.sin` | [1, 1, head size / 2] | RoPE's values at the token's position |
+| `TYPE.key`, `TYPE.value` | [1, KV heads, rows, head size] | A KV cache buffer of the target |
+| `TYPE.bias` | [1, 1, 1, rows] | The attention mask: 0 to attend to a row, else very negative |
 
-`TYPE` is `sliding` or `full`. The outputs are `scores`, [1, 1, tokens], and `next_hidden`. With
-centroids there is also `candidates`, [tokens], the token that each score belongs to.
+`TYPE` is the kind of attention layer, `sliding` or `full`. The outputs are `scores`, of shape [1,
+1, tokens], and `next_hidden`. Some assistants use centroids to score only part of the vocabulary.
+They also output `candidates`, of shape [tokens], with the token id for each score.
+
+This module also names the metadata keys that an assistant reads from the target's graph.
 """
 
 from typing import Any
@@ -29,5 +33,5 @@ TABLE_FACTOR, HIDDEN_FACTOR = "genloop.table_factor", "genloop.hidden_factor"
 
 
 def is_assistant(config: dict[str, Any]) -> bool:
-    """Return whether this `config.json` is that of a Gemma 4 assistant."""
+    """Return whether this `config.json` describes Gemma 4's assistant draft model."""
     return config.get("model_type") in MODEL_TYPES

@@ -1,4 +1,4 @@
-"""The kinds of media that a prompt may hold, and what a package has for each."""
+"""The kinds of media that a prompt may hold, with the encoder and special tokens of each kind."""
 
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,10 @@ FEATURE_INPUTS: dict[MediaKind, str] = {"image": "image_features", "audio": "aud
 
 
 class MediaTokens(NamedTuple):
-    """The token ids that stand for one kind of media. Each is None if it is not declared."""
+    """The ids of the special tokens that mark an image or an audio clip in a prompt.
+
+    A field is None if the model's configuration does not declare that token.
+    """
 
     placeholder: int | None  # A row of features replaces its embedding.
     opener: int | None

@@ -1,6 +1,7 @@
-"""Reading an ONNX package's configuration files.
+"""Reading the configuration files of an ONNX model package.
 
-Cache shapes and windows are not read here: planning takes them from the graph itself.
+KV cache shapes and sliding window sizes are not read here. `genloop_models.planning` takes them
+from the ONNX graph itself.
 """
 
 import re
@@ -69,13 +70,19 @@ class Package:
 
     @property
     def placeholders(self) -> dict[MediaKind, int]:
-        """Return the placeholder token of each kind of media for which one is declared."""
+        """Return the id of the placeholder token for each kind of media (image, audio).
+
+        A kind is left out if the model declares no placeholder for it.
+        """
         declared = {kind: tokens.placeholder for kind, tokens in self.media_tokens.items()}
         return {kind: id_ for kind, id_ in declared.items() if id_ is not None}
 
 
 def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
-    """Read the package in a folder. Its graphs are `graphs`, or else genai_config.json's."""
+    """Read the configuration of the ONNX model in `folder`.
+
+    `graphs` names the model's ONNX files. By default the names come from genai_config.json.
+    """
     genai, config = Section.read(folder, GENAI_CONFIG), Section.read(folder, "config.json")
     generation = Section.read(folder, "generation_config.json")
     model, search = genai.section("model"), genai.section("search")
@@ -133,7 +140,7 @@ def read_package(folder: Path, graphs: Graphs | None = None) -> Package:
 
 
 def configured_graphs(model: Section) -> Graphs:
-    """Return the graphs that genai_config.json's `model` section names."""
+    """Return the ONNX file names that are listed in the `model` section of genai_config.json."""
     if model.has("encoder"):
         raise unsupported_model(
             f"{model.file} describes an encoder-decoder model, such as Whisper or Marian. genloop "
@@ -172,10 +179,13 @@ def configured_graphs(model: Section) -> Graphs:
 
 
 def _provider_rope_threshold(providers: Section) -> int | None:
-    """Return the length past which the provider switches to a second RoPE table, or None.
+    """Return the sequence length at which an execution provider switches RoPE tables.
 
-    The switch is set in the provider's options, so it cannot be seen in the graph. It limits the
-    context, since a longer prompt that is prefilled in chunks would get the wrong table.
+    `providers` is the `provider_options` section of genai_config.json. The switch is set there, so
+    the ONNX graph does not show it. Returns None if no switch is set.
+
+    The length limits the context, since a longer prompt that is prefilled in chunks would get the
+    wrong table.
     """
     for options in map(providers.section, providers.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
@@ -192,7 +202,10 @@ def _provider_rope_threshold(providers: Section) -> int | None:
 
 
 def mtp_package(package: Package) -> Package:
-    """Describe a package's MTP head as a package of its own, with hidden states as an input."""
+    """Return a separate `Package` for a model's multi-token prediction (MTP) head.
+
+    The head takes the main model's hidden states as an input.
+    """
     assert package.graphs.mtp is not None
     mtp = Section.read(package.folder, GENAI_CONFIG).section("model").section("mtp")
     hidden = mtp.section("inputs").value("hidden_states", str, "hidden_states")
@@ -239,9 +252,10 @@ def _sampling(generation: Section, search: Section) -> dict[str, float]:
 
 
 def _options(section: Section, skip: str) -> dict[str, str]:
-    """Return a section's session or provider options as strings, without the key `skip`.
+    """Return onnxruntime session or provider options from a JSON section, as strings.
 
-    Options that name a file, a library or a pointer are dropped, since a package is untrusted.
+    The key `skip` is left out. Options that name a file, a library or a pointer are dropped too,
+    since a model's configuration is untrusted.
     """
     options = {}
     for key, value in section.values.items():

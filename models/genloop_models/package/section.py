@@ -18,10 +18,10 @@ _MAX_SIZE = 1 << 24
 
 
 class Section:
-    """One object of a JSON file, whose values are checked as they are read.
+    """A JSON object whose values are type-checked as they are read.
 
-    A null counts as a missing key. A method that takes a `default` requires the key unless a
-    default is given. Every failure is a ModelError.
+    A null counts as a missing key. In methods with a `default` parameter, a missing key is an error
+    unless a default is passed. Every failure raises ModelError.
     """
 
     def __init__(self, values: dict[str, Any], file: Path | str, prefix: str = "") -> None:
@@ -31,7 +31,10 @@ class Section:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Section":
-        """Read the top-level object of a package's file. A missing file reads as empty."""
+        """Read the top-level object of the JSON file `name` in a model's folder.
+
+        A missing file gives an empty `Section`.
+        """
         return cls(read_json(folder, name), folder / name)
 
     def __bool__(self) -> bool:
@@ -58,14 +61,20 @@ class Section:
         return value
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Return a value of this type, or `default` if the key is missing."""
+        """Return the value at `key`, which must be of type `kind`.
+
+        A missing key gives `default`, or raises ModelError if `default` is None.
+        """
         value = self.get(key, kind) if self.has(key) else default
         if value is None:
             raise self.error(key, TYPE_NAMES[kind])
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None) -> tuple[T, ...]:
-        """Return a list whose items must all be of this type."""
+        """Return the JSON list at `key` as a tuple.
+
+        Raises ModelError unless every item is of type `kind`.
+        """
         items = self._or_default(key, default)
         if not isinstance(items, list) or any(type(item) is not kind for item in items):
             raise self.error(key, f"a list in which each item is {TYPE_NAMES[kind]}")
@@ -90,7 +99,7 @@ class Section:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """Return a number that must be positive and finite."""
+        """Return the number at `key`, which must be positive and finite."""
         value = self._or_default(key, default)
         if type(value) not in (int, float) or not math.ulp(0.0) <= value <= 1e30:
             raise self.error(key, "a positive number")
@@ -120,9 +129,10 @@ class Section:
         return tuple(item for item in ids if item >= 0)
 
     def section(self, key: str) -> "Section":
-        """Return a nested object, which is empty if the key is missing.
+        """Return the nested JSON object at `key`.
 
-        onnxruntime-genai writes a list of objects where order matters. Such a list is merged.
+        A missing key gives an empty `Section`. A list of objects is merged into one object, because
+        onnxruntime-genai writes such a list where the order of keys matters.
         """
         parts = self._as_list(key)
         if not all(isinstance(part, dict) for part in parts):
@@ -139,7 +149,10 @@ class Section:
         return Section(self.values | {key: value}, self.file, self._prefix)
 
     def decode(self, kind: type[T], codec: Codec) -> T:
-        """Return the whole object as the dataclass `kind`, checked against its fields' types."""
+        """Convert this JSON object to an instance of the dataclass `kind`.
+
+        Raises ModelError if a value does not match its field's type.
+        """
         try:
             return codec.decode(kind, self.values)
         except FormatError as cause:
@@ -148,14 +161,17 @@ class Section:
             raise Section(found, self.file, self._prefix).error(key, cause.wanted) from None
 
     def sections(self, key: str, default: list[Any] | None = None) -> list["Section"]:
-        """Return each object of a list."""
+        """Return the list of JSON objects at `key`, with each object wrapped as a `Section`."""
         return [
             Section(item, self.file, f"{self._prefix}{key}[{index}].")
             for index, item in enumerate(self.items(key, dict, default))
         ]
 
     def require(self, key: str, value: object) -> None:
-        """Raise ModelError unless the key is missing or has the one value that is implemented."""
+        """Check that `key` is set to `value`, the only setting that genloop implements.
+
+        A missing key is accepted too. Any other value raises ModelError.
+        """
         if self._or_default(key, value) != value:
             raise self.error(key, f"{json.dumps(value)}, as nothing else is implemented")
 
@@ -177,7 +193,10 @@ class Section:
         warn(f"{self.file}: {self._prefix + key!r:.120} {fact}.")
 
     def error(self, key: str, wanted: str) -> ModelError:
-        """Make the ModelError that says a key's value is not what is `wanted`."""
+        """Make a ModelError that reports an invalid or missing value at `key`.
+
+        `wanted` describes a valid value, such as "a positive number".
+        """
         found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
         return ModelError(
             f"In {self.file}, {self._prefix}{key} is {found}; genloop needs {wanted}."

@@ -1,4 +1,4 @@
-"""Choosing, by their names alone, which files of a folder or repository make up the model."""
+"""Selecting a model's files from a folder or a Hub repository, by file name alone."""
 
 import re
 from collections.abc import Collection
@@ -22,7 +22,7 @@ _VARIANTS = {
 
 @dataclass(frozen=True)
 class Graphs:
-    """A package's graph files, relative to its folder."""
+    """The paths of a model's ONNX files, relative to the model's folder."""
 
     decoder: str
     prefill: str | None = None  # A fixed-shape graph for prompts, if `decoder` takes one token.
@@ -45,8 +45,8 @@ def has_checkpoint(files: Collection[str]) -> bool:
 def has_adapter(files: Collection[str]) -> bool:
     """Return whether these files include a LoRA adapter that can be merged.
 
-    An adapter cannot be merged into ONNX graphs, so one beside graphs counts only if there is a
-    checkpoint too.
+    An adapter cannot be merged into ONNX graphs. So if the files include ONNX graphs, the adapter
+    counts only when they also include a safetensors checkpoint.
     """
     has_graphs = any(name.endswith(".onnx") for name in files)
     return adapter.CONFIG in files and (has_checkpoint(files) or not has_graphs)
@@ -79,7 +79,11 @@ def find_graphs(
 
 
 def graphs_beside(decoder: str, files: Collection[str]) -> Graphs:
-    """Return a decoder together with any embedding and vision graphs of the same variant."""
+    """Find the embedding and vision graphs that go with the ONNX file `decoder`.
+
+    A graph with the decoder's precision suffix, such as `_q4`, is preferred to a graph with no
+    suffix. The result includes the decoder.
+    """
     match = _DECODER.fullmatch(decoder)
     if not match or match[2] == "model":
         return Graphs(decoder)

@@ -1,4 +1,4 @@
-"""The files that hold a graph's weights, and a graph ready to be given to onnxruntime."""
+"""Types for a serialised ONNX graph and for its external weight files."""
 
 import mmap
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from genloop_models.store.held import HeldFile, HeldFiles
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file from which a graph reads weights or compiled code."""
+    """An external data file of an ONNX graph, which holds weights or compiled code."""
 
     name: str  # Relative to the package's folder.
     size: int  # The least size, in bytes, that holds every tensor which the graph reads from it.
@@ -40,14 +40,21 @@ class GraphBytes:
     locations: tuple[str, ...] = ()  # The files that it reads, relative to `data_root`.
 
     def held_by(self, files: HeldFiles) -> "HeldGraph":
-        """Open the graph's weight files in `files`, and return the graph with them attached."""
+        """Return this ONNX graph with its weight files held open.
+
+        The files are opened through `files`, the loaded model's collection of open files.
+        """
         held = {at: files.hold(Path(self.data_root, at)) for at in self.locations}
         return HeldGraph(**vars(self), files=held)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldGraph(GraphBytes):
-    """A graph whose weight files are held open, so a later session still gets the same weights."""
+    """An ONNX graph whose weight files are held open.
+
+    A session that is created later gets the same weights, even if the files have been deleted or
+    replaced on disk.
+    """
 
     files: Mapping[str, HeldFile]  # By location.
 
@@ -70,10 +77,13 @@ class HeldGraph(GraphBytes):
         return {location: file.mapping() for location, file in self.files.items()}
 
     def mappings_unless_ascii(self) -> dict[str, mmap.mmap]:
-        """Memory-map the weight files if any has a non-ASCII path, which some providers mishandle.
+        """Memory-map the weight files if any of their paths has non-ASCII characters.
 
-        The result is keyed by each file's external data location in the graph. It is empty if every
-        path is ASCII, or if the graph has compiled code, which is read only by path.
+        Some execution providers mishandle such paths. The result is keyed by each file's external
+        data location in the ONNX graph.
+
+        The result is empty if every path is ASCII. It is also empty for a graph with compiled code,
+        since providers read compiled code only by path.
         """
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}

@@ -14,7 +14,11 @@ NAME_THE_BASE = "Give the base as the model, and this as its adapter (--adapter)
 
 
 def find_adapter(name: str, path: Path | None) -> Adapter:
-    """Read the adapter in the folder `path` or, if that is None, download the Hub id `name`."""
+    """Read a LoRA adapter from a local path or from the Hugging Face Hub.
+
+    `path` is the adapter's folder, or its config or weights file. If `path` is None, `name` is the
+    Hub id to download.
+    """
     if path is None:
         return read_adapter(hub.fetch(name, "adapter", download_adapter)[0], name)
     folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
@@ -26,7 +30,11 @@ def download_adapter(files: list[str], download: hub.Download) -> None:
 
 
 def read_adapter(folder: Path, name: str) -> Adapter:
-    """Read the adapter in a folder, refusing an unsupported one before its base is downloaded."""
+    """Read the LoRA adapter in `folder`.
+
+    `name` is the adapter's Hub id or absolute path. An unsupported adapter raises ModelError here,
+    before its base model is downloaded.
+    """
     from genloop_models.checkpoint.lora import read_settings
 
     if not has_file(folder, CONFIG):
@@ -47,10 +55,10 @@ def read_adapter(folder: Path, name: str) -> Adapter:
 
 
 def base_of(adapter: Adapter) -> str | Path:
-    """Return the folder or Hub id of the checkpoint that an adapter names as its base.
+    """Return the folder or Hub id of the base model that a LoRA adapter's config names.
 
-    A relative path is tried from the current folder, as PEFT does, and then from the adapter's
-    parent. An adapter from the Hub can name only a Hub id.
+    A relative path is first resolved against the current directory, as PEFT does, and then against
+    the parent of the adapter's folder. If the adapter came from the Hub, only a Hub id is accepted.
     """
     config = Section.read(adapter.folder, CONFIG)
     if not (base := config.get(BASE, str)):

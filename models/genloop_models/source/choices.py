@@ -1,7 +1,8 @@
-"""Records the package that each model name resolved to when it was last loaded.
+"""Records which model files each model name resolved to when it was last loaded.
 
-The records let a name load at the precision that `genloop pull` was given, and find its conversion
-after the downloaded checkpoint has been deleted.
+Each record is called a *choice*. With these records, a later load can default to the precision that
+was passed to `genloop pull`. A load can also find the cached ONNX conversion after the downloaded
+checkpoint has been deleted.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """The arguments of a load that decide which package it gets."""
+    """The load arguments that determine which model files are used."""
 
     model: str  # A Hub id, or an absolute path.
     adapter: str | None
@@ -35,14 +36,14 @@ class LoadRequest:
 
     @property
     def path(self) -> Path:
-        """Return the file in which this request's choice is recorded."""
+        """Return the cache file that records which model files these load arguments selected."""
         key = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
         return cache_dir() / "choices" / f"{key}.json"
 
 
 @dataclass(frozen=True)
 class PackageChoice:
-    """A record of the package that a `LoadRequest` last resolved to."""
+    """A record of the model files that one set of load arguments last resolved to."""
 
     request: LoadRequest
     stored: str  # The conversion's folder, or else the decoder's graph file.
@@ -61,7 +62,10 @@ def read(path: Path) -> PackageChoice | None:
 
 
 def find(request: LoadRequest) -> PackageChoice | None:
-    """Return the choice that is recorded for a request, if its package still exists."""
+    """Return the record of the model files that these load arguments last resolved to.
+
+    Returns None if there is no record, or if the model files no longer exist.
+    """
     choice = read(request.path)
     return choice if choice and Path(choice.stored).exists() else None
 
@@ -77,7 +81,7 @@ def all_choices() -> list[PackageChoice]:
 
 
 def forget_within(folder: Path) -> None:
-    """Delete the records of every choice whose package is inside this folder."""
+    """Delete every record that resolves a model name to files inside `folder`."""
     for choice in all_choices():
         if Path(choice.stored).is_relative_to(folder):
             choice.request.path.unlink(missing_ok=True)
@@ -85,7 +89,10 @@ def forget_within(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class StandaloneConversion:
-    """An undamaged conversion of a Hub checkpoint whose download has been deleted."""
+    """A cached ONNX conversion that has outlived its source checkpoint.
+
+    The checkpoint was downloaded from the Hub and later deleted. The conversion is undamaged.
+    """
 
     folder: Path
     origin: Origin
@@ -98,10 +105,10 @@ class StandaloneConversion:
 
     @property
     def is_superseded(self) -> bool:
-        """Return whether this conversion is out of date.
+        """Return whether this cached ONNX conversion is out of date.
 
-        It is if the Hub's local cache has a newer commit of the model, or if another version of the
-        converter made it.
+        A conversion is out of date if the Hub's local cache has a newer commit of the model, or if
+        another version of the converter made the conversion.
         """
         from genloop_models import convert
 
@@ -110,7 +117,11 @@ class StandaloneConversion:
         return commit != self.snapshot.name or not convert.has_this_version(self.origin)
 
     def package(self, target: Capabilities) -> Package | None:
-        """Read the converted package, or return None if its adapter has changed since the merge."""
+        """Read the converted model's `Package`.
+
+        Returns None if a LoRA adapter was merged into the weights and that adapter has changed
+        since.
+        """
         from genloop_models import convert
 
         adapter = None
@@ -126,7 +137,11 @@ class StandaloneConversion:
 
 
 def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
-    """Return a choice's conversion if that is undamaged and its Hub download has been deleted."""
+    """Return the cached ONNX conversion that `choice` points to, if its source is gone.
+
+    Returns None unless the conversion is undamaged, and was made from a Hub checkpoint that has
+    since been deleted.
+    """
     conversion = CachedConversion(Path(choice.stored))
     if not (record := conversion.record()):
         return None
@@ -140,9 +155,10 @@ def standalone_for(choice: PackageChoice) -> StandaloneConversion | None:
 
 
 def all_standalone(name: str, is_drafter: bool = False) -> list[StandaloneConversion]:
-    """Return all conversions of a Hub id whose downloaded checkpoint has been deleted.
+    """Return a Hub model's cached ONNX conversions whose source checkpoint has been deleted.
 
-    That includes every precision, provider and adapter.
+    `name` is the Hub id. Every precision, provider and adapter is included. Set `is_drafter` to get
+    the conversions of the repository's draft model instead of its main model.
     """
     wanted = normal_name(name), is_drafter
     own = (c for c in all_choices() if (c.request.model, c.request.is_drafter) == wanted)

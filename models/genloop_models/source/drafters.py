@@ -1,4 +1,4 @@
-"""Finding the Gemma 4 assistant that a user names as a drafter, and converting it."""
+"""Finding Gemma 4's assistant draft model, and converting it to ONNX."""
 
 import json
 from collections.abc import Callable
@@ -33,13 +33,21 @@ from genloop_models.store.memos import remembered
 
 @dataclass(frozen=True)
 class FoundAssistant:
-    """An assistant on disk: a checkpoint, an export by mobius, a GGUF file, or a conversion."""
+    """A Gemma 4 assistant draft model on disk.
+
+    The model may be a safetensors checkpoint, a GGUF file, ONNX from the mobius exporter, or ONNX
+    that genloop has already converted.
+    """
 
     folder: Path  # For GGUF, this is the file.
     assistant: Assistant
 
     def converted(self, plan: Plan, target: Capabilities, progress: Progress | None) -> Path:
-        """Return the folder of the assistant's conversion, made at the precision of `plan`."""
+        """Return the folder of this draft model in genloop's ONNX format.
+
+        The draft model is converted if need be. `plan` describes the main model, and determines the
+        precision of the conversion. `target` describes the execution provider.
+        """
         if self.folder.is_dir() and has_file(self.folder, GRAPH):
             return self.folder
         from genloop_models import convert
@@ -53,7 +61,10 @@ class FoundAssistant:
 
 
 def find_assistant(source: Source) -> FoundAssistant:
-    """Return the assistant that `source` names, downloading it if need be."""
+    """Find the Gemma 4 assistant draft model at a path or Hub id.
+
+    The model is downloaded if need be.
+    """
 
     def require_assistant(config: dict[str, Any]) -> dict[str, Any]:
         if not is_assistant(config):
@@ -109,7 +120,7 @@ def find_assistant(source: Source) -> FoundAssistant:
 
 
 def _gguf_config(path: Path) -> bytes:
-    """Return the `config.json` that a GGUF file's metadata stands for."""
+    """Build the content of a Hugging Face `config.json` from a GGUF file's metadata."""
     from genloop_models.checkpoint.gguf.decoder import read_decoder
     from genloop_models.checkpoint.gguf.header import read_header
 
@@ -118,9 +129,10 @@ def _gguf_config(path: Path) -> bytes:
 
 
 class StoredDrafter:
-    """Resolves a drafter's path or Hub id to a converted drafter.
+    """Resolves a draft model's path or Hub id to its ONNX conversion.
 
-    If the download has been deleted, a stored conversion is used instead of downloading it again.
+    If the downloaded checkpoint has been deleted, a cached conversion is used, which avoids a
+    second download. `announce` is called with a message about the size of any download.
     """
 
     def __init__(self, source: Source, announce: Callable[[str], None]) -> None:
@@ -135,7 +147,11 @@ class StoredDrafter:
         self.assistant = self._found.assistant
 
     def converted(self, plan: Plan, target: Capabilities, progress: Progress | None) -> Path:
-        """Return the folder of the drafter's conversion for this target, making it if need be."""
+        """Return the folder of this draft model in genloop's ONNX format.
+
+        The draft model is converted unless a conversion is cached. `plan` describes the main model,
+        and determines the precision. `target` describes the execution provider.
+        """
         name = choices.normal_name(self._source)
         request = LoadRequest(name, None, target.name, plan.precision, is_drafter=True)
         if request in self._standalone:

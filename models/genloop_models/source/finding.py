@@ -1,8 +1,8 @@
-"""Finding a model's package, and deciding first whether anything has to be downloaded.
+"""Resolves a model's name to an ONNX package, avoiding needless downloads.
 
-A name loads at the precision that `genloop pull` was given. A stored conversion is used even if its
-download has been deleted, and a model that cannot fit is not downloaded. opening.py does the
-downloading and converting.
+A cached conversion is used even if its source checkpoint has been deleted. A model that cannot fit
+in memory or on disk is not downloaded. If no precision is requested, the precision that was passed
+to `genloop pull` applies. opening.py does the downloading and converting.
 """
 
 import os
@@ -31,7 +31,7 @@ from genloop_models.store.conversions import conversion_of
 
 @dataclass(frozen=True)
 class Finder:
-    """Finds the package of one model for one device."""
+    """Resolves one model's path or Hub id to an ONNX package for one execution provider."""
 
     source: Source
     precision: str | None
@@ -42,16 +42,19 @@ class Finder:
     def find(
         self, progress: Progress | None = None, announce: Callable[[str], None] = lambda text: None
     ) -> Package:
-        """Return the package, downloading and converting it if need be.
+        """Return the model's ONNX package.
 
-        `announce` is given a sentence about the size of a download, before that starts.
+        The model is downloaded and converted if need be. Before a download starts, `announce` is
+        called with a message about the download's size.
         """
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit of a model whose download was deleted after conversion.
+        """Check the Hub for a newer commit of this model.
 
-        The newest commit is only recorded here. The next `find` downloads it, if it has changed.
+        This applies only if the model's checkpoint was deleted after its conversion to ONNX. The
+        newest commit is recorded, but no weights are downloaded. If the commit is new, the next
+        `find` downloads it.
         """
         if self._standalone() and local_path(self.source) is None:
             try:
@@ -66,11 +69,14 @@ class Finder:
             self._remember(package, None, self.precision)
 
     def preview(self, scratch: Path, converts: bool = False) -> tuple[Package | None, Needs]:
-        """Return the package, and the disk space and memory that loading it would still need.
+        """Preview a load of the model, without downloading any weights.
 
-        No weights are downloaded, and none are converted unless `converts` is true. For a
-        checkpoint that is not converted yet, graphs without weights are written to `scratch`. The
-        package is None if its graphs cannot be obtained without the weights.
+        Returns the ONNX package, and the disk space and memory that a real load would still need.
+        The package is None if its graphs cannot be obtained without the weights.
+
+        For a checkpoint that is not converted yet, ONNX graphs without weights are written to the
+        folder `scratch`. If `converts` is true, a checkpoint that is already on disk is fully
+        converted instead.
         """
         from genloop_models import convert
 
@@ -89,10 +95,10 @@ class Finder:
         return package, needs_of(pending, estimate, precision, self.target)
 
     def _open_without_weights(self) -> tuple[Package | None, hub.Pending | None]:
-        """Try to open the package without downloading any weights.
+        """Try to open the model's ONNX package without downloading any weights.
 
-        Returns the package, or None if it cannot be opened that way, and the download that was
-        skipped, if any.
+        Returns (package, skipped download). The package is None if it cannot be opened without the
+        weights. The second item is None if no download was skipped.
         """
         held_back: list[hub.Pending] = []
 
@@ -114,10 +120,13 @@ class Finder:
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
     ) -> Package:
-        """Open the package, and record which package the model's name resolved to.
+        """Open the model's ONNX package, falling back on a cached conversion after a ModelError.
 
-        On a ModelError, fall back on a stored conversion whose download has been deleted, if one
-        matches the request.
+        The fallback must match the load's arguments, and must come from a Hub checkpoint that has
+        since been deleted.
+
+        After a normal open, this records which package the model's name resolved to. `announce` is
+        called with a message about the size of any download.
         """
         gate = download_gate(
             self._wanted_precision(), self.target, self.memory, cache_dir(), announce
@@ -152,7 +161,11 @@ class Finder:
         )
 
     def _wanted_precision(self) -> str | None:
-        """Return the requested precision, or else the one that `genloop pull` was given, if any."""
+        """Return the precision to load the model at.
+
+        An explicitly requested precision comes first, then the precision that was passed to an
+        earlier `genloop pull`. Returns None if there is neither.
+        """
         choice = None if self.precision else choices.find(self._request(None))
         return choice.pulled if choice else self.precision
 
@@ -181,9 +194,10 @@ class Finder:
 
 
 def _bare_configuration(source: Source) -> Path | None:
-    """Return the folder if `source` is only a `config.json`, without weights, or else None.
+    """Return the folder of a model that consists of only a `config.json`.
 
-    `source` is either the path of that file, or a folder that has it and no model.
+    `source` may be the path of that file, or a folder that has the file but no weights. Any other
+    `source` gives None.
     """
     from genloop_models import families
 

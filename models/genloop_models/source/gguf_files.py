@@ -23,13 +23,22 @@ _OLLAMA_SERVICES = "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/
 
 
 def tag_of(hub_id: str) -> str | None:
-    """Return the quantisation or the file that an id such as `owner/name:Q4_K_M` asks for."""
+    """Return the part of a Hub id that selects a GGUF file.
+
+    That part is a quantisation, as in `owner/name:Q4_K_M`, or a file name, as in
+    `owner/name/model.gguf`. Returns None if the id has neither.
+    """
     match = _TAG.fullmatch(hub_id)
     return match and (match[1] or match[2])
 
 
 def is_chosen(files: Collection[str], tag: str | None) -> bool:
-    """Return whether to load GGUF: if a tag asks for it, or the files have no other model."""
+    """Return whether to load a GGUF model from among `files`.
+
+    `tag` is the quantisation or GGUF file name that the user asked for, such as Q4_K_M. With a tag,
+    the result is always true. Without a tag, GGUF is loaded only if `files` has no model in another
+    format.
+    """
     has_other = any(name.endswith((".onnx", ADAPTER_CONFIG)) for name in files)
     return bool(tag) or (
         any(map(parts.is_gguf_name, files)) and not has_other and not has_checkpoint(files)
@@ -39,7 +48,14 @@ def is_chosen(files: Collection[str], tag: str | None) -> bool:
 def choose(
     source: object, files: Collection[str], tag: str | None, is_drafter: bool = False
 ) -> str:
-    """Return the name of the GGUF file, or of its first shard, that `tag` or the default picks."""
+    """Pick the GGUF file to load from among `files`.
+
+    `source` is the folder or Hub id that has the files. `tag` is the requested quantisation or file
+    name. Without a tag, a common quantisation such as Q4_K_M is preferred. Set `is_drafter` to look
+    for a draft model instead of the main model.
+
+    For a sharded model, the result is the first shard's name.
+    """
     names = {parts.shard_names(name)[0] for name in files if parts.is_gguf_name(name)}
     models = sorted(n for n in names if not parts.is_encoder(n) and not _is_imatrix(n))
     if not models:
@@ -66,7 +82,11 @@ def choose(
 
 
 def download(name: str, files: Collection[str], fetch: hub.Download) -> None:
-    """Download a GGUF model's shards and, for Gemma 4, the mmproj file that has its encoders."""
+    """Download all the shards of the GGUF model file `name`.
+
+    `files` lists the repository's files. For Gemma 4, this also downloads the mmproj file, which
+    holds the image and audio encoders.
+    """
     shards = parts.shard_names(name)
     from genloop_models.checkpoint.gguf.header import read_architecture
 
@@ -116,13 +136,16 @@ def _manifests(store: Path) -> list[Path]:
 
 
 def _model_name(name: str) -> tuple[str, ...]:
-    """Return the words of a file's name that come before its quantisation."""
+    """Return the words in a GGUF file's name that precede the quantisation, such as Q4_K_M."""
     own = parts.words(name.rpartition("/")[2])
     return tuple(takewhile(lambda word: not re.fullmatch(r"UD|I?Q\d\w*|B?F\d\d", word), own))
 
 
 def _is_imatrix(name: str) -> bool:
-    """Return whether the file holds the statistics that guided the quantiser, and no model."""
+    """Return whether this GGUF file name denotes an importance matrix instead of a model.
+
+    An importance matrix holds the statistics that guided quantisation.
+    """
     return bool(re.search(r"(^|/)imatrix|imatrix\.gguf$", name, re.I))
 
 

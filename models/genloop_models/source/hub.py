@@ -1,7 +1,7 @@
-"""Fetching from the Hugging Face Hub only the files that a model needs.
+"""Downloads from the Hugging Face Hub only the files that a model needs.
 
-A model stays at the commit that was downloaded until `update` or another tool moves it on, or until
-a load asks for something that only a newer commit has.
+Later loads reuse the downloaded commit. A model moves to a newer commit in two cases: `update` or
+another tool advances the cached branch, or a load asks for files that only the newer commit has.
 """
 
 import re
@@ -61,7 +61,10 @@ _gate: ContextVar[Gate | None] = ContextVar("gate", default=None)
 
 @contextmanager
 def gated_by(gate: Gate) -> Iterator[None]:
-    """Within this block, have `fetch` call `gate` before it downloads any weights."""
+    """Make `fetch` call `gate` before downloading any weights, within a `with` block.
+
+    `gate` may raise to abort the fetch, or return False to skip the weights.
+    """
     token = _gate.set(gate)
     try:
         yield
@@ -70,10 +73,13 @@ def gated_by(gate: Gate) -> Iterator[None]:
 
 
 def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
-    """Download the files that `choose` picks, and return their folder and their names.
+    """Download the files that `choose` picks from a Hub repository.
 
-    `purpose` is a cache key for the choice, and must cover all that `choose` depends on, such as
-    the precision. The next call with the same `purpose` makes no network request.
+    Returns the local folder and the files' names.
+
+    `purpose` is a cache key for the selection of files. It must cover everything that `choose`
+    depends on, such as the precision. The next call with the same `hub_id` and `purpose` makes no
+    network request.
     """
     wanted, record = HubId.parse(hub_id), hub_records.path_for(hub_id, purpose)
     last = hub_records.read(record)
@@ -90,9 +96,10 @@ def fetch(hub_id: str, purpose: str, choose: Chooser) -> tuple[Path, list[str]]:
 
 
 def update(hub_id: str) -> str | None:
-    """Point a downloaded branch at its newest commit, which the next `fetch` then downloads.
+    """Advance a downloaded model's branch, in the Hub's local cache, to the newest commit.
 
-    Returns the id of the commit that this replaces, or None if there is no newer one.
+    The next `fetch` downloads that commit's weights. Returns the previous version as
+    `owner/name@commit`, or None if nothing was updated.
     """
     repository, _, revision = HubId.parse(hub_id)
     try:
@@ -109,9 +116,9 @@ def update(hub_id: str) -> str | None:
 
 
 def pinned(hub_id: str) -> str:
-    """Return the id with its revision replaced by the commit that `fetch` would take.
+    """Return `hub_id` pinned to an exact commit, as in `owner/name@commit`.
 
-    No weights are downloaded.
+    `fetch` would use the same commit. No weights are downloaded.
     """
     repository, _, revision = HubId.parse(hub_id)
     with hub_client.explained_errors(hub_id):
@@ -144,9 +151,10 @@ def file_names(hub_id: str) -> list[str]:
 
 
 def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
-    """List the repository and download what `choose` picks. Offline, fall back on `last`.
+    """Download the files that `choose` picks from a fresh listing of the Hub repository.
 
-    `last` is the outcome of the previous fetch, if that was able to list the repository.
+    `last` is the result of the previous online fetch, if any. `last` is returned if the Hub cannot
+    be reached and all of that fetch's files still exist.
     """
     repository, _, revision = HubId.parse(hub_id)
     # Offline, the last download is still used, even if its branch points at a newer commit.
@@ -174,10 +182,12 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
 
 
 def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
-    """Retry a fetch at the newest commit, when the downloaded commit lacks the wanted files.
+    """Retry a failed download at the repository's newest commit.
 
-    Returns None if the newest commit adds no files. The cached branch advances only if the fetch
-    succeeds, so that a mistyped name updates nothing.
+    `old` lists the files of the commit that was downloaded earlier, which lacks what `choose`
+    wants. Returns None if the newest commit adds no files.
+
+    The cached branch advances only if the retry succeeds, so that a mistyped name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
@@ -190,11 +200,11 @@ def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
 
 
 def _download_chosen(hub_id: str, listing: Listing, choose: Chooser) -> Fetched:
-    """Download the files that `choose` picks from a listing.
+    """Download the files that `choose` picks from a Hub repository's listing.
 
-    `choose` first runs with large files skipped, to learn their total size. The callback set by
-    `gated_by` can then refuse them. If `choose` has to read a large file to pick the rest, it runs
-    again once that file is downloaded.
+    `choose` first runs with large files skipped, which gives their total size. The callback that
+    was registered with `gated_by` can then refuse the download. If `choose` must read a large file
+    to pick the rest, `choose` runs again once that file is downloaded.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).folder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]
@@ -220,9 +230,11 @@ def _download_chosen(hub_id: str, listing: Listing, choose: Chooser) -> Fetched:
 
 
 def _package_prefix(hub_id: str, files: list[str], folder: str) -> str:
-    """Return the package's folder within the repository, as a prefix of its files' names.
+    """Return the model's subfolder within a Hub repository, as a prefix such as "cpu/".
 
-    Repositories for onnxruntime-genai often hold several packages, one in each folder.
+    `files` lists the repository, and `folder` is the subfolder that the Hub id names, if any. The
+    prefix is empty for a model at the top level. Repositories for onnxruntime-genai often hold
+    several models, each in its own subfolder.
     """
     prefix = f"{folder}/" if folder else ""
     inside = [name for name in files if name.startswith(prefix)]

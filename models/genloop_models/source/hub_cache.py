@@ -1,4 +1,7 @@
-"""The Hub's cache on disk, which other programs share: its free space, content and deletion."""
+"""Inspecting the Hugging Face Hub's local cache, and deleting downloads from it.
+
+Other programs share this cache.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,10 @@ def root() -> Path:
 
 
 def require_room(name: str, download: int, conversion: int = 0, output: Path | None = None) -> None:
-    """Raise GenloopError unless the disks have room for a download and its conversion.
+    """Raise GenloopError unless there is disk space to download and convert a model.
 
-    The sizes are in bytes. The conversion goes to `output`, which may be on another disk.
+    `name` is the model's name, for the message. `download` and `conversion` are sizes in bytes. The
+    converted model goes in the folder `output`, which may be on a different disk from the download.
     """
     downloads = _nearest_folder(root())
     conversions = _nearest_folder(output) if output and conversion else None
@@ -68,7 +72,10 @@ def refs_of(snapshot: Path) -> set[str]:
 
 
 def remove(folder: Path) -> None:
-    """Delete a snapshot, or a folder or file inside one, and the blobs that nothing else uses."""
+    """Delete a downloaded snapshot, or a folder or file inside it, from the Hub's local cache.
+
+    Blobs that no remaining file links to are deleted too.
+    """
     if plan := _plan_removal(folder):
         plan.execute()
 

@@ -1,4 +1,7 @@
-"""The calls to huggingface_hub that list and download a repository, and their errors."""
+"""Lists and downloads a repository's files through the huggingface_hub library.
+
+This module also turns the library's exceptions into ModelErrors.
+"""
 
 import errno
 import warnings
@@ -34,7 +37,10 @@ class Listing(NamedTuple):
 
 
 class CommitFiles:
-    """Downloads the files of one commit. Their names are relative to the model's folder."""
+    """Downloads files from one commit of a Hub repository.
+
+    File names are relative to `prefix`, the model's subfolder within the repository.
+    """
 
     def __init__(self, repository: str, listing: Listing, prefix: str) -> None:
         self._repository, self._listing, self._prefix = repository, listing, prefix
@@ -49,14 +55,19 @@ class CommitFiles:
 
     @property
     def _revision(self) -> str:
-        """Return the revision to download from, which the first download pins to a commit.
+        """Return the Hub revision to download from.
 
-        All files then come from one commit, even if the branch moves meanwhile.
+        After the first download, this is that download's exact commit. All files thus come from one
+        commit, even if the branch moves meanwhile.
         """
         return self.snapshot.name if self._is_pinned else self._listing.revision
 
     def download_small(self, wanted: list[str]) -> Path:
-        """Download the small files, add the rest to `held_back`, and return the model's folder."""
+        """Download those `wanted` files that are small or already cached.
+
+        The other files are added to `held_back`, to be downloaded later. Returns the model's local
+        folder.
+        """
         for name in (name for name in wanted if name not in self.downloaded):
             path_in(Path(self._repository), name)  # huggingface_hub would use the name as a path.
             is_quick = name.endswith(_SETTINGS_SUFFIXES) or self._is_here(name)
@@ -123,9 +134,10 @@ class CommitFiles:
 
 
 def list_files(repository: str, revision: str) -> Listing:
-    """List a repository's files at a revision, keeping to any commit already downloaded.
+    """List a Hub repository's files at a revision.
 
-    If a commit is downloaded and the Hub cannot be reached, list the files on disk.
+    If the revision has been downloaded before, the downloaded commit is listed, even if the branch
+    has moved since. If the Hub then cannot be reached, the files on disk are listed.
     """
     from huggingface_hub import errors
 
@@ -152,7 +164,11 @@ def _list(repository: str, revision: str, seconds: float) -> list[str]:
 
 
 def _describe(repository: str, revision: str, seconds: float) -> "ModelInfo":
-    """Ask the Hub for a revision's commit and files. `list_repo_files` would have no timeout."""
+    """Ask the Hub for a revision's commit hash and file list.
+
+    `seconds` is the timeout. huggingface_hub's `list_repo_files` is not used, because it has no
+    timeout.
+    """
     from huggingface_hub import HfApi
 
     return HfApi().model_info(repository, revision=revision, timeout=seconds)
@@ -163,7 +179,10 @@ def _file_names(info: "ModelInfo") -> list[str]:
 
 
 def downloaded_snapshot(repository: str, revision: str) -> Path | None:
-    """Return the revision's folder in the Hub's cache, or None if that holds no weights."""
+    """Return a revision's snapshot folder in the Hub's local cache.
+
+    Returns None if the snapshot is missing or has no weight files.
+    """
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -181,9 +200,10 @@ def has_weights(folder: Path) -> bool:
 
 
 def advance_to_newest(repository: str, revision: str) -> str:
-    """Point a revision in the Hub's cache at its newest commit, and return that commit.
+    """Point a branch in the Hub's local cache at the branch's newest commit.
 
-    Downloading any one file does so, and config.json is preferred because it is small.
+    Returns the commit's hash. huggingface_hub updates the branch whenever it downloads a file, so
+    this downloads one small file, preferably config.json.
     """
     from huggingface_hub import hf_hub_download
 

@@ -1,4 +1,4 @@
-"""Records of which files each Hub id needed, so that a later load makes no network request."""
+"""Remembers the files downloaded for each Hub id, so that later loads need no network."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ VERSION = 3
 
 
 class Fetched(NamedTuple):
-    """The files that were downloaded for a Hub id, and where they are."""
+    """A record of the names and the location of the files downloaded for a Hub id."""
 
     snapshot: Path
     prefix: str  # The model's folder within the snapshot, as a prefix of its files' names.
@@ -32,10 +32,10 @@ class Fetched(NamedTuple):
         return [name for name in self.names if not (self.folder / name).exists()]
 
     def is_current(self, revision: str) -> bool:
-        """Return whether this record can be used without asking the Hub again.
+        """Return whether this download record can be used without contacting the Hub.
 
-        Its files must all exist, `revision` must still point at their commit in the Hub's cache,
-        and the record must be of the current version.
+        The downloaded files must all still exist. In the Hub's local cache, `revision` must still
+        point at the downloaded commit. The record must also be in the current format.
         """
         is_at_revision = (commit_of(self.snapshot, revision) or revision) == self.snapshot.name
         return self.version == VERSION and not self.missing() and is_at_revision
@@ -54,14 +54,21 @@ def commit_of(snapshot: Path, revision: str) -> str | None:
 
 
 def path_for(hub_id: str, purpose: str) -> Path:
-    """Return the path of a Hub id's record. The file's modification time marks its last use."""
+    """Return the path of the record that lists the files downloaded for a Hub id.
+
+    `purpose` distinguishes different selections of files, such as one for each precision. The
+    record's modification time is the time of the download's last use.
+    """
     places = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     key = hashlib.sha256(repr((hub_id, purpose, places)).encode()).hexdigest()[:32]
     return cache_dir() / "hub" / f"{key}.json"
 
 
 def read(path: Path) -> Fetched | None:
-    """Read a record of any version, or return None if it is missing or damaged."""
+    """Read a record of the files that were downloaded for a Hub id.
+
+    Older formats are accepted. Returns None if the record is missing or damaged.
+    """
     for version in (VERSION, 2):
         if fields := read_record(path, tuple[str, str, list[str], bool], version):
             return Fetched(Path(fields[0]), *fields[1:], version)

@@ -1,4 +1,4 @@
-"""Identifying a model by its content, whatever its folder and however it is converted."""
+"""Computes a model identity that is independent of location and conversion settings."""
 
 from pathlib import Path
 
@@ -23,10 +23,14 @@ from genloop_models.store.memos import remembered
 
 
 def identify(source: Source, precision: str | None, target: Capabilities) -> str:
-    """Return a digest of a local model's weights, settings and tokenizer, or of a Hub commit.
+    """Return a digest that identifies a model.
 
-    An adapter is identified by its own content together with its base's. Weights are read once, and
-    their hashes remembered. `precision` and `target` pick a variant.
+    For a local model, the digest covers the weights, configuration and tokenizer. File hashes are
+    cached, so the weights are read only once. For a Hub model, the digest covers the id and commit.
+    For a LoRA adapter, the digest covers both the adapter and its base model.
+
+    If a folder has ONNX exports in several precisions, `precision` and the execution provider
+    `target` select the export.
     """
     for standalone in all_standalone(str(source)) if local_path(source) is None else ():
         if not standalone.is_superseded and standalone.origin.adapter != str(source):
@@ -51,7 +55,10 @@ def identify(source: Source, precision: str | None, target: Capabilities) -> str
 
 
 def lone_adapter(source: Source) -> Adapter | None:
-    """Return the adapter if `source` holds an adapter and no base checkpoint, or else None."""
+    """Return the LoRA adapter at `source`, if no base checkpoint is stored with it.
+
+    Returns None if `source` has no adapter, or also has a checkpoint.
+    """
     path = local_path(source)
     names = list_files(path) if path else hub.file_names(str(source))
     is_alone = has_adapter(names) and not has_checkpoint(names)

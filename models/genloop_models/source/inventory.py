@@ -32,7 +32,7 @@ _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 @dataclass(frozen=True)
 class StoredModel:
-    """One line of `genloop list`."""
+    """A download, ONNX conversion or rewritten graph on disk, as `genloop list` shows it."""
 
     name: str  # What loads it: a Hub id or a folder.
     id: str
@@ -48,7 +48,10 @@ class StoredModel:
 
 
 class Inventory:
-    """A view of the cache folder and the Hub's cache, as they were when it was created."""
+    """Lists and deletes the models in genloop's cache and in the Hub's local cache.
+
+    The caches are scanned when this object is created.
+    """
 
     def __init__(self) -> None:
         scanned = hub_cache.scan()
@@ -63,7 +66,10 @@ class Inventory:
         self._chosen = {Path(choice.stored) for choice in choices.all_choices()}
 
     def entries(self) -> list[StoredModel]:
-        """List what is stored, most recently used first, without downloads genloop never used."""
+        """List the stored models, most recently used first.
+
+        Hub downloads that genloop has never used are left out.
+        """
         conversions = self._conversions([])
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
         used |= {snapshot for e in conversions if (snapshot := _snapshot_of(e.source))}
@@ -72,7 +78,10 @@ class Inventory:
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
     def matching(self, name: str) -> list[StoredModel]:
-        """Return what is stored for a model's or adapter's path or Hub id, or for an entry's ID."""
+        """Return the cache entries that match `name`.
+
+        `name` is a path or Hub id of a model or adapter, or an entry's ID from `genloop list`.
+        """
         path = Path(name).expanduser()
         downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
         entries = [*self._conversions([path]), *self._rewrites(), *downloads]
@@ -126,10 +135,11 @@ class Inventory:
         return self._graphs_within(entry.path)
 
     def _conversions(self, folders: Iterable[Path]) -> list[StoredModel]:
-        """List the cached conversions.
+        """List the cached ONNX conversions of checkpoints.
 
-        genloop 0.1 did not record a conversion's source, so its conversions are identified by
-        matching them against known checkpoint folders. `folders` adds more folders to try.
+        genloop 0.1 did not record which checkpoint a conversion came from. Such old conversions are
+        identified by trying the known checkpoint folders. `folders` has more checkpoint folders to
+        try.
         """
         known = {*folders, *self._revisions, *(f.folder for f in self._records.values())}
         conversions = all_conversions()
@@ -182,7 +192,10 @@ class Inventory:
         )
 
     def _damaged_downloads(self) -> Iterator[StoredModel]:
-        """Yield the downloads that huggingface_hub's scan leaves out for having a broken link."""
+        """Yield the Hub downloads that have a broken symlink.
+
+        huggingface_hub's own scan of its cache leaves these downloads out.
+        """
         root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
         snapshots = filter(
@@ -195,10 +208,10 @@ class Inventory:
                 yield replace(self._download(snapshot), size=size, status="damaged")
 
     def _rewrites(self) -> Iterator[StoredModel]:
-        """Yield an entry for each of the user's own ONNX packages that has cached merged weights.
+        """Yield an entry for each user-supplied ONNX model that has weights in the graph cache.
 
-        Packages with only rewritten graphs in the cache are left out, since those take little
-        space.
+        Those weights come from graph rewrites that merge tensors. A model with only rewritten
+        graphs in the cache is left out, since graphs take little space.
         """
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graphs.items():
@@ -219,7 +232,10 @@ class Inventory:
                 )
 
     def _name_of(self, folder: Path) -> str:
-        """Return the name that loads a path: a Hub id, an ollama model's name, or the path."""
+        """Return the name by which a user would load the model in `folder`.
+
+        The name is a Hub id, an ollama model's name, or else the path itself.
+        """
         if not (snapshot := _snapshot_of(folder)):
             return gguf_files.ollama_name(folder) if parts.is_manifest(folder) else str(folder)
         name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
@@ -227,9 +243,10 @@ class Inventory:
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
     def _is_of_hub_id(self, entry: StoredModel, hub_id: str) -> bool:
-        """Return whether an entry's model or adapter comes from this Hub id.
+        """Return whether a cache entry's model or adapter comes from this Hub id.
 
-        An id without a revision matches every revision, and one without a folder every folder.
+        An id without a revision matches every revision. An id without a subfolder matches every
+        subfolder.
         """
         wanted = hub.HubId.parse(hub_id)
         if entry.adapter and hub_id.lower() in (
@@ -253,7 +270,12 @@ class Inventory:
         return is_folder and (is_revision or "@" not in hub_id)
 
     def _narrowed(self, entry: StoredModel, hub_id: str) -> list[StoredModel]:
-        """Narrow an entry to the folder, or the GGUF files, that the Hub id names."""
+        """Return the parts of a cache entry that `hub_id` selects.
+
+        A Hub id may select only a subfolder of a download, or only the GGUF files of one
+        quantisation. Each selected folder or file then becomes a separate entry. Other kinds of
+        entry are returned whole or not at all.
+        """
         folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
         if entry.kind != "download":
             is_named = not tag or not entry.source or self._is_tagged(entry.source, hub_id)
@@ -308,7 +330,10 @@ class Inventory:
             path.unlink(missing_ok=True)
 
     def _records_of(self, folder: Path) -> list[Path]:
-        """Return the record files, in the cache's hub/, of downloads with a file in this folder."""
+        """Return the paths of the download records that list a file inside `folder`.
+
+        genloop keeps these records in the hub/ subfolder of its cache.
+        """
         records = self._records.items()
         return [
             path
@@ -328,10 +353,11 @@ def _status(
     checkpoint: Path | None,
     is_chosen: bool,
 ) -> Status:
-    """Return a conversion's status for `genloop list`.
+    """Return the status that `genloop list` shows for a cached ONNX conversion.
 
-    `is_chosen` says that a record in choices/ points at the conversion. If it came from the Hub, it
-    then stays usable after its checkpoint is deleted.
+    `checkpoint` is the path of the source checkpoint, if known. `is_chosen` means that genloop has
+    recorded a model name as resolving to this conversion. With such a record, a conversion of a Hub
+    checkpoint stays usable after the checkpoint is deleted.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     if is_gone and not (is_chosen and _snapshot_of(checkpoint)):
@@ -350,8 +376,8 @@ def _status(
 def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
     """Yield every folder name that genloop 0.1 could have given a conversion of this checkpoint.
 
-    That release wrote no record, so a name, which hashes the checkpoint's path and a recipe, is the
-    only way to tell what one of its conversions was made from.
+    That release did not record a conversion's source. The folder's name, a hash of the checkpoint's
+    path and the conversion settings, is the only way to identify the source.
     """
     folder = checkpoint.resolve()
     for precision, dtype, experts, has_attention in product(
@@ -366,7 +392,10 @@ def _names_in_release_0_1(checkpoint: Path) -> Iterator[str]:
 
 
 def _unnamed(conversion: CachedConversion) -> str:
-    """Return a label, from its model type, for a conversion whose checkpoint is unknown."""
+    """Return a display name for a cached conversion whose source checkpoint is unknown.
+
+    The name includes the model type if possible, as in "(unnamed llama)".
+    """
     for package in conversion.packages():
         with suppress(ModelError):
             if isinstance(kind := read_json(package, "config.json").get("model_type"), str):

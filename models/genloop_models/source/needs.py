@@ -33,10 +33,11 @@ class Needs:
         return self.download + self.conversion
 
     def require_fit(self, name: str, memory: int | None, output: Path) -> None:
-        """Raise an error unless the weights fit in `memory`, and the files on the disks.
+        """Raise an error unless the model fits in device memory and on disk.
 
-        `memory` is the device's total, since what is in use now may be free by the time of the
-        load. The conversion goes to `output`.
+        `name` is the model's name, for the message. `output` is the folder for the converted model.
+        `memory` is the device's total memory in bytes. Free memory is not checked, since memory
+        that is in use now may be free by the time of the load.
         """
         if memory and self.least_memory > memory:
             precision = f" in {self.precision}" if self.precision else ""
@@ -49,7 +50,7 @@ class Needs:
         hub_cache.require_room(name, self.download, self.conversion, output)
 
     def summary(self, name: str) -> str:
-        """Return a sentence that tells the user these sizes."""
+        """Return a message that tells the user how much disk and memory the model `name` needs."""
         least = "at least " if self.is_least else ""
         parts = [f"a download of {format_bytes(self.download)}"] if self.download else []
         if self.download and self.conversion:
@@ -70,10 +71,14 @@ def download_gate(
     announce: Callable[[str], None],
     for_here: bool = True,
 ) -> Gate:
-    """Return a check for `hub.gated_by` that announces a download, or refuses one too large.
+    """Return a callback that checks a model's size before its weights are downloaded.
 
-    The conversion goes to `output`. If the model will not run on this machine (`for_here` is
-    false), `memory` only guides the choice of its precision.
+    Pass the callback to `hub.gated_by`. The callback raises an error if the model cannot fit, and
+    otherwise calls `announce` with a message about the sizes.
+
+    `memory` is the device's total memory in bytes, and `output` is the folder for the converted
+    model. Set `for_here` to false if the model will run on another machine. `memory` is then not a
+    limit, and only guides the choice of precision.
     """
 
     def check(pending: Pending) -> bool:
@@ -90,7 +95,10 @@ def download_gate(
 def estimate_of(
     pending: Pending, precision: str | None, target: Capabilities, memory: int | None
 ) -> "ConversionEstimate | None":
-    """Size a pending download's conversion from its config.json.
+    """Estimate the size of a checkpoint's ONNX conversion before the weights are downloaded.
+
+    The estimate is based on config.json. `memory` is the device's total memory in bytes, and guides
+    the choice of precision if `precision` is None.
 
     Returns None unless the download is a safetensors checkpoint of a family that genloop converts.
     """
@@ -111,7 +119,11 @@ def needs_of(
     precision: str | None,
     target: Capabilities,
 ) -> Needs:
-    """Return what a pending download needs, from its estimate or else from its files' sizes."""
+    """Return the disk space and memory that a model needs, before its weights are downloaded.
+
+    `estimate` predicts the size of the model's ONNX conversion. Without an estimate, the result is
+    based on the sizes of the files to download.
+    """
     if estimate:
         weights, least = estimate.sizes()
         return Needs(pending.nbytes, weights, weights, least, estimate.chosen.precision)
@@ -128,9 +140,9 @@ def needs_of(
 def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The bound relies on quantised tensors not shrinking in conversion. Before the download, only a
-    file's name shows whether it is quantised. If it is not, or if a precision is requested, only
-    the download's size is reported.
+    The bound assumes that quantised tensors do not shrink when they are converted to ONNX. Before
+    the download, only a file's name shows whether the file is quantised. For an unquantised file,
+    or if a `precision` is requested, only the download's size is reported.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):

@@ -57,9 +57,11 @@ def open_package(
     memory: int | None = None,
     adapter: Source | None = None,
 ) -> Package:
-    """Return the package that `source` names, downloading and converting it if need be.
+    """Return the ONNX package for a model's path or Hub id.
 
-    `memory` is the device's size in bytes. It guides the choice of a precision if none is given.
+    The model is downloaded and converted if need be. `target` describes the execution provider.
+    `memory` is the device's total memory in bytes, and guides the choice of precision if
+    `precision` is None. `adapter` is a LoRA adapter to merge into the weights.
     """
     if adapter is not None:
         folder, merged = open_with_adapter(source, adapter)
@@ -119,7 +121,11 @@ def _open_converted(
 
 
 def gguf_among(source: Source, files: list[str], is_drafter: bool = False) -> str | None:
-    """Return which of a folder's or a repository's files to load as GGUF, if any."""
+    """Return the name of the GGUF file to load from among `files`.
+
+    `files` lists the folder or Hub repository `source`. Set `is_drafter` to look for a draft model
+    instead of the main model. Returns None if the model is not to be loaded from GGUF.
+    """
     tag = None if local_path(source) else gguf_files.tag_of(str(source))
     is_chosen = gguf_files.is_chosen(files, tag)
     return gguf_files.choose(source, files, tag, is_drafter) if is_chosen else None
@@ -137,9 +143,10 @@ def open_adapter(source: Source) -> Adapter:
 
 
 def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Adapter | None]:
-    """Return a checkpoint's folder (or GGUF file), and the adapter to merge into it, if any.
+    """Locate a checkpoint and the LoRA adapter to merge into it.
 
-    The adapter is `adapter` if that is given, or else the one among the files of `source`.
+    Returns the checkpoint's folder or GGUF file, and the adapter. If `adapter` is None, an adapter
+    among the files of `source` is used. If `source` has no adapter either, the second item is None.
     """
     given = None if adapter is None else open_adapter(adapter)
     folder, files = _fetch_checkpoint(source, given)
@@ -154,7 +161,11 @@ def open_with_adapter(source: Source, adapter: Source | None) -> tuple[Path, Ada
 
 
 def _base_and_adapter(source: Source, folder: Path, files: list[str]) -> tuple[Path, Adapter]:
-    """Return the base checkpoint and the adapter of a folder that has an adapter's files."""
+    """Return the base checkpoint's folder and the LoRA adapter, given the adapter's `folder`.
+
+    `source` is the user's name for that folder, and `files` lists its content. The base checkpoint
+    is downloaded if need be.
+    """
     adapter = adapters.read_adapter(folder, str(local_path(source) or source))
     if has_checkpoint(files):
         return folder, adapter
@@ -178,7 +189,14 @@ def open_checkpoint(source: Source) -> Path:
 
 
 def _fetch_checkpoint(source: Source, adapter: Adapter | None) -> tuple[Path, list[str]]:
-    """Return a checkpoint's folder and its files' names, or a GGUF file and an empty list."""
+    """Locate a checkpoint, downloading it if need be.
+
+    Returns the checkpoint's folder and its files' names. For GGUF, returns the file and an empty
+    list.
+
+    `adapter` is the LoRA adapter that will be merged, if any. With an adapter, GGUF raises
+    ModelError.
+    """
 
     def refuse_adapter() -> None:
         if adapter:
@@ -220,7 +238,11 @@ def settings_signature(package: Package) -> str:
 
 
 def local_path(source: Source) -> Path | None:
-    """Return the path that `source` names, or None for a Hub id. Raises if it is neither."""
+    """Return the local path that `source` names.
+
+    Returns None if `source` is a Hub id. Raises an error if `source` is neither an existing path,
+    an ollama model nor a Hub id.
+    """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"A model is a folder, a file or a Hub id, not {source!r:.60}.")
     path = Path(source).expanduser()
@@ -268,7 +290,11 @@ def _refuse_assistant(folder: Path, source: Source) -> None:
 
 
 def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
-    """Raise ModelError if an ONNX package has an adapter beside it, which a run would ignore."""
+    """Raise ModelError if an ONNX model's `files` include a LoRA adapter.
+
+    An adapter cannot be merged into ONNX graphs, so the model would silently run without the
+    adapter.
+    """
     if found := [name for name in files if name.removeprefix("onnx/") == ADAPTER_CONFIG]:
         raise ModelError(
             f"{source} holds an adapter ({found[0]}), which cannot be merged into an ONNX package. "
@@ -310,7 +336,10 @@ def _graphs(
 
 
 def _configured_graphs(folder: Path, files: list[str]) -> Graphs:
-    """Return the graphs that genai_config.json names, without an audio encoder that is absent."""
+    """Return the ONNX file names that genai_config.json lists.
+
+    The audio encoder is left out if its file is neither in `folder` nor among `files`.
+    """
     graphs = configured_graphs(Section.read(folder, GENAI_CONFIG).section("model"))
     is_absent = graphs.audio and graphs.audio not in files and not has_file(folder, graphs.audio)
     return replace(graphs, audio=None) if is_absent else graphs
@@ -323,7 +352,10 @@ def _check_supported(folder: Path) -> None:
 
 
 def download_checkpoint(files: list[str], download: hub.Download) -> None:
-    """Download the files of a checkpoint, an adapter, or both."""
+    """Download a safetensors checkpoint, a LoRA adapter, or both.
+
+    `files` lists the Hub repository. `download` is called with the names of the files to fetch.
+    """
     if has_adapter(files):
         adapters.download_adapter(files, download)
         if not has_checkpoint(files):

@@ -1,10 +1,12 @@
 """genloop's disk caches, and the files that a loaded model holds open.
 
-conversions.py    converted/: checkpoints as packages, each checked against its manifest
-graphs.py         graphs/: what planning made of a package, with any merged weights
-memos.py          memos/: other slow results, such as compiled kernels
-records.py        the checksummed files in which all of these, and choices/, hub/ and
-                  verdicts/, are stored
-serialization.py  dataclasses to JSON and back
-fingerprints.py   telling that a file or genloop's own code has changed
+conversions.py    caches checkpoints that were converted to ONNX, in converted/
+graphs.py         caches rewritten ONNX graphs and their merged weights, in graphs/
+memos.py          caches other slow results, such as compiled kernels, in memos/
+records.py        reads and writes the checksummed files of these caches, and of the cache
+                  folders choices/, hub/ and verdicts/
+manifest.py       checks a folder's files against their recorded sizes and hashes
+serialization.py  converts dataclasses to JSON and back
+fingerprints.py   detects that a file or genloop's own code has changed
+held.py           keeps a loaded model's files open
 """

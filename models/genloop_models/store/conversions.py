@@ -1,12 +1,15 @@
-"""The cache of converted checkpoints, which has a folder for each checkpoint and recipe.
+"""The disk cache of checkpoints that were converted to ONNX.
+
+There is one folder for each combination of checkpoint and conversion settings:
 
     converted/int4-0123456789abcdef/
-        record.json    The package's origin and manifest. Its modification time is its last use.
+        record.json    Names the source checkpoint, and holds the manifest of the package's files.
+                       This file's modification time is the time of the conversion's last use.
         lock           Held while the conversion is written.
-        89abcdef/      The package.
+        89abcdef/      The package: the ONNX graphs, weights and configuration.
 
 The manifest is written last, so a package is used only once it is complete. Every package gets a
-new name, because Windows can neither delete nor replace one that a running model still has open.
+new folder name, because Windows can neither delete nor replace files that a running model has open.
 """
 
 import os
@@ -34,7 +37,7 @@ _NAME = re.compile(r"([a-z]+\d*)-([0-9a-f]{16})")
 
 @dataclass(frozen=True)
 class Origin:
-    """What a conversion is made from."""
+    """Identifies the checkpoint, adapter and converter version behind a cached ONNX conversion."""
 
     checkpoint: str  # The checkpoint's folder, or its GGUF file.
     adapter: str | None  # The adapter's folder or Hub id.
@@ -59,7 +62,10 @@ class ConversionRecord:
 
 @dataclass(frozen=True)
 class CachedConversion:
-    """The cache's folder for one checkpoint and recipe. The folder need not exist yet."""
+    """The cache folder for one checkpoint's conversion to ONNX with one set of settings.
+
+    The folder need not exist yet.
+    """
 
     folder: Path
 
@@ -72,9 +78,11 @@ class CachedConversion:
         return self.folder.name.partition("-")[0]
 
     def find_or_write(self, origin: Origin, write: Callable[[Path], None], is_same: IsSame) -> Path:
-        """Return the folder of the package converted from `origin`, creating it if need be.
+        """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
-        `write` is called with a new folder's path to do the conversion. `is_same` is as for `find`.
+        If no valid package is cached, `write` is called to convert the checkpoint into a new
+        folder. A package from another version of the converter is valid only if `is_same` confirms
+        that this version would write the same package.
         """
         if found := self.find(origin, is_same):
             return found
@@ -93,10 +101,11 @@ class CachedConversion:
         return package
 
     def find(self, origin: Origin, is_same: IsSame | None = None) -> Path | None:
-        """Return the folder of the package converted from `origin`, and mark it as used.
+        """Return the folder of the cached ONNX package for the checkpoint in `origin`.
 
-        Returns None if the package is missing, unfinished or damaged. If another version of the
-        converter wrote it, `is_same` must confirm that this version would write the same package.
+        Returns None if the package is missing, stale, unfinished or damaged. A package from another
+        version of the converter is returned only if `is_same` confirms that this version would
+        write the same package. A successful call updates the time of last use.
         """
         record = self.record()
         if not record or not record.manifest or record.origin.fingerprint != origin.fingerprint:
@@ -123,7 +132,10 @@ class CachedConversion:
         write_record(self.folder / _RECORD, record, VERSION, self.folder.name, _CODEC)
 
     def last_used(self) -> float:
-        """Return the Unix time of the last load or, with no record, of the last file access."""
+        """Return the Unix time at which this converted model was last loaded.
+
+        If record.json is missing, the time is estimated from the weight files' timestamps.
+        """
         if (record := self.folder / _RECORD).is_file():
             return record.stat().st_mtime
         times = (path.stat() for path in self.folder.glob("*/*.data"))
@@ -132,11 +144,19 @@ class CachedConversion:
         )
 
     def packages(self) -> list[Path]:
-        """List the current package, and any that are unfinished or could not be deleted."""
+        """List the ONNX package folders inside this conversion's cache folder.
+
+        Normally there is one. Any others are unfinished, or are old packages that could not be
+        deleted.
+        """
         return sorted(filter(Path.is_dir, self.folder.iterdir()))
 
     def require_removable(self) -> None:
-        """Raise GenloopError if a package is being written, or cannot be deleted completely."""
+        """Check that this cached conversion can be deleted completely.
+
+        Raises GenloopError if another process is writing the conversion, or if a file cannot be
+        deleted.
+        """
         if not self.folder.is_symlink():
             with self._unless_converting():
                 require_deletable(self.packages())
@@ -183,14 +203,18 @@ def all_conversions() -> list[CachedConversion]:
 
 
 def conversion_of(package: Path) -> CachedConversion | None:
-    """Return the conversion that holds this package, or None if the package is not in the cache."""
+    """Return the conversion cache entry that contains the model folder `package`.
+
+    Returns None if `package` is not in the cache of converted checkpoints.
+    """
     return CachedConversion(package.parent) if package.parent.parent == _root() else None
 
 
 def recorded_sha256(path: Path, stamp: Stamp) -> str | None:
-    """Return a converted file's SHA-256 from the manifest, without reading the file.
+    """Look up a converted model file's SHA-256 in the conversion cache's manifest.
 
-    Returns None if no manifest lists the file, or if its recorded stamp differs from `stamp`.
+    The file itself is not read. `stamp` is the file's current size, timestamps and inode. Returns
+    None if the manifest recorded a different stamp, or if no manifest lists the file.
     """
     if not (conversion := conversion_of(path.parent)) or not (record := conversion.record()):
         return None

@@ -1,7 +1,8 @@
 """Cache keys, and fingerprints that tell when a file or genloop's own code has changed.
 
-Conversions' records, saved files and `batch` output hold values that come from `digest`, `Stamp`
-and `file_fingerprint`, so their results must stay the same from release to release.
+The results of `digest`, `Stamp` and `file_fingerprint` must stay the same from release to release.
+Those results are stored in the conversion cache, in users' saved files and in the output of
+`genloop batch`.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """The metadata of a file that changes when the file is written to or replaced.
+    """A file's size, timestamps and inode, for detecting that it was modified or replaced.
 
     A copy can be given the original's modification time, but not its change time or inode.
     """
@@ -62,5 +63,8 @@ def source_fingerprint(root: Path, *patterns: str) -> str:
 
 @cache
 def code_fingerprint() -> str:
-    """Return a hash of genloop_models' source, which is equal wherever that is installed."""
+    """Return a hash of the source code of genloop_models.
+
+    The hash does not depend on where the code is installed.
+    """
     return source_fingerprint(Path(__file__).parents[1], "**/*.py")

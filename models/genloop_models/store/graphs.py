@@ -1,11 +1,14 @@
-"""The cache of what planning makes of a package: rewritten graphs, and any merged weights.
+"""The disk cache of rewritten ONNX graphs, and of any weights that the rewrites merged.
 
-graphs/KEY.lock         Held while the entry is written.
-graphs/KEY/             An entry, for one package and one set of options.
-    package             The path of the package's folder.
-    FINGERPRINT/        Named after the package's files and genloop's code, so that a process
-        graphs.bin      which is still loading an older graph never reads the new weights.
-        *.weights
+    graphs/KEY.lock         Held while the entry is written.
+    graphs/KEY/             An entry, for one model package and one set of options.
+        package             A file that holds the path of the package's folder.
+        FINGERPRINT/
+            graphs.bin      The rewritten graphs.
+            *.weights       The merged weights.
+
+FINGERPRINT changes with the package's files and with genloop's code. So a process that is still
+loading an older graph never reads newer weights.
 """
 
 import os
@@ -34,11 +37,14 @@ def cached(
     kind: type[T],
     build: Callable[[Path | None], T],
 ) -> T:
-    """Return the result of `build` that is stored for this package and key, or build and store it.
+    """Return the result of `build`, cached on disk for the model folder `package` and `key`.
 
-    A stored result is replaced when `settings`, genloop's code or an input file has changed.
-    `list_inputs` names the package's files that `build` reads. It may be slow, as it is called only
-    to build. `build` is given a folder for any new weights, or None if none can be written.
+    `build` rewrites the model's ONNX graphs, and returns a value of type `kind`. Its argument is a
+    folder for any new weight files, or None if no folder can be written.
+
+    `list_inputs` returns the names of the model's files that `build` reads. `list_inputs` may be
+    slow, since it is called only on a cache miss. A cached result is replaced when an input file,
+    `settings` or genloop's code has changed.
     """
     entry = cache_dir() / "graphs" / digest(package.resolve(), key)
 
@@ -80,12 +86,15 @@ def cached(
 
 
 def stored_results(entry: Path, kind: type[T]) -> list[T]:
-    """Return the results of this type that an entry holds, even if they are out of date."""
+    """Return the values of type `kind` that are stored in a graph cache entry.
+
+    `entry` is the entry's folder. Stale values are included.
+    """
     return [value for *_, value in _stored(entry, kind)]
 
 
 def entries_by_package() -> dict[Path, list[Path]]:
-    """Return the cache's entries, grouped by the folder of the package that they were made for."""
+    """Map each model's folder to the folders of its entries in the graph cache."""
     entries: dict[Path, list[Path]] = {}
     for marker in sorted(cache_dir().glob(f"graphs/*/{_PACKAGE}")):
         with suppress(OSError, ValueError):
@@ -95,7 +104,10 @@ def entries_by_package() -> dict[Path, list[Path]]:
 
 
 def remove(entries: Iterable[Path]) -> None:
-    """Delete entries and their lock files, skipping any that cannot be deleted."""
+    """Delete these graph cache entries and their lock files.
+
+    An entry that cannot be deleted is skipped.
+    """
     for entry in entries:
         with suppress(OSError):
             shutil.rmtree(entry)
@@ -103,7 +115,13 @@ def remove(entries: Iterable[Path]) -> None:
 
 
 def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) -> T:
-    """Clear away stale results, and run `build` with `folder` as the place for its weights."""
+    """Run `build` to make a new result for a graph cache entry.
+
+    `build` writes any new weight files to `folder`. If that fails, `build` runs again with None,
+    and writes no files. `package` is the folder of the model that the entry belongs to.
+
+    The entry's older results are deleted first, as are the entries of models that no longer exist.
+    """
     entry = folder.parent
     for stale in (path for path in entry.glob("*") if path.is_dir() and path != folder):
         shutil.rmtree(stale, ignore_errors=True)
@@ -127,7 +145,11 @@ def _build_in(folder: Path, package: Path, build: Callable[[Path | None], T]) ->
 
 
 def _stored(entry: Path, kind: type[T]) -> Iterator[tuple[Path, list[str], str, T]]:
-    """Yield (folder, input names, weights' fingerprint, result) for each undamaged result."""
+    """Yield each undamaged result that is stored in a graph cache entry.
+
+    Each item has the result's folder, the names of the model files that the result was built from,
+    the fingerprint of the result's weight files, and the result itself.
+    """
     layout: Any = GenericAlias(tuple, (list[str], str, kind))
     for path in entry.glob(f"*/{_RECORD}"):
         if record := read_binary_record(path, layout, _key(path.parent)):

@@ -1,7 +1,7 @@
-"""The files of a loaded model, held open so that its weights cannot be swapped while it runs.
+"""Holds a loaded model's files open, so that its weights cannot change unnoticed.
 
-An open file can be deleted or renamed over, and is still read as it was. Only a write into the file
-itself reaches the model, and that is detected.
+Deleting or replacing a file does not affect a handle that is already open. Only an in-place write
+can change what the model reads, and such a write is detected.
 """
 
 import hashlib
@@ -18,7 +18,10 @@ from genloop_models.store.fingerprints import Stamp
 
 
 class HeldFile:
-    """An open file of a loaded model, which can tell whether it has been written to since."""
+    """An open file of a loaded model.
+
+    This object can detect whether the file has been written to since it was opened.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,8 +71,9 @@ class HeldFile:
     def sha256(self) -> str:
         """Return the SHA-256 of the file as it was loaded.
 
-        Raises OSError if the hash is not yet known and the file has been deleted or replaced, so
-        that a saved generator is not tied to weights that nobody has any more.
+        Raises OSError if the hash is not yet known and the file has been deleted or replaced. The
+        hash identifies the weights in a generator's saved state, and that state would be useless
+        with weights that no longer exist.
         """
         if not self.known_sha256:
             if not self.is_at_its_path():
@@ -80,7 +84,10 @@ class HeldFile:
         return self.known_sha256
 
     def _has_same_content(self, now: os.stat_result) -> bool:
-        """Return whether the content is still as it was loaded, although the timestamps changed."""
+        """Return whether the file's content is unchanged since the model was loaded.
+
+        This is called when the file's metadata has changed. `now` is the new metadata.
+        """
         then = self._status
         if now.st_size != then.st_size:
             return False

@@ -1,4 +1,7 @@
-"""Manifests, which check that a folder holds what was written to it, without reading it all."""
+"""Manifests, which list the size, metadata and hash of each file in a folder.
+
+With a manifest, a folder can be checked for changes without reading every file.
+"""
 
 from pathlib import Path
 
@@ -12,7 +15,11 @@ _IGNORED = (".DS_Store", "Thumbs.db", "desktop.ini", ".directory")
 
 
 def make_manifest(folder: Path, known: Manifest | None = None) -> Manifest:
-    """Describe every file in the folder. Reuse a hash from `known` if the stamp is unchanged."""
+    """Record the size, metadata and SHA-256 of every file in the folder.
+
+    `known` is an earlier manifest. A file's hash is copied from `known` if the file's size,
+    timestamps and inode are unchanged.
+    """
     manifest = {}
     for name, path in package_files(folder).items():
         stamp = Stamp.of(path.stat())  # First, so that a write during the hashing shows next time.
@@ -23,10 +30,13 @@ def make_manifest(folder: Path, known: Manifest | None = None) -> Manifest:
 
 
 def verified(folder: Path, manifest: Manifest) -> Manifest | None:
-    """Return the folder's current manifest, or None if a file was added, removed or changed.
+    """Check that a folder's files still match the hashes in `manifest`.
 
-    Only files with a new stamp are read. Such a file may well be intact, as in a cache that was
-    restored from a backup, and the returned manifest then has its new stamp.
+    Returns an up-to-date manifest, or None if a file was added, removed or changed.
+
+    A file is hashed again only if its timestamps or inode have changed. Such a file may well be
+    intact, as in a cache that was restored from a backup. The returned manifest then has the file's
+    new metadata.
     """
     try:
         current = make_manifest(folder, manifest) if has_sizes(folder, manifest) else {}
@@ -36,7 +46,10 @@ def verified(folder: Path, manifest: Manifest) -> Manifest | None:
 
 
 def has_sizes(folder: Path, manifest: Manifest) -> bool:
-    """Check only that the folder has the manifest's files at their sizes, reading none of them."""
+    """Return whether the folder's file names and sizes match the manifest.
+
+    No file's content is read.
+    """
     try:
         sizes = {name: path.stat().st_size for name, path in package_files(folder).items()}
     except OSError:

@@ -12,10 +12,10 @@ T = TypeVar("T")
 
 
 def remembered(name: str, compute: Callable[[], T], kind: Any = bytes) -> T:
-    """Return the result of `compute`, which runs only if no earlier process has stored it.
+    """Return the result of `compute`, memoised on disk across processes.
 
-    `name` must include everything that the result depends on, apart from genloop_models' code.
-    `kind` is the result's type.
+    `name` is the cache key. It must cover everything that the result depends on, apart from the
+    code of genloop_models. `kind` is the result's type.
     """
     path = cache_dir() / "memos" / digest(name, code_fingerprint())
     value: T | None = read_binary_record(path, kind)

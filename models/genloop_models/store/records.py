@@ -1,10 +1,11 @@
-"""Reading and writing the cache's files, each with a checksum that catches damage.
+"""Reading and writing the cache's files, each with a checksum that detects damage.
 
-The checksum also covers the file's *key*, which is its name unless another is given. So a file
-that was copied over another is rejected too. Every file is written atomically.
+The checksum also covers a *key*, which by default is the file's name. So a valid file that was
+copied to the wrong name is rejected too. Every file is written atomically.
 
-There are two forms. A *record* is versioned JSON that later releases must still read. A *binary
-record* can also hold bytes, and has no version, because its key includes a hash of the code.
+There are two formats. A *record* is versioned JSON that later releases must still read. A *binary
+record* can also hold bytes. A binary record has no version, because its key includes a hash of
+genloop's code.
 """
 
 import hashlib
@@ -25,7 +26,11 @@ _CHECKSUM_LENGTH = 64
 def read_record(
     path: Path, kind: type[T], version: int, key: str = "", codec: Codec = CODEC
 ) -> T | None:
-    """Return a record's value, or None if the file is missing, damaged or of another version."""
+    """Read a value of type `kind` from a checksummed JSON file that `write_record` wrote.
+
+    Returns None if the file is missing or damaged, or if it was written with a different `version`
+    or `key`. `key` defaults to the file's name.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(path.read_bytes())
         checksum = _json_checksum(key or path.name, stored["content"])
@@ -37,7 +42,11 @@ def read_record(
 def write_record(
     path: Path, value: object, version: int, key: str = "", codec: Codec = CODEC
 ) -> None:
-    """Store a value for `read_record`. Raises OSError if the file cannot be written."""
+    """Write a value to a checksummed JSON file, for `read_record`.
+
+    `version` is the version of the value's format. `key` is included in the checksum, and defaults
+    to the file's name. Raises OSError if the file cannot be written.
+    """
     content = codec.encode(value)
     checksum = _json_checksum(key or path.name, content)
     stored = {"version": version, "content": content, "checksum": checksum}
@@ -45,7 +54,11 @@ def write_record(
 
 
 def read_binary_record(path: Path, kind: type[T], key: str = "") -> T | None:
-    """Return a binary record's value, or None if the file is missing or damaged."""
+    """Read a value of type `kind` from a checksummed file that `write_binary_record` wrote.
+
+    Returns None if the file is missing or damaged, or if it was written with a different `key`.
+    `key` defaults to the file's name.
+    """
     with suppress(OSError, ValueError), path.open("rb") as file:
         checksum, content = file.read(_CHECKSUM_LENGTH), file.read()
         if checksum == _checksum(key or path.name, content).encode():
@@ -55,7 +68,11 @@ def read_binary_record(path: Path, kind: type[T], key: str = "") -> T | None:
 
 
 def write_binary_record(path: Path, value: object, key: str = "") -> None:
-    """Store a checksum, the value as one line of JSON, and then the value's `bytes` fields."""
+    """Write a value that may contain `bytes` to a checksummed file.
+
+    The file holds the checksum, the value as one line of JSON, and then the raw `bytes` fields.
+    `key` is included in the checksum, and defaults to the file's name.
+    """
     blobs = BytesIO()
     content = json.dumps(CODEC.encode(value, blobs)).encode() + b"\n" + blobs.getvalue()
     _write(path, _checksum(key or path.name, content).encode() + content)

@@ -66,12 +66,20 @@ class Codec:
         return self.encode(data | tag, blobs)
 
     def decode(self, kind: type[T], data: Any, blobs: BytesIO | None = None) -> T:
-        """Return the value of type `kind` that `encode` made `data` from, or raise FormatError."""
+        """Convert JSON data from `encode` back to a value of type `kind`.
+
+        The content of any `bytes` fields is read from `blobs`. Raises FormatError if the data does
+        not match the type.
+        """
         value: T = self._decoder(kind)(data, blobs or BytesIO())
         return value
 
     def _decoder(self, kind: Any) -> _Decoder:
-        """Return a type's decoder, built only once, as a step program has thousands of nodes."""
+        """Return the function that decodes JSON data as the type `kind`.
+
+        The function is built once and cached, since one file may hold thousands of values of the
+        same type.
+        """
         if kind not in self._decoders:
             self._decoders[kind] = self._make_decoder(kind)
         return self._decoders[kind]
@@ -134,7 +142,11 @@ class Codec:
 
 
 def _each(data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: BytesIO) -> Any:
-    """Decode the items of a JSON list or object, and return them as a list."""
+    """Decode the items of a JSON list or object into a list.
+
+    `keys` has the indices or keys to read from `data`, and `decoders` has a function for each item.
+    The content of any `bytes` fields is read from `blobs`.
+    """
     values = []
     for key, decode in zip(keys, decoders, strict=False):
         try:
@@ -146,7 +158,10 @@ def _each(data: Any, decoders: Iterable[_Decoder], keys: Iterable[Any], blobs: B
 
 
 def _checked(data: Any, kind: type) -> Any:
-    """Return `data` if it has exactly this type. A whole number also passes for a float."""
+    """Return `data` after checking that its type is exactly `kind`.
+
+    An int is also accepted where `kind` is float. A mismatch raises FormatError.
+    """
     if type(data) is not kind and (type(data), kind) != (int, float):
         raise FormatError(data, TYPE_NAMES[kind])
     return data
