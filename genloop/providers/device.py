@@ -61,7 +61,11 @@ def return_freed_memory() -> None:
 
 
 def describe_failure(cause: BaseException, doing: str, error: type[GenloopError]) -> GenloopError:
-    """Turn onnxruntime's exception into an `error`, or an OutOfMemoryError if memory ran out."""
+    """Convert an onnxruntime exception to a genloop exception of the class `error`.
+
+    If memory ran out, return an OutOfMemoryError instead. `doing` is a phrase for the message, such
+    as "to load the decoder".
+    """
     detail = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|cpp|h):\d+ ", "", str(cause))
     if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(detail):
         return OutOfMemoryError(
@@ -85,7 +89,7 @@ class SessionConfig:
 
 @dataclass(frozen=True)
 class Device:
-    """One opened device of an execution provider: it makes sessions and cache memory."""
+    """An execution provider's device, which creates onnxruntime sessions and KV cache memory."""
 
     provider: Provider
     description: str
@@ -106,10 +110,11 @@ class Device:
 
     @property
     def copies_when_bound(self) -> bool:
-        """Return whether binding an input copies its data, so that each step must bind it again.
+        """Return whether onnxruntime copies an input's data at the time the input is bound.
 
-        onnxruntime makes that copy when the device is not the CPU but its buffers are in host
-        memory, as with a plugin that genloop has no specific support for.
+        If so, each step must bind its inputs again. The copy happens when a device other than the
+        CPU keeps its buffers in host memory. That is the case for a plugin provider that genloop
+        has no specific support for.
         """
         return self is not HOST and self.location.kind == "cpu"
 
@@ -121,9 +126,10 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def given(self, options: Mapping[str, str]) -> "Device":
-        """Return this device with the caller's provider options applied, warning of ignored ones.
+        """Return this device with the caller's provider options applied.
 
-        The only option that changes the device is the one that turns graph capture off.
+        Only the option that turns graph capture off changes the `Device`. A warning names any
+        option that genloop overrides or ignores.
         """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
@@ -143,9 +149,13 @@ class Device:
         entries: Mapping[str, str] | None = None,
         shared: Mapping[str, DeviceTensor] | None = None,
     ) -> ort.InferenceSession:
-        """Create a session for a graph, or raise if a heavy operator would fall back to the CPU.
+        """Create an onnxruntime session for a graph on this device.
 
-        The session reads the `shared` initializers in place, so they must outlive it.
+        `capture` turns on graph capture, as in CUDA graphs. `entries` are extra session config
+        entries. `shared` has weights that are already on the device. The session reads those
+        weights in place, so they must outlive the session.
+
+        Raise ProviderError if a costly operator, such as MatMul, would fall back to the CPU.
         """
         on_host = self.provider is HOST.provider
         for name, value in self.provider.environment.items():
@@ -199,7 +209,10 @@ class Device:
         return session
 
     def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
-        """Return an IOBinding, with any shared weights that the session takes as inputs bound."""
+        """Create an IOBinding for a session.
+
+        If the session takes shared weights as inputs, those inputs are already bound in the result.
+        """
         binding = session.io_binding()
         if self.provider.capabilities.weights_as_inputs:
             for name, view in session.weight_views[1].items():

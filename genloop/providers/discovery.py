@@ -43,7 +43,11 @@ _MOST_SCORE_BYTES = 2 << 30
 
 
 def devices_to_try(name: str, device_id: int, library: Path | None) -> Iterator[Device]:
-    """Yield the named provider's device or, for "auto", each device that opens, best first."""
+    """Yield the devices on which to try loading a model, best first.
+
+    `name` is a provider's name, or "auto" to try every provider that has a usable hardware device.
+    `library` is the path of a provider plugin. If `library` is given, only that plugin is tried.
+    """
     if library and name not in PROVIDERS:
         yield _open_by_library(library, device_id, None if name == "auto" else name)
     elif name != "auto":
@@ -73,7 +77,10 @@ def open_device(provider: Provider, device_id: int, library: Path | None) -> Dev
 
 
 def check_device(device: Device) -> None:
-    """Start a small session, which is the only proof that a provider's libraries load."""
+    """Check that a provider's libraries load, by creating a small session.
+
+    Creating a session is the only reliable test.
+    """
     if device.location.kind != "cpu" and device.provider.capabilities.operators is None:
         device.session(_copier(), SessionConfig(1))
 
@@ -215,7 +222,10 @@ def _open_hip(provider: Provider, device_id: int, library: Path | None) -> Devic
 
 
 def _open_other(provider: Provider, device_id: int, library: Path | None) -> Device:
-    """Open a provider that has no entry in `_OPENERS`. Its cache stays in host memory."""
+    """Open a device for a provider that has no dedicated function in `_OPENERS`.
+
+    The KV cache for such a device stays in host memory.
+    """
     if library is None:
         _require_built_in(provider)
         return Device(provider, f"device {device_id}", options={"device_id": str(device_id)})

@@ -1,7 +1,7 @@
-"""What AMD's HIP provider can run, read from the source of ROCm/hip-ep at commit 6f33472.
+"""Describes the operators and types that AMD's HIP provider supports.
 
-Its compiler and kernels were run on a CPU, but never on an AMD GPU. Element types are spelt as
-NumPy spells them.
+The rules come from reading the source of ROCm/hip-ep at commit 6f33472. That provider's compiler
+and kernels were run on a CPU, but never on an AMD GPU. Element types have their NumPy names.
 """
 
 from genloop_models.capabilities import Condition, Int8Cache, OperatorRule
@@ -41,7 +41,10 @@ _Value = int | float | str
 
 
 def _only(operator: str, attribute: str, default: _Value, consequence: str) -> OperatorRule:
-    """Return a rule that an operator's attribute must keep its default value."""
+    """Return a rule that requires an operator's attribute to have its default value.
+
+    `consequence` says what goes wrong with any other value.
+    """
     return OperatorRule(
         operator, consequence, attribute=attribute, allowed=(default,), default=default
     )

@@ -22,7 +22,11 @@ class GpuMemory(NamedTuple):
 
 
 def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
-    """Return a GPU's free and total bytes. Raises ProviderError without HIP or such a device."""
+    """Return an AMD GPU's free and total memory, in bytes.
+
+    `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime. Raise
+    ProviderError if HIP or the GPU is missing.
+    """
     hip = open_runtime(provider_folder)
     # HIP reports on the thread's current device, which the provider relies on too.
     current = hip.call("hipGetDevice")
@@ -34,7 +38,11 @@ def of_device(device_id: int, provider_folder: Path | None = None) -> GpuMemory:
 
 
 def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory | None:
-    """Return a GPU's free and total bytes, or None without HIP or such a device."""
+    """Return an AMD GPU's free and total memory, in bytes.
+
+    `provider_folder` is the HIP provider's folder, which is searched for the HIP runtime. Return
+    None if HIP or the GPU is missing.
+    """
     try:
         return of_device(device_id, provider_folder)
     except ProviderError:
@@ -42,11 +50,11 @@ def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory |
 
 
 class HipMemory(StridedMemory):
-    """Allocates the KV cache in an AMD GPU's own memory, for the fused kernels.
+    """Allocates the KV cache in an AMD GPU's device memory, for genloop's fused kernels.
 
-    The provider's allocator gives host memory, which the GPU's hardware caches do not cover.
-    Integer buffers still come from that allocator: they hold a step's token ids and lengths, which
-    the provider may read on the host.
+    The provider's allocator returns host memory, which the GPU's hardware caches do not cover.
+    Integer buffers still come from the provider's allocator, because the provider may read token
+    ids and sequence lengths on the host.
     """
 
     def __init__(self, location: Location, runtime: HipRuntime) -> None:

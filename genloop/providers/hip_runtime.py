@@ -44,7 +44,11 @@ class HipRuntime:
 
 
 def load(provider_folder: Path | None = None) -> HipRuntime | None:
-    """Return HIP's runtime, or None if ROCm or a GPU is missing. `status` says which."""
+    """Load the HIP runtime library.
+
+    `provider_folder` is the HIP provider's folder, which is searched for the library. Return None
+    if ROCm is missing or finds no GPU. The function `status` gives the reason.
+    """
     try:
         return HipRuntime(provider_folder)
     except ProviderError:
@@ -52,7 +56,10 @@ def load(provider_folder: Path | None = None) -> HipRuntime | None:
 
 
 def has_wide_waves(runtime: HipRuntime | None) -> bool:
-    """Return whether the GPU may have 64-thread wavefronts, as Instinct does (Radeon has 32)."""
+    """Return whether the AMD GPU may have 64-thread wavefronts.
+
+    Instinct GPUs have 64-thread wavefronts, and Radeon GPUs have 32-thread wavefronts.
+    """
     if runtime:
         return runtime.devices[0].architecture.startswith("gfx9")
     for node in KERNEL_TOPOLOGY.glob("*/properties"):
@@ -63,7 +70,11 @@ def has_wide_waves(runtime: HipRuntime | None) -> bool:
 
 
 def status(provider_folder: Path | None = None) -> str:
-    """Describe in one line the devices that HIP sees, or why it sees none."""
+    """Return a one-line description of the GPUs that HIP finds.
+
+    If HIP finds no GPU, return the reason instead. `provider_folder` is the HIP provider's folder,
+    which is searched for the HIP runtime.
+    """
     try:
         return "HIP finds " + "; ".join(map(_summary, HipRuntime(provider_folder).devices))
     except ProviderError as error:

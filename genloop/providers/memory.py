@@ -1,4 +1,4 @@
-"""Allocates cache buffers in a device's memory, and copies rows in each provider's own way."""
+"""Allocates and copies KV cache buffers in device memory, with a class for each copy method."""
 
 import ctypes
 import math
@@ -135,7 +135,10 @@ class DeviceMemory:
 
 
 class GraphCopiedMemory(DeviceMemory):
-    """Device memory that copies rows by running a graph, since WebGPU has no address arithmetic."""
+    """Device memory that copies cache rows by running a small ONNX graph.
+
+    WebGPU needs this method, because its buffers do not allow pointer arithmetic.
+    """
 
     def __init__(
         self,
@@ -223,7 +226,8 @@ def _free(context: CudaContext, address: int) -> None:
 class CudaMemory(StridedMemory):
     """Device memory that is allocated and copied through NVIDIA's driver.
 
-    onnxruntime's allocator never returns memory, and its transfers take a tenth of a decode step.
+    onnxruntime is bypassed because its allocator never returns memory to the driver, and because
+    its transfers take a tenth of a decode step's time.
     """
 
     def __init__(self, location: Location, context: CudaContext) -> None:
@@ -260,10 +264,10 @@ class CudaMemory(StridedMemory):
 
 
 class ViewCopiedMemory(DeviceMemory):
-    """Device memory that copies rows with `ort.copy_tensors`, one view for each head.
+    """Device memory that copies cache rows with `ort.copy_tensors`, using one view per head.
 
-    AMD's provider uses it when HIP's runtime is missing, since a copying graph would need
-    compiling.
+    AMD's provider uses this class when the HIP runtime is missing. The alternative is to copy by
+    running an ONNX graph, but the provider would have to compile that graph.
     """
 
     def __init__(self, location: Location, free_bytes: Callable[[], int | None]) -> None:

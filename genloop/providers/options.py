@@ -22,9 +22,9 @@ _LONGEST_KEY, _LONGEST_VALUE = 1024, 2048  # onnxruntime raises a bare error for
 
 
 def as_text(argument: str, options: object) -> dict[str, str]:
-    """Validate a dict of options, and return its values as strings, with booleans as "1" and "0".
+    """Validate a dict of options, and convert the values to strings.
 
-    `argument` is the dict's name, for error messages.
+    Booleans become "1" and "0". `argument` is the dict's name, for error messages.
     """
     if options is None:
         return {}

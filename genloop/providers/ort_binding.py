@@ -1,6 +1,7 @@
-"""Binds device addresses to a session. This is the only use of onnxruntime's private names.
+"""Binds raw device addresses to an onnxruntime session, through onnxruntime's private API.
 
-Its public binding calls drop a device's vendor id, without which AMD's memory is not found.
+No other module uses the private API. The public binding calls drop a device's vendor id, and
+onnxruntime needs that id to find AMD's memory.
 """
 
 from typing import Any

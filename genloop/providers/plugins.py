@@ -28,7 +28,11 @@ def wheel_library(module: str) -> Path | None:
 
 
 def find_hip_library() -> Path | None:
-    """Find AMD's plugin: by AMDGPU_EP_PATH, else in AMD's wheel, else in onnxruntime's folder."""
+    """Return the path of AMD's execution provider plugin, or None if it is not found.
+
+    If the environment variable AMDGPU_EP_PATH is set, it names the plugin's file or folder.
+    Otherwise the search tries AMD's wheel, and then onnxruntime's own folder.
+    """
     configured = os.environ.get("AMDGPU_EP_PATH")
     if configured and not Path(configured).is_dir():
         return Path(configured)
@@ -43,12 +47,19 @@ def is_hip_library(library: Path) -> bool:
 
 
 def is_umbrella(library: Path) -> bool:
-    """Return whether this is amdgpu-ep, AMD's plugin that picks HIP, MIGraphX or DirectML."""
+    """Return whether `library` is AMD's umbrella plugin, amdgpu-ep.
+
+    That plugin delegates to HIP, MIGraphX or DirectML.
+    """
     return "amdgpu" in library.name.lower()
 
 
 def plugin_devices(library: Path, name: str) -> list[Any]:
-    """Return a plugin's devices, GPUs first. It is registered once, as `name` if that is free."""
+    """Return the devices of an execution provider plugin, with GPUs first.
+
+    The first call registers `library` with onnxruntime under `name`. If that name is taken, a
+    number is appended.
+    """
     library = library.absolute()
     if not library.is_file():
         raise ProviderError(f"its library {library} does not exist")

@@ -1,4 +1,8 @@
-"""Everything that differs between providers, as data. No other code tests a provider's name."""
+"""A table of the settings and quirks of each execution provider.
+
+All differences between providers are data in this table, so no other code branches on a provider's
+name.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -33,7 +37,10 @@ _REPLAYED = frozenset(
 
 @dataclass(frozen=True)
 class Capture:
-    """How a provider records a step's kernels as a graph, and replays them (as in CUDA graphs)."""
+    """Settings for a provider's graph capture, which records and replays kernel launches.
+
+    CUDA graphs are an example.
+    """
 
     option: str  # The provider option that turns graph capture on.
     limit: int  # Graphs held at once.
@@ -45,7 +52,8 @@ class Capture:
 class Provider:
     """One execution provider's settings and quirks.
 
-    Those that affect how graphs are converted or rewritten are in `capabilities`.
+    The `capabilities` field has the settings that affect how ONNX graphs are converted or
+    rewritten.
     """
 
     capabilities: Capabilities
@@ -95,7 +103,10 @@ class Provider:
         return self.capabilities.name
 
     def batches(self, plan: Plan) -> bool:
-        """Return whether sequences of different lengths can share a step of this model."""
+        """Return whether this provider can batch sequences of different lengths for a model.
+
+        `plan` describes the model's ONNX graphs.
+        """
         suits = self.batches_only_if is None or self.batches_only_if(plan)
         return plan.batchable and self.ragged_batches and suits
 
@@ -280,7 +291,10 @@ _MIGRAPHX = replace(
 
 
 def without_newest_kernels(provider: Provider) -> Provider:
-    """Turn off the features that need onnxruntime 1.32 or, on NVIDIA, an Ampere GPU."""
+    """Return a copy of the provider without the features that need recent software or hardware.
+
+    Those features need onnxruntime 1.32. On NVIDIA they also need an Ampere or later GPU.
+    """
     experts = provider.capabilities.experts
     capabilities = replace(
         provider.capabilities,

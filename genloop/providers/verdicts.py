@@ -1,6 +1,6 @@
-"""The stored results of trials, which check the fused kernels against the provider on a GPU.
+"""Stores the results of testing genloop's fused kernels against a provider's kernels.
 
-Each verdict holds for one model, GPU, driver and build of genloop.
+Each result is a `Verdict`, and is valid for one model, GPU, driver and build of genloop.
 """
 
 from contextlib import suppress
@@ -30,7 +30,10 @@ Outcome = Literal["quicker", "slower", "wrong", "failed"]
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether the fused kernels gave the provider's logits in a trial, and how fast they were."""
+    """The result of testing genloop's fused kernels against the provider's kernels.
+
+    The test measures both the accuracy of the logits and the time per token.
+    """
 
     model: str  # Family, precision and size. Reports show this, so it omits the model's name.
     outcome: Outcome
@@ -46,7 +49,7 @@ class Verdict:
 
     @property
     def shape(self) -> str:
-        """Return the name of the quickest launch shape."""
+        """Return the name of the fastest kernel launch configuration."""
         return min(self.fused_ms, key=self.fused_ms.__getitem__)
 
     def __str__(self) -> str:
@@ -63,33 +66,42 @@ class Verdict:
 
 
 def path_for(device: Device, model: str) -> Path:
-    """Return the path at which a model's trial result on this device is stored.
+    """Return the path of the file that stores a model's kernel test result for this device.
 
-    `model` is a digest of the model's step programs. Raises KernelError if the device has no kernel
-    compiler.
+    `model` is a hash of the operations that the fused kernels run for the model. Raise KernelError
+    if the device has no kernel compiler.
     """
     return cache_dir() / "verdicts" / f"{_setup_digest(device)}-{model}.json"
 
 
 def all_for(device: Device) -> list[Verdict]:
-    """Return the stored verdicts that hold for this device, its current driver and this build."""
+    """Return the stored kernel test results for this device, driver and build of genloop."""
     pattern = path_for(device, "*")
     return list(filter(None, map(read, sorted(pattern.parent.glob(pattern.name)))))
 
 
 def read(path: Path) -> Verdict | None:
-    """Return a stored verdict, or None if the file is missing, damaged or of another version."""
+    """Read a stored kernel test result.
+
+    Return None if the file is missing, is damaged or has another format version.
+    """
     return read_record(path, Verdict, FORMAT_VERSION)
 
 
 def write(path: Path, verdict: Verdict) -> None:
-    """Store a verdict, unless the cache cannot be written."""
+    """Save a kernel test result to `path`.
+
+    A failure to write the file is ignored.
+    """
     with suppress(OSError):
         write_record(path, verdict, FORMAT_VERSION)
 
 
 def _setup_digest(device: Device) -> str:
-    """Hash all that could change a verdict apart from the model: GPU, driver, libraries, code."""
+    """Return a hash of the GPU, the driver, the libraries and genloop's code.
+
+    A change to any of these invalidates the stored results of kernel tests.
+    """
     gpu = device.make_gpu() if device.make_gpu else None
     assert isinstance(gpu, HipGpu)
     patterns = "kernels/**/*.py", "kernels/source/*", "decoder/**/*.py"

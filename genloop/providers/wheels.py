@@ -76,9 +76,10 @@ def _amd_remedy(other_runtimes: list[str]) -> str:
 
 
 def _pip() -> str:
-    """Return a command that runs this interpreter's pip.
+    """Return a shell command that runs this interpreter's pip.
 
-    It is plain `python` where possible, since no quoting of a path suits every shell on Windows.
+    The command uses plain `python` instead of a full path where possible, because Windows shells
+    disagree on how to quote a path.
     """
     found = shutil.which("python")
     if found and Path(found).parent == Path(sys.executable).parent:

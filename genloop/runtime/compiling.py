@@ -1,4 +1,4 @@
-"""Exports a provider's compiled form of a package, as onnxruntime EPContext graphs."""
+"""Compiles a model for a provider, and exports the result as onnxruntime EPContext graphs."""
 
 import shutil
 import time
@@ -25,10 +25,10 @@ class NothingToCompileError(ProviderError):
 
 
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:
-    """Compile a package for a provider, and write the result to the folder `output`.
+    """Compile a model for a provider, and write the result to the folder `output`.
 
-    Return the provider's name, and the seconds that creating a session takes for the original
-    decoder and for the compiled one.
+    Return `(provider name, seconds before, seconds after)`. The two times are for creating a
+    session from the original decoder and from the compiled decoder.
     """
     staging.require_vacant(output.resolve())
     device = next(options.devices())
@@ -103,9 +103,11 @@ def _export(device: Device, graph: GraphBytes, session_config: SessionConfig, pa
 
 
 def _copy_uncompiled(package: Package, roles: set[str], folder: Path) -> dict[str, str]:
-    """Copy the configuration, the tokenizer and the graphs with these roles, with their weights.
+    """Copy the model's files that need no compiling to `folder`.
 
-    Return each copied graph's file name, by role.
+    These are the configuration, the tokenizer, and the ONNX graphs in `roles` with their weights. A
+    role is a graph's purpose, such as "embedding" or "vision". Return the file name of each copied
+    graph, by role.
     """
     graphs: dict[str, str] = {role: getattr(package.graphs, role) for role in sorted(roles)}
     weights = (file.name for graph in graphs.values() for file in data_files(package.folder, graph))

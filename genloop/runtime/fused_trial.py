@@ -1,7 +1,8 @@
-"""Tests the fused kernels on this machine before a load relies on them, and caches the verdict.
+"""Tests genloop's fused kernels on this machine before a model relies on them.
 
-The model is run on the provider and then on the fused kernels, each in a worker process with a time
-limit. The workers' code is in `verify/fused_trial.py`.
+The model runs first on the provider's kernels and then on the fused kernels. Each run is in a
+worker process with a time limit, and the result is cached. The workers' code is in
+`verify/fused_trial.py`.
 """
 
 import logging
@@ -36,7 +37,7 @@ _COMPILING_SECONDS, _MULTIPLE = 300, 3
 
 
 class UnprovenError(KernelError):
-    """The fused kernels are not used, because their trial found them wrong, failing or slower."""
+    """Raised when a test on this GPU finds that the fused kernels are wrong, fail or are slower."""
 
     def __init__(self, verdict: Verdict, path: Path) -> None:
         super().__init__(
@@ -48,10 +49,10 @@ class UnprovenError(KernelError):
 def proven(
     device: Device, source: Source, options: "LoadOptions", planned: "Planned"
 ) -> tuple[Device, Verdict]:
-    """Check that the fused kernels pass their trial, and return the device and the verdict.
+    """Test the fused kernels on this device, or reuse a cached test result.
 
-    The returned device uses the kernels' fastest launch shape. The trial runs unless its verdict is
-    cached. Raise `KernelError` if the kernels are not to be used.
+    Return the result, and a copy of the device that uses the fastest kernel launch settings. Raise
+    `KernelError` if the fused kernels should not be used.
     """
     assistant = planned.draft[0].lowering.program if planned.draft else None
     path = verdicts.path_for(device, digest(planned.prepared.lowering.program, assistant))
@@ -76,9 +77,10 @@ def proven(
 
 
 def _run_trial(model: str, source: Source, load: dict[str, Any]) -> Verdict:
-    """Run the model on the provider and then on the fused kernels, and return the verdict.
+    """Test the fused kernels against the provider's kernels, in worker processes.
 
-    A failure that is not the kernels' fault raises `KernelError`, so that no verdict is cached.
+    `model` is a label for the result, and `load` has the fields of `LoadOptions`. If the test fails
+    for a reason other than the fused kernels, raise `KernelError`, so that no result is cached.
     """
 
     def call(name: str, seconds: float, *arguments: object) -> Any:
@@ -116,16 +118,19 @@ def _cut(failure: Exception) -> str:
 
 
 def _label(planned: "Planned") -> str:
-    """Describe the model for a verdict: its family, precision, size and any drafter."""
+    """Return a short description of the model, to label a kernel test's result.
+
+    The description gives the family, precision and size, and says whether there is a draft model.
+    """
     size = format_bytes(planned.prepared.graphs["decoder"].weight_bytes)
     label = f"{planned.package.family or 'a model'} in {planned.prepared.plan.precision}, {size}"
     return f"{label}, with a drafter" if planned.draft else label
 
 
 def _as_json(options: "LoadOptions", device: Device) -> dict[str, Any]:
-    """Return the load options as JSON for the trial's worker processes.
+    """Convert the load options to JSON, for the worker processes that test the fused kernels.
 
-    The KV cache limits are removed, so that the trial's text always fits.
+    The KV cache limits are removed, so that the test's prompt always fits.
     """
     limits = {name: None for name in asdict(options) if name.endswith("cache_bytes")}
     given = asdict(options) | limits | {"provider": device.provider.name, "needs_tokenizer": False}

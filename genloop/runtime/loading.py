@@ -64,7 +64,10 @@ _kv_precision = _one_of((None, "int8"), "int8, or left out to keep the model's o
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """The arguments of `genloop.load`, each annotated with the check that `checked` applies."""
+    """The arguments of `genloop.load`.
+
+    Each argument's annotation includes a validator, which the `checked` method runs.
+    """
 
     provider: Annotated[str, lambda name, value: text(name, value).lower()] = "auto"
     cache_mode: Annotated[str, _cache_mode] = "auto"
@@ -103,9 +106,10 @@ class LoadOptions:
             yield device.given(as_text("provider_options", self.provider_options))
 
     def target(self) -> Device:
-        """Return the device to plan graphs for: the best one that these options allow.
+        """Return the best device that these options allow, to prepare the model's graphs for.
 
-        If the options name a provider that this machine lacks, return a stand-in device for it.
+        If the options name a provider that this machine lacks, return a placeholder device for that
+        provider.
         """
         try:
             return next(self.devices())
@@ -115,12 +119,15 @@ class LoadOptions:
             return Device(PROVIDERS[self.provider], "a device that is not here")
 
     def finder(self, source: Source, device: Device) -> Finder:
-        """Return a `Finder`, which locates or converts the package of `source` for this device."""
+        """Return a `Finder` that locates `source`, or converts it to ONNX, for this device."""
         target = device.provider.capabilities
         return Finder(source, self.precision, target, device.total_bytes, self.adapter)
 
     def why_unfused(self, provider: Provider) -> str:
-        """Return why the options or the provider rule out fused decoding, or "" if neither does."""
+        """Return the reason why the options or the provider rule out genloop's fused kernels.
+
+        Return "" if the fused kernels are allowed.
+        """
         if self.fused_decode is False:
             return "fused_decode is off"
         if self.profile_prefix:
@@ -128,7 +135,7 @@ class LoadOptions:
         return provider.why_no_fused_kernels
 
     def settings(self, provider: Provider) -> PlanOptions:
-        """Return the options for planning a graph for this provider."""
+        """Return the options that control how ONNX graphs are rewritten for this provider."""
         mode = (
             "swap"
             if self.cache_mode == "auto" and not provider.aliases_buffers
@@ -146,7 +153,7 @@ class LoadOptions:
         )
 
     def session_config(self, package: Package, provider: Provider) -> SessionConfig:
-        """Merge the package's session and provider options with the caller's, which win."""
+        """Merge the caller's session and provider options over those in the model's files."""
         for_provider: dict[str, str] = {}
         for name in provider.config_names:
             for_provider |= package.provider_options.get(name, {})
@@ -180,7 +187,10 @@ class Opened(NamedTuple):
 
 
 def open_model(source: Source, options: LoadOptions) -> Opened:
-    """Load a model on the first device that can run it. Only provider="auto" tries several."""
+    """Load a model on the first device that can run it.
+
+    Several devices are tried only if `options.provider` is "auto".
+    """
     failures = []
     for device in options.devices():
         try:
@@ -199,7 +209,10 @@ def open_model(source: Source, options: LoadOptions) -> Opened:
 
 
 class Planned(NamedTuple):
-    """A package with its planned graphs, and any drafter's, before a session is created."""
+    """A model whose ONNX graphs are analysed and rewritten, but have no sessions yet.
+
+    `draft` has the graph of Gemma's assistant draft model, if one was requested.
+    """
 
     package: Package
     prepared: Prepared
@@ -209,7 +222,10 @@ class Planned(NamedTuple):
 
 
 def plan_on(device: Device, source: Source, options: LoadOptions) -> Planned:
-    """Download, convert and plan a model for a device, which need not be on this machine."""
+    """Prepare a model's ONNX graphs for a device, without creating sessions.
+
+    The model is downloaded and converted if necessary. The device need not be on this machine.
+    """
     pairing = None if options.drafter is None else Pairing(options.drafter, source)
     package = fetch_package(source, options, device)
     signature = settings_signature(package)
@@ -244,7 +260,10 @@ def _find_codec(package: Package, vocab_size: int, options: LoadOptions) -> Code
 
 
 def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions) -> Opened:
-    """Load a model, and if the fused kernels fail, load it again on the provider's kernels."""
+    """Load a model with genloop's fused kernels, falling back to the provider's kernels.
+
+    With `fused_decode=True`, a kernel failure raises `ProviderError` instead of falling back.
+    """
     try:
         return _open_on(device, source, options)
     except KernelError as failure:
@@ -261,9 +280,11 @@ def _open_fused_if_possible(device: Device, source: Source, options: LoadOptions
 
 
 def _report_unfused(what: str, why: str, device: Device, options: LoadOptions) -> None:
-    """Log why the model or drafter (`what`) cannot use the fused kernels, if there is a reason.
+    """Log the reason why a model cannot use genloop's fused kernels.
 
-    With `fused_decode=True`, raise `ProviderError` instead.
+    `what` is "model" for the main model, or "drafter" for the draft model. `why` is the reason that
+    was found in the graph, or "" if there is none. A reason from the options or the provider takes
+    precedence. With `fused_decode=True`, any reason raises `ProviderError` instead.
     """
     why = options.why_unfused(device.provider) or why
     if why and options.fused_decode:

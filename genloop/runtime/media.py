@@ -1,4 +1,4 @@
-"""Encodes a prompt's images and audio clips, and caches the features of recent ones."""
+"""Encodes a prompt's images and audio clips, and caches recently computed features."""
 
 import hashlib
 import math
@@ -30,9 +30,10 @@ NOUNS: dict[MediaKind, str] = {"image": "image", "audio": "audio clip"}
 
 
 def load_media(media: Media) -> Any:
-    """Decode an image or an audio clip, so that it no longer depends on a file.
+    """Decode an image or an audio clip into memory, so that its file is no longer needed.
 
-    The result, a PIL image, patches or samples, is itself a valid source in a prompt.
+    The result is a PIL image, image patches or audio samples. A prompt accepts any of these in
+    place of the file.
     """
     if media.kind == "audio":
         return load_clip(media.source)
@@ -53,9 +54,10 @@ def map_media(messages: list[Message], convert: Callable[[Media], Any]) -> list[
 
 
 def _content_key(source: Any) -> bytes:
-    """Return a cache key for a media source: a hash, if it is bytes or a `data:` URL.
+    """Return a cache key for the content of an image or an audio clip.
 
-    Any other source, such as a path, may change its content, so its key is b"".
+    Bytes and `data:` URLs are hashed. Any other source, such as a path, could change later, so it
+    gets the empty key b"" to mean "do not cache".
     """
     if isinstance(source, str) and source[:5].lower() == "data:":
         return b"url" + hashlib.sha256(source.encode(errors="replace")).digest()
@@ -98,9 +100,10 @@ class MediaEncoder:
         return self._processor.least_tokens(source)
 
     def encode(self, source: Any) -> Span:
-        """Encode an image or a clip, and return its features as a `Span` that starts at 0.
+        """Run the encoder on an image or an audio clip.
 
-        `source` may have any form that a prompt accepts.
+        `source` may have any form that a prompt accepts, such as a path or bytes. The returned
+        `Span` holds the features. Its `start` is 0 until the caller positions the span in a prompt.
         """
         if isinstance(source, Span):
             return replace(source, start=0)
@@ -141,7 +144,10 @@ class MediaEncoder:
 
 
 def image_settings(folder: Path, plan: Plan) -> ImageSettings:
-    """Read a package's image preprocessing settings, and fill in gaps from its vision graph."""
+    """Read a model's image preprocessing settings from `folder`.
+
+    Missing settings are inferred from the vision encoder's graph, which `plan` describes.
+    """
     settings = ImageSettings.read(folder)
     # The mobius exporter writes no settings for Gemma-4 12B, which has one large patch per token.
     is_unset = replace(settings, positions=None) == ImageSettings()
@@ -152,7 +158,10 @@ def image_settings(folder: Path, plan: Plan) -> ImageSettings:
 
 
 def audio_settings(folder: Path, plan: Plan) -> LogMel | RawFrames:
-    """Read a package's audio preprocessing settings, with defaults that suit its audio graph."""
+    """Read a model's audio preprocessing settings from `folder`.
+
+    The defaults depend on the audio encoder's graph, which `plan` describes.
+    """
     # The mobius exporter writes no settings for Gemma-4 12B, which its wider frames identify.
     size = plan.frame_values or LogMel.feature_size
     return read_audio_settings(folder, LogMel() if size == LogMel.feature_size else RawFrames(size))

@@ -1,4 +1,4 @@
-"""Loading a package's multi-token prediction (MTP) head beside its model."""
+"""Loads a model's multi-token prediction (MTP) head, for speculative decoding."""
 
 from dataclasses import replace
 
@@ -18,10 +18,10 @@ from genloop_models.store.held import HeldFiles
 def open_mtp(
     package: Package, options: LoadOptions, decoder: Decoder, engine: Engine, files: HeldFiles
 ) -> MtpProposer | None:
-    """Load the package's multi-token prediction (MTP) head, and return it as a draft proposer.
+    """Load a model's multi-token prediction (MTP) head as a source of draft tokens.
 
-    Return None if there is no head or rewrites are off. A head that cannot be used gives a warning
-    and None, since the model can do without it.
+    Return None if the model has no MTP head, or if graph rewrites are off. If the head is unusable,
+    warn and return None, because the model can run without drafts.
     """
     if not (package.graphs.mtp and options.rewrite):
         return None
@@ -49,7 +49,10 @@ def open_mtp(
 
 
 def _require_fit(head: Plan, model: Plan) -> None:
-    """Raise ModelError unless the head's hidden states and vocabulary match the model's."""
+    """Check that a multi-token prediction head is compatible with the main model.
+
+    Raise ModelError if their hidden states or vocabularies differ.
+    """
     given = [
         (o.dtype, o.width) for o in model.programs["decoder"].outputs if o.role == "every_hidden"
     ]

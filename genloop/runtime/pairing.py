@@ -1,4 +1,4 @@
-"""Pairs a model with its drafter, a Gemma 4 assistant, and rejects a mismatch early."""
+"""Pairs a Gemma 4 model with an assistant draft model, and rejects a mismatch early."""
 
 from genloop.progress import announce, progress_bar
 from genloop_models.errors import ArgumentError
@@ -12,16 +12,17 @@ from genloop_models.source.opening import Source
 
 
 class Pairing:
-    """Finds a drafter, checks that it suits a model, and plans its draft step for that model."""
+    """Finds Gemma's assistant draft model, and prepares it to draft for one target model."""
 
     def __init__(self, drafter: Source, model: Source) -> None:
         self._drafter = StoredDrafter(drafter, announce)
         self._refusal = f"The drafter {drafter} cannot draft for {model}"
 
     def check_package(self, package: Package, rewrite: bool) -> None:
-        """Raise ArgumentError if the model's package or `rewrite=False` rules out a drafter.
+        """Raise ArgumentError if the target model cannot be used with an assistant draft model.
 
-        These checks need no plan, so they can run before the model's graphs are planned.
+        The target must be an uncompiled Gemma 4 package, and `rewrite` must be true to allow graph
+        rewrites. These checks read no ONNX graph, so they can run early in a load.
         """
         if not package.family.startswith("gemma4"):
             kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
@@ -40,9 +41,11 @@ class Pairing:
     def plan(
         self, package: Package, prepared: Prepared, options: PlanOptions
     ) -> tuple[DraftStep, Fit]:
-        """Check that the drafter matches the model, convert it, and plan its draft step.
+        """Build the ONNX graph for one step of the draft model.
 
-        Return the step, and a `Fit`: the model's hidden state and cache tensors that it reads.
+        The draft model is first checked against the target model in `package`, and converted to
+        ONNX. The returned `Fit` lists the target's hidden state and the target's cache tensors,
+        which are the draft model's inputs.
         """
         found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

@@ -1,4 +1,4 @@
-"""Turns any form of prompt into checked token ids, with its images and audio encoded."""
+"""Converts prompts to validated token ids, and encodes their images and audio."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +48,7 @@ def _holds_only_text(prompt: object) -> bool:
 
 
 class Prompter:
-    """Turns the prompts of one model into token ids, and the spans of their media."""
+    """Converts prompts to token ids and encoded media, for one model."""
 
     def __init__(
         self,
@@ -72,11 +72,12 @@ class Prompter:
         add_generation_prompt: bool = True,
         longest: int | None = None,
     ) -> tuple[list[int], list[Span]]:
-        """Return a prompt's token ids and the spans of its media.
+        """Return a prompt's token ids, and a `Span` of encoder features for each image or clip.
 
-        The ids may be more than the context holds, which `require_fit` checks. Given `longest`, a
-        prompt that is plainly too long is refused before work is spent on it: ids by their number,
-        a huge text by its beginning, and media by their headers.
+        The ids may exceed the context length, so the caller should check them with `require_fit`.
+        `longest` is an optional limit in tokens, for rejecting a clearly oversized prompt before
+        the costly work. That early check looks only at the number of given ids, the beginning of a
+        huge text, and the headers of media files.
         """
         ids, media = self._tokenise(prompt, options, add_generation_prompt, longest)
         if not ids:
@@ -86,7 +87,10 @@ class Prompter:
         return self.place_media(token_ids(ids, self._vocab_size), media)
 
     def placeholder(self, kind: MediaKind) -> int | None:
-        """Return the id of the token that stands for this kind of media, if the model has one."""
+        """Return the id of the placeholder token for images or for audio.
+
+        Return None if the model has no such token.
+        """
         return self._tokens[kind].placeholder
 
     def takes(self, kind: MediaKind) -> bool:
@@ -98,7 +102,10 @@ class Prompter:
             encoder.forget()
 
     def require_fit(self, length: int, longest: int | None = None) -> None:
-        """Refuse a length beyond the model's context, or beyond the caller's own limit."""
+        """Raise TooLongError if `length` tokens exceed the model's context length.
+
+        If the caller gives a smaller limit in `longest`, that limit applies instead.
+        """
         limit, whose = self._config.context_length, "the model's context holds"
         if longest and longest < limit:
             limit, whose = longest, "the limit is"
@@ -110,10 +117,12 @@ class Prompter:
     def place_media(
         self, ids: list[int], media: Sequence[Media], offset: int = 0
     ) -> tuple[list[int], list[Span]]:
-        """Encode the media. Return the ids with a placeholder per media token, and the spans.
+        """Encode a prompt's images and audio clips, and match them to their placeholder tokens.
 
-        The given ids may have one placeholder for each image or clip, or already one for each of
-        its tokens. `offset` is the position of the first id in its sequence.
+        `ids` may have a single placeholder for each image or clip, or may already have a
+        placeholder for each media token. Return the ids in the second form, and a `Span` with the
+        position and features of each image or clip. `offset` is the position of `ids[0]` in the
+        whole sequence.
         """
         self.require_encoders(media)
         encoded = {
@@ -128,7 +137,10 @@ class Prompter:
         return ids, [replace(span, start=offset + span.start) for span in placed]
 
     def _least_length(self, ids: list[int], media: Sequence[Media]) -> int:
-        """Return a lower bound on the prompt's length with its media, without decoding them."""
+        """Return a lower bound on the prompt's length in tokens, including images and audio.
+
+        The media files are not decoded.
+        """
         self.require_encoders(media)
         placeholders = {self.placeholder(item.kind) for item in media}
         text = sum(token not in placeholders for token in ids)
@@ -139,10 +151,10 @@ class Prompter:
         return [index for index, token in enumerate(ids) if token == placeholder]
 
     def _expanded(self, ids: list[int], kind: MediaKind, sizes: list[int]) -> list[int]:
-        """Expand each image's or clip's single placeholder to its full run of tokens.
+        """Expand the single placeholder of each image or clip to one placeholder per media token.
 
-        `sizes` has the number of tokens in each. Ids that are already expanded are left as they
-        are.
+        `sizes` has the number of tokens for each image or clip. If `ids` is already expanded, it is
+        returned unchanged.
         """
         if not sizes or len(positions := self._positions(ids, kind)) != len(sizes):
             return ids
@@ -156,7 +168,11 @@ class Prompter:
         return ids
 
     def _located(self, ids: list[int], kind: MediaKind, spans: list[Span]) -> list[Span]:
-        """Return the media spans, each with `start` set to its first placeholder's index."""
+        """Find the position of each encoded image or clip in `ids`.
+
+        Return copies of `spans`, with `start` set to the index of the span's first placeholder
+        token.
+        """
         positions, noun = self._positions(ids, kind), NOUNS[kind]
         if not spans:
             if any(first + 1 == second for first, second in pairwise(positions)):
@@ -219,9 +235,9 @@ class Prompter:
         return codec.encode_messages(messages, rendering), media
 
     def require_apart(self, spans: Sequence[Span]) -> None:
-        """Refuse two images with no token between them, if image attention is bidirectional.
+        """Raise ArgumentError if the model would mistake two adjacent images for one image.
 
-        Such a model would treat the two runs of placeholder tokens as one image.
+        That happens if image attention is bidirectional and no token separates the images.
         """
         images = (span for span in spans if span.kind == "image")
         if self._bidirectional_images and any(a.end == b.start for a, b in pairwise(images)):
@@ -232,7 +248,10 @@ class Prompter:
             )
 
     def require_encoders(self, media: Sequence[Media]) -> None:
-        """Refuse media that the model has no encoder for, or more than `MAX_ITEMS` of one kind."""
+        """Check that the model has an encoder for each image and audio clip.
+
+        A prompt with more than `MAX_ITEMS` images, or more than `MAX_ITEMS` clips, is refused too.
+        """
         for kind, noun in NOUNS.items():
             count = sum(item.kind == kind for item in media)
             if count and not self.takes(kind):
@@ -254,7 +273,10 @@ class Prompter:
 
     @cached_property
     def _tokens(self) -> dict[MediaKind, MediaTokens]:
-        """The special token ids of each kind of media, from the package or else the tokenizer."""
+        """The ids of the placeholder, begin and end tokens for each kind of media.
+
+        Ids that the model's configuration does not declare are looked up in the tokenizer.
+        """
         codec = self._config.codec
 
         def found(declared: int | None, spelling: str) -> int | None:

@@ -1,4 +1,7 @@
-"""A loaded model's parts, put together. `Model` and the front ends are thin layers over this."""
+"""Defines `Runtime`, which assembles a loaded model's engine, scheduler and prompt encoder.
+
+`Model` and the other front ends are thin layers over a `Runtime`.
+"""
 
 import os
 import time
@@ -51,7 +54,12 @@ _PHI_THRESHOLDS = 4096, 8192
 def limits_for(
     package: Package, plan: Plan, provider: Provider, chunk: int | None, is_fused: bool = False
 ) -> StepLimits:
-    """Return a model's `StepLimits`, using the smallest context length that its files imply."""
+    """Return a model's limits on context length and step size.
+
+    The context length is the smallest that the model's files imply. `chunk` is the requested
+    prefill chunk size in tokens, or None for the default. `is_fused` says whether short steps run
+    on genloop's fused kernels.
+    """
     limits = filter(
         None, (package.context_length, plan.position_limit, _unmarked_rope_threshold(package, plan))
     )
@@ -65,8 +73,9 @@ def limits_for(
 def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
     """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
 
-    Phi's exports for DirectML stack a short and a long table, and nothing in the graph chooses
-    between them, so only the short table's positions work. For any other package, return None.
+    Phi's exports for DirectML stack a short-context table and a long-context table. Nothing in the
+    graph chooses between the tables, so only the short table's positions work. For any other model,
+    return None.
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
@@ -80,9 +89,10 @@ def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
 
 
 class Runtime:
-    """Builds the parts of one loaded model, and gives each of them what it needs.
+    """Builds and connects a loaded model's components, such as the decoder, engine and scheduler.
 
-    `Model`, the server and the other front ends hold a runtime. The parts themselves never do.
+    `Model`, the server and the other front ends each hold a runtime. The components never refer
+    back to the runtime.
     """
 
     @DEVICE_USERS.loading()
@@ -174,7 +184,7 @@ class Runtime:
         return self.config.require_codec(needed_for)
 
     def options(self, given: Mapping[str, Any]) -> Options:
-        """Check the caller's options, and return them laid over the package's defaults."""
+        """Validate the caller's generation options, and fill in the model's defaults."""
         self.engine.require_open()
         options = self.defaults.updated(given, self.vocab_size)
         return replace(options, speculate=self._draft_source(options.speculate))
@@ -182,10 +192,10 @@ class Runtime:
     def generation(
         self, options: Options, sequence: Sequence, grammar: Grammar | None = None
     ) -> Generation:
-        """Create the `Generation` that continues a sequence, with any speculation in `options`.
+        """Create a `Generation`, the sampling and stopping state for one completion of `sequence`.
 
-        The options must come from `Runtime.options`. Pass `grammar` if the options' grammar is
-        already compiled.
+        `options` must come from `Runtime.options`, and may turn on speculative decoding. If the
+        grammar in `options` is already compiled, pass it as `grammar`.
         """
         proposer = NgramProposer() if options.speculate == "ngram" else options.speculate
         speculator = None
@@ -200,10 +210,10 @@ class Runtime:
         run_ahead: int | None = None,
         longest: int | None = None,
     ) -> Request:
-        """Encode and check a prompt, and return a request that is ready for the scheduler.
+        """Build a request for the scheduler by encoding and validating a prompt.
 
-        The request pauses while `run_ahead` of its chunks are unread. A prompt of more than
-        `longest` tokens is refused.
+        `run_ahead` is the number of unread output chunks at which generation pauses. A prompt of
+        more than `longest` tokens is refused.
         """
         return self.requests([prompt], options, 1, run_ahead, longest)[0]
 
@@ -215,9 +225,11 @@ class Runtime:
         run_ahead: int | None = None,
         longest: int | None = None,
     ) -> list[Request]:
-        """Return `count` requests for each prompt, as `request` makes them, with consecutive seeds.
+        """Build `count` requests for each prompt, ready for the scheduler.
 
-        Each prompt is encoded once, and any grammar is compiled once.
+        If `options` has a seed, a prompt's requests get consecutive seeds. Each prompt is encoded
+        once, and any grammar is compiled once. `run_ahead` is the number of unread output chunks at
+        which generation pauses. A prompt of more than `longest` tokens is refused.
         """
         asked_at = time.perf_counter()
         encoded = [self._encode(prompt, options, longest) for prompt in prompts]
@@ -237,15 +249,19 @@ class Runtime:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the model's graphs and weights, which does not depend on their paths.
+        """Return a hash of the contents of the model's ONNX graphs and weights.
 
-        It is empty if the user's files have been changed or deleted since they were loaded.
+        File paths do not affect the hash. Return "" if the files have been changed or deleted since
+        the model was loaded.
         """
         return _fingerprint(list(self._own_files.values()))
 
     @cached_property
     def fingerprint_without_audio(self) -> str:
-        """Return the fingerprint without the audio encoder, which older saved files leave out."""
+        """Return a hash of the model's graphs and weights, excluding the audio encoder.
+
+        Older saved chats and generators identify their model by this hash.
+        """
         audio = self.package.graphs.audio
         own = self._own_files  # A graph's file of weights is named after it.
         return _fingerprint([own[name] for name in own if not (audio and name.startswith(audio))])
@@ -275,9 +291,11 @@ class Runtime:
         return frozenset(id_ for id_ in declared if id_ < self.vocab_size)
 
     def _draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
-        """Check the `speculate` option, and resolve a draft model or the default to a proposer.
+        """Resolve the `speculate` option to a source of draft tokens.
 
-        The default is the model's assistant or MTP head, or None if it has neither.
+        A loaded draft model is wrapped in a `Proposer`. "ngram" and False are returned unchanged.
+        None selects Gemma's assistant draft model or the multi-token prediction head, and stays
+        None if the model has neither. Any other value raises ArgumentError.
         """
         if speculate is None:
             return self.drafter or self.mtp

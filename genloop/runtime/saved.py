@@ -55,10 +55,10 @@ Tensors = dict[str, NDArray[Any]]
 
 
 def option_state(options: Options) -> dict[str, Any]:
-    """Return a generator's options as JSON for its file.
+    """Convert a generator's options to JSON, for saving.
 
-    Logits processors and draft models cannot be stored, media are stored as features, and a
-    generator has no use for a cache salt.
+    Some options are left out. Logits processors and draft models cannot be serialised. Images and
+    audio are saved separately, as encoder features. A generator has no use for a cache salt.
     """
     left_out = ("logits_processors", "images", "audio", "cache_salt")
     stored = {name: value for name, value in vars(options).items() if name not in left_out}
@@ -67,7 +67,7 @@ def option_state(options: Options) -> dict[str, Any]:
 
 
 def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved generator's options, overridden by those that are given and not None."""
+    """Return a saved generator's options, updated with the values in `given` that are not None."""
     if state["had_processors"] and given.get("logits_processors") is None:
         raise ArgumentError(
             "This generator was saved with logits_processors, which a file cannot hold. Pass them "
@@ -84,7 +84,11 @@ def write(
     state: Mapping[str, Any],
     attachments: Tensors | None = None,
 ) -> None:
-    """Write a "chat" or a "generator" to a file atomically: its sequence, state and attachments."""
+    """Save a chat or a generator to a file, atomically.
+
+    `kind` is "chat" or "generator". `sequence` supplies the tokens and the KV cache. `state` is
+    stored as JSON, and `attachments` are extra tensors to store.
+    """
     tensors, layout = dict(attachments or {}), None
     if sequence is not None:
         with runtime.engine.working("to save the cache", uses_weights=False):
@@ -122,10 +126,11 @@ def write(
 def read(
     path: str | os.PathLike[str], kind: str, runtime: Runtime
 ) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
-    """Check a saved file against the model, and yield its sequence, its state and its tensors.
+    """Open a saved chat or generator, and yield `(sequence, JSON state, tensors)`.
 
-    An unexpected error inside the `with` block, as from malformed state, is reported as a damaged
-    file too.
+    `kind` is "chat" or "generator". A file from another model is refused. Malformed state may fail
+    only inside the caller's `with` block, so an unexpected exception there is reported as a damaged
+    file.
     """
     if not (file := _as_path(path)).is_file():
         raise ArgumentError(f"{path} is not a file.")
@@ -227,7 +232,11 @@ def _from_another_model(
 def _sequence(
     runtime: Runtime, layout: Mapping[str, Any], tensors: Tensors, file: Path
 ) -> Sequence:
-    """Check a file's tokens and media, and return a sequence of them with an empty cache."""
+    """Rebuild a sequence from a saved file's tokens and media, leaving the KV cache empty.
+
+    `layout` is the file's JSON description of the sequence. The tokens, media and lengths are
+    validated.
+    """
     tokens = token_ids(tensors["tokens"], runtime.vocab_size)
     runtime.prompter.require_fit(len(tokens))
     listed = layout.get("media") or [("image", *entry) for entry in layout.get("images", ())]
@@ -256,10 +265,10 @@ def _sequence(
 
 
 def _encodings(runtime: Runtime) -> dict[str, str]:
-    """Return a map from a cache tensor's name to a description of how its values are encoded.
+    """Describe how each cache tensor's values are encoded, by tensor name.
 
-    The description covers quantization, and any lengths at which the model switches RoPE tables. A
-    tensor with neither is left out.
+    A description covers quantization, and any lengths at which the model switches RoPE tables.
+    Tensors that are affected by neither are left out.
     """
     plan = runtime.plan
     # Saved files hold this wording, so it must not change.
@@ -278,8 +287,9 @@ def _export_checkpoints(
 ) -> dict[int, dict[str, int]]:
     """Add checkpoints of recurrent state to `tensors`, so a restored sequence can rewind cheaply.
 
-    At most two are saved: one from which to recompute the last token, and one from which to
-    recompute the whole answer. Return `{checkpoint length: {tensor name: first position}}`.
+    At most two checkpoints are added: one before the last token, and one before the completion. A
+    checkpoint at `saved_length` is skipped, because the saved cache already has that state. Return
+    `{checkpoint length: {tensor name: first position}}`.
     """
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
@@ -314,7 +324,11 @@ def _load_rows(
 def _fitting_rows(
     runtime: Runtime, tensors: Tensors, prefix: str, starts: Mapping[str, Any], length: int
 ) -> SavedRows:
-    """Return the file's tensors under `prefix` that match the cache in shape and type."""
+    """Select the saved cache tensors whose shape and type match this model's cache.
+
+    Only tensors named `prefix/NAME` are considered. `starts` maps each NAME to the tensor's first
+    position, and every tensor must end at `length`.
+    """
     rows = {}
     for tensor in (tensor for group in runtime.cache_specs for tensor in group.tensors):
         start, values = starts.get(tensor.name), tensors.get(f"{prefix}/{tensor.name}")
@@ -329,9 +343,10 @@ def _fitting_rows(
 def _recompute_rows(
     runtime: Runtime, sequence: Sequence, layout: Mapping[str, Any], tensors: Tensors, file: Path
 ) -> None:
-    """Compute a sequence's cache from its tokens, and compare the result with the saved rows.
+    """Recompute a sequence's KV cache from its tokens, to check that a saved file fits this model.
 
-    Raise an error if the rows are from another model, and warn if they are from a related one.
+    The result is compared with the file's cache. A large difference means another model, and raises
+    an error. A moderate difference suggests another precision or a fine-tune, and gives a warning.
     """
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}
@@ -362,10 +377,10 @@ def _recompute_rows(
 
 
 def _distance(rows: NDArray[Any], start: int, saved: NDArray[Any], saved_start: int) -> float:
-    """Return the median relative L2 distance between two cache tensors, at shared positions.
+    """Return the median relative L2 distance between two cache tensors, over shared positions.
 
-    In a mixture-of-experts model, rounding can route a few tokens to different experts. Taking the
-    median ignores those outliers.
+    `start` and `saved_start` are the tensors' first positions. The median ignores outliers, which
+    occur when rounding routes a token to different experts in a mixture-of-experts model.
     """
     if saved.shape[::2] != rows.shape[::2]:
         return math.inf

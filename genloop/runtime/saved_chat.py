@@ -32,7 +32,10 @@ class SavedChat(NamedTuple):
 def write(
     path: str | os.PathLike[str], runtime: Runtime, chat: SavedChat, last_turn: Sequence
 ) -> None:
-    """Save a chat to a file, with its last turn's KV cache if that is still in the prefix cache."""
+    """Save a chat to a file.
+
+    The KV cache of `last_turn` is saved too, if it is still in the prefix cache.
+    """
     tensors: saved.Tensors = {}
 
     def stored(media: Media) -> dict[str, str]:
@@ -57,7 +60,10 @@ def write(
 def read(
     path: str | os.PathLike[str], runtime: Runtime
 ) -> Iterator[tuple[SavedChat, Sequence | None]]:
-    """Yield a saved chat, and the sequence that holds its KV cache, if one was saved."""
+    """Open a saved chat file, and yield the chat and a sequence that holds the chat's KV cache.
+
+    The sequence is None if no cache was saved.
+    """
     with saved.read(path, "chat", runtime) as (sequence, state, tensors):
 
         def loaded(media: Media) -> Any:
@@ -73,8 +79,8 @@ def _shared_prefix(
 ) -> Sequence:
     """Return a read-only view of the prefix that a cached sequence shares with the messages.
 
-    The sequence is from the chat's last turn. It may hold messages that have since been edited or
-    removed, or tools that were given only for that turn, and none of those may be saved.
+    `cached` is from the chat's last turn. It may hold messages that have since been edited or
+    removed, or tools that were given only for that turn. Such content must not be saved.
     """
     length = 0
     # Some templates mark thinking in the first turn, and a chat does not record that option.

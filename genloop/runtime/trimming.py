@@ -18,11 +18,12 @@ _INTERPOLATIONS = 4
 def trim(
     messages: list[Message], count_tokens: Callable[[list[Message]], int], limit: int, target: int
 ) -> tuple[list[Message], int]:
-    """Return the messages to keep, and the number of turns dropped. A user message starts a turn.
+    """Drop a chat's oldest turns if the chat is longer than `limit` tokens.
 
-    A chat of up to `limit` tokens stays whole. A longer one is cut to `target` tokens, but keeps
-    its system messages and its last turn. The search starts from the newest turn, so it never
-    renders much more than the context holds, however long the chat is.
+    Return the remaining messages and the number of dropped turns. Each user message starts a turn.
+    An overlong chat is cut to `target` tokens, but always keeps its system messages and its last
+    turn. The search starts from the newest turn, so even a very long chat is never rendered much
+    beyond the context length.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
     systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]
@@ -53,8 +54,9 @@ def trim(
 def _most_within(length: Callable[[int], float], too_many: int, target: int) -> int:
     """Return the largest number of turns `n < too_many` for which `length(n) <= target`.
 
-    `length` renders the chat, which is slow. So the first few guesses interpolate, as if all turns
-    were equally long, and only later guesses bisect.
+    `length(n)` counts the tokens in the newest `n` turns, and is slow because it renders the chat.
+    To save calls, the first few guesses interpolate, as if all turns were equally long. Later
+    guesses bisect.
     """
     fitting, fitting_length = 0, 0.0
     for guesses in count():
@@ -71,7 +73,10 @@ def _most_within(length: Callable[[int], float], too_many: int, target: int) -> 
 
 
 def _turns_within(messages: list[Message], characters: int) -> int:
-    """Count turns back from the newest until their text exceeds `characters`."""
+    """Return how many of the newest turns it takes to exceed `characters` characters of text.
+
+    If the whole chat is shorter than that, return the total number of turns.
+    """
     turns = 0
     for message in reversed(messages):
         characters -= len(str(message.get("content"))) + _CHARACTERS_PER_MESSAGE

@@ -29,10 +29,11 @@ _LONGEST_WAIT = 60  # Seconds. The provider keeps its results, so the next load 
 
 
 class SampleExperts:
-    """A tiny mixture-of-experts graph, one QMoE node with two experts, for kernel tuning.
+    """A tiny mixture-of-experts ONNX graph that makes the provider tune its expert kernels.
 
-    The provider tunes its expert kernels for each number of rows. In the real model that number
-    depends on how tokens are routed, so warm-up runs of the model could not cover every number.
+    The graph is one QMoE node with two experts. The provider tunes separately for each number of
+    tokens that an expert receives. In the real model that number depends on routing, so warming up
+    the real model could not cover every number.
     """
 
     def __init__(self, device: Device, shape: ExpertShape) -> None:
@@ -68,9 +69,10 @@ def warm_kernels(engine: Engine, device: Device, plan: Plan) -> None:
 
 
 def tune_kernels(engine: Engine) -> None:
-    """Run steps of several sizes, up to a prefill chunk, so the provider loads or tunes kernels.
+    """Run warm-up steps of several sizes, so that the provider loads or tunes its kernels.
 
-    The provider tunes for sizes that are powers of two, and keeps its results on disk.
+    The largest step is at most one prefill chunk. The provider tunes for sizes that are powers of
+    two, and keeps the results on disk.
     """
     longest = min(engine.limits.chunk, _LONGEST_TUNED_STEP)
     sizes = [min(1 << power, longest) for power in range((longest - 1).bit_length() + 1)]
@@ -90,10 +92,10 @@ def tune_kernels(engine: Engine) -> None:
 
 
 def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[ExpertShape]) -> None:
-    """Run a step of each size that steps are padded to, so the provider tunes a kernel for each.
+    """Run one warm-up step at each padded step size, so that the provider tunes its kernels.
 
-    Mixture-of-experts kernels are tuned for every number of rows up to a prefill chunk. Tuning
-    stops with a warning after a time limit.
+    Mixture-of-experts kernels are tuned for every token count up to the prefill chunk size. If
+    tuning exceeds a time limit, it stops with a warning.
     """
     limits, fused_up_to = engine.limits, LONGEST_FUSED_STEP if engine.is_fused else 0
     sizes = (size for size in limits.step_sizes if fused_up_to < size <= limits.chunk)
@@ -117,7 +119,7 @@ def _tune_step_sizes(engine: Engine, device: Device, expert_shapes: Iterable[Exp
 
 
 def warm_drafter(engine: Engine, proposer: Proposer) -> None:
-    """Draft one token, so that the drafter's kernels are compiled or tuned before any request."""
+    """Draft one token, so that the draft model's kernels are ready before the first request."""
     with _dummy_prompt(engine, 1) as sequence:
         next_logits(engine, sequence)
         sequence.append(0)
@@ -125,10 +127,11 @@ def warm_drafter(engine: Engine, proposer: Proposer) -> None:
 
 
 def _run(engine: Engine, size: int) -> None:
-    """Run two warm-up steps of `size` tokens: one for all their logits, and one for only the last.
+    """Run two warm-up steps of `size` tokens each.
 
-    The LM head and KV-shared layers run only on the positions whose logits are wanted, so the two
-    steps give those layers different shapes.
+    The first step computes logits for every token, and the second only for the last token. The LM
+    head and the KV-shared layers run only at positions that need logits, so the two steps warm up
+    those layers with different shapes.
     """
     with _dummy_prompt(engine, size) as sequence:
         next(all_logits(engine, sequence))

@@ -1,1 +1,1 @@
-"""Checks a provider's logits, and the fused kernels', against a reference."""
+"""Checks the logits from a provider, or from genloop's fused kernels, against a reference."""

@@ -1,4 +1,4 @@
-"""Measures how far a provider's logits are from the reference's, and judges the difference."""
+"""Measures the error of a provider's logits, and checks the error against a tolerance."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ MOST_REROUTED = 0.25
 
 @dataclass(frozen=True)
 class LogitComparison:
-    """The difference between a provider's logits and the reference's, for one trial."""
+    """The difference between a provider's logits and the reference logits, for one test case."""
 
     provider: str
     reference_provider: str
@@ -48,7 +48,7 @@ class LogitComparison:
 
 
 class Reference:
-    """Computes the logits that `verify` trusts, with the unmodified graph on the CPU."""
+    """Computes reference logits by running the unmodified ONNX graph on the CPU."""
 
     def __init__(self, runtime: Runtime, vocab_size: int) -> None:
         self.runtime = runtime
@@ -60,11 +60,14 @@ class Reference:
             )
 
     def run(self, trial: Trial) -> tuple[Logits, NDArray[Any], NDArray[Any] | None]:
-        """Run a trial's tokens, and return the logits, the router margins and any media features.
+        """Run a test case's tokens through the reference model.
 
-        In a mixture-of-experts layer, the margin is how far the last chosen expert leads the best
-        unchosen one. Each position gets its smallest margin over all layers, or infinity if the
-        graph reports no margins.
+        Return `(logits, router margins, media features)`. The features are None if there is no
+        media.
+
+        In a mixture-of-experts layer, the router margin is the score gap between the last chosen
+        expert and the best unchosen expert. Each position gets its smallest margin over all layers.
+        If the graph reports no margins, they are all infinite.
         """
         engine, prompter = self.runtime.engine, self.runtime.prompter
         sequence, wanted, start = engine.new_sequence(), set(trial.positions), 0
@@ -85,7 +88,10 @@ class Reference:
 
 
 def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> LogitComparison:
-    """Run a trial on the reference, and measure the error of the provider's logits."""
+    """Measure the error of a provider's logits, by running the same tokens on the reference.
+
+    `trial` holds the tokens and the provider's logits. `dtype` selects the tolerance.
+    """
     expected, margins, features = reference.run(trial)
     errors, sizes = distances(trial.logits, expected)
     if not sizes.all():
@@ -117,11 +123,12 @@ def compare(trial: Trial, reference: Reference, provider: str, dtype: str) -> Lo
 def _judged_error(
     errors: NDArray[Any], sizes: NDArray[Any], positions: NDArray[Any], is_rerouted: NDArray[Any]
 ) -> float:
-    """Return the relative error of the logits that `verify` compares with its tolerance.
+    """Return the overall relative logit error, which `verify` checks against the tolerance.
 
-    Rounding can route a token to different experts (`is_rerouted`), which also changes the logits
-    after it. Rerouted positions are left out, and the positions after the first of them count only
-    through their median error.
+    For each of `positions`, `errors` has the L2 norm of the error, and `sizes` has the L2 norm of
+    the reference logits. `is_rerouted` marks the positions where rounding routed the token to
+    different experts. Those positions are left out. Rerouting also changes later logits, so the
+    positions after the first rerouted token count only through their median error.
     """
     if not is_rerouted.any():
         return _ratio(errors, sizes)

@@ -1,7 +1,8 @@
-"""The code of the two worker processes that test the fused kernels against the provider's.
+"""The worker processes that test genloop's fused kernels against the provider's kernels.
 
-One worker uses the provider's kernels, and the other genloop's. Both feed the same fixed tokens to
-the model, past its sliding window, and then time an answer. Arguments and results are JSON.
+One worker runs the provider's kernels, and the other worker runs the fused kernels. Both feed the
+model the same fixed text, which is longer than the sliding window. Both then time a completion.
+Arguments and results are JSON.
 """
 
 import os
@@ -51,9 +52,10 @@ def run_provider(source: str, load: dict[str, Any], record: str) -> None:
 
 
 def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any] | None:
-    """Run the model on the fused kernels, and compare it with the baseline in the file `record`.
+    """Run the model on genloop's fused kernels, and compare the results with a baseline.
 
-    Return the fields of a `Verdict`, or None if memory ran out.
+    `record` is the path of the baseline file from `run_provider`. `load` has the fields of
+    `LoadOptions`. Return the outcome as the fields of a `Verdict`, or None if memory ran out.
     """
     with np.load(record) as stored:
         provider = dict(stored)
@@ -65,10 +67,11 @@ def run_kernels(source: str, load: dict[str, Any], record: str) -> dict[str, Any
 
 
 def _judge(runtime: Runtime, provider: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    """Check and time the fused kernels in each launch shape, and return a `Verdict`'s fields.
+    """Measure the accuracy and speed of the fused kernels under each kernel launch configuration.
 
-    `provider` is the baseline from `run_provider`. If any launch shape disagrees with it, the
-    outcome is "wrong".
+    `provider` holds the baseline logits, draft tokens and timing from the provider's own kernels.
+    Return the outcome as the fields of a `Verdict`. The outcome is "wrong" if any configuration
+    disagrees with the baseline.
     """
     fused, (prompt, forced) = runtime.decoder.fused, _text(runtime)
     assert fused is not None
@@ -118,10 +121,11 @@ def _error(actual: Logits, expected: Logits, excused: float) -> float:
 def _in_steps_of_each_size(
     runtime: Runtime, prompt: list[int], forced: list[int]
 ) -> tuple[list[Logits], list[int]]:
-    """Compute the logits of the `forced` tokens after `prompt`, once for each of `STEP_SIZES`.
+    """Compute the logits of a fixed continuation of `prompt`, once for each step size.
 
-    Return one array of logits for each step size, and any draft tokens. All the sizes read the same
-    KV cache, so their logits should agree closely.
+    `forced` is the continuation, and `STEP_SIZES` lists the numbers of tokens per step. Return one
+    array of logits for each step size, and any tokens that the draft model proposed. All step sizes
+    read the same KV cache, so their logits should agree closely.
     """
     rows: dict[int, list[Logits]] = {size: [] for size in STEP_SIZES}
     drafts, longest = list[int](), max(STEP_SIZES)
@@ -139,10 +143,10 @@ def _in_steps_of_each_size(
 
 
 def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> tuple[Logits, list[int]]:
-    """Feed the tokens to the model one at a time, and return their logits and any draft tokens.
+    """Feed `tokens` to the model one at a time, and return the logits and any draft tokens.
 
-    If the model has a drafter, it drafts one token after each of them, except at indexes that are
-    multiples of `max(STEP_SIZES)`.
+    If there is a draft model, it proposes one token after each input token. Input tokens whose
+    index is a multiple of `max(STEP_SIZES)` get no draft.
     """
     rows, drafts = [], list[int]()
     for index, token in enumerate(tokens):
@@ -171,7 +175,11 @@ def _time_a_token(runtime: Runtime, prompt: list[int]) -> float:
 
 
 def _text(runtime: Runtime) -> tuple[list[int], list[int]]:
-    """Return a prompt longer than the sliding window, and a continuation to compare logits on."""
+    """Return the tokens for testing the fused kernels, as `(prompt, continuation)`.
+
+    The prompt is longer than the sliding window, if the context allows. Logits are compared on the
+    continuation.
+    """
     length = min(trials.widest_window(runtime) + _PROMPT + _COMPARED, runtime.context_length)
     tokens, compared = trials.sample_tokens(runtime, length), min(_COMPARED, length // 2)
     return tokens[:-compared], tokens[-compared:]
@@ -188,7 +196,11 @@ def _after(runtime: Runtime, prompt: list[int]) -> Iterator[Sequence]:
 
 @contextmanager
 def _loaded(source: str, load: dict[str, Any], fused: bool) -> Iterator[Runtime]:
-    """Load the model for the trial, with or without the fused kernels, and close it afterwards."""
+    """Load the model for a kernel test, and close the model afterwards.
+
+    `load` has the fields of `LoadOptions`. `fused` selects genloop's fused kernels instead of the
+    provider's kernels.
+    """
     options = replace(LoadOptions(**load), fused_decode=fused, is_on_trial=True)
     # `verify` has turned rounding off, which would slow the provider unfairly.
     if not options.rounds_activations:

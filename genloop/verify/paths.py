@@ -1,4 +1,7 @@
-"""Compares a provider's logits with the unmodified graph's, for text, media, batches and drafts."""
+"""Checks a provider's logits against the unmodified ONNX graph running on the CPU.
+
+The checks cover text, images, audio, batching and speculative decoding.
+"""
 
 import math
 from collections.abc import Iterator
@@ -64,10 +67,10 @@ def _figures(found: LogitComparison) -> dict[str, Any]:
 def verify(
     source: Source, options: LoadOptions, original: Source | None, length: int | None = None
 ) -> Verification:
-    """Run a model on its provider and, unmodified, on the CPU, and compare the logits.
+    """Compare a model's logits on its provider with a reference on the CPU.
 
-    `original` is the package to use as the reference, if not the model's own. `length` is the
-    number of tokens of text.
+    The reference is the model's own ONNX graph with no rewrites. Pass `original` to use another
+    package as the reference. `length` is the number of tokens of test text.
     """
     # Activations rounded to 8 bits would turn the least difference into one of a few percent.
     options = replace(
@@ -104,7 +107,11 @@ def verify(
 def compare_with_reference(
     source: Source, options: LoadOptions, original: Source | None
 ) -> LogitComparison:
-    """Run `verify`, and return only its comparison for text."""
+    """Compare a model's logits with a CPU reference, and return only the result for text.
+
+    The reference is the package `original`. If that is None, the model's own unmodified ONNX graph
+    is used.
+    """
     result = verify(source, options, original)
     if "text" in result.errors:
         raise ProviderError(result.errors["text"])
@@ -129,7 +136,10 @@ def _run_trials(tested: Runtime, length: int | None) -> tuple[Verification, dict
 
 
 def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
-    """Yield each thing that `verify` cannot check for this model and length, with the reason."""
+    """Yield `(feature, reason)` for each feature that `verify` cannot check on this model.
+
+    `length` is the number of tokens of test text.
+    """
     if not tested.prompter.takes("image"):
         yield "images", "the package has no vision encoder"
     if not tested.prompter.takes("audio"):
@@ -158,8 +168,9 @@ def _unchecked(tested: Runtime, length: int) -> Iterator[tuple[str, str]]:
 
 
 def _unrounded(options: LoadOptions) -> AbstractContextManager[object]:
-    """Set the environment variables that stop the provider from rounding activations to 8 bits.
+    """Temporarily set the environment variables that turn off 8-bit rounding of activations.
 
-    They must be set before the first step, and a load may already run a step.
+    The variables must be set before the model's first step. Enter this context before loading the
+    model, because loading may run warm-up steps.
     """
     return temporary_variables(options.target().provider.unrounded_environment)

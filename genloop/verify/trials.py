@@ -1,4 +1,4 @@
-"""What `verify` runs on a provider: text, media, a batch and drafts, with fixed tokens."""
+"""The test cases that `verify` runs on a provider: text, media, batching and speculation."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -46,19 +46,20 @@ def widest_window(runtime: Runtime) -> int:
 
 
 def window_rows(runtime: Runtime) -> int:
-    """Return the capacity, in rows, of the largest sliding-window KV buffer, or 0 if none.
+    """Return the capacity, in rows, of the largest sliding-window KV buffer.
 
-    Once such a buffer is full, its rows must be moved to make room.
+    Once such a buffer is full, its rows must be moved to make room. Return 0 if there is no such
+    buffer.
     """
     groups = (group for group in runtime.cache_specs if isinstance(group.retention, Window))
     return max((group.most_rows() for group in groups), default=0)
 
 
 def sample_tokens(runtime: Runtime, length: int | None) -> list[int]:
-    """Return `length` tokens to verify with: English text, or random ids if there is no tokenizer.
+    """Return `length` tokens of English text, as input for verification.
 
-    The default length makes a sliding-window KV buffer fill up during decoding, so that moving its
-    rows is tested too.
+    A model with no tokenizer gets random ids instead. If `length` is None, the text is long enough
+    to fill a sliding-window KV buffer during decoding, so that eviction is tested too.
     """
     if length is None:
         past_window = widest_window(runtime) + _PREFILLED + _DECODED
@@ -104,7 +105,11 @@ def audio(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
-    """Return the logits after a prompt that has an image or a clip, and after some decode steps."""
+    """Run a prompt that contains an image or an audio clip, followed by a few decode steps.
+
+    `tokens` supplies the text around the media. The result has the logits from the prompt's last
+    token onwards.
+    """
     placeholder = runtime.prompter.placeholder(media.kind)
     assert placeholder is not None
     words = [token for token in tokens if token != placeholder] * _AFTER_MEDIA
@@ -119,7 +124,10 @@ def _with_media(runtime: Runtime, tokens: list[int], media: Media) -> Trial:
 
 
 def batch(runtime: Runtime, tokens: list[int]) -> Trial:
-    """Return the logits of three prefixes of the text, of different lengths, decoded as a batch."""
+    """Test batched decoding on three prefixes of `tokens`, and return the logits.
+
+    The prefixes have different lengths.
+    """
     # One run of the reference serves all three only if none passes a RoPE threshold.
     tokens = tokens[: min(runtime.limits.rope_thresholds, default=None)]
     steps = min(_BATCHED_STEPS, len(tokens) - 1)
@@ -165,10 +173,11 @@ def drafts(runtime: Runtime, tokens: list[int]) -> Trial:
 
 
 def _decode_together(runtime: Runtime, sequences: list[Sequence]) -> None:
-    """Decode one token of each sequence in a single forward call, or raise ProviderError.
+    """Decode one token of each sequence in a single forward call.
 
-    The engine normally retries a failed batch one sequence at a time, which would hide the very
-    fault that this is checking for.
+    Raise ProviderError if the sequences cannot be batched. The engine normally retries a failed
+    batch one sequence at a time. That retry is bypassed here, because it would hide batching
+    faults.
     """
     scheduled = schedule_batch(sequences, runtime.limits)
     results = runtime.engine.run(list(scheduled.values()))
@@ -186,7 +195,10 @@ def _decoded(runtime: Runtime, sequence: Sequence, tokens: list[int]) -> Iterato
 
 
 def decoded_logits(runtime: Runtime, sequence: Sequence) -> Logits:
-    """Return the sequence's next logits, after checking any top-k candidates against them."""
+    """Return the logits for the sequence's next token.
+
+    If the ONNX graph also outputs top-k candidates, they are checked against the logits.
+    """
     logits = next_logits(runtime.engine, sequence)
     if sequence.prediction and (candidates := sequence.prediction.candidates):
         _check_candidates(candidates, logits)
@@ -218,7 +230,10 @@ def new_sequences(runtime: Runtime, count: int) -> Iterator[list[Sequence]]:
 
 
 def _picture(runtime: Runtime) -> Mapping[str, NDArray[Any]]:
-    """Return a vision encoder's input: patches of noise, padded as a real picture's are."""
+    """Return a synthetic input for the vision encoder: patches of random noise.
+
+    The patches are padded in the same way as a real image's patches.
+    """
     settings = image_settings(runtime.package.folder, runtime.plan)
     pooling, count = settings.pooling_kernel_size, min(_PICTURE_TOKENS, settings.max_soft_tokens)
     side = settings.positions or count * pooling

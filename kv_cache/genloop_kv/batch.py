@@ -1,4 +1,4 @@
-"""Gathers several sequences' caches into the first slots of one block, for a batched step."""
+"""Gathers several sequences' KV caches into shared buffers, for a batched step."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ from genloop_kv.cache import Cache
 
 
 def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
-    """Move the caches into shared blocks with room for `new` tokens, and return them in slot order.
+    """Move the caches into shared buffers, for a batched step of `new` tokens each.
 
-    The graph must update their rows in place. Caches already in the batch keep their slots, so that
-    a sequence that joins or leaves costs a copy of only one sequence.
+    Return the caches in the order of their batch slots. A cache that is already in the batch keeps
+    its slot, so when a sequence joins or leaves, only one sequence is copied. The ONNX graph must
+    update the cache in place.
     """
     groups = range(len(caches[0].pool.groups))
     blocks = [_block_for(caches, group, new) for group in groups]
@@ -43,7 +44,10 @@ def gather_batch(caches: Sequence[Cache], new: int = 1) -> list[Cache]:
 
 
 def _block_for(caches: Sequence[Cache], group: int, new: int) -> Block:
-    """Return the block for a batch's rows in one cache group: the current one, if it still fits."""
+    """Return the block of buffers that will hold a batch's KV cache for one layer group.
+
+    The batch's current block is reused if its size still suits a step of `new` tokens.
+    """
     length = max(cache.length for cache in caches) + new
     # The sequences may come from two earlier batches. Every group takes its block from the same
     # sequence, so that a sequence has the same slot in all of them.

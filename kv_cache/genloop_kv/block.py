@@ -34,7 +34,10 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """Describes cache tensors that hold the same positions and are updated in the same way."""
+    """Describes a group of cache tensors, such as the keys and values of all sliding-window layers.
+
+    The tensors of a group hold the same positions, and are updated in the same way.
+    """
 
     tensors: tuple[TensorSpec, ...]
     retention: Retention
@@ -55,7 +58,7 @@ class GroupSpec:
 
     @cached_property
     def parts(self) -> list[range]:
-        """Which tensors share a buffer: one range of tensor indices for each buffer in a block."""
+        """The tensors that share each buffer, as one range of tensor indices per buffer."""
         parts: list[range] = []
         for _, run in groupby(self.tensors, lambda t: (t.heads, t.head_size, t.dtype)):
             alike, first, most = list(run), parts[-1].stop if parts else 0, 1
@@ -71,10 +74,10 @@ class GroupSpec:
         return max(len(part) * self.tensors[part.start].row_bytes for part in self.parts)
 
     def arenas(self, slots: int) -> int:
-        """Return how many copies (arenas) of its buffers a block with this many slots needs.
+        """Return how many copies of each cache buffer a batch of `slots` sequences needs.
 
-        It needs two if the graph writes its output cache apart from its input cache. An unbatched
-        sequence's recurrent state also has two, so that a step can be undone.
+        Two copies are needed if the ONNX graph cannot update the cache in place. An unbatched
+        sequence's recurrent state also has two copies, so that a step can be undone.
         """
         return 2 if self.swap or (self.is_state and slots == 1) else 1
 
@@ -83,7 +86,10 @@ class GroupSpec:
         return self.retention.capacity(length, self.ahead, new)
 
     def most_rows(self, new: int = 1) -> int:
-        """Return the most rows that steps of `new` tokens need, however long the sequence is."""
+        """Return an upper bound on the cache rows that a step of `new` tokens needs.
+
+        The bound holds for a sequence of any length.
+        """
         return self.retention.capacity(_ENDLESS, 0, new)
 
     def nbytes(self, length: int, new: int = 1) -> int:
@@ -92,10 +98,11 @@ class GroupSpec:
 
 
 class Block:
-    """The buffers of a group of cache tensors, each `[slots, heads, capacity, head_size]`.
+    """The buffers for a group of cache tensors, such as those of all sliding-window layers.
 
-    `Pool.take` creates blocks. Each sequence in a block has one slot. A compact block is only for
-    storage: it is never written again, nor bound to a graph.
+    Each tensor has the shape `[slots, heads, capacity, head_size]`, with one slot per sequence.
+    `Pool.take` creates blocks. A `compact` block is only for storage: it is never written again,
+    nor bound to an ONNX graph.
     """
 
     def __init__(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> None:
@@ -123,7 +130,10 @@ class Block:
 
     @cached_property
     def addresses(self) -> list[list[int]]:
-        """The address of each tensor, indexed by copy of the buffers (arena) and then by tensor."""
+        """The address of each cache tensor, as `addresses[arena][tensor]`.
+
+        An arena is one copy of the buffers. Double-buffered tensors have two arenas.
+        """
         return [
             [
                 buffer.address + index * buffer.rows // len(part) * buffer.row_bytes
@@ -136,15 +146,19 @@ class Block:
 
     @cached_property
     def identity(self) -> str:
-        """A dictionary key that is equal for blocks at the same addresses.
+        """A dictionary key that identifies the block by the addresses of its buffers.
 
-        It is a string because Python caches a string's hash, which makes lookups fast.
+        The key is a string because Python caches a string's hash, so lookups are fast.
         """
         return str(self.addresses)
 
 
 class Place(NamedTuple):
-    """Where one sequence's rows of one cache group lie in a block. Row 0 is position `start`."""
+    """The location of one sequence's rows within a `Block` of cache buffers.
+
+    `slot` is the sequence's batch index, and `arena` selects a copy if the block is
+    double-buffered. Row 0 holds position `start`.
+    """
 
     block: Block
     slot: int
@@ -153,9 +167,10 @@ class Place(NamedTuple):
     pitch: int  # Rows from one head to the next.
 
     def rows(self, part: range, index: int, position: int) -> Rows:
-        """Return the location of one tensor's rows, from `position` on.
+        """Return the location of one cache tensor's rows, starting at `position`.
 
-        `part` identifies one of the block's buffers, and `index` is the tensor's index within it.
+        Several tensors can share a buffer. `part` is the range of tensor indices in that buffer,
+        and `index` is the wanted tensor's offset within the range.
         """
         block, heads = self.block, self.block.spec.tensors[part.start].heads
         first = (index * block.slots * block.capacity + self.slot * self.pitch) * heads
@@ -163,7 +178,7 @@ class Place(NamedTuple):
 
     @property
     def has_even_pitch(self) -> bool:
-        """Whether the stride between heads stays the same from one tensor in a buffer to the next.
+        """Whether all attention heads in a buffer are evenly spaced, even across tensors.
 
         If so, a single strided copy can move all of the buffer's tensors.
         """
@@ -171,7 +186,10 @@ class Place(NamedTuple):
 
 
 def copy_positions(memory: Memory, source: Place, target: Place, end: int, part: range) -> None:
-    """Copy positions from `target.start` up to `end`, for the tensors in the buffer `part`."""
+    """Copy the cache rows for positions `target.start` to `end - 1` from `source` to `target`.
+
+    Only one buffer is copied. `part` is the range of indices of the tensors in that buffer.
+    """
     if (count := end - target.start) <= 0:
         return
     # A move towards the front of the same rows goes in pieces that cannot overlap.

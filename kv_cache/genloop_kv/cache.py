@@ -24,7 +24,7 @@ MAX_CHECKPOINTS = 16
 
 @dataclass(frozen=True)
 class CacheStats:
-    """The memory use of one sequence's KV cache, and its allocations and copied bytes so far."""
+    """Memory statistics for one sequence's KV cache: bytes held, allocations and bytes copied."""
 
     nbytes: int  # Held now in the buffers that the graph reads and writes.
     allocations: int  # Of such buffers, so far.
@@ -33,7 +33,10 @@ class CacheStats:
 
 
 class View(NamedTuple):
-    """The buffers and row counts that a forward call binds for one group of cache tensors."""
+    """The KV cache buffers and row counts that a forward call binds for one group of layers.
+
+    An arena is one copy of the buffers. The call reads `past_arena` and writes `present_arena`.
+    """
 
     block: Block
     past_arena: int
@@ -43,10 +46,10 @@ class View(NamedTuple):
 
 
 class Cache(Placement):
-    """The KV cache of one sequence: its rows, and the cache checkpoints that it can rewind to.
+    """The KV cache of one sequence, with checkpoints to rewind to.
 
-    It counts positions and knows nothing of tokens. A step is `reserve`, a forward call on the
-    buffers that `views` gives, then `advance`.
+    The cache counts positions and knows nothing of tokens. To run a step, call `reserve`, run the
+    model on the buffers from `views`, and then call `advance`.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -71,11 +74,11 @@ class Cache(Placement):
     # Steps
 
     def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
-        """Make room for `new` tokens, in blocks that no other sequence shares.
+        """Make room for `new` tokens, in buffers that no other sequence shares.
 
-        `to_come` is the number of prompt tokens that later steps will add. An `undoable` step
-        writes recurrent state to a second buffer and leaves the old state intact, so the step can
-        be undone with no checkpoint and no copying.
+        `to_come` is the number of prompt tokens that later steps will add. If `undoable` is true,
+        the step writes recurrent state to a second buffer and leaves the old state intact. The step
+        can then be undone with no checkpoint and no copying.
         """
         self._before_step, self._is_undoable = None, undoable
         needed = self.length + new
@@ -92,10 +95,11 @@ class Cache(Placement):
                 self._ensure_room(group, needed + to_come, new)
 
     def narrow(self, byte_limit: int = 0, likely: Collection[int] = ()) -> None:
-        """Shrink the sliding-window buffers that a long prefill step enlarged.
+        """Shrink the sliding-window buffers after a long prefill step has enlarged them.
 
-        If shrinking drops rows, the old blocks are kept as a cache checkpoint, provided that memory
-        and `byte_limit` allow. See `checkpoint` for the arguments.
+        If shrinking drops rows, the old buffers are kept as a checkpoint for later rewinds, memory
+        permitting. `byte_limit` caps the total size of the checkpoints. `likely` lists the lengths
+        that rewinds are expected to ask for, and checkpoints for those lengths have priority.
         """
         wide = {
             group: place
@@ -108,7 +112,10 @@ class Cache(Placement):
             self._ensure_room(group, self.length, 1)
 
     def views(self, new: int) -> tuple[View, ...]:
-        """Return the buffers that a step of `new` tokens binds, for each group."""
+        """Return the buffers to bind for a step of `new` tokens.
+
+        There is one `View` for each group of layers, such as the sliding-window layers.
+        """
         views = []
         for group, spec in enumerate(self.pool.groups):
             block, _, arena, _, pitch = self.places[group]
@@ -143,7 +150,10 @@ class Cache(Placement):
             self._restore(self, max(self.checkpoints, key=lambda checkpoint: checkpoint.length))
 
     def _swaps(self, block: Block) -> bool:
-        """Return whether the step reads one copy of the block's buffers and writes the other."""
+        """Return whether the current step uses double buffering for this block of cache tensors.
+
+        Such a step reads one copy of the buffers and writes the other copy.
+        """
         return block.spec.swap or (self._is_undoable and block.arenas == 2)
 
     # Rewinding
@@ -153,7 +163,7 @@ class Cache(Placement):
         return self._best_source(length).length
 
     def would_lose(self, lengths: Collection[int], start: int, new: int) -> bool:
-        """Return whether a step would evict rows that a rewind to one of `lengths` needs.
+        """Return whether a step would evict rows that are needed to rewind to any of `lengths`.
 
         The step computes `new` tokens from position `start`. Taking a checkpoint before the step
         prevents the loss.
@@ -174,16 +184,21 @@ class Cache(Placement):
         return False
 
     def rewind(self, length: int) -> int:
-        """Rewind to `length`, or to the nearest earlier length possible, and return that length.
+        """Shorten the cache to at most `length` positions, and return the new length.
 
-        The caller recomputes any positions between the two.
+        The new length is less than `length` if the rows for an exact rewind are gone. The caller
+        then recomputes the missing positions.
         """
         if length < self.length:
             self.copy_from(self, length)
         return self.length
 
     def copy_from(self, other: "Cache", length: int) -> None:
-        """Replace this cache with the first `other.resume_point(length)` positions of `other`."""
+        """Replace this cache's contents with a prefix of the cache `other`.
+
+        The prefix has `length` positions, or fewer if `other` cannot be rewound to exactly
+        `length`.
+        """
         self._restore(other, other._best_source(length))
 
     def _restore(self, other: "Cache", source: CacheCheckpoint) -> None:
@@ -205,11 +220,11 @@ class Cache(Placement):
                     self.places[group] = place  # Undone state is in its block's other arena.
 
     def checkpoint(self, byte_limit: int, likely: Collection[int] = ()) -> None:
-        """Copy the sliding windows and recurrent state, so that a later rewind can resume here.
+        """Snapshot the sliding windows and recurrent state, for a later rewind to this length.
 
-        Older checkpoints are dropped to keep the total within `byte_limit`. `likely` lists the
-        lengths that rewinds are expected to ask for. A checkpoint that serves one of them is never
-        dropped to make room for a checkpoint that serves none.
+        Older checkpoints are dropped to keep the total size within `byte_limit`. `likely` lists the
+        lengths that rewinds are expected to ask for. A checkpoint for a likely length is never
+        dropped to make room for a checkpoint at an unlikely length.
         """
         if self.last_checkpoint(self.length) < self.length:
             self._take_checkpoint(byte_limit, likely, {})
@@ -217,10 +232,13 @@ class Cache(Placement):
     def _take_checkpoint(
         self, byte_limit: int, likely: Collection[int], given: dict[int, Place]
     ) -> None:
-        """Add a cache checkpoint at the current length, if memory and `byte_limit` allow.
+        """Add a checkpoint at the current length, so that a later rewind can resume there.
 
-        The checkpoint takes ownership of the blocks in `given` instead of copying them, so the
-        caller must then move those groups to new blocks.
+        Nothing is added if the checkpoint exceeds the free memory or `byte_limit`. Checkpoints for
+        the `likely` rewind lengths have priority over other checkpoints.
+
+        `given` maps layer groups to buffers that the checkpoint takes over instead of copying. The
+        caller must then move those groups to new buffers.
         """
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
         rows = {group: self.rows(group) for group in specs}
@@ -250,20 +268,27 @@ class Cache(Placement):
         self.checkpoints = [*kept, CacheCheckpoint(self.length, places)]
 
     def thin_checkpoints(self, likely: Collection[int]) -> bool:
-        """Keep only the checkpoints that rewinds to the `likely` lengths would resume from.
+        """Drop the checkpoints that are not needed to rewind to any of the `likely` lengths.
 
-        Return whether any was dropped.
+        Return whether any checkpoint was dropped.
         """
         spared, count = resume_lengths(self.checkpoints, likely), len(self.checkpoints)
         self.checkpoints = [c for c in self.checkpoints if c.length in spared]
         return len(self.checkpoints) < count
 
     def last_checkpoint(self, length: int) -> int:
-        """Return the greatest length, at most `length`, that a checkpoint can restore, or 0."""
+        """Return the greatest length, at most `length`, that a checkpoint can restore.
+
+        Return 0 if no checkpoint is usable.
+        """
         return max((c.length for old in self.checkpoints if (c := old.cut(length))), default=0)
 
     def _best_source(self, length: int) -> CacheCheckpoint:
-        """Return the rows, current or checkpointed, that can resume closest to `length`."""
+        """Return the cache state from which a rewind to `length` should resume.
+
+        The candidates are the current rows, the state before an undoable step, and the checkpoints.
+        The result is the longest usable candidate, truncated to at most `length`.
+        """
         if min(length, self.length) == 0:
             return CacheCheckpoint(0, {})
         live = CacheCheckpoint(self.length, self.places)
@@ -274,19 +299,19 @@ class Cache(Placement):
         return max(filter(None, sources), key=lambda c: c.length, default=CacheCheckpoint(0, {}))
 
     def _partial_groups(self) -> list[int]:
-        """Return the indices of the sliding-window and recurrent-state groups.
+        """Return the indices of the layer groups that discard old positions.
 
-        These discard old positions, so rewinding them needs checkpoints.
+        These are the sliding-window and recurrent-state groups. Rewinding them needs checkpoints.
         """
         return [g for g, spec in enumerate(self.pool.groups) if not spec.retention.keeps_all_rows]
 
     # Storing
 
     def park(self) -> None:
-        """Move an idle cache into blocks of exactly its size, to free memory.
+        """Move an idle cache into buffers of exactly the size it needs, to free memory.
 
-        A block is vacated only if it is shared with a batch, is worth reusing for another sequence,
-        or has many unused rows.
+        Rows are moved only out of buffers that are shared with a batch, are worth reusing for
+        another sequence, or are largely unused.
         """
         if not self.length:
             self.clear()
@@ -297,9 +322,10 @@ class Cache(Placement):
                 self._relocate(group, rows, start, is_compact=True)
 
     def export(self, length: int | None = None) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """Yield each tensor's name, first position, and rows as `[heads, rows, head_size]`.
+        """Yield `(name, first position, rows)` for each cache tensor.
 
-        Given a `length`, these are the rows that a rewind to that length would leave.
+        The rows have the shape `[heads, rows, head_size]`. If `length` is given, the rows are what
+        the cache would hold after a rewind to `length`.
         """
         source = self._best_source(self.length if length is None else length)
         places = {**self.places, **source.places}
@@ -307,16 +333,20 @@ class Cache(Placement):
             yield from read_rows(self.pool, places[group], source.length)
 
     def export_checkpoint(self, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
-        """Yield the sliding windows and recurrent state as of `length`, in `export`'s format.
+        """Yield the sliding windows and recurrent state as they were at `length` tokens.
 
-        `length` must be one that the cache can be rewound to.
+        Each item is `(tensor name, first position, rows)`. The cache must be able to rewind to
+        exactly `length`.
         """
         source = self._best_source(length)
         for group in self._partial_groups():
             yield from read_rows(self.pool, source.places[group], length)
 
     def load(self, length: int, saved: SavedRows) -> bool:
-        """Replace the cache with exported rows. Return False if they lack positions it needs."""
+        """Replace the cache's contents with `length` positions that `export` saved.
+
+        If `saved` lacks any required row, return False and leave the cache unchanged.
+        """
         starts = [first_usable(spec, saved, length) for spec in self.pool.groups]
         if None in starts:
             return False
@@ -328,7 +358,10 @@ class Cache(Placement):
         return True
 
     def load_checkpoint(self, length: int, saved: SavedRows) -> None:
-        """After `load`, add a checkpoint from `export_checkpoint`, if it has the rows needed."""
+        """Restore a checkpoint that `export_checkpoint` saved at `length` tokens.
+
+        Call `load` first. The checkpoint is ignored if `saved` lacks any required row.
+        """
         specs = {group: self.pool.groups[group] for group in self._partial_groups()}
         if length < self.length and all(
             first_usable(spec, saved, length) is not None for spec in specs.values()

@@ -1,4 +1,7 @@
-"""Cache checkpoints, from which a long rewind resumes, and the choice of which to drop."""
+"""Defines KV cache checkpoints, and chooses which checkpoint to drop when memory is short.
+
+A checkpoint is a snapshot from which a sequence can resume after a long rewind.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,9 +12,9 @@ from genloop_kv.block import Place
 
 @dataclass(frozen=True)
 class CacheCheckpoint:
-    """A sequence's window layers and recurrent state as they were at some length.
+    """A snapshot of a sequence's sliding-window caches and recurrent state at `length` tokens.
 
-    It is never written after it is taken, so forks of the sequence share it.
+    A checkpoint is immutable, so forks of the sequence can share it.
     """
 
     length: int
@@ -22,9 +25,9 @@ class CacheCheckpoint:
         return sum(place.block.nbytes for place in self.places.values())
 
     def cut(self, length: int) -> "CacheCheckpoint | None":
-        """Return this checkpoint truncated to `length`, or None if it lacks the rows for that.
+        """Return this checkpoint, truncated to at most `length` tokens.
 
-        A checkpoint that is no longer than `length` is returned unchanged.
+        Return None if the rows that are needed to resume at `length` have been evicted.
         """
         if length >= self.length:
             return self
@@ -34,7 +37,10 @@ class CacheCheckpoint:
 
 
 def resume_lengths(checkpoints: list[CacheCheckpoint], lengths: Collection[int]) -> set[int]:
-    """Return the lengths of the checkpoints from which rewinds to `lengths` would resume."""
+    """Return the lengths of the checkpoints that are needed to rewind to each of `lengths`.
+
+    A rewind resumes from the latest checkpoint at or before the requested length.
+    """
     held = [checkpoint.length for checkpoint in checkpoints]
     return {max((at for at in held if at <= length), default=0) for length in lengths} - {0}
 
@@ -44,9 +50,10 @@ def least_useful(
 ) -> CacheCheckpoint:
     """Return the checkpoint to drop first.
 
-    That is the one whose removal leaves the smallest gap between its neighbours, relative to its
-    distance from the newest. Most rewinds are short, so recent checkpoints are kept closer
-    together. Checkpoints whose lengths are in `spared` are chosen last.
+    Removing a checkpoint leaves a gap between its neighbours. The choice minimises that gap,
+    divided by the checkpoint's distance from the newest checkpoint. Recent checkpoints therefore
+    stay closer together, because most rewinds are short. Checkpoints whose lengths are in `spared`
+    are chosen last.
     """
     lengths = [0, *(checkpoint.length for checkpoint in checkpoints)]
 

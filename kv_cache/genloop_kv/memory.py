@@ -1,4 +1,4 @@
-"""The interface to a device's memory that providers implement, and its NumPy implementation."""
+"""Defines the `Memory` interface that each provider implements, and a NumPy implementation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

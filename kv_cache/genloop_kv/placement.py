@@ -1,4 +1,4 @@
-"""Tracks where one sequence's rows lie, and moves them within a block or to another."""
+"""Tracks which buffers hold one sequence's KV cache, and moves rows between buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,10 @@ _MOST_PIECES = 32  # Of a move within a block. One that needs more goes to a new
 
 
 class Placement:
-    """The base of `Cache`: a sequence's length, and where its rows lie in each group of layers."""
+    """The base class of `Cache`, which tracks a sequence's length and the location of its rows.
+
+    `places` has one location for each group of layers, such as the sliding-window layers.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -25,14 +28,14 @@ class Placement:
         return any(place.block.slots > 1 for place in self.places.values())
 
     def rows(self, group: int) -> int:
-        """Return how many rows of this group are in use."""
+        """Return how many cache rows are in use in the layer group with index `group`."""
         return self.length - self.places[group].start
 
     def clear(self, poisoned: bool = False) -> None:
-        """Empty the cache, and give its blocks back to the pool.
+        """Empty the cache, and return the cache's buffers to the pool.
 
-        `poisoned` says that the blocks may hold NaN or infinity. Such blocks are never reused, and
-        the caches of other sequences that share them are emptied too.
+        `poisoned` means that the buffers may hold NaN or infinity. Poisoned buffers are never
+        reused, and any other cache that shares them is emptied too.
         """
         self.length = 0
         places, self.places = self.places, {}
@@ -44,7 +47,10 @@ class Placement:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Empty the cache if the body raises, so that a half-made change is never read."""
+        """Empty the cache if the `with` block raises an exception.
+
+        This ensures that a partly applied change is never read.
+        """
         try:
             yield
         except BaseException:
@@ -52,13 +58,20 @@ class Placement:
             raise
 
     def start_before_step(self, group: int, new: int) -> int:
-        """Return the oldest position that a group keeps after making room for `new` tokens."""
+        """Return the oldest position that remains after making room for `new` tokens.
+
+        `group` is the index of a group of layers, such as the sliding-window layers.
+        """
         start = self.places[group].start if group in self.places else 0
         return self.pool.groups[group].retention.start_before_step(start, self.length, new)
 
     @staticmethod
     def fits(block: Block, sequences: int, length: int, new: int = 1) -> bool:
-        """Return whether a block is large enough for this step, without being wastefully large."""
+        """Return whether a block of cache buffers is a suitable size for a step.
+
+        The step adds `new` tokens to each of `sequences` sequences, and the longest ends at
+        `length`. A block is unsuitable if it is too small or wastefully large.
+        """
         spec = block.spec
         most = min(2 * spec.allocation(length, new), spec.most_rows(new))
         return (
@@ -68,7 +81,11 @@ class Placement:
         )
 
     def take(self, group: int, slots: int, capacity: int) -> Block:
-        """Return a block of this size for a group: a spare from the pool, or else a new one."""
+        """Get a block of cache buffers for the layer group with index `group`.
+
+        The block holds `slots` sequences of `capacity` rows each. A spare block from the pool is
+        reused if one matches. Otherwise a new block is allocated.
+        """
         spec = self.pool.groups[group]
         if not (block := self.pool.spare(spec, slots, capacity)):
             block = self.pool.take(spec, slots, capacity)
@@ -84,9 +101,10 @@ class Placement:
         source: Place | None = None,
         arena: int | None = None,
     ) -> None:
-        """Move a group's rows, from position `start` on, to the front of a slot in `block`.
+        """Move a layer group's cache rows to the front of a batch slot in `block`.
 
-        The rows are read from `source`, or by default from the group's current place.
+        Positions before `start` are dropped. The rows are read from `source`, which defaults to
+        their current location. `arena` selects the copy to write if `block` is double-buffered.
         """
         current = self.places.get(group)
         if arena is None:
@@ -102,7 +120,11 @@ class Placement:
             self._set_place(group, target)
 
     def _ensure_room(self, group: int, length: int, new: int, is_answer_next: bool = True) -> None:
-        """Give a group an unshared block in which a step of `new` tokens can end at `length`."""
+        """Ensure that a layer group has unshared cache buffers large enough for a step.
+
+        The step adds `new` tokens and ends at `length`. If `is_answer_next` is true, decoding
+        follows the step, so any new buffers may get extra rows for the completion.
+        """
         place, start = self.places.get(group), self.start_before_step(group, new)
         if place and self.fits(place.block, 1, length, new):
             if start == place.start:
@@ -114,7 +136,12 @@ class Placement:
         self._relocate(group, self._capacity(group, length, new, is_answer_next), start)
 
     def _capacity(self, group: int, length: int, new: int = 1, is_answer_next: bool = True) -> int:
-        """Return the rows to allocate, with extra for future output tokens if memory allows."""
+        """Return how many cache rows to allocate for a layer group.
+
+        The rows suffice for a step that adds `new` tokens and ends at `length`. If `is_answer_next`
+        is true, decoding follows the step. Extra rows are then included for the completion, memory
+        permitting.
+        """
         spec = self.pool.groups[group]
         least, ample = spec.retention.capacity(length, 0, new), spec.allocation(length, new)
         if least == ample or not is_answer_next:
@@ -124,9 +151,11 @@ class Placement:
         return ample if room is None or needed <= room else least
 
     def _relocate(self, group: int, capacity: int, start: int, is_compact: bool = False) -> None:
-        """Move a group's rows to another block, of `capacity` rows.
+        """Move a layer group's cache rows to different buffers, with room for `capacity` rows.
 
-        If nothing else needs the old block, each of its buffers is freed as soon as it is copied.
+        Positions before `start` are dropped. `is_compact` asks for storage-only buffers, which no
+        step can use. If nothing else needs the old buffers, each old buffer is freed as soon as it
+        is copied.
         """
         spec, source = self.pool.groups[group], self.places.get(group)
         if not is_compact and (spare := self.pool.spare(spec, 1, capacity)):
@@ -150,7 +179,10 @@ class Placement:
             self.move(group, self.take(group, 1, capacity), 0, start)
 
     def _owns(self, block: Block) -> bool:
-        """Return whether no other sequence or checkpoint refers to the block's rows."""
+        """Return whether this sequence is the only user of a block of cache buffers.
+
+        A checkpoint counts as another user.
+        """
         return not block.is_checkpoint and len(block.users) == 1
 
     def _place_in(self, block: Block, slot: int, arena: int, start: int) -> Place:
@@ -164,7 +196,11 @@ class Placement:
                 self.pool.memory.copy(zeros, state.rows(part, index, -1), 1, 1)
 
     def _copy_in(self, group: int, source: Place, start: int) -> None:
-        """Copy a group's rows from another cache or a checkpoint, skipping any too old to keep."""
+        """Copy a layer group's rows into this cache, from another cache or a checkpoint.
+
+        Copying begins at position `start`. Rows that are too old for the group's buffers to hold
+        are skipped.
+        """
         spec, current = source.block.spec, self.places.get(group)
         start = max(start, self.length - spec.most_rows())
         if current and self.fits(current.block, 1, self.length):

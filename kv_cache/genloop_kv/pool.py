@@ -1,4 +1,4 @@
-"""Allocates a model's cache blocks within a limit, and evicts what it can to make room."""
+"""Allocates a model's KV cache buffers within a memory limit, evicting to make room."""
 
 import weakref
 from bisect import bisect_right
@@ -27,7 +27,10 @@ class CacheTooLargeError(MemoryError):
 
 
 def bytes_needed(groups: Sequence[GroupSpec], length: int) -> int:
-    """Return the cache bytes for a sequence of this length, plus headroom to resize a buffer."""
+    """Return the bytes of KV cache that a sequence of `length` tokens needs.
+
+    The total includes headroom to resize one buffer.
+    """
     sizes = [(group, group.retention.capacity(length) * group.arenas(1)) for group in groups]
     resizing = max(group.part_row_bytes * rows for group, rows in sizes)
     return resizing + sum(group.row_bytes * rows for group, rows in sizes)
@@ -40,9 +43,10 @@ def longest_within(groups: Sequence[GroupSpec], nbytes: int, context_length: int
 
 
 class Pool:
-    """Allocates the blocks of one model's caches, and keeps spare ones that are worth reusing.
+    """Allocates the KV cache buffers for all of one model's sequences.
 
-    It is not thread-safe: the caller serialises everything that touches one pool.
+    Buffers come in sets called blocks. Unused blocks that are worth reusing are kept as spares. A
+    pool is not thread-safe, so the caller must serialise all access.
     """
 
     def __init__(
@@ -52,7 +56,11 @@ class Pool:
         spare_limit: int = 0,
         limit: int | None = None,
     ) -> None:
-        """Create a pool. `limit` caps the bytes of all blocks, and `spare_limit` of unused ones."""
+        """Create a pool of KV cache buffers.
+
+        `limit` caps the total bytes of all buffers. `spare_limit` caps the bytes of the unused
+        buffers that are kept for reuse.
+        """
         self.groups, self.memory = tuple(groups), memory
         self.spare_limit, self.limit = spare_limit, limit
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -62,9 +70,10 @@ class Pool:
         self._zeros: dict[tuple[int, str], Buffer] = {}
 
     def host(self, guest: "Pool") -> None:
-        """Count the blocks of `guest`, such as a drafter's pool, against this pool's limit.
+        """Count another pool's memory against this pool's limit.
 
-        This pool may then empty the guest's caches to make room.
+        `guest` is typically a draft model's pool. This pool may empty the guest's caches to make
+        room.
         """
         guest.limit, guest._blocks = self.limit, self._blocks
         self._guests.append(guest)
@@ -93,9 +102,10 @@ class Pool:
         return (free := self.free_bytes()) is None or nbytes <= free
 
     def room_for(self, caches: Sequence[object]) -> int | None:
-        """Return the total bytes available to these caches if everything evictable were evicted.
+        """Return the most bytes that `caches` could occupy after every possible eviction.
 
-        That includes the bytes that they hold now. Return None if the free memory is unknown.
+        The total includes the bytes that `caches` hold now. Return None if the amount of free
+        memory is unknown.
         """
         if (free := self.free_bytes()) is None:
             return None
@@ -103,19 +113,21 @@ class Pool:
         return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
     def require(self, nbytes: int) -> None:
-        """Evict until `nbytes` are free, or raise CacheTooLargeError.
+        """Evict cached data until `nbytes` bytes are free.
 
-        The check comes before allocating, because unified memory does not fail gracefully.
+        Raise CacheTooLargeError if eviction cannot free enough. Call this before allocating,
+        because unified memory does not fail gracefully.
         """
         while (free := self.free_bytes()) is not None and nbytes > free:
             if not self.give_way():
                 raise CacheTooLargeError(nbytes, free)
 
     def give_way(self) -> bool:
-        """Evict one item to free memory. Return False if nothing is left to evict.
+        """Evict one item to free memory.
 
-        The cheapest to lose goes first: spare blocks, then checkpoints, then idle caches, then the
-        caches of guest pools (see `host`).
+        Items go in order of how cheap they are to lose: spare buffers, checkpoints, idle caches,
+        and then the caches of guest pools, such as a draft model's pool. Return False if nothing is
+        left to evict.
         """
         if self._spares:
             del self._spares[0]
@@ -136,7 +148,11 @@ class Pool:
             pass
 
     def spare(self, spec: GroupSpec, slots: int, capacity: int) -> Block | None:
-        """Remove and return a spare block of this size, if there is one."""
+        """Take an unused block of cache buffers from the pool's spares.
+
+        The block must hold exactly `slots` sequences of `capacity` rows each. Return None if no
+        spare block matches.
+        """
         for block in reversed(self._spares):
             if block.spec is spec and (block.slots, block.capacity) == (slots, capacity):
                 self._spares.remove(block)
@@ -144,7 +160,11 @@ class Pool:
         return None
 
     def take(self, spec: GroupSpec, slots: int, capacity: int, compact: bool = False) -> Block:
-        """Allocate a new block, evicting if need be."""
+        """Allocate a block of cache buffers for `slots` sequences of `capacity` rows each.
+
+        Other cached data is evicted if memory is short. A `compact` block is only for storage, and
+        no step can use it.
+        """
         block = self.unallocated(spec, slots, capacity, compact)
         self.require(spec.row_bytes * slots * capacity * block.arenas)
         for part in spec.parts:
@@ -152,7 +172,11 @@ class Pool:
         return block
 
     def unallocated(self, spec: GroupSpec, slots: int, capacity: int, compact: bool) -> Block:
-        """Return a block with no buffers yet. The caller must `require` room for them."""
+        """Create a cache `Block` without allocating its buffers.
+
+        The block is sized for `slots` sequences of `capacity` rows each. A `compact` block is only
+        for storage. The caller must call `require` to make room before allocating the buffers.
+        """
         self._blocks.add(block := Block(spec, slots, capacity, compact))
         return block
 
@@ -166,9 +190,9 @@ class Pool:
         return self._zeros[key]
 
     def leave(self, block: Block, user: object) -> None:
-        """Record that the cache `user` no longer uses a block.
+        """Record that the cache `user` no longer uses a block of buffers.
 
-        If the block is then unused and is marked `worth_keeping`, it is kept as a spare.
+        A block with no users left is kept for reuse if its `worth_keeping` flag is set.
         """
         if user not in block.users:
             return

@@ -29,10 +29,10 @@ class Full:
     fixed: bool = False  # The graph's shape is `limit` rows, whatever is in use.
 
     def capacity(self, length: int, ahead: int = 0, new: int = 1) -> int:
-        """Return the rows to allocate for `length` positions, plus `ahead` for future tokens.
+        """Return the rows to allocate for `length` positions, plus `ahead` rows for future tokens.
 
-        The count is rounded up to one of eight sizes per doubling, so rounding wastes at most an
-        eighth of a large buffer.
+        The count is rounded up in steps that grow with the buffer, so rounding wastes at most an
+        eighth of a large buffer. `new`, the step's number of tokens, has no effect here.
         """
         if self.fixed and self.limit is not None:
             return self.limit
@@ -52,12 +52,12 @@ class Full:
 
 @dataclass(frozen=True)
 class Window:
-    """The retention policy of a sliding-window layer whose old rows genloop evicts.
+    """The retention policy of a sliding-window layer, when genloop itself evicts the old rows.
 
-    A query sees `size` keys, including its own. When the buffer is full, the window is copied to
-    the buffer's front, which leaves room for `slack` new rows. A step longer than `slack` gets a
-    larger buffer temporarily. The copy also keeps `margin` rows from before the window, so that a
-    short rewind never needs recomputing.
+    A query attends to `size` keys, including the key at its own position. When the buffer is full,
+    the window is copied to the front of the buffer, leaving room for `slack` new rows. The copy
+    also keeps `margin` rows from before the window, so that a short rewind never needs recomputing.
+    A step of more than `slack` tokens temporarily gets a larger buffer.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -90,10 +90,10 @@ class Window:
 
 @dataclass(frozen=True)
 class GraphWindow:
-    """The retention policy of a sliding-window layer whose attention operator evicts old rows.
+    """The retention policy of a sliding-window layer, when onnxruntime evicts the old rows.
 
-    The operator does so when it has `sliding_window_cache=1`. This class mirrors onnxruntime's
-    arithmetic for which rows remain.
+    The attention operator evicts rows itself if it has `sliding_window_cache=1`. This class repeats
+    the operator's arithmetic to know which rows remain.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -119,10 +119,10 @@ class GraphWindow:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """The retention policy of recurrent or convolution state: one row for all positions so far.
+    """The retention policy of a layer with recurrent or convolution state.
 
-    That row is treated as belonging to the last position. For an empty sequence it is at position
-    -1, and is all zeros.
+    A single row summarises all positions so far, and is treated as belonging to the last position.
+    In an empty sequence, the row is at position -1 and is all zeros.
     """
 
     keeps_all_rows: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Copies rows out of their block: to a new block, or to and from the arrays of a saved file."""
+"""Copies KV cache rows to new buffers, and to and from NumPy arrays for saving."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,10 @@ SavedRows = Mapping[str, tuple[int, NDArray[Any]]]
 
 
 def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
-    """Copy positions `start` to `end` into a new block of exactly that size, and return it."""
+    """Copy the cache rows for positions `start` to `end - 1` into new buffers of exactly that size.
+
+    Return the location of the copy.
+    """
     target = Place(pool.take(source.block.spec, 1, end - start, True), 0, 0, start, end - start)
     for part in source.block.spec.parts:
         copy_positions(pool.memory, source, target, end, part)
@@ -22,15 +25,16 @@ def compact(pool: Pool, source: Place, start: int, end: int) -> Place:
 
 
 def room_to_transfer(source: Block, target: Block) -> int:
-    """Return the peak extra bytes needed to `transfer` rows from one block to another."""
+    """Return the peak extra bytes that `transfer` needs to move cache rows between two blocks."""
     old, new = (block.slots * block.capacity * block.arenas for block in (source, target))
     return max(new - old, 0) * source.spec.row_bytes + min(old, new) * source.spec.part_row_bytes
 
 
 def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
-    """Move rows into a target block that has no buffers yet, one buffer at a time.
+    """Move the cache rows before position `end` from `source` to `target`, one buffer at a time.
 
-    Each source buffer is freed as soon as it is copied, which keeps peak memory low.
+    The target's buffers must not be allocated yet. Each source buffer is freed as soon as it is
+    copied, to keep peak memory low.
     """
     source.block.worth_keeping = False
     for part in source.block.spec.parts:
@@ -40,7 +44,10 @@ def transfer(pool: Pool, source: Place, target: Place, end: int) -> None:
 
 
 def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int, NDArray[Any]]]:
-    """Yield each tensor's name, first position, and a host copy of its rows up to `length`."""
+    """Copy the cache rows before position `length` to host memory.
+
+    Yield `(name, first position, rows)` for each cache tensor.
+    """
     spec, count = source.block.spec, length - source.start
     target = Place(pool.unallocated(spec, 1, count, compact=True), 0, 0, source.start, count)
     for part in spec.parts:
@@ -55,9 +62,10 @@ def read_rows(pool: Pool, source: Place, length: int) -> Iterator[tuple[str, int
 
 
 def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
-    """Return the first position to load from `saved`, to restore a group at `length` tokens.
+    """Return the first position to load from `saved` when restoring a cache of `length` tokens.
 
-    Return None if `saved` lacks tensors or rows that the group needs.
+    `spec` describes the group of cache tensors to restore. Return None if `saved` lacks tensors or
+    rows that the group needs.
     """
     if any(tensor.name not in saved for tensor in spec.tensors):
         return None
@@ -68,7 +76,10 @@ def first_usable(spec: GroupSpec, saved: SavedRows, length: int) -> int | None:
 
 
 def write_rows(pool: Pool, spec: GroupSpec, saved: SavedRows, length: int) -> Place:
-    """Load saved rows into a new compact block. `first_usable` must have accepted them."""
+    """Load saved cache rows into new storage-only buffers, and return their location.
+
+    The caller must first check with `first_usable` that `saved` has the rows for `length` tokens.
+    """
     start = first_usable(spec, saved, length)
     assert start is not None
     block = pool.take(spec, 1, length - start, compact=True)
