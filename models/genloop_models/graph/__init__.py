@@ -1,1 +1,4 @@
-"""Tools to read, match patterns in and edit ONNX graphs. They import onnx, which is slow."""
+"""Tools for reading, matching and editing ONNX graphs.
+
+These modules import onnx, and that import is slow.
+"""

@@ -28,10 +28,13 @@ def tensor_type(dtype: DTypeLike) -> ir.TensorType:
 
 
 class Builder:
-    """Appends nodes and constants to a graph, and gives each result a name and an element type.
+    """Appends nodes and constants to an ONNX graph.
 
-    The converter's `Graph` extends it to make a whole new graph, and the rewrites' `Editor` to
-    change an exported one. `prefix` keeps new names apart from those that the graph already has.
+    Each result gets a name and an element type. `prefix` starts each new name, to avoid clashes
+    with the graph's existing names.
+
+    The checkpoint converter's subclass, `Graph`, builds a whole new graph. The rewrites' subclass,
+    `Editor`, changes an exported graph.
     """
 
     def __init__(self, graph: ir.Graph, prefix: str = "") -> None:
@@ -69,7 +72,7 @@ class Builder:
     def ops(
         self, results: int, operator: str, *operands: Operand, **attributes: Any
     ) -> list[Value]:
-        """Append a node with this many results, and return them."""
+        """Append a node with `results` outputs, and return those outputs."""
         return list(self.node(operator, *operands, outputs=results, **attributes).outputs)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> Value:
@@ -98,7 +101,10 @@ class Builder:
         return _typed(self.op("Cast", value, to=int(tensor_type(dtype).dtype)), dtype)
 
     def shape(self, value: Value, axis: int | None = None) -> Value:
-        """Add a Shape node. With `axis`, its result is a vector holding only that axis's size."""
+        """Add a Shape node that reads the value's shape.
+
+        If `axis` is given, the result is a one-element vector with the size of that axis.
+        """
         bounds = {} if axis is None else {"start": axis, "end": axis + 1}
         return _typed(self.op("Shape", value, **bounds), np.int64)
 

@@ -1,8 +1,8 @@
-"""Tests nodes for each `Condition`: a use of an operator that a provider rejects or miscomputes.
+"""Tests whether a node uses its operator in a way that a provider rejects or miscomputes.
 
-Most of the tests model bugs in the HIP provider's compiler and kernels, so that preflight.py can
-name a node that would trigger one. An axis is static (*fixed*, in the code) if its size is known at
-load, and otherwise dynamic (*varying*).
+Each such use is a `Condition`. Most of the tests model bugs in the HIP provider's compiler and
+kernels, so that preflight.py can name a node that would trigger one. An axis is static (*fixed*, in
+the code) if its size is known at load, and otherwise dynamic (*varying*).
 """
 
 import math
@@ -49,7 +49,10 @@ def _has_small_blocks(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _quantised_matrices(node: ir.Node) -> tuple[int, list[tuple[int, int]]]:
-    """Return a quantised node's bits per weight, and the (outputs, inputs) of each matrix."""
+    """Return the bit width and the matrix sizes of a MatMulNBits or QMoE node's weights.
+
+    Each matrix's size is given as (outputs, inputs).
+    """
     if node.op_type == "QMoE":
         bits, stacks = attribute(node, "expert_weight_bits", 4), map(dims, node.inputs[2:6:3])
         shapes = (shape for shape in stacks if shape and len(shape) == 3)
@@ -79,9 +82,10 @@ def _has_partial_block(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _has_odd_zero_points(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether a 4-bit table has zero points for an odd number of blocks in each row.
+    """Return whether a 4-bit lookup table has an odd number of zero points in each row.
 
-    Each row's zero points are then padded to a whole byte, and HIP's lookup ignores that padding.
+    Each row's zero points are then padded to a whole byte, and the HIP provider's
+    GatherBlockQuantized ignores that padding.
     """
     blocks = (dims(node.inputs[2]) or (0,))[-1]
     return input_of(node, 3) is not None and attribute(node, "bits", 4) == 4 and blocks % 2 == 1
@@ -134,7 +138,10 @@ def _broadcasts_varying_axes(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _target_sizes(shape: ir.Value | None, shapes: Shapes) -> list[int | None]:
-    """Return the sizes in a Reshape's or Expand's shape input, with None for computed ones."""
+    """Return the sizes that the shape input of a Reshape or Expand asks for.
+
+    A size that is computed at run time is given as None.
+    """
     if (whole := numbers(shape)) is not None:
         return whole
     sizes: list[int | None] = []
@@ -185,8 +192,8 @@ def _fixed_sizes(shape: InferredShape) -> _Fixed:
 def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
     """Work out which axes a Reshape merges to turn the shape `many` into the shorter shape `few`.
 
-    Return, for each axis of `few`, the sizes of the consecutive axes of `many` that form it. Return
-    None if the grouping is ambiguous: matching from the left and from the right must agree.
+    For each axis of `few`, return the sizes of the consecutive axes of `many` that were merged into
+    that axis. Return None if matching from the left and matching from the right disagree.
     """
     forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
     if forward is None or backward is None:
@@ -195,10 +202,11 @@ def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
 
 
 def _runs(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
-    """Split the shape `many` into runs of consecutive sizes that multiply to each size in `few`.
+    """Split the shape `many` into one run of consecutive sizes for each size in the shape `few`.
 
-    Return None if there is no such split. As in MLIR, matching starts at the left, and each size in
-    `few` takes the first run that fits. Axes of size 1 are left out of the runs.
+    A run's product must equal the matching size in `few`. Return None if there is no such split. As
+    in MLIR, matching starts at the left, and each size in `few` takes the first run that fits. Axes
+    of size 1 are left out of the runs.
     """
     runs: list[_Fixed] = []
     for index, size in enumerate(few):
@@ -218,11 +226,12 @@ def _product(sizes: _Fixed) -> int | None:
 
 
 def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
-    """Return the dynamic axis next to the one static axis that a Reshape resizes, or None.
+    """Return the dynamic axis that HIP's compiler assumes will absorb a Reshape's change of size.
 
-    `old` and `new` are the shapes before and after, with None for a dynamic size. HIP's compiler
-    assumes that this neighbour changes size to keep the element count. Return None unless exactly
-    one static axis changes, and by an integer factor.
+    `old` and `new` are the shapes before and after, with None for a dynamic size. When one static
+    axis grows or shrinks, the compiler assumes that an adjacent dynamic axis changes to keep the
+    element count. Return None unless exactly one static axis changes, by an integer factor, and has
+    a dynamic neighbour.
     """
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
     if len(changed) != 1:
@@ -234,7 +243,10 @@ def _absorbing_axis(old: _Fixed, new: _Fixed) -> int | None:
 
 
 def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
-    """Return the axes that a node reduces, counted from 0, or an empty set if not constant."""
+    """Return the axes that a node reduces, as non-negative indices.
+
+    `rank` is the rank of the node's input. The set is empty if the axes are computed at run time.
+    """
     axes: list[int] | None
     if node.op_type == "LpNormalization":
         axes = [attribute(node, "axis", -1)]
@@ -252,8 +264,8 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
     """Return whether HIP's kernel would run this reduction over the wrong axes.
 
-    The kernel ignores the node's `axes`. It always reduces one run of adjacent axes, which it
-    locates by a stride: the product of the sizes after that run.
+    The kernel ignores the node's `axes`, and always reduces one run of adjacent axes. The kernel
+    locates that run by a stride: the product of the sizes after the run.
     """
     source = _fixed_sizes(shapes.of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))
@@ -274,8 +286,8 @@ def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
 def _assumed_stride(source: _Fixed, result: _Fixed) -> int | None:
     """Return the stride between reduced elements that HIP assumes for a Reduce node.
 
-    HIP infers it from the shapes of the input, `source`, and of the `result`. It is the product of
-    the trailing sizes that both shapes share, or 1 if the input has a dynamic axis.
+    `source` and `result` are the node's input and output shapes. The stride is the product of the
+    trailing sizes that both shapes share. If the input has a dynamic axis, the stride is 1.
     """
     if None in source:
         return 1
@@ -305,9 +317,10 @@ def _sliced_axes(node: ir.Node) -> list[int] | None:
 
 
 def _is_constant(value: ir.Value | None, shapes: Shapes) -> bool:
-    """Return whether a value is absent, or is known when the graph loads.
+    """Return whether a node's input is known when the graph loads.
 
-    A function's parameter, which has no type, counts too, since the caller may pass a constant.
+    An omitted input counts as known. So does an untyped parameter of an ONNX function, since the
+    caller may pass a constant.
     """
     if value is None or (value.is_graph_input() and value.type is None):
         return True
@@ -363,9 +376,10 @@ def _cuts_at_fixed_places(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _copies_a_slice_of_bytes(node: ir.Node, shapes: Shapes) -> bool:
-    """Return whether a Slice of bool or 8-bit data needs HIP's kernel, which lacks those types.
+    """Return whether this Slice would send bool or 8-bit data to HIP's Slice kernel.
 
-    A forward Slice with constant bounds on static axes is only a view, and needs no kernel.
+    That kernel does not support those types. A forward Slice with constant bounds on static axes is
+    only a view, and needs no kernel.
     """
     source = node.inputs[0]
     has_bytes = source is not None and shapes.type_name(source) in ("bool", "int8", "uint8")

@@ -82,7 +82,11 @@ def load_graph(folder: Path, name: str, weights: bool = True) -> GraphFile:
 
 
 def _read(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, DataFile]]:
-    """Parse a graph, and return it with the files that it refers to, keyed by their `location`."""
+    """Parse the ONNX file `name`, without reading the weights.
+
+    Return the model and the model's external data files. The files are keyed by their ONNX
+    `location` strings.
+    """
     try:
         proto = read_without_weights(package_file(folder, name), posixpath.basename(name))
         sizes = _needed_sizes(proto)
@@ -167,7 +171,7 @@ def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _context_binaries(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
-    """Yield the attributes by which EPContext nodes name their files of compiled code."""
+    """Yield each EPContext attribute that holds the file name of a provider's compiled code."""
     for node in (node for node in _nodes(proto) if node.op_type == "EPContext"):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         binary, mode = attributes.get("ep_cache_context"), attributes.get("embed_mode")

@@ -1,4 +1,4 @@
-"""The vocabulary for matching patterns in a graph: operators' names, and queries about values.
+"""Operator names and small queries for matching patterns in an ONNX graph.
 
 Most queries accept None and then return None, so a pattern can be followed back through several
 nodes and checked once at the end. A pattern that is checked in full is said to be *proved*.
@@ -52,7 +52,10 @@ TO_THE_END = 2**31 - 1  # Exporters write at least this for a Slice that runs to
 
 
 class UnprovedError(Exception):
-    """A graph does not match the pattern that a rewrite needs. `inspect` shows the message."""
+    """Raised when a graph does not match the pattern that a rewrite needs.
+
+    `genloop inspect` shows the message.
+    """
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -62,7 +65,10 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def operator(node: ir.Node) -> str:
-    """Return the node's operator, with its domain if it has one: `com.microsoft.MatMulNBits`."""
+    """Return the node's qualified operator name, such as `com.microsoft.MatMulNBits`.
+
+    A standard operator's name has no domain prefix.
+    """
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -81,15 +87,19 @@ def rotary_inputs(node: ir.Node) -> list[ir.Value | None]:
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
-    """Return the node that computes the value if it is one of these operators, or else None."""
+    """Return the node that produces `value`, if that node's operator is among `operators`.
+
+    Otherwise return None.
+    """
     node = value.producer() if value is not None else None
     return node if node is not None and operator(node) in operators else None
 
 
 def before(value: ir.Value | None, *operators: str) -> ir.Value | None:
-    """Follow a value back through any nodes of these operators, and return the value reached.
+    """Return the value that feeds a chain of `operators` nodes ending in `value`.
 
-    Each node is followed through its first input.
+    The chain is followed backwards through each node's first input. If no such node produces
+    `value`, return `value` itself.
     """
     while node := made_by(value, *operators):
         value = node.inputs[0]
@@ -137,7 +147,10 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """Return the value's declared shape, with -1 for a dynamic axis, or None if it has none."""
+    """Return the value's declared shape, with -1 for a dynamic axis.
+
+    Return None if no shape is declared.
+    """
     if value is None:
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -151,15 +164,19 @@ def last_size(value: ir.Value | None) -> int:
 
 
 def dtype_name(value: ir.Value) -> str:
-    """Return the value's element type, such as "float16", or "" if `DTYPE_NAMES` lacks it."""
+    """Return the name of the value's element type, such as "float16".
+
+    Return "" for a type that is not in `DTYPE_NAMES`.
+    """
     return DTYPE_NAMES.get(value.dtype or ir.DataType.UNDEFINED, "")
 
 
 def token_shape(value: ir.Value | None) -> tuple[int, ...]:
-    """Return the declared shape of an activation, or () if it has none.
+    """Return the declared shape of an activation, with -1 for a dynamic axis.
 
-    Exporters declare no shape for the residual sum that a fused Add + norm (a skip norm) outputs.
-    The shape of that node's normalised output is returned for it.
+    Return () if no shape is declared. A fused Add + norm node is a special case, because exporters
+    declare no shape for its residual sum. The sum is given the shape of the node's normalised
+    output.
     """
     norm = made_by(value, *SKIP_NORMS)
     is_sum = norm is not None and value in norm.outputs[3:]
@@ -179,7 +196,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def is_empty(value: ir.Value | None) -> bool:
-    """Return whether the value is known to hold no tokens, being shaped [batch, 0, width]."""
+    """Return whether the value is known to have the shape [batch, 0, width], with no tokens."""
     shape = made_by(
         input_of(made_by(before(value, "Cast", "CastLike"), "ConstantOfShape"), 0), "Concat"
     )
@@ -198,9 +215,10 @@ def transposed_weight(value: ir.Value | None) -> ir.Value | None:
 
 
 def last_axis_slice(node: ir.Node, rank: int) -> range | None:
-    """Return the range that a Slice of the last axis keeps, or None for any other node.
+    """Return the range of indices that a Slice of the last axis keeps.
 
-    The bounds must be constants. `rank` is the number of axes of the Slice's input.
+    `rank` is the rank of the Slice's input. Return None for any other node, and for a Slice whose
+    bounds are not constants.
     """
     start, end, axes = (numbers(input_of(node, position)) for position in (1, 2, 3))
     is_plain = input_of(node, 4) is None and axes in ([-1], [rank - 1])

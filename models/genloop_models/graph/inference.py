@@ -1,7 +1,7 @@
-"""Predicts the shapes that onnxruntime will infer for a graph, and hand to a provider's compiler.
+"""Predicts the shapes that onnxruntime will infer for a graph and pass to a provider's compiler.
 
-ONNX's inference stops at onnxruntime's own operators. So it is run on a copy of the graph, in which
-each of those is replaced by a standard operator whose result has the same shape.
+ONNX's shape inference stops at onnxruntime's contrib operators. So inference runs on a copy of the
+graph, where each contrib operator is replaced by a standard operator with the same output shape.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,8 @@ _LARGEST_SHAPE = 64  # A constant with more elements is no shape, so its values 
 class Shapes:
     """The inferred shape and element type of each value in a model.
 
-    Inference is slow. Given no model, this skips it and reports the shapes that values declare.
+    Shape inference is slow. Pass no model to skip inference and get only the shapes that the graph
+    declares.
     """
 
     def __init__(self, model: ir.Model | None = None) -> None:
@@ -71,7 +72,10 @@ class Shapes:
         return not self._is_fixed and (sizes is None or not all(isinstance(s, int) for s in sizes))
 
     def is_folded(self, value: ir.Value) -> bool:
-        """Return whether onnxruntime constant-folds the value, from constants and static shapes."""
+        """Return whether onnxruntime will fold the value into a constant at load.
+
+        Such a value depends only on constants and static shapes.
+        """
         pending, seen = [value], {value}
         for each in pending:
             if each.is_graph_input():
@@ -128,9 +132,10 @@ def _declared(name: str, dtype: ir.DataType | None, shape: Sequence[int]) -> onn
 
 
 def _standard_nodes(node: ir.Node, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yield standard ONNX nodes whose results have the same shapes as this node's results.
+    """Yield standard ONNX nodes that stand in for `node` during shape inference.
 
-    Nothing is yielded for a node whose shapes cannot be expressed in that way.
+    The stand-ins' outputs have the same shapes as the node's outputs. Any input that a stand-in
+    needs is added to `graph`. Nothing is yielded if no standard operator gives those shapes.
     """
     name, result = operator(node), str(node.outputs[0].name)
 

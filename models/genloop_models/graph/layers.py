@@ -1,7 +1,8 @@
-"""Builds norms, gated activations, routed experts and Gated DeltaNet's gates from simple operators.
+"""Builds common model layers from simple ONNX operators.
 
-onnxruntime has fused operators for the experts and for each gate, but some providers lack them. The
-converter and the rewrites then use these functions instead.
+The layers are norms, gated activations, MoE experts and Gated DeltaNet's gates. onnxruntime has
+fused operators for the experts and for each gate, but some providers lack those operators. The
+checkpoint converter and the graph rewrites then use these functions instead.
 """
 
 from collections.abc import Callable
@@ -20,10 +21,11 @@ ExpertMatmul = Callable[[Value, int], Value]
 
 
 class WithOffsets(NamedTuple):
-    """The functions that make up an expert matmul over asymmetrically quantised weights.
+    """The three functions that build an MoE expert's matmul over asymmetrically quantised weights.
 
-    The matmul is `symmetric(x) + offsets(means(x))`, as offsets.py explains. The functions are
-    separate so that the input's block means are computed once, for all the experts.
+    The matmul is `symmetric(x) + offsets(means(x))`, as offsets.py explains. `means` averages the
+    input over each quantisation block. The functions are separate so that those means are computed
+    once, for all the experts.
     """
 
     symmetric: ExpertMatmul  # Multiplies by the weights without their offsets.
@@ -43,7 +45,11 @@ def gated(graph: Builder, gate_and_up: Value, size: int, activation: Activation)
 
 
 def route(graph: Builder, scores: Value, experts: Experts) -> tuple[Value, Value]:
-    """Return each token's routing weights and its chosen experts, both shaped [tokens, routed]."""
+    """Add MoE routing nodes that pick each token's best experts from the router's `scores`.
+
+    Return the softmax weights and the indices of the chosen experts. Both are shaped [tokens,
+    experts.routed].
+    """
     best, chosen = graph.top_k(graph.cast(scores, np.float32), [experts.routed])
     return graph.op("Softmax", best, axis=-1), chosen
 
@@ -61,9 +67,11 @@ def grouped_experts(
     gate_up: ExpertMatmul | WithOffsets,
     down: ExpertMatmul | WithOffsets,
 ) -> Value:
-    """Run routed experts by sorting the rows of `x` by expert, with one matmul for each group.
+    """Add nodes for an MoE layer that runs each expert once, on the tokens routed to that expert.
 
-    An expert that no token chose has an empty group, so its weights are not read.
+    `x` has one row for each token, and `scores` holds the router's logits. `gate_up` and `down`
+    build one expert's projections. An expert that no token chose gets no rows, so that expert's
+    weights are not read.
     """
 
     def argsort(numbers: Value) -> Value:
@@ -91,7 +99,10 @@ def grouped_experts(
 
 
 def decay(graph: Builder, x: Value, bias: Value, scale: Value) -> Value:
-    """Compute the log of each head's decay factor in float32, as `softplus(x + bias) * scale`."""
+    """Add nodes for Gated DeltaNet's decay gate, `softplus(x + bias) * scale`.
+
+    The result is the log of each head's decay factor, in float32.
+    """
     return graph.op("Mul", graph.op("Softplus", graph.op("Add", x, bias)), scale)
 
 

@@ -1,9 +1,11 @@
-"""Builds and recognises nodes for asymmetrically quantised weights, with an offset for each block.
+"""Builds and recognises the ONNX nodes for asymmetrically quantised weights.
 
-Such a weight is `(code - middle) * scale + total / block`. Here `code` is the stored integer, and
-`total` is what the offset adds to the whole block. MatMulNBits could take that as a float zero
-point, but providers are then slow or wrong, or refuse it. So the offsets are a term of their own,
-beside the node for symmetric weights:
+Such a weight is `(code - middle) * scale + total / block`. `code` is the stored integer, `middle`
+is the midpoint of the codes' range, and `block` is the quantisation block size. Each block has an
+offset, and `total` is that offset summed over the block.
+
+MatMulNBits could take the offset as a float zero point, but providers are then slow or wrong, or
+refuse the node. So the offsets are added as a separate term, after the node for symmetric weights:
 
     a matmul    MatMulNBits(x) + block_means(x) @ totals
     a lookup    GatherBlockQuantized(ids) + repeat(totals[ids] / block)
@@ -31,7 +33,7 @@ from genloop_models.graph.follow import (
 
 
 class Offset(NamedTuple):
-    """A matched quantised matmul or lookup, and the per-block offsets added to its result."""
+    """A quantised matmul or lookup node, with the quantisation offsets added to its result."""
 
     node: ir.Node
     totals: Value | None
@@ -41,8 +43,8 @@ class Offset(NamedTuple):
 def add_to_matmul(graph: Builder, matmul: Value, totals: Value, rank: int) -> Value:
     """Add the weights' quantisation offsets to `matmul`, the result of a MatMulNBits node.
 
-    `matmul` has `rank` axes. `totals` holds each block's total offset, and is shaped [blocks,
-    outputs].
+    `matmul` has `rank` axes. `totals` holds each quantisation block's offset times the block size,
+    and is shaped [blocks, outputs].
     """
     node = matmul.producer()
     assert node is not None
@@ -61,8 +63,8 @@ def block_means(graph: Builder, x: Value, columns: int, block: int, rank: int) -
 def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, block: int) -> Value:
     """Add the table's quantisation offsets to `rows`, the result of a GatherBlockQuantized node.
 
-    `totals` holds the total offset of each block of those rows. `rows` and `totals` have three
-    axes.
+    `rows` is shaped [batch, tokens, columns], and `block` is the quantisation block size. `totals`
+    is shaped [batch, tokens, blocks], and holds each block's offset times the block size.
     """
     blocks = graph.constant(np.arange(columns) // block, np.int32)
     return graph.op(
@@ -71,7 +73,10 @@ def add_to_lookup(graph: Builder, rows: Value, totals: Value, columns: int, bloc
 
 
 def find_offsets(value: Value | None) -> Offset | None:
-    """Return the parts of a value that `add_to_matmul` or `add_to_lookup` built, or else None."""
+    """Match `value` as a quantised matmul or lookup plus a term for its quantisation offsets.
+
+    `add_to_matmul` and `add_to_lookup` build that pattern. Return None for any other value.
+    """
     if (add := made_by(value, "Add")) and (
         node := made_by(add.inputs[0], MATMUL_NBITS, QUANTISED_GATHER)
     ):

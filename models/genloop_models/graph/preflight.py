@@ -1,4 +1,4 @@
-"""Finds the nodes that a provider would reject or silently miscompute, before it sees them."""
+"""Checks a graph before loading, for nodes that a provider would reject or silently miscompute."""
 
 from collections.abc import Iterator
 
@@ -34,7 +34,7 @@ def problems(model: ir.Model, target: Capabilities) -> list[str]:
 
 
 def faults(node: ir.Node, target: Capabilities, shapes: Shapes | None = None) -> list[str]:
-    """Return a phrase for each of the provider's rules that one node breaks."""
+    """Return the reasons why the provider would reject or miscompute this node."""
     if target.operators is not None and operator(node) not in {
         *target.operators,
         "com.microsoft.EPContext",
@@ -70,7 +70,11 @@ def _unread_values(graph: ir.Graph, target: Capabilities, shapes: Shapes) -> Ite
 def _computed_nodes(
     model: ir.Model, graph: ir.Graph, target: Capabilities, depth: int = 0
 ) -> Iterator[ir.Node]:
-    """Yield the nodes that the provider sees, after functions are inlined and constants folded."""
+    """Yield the nodes that onnxruntime will hand to the provider.
+
+    ONNX functions are inlined, and nodes that fold to constants are left out. `depth` counts the
+    enclosing function calls.
+    """
     for node in graph.all_nodes():
         function = model.functions.get(node.op_identifier())
         if function and depth < 8 and operator(node) not in (target.operators or ()):
@@ -80,7 +84,11 @@ def _computed_nodes(
 
 
 def _use(node: ir.Node, rule: OperatorRule, shapes: Shapes) -> str | None:
-    """Name the attribute, input, output or condition by which the node breaks the rule, or None."""
+    """Describe the part of the node that breaks a provider's rule, such as "input 3".
+
+    The part is an attribute, an input, an output or a `Condition`. Return None if the node obeys
+    the rule.
+    """
     if rule.condition is not None:
         return rule.condition if CONDITIONS[rule.condition](node, shapes) else None
     if rule.attribute is not None:

@@ -1,10 +1,11 @@
-"""Declares the shapes that an exporter left out, because rewrites need them to match patterns.
+"""Fills in the shapes that an exporter left out of a graph.
 
-ONNX's own inference stops at the first of onnxruntime's operators. This module covers only the
-operators that work on each token by itself, which are all that the rewrites ask about.
+Rewrites need shapes to match patterns, and ONNX's shape inference stops at the first contrib
+operator. This module covers only the operators that treat each token independently, since the
+rewrites ask about no others.
 
-These are the shapes that values really have, and they are written into the graph. inference.py
-answers another question, what onnxruntime will believe, and leaves the graph alone.
+These shapes are the values' true shapes, and are written into the graph. In contrast, inference.py
+predicts the shapes that onnxruntime will infer, and does not change the graph.
 """
 
 import onnx_ir as ir
@@ -35,7 +36,10 @@ KEEP_THE_SHAPE = {*UNARY, *RMS_NORMS, *ROTATIONS, *MOE_OPERATORS, "LayerNormaliz
 
 
 def declare_shapes(graph: ir.Graph) -> None:
-    """Give a shape to each typed result that lacks one. The nodes must be in topological order."""
+    """Fill in the shape of each node output that has an element type but no shape.
+
+    The nodes must be in topological order.
+    """
     for node in graph:
         if node.inputs and any(output.shape is None for output in node.outputs):
             for output, shape in zip(node.outputs, _result_shapes(node), strict=False):

@@ -69,7 +69,7 @@ def _operands(node: ir.Node, file: GraphFile) -> list[LazyFloats] | None:
 
 
 def stored_bytes(tensor: ir.ExternalTensor, file: GraphFile) -> NDArray[np.uint8]:
-    """Map a tensor's bytes from its weight file, without reading them."""
+    """Memory-map a tensor's bytes from its weight file."""
     path = file.real_paths[str(tensor.location)]
     return np.memmap(path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
 
@@ -100,7 +100,8 @@ def _unblocked(
 ) -> Floats:
     """Dequantise a MatMulNBits node's weights to an [inputs, outputs] matrix.
 
-    Each output's row is stored in blocks, with the first weight of each byte in its lowest bits.
+    `packed` holds one row of quantisation blocks for each output. Within a byte, the first weight
+    is in the lowest bits. `zeros` holds any zero points.
     """
     bits, outputs = attribute(node, "bits", 4), attribute(node, "N")
 

@@ -15,7 +15,11 @@ _LARGE = 16 << 10
 
 
 def read_without_weights(path: Path, location: str) -> onnx.ModelProto:
-    """Read a model, leaving its large tensors in the file as external data at `location`."""
+    """Parse an ONNX file without reading its large initializers.
+
+    Each large initializer becomes an external-data reference into the same file. `location` is the
+    file name that those references use.
+    """
     model = onnx.ModelProto()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for number, start, body, end in _fields(data, 0, len(data)):

@@ -1,7 +1,7 @@
-"""Plans a package or a draft step, and caches the result on disk for later loads.
+"""Keeps the results of analysing and rewriting a model's graphs on disk, for later loads.
 
-The planners import the graph libraries, which takes longer than loading a small model. So the
-planners are imported only on a cache miss.
+Importing the graph libraries takes longer than loading a small model. So the planners, which need
+those libraries, are imported only on a cache miss.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def prepare(package: Package, options: PlanOptions) -> Prepared:
-    """Plan a package, or read its plan and graphs from the cache."""
+    """Return a package's rewritten graphs, with the `Plan` that describes how to run them.
+
+    The result comes from the disk cache if possible.
+    """
 
     def build(scratch: Path | None) -> Prepared:
         from genloop_models.planning.planner import make_plan
@@ -31,9 +34,11 @@ def prepare(package: Package, options: PlanOptions) -> Prepared:
 def prepare_draft_step(
     folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
 ) -> DraftStep:
-    """Plan the draft step of the converted assistant in `folder`, or read it from the cache.
+    """Return the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    `package` is the target model. `refusal` starts the message of any ArgumentError.
+    The result comes from the disk cache if possible. `folder` holds the converted draft model, and
+    `package` is the target model. `fit` lists the target model's tensors that the draft model
+    reads. `refusal` starts the message of any ArgumentError.
     """
 
     def build(scratch: Path | None) -> DraftStep:
@@ -52,10 +57,11 @@ def cached(
     build: Callable[[Path | None], T],
     key: object = None,
 ) -> T:
-    """Return the result of `build`, from the cache if the package and the options are unchanged.
+    """Return the result of `build`, using a disk cache.
 
-    `build` is given a folder for any new weights, or None. `key` must cover anything else that the
-    result depends on.
+    A cached result is reused while the package, the options and `key` are unchanged. So `key` must
+    cover anything else that the result depends on. `kind` is the result's type. `build` is passed a
+    folder for any new weight files, or None.
     """
 
     def list_inputs() -> list[str]:

@@ -1,7 +1,8 @@
-"""Reads and writes the plan of a compiled package, whose graphs a provider has precompiled.
+"""Reads and writes genloop_plan.json, the file that says how to run a compiled package.
 
-A compiled graph cannot be analysed, so the plan is part of the package. genloop_plan.json holds
-`version`, `provider`, `graphs` (the file of each kind of graph) and `plan` (see plan_format.py).
+A compiled package holds graphs that a provider has precompiled. Such graphs cannot be analysed, so
+the package stores its `Plan`. The file holds `version`, `provider`, `graphs` (the file of each kind
+of graph) and `plan` (see plan_format.py).
 """
 
 import json
@@ -64,7 +65,7 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def read(package: Package, options: PlanOptions) -> Prepared:
-    """Load a compiled package's stored plan and its graphs, in place of planning the package.
+    """Load a compiled package's graphs, and the stored `Plan` that says how to run them.
 
     Raises ProviderError or ArgumentError if the package was compiled for other options.
     """
@@ -95,7 +96,7 @@ def read(package: Package, options: PlanOptions) -> Prepared:
 
 
 def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None:
-    """Raise ArgumentError if the options ask for an int8 cache and the stored plan has none."""
+    """Raise ArgumentError if `options` asks for an int8 KV cache that the stored plan lacks."""
     if options.int8_cache and not plan.has_int8_cache:
         raise ArgumentError(
             f"{folder} was not compiled for kv_precision='int8'. Compile the original package "
@@ -104,7 +105,10 @@ def require_kv_precision(folder: Path, plan: Plan, options: PlanOptions) -> None
 
 
 def _stored(folder: Path) -> Section:
-    """Read genloop_plan.json, and refuse it if it is from a newer version of genloop."""
+    """Read a compiled package's genloop_plan.json.
+
+    Raise ModelError if a newer version of genloop wrote the file in a newer format.
+    """
     stored = Section.read(folder, FILE)
     if (version := stored.count("version") or 0) > VERSION:
         raise ModelError(

@@ -1,12 +1,15 @@
-"""The description of a draft step, and the check that a Gemma 4 assistant fits its target model.
+"""Describes a draft step: one forward pass of Gemma 4's assistant draft model.
 
-A step's graph has the `TYPE.*` inputs that package/assistant.py lists, and three that it carries
-from one step to the next. Each of those has an output of its shape, whose name starts with `next_`.
+Each step drafts one token. This module also checks that a draft model matches its target model.
+
+A step's graph has the inputs for each layer type that package/assistant.py lists. Three more inputs
+carry values from one step to the next. Each of the three has a matching output, with the same shape
+and the name prefix `next_`.
 
 | Input | Type and shape | Content |
 |---|---|---|
 | `token` | int32 [1, 1] | The last token |
-| `hidden` | As the target gives it, [1, 1, width] | The hidden state from which it was chosen |
+| `hidden` | The target model's type, [1, 1, width] | The hidden state that predicted `token` |
 | `drafts` | int32 [1, `KEPT_DRAFTS`] | The tokens drafted so far, newest first |
 """
 
@@ -24,7 +27,10 @@ KEPT_DRAFTS = 16
 
 @dataclass(frozen=True)
 class CacheRead:
-    """The part of the target's cache that an assistant's layers of one type attend to."""
+    """One layer's KV cache in the target model, as read by Gemma's assistant draft model.
+
+    All the draft model's layers of one type, sliding-window or full, attend to this same cache.
+    """
 
     layer_type: str
     group: int
@@ -36,7 +42,10 @@ class CacheRead:
 
 @dataclass(frozen=True)
 class Fit:
-    """The target model's hidden state and cache tensors that an assistant reads."""
+    """The target model's tensors that Gemma's assistant draft model reads.
+
+    These are the final hidden state and some of the KV cache.
+    """
 
     hidden: GraphOutput
     reads: tuple[CacheRead, ...]
@@ -46,7 +55,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class DraftStep:
-    """The graph of one draft step, and how a provider can run it."""
+    """An ONNX graph that drafts one token, with facts about how the provider can run the graph."""
 
     graph: GraphBytes
     angle_dtype: str  # The type of its cosines and sines.
@@ -57,10 +66,10 @@ class DraftStep:
 
 
 def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
-    """Check an assistant against its target's plan, and return the target's tensors that it reads.
+    """Check that Gemma's assistant draft model matches the target model that `plan` describes.
 
-    Raises ArgumentError, whose message starts with `refusal`, if the assistant cannot draft for
-    that target model.
+    Return the target model's tensors that the draft model reads. On a mismatch, raise an
+    ArgumentError whose message starts with `refusal`.
     """
 
     def require_equal(what: str, wanted: object, found: object) -> None:
@@ -93,10 +102,11 @@ def fit(assistant: Assistant, plan: Plan, refusal: str) -> Fit:
 
 
 def _cache_read(kind: str, layer: Layer, plan: Plan, refusal: str) -> CacheRead:
-    """Find the target model's KV cache that one layer of the assistant attends to.
+    """Find the target model's KV cache that the draft model's `layer` attends to.
 
-    It is the cache of the target's last layer of the same type, sliding-window or full. KV-shared
-    layers are skipped, because they have no cache of their own.
+    `kind` is the layer's type, sliding-window or full. The cache belongs to the target model's last
+    layer of that type. KV-shared layers are skipped, because they have no cache of their own.
+    `refusal` starts the message of any ArgumentError.
     """
     owners = [owner for owner in plan.layers if owner.donor is None]
     if unknown := next((owner for owner in owners if not owner.heads), None):

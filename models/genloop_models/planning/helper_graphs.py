@@ -10,7 +10,7 @@ from genloop_models.planning.plan import ExpertShape
 def row_copier() -> bytes:
     """Return a graph that does `target[to] = source[rows]` on matrices of 32-bit words.
 
-    It copies in place if its output, `result`, is bound to the buffer of `target`.
+    To copy in place, bind the graph's output, `result`, to the buffer of `target`.
     """
     source, target = (
         ir.val(name, ir.DataType.INT32, [None, None]) for name in ("source", "target")
@@ -30,9 +30,10 @@ def row_copier() -> bytes:
 
 
 def two_experts(shape: ExpertShape) -> bytes:
-    """Return a graph of one QMoE node with two experts, which makes a provider tune its kernels.
+    """Return a tiny graph for making a provider autotune its MoE kernels.
 
-    The weights are zeros. Each row of `x` goes to the expert with the higher of its `scores`.
+    The graph is one QMoE node with two experts, whose weights are zeros. Each row of the input `x`
+    goes to the expert with the higher value in the input `scores`.
     """
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="experts")
     builder = Builder(graph)

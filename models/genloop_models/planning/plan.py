@@ -1,8 +1,10 @@
-"""The description of how a decoder is run: its cache, its inputs and outputs, and its rewrites.
+"""Defines `Plan`, the description of a decoder's KV cache, inputs, outputs and rewrites.
 
-This is all that the runtime knows about a graph. A *step* is one forward call, and a *row* is the
-place of one token in a cache buffer. plan_format.py says how a plan is stored: a field's name is
-its key in compiled packages.
+A plan is all that the runtime knows about an ONNX graph. A *step* is one forward pass, and a *row*
+is one token's slot in a cache buffer.
+
+Compiled packages store a plan with the field names as keys. Read plan_format.py before renaming a
+field.
 """
 
 from dataclasses import dataclass
@@ -72,7 +74,10 @@ TIES_REPORTED = "the routers' least margin follows the logits"
 
 @dataclass(frozen=True)
 class Feed:
-    """A graph input that is not a cache tensor. The runtime fills it according to its role."""
+    """A graph input other than a cache tensor.
+
+    `role` tells the runtime what data to put in the input.
+    """
 
     name: str
     role: InputRole
@@ -88,7 +93,10 @@ class Feed:
 
 @dataclass(frozen=True)
 class GraphOutput:
-    """A graph output that is not a cache tensor. The runtime finds it by its role."""
+    """A graph output other than a cache tensor.
+
+    `role` says what the output holds, such as the logits.
+    """
 
     name: str
     role: OutputRole
@@ -119,7 +127,7 @@ class CacheTensor:
         return self.float_dtype or self.dtype
 
     def shape(self, batch: int, rows: int) -> list[int]:
-        """Return the tensor's shape for `batch` sequences in buffers of `rows` rows."""
+        """Return the tensor's shape for `batch` sequences, with room for `rows` tokens in each."""
         if self.combined:
             return [2, batch, self.heads // 2, rows, self.head_size]
         if self.state_shape:
@@ -129,7 +137,7 @@ class CacheTensor:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Cache tensors that hold the same positions and are updated in the same way."""
+    """A set of cache tensors that hold the same token positions and are updated in the same way."""
 
     # "inplace": past and present are one buffer. "swap": they are two, exchanged after each step.
     update: Literal["inplace", "swap"]
@@ -164,7 +172,11 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class Program:
-    """How to call one decoder graph. All the programs of a plan work on the same cache."""
+    """The inputs and outputs with which to call one decoder graph.
+
+    A model may have several decoder graphs, such as a separate graph for prefill. All those graphs
+    use the same KV cache.
+    """
 
     feeds: tuple[Feed, ...]
     outputs: tuple[GraphOutput, ...]
@@ -196,7 +208,10 @@ class ExpertShape:
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run one package on one provider. It is plain data, and holds no graph or weights."""
+    """A description of how to run one model package on one provider.
+
+    A plan is plain data, and holds no graph or weights.
+    """
 
     groups: tuple[CacheGroup, ...]
     layers: tuple[LayerPlan, ...]

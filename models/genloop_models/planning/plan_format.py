@@ -1,8 +1,8 @@
-"""How a compiled package stores its plan as JSON: under the names of the dataclasses' fields.
+"""Converts a `Plan` to and from the JSON that a compiled package stores.
 
-This is a released format, and tests/models/test_plan_format.py pins every key. When you rename a
-field, add its stored key to `_CODEC`. To add a field, give it a default, raise `VERSION`, and add a
-fixture.
+The JSON keys are the names of the dataclasses' fields. This is a released format, and
+tests/models/test_plan_format.py pins every key. When you rename a field, add its stored key to
+`_CODEC`. To add a field, give it a default, raise `VERSION`, and add a fixture.
 """
 
 from dataclasses import replace
@@ -47,7 +47,10 @@ def write_plan(plan: Plan) -> dict[str, Any]:
 
 
 def read_plan(stored: Section) -> Plan:
-    """Read an untrusted plan. Raises ModelError, naming the key, for a missing or wrong value."""
+    """Parse and validate a `Plan` from a compiled package's untrusted JSON.
+
+    For a missing or wrong value, raise a ModelError that names the key.
+    """
     programs = stored.section("programs")
     if not programs.has("decoder"):
         raise programs.error("decoder", "an object")

@@ -1,4 +1,4 @@
-"""Turns a package into a `Plan`, and the serialised graphs that carry the plan out."""
+"""Turns a model package into rewritten ONNX graphs, and a `Plan` that says how to run them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -36,8 +36,9 @@ def make_plan(
 ) -> Prepared:
     """Analyse and rewrite a package's graphs.
 
-    If `weights` is false, the weight files need not exist, and the graphs cannot be run.
-    Rewrites that make new weights write them in `scratch`, and are skipped without it.
+    If `weights` is false, the weight files need not exist, and the graphs cannot be run. `scratch`
+    is a folder for new weight files. If `scratch` is None, the rewrites that make new weights are
+    skipped.
     """
     target, decoder = (
         options.target,
@@ -99,7 +100,7 @@ def make_plan(
 
 
 def _describe_export(decoder: DecoderGraph) -> Plan:
-    """Start a plan with the facts that must be read before the graph is rewritten."""
+    """Create a partial `Plan` from the facts that must be read before the graph is rewritten."""
     graph, interface, target = decoder.file.model.graph, decoder.interface, decoder.options.target
     return Plan(
         groups=decoder.groups,
@@ -120,7 +121,10 @@ def _describe_export(decoder: DecoderGraph) -> Plan:
 
 
 def _describe_rewritten(plan: Plan, decoder: DecoderGraph, files: _Files) -> Plan:
-    """Complete a plan with facts about the rewritten graphs, and what the provider cannot run."""
+    """Return `plan` completed with facts about the rewritten graphs.
+
+    Those facts include any nodes that the provider cannot run.
+    """
     graph, target = decoder.file.model.graph, decoder.options.target
 
     def width_of(kind: str, name: str) -> int | None:
@@ -155,10 +159,13 @@ def _describe_rewritten(plan: Plan, decoder: DecoderGraph, files: _Files) -> Pla
 def _serialise(
     files: _Files, plan: Plan, lowering: Lowering, target: Capabilities
 ) -> tuple[dict[str, GraphBytes], Lowering]:
-    """Serialise the graphs, adding a cache-only copy of the decoder if that speeds up prefill.
+    """Serialise the rewritten graphs.
 
-    The copy writes the KV cache and computes no logits. Return the graphs, and `lowering` extended
-    with the weights that the copy shares with the fused kernels.
+    If it would speed up prefill, also add a copy of the decoder that only writes the KV cache and
+    computes no logits.
+
+    Return the graphs and an updated `lowering`, the decoder's translation for the fused kernels.
+    The update lists the weights that the copy shares with those kernels.
     """
     graphs = {kind: file.serialise() for kind, file in files.items()}
     if target.weights_as_inputs:  # Such weights are not initializers, but they still take memory.

@@ -1,4 +1,4 @@
-"""The options that planning takes, and the plan and graphs that it returns."""
+"""The input and output types of planning, the stage that analyses and rewrites a model's graphs."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from genloop_models.planning.step_program import NOT_ASKED, Lowering
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """The load options that change a package's plan."""
+    """The options that affect how a model's graphs are analysed and rewritten at load."""
 
     target: Capabilities
     cache_mode: CacheMode = "auto"
@@ -29,7 +29,7 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A package made ready to run: its plan, and the graphs that carry the plan out."""
+    """A model's ready-to-run ONNX graphs, with the `Plan` that describes how to call them."""
 
     plan: Plan
     graphs: dict[str, GraphBytes]  # The plan's programs, the embedding graph and the encoders.

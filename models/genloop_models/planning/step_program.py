@@ -1,8 +1,8 @@
-"""Defines the step program: what a graph computes for one token, as operations on vectors.
+"""Defines the step program: what an ONNX graph computes for one token, as vector operations.
 
-`lowering/` derives it from the rewritten graph, and genloop's fused kernels run it. Each node gives
-a vector of `width` floats, and refers to earlier nodes by their indices in the program. Token ids
-and positions are floats too, which hold them exactly. A vector of width 1 broadcasts.
+`lowering/` derives the program from the rewritten graph, and genloop's fused kernels run the
+program. Each node outputs a vector of `width` floats, and refers to earlier nodes by their indices.
+Token ids and positions are stored as floats too, with no loss. A vector of width 1 broadcasts.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ Layout = Literal["plain", "transposed", "interleaved4", "interleaved8"]
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor that genloop holds on the device. Equal weights are held once."""
+    """A weight tensor that genloop's fused kernels read from device memory.
+
+    `Weight` objects that compare equal share one device copy.
+    """
 
     path: str  # Its file, or an empty string if the graph itself holds it.
     offset: int
@@ -60,7 +63,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Node:
-    """One operation of a step program. Its result is a vector of `width` floats for each token."""
+    """One operation for the fused kernels, whose result is a vector of `width` floats per token."""
 
     width: int
 
@@ -76,7 +79,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Input(Node):
-    """A step's input: the token's id, its position, or a drafter's starting hidden state."""
+    """An input of the fused kernels: the token's id, its position, or a hidden state.
+
+    Only a draft model takes a hidden state.
+    """
 
     name: Literal["id", "position", "hidden"]
 
@@ -88,7 +94,7 @@ class Number(Node):
 
 @dataclass(frozen=True)
 class Constant(Node):
-    """A vector of weights, repeated to fill the width."""
+    """A constant vector: the values of `weight`, repeated to fill `width` elements."""
 
     weight: Weight
 
@@ -99,7 +105,10 @@ class Constant(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """Gathers rows of `table` and concatenates them. The node at `index` gives the row numbers."""
+    """Gathers rows of `table` and concatenates them.
+
+    `index` is the index of the earlier node whose result holds the row numbers.
+    """
 
     index: int
     table: Matrix
@@ -115,7 +124,10 @@ class Lookup(Node):
 
 @dataclass(frozen=True)
 class Apply(Node):
-    """Applies an elementwise function. `function` is its name in the kernels' `functions.cuh`."""
+    """Applies an elementwise function to the results of earlier nodes.
+
+    `function` is the name of a function in the fused kernels' `functions.cuh`.
+    """
 
     function: str
     arguments: tuple[int, ...]
@@ -137,7 +149,7 @@ class Slice(Node):
 
 @dataclass(frozen=True)
 class Norm(Node):
-    """Divides each group of `size` elements by its root mean square."""
+    """An unweighted RMS norm, applied separately to every `size` consecutive elements."""
 
     source: int
     size: int
@@ -150,7 +162,11 @@ class Norm(Node):
 
 @dataclass(frozen=True)
 class Routing:
-    """MoE routing for a matmul: use the `chosen` top-scoring experts, with softmax weights."""
+    """The MoE routing of a matmul.
+
+    Each token uses the `chosen` experts with the highest scores. The experts' outputs are weighted
+    by the softmax of those scores.
+    """
 
     scores: int
     experts: int
@@ -191,7 +207,10 @@ class Heads:
 
 @dataclass(frozen=True)
 class Attention(Node):
-    """Causal attention over one layer's cache, after appending the token's `new_rows` to it."""
+    """Causal attention over one layer's KV cache.
+
+    `new_rows` holds the token's own key and value, which are appended to the cache first.
+    """
 
     queries: Heads
     new_rows: tuple[
@@ -230,7 +249,10 @@ class Largest(Node):
 
 @dataclass(frozen=True)
 class StepProgram:
-    """The operations that compute one token's logits. Its outputs are indices into `nodes`."""
+    """The list of operations that genloop's fused kernels run to compute one token's logits.
+
+    `logits`, `hidden` and `logit_ids` are indices into `nodes`.
+    """
 
     nodes: tuple[Node, ...]  # Some may be unused. `used` leaves those out.
     logits: int
@@ -251,7 +273,7 @@ class StepProgram:
 
 @dataclass(frozen=True)
 class SharedWeight:
-    """An initializer that an onnxruntime session must be given from genloop's device memory."""
+    """A weight whose device memory an onnxruntime session shares with genloop's fused kernels."""
 
     graph: str  # A key of `Prepared.graphs`.
     name: str
@@ -260,7 +282,10 @@ class SharedWeight:
 
 @dataclass(frozen=True)
 class Lowering:
-    """The outcome of translating an ONNX graph to a step program: the program, or why it failed."""
+    """The outcome of translating an ONNX graph for genloop's fused kernels.
+
+    On success, `program` holds the operations to run. Otherwise `why_not` gives the reason.
+    """
 
     program: StepProgram | None = None
     why_not: str = ""

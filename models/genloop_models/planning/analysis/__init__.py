@@ -1,1 +1,1 @@
-"""Works out, from a decoder's graph alone, what its inputs mean and how it uses its cache."""
+"""Analyses a decoder's ONNX graph, to identify the inputs and how the KV cache is used."""

@@ -1,8 +1,11 @@
-"""Works out how to store one layer's keys and values as int8, and whether a provider allows that.
+"""Works out how to store one layer's KV cache as int8.
 
-A row is stored as `round(x @ rotation / scale)`. An export brings its own scales, and no rotation.
-For `kv_precision="int8"`, a Hadamard rotation gives every channel of a head about the same
-magnitude. One scale for each head is then enough, and spread.py estimates it from the weights.
+A key or value is stored as `round(x @ rotation / scale)`. A graph that was exported with an int8
+cache has its own scales, and no rotation. For `kv_precision="int8"`, a Hadamard rotation gives
+every channel of a head about the same magnitude. One scale for each head is then enough, and
+spread.py estimates that scale from the weights.
+
+This module also checks whether a provider can run such a cache.
 """
 
 import hashlib
@@ -75,7 +78,11 @@ def _ones() -> Floats:
 
 
 def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
-    """Return the encoding of a cache that is int8 in the export, from its writing node's scales."""
+    """Return the int8 scales of a KV cache that was exported as int8, as an `Encoding`.
+
+    The scales are inputs of `owner`, the attention node that writes the cache. `has_weights` is
+    false when planning without the weight files.
+    """
     keys, values = (weight(scale, file) for scale in owner.scales)
     sizes = {math.prod(dims(scale) or ()) for scale in owner.scales}
     if not (keys and values and sizes <= {1, owner.kv_heads * owner.head_size}):
@@ -85,9 +92,11 @@ def exported_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) 
 
 
 def hadamard_encoding(owner: AttentionSite, file: GraphFile, has_weights: bool) -> Encoding:
-    """Return an int8 encoding for a float cache: a Hadamard rotation, and a scale for each head.
+    """Choose how to store a float KV cache as int8: a Hadamard rotation, and a scale per head.
 
-    Raise UnprovedError unless the weights show that one scale is enough for each head.
+    `owner` is the attention node that writes the cache. Raise UnprovedError unless the weights show
+    that one scale is enough for each head. If `has_weights` is false, the weight files are not read
+    and no scales are computed.
     """
     width = owner.kv_heads * owner.head_size
     if owner.key is None:

@@ -1,4 +1,4 @@
-"""Reads the facts that a plan records about a graph, such as its precision and its size limits."""
+"""Reads simple facts from an ONNX graph, such as the precision and the size limits."""
 
 import onnx_ir as ir
 
@@ -39,7 +39,10 @@ def precision(graph: ir.Graph, interface: Interface, was_bfloat16: bool) -> str:
 
 
 def input_width(graph: ir.Graph, name: str) -> int | None:
-    """Return the size of the last axis of the named input, or None if the graph does not fix it."""
+    """Return the size of the named input's last axis.
+
+    Return None if that axis is dynamic or the input does not exist.
+    """
     size = last_size(next((value for value in graph.inputs if value.name == name), None))
     return size if size > 0 else None
 
@@ -66,5 +69,5 @@ def expert_shapes(graph: ir.Graph) -> tuple[ExpertShape, ...]:
 
 
 def quantised_input_sizes(graph: ir.Graph) -> set[int]:
-    """Return the sizes of the inputs, K, of the graph's MatMulNBits nodes."""
+    """Return the distinct input sizes (the `K` attribute) of the graph's MatMulNBits nodes."""
     return {attribute(node, "K") for node in graph if node.op_type == "MatMulNBits"}

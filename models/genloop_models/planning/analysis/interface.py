@@ -1,4 +1,4 @@
-"""Identifies a decoder's inputs and outputs: its KV cache, recurrent state, feeds and logits."""
+"""Identifies a decoder's inputs and outputs, such as its KV cache, recurrent state and logits."""
 
 import math
 import re
@@ -187,10 +187,10 @@ def _cache_layers(
 
 
 def _attention_dtype(present: ir.Value, outputs: dict[str, ir.Value]) -> str:
-    """Return the float type in which attention over the int8 cache `present` is computed.
+    """Return the float type that attention computes in, for the int8 cache output `present`.
 
-    It is read from the GroupQueryAttention node that writes the cache or, failing that, from the
-    graph's outputs.
+    The type comes from the GroupQueryAttention node that writes the cache. If that node declares no
+    float type, the type comes from the graph's `outputs`.
     """
     node = made_by(present, GQA)
     values = [
@@ -263,10 +263,10 @@ def _find_states(
 
 
 def _present_of(past: ir.Value, outputs: Mapping[str, ir.Value]) -> ir.Value | None:
-    """Return the graph output with the next value of `past`, or None if `past` is not state.
+    """Return the graph output that holds the updated value of the recurrent state input `past`.
 
-    An input counts as recurrent state if a stateful operator reads it or, failing that, if it is
-    named like state.
+    Return None if `past` is not recurrent state. An input is state if a stateful operator reads the
+    input, or if the input has a name such as `past.0.conv`.
     """
     for node, position in past.uses():
         present = next((value for value in node.outputs[1:2] if value.is_graph_output()), None)

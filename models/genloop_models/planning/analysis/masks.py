@@ -22,7 +22,10 @@ _UNKNOWN = "its mask is not a causal or sliding-window mask that genloop can fol
 
 @dataclass(frozen=True)
 class Visibility:
-    """An attention mask's pattern, ignoring padding: its causality, window and view of images."""
+    """Which keys an attention mask lets each query see, ignoring padding.
+
+    The mask may be causal, may have a sliding window, and may let an image's tokens see each other.
+    """
 
     causal: bool = False
     window: int | None = None
@@ -90,7 +93,7 @@ def _is_mask(value: ir.Value | None, interface: Interface) -> bool:
 
 
 def _counts_keys(value: ir.Value | None, interface: Interface) -> bool:
-    """Return whether the value is the attention mask's running sum, which numbers the tokens."""
+    """Return whether the value is `CumSum(attention_mask)`, the position of each key."""
     node = made_by(value, "CumSum")
     return (
         node is not None
@@ -108,7 +111,11 @@ def _length_of(value: ir.Value | None) -> ir.Value | None:
 
 
 def _are_queries_and_keys(node: ir.Node, interface: Interface) -> bool:
-    """Return whether the node takes a column of query positions and a row of key positions."""
+    """Return whether the node's two inputs are the query positions and the key positions.
+
+    The query positions must form a column and the key positions a row, so that they broadcast to a
+    mask.
+    """
     keys, last = _unsqueezed(node.inputs[1], 1), made_by(_unsqueezed(node.inputs[0], 2), "Slice")
     start = made_by(input_of(last, 1), "Sub")
     step = _length_of(input_of(start, 1))

@@ -37,7 +37,10 @@ _CHANGES_ABOVE = {"Greater": True, "LessOrEqual": True, "GreaterOrEqual": False,
 
 @dataclass(frozen=True)
 class RopeThreshold:
-    """A node that compares the sequence's length with a constant, to choose the rotary angles."""
+    """A LongRoPE length check: a node that compares the sequence's length with a constant.
+
+    The result chooses between the RoPE angles for short sequences and those for long sequences.
+    """
 
     node: ir.Node
     bound: int  # Which of the node's inputs is the constant.
@@ -66,9 +69,10 @@ _REDUCTIONS = {
 
 
 def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThreshold]:
-    """Return the graph's RoPE thresholds. Most graphs have none.
+    """Return the nodes that choose RoPE angles by comparing the sequence length with a constant.
 
-    Raise UnprovedError, naming the node, if the angles depend on the length in any other way.
+    LongRoPE graphs have such nodes, and most other graphs have none. Raise UnprovedError, naming
+    the node, if the angles depend on the length in any other way.
     """
     deciding, rope_thresholds = nodes_behind(_angles(graph, interface)), []
     counts: _Counts = {}
@@ -86,7 +90,10 @@ def read_rope_thresholds(graph: ir.Graph, interface: Interface) -> list[RopeThre
 
 
 def declare_tables(graph: ir.Graph) -> None:
-    """Declare the width of each rotary table that an `If` chooses, since rewrites need it."""
+    """Declare the shape of each RoPE table that an `If` node outputs.
+
+    Later rewrites need the table's width.
+    """
     for node in (node for node in graph if node.op_type == "If"):
         branches = [branch.outputs for branch in subgraphs(node)]
         for result, *tables in zip(node.outputs, *branches, strict=False):
@@ -111,9 +118,10 @@ def _angles(graph: ir.Graph, interface: Interface) -> list[ir.Value | None]:
 
 
 def _count(node: ir.Node, counts: _Counts, interface: Interface) -> _Count | None:
-    """Return the node's result as a linear function of the cached and new token counts, or None.
+    """Express a node's output as a linear function of the numbers of cached and new tokens.
 
-    `counts` holds that function for each value that has been analysed so far.
+    `counts` holds such a function for each value that has been analysed so far. Return None if the
+    output does not depend on those numbers in a recognised way.
     """
     first = input_of(node, 0)
     if node.op_type in ("Add", "Sub") and any(value in counts for value in node.inputs):
@@ -143,7 +151,11 @@ def _constant(value: ir.Value | None) -> _Count | None:
 
 
 def _axis_length(node: ir.Node, interface: Interface) -> _Count | None:
-    """Return the token count that a node reads from a graph input's shape, or else None."""
+    """Work out which token count a node reads from a graph input's shape.
+
+    The count is of the cached tokens, the new tokens, or both. Return None if the node reads no
+    such count.
+    """
     whole = made_by(input_of(node, 0), "Shape") if node.op_type in ("Gather", "Slice") else node
     if whole is None or whole.op_type != "Shape":
         return None
@@ -178,8 +190,9 @@ def _rope_threshold(node: ir.Node, counts: _Counts) -> RopeThreshold | None:
 def _follows_length(node: ir.Node, counts: _Counts) -> bool:
     """Return whether a node could make the RoPE angles depend on the sequence's total length.
 
-    Such a node compares the length with a scalar, or uses it to scale positions or frequencies.
-    Arithmetic on tensor sizes does not count.
+    Such a node compares the length with a scalar, or scales positions or frequencies by the length.
+    Arithmetic on tensor sizes is ignored. `counts` holds the values that are known functions of the
+    token counts.
     """
     totals = [value for value in node.inputs if value in counts and counts[value][:2] == (1, 1)]
     if node.op_type in _CHANGES_ABOVE:
@@ -193,7 +206,10 @@ def _follows_length(node: ir.Node, counts: _Counts) -> bool:
 
 
 def _is_size(value: ir.Value | None) -> bool:
-    """Return whether the value is computed from constants, shapes and reductions alone."""
+    """Return whether the value is a size, and not per-token data.
+
+    A size is computed only from constants, tensor shapes and the results of ReduceMax or ReduceSum.
+    """
     seen, pending = set[ir.Value](), [value]
     while pending:
         if (value := pending.pop()) is None or value in seen:

@@ -1,4 +1,7 @@
-"""Finds the attention nodes that use each KV cache, and checks that nothing else touches it."""
+"""Finds the attention nodes that use each KV cache.
+
+This module also checks that no other node uses the cache.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -45,9 +48,10 @@ _ATTENTION_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "softcap", "is_
 
 @dataclass(eq=False)
 class AttentionSite:
-    """One attention node of the exported graph, with the parameters of what it computes.
+    """One attention node of the exported graph, with its head counts, scale and mask.
 
-    The node that writes a cache is its *owner*. Other nodes that read it are KV-shared layers.
+    The node that writes a KV cache is called the cache's *owner*. Any other node that reads the
+    same cache belongs to a KV-shared layer.
     """
 
     node: ir.Node
@@ -78,7 +82,10 @@ class AttentionSite:
 
     @property
     def scales(self) -> list[ir.Value | None]:
-        """The node's inputs for the scales of int8 keys and values. Both are None for floats."""
+        """The node's `k_scale` and `v_scale` inputs, for an int8 KV cache.
+
+        Both are None if the cache holds floats.
+        """
         return [input_of(self.node, position) for position in GQA_SCALES]
 
     @property
@@ -87,9 +94,10 @@ class AttentionSite:
 
 
 def read_sites(layer: CacheLayer, interface: Interface) -> list[AttentionSite]:
-    """Return the attention nodes that use a layer's cache, starting with the one that writes it.
+    """Return the attention nodes that use a layer's KV cache.
 
-    Raise UnprovedError unless every use of the layer's past and present is accounted for.
+    The node that writes the cache comes first. Raise UnprovedError if the layer's past or present
+    tensors have any use that is not recognised.
     """
     require(not layer.tensors[0].combined, "its keys and values are one tensor")
     is_int8 = "int8" in {tensor.dtype for tensor in layer.tensors}
@@ -120,7 +128,11 @@ def _readers(layer: CacheLayer, consumers: list[list[ir.Node]]) -> list[ir.Node]
 
 
 def _flattened_consumers(present: ir.Value) -> list[ir.Node]:
-    """Return the nodes that read a cache output once it is reshaped to [batch, rows, width]."""
+    """Return the nodes that read the KV cache output `present` through a Transpose and a Reshape.
+
+    Those two nodes flatten the heads, giving [batch, tokens, heads * head_size]. Raise
+    UnprovedError if `present` has any other consumer.
+    """
     consumers: list[ir.Node] = []
     for transpose in present.consumers():
         is_transpose = transpose.op_type == "Transpose"

@@ -142,9 +142,9 @@ def _static_part(scale: ir.Value | None) -> ir.Value | None:
 
 
 def _is_spelt_out_norm(node: ir.Node) -> bool:
-    """Return whether the node ends an RMS norm that is written in plain operators.
+    """Return whether this is the last node of an RMS norm that is built from elementary operators.
 
-    That is `x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal of that root.
+    The pattern is `x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal of that root.
     """
     divisor = input_of(node, 1) if node.op_type in ("Div", "Mul") else None
     if node.op_type == "Mul":
@@ -156,9 +156,10 @@ def _is_spelt_out_norm(node: ir.Node) -> bool:
 
 
 def _kept_channels(node: ir.Node, result: ir.Value | None) -> range | None:
-    """Return the range of the last axis that a Split or Slice keeps in `result`, or None.
+    """Return the range of input channels that a Split or Slice node copies to its output `result`.
 
-    The node's input is shaped [batch, tokens, width].
+    The node's input is shaped [batch, tokens, channels]. Return None for any other node, or if the
+    range is not known.
     """
     source = input_of(node, 0)
     if node.op_type == "Slice":

@@ -1,1 +1,1 @@
-"""Plans the draft step of a Gemma 4 assistant for its target model."""
+"""Builds the ONNX graph that drafts one token with Gemma 4's assistant draft model."""

@@ -1,4 +1,6 @@
-"""Rewrites a converted assistant's graph into a whole draft step, for one target and provider.
+"""Rewrites the graph of Gemma's assistant draft model so that one run drafts one token.
+
+Such a run is a *draft step*. The rewritten graph is specific to one target model and one provider.
 
 The step takes a token and a hidden state, and outputs the next token and hidden state. So the
 runtime chains steps through device buffers, and copies nothing to the host until the last step.
@@ -40,11 +42,15 @@ def write_draft_step(
     target: Capabilities,
     lowers: bool,
 ) -> Lowering:
-    """Rewrite the assistant's graph in `file`, in place, so that one run drafts one token.
+    """Rewrite the graph of Gemma's assistant draft model so that one run drafts one token.
 
-    If `lowers` is true, also lower it to a step program for the fused kernels, and return the
-    outcome. `table` is the target model's graph that embeds tokens. `encodings` describes each int8
-    cache, by the name of the assistant's input for its keys.
+    `file` is that graph, and is changed in place. `table` is the target model's graph that embeds
+    tokens, and `fit` lists the target model's tensors that the draft model reads. `encodings`
+    describes each int8 KV cache, by the name of the draft model's key input. `target` describes the
+    provider.
+
+    If `lowers` is true, the graph is also translated for genloop's fused kernels. The result is the
+    outcome of that translation.
     """
     hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
     editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
@@ -96,9 +102,11 @@ def write_draft_step(
 
 
 def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fit: Fit) -> Lowering:
-    """Lower an assistant's draft step to a step program, or say why that is impossible.
+    """Translate the draft model's graph into a `StepProgram` for genloop's fused kernels.
 
-    The graph must already look `token` up in its target model's embedding table.
+    The result holds the program, or the reason why translation failed. The graph must already embed
+    `token` with the target model's embedding table. `fit` lists the target model's tensors that the
+    draft model reads.
     """
     graph, uses = file.model.graph, {}
     inputs = {str(value.name): value for value in graph.inputs}
@@ -141,10 +149,11 @@ def _lower(file: GraphFile, token: ir.Value, outputs: Mapping[str, ir.Value], fi
 def _attend(
     graph: Builder, node: ir.Node, cache_dtype: str, encoding: Encoding | None, target: Capabilities
 ) -> ir.Value:
-    """Rebuild an `Attention` node as MatMuls and a Softmax over the target model's KV cache.
+    """Rebuild a draft model's `Attention` node as MatMuls over the target model's KV cache.
 
-    It attends for one token, in the cache's float type. The mask is a graph input that the runtime
-    computes, since all the steps of a draft share it.
+    The new nodes attend for one token, in the float type `cache_dtype`. `encoding` is given if the
+    cache is int8. The runtime computes the mask and feeds it as a graph input, since all the steps
+    of one draft use the same mask.
     """
     query, keys, values, bias = (value for value in node.inputs if value is not None)
     dtype = DTYPES[cache_dtype].numpy()
@@ -171,7 +180,10 @@ def _rotated(graph: Builder, x: ir.Value, rotation: Floats | None) -> ir.Value:
 
 
 def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Value:
-    """Add nodes that find the index of the largest of [1, 1, count] scores, shaped [1, 1]."""
+    """Add nodes that compute the argmax of `scores`.
+
+    `scores` is shaped [1, 1, count], and the result is shaped [1, 1].
+    """
     assert scores.shape is not None
     count, scores = int(scores.shape.numpy()[-1]), graph.cast(scores, np.float32)
     if target.candidates:  # Where TopK is quick, ArgMax is too: it takes a sixth of the time.
@@ -189,12 +201,12 @@ def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Va
 
 
 def _select_by_rank(graph: Builder, node: ir.Node) -> None:
-    """Replace the TopK that picks the assistant's best vocabulary clusters with comparisons.
+    """Replace a TopK node with pairwise comparisons that run in parallel.
 
-    A single-threaded TopK takes a million steps to pick 32 of 2,048 centroids. Here all pairs of
-    scores are compared in parallel, and a score's rank is the number of scores above it. A tie
-    leaves one rank unused, and centroid 0 fills it. That is rare in float32, and costs at most a
-    draft.
+    Gemma's assistant draft model uses this TopK to pick the best 32 of 2,048 vocabulary clusters.
+    On a single thread, that takes a million steps. Here, a score's rank is the number of higher
+    scores. A tie leaves one rank unused, and cluster 0 takes that rank. Ties are rare in float32,
+    and cost at most a rejected draft.
     """
     scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))
@@ -212,9 +224,9 @@ def _select_by_rank(graph: Builder, node: ir.Node) -> None:
 
 
 def _pushed(graph: Builder, drafts: ir.Value, token: ir.Value, count: int) -> ir.Value:
-    """Add nodes that prepend `token` to the list of draft tokens, and drop the oldest.
+    """Add nodes that prepend `token` to the `count` tokens in `drafts`, dropping the oldest token.
 
-    They are a Gather and a Where, because a Concat would prevent graph capture.
+    The nodes are a Gather and a Where, because a Concat would prevent graph capture.
     """
     places = np.arange(count)
     older = graph.op("Gather", drafts, graph.constant(np.maximum(places - 1, 0), np.int32), axis=1)

@@ -1,4 +1,4 @@
-"""Plans a Gemma 4 assistant's draft step: checks the assistant, and joins it to its target."""
+"""Joins Gemma 4's assistant draft model to a target model, in a graph that drafts one token."""
 
 from pathlib import Path
 
@@ -21,9 +21,11 @@ from genloop_models.planning.rewrite.providers.replay import why_not_replayed
 def make_draft_step(
     folder: Path, package: Package, fit: Fit, options: PlanOptions, refusal: str
 ) -> DraftStep:
-    """Build the graph of one draft step, from the converted assistant in `folder`.
+    """Build the ONNX graph that drafts one token with Gemma's assistant draft model.
 
-    `package` is the target model. If the two cannot be joined, the error starts with `refusal`.
+    `folder` holds the converted draft model, and `package` is the target model. `fit` lists the
+    target model's tensors that the draft model reads. If the two models cannot be joined, raise an
+    ArgumentError whose message starts with `refusal`.
     """
     target, graphs = options.target, package.graphs
     file = load_runnable(folder, stored.GRAPH, options, weights=True)[0]
@@ -59,7 +61,11 @@ def make_draft_step(
 def _read_encodings(
     package: Package, fit: Fit, options: PlanOptions, refusal: str
 ) -> dict[str, Encoding]:
-    """Return the encoding of each int8 cache that the assistant reads, by its key input's name."""
+    """Return the scales and rotation of each int8 KV cache that the draft model reads.
+
+    The caches belong to the target model, `package`, and are listed in `fit`. The result is keyed
+    by the name of the draft model's key input. `refusal` starts the message of any ArgumentError.
+    """
     reads = [read for read in fit.reads if read.tensor.dtype == "int8"]
     if not reads:
         return {}

@@ -1,4 +1,4 @@
-"""Lets an assistant's graph look tokens up in its target model's embedding table."""
+"""Lets Gemma's assistant draft model embed tokens with the target model's embedding table."""
 
 import onnx_ir as ir
 
@@ -26,10 +26,11 @@ _PREFIX = "target/"
 def copy_lookup(
     editor: Editor, file: GraphFile, target: GraphFile, token: ir.Value, like: ir.Value
 ) -> ir.Value:
-    """Copy the target's embedding lookup into `file`, and return the unscaled embedding of `token`.
+    """Copy the target model's embedding lookup into the draft model's graph, `file`.
 
-    The new nodes read the target's own weight file, and their result has the type and shape of
-    `like`. `editor` edits `file`. Raise UnprovedError if the target's lookup is not recognised.
+    Return the unscaled embedding of `token`, with the type and shape of `like`. The new nodes read
+    the target model's own weight file. `editor` must be an editor of `file`. Raise UnprovedError if
+    the lookup in `target` is not recognised.
     """
     lookup, factor = _token_lookup(target.model.graph), folded_factor(target.model, TABLE_FACTOR)
     require(factor != 1 or _is_scaled_next(lookup), "its embeddings are scaled in an unknown way")
@@ -46,7 +47,11 @@ def copy_lookup(
 
 
 def _token_lookup(graph: ir.Graph) -> ir.Node:
-    """Return the one node that looks token ids up, leaving aside Gemma's per-layer table."""
+    """Return the node that reads the graph's token embedding table.
+
+    Gemma's per-layer embedding table is ignored. Raise UnprovedError unless exactly one such node
+    exists.
+    """
     lookups = [
         node
         for node in graph
@@ -88,9 +93,10 @@ def _is_scaled_next(lookup: ir.Node) -> bool:
 
 
 def _copy_constant(editor: Editor, value: ir.Value, copies: dict[ir.Value, ir.Value]) -> ir.Value:
-    """Copy a value from another graph, with the weights and nodes that compute it.
+    """Copy `value` from another graph, together with the weights and nodes that compute the value.
 
-    `copies` maps that graph's values to this one's, and must already hold any input that is needed.
+    `copies` maps values of the source graph to their copies in the editor's graph. Any graph input
+    that `value` depends on must already be in `copies`.
     """
     if value in copies:
         return copies[value]

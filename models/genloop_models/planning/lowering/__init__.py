@@ -1,1 +1,4 @@
-"""Translates a rewritten ONNX graph into a step program, which genloop's fused kernels run."""
+"""Translates an ONNX graph into a `StepProgram`, the input of genloop's fused kernels.
+
+A step program lists the vector operations for one token. The translation is called *lowering*.
+"""

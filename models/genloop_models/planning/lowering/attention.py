@@ -1,4 +1,4 @@
-"""Lowers an attention node, together with the norms and rotations of its heads."""
+"""Translates an ONNX attention node, with its per-head norms and RoPE, for the fused kernels."""
 
 from math import prod
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _HEAD_SIZES = {*range(16, 129, 16), *range(128, 257, 32), *range(256, 513, 64)}
 
 
 class CacheUse(NamedTuple):
-    """What lowering must know of an attention node: its inputs, its sizes and its cache."""
+    """An attention node's inputs, sizes and KV cache, described for the fused kernels."""
 
     query: ir.Value | None
     # The step's keys and values. This is (None, None) where `query` is packed QKV, and it is empty
@@ -41,7 +41,10 @@ class CacheUse(NamedTuple):
 
 
 def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower an attention node, which must be one of those described in `uses`."""
+    """Translate an ONNX attention node into an `Attention` operation for the fused kernels.
+
+    `uses` gives the inputs, sizes and KV cache of each attention node, and must include `node`.
+    """
     require(node in uses, "what it attends to is not proved")
     use, is_gqa = uses[node], operator(node) == GQA
     size, query = use.head_size, tracer.of(use.query)
@@ -82,10 +85,11 @@ def attend(uses: dict[ir.Node, CacheUse], tracer: Tracer, node: ir.Node) -> list
 
 
 def _heads(tracer: Tracer, source: int, size: int) -> Heads:
-    """Describe attention's Q, K or V, computed by the program node `source`, as `Heads`.
+    """Describe attention's Q, K or V input for the fused attention kernel.
 
-    If RoPE or a per-head RMS norm produced it, they are folded into the `Heads`, so that the
-    attention kernel applies them.
+    `source` is the index of the traced operation that computes the input, and `size` is the head
+    size. If the input comes from RoPE or a per-head RMS norm, the returned `Heads` tells the
+    attention kernel to apply those operations itself.
     """
     angles: tuple[int, ...] = ()
     if isinstance(rotation := tracer.nodes[source], Rotation) and rotation.size == size:

@@ -1,4 +1,4 @@
-"""Lowers a whole ONNX graph to a step program, using the lowering rules of all the operators."""
+"""Translates a whole ONNX graph into a `StepProgram`, the fused kernels' list of operations."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,9 +28,10 @@ def lower_decoder(
     logits: ir.Value,
     hidden: ir.Value | None,
 ) -> Lowering:
-    """Lower a decoder to a step program for text tokens, or say why that is impossible.
+    """Translate a decoder graph into a `StepProgram` for genloop's fused kernels.
 
-    `uses` describes every attention node.
+    The program handles text tokens only. The result holds the program, or the reason why
+    translation failed. `uses` gives the inputs, sizes and KV cache of every attention node.
     """
     tracer, inputs = (
         make_tracer(file, uses),
@@ -55,7 +56,10 @@ def lower_decoder(
 
 
 def make_tracer(file: GraphFile, uses: dict[ir.Node, CacheUse]) -> Tracer:
-    """Return a tracer that has every lowering rule. `uses` describes each attention node."""
+    """Create a `Tracer` that translates all the ONNX operators that the fused kernels support.
+
+    `uses` gives the inputs, sizes and KV cache of each attention node.
+    """
     attention = {operator(node): partial(attend, uses) for node in uses}
     return Tracer(file, vectors.RULES | matrices.RULES | attention)
 
@@ -63,9 +67,10 @@ def make_tracer(file: GraphFile, uses: dict[ir.Node, CacheUse]) -> Tracer:
 def trace_program(
     tracer: Tracer, logits: ir.Value, hidden: ir.Value | None, ids: ir.Value | None
 ) -> StepProgram:
-    """Lower the nodes behind these outputs, and return the program, or raise UnprovedError.
+    """Translate the ONNX nodes that compute these outputs into a program for the fused kernels.
 
-    `ids` gives the token of each logit, for a graph that scores only part of the vocabulary.
+    `ids` gives the token of each logit, for a graph that scores only part of the vocabulary. Raise
+    UnprovedError if a node cannot be translated.
     """
     tracer.trace([value for value in (logits, hidden, ids) if value is not None])
     scores = tracer.of(logits).node

@@ -1,4 +1,4 @@
-"""Lowers the operators that read a matrix: matmuls, routed experts and table lookups."""
+"""Translates matmuls, MoE experts and table lookups from ONNX into fused-kernel operations."""
 
 from dataclasses import replace
 from math import prod
@@ -86,7 +86,11 @@ def _with_zero_points(tracer: Tracer, node: ir.Node, matrix: Matrix) -> Matrix:
 
 
 def _add(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower an Add. Quantisation offsets are folded into the matmul or lookup they belong to."""
+    """Translate an ONNX Add for the fused kernels.
+
+    If the Add applies quantisation offsets to a matmul or lookup, the offsets are folded into that
+    operation instead.
+    """
     if (found := find_offsets(node.outputs[0])) is None:
         return [combined(tracer, "add", *map(tracer.of, node.inputs))]
     result = tracer.of(node.inputs[0])
@@ -136,7 +140,10 @@ def _experts(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _stacked(tracer: Tracer, node: ir.Node, position: int, count: int) -> Matrix:
-    """Return the experts' weights at one input of a MoE or QMoE node, as one stacked matrix."""
+    """Return the weights of an MoE or QMoE node's `count` experts, stacked as one matrix.
+
+    `position` is the index of the node's input that holds the weights.
+    """
     values = stored_weight(node.inputs[position], tracer.file)
     require(len(values.shape) == 3 and values.shape[0] == count, "its weights are not stacked")
     _, rows, columns = values.shape
@@ -169,11 +176,11 @@ def _gather(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
-    """Lower a Gather whose data, `x`, is an activation and not a weight.
+    """Translate a Gather from the activation `x` for the fused kernels.
 
-    Two cases are supported. A Gather of media features gives zeros, since the program runs only
-    text tokens. A Gather at a constant index, such as one layer's row of the per-layer inputs,
-    becomes a slice.
+    Two cases are supported. A Gather of image or audio features gives zeros, since the fused
+    kernels run only text tokens. A Gather at a constant index, such as one layer's row of Gemma's
+    per-layer inputs, becomes a slice.
     """
     if tracer.nodes[x.node] == Number(1, 0):
         return Traced(x.node, (*index.shape, 1), index.token_axes)
@@ -185,9 +192,10 @@ def _row_of(tracer: Tracer, x: Traced, index: Traced, axis: int) -> Traced:
 
 
 def _transpose(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower `Transpose(Gather(table, ids, axis=1))`, a lookup in a transposed embedding table.
+    """Translate `Transpose(Gather(table, ids, axis=1))` into a lookup for the fused kernels.
 
-    No other Transpose of an activation is supported.
+    That pattern reads an embedding table that is stored transposed. No other Transpose of an
+    activation is supported.
     """
     lookup = made_by(node.inputs[0], "Gather")
     is_by_column = lookup is not None and attribute(lookup, "axis") == 1

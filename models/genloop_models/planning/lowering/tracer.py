@@ -1,4 +1,4 @@
-"""Walks a graph for one token, and collects the nodes of its step program."""
+"""Walks an ONNX graph to build a `StepProgram`, the fused kernels' operations for one token."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,7 +27,11 @@ _EXACT_INTEGERS = 1 << 24
 
 
 class Traced(NamedTuple):
-    """The step program node that computes an ONNX value, and that value's shape for one token."""
+    """An ONNX value after translation for the fused kernels.
+
+    `node` is the index of the `StepProgram` operation that computes the value. `shape` is the
+    value's shape for one token.
+    """
 
     node: int
     shape: tuple[int, ...]  # Without the axes that count tokens.
@@ -36,7 +40,10 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotation(Node):
-    """A RoPE node. It must be fused into an attention node, as no kernel runs it on its own."""
+    """A RoPE operation that has not yet been fused into an attention operation.
+
+    No kernel runs RoPE alone, so a finished `StepProgram` must not contain a `Rotation`.
+    """
 
     source: int
     size: int
@@ -47,9 +54,10 @@ LoweringRule = Callable[["Tracer", ir.Node], list[Traced | None]]
 
 
 class Tracer:
-    """Builds a step program, by applying to each ONNX node the lowering rule for its operator.
+    """Translates ONNX nodes into a `StepProgram`, the fused kernels' operations for one token.
 
-    A rule adds step program nodes, and returns a `Traced` for each of the ONNX node's outputs.
+    `rules` holds a translation function for each ONNX operator. A rule adds operations to the
+    program, and returns a `Traced` for each of the ONNX node's outputs.
     """
 
     def __init__(self, file: GraphFile, rules: Mapping[str, LoweringRule]) -> None:
@@ -61,17 +69,20 @@ class Tracer:
         self._failures: dict[ir.Value, str] = {}
 
     def add(self, node: Node) -> int:
-        """Append a node to the program, and return its index. Equal nodes share one index."""
+        """Append an operation to the `StepProgram` being built, and return the operation's index.
+
+        If an equal operation was added earlier, that operation is reused.
+        """
         if node not in self._places:
             self._places[node] = len(self.nodes)
             self.nodes.append(node)
         return self._places[node]
 
     def trace(self, outputs: list[ir.Value]) -> None:
-        """Lower, in order, the ONNX nodes that these outputs depend on.
+        """Translate the ONNX nodes that these outputs depend on into fused-kernel operations.
 
-        If a node cannot be lowered, its error is saved. `Tracer.of` raises that error when the
-        node's result is asked for.
+        If a node cannot be translated, the error is saved. `Tracer.of` raises that error later,
+        when asked for the node's output.
         """
         needed = nodes_behind(outputs)
         for node in (node for node in self.file.model.graph if node in needed):
@@ -84,9 +95,10 @@ class Tracer:
                 self._failures |= dict.fromkeys(node.outputs, str(reason) if is_inherited else own)
 
     def of(self, value: ir.Value | None) -> Traced:
-        """Return the lowered form of an ONNX value, which may also be a constant scalar or vector.
+        """Return the fused-kernel operation that computes an ONNX value, as a `Traced`.
 
-        Raise UnprovedError, naming the node at fault, if the value could not be lowered.
+        The value is either the output of a translated node, or a constant scalar or vector. If the
+        value could not be translated, raise an UnprovedError that names the node at fault.
         """
         if value in self.values:
             return self.values[value]
@@ -112,9 +124,10 @@ class Tracer:
         return self.add(Number(1, value))
 
     def apply(self, function: str, *arguments: int) -> int:
-        """Add a node that applies an elementwise function to these nodes, and return its index.
+        """Add an operation that applies the named elementwise function.
 
-        A constant vector that is narrower than the other arguments is repeated to their width.
+        `arguments` and the return value are indices into `self.nodes`. A constant vector that is
+        narrower than the other arguments is repeated to their width.
         """
         width, widened = max(map(self.width, arguments)), []
         for argument in arguments:
@@ -137,9 +150,11 @@ class Tracer:
         return self.add(Slice(width, source, start))
 
     def program(self, logits: int, hidden: int | None, ids: int | None = None) -> StepProgram:
-        """Return the finished program, given the indices of its outputs.
+        """Return the traced operations as a finished `StepProgram` for the fused kernels.
 
-        Raise UnprovedError if it has a rotation or a norm that the kernels cannot run.
+        The arguments are the indices of the operations that compute the outputs. `ids` gives the
+        token of each logit, if only part of the vocabulary is scored. Raise UnprovedError if the
+        kernels cannot run some RoPE or norm operation.
         """
         used = set(StepProgram(tuple(self.nodes), logits, hidden, ids).used())
         for node in (self.nodes[index] for index in used):

@@ -1,4 +1,4 @@
-"""Lowers the operators that work on one token's vector: arithmetic, norms, slices and reshapes."""
+"""Translates arithmetic, norms, slices and reshapes from ONNX into fused-kernel operations."""
 
 from functools import partial
 from itertools import accumulate
@@ -41,9 +41,10 @@ def _elementwise(function: str, tracer: Tracer, node: ir.Node) -> list[Traced | 
 
 
 def combined(tracer: Tracer, function: str, *operands: Traced) -> Traced:
-    """Apply an elementwise function to lowered values, with ONNX's broadcasting.
+    """Add a fused-kernel operation that applies the named elementwise function to `operands`.
 
-    Raise UnprovedError if broadcasting would mix tokens, or repeat a computed vector.
+    The operands broadcast as in ONNX. Raise UnprovedError if broadcasting would mix tokens, or
+    would repeat a vector that is not a constant.
     """
     live = [operand for operand in operands if operand.token_axes]
     rank = max(len(operand.shape) for operand in operands)
@@ -81,7 +82,10 @@ def sigmoid_gated(tracer: Tracer, x: int, slope: float) -> int:
 
 
 def _cast(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
-    """Lower a Cast as a no-op, since the kernels compute in float32. Refuse one that truncates."""
+    """Translate a Cast as a no-op, since the fused kernels compute everything in float32.
+
+    Raise UnprovedError for a Cast that could truncate, such as from float to integer.
+    """
     source, to = node.inputs[0], ir.DataType(attribute(node, "to"))
     was_integer = source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     is_integer = to in (ir.DataType.INT32, ir.DataType.INT64)
@@ -161,9 +165,9 @@ def _split(tracer: Tracer, node: ir.Node) -> list[Traced | None]:
 
 
 def angles_at(tracer: Tracer, table: ir.Value | None, position: int) -> int:
-    """Add a node that looks up a position's row in a RoPE cosine or sine table.
+    """Add an operation that looks up a position's row in a RoPE cosine or sine table.
 
-    `position` and the return value are indices of step program nodes.
+    `position` and the return value are indices into `tracer.nodes`.
     """
     matrix = plain_matrix(table, tracer.file, by_rows=True)
     return tracer.add(Lookup(matrix.columns, position, matrix))

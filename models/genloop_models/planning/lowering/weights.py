@@ -1,4 +1,4 @@
-"""Describes a graph's initializers as the weights and matrices of a step program."""
+"""Describes an ONNX graph's initializers as `Weight` and `Matrix` records for the fused kernels."""
 
 from dataclasses import replace
 from math import prod
@@ -54,10 +54,10 @@ def float_weight(value: ir.Value | None, file: GraphFile) -> Weight:
 def plain_matrix(
     value: ir.Value | None, file: GraphFile, by_rows: bool, multiple: int = _FLOATS_IN_A_PIECE
 ) -> Matrix:
-    """Describe an unquantised weight as a `Matrix`.
+    """Describe an unquantised weight as a `Matrix` for the fused kernels.
 
-    Its input size must be 1 or divisible by `multiple`. `by_rows` says that the value is shaped
-    [outputs, inputs], and not [inputs, outputs].
+    The value is shaped [outputs, inputs] if `by_rows` is true, and otherwise [inputs, outputs]. The
+    number of inputs must be 1 or divisible by `multiple`.
     """
     if (swap := made_by(value, "Transpose")) and tuple(attribute(swap, "perm", (1, 0))) == (1, 0):
         value, by_rows = swap.inputs[0], not by_rows
@@ -106,10 +106,10 @@ def with_offsets(matrix: Matrix, offsets: Weight) -> Matrix:
 
 
 def interleaved(matrix: Matrix, rows_each: int) -> Matrix:
-    """Return a copy of the experts' matrix that is marked to be held in CUDA's QMoE layout.
+    """Mark a matrix of MoE experts to be loaded in the interleaved layout of CUDA's QMoE kernel.
 
-    onnxruntime can then share those weights without copying them. `rows_each` is the number of rows
-    of one expert.
+    onnxruntime can then share the loaded weights without copying them. `rows_each` is the number of
+    rows of one expert. Return the marked matrix, and leave `matrix` unchanged.
     """
     require(matrix.block >= _CODES_IN_A_PIECE, f"its scales cover {matrix.block} weights each")
     for size in (matrix.columns, rows_each):

@@ -1,1 +1,4 @@
-"""Rewrites graphs as a model loads. Each rewrite applies only where its whole pattern matches."""
+"""Rewrites ONNX graphs as a model loads.
+
+A rewrite applies only where the graph matches the rewrite's whole pattern.
+"""

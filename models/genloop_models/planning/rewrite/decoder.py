@@ -1,4 +1,7 @@
-"""Loads one decoder graph, chooses how to rewrite each layer, and refuses what cannot run."""
+"""Loads one decoder graph, and chooses how to rewrite each layer.
+
+A graph that cannot run correctly is refused.
+"""
 
 from dataclasses import replace
 
@@ -37,7 +40,9 @@ _REMEDY = "Load the model's checkpoint instead, which genloop converts, or expor
 class DecoderGraph:
     """One loaded decoder graph, with the choice of how to rewrite each layer's attention.
 
-    `for_images` chooses the second form of the graph, in which an image's tokens see each other.
+    `name` is the graph's file in the package. If `weights` is false, the weight files need not
+    exist. `for_images` selects the variant of the graph in which an image's tokens attend to each
+    other bidirectionally.
     """
 
     def __init__(
@@ -84,7 +89,10 @@ class DecoderGraph:
 
     @property
     def hidden_role(self) -> OutputRole | None:
-        """Which hidden-state output the graph must add for a drafter, or None if it needs none."""
+        """The kind of hidden-state output that the graph must add for speculative decoding.
+
+        This is None if no such output is needed.
+        """
         if self.package.graphs.mtp:
             return "every_hidden"
         return "hidden" if self.options.exposes_hidden else None
@@ -112,7 +120,7 @@ class DecoderGraph:
             self.interface = replace(self.interface, feeds=feeds or self.interface.feeds)
 
     def describe_layers(self) -> tuple[LayerPlan, ...]:
-        """Describe each attention layer, with the rewrites that it has had so far."""
+        """Describe each attention layer, including the rewrites applied to the layer so far."""
         layers, numbers, styles = [], self._reader_numbers, cache_styles(self.choices)
         for choice in self.choices:
             tensor = choice.tensors[0]
@@ -144,9 +152,10 @@ class DecoderGraph:
         return tuple(sorted(layers, key=lambda layer: layer.index))
 
     def _expose_rope_thresholds(self, name: str) -> list[RopeThreshold]:
-        """Find the graph's LongRoPE length checks, and make them use the whole prompt's length.
+        """Make the graph's LongRoPE length checks use the whole prompt's length.
 
-        Otherwise, in a chunked prefill, they would not count the chunks still to come.
+        Otherwise, in a chunked prefill, the checks would miss the chunks still to come. Return the
+        checks. `name` is the graph's file name, for error messages.
         """
         try:
             found = read_rope_thresholds(self.file.model.graph, self.interface)
@@ -204,7 +213,7 @@ class DecoderGraph:
 
 
 def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[CacheGroup, ...]:
-    """Group recurrent state into tensors that are updated in place, and tensors that are swapped.
+    """Group the recurrent state tensors by whether they are updated in place or double-buffered.
 
     `in_place` names the operators that may be given one buffer as both past and present.
     """
@@ -218,7 +227,7 @@ def _state_groups(states: list[StateTensor], in_place: frozenset[str]) -> tuple[
 
 
 def _refuse_defects(package: Package, interface: Interface, choices: list[AttentionChoice]) -> None:
-    """Raise ModelError for an export that would run, but whose answers are known to be wrong."""
+    """Raise ModelError for an exported graph that would run but is known to give wrong logits."""
     sites = [choice.sites for choice in choices]
     has_window = any(site.visibility.window for own in sites for site in own)
     if package.family.startswith("gemma4") and all(sites) and not has_window:

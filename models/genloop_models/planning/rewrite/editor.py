@@ -15,10 +15,12 @@ from genloop_models.planning.plan import Feed
 
 
 class Editor(Builder):
-    """A `Builder` on an exported graph, which also keeps track of what each input means.
+    """A `Builder` that edits an existing ONNX graph.
 
-    A rewrite appends the nodes that it wants and calls `replace`. The nodes that it made useless
-    stay in the graph, and the new ones stay out of order, until `tidy` is called.
+    `feeds` records what the runtime must put in each graph input.
+
+    A rewrite appends new nodes and calls `replace`. Until `tidy` is called, the replaced nodes stay
+    in the graph and the new nodes are not in topological order.
     """
 
     def __init__(
@@ -31,15 +33,18 @@ class Editor(Builder):
         self.opset = model.opset_imports.get("", 0)
 
     def constant(self, content: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        """Add a small constant. It is never shared, because `tidy` may remove an earlier one."""
+        """Add a small constant as a new initializer.
+
+        An equal, earlier constant is never reused, because `tidy` may have removed it.
+        """
         array = np.asarray(content, dtype)
         return self.initializer(ir.tensor(array, name=self.new_name("constant")))
 
     def adopt(self, tensor: ir.TensorProtocol, name: str | None, prefix: str) -> ir.Value:
         """Add another graph's constant as an initializer, without copying any weight file.
 
-        `prefix` goes before its name and its file's location. The caller must add that location to
-        this graph's `GraphFile.real_paths`.
+        `prefix` is prepended to `name`, and to the tensor's external-data location. The caller must
+        add the prefixed location to this graph's `GraphFile.real_paths`.
         """
         name = f"{prefix}{name}"
         if not isinstance(tensor, ir.ExternalTensor):
@@ -51,9 +56,10 @@ class Editor(Builder):
         """Leave new results untyped for onnxruntime to infer, since their inputs may be untyped."""
 
     def feed(self, wanted: Feed) -> ir.Value:
-        """Return the graph input that `wanted` describes, adding it if the graph has none.
+        """Return the graph input that `wanted` describes.
 
-        The feed's name is ignored when looking for an existing input.
+        An existing input matches if everything but its name equals `wanted`. If no input matches, a
+        new input is added.
         """
         for feed in self.feeds:
             if replace(feed, name=wanted.name) == wanted:
@@ -65,7 +71,11 @@ class Editor(Builder):
         return value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new` take over the uses, the name and the declared type of `old`."""
+        """Replace every use of the value `old` with `new`.
+
+        `new` also takes the name and the declared shape of `old`. If `new` has no type, it takes
+        the type of `old` too.
+        """
         for node, position in list(old.uses()):
             if node is not new.producer():
                 node.replace_input_with(position, new)
@@ -76,7 +86,7 @@ class Editor(Builder):
         new.name, new.type, new.shape = name, new.type or old.type, old.shape
 
     def tidy(self) -> None:
-        """Put the nodes in order, and drop what no output depends on."""
+        """Sort the nodes topologically, and remove unused nodes, inputs and initializers."""
         self.graph.sort()
         for node in reversed(list(self.graph)):
             if not any(is_used(output) for output in node.outputs):

@@ -1,4 +1,7 @@
-"""Adds outputs to a decoder: its hidden state, its top-k tokens, and its routers' margins."""
+"""Adds optional outputs to a decoder graph.
+
+The outputs are the final hidden state, the top-k logits, and how near MoE routing came to a tie.
+"""
 
 import math
 
@@ -33,9 +36,10 @@ _AFTER_THE_HEAD = "Cast", "Identity", "Mul", "Div", "Tanh"  # Softcapping, and c
 def expose_hidden(
     editor: Editor, logits: ir.Value, role: OutputRole = "hidden"
 ) -> list[GraphOutput]:
-    """Make the LM head's input a graph output for a drafter, with the same tokens as the logits.
+    """Add the LM head's input as a graph output, for a draft model to read.
 
-    Return a list of that one output, or an empty list if the head is not recognised.
+    The output covers the same tokens as the logits. Return a one-item list that describes the
+    output. The list is empty if the LM head is not recognised.
     """
     if (hidden := find_hidden(editor, logits)) is None:
         return []
@@ -47,9 +51,10 @@ def expose_hidden(
 
 
 def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
-    """Return the hidden state that the LM head reads, or None if the head is not recognised.
+    """Return the hidden state that the LM head reads.
 
-    If the converter folded a factor into that value, a node is added to divide it out again.
+    Return None if the head is not recognised. If checkpoint conversion folded a scale factor into
+    the hidden state, a node is added to divide that factor out.
     """
     matmul = before(logits, *_AFTER_THE_HEAD)
     # An export may keep the wanted rows only after the head.
@@ -79,9 +84,10 @@ def find_hidden(editor: Editor, logits: ir.Value) -> ir.Value | None:
 
 
 def folded_factor(model: ir.Model, key: str) -> float:
-    """Return a scale factor that the converter folded into the weights, from the graph's metadata.
+    """Return a scale factor that checkpoint conversion folded into the weights.
 
-    `key` names the metadata entry. The factor is 1 in a graph with no such entry.
+    `key` names the entry in the model's metadata that records the factor. The factor is 1 if there
+    is no such entry.
     """
     text = model.metadata_props.get(key, "1")
     try:
@@ -93,10 +99,10 @@ def folded_factor(model: ir.Model, key: str) -> float:
 
 
 def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOutput]:
-    """Add outputs for the `count` largest float32 logits, so that the host need not read them all.
+    """Add graph outputs for the `count` largest float32 logits and their token ids.
 
-    `count` is limited to half of the vocabulary. TopK may skip a NaN, so the sum of all the logits
-    is an output too.
+    The host then need not read all the logits. `count` is limited to half of the vocabulary. TopK
+    may skip a NaN, so the sum of all the logits is an output too.
     """
     count = min(count, (dims(logits) or ())[-1] // 2)
     best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs
@@ -116,11 +122,14 @@ def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOu
 
 
 def append_margins(model: ir.Model, logits: ir.Value) -> bool:
-    """Append a column to the logits that holds each token's smallest margin in any MoE router.
+    """Append a column to the logits that says how near each token's MoE routing came to a tie.
 
-    Where two experts nearly tie, rounding decides between them, and `genloop verify` must accept
-    either result. Return False, and change nothing, if the graph has no routers or its opset is too
-    old.
+    The column holds the smallest gap, in any router, between the scores of a chosen and a rejected
+    expert. Where two experts nearly tie, rounding decides between them, and `genloop verify` must
+    accept either result.
+
+    Return whether the column was added. The graph is unchanged if it has no routers or its opset is
+    too old.
     """
     routers = [found for node in model.graph if (found := _router(node))]
     shapes = Shapes(model if routers else None)
@@ -139,7 +148,11 @@ def append_margins(model: ir.Model, logits: ir.Value) -> bool:
 
 
 def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
-    """Return a router node's scores, before any softmax, and how many experts it picks."""
+    """Return the scores that an MoE routing node reads, and the number of experts that it picks.
+
+    The scores are taken from before any softmax. Return None unless the node is an MoE, QMoE or
+    TopK node.
+    """
     if operator(node) in MOE_OPERATORS:
         scores, routed = node.inputs[1], [attribute(node, "k", 1)]
     elif node.op_type == "TopK" and attribute(node, "largest", 1):
@@ -151,9 +164,10 @@ def _router(node: ir.Node) -> tuple[ir.Value, int] | None:
 
 
 def _margin(editor: Editor, scores: ir.Value, routed: int) -> ir.Value:
-    """Compute each token's gap between the worst chosen score and the best score not chosen.
+    """Add nodes that measure how near each token's MoE routing came to a tie.
 
-    The gap is divided by the root mean square of all of the token's scores.
+    The router chooses the `routed` best experts. The margin is the lowest chosen score minus the
+    highest rejected score, divided by the root mean square of all the token's scores.
     """
     scores, last_axis = editor.op("Cast", scores, to=_FLOAT), editor.constant([-1])
     best = editor.node("TopK", scores, editor.constant([routed + 1]), outputs=2).outputs[0]

@@ -1,4 +1,7 @@
-"""Applies the rewrites to one decoder graph, in order, and describes how to call the result."""
+"""Applies all the rewrites to one decoder graph, in order.
+
+The result includes a `Program`, the description of how to call the rewritten graph.
+"""
 
 from collections import Counter
 from contextlib import suppress
@@ -59,10 +62,14 @@ def rewrite_program(
     lowers: bool = False,
     only_prompts: bool = False,
 ) -> Rewritten:
-    """Rewrite a decoder graph in place, and with `lowers` also lower it to a step program.
+    """Apply all the rewrites to a decoder graph, in place.
 
-    Merged projections are written to `merged_weights`, and are skipped without it. `only_prompts`
-    says that the fused kernels take every short step, so this graph will run only prompts.
+    `merged_weights` is the file to write merged projection weights to. If no file is given,
+    projections are not merged.
+
+    If `lowers` is true, the graph is also translated into a `StepProgram` for genloop's fused
+    kernels. `only_prompts` is true if this graph will run only prefill, because the fused kernels
+    run every short step.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")
@@ -168,7 +175,11 @@ def _lower(
     logits: ir.Value,
     hidden_role: OutputRole | None,
 ) -> Lowering:
-    """Lower the graph to a step program for the fused kernels, or say why that is impossible."""
+    """Translate the decoder graph into a `StepProgram` for genloop's fused kernels.
+
+    The result holds the program, or the reason why translation failed. `hidden_role` is the kind of
+    hidden-state output that a draft model needs, if any.
+    """
     uses, keys_in_group = {}, Counter[int]()
     try:
         require(not interface.states, "the model has recurrent state")

@@ -22,11 +22,13 @@ _MATRIX_READERS = {"Gather", "GatherBlockQuantized", "Gemm", "MatMul", "MatMulNB
 def share_weights(
     kind: str, file: GraphFile, held: Iterable[Weight], target: Capabilities
 ) -> list[SharedWeight]:
-    """Make a graph reuse the fused kernels' device weights, `held`, and return those it shares.
+    """Make an ONNX graph reuse the weights that the fused kernels already hold on the device.
 
-    Nodes are rewritten to read each weight in its layout on the device. If some node cannot, that
-    weight is left to onnxruntime, which loads its own copy. `kind` names the graph, such as
-    "decoder".
+    `held` lists those weights, and `kind` names the graph, such as "decoder". Return the weights
+    that are now shared.
+
+    Nodes are rewritten to read each weight in the fused kernels' layout. If some node cannot read
+    that layout, onnxruntime loads its own copy of the weight.
     """
     by_stored = {_as_stored(weight): weight for weight in held if weight.path}
     editor, shared = Editor(file.model, prefix="genloop/shared/"), []
@@ -55,20 +57,24 @@ def share_weights(
 
 
 def _suits_an_input(value: ir.Value) -> bool:
-    """Return whether a weight is worth making a graph input: only matmuls and lookups read it.
+    """Return whether a weight is worth turning into a graph input.
 
-    Other weights stay constants, because vectors are small, and a Cast of one is folded at load.
+    That is so if only matmuls and lookups read the weight. Other weights stay constants, because
+    vectors are small and onnxruntime folds a constant's Cast at load.
     """
     readers = {node.op_type for node in value.consumers()}
     return readers <= _MATRIX_READERS and not value.is_graph_input()
 
 
 def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
-    """Cut a decoder's graph down to the nodes that write its cache, for running prompts.
+    """Prune a decoder graph to the nodes that write the KV cache, for use in prefill.
 
-    KV-shared layers write no cache, so a prompt needs them only for its last token. The fused
-    kernels run that token's whole step several times faster than onnxruntime can launch those
-    layers. Return the lowering with the cut graph's shared weights added.
+    KV-shared layers write no cache, so a prompt needs those layers only for its last token. The
+    fused kernels run that token through the whole model several times faster than onnxruntime can
+    launch those layers.
+
+    `lowering` is the decoder's translation for the fused kernels. Return a copy of `lowering` that
+    also lists the weights that the pruned graph shares with those kernels.
     """
     editor = Editor(file.model)
     presents = {tensor.present for group in plan.groups for tensor in group.tensors}

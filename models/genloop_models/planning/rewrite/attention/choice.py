@@ -1,4 +1,4 @@
-"""Chooses each layer's form of attention, and how its KV cache is updated and retains tokens."""
+"""Chooses how each layer's attention is implemented, and how the layer's KV cache is managed."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -23,14 +23,15 @@ _GQA_HEAD_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class AttentionChoice:
-    """How one layer's cache, and the attention that uses it, will be run.
+    """The chosen implementation of one layer's attention and KV cache.
 
-    Attention takes one of four forms:
+    `form` is one of:
 
-    - "exported": the nodes are unchanged.
-    - "sliced": their mask is cut to the sliding window, so the cache need hold no more.
-    - "gqa": each becomes a GroupQueryAttention node (gqa.py).
-    - "masked": each becomes two MatMuls and a mask (masked.py).
+    - "exported": the attention nodes are unchanged.
+    - "sliced": each node's mask is cut to the sliding window, so the cache holds only that
+      window.
+    - "gqa": each node becomes a GroupQueryAttention node (gqa.py).
+    - "masked": each node becomes two MatMuls and a mask (masked.py).
     """
 
     layer: CacheLayer
@@ -68,9 +69,9 @@ class AttentionChoice:
 
 
 def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
-    """Return the distinct cache groups that these layers need, without their tensors.
+    """Return the distinct cache settings of these layers, each as a `CacheGroup` with no tensors.
 
-    A group's index in the list is its group number.
+    Layers with equal settings form one cache group. A group's number is its index in the list.
     """
     return list(dict.fromkeys(choice.style for choice in choices))
 
@@ -78,7 +79,10 @@ def cache_styles(choices: list[AttentionChoice]) -> list[CacheGroup]:
 def choose(
     layer: CacheLayer, interface: Interface, target: Capabilities, mode: CacheMode, why_frozen: str
 ) -> AttentionChoice:
-    """Choose how to run a layer's attention. A non-empty `why_frozen` forbids any rewrite."""
+    """Choose how to implement a layer's attention.
+
+    `why_frozen` is the reason why the graph must not be rewritten, or "" if rewrites are allowed.
+    """
     exported = _exported_style(layer, mode, target)
     try:
         sites = read_sites(layer, interface)
@@ -112,7 +116,12 @@ def choose_encoding(
     has_weights: bool,
     why_frozen: str,
 ) -> AttentionChoice:
-    """Return the choice with an int8 encoding, if the export has one or the options ask for one."""
+    """Return `choice`, updated to store the layer's KV cache as int8 where that applies.
+
+    Int8 applies if the cache was exported as int8, or if `options` asks for int8. `has_weights` is
+    false when planning without the weight files. `why_frozen` is the reason why the graph must not
+    be rewritten, or "" if rewrites are allowed.
+    """
     tensor, sites = choice.layer.tensors[0], choice.sites
     is_int8 = tensor.dtype == "int8"
     if not (is_int8 or options.int8_cache):
@@ -135,7 +144,10 @@ def choose_encoding(
 
 
 def int8_problem(choice: AttentionChoice, target: Capabilities) -> str:
-    """Return why the provider cannot run a cache that is int8 in the export, or "" if it can."""
+    """Return why the provider cannot run a layer whose KV cache was exported as int8.
+
+    Return "" if the provider can run the layer, or if the exported cache is not int8.
+    """
     tensor = choice.layer.tensors[0]
     try:
         if tensor.dtype == "int8" and made_by(choice.layer.present[0], GQA):
@@ -172,7 +184,11 @@ def _prefers_masked(
 
 
 def _exported_style(layer: CacheLayer, mode: CacheMode, target: Capabilities) -> CacheGroup:
-    """Return the best cache group settings (update and retention) for a layer left as exported."""
+    """Choose the KV cache settings for a layer whose attention is not rewritten.
+
+    The settings say whether the cache is updated in place, and which tokens are kept. They are
+    returned as a `CacheGroup` with no tensors.
+    """
     writer = made_by(layer.present[0], GQA, "TensorScatter")
     style = CacheGroup("swap" if mode == "swap" else "inplace", "full", fixed_rows=layer.fixed_rows)
     if writer is None or layer.tensors[0].combined:

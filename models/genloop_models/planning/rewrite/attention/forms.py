@@ -1,4 +1,4 @@
-"""Rewrites each layer's attention into the form that choice.py chose for it."""
+"""Rewrites each layer's attention nodes into the implementation that choice.py selected."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ from genloop_models.planning.rewrite.speed.prologue import Prologues
 
 @dataclass
 class RewrittenAttention:
-    """The new attention nodes and outputs, which later rewrites need to know about."""
+    """A record of the nodes and outputs that the attention rewrite added, for later rewrites."""
 
     aliased_outputs: list[tuple[str, str]] = field(default_factory=list)
     reads: list[MaskedAttention] = field(default_factory=list)  # The masked form's stand-ins.
@@ -77,7 +77,7 @@ def rewrite_attention(
 
 
 def absorb_prologues(editor: Editor, attention: RewrittenAttention) -> None:
-    """Move the norms and rotations of Q and K into GroupQueryAttention nodes, where possible."""
+    """Fuse the norms and RoPE of Q and K into GroupQueryAttention nodes, where possible."""
     prologues = Prologues(editor)
     for choice, group, nodes in attention.nodes:
         if choice.form == "gqa" and choice.style.update == "inplace" and not choice.encoding:
@@ -96,8 +96,8 @@ def _slice_masks(
 ) -> None:
     """Slice each `Attention` node's mask to the most recent keys, for a sliding-window cache.
 
-    The cache then need hold only the window. `sliced` memoises the sliced masks, so that layers
-    share them.
+    The cache can then drop the tokens outside the window. `group` is the cache's index in
+    `Plan.groups`. `sliced` memoises the sliced masks, so that layers can share a mask.
     """
     for site in sites:
         bias = site.node.inputs[3]

@@ -1,7 +1,8 @@
-"""Writes the GQA form of attention: one GroupQueryAttention node for each layer.
+"""Rewrites each layer's attention as one GroupQueryAttention node.
 
-The runtime gives the node its lengths, as counts of rows in the buffer. That lets the runtime drop
-rows that have left a sliding window, and batch sequences of different lengths.
+The runtime feeds each node its sequence lengths, as counts of the tokens now in the KV cache
+buffer. So the runtime can drop tokens that have left a sliding window, and can batch sequences of
+different lengths.
 """
 
 import onnx_ir as ir
@@ -17,11 +18,13 @@ HOISTED = "rotary embedding hoisted"
 
 
 def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
-    """Move RoPE out of an attention node into RotaryEmbedding nodes, splitting any packed QKV.
+    """Move RoPE out of an attention node into separate RotaryEmbedding nodes.
 
-    The attention node would derive positions from its sequence lengths. Those count cache rows, and
-    a row's index is no longer its token's position once a sliding window has dropped earlier rows.
-    `owns` says that the node writes the cache.
+    The attention node would derive positions from the number of cached tokens. That number is wrong
+    once a sliding window has dropped earlier tokens.
+
+    `owns` is true if the node writes the KV cache. Such a node's packed QKV input is also split
+    into Q, K and V.
     """
     if owns and site.key is None:
         widths = [site.heads * site.head_size] + [site.kv_heads * site.head_size] * 2
@@ -49,7 +52,10 @@ def hoist_rotary(editor: Editor, site: AttentionSite, owns: bool) -> None:
 
 
 def length_inputs(editor: Editor, group: int) -> tuple[ir.Value, ir.Value]:
-    """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
+    """Return the graph inputs for GroupQueryAttention's `seqlens_k` and `total_sequence_length`.
+
+    `group` is the KV cache's index in `Plan.groups`. The inputs are added if the graph lacks them.
+    """
     last_row = editor.feed(Feed("", "last_row", "int32", (-1,), group))
     return last_row, editor.feed(Feed("", "row_count", "int32", (1,), group))
 
@@ -64,8 +70,12 @@ def write_gqa(
 ) -> tuple[list[ir.Node], list[tuple[str, str]]]:
     """Replace each attention node that uses one layer's cache with a GroupQueryAttention node.
 
-    The new nodes take their sequence lengths from graph inputs that the runtime fills. Return the
-    new nodes, and their entries for `Program.aliased_outputs`.
+    `sites` describes the old nodes. `group` is the KV cache's index in `Plan.groups`. If
+    `keeps_rotary` is true, the new nodes apply RoPE themselves. The new nodes take their sequence
+    lengths from graph inputs that the runtime fills.
+
+    Return the new nodes, and pairs of output names that must be bound to one buffer (see
+    `Program.aliased_outputs`).
     """
     owner, past, nodes, aliased_outputs = sites[0], layer.past, [], []
     scales = int8.scale_inputs() if int8 else []

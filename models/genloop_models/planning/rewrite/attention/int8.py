@@ -1,9 +1,11 @@
-"""Adds the nodes around attention over an int8 cache, whose format analysis/encoding.py gives.
+"""Adds the ONNX nodes that attention needs for an int8 KV cache.
 
-Rotating Q and K alike leaves their dot products unchanged, and V's rotation is undone on the
-result. GroupQueryAttention scales and rounds by itself. The masked form and a drafter use plain
-operators instead: they cast the cache to floats, and apply the scales to the queries and the
-result, which are small.
+analysis/encoding.py defines the cache's format, which may include a Hadamard rotation. Rotating Q
+and K alike leaves their dot products unchanged, and V's rotation is undone on attention's output.
+
+GroupQueryAttention scales and rounds by itself. Attention that is built from MatMuls, in masked.py
+or in a draft model, casts the cache to floats instead. The scales are then applied to the queries
+and the output, since those tensors are small.
 """
 
 from typing import Any
@@ -93,6 +95,9 @@ class Int8Rows:
         return self._declared(editor.reshape(turned, 0, 0, heads * size), heads * size)
 
     def _declared(self, x: ir.Value, *sizes: int) -> ir.Value:
-        """Set the type of `x` and its shape, [batch, tokens, *sizes], which speed/rows.py needs."""
+        """Declare `x` to have attention's float type and the shape [batch, tokens, *sizes].
+
+        The rewrite in speed/rows.py needs that shape. Return `x`.
+        """
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

@@ -1,8 +1,8 @@
-"""Writes the masked form of attention: a scatter, then two MatMuls over the whole cache buffer.
+"""Rewrites attention as a scatter into the KV cache, then two MatMuls over the whole cache buffer.
 
-A mask hides the cache rows that a query must not see. The query heads that share a KV head are
-stacked, so each KV head is read once and not once per query head. The form has no limit on head
-size, and can let an image's tokens attend to each other bidirectionally.
+This is called the *masked form*, because a mask hides the cache rows that a query must not see. The
+query heads that share a KV head are stacked, so each KV head is read only once. The masked form has
+no limit on head size, and can let an image's tokens attend to each other bidirectionally.
 """
 
 from dataclasses import dataclass
@@ -27,10 +27,10 @@ _COUNTED_SPLIT_OPSET = 18
 
 @dataclass(frozen=True)
 class MaskedAttention:
-    """A temporary node that stands in for one layer's attention over its cache.
+    """A temporary node that stands in for one layer's attention over the KV cache.
 
-    While attention is one node, speed/rows.py can drop the queries whose logits are not wanted.
-    `expand_reads` then replaces it with real nodes.
+    While attention is a single node, speed/rows.py can drop the queries whose logits are not
+    needed. `expand_reads` later replaces the stand-in with MatMuls and a mask.
     """
 
     node: ir.Node
@@ -47,7 +47,12 @@ def write_masked(
     writer: CacheWriter,
     int8: Int8Rows | None,
 ) -> list[MaskedAttention]:
-    """Add the nodes that write a layer's cache, and replace each attention node with a stand-in."""
+    """Rewrite one layer's attention as a KV cache write followed by placeholder attention nodes.
+
+    `sites` describes the attention nodes to replace, and `writer` names the operator that writes
+    the cache. `group` is the KV cache's index in `Plan.groups`. Return the placeholders.
+    `expand_reads` later replaces each placeholder with MatMuls and a mask.
+    """
     if int8:
         int8.round_new_rows(sites[0])
     presents, reads = _WRITERS[writer](editor, layer, sites[0], group), []
@@ -67,7 +72,7 @@ def write_masked(
 def new_rows(present: ir.Value | None) -> ir.Value | None:
     """Return the new keys or values that a scatter node writes into the cache output `present`.
 
-    They are shaped [batch, tokens, width].
+    The result is shaped [batch, tokens, width].
     """
     if write := made_by(present, "TensorScatter"):
         by_token = before(write.inputs[1], "Transpose")
@@ -111,9 +116,11 @@ def _by_head(editor: Editor, x: ir.Value | None, heads: int, size: int) -> ir.Va
 
 
 def _append(editor: Editor, layer: CacheLayer, owner: AttentionSite, group: int) -> list[ir.Value]:
-    """Write the cache with a GroupQueryAttention node, whose attention result is ignored.
+    """Append the new keys and values to the KV cache with a GroupQueryAttention node.
 
-    This is for a provider on which no other operator writes in place.
+    The node's attention output is ignored. This is for a provider on which no other operator writes
+    in place. `owner` is the original attention node that wrote the cache. `group` is the KV cache's
+    index in `Plan.groups`. Return the updated key and value tensors.
     """
     inputs = owner.key, owner.key, owner.value, *layer.past, *length_inputs(editor, group)
     heads = {"num_heads": owner.kv_heads, "kv_num_heads": owner.kv_heads}
@@ -134,11 +141,15 @@ def expand_reads(
     target: Capabilities,
     only_prompts: bool,
 ) -> int:
-    """Replace each `MaskedAttention` stand-in with real nodes. Layers share equal masks.
+    """Replace each `MaskedAttention` placeholder node with MatMuls and a mask.
 
-    `trimmed` holds the nodes that see only the tokens whose logits are wanted. With `only_prompts`,
-    the query heads of a KV head run one after another, which takes more launches and less memory.
-    Return the most heads whose scores a full-attention layer holds at once.
+    Layers with equal masks share one mask. `trimmed` holds the nodes that run only on the tokens
+    whose logits are needed.
+
+    `only_prompts` is true if the graph will run only prefill. The query heads that share a KV head
+    then run one after another, using more kernel launches but less memory.
+
+    Return the largest number of heads whose scores are in memory at once in a full-attention layer.
     """
     score_heads = 0
     biases: dict[object, ir.Value] = {}
@@ -164,9 +175,10 @@ def expand_reads(
 def _attend_in_turn(
     editor: Editor, read: MaskedAttention, bias: ir.Value, transposed: bool
 ) -> ir.Value:
-    """Build attention in several passes, to hold fewer scores in memory at once.
+    """Build attention that handles a few query heads at a time, to hold fewer scores in memory.
 
-    Each pass handles one of the query heads that share each KV head.
+    Each round takes one query head for each KV head. `bias` is the additive mask. `transposed` is
+    true if the provider has FusedMatMul, which can read the keys transposed.
     """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
@@ -186,7 +198,8 @@ def _attend_by_head(
 ) -> ir.Value:
     """Build attention with each KV head's queries stacked head-major: by head, then by token.
 
-    The mask, `bias`, is broadcast over the heads.
+    The mask, `bias`, is broadcast over the heads. `transposed` is true if the provider has
+    FusedMatMul, which can read the keys transposed.
     """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     by_head = _by_head(editor, _scaled_query(editor, read), heads, size)
@@ -204,6 +217,7 @@ def _attend_by_token(
     """Build attention with each KV head's queries stacked token-major: by token, then by head.
 
     The mask, `bias`, must repeat each token's row for every query head that shares a KV head.
+    `transposed` is true if the provider has FusedMatMul, which can read the keys transposed.
     """
     heads, kv_heads, size = read.site.heads, read.site.kv_heads, read.site.head_size
     width = heads // kv_heads * size
@@ -224,7 +238,11 @@ def _scaled_query(editor: Editor, read: MaskedAttention) -> ir.Value | None:
 def attention_scores(
     graph: Builder, queries: ir.Value, keys: ir.Value | None, transposed_matmul: bool
 ) -> ir.Value:
-    """Add nodes for `queries @ keys.T`, which never make a transposed copy of the cached keys."""
+    """Add nodes that compute `queries @ keys.T` without making a transposed copy of the keys.
+
+    `transposed_matmul` is true if the provider has FusedMatMul. Otherwise the queries and the
+    result are transposed instead of the keys.
+    """
     if transposed_matmul:
         return graph.op("com.microsoft.FusedMatMul", queries, keys, transB=1)
     columns = graph.op("Transpose", queries, perm=[0, 1, 3, 2])
@@ -244,9 +262,12 @@ def _scores(
 def _bias(
     editor: Editor, group: int, visibility: Visibility, dtype: str, trimmed: bool, repeats: int
 ) -> ir.Value:
-    """Build the mask to add to the scores, shaped [batch, 1, queries * repeats, cache rows].
+    """Build the additive attention mask, shaped [batch, 1, queries * repeats, cache rows].
 
-    The runtime feeds the row indices as floats, because every provider can compare floats.
+    `group` is the KV cache's index in `Plan.groups`. If `trimmed` is true, the queries are only the
+    tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
+
+    The runtime feeds the cache row indices as floats, because every provider can compare floats.
     """
     numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")

@@ -1,4 +1,4 @@
-"""Makes a LongRoPE graph choose its rotary table by the whole prompt's length, in every chunk."""
+"""Makes each prefill chunk of a LongRoPE model pick its RoPE table by the whole prompt's length."""
 
 import copy
 from collections.abc import Sequence
@@ -29,10 +29,10 @@ _ROTATIONS = GQA, "com.microsoft.RotaryEmbedding"
 
 
 def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) -> None:
-    """Make each LongRoPE length check also count the prompt tokens that later chunks will bring.
+    """Make each LongRoPE length check also count the prompt tokens in later prefill chunks.
 
-    A new graph input gives that count. Without it a chunked prefill would cache wrong keys, so this
-    is done even when rewrites are off.
+    A new graph input gives the number of those tokens. Chunked prefill would otherwise cache wrong
+    keys, so this change is made even when rewrites are off.
     """
     editor = Editor(model, prefix="genloop/length/")
     model.graph.inputs.append(to_come := ir.val(_INPUT, ir.DataType.INT64, []))
@@ -46,11 +46,13 @@ def count_later_tokens(model: ir.Model, rope_thresholds: list[RopeThreshold]) ->
 def stack_tables(
     model: ir.Model, interface: Interface, rope_threshold: RopeThreshold
 ) -> list[Feed] | None:
-    """Replace an `If` between two rotary tables with one table: the short rows, then the long rows.
+    """Replace the `If` that chooses between LongRoPE's two tables with one concatenated table.
 
-    The runtime then picks a table by offsetting the positions. So sequences on both sides of the
-    threshold can share a step, and a provider can capture or compile the graph. Return the graph's
-    new feeds, or None if the pattern does not match.
+    The short-context rows come first, and the runtime selects the long-context rows by offsetting
+    the positions. So short and long sequences can share a batch, and a provider can capture or
+    compile the graph.
+
+    Return the updated descriptions of the graph's inputs, or None if the pattern does not match.
     """
     consumers = rope_threshold.node.outputs[0].consumers()
     if len(consumers) != 1 or operator(choice := consumers[0]) != "If":
@@ -76,9 +78,10 @@ def stack_tables(
 
 
 def _only_rotates(choice: ir.Node, interface: Interface) -> bool:
-    """Return whether an `If` node's RoPE tables and `position_ids` feed only RoPE operators.
+    """Return whether RoPE operators are the only consumers of the RoPE tables and `position_ids`.
 
-    Each of those operators must use these tables with these positions, and no others.
+    `choice` is the `If` node that outputs the tables. Each consumer must use exactly these tables
+    with these positions.
     """
     positions = interface.inputs.get("position_ids")
     values = [*choice.outputs, *([positions] if positions else [])]

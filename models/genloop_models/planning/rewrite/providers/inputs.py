@@ -27,11 +27,11 @@ def has_multimodal_rotation(model: ir.Model) -> bool:
 
 
 def flatten_positions(model: ir.Model, name: str) -> bool:
-    """Replace the named position input of three axes with one shaped [batch, tokens].
+    """Replace the 3-D position input `name` with an input shaped [batch, tokens].
 
-    Qwen's graphs take a position in time, in height and in width for each token, and rotate some
-    channels by each (M-RoPE). For text the three are equal, so this is plain RoPE, which every
-    provider runs and the other rewrites know. Return whether the graph was changed.
+    Qwen's graphs use M-RoPE, where each token has a position in time, in height and in width. For
+    text the three positions are equal, so M-RoPE reduces to plain RoPE. Every provider runs plain
+    RoPE, and the other rewrites recognise it. Return whether the graph was changed.
     """
     stacked = next((value for value in model.graph.inputs if value.name == name), None)
     shape = dims(stacked) or ()
@@ -78,10 +78,10 @@ def _is_one_row(value: ir.Value, stacked: ir.Value) -> bool:
 
 
 def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
-    """If a Where picks each channel from one of two identical RoPE table lookups, return one.
+    """Return the value that can replace a Where between two identical RoPE table lookups.
 
-    Such a Where is redundant. M-RoPE leaves them once its three sets of positions are all
-    `positions`. Return None for any other Where.
+    M-RoPE uses Where nodes to pick each channel from one of three lookups. Those nodes become
+    redundant once every lookup uses the same `positions`. Return None for any other Where.
     """
     first, second = (made_by(value, "Gather") for value in where.inputs[1:])
     if not (first and second) or first.inputs != second.inputs or first.inputs[1] is not positions:
@@ -92,10 +92,10 @@ def _same_lookup(where: ir.Node, positions: ir.Value) -> ir.Value | None:
 
 
 def drop_logit_count(model: ir.Model, interface: Interface, target: Capabilities) -> bool:
-    """Remove each Slice by `num_logits_to_keep` that the provider would miscompute.
+    """Remove each `x[:, -num_logits_to_keep:]` Slice that the provider would miscompute.
 
-    The graph then gives logits for every token, and speed/rows.py drops the unwanted ones with a
-    Gather instead. Return whether the graph was changed.
+    The graph then gives logits for every token. Later, speed/rows.py drops the unwanted tokens with
+    a Gather instead. Return whether the graph was changed.
     """
     count = interface.inputs.get("num_logits_to_keep")
     if count is None or (dims(interface.logits) or ())[1] > 0:

@@ -1,6 +1,7 @@
-"""Pads the small 4-bit matrices that a provider may miscompute, as `is_narrow` describes.
+"""Pads the small 4-bit matrices that a provider may miscompute.
 
-The padding has scales of zero. A node that cannot be padded is left for the preflight to refuse.
+`is_narrow` says which matrices those are. The padding has quantisation scales of zero. A node that
+cannot be padded is left unchanged, and graph/preflight.py then reports that node.
 """
 
 from collections.abc import Mapping
@@ -45,7 +46,10 @@ def pad_narrow_matrices(file: GraphFile, target: Capabilities) -> int:
 
 
 def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
-    """Pad a MatMulNBits node with more outputs, and add a Slice that drops them again."""
+    """Pad a MatMulNBits node's weights with extra output channels.
+
+    A Slice after the node removes the extra channels from the result.
+    """
     rows, padded_rows = attribute(node, "N"), NARROW_ROWS + _BLOCK
     require(rows, "it has no outputs")
     inputs = list(node.inputs)
@@ -61,7 +65,10 @@ def _add_outputs(editor: Editor, file: GraphFile, node: ir.Node) -> None:
 
 
 def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
-    """Pad the intermediate size of a QMoE node's experts by 32, so that `is_narrow` is false."""
+    """Add 32 channels of zeros to the intermediate size of a QMoE node's experts.
+
+    The padded size avoids the HIP kernel bug that `is_narrow` describes.
+    """
     given = [position for position, value in enumerate(node.inputs) if value is not None]
     require(given[2:] == [2, 3, 5, 6], "it has biases or zero points")
     require(attribute(node, "block_size") == _BLOCK, "its blocks are of another size")
@@ -76,7 +83,10 @@ def _widen_experts(editor: Editor, file: GraphFile, node: ir.Node) -> None:
 def _padded(
     editor: Editor, file: GraphFile, value: ir.Value | None, sizes: Mapping[int, int]
 ) -> ir.Value:
-    """Return a copy of a constant, padded with zeros so that each axis in `sizes` has that size."""
+    """Return a zero-padded copy of a constant.
+
+    `sizes` maps each axis that needs padding to the new size of that axis.
+    """
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise UnprovedError("its weights are computed")

@@ -40,7 +40,8 @@ def load_runnable(
 ) -> tuple[GraphFile, bool]:
     """Load a graph, and replace the operators and types that the provider lacks.
 
-    Return the graph, and whether it was widened from bfloat16 to float32.
+    If `weights` is false, the weight files need not exist. Return the graph, and whether the graph
+    was converted from bfloat16 to float32.
     """
     file, target = load_graph(folder, name, weights), options.target
     if target.experts == "grouped":
@@ -125,7 +126,10 @@ def _expert_matmul(builder: Builder, node: ir.Node, weights: list[Value]) -> Exp
 
 
 def _spell_out_head_norms(model: ir.Model) -> None:
-    """Take the norms of Q and K out of GroupQueryAttention, where only some providers run them."""
+    """Move the Q and K norms out of each GroupQueryAttention node into separate nodes.
+
+    Only some providers can run those norms inside GroupQueryAttention.
+    """
     nodes = [n for n in model.graph if operator(n) == GQA and input_of(n, GQA_NORM_WEIGHTS[0])]
     editor = Editor(model, prefix="genloop/head_norms/")
     for node in nodes:

@@ -1,6 +1,6 @@
 """Rewrites recurrent and convolution layers to use only the operators that a provider has.
 
-As in portable.py, none of this changes what a graph means.
+These rewrites do not change what a graph computes.
 """
 
 import onnx_ir as ir
@@ -22,11 +22,13 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def simplify_state(model: ir.Model, fused_gates: bool) -> None:
-    """Make recurrent and convolution nodes use the provider's kernels, and keep only one state.
+    """Rewrite recurrent and convolution nodes to run on the provider's own kernels.
 
-    This removes the exporter's function definitions for those operators, and any history of earlier
-    states. Unless the provider has `fused_gates`, also replace the gate operators with standard
-    ones.
+    The exporter's ONNX function definitions for those operators are removed. Each node also keeps
+    only its latest state, with no history.
+
+    `fused_gates` is true if the provider has Gated DeltaNet's fused gate operators. Otherwise those
+    operators are replaced with standard operators.
     """
     if not any(operator(node) in STATEFUL for node in model.graph):
         return
@@ -44,9 +46,10 @@ def simplify_state(model: ir.Model, fused_gates: bool) -> None:
 
 
 def _drop_state_window(node: ir.Node) -> None:
-    """Make a stateful node keep only its latest state, and not one for each of the last few tokens.
+    """Make a recurrent or convolution node keep only its latest state.
 
-    genloop never reads the earlier states.
+    An exported node may keep a state for each of the last few tokens, but genloop never reads the
+    earlier states.
     """
     window = attribute(node, "state_window", 0)
     node.attributes.pop("state_window", None)

@@ -1,4 +1,7 @@
-"""Checks whether a decoder supports graph capture and replay, and replaces Splits that block it."""
+"""Checks whether a provider can capture and replay a decoder, as with CUDA graphs.
+
+This module also replaces the Split nodes that would prevent capture.
+"""
 
 import onnx_ir as ir
 
@@ -8,7 +11,10 @@ from genloop_models.planning.rewrite.editor import Editor
 
 
 def slice_uneven_splits(editor: Editor) -> int:
-    """Replace each Split that cannot be captured with Slices, and return how many there were."""
+    """Replace each Split that would prevent graph capture with Slice nodes.
+
+    Return the number of Splits that were replaced.
+    """
     splits = [node for node in editor.graph if _is_uneven_split(node) and numbers(node.inputs[1])]
     for split in splits:
         axes, start = editor.constant([attribute(split, "axis", 0)]), 0

@@ -1,9 +1,11 @@
-"""Merges a package's separate embedding graph into its decoder, so that a step is one call.
+"""Merges a package's embedding graph into the decoder, so that a forward pass is one call.
 
-The embedding graph finds each placeholder token's features by counting placeholders, with operators
-that no provider can capture. The runtime knows where the media are, so two inputs replace the
-counting: `image_features`, whose row 0 is zeros, and `feature_rows`, which gives each token's row
-in it. They serve audio as well as images, and both stay constant while there is only text.
+The embedding graph finds each image or audio token's features by counting placeholder tokens. The
+counting uses operators that prevent graph capture on every provider.
+
+The runtime already knows where the media are, so two new inputs replace the counting.
+`image_features` holds a row of zeros, then the features of both images and audio. `feature_rows`
+gives each token's row in `image_features`. Both inputs stay constant while there is only text.
 """
 
 import posixpath
@@ -44,7 +46,7 @@ def merge_embedding(
     package: Package,
     target: Capabilities,
 ) -> None:
-    """Copy the embedding graph into the decoder, in place of the decoder's embedded inputs.
+    """Copy the embedding graph into the decoder, to compute inputs such as `inputs_embeds`.
 
     If this raises UnprovedError, the decoder is unchanged. `embedding` is changed in either case.
     """
@@ -119,7 +121,11 @@ def _take_features_by_row(source: Editor, ids: ir.Value, package: Package) -> No
 
 
 def _placeholder_test(condition: ir.Value | None, ids: ir.Value) -> ir.Node:
-    """Return the `Equal(input_ids, placeholder)` node that chooses between features and text."""
+    """Return the `Equal(input_ids, placeholder)` node behind a Where's `condition`.
+
+    The Where chooses between a media token's features and a text embedding. Raise UnprovedError if
+    the condition has any other form.
+    """
     unsqueeze = made_by(condition, "Unsqueeze")
     test = input_of(unsqueeze, 0)
     # A graph may also check that there are enough features. The runtime always gives enough.
@@ -140,7 +146,11 @@ def _feature_rows(source: Editor) -> ir.Value:
 
 
 def _media_embeddings(source: Editor, like: ir.Value) -> ir.Value:
-    """Gather each token's media features, or zeros for text, in the type and width of `like`."""
+    """Add a Gather that looks up each token's image or audio features.
+
+    Text tokens get zeros. The result has the type and width of `like`. `source` edits the embedding
+    graph.
+    """
     width = last_size(like)
     require(width > 0, "its embeddings have no declared width")
     features = source.feed(Feed("", "image_features", _float_type(like), (-1, width)))
@@ -156,9 +166,11 @@ def _float_type(value: ir.Value) -> str:
 def _adopt_weights(
     editor: Editor, decoder: GraphFile, embedding: GraphFile
 ) -> dict[ir.Value, ir.Value]:
-    """Add the embedding graph's weights to the decoder, and return the new value for each.
+    """Add the embedding graph's weights to the decoder graph.
 
-    A tensor that both graphs read from one place, such as a tied head, is held only once.
+    Return a map from each of the embedding graph's initializers to the matching value in the
+    decoder. If both graphs read the same stored tensor, as with a tied LM head, the decoder's
+    initializer is reused.
     """
 
     def place(file: GraphFile, tensor: ir.ExternalTensor) -> tuple[object, ...]:

@@ -32,9 +32,9 @@ _LEAST_EPSILON = 1e-20  # L2 normalisation has no epsilon. This only keeps zeros
 
 
 def fuse_norms(editor: Editor) -> int:
-    """Replace each `x / sqrt(mean(x * x) + epsilon)` with an RMS norm node, and return how many.
+    """Replace each `x / sqrt(mean(x * x) + epsilon)` with an RMS norm node.
 
-    Casts to float32 and back around the pattern are removed too.
+    Casts to float32 and back around the pattern are removed too. Return the number of replacements.
     """
     fused = 0
     for divide in [node for node in editor.graph if node.op_type == "Div"]:
@@ -90,9 +90,10 @@ def _scaled_to_unit_length(node: ir.Node) -> ir.Value | None:
 
 
 def join_residual_norms(editor: Editor) -> int:
-    """Replace each `norm((a + b) * scale)` with a skip norm of `a` and `b`, and return how many.
+    """Fuse each `norm((a + b) * scale)` into one SkipSimplifiedLayerNormalization of `a` and `b`.
 
-    A norm undoes a positive scale, provided that its epsilon is divided by the scale's square.
+    The Mul can be dropped because an RMS norm cancels a positive scale, provided that epsilon is
+    divided by the scale's square. Return the number of norms that were fused.
     """
     joined = 0
     for norm in [node for node in editor.graph if node.op_type in RMS_NORMS]:
@@ -121,10 +122,11 @@ def join_residual_norms(editor: Editor) -> int:
 
 
 def double_norms(editor: Editor) -> int:
-    """Replace each `norm(x)` with a skip norm of `x + x`, and return how many there were.
+    """Replace each RMS norm of `x` with a SkipSimplifiedLayerNormalization of `x + x`.
 
-    The skip norm's kernel is quicker, and with four times the epsilon its result is the same. This
-    is not done in float16, where doubling could overflow.
+    That operator's kernel is faster, and gives the same result once epsilon is multiplied by four.
+    Norms in float16 are left alone, since doubling could overflow. Return the number of norms that
+    were replaced.
     """
     editor.tidy()
     doubled = 0
@@ -154,7 +156,10 @@ def double_norms(editor: Editor) -> int:
 
 
 def feed_float_positions(editor: Editor) -> None:
-    """Replace each Cast of the position ids to float32 with a float32 input, to save a kernel."""
+    """Replace each `Cast(position_ids)` to float32 with a float32 graph input.
+
+    This saves a kernel launch.
+    """
     for feed in [feed for feed in editor.feeds if feed.role == "position_ids"]:
         for node in editor.feed(feed).consumers():
             if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
@@ -164,8 +169,10 @@ def feed_float_positions(editor: Editor) -> None:
 def join_slices(editor: Editor, most_parts: int) -> int:
     """Replace each run of adjacent, equal-sized Slices of a tensor with one Split.
 
-    Return how many Slices were replaced. Gemma 4 slices its per-layer inputs from one tensor in
-    this way, which costs a kernel launch for each layer.
+    A Split has at most `most_parts` outputs. Return the number of Slices that were replaced.
+
+    Gemma 4 has such Slices for its per-layer inputs, and they cost one kernel launch for each
+    layer.
     """
     siblings = defaultdict[tuple[ir.Value, int], dict[int, ir.Node]](dict)
     for node in editor.graph:

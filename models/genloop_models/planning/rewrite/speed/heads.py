@@ -1,8 +1,9 @@
-"""Normalises and rotates all the heads of Q, K and V together, to save kernel launches.
+"""Applies the norms and RoPE to all the heads of Q, K and V together, to save kernel launches.
 
-As exported, slicing Q, K and V from their joint projection, three norms and two RoPE nodes take
-eight kernels. They become one norm, one Mul by each head's norm weights, and one RoPE node, which
-rotates the heads of V by an angle of zero. GroupQueryAttention then takes the result as packed QKV.
+An exported layer launches eight kernels: three Slices of the QKV projection, three norms and two
+RoPE nodes. The rewrite leaves one norm, one Mul by each head's norm weights, and one RoPE node.
+That RoPE node rotates the heads of V by an angle of zero. GroupQueryAttention then takes the result
+as packed QKV.
 """
 
 import onnx_ir as ir
@@ -89,9 +90,9 @@ def _join(editor: Editor, node: ir.Node, tables: _Tables) -> bool:
 def _copied_by_head(
     editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
 ) -> list[ir.Value]:
-    """Repeat the cosines and sines for each head, as [batch, tokens, heads, pairs].
+    """Repeat the RoPE cosines and sines for each head, as [batch, tokens, heads, head_size / 2].
 
-    A head whose entry in `turns` is false gets an angle of zero.
+    `turns` says whether to rotate each head. A head that is not rotated gets an angle of zero.
     """
     is_turned, axis = editor.constant(turns, "bool"), editor.constant([2])
     return [
@@ -103,10 +104,11 @@ def _copied_by_head(
 def _computed_by_head(
     editor: Editor, angles: Angles, turns: list[list[bool]], dtype: str
 ) -> list[ir.Value] | None:
-    """Compute cosines and sines for each head straight from the positions and the frequencies.
+    """Compute each head's RoPE cosines and sines directly from the positions and frequencies.
 
-    The result equals `_copied_by_head`'s, with two kernels fewer. Return None unless the graph
-    computes its angles from frequencies, and not from a table.
+    `turns` says whether to rotate each head. The result is the same as from `_copied_by_head`, but
+    takes two fewer kernel launches. Return None if the graph reads its angles from a table instead
+    of computing them.
     """
     cosine, sine = (
         made_by(input_of(made_by(rows, "Cast"), 0) or rows, function)

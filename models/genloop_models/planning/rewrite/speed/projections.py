@@ -40,10 +40,10 @@ class _Projection:
 
 
 def merge_projections(editor: Editor, file: GraphFile, path: Path, most_bytes: int) -> int:
-    """Merge projections that share an input, and return the number of merged matmuls.
+    """Merge each set of projections that share an input into one matmul.
 
-    A group is merged only if its weights total at most `most_bytes`. The merged weights are written
-    to `path`.
+    A set is merged only if its weights total at most `most_bytes`. The merged weights are written
+    to `path`. Return the number of sets that were merged.
     """
     editor.tidy()
     alike: dict[Hashable, list[_Projection]] = defaultdict(list)
@@ -105,9 +105,10 @@ def _join(
     location: str,
     editor: Editor,
 ) -> ir.ExternalTensor:
-    """Concatenate tensors along an axis into `output`, a few megabytes at a time.
+    """Write the concatenation of `tensors` along `axis` to the weight file `output`.
 
-    Return the new tensor, which refers to that file by `location`.
+    The data is copied a few megabytes at a time. Return the new tensor, whose external-data
+    location is `location`.
     """
     offset = output.seek(-(-output.tell() // _PAGE) * _PAGE)
     shape = list(tensors[0].shape.numpy())

@@ -1,9 +1,10 @@
-"""Moves the norms and RoPE of Q and K into the GroupQueryAttention node that reads them.
+"""Fuses the norms and RoPE of Q and K into the GroupQueryAttention node.
 
-That saves up to four kernels in each layer. The node looks up its cosines and sines in a table, by
-position. It is given a table of only this step's tokens, and each token's index in that table as
-its position. So the graph needs no table as long as the context, and the runtime can still move
-rows within the cache.
+That saves up to four kernel launches in each layer.
+
+GroupQueryAttention looks up cosines and sines in a table, by position. Here the table covers only
+the current step's tokens, and each token's "position" is its index in that table. So the graph
+needs no table as long as the context, and the runtime can still move rows within the KV cache.
 """
 
 from typing import NamedTuple
@@ -30,7 +31,7 @@ _ROTATED_MULTIPLE = 16
 
 
 class Angles(NamedTuple):
-    """A rotary embedding node's cosine, sine and position inputs, and whether it interleaves."""
+    """A RoPE node's cosine, sine and position inputs, with the node's `interleaved` attribute."""
 
     cosine: ir.Value
     sine: ir.Value
@@ -52,9 +53,10 @@ class Prologues:
         self._tables: dict[tuple[ir.Value, ir.Value | None, int], ir.Value] = {}
 
     def absorb(self, node: ir.Node, head_size: int, group: int) -> str | None:
-        """Move the rotation of Q and K into the node, and their norms too if those are recognised.
+        """Fuse the RoPE of Q and K into a GroupQueryAttention node.
 
-        Return a description of what was moved, or None if nothing was.
+        The norms of Q and K are fused too, if they are recognised. `group` is the KV cache's index
+        in `Plan.groups`. Return a description of what was fused, or None if nothing was.
         """
         rotations = [made_by(value, *ROTATIONS) for value in node.inputs[:2]]
         angles, key_angles = (angles_of(rotation, head_size) for rotation in rotations)
@@ -87,10 +89,11 @@ class Prologues:
     def _table(
         self, angles: ir.Value, positions: ir.Value | None, head_size: int, group: int
     ) -> ir.Value:
-        """Return a table of this step's cosines or sines, with a row for each token.
+        """Build a RoPE table with one row for each token of the current step.
 
-        The rows are repeated, because GroupQueryAttention requires a table at least as long as the
-        cache buffer.
+        `angles` holds cosines or sines, and is indexed by `positions` if those are given. The rows
+        are repeated, because GroupQueryAttention requires a table at least as long as the KV cache
+        buffer. `group` is the KV cache's index in `Plan.groups`.
         """
         editor, key = self._editor, (angles, positions, group)
         if key not in self._tables:
@@ -117,7 +120,7 @@ def angles_of(rotation: ir.Node | None, head_size: int) -> Angles | None:
 
 
 def head_norm(value: ir.Value | None, head_size: int) -> _Norm | None:
-    """If the value is `Reshape(RMSNorm(Reshape(x)))`, a per-head norm, describe that norm.
+    """Match `value` as a per-head RMS norm, `Reshape(RMSNorm(Reshape(x)))`.
 
     Return `x` with the norm's weight and epsilon, or None for any other value.
     """

@@ -57,10 +57,12 @@ def wanted_rows(editor: Editor, value: ir.Value, axis: int = 1) -> ir.Value:
 def drop_unwanted_rows(
     editor: Editor, logits: ir.Value, readers: Collection[ir.Node]
 ) -> set[ir.Node]:
-    """Drop the tokens whose logits are not wanted, and return the nodes that no longer see them.
+    """Make the graph drop the tokens whose logits are not needed, as early as is safe.
 
-    `readers` are the attention nodes of KV-shared layers. Any rows that they write are already in
-    the cache, so they too may be given only the step's last tokens.
+    Return the nodes that now run only on the remaining tokens.
+
+    `readers` are the attention nodes of KV-shared layers. An earlier layer has already cached every
+    token's keys and values, so these nodes can also run on only the step's last tokens.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
@@ -96,10 +98,11 @@ def drop_unwanted_rows(
 
 
 def end_at_wanted_row(editor: Editor, readers: Collection[ir.Node]) -> None:
-    """Make these GroupQueryAttention nodes end the sequence at the last token that needs logits.
+    """Make GroupQueryAttention treat the last token that needs logits as the sequence's end.
 
-    GroupQueryAttention assumes that its queries are the sequence's last tokens. That is false when
-    a step is padded and only the tokens that need logits are kept as queries.
+    Only the nodes in `readers` are changed. GroupQueryAttention assumes that its queries are the
+    sequence's last tokens. That is false when a step is padded and only the tokens that need logits
+    are kept as queries.
     """
     for node in (node for node in editor.graph if node in readers and operator(node) == GQA):
         lengths = input_of(node, GQA_LENGTHS)
@@ -124,10 +127,10 @@ def _reader_operands(node: ir.Node) -> dict[int, int]:
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
-    """Return which inputs must be cut to the same tokens for a node to run on only some tokens.
+    """Return the inputs to trim so that `node` runs on only a subset of the tokens.
 
-    The result maps each such input's index to its rank. It is empty unless the node treats each
-    token independently.
+    `rank` is the rank of the node's output. The result maps each input's index to that input's
+    rank. The result is empty unless the node treats each token independently.
     """
     name = operator(node)
     live = [i for i, value in enumerate(node.inputs) if value is not None and not is_weight(value)]
@@ -168,7 +171,10 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
 
 
 def _is_flattened(scores: ir.Value | None) -> bool:
-    """Return whether `scores` is [batch, tokens, experts] reshaped to 2-D, and is used once."""
+    """Return whether `scores` is a Reshape of [batch, tokens, experts] to 2-D.
+
+    Return False if anything besides one node uses `scores`.
+    """
     reshape = made_by(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
         return False

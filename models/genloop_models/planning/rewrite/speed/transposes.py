@@ -1,7 +1,7 @@
-"""Makes nodes read a transposed weight as it is stored, with no copy.
+"""Removes the Transposes of weights, so that nodes read each weight in its stored layout.
 
-onnxruntime would otherwise fold each `Transpose(weight)` into a copy as it loads, which for a tied
-LM head doubles the embedding table's memory.
+onnxruntime would otherwise fold each `Transpose(weight)` into a copy at load. For a tied LM head,
+that copy doubles the embedding table's memory.
 """
 
 import math
