@@ -118,7 +118,11 @@ class CompressedCheckpoint(Checkpoint):
 
 
 def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Floats:
-    """Dequantise 4- or 8-bit codes and their scales, in MatMulNBits' layout, to float32 rows."""
+    """Dequantise rows of 4-bit or 8-bit integers to float32.
+
+    `codes` holds the integers and `scales` holds one scale per block, both in the layout of
+    onnxruntime's MatMulNBits.
+    """
     if bits == 4:
         codes = np.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
     levels = codes.reshape(*scales.shape, -1).astype(np.float32) - (1 << (bits - 1))
@@ -127,7 +131,7 @@ def dequantize(codes: NDArray[np.uint8], scales: NDArray[Any], bits: int) -> Flo
 
 
 def _name_tied_table(stored: Checkpoint) -> None:
-    """Rename a tied embedding table that was saved only under the LM head's name."""
+    """Give a tied embedding table its usual name, if it was saved only under the LM head's name."""
     if any(name.startswith(TOKEN_TABLE) for name in stored.entries):
         return
     if read_json(stored.folder, "config.json").get("tie_word_embeddings") is not False:

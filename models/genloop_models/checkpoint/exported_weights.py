@@ -1,4 +1,7 @@
-"""Reads an ONNX export by mobius as a checkpoint. mobius keeps the checkpoint's tensor names."""
+"""Reads the weights of an exported ONNX model as if they were a checkpoint.
+
+The model must come from the mobius exporter, which keeps the original checkpoint's tensor names.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,10 @@ _DTYPES = {
 
 
 class ExportedWeights(Checkpoint):
-    """A checkpoint made of one ONNX graph's float initializers. Its nodes are ignored."""
+    """A checkpoint whose tensors are the unquantised initializers of an ONNX graph.
+
+    The graph's nodes are ignored.
+    """
 
     def __init__(self, folder: Path, graph: str) -> None:
         file = load_graph(folder, graph)

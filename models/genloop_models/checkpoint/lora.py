@@ -49,13 +49,16 @@ class LoraSettings:
         return next((r for key, r in self.ranks.items() if key.fullmatch(module)), self.rank)
 
     def scaling_of(self, module: str) -> float:
-        """Return the factor by which a module's update, B @ A, is multiplied."""
+        """Return the scaling factor for a module's LoRA update, B @ A."""
         alpha = next((a for key, a in self.alphas.items() if key.fullmatch(module)), self.alpha)
         rank = self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
     def setting_against(self, module: str) -> str | None:
-        """Return the name of the PEFT setting that excludes this module from LoRA, or None."""
+        """Return the name of the PEFT setting that excludes `module` from LoRA.
+
+        Return None if no setting excludes the module.
+        """
         if ends_with_any(module, self.excluded):
             return "exclude_modules"
         if module in self.targets:
@@ -73,9 +76,10 @@ def ends_with_any(name: str, endings: tuple[str, ...]) -> bool:
 
 
 def read_settings(folder: Path) -> LoraSettings:
-    """Read an adapter's settings. Raise ModelError if it uses one that genloop lacks.
+    """Read a LoRA adapter's settings from the adapter_config.json in `folder`.
 
-    Keys that PEFT does not know, such as a trainer's notes, are ignored, as PEFT ignores them.
+    Raise ModelError if the adapter uses a PEFT feature that genloop does not implement. As in PEFT,
+    unknown keys are ignored, such as a trainer's notes.
     """
     config = Section.read(folder, CONFIG)
     config.choice("peft_type", ("LORA",))
@@ -112,9 +116,10 @@ def read_settings(folder: Path) -> LoraSettings:
 
 
 def _pattern(section: Section, key: str) -> re.Pattern[str]:
-    """Compile a key of `rank_pattern` or `alpha_pattern`, to match the end of a module's name.
+    """Compile a key of PEFT's `rank_pattern` or `alpha_pattern` as a regular expression.
 
-    Raise ModelError for a regular expression that is invalid, or could be slow to match.
+    As in PEFT, the key needs to match only the last components of a dotted module name. Raise
+    ModelError if the key is invalid, or could be slow to match.
     """
     repeats = len(re.findall(r"[*+{]|(?<!\()\?", key))
     is_simple = repeats <= _MOST_REPEATS and key.count("|") <= _MOST_CHOICES

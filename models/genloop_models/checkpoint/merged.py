@@ -49,7 +49,7 @@ _PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, (*_LINEAR, *_TABLE, _MAGNI
 
 @dataclass(frozen=True)
 class _Update:
-    """The names of the adapter's tensors that change one weight, and how to apply them."""
+    """The LoRA update to one weight matrix: the names of the adapter's tensors, and a scaling."""
 
     a: str
     b: str
@@ -60,14 +60,14 @@ class _Update:
 
 
 class MergedCheckpoint(Checkpoint):
-    """A base checkpoint whose rows have a LoRA adapter merged into them as they are read.
+    """A checkpoint that merges a LoRA adapter into the base model's weights as they are read.
 
-    An adapter tensor that matches nothing in the base is an error. But as in PEFT, tensors of parts
-    that the model never runs are skipped: the keys and values of a KV-shared layer, and an encoder
-    that the base was saved without.
+    An adapter tensor that matches no base tensor is an error. As in PEFT, there are two exceptions,
+    which the model never runs. One is the key and value projections of a layer that shares another
+    layer's KV cache. The other is an encoder that is absent from the base checkpoint.
 
-    A tied LM head is untied if the adapter changes either it or the embedding table, because PEFT
-    then changes only the one that it was told to.
+    If the adapter changes a tied LM head or embedding table, the two are untied, because PEFT
+    changes only the module that the adapter targets.
     """
 
     def __init__(self, base: Checkpoint, adapter: Adapter, model: Architecture) -> None:
@@ -88,7 +88,10 @@ class MergedCheckpoint(Checkpoint):
         self.packed = base.packed - self.adapted
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Require the needed tensors, and warn if the adapter changes a tensor that is unused."""
+        """Raise ModelError unless every tensor in `needed` is present with the given shape.
+
+        Also warn if the adapter changes a tensor that the converted model does not use.
+        """
         super().check(needed)
         used = {*needed, OWN_HEAD} if self._shares_table else set(needed)
         if unused := sorted(self.adapted.difference(used)):
@@ -137,7 +140,10 @@ class MergedCheckpoint(Checkpoint):
         return values
 
     def _never_run(self, model: Architecture) -> tuple[str, ...]:
-        """Return the name prefixes of the adapter tensors to skip, as the model never uses them."""
+        """Return the name prefixes of the modules that the model never runs.
+
+        The adapter's tensors for these modules are skipped.
+        """
         shared = [index for index, layer in enumerate(model.layers) if layer.donor is not None]
         stored = {name.partition(".")[0] for name in self.entries}
         return (
@@ -224,16 +230,18 @@ class MergedCheckpoint(Checkpoint):
         )
 
     def _is_tied_to_target(self, name: str) -> bool:
-        """Return whether `name` is the embedding table or the LM head, and the two are tied.
+        """Return whether `name` is a tied embedding table or a tied LM head.
 
-        PEFT's `ensure_weight_tying` adapts both, even if the adapter targets only one.
+        With `ensure_weight_tying`, PEFT adapts both tensors even if the adapter targets only one of
+        them.
         """
         return self._shares_table and name in (OWN_HEAD, TOKEN_TABLE)
 
     def _weight_of(self, module: str, a: str, b: str) -> str:
-        """Return the name of the base matrix that the LoRA factors `a` and `b` change.
+        """Return the name of the base model's matrix that a pair of LoRA factors updates.
 
-        The experts' two matrices share one module name, so only their shapes tell them apart.
+        `a` and `b` are the factors' tensor names. In a mixture of experts, the gate-and-up matrix
+        and the down matrix share one module name, so the factors' shapes decide between them.
         """
         sizes = (*self._own.entries[b].shape[:1], *self._own.entries[a].shape[1:])
         if f"{module}.weight" not in self.entries:

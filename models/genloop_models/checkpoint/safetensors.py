@@ -1,7 +1,9 @@
-"""Reads a safetensors checkpoint a few rows at a time. The other readers subclass `Checkpoint`.
+"""Reads a safetensors checkpoint a few rows at a time.
 
-The safetensors library is not used, because it maps whole shards, which counts towards the
-process's memory. The format is a JSON header followed by raw tensors.
+The readers of other formats subclass this module's `Checkpoint`.
+
+The safetensors library is not used, because it memory-maps whole shards, and those count towards
+the process's memory. The format is simply a JSON header followed by raw tensors.
 """
 
 import json
@@ -62,10 +64,11 @@ class Form(NamedTuple):
     is_rounded: bool = False
 
     def plane_widths(self, columns: int) -> list[int]:
-        """Return the column counts of the codes, scales and any offsets copied from a GGUF file.
+        """Return the column count of each array that is copied from a quantised GGUF matrix.
 
-        `columns` is the matrix's own width. The list is empty if nothing is copied, because the
-        matrix is stored as floats or is requantised.
+        The arrays are the packed integers, the scales and any offsets, in that order. `columns` is
+        the column count of the matrix itself. The list is empty if the matrix is stored as floats
+        or is requantised, because nothing is then copied.
         """
         if not self.bits or self.is_rounded:
             return []
@@ -109,7 +112,10 @@ def shard_names(folder: Path) -> list[str]:
 
 
 class Checkpoint:
-    """A folder of safetensors shards. Only their headers are read until rows are asked for."""
+    """Reads tensors from a folder of safetensors shards.
+
+    The constructor reads only the shards' headers. Tensor data is read on demand.
+    """
 
     packed: Set[str] = frozenset()  # The matrices that are stored as 4-bit codes, with `scales`.
     # How each matrix is stored, if a GGUF file decides that and not the recipe.
@@ -130,7 +136,10 @@ class Checkpoint:
                     )
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Require the needed tensors, and warn if a decoder layer has any that are not needed."""
+        """Raise ModelError unless every tensor in `needed` is present with the given shape.
+
+        Also warn if a decoder layer has a tensor that is not in `needed`.
+        """
         self.require(needed)
         unused = [self.entries[n].name for n in self.unused(needed) if n.startswith("layers.")]
         if unused:
@@ -143,7 +152,11 @@ class Checkpoint:
         return [name for name in self.entries if name not in needed and not _NEEDLESS.search(name)]
 
     def require(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError unless these tensors are here, as floats and in these shapes."""
+        """Raise ModelError unless every tensor in `needed` is present and valid.
+
+        `needed` maps tensor names to their expected shapes. A valid tensor has that shape and a
+        float type.
+        """
         missing = [name for name in needed if name not in self.entries]
         if missing:
             raise ModelError(
@@ -168,18 +181,23 @@ class Checkpoint:
         return self.stored_rows(name, start, stop).astype(np.float32, copy=False)
 
     def scales(self, name: str, start: int, stop: int) -> Floats:
-        """Return the quantisation scales for some rows of a 4-bit matrix, one for each group.
+        """Return the quantisation scales for rows `start` to `stop` of a 4-bit matrix.
 
-        `name` must be in `self.packed`.
+        There is one scale for every 32 weights. `name` must be in `self.packed`, the set of 4-bit
+        matrices.
         """
         raise KeyError(name)
 
     def plane(self, name: str, index: int, start: int, stop: int) -> NDArray[Any]:
-        """Return rows of a quantised GGUF matrix's codes (`index` 0), scales (1) or offsets (2)."""
+        """Return rows `start` to `stop` of one component of a quantised GGUF matrix.
+
+        `index` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
+        offsets.
+        """
         raise KeyError(name)
 
     def stored_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        """Return rows of a tensor in the type that the file stores them in."""
+        """Return rows `start` to `stop` of a tensor, without converting their dtype."""
         entry = self.entries[name]
         storage = _numpy_dtype(entry.dtype)
         stored = np.empty((stop - start, entry.shape[-1] if entry.shape else 1), storage)

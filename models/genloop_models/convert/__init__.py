@@ -1,8 +1,9 @@
-"""Converting safetensors checkpoints and GGUF files to ONNX packages, without PyTorch.
+"""Converts safetensors checkpoints and GGUF files to ONNX packages, without PyTorch.
 
-A checkpoint is given as its folder, and a model in GGUF as its file.
+A `checkpoint` argument is the path of either a safetensors folder or a GGUF file.
 
-Finding a cached conversion must be quick, so the graph libraries are imported only to convert.
+Finding a cached conversion must be quick, so the ONNX graph libraries are imported only when a
+conversion runs.
 """
 
 from collections.abc import Iterator
@@ -74,7 +75,12 @@ def choose_precision(
     memory: int | None,
     adapter: Adapter | None = None,
 ) -> PrecisionDecision:
-    """Return the precision that is asked for, or else the best for a device of `memory` bytes."""
+    """Choose the precision for a conversion.
+
+    `asked` is the user's choice, and always wins. Otherwise a GGUF file keeps its own quantisation,
+    and a checkpoint that was trained for 4 bits gets int4 unless it has an adapter. Any other
+    checkpoint gets the best precision that fits `memory`, the device's total in bytes.
+    """
     if not asked and checkpoint.is_file():
         return PrecisionDecision(AS_STORED)
     if not asked:
@@ -95,7 +101,11 @@ def convert(
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
-    """Write a package to `output`, a new or empty folder. A failure leaves `output` as it was."""
+    """Convert a checkpoint to an ONNX package in the folder `output`.
+
+    `output` must be absent or empty, and a failure leaves it unchanged. `target` describes the
+    execution provider, and `memory` is the device's total in bytes.
+    """
     job = ConversionJob(checkpoint, precision, target, adapter, memory)
     with staging.explained_write_errors(output):
         staging.require_vacant(output.resolve())
@@ -111,7 +121,11 @@ def converted(
     adapter: Adapter | None = None,
     memory: int | None = None,
 ) -> Path:
-    """Return the folder of the checkpoint's package in the cache, converting it on first use."""
+    """Return the folder of a checkpoint's cached ONNX package.
+
+    The checkpoint is converted first if the cache has no up-to-date package. `target` describes the
+    execution provider, and `memory` is the device's total in bytes.
+    """
     job = ConversionJob(checkpoint, precision, target, adapter, memory)
     fingerprint = _fingerprint(checkpoint, adapter)
     sources = [_location(checkpoint), *([adapter.folder.resolve()] if adapter else [])]
@@ -138,7 +152,11 @@ def converted(
 
 @contextmanager
 def only_graphs(folder: Path) -> Iterator[None]:
-    """Within this block, `converted` writes any new package to `folder`, without its weights."""
+    """Make `converted` skip writing weights, for the duration of a `with` block.
+
+    A model that is not yet cached gets its ONNX graphs and settings written to `folder`, instead of
+    to the cache.
+    """
     token = _graphs_folder.set(folder)
     try:
         yield
@@ -147,12 +165,15 @@ def only_graphs(folder: Path) -> Iterator[None]:
 
 
 def note_on(package: Path) -> str:
-    """Return the converter's note on GGUF weights whose quantisation it could not keep, if any."""
+    """Return the note that says which GGUF weights lost their quantisation in a converted model.
+
+    Return an empty string if the converter left no note.
+    """
     return str(files.read_json(package, "config.json").get(NOTE, ""))
 
 
 def has_sources(checkpoint: Path) -> bool:
-    """Return whether all the files that a conversion of this checkpoint reads exist."""
+    """Return whether the checkpoint still has every file that a conversion needs."""
     try:
         return bool(source_files(checkpoint))
     except (ModelError, OSError):
@@ -177,16 +198,21 @@ def has_this_version(origin: Origin) -> bool:
 
 
 def converter_id(target: Capabilities, origin: Origin | None = None) -> str:
-    """Return an id of the converter that made `origin`, or else of the running converter.
+    """Return an id for a version of the converter's code, as configured for a provider.
 
-    Where two ids are equal, a given checkpoint and precision convert to identical bytes.
+    By default the version is the running code. Pass `origin`, the record of a cached conversion, to
+    identify the code that made that conversion. Converters with equal ids turn the same checkpoint
+    and precision into identical bytes.
     """
     converter = origin.converter if origin else _current_converter()
     return digest(converter, Recipe.choose("int4", target))[:_DIGEST_LENGTH]
 
 
 def _write(job: ConversionJob, progress: Progress | None, output: Path) -> None:
-    """Run the conversion in a scratch folder, which becomes `output` once it is complete."""
+    """Run a conversion, and write the result to `output` atomically.
+
+    The files go to a scratch folder, which is renamed to `output` when the conversion succeeds.
+    """
     fingerprint = _fingerprint(job.checkpoint, job.adapter)
     with staging.staged_folder(output) as scratch:
         job.write(scratch, progress or (lambda done, total: None))
@@ -195,7 +221,7 @@ def _write(job: ConversionJob, progress: Progress | None, output: Path) -> None:
 
 
 def source_files(checkpoint: Path) -> dict[str, Path]:
-    """Return the real path of each file that a conversion depends on, by its name."""
+    """Map the name of each file that a conversion reads to that file's real path."""
     if checkpoint.is_file():
         return {path.name: path.resolve() for kind in find_parts(checkpoint) for path in kind}
     files.package_file(checkpoint, "config.json")
@@ -210,19 +236,20 @@ def source_files(checkpoint: Path) -> dict[str, Path]:
 
 
 def _real_path(checkpoint: Path) -> Path:
-    """Return a checkpoint's path with symlinks resolved, except for a GGUF file's own name.
+    """Return a checkpoint's path with symlinks resolved.
 
-    That name is kept because the model's other shards and its mmproj file are found by it.
+    For a GGUF file, only the parent folder is resolved. The file's own name is needed to find the
+    model's other shards and its mmproj (encoder) file.
     """
     is_file = checkpoint.is_file()
     return checkpoint.parent.resolve() / checkpoint.name if is_file else checkpoint.resolve()
 
 
 def _location(checkpoint: Path) -> object:
-    """Return the path or paths that identify a checkpoint, for naming its conversion's folder.
+    """Return the path or paths that identify a checkpoint in the conversion cache.
 
-    A Hub snapshot is identified by the blobs that its files link to, so commits with the same files
-    share a conversion.
+    A Hugging Face Hub snapshot is identified by the blobs that its files link to, so commits with
+    the same files share a conversion.
     """
     folder = checkpoint.resolve()
     paths = source_files(checkpoint).values()
@@ -232,9 +259,10 @@ def _location(checkpoint: Path) -> object:
 
 
 def _fingerprint(checkpoint: Path, adapter: Adapter | None) -> str:
-    """Return a hash of the names, sizes and times of the checkpoint's and the adapter's files.
+    """Return a hash that changes when a file of the checkpoint or of the adapter changes.
 
-    Hashing the weights themselves would take minutes.
+    The hash covers the files' names, sizes and timestamps. Hashing the weights themselves would
+    take minutes.
     """
     own = _files_fingerprint(source_files(checkpoint))
     return own + _adapter_fingerprint(adapter.folder) if adapter else own
@@ -246,9 +274,9 @@ def _adapter_fingerprint(folder: Path) -> str:
 
 
 def _files_fingerprint(paths: dict[str, Path]) -> str:
-    """Return a short hash of the files' names, sizes and times, as a conversion records it.
+    """Return a short hash of the files' names, sizes and timestamps.
 
-    The files' folders and inodes are left out of the hash.
+    The names are the keys of `paths`. The files' folders and inodes are left out of the hash.
     """
     return file_fingerprint(paths, inodes=False)[:_DIGEST_LENGTH]
 

@@ -40,9 +40,10 @@ def is_same_package(stored: Path, started: Path, weights: WeightFile, source: Ch
 
 
 def _sample(weights: WeightFile) -> Iterator[tuple[StoredMatrix, int, int]]:
-    """Yield the rows to compare, as (tensor, first row, stop row).
+    """Yield a sample of row ranges for comparing two weight files, as (tensor, start, stop).
 
-    They are the first and last rows of each kind of tensor, in its first and last layers.
+    Tensors that differ only in their layer number count as one kind. The sample is the first and
+    last rows of each kind, in the first and last layers that have that kind.
     """
     kinds: dict[tuple[object, ...], list[StoredMatrix]] = {}
     for tensor in weights.stored.values():

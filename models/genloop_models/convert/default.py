@@ -1,4 +1,4 @@
-"""Chooses the precision that a checkpoint is converted to when none is asked for."""
+"""Chooses the default precision for converting a checkpoint."""
 
 from typing import Any, NamedTuple
 
@@ -21,10 +21,11 @@ class Chosen(NamedTuple):
 
 
 def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
-    """Return the most accurate precision whose weights fit a device of `memory` bytes.
+    """Return the most accurate precision at which the model's weights fit on the device.
 
-    A precision in which every expert would run for every token is avoided where possible. `memory`
-    is the device's total, not what is free, so that every load makes the same choice.
+    `memory` is the device's total in bytes. Free memory is not used, so that every load makes the
+    same choice. For a mixture of experts, a precision is avoided where possible if the provider
+    would run every expert for every token.
     """
     usual = target.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:

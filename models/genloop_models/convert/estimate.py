@@ -1,7 +1,8 @@
 """Predicts a conversion's precision and size from config.json, before the weights are downloaded.
 
-The graphs are the converter's own, so the sizes are exact unless the weights hold a surprise: an
-encoder that was left out, an untied head that is declared tied, or an undeclared 4-bit grid.
+The prediction builds the converter's real ONNX graphs, so the sizes are exact unless the weights
+contradict config.json. For example, an encoder may be missing, an LM head that is declared tied may
+be untied, or the weights may be trained for 4 bits without saying so.
 """
 
 import warnings
@@ -35,9 +36,9 @@ class Sizes(NamedTuple):
 
 
 class ConversionEstimate:
-    """Predicts the conversion of a checkpoint, given a folder with only its config.json.
+    """Predicts the precision and size of a converted model from the checkpoint's config.json.
 
-    The model must be of a family in `families.FAMILIES`.
+    The folder needs no other file. The model's type must be in `families.FAMILIES`.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class ConversionEstimate:
         )
 
     def write_graphs(self, output: Path) -> None:
-        """Write the package to `output`, all but its weight file."""
+        """Write every file of the converted model to `output`, except the weight file."""
         write_graphs(self._folder, output, self._model, self._build(self._recipe)[0])
 
     def _build(self, recipe: Recipe) -> tuple[dict[str, ir.Model], WeightFile]:
@@ -86,9 +87,10 @@ class ConversionEstimate:
 
 
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
-    """Return the recipe with the decoder layers' weights marked as already quantised to 4 bits.
+    """Mark the decoder layers' weights as already quantised to 4 bits.
 
-    This describes a compressed-tensors checkpoint, whose other weights are floats.
+    Return an updated copy of `recipe`, the conversion settings. The copy describes a
+    compressed-tensors checkpoint, in which all other weights are floats.
     """
     names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
     packed = frozenset(name for name in names if name.startswith("layers."))

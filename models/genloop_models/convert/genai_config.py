@@ -106,7 +106,11 @@ def _describe_state(decoder: dict[str, Any], model: Architecture) -> None:
 
 
 def _part(part: str, model: ir.Model) -> dict[str, Any]:
-    """Return one graph's entry in genai_config.json, without its cache and state tensors."""
+    """Return one ONNX graph's entry in genai_config.json.
+
+    `part` is the graph's role, such as "decoder" or "vision". The entry omits the inputs and
+    outputs for the KV cache and the recurrent state.
+    """
     inputs, outputs = (
         {value.name: value.name for value in values if value.name and "." not in value.name}
         for values in (model.graph.inputs, model.graph.outputs)

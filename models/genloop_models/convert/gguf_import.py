@@ -86,9 +86,11 @@ def start_import(
 def _choose(
     model: GgufModel, precision: Precision | None, target: Capabilities, memory: int | None
 ) -> tuple[Recipe, dict[str, Form], list[str]]:
-    """Return a GGUF conversion's recipe, each matrix's storage format, and notes for the user.
+    """Decide how to convert a GGUF model.
 
-    The formats are empty if the recipe alone decides them, as it does for a float checkpoint.
+    Return the conversion settings (`Recipe`), each matrix's storage format, and notes for the user.
+    The dict of formats is empty if the model is to be converted like a float checkpoint, since the
+    settings then decide every format.
     """
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if not precision and all(weight.form == FLOATS for weight in matrices.values()):
@@ -134,7 +136,10 @@ def _choose(
 
 
 def _own_precision(matrices: Weights) -> str | None:
-    """Return "int4" if the decoder layers are mainly Q4_0, "int8" if mainly Q8_0, else None."""
+    """Return the precision that matches most of a GGUF file's decoder weights.
+
+    Q4_0 matches "int4", and Q8_0 matches "int8". Return None for any other format.
+    """
     sizes = Counter[Form | None]()
     for name, weight in matrices.items():
         sizes[weight.form] += math.prod(weight.shape) * name.startswith("layers.")
@@ -159,10 +164,11 @@ def _form(name: str, matrices: Weights, target: Capabilities) -> Form:
 
 
 def _for_fused_experts(forms: dict[str, Form]) -> dict[str, Form]:
-    """Return new 8-bit formats for the expert matrices that an MoE or QMoE node cannot take.
+    """Find the expert matrices that onnxruntime's MoE and QMoE operators cannot take as stored.
 
-    A node's gate-and-up and down matrices must both be floats, or both have the same bit width and
-    no offsets.
+    Return an 8-bit replacement format for each such matrix. The operators need a layer's
+    gate-and-up matrix and down matrix to match: either both are floats, or both have the same bit
+    width and no offsets.
     """
     changed = {}
     for name, form in forms.items():

@@ -1,4 +1,4 @@
-"""One conversion: it chooses the converter, then writes the graphs and then the weights."""
+"""Runs one conversion: picks a converter, writes the ONNX graphs, then writes the weights."""
 
 import tempfile
 from collections.abc import Callable
@@ -53,9 +53,10 @@ class ConversionJob:
             oga_builder.write_package(self.checkpoint, output, self.recipe)
 
     def would_write(self, package: Path) -> bool:
-        """Return whether running this conversion would reproduce the existing `package`.
+        """Return whether running this conversion would reproduce the files in the folder `package`.
 
-        For a model that needs onnxruntime-genai's builder, return True without checking.
+        Models that are converted by onnxruntime-genai's model builder are not checked, and always
+        give True.
         """
         from genloop_models.convert.comparing import is_same_package
 
@@ -111,6 +112,6 @@ def check_supported(config: dict[str, Any]) -> None:
 
 
 def is_export(source: Path) -> bool:
-    """Return whether a folder has an ONNX export, such as mobius's, in place of a checkpoint."""
+    """Return whether a folder holds an exported ONNX model instead of a safetensors checkpoint."""
     is_checkpoint = has_checkpoint([path.name for path in source.iterdir()])
     return not is_checkpoint and files.has_file(source, EXPORTED_GRAPH)

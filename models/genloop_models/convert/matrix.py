@@ -14,9 +14,10 @@ PIECE_ELEMENTS = 1 << 23
 
 @dataclass(frozen=True)
 class LazyMatrix:
-    """A matrix given as a function that computes any range of its rows from the checkpoint.
+    """A matrix whose rows are computed from the checkpoint on demand.
 
-    Nothing is read until the weight file is written. A projection has one row for each output.
+    Nothing is read until the converted model's weight file is written. The matrix of a linear layer
+    has one row for each output.
     """
 
     name: str
@@ -37,9 +38,11 @@ class LazyMatrix:
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def rearranged(self, move: Callable[["LazyMatrix"], "LazyMatrix"]) -> "LazyMatrix":
-        """Apply `move` to this matrix, and to any codes, scales and offsets copied from GGUF.
+        """Return a copy of this matrix, rearranged by the function `move`.
 
-        `move` may only move or add rows and whole quantisation blocks.
+        If the matrix keeps a GGUF file's quantisation, `move` is also applied to the arrays of
+        quantised integers, scales and offsets. So `move` may only reorder, select or add whole rows
+        and whole quantisation blocks.
         """
         return replace(move(replace(self, planes=())), planes=tuple(map(move, self.planes)))
 
@@ -56,9 +59,10 @@ class LazyMatrix:
         return self if factor == 1 else self.rows_times(lambda *_: np.float32(factor))
 
     def rows_times(self, factors: Callable[[Checkpoint, int, int], Any]) -> "LazyMatrix":
-        """Return this matrix with its rows multiplied by `factors(checkpoint, start, stop)`.
+        """Return a copy of this matrix in which each row is multiplied by a factor.
 
-        That call gives one number, or a column with a number for each row.
+        `factors(checkpoint, start, stop)` gives the factors for rows `start` to `stop`, as either a
+        single number or a column vector.
         """
         planes = *self.planes[:1], *(plane.rows_times(factors) for plane in self.planes[1:])
         return replace(self, read=lambda *rows: self.read(*rows) * factors(*rows), planes=planes)
@@ -68,9 +72,9 @@ class LazyMatrix:
 
 
 def stacked(name: str, parts: Sequence[LazyMatrix]) -> LazyMatrix:
-    """Return the parts stacked vertically as one matrix.
+    """Stack matrices vertically into one matrix.
 
-    They must all be stored in the same way.
+    All the `parts` must have the same storage format.
     """
 
     def read(checkpoint: Checkpoint, start: int, stop: int) -> Floats:

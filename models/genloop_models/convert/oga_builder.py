@@ -1,4 +1,7 @@
-"""Converts other architectures with onnxruntime-genai's model builder, if that is installed."""
+"""Runs onnxruntime-genai's model builder, for architectures that genloop cannot convert itself.
+
+The builder is an optional dependency.
+"""
 
 import errno
 import os
@@ -24,7 +27,11 @@ def is_installed() -> bool:
 
 
 def write_package(source: Path, output: Path, recipe: Recipe) -> None:
-    """Run the builder in a process of its own, whose memory is freed when it ends."""
+    """Convert the checkpoint in `source` with onnxruntime-genai's model builder.
+
+    The builder runs in a subprocess, so that its memory is freed afterwards. `recipe` supplies the
+    precision and the float type.
+    """
     Checkpoint(source)  # This requires valid safetensors, so that the builder unpickles nothing.
     companions = {name: files.package_file(source, name) for name in companion_files(source)}
     # The builder takes the type of its activations from the provider that it is told of.

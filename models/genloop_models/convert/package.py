@@ -1,4 +1,7 @@
-"""The first half of a conversion: check the checkpoint, and write every file but the weights."""
+"""Writes every file of a converted model except the weight file.
+
+This is the first half of a conversion, and includes validating the checkpoint.
+"""
 
 import json
 from collections.abc import Mapping
@@ -39,9 +42,11 @@ _TOKENIZER_SETTINGS = "tokenizer_config.json"
 def build_graphs(
     model: Architecture, recipe: Recipe, forms: Mapping[str, Form] | None = None
 ) -> tuple[dict[str, ir.Model], WeightFile]:
-    """Return the package's graphs by part, and the layout of the weight file that they share.
+    """Build all the ONNX graphs of a model, without reading any weights.
 
-    `forms` says how a GGUF file's matrices are stored. No weight is read.
+    Return the graphs, keyed by a role such as "decoder" or "vision", and the layout of their shared
+    weight file. `recipe` holds the conversion settings. For a GGUF file, `forms` gives each
+    matrix's storage format.
     """
     weights = WeightFile(recipe.on_grid, forms)
     # For other GGUF imports, a note at every load says what the experts cost.
@@ -112,10 +117,10 @@ def start_package(
 def start_assistant(
     source: Path, checkpoint: Checkpoint, output: Path, recipe: Recipe
 ) -> tuple[WeightFile, Checkpoint]:
-    """Write the config.json and graph of a Gemma 4 assistant (a draft model), but not its weights.
+    """Write the config.json and ONNX graph of Gemma 4's assistant draft model.
 
-    Return the weight file's layout, and the checkpoint to fill it from. `source` is the folder with
-    the assistant's config.json.
+    The weights are not written yet. Return the weight file's layout, and the checkpoint that will
+    supply the weights. `source` is the folder with the draft model's config.json.
     """
     assistant = describe_assistant(files.read_json(source, "config.json"))
     if isinstance(checkpoint, ExportedWeights) or checkpoint.differs(OWN_HEAD, TOKEN_TABLE):
@@ -131,7 +136,7 @@ def start_assistant(
 
 
 def _without_absent_encoders(model: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """Return the model without any encoder that config.json describes but the checkpoint lacks."""
+    """Return a copy of `model` without the encoders whose weights are not in the checkpoint."""
 
     def is_stored(part: str, encoder: object) -> bool:
         found = {name.partition(".")[0] for name in checkpoint.entries}
@@ -172,7 +177,11 @@ def write_graphs(
 
 
 def _image_settings(source: Path, images: Images) -> ImageSettings:
-    """Return the image settings: the processor's token limit, with the encoder's patch sizes."""
+    """Return the image preprocessing settings for the checkpoint in `source`.
+
+    The token limit comes from the image processor's configuration. The patch size and pooling size
+    come from the vision encoder.
+    """
     encoder = images.encoder
     return replace(
         ImageSettings.read(source),
@@ -182,9 +191,10 @@ def _image_settings(source: Path, images: Images) -> ImageSettings:
 
 
 def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
-    """Return the audio feature extractor's settings, with the encoder's feature size.
+    """Return the audio feature extractor's settings for the checkpoint in `source`.
 
-    Raise ModelError if the extractor is of the wrong kind for the encoder.
+    The feature size comes from the audio encoder. Raise ModelError if the extractor is of the wrong
+    kind for the encoder.
     """
     expected = LogMel() if isinstance(audio.encoder, Conformer) else RawFrames()
     settings = read_audio_settings(source, expected)
@@ -197,7 +207,10 @@ def _audio_settings(source: Path, audio: Audio) -> LogMel | RawFrames:
 
 
 def _copy_tokenizer(adapter: Adapter, package: Path) -> None:
-    """Replace the package's tokenizer and chat template with the adapter's, where it has them."""
+    """Copy a LoRA adapter's tokenizer and chat template into a converted model's folder.
+
+    The base model's tokenizer or template is kept if the adapter has no replacement.
+    """
     names = [name for name in TOKENIZER_FILES if files.has_file(adapter.folder, name)]
     settings = files.read_json(adapter.folder, _TOKENIZER_SETTINGS)
     inherited = files.read_json(package, _TOKENIZER_SETTINGS).get("chat_template")

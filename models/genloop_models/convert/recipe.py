@@ -1,4 +1,4 @@
-"""A conversion's recipe: every choice by which a precision and a provider change the package."""
+"""Defines `Recipe`, the conversion settings that follow from a precision and a provider."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -25,8 +25,9 @@ _FLOAT_TYPES: dict[str, FloatType] = {"fp32": "float32", "fp16": "float16", "bf1
 class ScaledLayer(NamedTuple):
     """How the residual stream is rescaled after one layer.
 
-    The residual is stored divided by a scale. Changing that scale to `next_scale` replaces Gemma
-    4's multiplication by the layer's output scalar.
+    The graph stores the residual divided by a scale. Gemma 4 multiplies the residual by a learned
+    scalar after each layer. The graph gets the same effect by changing the scale to `next_scale`,
+    and multiplying the stored residual by `factor`.
     """
 
     factor: float  # The stored residual is multiplied by this, which is usually 1.
@@ -43,7 +44,10 @@ def known_precision(asked: str) -> Precision:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The choices that a conversion follows. Providers with equal recipes share a package."""
+    """The settings for one conversion, such as the precision and the operators to use.
+
+    Execution providers with equal settings share one converted model.
+    """
 
     precision: Precision
     dtype: FloatType  # The type of activations, and of the weights that are not quantised.
@@ -64,10 +68,11 @@ class Recipe:
     wide_head: str | None = None  # The LM head's tensor, if that keeps 8 bits in int4.
 
     def __repr__(self) -> str:
-        """Return the text that is hashed into a conversion's folder name and its converter id.
+        """Return a stable text form of these settings, for hashing.
 
-        Those hashes are stored on disk, so this text must stay the same even if fields are added or
-        renamed. It covers only the fields that `choose` sets.
+        The hashes are stored on disk, in cache folder names and converter ids. So the text must
+        stay the same even if fields are added or renamed. The text covers only the fields that
+        `choose` sets.
         """
         return (
             f"Recipe(precision={self.precision!r}, dtype={self.dtype!r}, experts={self.experts!r}, "
@@ -79,7 +84,10 @@ class Recipe:
 
     @classmethod
     def choose(cls, precision: Precision, target: Capabilities) -> "Recipe":
-        """Return the recipe for a precision on a provider, before any model is known."""
+        """Return the conversion settings for a precision and an execution provider.
+
+        The result does not depend on the model. `for_model` adapts the result to a model.
+        """
         dtype = _FLOAT_TYPES.get(known_precision(precision), target.activations)
         if not (target.converts_to_bfloat16 if dtype == "bfloat16" else dtype in target.dtypes):
             raise ArgumentError(
@@ -103,11 +111,15 @@ class Recipe:
         return {"int8": 8, "int4": 4}.get(self.precision)
 
     def form_for(self, columns: int, on_grid: bool, name: str = "") -> Form:
-        """Return a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
+        """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        It stays as floats if no block size divides `columns`. `on_grid` means that its weights
-        already fit 4 bits exactly. In a model that was trained for 4 bits, any other matrix was
-        left out of that training, so it gets 8 bits.
+        `columns` is the matrix's width. The matrix stays in floats if no block size divides the
+        width.
+
+        `on_grid` means that the matrix already fits 4 bits exactly, as after quantisation-aware
+        training. In a model that was trained that way, the other matrices were left out of the
+        training, so they get 8 bits. `name` is the tensor's name, which identifies an LM head that
+        must also keep 8 bits.
         """
         if not self.bits:
             return FLOATS
@@ -118,14 +130,19 @@ class Recipe:
         return next((form for form in options if columns % form.block == 0), FLOATS)
 
     def balances(self, columns: int, on_grid: bool) -> bool:
-        """Return whether to rescale a matrix's columns to similar magnitudes before quantising it.
+        """Return whether a matrix's columns should be rescaled to reduce quantisation error.
 
-        This is done only for 4 bits, and not if the weights already fit 4 bits (`on_grid`).
+        Only 4-bit matrices are rescaled. `columns` is the matrix's width. `on_grid` means that the
+        weights already fit 4 bits exactly, and such weights are never rescaled.
         """
         return self.form_for(columns, on_grid).bits == 4 and not on_grid
 
     def for_model(self, model: Architecture) -> "Recipe":
-        """Return this recipe with the float type and the experts' kernel that suit the model."""
+        """Return a copy of these conversion settings, adapted to `model`.
+
+        The model affects the float type, the mixture-of-experts kernel, and whether the residual
+        stream is scaled.
+        """
         # Gemma's residual overflows float16, and keeping it in float32 costs a cast at every
         # branch.
         is_wide = self.bits and self.has_bfloat16 and model.branch_norms
@@ -137,19 +154,21 @@ class Recipe:
         )
 
     def with_head_of(self, model: Architecture) -> "Recipe":
-        """Return this recipe with an 8-bit LM head, if the head is a large share of the weights.
+        """Return a copy of these conversion settings that keeps a large LM head in 8 bits.
 
-        A 4-bit head would then cause much of the error. Quantising the head changes the logits
-        directly, and also changes the embeddings if the two are tied.
+        A head is large if it is at least a tenth of the weights that are active for one token. In 4
+        bits, such a head would cause much of the model's error. Quantising the head changes the
+        logits directly, and also changes the embeddings if they are tied.
         """
         if model.head_share < _WIDE_HEAD_SHARE:
             return self
         return replace(self, wide_head=TOKEN_TABLE if model.tied_head else OWN_HEAD)
 
     def for_encoder(self) -> "Recipe":
-        """Return the recipe for a vision or audio encoder: at least 8 bits, and never bfloat16.
+        """Return the conversion settings for a vision or audio encoder.
 
-        An encoder is small and runs once per image or clip, so these safer choices cost little.
+        An encoder gets at least 8 bits, and never uses bfloat16. An encoder is small and runs once
+        per image or clip, so these safer choices cost little.
         """
         precision = "int8" if self.bits else self.precision
         dtype = "float16" if self.dtype == "bfloat16" else self.dtype

@@ -1,4 +1,4 @@
-"""Writing a package's folder so that it appears complete or not at all."""
+"""Helpers that write a converted model's folder atomically."""
 
 import errno
 import os
@@ -54,7 +54,10 @@ def require_space(folder: Path, nbytes: int) -> None:
 
 @contextmanager
 def explained_write_errors(folder: Path) -> Iterator[None]:
-    """Turn an OSError from writing a package to `folder` into a GenloopError with a remedy."""
+    """Turn any OSError in the `with` block into a GenloopError that suggests a remedy.
+
+    The message says that the converted model could not be written to `folder`.
+    """
     try:
         yield
     except OSError as cause:
@@ -82,7 +85,10 @@ def require_vacant(output: Path) -> None:
 
 @contextmanager
 def staged_folder(output: Path) -> Iterator[Path]:
-    """Yield a scratch folder, which becomes `output` once the block has filled it without error."""
+    """Yield a scratch folder in which to write the contents of `output`.
+
+    If the `with` block succeeds, the scratch folder is renamed to `output`.
+    """
     output.parent.mkdir(parents=True, exist_ok=True)
     with files.scratch_folder(output) as package:
         yield package

@@ -1,4 +1,8 @@
-"""The package's weight file, laid out while the graphs are built and then filled piece by piece."""
+"""Lays out and writes a converted model's weight file.
+
+The layout is decided while the ONNX graphs are built. The data is written afterwards, a few rows at
+a time.
+"""
 
 import math
 import os
@@ -28,7 +32,7 @@ _Writes = list[tuple[int, NDArray[Any]]]  # Offsets in the file, and what goes t
 
 @dataclass(frozen=True)
 class Region:
-    """A tensor's place in the weight file."""
+    """The byte range and dtype of one tensor in the weight file."""
 
     offset: int
     nbytes: int
@@ -37,7 +41,11 @@ class Region:
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    """A matrix, its regions of the weight file, and the function that encodes its rows for them."""
+    """One matrix in the weight file.
+
+    `regions` gives the matrix's byte ranges in the file. `encode` turns float rows into the data
+    for those ranges.
+    """
 
     matrix: LazyMatrix
     regions: tuple[Region, ...]  # Its floats, or its codes and their scales.
@@ -46,7 +54,11 @@ class StoredMatrix:
 
 
 class WeightFile:
-    """A package's weight file. Building graphs reserves regions of it, and `write` fills them."""
+    """A converted model's weight file.
+
+    The ONNX graph builders reserve a region of the file for each tensor. `write` later fills those
+    regions.
+    """
 
     def __init__(
         self, on_grid: Collection[str] = (), forms: Mapping[str, Form] | None = None
@@ -110,7 +122,11 @@ class WeightFile:
     def quantized(
         self, matrix: LazyMatrix, bits: int, block: int, dtype: DTypeLike
     ) -> tuple[Region, ...]:
-        """Reserve regions for a quantised matrix's codes, and for its scales of type `dtype`."""
+        """Reserve two regions of the file for a quantised matrix: the integers and the scales.
+
+        Each integer has `bits` bits, and every `block` weights share a scale. `dtype` is the
+        scales' type.
+        """
         if matrix.planes:
             return self._plane(matrix, 0, np.uint8), self._plane(matrix, 1, dtype)
         key = (matrix.name, np.dtype(dtype), bits, block)
@@ -137,7 +153,10 @@ class WeightFile:
         return regions
 
     def offsets(self, matrix: LazyMatrix, dtype: DTypeLike, transposed: bool) -> Region:
-        """Reserve a region for the per-block offsets of a quantised matrix that has them."""
+        """Reserve a region of the file for a quantised matrix's offsets.
+
+        Some GGUF types have one additive offset per quantisation block, in addition to the scale.
+        """
         return self._plane(matrix, 2, dtype, transposed)
 
     def _plane(
@@ -180,10 +199,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a checkpoint that returns each 4-bit weight's scale in place of the weight.
+    """A view of a checkpoint in which each 4-bit weight reads as its quantisation scale.
 
-    Reading a lazy matrix through this view rearranges the scales just as it does the weights.
-    Unquantised matrices read as zeros, and vectors are unchanged.
+    A `LazyMatrix` that reads from this view therefore rearranges the scales in the same way as the
+    weights. Unquantised matrices read as zeros, and vectors are unchanged.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -199,9 +218,10 @@ class _ScalesAsWeights(Checkpoint):
 
 
 def _own_scales(matrix: LazyMatrix, checkpoint: Checkpoint, start: int, rows: int) -> Floats | None:
-    """Return a 4-bit checkpoint's own quantisation scales for some rows of a lazy matrix.
+    """Return the quantisation scales that a 4-bit checkpoint stores for some rows of `matrix`.
 
-    They are rearranged just as the weights are. Return None for a checkpoint that stores floats.
+    `start` is the first row, and `rows` is the row count. If `matrix` rearranges the checkpoint's
+    weights, the scales are rearranged to match. Return None for a checkpoint that stores floats.
     """
     if not checkpoint.packed:
         return None
@@ -227,7 +247,11 @@ def encode_rows(stored: StoredMatrix, checkpoint: Checkpoint, start: int, stop: 
 
 
 def _transposed(rows: Floats, dtype: DTypeLike) -> NDArray[Any]:
-    """Transpose in strips that fit the processor's cache, which is several times faster."""
+    """Return the transpose of `rows`, cast to `dtype`.
+
+    The copy is made in strips that fit the CPU's cache, which is several times faster than a single
+    copy.
+    """
     columns = np.empty(rows.shape[::-1], dtype)
     for start in range(0, len(rows), 64):
         columns[:, start : start + 64] = rows[start : start + 64].T

@@ -28,7 +28,10 @@ _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 
 
 def describe(values: dict[str, Any]) -> Architecture:
-    """Return the model that a config.json defines. Raise ModelError for an unsupported setting."""
+    """Return a model's architecture, given the contents of its config.json.
+
+    Raise ModelError if a setting is unsupported.
+    """
     config = Section(values, "config.json")
     family = FAMILIES[config.choice("model_type", FAMILIES)]
     classes = config.items("architectures", str, [])

@@ -1,4 +1,8 @@
-"""The description of a model that each family produces. Graphs are built from this alone."""
+"""Defines `Architecture`, a description of a model that is independent of the model's family.
+
+Each family's module produces an `Architecture` from config.json. The ONNX graph builders use no
+other description of the model.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -43,7 +47,7 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Layer:
-    """The sizes of one decoder layer, which may differ from those of the others."""
+    """The sizes and attention settings of one decoder layer."""
 
     kv_heads: int
     head_size: int
@@ -66,7 +70,11 @@ class Experts:
 
 @dataclass(frozen=True)
 class PerLayerInputs:
-    """Gemma 4's per-layer embeddings: a second table, whose rows have a slice for each layer."""
+    """The sizes of Gemma 4's per-layer embeddings.
+
+    These come from a second embedding table. A token's row in that table holds one vector for each
+    decoder layer.
+    """
 
     vocab_size: int
     size: int
@@ -74,7 +82,10 @@ class PerLayerInputs:
 
 @dataclass(frozen=True)
 class VisionTower:
-    """A vision transformer, whose output patches are average-pooled in squares into tokens."""
+    """The settings of a vision transformer.
+
+    Each square of neighbouring output patches is average-pooled into one token.
+    """
 
     patch_size: int
     pooling: int
@@ -202,9 +213,10 @@ class Architecture:
 
     @property
     def weight_count(self) -> int:
-        """Estimate how many of the decoder's weights a device holds.
+        """Estimate the number of decoder weights in device memory.
 
-        A tied LM head counts twice, because providers hold it in two layouts.
+        A tied LM head is counted separately from the embedding table, because providers keep the
+        shared matrix in two layouts.
         """
         count = 2 * self.vocab_size * self.hidden_size
         count += self._layer_weights(self.experts.count if self.experts else 0)
@@ -216,7 +228,10 @@ class Architecture:
         return count
 
     def _layer_weights(self, experts: int) -> int:
-        """Count the weights in all layers' matrices, including `experts` experts in each layer."""
+        """Count the weights in the matrices of all the decoder layers.
+
+        `experts` is the number of experts to count in each mixture-of-experts layer.
+        """
         rows = 0
         for layer in self.layers:
             kv_heads = layer.kv_heads if layer.donor is None else 0

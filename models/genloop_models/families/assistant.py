@@ -1,8 +1,9 @@
-"""Gemma 4's assistants: small models that draft tokens for one size of Gemma 4, their target.
+"""Reads the configuration of Gemma 4's assistant draft models.
 
-An assistant has no keys, values or cache of its own. Each of its layers attends to the cache of the
-target's last layer of the same type. Its input is the target's embedding of a token, and the hidden
-state from which that token was chosen.
+Each assistant drafts tokens for one size of Gemma 4, the target model. An assistant has no KV cache
+of its own. Instead, each assistant layer attends to the KV cache of the target's last layer of the
+same type, sliding or full. The assistant's inputs are the target's embedding of a token, and the
+hidden state from which that token was sampled.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +19,11 @@ from genloop_models.package.section import Section
 
 @dataclass(frozen=True)
 class Centroids:
-    """An LM head that scores only the tokens in the clusters whose centroids score best."""
+    """The settings of an LM head that computes logits for only part of the vocabulary.
+
+    The vocabulary is split into `count` clusters. Only the clusters whose centroids best match the
+    hidden state get logits, and `chosen` is the number of those clusters.
+    """
 
     count: int  # The vocabulary is split into this many clusters of equal size.
     chosen: int
@@ -34,7 +39,10 @@ class Assistant:
 
     @property
     def layer_types(self) -> dict[str, Layer]:
-        """Return one layer of each type, "sliding" or "full". Layers of one type are identical."""
+        """Map each attention type, "sliding" or "full", to a draft model layer of that type.
+
+        All layers of one type have the same sizes.
+        """
         return {layer_type(layer): layer for layer in self.model.layers}
 
 
@@ -43,7 +51,10 @@ def layer_type(layer: Layer) -> str:
 
 
 def describe_assistant(values: dict[str, Any]) -> Assistant:
-    """Return the assistant that a config.json defines. Raise ModelError if it is unsupported."""
+    """Return the structure of Gemma 4's assistant draft model, given its config.json.
+
+    Raise ModelError if a setting is unsupported.
+    """
     root = Section(values, "config.json")
     kind, text = root.choice("model_type", MODEL_TYPES), root.section("text_config")
     for section in (root, text):

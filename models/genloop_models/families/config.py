@@ -1,4 +1,4 @@
-"""Reads the settings that every family has in the same form in `config.json`."""
+"""Reads the `config.json` settings that are common to all model families."""
 
 from collections.abc import Sequence
 
@@ -32,10 +32,10 @@ def read_head_size(config: Section, default: int, key: str = "head_dim") -> int:
 
 
 def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDING) -> list[str]:
-    """Return each layer's type, from config.json's `layer_types` or else from `default`.
+    """Return each layer's type, from config.json's `layer_types`.
 
-    Raise ModelError unless there are as many as in `default`, and each is `FULL` (full attention)
-    or `other`.
+    `default` is used if that key is absent. Raise ModelError unless the list is as long as
+    `default`, and every entry is either "full_attention" or the type named by `other`.
     """
     types = list(config.items("layer_types", str, []) or default)
     if len(types) != len(default) or not set(types) <= {other, FULL}:
@@ -44,5 +44,8 @@ def read_layer_types(config: Section, default: Sequence[str], other: str = SLIDI
 
 
 def every_nth_full(period: int, layers: int, other: str = SLIDING) -> list[str]:
-    """Return layer types in which every `period`th layer has full attention."""
+    """Return a list of layer types in which every `period`th layer has full attention.
+
+    `layers` is the layer count, and `other` is the type of the remaining layers.
+    """
     return [other if number % period else FULL for number in range(1, layers + 1)]

@@ -1,4 +1,7 @@
-"""Gemma 3's language model. Published configurations leave most keys to these defaults."""
+"""Reads the configuration of Gemma 3's language model.
+
+Published config.json files omit most keys, so this module supplies the defaults.
+"""
 
 from genloop_models.families.architecture import Architecture, Layer
 from genloop_models.families.config import (

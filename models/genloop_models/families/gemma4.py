@@ -1,4 +1,7 @@
-"""Gemma 4: E2B and E4B, the dense 12B ("unified") and 31B, and 26B-A4B with its experts."""
+"""Reads the configuration of Gemma 4 models.
+
+This covers E2B, E4B, the dense 12B ("unified") and 31B, and the mixture-of-experts 26B-A4B.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""LFM2: short gated convolutions, with attention in some layers."""
+"""Reads the configuration of LFM2 models, which mix gated convolution and attention layers."""
 
 from dataclasses import replace
 

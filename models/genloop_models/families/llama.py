@@ -1,4 +1,7 @@
-"""Llama, and the families that differ from it only in windows, biases and norms."""
+"""Reads the configuration of Llama and of similar model families.
+
+These families differ from Llama only in their sliding windows, biases and norms.
+"""
 
 from dataclasses import replace
 

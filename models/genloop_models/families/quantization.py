@@ -17,7 +17,7 @@ _ADVICE = (
 def check_quantization(config: Section) -> None:
     """Raise ModelError if config.json declares a quantisation method that cannot be converted.
 
-    Only compressed-tensors' w4a16 can be, which the `qat-w4a16-ct` releases use.
+    The only supported method is compressed-tensors' w4a16, as in the `qat-w4a16-ct` releases.
     """
     if is_trained_for_q4_0(config):
         return

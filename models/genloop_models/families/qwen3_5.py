@@ -71,7 +71,11 @@ def _delta_net(config: Section) -> DeltaNet:
 
 
 def _rope(config: Section, head_size: int, context_length: int) -> Rope:
-    """Read the RoPE, which rotates only a head's first channels. For text, M-RoPE is plain RoPE."""
+    """Read Qwen3.5's RoPE settings.
+
+    The RoPE rotates only the first channels of each head. The model's multimodal RoPE (M-RoPE) is
+    ignored, because it equals plain RoPE for text.
+    """
     rope = rope_settings(config)
     owner = rope if rope.has("partial_rotary_factor") else config
     turned = int(head_size * owner.number("partial_rotary_factor", 0.25))

@@ -19,8 +19,8 @@ def rope_settings(config: Section) -> Section:
 def read_rope(settings: Section, theta: float, head_size: int, context_length: int) -> Rope:
     """Return the RoPE that a `rope_parameters` or `rope_scaling` object describes.
 
-    `theta` is the default base. As in transformers, a key that the chosen type of scaling does not
-    read is ignored.
+    `theta` is the RoPE base to use if the object gives none. As in transformers, keys that do not
+    apply to the chosen scaling type are ignored.
     """
     kind = settings.choice(
         "rope_type" if settings.has("rope_type") else "type", _SCALINGS, "default"
@@ -51,14 +51,20 @@ def _linear(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _proportional(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Rotate only the channel pairs with the highest frequencies, as Gemma 4's full layers do."""
+    """Return a RoPE that rotates only the channel pairs with the highest frequencies.
+
+    Gemma 4's full-attention layers use this type.
+    """
     turning = int(settings.number("partial_rotary_factor", 1) * len(frequencies))
     factor = settings.number("factor", 1)
     return Rope(tuple(f / factor if pair < turning else 0.0 for pair, f in enumerate(frequencies)))
 
 
 def _divided(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Divide each frequency by its own divisor, which is how GGUF stores Llama 3's scaling."""
+    """Divide each RoPE frequency by the matching entry of the `divisors` setting.
+
+    GGUF files store Llama 3's RoPE scaling in this form.
+    """
     divisors = settings.value("divisors", list)
     are_positive = all(type(divisor) in (int, float) and divisor > 1e-6 for divisor in divisors)
     if len(divisors) != len(frequencies) or not are_positive:
@@ -67,14 +73,19 @@ def _divided(settings: Section, frequencies: list[float], theta: float, length: 
 
 
 def _slowed(frequency: float, factor: float, share: float) -> float:
-    """Interpolate between a RoPE frequency (`share` 0) and `frequency / factor` (`share` 1)."""
+    """Interpolate linearly from `frequency` to `frequency / factor`.
+
+    `share` is the interpolation weight, clamped to [0, 1]. A weight of 0 leaves the frequency
+    unchanged.
+    """
     return frequency * (1 + min(max(share, 0), 1) * (1 / factor - 1))
 
 
 def _llama3(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Apply Llama 3's RoPE scaling: divide the low frequencies by `factor`, and keep the high.
+    """Apply Llama 3's RoPE scaling.
 
-    The frequencies in between are interpolated.
+    Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
+    frequencies in between are interpolated. `length` is the model's context length.
     """
     factor, original = settings.number("factor"), settings.number(_ORIGINAL, length)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
@@ -88,9 +99,11 @@ def _llama3(settings: Section, frequencies: list[float], theta: float, length: i
 
 
 def _yarn(settings: Section, frequencies: list[float], theta: float, length: int) -> Rope:
-    """Apply YaRN's RoPE scaling: divide the low frequencies by `factor`, and keep the high.
+    """Apply YaRN's RoPE scaling.
 
-    Those in between are interpolated by their index. The cosines and sines are also scaled up.
+    Low frequencies are divided by the `factor` setting, and high frequencies are unchanged. The
+    frequencies in between are interpolated by their index. The cosines and sines are also scaled
+    up. `theta` is the RoPE base, and `length` is the model's context length.
     """
     original = settings.number(_ORIGINAL, length)
     factor = settings.number("factor", length / original)

@@ -70,7 +70,10 @@ class _AudioProcessor:
 
 @dataclass(frozen=True)
 class RawFrames(_AudioProcessor):
-    """Audio features that are raw samples, one frame per token. Silence pads the last frame."""
+    """An audio processor that cuts raw samples into frames, one frame per token.
+
+    The last frame is padded with silence.
+    """
 
     feature_size: int = 640
 
@@ -84,7 +87,7 @@ class RawFrames(_AudioProcessor):
 
 @dataclass(frozen=True)
 class LogMel(_AudioProcessor):
-    """Audio features that are a log-mel spectrogram of magnitudes, with a frame every 10 ms."""
+    """An audio processor that computes a log-mel magnitude spectrogram, one frame per 10 ms."""
 
     feature_size: int = 128
     min_frequency: float = 0.0
@@ -103,7 +106,10 @@ class LogMel(_AudioProcessor):
         return logarithms.astype(np.float32)
 
     def _filters(self) -> NDArray[np.float64]:
-        """Return the mel filter bank, [frequencies, bands]: unit triangles on HTK's mel scale."""
+        """Return the mel filter bank, shaped [frequencies, bands].
+
+        The filters are triangles of height 1, spaced on HTK's mel scale.
+        """
         low, high = np.log1p(np.array([self.min_frequency, self.max_frequency]) / 700)
         edges = 700 * np.expm1(np.linspace(low, high, self.feature_size + 2))
         frequencies = np.fft.rfftfreq(_FFT, 1 / RATE)
@@ -112,10 +118,10 @@ class LogMel(_AudioProcessor):
 
 
 def _count_frames(samples: int) -> int:
-    """Return how many spectrogram frames a clip of this many samples gives.
+    """Return the number of spectrogram frames in a clip of `samples` samples.
 
-    The first frame is centred on the first sample. A frame counts only if the clip continues for at
-    least one sample after it.
+    The first frame is centred on the first sample. A frame counts only if the clip extends at least
+    one sample past the frame's end.
     """
     return max((samples + _FRAME // 2 - (_FRAME + 1)) // _HOP + 1, 0)
 
@@ -143,7 +149,10 @@ def read_audio_settings(folder: Path, default: LogMel | RawFrames) -> LogMel | R
 
 
 def _extractor_settings(folder: Path) -> tuple[str, Section] | None:
-    """Return the feature extractor's type and its settings, or None if no file has them."""
+    """Return the type and the settings of the audio feature extractor in a model's folder.
+
+    Return None if no file in the folder describes an extractor.
+    """
     match files.read_json(folder, SETTINGS_FILE):
         case {"feature_extraction": {"sequence": list(steps)}}:
             for step in steps:

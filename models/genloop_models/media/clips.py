@@ -1,6 +1,6 @@
 """Reads audio clips as mono samples at 16 kHz.
 
-A clip is taken whole or refused, never cut short.
+A clip that is too long or damaged is rejected, never truncated.
 """
 
 from __future__ import annotations
@@ -64,9 +64,11 @@ def load_clip(source: object) -> Samples:
 
 
 def _joined(origin: str, pieces: Iterable[Samples], rate: int) -> Samples:
-    """Concatenate pieces of audio at `rate` into one 16 kHz clip, checking their sample values.
+    """Concatenate pieces of mono audio into one 16 kHz clip.
 
-    If they need resampling, the clip ends with extra silence. `origin` names the clip in errors.
+    `rate` is the pieces' sample rate. Resampling from another rate leaves extra silence at the
+    clip's end. Raise ArgumentError if a sample is not finite or is far outside [-1, 1]. `origin`
+    names the clip in that error.
     """
     checked = (_checked(origin, piece) for piece in pieces if len(piece))
     if rate == RATE:
@@ -75,9 +77,10 @@ def _joined(origin: str, pieces: Iterable[Samples], rate: int) -> Samples:
 
 
 def _resampled(pieces: Iterable[Samples], rate: int) -> Samples:
-    """Resample mono pieces to 16 kHz one by one, so that only the result is ever held whole.
+    """Resample consecutive pieces of mono audio from `rate` to 16 kHz, and join them.
 
-    The result has some silence at its end.
+    The pieces are processed one at a time, so the whole input is never in memory. The result ends
+    with some extra silence.
     """
     av = _import_av()
     graph = av.filter.Graph()
@@ -98,7 +101,10 @@ def _resampled(pieces: Iterable[Samples], rate: int) -> Samples:
 
 
 def _cut(samples: Samples, length: int, rate: int) -> Samples:
-    """Trim 16 kHz samples to the duration of the original clip, `length` samples at `rate`."""
+    """Trim resampled 16 kHz audio to the duration of the original clip.
+
+    `length` is the original clip's sample count, and `rate` is the original sample rate.
+    """
     return samples[: max(round(length * RATE / rate), 1)]
 
 
@@ -114,7 +120,7 @@ def _checked(origin: str, samples: Samples) -> Samples:
 
 
 def least_length(source: object) -> int:
-    """Return the fewest samples that `load_clip` can give for a source, from its header alone."""
+    """Return a lower bound on a clip's length in 16 kHz samples, without decoding the clip."""
     if given := _given_samples(source):
         return len(given[0]) * RATE // given[1]
     with _open(source) as file:
@@ -122,7 +128,10 @@ def least_length(source: object) -> int:
 
 
 def is_samples_and_rate(value: object) -> bool:
-    """Return whether a value is one (samples, rate) pair, as from soundfile, and not two clips."""
+    """Return whether `value` is a (samples, sample rate) pair, such as soundfile returns.
+
+    This distinguishes such a pair from a list of two clips.
+    """
     return (
         isinstance(value, tuple | list)
         and len(value) == 2
@@ -132,7 +141,11 @@ def is_samples_and_rate(value: object) -> bool:
 
 
 def _given_samples(source: Any) -> tuple[NDArray[Any], int] | None:
-    """Return a decoded clip's samples as [time, channels] and its rate, or None for a file."""
+    """Return the samples and sample rate of a clip that was passed as an array.
+
+    The samples are shaped [time, channels]. Return None if `source` is anything else, such as a
+    path or a file's bytes.
+    """
     if isinstance(source, np.ndarray):
         samples, rate = source, RATE
     elif is_samples_and_rate(source):
@@ -266,7 +279,10 @@ class _AudioFile:
             raise _too_long(origin, f"{self._seconds:,.2f}")
 
     def decode(self) -> Iterator[Samples]:
-        """Yield mono samples at the file's own rate, stopping once they pass the length limit."""
+        """Yield the clip as arrays of mono samples, at the file's own sample rate.
+
+        Decoding stops early if the clip exceeds the maximum duration.
+        """
         to_floats = _import_av().AudioResampler("flt")
         for frame in self._frames():
             self._count += frame.samples
@@ -301,9 +317,10 @@ class _AudioFile:
         return count
 
     def _declared_seconds(self, content: bytes, container: InputContainer, start: int) -> float:
-        """Return the duration in seconds that the file declares, or 0 if it has no reliable one.
+        """Return the duration in seconds that the file's header declares.
 
-        `start` is the byte offset of the file's first audio packet.
+        Return 0 if the header has no reliable duration. `start` is the byte offset of the file's
+        first audio packet.
         """
         stream = container.streams.audio[0]
         # FFmpeg guesses these from the file's size.
@@ -321,7 +338,10 @@ class _AudioFile:
         return float((stream.duration or 0) * (stream.time_base or 0))
 
     def _frames(self) -> Iterator[AudioFrame]:
-        """Yield the decoded frames, and raise ArgumentError on any sign that some are missing."""
+        """Yield the decoded audio frames.
+
+        Raise ArgumentError on any sign that part of the audio is missing.
+        """
         end = None
         for index, packet in enumerate(self._packets):
             is_mp3_frame = packet.size and self._decoder.name.startswith("mp3")

@@ -1,4 +1,4 @@
-"""Checks of audio containers that FFmpeg does not make: for truncation, and for a huge MP4 index.
+"""Checks audio files for problems that FFmpeg does not report: truncation, or a huge MP4 index.
 
 FFmpeg plays whatever it can, so it decodes the first part of a truncated file without an error.
 """
@@ -29,9 +29,10 @@ _TABLE = re.compile(rb"(?=(stsz|stz2|trun|stco|co64|stsc|elst|cmov))")
 
 
 def is_whole_wav(content: bytes) -> bool:
-    """Return whether a WAV file's data chunk is as long as it declares, with no samples after it.
+    """Return whether the size that a WAV file declares for its samples is correct.
 
-    A recorder that is killed declares too small a size, and FFmpeg would ignore the later samples.
+    A truncated file has fewer samples than it declares. A recorder that was killed leaves more
+    samples than the file declares, and FFmpeg would ignore the extra samples.
     """
     at = 12
     while at + 8 <= len(content):
@@ -45,7 +46,10 @@ def is_whole_wav(content: bytes) -> bool:
 
 
 def _is_wav_trailer(rest: bytes) -> bool:
-    """Return whether the bytes after the samples are padding, a tag or another chunk."""
+    """Return whether the bytes after a WAV file's data chunk are valid non-audio data.
+
+    Padding, a metadata tag and another chunk are all valid.
+    """
     rest = rest.lstrip(b"\0")
     if len(rest) < 8 or rest.startswith(_TAGS):
         return True
@@ -54,10 +58,10 @@ def _is_wav_trailer(rest: bytes) -> bool:
 
 
 def is_whole_ogg(content: bytes) -> bool:
-    """Return whether every Ogg page is whole and intact, and none is missing between two others.
+    """Return whether an Ogg file has no damaged, truncated or skipped pages.
 
     FFmpeg skips a bad page silently. The end-of-stream flag is not required, because recorders
-    often omit it.
+    often omit that flag.
     """
     next_pages: dict[int, int] = {}
     start = 0
@@ -75,16 +79,20 @@ def is_whole_ogg(content: bytes) -> bool:
 
 
 def _checksum(page: bytes) -> int:
-    """Return an Ogg page's CRC, computed with its checksum field zeroed.
+    """Return an Ogg page's CRC, computed with the page's checksum field zeroed.
 
-    It is zlib's CRC-32, but not inverted and with the bits reversed.
+    Ogg's CRC is like zlib's CRC-32, but with the bit order reversed and with no initial or final
+    inversion.
     """
     mirrored = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
     return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
 
 
 def is_whole_mp3_frame(frame: bytes, rate: int) -> bool:
-    """Return whether an MP3 frame is as long as its header's bit rate requires."""
+    """Return whether an MP3 frame has all the bytes that its header implies.
+
+    `rate` is the sample rate.
+    """
     if len(frame) < 4:
         return False
     bitrates, samples = (_MP3_BITRATES, 1152) if rate >= 32_000 else (_MP3_LOW_BITRATES, 576)
@@ -132,9 +140,10 @@ def has_small_mp4_index(content: bytes) -> bool:
 
 
 def _mp4_tables(content: bytes) -> Iterator[tuple[bytes, int]]:
-    """Yield the name and offset of each index table in an MP4 file.
+    """Yield the name and byte offset of each index table in an MP4 file.
 
-    FFmpeg accepts them at any depth, so everything outside the media data is searched.
+    FFmpeg accepts these tables at any nesting depth, so everything outside the media data is
+    searched.
     """
     start = 0
     while content[start + 4 : start + 8]:

@@ -46,7 +46,7 @@ _FIXED_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": False,
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """The `Processor` for images: their patch size, and how many tokens one may become."""
+    """Preprocesses images for a vision encoder, given a patch size and a token limit."""
 
     patch_size: int = 16  # In pixels.
     pooling_kernel_size: int = 3  # A square of this many patches a side becomes one token.
@@ -89,7 +89,11 @@ class ImageSettings:
             return math.prod(_token_grid(*image.size, self))
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
-        """Decode and preprocess an image. A mapping is taken as already preprocessed inputs."""
+        """Decode an image, and preprocess it for the vision encoder.
+
+        `source` may instead be a mapping with `pixel_values` and `pixel_position_ids`. Those arrays
+        are passed through unchanged.
+        """
         if not isinstance(source, Mapping):
             pixels, positions, tokens = preprocess(load_image(source), self)
             return EncoderInputs(dict(zip(_INPUTS, (pixels, positions), strict=True)), tokens)
@@ -99,7 +103,10 @@ class ImageSettings:
 
 
 def _processor_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """Return the name of the file with the image processor's settings, and those settings."""
+    """Find the image processor's settings in a model's folder.
+
+    Return the name of the file that holds the settings, and the settings themselves.
+    """
     name = "image_processor.json"
     match files.read_json(folder, name):
         case {"processor": {"transforms": list(transforms)}}:
@@ -130,9 +137,10 @@ def load_image(source: str | os.PathLike[str] | bytes | Image) -> Image:
 
 @contextmanager
 def _open(source: object) -> Iterator[Image]:
-    """Open an image, reading only its header, and check its size.
+    """Open an image for a `with` block, without decoding the pixels yet.
 
-    An error in decoding it within the `with` block also becomes an ArgumentError.
+    Raise ArgumentError if the image is too large. A decoding error inside the block also becomes an
+    ArgumentError.
     """
     try:
         import PIL.Image
@@ -194,10 +202,10 @@ def _upright_rgb(image: Image) -> Image:
 def preprocess(
     image: Image, settings: ImageSettings
 ) -> tuple[NDArray[np.float32], NDArray[np.int64], int]:
-    """Return an image's `pixel_values`, its `pixel_position_ids`, and its number of tokens.
+    """Resize an image, and cut it into patches for the vision encoder.
 
-    The arrays are the vision encoder's inputs, as a batch of one. They are padded to the number of
-    patches that `max_soft_tokens` tokens would have.
+    Return `pixel_values`, `pixel_position_ids`, and the image's token count. Both arrays have a
+    batch size of 1, and are padded to the patch count of the largest allowed image.
     """
     image = load_image(image)
     from PIL.Image import Resampling
@@ -220,7 +228,7 @@ def preprocess(
 
 
 def _token_grid(width: int, height: int, settings: ImageSettings) -> tuple[int, int]:
-    """Return the columns and rows of tokens that an image is resized to.
+    """Return the size to which an image is resized, as (columns, rows) of image tokens.
 
     This is the largest grid that keeps the image's aspect ratio and fits the token limit.
     """

@@ -1,4 +1,4 @@
-"""What images and audio clips share: reading a source's bytes, and the `Processor` interface."""
+"""Code shared by images and audio clips: reading a file's bytes, and the `Processor` interface."""
 
 import base64
 import binascii
@@ -25,9 +25,10 @@ class EncoderInputs(NamedTuple):
 
 
 class Processor(Protocol):
-    """Prepares one kind of media for a package's encoder.
+    """Preprocesses either images or audio clips for a model's encoder.
 
-    A source is an image or clip in any form that a prompt accepts, such as a path or bytes.
+    A `source` argument is an image or clip in any form that a prompt accepts, such as a path or
+    bytes.
     """
 
     @property
@@ -35,17 +36,18 @@ class Processor(Protocol):
         """Return the most tokens that one image or clip can become."""
 
     def least_tokens(self, source: Any) -> int:
-        """Return the fewest tokens that this image or clip can become, from its header alone."""
+        """Return a lower bound on the token count of an image or clip, without decoding it."""
 
     def encoder_inputs(self, source: Any) -> EncoderInputs:
         """Decode an image or clip, and prepare it for the encoder."""
 
 
 def read_source(source: object, noun: str, forms: str) -> tuple[str, bytes]:
-    """Return a label for error messages, and the bytes of a path, a `data:` URL or a buffer.
+    """Read the bytes of an image or audio clip from a path, a `data:` URL or a buffer.
 
-    `noun` is what messages call the source, such as "image". `forms` lists every form that the
-    caller accepts, for the message about a wrong type.
+    Return a label that names the source in error messages, and the bytes. `noun` is the word for
+    the source in those messages, such as "image". `forms` lists the input types that the caller
+    accepts, for the message about a wrong type.
     """
     if isinstance(source, bytes | bytearray | memoryview):
         origin, content = f"The {noun}", bytes(source)

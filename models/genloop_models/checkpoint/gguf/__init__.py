@@ -1,4 +1,4 @@
-"""Reads llama.cpp's GGUF files as checkpoints, with the names and settings of transformers.
+"""Reads llama.cpp's GGUF files as if they were transformers checkpoints.
 
-Only `parts.py` is needed to find a cached conversion. The rest imports the `gguf` library.
+Finding a cached conversion needs only `parts.py`. The other modules depend on the `gguf` library.
 """

@@ -1,8 +1,9 @@
-"""Repacks llama.cpp's quantisation blocks as MatMulNBits' codes, scales and offsets, losslessly.
+"""Losslessly repacks llama.cpp's quantisation blocks for onnxruntime's MatMulNBits.
 
-Each function takes blocks of one type, one in each row, and returns one "plane": their codes, their
-scales or their offsets. Codes of 5 or 6 bits, and IQ4's levels, become 8 bits. graph/offsets.py
-says what the offsets mean.
+Each repacking function takes an array with one GGUF block per row. The function returns one
+component of those blocks, called a "plane": the codes (quantised integers), the scales or the
+offsets. 5-bit and 6-bit codes are widened to 8 bits, as are IQ4's non-linear levels.
+graph/offsets.py defines the offsets.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,11 @@ _EACH_BYTE = 0x0101010101010101
 
 
 class Repacking(NamedTuple):
-    """How one GGUF quantisation type is stored in a package, and the functions that repack it."""
+    """How to repack one GGUF quantisation type for onnxruntime's MatMulNBits.
+
+    `form` is the resulting storage format. `planes` holds the functions that extract the quantised
+    integers, the scales and any offsets from the GGUF blocks.
+    """
 
     form: Form
     planes: tuple[Callable[[Bytes], NDArray[Any]], ...]  # Codes, scales, and any offsets.
@@ -32,10 +37,10 @@ def _half(blocks: Bytes, at: int) -> Floats:
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Unpack packed integers of `bits` bits into one byte each.
+    """Unpack `bits`-bit integers into one byte each.
 
-    The data is in groups of `run` bytes. The lowest bits of a group's bytes hold its first `run`
-    integers, the bits above those hold the next `run`, and so on.
+    The data comes in groups of `run` bytes. Within a group, the lowest `bits` bits of the bytes
+    hold the first `run` integers. The next `bits` bits hold the next `run` integers, and so on.
     """
     words = np.ascontiguousarray(data).view(np.uint64).reshape(-1, run // 8)
     fields = np.empty((len(words), 8 // bits, run // 8), np.uint64)
@@ -45,14 +50,20 @@ def _fields(data: Bytes, bits: int, run: int) -> Bytes:
 
 
 def _pairs(codes: Bytes) -> Bytes:
-    """Pack each two adjacent 4-bit codes into a byte, the first in its low half."""
+    """Pack 4-bit integers two to a byte.
+
+    The first integer of each pair goes in the low four bits.
+    """
     both = codes.view("<u2")
     pairs: Bytes = (both | both >> 4).astype(np.uint8)
     return pairs
 
 
 def _widened(low: Bytes, high: Bytes, bits: int) -> Bytes:
-    """Join the low and high bits of 5- or 6-bit codes, as 8-bit codes whose zero point is 128."""
+    """Widen 5-bit or 6-bit quantised integers to 8 bits, with a zero point of 128.
+
+    `low` holds each integer's lowest four bits, and `high` holds the remaining bits.
+    """
     codes: Bytes = high * np.uint8(16) + low + np.uint8(128 - 2 ** (bits - 1))
     return codes
 
@@ -124,10 +135,11 @@ def _iq4_xs_scales(blocks: Bytes) -> Floats:
 
 
 def _offsets(middle: int) -> Callable[[Bytes], Floats]:
-    """Return a function that computes the offsets of Q4_1 or Q5_1 blocks.
+    """Return a function that computes the offset of each Q4_1 or Q5_1 quantisation block.
 
-    GGUF stores such a weight as `code * scale + minimum`. A package stores it as `(code - middle) *
-    scale + offset / 32`, with one offset for each block of 32 weights.
+    GGUF stores a weight as `code * scale + minimum`. The converted model stores the weight as
+    `(code - middle) * scale + offset / 32`, so `middle` is the zero point. Each block of 32 weights
+    has one offset.
     """
     return lambda blocks: 32 * (middle * _half(blocks, 0) + _half(blocks, 2))
 

@@ -1,4 +1,4 @@
-"""Translates a GGUF language model's metadata and tensors to transformers' settings and names."""
+"""Translates a GGUF language model to a transformers configuration and tensor names."""
 
 import math
 import re
@@ -101,7 +101,11 @@ def read_decoder(header: Header) -> tuple[Config, Weights]:
 
 
 def _renamed(name: str, layer_names: dict[str, str]) -> str:
-    """Return transformers' name for a GGUF tensor. An unknown name is left as it is."""
+    """Return transformers' name for a GGUF tensor.
+
+    `layer_names` maps GGUF's names within a decoder layer to transformers' names. An unknown module
+    keeps its GGUF name.
+    """
     layer = re.match(r"blk\.(\d+)\.", name)
     names, own = (layer_names, name[layer.end() :]) if layer else (_TOP_NAMES, name)
     module, _, parameter = own.rpartition(".")
@@ -110,7 +114,11 @@ def _renamed(name: str, layer_names: dict[str, str]) -> str:
 
 
 def _split_and_join(stored: Weights, config: Config) -> None:
-    """Split fused QKV tensors, and join the experts' gate and up tensors, as transformers does."""
+    """Regroup the tensors in `stored` to match transformers' layout.
+
+    Each fused QKV tensor is split into Q, K and V. The experts' gate and up projections are joined
+    into one tensor.
+    """
     for name in list(stored):
         if match := re.fullmatch(r"(blk\.\d+\.)ffn_gate_exps\.weight", name):
             if up := stored.pop(f"{match[1]}ffn_up_exps.weight", None):
@@ -162,7 +170,10 @@ def _each_layer(keys: Section, key: str, layers: int, default: int | None = None
 
 
 def _decimal(number: float) -> float:
-    """Return the short decimal that a float32 value was probably rounded from."""
+    """Round a float32 value to 7 significant digits.
+
+    This usually recovers the decimal that the model's author wrote, such as 1e-6.
+    """
     return float(f"{number:.7g}")
 
 

@@ -1,4 +1,8 @@
-"""Reads Gemma 4's vision and audio encoders from an mmproj file, or from an ollama model's file."""
+"""Reads Gemma 4's vision and audio encoders from a GGUF file.
+
+llama.cpp keeps the encoders in a separate "mmproj" file. ollama may keep them in the model's main
+file.
+"""
 
 import math
 import re
@@ -146,7 +150,10 @@ def _renamed(name: str, names: dict[str, str]) -> str:
 
 
 def _channels_last(patches: Floats) -> Floats:
-    """Reorder each patch from llama.cpp's [colour, pixel] to transformers' [pixel, colour]."""
+    """Reorder the values of each image patch so that the colour channel comes last.
+
+    llama.cpp's order is [colour, pixel], and transformers' order is [pixel, colour].
+    """
     return patches.reshape(*patches.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(patches.shape)
 
 

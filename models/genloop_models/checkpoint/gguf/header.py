@@ -43,7 +43,10 @@ _FORMATS: dict[int, str] = {
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where one tensor is stored. All the axes but the last are flattened into rows."""
+    """The location, type and shape of one tensor in a GGUF file.
+
+    The tensor is read as a matrix: all the axes but the last are flattened into rows.
+    """
 
     name: str
     path: Path
@@ -75,7 +78,10 @@ class Header:
     tensors: dict[str, Tensor]
 
     def keys(self, prefix: str) -> Section:
-        """Return the metadata whose keys start with `prefix` and a dot, with both removed."""
+        """Return the metadata entries whose keys start with `prefix` and a dot.
+
+        The returned keys omit the prefix and the dot.
+        """
         start = f"{prefix}."
         own = {
             k.removeprefix(start): v for k, v in self.metadata.values.items() if k.startswith(start)

@@ -50,7 +50,7 @@ class GgufModel:
     spare_template: str | None  # The chat template to use if the file has none.
 
     def write_settings(self, folder: Path) -> None:
-        """Write the configuration and tokenizer files that this model's checkpoint would have."""
+        """Write the configuration and tokenizer files to `folder`, in transformers' format."""
         files = {"config.json": self.config, "generation_config.json": self._sampling()}
         if self.vocabulary.ids:
             files["tokenizer.json"] = self.vocabulary.tokenizer()
@@ -74,7 +74,10 @@ class GgufModel:
 
 
 class GgufCheckpoint(Checkpoint):
-    """Reads a GGUF model's weights. `forms` says how the package will store each matrix."""
+    """Presents a GGUF model's weights through the `Checkpoint` interface.
+
+    `forms` gives the storage format that each matrix will have in the converted model.
+    """
 
     def __init__(self, model: GgufModel, forms: Mapping[str, Form]) -> None:
         self.folder, self.forms, self._weights = model.header.path, forms, model.weights
@@ -100,9 +103,10 @@ class GgufCheckpoint(Checkpoint):
                 raise self._weights[name].misshapen(str(list(shape)))
 
     def check(self, needed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ModelError if a needed tensor is missing, or if a decoder tensor is not needed.
+        """Raise ModelError if a needed tensor is missing, or if the decoder has an extra tensor.
 
-        llama.cpp would use the extra tensor, so a package without it would give other results.
+        `needed` maps tensor names to their expected shapes. llama.cpp would use an extra tensor, so
+        a conversion that dropped the tensor would give different results.
         """
         self.require(needed)
         if unused := [name for name in self.unused(needed) if not ENCODER_TENSOR.match(name)]:
@@ -113,9 +117,10 @@ class GgufCheckpoint(Checkpoint):
 
 
 def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
-    """Read a GGUF model's headers and small tensors. Its matrices are read only on demand.
+    """Open a GGUF model, reading only its headers and small tensors.
 
-    `path` is the model's first file, or its manifest in ollama's store.
+    The weight matrices are read on demand. `path` is the model's first GGUF file, or the model's
+    ollama manifest.
     """
     parts = find_parts(path)
     header = read_header(parts.shards)
@@ -135,7 +140,10 @@ def read_model(path: Path, with_encoders: bool = True) -> GgufModel:
 
 
 def holds_encoders(path: Path) -> bool:
-    """Return whether the model's own file contains its encoders, as ollama's files do."""
+    """Return whether a model's main GGUF file also contains a vision or audio encoder.
+
+    ollama stores encoders that way, whereas llama.cpp uses a separate file.
+    """
     return any(name.startswith("mm.") for name in read_header(find_parts(path).shards).tensors)
 
 

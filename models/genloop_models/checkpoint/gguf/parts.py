@@ -1,6 +1,7 @@
-"""Finds the files of a GGUF model: its shards, and any mmproj file, which holds its encoders.
+"""Finds the files that make up a GGUF model.
 
-A model is known by one path: that of its first file, or of its manifest in ollama's store.
+A model has one or more shards, and may have an "mmproj" file with its vision and audio encoders. A
+single path identifies the model: the first shard, or the model's ollama manifest.
 """
 
 import re
@@ -34,7 +35,10 @@ def is_gguf_name(name: str) -> bool:
 
 
 def is_gguf(path: Path) -> bool:
-    """Return whether a path is a GGUF model, by its suffix, its first bytes or ollama's layout."""
+    """Return whether `path` is a GGUF file or an ollama manifest.
+
+    A GGUF file is recognised by its suffix or its first bytes.
+    """
     if is_gguf_name(path.name) or is_manifest(path):
         return True
     try:
@@ -45,7 +49,10 @@ def is_gguf(path: Path) -> bool:
 
 
 def find_parts(path: Path) -> Parts:
-    """Return a model's files, given one of its shards or its manifest in ollama's store."""
+    """Return all the files of a GGUF model.
+
+    `path` is any shard of the model, or the model's ollama manifest.
+    """
     if is_manifest(path):
         if not (shards := ollama_layers(path, "model")):
             raise ModelError(
@@ -73,7 +80,10 @@ def shard_names(name: str) -> list[str]:
 
 
 def encoder_names(names: Iterable[str], model: str) -> list[str]:
-    """Return the mmproj files among `names`, starting with those named most like `model`."""
+    """Return the names of the mmproj (vision and audio encoder) files among `names`.
+
+    `model` is the name of the model's own file. The most similar name comes first.
+    """
 
     def rank(name: str) -> tuple[object, ...]:
         own = words(name)
@@ -89,12 +99,18 @@ def is_encoder(name: str) -> bool:
 
 
 def words(name: str) -> list[str]:
-    """Split a file name into upper-case words. A quantisation such as Q4_K_M stays one word."""
+    """Split a file name into upper-case words.
+
+    Underscores do not split, so a quantisation type such as Q4_K_M stays one word.
+    """
     return re.split(r"[-./ ]", name.upper().removesuffix(".GGUF"))
 
 
 def ollama_layers(manifest: Path, kind: str) -> list[Path]:
-    """Return the blobs in ollama's manifest of one `kind`: "model", "projector" or "draft"."""
+    """Return the paths of the blobs of one `kind` that an ollama manifest lists.
+
+    `kind` is "model", "projector" (the vision and audio encoders) or "draft" (a draft model).
+    """
     blobs, found = manifest.parents[_MANIFEST_DEPTH + 1] / "blobs", []
     for layer in Section(read_json(manifest.parent, manifest.name), manifest).sections("layers"):
         if layer.get("mediaType", str) == f"application/vnd.ollama.image.{kind}":
@@ -113,7 +129,7 @@ def _is_type(word: str) -> bool:
 
 
 def is_manifest(path: Path) -> bool:
-    """Return whether a path lies where ollama's store keeps a model's manifest."""
+    """Return whether `path` is an ollama model manifest, judging only by the path."""
     parents = path.parents
     is_placed = len(parents) > _MANIFEST_DEPTH + 1 and parents[_MANIFEST_DEPTH].name == "manifests"
     return is_placed and not is_gguf_name(path.name)

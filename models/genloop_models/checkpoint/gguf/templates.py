@@ -1,4 +1,7 @@
-"""Chat templates for ollama's Gemma files, which have none: ollama formats their prompts in Go."""
+"""Chat templates for ollama's Gemma models.
+
+ollama formats these models' prompts in Go code, so their GGUF files contain no template.
+"""
 
 _GEMMA3 = r"""
 {{- bos_token }}

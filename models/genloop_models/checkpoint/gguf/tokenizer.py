@@ -46,9 +46,9 @@ _STOPS = "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end_of_text
 
 
 class Vocabulary:
-    """A GGUF file's tokens, from which it makes tokenizer files.
+    """A GGUF file's vocabulary, with methods that build transformers' tokenizer files.
 
-    It is empty if the file has none.
+    The vocabulary is empty if the GGUF file lists no tokens.
     """
 
     def __init__(self, header: Header, size: int | None = None) -> None:

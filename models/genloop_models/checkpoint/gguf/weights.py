@@ -1,4 +1,4 @@
-"""Reads a GGUF tensor's rows, and undoes the changes that llama.cpp's converter made to it."""
+"""Reads GGUF tensors in transformers' layout, undoing the changes made by llama.cpp's converter."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,10 @@ class GgufWeight:
 
     @property
     def form(self) -> Form | None:
-        """Return the storage format that keeps this tensor's values exactly, if there is one."""
+        """Return the storage format that keeps this tensor's values exactly.
+
+        Return None if the tensor's quantisation type has no such format.
+        """
         if self.tensor.kind in _FLOAT_KINDS:
             return FLOATS
         return REPACKINGS[self.kind].form if self.kind in REPACKINGS else None
@@ -57,7 +60,11 @@ class GgufWeight:
         return self.floats(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def plane(self, index: int, start: int, stop: int) -> NDArray[Any]:
-        """Return some rows of the repacked codes (`index` 0), scales (1) or offsets (2)."""
+        """Return rows `start` to `stop` of one component of this quantised tensor.
+
+        `index` selects the component: 0 for the quantised integers, 1 for the scales, or 2 for the
+        offsets. The rows are repacked for onnxruntime's MatMulNBits.
+        """
         unpack, size = REPACKINGS[self.kind].planes[index], GGML_QUANT_SIZES[self.kind][1]
         return self._in_strips(lambda rows: unpack(rows.reshape(-1, size)), start, stop)
 

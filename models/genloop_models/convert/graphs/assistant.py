@@ -1,4 +1,7 @@
-"""Builds a Gemma 4 assistant's graph. package/assistant.py describes its inputs and outputs."""
+"""Builds the ONNX graph of a Gemma 4 assistant, which is a draft model for speculative decoding.
+
+package/assistant.py describes the graph's inputs and outputs.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -31,7 +34,11 @@ from genloop_models.package import assistant as stored
 def build_assistant(
     assistant: Assistant, recipe: Recipe, forms: Mapping[str, Form] | None = None
 ) -> tuple[ir.Model, WeightFile]:
-    """Return the assistant's graph, and the layout of its weight file."""
+    """Build the ONNX graph of Gemma 4's assistant draft model.
+
+    Return the graph and the layout of its weight file. `recipe` holds the conversion settings. For
+    a GGUF file, `forms` gives each matrix's storage format.
+    """
     model, width = assistant.model, assistant.model.hidden_size
     weights = WeightFile(recipe.on_grid, forms)
     graph = ModelGraph("assistant", weights, recipe.for_model(model), model.norm_epsilon)
@@ -55,9 +62,11 @@ def build_assistant(
 
 
 def _start_residual(graph: ModelGraph, assistant: Assistant) -> Residual:
-    """Start the residual with `pre_projection` of the concatenated embedding and hidden state.
+    """Build the initial value of the draft model's residual stream.
 
-    Each is multiplied by its own half of the matrix, since graph capture cannot record a Concat.
+    The value is the `pre_projection` matrix applied to two concatenated inputs: a token embedding
+    and a hidden state. Graph capture cannot record a Concat, so each input is multiplied by its own
+    half of the matrix, and the products are added.
     """
     width, size = assistant.target_width, assistant.model.hidden_size
     whole = graph.weights.source("pre_projection.weight", size, 2 * width)
@@ -124,8 +133,9 @@ def _score_by_centroids(
 ) -> None:
     """Build an LM head that computes logits for only a few clusters of the vocabulary.
 
-    It picks the clusters whose centroids best match the hidden state, `normed`. The graph outputs
-    their token ids as `candidates`, and the logits as `scores`.
+    The head picks the clusters whose centroids best match the hidden state, `normed`. `table` is
+    the full LM head matrix. The graph outputs those clusters' token ids as `candidates`, and the
+    tokens' logits as `scores`.
     """
     each, width = table.rows // centroids.count, table.columns
     count = centroids.chosen * each
@@ -142,9 +152,9 @@ def _score_by_centroids(
 
 
 def _token_ordering(graph: ModelGraph, vocab_size: int) -> LazyMatrix:
-    """Return the vocabulary's token ids, grouped by cluster, as a lazy matrix.
+    """Return the token ids sorted by vocabulary cluster, for the draft model's clustered LM head.
 
-    Reading it raises ModelError if an id is outside the vocabulary.
+    The result is read lazily. Reading raises ModelError if an id is outside the vocabulary.
     """
     ordering = graph.weights.source(TOKEN_ORDERING, vocab_size)
 

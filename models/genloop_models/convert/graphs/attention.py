@@ -1,6 +1,7 @@
-"""Builds a decoder's attention layers, and adds their cache inputs and outputs to its graph.
+"""Builds a decoder's attention layers, with their KV cache inputs and outputs.
 
-The nodes follow the patterns of other exporters, so the same load-time rewrites apply to them.
+The nodes follow the same patterns as other exporters' nodes, so genloop's load-time graph rewrites
+apply to both.
 """
 
 from functools import cached_property
@@ -19,10 +20,11 @@ _Pair = tuple[Value, Value]
 
 
 class Attention:
-    """Builds one layer's attention per call, sharing masks and RoPE angles between the layers.
+    """Builds a decoder's attention layers, one layer per call.
 
-    It uses GroupQueryAttention. If an image's tokens attend to each other in both directions, it
-    uses ONNX's `Attention` with a mask instead.
+    The layers share their masks and RoPE angles. The operator is normally GroupQueryAttention. A
+    model whose image tokens attend bidirectionally gets ONNX's `Attention` with an explicit mask
+    instead.
     """
 
     def __init__(self, graph: ModelGraph, model: Architecture, prefix: str = "") -> None:
@@ -71,9 +73,10 @@ class Attention:
     def _prepare(
         self, parts: list[Value], sizes: list[int], name: str, layer: Layer
     ) -> list[Value]:
-        """Apply the per-head norms and RoPE to the projections in `parts`, and return Q, K and V.
+        """Apply the per-head norms and RoPE to a layer's Q, K and V projections.
 
-        A layer that shares another layer's KV cache returns only Q.
+        `parts` holds the projections, and `sizes` holds their widths. Return [Q, K, V]. For a layer
+        that shares another layer's KV cache, return only [Q].
         """
         graph, model, head = self._graph, self._model, layer.head_size
         turned = 2 * len(layer.rope.frequencies)
@@ -140,7 +143,10 @@ class Attention:
 
     @cached_property
     def _lengths(self) -> _Pair:
-        """Return GQA's `seqlens_k` (each sequence's last position) and `total_sequence_length`."""
+        """Return GroupQueryAttention's `seqlens_k` and `total_sequence_length` inputs.
+
+        `seqlens_k` is each sequence's length minus one.
+        """
         graph = self._graph
         last = graph.op("Sub", graph.op("ReduceSum", self._mask, [1], keepdims=0), 1)
         total = graph.op("Gather", graph.shape(self._mask), 1, axis=0)
@@ -169,7 +175,11 @@ class Attention:
         return graph.op("Attention", qkv[0], keys, values, bias, **attributes)
 
     def _bias(self, window: int | None) -> Value:
-        """Return the attention mask: zero where a query may see a key, else the lowest float."""
+        """Return the additive attention mask for a layer.
+
+        The mask is zero where a query may attend to a key, and the most negative float elsewhere.
+        `window` is the size of the sliding window, or None for full attention.
+        """
         graph = self._graph
         if window not in self._biases:
             queries, keys, _ = self._numbering
@@ -199,7 +209,10 @@ class Attention:
         return queries, graph.op("Unsqueeze", positions, [1]), past
 
     def _same_image(self) -> Value:
-        """Return a mask that is true where a query and a key belong to one image in this step."""
+        """Return a mask that is true where a query and a key are tokens of the same image.
+
+        Only the tokens in the current forward pass count, not those in the KV cache.
+        """
         graph, images = self._graph, self._model.images
         assert images is not None
         is_image = graph.op("Equal", self._ids, images.token_id)

@@ -39,7 +39,10 @@ def build_audio(
 
 
 class _ConformerBuilder:
-    """Builds a conformer encoder. Projections use the recipe's type, and all else float32."""
+    """Builds the ONNX nodes of a Conformer audio encoder.
+
+    The linear layers run in the conversion's float type. Everything else runs in float32.
+    """
 
     def __init__(self, graph: ModelGraph, conformer: Conformer, frames: Value) -> None:
         self._graph = graph

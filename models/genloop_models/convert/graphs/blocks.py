@@ -23,7 +23,11 @@ _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that lets a CPU round activa
 
 
 class ModelGraph(Graph):
-    """A graph whose weights are named as in the checkpoint, and stored as the recipe says."""
+    """An ONNX graph builder with methods for a transformer's layers.
+
+    Weights keep the names that they have in the checkpoint. The conversion settings (`Recipe`)
+    decide how each weight is stored.
+    """
 
     def __init__(
         self, name: str, weights: WeightFile, recipe: Recipe, epsilon: float, norm_offset: float = 0
@@ -46,11 +50,14 @@ class ModelGraph(Graph):
         return self._epsilon / self.residual_scale**2
 
     def floats(self, matrix: LazyMatrix, dtype: DTypeLike, *shape: int) -> Value:
-        """Store a matrix unquantised, and return it as an initializer of this type and shape."""
+        """Add a matrix to the graph as an unquantised initializer of this dtype and shape."""
         return self.weight(matrix.name, self.weights.floats(matrix, dtype), shape)
 
     def vector(self, name: str, size: int) -> Value:
-        """Return one of the checkpoint's vectors as an initializer, in the residual's type."""
+        """Add a 1-D checkpoint tensor to the graph as an initializer.
+
+        The initializer has the dtype of the residual stream.
+        """
         return self.floats(self.weights.source(name, size), self.residual_dtype, size)
 
     def float_matmul(self, x: Value, matrix: LazyMatrix) -> Value:
@@ -64,15 +71,20 @@ class ModelGraph(Graph):
         return matrix.form or self.recipe.form_for(matrix.columns, matrix.on_grid, matrix.name)
 
     def offsets(self, matrix: LazyMatrix, transposed: bool) -> Value:
-        """Return the per-block offsets of a quantised matrix as an initializer."""
+        """Add a quantised matrix's offsets to the graph as an initializer.
+
+        Some GGUF types have one additive offset per quantisation block, in addition to the scale.
+        """
         region, plane = self.weights.offsets(matrix, self.dtype, transposed), matrix.planes[-1]
         shape = [plane.columns, plane.rows] if transposed else [plane.rows, plane.columns]
         return self.weight(f"{matrix.name}.offsets", region, shape)
 
     def matmul(self, x: Value, matrix: LazyMatrix, rank: int = 3) -> Value:
-        """Multiply by a matrix, which is quantised if the recipe and its size allow.
+        """Multiply `x` by a weight matrix.
 
-        `rank` is that of `x`. It matters only if the matrix has offsets.
+        The matrix is quantised if the conversion settings ask for that and the matrix's width
+        allows it. `rank` is the number of dimensions of `x`. The rank matters only for a GGUF
+        matrix that has per-block offsets.
         """
         if x in self._gains:
             self.weights.input_gains[matrix.name] = self._gains[x].matrix
@@ -98,10 +110,10 @@ class ModelGraph(Graph):
         return result
 
     def same_form_runs(self, outputs: Mapping[str, int]) -> list[dict[str, int]]:
-        """Group consecutive projections that have the same storage format, for `linear` to fuse.
+        """Group consecutive projections that have the same storage format.
 
-        `outputs` gives each projection's name and size. Only a GGUF file can mix formats, so any
-        other checkpoint gives one group.
+        `linear` can fuse each group into one matmul. `outputs` maps each projection's name to its
+        output size. Only a GGUF file can mix formats, so any other checkpoint gives a single group.
         """
         forms = groupby(outputs.items(), lambda own: self.weights.forms.get(f"{own[0]}.weight"))
         return [dict(run) for _, run in forms]
@@ -114,13 +126,14 @@ class ModelGraph(Graph):
         bias: bool = False,
         balance: bool = True,
     ) -> Value:
-        """Apply several projections of one input as one matmul, with concatenated results.
+        """Apply one or more linear projections to `x` as a single matmul.
 
-        `outputs` gives each projection's name and size.
+        `inputs` is the width of `x`, and `outputs` maps each projection's name to its output size.
+        The results are concatenated.
 
-        Before 4-bit quantisation, `balance` rescales the matrix's columns and compensates in the
-        weight of the norm that produced `x` (see `NormWeight`). That changes `x`, so pass
-        `balance=False` if anything else reads it.
+        With `balance`, the matrix's columns are rescaled to reduce the error of 4-bit quantisation.
+        The norm that produced `x` is rescaled to compensate (see `NormWeight`). That changes `x`,
+        so pass `balance=False` if any other node reads `x`.
         """
         name = "+".join(outputs)
         parts = [self.weights.source(f"{n}.weight", size, inputs) for n, size in outputs.items()]
@@ -140,7 +153,8 @@ class ModelGraph(Graph):
     def clipped_linear(self, x: Value, name: str, inputs: int, outputs: int, clips: bool) -> Value:
         """Apply a linear layer of a vision or audio encoder.
 
-        If `clips`, clamp its input and output to the bounds that the checkpoint stores for it.
+        `inputs` and `outputs` are the layer's sizes. If `clips` is true, the layer's input and
+        output are clamped to bounds from the checkpoint.
         """
 
         def bound(name: str) -> Value:
@@ -158,9 +172,9 @@ class ModelGraph(Graph):
         return clip(self.linear(x, inputs, {f"{name}.linear": outputs}), "output")
 
     def lookup(self, ids: Value, table: LazyMatrix, tied: bool = False) -> Value:
-        """Look up a table's rows for `ids` of rank 2.
+        """Look up the rows of an embedding table for a 2-D tensor of `ids`.
 
-        A `tied` table shares the LM head's storage.
+        `tied` means that the table shares its storage with the LM head.
         """
         bits, block, has_offsets, _ = self._form(table)
         if bits:
@@ -188,7 +202,10 @@ class ModelGraph(Graph):
         return self.op("Transpose", found, perm=[1, 2, 0]) if is_transposed else found
 
     def gain(self, name: str, size: int) -> LazyMatrix:
-        """Return the named norm's weight, plus any constant that the family adds to it."""
+        """Return the effective weight of the norm called `name`.
+
+        Some models, such as Gemma 3, add 1 to the stored weight. The result includes that offset.
+        """
         return self.weights.source(f"{name}.weight", size).plus(self._norm_offset)
 
     def norm(
@@ -200,11 +217,14 @@ class ModelGraph(Graph):
         to_residual: bool = False,
         factor: float = 1,
     ) -> Value:
-        """Apply an RMS norm, with the weight of the module `name` multiplied by `factor`.
+        """Apply an RMS norm to `x`.
 
-        If `name` is None, the weight is all ones. The residual stream is stored divided by
-        `residual_scale`: `of_residual` says that `x` is scaled in that way, and `to_residual` asks
-        for a result that is.
+        `name` is the norm's module in the checkpoint, and that module's weight is multiplied by
+        `factor`. If `name` is None, the weight is all ones.
+
+        The graph stores the residual stream divided by `self.residual_scale`. Set `of_residual` if
+        `x` is already divided by that scale. Set `to_residual` to have the result divided by that
+        scale.
         """
         if name is None:
             return self.weighted_norm(x, self.constant(np.ones(size), dtype_of(x)))
@@ -220,9 +240,10 @@ class ModelGraph(Graph):
     def add_and_norm(
         self, x: Value, y: Value, name: str, size: int, factor: float
     ) -> tuple[Value, Value]:
-        """Add branch `y` to residual `x` and apply an RMS norm, in one node.
+        """Add `y` to the residual stream `x` and apply an RMS norm, in one fused node.
 
-        Return the sum, and the normalised sum.
+        Return the sum and the normalised sum. `name` is the norm's module in the checkpoint, and
+        that module's weight is multiplied by `factor`.
         """
         gain = NormWeight(self.gain(name, size).times(factor))
         weight = self.floats(gain.matrix, dtype_of(x), size)

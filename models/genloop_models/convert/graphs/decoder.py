@@ -1,4 +1,4 @@
-"""Builds the decoder's graph, and that of its multi-token prediction head."""
+"""Builds the ONNX graphs of the decoder and of the multi-token prediction head."""
 
 from dataclasses import replace
 from functools import partial
@@ -127,11 +127,11 @@ def _head(graph: ModelGraph, model: Architecture, residual: Residual) -> Value:
 
 
 def build_mtp(graph: ModelGraph, model: Architecture, layer: Layer) -> None:
-    """Build a multi-token prediction (MTP) head: one more decoder layer, which drafts tokens.
+    """Build the ONNX graph of a multi-token prediction (MTP) head.
 
-    Given a token and the hidden state from which it was chosen, the head predicts the next token.
-    The graph has the inputs and outputs of onnxruntime-genai's, and shares the decoder's embedding
-    table and LM head.
+    The head is one extra decoder layer that drafts tokens. Given a token and the hidden state from
+    which that token was sampled, the head predicts the next token. The graph has the inputs and
+    outputs that onnxruntime-genai expects, and shares the decoder's embedding table and LM head.
     """
     width, name = model.hidden_size, "mtp.layers.0"
     shape = BATCH, TOKENS, width

@@ -1,4 +1,4 @@
-"""Builds the embedding lookup, and the graph that puts image and audio features among its rows."""
+"""Builds the token embedding lookup, and the ONNX graph that merges in image and audio features."""
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from genloop_models.package.media import FEATURE_INPUTS
 def table_scale(graph: ModelGraph, model: Architecture) -> float:
     """Return the factor by which the embedding table is multiplied before it is stored.
 
-    Folding the model's embedding scale into the table saves a kernel launch. The factor is 1 if the
-    recipe does not ask for that, or if the table is already quantised to 4 bits, since its
-    quantisation scales would be rounded again.
+    The factor is the model's embedding scale if the conversion aims to save kernel launches, since
+    the graph then needs no multiplication. Otherwise the factor is 1. The factor is also 1 for a
+    table that is already quantised to 4 bits, because scaling would round the table's quantisation
+    scales again.
     """
     is_folded = graph.recipe.saves_launches and TOKEN_TABLE not in graph.recipe.on_grid
     return model.embedding_scale if is_folded else 1
@@ -45,9 +46,10 @@ def per_layer_width(model: Architecture) -> int:
 
 
 def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddings: Value) -> Value:
-    """Return all layers' per-layer inputs, concatenated.
+    """Build Gemma 4's per-layer embeddings: an extra input vector for each decoder layer.
 
-    Each is the sum of a row of a second embedding table and a projection of the token's embedding.
+    Each vector combines a lookup in a second embedding table with a projection of the token's main
+    embedding. The result has the vectors of all the layers, concatenated.
     """
     assert model.per_layer_inputs is not None
     size, width = model.per_layer_inputs.size, per_layer_width(model)
@@ -63,7 +65,10 @@ def embed_per_layer(graph: ModelGraph, model: Architecture, ids: Value, embeddin
 
 
 def build_embedding(graph: ModelGraph, model: Architecture) -> None:
-    """Build the graph that embeds tokens, with media features in place of their placeholders."""
+    """Build the ONNX graph that embeds a multimodal model's tokens.
+
+    Each image or audio placeholder token gets one row of the encoder's output as its embedding.
+    """
     ids = text_ids = graph.input("input_ids", np.int64, [BATCH, TOKENS])
     places = {kind: graph.op("Equal", ids, id_) for kind, id_ in model.placeholders.items()}
     for kind, is_placeholder in places.items():

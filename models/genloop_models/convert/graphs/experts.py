@@ -1,4 +1,7 @@
-"""Builds Gemma 4's router and routed experts, with the kernel that the recipe names."""
+"""Builds Gemma 4's mixture-of-experts layers.
+
+The conversion settings (`Recipe.experts`) choose which operators run the experts.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,7 +32,11 @@ _INTERLEAVED, _GATE_THEN_UP = 1, 2  # Values of the `swiglu_fusion` attribute.
 
 
 def warn_of_costs(model: Architecture, asked: Recipe) -> None:
-    """Warn if the provider will approximate the experts' activation, or will run every expert."""
+    """Warn if the provider will run a mixture of experts inexactly or slowly.
+
+    The provider may approximate the experts' activation function, or may run every expert for every
+    token. `asked` holds the conversion settings, before they are adapted to the model.
+    """
     experts, kernel = model.experts, asked.for_model(model).experts
     if kernel == "swiglu_int4" and model.activation != "silu":
         warn(
@@ -48,7 +55,7 @@ def warn_of_costs(model: Architecture, asked: Recipe) -> None:
 
 
 class RoutedExperts:
-    """Builds one layer's router and experts when called."""
+    """Builds the ONNX nodes for one layer's mixture of experts, including the router."""
 
     def __init__(self, graph: ModelGraph, model: Architecture, layer: str) -> None:
         assert model.experts is not None
@@ -74,9 +81,10 @@ class RoutedExperts:
         self._bits = (down.form or graph.recipe).bits
 
     def __call__(self, residual: Value, x: Value) -> Value:
-        """Return the experts' mixed output. The router reads `residual`, and the experts read `x`.
+        """Return the weighted sum of the chosen experts' outputs.
 
-        `x` is the residual after the experts' norm.
+        `residual` is the residual stream, which is the router's input. `x` is the normalised
+        residual stream, which is the experts' input.
         """
         graph, scores = self._graph, self._scores(residual)
         kernels = {
@@ -105,7 +113,11 @@ class RoutedExperts:
         return self._graph.op("Reshape", x, [-1, width])
 
     def _grouped(self, x: Value, scores: Value) -> Value:
-        """Run only the chosen experts, in standard operators, by sorting the tokens by expert."""
+        """Run each expert on only the tokens that are routed to that expert.
+
+        The tokens are sorted by expert, using only standard ONNX operators. `scores` holds the
+        router's logits.
+        """
         graph = self._graph
 
         def expert_matmul(matrices: LazyMatrix) -> ExpertMatmul | WithOffsets:
@@ -134,7 +146,11 @@ class RoutedExperts:
         return graph.op("Reshape", mixed, graph.shape(x))
 
     def _dense(self, x: Value, scores: Value) -> Value:
-        """Run all the experts as one wide MLP, weighting those that were not chosen by zero."""
+        """Run all the experts as one wide MLP.
+
+        An expert that the router did not choose gets a weight of zero. `scores` holds the router's
+        logits.
+        """
         graph, count, size, width = self._graph, self._count, self._size, self._width
         shares, chosen = route(graph, self._by_token(scores, count), self._experts)
         shares = graph.op("Unsqueeze", graph.cast(shares, graph.dtype), [1])

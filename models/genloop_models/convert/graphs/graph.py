@@ -1,4 +1,4 @@
-"""One graph of a converted package: its inputs, its outputs, and its part of the weight file."""
+"""The base class that builds each ONNX graph of a converted model."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ Dims = Sequence[int | str]
 
 
 class Graph(Builder):
-    """A `Builder` that starts with an empty graph and produces one ONNX model of a package."""
+    """Builds one ONNX model from scratch, with its weights in an external file."""
 
     def __init__(self, name: str) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name))
@@ -36,7 +36,10 @@ class Graph(Builder):
         self._graph.outputs.insert(0 if first else len(self._graph.outputs), value)
 
     def weight(self, name: str, region: Region, shape: Sequence[int]) -> Value:
-        """Return the initializer for `region` of the weight file, adding it on first use."""
+        """Return the initializer whose data is `region` of the weight file.
+
+        The first call for each `name` adds the initializer to the graph.
+        """
         if name in self._graph.initializers:
             return self._graph.initializers[name]
         dtype = ir.DataType.from_numpy(region.dtype)

@@ -1,7 +1,8 @@
-"""Builds the recurrent and convolution layers, which carry state in place of keys and values.
+"""Builds the recurrent and convolution layers, which keep a fixed-size state instead of a KV cache.
 
-Between their projections they compute in float32, whatever the precision. A delta rule's state
-sums thousands of small changes, which 16 bits would round away, and the CPU has no other kernels.
+Apart from their projections, these layers always compute in float32. The state of a delta-rule
+layer sums thousands of small updates, which 16-bit floats would round away. Also, the CPU provider
+has only float32 kernels for these layers.
 """
 
 from dataclasses import replace
@@ -88,7 +89,11 @@ def _convolve(
     bias: bool,
     activation: str,
 ) -> Value:
-    """Apply a causal depthwise convolution with state. `sizes` is (channels, kernel length)."""
+    """Apply a causal depthwise convolution that keeps state between forward passes.
+
+    `index` is the layer number, and `name` is the module in the checkpoint. `sizes` is (channels,
+    kernel length).
+    """
     channels, kernel = sizes
     weight = graph.weights.source(f"{name}.weight", channels, 1, kernel)
     shape = BATCH, channels, kernel - 1
@@ -106,7 +111,10 @@ def _convolve(
 
 
 def _unit_length(graph: ModelGraph, x: Value, net: DeltaNet) -> Value:
-    """L2-normalise each head. That is an RMS norm divided by the square root of the head size."""
+    """L2-normalise each query or key head in `x`.
+
+    This is computed as an RMS norm, divided by the square root of the head size.
+    """
     size = net.key_size
     weight = graph.constant(np.full(size, size**-0.5), np.float32)
     return layers.norm_heads(graph, x, weight, net.key_heads, size, _UNIT_EPSILON / size)

@@ -1,13 +1,14 @@
-"""Builds the residual stream. Gemma's is stored divided by a scale, which is chosen here.
+"""Builds the residual stream, and chooses a scale for Gemma's residual stream.
 
-The scale saves kernel launches in two ways.
+A Gemma graph may store the residual divided by this scale, which saves kernel launches in two ways.
 
-First, a residual that is divided by a scale can be float16 without overflowing, so its branches
-need no casts. Only norms write to it, and no element of a norm's result exceeds the square root of
-its width times its weight. So the weights bound the residual, whatever the tokens are.
+First, the scaled residual fits float16 without overflow, so the attention and MLP outputs need no
+casts. A safe scale can be found from the weights alone, whatever the tokens are. That is because
+only norm outputs are added to the residual, and no element of a norm's output exceeds `sqrt(width)
+* weight`.
 
 Second, Gemma 4 multiplies the residual by a scalar after each layer. Multiplying the scale instead
-takes no kernel. The residual itself is multiplied, by a power of two, only when it would drift out
+needs no kernel. The stored residual is multiplied, by a power of two, only when it would drift out
 of range.
 """
 
@@ -35,9 +36,9 @@ _WIDEST_SCALE = 2**24  # Norms square the residual and its scale, and both must 
 
 
 class Residual:
-    """A graph's residual stream.
+    """Builds the residual stream of an ONNX graph.
 
-    Each addition is deferred, so that it can fuse with the next norm.
+    Each addition is deferred, so that the addition and the next norm can be one fused node.
     """
 
     def __init__(self, graph: ModelGraph, start: Value, size: int) -> None:
@@ -47,10 +48,11 @@ class Residual:
         self._waiting: Value | None = None
 
     def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
-        """Add a branch to the residual, after normalising it if `norm` names a weight.
+        """Add a sublayer's output, `branch`, to the residual stream.
 
-        The norm runs in the wider of the branch's type and the residual's. `is_scaled` says that
-        the branch is already divided by the residual's scale.
+        If `norm` is given, the RMS norm of that name is applied to `branch` first. The norm runs in
+        the wider of the two dtypes. The stream may be stored divided by a scale, to avoid overflow.
+        Set `is_scaled` if `branch` is already divided by that scale.
         """
         graph, dtype = self._graph, dtype_of(self.total())
         if dtype.itemsize >= dtype_of(branch).itemsize:
@@ -60,7 +62,10 @@ class Residual:
         self._waiting = graph.cast(branch, dtype)
 
     def norm(self, name: str, factor: float = 1) -> Value:
-        """Return the residual after the named RMS norm, whose weight is multiplied by `factor`."""
+        """Return the residual stream, normalised by the RMS norm called `name`.
+
+        The norm's weight is multiplied by `factor`.
+        """
         graph, size = self._graph, self._size
         if self._waiting is None:
             return graph.norm(self._value, name, size, of_residual=True, factor=factor)
@@ -75,10 +80,11 @@ class Residual:
         return self._value
 
     def end_layer(self, index: int, has_scalar: bool) -> None:
-        """Multiply the residual by Gemma 4's learned scalar for this layer, if it has one.
+        """Apply the learned scalar by which Gemma 4 multiplies the residual stream after a layer.
 
-        If the recipe has `scaled_layers`, update the scale by which the stored residual is divided
-        instead, which usually needs no node.
+        `has_scalar` is false for a model without such scalars. The stream may be stored divided by
+        a per-layer scale (`Recipe.scaled_layers`). In that case the scale absorbs the scalar, and
+        usually no node is added.
         """
         graph = self._graph
         # The scalar is requested even if a scale replaces it, or it would be reported as unused.
@@ -93,7 +99,7 @@ class Residual:
 
 
 class _Range(NamedTuple):
-    """The range of the residual's values during one layer."""
+    """Estimates of the residual stream's smallest and largest magnitudes during one layer."""
 
     size: float  # An estimate of its least root mean square.
     bound: float  # No element exceeds this.
@@ -101,9 +107,14 @@ class _Range(NamedTuple):
 
 
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return the recipe with residual scales that are safe for this checkpoint's weights.
+    """Choose a divisor for the residual stream in each layer, so that the stream fits float16.
 
-    If no scale lets float16 hold the residual, warn and keep it in float32.
+    Return `recipe`, the conversion settings, with the divisors filled in. The divisors are derived
+    from the checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in
+    float32.
+
+    A conversion whose `recipe.residual_scale` is None needs no such divisors. If that conversion is
+    quantised and computes in bfloat16, `without_scalars` may be applied instead.
     """
     if recipe.for_model(model).residual_scale is None:
         # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if
@@ -131,10 +142,13 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 
 
 def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
-    """Return the recipe with Gemma 4's per-layer output scalars folded into the residual's scale.
+    """Remove the multiplication by a learned scalar that ends each Gemma 4 layer.
 
-    That saves a multiplication in each layer. It is for a residual whose type has the range of
-    float32, so that any moderate scale is safe. The recipe is unchanged if a scalar is extreme.
+    The graph stores the residual stream divided by a scale, and that scale absorbs the scalars
+    instead. Return `recipe`, the conversion settings, with each layer's scale filled in. If any
+    scalar is extreme, return `recipe` unchanged.
+
+    The residual's dtype must have the range of float32, so that any moderate scale is safe.
     """
     if not model.layer_scalars:
         return recipe
@@ -156,11 +170,13 @@ def _power_of_two(factor: float) -> float:
 
 
 def _scales(ranges: list[_Range]) -> list[float] | None:
-    """Return the divisors that keep the residual stream within float16's range, or None.
+    """Return the divisors that keep the residual stream within float16's range.
 
-    There is one for each layer, and a last one for the LM head. None means that no safe ones exist.
-    Each is the product of the earlier layers' output scalars, times a power of two. Consecutive
-    layers share one power for as long as it suits them all.
+    There is one divisor for each layer, and a final divisor for the LM head. Return None if no safe
+    divisors exist.
+
+    Each divisor is a power of two, times the product of the earlier layers' output scalars.
+    Consecutive layers share the same power of two wherever possible.
     """
     if not all(layer.size and layer.scalar for layer in ranges):
         return None
@@ -182,7 +198,10 @@ def _scales(ranges: list[_Range]) -> list[float] | None:
 
 
 def _ranges(model: Architecture, checkpoint: Checkpoint) -> list[_Range]:
-    """Return the residual's range in each layer, from the weights of the norms that add to it."""
+    """Estimate the range of the residual stream's magnitude in each layer.
+
+    The estimate comes from the weights of the norms whose outputs are added to the stream.
+    """
 
     def vector(name: str, size: int) -> Floats:
         checkpoint.require({name: (size,)})

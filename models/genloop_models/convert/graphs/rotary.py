@@ -19,7 +19,10 @@ CosSin = tuple[Value, Value]
 
 
 class Rotary:
-    """Builds the cosines and sines for each distinct `Rope` of a graph, once."""
+    """Builds the RoPE cosines and sines for an ONNX graph.
+
+    Layers with equal RoPE settings share one set of nodes.
+    """
 
     def __init__(self, graph: ModelGraph, context_length: int) -> None:
         self._graph = graph
@@ -28,17 +31,23 @@ class Rotary:
         self._made: dict[Rope, CosSin] = {}
 
     def tables(self, rope: Rope) -> CosSin:
-        """Return cosine and sine tables for every position, for GQA's built-in RoPE."""
+        """Return the RoPE cosine and sine tables, with a row for every position in the context.
+
+        GroupQueryAttention takes these tables when it applies RoPE itself.
+        """
         if rope not in self._made:
             self._made[rope] = self._tabulate(rope, self._length, 1, self._graph.dtype)
         return self._made[rope]
 
     def rows(self, rope: Rope) -> CosSin:
-        """Return the cosines and sines of this step's `position_ids`, which becomes a graph input.
+        """Return the RoPE cosines and sines for the tokens of the current forward pass.
 
-        Whole tables would take Gemma 4 up to 768 MiB, and some GPU providers leave Cos and Sin to
-        the CPU. So each position is split into a coarse and a fine part, which index two short
-        tables, and the angle-sum formulas combine them.
+        This adds a `position_ids` input to the graph.
+
+        For Gemma 4, full lookup tables would take up to 768 MiB. Computing the values can also be
+        slow, because some GPU providers run Cos and Sin on the CPU. So each position is normally
+        split into a quotient and a remainder, which index two short tables. The angle-sum formulas
+        combine the two lookups.
         """
         if rope not in self._made and self._graph.recipe.saves_launches:
             self._made[rope] = self._computed_rows(rope)
@@ -81,9 +90,10 @@ class Rotary:
 
     @cached_property
     def _digits(self) -> list[Value]:
-        """Return `position // stride` and `position % stride`, which index two short RoPE tables.
+        """Return `position // stride` and `position % stride` for each token.
 
-        They are looked up rather than computed, since any provider can run Gather.
+        These are the indices into two short RoPE tables. The indices are looked up rather than
+        computed, since any provider can run Gather.
         """
         graph, length, positions = self._graph, self._length, self._positions
         tables = (
@@ -110,7 +120,10 @@ class Rotary:
 def _computed(
     name: str, rows: int, columns: int, compute: Callable[[NDArray[Any]], Any]
 ) -> LazyMatrix:
-    """Return a matrix whose rows are `compute(indices)`, where `indices` is a column vector."""
+    """Return a lazy matrix whose values come from a function instead of from the checkpoint.
+
+    `compute` takes a column vector of row indices, and returns those rows.
+    """
 
     def read(_: Checkpoint, start: int, stop: int) -> Floats:
         return np.asarray(compute(np.arange(start, stop)[:, None]), np.float32)

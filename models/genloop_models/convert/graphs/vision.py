@@ -43,9 +43,9 @@ def _keep(graph: ModelGraph, rows: Value, wanted: Value, width: int) -> Value:
 
 
 def _add_rows(graph: ModelGraph, x: Value, table: LazyMatrix, indices: Value) -> Value:
-    """Look up position embeddings in `table` at `indices`, and add them to `x`.
+    """Add position embeddings to `x`, looking them up in `table` at `indices`.
 
-    The sum is float32, because it starts the encoder's residual stream, which has that type.
+    The sum is float32, because the encoder's residual stream is float32.
     """
     stored = graph.floats(table, graph.dtype, table.rows, table.columns)
     rows = graph.op("Gather", stored, indices, axis=0)
@@ -74,7 +74,10 @@ def _project(
 
 
 class _Tower:
-    """Builds the transformer of a `VisionTower`. `x` and `y` are the patches' positions."""
+    """Builds the ONNX nodes of a vision transformer.
+
+    `x` and `y` are each patch's column and row. `is_real` is false for padding patches.
+    """
 
     def __init__(
         self, graph: ModelGraph, tower: VisionTower, x: Value, y: Value, is_real: Value
@@ -110,9 +113,10 @@ class _Tower:
         return graph.op("Mul", centred, graph.vector("vision_tower.std_scale", width))
 
     def _padding_bias(self) -> Value:
-        """Return the attention mask that hides padding, shaped [batch, 1, patches, patches].
+        """Return the attention mask that hides padding patches.
 
-        It has a row for each query, because `Attention` does not broadcast a mask over them.
+        The shape is [batch, 1, patches, patches]. The mask has a row for every query, because
+        ONNX's `Attention` does not broadcast a mask over queries.
         """
         graph = self._graph
         fills = (graph.constant(x, graph.dtype) for x in (0, np.finfo(graph.dtype).min))
@@ -123,7 +127,10 @@ class _Tower:
         return graph.op("Expand", row, shape)
 
     def _axial_rope(self) -> tuple[Value, Value]:
-        """Return 2D RoPE's cosines and sines: half of the channel pairs rotate by x, half by y."""
+        """Return the cosines and sines for 2D RoPE.
+
+        Half of the channel pairs rotate by the patch's x position, and half by its y position.
+        """
         graph = self._graph
         frequencies = graph.constant(self._tower.rope.frequencies, np.float32)
         axes = (graph.op("Unsqueeze", graph.cast(v, np.float32), [2]) for v in (self._x, self._y))

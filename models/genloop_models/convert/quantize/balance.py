@@ -1,7 +1,8 @@
-"""Evens out the magnitudes of a matrix's columns before it is rounded to 4 bits.
+"""Evens out the magnitudes of a matrix's columns before the matrix is quantised to 4 bits.
 
-One large column raises the scale of every quantisation block that it crosses. Dividing that column
-down, and multiplying the preceding norm's weight by as much, leaves the matmul's result unchanged.
+One large column raises the scale of every quantisation block that includes the column. So that
+column is divided by a factor, and the preceding norm's weight is multiplied by the same factor. The
+matmul's result is unchanged.
 """
 
 import threading
@@ -19,9 +20,10 @@ _LIMIT = 8
 
 
 class NormWeight:
-    """A norm's weight, which can absorb a rescaling of the columns of the matrix that follows it.
+    """A norm's weight, which can compensate for rescaled columns in the next weight matrix.
 
-    Columns of similar magnitude quantise better. Only one matrix may read such a norm's output.
+    Rescaling the columns to similar magnitudes reduces quantisation error. The compensation changes
+    the norm's output, so no other matrix may read that output.
     """
 
     def __init__(self, stored: LazyMatrix) -> None:
@@ -32,9 +34,10 @@ class NormWeight:
         self._lock = threading.Lock()
 
     def balance(self, fed: LazyMatrix) -> LazyMatrix:
-        """Return `fed`, the matrix after this norm, with its columns scaled to similar magnitudes.
+        """Return a copy of `fed` whose columns are rescaled to similar magnitudes.
 
-        The norm's weight, `self.matrix`, is scaled inversely, so the matmul's result is unchanged.
+        `fed` is the weight matrix that multiplies this norm's output. The norm's weight,
+        `self.matrix`, is rescaled inversely, so the matmul's result is unchanged.
         """
         assert self._fed is None, "a balanced norm can feed only one matrix"
         self._fed = fed
@@ -56,7 +59,7 @@ class NormWeight:
 
 
 def _measure(checkpoint: Checkpoint, matrix: LazyMatrix) -> Floats:
-    """Return a divisor for each of the matrix's columns, to bring them to similar magnitudes."""
+    """Return one divisor per column, such that the divided columns have similar magnitudes."""
     squares = np.zeros(matrix.columns, np.float32)
     for start, stop in matrix.pieces():
         rows = matrix.read(checkpoint, start, stop)

@@ -22,10 +22,13 @@ _STRIP_ELEMENTS = 1 << 18
 def quantize(
     rows: Floats, bits: int, block: int, scale_dtype: DTypeLike, gains: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Return codes and scales such that each weight is about `(code - 2**(bits - 1)) * scale`.
+    """Quantise `rows` to 4-bit or 8-bit integers, with one scale per `block` weights of a row.
 
-    Each `block` consecutive weights of a row share a scale. Two 4-bit codes share a byte, the
-    first in its low half. `gains` is the weight of the norm that feeds the matrix, if one does.
+    Return `(codes, scales)`, where each weight is about `(code - 2**(bits - 1)) * scale`. Two 4-bit
+    codes share a byte, with the first code in the low half.
+
+    `gains` is the weight of the norm that precedes the matrix, if there is such a norm. The 4-bit
+    search for scales uses `gains` to judge which columns matter most.
     """
     blocks = rows.reshape(-1, block)
     codes: NDArray[np.uint8] = np.empty(blocks.shape, np.uint8)
@@ -55,11 +58,14 @@ def quantize(
 def keep_grid(
     rows: Floats, scale_dtype: DTypeLike, known_scales: Floats | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Return 4-bit codes and scales, as `quantize` does, for weights that were trained for 4 bits.
+    """Quantise weights that come from 4-bit quantisation-aware training.
 
-    A group of 32 weights that is already one scale times small integers is kept exactly. Any other
-    is rounded as llama.cpp's Q4_0 rounds it: its scale is the signed weight of largest magnitude
-    divided by -8, in float16. `known_scales` are the checkpoint's own, and are tried first.
+    Return 4-bit integers and scales, in the same layout as `quantize`. A group of 32 weights is
+    kept exactly if the group is already one scale times integers from -8 to 7. `known_scales` holds
+    any scales that the checkpoint stores, and those scales are tried first.
+
+    Every other group is rounded as in llama.cpp's Q4_0. There, the scale is the signed weight of
+    largest magnitude, divided by -8 and rounded to float16.
     """
     groups = rows.reshape(-1, GROUP)
     codes: NDArray[np.uint8] = np.empty(groups.shape, np.uint8)
@@ -87,11 +93,14 @@ def share_on_grid(rows: Floats) -> float:
 
 
 def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[np.bool_]]:
-    """Find the scale with which 4-bit quantisation keeps each group of weights exactly.
+    """Find a scale for each group of weights, such that 4-bit quantisation is exact.
 
-    Return the scales, and a mask of the groups that have no such scale. Those get Q4_0's scale,
-    which maps a group's largest weight to the integer -8. Gemma 4 learnt its scales, so that weight
-    is often at an integer nearer zero, and each is tried in turn. `known` scales are tried first.
+    Each row of `groups` is one group. Return the scales, and a mask that is true for the groups
+    with no exact scale.
+
+    `known` holds any scales that the checkpoint stores, and those scales are tried first. Next
+    comes Q4_0's scale, which maps the group's largest weight to the integer -8, and which is also
+    the fallback. Gemma 4 learnt its scales in training, so the integers -7 to -1 are tried as well.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     options = [peaks / np.float32(level) for level in range(-8, 0)]
@@ -134,8 +143,9 @@ def _levels(weights: Floats, inverse_scales: Floats | np.float32, middle: int) -
 def _importance(gains: Floats | None, columns: int) -> Floats:
     """Return how much quantisation error matters in each column of a matrix.
 
-    This is the square of the likely magnitude of the column's input, estimated from `gains`, the
-    preceding norm's weight. That is only a hint, so its influence is capped.
+    A column's importance is the square of the likely magnitude of that column's input. The
+    magnitude is estimated from `gains`, the preceding norm's weight. The estimate is rough, so it
+    is clamped. Without `gains`, all columns are equally important.
     """
     if gains is None or not (typical := np.median(np.abs(gains))):
         return np.ones(columns, np.float32)
@@ -144,10 +154,13 @@ def _importance(gains: Floats | None, columns: int) -> Floats:
 
 
 def _int4_scales(weights: Floats, importance: Floats) -> Floats:
-    """Return each block's 4-bit scale: the candidate with the least weighted squared error.
+    """Choose the scale for each block of 4-bit weights.
 
-    Each column of `weights` is one block. The quantised integers run from -8 to 7, so the scale's
-    sign is chosen to put the largest weight on the negative side.
+    Each column of `weights` is one quantisation block. Several scales are tried, and the scale with
+    the least squared error wins. `importance` is a multiplier on each weight's error.
+
+    The quantised integers run from -8 to 7, so the scale's sign is chosen to put the largest weight
+    on the negative side.
     """
     peaks = _peaks(weights)
     units = weights * _inverse(peaks)

@@ -1,8 +1,9 @@
-"""Finds the matrices of a checkpoint that are on a 4-bit grid, so that int4 can keep them exactly.
+"""Finds the matrices in a checkpoint that 4-bit quantisation can keep exactly.
 
-A matrix is "on a grid" if each group of 32 weights is one scale times integers from -8 to 7, as
-quantisation-aware training leaves it. Google's `qat-q4_0-unquantized` releases store such weights
-as floats, with an ordinary `config.json`. A few rows of each matrix reveal the grid.
+Such a matrix is "on a grid": each group of 32 weights is one scale times integers from -8 to 7.
+Quantisation-aware training produces these matrices. Google's `qat-q4_0-unquantized` releases store
+them as floats, with an ordinary `config.json`. Sampling a few rows of a matrix is enough to detect
+the grid.
 """
 
 import math
@@ -30,10 +31,11 @@ _LEAST_SHARE = 0.9
 
 
 def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] = ()) -> Recipe:
-    """Return the recipe with `on_grid` naming the matrices that already fit 4 bits exactly.
+    """Find the checkpoint's matrices that 4-bit quantisation can keep exactly.
 
-    An int4 conversion keeps their values. `adapted` names the matrices that a LoRA adapter changes,
-    which no longer fit and so are left out.
+    Return `recipe`, the conversion settings, with those matrices named in `on_grid`. `adapted`
+    names the matrices that a LoRA adapter changes. Adapted matrices are excluded, because their
+    merged values no longer fit 4 bits.
     """
     if recipe.bits != 4 or checkpoint.forms:
         return recipe
@@ -50,9 +52,9 @@ def with_grid(recipe: Recipe, checkpoint: Checkpoint, adapted: Collection[str] =
 
 
 def is_made_for_int4(folder: Path, config: dict[str, Any]) -> bool:
-    """Return whether most of a checkpoint's layer weights are on a 4-bit grid.
+    """Return whether most of a checkpoint's decoder weights were trained or stored for 4 bits.
 
-    Only the first layer is read, because this runs on every load.
+    Only the first layer is read, because this check runs on every load.
     """
     if str(config.get("model_type")) not in (*FAMILIES, *ASSISTANT_TYPES):
         return False
@@ -89,9 +91,10 @@ def _has_grid(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def is_declared_for_q4_0(folder: Path) -> bool:
-    """Return whether a checkpoint's name or config.json says that it was trained for Q4_0.
+    """Return whether a checkpoint declares quantisation-aware training for llama.cpp's Q4_0.
 
-    Such a checkpoint gets Q4_0's rounding, even if its weights are not rounded yet.
+    The declaration may be in the checkpoint's name or in config.json. An int4 conversion of such a
+    checkpoint rounds as Q4_0 does, even if the stored weights are not rounded yet.
     """
     if not folder.is_dir():  # A GGUF file's weights are rounded already.
         return False
@@ -100,6 +103,10 @@ def is_declared_for_q4_0(folder: Path) -> bool:
 
 
 def _release_name(folder: Path) -> str:
-    """Return the checkpoint's name. In the Hub's cache its folder is `NAME/snapshots/COMMIT`."""
+    """Return the name of the checkpoint in `folder`.
+
+    This is normally the folder's own name. In the Hugging Face cache, the folder is
+    `NAME/snapshots/COMMIT`, and the result is `NAME`.
+    """
     folder = folder.resolve()
     return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
