@@ -120,7 +120,7 @@ class HipGpu:
     This uses device 0, as the onnxruntime execution provider does.
 
     Kernels are launched one by one, without graph capture. Capture would save under a tenth of each
-    launch's device time, and AMD's own trial of it crashed on Windows.
+    launch's device time, and it crashed on Windows when AMD tried it.
     """
 
     def __init__(self, hip: HipLibrary, provider_folder: Path | None) -> None:

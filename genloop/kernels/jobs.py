@@ -150,8 +150,8 @@ class KernelWriter:
     def _chunks(self, expression: Expression, otherwise: int) -> int:
         """Return how many chunks of a vector one thread block computes at once.
 
-        A chunk is 8 elements per thread. The result is normally capped at `otherwise`. The cap does
-        not apply if `expression` normalises the whole vector, which needs every chunk at once.
+        In one chunk, each thread handles 8 elements. If `expression` normalises the whole vector,
+        the block needs every chunk at once. If not, the argument `otherwise` caps the result.
         """
         whole = ceiling(self._nodes[expression.root].width, 8 * self._settings.threads)
         return whole if norms_in(expression, self._nodes) else min(whole, otherwise)

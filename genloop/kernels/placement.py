@@ -20,9 +20,8 @@ def spreading_bytes(
     launch's block count, and `shared_bytes` has each launch's shared memory per block. `capacity`
     is the shared memory of one multiprocessor.
 
-    Two consecutive launches cannot both be padded. Priority goes to the launch with the largest
-    rise in block count over the previous launch, since most blocks would share a multiprocessor
-    there.
+    Consecutive launches must overlap in time, so they cannot both be padded. Priority goes to the
+    launch whose block count most exceeds the previous launch's, since it gains the most.
     """
     padded, over_half = list(shared_bytes), capacity // 2 + _GRANULE
     for index in sorted(range(1, len(blocks)), key=lambda at: blocks[at - 1] - blocks[at]):

@@ -150,11 +150,11 @@ def attention_shape(settings: KernelSettings, node: Attention) -> AttentionShape
 
 
 def shortlist_shape(width: int, count: int) -> tuple[int, int]:
-    """Choose how to divide a search for the `count` largest of `width` values.
+    """Choose how to divide a search for the `count` largest of `width` logits among warps.
 
-    Returns the number of warps, and how many candidates each warp keeps. Values go to the warps
-    round-robin. Token ids that are a power of two apart may score alike, so the number of warps is
-    odd, which sends such ids to different warps.
+    Returns the number of warps, and how many candidates each warp keeps. Logits are dealt to the
+    warps round-robin. Token ids that are a power of two apart may all score highly, so the number
+    of warps is odd, to keep such ids from crowding one warp.
     """
     kept = 1 if count == 1 else 4
     return min(max(8 * count, ceiling(width, 256)), ceiling(width, kept), 1024) | 1, kept

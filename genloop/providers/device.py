@@ -126,10 +126,9 @@ class Device:
         return (self.free_weight_bytes or self.free_bytes)()
 
     def given(self, options: Mapping[str, str]) -> "Device":
-        """Return this device with the caller's provider options applied.
+        """Return this device, with graph capture off if the user's provider `options` disable it.
 
-        Only the option that turns graph capture off changes the `Device`. A warning names any
-        option that genloop overrides or ignores.
+        This also warns about any of those options that genloop overrides or ignores.
         """
         if options and self.provider is HOST.provider:
             warn(f"The cpu provider has no options, so these are ignored: {', '.join(options)}.")
@@ -211,7 +210,7 @@ class Device:
     def new_binding(self, session: ort.InferenceSession) -> ort.IOBinding:
         """Create an IOBinding for a session.
 
-        If the session takes shared weights as inputs, those inputs are already bound in the result.
+        On some providers, weights that sessions share are graph inputs. This binds those inputs.
         """
         binding = session.io_binding()
         if self.provider.capabilities.weights_as_inputs:

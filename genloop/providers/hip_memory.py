@@ -52,8 +52,8 @@ def if_known(device_id: int, provider_folder: Path | None = None) -> GpuMemory |
 class HipMemory(StridedMemory):
     """Allocates the KV cache in an AMD GPU's device memory, for genloop's fused kernels.
 
-    The provider's allocator returns host memory, which the GPU's hardware caches do not cover.
-    Integer buffers still come from the provider's allocator, because the provider may read token
+    The execution provider's allocator is bypassed because it returns host memory, which the GPU
+    does not cache. Integer buffers do come from that allocator, because the provider may read token
     ids and sequence lengths on the host.
     """
 

@@ -33,7 +33,7 @@ class OutOfMemoryError(GenloopError, MemoryError):
 
 
 class BusyError(GenloopError):
-    """A generator or chat is already in use."""
+    """A `Generator`, a `Chat` or another exclusive resource is already in use."""
 
 
 class GenloopWarning(UserWarning):

@@ -12,11 +12,11 @@ so the target's data comes in through these inputs:
 | `TYPE.key`, `TYPE.value` | [1, KV heads, rows, head size] | A KV cache buffer of the target |
 | `TYPE.bias` | [1, 1, 1, rows] | The attention mask: 0 to attend to a row, else very negative |
 
-`TYPE` is the kind of attention layer, `sliding` or `full`. The outputs are `scores`, of shape [1,
-1, tokens], and `next_hidden`. Some assistants use centroids to score only part of the vocabulary.
-They also output `candidates`, of shape [tokens], with the token id for each score.
+`TYPE` is the kind of attention layer, `sliding` or `full`.
 
-This module also names the metadata keys that an assistant reads from the target's graph.
+The outputs are `next_hidden` and `scores`, of shape [1, 1, N], where N token ids are scored. An
+assistant that uses centroids scores only part of the vocabulary, so it also outputs `candidates`,
+of shape [N], with the token id for each score.
 """
 
 from typing import Any

@@ -181,11 +181,11 @@ def configured_graphs(model: Section) -> Graphs:
 def _provider_rope_threshold(providers: Section) -> int | None:
     """Return the sequence length at which an execution provider switches RoPE tables.
 
-    `providers` is the `provider_options` section of genai_config.json. The switch is set there, so
-    the ONNX graph does not show it. Returns None if no switch is set.
+    `providers` is the `provider_options` section of genai_config.json. Returns None if that section
+    sets no such length. The ONNX graph does not show the switch.
 
-    The length limits the context, since a longer prompt that is prefilled in chunks would get the
-    wrong table.
+    genloop caps the context at this length. If a longer prompt were prefilled in chunks, its early
+    chunks would get the short-context table.
     """
     for options in map(providers.section, providers.values):
         for key in options.values.keys() & _THRESHOLD_OPTIONS:
@@ -219,9 +219,9 @@ def mtp_package(package: Package) -> Package:
 
 
 def _names(decoder: Section) -> dict[str, str]:
-    """Map genai_config.json's input and output keys to the names that the graph uses.
+    """Map the input and output keys of genai_config.json to the ONNX graph's tensor names.
 
-    The KV cache's names have defaults.
+    KV cache tensors that the file omits get default names.
     """
     names = dict(_CACHE_NAMES)
     for section in (decoder.section("inputs"), decoder.section("outputs")):

@@ -131,8 +131,8 @@ class Section:
     def section(self, key: str) -> "Section":
         """Return the nested JSON object at `key`.
 
-        A missing key gives an empty `Section`. A list of objects is merged into one object, because
-        onnxruntime-genai writes such a list where the order of keys matters.
+        A missing key gives an empty `Section`. If the value is a list of objects, they are merged
+        into one. onnxruntime-genai uses such lists to keep keys in order.
         """
         parts = self._as_list(key)
         if not all(isinstance(part, dict) for part in parts):

@@ -12,7 +12,7 @@ from genloop_models.store.held import HeldFile, HeldFiles
 
 @dataclass(frozen=True)
 class DataFile:
-    """An external data file of an ONNX graph, which holds weights or compiled code."""
+    """An ONNX graph's external file, which holds weights or an EPContext node's compiled code."""
 
     name: str  # Relative to the package's folder.
     size: int  # The least size, in bytes, that holds every tensor which the graph reads from it.
@@ -79,11 +79,11 @@ class HeldGraph(GraphBytes):
     def mappings_unless_ascii(self) -> dict[str, mmap.mmap]:
         """Memory-map the weight files if any of their paths has non-ASCII characters.
 
-        Some execution providers mishandle such paths. The result is keyed by each file's external
-        data location in the ONNX graph.
+        Some execution providers cannot open such paths, but can take the weights from memory. The
+        result's keys are the file names that the ONNX graph uses.
 
-        The result is empty if every path is ASCII. It is also empty for a graph with compiled code,
-        since providers read compiled code only by path.
+        Nothing is mapped if the graph has an EPContext node, since providers load that node's
+        precompiled code only by path.
         """
         if self.compiled or all(str(file.path).isascii() for file in self.files.values()):
             return {}

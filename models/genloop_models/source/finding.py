@@ -50,11 +50,10 @@ class Finder:
         return self._standalone_package() or self._open_or_fall_back(progress, announce)
 
     def look_for_update(self) -> None:
-        """Check the Hub for a newer commit of this model.
+        """Check the Hub for a newer commit, if only this model's ONNX conversion remains on disk.
 
-        This applies only if the model's checkpoint was deleted after its conversion to ONNX. The
-        newest commit is recorded, but no weights are downloaded. If the commit is new, the next
-        `find` downloads it.
+        That is the case when the downloaded checkpoint has been deleted. If there is a newer
+        commit, it is only recorded here, and the next `find` downloads it.
         """
         if self._standalone() and local_path(self.source) is None:
             try:
@@ -120,13 +119,12 @@ class Finder:
     def _open_or_fall_back(
         self, progress: Progress | None, announce: Callable[[str], None]
     ) -> Package:
-        """Open the model's ONNX package, falling back on a cached conversion after a ModelError.
+        """Open the model's ONNX package, and record which package the model's name resolved to.
 
-        The fallback must match the load's arguments, and must come from a Hub checkpoint that has
-        since been deleted.
+        If opening raises ModelError, fall back on a cached conversion that was made with the same
+        load arguments, from a Hub checkpoint that has since been deleted.
 
-        After a normal open, this records which package the model's name resolved to. `announce` is
-        called with a message about the size of any download.
+        `announce` is called with a message about the size of any download.
         """
         gate = download_gate(
             self._wanted_precision(), self.target, self.memory, cache_dir(), announce

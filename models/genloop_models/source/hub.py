@@ -182,12 +182,12 @@ def _fetch_anew(hub_id: str, choose: Chooser, last: Fetched | None) -> Fetched:
 
 
 def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
-    """Retry a failed download at the repository's newest commit.
+    """Retry a download at the newest commit, after the cached commit lacked the wanted files.
 
-    `old` lists the files of the commit that was downloaded earlier, which lacks what `choose`
-    wants. Returns None if the newest commit adds no files.
+    `old` lists the cached commit's files, and `choose` picks the files to download. Returns None if
+    the newest commit adds no files.
 
-    The cached branch advances only if the retry succeeds, so that a mistyped name updates nothing.
+    The cached branch advances only if the retry succeeds, so a mistyped file name updates nothing.
     """
     repository, _, revision = HubId.parse(hub_id)
     newest = hub_client.list_newest(repository, revision)
@@ -202,9 +202,9 @@ def _fetch_added(hub_id: str, old: Listing, choose: Chooser) -> Fetched | None:
 def _download_chosen(hub_id: str, listing: Listing, choose: Chooser) -> Fetched:
     """Download the files that `choose` picks from a Hub repository's listing.
 
-    `choose` first runs with large files skipped, which gives their total size. The callback that
-    was registered with `gated_by` can then refuse the download. If `choose` must read a large file
-    to pick the rest, `choose` runs again once that file is downloaded.
+    While `choose` runs, large files are only noted, not downloaded. The callback registered with
+    `gated_by` then sees their sizes, and can refuse the download. If `choose` failed because it
+    needed to read a large file, it runs again after the download.
     """
     prefix = _package_prefix(hub_id, listing.names, HubId.parse(hub_id).folder)
     names = [name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)]

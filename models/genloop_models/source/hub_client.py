@@ -136,8 +136,8 @@ class CommitFiles:
 def list_files(repository: str, revision: str) -> Listing:
     """List a Hub repository's files at a revision.
 
-    If the revision has been downloaded before, the downloaded commit is listed, even if the branch
-    has moved since. If the Hub then cannot be reached, the files on disk are listed.
+    If the revision has been downloaded before, this lists the downloaded commit, even if the branch
+    has moved since. If the Hub is unreachable, it lists that download's files on disk.
     """
     from huggingface_hub import errors
 

@@ -78,9 +78,9 @@ class Inventory:
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
 
     def matching(self, name: str) -> list[StoredModel]:
-        """Return the cache entries that match `name`.
+        """Return the stored models that match `name`.
 
-        `name` is a path or Hub id of a model or adapter, or an entry's ID from `genloop list`.
+        `name` is the path or Hub id of a model or adapter, or an ID that `genloop list` shows.
         """
         path = Path(name).expanduser()
         downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
@@ -111,7 +111,7 @@ class Inventory:
         ]
 
     def require_removable(self, entry: StoredModel) -> None:
-        """Raise GenloopError unless the entry can be deleted completely. Nothing is deleted."""
+        """Raise GenloopError unless this stored model can be deleted completely."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).require_removable()
         elif entry.kind == "download":
@@ -119,7 +119,7 @@ class Inventory:
         require_deletable(self._graphs_of(entry))
 
     def remove(self, entry: StoredModel) -> None:
-        """Delete an entry. Nothing is deleted outside the cache folder and the Hub's cache."""
+        """Delete a stored model. Only genloop's cache and the Hub's cache are touched."""
         if entry.kind == "conversion":
             CachedConversion(entry.path).remove()
         elif entry.kind == "download":
@@ -243,7 +243,7 @@ class Inventory:
         return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
 
     def _is_of_hub_id(self, entry: StoredModel, hub_id: str) -> bool:
-        """Return whether a cache entry's model or adapter comes from this Hub id.
+        """Return whether a stored model, or its LoRA adapter, comes from this Hub id.
 
         An id without a revision matches every revision. An id without a subfolder matches every
         subfolder.
@@ -270,11 +270,11 @@ class Inventory:
         return is_folder and (is_revision or "@" not in hub_id)
 
     def _narrowed(self, entry: StoredModel, hub_id: str) -> list[StoredModel]:
-        """Return the parts of a cache entry that `hub_id` selects.
+        """Return the parts of a stored model that `hub_id` selects.
 
-        A Hub id may select only a subfolder of a download, or only the GGUF files of one
-        quantisation. Each selected folder or file then becomes a separate entry. Other kinds of
-        entry are returned whole or not at all.
+        If `entry` is a Hub download, the id may select one subfolder, or the GGUF files of one
+        quantisation. Each such folder or file is returned as its own `StoredModel`. An ONNX
+        conversion or a rewritten graph is never split.
         """
         folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
         if entry.kind != "download":
@@ -356,8 +356,8 @@ def _status(
     """Return the status that `genloop list` shows for a cached ONNX conversion.
 
     `checkpoint` is the path of the source checkpoint, if known. `is_chosen` means that genloop has
-    recorded a model name as resolving to this conversion. With such a record, a conversion of a Hub
-    checkpoint stays usable after the checkpoint is deleted.
+    recorded which model name loads this conversion. If the checkpoint has been deleted, the
+    conversion is usable only if `is_chosen` is true and the checkpoint came from the Hub.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
     if is_gone and not (is_chosen and _snapshot_of(checkpoint)):

@@ -140,9 +140,9 @@ def needs_of(
 def _of_gguf(pending: Pending, precision: str | None, target: Capabilities) -> Needs:
     """Return a lower bound on the disk space and memory that a GGUF download needs.
 
-    The bound assumes that quantised tensors do not shrink when they are converted to ONNX. Before
-    the download, only a file's name shows whether the file is quantised. For an unquantised file,
-    or if a `precision` is requested, only the download's size is reported.
+    The bound assumes that conversion to ONNX does not shrink the tensors. That holds only if they
+    are already quantised, judging by the file's name, and no `precision` is requested. Otherwise
+    only the download's size is reported.
     """
     model = {name: size for name, size in pending.sizes.items() if not is_encoder(name)}
     if precision or not all(re.search(r"q\d", name, re.I) for name in model):

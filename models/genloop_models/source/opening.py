@@ -306,7 +306,7 @@ def _refuse_unmerged_adapter(source: Source, files: list[str]) -> None:
 def converts(folder: Path, files: list[str], precision: str | None) -> bool:
     """Return whether loading this folder means converting its checkpoint to ONNX.
 
-    A checkpoint that can be converted is preferred to the exports in the onnx/ subfolder.
+    A convertible checkpoint is preferred to ready-made ONNX files in the onnx/ subfolder.
     """
     ready = GENAI_CONFIG in files or any(n.endswith(".onnx") and "/" not in n for n in files)
     if ready or not has_checkpoint(files):

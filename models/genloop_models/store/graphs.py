@@ -42,9 +42,8 @@ def cached(
     `build` rewrites the model's ONNX graphs, and returns a value of type `kind`. Its argument is a
     folder for any new weight files, or None if no folder can be written.
 
-    `list_inputs` returns the names of the model's files that `build` reads. `list_inputs` may be
-    slow, since it is called only on a cache miss. A cached result is replaced when an input file,
-    `settings` or genloop's code has changed.
+    A cached result is replaced when `settings`, genloop's code or a file that `build` reads has
+    changed. `list_inputs` returns those files' names, and is called only on a cache miss.
     """
     entry = cache_dir() / "graphs" / digest(package.resolve(), key)
 

@@ -71,9 +71,9 @@ class HeldFile:
     def sha256(self) -> str:
         """Return the SHA-256 of the file as it was loaded.
 
-        Raises OSError if the hash is not yet known and the file has been deleted or replaced. The
-        hash identifies the weights in a generator's saved state, and that state would be useless
-        with weights that no longer exist.
+        Raises OSError if the file was deleted or replaced before it was first hashed. The hash ties
+        a saved `Generator` state to its weights, and that state is useless once the weights are
+        gone.
         """
         if not self.known_sha256:
             if not self.is_at_its_path():
