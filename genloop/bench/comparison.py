@@ -72,8 +72,9 @@ class Contrast:
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
         """Return the settings and versions that differ between the two compared configurations.
 
-        Each value is an (old, new) pair. Results without a run id, such as those from a CSV file,
-        record fewer settings. In that case, a setting is compared only if both sides record it.
+        Each value is an (old, new) pair. Some results, such as those from a CSV file, have no run
+        id and omit many settings. If either side is such a result, only the settings that both
+        sides record are compared.
         """
         old, new = self.pairs[0]
         names = {**old.facts, **new.facts}
@@ -186,9 +187,9 @@ def compare_runs(old: Results, new: Results, limit: float) -> BenchComparison:
 def _read(files: Sequence[Results]) -> list[Arms]:
     """Parse each file's records into results, grouped by arm (benchmark configuration).
 
-    The runs in every file are aggregated in the same way, by mean or by median. Normally the first
-    file's method is used. A file without per-run times cannot be aggregated again, so the method of
-    such a file takes precedence.
+    All files use the same aggregate of their runs, either mean or median. That is normally the
+    aggregate that the first file used. If a file lacks per-run times, its aggregate cannot be
+    changed, so all files use that one.
     """
     aggregation, read = "mean", []
     try:
@@ -271,9 +272,8 @@ def _judged(comparison: BenchComparison, is_one_run: bool) -> BenchComparison:
     interleaved and can be paired.
 
     Bonferroni's correction widens the intervals, so that comparing more results does not raise more
-    false alarms. The correction treats the metrics that can fail the comparison as one family, and
-    the other metrics as a second. All the intervals of a family hold together with probability
-    CONFIDENCE.
+    false alarms. The intervals for decode time and time to first token, which decide pass or fail,
+    hold jointly with probability CONFIDENCE. The other metrics are corrected as a separate group.
     """
     tests = list(_tests(comparison))
     family_sizes = Counter(metric.is_gated for _, _, _, metric in tests)

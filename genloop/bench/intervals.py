@@ -76,8 +76,7 @@ def t_quantile(confidence: float, degrees: int) -> float:
 def _probability_within(angle: float, degrees: int) -> float:
     """Return P(|T| < sqrt(degrees) * tan(angle)), where T follows Student's t distribution.
 
-    `degrees` is the number of degrees of freedom, and `angle` is in radians. The probability is
-    computed as a finite series.
+    `degrees` is the number of degrees of freedom, and `angle` is in radians.
     """
     cosine, is_odd = math.cos(angle), degrees % 2 == 1
     total, term = 0.0, cosine if is_odd else 1.0

@@ -62,9 +62,9 @@ def _process_by_process(
 
     `shares` pairs each `Measurement` to fill with the `BenchJob` to run in this round.
 
-    `prompts` holds the prompt token ids from an earlier round, so that onnxruntime-genai gets the
-    same ids as genloop. Return the ids for the next round. If `prompts` is None, the ids come from
-    the first process that succeeds.
+    An onnxruntime-genai job must get the same prompt token ids as genloop. The ids are `prompts`,
+    or if that is None, those of the first process that succeeds. Return the ids, for use as the
+    next round's `prompts`.
     """
     for measurement, job in shares:
         # The two runtimes' tokenizers can differ, so onnxruntime-genai is given genloop's ids.

@@ -1,7 +1,7 @@
 """The main program of a worker process, which `calls.py` starts.
 
-It reads a request from a file, calls the function, and writes the reply to the same file. A pipe
-would not do, because providers print to stdout.
+It reads a function call from a file, makes the call, and writes the reply to the same file. The
+reply cannot go to stdout, because execution providers print there.
 """
 
 import faulthandler

@@ -102,8 +102,8 @@ def _provider(name: str, library: str | None) -> Facts:
 def _devices(name: str, library: str | None) -> Iterator[tuple[str, Facts]]:
     """Yield (provider name, device description) for each device of an execution provider.
 
-    `library` is the path of the provider's plugin, if there is one. Devices are opened in index
-    order, and the first index that fails raises an error.
+    `library` is the path of the provider's plugin, if there is one. Device indices are tried from
+    0, so the iteration normally ends with a GenloopError, after the last device.
     """
     from genloop.providers.discovery import check_device, devices_to_try
 

@@ -217,10 +217,9 @@ class PartRunner:
 
 
 def _drawn(path: Path) -> str:
-    """Save a gradient image at `path`, as the input for an image benchmark.
+    """Save a gradient image as the input for an image benchmark, and return its path.
 
-    Return the path as a string. Any picture will do, since a vision encoder's time depends only on
-    the image's size.
+    Any picture will do, since a vision encoder's time depends only on the image's size.
     """
     from PIL import Image
 

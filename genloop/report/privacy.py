@@ -142,11 +142,11 @@ class Redactor:
 def redactor_for(sources: Sequence[str], paths: Sequence[str], label: str | None) -> Redactor:
     """Return a `Redactor` that hides the user's private paths and model names.
 
-    `paths` are always hidden. `sources` holds the path or Hub id of the model, followed by those of
-    any adapter or draft model. A source is hidden unless it is a Hub id that has been downloaded,
-    because a mistyped path can look like a Hub id.
+    `paths` are always hidden. `sources` holds the path or Hub id of the model, and then of any
+    adapter or draft model. Only a Hub id that has been downloaded stays visible, since any other
+    apparent Hub id could be a mistyped private path.
 
-    `label` is the user's own name for the model. If a label is given, Hub ids are hidden too.
+    `label` is the user's own name for the model. If a label is given, all Hub ids are hidden.
     """
     names = [*sources, *filter(None, map(_base_named_in, sources))]
     public = [label] if label else [name for name in names if hub.is_downloaded(name)]

@@ -43,9 +43,9 @@ class Secrets:
 def _private_values(name: str, value: str) -> Iterator[str]:
     """Yield the strings to redact for one environment variable.
 
-    Any password inside the value is yielded. The whole value is yielded too, unless it is short, a
-    plain word, a number or a path. If the variable's name suggests a secret, those exceptions do
-    not apply. Strings of fewer than four characters are never yielded.
+    Any password inside the value is yielded. The whole value is yielded if the variable's name
+    suggests a secret, or if the value is long and is not a plain word, number or path. Strings of
+    fewer than four characters are never yielded.
     """
     secrets = [value[start:end].strip("\"'") for start, end in _assigned_secrets(value)]
     secrets += _URL_PASSWORD.findall(value)

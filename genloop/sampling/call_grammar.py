@@ -1,8 +1,8 @@
 """Writes a Lark grammar that allows only tool calls, in a model's own syntax.
 
-llguidance can enforce a JSON schema only on JSON text. For other syntaxes, this module writes the
-rules for objects, lists and plain strings itself. Every other value is left to llguidance, and is
-written as JSON.
+llguidance can enforce a JSON schema only on JSON text. If the model's syntax is not JSON, this
+module writes the rules for objects, lists and plain strings. Other values, such as numbers, must
+still be JSON, so that llguidance can enforce their schemas.
 """
 
 import json
@@ -112,8 +112,8 @@ class CallGrammar:
     def _enforceable(self, function: Schema) -> Schema:
         """Return a tool's parameter schema in a form that llguidance can compile.
 
-        Keywords are dropped in stages until the schema compiles, unless the tool is `strict`. If no
-        stage compiles, this raises an error.
+        Keywords are dropped until the schema compiles, but a `strict` tool keeps all its keywords.
+        Raise an error if the schema still does not compile.
         """
         given = with_whole_counts(function.get("parameters") or {}) | {"type": "object"}
         if not _extends_objects(given):
@@ -182,8 +182,8 @@ class CallGrammar:
     def _members(self, schema: Schema, syntax: Literals, label: Callable[[str], str]) -> str:
         """Return the Lark expression for an object's comma-separated properties.
 
-        The properties must come in a fixed order. `label` maps a key to the text that precedes the
-        key's value, such as `city=`.
+        The expression accepts the properties in only one order. `label` maps a key to the text
+        before the key's value, such as `city=`.
         """
         properties = _properties(schema)
         comma = self._text(syntax.comma)
@@ -244,10 +244,9 @@ class CallGrammar:
     def _marked(self, marked: str) -> str:
         """Return the Lark expression that matches exactly the text `marked`.
 
-        In that text, each delimiter token is represented by a one-character code (see
-        text/markers.py). The expression matches such a token by id.
-
-        Each character is a separate lexeme, since llguidance cannot backtrack within a lexeme.
+        In `marked`, each delimiter token is a one-character code. The expression matches such a
+        token by id. Every other character becomes its own lexeme, since llguidance cannot backtrack
+        within a longer lexeme.
         """
         ids = self._markers.ids
         return (
@@ -307,8 +306,8 @@ def _standard(schema: Schema, relax: Callable[[Schema], Schema]) -> Schema:
     """Convert a tool's parameter schema to standard JSON Schema.
 
     This undoes simplifications made for chat templates, such as `nullable`. `relax` is applied to
-    each subschema, and may drop keywords. Each local `$ref` is rewritten to start at
-    `#/$defs/parameters`, where the caller nests the schema.
+    each subschema, and may drop keywords. The caller must nest the result at `#/$defs/parameters`,
+    because each local `$ref` is rewritten to start with that path.
     """
     schema = map_children(relax(without(schema, "$id", "$schema")), lambda s: _standard(s, relax))
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):

@@ -1,7 +1,7 @@
 """Reads a model's default options from generation_config.json.
 
-An unsupported key causes a warning. The sampling settings and special token ids may also be in
-genai_config.json, so `Package` has already read those keys.
+An unsupported key causes a warning. Sampling settings and stop token ids come from `Package`
+instead, because it also looks for them in genai_config.json.
 """
 
 from dataclasses import dataclass
@@ -80,8 +80,8 @@ def read_defaults(package: Package, vocab_size: int) -> Defaults:
 def _bans(config: Section, package: Package, vocab_size: int) -> TokenBans:
     """Read the banned tokens from generation_config.json.
 
-    Ids beyond the vocabulary are ignored, because the config of a text-only export may still list
-    image and audio tokens.
+    Ids beyond the vocabulary are ignored. A multimodal model that was exported to ONNX as text-only
+    may still list image and audio tokens there.
     """
     phrases = [
         Section({"bad_words_ids": words}, package.folder / "generation_config.json").ids(

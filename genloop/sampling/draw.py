@@ -111,8 +111,8 @@ def draw_from_shortlist(
     vocabulary. If that might be a token outside the shortlist, return None without advancing
     `random`.
 
-    This is plain Python for speed. The CPU's caches are cold just after a decode step, so forty
-    NumPy calls on short arrays would take a twentieth as long as the step does on a GPU.
+    This function avoids NumPy, whose calls are slow when a decode step has left the CPU's caches
+    cold. A NumPy version would make forty calls, and add about 5% to a decode step on a GPU.
     """
     count = 1 if options.is_greedy else options.top_k
     if len(ids) < count:

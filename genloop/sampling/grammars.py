@@ -204,8 +204,8 @@ class GrammarRule:
     The grammar does not apply while the model is reasoning. A grammar may allow several forms of
     output, such as text or tool calls. The rule tracks each form that the completion still matches.
 
-    The completions of one request share a lock on llguidance's matchers. Once `look_ahead` is in
-    use, only worker threads touch the matchers, so the calling thread never waits for that lock.
+    Computing a mask holds a lock that all of a request's completions share. If the caller uses
+    `look_ahead`, only worker threads take that lock, so the caller never waits for it.
     """
 
     def __init__(self, grammar: Grammar, branches: list[_Branch]) -> None:

@@ -40,7 +40,7 @@ def wrong_value(name: str, expected: str, value: object) -> ArgumentError:
 def whole_number(name: str, value: object, least: int = 0, most: int = (1 << 63) - 1) -> int:
     """Validate an option that must be an integer from `least` to `most`.
 
-    Return the value as an int. `name` is the option's name, for the error message.
+    `name` is the option's name, for the error message.
     """
     if (
         isinstance(value, bool)
@@ -67,7 +67,7 @@ def _real(least: float, most: float) -> Check:
 def flag(name: str, value: object) -> bool:
     """Validate an option that must be True or False.
 
-    Return the value as a bool. `name` is the option's name, for the error message.
+    `name` is the option's name, for the error message.
     """
     if not isinstance(value, bool | np.bool_):
         raise wrong_value(name, "True or False", value)

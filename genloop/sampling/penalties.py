@@ -45,8 +45,8 @@ class Penalties:
     def entries(self) -> bytes:
         """Return the amounts to subtract from logits, for sampling on the GPU.
 
-        They are packed as (int32 token id, float32 amount) pairs. A repeated token's amounts add
-        up.
+        The result packs (int32 token id, float32 amount) pairs. If an id is in several pairs, its
+        amounts must be summed.
         """
         return bytes(self._log)
 

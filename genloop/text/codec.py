@@ -87,7 +87,8 @@ class Codec:
     def require_few_tokens(self, text: str) -> None:
         """Raise TooLongError if the text has far more tokens than the context holds.
 
-        Counting stops at the limit, because encoding all of a huge text would block other threads.
+        The text is encoded in pieces, and only until it proves too long. Encoding a huge text at
+        once would block other threads.
         """
         self._require_length(len(text))
         if len(text) > self._most_tokens:

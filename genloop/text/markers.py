@@ -69,7 +69,7 @@ class Markers:
 
     @classmethod
     def of(cls, rows: Iterable[Any], tokenizer: Tokenizer) -> "Markers":
-        """Assign a one-character code to each delimiter token that some output formats use.
+        """Assign a one-character code to each delimiter token that occurs in `rows`.
 
         Each of `rows` is a `Dialect` (a tool-call syntax) or a `Reasoning` (reasoning delimiters).
         """
@@ -82,8 +82,8 @@ class Markers:
     def spell(self, marked: str) -> str:
         """Replace each delimiter token's one-character code with the token's string.
 
-        The codes are surrogate code points. Any other surrogate can only have come from a JSON
-        escape, and becomes U+FFFD.
+        The codes are Unicode surrogates. Parsing a JSON escape can produce a surrogate that is not
+        a code, and such a surrogate becomes U+FFFD.
         """
         return _SURROGATE.sub("\ufffd", marked.translate(self._spellings))
 

@@ -70,9 +70,9 @@ class MarkupParser:
     ) -> None:
         """Create a parser for one completion.
 
-        `is_constrained` says that a grammar constrains the completion. A string in constrained
-        output may contain a tool call's opening delimiter. A call is then recognised only at the
-        start of the completion, or right after reasoning or another call.
+        If a grammar constrains the completion (`is_constrained`), a tool call is recognised only at
+        the start, or right after reasoning or another call. Anywhere else, a call's opening
+        delimiter could be part of a string in the constrained output.
         """
         self._calls = calls
         self._markers = markers
@@ -329,8 +329,8 @@ class MarkupParser:
     def _reason(self, text: str, piece: Piece) -> None:
         """Append text to `piece.reasoning`.
 
-        White space at the very start and end of the reasoning is dropped. So trailing white space
-        is held back until more reasoning follows.
+        The complete reasoning must not start or end with white space. Trailing white space is
+        therefore held back until more reasoning follows.
         """
         text = self._markers.visible(text)
         text = self._space + (text.lstrip() if self._trims else text)

@@ -116,9 +116,9 @@ def as_parts(content: Any) -> list[Message]:
 def with_media(messages: Sequence[Any], media: Sequence[Media]) -> list[Any]:
     """Insert separately passed images and audio clips into the messages.
 
-    As in transformers, the media fill placeholder parts such as `{"type": "image"}`. That needs
-    exactly one placeholder per image or clip. Otherwise the media go before the text of the last
-    user message, with images first.
+    If the messages have exactly one placeholder such as `{"type": "image"}` per image or clip, the
+    media fill those placeholders, as in transformers. Otherwise the media go before the text of the
+    last user message, with images first.
     """
     for kind in reversed(ENCODERS):
         if parts := [{"type": kind, kind: item.source} for item in media if item.kind == kind]:
@@ -160,8 +160,8 @@ def flatten(message: Message, placeholders: Mapping[MediaKind, str]) -> Message:
 def has_parts(message: Mapping[str, Any]) -> bool:
     """Return whether a message's content is a list of content parts, such as text and images.
 
-    A tool result can be any JSON value, including a list of plain data. So a tool result counts
-    only if every item has a known part type.
+    A tool result may be a list of plain JSON data. Its items are treated as content parts only if
+    they all have a known part type.
     """
     if not isinstance(content := message.get("content"), list | tuple):
         return False

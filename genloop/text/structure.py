@@ -67,7 +67,8 @@ class Structure(ChatFormat):
     def _without_tools(self) -> tuple[list[Dialect], Markers]:
         """The tool-call syntaxes to parse when no tools are offered, and their delimiter tokens.
 
-        Only those that open with a control token count, since any other opening text may be prose.
+        A syntax is included only if its calls open with a control token, since any other opening
+        could be ordinary prose.
         """
         controls = set(self.tokenizer.special.values())
         known = [dialect for dialect in dialects.DIALECTS if dialect.opener in controls]

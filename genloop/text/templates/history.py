@@ -51,11 +51,10 @@ _Exchange = tuple[_MessageShape, ...]  # A message, and the tool results after i
 
 
 def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
-    """Summarise the structure of a chat history, as one `_MessageShape` per message.
+    """Summarise a chat history as `_MessageShape`s, each giving a message's role and fields.
 
-    A shape records a message's role and which fields the message has. Turns and tool calls that
-    repeat an earlier structure are left out. The template is tested on a made-up history with these
-    shapes, and that history should be short.
+    The shapes are used to build a made-up history for testing the template. To keep that history
+    short, turns and tool calls that repeat an earlier structure are left out.
     """
     turns: list[list[_Exchange]] = [[]]
     for message, results in with_results(messages):
@@ -70,8 +69,8 @@ def _shapes_of(messages: list[Message]) -> tuple[_MessageShape, ...]:
 def _without_repeated_calls(turn: list[_Exchange]) -> tuple[_Exchange, ...]:
     """Remove the tool-calling exchanges that repeat an earlier exchange of the turn.
 
-    An exchange describes the structure of one message and its tool results, without their text. The
-    last exchange is always kept, since it may end the prompt.
+    An exchange is the structure (roles and fields) of one message and its tool results. The last
+    exchange is always kept, since the end of the prompt may depend on it.
     """
     kept: list[_Exchange] = []
     for exchange in turn[:-1]:
@@ -274,9 +273,9 @@ class HistoryRepairer:
     def _find_open_ends(self, has_tools: bool) -> tuple[str, ...]:
         """Return the suffixes that mark a rendered prompt as ready for the model to continue.
 
-        The first suffix is the template's generation prompt. The second suffix, if any, is the text
-        printed after a tool result. Templates such as Gemma-4's add no generation prompt there,
-        because the model's turn continues.
+        The first suffix is the template's generation prompt. The second, if any, is the text
+        printed after a tool result. It is needed because templates such as Gemma-4's add no
+        generation prompt after a tool result, where the model's turn is still open.
         """
         asking = _ProbeHistory([_QUESTION]).messages
         prompt, bare = (

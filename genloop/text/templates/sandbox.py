@@ -180,11 +180,11 @@ class _Guards(NodeTransformer):
 
 
 def _leave_when_done(loop: nodes.For) -> None:
-    """Add an early `break` to a template loop that does nothing more once a flag is set.
+    """Add an early `break` to a Jinja loop whose whole body is one `if` on a flag.
 
-    The loop's whole body must be one `if` on that flag. A skipped body cannot change the flag
-    again, so breaking early gives the same output. Gemma-4's template runs such a loop for every
-    message, which would otherwise take quadratic time.
+    Once the flag makes the loop skip its body, nothing can change the flag again, so breaking gives
+    the same output. Gemma-4's template runs such a loop for every message, and would take quadratic
+    time without the `break`.
     """
     if loop.else_ or loop.test:
         return

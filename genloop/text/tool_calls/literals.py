@@ -175,7 +175,7 @@ class LiteralParser:
     def _string_to_next_key(self, keys: tuple[str, ...]) -> str:
         """Parse a string that lacks its closing quote, or both its quotes.
 
-        It ends at the next argument named in `keys`, or else at the call's closing bracket.
+        The string ends at the next argument named in `keys`, or else at the call's closing bracket.
         """
         scanner = self._scanner
         rest = scanner.rest

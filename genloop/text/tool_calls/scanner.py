@@ -1,4 +1,4 @@
-"""Helpers that the tool-call parsers share: a cursor over text, patterns and JSON parsing."""
+"""Low-level helpers for parsing the text of tool calls."""
 
 import json
 import math

@@ -65,8 +65,8 @@ def children_of(schema: Schema) -> list[Schema]:
 def inline_references(root: Schema) -> Schema:
     """Replace each `$ref` in a schema with the schema that the `$ref` points to.
 
-    A recursive `$ref` cannot be inlined. Such a `$ref` stays, and gains the `type` of its target.
-    The result then keeps the root's definitions, such as `$defs`.
+    A recursive `$ref` cannot be inlined, so it stays and gains the `type` of its target. The root's
+    definitions, such as `$defs`, are kept only if there is a recursive `$ref`.
     """
     count = 0
     is_recursive = False

@@ -87,11 +87,10 @@ def _value_text(scanner: Scanner, pattern: str, call_end: str) -> str:
 
 
 def _typed(text: str, schema: Schema, outer: Scanner) -> Any:
-    """Convert the text of a tool-call argument to a typed value.
+    """Parse the text of a tool-call argument as JSON or as a Python literal.
 
-    The text is parsed as JSON or as a Python literal. The text is returned unchanged if parsing
-    fails, or if the schema allows a string but not the parsed type. `outer` is the scanner of the
-    whole call, and supplies only the delimiter tokens.
+    The text is returned unchanged if parsing fails, or if the schema allows a string but not the
+    parsed type. `outer` is the scanner of the whole call.
     """
     kinds = allowed_types(schema)
     for parse in (Scanner.json, parse_python_value):
