@@ -1,1 +1,1 @@
-"""Readers of model weights: safetensors, compressed-tensors, GGUF, LoRA adapters and exports."""
+"""Reads weights from safetensors, compressed-tensors, GGUF, LoRA adapter and ONNX files."""

@@ -1,13 +1,13 @@
 """Reads a checkpoint in compressed-tensors' `pack-quantized` format as if it held floats.
 
-A quantised module has these tensors in place of its `weight`, which is `(code - 8) * scale`:
+Each weight is `(code - 8) * scale`. A quantised module stores these tensors instead of `weight`:
 
-    weight_packed  int32 [outputs, inputs / 8]. A word has eight 4-bit codes, the first lowest.
+    weight_packed  int32 [outputs, inputs / 8]. Each int32 has eight 4-bit codes, lowest first.
     weight_scale   [outputs, inputs / 32]
-    weight_shape   The two sizes again.
+    weight_shape   The values `outputs` and `inputs`.
 
-Only linear modules are quantised, so experts are stored one by one, as `experts.N.gate_proj` and so
-on. They are joined here into the two tensors that a float checkpoint has.
+The format quantises only linear modules, so it stores each expert separately (`experts.N.gate_proj`
+and so on). This reader stacks a layer's experts into two tensors, as in a float checkpoint.
 """
 
 import re

@@ -2,13 +2,13 @@
 
 PEFT saves these tensors for a module:
 
-    lora_A.weight, lora_B.weight        [rank, inputs] and [outputs, rank]. The weight gains B @ A.
-    lora_embedding_A, lora_embedding_B  The same for a table, which gains the transpose of B @ A.
-    lora_magnitude_vector               DoRA's length for each row of the sum.
-    weight, base_layer.weight           The whole weight, which replaces the base's.
+    lora_A.weight, lora_B.weight        [rank, inputs] and [outputs, rank]. B @ A is the update.
+    lora_embedding_A, lora_embedding_B  For an embedding table, the update is B @ A transposed.
+    lora_magnitude_vector               DoRA's L2 norm for each row of the updated weight.
+    weight, base_layer.weight           A full replacement for the base model's weight.
 
-All the experts of a layer share one pair of factors for each of their two matrices. A is then
-[experts * rank, inputs], and B is [outputs, rank * experts].
+In a mixture of experts, one A and one B cover the same matrix in all of a layer's experts. A is
+then [experts * rank, inputs], and B is [outputs, rank * experts].
 """
 
 import math
@@ -62,9 +62,9 @@ class _Update:
 class MergedCheckpoint(Checkpoint):
     """A checkpoint that merges a LoRA adapter into the base model's weights as they are read.
 
-    An adapter tensor that matches no base tensor is an error. As in PEFT, there are two exceptions,
-    which the model never runs. One is the key and value projections of a layer that shares another
-    layer's KV cache. The other is an encoder that is absent from the base checkpoint.
+    An adapter tensor that matches no base tensor is an error. But as in PEFT, tensors are ignored
+    if the model never runs their module. Such a module is either an encoder that the base
+    checkpoint lacks, or a K or V projection in a layer that shares another layer's KV cache.
 
     If the adapter changes a tied LM head or embedding table, the two are untied, because PEFT
     changes only the module that the adapter targets.

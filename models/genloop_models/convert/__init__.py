@@ -152,10 +152,9 @@ def converted(
 
 @contextmanager
 def only_graphs(folder: Path) -> Iterator[None]:
-    """Make `converted` skip writing weights, for the duration of a `with` block.
+    """Make the function `converted()` skip writing weights, inside a `with` block.
 
-    A model that is not yet cached gets its ONNX graphs and settings written to `folder`, instead of
-    to the cache.
+    If a model has no cached conversion, its ONNX graphs and settings are written to `folder`.
     """
     token = _graphs_folder.set(folder)
     try:

@@ -23,9 +23,9 @@ class Chosen(NamedTuple):
 def default_precision(config: dict[str, Any], target: Capabilities, memory: int | None) -> Chosen:
     """Return the most accurate precision at which the model's weights fit on the device.
 
-    `memory` is the device's total in bytes. Free memory is not used, so that every load makes the
-    same choice. For a mixture of experts, a precision is avoided where possible if the provider
-    would run every expert for every token.
+    `memory` is the device's total in bytes. The total is used rather than the free memory, so that
+    every load makes the same choice. For a mixture of experts, prefer the precisions at which the
+    provider runs only each token's chosen experts.
     """
     usual = target.default_precision
     if not isinstance(kind := config.get("model_type"), str) or kind not in families.FAMILIES:

@@ -1,8 +1,8 @@
 """Predicts a conversion's precision and size from config.json, before the weights are downloaded.
 
-The prediction builds the converter's real ONNX graphs, so the sizes are exact unless the weights
-contradict config.json. For example, an encoder may be missing, an LM head that is declared tied may
-be untied, or the weights may be trained for 4 bits without saying so.
+The prediction builds the converter's real ONNX graphs, so the sizes are exact unless config.json is
+misleading. For example, it may declare an encoder that is missing, declare an untied LM head as
+tied, or omit that the weights were trained for 4 bits.
 """
 
 import warnings
@@ -89,8 +89,8 @@ class ConversionEstimate:
 def _with_layers_on_grid(recipe: Recipe, model: Architecture) -> Recipe:
     """Mark the decoder layers' weights as already quantised to 4 bits.
 
-    Return an updated copy of `recipe`, the conversion settings. The copy describes a
-    compressed-tensors checkpoint, in which all other weights are floats.
+    Return an updated copy of `recipe`, the conversion settings. This is for compressed-tensors
+    checkpoints, which quantise only the decoder layers.
     """
     names = build_graphs(model, replace(recipe, experts="dense"))[1].needed
     packed = frozenset(name for name in names if name.startswith("layers."))

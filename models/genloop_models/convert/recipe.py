@@ -113,13 +113,11 @@ class Recipe:
     def form_for(self, columns: int, on_grid: bool, name: str = "") -> Form:
         """Choose a matrix's storage format: 4-bit blocks, 8-bit blocks or floats.
 
-        `columns` is the matrix's width. The matrix stays in floats if no block size divides the
-        width.
+        `columns` is the matrix's width. If no block size divides it, the matrix stays in floats.
+        `on_grid` means that the matrix fits 4 bits exactly, as after quantisation-aware training.
 
-        `on_grid` means that the matrix already fits 4 bits exactly, as after quantisation-aware
-        training. In a model that was trained that way, the other matrices were left out of the
-        training, so they get 8 bits. `name` is the tensor's name, which identifies an LM head that
-        must also keep 8 bits.
+        In an int4 conversion, a matrix that is not `on_grid` gets 8 bits if most of the model was
+        trained for 4 bits and this matrix was left out, or if `name` is that of a large LM head.
         """
         if not self.bits:
             return FLOATS

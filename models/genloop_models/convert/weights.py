@@ -199,10 +199,10 @@ class WeightFile:
 
 
 class _ScalesAsWeights(Checkpoint):
-    """A view of a checkpoint in which each 4-bit weight reads as its quantisation scale.
+    """A view of a checkpoint that replaces each 4-bit weight with its quantisation scale.
 
-    A `LazyMatrix` that reads from this view therefore rearranges the scales in the same way as the
-    weights. Unquantised matrices read as zeros, and vectors are unchanged.
+    A `LazyMatrix` may rearrange the weights that it reads. Reading it from this view gives the
+    scales in that same arrangement. Unquantised matrices read as zeros. Vectors are unchanged.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:

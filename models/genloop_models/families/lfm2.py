@@ -43,7 +43,7 @@ def describe(config: Section) -> Architecture:
 def _mlp_size(config: Section) -> int:
     """Return the MLP's intermediate size, adjusted as in transformers.
 
-    The declared size is usually for an ungated MLP, so a gated one takes 2/3 of it, rounded up.
+    By default, config.json gives the size for an ungated MLP, and LFM2's gated MLP uses about 2/3.
     """
     size = config.integer("block_ff_dim" if config.has("block_ff_dim") else "intermediate_size")
     if not config.flag("block_auto_adjust_ff_dim", True):

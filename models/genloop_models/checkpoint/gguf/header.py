@@ -1,8 +1,8 @@
 """Parses a GGUF file's header: its metadata, and the type and offset of each tensor.
 
-The `gguf` library defines the types and their sizes. Its `GGUFReader` is not used, because it makes
-NumPy arrays for every string, which is slow and large for Gemma's vocabulary. It also trusts the
-file's counts, and maps the weights, which counts towards the process's memory.
+The `gguf` library's `GGUFReader` is not used. That reader makes NumPy arrays for every string,
+which costs much time and memory for Gemma's vocabulary. It also trusts the counts in the header,
+and memory-maps the weights, which adds to the process's memory use.
 """
 
 import math

@@ -1,7 +1,6 @@
 """Builds a decoder's attention layers, with their KV cache inputs and outputs.
 
-The nodes follow the same patterns as other exporters' nodes, so genloop's load-time graph rewrites
-apply to both.
+The nodes follow the patterns of other ONNX exporters, which genloop's load-time rewrites match.
 """
 
 from functools import cached_property

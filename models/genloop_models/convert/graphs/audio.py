@@ -102,7 +102,7 @@ class _ConformerBuilder:
     def _attend(self, x: Value, name: str) -> Value:
         """Apply local self-attention over the audio frames.
 
-        Each frame attends to only about a dozen neighbours, so their keys and values are gathered.
+        Each frame attends to about a dozen neighbours, so only those keys and values are gathered.
         """
         graph, conformer, width = self._graph, self._conformer, self._width
         heads, head, seen = conformer.heads, width // conformer.heads, len(self._distances)

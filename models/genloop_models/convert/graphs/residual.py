@@ -2,14 +2,13 @@
 
 A Gemma graph may store the residual divided by this scale, which saves kernel launches in two ways.
 
-First, the scaled residual fits float16 without overflow, so the attention and MLP outputs need no
-casts. A safe scale can be found from the weights alone, whatever the tokens are. That is because
-only norm outputs are added to the residual, and no element of a norm's output exceeds `sqrt(width)
-* weight`.
+First, the scaled residual fits float16, so the attention and MLP outputs need no casts to float32.
+Gemma adds only norm outputs to the residual, and their elements never exceed
+`sqrt(width) * weight`. So the norms' weights give a scale that is safe for any input.
 
-Second, Gemma 4 multiplies the residual by a scalar after each layer. Multiplying the scale instead
-needs no kernel. The stored residual is multiplied, by a power of two, only when it would drift out
-of range.
+Second, Gemma 4 multiplies the residual by a scalar after each layer. The converter multiplies the
+scale by that scalar instead, which needs no kernel. A Mul node, by a power of two, is added only
+where the stored residual would otherwise drift out of range.
 """
 
 import math
@@ -50,9 +49,9 @@ class Residual:
     def add(self, branch: Value, norm: str | None = None, is_scaled: bool = False) -> None:
         """Add a sublayer's output, `branch`, to the residual stream.
 
-        If `norm` is given, the RMS norm of that name is applied to `branch` first. The norm runs in
-        the wider of the two dtypes. The stream may be stored divided by a scale, to avoid overflow.
-        Set `is_scaled` if `branch` is already divided by that scale.
+        If `norm` is given, the RMS norm of that name is applied to `branch` first, in the dtype of
+        `branch` or of the stream, whichever is wider. The stream may be stored divided by a scale,
+        to avoid overflow. Set `is_scaled` if `branch` is already divided by that scale.
         """
         graph, dtype = self._graph, dtype_of(self.total())
         if dtype.itemsize >= dtype_of(branch).itemsize:
@@ -109,12 +108,11 @@ class _Range(NamedTuple):
 def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Choose a divisor for the residual stream in each layer, so that the stream fits float16.
 
-    Return `recipe`, the conversion settings, with the divisors filled in. The divisors are derived
-    from the checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in
-    float32.
+    Return `recipe`, the conversion settings, with the divisors filled in. They are derived from the
+    checkpoint's norm weights. If no safe divisors exist, warn and keep the stream in float32.
 
-    A conversion whose `recipe.residual_scale` is None needs no such divisors. If that conversion is
-    quantised and computes in bfloat16, `without_scalars` may be applied instead.
+    If `recipe.residual_scale` is None, the stream need not fit float16. A quantised bfloat16
+    conversion may still get divisors, which absorb Gemma 4's per-layer scalars (`without_scalars`).
     """
     if recipe.for_model(model).residual_scale is None:
         # The scale is folded into each per-layer gate's matrix, which costs no accuracy only if
@@ -144,11 +142,11 @@ def with_residual_scales(recipe: Recipe, model: Architecture, checkpoint: Checkp
 def without_scalars(recipe: Recipe, model: Architecture, checkpoint: Checkpoint) -> Recipe:
     """Remove the multiplication by a learned scalar that ends each Gemma 4 layer.
 
-    The graph stores the residual stream divided by a scale, and that scale absorbs the scalars
-    instead. Return `recipe`, the conversion settings, with each layer's scale filled in. If any
-    scalar is extreme, return `recipe` unchanged.
+    The graph stores the residual stream divided by a scale, and that scale absorbs the scalars.
+    Return `recipe`, the conversion settings, with each layer's scale filled in. If any scalar is
+    extreme, return `recipe` unchanged.
 
-    The residual's dtype must have the range of float32, so that any moderate scale is safe.
+    Use this only for a float32 or bfloat16 stream, since the scales could overflow a float16 one.
     """
     if not model.layer_scalars:
         return recipe

@@ -23,7 +23,7 @@ class NormWeight:
     """A norm's weight, which can compensate for rescaled columns in the next weight matrix.
 
     Rescaling the columns to similar magnitudes reduces quantisation error. The compensation changes
-    the norm's output, so no other matrix may read that output.
+    the norm's output, so the rescaled matrix must be that output's only consumer.
     """
 
     def __init__(self, stored: LazyMatrix) -> None:

@@ -96,11 +96,10 @@ def _grid_scales(groups: Floats, known: Floats | None) -> tuple[Floats, NDArray[
     """Find a scale for each group of weights, such that 4-bit quantisation is exact.
 
     Each row of `groups` is one group. Return the scales, and a mask that is true for the groups
-    with no exact scale.
+    with no exact scale. Those groups get Q4_0's scale, which maps the largest weight to -8.
 
-    `known` holds any scales that the checkpoint stores, and those scales are tried first. Next
-    comes Q4_0's scale, which maps the group's largest weight to the integer -8, and which is also
-    the fallback. Gemma 4 learnt its scales in training, so the integers -7 to -1 are tried as well.
+    The checkpoint's own scales, `known`, are tried first. Next come the scales that map the largest
+    weight to each integer from -8 to -1, since Gemma 4's learned scales need not match Q4_0's.
     """
     peaks = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     options = [peaks / np.float32(level) for level in range(-8, 0)]
