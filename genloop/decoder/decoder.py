@@ -158,7 +158,7 @@ class Decoder:
 
     @property
     def media_kinds(self) -> list[MediaKind]:
-        """Return the kinds of media for which the package has an encoder."""
+        """Return the kinds of media for which the model has an encoder."""
         return [kind for kind, role in ENCODERS.items() if role in self._graphs]
 
     def runner(self, role: str | None = None) -> Runner:

@@ -51,9 +51,9 @@ class Engine:
 
         `groups` describes the cache tensors, and `files` has the memory-mapped weight files.
 
-        `idle_bytes` limits the memory that is kept for reuse, such as the prefix cache. It comes
-        from the load option `prefix_cache_bytes`, and None selects a default. `max_bytes` limits
-        the whole pool, and comes from the load option `max_cache_bytes`.
+        `idle_bytes` (the load option `prefix_cache_bytes`) limits the memory that is kept for
+        reuse, such as the prefix cache. If it is None, a default applies. `max_bytes` (the load
+        option `max_cache_bytes`) limits the whole pool.
         """
         self.limits = limits
         self.pool = Pool(groups, decoder.memory, limit=max_bytes)
@@ -74,7 +74,7 @@ class Engine:
     def is_inherited(self) -> bool:
         """Return whether this process is a fork of the one that loaded the model.
 
-        In a forked child, a lock that another thread held during the fork is never released.
+        Using the engine in a fork could deadlock, on a lock that another thread held at the time.
         """
         return os.getpid() != self._process
 

@@ -103,12 +103,13 @@ class StepLimits:
     def prompt_padding(self, start: int, count: int) -> int:
         """Return the padding for a prefill step of `count` tokens that begins at `start`.
 
-        onnxruntime's CPU kernels process rows in pairs, and an unpaired row gets different
-        rounding. Padding to an even length makes a token's result independent of how the prompt was
-        chunked.
+        On the CPU, steps are padded to an even length, so that results do not depend on how the
+        prompt was chunked. onnxruntime's CPU kernels process rows in pairs, and round an unpaired
+        row differently.
 
-        With fused decoding, steps are rounded up to whole matmul tiles, which costs little and
-        keeps their sizes few. cuBLAS takes milliseconds to choose its kernels for each new size.
+        If the model decodes on genloop's fused kernels, long steps are padded to whole matmul
+        tiles. That costs little, and cuBLAS takes milliseconds to choose kernels for each new
+        length.
         """
         if self.is_fused and self.pads and not self.step_sizes and count > LONGEST_FUSED_STEP:
             size = count + -count % (128 if count > 512 else 64 if count > 32 else 32)
@@ -140,9 +141,9 @@ class StepLimits:
         return self.fixed_tokens
 
     def _hides_logits(self, count: int) -> bool:
-        """Return whether padding would hide the logits of a step of `count` tokens.
+        """Return whether padding a step of `count` tokens would lose its last token's logits.
 
-        That happens in a fixed-shape graph that outputs logits only for its last position.
+        That happens if a fixed-shape ONNX graph outputs logits only for its last position.
         """
         return self.last_logits_only and 1 < count < (self.fixed_tokens or 0)
 

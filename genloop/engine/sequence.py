@@ -65,14 +65,14 @@ class Sequence:
 
     Only this class's methods write its attributes.
 
-    The token list is the source of truth, and the cache only saves recomputation. The cache is
-    valid for the first `num_computed` tokens, although it may no longer hold them all. The next
-    step drops any later rows, such as those of a rejected draft or an interrupted step. Each method
-    lowers `num_computed` before changing the tokens, and raises `num_computed` last. So Ctrl-C at
-    any line costs some recomputation but never gives a wrong result.
+    The token list is the source of truth, and the cache only saves recomputation. Cache rows are
+    valid only for the first `num_computed` tokens, and even those rows may have been evicted. The
+    next step drops any later rows, such as those of a rejected draft or an interrupted step. Each
+    method lowers `num_computed` before changing the tokens, and raises it last. So Ctrl-C at any
+    line costs some recomputation but never gives a wrong result.
 
-    In some models, all attention keys change when the sequence grows past one of the lengths in
-    `rope_thresholds`. Crossing such a length, in either direction, invalidates the whole cache.
+    In some models, RoPE's scaling changes at each sequence length in `rope_thresholds`. Crossing
+    such a length, in either direction, invalidates the whole cache.
     """
 
     def __init__(self, cache: Cache, rope_thresholds: Items[int] = ()) -> None:
@@ -130,8 +130,8 @@ class Sequence:
         """Return a prefix-matching key for each position.
 
         Two sequences can share cache rows for as long as their keys match. A key depends on the
-        token id, the content of any image or audio clip there, and how many RoPE thresholds the
-        sequence's length has crossed.
+        token id, or on the content of the image or audio clip there. If the model's RoPE scaling
+        changes with the sequence's length, a text token's key also depends on the current scaling.
         """
         keys = np.array(self.tokens, np.int64) + (self._thresholds_passed(len(self.tokens)) << 32)
         for span in self.media:

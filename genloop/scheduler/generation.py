@@ -144,11 +144,11 @@ class Generation:
         return [] if redoes_state else self._speculator.draft(sequence, self.room - 1)
 
     def propose_repeatably(self) -> Items[int]:
-        """Return speculative draft tokens, reusing the earlier drafts if the request is a repeat.
+        """Return speculative draft tokens. A repeated request gets the same drafts as before.
 
-        Reuse keeps the output reproducible. A new draft's length depends on measured timings, and a
-        step's length affects floating-point rounding. When there is no earlier draft, this calls
-        `propose`.
+        Fresh drafts could change the output, because their lengths depend on measured timings, and
+        a step's length affects floating-point rounding. If there is no earlier draft to reuse, this
+        calls `propose`.
         """
         end = self.sequence.prompt_ends.get(self.sequence.prompt_length)
         if not (end and self._speculator and self.sequence.is_decoding):
@@ -176,14 +176,13 @@ class Generation:
         return self._grammar_rule.pending if self._grammar_rule else None
 
     def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
-        """Return the sampling settings with which the GPU can start a step ahead of the host.
+        """Return sampling settings with which the GPU can guess the host's next sampled token.
 
-        The GPU uses the settings to guess which token the host will sample after the upcoming step.
-        `draft` has the speculative tokens that the upcoming step verifies, and `is_batched` says
-        that the step is shared with other sequences.
+        The guess lets the GPU continue past the upcoming step without waiting for the host. `draft`
+        has the speculative tokens that this step verifies, and `is_batched` says that other
+        sequences share the step.
 
-        Return None if the GPU cannot know what follows that step, as when the host will propose a
-        draft.
+        Return None if the GPU cannot know what to run next, as when the host will propose a draft.
         """
         if self.room < 2:
             return None

@@ -70,13 +70,12 @@ class PrefixStore:
     def coming_for(
         self, sequence: Sequence, prefilling: Iterable[Sequence], running: Iterable[Sequence]
     ) -> tuple[Sequence, int] | None:
-        """Find a prompt, still in prefill, whose prefix `sequence` should wait for and reuse.
+        """Find a prompt in `prefilling` that will soon compute a prefix that `sequence` can reuse.
 
-        The candidates are in `prefilling`. Waiting is worthwhile only if the shared prefix is well
-        beyond what the prefix cache and the `running` sequences offer now. Return the best
-        candidate and the shared prefix's length, or None.
+        Return that prompt and the shared prefix's length. Return None if waiting for it would gain
+        little over reusing the prefix cache or a `running` sequence now.
 
-        The caller must make one of the candidate's steps end at exactly that length, because
+        The caller must make one of that prompt's prefill steps end at exactly that length, because
         sliding windows and recurrent state do not keep earlier positions.
         """
         if not self._engine.idle_bytes:
@@ -234,14 +233,12 @@ def _held_bytes(entry: Sequence) -> int:
 
 
 def _supersedes(sequence: Sequence, entry: Sequence, usable: int) -> bool:
-    """Return whether a new sequence may take over the KV cache of a prefix cache entry.
+    """Return whether a new sequence may take over a prefix cache entry rather than copy from it.
 
-    The alternative is to copy from the entry. `usable` is the number of tokens that the new
-    sequence can reuse, and taking over discards the entry's later rows.
-
-    Taking over is allowed if the entry's whole prompt survives, so that a repeat of that prompt is
-    still cached. It is also allowed for a chat's next turn, where the chat template has rewritten
-    the prompt's last few tokens.
+    Taking over discards all but the first `usable` tokens of the entry's KV cache. That is allowed
+    if those tokens cover the entry's whole prompt, so that a repeat of the prompt is still cached.
+    It is also allowed if `sequence` is the next turn of the entry's chat, and the chat template has
+    rewritten only the end of the entry's prompt.
     """
     lost = entry.prompt_length - usable
     if lost <= 0:

@@ -102,11 +102,10 @@ class Scheduler:
             self._make_room(oldest, starved[oldest])
 
     def _make_room(self, starved: Request, error: OutOfMemoryError) -> None:
-        """Free memory by preempting a request.
+        """Preempt a request, because `starved` ran out of memory with nothing left to evict.
 
-        `starved` is a request that ran out of memory even after the KV cache pool evicted
-        everything evictable. Paused and waiting requests are preempted first, and then the newest
-        request.
+        A paused or waiting request is chosen first. Otherwise the newest request is chosen, even if
+        that is `starved`.
 
         If no other request has a KV cache, `starved` is recomputed in short steps. If that was
         already tried, `starved` fails with `error`.
@@ -198,10 +197,7 @@ class Scheduler:
         return scheduled
 
     def _schedule_alone(self, request: Request) -> Work:
-        """Decide what the next step computes for a request that is not batched.
-
-        The step includes a speculative draft, if the request has one.
-        """
+        """Decide what the next step computes for an unbatched request, including any draft."""
         if request.is_scoring:
             rows = self._limits.scored_rows
             return schedule_scoring(request.sequence, self._limits, rows, is_kept=True)

@@ -16,9 +16,9 @@ _MAX_THREADS = 256
 class WorkerThreads:
     """Thread pools for tasks that must not block a model step or an event loop.
 
-    Each kind of heavy task has its own "lane", which is a queue with one thread. A flood of such
-    tasks therefore uses only one core. A lock would have the same effect but use more memory,
-    because the allocator retains freed memory for each thread.
+    Each kind of heavy task has its own "lane", a queue with one thread, so a flood of such tasks
+    uses only one core. Many threads that share a lock would also use one core, but more memory,
+    because the allocator keeps freed memory for each thread.
     """
 
     def __init__(self) -> None:

@@ -1,8 +1,8 @@
 """Drafting with a model's own multi-token prediction (MTP) head, such as Qwen3.5's.
 
-The head is a one-layer decoder with its own KV cache. Its row i is computed from token i + 1 and
-the model's hidden state at position i, and predicts token i + 2. Each further draft token is
-predicted from the previous draft token and the head's own hidden state.
+The head is a one-layer decoder with its own KV cache. At position i, it reads token i + 1 and the
+main model's hidden state i, and predicts token i + 2. Each further draft token is predicted from
+the previous draft token and the head's own hidden state.
 """
 
 import logging

@@ -1,11 +1,12 @@
-"""Choosing how many tokens to draft in each round, from measured acceptance rates and times.
+"""Chooses how many tokens to draft in each round, from measured acceptance rates and times.
 
-A round proposes k tokens and verifies them in a step of k + 1. If each is accepted with probability
-p, the round yields 1 + p + ... + p^k tokens. The policy picks the k with the most tokens per
-second, which may be 0.
+A round drafts k tokens and verifies them in one step of k + 1 tokens. If each is accepted with
+probability p, the round yields 1 + p + ... + p^k tokens on average. The policy picks the k that
+gives the most tokens per second. With k = 0, nothing is drafted.
 
-Recurrent state cannot be rewound to the last accepted token. So after a rejection, a second step
-recomputes the accepted tokens together with the sampled one, and yields one more token.
+If the model has recurrent layers, a rejection costs a second step, because their state cannot be
+rewound to the last accepted token. That step recomputes the accepted tokens together with the newly
+sampled token, and yields one more token.
 """
 
 import math
@@ -120,12 +121,11 @@ class DraftPolicy:
 
 
 class Speculator:
-    """Supplies the speculative drafts for one request.
+    """Supplies the speculative drafts for one request, for as long as they speed up decoding.
 
-    Drafting continues while the policy expects it to speed up decoding. While drafting is off, the
-    speculator occasionally runs a probe. A probe drafts one token and compares it with the token
-    that the model then generates. This shows when drafts would help again, without adding tokens to
-    any step.
+    While drafting is off, an occasional probe checks whether it would help again. A probe drafts
+    one token and compares it with the token that the model then generates, so no step has to verify
+    it.
     """
 
     def __init__(self, proposer: Proposer, policy: DraftPolicy) -> None:
@@ -145,7 +145,7 @@ class Speculator:
     def draft(self, sequence: Sequence, room: int) -> Items[int]:
         """Return a draft of up to `room` tokens for the next step to verify.
 
-        This first updates the acceptance rate with the outcome of the previous proposal.
+        This first updates the acceptance rate with the outcome of the previous draft.
         """
         length = len(sequence.tokens)
         is_judged = bool(self._last_proposal)

@@ -141,10 +141,7 @@ class ModelProposer(Proposer):
             return []
 
     def _continue(self, tokens: list[int], count: int) -> list[int]:
-        """Return up to `count` tokens that the draft model generates greedily after `tokens`.
-
-        The draft model's own sequence is first updated to match `tokens`.
-        """
+        """Return up to `count` tokens that the draft model generates greedily after `tokens`."""
         own = self._own
         count = min(count, self._context_length - len(tokens))
         if count <= 0:

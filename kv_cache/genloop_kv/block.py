@@ -82,7 +82,7 @@ class GroupSpec:
         return 2 if self.swap or (self.is_state and slots == 1) else 1
 
     def allocation(self, length: int, new: int = 1) -> int:
-        """Return the rows to allocate for a step of `new` tokens that ends at `length`."""
+        """Return how many rows to allocate when a step adds `new` tokens, for `length` in all."""
         return self.retention.capacity(length, self.ahead, new)
 
     def most_rows(self, new: int = 1) -> int:
@@ -93,7 +93,7 @@ class GroupSpec:
         return self.retention.capacity(_ENDLESS, 0, new)
 
     def nbytes(self, length: int, new: int = 1) -> int:
-        """Return the bytes allocated for a sequence of this length, in a step of `new` tokens."""
+        """Return the bytes to allocate when a step adds `new` tokens, for `length` in all."""
         return self.row_bytes * self.allocation(length, new) * self.arenas(1)
 
 

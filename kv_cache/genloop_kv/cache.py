@@ -35,7 +35,8 @@ class CacheStats:
 class View(NamedTuple):
     """The KV cache buffers and row counts that a forward call binds for one group of layers.
 
-    An arena is one copy of the buffers. The call reads `past_arena` and writes `present_arena`.
+    The buffers may have two copies, called arenas. The call reads `past_arena` and writes
+    `present_arena`, which are equal if the cache is updated in place.
     """
 
     block: Block
@@ -76,9 +77,9 @@ class Cache(Placement):
     def reserve(self, new: int, to_come: int = 0, undoable: bool = False) -> None:
         """Make room for `new` tokens, in buffers that no other sequence shares.
 
-        `to_come` is the number of prompt tokens that later steps will add. If `undoable` is true,
-        the step writes recurrent state to a second buffer and leaves the old state intact. The step
-        can then be undone with no checkpoint and no copying.
+        `to_come` is the number of prompt tokens that later steps will add. `undoable` matters only
+        for recurrent layers. It makes the step write their state to a second buffer, so that the
+        step can be undone with no checkpoint and no copying.
         """
         self._before_step, self._is_undoable = None, undoable
         needed = self.length + new
@@ -310,8 +311,8 @@ class Cache(Placement):
     def park(self) -> None:
         """Move an idle cache into buffers of exactly the size it needs, to free memory.
 
-        Rows are moved only out of buffers that are shared with a batch, are worth reusing for
-        another sequence, or are largely unused.
+        Rows are moved only if their current buffers belong to a batch, are worth passing on to
+        another sequence, or are much too large.
         """
         if not self.length:
             self.clear()

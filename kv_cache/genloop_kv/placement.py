@@ -12,7 +12,7 @@ _MOST_PIECES = 32  # Of a move within a block. One that needs more goes to a new
 
 
 class Placement:
-    """The base class of `Cache`, which tracks a sequence's length and the location of its rows.
+    """Tracks a sequence's length and the location of its KV cache rows, as a base for `Cache`.
 
     `places` has one location for each group of layers, such as the sliding-window layers.
     """

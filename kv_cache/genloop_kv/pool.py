@@ -87,7 +87,7 @@ class Pool:
         return sum(block.nbytes for block in self._blocks)
 
     def nbytes(self, length: int, new: int = 1) -> int:
-        """Return the bytes allocated for a sequence of this length, in a step of `new` tokens."""
+        """Return the bytes to allocate when a step adds `new` tokens, for `length` in all."""
         return sum(group.nbytes(length, new) for group in self.groups)
 
     def free_bytes(self) -> int | None:
@@ -113,10 +113,10 @@ class Pool:
         return free + self.held_bytes - sum(cache.stats().nbytes for cache in others)
 
     def require(self, nbytes: int) -> None:
-        """Evict cached data until `nbytes` bytes are free.
+        """Evict cached data until `nbytes` bytes are free, or raise CacheTooLargeError.
 
-        Raise CacheTooLargeError if eviction cannot free enough. Call this before allocating,
-        because unified memory does not fail gracefully.
+        Call this before allocating. If the device has unified memory, an allocation that is too
+        large does not fail cleanly.
         """
         while (free := self.free_bytes()) is not None and nbytes > free:
             if not self.give_way():

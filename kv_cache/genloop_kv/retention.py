@@ -1,10 +1,11 @@
-"""Position arithmetic: which positions a cache buffer holds. No tensors are involved.
+"""Rules for which token positions a KV cache buffer keeps, with one class per kind of layer.
 
-A buffer holds positions `start` to `length - 1`, in order, from row 0. Every kind of retention has:
+A buffer holds positions `start` to `length - 1`, in order, from row 0. Every class has:
 
-- `keeps_all_rows`: whether it never evicts, and so needs no checkpoints.
-- `steps_overwrite_rows`: whether a step overwrites earlier rows, and so cannot be undone.
-- `capacity`: the rows for a step of `new` tokens to end at `length`, plus `ahead` if it grows.
+- `keeps_all_rows`: true if no row is ever evicted, so that rewinding needs no cache checkpoints.
+- `steps_overwrite_rows`: true if a step overwrites earlier rows, and so cannot be undone.
+- `capacity`: how many rows to allocate when a step adds `new` tokens, making `length` in all. A
+  buffer that can grow gets room for `ahead` future tokens too.
 - `start_before_step`, `start_after_step`: the value of `start` before and after a step.
 - `can_resume`: whether a buffer that begins at `start` can be rewound to `length`.
 """
@@ -19,7 +20,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Full:
-    """The retention policy of a full-attention layer, which keeps every position."""
+    """The KV cache layout of a full-attention layer, which keeps every position."""
 
     keeps_all_rows: ClassVar[bool] = True
     steps_overwrite_rows: ClassVar[bool] = False
@@ -52,12 +53,12 @@ class Full:
 
 @dataclass(frozen=True)
 class Window:
-    """The retention policy of a sliding-window layer, when genloop itself evicts the old rows.
+    """The KV cache layout of a sliding-window layer whose old rows genloop itself evicts.
 
-    A query attends to `size` keys, including the key at its own position. When the buffer is full,
-    the window is copied to the front of the buffer, leaving room for `slack` new rows. The copy
-    also keeps `margin` rows from before the window, so that a short rewind never needs recomputing.
-    A step of more than `slack` tokens temporarily gets a larger buffer.
+    A query attends to `size` keys, including its own. When the buffer is full, the window is copied
+    to the front, leaving room for `slack` new rows. The `margin` rows before the window are kept
+    too, so that a short rewind recomputes nothing. A step of more than `slack` tokens temporarily
+    gets a larger buffer.
     """
 
     keeps_all_rows: ClassVar[bool] = False
@@ -90,7 +91,7 @@ class Window:
 
 @dataclass(frozen=True)
 class GraphWindow:
-    """The retention policy of a sliding-window layer, when onnxruntime evicts the old rows.
+    """The KV cache layout of a sliding-window layer whose old rows onnxruntime evicts.
 
     The attention operator evicts rows itself if it has `sliding_window_cache=1`. This class repeats
     the operator's arithmetic to know which rows remain.
@@ -119,7 +120,7 @@ class GraphWindow:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """The retention policy of a layer with recurrent or convolution state.
+    """The cache layout of a layer with recurrent or convolution state.
 
     A single row summarises all positions so far, and is treated as belonging to the last position.
     In an empty sequence, the row is at position -1 and is all zeros.

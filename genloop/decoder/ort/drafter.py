@@ -105,8 +105,7 @@ class DraftBuffers:
     def _make_tables(self, positions: range) -> None:
         """Precompute RoPE's cosines and sines for these positions.
 
-        One table covers many drafts. Computing the values for each draft would leave the device
-        idle for longer.
+        The tables serve many drafts, so the device need not wait for this work before each draft.
         """
         self._tabled, self._tables = range(0), []
         for read in self.fit.reads:

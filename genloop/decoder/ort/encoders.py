@@ -74,7 +74,7 @@ class Encoder:
 
 
 class Embedder:
-    """Runs the token embedding graph, for packages that keep it separate from the decoder."""
+    """Runs the token embedding graph, for models that keep it separate from the decoder."""
 
     def __init__(
         self, session: ort.InferenceSession, name: str, placeholders: Mapping[MediaKind, int]

@@ -12,10 +12,10 @@ from genloop_kv import View
 
 
 def has_room_for_scales(free_bytes: int | None, weight_bytes: int) -> bool:
-    """Return whether there is memory for onnxruntime to prepack quantization scales.
+    """Return whether there is memory to prepack an MoE model's expert quantization scales.
 
-    This concerns the experts of a mixture-of-experts model. The prepacked scales take a ninth as
-    much memory as the experts. Without prepacking, the scales are transposed in every prefill step.
+    The prepacked scales take a ninth as much memory as the experts. Without prepacking, onnxruntime
+    transposes the scales in every prefill step.
     """
     return free_bytes is not None and 2 * free_bytes > weight_bytes
 
