@@ -213,7 +213,7 @@ class Generator:
 
 @contextmanager
 def sole_use(lock: threading.Lock) -> Iterator[None]:
-    """Hold a generator's lock for the duration of a `with` block.
+    """Hold a `Generator`'s lock for the duration of a `with` block.
 
     If the lock is already held, raise `BusyError` instead of waiting.
     """

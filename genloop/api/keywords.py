@@ -1,8 +1,8 @@
 """TypedDicts that give the type and the meaning of each public keyword argument.
 
-Editors and type checkers read these TypedDicts. The command line also builds a flag from each key,
-and uses the first paragraph of the key's docstring as help. So this module must import nothing
-heavy. The defaults and the validation are in the dataclasses `Options` and `LoadOptions`.
+Editors and type checkers read these TypedDicts. The command line builds a flag from each key, with
+the first paragraph of the key's docstring as help. It must start quickly, so this module imports
+nothing heavy. Defaults and validation are in the dataclasses `Options` and `LoadOptions`.
 """
 
 import os

@@ -200,7 +200,7 @@ class Model:
         return tokenizer.decode(token_ids(ids, self.vocab_size))
 
     def close(self) -> None:
-        """Free the weights and every KV cache. Generators and chats cannot be used afterwards."""
+        """Free the model's weights and KV caches. Its `Generator`s and `Chat`s stop working."""
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -244,27 +244,27 @@ def load(
         cache_mode: How the KV cache is updated: inplace, or swap between two buffers. "auto" takes
             the best mode that each layer allows.
         rewrite: Whether genloop may rewrite the ONNX graph. False runs the graph as exported.
-        prefill_chunk: Tokens per prefill step. None picks a size.
-        threads: The number of CPU threads. None takes the package's setting, or else onnxruntime's.
+        prefill_chunk: Tokens per prefill step. The default is automatic.
+        threads: The number of CPU threads. The default is the package's, or else onnxruntime's.
         precision: The precision to convert a checkpoint to. For a package that comes in several
             precisions, this selects the variant.
         device_id: The index of the device, among the provider's devices.
         ep_library: The path of an execution provider plugin.
-        prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. None picks a
-            limit, and 0 turns reuse off.
+        prefix_cache_bytes: The limit on KV cache that is kept for prefix reuse. The default is
+            automatic, and 0 turns reuse off.
         provider_options: Options for the execution provider. They override the package's settings.
         session_options: onnxruntime's session options and configuration entries. They override the
             package's settings too.
         drafter: The Gemma 4 assistant draft model that was made for this model, as a folder or a
-            Hub id. Requests use it for speculative decoding, unless `speculate` says otherwise.
+            Hub id. Requests use it for speculative decoding, unless they set `speculate`.
         adapter: A PEFT LoRA adapter, as a folder or a Hub id, to merge as the checkpoint is
             converted. If an adapter is given as `model` instead, its base model is looked up.
         kv_precision: "int8" stores the KV cache in 8 bits, in each layer where the provider can.
-            None keeps the model's own type.
-        fused_decode: Whether decode steps of a few tokens run on genloop's own kernels. None uses
-            the kernels if they test as correct and faster. True raises an error if the kernels
-            cannot run the model.
-        max_cache_bytes: The limit on all KV cache memory. None allows whatever is free.
+            The default is the model's own type.
+        fused_decode: Whether decode steps of a few tokens run on genloop's own kernels. By default
+            they do if the kernels test as correct and faster. If True, kernels that cannot run the
+            model cause an error.
+        max_cache_bytes: The limit on all KV cache memory. The default is whatever is free.
 
     Raises:
         ModelError: The files are missing, damaged or not supported.

@@ -22,7 +22,7 @@ def connected(address: str) -> Iterator[tuple[Any, Variables]]:
     The address "local" starts a new cluster. On startup, Ray queries three clouds' metadata
     servers, even with usage statistics off, unless the home folder has a cluster configuration. So
     a local cluster gets a temporary home folder with an empty configuration. The yielded variables
-    undo that change, so that the workers can find the user's files.
+    restore the real home folder, so that workers can find the user's files.
     """
     home = _home_for_ray() if address == "local" else None
     with temporary_variables(_variables_for(home) if home else {}) as before:

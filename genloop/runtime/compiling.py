@@ -21,7 +21,7 @@ from genloop_models.source.opening import METADATA_FILES, Source
 
 
 class NothingToCompileError(ProviderError):
-    """The provider has no compile step, so it has no compiled graphs to export."""
+    """The execution provider does not compile graphs, so it has no EPContext graphs to export."""
 
 
 def compile_to(source: Source, output: Path, options: LoadOptions) -> tuple[str, float, float]:

@@ -51,7 +51,7 @@ def proven(
 ) -> tuple[Device, Verdict]:
     """Test the fused kernels on this device, or reuse a cached test result.
 
-    Return the result, and a copy of the device that uses the fastest kernel launch settings. Raise
+    Return a copy of `device` with the fastest kernel launch settings, and the test result. Raise
     `KernelError` if the fused kernels should not be used.
     """
     assistant = planned.draft[0].lowering.program if planned.draft else None

@@ -21,8 +21,8 @@ class Pairing:
     def check_package(self, package: Package, rewrite: bool) -> None:
         """Raise ArgumentError if the target model cannot be used with an assistant draft model.
 
-        The target must be an uncompiled Gemma 4 package, and `rewrite` must be true to allow graph
-        rewrites. These checks read no ONNX graph, so they can run early in a load.
+        The target must be Gemma 4, must not be compiled to EPContext graphs, and must allow graph
+        rewrites (`rewrite`). These checks read no ONNX graph, so they can run early in a load.
         """
         if not package.family.startswith("gemma4"):
             kind = f"of type {package.family!r:.60}" if package.family else "of no declared type"
@@ -43,9 +43,8 @@ class Pairing:
     ) -> tuple[DraftStep, Fit]:
         """Build the ONNX graph for one step of the draft model.
 
-        The draft model is first checked against the target model in `package`, and converted to
-        ONNX. The returned `Fit` lists the target's hidden state and the target's cache tensors,
-        which are the draft model's inputs.
+        First, check the draft model against the target model, and convert the draft model to ONNX.
+        The returned `Fit` lists the target's hidden state and cache tensors that the draft reads.
         """
         found = fit(self._drafter.assistant, prepared.plan, self._refusal)
         with progress_bar("Converting the drafter", in_bytes=True) as report:

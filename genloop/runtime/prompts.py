@@ -75,9 +75,9 @@ class Prompter:
         """Return a prompt's token ids, and a `Span` of encoder features for each image or clip.
 
         The ids may exceed the context length, so the caller should check them with `require_fit`.
-        `longest` is an optional limit in tokens, for rejecting a clearly oversized prompt before
-        the costly work. That early check looks only at the number of given ids, the beginning of a
-        huge text, and the headers of media files.
+        If `longest` is given, a prompt that clearly has more tokens than that is refused early.
+        That rough check only counts given ids, tokenizes the start of a huge text, and reads the
+        headers of media files.
         """
         ids, media = self._tokenise(prompt, options, add_generation_prompt, longest)
         if not ids:

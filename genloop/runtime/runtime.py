@@ -73,9 +73,8 @@ def limits_for(
 def _unmarked_rope_threshold(package: Package, plan: Plan) -> int | None:
     """Return the context limit of a Phi graph that never switches to its long-context RoPE table.
 
-    Phi's exports for DirectML stack a short-context table and a long-context table. Nothing in the
-    graph chooses between the tables, so only the short table's positions work. For any other model,
-    return None.
+    Phi's ONNX exports for DirectML stack a short-context table and a long-context table, but never
+    choose between them. So only the short table's positions work. For any other model, return None.
     """
     short_rows = (plan.position_limit or 0) - (package.context_length or 0)
     is_stacked = short_rows in _PHI_THRESHOLDS and short_rows < (package.context_length or 0)
@@ -260,7 +259,7 @@ class Runtime:
     def fingerprint_without_audio(self) -> str:
         """Return a hash of the model's graphs and weights, excluding the audio encoder.
 
-        Older saved chats and generators identify their model by this hash.
+        A `Chat` or `Generator` saved in file format version 1 identifies its model by this hash.
         """
         audio = self.package.graphs.audio
         own = self._own_files  # A graph's file of weights is named after it.
@@ -293,9 +292,9 @@ class Runtime:
     def _draft_source(self, speculate: object) -> Proposer | Literal["ngram", False] | None:
         """Resolve the `speculate` option to a source of draft tokens.
 
-        A loaded draft model is wrapped in a `Proposer`. "ngram" and False are returned unchanged.
-        None selects Gemma's assistant draft model or the multi-token prediction head, and stays
-        None if the model has neither. Any other value raises ArgumentError.
+        If `speculate` is None, return the model's Gemma assistant or multi-token prediction head,
+        or None if it has neither. If `speculate` is a loaded `Model`, wrap it in a `Proposer`.
+        Return "ngram" and False unchanged, and raise ArgumentError for any other value.
         """
         if speculate is None:
             return self.drafter or self.mtp

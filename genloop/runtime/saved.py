@@ -1,23 +1,27 @@
-"""Writes and reads a saved generator or chat: one safetensors file, tied to its model.
+"""Writes and reads a saved `Generator` or `Chat`: one safetensors file, tied to its model.
 
-Format version 2. The metadata holds `format` ("genloop.generator" or "genloop.chat"), `version`,
-`model` (a fingerprint, empty if unknown), `state` (JSON), `checksum` and, optionally, `converter`,
-`precision` and `adapter` (the digest of one that was merged as the model loaded).
-The tensors are `tokens`, `cache/NAME` as [heads, rows, head_size], `features/N` for each image or
-clip, and any that the state refers to. In the state, `trusted` is the number of computed tokens,
-and the optional `encodings` says how cache rows are encoded. Rows with another encoding are
-computed again. Version 1 had no audio: its spans are listed as `images`, where version 2 has
-`media`, and its fingerprint leaves out a package's audio encoder.
+A file holds only the tokens that its owner still has, and only those tokens' KV cache rows.
 
-Recurrent state is saved as one row of one head. A model that has any also saves up to two earlier
-copies of it, as `checkpoint/LENGTH/NAME`, and lists them in the state's `checkpoints`. A model with
-an MTP head saves `hidden`, the hidden state after each computed token.
+In format version 2, the metadata has these keys:
+- `format` ("genloop.generator" or "genloop.chat"), `version` and `checksum`.
+- `model`: a hash of the model's ONNX files, or "" if unknown.
+- `converter`, `precision` and `adapter` (a merged LoRA adapter's digest), all optional.
+- `state`: JSON. In its `sequence` object, `trusted` is the number of computed tokens, and the
+  optional `encodings` says how the cache is encoded. If the restoring model encodes its cache
+  differently, the cache is recomputed.
 
-A file holds only the tokens that its generator or chat still has, and only their rows.
+The tensors are:
+- `tokens`, `features/N` for each image or audio clip, and any tensors that `state` names.
+- `cache/NAME`, as [heads, rows, head_size]. Recurrent state is one row of one head.
+- `checkpoint/LENGTH/NAME`: up to two earlier copies of any recurrent state. The `sequence`
+  object lists them under `checkpoints`.
+- `hidden`, if the model has an MTP head: the hidden state after each computed token.
 
-The fingerprint is a hash of the ONNX files, so a converted model's fingerprint changes whenever the
-converter does. A file from another converter is therefore checked by its cache rows instead: they
-are computed again from its tokens, and must come out nearly the same.
+Version 1 had no audio. Its `sequence` has `images` instead of `media`, and its `model` hash leaves
+out the audio encoder.
+
+A change to genloop's ONNX converter changes a converted model's hash. So if `converter` differs,
+the cache is recomputed from the tokens, and must nearly match the saved cache.
 """
 
 import json
@@ -55,10 +59,10 @@ Tensors = dict[str, NDArray[Any]]
 
 
 def option_state(options: Options) -> dict[str, Any]:
-    """Convert a generator's options to JSON, for saving.
+    """Convert a `Generator`'s options to JSON, for saving.
 
     Some options are left out. Logits processors and draft models cannot be serialised. Images and
-    audio are saved separately, as encoder features. A generator has no use for a cache salt.
+    audio are saved separately, as encoder features. A `Generator` has no use for a cache salt.
     """
     left_out = ("logits_processors", "images", "audio", "cache_salt")
     stored = {name: value for name, value in vars(options).items() if name not in left_out}
@@ -67,7 +71,7 @@ def option_state(options: Options) -> dict[str, Any]:
 
 
 def restored_options(state: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved generator's options, updated with the values in `given` that are not None."""
+    """Return a saved `Generator`'s options, overridden by the non-None values in `given`."""
     if state["had_processors"] and given.get("logits_processors") is None:
         raise ArgumentError(
             "This generator was saved with logits_processors, which a file cannot hold. Pass them "
@@ -84,7 +88,7 @@ def write(
     state: Mapping[str, Any],
     attachments: Tensors | None = None,
 ) -> None:
-    """Save a chat or a generator to a file, atomically.
+    """Save a `Chat` or a `Generator` to a file, atomically.
 
     `kind` is "chat" or "generator". `sequence` supplies the tokens and the KV cache. `state` is
     stored as JSON, and `attachments` are extra tensors to store.
@@ -126,11 +130,10 @@ def write(
 def read(
     path: str | os.PathLike[str], kind: str, runtime: Runtime
 ) -> Iterator[tuple[Sequence | None, dict[str, Any], Tensors]]:
-    """Open a saved chat or generator, and yield `(sequence, JSON state, tensors)`.
+    """Open a saved `Chat` or `Generator`, and yield `(sequence, JSON state, tensors)`.
 
-    `kind` is "chat" or "generator". A file from another model is refused. Malformed state may fail
-    only inside the caller's `with` block, so an unexpected exception there is reported as a damaged
-    file.
+    `kind` is "chat" or "generator". A file from another model is refused. The caller parses the
+    state inside its `with` block, so an unexpected exception there is reported as a damaged file.
     """
     if not (file := _as_path(path)).is_file():
         raise ArgumentError(f"{path} is not a file.")
@@ -171,7 +174,7 @@ def read(
 
 
 def is_saved_file(path: Path) -> bool:
-    """Return whether a file is a saved generator or chat, judging by its header."""
+    """Return whether a file is a saved `Generator` or `Chat`, judging by its header."""
     try:
         with safetensors.safe_open(path, "numpy") as opened:
             return str((opened.metadata() or {}).get("format")).startswith("genloop.")
@@ -278,18 +281,18 @@ def _encodings(runtime: Runtime) -> dict[str, str]:
 
 
 def _encoded_otherwise(runtime: Runtime, layout: Mapping[str, Any]) -> set[str]:
-    """Return the names of the cache tensors that the file and the model encode differently."""
+    """Return the names of cache tensors that a saved file and this model encode differently."""
     return {name for name, _ in _encodings(runtime).items() ^ layout.get("encodings", {}).items()}
 
 
 def _export_checkpoints(
     sequence: Sequence, saved_length: int, tensors: Tensors
 ) -> dict[int, dict[str, int]]:
-    """Add checkpoints of recurrent state to `tensors`, so a restored sequence can rewind cheaply.
+    """Add earlier copies of a sequence's recurrent state to `tensors`, for saving.
 
-    At most two checkpoints are added: one before the last token, and one before the completion. A
-    checkpoint at `saved_length` is skipped, because the saved cache already has that state. Return
-    `{checkpoint length: {tensor name: first position}}`.
+    These checkpoints let a restored sequence rewind cheaply. There are at most two: one before the
+    last token, and one before the completion. One at `saved_length` is skipped, because the saved
+    cache has that state. Return `{checkpoint length: {tensor name: first position}}`.
     """
     wanted = len(sequence.tokens) - 1, sequence.prompt_length - 1
     starts: dict[int, dict[str, int]] = {}
@@ -345,8 +348,8 @@ def _recompute_rows(
 ) -> None:
     """Recompute a sequence's KV cache from its tokens, to check that a saved file fits this model.
 
-    The result is compared with the file's cache. A large difference means another model, and raises
-    an error. A moderate difference suggests another precision or a fine-tune, and gives a warning.
+    If the result is far from the file's cache, the file came from a different model, so raise an
+    error. A moderate difference suggests another precision or a fine-tune, so only warn.
     """
     names = {f"cache/{t.name}" for group in runtime.cache_specs for t in group.tensors}
     saved = {name for name in tensors if name.startswith("cache/")}

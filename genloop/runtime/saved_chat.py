@@ -1,6 +1,7 @@
 """Writes a chat's messages, media and KV cache to a file, and reads them back.
 
-`saved.py` defines the file's format. A saved message holds the names of its media's tensors.
+`saved.py` defines the file's format. Images and audio are stored as tensors, which the saved
+messages refer to by name.
 """
 
 import io

@@ -22,8 +22,8 @@ def trim(
 
     Return the remaining messages and the number of dropped turns. Each user message starts a turn.
     An overlong chat is cut to `target` tokens, but always keeps its system messages and its last
-    turn. The search starts from the newest turn, so even a very long chat is never rendered much
-    beyond the context length.
+    turn. Tokens are counted from the newest turn backwards, so a very long chat is never rendered
+    much beyond `limit` tokens.
     """
     starts = [index for index, message in enumerate(messages) if role_of(message) == "user"]
     systems = [index for index, message in enumerate(messages) if role_of(message) == "system"]

@@ -110,10 +110,10 @@ def make_app(model: Model, settings: ServerSettings) -> FastAPI:
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """The handler of one POST route.
+    """The handler of one POST route, as an ASGI application.
 
-    The handler is an ASGI application rather than a function, so that a request counts toward the
-    server's limit on concurrent requests until its reply has been sent.
+    A request must count toward the server's concurrency limit until its reply has been sent. A
+    plain handler function would return before then.
     """
 
     service: Service

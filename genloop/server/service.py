@@ -42,7 +42,7 @@ class Service:
     """Takes each POST request through admission control, parsing, generation and the reply.
 
     The event loop only moves bytes. Any computation that grows with the size of a request or a
-    reply runs in a worker thread. Large requests and replies are processed there one at a time.
+    reply runs in a worker thread. Only one large request or reply is processed at a time.
     """
 
     def __init__(self, handle: ModelHandle, settings: ServerSettings, apis: Sequence[Api]) -> None:

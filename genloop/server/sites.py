@@ -1,8 +1,8 @@
 """Keeps web pages away from a loopback server that has no API key.
 
-A web page can make its visitor's browser post to 127.0.0.1. The browser then names the page's site
-in the `Origin` header. With DNS rebinding, a page can point its own domain at 127.0.0.1 and read
-the replies too. The browser then names that domain in the `Host` header.
+A web page can make its visitor's browser post to 127.0.0.1, so an unknown site in the `Origin`
+header is refused. With DNS rebinding, a page can point its own domain at 127.0.0.1 and read the
+replies too, so an unknown domain in the `Host` header is also refused.
 """
 
 import ipaddress
