@@ -264,8 +264,8 @@ def _reduced_axes(node: ir.Node, rank: int) -> set[int]:
 def _reduces_other_axes(node: ir.Node, shapes: Shapes) -> bool:
     """Return whether HIP's kernel would run this reduction over the wrong axes.
 
-    The kernel ignores the node's `axes`, and always reduces one run of adjacent axes. The kernel
-    locates that run by a stride: the product of the sizes after the run.
+    The kernel ignores the node's `axes`, and guesses them from the input and output shapes (see
+    `_assumed_stride`). It can also reduce only axes that are adjacent.
     """
     source = _fixed_sizes(shapes.of(node.inputs[0]) or ())
     reduced = _reduced_axes(node, len(source))

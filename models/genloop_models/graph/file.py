@@ -153,7 +153,7 @@ def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield every tensor with external data, including those in attributes and subgraphs.
 
-    The list must be complete, because any tensor could name a file outside the package.
+    A tensor that was missed would skip the check that its file is inside the package.
     """
     graphs = _graphs(proto)
     attributes = [attribute for node in _nodes(proto) for attribute in node.attribute]

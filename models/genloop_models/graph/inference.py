@@ -65,7 +65,7 @@ class Shapes:
     def varies(self, value: ir.Value | None, axes: Sequence[int] | None = None) -> bool:
         """Return whether any of these axes of a value is dynamic. By default, check every axis.
 
-        In a graph whose inputs all have static shapes, no axis is dynamic.
+        Return False if all the graph's inputs have static shapes.
         """
         shape = self.of(value)
         sizes = [shape[axis % len(shape)] for axis in axes] if shape and axes else shape

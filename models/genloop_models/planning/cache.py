@@ -61,7 +61,7 @@ def cached(
 
     A cached result is reused while the package, the options and `key` are unchanged. So `key` must
     cover anything else that the result depends on. `kind` is the result's type. `build` is passed a
-    folder for any new weight files, or None.
+    folder for any new weight files, or None if the cache is not writable.
     """
 
     def list_inputs() -> list[str]:

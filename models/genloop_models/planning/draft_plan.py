@@ -2,8 +2,8 @@
 
 Each step drafts one token. This module also checks that a draft model matches its target model.
 
-A step's graph has the inputs for each layer type that package/assistant.py lists. Three more inputs
-carry values from one step to the next. Each of the three has a matching output, with the same shape
+A step's graph takes the RoPE, KV cache and mask inputs listed in package/assistant.py. The three
+inputs below carry values from one step to the next. Each has a matching output, with the same shape
 and the name prefix `next_`.
 
 | Input | Type and shape | Content |

@@ -161,11 +161,10 @@ def _serialise(
 ) -> tuple[dict[str, GraphBytes], Lowering]:
     """Serialise the rewritten graphs.
 
-    If it would speed up prefill, also add a copy of the decoder that only writes the KV cache and
-    computes no logits.
+    If it would speed up prefill, also add a copy of the decoder that only writes the KV cache.
 
-    Return the graphs and an updated `lowering`, the decoder's translation for the fused kernels.
-    The update lists the weights that the copy shares with those kernels.
+    Return the graphs and `lowering`, the decoder's translation for the fused kernels. If the copy
+    was added, `lowering` also lists the weights that it shares with those kernels.
     """
     graphs = {kind: file.serialise() for kind, file in files.items()}
     if target.weights_as_inputs:  # Such weights are not initializers, but they still take memory.

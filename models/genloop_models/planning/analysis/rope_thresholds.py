@@ -1,9 +1,8 @@
 """Finds rotary embeddings that depend on the sequence's total length, and not only on position.
 
 LongRoPE models, such as Phi-3.5 and Phi-4-mini, switch to a second RoPE table for every key once a
-sequence is longer than some number of tokens, its *RoPE threshold*. Keys that were cached on one
-side of the threshold are wrong on the other. So a prefill chunk must know how long its whole prompt
-will be.
+sequence is longer than some number of tokens, its *RoPE threshold*. Keys cached with the first
+table are then wrong. So each prefill chunk must pick its table by the whole prompt's length.
 """
 
 import math

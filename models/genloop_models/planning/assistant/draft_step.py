@@ -201,12 +201,11 @@ def _best_index(graph: Builder, scores: ir.Value, target: Capabilities) -> ir.Va
 
 
 def _select_by_rank(graph: Builder, node: ir.Node) -> None:
-    """Replace a TopK node with pairwise comparisons that run in parallel.
+    """Replace a TopK node with pairwise comparisons, for a provider whose TopK uses one thread.
 
     Gemma's assistant draft model uses this TopK to pick the best 32 of 2,048 vocabulary clusters.
-    On a single thread, that takes a million steps. Here, a score's rank is the number of higher
-    scores. A tie leaves one rank unused, and cluster 0 takes that rank. Ties are rare in float32,
-    and cost at most a rejected draft.
+    Each score is ranked, in parallel, by counting the higher scores. Two equal scores leave a rank
+    empty, and cluster 0 fills it. Ties are rare in float32, and cost at most a rejected draft.
     """
     scores, (chosen, *_) = node.inputs[0], numbers(node.inputs[1]) or [0]
     count = math.prod(dims(scores) or (0,))

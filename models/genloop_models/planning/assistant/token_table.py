@@ -49,8 +49,7 @@ def copy_lookup(
 def _token_lookup(graph: ir.Graph) -> ir.Node:
     """Return the node that reads the graph's token embedding table.
 
-    Gemma's per-layer embedding table is ignored. Raise UnprovedError unless exactly one such node
-    exists.
+    Gemma's per-layer table is ignored. Raise UnprovedError unless exactly one lookup remains.
     """
     lookups = [
         node
@@ -82,10 +81,7 @@ def _are_token_ids(value: ir.Value | None) -> bool:
 
 
 def _is_scaled_next(lookup: ir.Node) -> bool:
-    """Return whether the graph multiplies an embedding lookup's result, to scale the embeddings.
-
-    If so, the scale is not folded into the table.
-    """
+    """Return whether a Mul node scales the result of this embedding lookup."""
     nodes = list(_rows(lookup).consumers())
     while len(nodes) == 1 and nodes[0].op_type in ("Cast", "Transpose", "Identity"):
         nodes = list(nodes[0].outputs[0].consumers())

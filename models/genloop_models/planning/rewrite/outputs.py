@@ -101,8 +101,8 @@ def folded_factor(model: ir.Model, key: str) -> float:
 def add_candidates(editor: Editor, logits: ir.Value, count: int) -> list[GraphOutput]:
     """Add graph outputs for the `count` largest float32 logits and their token ids.
 
-    The host then need not read all the logits. `count` is limited to half of the vocabulary. TopK
-    may skip a NaN, so the sum of all the logits is an output too.
+    The host then need not read all the logits. `count` is limited to half of the vocabulary. A
+    third output, the sum of all the logits, lets the host detect a NaN that TopK skipped.
     """
     count = min(count, (dims(logits) or ())[-1] // 2)
     best, ids = editor.node("TopK", logits, editor.constant([count]), outputs=2, axis=-1).outputs

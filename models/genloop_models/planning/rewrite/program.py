@@ -68,8 +68,8 @@ def rewrite_program(
     projections are not merged.
 
     If `lowers` is true, the graph is also translated into a `StepProgram` for genloop's fused
-    kernels. `only_prompts` is true if this graph will run only prefill, because the fused kernels
-    run every short step.
+    kernels. `only_prompts` is true if those kernels will run decode, leaving this graph only
+    prefill.
     """
     if all(choice.form == "exported" for choice in decoder.choices):
         lowering = Lowering(why_not="the graph runs as it was exported")

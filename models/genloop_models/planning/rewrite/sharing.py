@@ -57,10 +57,10 @@ def share_weights(
 
 
 def _suits_an_input(value: ir.Value) -> bool:
-    """Return whether a weight is worth turning into a graph input.
+    """Return whether a weight is worth feeding as a graph input, to avoid a second device copy.
 
-    That is so if only matmuls and lookups read the weight. Other weights stay constants, because
-    vectors are small and onnxruntime folds a constant's Cast at load.
+    That is so if only matmuls and lookups read the weight. Vectors are too small to matter, and a
+    weight that is cast must stay constant for onnxruntime to fold the Cast at load.
     """
     readers = {node.op_type for node in value.consumers()}
     return readers <= _MATRIX_READERS and not value.is_graph_input()
@@ -69,9 +69,9 @@ def _suits_an_input(value: ir.Value) -> bool:
 def keep_only_cache(file: GraphFile, plan: Plan, lowering: Lowering) -> Lowering:
     """Prune a decoder graph to the nodes that write the KV cache, for use in prefill.
 
-    KV-shared layers write no cache, so a prompt needs those layers only for its last token. The
-    fused kernels run that token through the whole model several times faster than onnxruntime can
-    launch those layers.
+    The pruned graph omits the KV-shared layers, which only a prompt's last token needs. The fused
+    kernels run that token instead: their whole forward pass is several times faster than launching
+    just those layers in onnxruntime.
 
     `lowering` is the decoder's translation for the fused kernels. Return a copy of `lowering` that
     also lists the weights that the pruned graph shares with those kernels.

@@ -1,7 +1,7 @@
 """Rewrites each layer's attention as one GroupQueryAttention node.
 
-The runtime feeds each node its sequence lengths, as counts of the tokens now in the KV cache
-buffer. So the runtime can drop tokens that have left a sliding window, and can batch sequences of
+The nodes take each sequence's count of cached tokens from a graph input. Because the runtime sets
+those counts, it can drop tokens that have left a sliding window, and can batch sequences of
 different lengths.
 """
 

@@ -4,8 +4,8 @@ analysis/encoding.py defines the cache's format, which may include a Hadamard ro
 and K alike leaves their dot products unchanged, and V's rotation is undone on attention's output.
 
 GroupQueryAttention scales and rounds by itself. Attention that is built from MatMuls, in masked.py
-or in a draft model, casts the cache to floats instead. The scales are then applied to the queries
-and the output, since those tensors are small.
+or in a draft model, casts the cache to floats. It applies K's scale to the queries and V's scale to
+the output, since those are smaller than the cache.
 """
 
 from typing import Any
@@ -97,7 +97,7 @@ class Int8Rows:
     def _declared(self, x: ir.Value, *sizes: int) -> ir.Value:
         """Declare `x` to have attention's float type and the shape [batch, tokens, *sizes].
 
-        The rewrite in speed/rows.py needs that shape. Return `x`.
+        speed/rows.py needs that shape to drop unwanted tokens. Return `x`.
         """
         x.type, x.shape = ir.TensorType(DTYPES[self._dtype]), ir.Shape([None, None, *sizes])
         return x

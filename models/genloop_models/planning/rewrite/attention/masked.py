@@ -267,7 +267,7 @@ def _bias(
     `group` is the KV cache's index in `Plan.groups`. If `trimmed` is true, the queries are only the
     tokens whose logits are needed. Each query's row of the mask appears `repeats` times.
 
-    The runtime feeds the cache row indices as floats, because every provider can compare floats.
+    The mask compares cache row indices as floats, since every provider can compare floats.
     """
     numbers = editor.feed(Feed("", "row_numbers", "float32", (-1,), group))
     blocked = editor.constant(-6e4 if dtype == "float16" else -1e30, "float32")

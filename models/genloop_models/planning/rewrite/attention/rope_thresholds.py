@@ -49,8 +49,8 @@ def stack_tables(
     """Replace the `If` that chooses between LongRoPE's two tables with one concatenated table.
 
     The short-context rows come first, and the runtime selects the long-context rows by offsetting
-    the positions. So short and long sequences can share a batch, and a provider can capture or
-    compile the graph.
+    the positions. Without the `If`, short and long sequences can share a batch, and graph capture
+    and compilation are possible.
 
     Return the updated descriptions of the graph's inputs, or None if the pattern does not match.
     """

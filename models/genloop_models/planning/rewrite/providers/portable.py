@@ -1,7 +1,7 @@
 """Loads a graph, and replaces the operators and types that the provider lacks.
 
-These rewrites change how a graph is written and not what it means, so they apply with
-`rewrite=False` too. That is what lets `genloop verify` run a GPU's graph on the CPU.
+These rewrites keep the graph's meaning, and apply even with `rewrite=False`. `genloop verify` needs
+that to run an otherwise unmodified GPU graph on the CPU.
 """
 
 from pathlib import Path

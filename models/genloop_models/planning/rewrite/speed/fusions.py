@@ -63,7 +63,7 @@ def fuse_norms(editor: Editor) -> int:
 def fuse_unit_norms(editor: Editor) -> int:
     """Replace each L2 normalisation with an RMS norm node, and return how many there were.
 
-    An RMS norm is one kernel, and every provider can capture it.
+    An RMS norm is one kernel, and allows graph capture on every provider.
     """
     fused = 0
     for node in list(editor.graph):

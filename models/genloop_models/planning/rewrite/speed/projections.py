@@ -1,6 +1,6 @@
 """Merges projections that share an input into one matmul: Q, K and V, or gate and up.
 
-This is the only rewrite that writes a new weight file. That file is kept in the plan cache.
+This is the only rewrite that writes a new weight file. It is cached with the rewritten graphs.
 """
 
 from collections import defaultdict

@@ -2,9 +2,9 @@
 
 That saves up to four kernel launches in each layer.
 
-GroupQueryAttention looks up cosines and sines in a table, by position. Here the table covers only
-the current step's tokens, and each token's "position" is its index in that table. So the graph
-needs no table as long as the context, and the runtime can still move rows within the KV cache.
+By default, GroupQueryAttention indexes a RoPE table by each token's row in the KV cache, which is
+wrong once the runtime has moved rows. So the node is given a table of only this step's angles, and
+each token's index in that table. No table for the whole context is needed.
 """
 
 from typing import NamedTuple

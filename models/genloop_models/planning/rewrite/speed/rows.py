@@ -61,8 +61,8 @@ def drop_unwanted_rows(
 
     Return the nodes that now run only on the remaining tokens.
 
-    `readers` are the attention nodes of KV-shared layers. An earlier layer has already cached every
-    token's keys and values, so these nodes can also run on only the step's last tokens.
+    `readers` are the attention nodes of KV-shared layers. Other attention nodes must see every
+    token, to cache its key and value. `readers` write no cache, so they can skip tokens.
     """
     # Values shaped [batch, tokens, ...] that a trimmed node reads, with their ranks.
     ranks, trimmed, entries = {logits: 3}, set[ir.Node](), []
@@ -173,7 +173,7 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, int]:
 def _is_flattened(scores: ir.Value | None) -> bool:
     """Return whether `scores` is a Reshape of [batch, tokens, experts] to 2-D.
 
-    Return False if anything besides one node uses `scores`.
+    Return False unless `scores` has exactly one use.
     """
     reshape = made_by(scores, "Reshape")
     if not (scores and reshape) or len(scores.uses()) != 1 or scores.is_graph_output():
