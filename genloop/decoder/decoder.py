@@ -251,9 +251,9 @@ class Decoder:
         return None
 
     def _write_cache(self, step: ForwardBatch) -> None:
-        """Run a step on onnxruntime only to fill the KV cache.
+        """Fill the KV cache by running a step on onnxruntime.
 
-        As little else as possible is computed, and no logits are returned.
+        The step skips as much other work as possible, and returns no logits.
         """
         if self.fused:
             self.fused.settle()

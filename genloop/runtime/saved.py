@@ -1,6 +1,6 @@
 """Writes and reads a saved `Generator` or `Chat`: one safetensors file, tied to its model.
 
-A file holds only the tokens that its owner still has, and only those tokens' KV cache rows.
+A file holds only the current tokens and their KV cache rows, never any that were rewound.
 
 In format version 2, the metadata has these keys:
 - `format` ("genloop.generator" or "genloop.chat"), `version` and `checksum`.
@@ -21,7 +21,8 @@ Version 1 had no audio. Its `sequence` has `images` instead of `media`, and its 
 out the audio encoder.
 
 A change to genloop's ONNX converter changes a converted model's hash. So if `converter` differs,
-the cache is recomputed from the tokens, and must nearly match the saved cache.
+the hash cannot identify the model. Restoring then recomputes the cache from the tokens, and fails
+unless the result is close to the saved cache.
 """
 
 import json

@@ -176,13 +176,14 @@ class Generation:
         return self._grammar_rule.pending if self._grammar_rule else None
 
     def guess(self, draft: Items[int], is_batched: bool) -> Guess | None:
-        """Return sampling settings with which the GPU can guess the host's next sampled token.
+        """Return the settings with which the GPU can sample this step's token by itself.
 
-        The guess lets the GPU continue past the upcoming step without waiting for the host. `draft`
-        has the speculative tokens that this step verifies, and `is_batched` says that other
-        sequences share the step.
+        The GPU can then start the next step without waiting. The host still samples the real token,
+        and discards the GPU's work if the two tokens differ.
 
-        Return None if the GPU cannot know what to run next, as when the host will propose a draft.
+        `draft` has the draft tokens that this step verifies, and `is_batched` says that other
+        sequences share the step. Return None if the next step needs the host, for example to
+        propose a new draft.
         """
         if self.room < 2:
             return None

@@ -107,10 +107,10 @@ def verify(
 def compare_with_reference(
     source: Source, options: LoadOptions, original: Source | None
 ) -> LogitComparison:
-    """Compare a model's logits with a CPU reference, and return only the result for text.
+    """Compare a model's logits for a text prompt with a CPU reference.
 
-    The reference is the package `original`. If that is None, the model's own unmodified ONNX graph
-    is used.
+    The reference is the model at `original`. If `original` is None, the reference is this model's
+    unmodified ONNX graph.
     """
     result = verify(source, options, original)
     if "text" in result.errors:

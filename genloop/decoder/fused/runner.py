@@ -159,14 +159,12 @@ class FusedRunner:
         return ahead.submission if ahead.submission.began_with(tokens) else None
 
     def _run_ahead(self, tokens: Sequence[Token], guesses: Sequence[Guess], drafts: int) -> None:
-        """Queue the likely next step or draft on the GPU, before the engine asks for it.
+        """Queue the work that the engine is likely to ask for next, so the GPU starts early.
 
-        `tokens` is the input of the current step. `guesses` has each sequence's sampling settings,
-        with which the GPU guesses the next token. `drafts` is the number of draft tokens that the
-        current step verifies.
-
-        After a step with draft tokens, another draft of the same length is queued. After a plain
-        decode step, the next decode step is queued, provided that the KV caches have room.
+        The current step runs on `tokens`, of which `drafts` are draft tokens. If there are any, the
+        draft model is queued to propose as many again. Otherwise the next decode step is queued, if
+        the KV caches have room. The GPU samples that work's first token itself, with each
+        sequence's sampling settings from `guesses`.
         """
         each = len(tokens) // len(guesses)
         last = tokens[each - 1 :: each]

@@ -60,12 +60,12 @@ class Submission:
     ) -> None:
         """Set up the inputs of a forward pass on the GPU.
 
-        Normally the inputs are `tokens`. If `guesses` is given, the inputs are instead the tokens
-        that follow `tokens`, and the GPU samples those inputs itself. `guesses` has each sequence's
-        sampling settings. `guessed_from` is the number of output rows per sequence in the previous
-        forward pass, which the GPU samples from.
+        Without `guesses`, the pass runs on `tokens`. With `guesses`, which are each sequence's
+        sampling settings, the GPU samples the input tokens from the previous pass's logits.
+        `tokens` then only identifies the sequences, and `guessed_from` is how many rows of logits
+        the previous pass gave for each sequence.
 
-        `for_assistant` says that Gemma's assistant draft model runs next, rather than the target
+        `for_assistant` says that Gemma's assistant draft model runs next, rather than the main
         model. `hidden` is the hidden state that the draft model starts from.
         """
         if self.unread and (outputs := self.unread()):

@@ -1,4 +1,4 @@
-"""A checkpoint with a LoRA adapter merged into its rows as they are read.
+"""Merges a LoRA adapter into each weight matrix of a checkpoint, as the matrix is read.
 
 PEFT saves these tensors for a module:
 

@@ -192,8 +192,7 @@ def _fixed_sizes(shape: InferredShape) -> _Fixed:
 def _groups(many: _Fixed, few: _Fixed) -> list[_Fixed] | None:
     """Work out which axes a Reshape merges to turn the shape `many` into the shorter shape `few`.
 
-    For each axis of `few`, return the sizes of the consecutive axes of `many` that were merged into
-    that axis. Return None if matching from the left and matching from the right disagree.
+    For example, (2, 3, 4) to (6, 4) gives [(2, 3), (4,)]. Return None if the grouping is ambiguous.
     """
     forward, backward = _runs(many, few), _runs(many[::-1], few[::-1])
     if forward is None or backward is None:

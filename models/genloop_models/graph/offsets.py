@@ -33,7 +33,10 @@ from genloop_models.graph.follow import (
 
 
 class Offset(NamedTuple):
-    """A quantised matmul or lookup node, with the quantisation offsets added to its result."""
+    """A matmul or lookup on weights of the form scale * code + offset, as found in a graph.
+
+    One node handles the scaled codes, and further nodes add the offsets' share to its output.
+    """
 
     node: ir.Node
     totals: Value | None

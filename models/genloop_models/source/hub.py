@@ -139,7 +139,7 @@ def is_downloaded(name: str) -> bool:
 
 
 def file_names(hub_id: str) -> list[str]:
-    """List the files in a model's folder. If its weights are downloaded, the Hub is not asked."""
+    """List the files of a Hub model. The Hub is asked only if the weights are not downloaded."""
     repository, folder, revision = HubId.parse(hub_id)
     with hub_client.explained_errors(hub_id):
         snapshot = hub_client.downloaded_snapshot(repository, revision)

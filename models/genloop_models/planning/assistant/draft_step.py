@@ -44,13 +44,13 @@ def write_draft_step(
 ) -> Lowering:
     """Rewrite the graph of Gemma's assistant draft model so that one run drafts one token.
 
-    `file` is that graph, and is changed in place. `table` is the target model's graph that embeds
-    tokens, and `fit` lists the target model's tensors that the draft model reads. `encodings`
-    describes each int8 KV cache, by the name of the draft model's key input. `target` describes the
-    provider.
+    `file` is that graph, and is changed in place. `table` is the main model's embedding graph, and
+    `fit` lists the main model's tensors that the draft model reads. `encodings` describes each int8
+    KV cache, by the name of the draft model's key input. `target` has the execution provider's
+    capabilities.
 
-    If `lowers` is true, the graph is also translated for genloop's fused kernels. The result is the
-    outcome of that translation.
+    If `lowers` is true, return the graph's translation for the fused kernels, or the reason why
+    that failed. Otherwise return `NOT_ASKED`.
     """
     hidden, cache_dtype = fit.hidden, fit.reads[0].tensor.activation_dtype
     editor, typed = Editor(file.model), Builder(file.model.graph, "draft/")
