@@ -12,7 +12,8 @@ from genloop.cli.terminal import note, table, write
 from genloop_models.errors import ArgumentError, GenloopError, format_bytes
 
 if TYPE_CHECKING:
-    from genloop_models.source.inventory import Inventory, StoredModel
+    from genloop_models.source.inventory import Inventory
+    from genloop_models.source.stored import StoredModel
 
 FORMAT_VERSION = 1
 _PULL_FLAGS = ("provider", "adapter", "drafter", "device_id", "ep_library")

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from hashlib import sha256
 from itertools import product
 from pathlib import Path
-from typing import Literal
 
 from genloop_models import convert
-from genloop_models.checkpoint.gguf import parts
 from genloop_models.errors import GenloopError, ModelError
-from genloop_models.files import hub_snapshot_of, read_json
+from genloop_models.files import read_json
 from genloop_models.in_use import require_deletable
 from genloop_models.planning.prepared import Prepared
-from genloop_models.source import choices, gguf_files, hub, hub_cache, hub_records
+from genloop_models.source import choices, hub_cache, hub_records
+from genloop_models.source.selection import select
+from genloop_models.source.stored import (
+    Status,
+    StoredModel,
+    is_within,
+    name_of,
+    snapshot_of,
+)
 from genloop_models.store import graphs as graph_cache
 from genloop_models.store.conversions import CachedConversion, ConversionRecord, all_conversions
 from genloop_models.store.manifest import has_sizes
 
-Status = Literal[
-    "ok", "checkpoint gone", "adapter gone", "package gone", "outdated", "damaged", "unfinished"
-]
-
-_ID_LENGTH, _SHORT_COMMIT = 12, 7
+_ID_LENGTH = 12
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    """A download, ONNX conversion or rewritten graph on disk, as `genloop list` shows it."""
-
-    name: str  # What loads it: a Hub id or a folder.
-    id: str
-    kind: Literal["conversion", "download", "rewrite"]
-    precision: str | None
-    size: int  # In bytes, with the rewritten graphs that belong to it.
-    last_used: float
-    path: Path
-    status: Status = "ok"
-    provider: str | None = None
-    adapter: str | None = None
-    source: Path | None = None  # The checkpoint, package or snapshot that `name` stands for.
 
 
 class Inventory:
@@ -72,7 +56,7 @@ class Inventory:
         """
         conversions = self._conversions([])
         used = {fetched.snapshot.resolve() for fetched in self._records.values()}
-        used |= {snapshot for e in conversions if (snapshot := _snapshot_of(e.source))}
+        used |= {snapshot for e in conversions if (snapshot := snapshot_of(e.source))}
         downloads = [self._download(path) for path in self._revisions if path in used]
         found = [*conversions, *downloads, *self._damaged_downloads(), *self._rewrites()]
         return sorted(found, key=lambda entry: (-entry.last_used, entry.name))
@@ -85,30 +69,7 @@ class Inventory:
         path = Path(name).expanduser()
         downloads = [*map(self._download, sorted(self._revisions)), *self._damaged_downloads()]
         entries = [*self._conversions([path]), *self._rewrites(), *downloads]
-        if (by_id := [entry for entry in entries if entry.id == name]) or not name:
-            return by_id
-        if not os.path.lexists(path) and hub.HUB_ID.fullmatch(name):
-            found = [entry for entry in entries if self._is_of_hub_id(entry, name)]
-            if found:
-                return [part for entry in found for part in self._narrowed(entry, name)]
-        if name.startswith(gguf_files.OLLAMA):
-            spellings = name.lower(), f"{name.lower()}:latest"
-            return [entry for entry in entries if entry.name.lower() in spellings]
-        folder = path.resolve()
-        return [
-            entry
-            for entry in entries
-            if entry.kind != "download"
-            and (
-                entry.source in (folder, path.parent.resolve() / path.name)
-                or (
-                    entry.source
-                    and parts.is_gguf_name(entry.source.name)
-                    and entry.source.parent == folder
-                )
-                or (entry.adapter and Path(entry.adapter).resolve() == folder)
-            )
-        ]
+        return [e if e in entries else self._measured(e) for e in select(entries, name)]
 
     def require_removable(self, entry: StoredModel) -> None:
         """Raise GenloopError unless this stored model can be deleted completely."""
@@ -128,6 +89,10 @@ class Inventory:
         choices.forget_within(
             entry.source if entry.kind == "rewrite" and entry.source else entry.path
         )
+
+    def _measured(self, part: StoredModel) -> StoredModel:
+        """Return one file or subfolder of a download, with its own size filled in."""
+        return replace(part, size=_content_size(part.path) + _size(self._graphs_within(part.path)))
 
     def _graphs_of(self, entry: StoredModel) -> list[Path]:
         if entry.kind == "rewrite" and entry.source:
@@ -164,7 +129,7 @@ class Inventory:
         record = conversion.record()
         source = Path(record.origin.checkpoint) if record else old_checkpoint
         return StoredModel(
-            name=self._name_of(source) if source else _unnamed(conversion),
+            name=name_of(source) if source else _unnamed(conversion),
             id=sha256(conversion.folder.name.encode()).hexdigest()[:_ID_LENGTH],
             kind="conversion",
             precision=conversion.precision,
@@ -181,7 +146,7 @@ class Inventory:
         revision, graphs = self._revisions.get(snapshot), self._graphs_within(snapshot)
         uses = (_modified(path) for path in self._records_of(snapshot))
         return StoredModel(
-            name=self._name_of(snapshot),
+            name=name_of(snapshot),
             id=snapshot.name[:_ID_LENGTH],
             kind="download",
             precision=_planned_precisions(graphs) or _checkpoint_precision(snapshot),
@@ -199,7 +164,7 @@ class Inventory:
         root = hub_cache.root().resolve()
         scanned = {snapshot.parent.parent for snapshot in self._revisions}
         snapshots = filter(
-            None, (_snapshot_of(f.snapshot.resolve()) for f in self._records.values())
+            None, (snapshot_of(f.snapshot.resolve()) for f in self._records.values())
         )
         repositories = {snapshot.parent.parent for snapshot in snapshots} - scanned
         for repository in sorted(path for path in repositories if path.parent == root):
@@ -216,7 +181,7 @@ class Inventory:
         conversions = {conversion.folder for conversion in all_conversions()}
         for folder, graphs in self._graphs.items():
             is_users = (
-                folder.parent not in conversions and _snapshot_of(folder) not in self._revisions
+                folder.parent not in conversions and snapshot_of(folder) not in self._revisions
             )
             if is_users and any(path for entry in graphs for path in entry.glob("*/*.weights")):
                 yield StoredModel(
@@ -230,94 +195,6 @@ class Inventory:
                     status="ok" if folder.exists() else "package gone",
                     source=folder,
                 )
-
-    def _name_of(self, folder: Path) -> str:
-        """Return the name by which a user would load the model in `folder`.
-
-        The name is a Hub id, an ollama model's name, or else the path itself.
-        """
-        if not (snapshot := _snapshot_of(folder)):
-            return gguf_files.ollama_name(folder) if parts.is_manifest(folder) else str(folder)
-        name = "/".join((_repository_of(snapshot), *folder.relative_to(snapshot).parts))
-        refs = hub_cache.refs_of(snapshot) if snapshot.exists() else {"main"}
-        return name if "main" in refs else f"{name}@{min(refs, default=snapshot.name)}"
-
-    def _is_of_hub_id(self, entry: StoredModel, hub_id: str) -> bool:
-        """Return whether a stored model, or its LoRA adapter, comes from this Hub id.
-
-        An id without a revision matches every revision. An id without a subfolder matches every
-        subfolder.
-        """
-        wanted = hub.HubId.parse(hub_id)
-        if entry.adapter and hub_id.lower() in (
-            adapter := entry.adapter.lower(),
-            adapter.split("@")[0],
-        ):
-            return True
-        snapshot = _snapshot_of(entry.source)
-        if not snapshot or _repository_of(snapshot).lower() != wanted.repository.lower():
-            return False
-        refs = hub_cache.refs_of(snapshot)
-        # A tag such as `1` must not pass for the beginning of another commit.
-        is_commit = len(wanted.revision) >= _SHORT_COMMIT and snapshot.name.startswith(
-            wanted.revision
-        )
-        is_revision = wanted.revision in refs or is_commit
-        folder = snapshot / wanted.folder
-        is_folder = (
-            folder.is_dir() if entry.kind == "download" else _is_within(entry.source, folder)
-        )
-        return is_folder and (is_revision or "@" not in hub_id)
-
-    def _narrowed(self, entry: StoredModel, hub_id: str) -> list[StoredModel]:
-        """Return the parts of a stored model that `hub_id` selects.
-
-        If `entry` is a Hub download, the id may select one subfolder, or the GGUF files of one
-        quantisation. Each such folder or file is returned as its own `StoredModel`. An ONNX
-        conversion or a rewritten graph is never split.
-        """
-        folder, tag = entry.path / hub.HubId.parse(hub_id).folder, gguf_files.tag_of(hub_id)
-        if entry.kind != "download":
-            is_named = not tag or not entry.source or self._is_tagged(entry.source, hub_id)
-            return [entry] if is_named else []
-        if not tag and folder == entry.path:
-            return [entry]
-        paths = (
-            sorted(p for p in folder.rglob("*") if self._is_tagged(p, hub_id)) if tag else [folder]
-        )
-        return [
-            replace(
-                entry,
-                name=self._name_of(path),
-                size=_content_size(path) + _size(self._graphs_within(path)),
-                path=path,
-            )
-            for path in paths
-        ]
-
-    def _is_tagged(self, path: Path, hub_id: str) -> bool:
-        """Return whether `path` is a file of the GGUF model that the id's tag selects.
-
-        The tag is the part after the colon, as in `owner/name:Q8_0`.
-        """
-        snapshot = _snapshot_of(path)
-        if not snapshot or not parts.is_gguf_name(path.name):
-            return False
-        folder = snapshot / hub.HubId.parse(hub_id).folder
-        stored = {path, *folder.rglob("*"), *self._converted_within(folder)}
-        names = [file.relative_to(folder).as_posix() for file in stored]
-        with suppress(ModelError):
-            chosen = gguf_files.choose(hub_id, names, gguf_files.tag_of(hub_id))
-            return path in (folder / name for name in parts.shard_names(chosen))
-        return False
-
-    def _converted_within(self, folder: Path) -> Iterator[Path]:
-        """Yield the path of each checkpoint in this folder that has a cached conversion.
-
-        The checkpoint itself may have been deleted since.
-        """
-        records = filter(None, (conversion.record() for conversion in all_conversions()))
-        return (p for r in records if (p := Path(r.origin.checkpoint)).is_relative_to(folder))
 
     def _remove_download(self, entry: StoredModel) -> None:
         hub_cache.remove(entry.path)
@@ -338,7 +215,7 @@ class Inventory:
         return [
             path
             for path, f in records
-            if any(_is_within(f.folder.resolve() / name, folder) for name in f.names)
+            if any(is_within(f.folder.resolve() / name, folder) for name in f.names)
         ]
 
     def _graphs_within(self, folder: Path) -> list[Path]:
@@ -360,7 +237,7 @@ def _status(
     conversion is usable only if `is_chosen` is true and the checkpoint came from the Hub.
     """
     is_gone = checkpoint is not None and not convert.has_sources(checkpoint)
-    if is_gone and not (is_chosen and _snapshot_of(checkpoint)):
+    if is_gone and not (is_chosen and snapshot_of(checkpoint)):
         return "checkpoint gone"
     if record is None:
         return "outdated"
@@ -416,19 +293,6 @@ def _checkpoint_precision(folder: Path) -> str | None:
 def _planned_precisions(graphs: list[Path]) -> str | None:
     results = (result for entry in graphs for result in graph_cache.stored_results(entry, Prepared))
     return ", ".join(sorted({prepared.plan.precision for prepared in results})) or None
-
-
-def _snapshot_of(folder: Path | None) -> Path | None:
-    snapshot = hub_snapshot_of(folder) if folder else None
-    return snapshot if snapshot and snapshot.parent.parent.name.startswith("models--") else None
-
-
-def _repository_of(snapshot: Path) -> str:
-    return snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
-
-
-def _is_within(path: Path | None, folder: Path) -> bool:
-    return path is not None and path.is_relative_to(folder)
 
 
 def _size(folders: Iterable[Path]) -> int:
